@@ -1,0 +1,79 @@
+"""Gang scheduling, waiting tasks, actor pools and trials for Dask distributed.
+
+Names load on first use, because every ``dask`` command imports this package to find
+``dask gang``.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from dask_gang import _config as _config
+from dask_gang._errors import (
+    DeadlockError,
+    GangError,
+    InfeasibleError,
+    LeaseLostError,
+    WorkerLostError,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DeadlockError",
+    "Gang",
+    "GangError",
+    "GangPlugin",
+    "InfeasibleError",
+    "LeaseLostError",
+    "MultiLock",
+    "Pool",
+    "Rank",
+    "WorkerLostError",
+    "dask_setup",
+    "force_release",
+    "gather",
+    "is_ready",
+    "on_done",
+    "ready",
+    "reserve",
+    "schedule",
+    "spawn",
+    "status",
+    "submit_gang",
+    "task",
+]
+
+if TYPE_CHECKING:
+    from dask_gang._gangs.gang import Gang, reserve
+    from dask_gang._gangs.rank import Rank
+    from dask_gang._gangs.submit import submit_gang
+    from dask_gang._locks.multilock import MultiLock
+    from dask_gang._locks.status import force_release, status
+    from dask_gang._plugin import GangPlugin, dask_setup
+    from dask_gang._pool import Pool, schedule
+    from dask_gang._readiness import is_ready, on_done, ready
+    from dask_gang._tasks import gather, spawn, task
+else:
+    _EXPORTS = {
+        "_gangs.gang": ("Gang", "reserve"),
+        "_gangs.rank": ("Rank",),
+        "_gangs.submit": ("submit_gang",),
+        "_locks.multilock": ("MultiLock",),
+        "_locks.status": ("force_release", "status"),
+        "_plugin": ("GangPlugin", "dask_setup"),
+        "_pool": ("Pool", "schedule"),
+        "_readiness": ("is_ready", "on_done", "ready"),
+        "_tasks": ("gather", "spawn", "task"),
+    }
+
+    def __getattr__(name):
+        for module, names in _EXPORTS.items():
+            if name in names:
+                value = globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)
+                return value
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

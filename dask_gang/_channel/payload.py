@@ -1,0 +1,127 @@
+"""Packs users' functions, values and exceptions as bytes that a message can carry."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any
+
+import cloudpickle
+from dask.typing import Key
+from distributed import Future
+from tblib import Traceback
+
+from dask_gang._errors import GangError, add_note
+
+#: Dask's comms carry at most 2 GiB of msgpack at a time.
+MAX_BYTES = 2**30
+
+_values: ContextVar[Mapping[Key, Any]] = ContextVar("dask_gang.values")
+
+
+def _value_of(key: Key) -> Any:
+    return _values.get()[key]
+
+
+class _FutureFinder(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, futures: dict[Key, Future[Any]]) -> None:
+        super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
+        self.futures = futures
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, Future):
+            self.futures[obj.key] = obj
+            return _value_of, (obj.key,)
+        return super().reducer_override(obj)
+
+
+def dump(value: Any, what: str, futures: dict[Key, Future[Any]] | None = None) -> bytes:
+    """Pickle ``value``, which errors call ``what``.
+
+    With ``futures``, the Dask futures anywhere inside it are collected there, and `load` puts
+    their values in their place.
+    """
+    try:
+        if futures is None:
+            data: bytes = cloudpickle.dumps(value, protocol=pickle.HIGHEST_PROTOCOL)
+        else:
+            file = io.BytesIO()
+            _FutureFinder(file, futures).dump(value)
+            data = file.getvalue()
+    except Exception as error:
+        raise TypeError(f"{what} cannot be pickled: {error}") from error
+    if len(data) > MAX_BYTES:
+        raise ValueError(
+            f"{what} takes {len(data):,} bytes, and the limit is {MAX_BYTES:,}. "
+            "Pass large data as Dask futures or collections."
+        )
+    return data
+
+
+def load(data: bytes, values: Mapping[Key, Any] | None = None) -> Any:
+    token = _values.set(values or {})
+    try:
+        return pickle.loads(data)
+    finally:
+        _values.reset(token)
+
+
+def dump_error(error: BaseException) -> bytes:
+    """Pickle an exception with its causes and their tracebacks. Never fails."""
+    chain: list[tuple[bytes | None, str, list[Any], bool]] = []
+    link: BaseException | None = error
+    while link is not None and len(chain) < 10:
+        try:
+            pickled = dump(link, "the exception")
+        except (TypeError, ValueError):
+            pickled = None
+        chain.append((pickled, describe_error(link), _frames(link), link.__cause__ is not None))
+        link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
+    return pickle.dumps(chain)
+
+
+def load_error(data: bytes) -> BaseException:
+    """Undo `dump_error`. One that does not survive pickling becomes a GangError with its text."""
+    cause = None
+    for pickled, text, frames, explicit in reversed(pickle.loads(data)):
+        try:
+            error: BaseException = pickle.loads(pickled)
+        except Exception:
+            error = GangError(text)
+            add_note(error, "The original exception could not be pickled.")
+        if explicit:
+            error.__cause__ = cause
+        else:
+            error.__context__ = cause
+        cause = error.with_traceback(_traceback(frames))
+    assert cause is not None
+    return cause
+
+
+def describe_error(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}"
+    except Exception:
+        return type(error).__name__
+
+
+def _frames(error: BaseException) -> list[Any]:
+    """File, function and line of the innermost frames: a deep chain overflows the pickler."""
+    frames = []
+    traceback = error.__traceback__
+    while traceback is not None:
+        code = traceback.tb_frame.f_code
+        frames.append((code.co_filename, code.co_name, traceback.tb_lineno or 0))
+        traceback = traceback.tb_next
+    return frames[-100:]
+
+
+def _traceback(frames: list[Any]) -> Any:
+    entry = None
+    for file, function, line in reversed(frames):
+        code = {"co_filename": file, "co_name": function}
+        frame = {"f_globals": {}, "f_code": code, "f_lineno": line}
+        entry = {"tb_frame": frame, "tb_lineno": line, "tb_next": entry}
+    return None if entry is None else Traceback.from_dict(entry).as_traceback()

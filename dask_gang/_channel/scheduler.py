@@ -1,0 +1,256 @@
+"""The scheduler's end of all channels: a hub that passes messages and events on to services."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+from dask.typing import Key
+from distributed import Scheduler, SchedulerPlugin
+from distributed.comm import Comm
+from distributed.core import Status
+from distributed.scheduler import WorkerState
+
+from dask_gang._channel.stream import Background, Problem, Stream, to_problem
+from dask_gang._dask import scheduler as internals
+from dask_gang._dask.wrapping import handling
+from dask_gang._errors import GangError, LeaseLostError
+from dask_gang._text import printable
+
+logger = logging.getLogger("dask_gang")
+
+PLUGIN_NAME = "dask-gang"
+#: Workers that cannot load the package report it under this event topic.
+UNFIT_TOPIC = "gang-unfit"
+
+
+class Peer(Stream):
+    """The stream to one client or worker. ``id`` is the client's id or the worker's address."""
+
+    def __init__(self, hub: Hub, comm: Comm, id: str, label: str) -> None:
+        super().__init__(comm, lambda op, fields: hub.handlers[op](self, **fields))
+        self.id = id
+        self.label = label
+
+
+class Service:
+    """One feature's part on the scheduler. It adds its ops to ``hub.handlers`` when it is made.
+
+    A handler is called as ``handler(peer, **fields)``. Every hook runs on the scheduler's loop.
+    """
+
+    def __init__(self, hub: Hub) -> None:
+        self.hub = hub
+        self.scheduler = hub.scheduler
+
+    def client_left(self, peer: Peer) -> None:
+        """A client closed or died, or its channel did."""
+
+    def worker_changed(self, address: str) -> None:
+        """A worker joined, connected its agent, proved unfit, paused or resumed."""
+
+    def worker_lost(self, address: str, how: str) -> None:
+        """A worker, or its agent, is gone or retiring. May be called more than once.
+
+        ``how`` completes the sentence "worker X ...".
+        """
+
+    def graph_added(self, keys: list[Key], annotations: Mapping[str, Mapping[Key, Any]]) -> None:
+        """A graph arrived. Its tasks are not yet assigned to workers."""
+
+    def reset(self, problem: Problem) -> None:
+        """End everything: the cluster restarts or closes, or the plugin is unregistered."""
+
+    def busy(self) -> bool:
+        """Whether work runs outside Dask's tasks, so that the scheduler is not idle."""
+        return False
+
+    def demand(self) -> int:
+        """How many workers an adaptive cluster should have for this service."""
+        return 0
+
+    def needed_workers(self) -> Iterable[str]:
+        """Addresses that an adaptive cluster must not retire."""
+        return ()
+
+    def report(self) -> dict[str, Any]:
+        """This service's keys of the status report, as plain data."""
+        return {}
+
+
+S = TypeVar("S", bound=Service)
+
+
+class Hub(SchedulerPlugin):
+    """The plugin as it is installed on a scheduler."""
+
+    name = PLUGIN_NAME
+    idempotent = True
+
+    def __init__(
+        self, scheduler: Scheduler, services: Iterable[type[Service]], worker_plugin: bytes
+    ) -> None:
+        self.scheduler = scheduler
+        self.loop = asyncio.get_running_loop()
+        self.clients: dict[str, Peer] = {}
+        #: The workers whose agent is connected.
+        self.workers: dict[str, Peer] = {}
+        #: What is wrong with each worker that cannot load the package.
+        self.unfit: dict[str, str] = {}
+        self.handlers: dict[str, Callable[..., Any]] = {"status": lambda peer: self.report()}
+        self.background = Background()
+        #: Unwound when the plugin is unregistered or the scheduler closes.
+        self.teardown = ExitStack()
+        self._services: list[Service] = []
+        try:
+            for service in services:
+                self._services.append(service(self))
+        except BaseException:
+            self.teardown.close()
+            raise
+        for wrapper in (
+            handling(scheduler.handlers, "gang_channel", self._serve),
+            internals.raising_adaptive_target(scheduler, self._demand),
+            internals.on_unregister(scheduler, PLUGIN_NAME, self._unregistered),
+        ):
+            self.teardown.enter_context(wrapper)
+        if scheduler.idle_timeout:
+            self.background.start(self._stay_awake())
+        self._rollout = self.background.start(self._tell_workers(worker_plugin))
+
+    def service(self, kind: type[S]) -> S:
+        return next(service for service in self._services if isinstance(service, kind))
+
+    def report(self) -> dict[str, Any]:
+        return {key: value for s in self._services for key, value in s.report().items()}
+
+    def is_usable(self, address: str) -> bool:
+        """Whether a worker can be given new work: it is connected, and not paused or retiring."""
+        worker = self.scheduler.workers.get(address)
+        return worker is not None and worker.status == Status.running and address in self.workers
+
+    def describe_worker(self, address: str) -> str:
+        worker = self.scheduler.workers.get(address)
+        if worker is None or worker.name == address:
+            return address
+        return f"{printable(worker.name)} ({address})"
+
+    def touch(self) -> None:
+        """Count this moment as activity for the scheduler's ``idle-timeout``."""
+        internals.reset_idle_clock(self.scheduler)
+
+    async def rolled_out(self) -> None:
+        """Wait until the present workers have the plugin, but not for a frozen one."""
+        await asyncio.wait([self._rollout], timeout=5)
+
+    def _tell_workers(self, plugin: bytes | None) -> Any:
+        message = internals.offer_worker_plugin(self.scheduler, PLUGIN_NAME, plugin)
+        workers = list(self.scheduler.workers)
+        return self.scheduler.broadcast(msg=message, workers=workers, on_error="ignore")
+
+    def _notify(self, hook: str, *args: Any) -> None:
+        for service in self._services:
+            try:
+                getattr(service, hook)(*args)
+            except Exception:
+                logger.exception("%s.%s failed", type(service).__name__, hook)
+
+    def _demand(self) -> int:
+        return max(service.demand() for service in self._services)
+
+    async def _stay_awake(self) -> None:
+        while True:
+            if any(service.busy() for service in self._services):
+                self.touch()
+            await asyncio.sleep(0.1)  # The scheduler checks every 0.25 s.
+
+    async def _serve(self, comm: Comm, role: str, id: str, label: str) -> Status:
+        peers = self.workers if role == "worker" else self.clients
+        members = self.scheduler.workers if role == "worker" else self.scheduler.clients
+        peer = Peer(self, comm, id, label)
+        broken = to_problem(GangError("the channel to the scheduler broke"))
+        self._drop(role, id, "lost its channel to the scheduler")
+        if id in members:
+            peers[id] = peer
+            if role == "worker":
+                self._notify("worker_changed", id)
+        else:
+            peer.close(to_problem(GangError(f"the scheduler does not know the {role} {id}")))
+        try:
+            await peer.serve(broken)
+        finally:
+            if peers.get(id) is peer:
+                self._drop(role, id, "died, closed or lost its connection to the scheduler")
+        return Status.dont_reply
+
+    def _drop(self, role: str, id: str, how: str) -> None:
+        peer = (self.workers if role == "worker" else self.clients).pop(id, None)
+        if peer is not None:
+            peer.close(to_problem(LeaseLostError(f"this {role} {how}")))
+            if role == "worker":
+                self._notify("worker_lost", id, how)
+            else:
+                self._notify("client_left", peer)
+
+    def _shut_down(self, why: str) -> None:
+        problem = to_problem(LeaseLostError(why))
+        self.teardown.close()
+        self._notify("reset", problem)
+        for peers in (self.clients, self.workers):
+            while peers:
+                peers.popitem()[1].close(problem)
+        self.background.close()
+
+    def _unregistered(self) -> None:
+        self._shut_down("the dask-gang plugin was unregistered")
+        self.background.start(self._tell_workers(None))
+
+    def _status_changed(self, address: str) -> None:
+        worker = self.scheduler.workers.get(address)
+        if worker is not None and worker.status == Status.closing_gracefully:
+            self._notify("worker_lost", address, "was retired")
+        self._notify("worker_changed", address)
+
+    # Dask's hooks
+
+    async def before_close(self) -> None:
+        self._shut_down("the scheduler closed")
+
+    def restart(self, scheduler: Scheduler) -> None:
+        self._notify("reset", to_problem(LeaseLostError("the cluster was restarted")))
+
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        self._notify("worker_changed", worker)
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
+        self.unfit.pop(worker, None)
+        if worker in self.workers:
+            self._drop("worker", worker, "left the cluster")
+        else:
+            self._notify("worker_lost", worker, "left the cluster")
+
+    def remove_client(self, scheduler: Scheduler, client: str) -> None:
+        self._drop("client", client, "is no longer a member of the cluster")
+
+    def update_graph(self, scheduler: Scheduler, **graph: Any) -> None:
+        self._notify("graph_added", graph["tasks"], graph["annotations"])
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        if not isinstance(msg, dict):
+            return
+        if msg.get("action") == "worker-status-change":
+            # Dask logs this halfway through the change.
+            self.loop.call_soon(self._status_changed, topic)
+        elif topic == UNFIT_TOPIC and msg["worker"] in self.scheduler.workers:
+            logger.warning("%s", msg["problem"])
+            self.unfit[msg["worker"]] = msg["problem"]
+            self._notify("worker_changed", msg["worker"])
+
+    def valid_workers_downscaling(
+        self, scheduler: Scheduler, workers: list[WorkerState]
+    ) -> list[WorkerState]:
+        needed = {address for service in self._services for address in service.needed_workers()}
+        return [worker for worker in workers if worker.address not in needed]

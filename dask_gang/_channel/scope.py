@@ -1,0 +1,162 @@
+"""On whose behalf the calling code runs: in which task, rank or actor, and in which block."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from dask.typing import Key
+from distributed import Worker, get_worker
+
+from dask_gang._dask import worker as internals
+from dask_gang._dask.client import loop_of
+from dask_gang._dask.wrapping import ProcessWrappers
+
+#: The task annotation that holds the id of the gang that a task belongs to.
+GANG_ANNOTATION = "gang"
+
+SECEDING = ProcessWrappers(internals.tolerate_second_secede)
+
+
+@dataclass(frozen=True)
+class Block:
+    """The ``with`` blocks around the calling code, as the ids of their leases."""
+
+    #: The innermost lock or gang: the parent of requests made here.
+    lease: str | None = None
+    #: The innermost gang: work submitted here belongs to it.
+    gang: str | None = None
+    #: The sub-lease of the trainer that is running here, within `gang`.
+    turn: str | None = None
+
+
+NO_BLOCK = Block()
+current_block: ContextVar[Block] = ContextVar("dask_gang.block", default=NO_BLOCK)
+
+
+class Scope:
+    """A piece of users' code on a worker, which gives back what it holds when it ends.
+
+    This class suits code on a thread of its own. Whoever runs the code calls `enter` in its
+    context, and `end` when it has stopped.
+    """
+
+    #: Whether our calls return awaitables here, whatever the client.
+    asynchronous = False
+
+    def __init__(self, worker: Worker, label: str) -> None:
+        self.worker = worker
+        self._label = label
+        self._callbacks: dict[Callable[[], None], None] | None = {}
+
+    @property
+    def label(self) -> str:
+        """Names the code in messages, such as "rank 2 of 'fit'"."""
+        return self._label
+
+    def enter(self, block: Block) -> None:
+        internals.set_current_worker(self.worker)
+        _scope.set(self)
+        current_block.set(block)
+
+    def end(self) -> None:
+        callbacks, self._callbacks = self._callbacks, None
+        while callbacks:
+            callbacks.popitem()[0]()
+
+    def on_end(self, callback: Callable[[], None]) -> None:
+        """Call ``callback``, on any thread and at least once, when the code has stopped."""
+        callbacks = self._callbacks
+        if callbacks is not None:
+            callbacks[callback] = None
+        if self._callbacks is None:
+            callback()
+
+    def forget(self, callback: Callable[[], None]) -> None:
+        """Undo `on_end`."""
+        if callbacks := self._callbacks:
+            callbacks.pop(callback, None)
+
+    def step_aside(self) -> None:
+        """Give up the slot that the code takes, if any: it waits for, or holds, a lease."""
+
+    def wait(self, future: concurrent.futures.Future[Any], timeout: float | None) -> None:
+        """Return when ``future`` is done or ``timeout`` seconds have passed."""
+        block_on(future, timeout)
+
+
+class TaskScope(Scope):
+    """The scope of an ordinary Dask task."""
+
+    def __init__(self, worker: Worker, key: Key) -> None:
+        super().__init__(worker, "")
+        self.key = key
+
+    @property
+    def label(self) -> str:
+        return f"task {self.key!r}"
+
+    def step_aside(self) -> None:
+        if self._callbacks is not None:
+            internals.secede_for_good(self.worker, self.key)
+
+
+_scope: ContextVar[Scope | None] = ContextVar("dask_gang.scope", default=None)
+
+
+def block_on(future: concurrent.futures.Future[Any], timeout: float | None) -> None:
+    """Block the thread until ``future`` is done or ``timeout`` seconds have passed."""
+    with suppress(concurrent.futures.TimeoutError, concurrent.futures.CancelledError):
+        concurrent.futures.Future.exception(future, timeout)
+
+
+def execute_in_scope(worker: Worker) -> Callable[..., Any]:
+    """A wrapper for `Worker.execute` that gives each task a scope and its own gang's block.
+
+    Without it a task would inherit both from the task whose seceding let it start.
+    """
+
+    async def execute(original: Callable[..., Any], key: Key, **kwargs: Any) -> Any:
+        scope = TaskScope(worker, key)
+        gang = internals.annotations_of(worker, key).get(GANG_ANNOTATION)
+        _scope.set(scope)
+        current_block.set(Block(gang, gang) if isinstance(gang, str) else NO_BLOCK)
+        try:
+            return await original(key, **kwargs)
+        finally:
+            scope.end()
+
+    return execute
+
+
+def current_scope() -> Scope | None:
+    """The scope of the calling code, or None outside workers."""
+    if (scope := _scope.get()) is not None:
+        return scope
+    try:
+        worker = get_worker()
+    except ValueError:
+        return None
+    key = internals.current_key()
+    return None if key is None else _adopt(worker, key)
+
+
+def _adopt(worker: Worker, key: Key) -> Scope:
+    """Make the scope of a task that started before the plugin was registered."""
+    scope = TaskScope(worker, key)
+    _scope.set(scope)
+
+    def watch() -> None:
+        execution: asyncio.Task[Any] | None = internals.execution(worker, key)
+        if execution is None:
+            scope.end()
+        else:
+            execution.add_done_callback(lambda _: scope.end())
+
+    loop_of(worker).call_soon_threadsafe(watch)
+    return scope

@@ -1,0 +1,225 @@
+"""A multiplexed, two-way stream of msgpack messages on one Dask comm.
+
+A message is ``(op, number, fields)``. With a number it is a question, and the other side answers
+with that number. Everything sent in one turn of the loop leaves in one write.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import itertools
+import logging
+import threading
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+import msgpack
+from distributed.comm import Comm
+
+from dask_gang import _errors
+from dask_gang._errors import GangError
+
+logger = logging.getLogger("dask_gang")
+
+#: Raise it with any change that makes two versions unable to work together.
+PROTOCOL = 1
+
+_WRITE_BYTES = 2**24
+_ERRORS: dict[str, type[Exception]] = {
+    error.__name__: error
+    for error in (
+        GangError,
+        _errors.DeadlockError,
+        _errors.InfeasibleError,
+        _errors.LeaseLostError,
+        _errors.WaitTimeoutError,
+        _errors.WorkerLostError,
+        TypeError,
+        ValueError,
+    )
+}
+
+#: One of our own errors on the wire: its class name and message. Users' go through `payload`.
+Problem = tuple[str, str]
+
+
+def to_problem(error: BaseException) -> Problem:
+    name = type(error).__name__
+    return (name, str(error)) if name in _ERRORS else ("GangError", f"{name}: {error}")
+
+
+def to_error(problem: Problem) -> Exception:
+    return _ERRORS[problem[0]](problem[1])
+
+
+class Background:
+    """Keeps asyncio tasks alive, logs their failures and cancels them on close."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def start(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        task = asyncio.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._finished)
+        return task
+
+    def _finished(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and task.exception():
+            logger.error("A background task failed", exc_info=task.exception())
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+
+class Stream:
+    """One end of a stream. Make it on the loop; only `send` may be called from other threads.
+
+    ``receive(op, fields)`` gets each message in order. For a question, what it returns or raises
+    is the answer; if it returns an awaitable, later messages do not wait for that.
+    Lists arrive as tuples.
+    """
+
+    def __init__(self, comm: Comm, receive: Callable[[str, dict[str, Any]], Any]) -> None:
+        #: Why the stream closed. None while it is open.
+        self.problem: Problem | None = None
+        self._comm = comm
+        self._receive = receive
+        self._loop = asyncio.get_running_loop()
+        self._thread = threading.get_ident()
+        self._outbox: deque[bytes] = deque()
+        self._wake = asyncio.Event()
+        self._waking = False
+        self._numbers = itertools.count(1)
+        self._questions: dict[int, asyncio.Future[Any]] = {}
+        self._background = Background()
+
+    def send(self, op: str, /, **fields: Any) -> None:
+        """Send a message. On a closed stream it is dropped."""
+        self._put(op, 0, fields)
+
+    async def ask(self, op: str, /, **fields: Any) -> Any:
+        """Send a question and return the answer. Raises if the stream closes first."""
+        if self.problem:
+            raise to_error(self.problem)
+        number = next(self._numbers)
+        self._put(op, number, fields)
+        answer = self._questions[number] = self._loop.create_future()
+        try:
+            return await answer
+        finally:
+            del self._questions[number]
+
+    async def serve(self, if_broken: Problem) -> None:
+        """Carry messages until the stream closes. ``if_broken`` is the reason if none is given."""
+        self._background.start(self._write())
+        try:
+            while not self.problem:
+                batch = await self._comm.read()
+                messages = msgpack.Unpacker(
+                    use_list=False,
+                    strict_map_key=False,
+                    unicode_errors="surrogatepass",
+                    max_buffer_size=0,
+                )
+                messages.feed(batch)
+                del batch
+                for message in messages:
+                    if not self.problem:
+                        self._dispatch(*message)
+                # Hold no payload while idle, and share the loop: a read need not yield.
+                messages = message = None
+                await asyncio.sleep(0)
+        except OSError:
+            pass
+        finally:
+            self.close(if_broken)
+            self._background.close()
+            self._comm.abort()
+
+    def close(self, problem: Problem) -> None:
+        """Fail open questions with ``problem``, tell the other side, and hang up."""
+        if self.problem:
+            return
+        self._put("close", 0, {"problem": problem})
+        self.problem = problem
+        for answer in self._questions.values():
+            if not answer.done():
+                answer.set_exception(to_error(problem))
+
+    def _put(self, op: str, number: int, fields: dict[str, Any]) -> None:
+        if self.problem:
+            return
+        self._outbox.append(msgpack.packb((op, number, fields), unicode_errors="surrogatepass"))
+        if threading.get_ident() == self._thread:
+            self._wake.set()
+        elif not self._waking:
+            try:
+                self._waking = True
+                self._loop.call_soon_threadsafe(self._woken)
+            except RuntimeError:
+                pass  # The loop has closed, and the stream with it.
+            except BaseException:
+                self._waking = False  # Ctrl-C must not silence the stream.
+                raise
+
+    def _woken(self) -> None:
+        self._waking = False
+        self._wake.set()
+
+    async def _write(self) -> None:
+        try:
+            while not self.problem:
+                await self._wake.wait()
+                self._wake.clear()
+                while self._outbox:
+                    await self._comm.write(self._next_batch())
+            await self._comm.close()
+        except OSError:
+            self._comm.abort()
+
+    def _next_batch(self) -> bytes:
+        batch, size = [], 0
+        while self._outbox and size < _WRITE_BYTES:
+            batch.append(self._outbox.popleft())
+            size += len(batch[-1])
+        return b"".join(batch)
+
+    def _dispatch(self, op: str, number: int, fields: dict[str, Any]) -> None:
+        if op == "answer":
+            answer = self._questions.get(number)
+            if answer is None or answer.done():
+                return
+            if "problem" in fields:
+                answer.set_exception(to_error(fields["problem"]))
+            else:
+                answer.set_result(fields["value"])
+        elif op == "close":
+            self.close(fields["problem"])
+        else:
+            try:
+                value = self._receive(op, fields)
+                if value is not None and inspect.isawaitable(value):
+                    self._background.start(self._answer_later(op, number, value))
+                elif number:
+                    self._put("answer", number, {"value": value})
+            except Exception as error:
+                self._refuse(op, number, error)
+
+    async def _answer_later(self, op: str, number: int, pending: Awaitable[Any]) -> None:
+        try:
+            value = await pending
+            if number:
+                self._put("answer", number, {"value": value})
+        except Exception as error:
+            self._refuse(op, number, error)
+
+    def _refuse(self, op: str, number: int, error: Exception) -> None:
+        if not number or type(error).__name__ not in _ERRORS:
+            logger.error("Failed to handle the message %r", op, exc_info=error)
+        if number:
+            self._put("answer", number, {"problem": to_problem(error)})

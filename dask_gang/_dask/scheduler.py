@@ -1,0 +1,54 @@
+"""Private names of ``distributed.Scheduler`` that the hub needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from distributed import Scheduler
+
+from dask_gang._dask.wrapping import handling, wrapped
+
+
+def reset_idle_clock(scheduler: Scheduler) -> None:
+    scheduler.idle_since = None
+
+
+@contextmanager
+def raising_adaptive_target(scheduler: Scheduler, demand: Callable[[], int]) -> Iterator[None]:
+    """Keep the number of workers that an adaptive cluster aims for at ``demand()`` or more."""
+
+    def target(original: Callable[..., int], *args: Any, **kwargs: Any) -> int:
+        return max(original(*args, **kwargs), demand())
+
+    with (
+        wrapped(scheduler, "adaptive_target", target),
+        handling(scheduler.handlers, "adaptive_target", scheduler.adaptive_target),
+    ):
+        yield
+
+
+def on_unregister(
+    scheduler: Scheduler, plugin: str, hook: Callable[[], None]
+) -> AbstractContextManager[None]:
+    """Call ``hook`` when ``plugin`` is unregistered, which Dask does not tell the plugin."""
+
+    def remove_plugin(original: Callable[..., None], name: str | None = None) -> None:
+        original(name)
+        if name == plugin:
+            hook()
+
+    return wrapped(scheduler, "remove_plugin", remove_plugin)
+
+
+def offer_worker_plugin(scheduler: Scheduler, name: str, plugin: bytes | None) -> dict[str, Any]:
+    """Give future workers a pickled plugin, or stop with None. Return the present ones' message.
+
+    Dask's own method does both in one coroutine, which fails or hangs with a single worker.
+    """
+    if plugin is None:
+        scheduler.worker_plugins.pop(name, None)
+        return {"op": "plugin-remove", "name": name}
+    scheduler.worker_plugins[name] = plugin
+    return {"op": "plugin-add", "plugin": plugin, "name": name}

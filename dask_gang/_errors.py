@@ -1,0 +1,42 @@
+"""The errors that dask-gang raises."""
+
+from __future__ import annotations
+
+import sys
+
+
+class GangError(Exception):
+    """The base of every error that is particular to dask-gang."""
+
+
+class WorkerLostError(GangError):
+    """A worker that the call depends on died, was retired or was evicted."""
+
+
+class LeaseLostError(GangError):
+    """A lock or gang was taken away from its holder."""
+
+
+class DeadlockError(GangError):
+    """The request would wait, through others, for the block that it was made in."""
+
+
+class InfeasibleError(GangError):
+    """The cluster, or the enclosing gang, cannot meet the request."""
+
+
+if sys.version_info >= (3, 11):
+
+    class WaitTimeoutError(GangError, TimeoutError):
+        """A wait timed out. The message says what it was waiting for."""
+
+else:
+    import asyncio
+
+    class WaitTimeoutError(GangError, TimeoutError, asyncio.TimeoutError):
+        """A wait timed out. The message says what it was waiting for."""
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """``BaseException.add_note``, also on Python 3.10."""
+    error.__dict__.setdefault("__notes__", []).append(note)

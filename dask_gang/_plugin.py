@@ -1,0 +1,53 @@
+"""Puts the features' services together into the plugin."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from distributed import Scheduler, SchedulerPlugin, Worker
+from distributed.protocol.pickle import dumps
+
+from dask_gang._actors.scheduler import ActorService
+from dask_gang._actors.worker import ActorHost
+from dask_gang._channel.bootstrap import Recipe
+from dask_gang._channel.scheduler import PLUGIN_NAME, Hub
+from dask_gang._channel.worker import Agent
+from dask_gang._tasks.scheduler import TaskService
+from dask_gang._tasks.worker import TaskRuntime
+
+_SERVICES = (TaskService, ActorService)
+_WORKER_SERVICES = (TaskRuntime, ActorHost)
+
+
+class GangPlugin(SchedulerPlugin):
+    """Sets dask-gang up on the scheduler and on all present and future workers.
+
+    ``client.register_plugin(GangPlugin())`` may be repeated from any client and keeps the state.
+    The first use of a feature does it for you.
+    """
+
+    name = PLUGIN_NAME
+    idempotent = True
+
+    async def start(self, scheduler: Scheduler) -> None:
+        hub = scheduler.plugins.get(PLUGIN_NAME)
+        if not isinstance(hub, Hub):
+            # No await comes before this, so racing registrations find the same hub.
+            hub = Hub(scheduler, _SERVICES, dumps(Recipe("worker_plugin")))
+            scheduler.plugins[PLUGIN_NAME] = hub
+        await hub.rolled_out()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recipe("scheduler_plugin").__reduce__()
+
+
+async def dask_setup(scheduler: Scheduler) -> None:
+    """The hook of ``dask scheduler --preload dask_gang``. On a worker it does nothing."""
+    if isinstance(scheduler, Scheduler):
+        await GangPlugin().start(scheduler)
+
+
+async def start_agent(worker: Worker) -> Agent:
+    agent = Agent(worker, _WORKER_SERVICES)
+    await agent.start()
+    return agent

@@ -1,0 +1,104 @@
+"""Clusters on loopback, and waiting for a state of them."""
+
+import asyncio
+import functools
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from distributed import Client, LocalCluster
+
+TESTS = Path(__file__).parent
+PATIENCE = 60
+
+
+def start_cluster(n_workers, *, processes=False, threads_per_worker=1, **options):
+    options.setdefault("protocol", "tcp://")
+    options.setdefault("dashboard_address", "127.0.0.1:0")
+    options.setdefault("memory_limit", 0)
+    return LocalCluster(
+        n_workers=n_workers,
+        processes=processes,
+        threads_per_worker=threads_per_worker,
+        host="127.0.0.1",
+        **options,
+    )
+
+
+def with_async_client(n_workers, **options):
+    """Run an ``async def test(client)`` with an asynchronous client of in-process workers."""
+
+    def decorate(test):
+        async def main():
+            async with (
+                start_cluster(n_workers, asynchronous=True, **options) as cluster,
+                Client(cluster, asynchronous=True) as client,
+            ):
+                await test(client)
+
+        @functools.wraps(test)
+        def run():
+            asyncio.run(main())
+
+        del run.__wrapped__
+        return run
+
+    return decorate
+
+
+def addresses(client):
+    return sorted(client.nthreads())
+
+
+def until(condition):
+    """Wait for a state that no event announces, and return the condition's value."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return value
+
+
+async def until_async(condition):
+    """`until` on a loop. The condition may be a coroutine function."""
+    deadline = time.monotonic() + PATIENCE
+    while True:
+        value = condition()
+        if asyncio.iscoroutine(value):
+            value = await value
+        if value:
+            return value
+        assert time.monotonic() < deadline, "the condition never held"
+        await asyncio.sleep(0.01)
+
+
+@contextmanager
+def python(source, *args, **options):
+    """Run ``source`` in another process, with pipes to it. It is killed afterwards."""
+    path = os.pathsep.join([str(TESTS.parent), str(TESTS)])
+    with subprocess.Popen(
+        [sys.executable, "-u", "-c", textwrap.dedent(source), *args],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env={**os.environ, "PYTHONPATH": path},
+        **options,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def other_client(client, source):
+    """Run ``source`` in another process, in which ``client`` is connected to the same cluster."""
+    prelude = (
+        "import signal, sys, distributed\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "client = distributed.Client(sys.argv[1])\n"
+    )
+    return python(prelude + textwrap.dedent(source), client.scheduler.address)

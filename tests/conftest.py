@@ -1,0 +1,41 @@
+import logging
+import os
+
+import pytest
+from clusters import start_cluster
+from distributed import Client
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+
+class Collector(logging.Handler):
+    def __init__(self):
+        super().__init__(logging.ERROR)
+        self.records = []
+
+    def emit(self, record):
+        self.records.append(self.format(record))
+
+
+@pytest.fixture(autouse=True)
+def logged_errors():
+    """Fails a test in which dask_gang logs an error, unless the test empties this list."""
+    collector = Collector()
+    logging.getLogger("dask_gang").addHandler(collector)
+    yield collector.records
+    logging.getLogger("dask_gang").removeHandler(collector)
+    assert not collector.records
+
+
+@pytest.fixture
+def client():
+    """A client of a fresh cluster of four in-process workers with one thread each."""
+    with start_cluster(4) as cluster, Client(cluster) as client:
+        yield client
+
+
+@pytest.fixture
+def process_client():
+    """A client of a fresh cluster of two worker processes with nannies, one thread each."""
+    with start_cluster(2, processes=True) as cluster, Client(cluster) as client:
+        yield client
