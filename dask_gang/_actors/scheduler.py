@@ -1,5 +1,146 @@
-from dask_gang._channel.scheduler import Service
+"""Relays the calls of actors, and ends those whose client, worker or gang is gone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from dask.typing import Key
+
+from dask_gang._channel.scheduler import Hub, Peer, Service
+from dask_gang._channel.stream import Problem, to_problem
+from dask_gang._errors import GangError, WorkerLostError
+from dask_gang._text import printable
+
+
+@dataclass(eq=False)
+class Record:
+    """An actor, until its thread has stopped or its worker is gone."""
+
+    id: str
+    label: str
+    owner: Peer
+    host: Peer
+    #: Calls that were passed on and are not yet answered.
+    calls: int = 0
+    #: Whether it was told to stop.
+    ending: bool = False
+    cleanup: ExitStack = field(default_factory=ExitStack)
 
 
 class ActorService(Service):
-    pass
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self.actors: dict[str, Record] = {}
+        handlers: dict[str, Callable[..., Any]] = {
+            "actor_open": self._open,
+            "actor_call": self._call,
+            "actor_skip": self._skip,
+            "actor_close": self._close,
+            "actor_reply": self._reply,
+            "actor_inputs": self._inputs,
+            "actor_stopped": self._stopped,
+        }
+        hub.handlers.update(handlers)
+
+    # From clients
+
+    def _open(self, peer: Peer, id: str, address: str, label: str, gang: str | None) -> None:
+        label = printable(label)
+        try:
+            actor = Record(id, label, peer, self._host(address, label))
+            if gang is not None:
+                self._join(actor, gang)
+        except GangError as error:
+            peer.send("actor_lost", id=id, problem=to_problem(error), delivered=0)
+        else:
+            self.actors[id] = actor
+            actor.host.send("actor_open", id=id, label=label, gang=gang)
+
+    def _host(self, address: str, label: str) -> Peer:
+        if address in self.hub.unfit:
+            raise GangError(self.hub.unfit[address])
+        if address not in self.hub.workers:
+            raise WorkerLostError(
+                f"cannot start {label}: worker {printable(address)} is not in the cluster"
+            )
+        return self.hub.workers[address]
+
+    def _join(self, actor: Record, gang: str) -> None:
+        """Tie the actor to its gang's lease."""
+
+    def _call(self, peer: Peer, id: str, data: bytes, keys: Sequence[Key]) -> None:
+        if actor := self._live(id):
+            actor.calls += 1
+            actor.host.send("actor_call", id=id, data=data, keys=keys)
+
+    def _skip(self, peer: Peer, id: str, number: int) -> None:
+        if actor := self._live(id):
+            actor.host.send("actor_skip", id=id, number=number)
+
+    def _close(self, peer: Peer, id: str) -> None:
+        if actor := self._live(id):
+            self._end(actor, None)
+
+    # From workers
+
+    def _reply(self, peer: Peer, id: str, ok: bool, data: bytes) -> None:
+        if actor := self._live(id):
+            actor.calls -= 1
+            actor.owner.send("actor_reply", id=id, ok=ok, data=data)
+            if not actor.calls:
+                self.hub.touch()
+
+    async def _inputs(self, peer: Peer, id: str, keys: Sequence[Key]) -> Any:
+        """Once the futures of the running call are done: why one has no value, and their homes."""
+        if not (actor := self._live(id)):
+            raise GangError("the actor has ended")
+        failure = await actor.owner.ask("actor_inputs", id=id)
+        return failure, self.scheduler.get_who_has(keys)
+
+    def _stopped(self, peer: Peer, id: str) -> None:
+        if actor := self.actors.pop(id, None):
+            actor.cleanup.close()
+            actor.owner.send("actor_stopped", id=id)
+
+    def _live(self, id: str) -> Record | None:
+        actor = self.actors.get(id)
+        return None if actor is None or actor.ending else actor
+
+    def _end(self, actor: Record, problem: Problem | None) -> None:
+        """Tell the actor to stop and, given a ``problem``, its owner why."""
+        if not actor.ending:
+            actor.ending = True
+            actor.host.send("actor_close", id=actor.id)
+            if problem is not None:
+                actor.owner.send("actor_lost", id=actor.id, problem=problem, delivered=actor.calls)
+
+    # Hooks
+
+    def client_left(self, peer: Peer) -> None:
+        for actor in self.actors.values():
+            if actor.owner is peer:
+                self._end(actor, None)
+
+    def worker_lost(self, address: str, how: str) -> None:
+        for actor in [actor for actor in self.actors.values() if actor.host.id == address]:
+            worker = self.hub.describe_worker(address)
+            error = WorkerLostError(f"worker {worker}, which hosted {actor.label}, {how}")
+            self._end(actor, to_problem(error))
+            if actor.host.problem:  # One that is retiring can still say when it has stopped.
+                self._stopped(actor.host, actor.id)
+
+    def reset(self, problem: Problem) -> None:
+        for actor in self.actors.values():
+            self._end(actor, problem)
+
+    def busy(self) -> bool:
+        return any(actor.calls for actor in self.actors.values())
+
+    def demand(self) -> int:
+        return len(set(self.needed_workers()))
+
+    def needed_workers(self) -> Iterable[str]:
+        return [actor.host.id for actor in self.actors.values() if actor.calls]

@@ -1,0 +1,75 @@
+"""How a call and its reply are packed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from dask.typing import Key
+from distributed import Future
+
+from dask_gang._channel import payload
+from dask_gang._errors import GangError
+
+
+class Call(NamedTuple):
+    data: bytes
+    #: The Dask futures whose values the call gets.
+    inputs: Mapping[Key, Future[Any]]
+    #: All Dask futures inside it, such as those of collections, which must outlive the call.
+    kept: Mapping[Key, Future[Any]]
+
+
+def pack(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, what: str) -> Call:
+    """Pack a call of ``target``: a factory, or the name of a method.
+
+    Dask futures among the arguments, also in lists, tuples and dicts, arrive as their values.
+    Collections arrive as collections.
+    """
+    call = (target, tuple(args), dict(kwargs or {}))
+    kept: dict[Key, Future[Any]] = {}
+    inputs: dict[Key, Future[Any]] = {}
+    data = payload.dump(call, what, kept)
+    if kept:
+        _replace_futures(call, lambda future: inputs.setdefault(future.key, future))
+        data = payload.dump(call, what)
+    return Call(data, inputs, kept)
+
+
+def unpack(data: bytes, values: Mapping[Key, Any]) -> Any:
+    """Return the target, the arguments and the keyword arguments."""
+    call = payload.load(data)
+    return _replace_futures(call, lambda future: values[future.key]) if values else call
+
+
+def _replace_futures(value: Any, replace: Callable[[Future[Any]], Any]) -> Any:
+    if isinstance(value, Future):
+        return replace(value)
+    if type(value) in (list, tuple):
+        return type(value)(_replace_futures(item, replace) for item in value)
+    if type(value) is dict:
+        return {key: _replace_futures(item, replace) for key, item in value.items()}
+    return value
+
+
+def read_reply(ok: bool, data: bytes) -> tuple[Any, Exception | None]:
+    """The call's result, or else its exception."""
+    if ok:
+        try:
+            return payload.load(data), None
+        except Exception as cause:
+            return None, _caused("the result cannot be unpickled here:", cause)
+    error = payload.load_error(data)
+    if not isinstance(error, Exception):
+        # SystemExit and its kin would end the event loop or the program that they are raised in.
+        return None, _caused("the call raised", error)
+    if isinstance(error, (StopIteration, StopAsyncIteration)):
+        # Coroutines and iterators cannot pass these on.
+        return None, _caused("the call raised", error)
+    return None, error
+
+
+def _caused(text: str, cause: BaseException) -> GangError:
+    error = GangError(f"{text} {payload.describe_error(cause)}")
+    error.__cause__ = cause
+    return error
