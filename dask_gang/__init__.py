@@ -46,9 +46,9 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from dask_gang._gangs.gang import Gang, reserve
-    from dask_gang._gangs.rank import Rank
-    from dask_gang._gangs.submit import submit_gang
+    from dask_gang._gangs.client.gang import Gang, reserve
+    from dask_gang._gangs.client.submit import submit_gang
+    from dask_gang._gangs.worker.rank import Rank
     from dask_gang._locks.multilock import MultiLock
     from dask_gang._locks.status import force_release, status
     from dask_gang._plugin import GangPlugin, dask_setup
@@ -57,9 +57,9 @@ if TYPE_CHECKING:
     from dask_gang._tasks import gather, spawn, task
 else:
     _EXPORTS = {
-        "_gangs.gang": ("Gang", "reserve"),
-        "_gangs.rank": ("Rank",),
-        "_gangs.submit": ("submit_gang",),
+        "_gangs.client.gang": ("Gang", "reserve"),
+        "_gangs.worker.rank": ("Rank",),
+        "_gangs.client.submit": ("submit_gang",),
         "_locks.multilock": ("MultiLock",),
         "_locks.status": ("force_release", "status"),
         "_plugin": ("GangPlugin", "dask_setup"),

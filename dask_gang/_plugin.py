@@ -12,11 +12,29 @@ from dask_gang._actors.worker import ActorHost
 from dask_gang._channel.bootstrap import Recipe
 from dask_gang._channel.scheduler import PLUGIN_NAME, Hub
 from dask_gang._channel.worker import Agent
+from dask_gang._gangs.scheduler.confinement import ConfinementService
+from dask_gang._gangs.scheduler.exclusion import ExclusionService
+from dask_gang._gangs.scheduler.reservations import ReservationService
+from dask_gang._gangs.scheduler.runs import RunService
+from dask_gang._gangs.worker.pinned import PinnedTaskService
+from dask_gang._gangs.worker.ranks import RankService
+from dask_gang._locks.scheduler import LeaseService
+from dask_gang._locks.stock_client import StockLockService
+from dask_gang._locks.stock_scheduler import StockService
 from dask_gang._tasks.scheduler import TaskService
 from dask_gang._tasks.worker import TaskRuntime
 
-_SERVICES = (TaskService, ActorService)
-_WORKER_SERVICES = (TaskRuntime, ActorHost)
+_SERVICES = (
+    LeaseService,
+    StockService,
+    ExclusionService,
+    ReservationService,
+    ConfinementService,
+    RunService,
+    TaskService,
+    ActorService,
+)
+_WORKER_SERVICES = (StockLockService, PinnedTaskService, RankService, TaskRuntime, ActorHost)
 
 
 class GangPlugin(SchedulerPlugin):

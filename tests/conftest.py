@@ -1,5 +1,6 @@
 import logging
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from clusters import start_cluster
@@ -39,3 +40,11 @@ def process_client():
     """A client of a fresh cluster of two worker processes with nannies, one thread each."""
     with start_cluster(2, processes=True) as cluster, Client(cluster) as client:
         yield client
+
+
+@pytest.fixture
+def threads():
+    """A pool for calls that block. The closing of the cluster ends those that are left."""
+    pool = ThreadPoolExecutor(8)
+    yield pool
+    pool.shutdown(wait=False)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from dask.typing import Key
@@ -33,10 +33,33 @@ class Block:
     gang: str | None = None
     #: The sub-lease of the trainer that is running here, within `gang`.
     turn: str | None = None
+    outer: Block | None = field(default=None, repr=False)
+
+    def gangs(self) -> list[str | None]:
+        return [self.gang, *(self.outer.gangs() if self.outer else ())]
 
 
 NO_BLOCK = Block()
 current_block: ContextVar[Block] = ContextVar("dask_gang.block", default=NO_BLOCK)
+
+
+def enter_block(lease: str, *, gang: bool = False, turn: bool = False) -> None:
+    outer = current_block.get()
+    if gang:
+        current_block.set(Block(lease, lease, None, outer))
+    else:
+        current_block.set(Block(lease, outer.gang, lease if turn else outer.turn, outer))
+
+
+def leave_block(leases: Container[str]) -> str | None:
+    """Leave the innermost block of one of ``leases``, if this context is in one, and say which."""
+    block = current_block.get()
+    while block.outer is not None:
+        if block.lease in leases:
+            current_block.set(block.outer)
+            return block.lease
+        block = block.outer
+    return None
 
 
 class Scope:

@@ -104,15 +104,18 @@ class Stream:
 
     async def ask(self, op: str, /, **fields: Any) -> Any:
         """Send a question and return the answer. Raises if the stream closes first."""
+        return await self.question(op, **fields)
+
+    def question(self, op: str, /, **fields: Any) -> asyncio.Future[Any]:
+        """`ask`, sent at once."""
+        answer = self._loop.create_future()
         if self.problem:
-            raise to_error(self.problem)
-        number = next(self._numbers)
-        self._put(op, number, fields)
-        answer = self._questions[number] = self._loop.create_future()
-        try:
-            return await answer
-        finally:
-            del self._questions[number]
+            answer.set_exception(to_error(self.problem))
+        else:
+            number = next(self._numbers)
+            self._put(op, number, fields)
+            self._questions[number] = answer
+        return answer
 
     async def serve(self, if_broken: Problem) -> None:
         """Carry messages until the stream closes. ``if_broken`` is the reason if none is given."""
@@ -150,6 +153,7 @@ class Stream:
         for answer in self._questions.values():
             if not answer.done():
                 answer.set_exception(to_error(problem))
+        self._questions.clear()
 
     def _put(self, op: str, number: int, fields: dict[str, Any]) -> None:
         if self.problem:
@@ -191,7 +195,7 @@ class Stream:
 
     def _dispatch(self, op: str, number: int, fields: dict[str, Any]) -> None:
         if op == "answer":
-            answer = self._questions.get(number)
+            answer = self._questions.pop(number, None)
             if answer is None or answer.done():
                 return
             if "problem" in fields:

@@ -1,0 +1,129 @@
+"""Private names of ``distributed.Scheduler`` for deciding where tasks run, and failing them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+from distributed import Scheduler
+from distributed.core import error_message
+from distributed.scheduler import TaskState, WorkerState
+
+from dask_gang._dask.wrapping import wrapped
+
+_UNFINISHED = ("waiting", "no-worker", "queued", "processing")
+
+
+class Restrictions(NamedTuple):
+    workers: set[str] | None
+    hosts: set[str] | None
+    loose: bool
+
+
+def restrictions_of(task: TaskState) -> Restrictions:
+    return Restrictions(task.worker_restrictions, task.host_restrictions, task.loose_restrictions)
+
+
+def restrict(task: TaskState, restrictions: Restrictions) -> None:
+    task.worker_restrictions, task.host_restrictions, task.loose_restrictions = restrictions
+
+
+def is_unfinished(task: TaskState) -> bool:
+    return task.state in _UNFINISHED
+
+
+def _stimulus() -> str:
+    return f"gang-{time.time()}"
+
+
+def fail(scheduler: Scheduler, task: TaskState, error: Exception) -> None:
+    """Fail an unfinished task and its dependents, and cancel it on its worker."""
+    if not is_unfinished(task) or scheduler.tasks.get(task.key) is not task:
+        return
+    stimulus = _stimulus()
+    details: dict[str, Any] = dict(error_message(error))
+    del details["status"]
+    if task.state == "waiting":
+        # Dask has no direct transition: it goes through "released", and then looks here.
+        for name, value in details.items():
+            setattr(task, name, value)
+        task.exception_blame = task
+        scheduler.transitions({task.key: "erred"}, stimulus)
+        return
+    if task.processing_on is not None:
+        cancel = {"op": "free-keys", "keys": [task.key], "stimulus_id": stimulus}
+        scheduler.worker_send(task.processing_on.address, cancel)
+    follow_up = scheduler.transition(task.key, "erred", stimulus, cause=task.key, **details)
+    scheduler.transitions(follow_up, stimulus)
+    scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=stimulus)
+
+
+def reconsider(scheduler: Scheduler, tasks: Iterable[TaskState]) -> None:
+    """Look again for a worker for those of the tasks that have none."""
+    idle = [task for task in tasks if task.state in ("no-worker", "queued")]
+    idle.sort(key=lambda task: task.priority or (), reverse=True)
+    # Released, a queued task is sorted anew into the queue or straight onto a worker.
+    scheduler.transitions(
+        {task.key: "processing" if task.state == "no-worker" else "released" for task in idle},
+        _stimulus(),
+    )
+
+
+def refresh(scheduler: Scheduler, addresses: Iterable[str]) -> None:
+    """Act on a change in which workers are fenced."""
+    for address in addresses:
+        if (worker := scheduler.workers.get(address)) is not None:
+            scheduler.check_idle_saturated(worker)
+    reconsider(scheduler, scheduler.unrunnable)
+    scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=_stimulus())
+
+
+@contextmanager
+def fencing(
+    scheduler: Scheduler,
+    is_fenced: Callable[[str], bool],
+    barred: Callable[[TaskState], Collection[str]],
+    is_admitted: Callable[[TaskState], bool],
+) -> Iterator[None]:
+    """Keep each task off the workers that ``barred`` names for it.
+
+    A fenced worker is never idle, so it neither steals nor gets tasks from the queue. An admitted
+    task therefore has to bypass the queue.
+    """
+
+    def check_idle(original: Callable[..., None], ws: WorkerState, *args: Any, **kw: Any) -> None:
+        original(ws, *args, **kw)
+        if is_fenced(ws.address):
+            scheduler.idle.pop(ws.address, None)
+            scheduler.idle_task_count.discard(ws)
+
+    def decide(original: Callable[..., WorkerState | None], task: TaskState) -> WorkerState | None:
+        # For this one decision, the barred workers look paused.
+        running = scheduler.running
+        scheduler.running = running - {scheduler.workers.get(address) for address in barred(task)}
+        try:
+            return original(task)
+        finally:
+            scheduler.running = running
+
+    def decide_root(original: Callable[..., Any], task: TaskState) -> Any:
+        worker = original(task)
+        if worker is not None and worker.address in barred(task):
+            return scheduler.decide_worker_non_rootish(task)
+        return worker
+
+    def is_rootish(original: Callable[..., bool], task: TaskState) -> bool:
+        return original(task) and not is_admitted(task)
+
+    wrappers: dict[str, Callable[..., Any]] = {
+        "check_idle_saturated": check_idle,
+        "decide_worker_non_rootish": decide,
+        "decide_worker_rootish_queuing_disabled": decide_root,
+        "is_rootish": is_rootish,
+    }
+    with ExitStack() as stack:
+        for name, wrapper in wrappers.items():
+            stack.enter_context(wrapped(scheduler, name, wrapper))
+        yield

@@ -1,0 +1,1 @@
+"""Gangs: leases on workers, and the work that runs under them. The folders say where."""

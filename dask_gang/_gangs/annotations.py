@@ -1,0 +1,12 @@
+"""The task annotations by which the three parts talk about a gang's tasks."""
+
+from dask_gang._channel.scope import GANG_ANNOTATION
+
+#: The id of the gang in whose block the task was submitted.
+GANG = GANG_ANNOTATION
+#: The id of the turn in whose block it was submitted.
+TURN = "gang-turn"
+#: The member on which `Gang.distribute` wants this partition.
+HOME = "gang-home"
+#: Set by the scheduler on a task that is pinned to one member: the lease that drains it.
+PINNED = "gang-pinned"

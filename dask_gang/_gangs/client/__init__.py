@@ -1,0 +1,1 @@
+"""The part of gangs that runs in their owner's process."""

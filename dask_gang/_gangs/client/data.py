@@ -1,0 +1,76 @@
+"""The ``data`` of a gang: its partitions as futures, and waiting for futures."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import dask
+from dask.typing import Key
+from distributed import Client, Future
+
+from dask_gang._channel import bridge
+from dask_gang._dask.client import partition_futures, settled
+
+
+@dataclass(frozen=True)
+class Parts:
+    #: For each partition, the key of each collection's piece.
+    keys: tuple[tuple[Key, ...], ...] = ()
+    #: Whether a rank gets each partition as a tuple.
+    zipped: bool = False
+    #: Keeps the data alive.
+    futures: tuple[Future[Any], ...] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parts, (self.keys, self.zipped)
+
+
+def parts_of(data: Any) -> Parts:
+    """Read a collection, futures, or a tuple or list of collections with the same partitions."""
+    several = isinstance(data, list | tuple) and not any(isinstance(x, Future) for x in data)
+    columns = [_futures(item) for item in (data if several else [data])]
+    lengths = [len(column) for column in columns]
+    if not lengths or not all(lengths):
+        raise ValueError("data is empty")
+    if len(set(lengths)) > 1:
+        raise ValueError(
+            f"the collections in data have {lengths} partitions. "
+            "Align them, for example with gang.distribute(X, y)."
+        )
+    keys = tuple(tuple(future.key for future in part) for part in zip(*columns, strict=True))
+    return Parts(keys, several, tuple(future for column in columns for future in column))
+
+
+def _futures(data: Any) -> list[Future[Any]]:
+    if isinstance(data, Future):
+        return [data]
+    if dask.is_dask_collection(data):
+        futures = partition_futures(data)
+        if futures is None:
+            raise ValueError(
+                "no worker holds this collection yet: pass data=collection.persist(), "
+                "or reserve by size and call gang.distribute(collection)"
+            )
+        return futures
+    if isinstance(data, list | tuple | set) and all(isinstance(item, Future) for item in data):
+        return list(data)
+    raise TypeError(
+        "data must be a persisted collection, futures, or a tuple of these, "
+        f"not {type(data).__name__}"
+    )
+
+
+async def wait_for(client: Client, futures: Iterable[Future[Any]], gang: str | None) -> None:
+    """Wait until the futures have finished, or raise the error of one.
+
+    A future that came in a pickle has no client to watch it, and is taken to have finished.
+    """
+    pending = [f for f in futures if f.client is not None and f.status != "finished"]
+    if pending and gang is not None:
+        channel = await bridge.channel_of(client)
+        channel.send("admit", gang=gang, keys=[future.key for future in pending])
+    for future in pending:
+        await bridge.call_async(future.client, functools.partial(settled, future))

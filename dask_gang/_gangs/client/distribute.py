@@ -1,0 +1,153 @@
+"""Cuts collections into aligned partitions of equal length, and spreads them over workers."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import sys
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import dask
+from dask.typing import Key
+from distributed import Client, Future
+
+from dask_gang._channel.scope import current_block
+from dask_gang._gangs.annotations import HOME
+from dask_gang._gangs.client.data import parts_of, wait_for
+
+
+def as_collection(data: Any) -> Any:
+    """A Dask array that is partitioned by rows alone, or a Dask dataframe or series."""
+    if _is(data, "numpy", "ndarray") and data.ndim:
+        import dask.array
+
+        return dask.array.from_array(data, chunks=("auto", *data.shape[1:]), name=False)
+    if _is(data, "pandas", "DataFrame", "Series"):
+        import dask.dataframe
+
+        return dask.dataframe.from_pandas(data, npartitions=1, sort=False)
+    if _is(data, "dask.array", "Array") and data.ndim:
+        split = {axis: -1 for axis in range(1, data.ndim) if data.numblocks[axis] > 1}
+        return data.rechunk(split) if split else data
+    if _is(data, "dask.dataframe", "DataFrame", "Series"):
+        return data
+    raise TypeError(
+        f"distribute takes arrays, dataframes and series that have rows, not {type(data).__name__}"
+    )
+
+
+async def distribute(client: Client, members: Sequence[str], collections: list[Any]) -> list[Any]:
+    """Call it in the gang's block."""
+    gang = current_block.get().gang
+    sources = [client.persist(collection) for collection in collections]
+    pieces = [parts_of(source).futures for source in sources]
+    lengths = [await _lengths(client, *pair) for pair in zip(sources, pieces, strict=True)]
+    rows = _common_length(lengths, len(members))
+
+    # As many partitions as before, rounded up to the same number for each member.
+    each = min(-(-max(map(len, pieces)) // len(members)), rows // len(members))
+    count = each * len(members)
+    bounds = [rows * index // count for index in range(count + 1)]
+    homes = [member for member in members for _ in range(each)]
+    results = [
+        _assemble(client, source, _repartition(client, futures, sizes, bounds, homes), bounds)
+        for source, futures, sizes in zip(sources, pieces, lengths, strict=True)
+    ]
+    await wait_for(client, parts_of(results).futures, gang)
+    return results
+
+
+async def _lengths(client: Client, source: Any, futures: Sequence[Future[Any]]) -> list[int]:
+    known: Any = source.chunks[0] if _is(source, "dask.array", "Array") else [None]
+    if all(isinstance(length, int) for length in known):
+        return list(known)
+    return list(await client.gather(client.map(_length, futures), asynchronous=True))
+
+
+def _common_length(lengths: list[list[int]], members: int) -> int:
+    totals = [sum(sizes) for sizes in lengths]
+    if len(set(totals)) > 1:
+        raise ValueError(f"the collections must have the same number of rows, but have {totals}")
+    if totals[0] < members:
+        raise ValueError(f"{totals[0]} rows cannot be spread over {members} workers")
+    return totals[0]
+
+
+def _repartition(
+    client: Client,
+    futures: Sequence[Future[Any]],
+    sizes: list[int],
+    bounds: list[int],
+    homes: list[str],
+) -> list[Future[Any]]:
+    """Slices are cut where their source lies, so that only they travel."""
+    token = uuid.uuid4().hex
+    starts = [0, *itertools.accumulate(sizes)]
+    graph: dict[Key, Any] = {}
+    placed: dict[Key, str] = {}
+    for index, (low, high) in enumerate(itertools.pairwise(bounds)):
+        inputs: list[Any] = []
+        for source, start, stop in _overlaps(starts, low, high):
+            if stop - start == sizes[source]:
+                inputs.append(futures[source])
+            else:
+                inputs.append((f"distribute_slice-{token}", index, source))
+                graph[inputs[-1]] = (_slice, futures[source], start, stop)
+        key = (f"distribute-{token}", index)
+        graph[key], placed[key] = (_join, *inputs), homes[index]
+    with dask.annotate(**{HOME: placed.get}):
+        return list(client.get(graph, list(placed), sync=False))
+
+
+def _overlaps(starts: list[int], low: int, high: int) -> Iterator[tuple[int, int, int]]:
+    """Each source partition that has some of the rows ``low:high``, and which of its own."""
+    for source in range(bisect.bisect_right(starts, low) - 1, bisect.bisect_left(starts, high)):
+        start, stop = max(low, starts[source]), min(high, starts[source + 1])
+        if start < stop:
+            yield source, start - starts[source], stop - starts[source]
+
+
+def _assemble(client: Client, like: Any, futures: list[Future[Any]], bounds: list[int]) -> Any:
+    if _is(like, "dask.array", "Array"):
+        import dask.array
+        from dask.array.utils import meta_from_array
+
+        name = f"distributed-{uuid.uuid4().hex}"
+        graph = {(name, i, *[0] * (like.ndim - 1)): future for i, future in enumerate(futures)}
+        rows = tuple(high - low for low, high in itertools.pairwise(bounds))
+        result = dask.array.Array(graph, name, (rows, *like.chunks[1:]), meta=meta_from_array(like))
+    else:
+        import dask.dataframe
+        from dask.dataframe.utils import make_meta
+
+        result = dask.dataframe.from_delayed(futures, meta=make_meta(like), verify_meta=False)
+    return client.persist(result)
+
+
+def _is(value: Any, module: str, *classes: str) -> bool:
+    """``isinstance`` for the classes of an optional package, without importing it."""
+    loaded = sys.modules.get(module)
+    return loaded is not None and isinstance(value, tuple(getattr(loaded, c) for c in classes))
+
+
+def _length(partition: Any) -> int:
+    return int(partition.shape[0])
+
+
+def _slice(partition: Any, start: int, stop: int) -> Any:
+    # A view would keep the whole source alive.
+    return getattr(partition, "iloc", partition)[start:stop].copy()
+
+
+def _join(*pieces: Any) -> Any:
+    if len(pieces) == 1:
+        return pieces[0]
+    if hasattr(pieces[0], "iloc"):
+        from dask.dataframe.dispatch import concat
+
+        return concat(list(pieces))
+    from dask.array.dispatch import concatenate_lookup
+
+    return concatenate_lookup.dispatch(type(pieces[0]))(list(pieces), axis=0)

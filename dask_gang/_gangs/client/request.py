@@ -1,0 +1,84 @@
+"""The arguments of ``reserve``, checked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from dask_gang import _arguments
+from dask_gang._gangs.client.data import Parts, parts_of
+from dask_gang._gangs.placement import STRATEGIES
+
+
+@dataclass(frozen=True)
+class Request:
+    size: int | None
+    workers: tuple[str | int, ...] | None
+    parts: Parts
+    resources: Mapping[str, float]
+    strategy: str
+    exclusive: bool
+    priority: float
+    timeout: float | None
+    fail_fast: bool
+    name: str | None
+
+
+def check_request(
+    size: Any,
+    workers: Any,
+    data: Any,
+    resources: Any,
+    strategy: Any,
+    exclusive: Any,
+    priority: Any,
+    timeout: Any,
+    fail_fast: Any,
+    name: Any,
+) -> Request:
+    if isinstance(size, list | tuple | set | str):
+        raise TypeError(f"size must be an integer. Did you mean reserve(workers={size!r})?")
+    if size is not None:
+        size = _arguments.whole_number(size, "size", minimum=1)
+    if workers is not None:
+        workers = _check_workers(workers)
+        if size is not None and size > len(workers):
+            raise ValueError(f"size is {size}, but workers has only {len(workers)} distinct ones")
+    if strategy not in STRATEGIES:
+        raise ValueError(f"strategy must be one of {', '.join(STRATEGIES)}, not {strategy!r}")
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {name!r}")
+    for argument, flag in (("exclusive", exclusive), ("fail_fast", fail_fast)):
+        if flag not in (True, False):
+            raise TypeError(f"{argument} must be True or False, not {flag!r}")
+    return Request(
+        size,
+        workers,
+        Parts() if data is None else parts_of(data),
+        _arguments.resource_amounts(resources),
+        strategy,
+        bool(exclusive),
+        _arguments.finite_number(priority, "priority"),
+        _arguments.duration(timeout, "timeout"),
+        bool(fail_fast),
+        name,
+    )
+
+
+def _check_workers(workers: Any) -> tuple[str | int, ...]:
+    if isinstance(workers, str):
+        workers = [workers]
+    if not isinstance(workers, Iterable):
+        raise TypeError(
+            f"workers must be a list of addresses or names, not {workers!r}. "
+            "For a number of workers, use reserve(size)."
+        )
+    workers = list(workers)
+    for worker in workers:
+        if not isinstance(worker, str | Integral) or isinstance(worker, bool):
+            raise TypeError(f"a worker must be an address or a name, not {worker!r}")
+    if not workers:
+        raise ValueError("workers is empty")
+    return tuple(dict.fromkeys(w if isinstance(w, str) else int(w) for w in workers))

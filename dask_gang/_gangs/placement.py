@@ -1,0 +1,57 @@
+"""Which workers go together, by host."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from distributed.comm import get_address_host
+
+STRATEGIES = ("pack", "spread", "strict_pack", "strict_spread")
+
+_host = functools.lru_cache(maxsize=2**14)(get_address_host)
+
+
+@dataclass(frozen=True)
+class ByHost:
+    """A strategy, as the allocator's `Placement`."""
+
+    strategy: str
+    #: How many of the gang's partitions each worker holds.
+    partitions: Mapping[str, int]
+
+    def capacity(self, names: Collection[str]) -> int:
+        """The size of the largest gang that these workers allow."""
+        if self.strategy == "strict_pack":
+            return max(map(len, _by_host(names)), default=0)
+        if self.strategy == "strict_spread":
+            return len(_by_host(names))
+        return len(names)
+
+    def fits(self, names: Collection[str], count: int) -> bool:
+        return self.capacity(names) >= count
+
+    def choose(self, names: Sequence[str], count: int) -> Sequence[str]:
+        best_first = sorted(names, key=lambda name: -self.partitions.get(name, 0))
+        hosts = _by_host(best_first)
+        if self.strategy in ("spread", "strict_spread"):
+            in_turns = itertools.chain.from_iterable(itertools.zip_longest(*hosts))
+            return [name for name in in_turns if name is not None][:count]
+        chosen: list[str] = []
+        while missing := count - len(chosen):
+            host = max(hosts, key=lambda host: self._merit(host[:missing]))
+            hosts.remove(host)
+            chosen += host[:missing]
+        return chosen
+
+    def _merit(self, names: list[str]) -> tuple[int, int]:
+        return len(names), sum(self.partitions.get(name, 0) for name in names)
+
+
+def _by_host(names: Collection[str]) -> list[list[str]]:
+    hosts: dict[str, list[str]] = {}
+    for name in names:
+        hosts.setdefault(_host(name), []).append(name)
+    return list(hosts.values())

@@ -1,0 +1,76 @@
+"""Works out which workers a reservation may have, and refuses what can never be right."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from dask.typing import Key
+from distributed import Scheduler
+from distributed.core import Status
+
+from dask_gang._text import listing
+
+
+def present(scheduler: Scheduler) -> list[str]:
+    """The workers that are not on their way out."""
+    leaving = (Status.closing_gracefully, Status.closing, Status.closed)
+    return [address for address, w in scheduler.workers.items() if w.status not in leaving]
+
+
+def offering(
+    scheduler: Scheduler, addresses: Iterable[str], resources: Mapping[str, float]
+) -> list[str]:
+    """Those of the workers that have the resources."""
+    workers = (scheduler.workers[address] for address in addresses if address in scheduler.workers)
+    return [
+        worker.address
+        for worker in workers
+        if all(worker.resources.get(name, 0) >= amount for name, amount in resources.items())
+    ]
+
+
+def resolve(scheduler: Scheduler, workers: Sequence[Any]) -> list[str]:
+    """Turn addresses, with or without their scheme, and names into distinct addresses."""
+    addresses = []
+    spellings: dict[Any, str] = {}
+    for worker in workers:
+        address = worker if worker in scheduler.workers else scheduler.aliases.get(worker)
+        if address is None and not spellings:
+            spellings.update({known.partition("://")[2]: known for known in scheduler.workers})
+            spellings.update({str(name): known for name, known in scheduler.aliases.items()})
+        address = address or spellings.get(str(worker))
+        if address is None:
+            known = [f"{w.address} (name {w.name!r})" for w in scheduler.workers.values()]
+            raise ValueError(
+                f"there is no worker {worker!r}. The workers are: {listing(known, 20) or 'none'}"
+            )
+        addresses.append(address)
+    return list(dict.fromkeys(addresses))
+
+
+def check_resource_names(scheduler: Scheduler, resources: Mapping[str, float]) -> None:
+    """A cluster that has no resources at all may yet get some, so there nothing is unknown."""
+    if not resources:
+        return
+    shapes = {describe(worker.resources) for worker in scheduler.workers.values()} - {""}
+    known = {name for worker in scheduler.workers.values() for name in worker.resources}
+    if known and (unknown := [repr(name) for name in resources if name not in known]):
+        raise ValueError(
+            f"no worker has the resource {listing(unknown)}. "
+            f"The workers offer: {listing(sorted(shapes), 20)}"
+        )
+
+
+def describe(resources: Mapping[str, float]) -> str:
+    return " and ".join(f"{name}={amount:g}" for name, amount in sorted(resources.items()))
+
+
+def holders(scheduler: Scheduler, key: Key) -> list[str]:
+    task = scheduler.tasks.get(key)
+    return [worker.address for worker in (task and task.who_has) or ()]
+
+
+def count_partitions(scheduler: Scheduler, parts: Sequence[Sequence[Key]]) -> Counter[str]:
+    return Counter(address for part in parts for key in part for address in holders(scheduler, key))

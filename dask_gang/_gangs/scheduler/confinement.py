@@ -1,0 +1,206 @@
+"""Runs a gang's Dask tasks on its members, for as long as its lease lasts.
+
+A task that its submitter pinned to one member may be a trainer's rank. So when its lease is
+aborted it fails, where an ordinary task is merely let go, and its worker is drained of it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+from dask.typing import Key
+from distributed.scheduler import TaskState
+
+from dask_gang._channel.scheduler import Hub, Peer, Service
+from dask_gang._channel.stream import to_error
+from dask_gang._dask import steering
+from dask_gang._dask.steering import Restrictions
+from dask_gang._errors import GangError, InfeasibleError, WorkerLostError
+from dask_gang._gangs.annotations import GANG, HOME, PINNED, TURN
+from dask_gang._gangs.scheduler import candidates
+from dask_gang._locks.record import Record
+from dask_gang._locks.scheduler import LeaseService
+from dask_gang._text import listing, printable
+
+_NOWHERE = Restrictions({"gang://nowhere"}, None, False)
+
+
+@dataclass
+class _Work:
+    """The tasks of one gang or turn."""
+
+    members: set[str]
+    #: Task -> the restrictions that it came with, and those that it got.
+    confined: WeakKeyDictionary[TaskState, tuple[Restrictions, Restrictions]] = field(
+        default_factory=WeakKeyDictionary
+    )
+    pinned: WeakSet[TaskState] = field(default_factory=WeakSet)
+    pinned_to: set[str] = field(default_factory=set)
+
+
+class ConfinementService(Service):
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self._leases = hub.service(LeaseService)
+        self._work: dict[Record, _Work] = {}
+        #: Where `Gang.distribute` put a partition, or the one from which this task's data comes.
+        self._homes: WeakKeyDictionary[TaskState, str] = WeakKeyDictionary()
+        #: The ranks of finished trainings, which must not be recomputed.
+        self._spent: WeakSet[TaskState] = WeakSet()
+        self._drains: dict[tuple[str, str], tuple[Record, asyncio.Future[None], Any]] = {}
+        hub.handlers["drained"] = self._drained
+
+    def graph_added(self, keys: list[Key], annotations: Mapping[str, Mapping[Key, Any]]) -> None:
+        if GANG not in annotations:
+            return
+        tasks = [self.scheduler.tasks[key] for key in annotations[GANG]]
+        # By priority, a task comes after those that it depends on.
+        for task in sorted(tasks, key=lambda task: task.priority or ()):
+            marks = task.annotations or {}
+            if not isinstance(marks[GANG], str):
+                continue
+            fallen = self._leases.fallen.get(marks.get(TURN, "")) or self._leases.fallen.get(
+                marks[GANG]
+            )
+            if fallen and _pin(task):
+                self._refuse(task, to_error(fallen))
+            elif gang := self._leases.held(marks[GANG]):
+                self._confine(task, gang, self._leases.held(marks.get(TURN)))
+
+    def _work_of(self, record: Record) -> _Work:
+        work = self._work.get(record)
+        if work is None:
+            work = self._work[record] = _Work(set(record.names))
+            record.on_end.append(lambda problem: self._end(record))
+        return work
+
+    def _confine(self, task: TaskState, gang: Record, turn: Record | None) -> None:
+        work = self._work_of(gang)
+        asked = steering.restrictions_of(task)
+        pin = _pin(task)
+        try:
+            allowed = self._allowed(task, gang, work.members, strict=pin is not None)
+        except GangError as error:
+            self._refuse(task, error)
+            return
+        if pin is not None:
+            self._track_pinned(task, turn or gang, pin)
+        elif (home := self._home(task)) in allowed:
+            assert home is not None
+            self._homes[task] = home
+            allowed = {home}
+        given = Restrictions(allowed, None, False)
+        work.confined[task] = asked, given
+        steering.restrict(task, given)
+
+    def _allowed(self, task: TaskState, gang: Record, members: set[str], strict: bool) -> set[str]:
+        workers, hosts, loose = steering.restrictions_of(task)
+        allowed = members
+        if workers or hosts:
+            on_hosts = {m for m in members if self.scheduler.workers[m].host in (hosts or ())}
+            allowed = (members & (workers or set())) | on_hosts
+            if not allowed and (strict or not loose):
+                raise GangError(
+                    f"task {printable(task.key)} must run on {listing(workers or hosts or ())}, "
+                    f"outside the gang {gang.title}. If its data was placed before the block, "
+                    "as that of an earlier DaskDMatrix, bring it in with gang.distribute(X, y)."
+                )
+            allowed = allowed or members
+        if resources := task.resource_restrictions:
+            allowed = set(candidates.offering(self.scheduler, allowed, resources))
+            if not allowed:
+                raise InfeasibleError(
+                    f"task {printable(task.key)} needs {printable(candidates.describe(resources))}"
+                    f", which none of its workers in the gang {gang.title} has"
+                )
+        return allowed
+
+    def _home(self, task: TaskState) -> str | None:
+        """Keep the work on one member's partitions there, so that no trainer loses a member."""
+        home: str | None = (task.annotations or {}).get(HOME)
+        homes = {self._homes.get(dependency) for dependency in task.dependencies}
+        return home or (homes.pop() if len(homes) == 1 else None)
+
+    def _track_pinned(self, task: TaskState, record: Record, address: str) -> None:
+        work = self._work_of(record)
+        work.pinned.add(task)
+        work.pinned_to.add(address)
+        assert task.annotations is not None
+        task.annotations[PINNED] = record.id
+        if record.kind == "turn":
+            task.retries = 0
+
+    def _refuse(self, task: TaskState, error: Exception) -> None:
+        """Fail a new task, as soon as Dask has taken it in."""
+        steering.restrict(task, _NOWHERE)
+        self.hub.loop.call_soon(steering.fail, self.scheduler, task, error)
+
+    def _end(self, record: Record) -> None:
+        work = self._work.pop(record)
+        for task in list(work.pinned):
+            if record.aborted:
+                steering.fail(self.scheduler, task, to_error(self._leases.fallen[record.id]))
+            if record.kind == "turn" and not steering.is_unfinished(task):
+                steering.restrict(task, _NOWHERE)
+                self._spent.add(task)
+        outer = record.gang if record.gang is not None and record.gang.state == "held" else None
+        tasks = list(work.confined.items())
+        for task, (asked, given) in tasks:
+            assert task.annotations is not None
+            task.annotations.pop(GANG, None)
+            # Others, such as Dask's shuffle, may have restricted it since.
+            if task.worker_restrictions is given.workers:
+                steering.restrict(task, asked)
+                if outer is not None:
+                    task.annotations[GANG] = outer.id
+                    self._confine(task, outer, None)
+        steering.reconsider(self.scheduler, (task for task, _ in tasks))
+        for address in work.pinned_to & self.hub.workers.keys():
+            self._drain(record, address)
+
+    def _drain(self, record: Record, address: str) -> None:
+        """Ask a worker about cancelled ranks: on Dask's stream, behind the cancellations."""
+        answered = self.hub.loop.create_future()
+        record.probes += (answered,)
+        done = record.occupy(address, "a task that was pinned to it")
+        self._drains[record.id, address] = record, answered, done
+        self.scheduler.worker_send(address, {"op": "gang-drain", "lease": record.id})
+
+    def _drained(self, peer: Peer, lease: str, running: bool) -> None:
+        if (lease, peer.id) not in self._drains:
+            return
+        if running:
+            record, answered, _ = self._drains[lease, peer.id]
+            answered.cancel()
+            if record.state == "draining":
+                self._leases.recovery.watch(record)
+        else:
+            self._finish_drain(lease, peer.id)
+
+    def _finish_drain(self, lease: str, address: str) -> None:
+        done: Callable[[], None]
+        _, answered, done = self._drains.pop((lease, address))
+        answered.cancel()
+        done()
+
+    def worker_lost(self, address: str, how: str) -> None:
+        if address not in self.hub.workers:
+            for key in [key for key in self._drains if key[1] == address]:
+                self._finish_drain(*key)
+        for task in list(self._spent):
+            error = WorkerLostError(
+                f"worker {address} {how}, and a rank of a training cannot be recomputed alone"
+            )
+            steering.fail(self.scheduler, task, error)
+
+
+def _pin(task: TaskState) -> str | None:
+    """The one worker that the task must run on. XGBoost's loose restrictions are meant strictly."""
+    workers, hosts, loose = steering.restrictions_of(task)
+    if workers and len(workers) == 1 and not hosts:
+        return next(iter(workers)) if not loose or TURN in (task.annotations or ()) else None
+    return None

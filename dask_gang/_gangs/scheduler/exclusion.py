@@ -1,0 +1,105 @@
+"""Keeps ordinary tasks off the members of exclusive gangs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakSet
+
+from dask.typing import Key
+from distributed.scheduler import TaskState
+
+from dask_gang._channel.scheduler import Hub, Peer, Service
+from dask_gang._dask import steering
+from dask_gang._gangs.annotations import GANG
+from dask_gang._locks.record import Record
+from dask_gang._locks.scheduler import LeaseService
+
+
+@dataclass
+class _Fence:
+    members: frozenset[str]
+    #: The tasks that the gang's work depends on.
+    admitted: WeakSet[TaskState] = field(default_factory=WeakSet)
+    #: Keys to admit whose graph has not arrived yet.
+    expected: set[Key] = field(default_factory=set)
+
+
+class ExclusionService(Service):
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self._leases = hub.service(LeaseService)
+        self._fences: dict[Record, _Fence] = {}
+        self._wrappers = ExitStack()
+        hub.handlers["admit"] = self._admit_keys
+
+    def fence(self, gang: Record) -> None:
+        if not self._fences:
+            self._wrappers.enter_context(
+                steering.fencing(self.scheduler, self._is_fenced, self._barred, self._is_admitted)
+            )
+        self._fences[gang] = _Fence(frozenset(gang.names))
+        gang.on_end.append(lambda problem: self._unfence(gang))
+        steering.refresh(self.scheduler, gang.names)
+
+    def _unfence(self, gang: Record) -> None:
+        del self._fences[gang]
+        if not self._fences:
+            self._wrappers.close()
+        steering.refresh(self.scheduler, gang.names)
+
+    def _around(self, gang: Any) -> list[_Fence]:
+        """The fences of a gang and of those that enclose it."""
+        fences = []
+        record = self._leases.held(gang) if isinstance(gang, str) else None
+        while record is not None:
+            if record in self._fences:
+                fences.append(self._fences[record])
+            record = record.gang
+        return fences
+
+    def _is_fenced(self, address: str) -> bool:
+        return any(address in fence.members for fence in self._fences.values())
+
+    def _is_admitted(self, task: TaskState) -> bool:
+        return any(task in fence.admitted for fence in self._fences.values())
+
+    def _barred(self, task: TaskState) -> set[str]:
+        own = self._around((task.annotations or {}).get(GANG))
+        return {
+            address
+            for fence in self._fences.values()
+            if not any(fence is other for other in own) and task not in fence.admitted
+            for address in fence.members
+        }
+
+    def _admit(self, fence: _Fence, tasks: Iterable[TaskState]) -> None:
+        """Admit tasks with all that they depend on, also what only a lost result would need."""
+        stack, new = list(tasks), []
+        while stack:
+            task = stack.pop()
+            if task not in fence.admitted:
+                fence.admitted.add(task)
+                new.append(task)
+                stack.extend(task.dependencies)
+        self.hub.loop.call_soon(steering.reconsider, self.scheduler, new)
+
+    def _admit_expected(self, fence: _Fence) -> None:
+        if arrived := fence.expected & self.scheduler.tasks.keys():
+            fence.expected -= arrived
+            self._admit(fence, (self.scheduler.tasks[key] for key in arrived))
+
+    def _admit_keys(self, peer: Peer, gang: str, keys: Sequence[Key]) -> None:
+        for fence in self._around(gang):
+            fence.expected.update(keys)
+            self._admit_expected(fence)
+
+    def graph_added(self, keys: list[Key], annotations: Mapping[str, Mapping[Key, Any]]) -> None:
+        for fence in self._fences.values():
+            if fence.expected:
+                self._admit_expected(fence)
+        if self._fences and (gangs := annotations.get(GANG)):
+            for fence in self._around(next(iter(gangs.values()))):
+                self._admit(fence, (self.scheduler.tasks[key] for key in keys))

@@ -1,0 +1,1 @@
+"""The part of gangs that runs on their members."""

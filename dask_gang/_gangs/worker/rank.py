@@ -1,0 +1,83 @@
+"""`Rank`: what the function of ``gang.run`` gets."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from dask_gang import _arguments
+from dask_gang._gangs.worker import collectives
+from dask_gang._gangs.worker.link import Link
+from dask_gang._gangs.worker.torch_group import torch_group
+
+
+class Rank:
+    """One member's part in a `Gang.run`.
+
+    Every rank must call the same collectives in the same order. A collective raises `GangError`
+    as soon as the run has failed or been cancelled.
+
+    Attributes
+    ----------
+    index
+        Its position in ``gang.workers``.
+    size
+        The number of ranks.
+    attempt
+        0, and one more with each retry of `submit_gang`.
+    parts
+        Its own partitions of the gang's data. With several collections, a tuple for each.
+    """
+
+    def __init__(self, link: Link, attempt: int, parts: list[Any]) -> None:
+        self.index = link.index
+        self.size = len(link.members)
+        self.attempt = attempt
+        self.parts = parts
+        self._link = link
+        self._one_at_a_time = threading.Lock()
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the run has failed or been cancelled. A long loop should then return."""
+        return self._link.problem is not None
+
+    def barrier(self) -> None:
+        """Wait until every rank has called it."""
+        with self._one_at_a_time:
+            self._link.meet("barrier()", None)
+
+    def broadcast(self, value: Any = None, root: int = 0) -> Any:
+        """Return the ``value`` of rank ``root``."""
+        root = _arguments.whole_number(root, "root", minimum=0)
+        if root >= self.size:
+            raise ValueError(f"root is {root}, but the ranks are 0 to {self.size - 1}")
+        with self._one_at_a_time:
+            return collectives.broadcast(self._link, value, root)
+
+    def allgather(self, value: Any) -> list[Any]:
+        """Return every rank's ``value``, in rank order."""
+        with self._one_at_a_time:
+            return collectives.allgather(self._link, value)
+
+    def allreduce(self, value: Any, op: str | Callable[[Any, Any], Any] = "sum") -> Any:
+        """Combine every rank's ``value``; NumPy arrays element by element.
+
+        ``op`` is "sum", "mean", "prod", "min", "max" or a function of two values.
+        """
+        if not callable(op) and (not isinstance(op, str) or op not in collectives.OPS):
+            raise ValueError(f"op must be a function or one of {list(collectives.OPS)}, not {op!r}")
+        with self._one_at_a_time:
+            return collectives.allreduce(self._link, value, op)
+
+    def torch_group(self, backend: str = "gloo", **options: Any) -> AbstractContextManager[Any]:
+        """Make the ranks the default process group of ``torch.distributed`` within a block.
+
+        ``options``, such as ``timeout``, go to ``init_process_group``.
+        """
+        return torch_group(self._link, backend, options)
+
+    def __repr__(self) -> str:
+        return f"<Rank {self.index} of {self.size} on {self._link.members[self.index]}>"

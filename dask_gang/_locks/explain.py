@@ -1,0 +1,120 @@
+"""Puts the state of the leases into words and tables."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from dask_gang._channel.scheduler import Hub
+from dask_gang._locks.allocator import Allocator, Deadlocked
+from dask_gang._locks.record import Record
+from dask_gang._locks.recovery import Recovery
+from dask_gang._text import age, listing, printable
+
+
+class Explainer:
+    def __init__(
+        self, hub: Hub, allocator: Allocator, records: Mapping[str, Record], recovery: Recovery
+    ) -> None:
+        self._hub = hub
+        self._allocator = allocator
+        self._records = records
+        self._recovery = recovery
+
+    def reason(self, record: Record) -> str:
+        """Why a request waits, starting with "needs"."""
+        wait = self._allocator.explain(record.id)
+        if wait.parked and record.detail is not None:
+            return record.detail()
+        obstacles = [
+            f"{self._name(n)}, {self._holding(self._records[id], n)}" for n, id in wait.held
+        ]
+        obstacles += [f"{self._name(n)}, kept for {self._records[id].title}" for n, id in wait.kept]
+        if record.count == len(record.names):
+            return f"needs {'; '.join(obstacles)}"
+        pool = listing([self._name(n) for n in record.names[:4]], 3) if record.names else ""
+        if len(record.names) > 4:
+            pool = f"{len(record.names)} {'workers' if record.on_workers else 'names'}"
+        return f"needs {record.count} of {pool or 'the workers'}: {'; '.join(obstacles)}"
+
+    def cycle(self, deadlock: Deadlocked) -> str:
+        steps = []
+        for waiter, name, holder in deadlock.cycle:
+            steps.append(
+                f"{self._title(waiter)} needs {self._name(name)}, which {self._title(holder)} holds"
+            )
+        text = "deadlock: " + ", and inside its block ".join(steps)
+        text += f", and {self._title(deadlock.id)} was requested inside that block. "
+        if any(name in self._hub.scheduler.workers for _, name, _ in deadlock.cycle):
+            return text + "To train on workers that you hold, hold them with reserve(workers=...)."
+        return text + "Ask for all the names in one MultiLock."
+
+    def report(self) -> dict[str, Any]:
+        now = time.monotonic()
+        holders = [self._entry(r, now) for r in self._records.values() if r.state != "waiting"]
+        waiters = [self._entry(self._records[id], now) for id in self._allocator.waiters()]
+        return {"holders": holders, "waiters": waiters, "draining": self._draining(now)}
+
+    def _entry(self, record: Record, now: float) -> dict[str, Any]:
+        names, state, reason = record.names, str(record.state), None
+        if record.state == "waiting":
+            reason = self.reason(record)
+        elif record.state == "draining":
+            names = list(record.occupants)
+            if not self._recovery.quarantined.keys().isdisjoint(names):
+                state = "quarantined"
+            reason = listing([f"{self._name(n)}: {self._stuck(record, n)}" for n in names], 3)
+        elif record.detail is not None:
+            reason = record.detail() or None
+        elif record.owner is None:
+            reason = "has no known owner: only its release or force_release ends it"
+        return {
+            "id": record.id,
+            "name": record.name,
+            "kind": record.kind,
+            "state": state,
+            "owner": record.owner,
+            "names": names,
+            "count": record.count,
+            "age": now - record.since,
+            "priority": record.priority,
+            "token": record.token,
+            "gang": None if record.gang is None else record.gang.id,
+            "reason": reason,
+        }
+
+    def _draining(self, now: float) -> list[dict[str, Any]]:
+        return [
+            {
+                "worker": address,
+                "lease": record.id,
+                "state": self._recovery.stage(address),
+                "age": now - record.since,
+                "reason": self._stuck(record, address),
+            }
+            for record in self._records.values()
+            if record.state == "draining"
+            for address in record.occupants
+        ]
+
+    def _holding(self, holder: Record, name: Any) -> str:
+        elapsed = age(time.monotonic() - holder.since)
+        if holder.state == "draining":
+            return f"{self._stuck(holder, name)} ({holder.title} ended {elapsed} ago)"
+        return f"held by {holder.title} for {elapsed}"
+
+    def _stuck(self, record: Record, address: str) -> str:
+        what = listing(list(record.occupants.get(address, {}).values()), 2)
+        why = self._recovery.quarantined.get(address)
+        return f"{self._recovery.stage(address)}, {what} has not stopped" + (
+            f" ({why})" if why else ""
+        )
+
+    def _name(self, name: Any) -> str:
+        if name in self._hub.scheduler.workers:
+            return f"worker {self._hub.describe_worker(name)}"
+        return printable(repr(name))
+
+    def _title(self, id: str) -> str:
+        return self._records[id].title if id in self._records else id

@@ -1,0 +1,122 @@
+"""Deals with workers on which the code of an aborted lease does not stop."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+import dask.config
+
+from dask_gang import _arguments
+from dask_gang._channel.scheduler import Hub
+from dask_gang._dask import retiring
+from dask_gang._locks.record import Record
+from dask_gang._text import plural
+
+logger = logging.getLogger("dask_gang")
+
+
+def _seconds(setting: str) -> float | None:
+    return _arguments.duration(dask.config.get(setting), setting)
+
+
+class Recovery:
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self._grace = _seconds("gang.drain.grace")
+        self._copy_timeout = _seconds("gang.drain.copy-timeout")
+        self._may_restart = bool(dask.config.get("gang.drain.restart"))
+        #: Worker -> why it is not restarted.
+        self.quarantined: dict[str, str] = {}
+        #: Called with a worker whose quarantine began or ended.
+        self.on_change: Callable[[str], None] = lambda address: None
+        self._stages: dict[str, str] = {}
+        self._stuck: dict[str, set[Record]] = {}
+        # One at a time, so that two stuck workers can keep each other's data.
+        self._one_at_a_time = asyncio.Lock()
+
+    def stage(self, address: str) -> str:
+        if address in self.quarantined:
+            return "quarantined"
+        return self._stages.get(address, "draining")
+
+    def watch(self, record: Record) -> None:
+        """Start the grace of a draining lease."""
+        if self._grace is not None and record.timer is None:
+            record.set_timer(self._hub.loop.call_later(self._grace, self._grace_over, record))
+
+    def vacated(self, record: Record, address: str) -> None:
+        records = self._stuck.get(address)
+        if records is not None:
+            records.discard(record)
+            if not records:
+                del self._stuck[address]
+                if self.quarantined.pop(address, None) is not None:
+                    self.on_change(address)
+
+    def _grace_over(self, record: Record) -> None:
+        record.set_timer(None)
+        for address in list(record.occupants):
+            if address not in self._stuck:
+                self._hub.background.start(self._recover(address, record.title))
+            self._stuck.setdefault(address, set()).add(record)
+
+    async def _recover(self, address: str, title: str) -> None:
+        worker = self._hub.scheduler.workers.get(address)
+        if worker is None:
+            return
+        stuck = f"Worker {self._hub.describe_worker(address)} still runs code of {title}"
+        why: str | None
+        if not self._may_restart:
+            why = "gang.drain.restart is off"
+        elif not worker.nanny:
+            why = "it has no nanny to restart it"
+        else:
+            async with self._one_at_a_time:
+                if address not in self._stuck:
+                    return
+                logger.warning("%s after the grace of %g s. Restarting it.", stuck, self._grace)
+                try:
+                    why = await self._restart(address)
+                finally:
+                    self._stages.pop(address, None)
+        if why is not None and address in self._stuck:
+            logger.warning("%s. It is quarantined until that ends: %s.", stuck, why)
+            self.quarantined[address] = why
+            self.on_change(address)
+
+    async def _restart(self, address: str) -> str | None:
+        """Return why it could not be done."""
+        scheduler = self._hub.scheduler
+        self._stages[address] = "copying its data"
+        await self._copy_data(address)
+        if address not in scheduler.workers:
+            return None
+        if unique := retiring.irreplaceable_keys(scheduler, address):
+            retiring.call_off(scheduler, address)
+            return f"a restart would lose {plural(unique, 'result')} that no other worker can take"
+        self._stages[address] = "restarting"
+        try:
+            await retiring.restart(scheduler, address)
+        except Exception as error:
+            return f"its restart failed: {error}"
+        return None
+
+    async def _copy_data(self, address: str) -> None:
+        scheduler = self._hub.scheduler
+        left = retiring.unique_keys(scheduler, address)
+        if not left:
+            return
+        copying = self._hub.background.start(retiring.copy_away(scheduler, address))
+        progress = time.monotonic()
+        while not (await asyncio.wait([copying], timeout=0.5))[0]:
+            before, left = left, retiring.unique_keys(scheduler, address)
+            if left < before:
+                progress = time.monotonic()
+            elif (
+                self._copy_timeout is not None and time.monotonic() > progress + self._copy_timeout
+            ):
+                copying.cancel()
+                return
