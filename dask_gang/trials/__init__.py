@@ -1,0 +1,20 @@
+"""Tune models whose trials each take one worker or a gang of them."""
+
+from dask_gang.trials._optuna import OptunaSearch
+from dask_gang.trials._policies import ASHA, Decision, Policy, SuccessiveHalving
+from dask_gang.trials._runner import TrialRunner
+from dask_gang.trials._states import TrialStatus
+from dask_gang.trials._trainable import Trainable
+from dask_gang.trials._trial import Trial
+
+__all__ = [
+    "ASHA",
+    "Decision",
+    "OptunaSearch",
+    "Policy",
+    "SuccessiveHalving",
+    "Trainable",
+    "Trial",
+    "TrialRunner",
+    "TrialStatus",
+]

@@ -1,0 +1,350 @@
+"""The runner as users see it. It checks arguments, and gets each call onto the client's loop."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Literal
+
+import dask.config
+from distributed import Client
+
+from dask_gang._arguments import resource_amounts, whole_number
+from dask_gang._channel import bridge
+from dask_gang._errors import GangError
+from dask_gang.trials import _progress, _table, _views
+from dask_gang.trials._engine import Engine
+from dask_gang.trials._judge import Judge, check_policy
+from dask_gang.trials._ledger import Ledger
+from dask_gang.trials._optuna import OptunaSearch
+from dask_gang.trials._policies import Policy
+from dask_gang.trials._replay import replay
+from dask_gang.trials._search import Feed, Search, check_search
+from dask_gang.trials._storage.journal import Journal
+from dask_gang.trials._trainable import Trainable, check_trainable, lacks_checkpoints
+from dask_gang.trials._trial import Settings, Shape, Trial
+
+if TYPE_CHECKING:
+    import pandas
+    from matplotlib.axes import Axes
+
+
+class TrialRunner:
+    """Runs trials of a trainable, each on workers that are reserved for it.
+
+    With an asynchronous client, await `start_trial`, `pause_trial`, `stop_trial`, `step`, `run`
+    and `close`.
+
+    Parameters
+    ----------
+    trainable : subclass of Trainable
+    metric : str
+        The key of the results that trials are compared by.
+    mode : {"min", "max"}
+        Whether a lower or a higher metric is better.
+    max_steps : int, optional
+        A trial ends after this many steps.
+    policy : Policy, optional
+        Stops or pauses trials by their results, such as `ASHA`.
+    search : iterable of dict, or OptunaSearch, optional
+        Gives configurations, as they are needed.
+    num_trials : int, optional
+        The most configurations to take from ``search``.
+    workers_per_trial : int
+    resources : dict, optional
+        What each of a trial's workers must have, such as ``{"GPU": 1}``.
+    reuse_actors : bool
+        Whether the next trial on the same workers gets `Trainable.reset` in place of ``setup``.
+    max_resource_requests : int, optional
+        How many waiting trials ask for workers at a time. The default is 1 with an `OptunaSearch`,
+        and otherwise the setting ``gang.trials.max-resource-requests``.
+    checkpoint_every : int, optional
+        Save each trial after every this many steps.
+    max_failures : int
+        How often a trial may restart from its last checkpoint after an error or a lost worker.
+    path : str or os.PathLike, optional
+        A folder on this machine for the journal and the checkpoints, which `restore` reads.
+    client : distributed.Client, optional
+    """
+
+    def __init__(
+        self,
+        trainable: type[Trainable],
+        *,
+        metric: str,
+        mode: Literal["min", "max"] = "min",
+        max_steps: int | None = None,
+        policy: Policy | None = None,
+        search: Search | None = None,
+        num_trials: int | None = None,
+        workers_per_trial: int = 1,
+        resources: Mapping[str, float] | None = None,
+        reuse_actors: bool = True,
+        max_resource_requests: int | None = None,
+        checkpoint_every: int | None = None,
+        max_failures: int = 0,
+        path: str | os.PathLike[str] | None = None,
+        client: Client | None = None,
+    ) -> None:
+        _check(trainable, policy, search, client)
+        settings = Settings(
+            metric=metric,
+            mode=mode,
+            max_steps=max_steps,
+            num_trials=num_trials,
+            workers_per_trial=workers_per_trial,
+            resources=resource_amounts(resources),
+            reuse_actors=reuse_actors,
+            max_resource_requests=max_resource_requests,
+            checkpoint_every=checkpoint_every,
+            max_failures=max_failures,
+        )
+        if num_trials is not None and search is None:
+            raise ValueError("num_trials counts the configurations from search, so it needs one")
+        ledger = Ledger(settings, None if path is None else Journal(path))
+        self._assemble(trainable, ledger, policy, search, client)
+        ledger.create_journal()
+
+    @classmethod
+    def restore(
+        cls,
+        path: str | os.PathLike[str],
+        trainable: type[Trainable],
+        *,
+        policy: Policy | None = None,
+        search: Search | None = None,
+        client: Client | None = None,
+    ) -> TrialRunner:
+        """Open the experiment at ``path``. `run` continues it from its checkpoints.
+
+        The journal has the other settings. Pass ``policy`` and ``search`` as they were first made:
+        the policy is shown the results so far, and the search is moved past its trials so far.
+        Reading the results needs no cluster. Open only what you trust, as with any pickle.
+        """
+        _check(trainable, policy, search, client)
+        journal = Journal(path)
+        runner = cls.__new__(cls)
+        try:
+            runner._assemble(trainable, replay(journal, policy), policy, search, client)
+        except BaseException:
+            journal.release()
+            raise
+        return runner
+
+    def _assemble(
+        self,
+        trainable: type[Trainable],
+        ledger: Ledger,
+        policy: Policy | None,
+        search: Search | None,
+        client: Client | None,
+    ) -> None:
+        if ledger.settings.checkpoint_every and (lack := lacks_checkpoints(trainable)):
+            raise TypeError(f"checkpoint_every is set, but {lack}")
+        key = "gang.trials.max-resource-requests"
+        self._window = ledger.settings.max_resource_requests or (
+            1
+            if isinstance(search, OptunaSearch)
+            else whole_number(dask.config.get(key), key, minimum=1)
+        )
+        self._trainable = trainable
+        self._ledger = ledger
+        self._judge = Judge(policy, trainable, ledger)
+        self._feed = Feed(search, ledger)
+        self._client = client
+        self._engine: Engine | None = None
+        self._connecting = threading.Lock()
+        self._finalizer = weakref.finalize(self, ledger.release_files)
+
+    @property
+    def trials(self) -> list[Trial]:
+        """All trials so far, in the order of their ids."""
+        return list(self._ledger.trials)
+
+    @property
+    def best(self) -> Trial | None:
+        """The trial whose last result is best, but none that failed or has no score. Or None."""
+        return next(iter(_views.ranked(self.trials, 1)), None)
+
+    @property
+    def finished(self) -> bool:
+        """Whether only ended trials and those that you paused remain."""
+        if self._engine is not None:
+            return self._engine.finished
+        return not self._ledger.has_work and self._feed.exhausted
+
+    def add_trial(
+        self,
+        config: Mapping[str, Any],
+        *,
+        workers: int | None = None,
+        resources: Mapping[str, float] | None = None,
+    ) -> Trial:
+        """Add a PENDING trial. It never waits, so there is nothing to await.
+
+        ``workers`` and ``resources`` replace ``workers_per_trial`` and ``resources`` for it.
+        """
+        settings = self._ledger.settings
+        count = settings.workers_per_trial if workers is None else workers
+        amounts = settings.resources if resources is None else resource_amounts(resources)
+        shape = Shape.of(whole_number(count, "workers", minimum=1), amounts)
+        trial = self._ledger.add(config, shape)
+        if self._engine is not None:
+            bridge.soon(self._engine.client, self._engine.wake)
+        return trial
+
+    def start_trial(self, trial: Trial) -> Any:
+        """Start or resume a trial if workers are free, or else make it SCHEDULED."""
+        self._check_own(trial)
+        return self._call(lambda engine: engine.start(trial))
+
+    def pause_trial(self, trial: Trial) -> Any:
+        """Make a trial PAUSED until you start it again.
+
+        It does not wait for a step that is under way. When that ends, its result is recorded, the
+        trial is saved and its workers are freed.
+        """
+        self._check_own(trial)
+        if lack := lacks_checkpoints(self._trainable):
+            raise TypeError(f"cannot pause trial {trial.id}, which is {trial.status}: {lack}")
+        return self._call(lambda engine: engine.pause(trial))
+
+    def stop_trial(self, trial: Trial) -> Any:
+        """Make a trial TERMINATED. The result of a step that is under way is dropped."""
+        self._check_own(trial)
+        return self._call(lambda engine: engine.stop(trial))
+
+    def step(self) -> Any:
+        """Ask for workers, and start the trials that have some or else wait for one event.
+
+        An event is a result, a save, a restore or a placement. If the runner is `finished`, there
+        is none to wait for.
+        """
+        return self._call(Engine.step)
+
+    def run(self, *, progress: bool | None = None) -> Any:
+        """Step until only ended trials and those that you paused remain.
+
+        However it ends, Ctrl-C included, it gives back the workers and the journal. Calling it
+        again continues unfinished trials from their last checkpoints.
+
+        Parameters
+        ----------
+        progress : bool, optional
+            Whether to show a live table. By default, it does in a terminal and in a notebook.
+        """
+        self._connect()
+        display = _progress.open_display(progress, self._table)
+
+        async def run(engine: Engine) -> None:
+            with _progress.showing(display):
+                await engine.run()
+
+        return self._call(run)
+
+    def close(self) -> Any:
+        """Give back the workers and the journal, once pauses under way have been saved.
+
+        `run` does this itself. Running trials become SCHEDULED.
+        """
+        if self._engine is None:
+            with suppress(ValueError):  # There is no client.
+                self._connect()
+        if self._engine is not None and self._engine.client.status not in ("closing", "closed"):
+            return self._call(Engine.close)
+        self._ledger.release_files()
+        return None
+
+    def to_dataframe(self, *, all_steps: bool = False) -> pandas.DataFrame:
+        """One row for each trial with its last result, or with ``all_steps`` one for each step.
+
+        The configuration is in the columns ``config/<key>``.
+        """
+        return _views.dataframe(self.trials, all_steps)
+
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Draw each trial's metric by step, on ``ax`` or on a new figure, and return the axes."""
+        axes: Axes = _views.plot(self.trials, self._ledger.settings, ax)
+        return axes
+
+    def __enter__(self) -> TrialRunner:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> TrialRunner:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await bridge.call_async(self._connect().client, self._connect().close)
+
+    def __repr__(self) -> str:
+        table = self._table(1)
+        counts = ", ".join(f"{count:,} {status}" for status, count in table.counts.items())
+        return f"<TrialRunner of {table.title}{f' ({counts})' if counts else ''}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a TrialRunner cannot be pickled: give it a path, and use restore")
+
+    def _repr_html_(self) -> str:
+        return self._table(_progress.ROWS).html()
+
+    def _table(self, rows: int) -> _table.Table:
+        name, settings = self._trainable.__name__, self._ledger.settings
+        return _table.build(name, settings, self.trials, self._feed.to_come, rows)
+
+    def _check_own(self, trial: Trial) -> None:
+        if not isinstance(trial, Trial):
+            raise TypeError(f"trial must be one of runner.trials, not {trial!r}")
+        if trial._settings is not self._ledger.settings:
+            raise ValueError(f"trial {trial.id}, which is {trial.status}, is another runner's")
+
+    def _connect(self) -> Engine:
+        with self._connecting:
+            if self._engine is None:
+                client, ledger = bridge.find_client(self._client), self._ledger
+                engine = Engine(
+                    client, self._trainable, ledger, self._judge, self._feed, self._window
+                )
+                self._finalizer.detach()
+                weakref.finalize(self, _let_go, engine, ledger).atexit = False
+                self._engine = engine
+            return self._engine
+
+    def _call(self, method: Callable[[Engine], Coroutine[Any, Any, None]]) -> Any:
+        if self._judge.deciding_on == threading.get_ident():
+            raise GangError("a policy cannot start, pause or stop trials: it returns a Decision")
+        engine = self._connect()
+
+        async def work() -> None:
+            await method(self._connect())  # Through self, which must outlive the call.
+
+        async def suspend() -> None:
+            engine.suspend()
+
+        bridge.step_aside()
+        try:
+            return bridge.call(engine.client, work)
+        except (KeyboardInterrupt, SystemExit):
+            # Before the caller goes on, which may well be to restore the experiment.
+            with suppress(GangError):
+                bridge.call_sync(engine.client, suspend)
+            raise
+
+
+def _check(trainable: Any, policy: Any, search: Any, client: Any) -> None:
+    check_trainable(trainable)
+    check_policy(policy, trainable)
+    check_search(search)
+    bridge.check_client(client)
+
+
+def _let_go(engine: Engine, ledger: Ledger) -> None:
+    """The runner is garbage. This can happen on any thread, in the middle of anything."""
+    if ledger.journal is not None:
+        ledger.journal.abandon()
+    engine.suspend_soon()

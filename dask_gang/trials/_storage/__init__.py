@@ -1,0 +1,1 @@
+"""The files of an experiment, which docs/journal.md describes. They live on the client."""

@@ -1,0 +1,99 @@
+"""Where pickled states are kept: in the client's memory, or in files beside the journal."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import uuid
+import zlib
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dask_gang._errors import GangError
+from dask_gang.trials._storage.files import PARTIAL, sync, write_atomically
+
+FOLDER = "checkpoints"
+#: The random part keeps a write that ends late from replacing a later runner's file.
+NAME = re.compile(r"trial-\d+-step-\d+-[0-9a-f]{8}\.pickle")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The state of a trial after ``step`` steps: ``data`` itself, or a file and its checksum."""
+
+    step: int
+    data: bytes = field(default=b"", repr=False)
+    file: str = ""
+    checksum: int = 0
+
+
+class Checkpoints:
+    """Keeps them in memory."""
+
+    async def write(self, trial: int, step: int, data: bytes) -> Checkpoint:
+        return Checkpoint(step, data)
+
+    async def read(self, checkpoint: Checkpoint) -> bytes:
+        return checkpoint.data
+
+    def discard(self, checkpoint: Checkpoint) -> None:
+        """Drop one that the journal no longer needs."""
+
+    async def settle(self) -> None:
+        """Wait until what was discarded is gone."""
+
+    def keep_only(self, files: Collection[str]) -> None:
+        """Delete what a crash left behind."""
+
+
+class CheckpointFiles(Checkpoints):
+    """Keeps them in files, which other threads than the loop's read and write."""
+
+    def __init__(self, journal: Path) -> None:
+        self._journal = journal
+        self._folder = journal.parent / FOLDER
+        self._deletions: set[asyncio.Future[None]] = set()
+
+    async def write(self, trial: int, step: int, data: bytes) -> Checkpoint:
+        return await asyncio.to_thread(self._write, trial, step, data)
+
+    async def read(self, checkpoint: Checkpoint) -> bytes:
+        return await asyncio.to_thread(self.read_now, checkpoint)
+
+    def read_now(self, checkpoint: Checkpoint) -> bytes:
+        path = self._folder / checkpoint.file
+        try:
+            data = path.read_bytes()
+        except FileNotFoundError:
+            raise GangError(f"the checkpoint {path} is missing") from None
+        if zlib.crc32(data) != checkpoint.checksum:
+            raise GangError(f"the checkpoint {path} is damaged")
+        return data
+
+    def discard(self, checkpoint: Checkpoint) -> None:
+        deletion = asyncio.get_running_loop().run_in_executor(None, self._delete, checkpoint)
+        self._deletions.add(deletion)
+        deletion.add_done_callback(self._deletions.discard)
+
+    async def settle(self) -> None:
+        if self._deletions:
+            await asyncio.wait(self._deletions)
+
+    def keep_only(self, files: Collection[str]) -> None:
+        for path in list(self._folder.glob("trial-*")):
+            if path.name not in files and NAME.fullmatch(path.name.removesuffix(PARTIAL)):
+                with suppress(OSError):
+                    path.unlink()
+
+    def _write(self, trial: int, step: int, data: bytes) -> Checkpoint:
+        name = f"trial-{trial}-step-{step}-{uuid.uuid4().hex[:8]}.pickle"
+        self._folder.mkdir(exist_ok=True)
+        write_atomically(self._folder / name, data)
+        return Checkpoint(step, file=name, checksum=zlib.crc32(data))
+
+    def _delete(self, checkpoint: Checkpoint) -> None:
+        with suppress(OSError):
+            sync(self._journal)  # The record that replaces it goes to the disk first.
+            (self._folder / checkpoint.file).unlink()

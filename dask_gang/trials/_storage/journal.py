@@ -1,0 +1,227 @@
+"""The append-only file of records, and the lock that keeps it to one runner."""
+
+from __future__ import annotations
+
+import io
+import os
+import struct
+import threading
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import locket
+import msgpack
+
+from dask_gang._errors import GangError
+from dask_gang.trials._storage import values
+from dask_gang.trials._storage.checkpoints import FOLDER
+from dask_gang.trials._storage.files import sync, write_atomically
+
+FORMAT = "dask-gang-trials"
+#: Raise it with any change that an older release would misread, and go on reading the old ones.
+VERSION = 1
+FILE = "journal.msgpack"
+
+Record = dict[str, Any]
+
+# msgpack for the start of [length, checksum of the length, checksum of the body, body].
+_PREFIX = struct.Struct(">BBIBIBI")
+_ARRAY_OF_4, _UINT32 = 0x94, 0xCE
+
+
+class JournalError(GangError):
+    """The journal cannot be used. Nothing was overwritten."""
+
+
+class ExperimentExistsError(JournalError, FileExistsError):
+    """The folder holds an experiment already."""
+
+
+class NoExperimentError(JournalError, FileNotFoundError):
+    """The folder holds no experiment."""
+
+
+def _prefix(length: int, checksum: int) -> bytes:
+    # The length has a checksum of its own: damage to it would pass for a torn last record.
+    guard = zlib.crc32(length.to_bytes(4, "big"))
+    return _PREFIX.pack(_ARRAY_OF_4, _UINT32, length, _UINT32, guard, _UINT32, checksum)
+
+
+def frame(record: Record) -> bytes:
+    body = values.pack(record)
+    return _prefix(len(body), zlib.crc32(body)) + body
+
+
+class Journal:
+    """Call `create` or `read` first. After `release`, writing takes the lock again.
+
+    Any thread may call it.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"path must be the path of a folder, not {path!r}")
+        if not os.fspath(path):
+            raise ValueError("path must be the path of a folder, not ''")
+        self.folder = Path(path).expanduser().resolve()
+        self.path = self.folder / FILE
+        self._guard = threading.RLock()
+        self._lock: Any = None
+        self._abandoned = False
+        self._file: io.FileIO | None = None
+        #: Where a torn last record starts, until it is cut off.
+        self._torn_at: int | None = None
+        #: The file as it was when we gave up the lock.
+        self._left_as: tuple[int, int] | None = None
+
+    def create(self, first: Record) -> None:
+        data = msgpack.packb({"format": FORMAT, "version": VERSION}) + frame(first)
+        self._refuse_existing()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            self.hold()
+            self._refuse_existing()
+            write_atomically(self.path, data)
+        except BaseException:
+            self.release()
+            raise
+
+    def read(self) -> Iterator[tuple[int, Record]]:
+        """Each whole record, after its offset. It changes nothing."""
+        if not self.path.is_file():
+            raise NoExperimentError(f"{self.folder} holds no experiment: it has no {FILE}")
+        self.hold()
+        data = self.path.read_bytes()
+        offset = self._read_header(data)
+        while offset < len(data):
+            body = self._body_at(data, offset)
+            if body is None:
+                self._torn_at = offset
+                return
+            try:
+                record = values.unpack(body)
+            except values.UnloadableValue as error:
+                raise JournalError(f"{self.path} holds {error}") from error
+            except Exception as error:
+                raise self.damaged(offset, "the record cannot be decoded") from error
+            yield offset, record
+            offset += _PREFIX.size + len(body)
+
+    def append(self, record: Record) -> None:
+        """Add a record. It then outlives this process, and after `files.sync` this machine."""
+        data = memoryview(frame(record))
+        with self._guard:
+            self.hold()
+            if self._file is None:
+                self._file = io.FileIO(os.open(self.path, os.O_WRONLY | os.O_APPEND), "a")
+            if self._torn_at is not None:
+                self._file.truncate(self._torn_at)
+            self._torn_at = self._file.seek(0, os.SEEK_END)
+            while data:
+                data = data[self._file.write(data) :]
+            self._torn_at = None
+
+    def hold(self) -> None:
+        """Take the lock, unless we have it."""
+        with self._guard:
+            if self._lock is not None:
+                return
+            if self._abandoned:
+                raise JournalError(f"the runner of the experiment at {self.folder} is gone")
+            lock = locket.lock_file(str(self.folder / "lock"), timeout=0, retry_period=0)
+            try:
+                lock.acquire()
+            except locket.LockError:
+                raise JournalError(
+                    f"another runner is using the experiment at {self.folder}. "
+                    "Wait for its run() to end, or call its close()."
+                ) from None
+            if self._left_as is not None and self._left_as != self._state():
+                lock.release()
+                raise JournalError(
+                    f"another runner has changed the experiment at {self.folder}, so this one "
+                    "is out of date. Get a new one from TrialRunner.restore."
+                )
+            self._lock = lock
+
+    def release(self) -> None:
+        """Let another runner have the experiment."""
+        with self._guard:
+            if self._file is not None:
+                self._file.close()
+                self._file = None
+                with suppress(OSError):
+                    sync(self.path)
+            if self._lock is not None:
+                self._left_as = self._state()
+                lock, self._lock = self._lock, None
+                lock.release()
+
+    def abandon(self) -> None:
+        """`release` for good."""
+        self._abandoned = True
+        self.release()
+
+    def damaged(self, offset: int, why: str) -> JournalError:
+        return JournalError(
+            f"{self.path} is damaged at byte {offset}: {why}. It was left as it is."
+        )
+
+    def _state(self) -> tuple[int, int]:
+        """The size, and a checksum of the end, which replacing a torn record changes."""
+        try:
+            with open(self.path, "rb") as file:
+                size = file.seek(0, os.SEEK_END)
+                file.seek(max(0, size - 4096))
+                return size, zlib.crc32(file.read())
+        except OSError:
+            return 0, 0
+
+    def _refuse_existing(self) -> None:
+        if self.path.exists():
+            raise ExperimentExistsError(
+                f"an experiment already exists at {self.folder}. Continue it with "
+                f"TrialRunner.restore({str(self.folder)!r}, ...), or choose another path."
+            )
+        if self.folder.exists() and not self.folder.is_dir():
+            raise ExperimentExistsError(f"path must be a folder, and {self.folder} is a file")
+        if any((self.folder / FOLDER).glob("*")):
+            raise ExperimentExistsError(
+                f"{self.folder / FOLDER} already exists and holds files. Choose another path."
+            )
+
+    def _read_header(self, data: bytes) -> int:
+        unpacker = msgpack.Unpacker(io.BytesIO(data))
+        try:
+            header = unpacker.unpack()
+            name, version = header["format"], header["version"]
+        except Exception:
+            name = version = None
+        if name != FORMAT or type(version) is not int or version < 1:
+            raise self.damaged(0, "it does not start as a journal of trials does")
+        if version > VERSION:
+            raise JournalError(
+                f"{self.path} has format version {version}, from a newer dask-gang. This one "
+                f"reads up to version {VERSION}: upgrade it. The file was left as it is."
+            )
+        return int(unpacker.tell())
+
+    def _body_at(self, data: bytes, offset: int) -> bytes | None:
+        """The checked body of a record, or None if the file ends within the record."""
+        start = offset + _PREFIX.size
+        if start > len(data):
+            return None
+        _, _, length, _, _, _, checksum = _PREFIX.unpack_from(data, offset)
+        if data[offset:start] != _prefix(length, checksum):
+            if not data[offset:].strip(b"\0"):
+                return None  # A power cut can leave a file longer than what reached it.
+            raise self.damaged(offset, "the record has no valid length")
+        if start + length > len(data):
+            return None
+        body = data[start : start + length]
+        if zlib.crc32(body) != checksum:
+            raise self.damaged(offset, "the record does not match its checksum")
+        return body

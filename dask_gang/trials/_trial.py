@@ -1,0 +1,153 @@
+"""A trial, and the settings that all trials of an experiment share."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from dask_gang._arguments import resource_amounts, whole_number
+from dask_gang._text import plural, printable
+from dask_gang.trials._states import PENDING, TrialStatus
+from dask_gang.trials._storage.checkpoints import Checkpoint
+
+
+class Shape(NamedTuple):
+    """What a trial needs. Trials of one shape can take over each other's workers."""
+
+    workers: int
+    resources: tuple[tuple[str, float], ...]
+
+    @classmethod
+    def of(cls, workers: int, resources: Mapping[str, float]) -> Shape:
+        return cls(workers, tuple(sorted(resources.items())))
+
+    def __str__(self) -> str:
+        amounts = ", ".join(f"{printable(name)}={amount:g}" for name, amount in self.resources)
+        return plural(self.workers, "worker") + (f" with {amounts}" if amounts else "")
+
+
+@dataclass(eq=False)
+class Settings:
+    """The arguments of a runner that its journal keeps, checked."""
+
+    metric: str
+    mode: str
+    max_steps: int | None
+    num_trials: int | None
+    workers_per_trial: int
+    resources: dict[str, float]
+    reuse_actors: bool
+    max_resource_requests: int | None
+    checkpoint_every: int | None
+    max_failures: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.metric, str):
+            raise TypeError(f"metric must be a key of the results, not {self.metric!r}")
+        if self.mode not in ("min", "max"):
+            raise ValueError(f"mode must be 'min' or 'max', not {self.mode!r}")
+        if not isinstance(self.reuse_actors, bool):
+            raise TypeError(f"reuse_actors must be True or False, not {self.reuse_actors!r}")
+        for name, minimum in (
+            ("max_steps", 1),
+            ("num_trials", 0),
+            ("max_resource_requests", 1),
+            ("checkpoint_every", 1),
+        ):
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, whole_number(value, name, minimum=minimum))
+        self.workers_per_trial = whole_number(
+            self.workers_per_trial, "workers_per_trial", minimum=1
+        )
+        self.max_failures = whole_number(self.max_failures, "max_failures", minimum=0)
+        self.resources = resource_amounts(self.resources)
+
+    @property
+    def shape(self) -> Shape:
+        return Shape.of(self.workers_per_trial, self.resources)
+
+    def score(self, result: Mapping[str, Any]) -> float:
+        """The metric of a result: NaN if it is missing or no number."""
+        value: Any = result.get(self.metric)
+        try:
+            return math.nan if isinstance(value, str | bytes) else float(value)
+        except Exception:
+            return math.nan
+
+    def cost(self, result: Mapping[str, Any]) -> float:
+        """The score, with its sign chosen so that lower is better."""
+        return self.score(result) if self.mode == "min" else -self.score(result)
+
+    def flaw(self, result: Mapping[str, Any]) -> str | None:
+        """Why a result has no score, if it has none."""
+        if not math.isnan(self.score(result)):
+            return None
+        if self.metric not in result:
+            return "missing"
+        return "NaN" if str(result[self.metric]).lower() == "nan" else "not a number"
+
+
+class Trial:
+    """One configuration and what became of it. A runner makes it and keeps it up to date.
+
+    Attributes
+    ----------
+    id : int
+        Its place in ``runner.trials``.
+    config : dict
+    results : list of dict
+        What each step returned.
+    error : Exception or None
+        What ended a trial whose status is ``"ERROR"``.
+    failures : int
+        How often it has failed, restarts included.
+    """
+
+    def __init__(self, id: int, config: dict[str, Any], shape: Shape, settings: Settings) -> None:
+        self.id = id
+        self.config = config
+        self.results: list[dict[str, Any]] = []
+        self.error: BaseException | None = None
+        self.failures = 0
+        self._status = PENDING
+        self._shape = shape
+        self._settings = settings
+        self._checkpoint: Checkpoint | None = None
+        #: What its last result called for: "continue", "pause", "stop" or "done".
+        self._verdict = "continue"
+        #: Whether it is PAUSED until the user resumes it.
+        self._held = False
+        #: What the search needs to know it again. None for a trial that the user added.
+        self._origin: dict[str, Any] | None = None
+
+    @property
+    def status(self) -> TrialStatus:
+        """Equal to one of the names in `TrialStatus`, such as ``"RUNNING"``."""
+        return self._status
+
+    @property
+    def score(self) -> float:
+        """The metric in the last result, or NaN if there is none."""
+        return self._settings.score(self.results[-1]) if self.results else math.nan
+
+    def __repr__(self) -> str:
+        facts = [str(self._status), plural(len(self.results), "step")]
+        if self.results:
+            facts.append(f"{printable(self._settings.metric)}={self.score:.6g}")
+        return f"<Trial {self.id}: {', '.join(facts)}, {printable(reprlib.repr(self.config))}>"
+
+    @property
+    def _name(self) -> str:
+        return f"trial {self.id}"
+
+    @property
+    def _saved_steps(self) -> int:
+        return 0 if self._checkpoint is None else self._checkpoint.step
+
+    @property
+    def _over(self) -> bool:
+        """Whether its last result leaves nothing to run."""
+        return self._verdict in ("stop", "done")

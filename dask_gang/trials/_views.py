@@ -1,0 +1,98 @@
+"""The best trial, the data frame and the plot."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from heapq import nsmallest
+from typing import Any
+
+from dask_gang._text import plural, printable
+from dask_gang.trials._extras import require
+from dask_gang.trials._states import ERROR, TERMINATED
+from dask_gang.trials._trial import Settings, Trial
+
+_COLOURS = {"best": "#d9480f", "finished": "#1c7ed6", "unfinished": "#2f9e44"}
+_COLOURS |= {"stopped early": "#9aa3ad", "failed": "#862e9c"}
+
+
+def ranked(trials: Iterable[Trial], most: int) -> list[Trial]:
+    """The best trials by their last result, without those that failed or have no score."""
+    costs = (
+        (trial._settings.cost(trial.results[-1]), trial.id, trial)
+        for trial in trials
+        if trial.results and trial.status is not ERROR
+    )
+    return [entry[2] for entry in nsmallest(most, (c for c in costs if not math.isnan(c[0])))]
+
+
+def dataframe(trials: Sequence[Trial], all_steps: bool) -> Any:
+    pandas = require("pandas", "to_dataframe()")
+    fixed = ["trial", "status", "step"] if all_steps else ["trial", "status", "steps", "error"]
+    rows = []
+    metrics: dict[Any, None] = {}
+    parameters: dict[str, None] = {}
+    for trial in trials:
+        config = {f"config/{key}": value for key, value in trial.config.items()}
+        parameters.update(dict.fromkeys(config))
+        results = list(enumerate(trial.results, 1))
+        for step, result in results if all_steps else results[-1:] or [(0, {})]:
+            row = {
+                f"result/{key}" if key in fixed or key in config else key: value
+                for key, value in result.items()
+            }
+            metrics.update(dict.fromkeys(row))
+            own = (trial.id, trial.status.value, step, trial.error)
+            rows.append({**row, **config, **dict(zip(fixed, own, strict=False))})
+    columns = [*fixed[:3], *metrics, *parameters, *fixed[3:]]
+    frame = pandas.DataFrame(rows, columns=list(dict.fromkeys(columns)))
+    return frame if all_steps else frame.set_index("trial")
+
+
+def plot(trials: Sequence[Trial], settings: Settings, ax: Any) -> Any:
+    collections = require("matplotlib.collections", "plot()")
+    if ax is None:
+        pyplot = require("matplotlib.pyplot", "plot()")
+        ax = pyplot.subplots(figsize=(7, 4.2), layout="constrained")[1]
+    best = ranked(trials, 1)
+    curves: dict[str, list[list[tuple[int, float]]]] = {kind: [] for kind in _COLOURS}
+    for trial in trials:
+        scores = enumerate(map(settings.score, list(trial.results)), 1)
+        if curve := [(step, score) for step, score in scores if math.isfinite(score)]:
+            curves["best" if trial in best else _kind(trial)].append(curve)
+    for depth, (kind, group) in enumerate(curves.items()):
+        if not group:
+            continue
+        is_best = kind == "best"
+        label = f"{kind} ({len(group):,})"
+        if is_best:
+            label = f"best: trial {best[0].id}, {best[0].score:.4g}"
+        style = {
+            "color": _COLOURS[kind],
+            "alpha": 1 if is_best else max(0.15, min(0.8, 5 / math.sqrt(len(group)))),
+            "zorder": 10 - depth,
+        }
+        width = 2.4 if is_best else 1.2
+        ax.add_collection(collections.LineCollection(group, linewidth=width, label=label, **style))
+        ends = zip(*(curve[-1] for curve in group), strict=True)
+        ax.scatter(*ends, s=30 if is_best else 14, marker="x" if kind == "failed" else "o", **style)
+    better = "lower" if settings.mode == "min" else "higher"
+    ax.set_xlabel("step")
+    ax.set_ylabel(f"{printable(settings.metric)} ({better} is better)", parse_math=False)
+    ax.set_title(f"Learning curves of {plural(len(trials), 'trial')}", loc="left")
+    ax.locator_params(axis="x", integer=True)
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.grid(alpha=0.25)
+    ax.autoscale_view()
+    if any(curves.values()):
+        legend = ax.legend(loc="upper right" if settings.mode == "min" else "lower right")
+        legend.set_zorder(11)
+        for handle in legend.get_lines():
+            handle.set_alpha(1)
+    return ax
+
+
+def _kind(trial: Trial) -> str:
+    if trial.status is TERMINATED:
+        return "finished" if trial._verdict == "done" else "stopped early"
+    return "failed" if trial.status is ERROR else "unfinished"

@@ -1,0 +1,335 @@
+"""The journal and the checkpoints: crashes, damage, rivals and values."""
+
+import datetime
+import enum
+import errno
+import gc
+import io
+import os
+import random
+import shutil
+import signal
+import sys
+import types
+from collections import OrderedDict
+
+import msgpack
+import numpy as np
+import pytest
+import trainables
+from clusters import TESTS, other_client, python, until
+from trainables import Scripted, Walk, is_free, notices, seeds, step_to, step_until, walk
+
+from dask_gang import GangError
+from dask_gang.trials import ASHA, SuccessiveHalving, TrialRunner
+from dask_gang.trials._storage import checkpoints, journal
+
+lab = trainables.lab
+SAMPLE = TESTS / "samples" / "trials-v1"
+
+
+def files(folder):
+    return {p: p.read_bytes() for p in folder.rglob("*") if p.is_file() and p.name != "lock"}
+
+
+def summary(runner):
+    return [(t.status, t.config, t.results, t.failures) for t in runner.trials]
+
+
+def ends_of_records(data):
+    unpacker = msgpack.Unpacker(io.BytesIO(data))
+    return [unpacker.tell() for _ in unpacker]
+
+
+@pytest.fixture
+def sample(tmp_path):
+    return shutil.copytree(SAMPLE, tmp_path / "sample")
+
+
+def test_the_version_1_sample_opens_whole_and_continues(client, lab, sample):
+    runner = TrialRunner.restore(sample, Walk, search=seeds(9))
+    done, failed, paused, running, stopped, pending = runner.trials
+    states = ["TERMINATED", "ERROR", "PAUSED", "SCHEDULED", "TERMINATED", "PENDING"]
+    assert [trial.status for trial in runner.trials] == states
+    assert [t.results for t in runner.trials] == [
+        walk(n, k) for n, k in enumerate([6, 1, 3, 3, 0, 0])
+    ]
+    assert (type(failed.error), str(failed.error), failed.failures) == (ValueError, "diverged", 2)
+    values = done.config["values"]
+    assert values.pop("array").tolist() == [[1.5, 2], [3, 4]]
+    assert type(values["scalar"]) is np.float32
+    assert values == {
+        "scalar": 0.25,
+        "tuple": (1, "é"),
+        "set": {1},
+        "frozenset": frozenset({2}),
+        "integer": -(2**80),
+        "complex": 1 + 2j,
+        "bytes": b"\x00\xff",
+        "pickled": datetime.date(2020, 1, 2),
+    }
+    values.clear()
+    runner.start_trial(paused)
+    runner.run()
+    assert [t.results for t in (paused, running, pending)] == [walk(n, 6) for n in (2, 3, 5)]
+    assert (lab.count("step", 2), lab.count("step", 3), stopped.results) == (3, 4, [])
+    assert len(runner.trials) == 6 and not list((sample / "checkpoints").iterdir())
+
+
+def test_any_msgpack_reader_can_read_it(sample):
+    with open(sample / "journal.msgpack", "rb") as file:
+        header, first, *_ = msgpack.Unpacker(file)
+    assert header == {"format": "dask-gang-trials", "version": 1}
+    assert first[3]["settings"]["metric"] == "loss"
+
+
+def test_a_cut_at_any_byte_keeps_the_whole_records(sample):
+    path = sample / "journal.msgpack"
+    data = path.read_bytes()
+    ends = ends_of_records(data)
+    for cut in range(ends[1], len(data)):
+        path.write_bytes(data[:cut])
+        with TrialRunner.restore(sample, Walk) as runner:
+            state = [(t.status, t.results) for t in runner.trials]
+        if cut in ends:
+            expected = state
+        assert state == expected and path.stat().st_size == cut
+
+
+@pytest.mark.parametrize("tail", [journal.frame({"type": "status", "trial": 5})[:-1], bytes(99)])
+def test_writing_goes_on_after_a_torn_record(sample, tail):
+    with open(sample / "journal.msgpack", "ab") as file:
+        file.write(tail)
+    with TrialRunner.restore(sample, Walk) as runner:
+        runner.add_trial({"seed": 6})
+    assert TrialRunner.restore(sample, Walk).trials[6].config == {"seed": 6}
+
+
+def test_damage_to_any_byte_is_refused(sample):
+    path = sample / "journal.msgpack"
+    data = path.read_bytes()
+    for at in range(len(data)):
+        damaged = data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :]
+        path.write_bytes(damaged)
+        with pytest.raises(GangError, match=r"is damaged at byte|from a newer dask-gang"):
+            TrialRunner.restore(sample, Walk)
+        assert path.read_bytes() == damaged
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"type": "novel", "trial": 0},
+        {"type": "status", "trial": 77, "status": "PAUSED", "held": True},
+        {"type": "result", "trial": 5, "step": 2, "result": {}, "verdict": "continue"},
+        {"type": "checkpoint", "trial": 3, "step": 1, "file": "../journal.msgpack", "checksum": 0},
+    ],
+)
+def test_a_record_that_makes_no_sense_is_refused(sample, record):
+    with open(sample / "journal.msgpack", "ab") as file:
+        file.write(journal.frame(record))
+    with pytest.raises(GangError, match="makes no sense"):
+        TrialRunner.restore(sample, Walk)
+
+
+def test_newer_existing_and_absent_experiments_are_refused(sample, tmp_path):
+    path = sample / "journal.msgpack"
+    path.write_bytes(path.read_bytes().replace(b"version\x01", b"version\x02", 1))
+    before = files(sample)
+    with pytest.raises(GangError, match="format version 2, from a newer dask-gang"):
+        TrialRunner.restore(sample, Walk)
+    with pytest.raises(FileExistsError, match=r"TrialRunner\.restore"):
+        TrialRunner(Walk, metric="loss", path=sample)
+    with pytest.raises(FileExistsError, match="is a file"):
+        TrialRunner(Walk, metric="loss", path=path)
+    with pytest.raises(FileNotFoundError, match="holds no experiment"):
+        TrialRunner.restore(tmp_path / "absent", Walk)
+    assert files(sample) == before and not (tmp_path / "absent").exists()
+
+
+def test_a_second_runner_is_refused(client, lab, tmp_path):
+    first = TrialRunner(Walk, metric="loss", max_steps=1, path=tmp_path)
+    first.add_trial({"seed": 0})
+    with pytest.raises(GangError, match="another runner is using"):
+        TrialRunner.restore(tmp_path, Walk)
+    first.run()
+    source = """
+        import sys, trainables, dask_gang.trials
+        runner = dask_gang.trials.TrialRunner.restore(sys.argv[1], trainables.Walk)
+        runner.add_trial({"seed": 1})
+        print("holding")
+        input()
+    """
+    with python(source, str(tmp_path)) as rival:
+        assert rival.stdout.readline() == "holding\n"
+        with pytest.raises(GangError, match="another runner is using"):
+            TrialRunner.restore(tmp_path, Walk)
+    before = files(tmp_path)
+    for call in (first.run, lambda: first.add_trial({"seed": 2})):
+        with pytest.raises(GangError, match="out of date"):
+            call()
+    assert files(tmp_path) == before and len(first.trials) == 1
+    assert [t.config for t in TrialRunner.restore(tmp_path, Walk).trials] == seeds(2)
+
+
+def test_a_dropped_runner_lets_go_of_the_journal(client, lab, tmp_path):
+    runner = TrialRunner(Walk, metric="loss", search=seeds(1), path=tmp_path)
+    step_until(runner, lambda: runner.best)  # noqa: F821
+    del runner
+    until(lambda: (gc.collect(), is_free(client))[1])
+    assert TrialRunner.restore(tmp_path, Walk).trials[0].status == "SCHEDULED"
+
+
+class Colour(enum.IntEnum):
+    RED = 1
+
+
+def test_values_come_back_equal(client, tmp_path):
+    values = [
+        *(np.float32(0.1), np.float64(0.1), np.int8(-3), np.uint64(2**64 - 1), np.bool_(True)),
+        *(np.complex64(1j), np.str_(""), np.datetime64("2020-01-02"), np.timedelta64(3, "ms")),
+        *(np.arange(6.0).reshape(2, 3).T, np.array(5), np.empty((0, 2)), np.array([1], ">i4")),
+        *(np.array(["a", "bc"]), np.array([None, 1]), np.zeros(2, [("a", "f4"), ("b", "i2")])),
+        *((1, [2, (3,)]), {(1, 2): {3}, 4: None}, 2**200, 1j, "\ud800", b"\xff", float("inf")),
+        *(Colour.RED, OrderedDict(a=1), datetime.timedelta(1), np.mean, range(3)),
+    ]
+    config = {"results": [{"loss": np.float32(1), "done": np.True_, "values": values}]}
+    TrialRunner(Scripted, metric="loss", search=[config], path=tmp_path).run()
+    best = TrialRunner.restore(tmp_path, Scripted).best
+    for result in (best.config["results"][0], best.results[0]):
+        for value, original in zip(result["values"], values, strict=True):
+            assert type(value) is type(original)
+            if isinstance(original, np.ndarray):
+                assert np.array_equal(value, original) and value.flags.writeable
+            else:
+                assert value == original
+    for value, original in zip(best.config["results"][0]["values"], values, strict=True):
+        assert getattr(value, "dtype", None) == getattr(original, "dtype", None)
+
+
+def test_a_value_whose_module_is_gone_is_not_called_damage(tmp_path, monkeypatch):
+    module = types.ModuleType("layers")
+    module.Dense = type("Dense", (), {"__module__": "layers"})
+    with monkeypatch.context() as patch, TrialRunner(Walk, metric="loss", path=tmp_path) as runner:
+        patch.setitem(sys.modules, "layers", module)
+        runner.add_trial({"layer": module.Dense()})
+    with pytest.raises(GangError, match=r"layers.Dense that cannot be unpickled.*No module"):
+        TrialRunner.restore(tmp_path, Walk)
+
+
+def test_a_damaged_checkpoint_costs_only_its_trial_s_steps(client, lab, sample, caplog):
+    next((sample / "checkpoints").glob("trial-3-*")).write_bytes(b"junk")
+    leftover = sample / "checkpoints" / "trial-9-step-1-0123abcd.pickle.partial"
+    mine = sample / "checkpoints" / "trial-notes.txt"
+    leftover.touch()
+    mine.touch()
+    runner = TrialRunner.restore(sample, Walk)
+    assert "Trial 3 restarts at step 1" in notices(caplog)[0]
+    runner.run()
+    assert runner.trials[3].results == walk(3, 6)
+    assert mine.exists() and not leftover.exists()
+
+
+def test_a_pause_is_kept_without_another_step(client, lab, tmp_path):
+    gate = lab.gates["step", 0, 3]
+    with TrialRunner(Walk, metric="loss", max_steps=5, path=tmp_path) as first:
+        trial = first.add_trial({"seed": 0})
+        step_to(first, trial, gate, results=2)
+        first.pause_trial(trial)
+        gate.open()
+    runner = TrialRunner.restore(tmp_path, Walk)
+    runner.run()
+    assert summary(runner) == summary(first) == [("PAUSED", {"seed": 0}, walk(0, 3), 0)]
+    runner.start_trial(runner.trials[0])
+    runner.run()
+    assert (runner.trials[0].results, lab.count("step")) == (walk(0, 5), 5)
+
+
+@pytest.mark.parametrize("full", ["journal", "checkpoint"])
+def test_a_full_disk_ends_the_run_and_no_trial(client, lab, tmp_path, monkeypatch, full):
+    def no_space(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    class Filling(io.FileIO):
+        def write(self, data):
+            return no_space() if len(data) < 30 else super().write(data[:-9])
+
+    runner = TrialRunner(Walk, metric="loss", max_steps=4, checkpoint_every=2, path=tmp_path)
+    runner.add_trial({"seed": 0})
+    runner.close()
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        if full == "journal":
+            patch.setattr(journal, "io", types.SimpleNamespace(FileIO=Filling))
+        else:
+            patch.setattr(checkpoints, "write_atomically", no_space)
+        runner.run()
+    runner.run()
+    expected = [("TERMINATED", {"seed": 0}, walk(0, 4), 0)]
+    assert summary(runner) == summary(TrialRunner.restore(tmp_path, Walk)) == expected
+
+
+@pytest.mark.parametrize("policy", [lambda: SuccessiveHalving(1, 2), lambda: ASHA(1, 2)])
+def test_a_crash_after_any_record_changes_no_outcome(client, lab, tmp_path, monkeypatch, policy):
+    whole = tmp_path / "whole"
+    options = {"max_steps": 4, "checkpoint_every": 2, "workers_per_trial": 4}
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoints.CheckpointFiles, "discard", lambda *_: None)
+        first = TrialRunner(
+            Walk, metric="loss", policy=policy(), search=seeds(4), path=whole, **options
+        )
+        first.run()
+    data = (whole / "journal.msgpack").read_bytes()
+    for end in ends_of_records(data)[1:]:
+        path = shutil.copytree(whole, tmp_path / str(end))
+        (path / "journal.msgpack").write_bytes(data[:end])
+        runner = TrialRunner.restore(path, Walk, policy=policy(), search=seeds(4))
+        runner.run()
+        assert summary(runner) == summary(first), end
+        assert summary(TrialRunner.restore(path, Walk)) == summary(first), end
+
+
+TUNE = """
+    import os, trainables
+    from dask_gang.trials import TrialRunner
+    path, search = {path!r}, trainables.seeds(60)
+    if os.path.exists(path):
+        runner = TrialRunner.restore(path, trainables.Walk, search=search)
+    else:
+        runner = TrialRunner(
+            trainables.Walk, metric="loss", max_steps=10, checkpoint_every=3, search=search,
+            path=path,
+        )
+    try:
+        print("running")
+        runner.run()
+    except KeyboardInterrupt:
+        TrialRunner.restore(path, trainables.Walk).close()
+        print("interrupted")
+        input()
+"""
+
+
+def test_kill_and_ctrl_c_at_random_moments(client, lab, tmp_path):
+    path = tmp_path / "run"
+    ended = {}
+    for signal_number in [signal.SIGKILL, signal.SIGINT] * 2:
+        with other_client(client, TUNE.format(path=str(path))) as process:
+            assert process.stdout.readline() == "running\n"
+            gate = lab.gates["step", 59, 10]  # So that it cannot finish first.
+            target = lab.count("step") + random.randint(1, 90)
+            until(lambda n=target: lab.count("step") >= n or gate.reached.is_set())  # noqa: B023
+            os.kill(process.pid, signal_number)
+            if signal_number == signal.SIGINT:
+                assert process.stdout.readline() == "interrupted\n"
+                if not gate.reached.is_set():
+                    until(lambda: is_free(client))
+        with TrialRunner.restore(path, Walk) as runner:
+            now = {t.id: lab.count("step", t.id) for t in runner.trials if t.status == "TERMINATED"}
+        assert ended.items() <= now.items()
+        ended = now
+    gate.open()
+    runner = TrialRunner.restore(path, Walk, search=seeds(60))
+    runner.run()
+    assert summary(runner) == [("TERMINATED", {"seed": n}, walk(n, 10), 0) for n in range(60)]
+    assert lab.count("step") <= 600 + 4 * 4 * 4  # Interruptions, workers, steps since a checkpoint.
+    assert not list((path / "checkpoints").iterdir())
