@@ -1,5 +1,163 @@
-from dask_gang._channel.scheduler import Service
+"""Pairs idle threads with workers that have children to spare."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+import uuid
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from dask.typing import Key
+
+from dask_gang._channel.scheduler import Hub, Peer, Service
+from dask_gang._channel.stream import Problem
+from dask_gang._dask.parking import unseceded_tasks
+
+#: Seconds between two searches for idle threads, while children wait.
+_SEARCH = 0.02
+#: A thread stays promised to a worker that does not answer for this many seconds.
+_PROMISE = 5
+#: Children that have waited this long ask an adaptive cluster for more workers.
+_BACKLOG = 1
+_TICKET_LENGTH = 32
+
+
+@dataclass
+class _State:
+    """What a worker with jobs last reported."""
+
+    parked: int = 0
+    #: How many slots are taken, whether or not Dask knows.
+    load: int = 0
+    #: How many children have not started.
+    spare: int = 0
+    #: The gangs of those that could move, with "" for none.
+    gangs: tuple[str, ...] = ()
+    offering_since: float = field(default_factory=time.monotonic)
+    #: After a refusal, it is not asked again before this time.
+    rests_until: float = 0
+
+
+class _Promise(NamedTuple):
+    giver: str
+    taker: str
+    expires: float
 
 
 class TaskService(Service):
-    pass
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self._states: dict[str, _State] = {}
+        self._promises: dict[str, _Promise] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        hub.handlers.update(tasks_state=self._update, tasks_decline=self._declined)
+
+    def _update(
+        self, peer: Peer, parked: int, load: int, spare: int, gangs: tuple[str, ...], active: bool
+    ) -> None:
+        before = self._states.pop(peer.id, None) or _State()
+        if active:
+            since = before.offering_since if before.gangs else time.monotonic()
+            self._states[peer.id] = _State(parked, load, spare, gangs, since, before.rests_until)
+        if load < before.load or (gangs and gangs != before.gangs):
+            self._search_in(0)
+
+    def _declined(self, peer: Peer, ticket: str) -> None:
+        self._promises.pop(ticket, None)
+        if state := self._states.get(peer.id):
+            state.rests_until = time.monotonic() + _SEARCH
+        self._search_in(0)
+
+    def _search_in(self, delay: float) -> None:
+        if self._timer is not None:
+            if self._timer.when() <= self.hub.loop.time() + delay:
+                return
+            self._timer.cancel()
+        self._timer = self.hub.loop.call_later(delay, self._search)
+
+    def _search(self) -> None:
+        self._timer = None
+        now = time.monotonic()
+        self._promises = {key: p for key, p in self._promises.items() if p.expires > now}
+        givers = {address: state for address, state in self._states.items() if state.gangs}
+        if not givers:
+            return
+        # No event says that an ordinary task has left a thread idle. Asking costs those nothing.
+        self._search_in(_SEARCH)
+        asked = Counter(promise.giver for promise in self._promises.values())
+        promised = Counter(promise.taker for promise in self._promises.values())
+        for taker in self.hub.workers:
+            for _ in range(self._idle_threads(taker) - promised[taker]):
+                offers = {
+                    address: gangs
+                    for address, state in givers.items()
+                    if address != taker and asked[address] < state.spare and state.rests_until < now
+                    if (gangs := [gang for gang in state.gangs if self._may_run(gang, taker)])
+                }
+                if not offers:
+                    break
+                # Whoever has offered longest is likely to have the largest subtrees.
+                giver = min(offers, key=lambda a: (asked[a], givers[a].offering_since))
+                asked[giver] += 1
+                self._ask(giver, taker, offers[giver])
+
+    def _ask(self, giver: str, taker: str, gangs: list[str]) -> None:
+        ticket = uuid.uuid4().hex
+        self._promises[ticket] = _Promise(giver, taker, time.monotonic() + _PROMISE)
+        self.hub.workers[giver].send(
+            "tasks_give",
+            to=taker,
+            ticket=ticket,
+            gangs=gangs,
+            threads=self.scheduler.total_nthreads,
+        )
+
+    def _idle_threads(self, address: str) -> int:
+        if not self.hub.is_usable(address):
+            return 0
+        worker = self.scheduler.workers[address]
+        state = self._states.get(address)
+        return worker.nthreads - max(unseceded_tasks(worker), state.load if state else 0)
+
+    def _may_run(self, gang: str, address: str) -> bool:
+        return not gang
+
+    def graph_added(self, keys: list[Key], annotations: Mapping[str, Mapping[Key, Any]]) -> None:
+        if self._promises:
+            for key in keys[:100]:
+                if isinstance(key, str):
+                    self._promises.pop(key[-_TICKET_LENGTH:], None)
+
+    def worker_lost(self, address: str, how: str) -> None:
+        if address not in self.hub.workers:
+            self._states.pop(address, None)
+        self._promises = {
+            ticket: promise
+            for ticket, promise in self._promises.items()
+            if address not in (promise.giver, promise.taker)
+        }
+
+    def reset(self, problem: Problem) -> None:
+        self._states.clear()
+        self._promises.clear()
+
+    def needed_workers(self) -> Iterable[str]:
+        return self._states
+
+    def demand(self) -> int:
+        """The workers that have jobs, and one more for each whose children have long waited."""
+        now = time.monotonic()
+        wanting = [
+            state.spare
+            for state in self._states.values()
+            if "" in state.gangs and now - state.offering_since > _BACKLOG
+        ]
+        threads = max(self.scheduler.total_nthreads / max(len(self.scheduler.workers), 1), 1)
+        return len(self._states) + min(len(wanting), math.ceil(sum(wanting) / threads))
+
+    def report(self) -> dict[str, Any]:
+        return {"parked": {a: state.parked for a, state in self._states.items() if state.parked}}

@@ -1,5 +1,250 @@
-from dask_gang._channel.worker import WorkerService
+"""A worker's runtime for waiting tasks: ties an engine to Dask's tasks, slots and scheduler."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextvars
+import functools
+import logging
+import sys
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import dask.config
+from dask.typing import Key
+from distributed import Reschedule
+from distributed.core import Status
+from distributed.worker_state_machine import TaskState
+
+from dask_gang import _arguments
+from dask_gang._channel.scope import GANG_ANNOTATION, Scope, TaskScope, current_block
+from dask_gang._channel.worker import Agent, WorkerService
+from dask_gang._dask import parking, parking_waits
+from dask_gang._dask.worker import annotations_of, around_execute
+from dask_gang._dask.wrapping import ProcessWrappers
+from dask_gang._errors import GangError
+from dask_gang._tasks.engine.carrier import current_job
+from dask_gang._tasks.engine.core import Engine
+from dask_gang._tasks.engine.job import Job
+from dask_gang._tasks.engine.loop import can_await
+from dask_gang._tasks.handle import block_until, future_event
+from dask_gang._tasks.homes import Setting, WorkerHome
+from dask_gang._tasks.loans import Loan, Loans, call_soon
+from dask_gang._tasks.marks import Mark, mark_of
+from dask_gang._tasks.mover import Mover
+from dask_gang._tasks.waiters import waiters_on
+from dask_gang._text import age, printable
+
+logger = logging.getLogger("dask_gang")
+
+#: Seconds between two reviews while the engine has jobs.
+_TICK = 0.025
+#: Seconds between two reports to the scheduler in which only counts have changed.
+_COUNTS = 0.2
+
+
+class _Parking:
+    can_await = staticmethod(can_await)
+
+    def can_park(self) -> bool:
+        return current_job() is not None
+
+    def wait(self, future: concurrent.futures.Future[Any]) -> None:
+        block_until(future_event(future))
+
+
+PARKING = ProcessWrappers(functools.partial(parking_waits.install, _Parking()))
+
+
+def _seconds(name: str) -> float:
+    seconds = _arguments.duration(dask.config.get(name), name)
+    return float("inf") if seconds is None else seconds
 
 
 class TaskRuntime(WorkerService):
-    pass
+    def __init__(self, agent: Agent) -> None:
+        super().__init__(agent)
+        slots = parking.slots_of(self.worker)
+        self._patience = _seconds("gang.tasks.patience")
+        self._blocked_warning = _seconds("gang.tasks.blocked-warning")
+        self.engine = Engine(
+            slots,
+            carriers=slots + 1,
+            patience=self._patience,
+            changed=self._review_soon,
+            prepare_thread=parking.allow_seceding,
+        )
+        self.mover = Mover(agent, self.engine)
+        self.loans = Loans(self.worker)
+        self._roots: dict[Key, Job] = {}
+        #: Stand-ins for code that is not a job and has children.
+        self._parents: dict[Scope, Job] = {}
+        self._abandoned: weakref.WeakSet[TaskState] = weakref.WeakSet()
+        self._timer: asyncio.TimerHandle | None = None
+        self._review_due = False
+        self._reported: object = None
+        self._counts: dict[str, int] = {}
+        self._counts_due = 0.0
+        self._warned_of: set[str] = set()
+        for task in parking.tasks_with_slots(self.worker):
+            self.engine.force_in(task)
+        waiters_on(self.worker).on_secede = lambda: call_soon(agent.loop, self._review)
+        agent.teardown.enter_context(PARKING)
+        agent.teardown.enter_context(around_execute(self.worker, self._execute))
+        agent.teardown.enter_context(parking.after_free_keys(self.worker, self._cancel_roots))
+        agent.teardown.callback(self._close)
+
+    def parent_for(self, scope: Scope) -> Job:
+        """The parent of children spawned by an ordinary task, a rank or an actor."""
+        with self.engine.lock:
+            parent = self._parents.get(scope)
+            if parent is not None:
+                return parent
+            key = scope.key if isinstance(scope, TaskScope) else None
+            gang = None if key is None else annotations_of(self.worker, key).get(GANG_ANNOTATION)
+            home = WorkerHome(self, scope.label, key, gang)
+            parent = self._parents[scope] = Job(self.engine, home, None, type(scope), (), {})
+        parent.when_done(lambda: self._parents.pop(scope, None))
+        scope.on_end(parent.finish)
+        if self.engine.closed:
+            parent.cancel()
+        return parent
+
+    # Dask's tasks
+
+    async def _execute(self, original: Callable[..., Any], key: Key, **kwargs: Any) -> Any:
+        task = parking.task_of(self.worker, key)
+        if task is None:
+            return await original(key, **kwargs)
+        try:
+            if (mark := mark_of(task)) is None:
+                if not self.engine.enter(task):
+                    await self._wait_at_gate(task)
+                event = await original(key, **kwargs)
+                # Its children were cancelled with it, so it is no use if it was asked for again.
+                return parking.rescheduling(key) if task in self._abandoned else event
+            self.engine.leave(task)
+            run = functools.partial(self._run_root, task, mark)
+            return await parking.execute_through(task, run, lambda: original(key, **kwargs))
+        finally:
+            self._abandoned.discard(task)
+            self.loans.task_ends(task)
+            self.engine.leave(task)
+
+    async def _wait_at_gate(self, task: TaskState) -> None:
+        admitted = self.agent.loop.create_future()
+        self.engine.queue_at_gate(task, lambda: call_soon(self.agent.loop, admitted.set_result, 0))
+        await asyncio.wait([admitted], timeout=min(self._patience, 1e6))
+        self.engine.force_in(task)
+
+    async def _run_root(self, task: TaskState, mark: Mark, spec: Any, data: Any) -> Any:
+        key, block, loop = task.key, current_block.get(), self.agent.loop
+        home = WorkerHome(self, f"task {key!r}", key, block.gang).for_root()
+        job = Job(self.engine, home, None, spec, (data,), {})
+        job.setting = Setting(block, {}, contextvars.copy_context())
+        job.lender = loan = Loan(self.loans, task)
+        # Even a cancelled body keeps its task running until it has stopped.
+        stopped = loop.create_future()
+        job.on_stop = lambda: call_soon(loop, stopped.set_result, None)
+        job.when_done(loan.end)
+        self._roots[key] = job
+        try:
+            if parking.is_cancelled(task):
+                raise Reschedule
+            self.engine.add_root(job, urgent=mark is Mark.MOVED)
+            await asyncio.wait([stopped])
+        finally:
+            del self._roots[key]
+            job.cancel()
+            job.setting = None
+        if job.cancelled:
+            if self.engine.closed and self.worker.status in (Status.running, Status.paused):
+                raise GangError("the dask-gang plugin was unregistered")
+            # Dask drops a cancelled task, and runs one that has been asked for again.
+            raise Reschedule
+        if isinstance(job.error, SystemExit | KeyboardInterrupt):
+            # These would stop the worker's loop.
+            raise GangError(f"the task raised {job.error!r}") from job.error
+        return job.outcome()
+
+    def _cancel_roots(self, keys: Iterable[Key]) -> None:
+        if not self._roots and not self._parents:
+            return
+        waiting = {
+            s.key: job for s, job in self._parents.copy().items() if isinstance(s, TaskScope)
+        }
+        for key in keys:
+            job = self._roots.get(key)
+            task = parking.task_of(self.worker, key)
+            if task is not None and parking.is_cancelled(task):
+                if job is not None:
+                    job.cancel()
+                elif key in waiting:
+                    self._abandoned.add(task)
+                    waiting[key].cancel()
+
+    def _close(self) -> None:
+        self.engine.close()
+        for job in [*self._roots.values(), *self._parents.copy().values()]:
+            job.cancel()
+        self.mover.close()
+        waiters_on(self.worker).on_secede = None
+        if self._timer is not None:
+            self._timer.cancel()
+
+    # Reviews
+
+    def _review_soon(self) -> None:
+        if not self._review_due:
+            self._review_due = True
+            call_soon(self.agent.loop, self._review)
+
+    def _review(self) -> None:
+        self._review_due = False
+        if self._timer is not None:
+            self._timer.cancel()
+        if self.engine.closed:
+            return
+        self.engine.review_outsiders(parking.tasks_with_slots(self.worker).__contains__)
+        self.loans.repay()
+        self._log_blocked_carriers()
+        self._report()
+        if self.engine.is_active():
+            self._timer = self.agent.loop.call_later(_TICK, self._review)
+
+    def _report(self) -> None:
+        engine = self.engine
+        with engine.lock:
+            state = {
+                "load": engine.load(),
+                "gangs": self.mover.offer(),
+                "active": engine.is_active(),
+            }
+            on_carriers = sum(carrier.job is not None for carrier in engine.carriers)
+            counts = {"parked": engine.started - on_carriers, "spare": engine.backlog.size}
+        stream, now = self.agent.stream, time.monotonic()
+        if self._reported != (stream, state) or (counts != self._counts and now > self._counts_due):
+            self._reported, self._counts, self._counts_due = (stream, state), counts, now + _COUNTS
+            stream.send("tasks_state", **state, **counts)
+
+    def _log_blocked_carriers(self) -> None:
+        for carrier in self.engine.carriers:
+            job, seconds = carrier.job, time.monotonic() - carrier.since
+            if job is None or seconds < self._blocked_warning or not carrier.keeps_waiting():
+                continue
+            frame = sys._current_frames().get(carrier.thread.ident or 0)
+            if frame is None or job.name in self._warned_of:
+                continue
+            self._warned_of.add(job.name)
+            logger.warning(
+                "On worker %s, %s has kept its thread for %s without parking, and tasks that are "
+                "parked on that thread are ready to resume. It is at:\n%s",
+                self.worker.address,
+                printable(job.name),
+                age(seconds),
+                "".join(traceback.format_stack(frame)),
+            )

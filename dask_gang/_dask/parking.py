@@ -1,0 +1,186 @@
+"""Private names of ``distributed.Worker`` that it takes to run a task on a carrier thread."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from contextlib import AbstractContextManager
+from types import FunctionType, MethodType
+from typing import Any
+
+from dask.typing import Key
+from dask.utils import apply
+from distributed import Client, Future, Worker, threadpoolexecutor
+from distributed.utils import thread_state
+from distributed.worker_state_machine import RescheduleEvent, TaskState, UnpauseEvent
+
+from dask_gang._dask.wrapping import handling
+
+
+def task_of(worker: Worker, key: Key | None) -> TaskState | None:
+    return None if key is None else worker.state.tasks.get(key)
+
+
+def tasks_with_slots(worker: Worker) -> Collection[TaskState]:
+    return worker.state.executing
+
+
+def slots_of(worker: Worker) -> int:
+    return worker.state.nthreads
+
+
+def is_cancelled(task: TaskState) -> bool:
+    return task.state == "cancelled"
+
+
+def function_of(task: TaskState) -> FunctionType | None:
+    """The Python function that the task consists of, if it runs on the default executor."""
+    spec: Any = task.run_spec
+    function = getattr(spec, "func", None)
+    if function is apply and spec.args:
+        function = spec.args[0]
+    while isinstance(function, functools.partial):
+        function = function.func
+    if isinstance(function, MethodType):
+        function = function.__func__
+    if not isinstance(function, FunctionType):
+        return None
+    return function if (task.annotations or {}).get("executor", "default") == "default" else None
+
+
+class _Diverted:
+    """Looks to `Worker.execute` like an ``async def`` task, for which it takes no thread."""
+
+    is_coro = True
+
+    def __init__(self, task: TaskState, run: Callable[[Any, Any], Awaitable[Any]]) -> None:
+        self.task, self.run = task, run
+        self.spec = task.run_spec
+
+    def __call__(self, data: Any) -> Awaitable[Any]:
+        self.restore()
+        return self.run(self.spec, data)
+
+    def __repr__(self) -> str:
+        return repr(self.spec)
+
+    def restore(self) -> None:
+        current: object = self.task.run_spec
+        if current is self:
+            self.task.run_spec = self.spec
+
+
+async def execute_through(
+    task: TaskState,
+    run: Callable[[Any, Any], Awaitable[Any]],
+    execute: Callable[[], Awaitable[Any]],
+) -> Any:
+    """Await ``execute()``, which awaits ``run(spec, data)`` in place of calling ``spec(data)``."""
+    diverted: Any = _Diverted(task, run)
+    task.run_spec = diverted
+    try:
+        return await execute()
+    finally:
+        diverted.restore()
+
+
+def rescheduling(key: Key) -> RescheduleEvent:
+    """What `Worker.execute` returns for a task that raises `Reschedule`."""
+    return RescheduleEvent(key=key, stimulus_id=f"gang-reschedule-{time.time()}")
+
+
+def after_free_keys(
+    worker: Worker, hook: Callable[[Iterable[Key]], None]
+) -> AbstractContextManager[None]:
+    """Call ``hook`` with the keys that the scheduler no longer wants, running or not."""
+    original = worker.stream_handlers["free-keys"]
+
+    def free_keys(**message: Any) -> None:
+        original(**message)
+        hook(message["keys"])
+
+    return handling(worker.stream_handlers, "free-keys", free_keys)
+
+
+def has_resources(task: TaskState) -> bool:
+    return bool(task.resource_restrictions)
+
+
+def release_resources(worker: Worker, task: TaskState) -> dict[str, float]:
+    """Take its resources from a running task, so that Dask does not release them again."""
+    amounts, task.resource_restrictions = task.resource_restrictions or {}, {}
+    for name, amount in amounts.items():
+        worker.state.available_resources[name] += amount
+    return amounts
+
+
+def acquire_resources(worker: Worker, task: TaskState, amounts: dict[str, float]) -> bool:
+    """Undo `release_resources`, if the resources are free."""
+    available = worker.state.available_resources
+    if any(available[name] < amount - 1e-9 for name, amount in amounts.items()):
+        return False
+    for name, amount in amounts.items():
+        available[name] -= amount
+    task.resource_restrictions = amounts
+    return True
+
+
+def start_tasks(worker: Worker) -> None:
+    """Make the worker look again for tasks that it can start."""
+    if worker.state.running:
+        worker.handle_stimulus(UnpauseEvent(stimulus_id=f"gang-lend-{time.time()}"))
+
+
+def enter_task_thread(worker: Worker, key: Key, shown_as: Key | None, start: float) -> None:
+    """Set up the calling thread as Dask does for a task. Profiles count it for ``shown_as``."""
+    vars(thread_state).update(key=key, start_time=start, execution_state=worker.execution_state)
+    if shown_as is not None:
+        with worker.active_threads_lock:
+            worker.active_threads[threading.get_ident()] = shown_as
+
+
+def leave_task_thread(worker: Worker) -> None:
+    vars(thread_state).clear()
+    with worker.active_threads_lock:
+        worker.active_threads.pop(threading.get_ident(), None)
+
+
+class _NoPool:
+    """Stands in for the pool that ``secede`` leaves and ``rejoin`` returns to."""
+
+    _rejoin_lock = contextlib.nullcontext()
+
+    def __init__(self) -> None:
+        self._threads = self._rejoin_list = self
+
+    def remove(self, thread: threading.Thread) -> None:
+        pass
+
+    def _adjust_thread_count(self) -> None:
+        pass
+
+    def append(self, entry: tuple[threading.Thread, threading.Event]) -> None:
+        entry[1].set()
+
+    def submit(self, function: object) -> None:
+        pass
+
+
+def allow_seceding() -> None:
+    """Make ``secede`` and ``rejoin`` return at once on the calling thread, which is in no pool."""
+    threadpoolexecutor.thread_state.executor = _NoPool()
+
+
+def future_for(client: Client, key: Key) -> Future[Any]:
+    """A future of ``client`` for a key that another client holds."""
+    future: Future[Any] = Future(key, client)
+    client._send_to_scheduler({"op": "client-desires-keys", "keys": [key], "client": client.id})
+    return future
+
+
+def unseceded_tasks(worker: Any) -> int:
+    """On the scheduler: how many tasks run on, or are assigned to, the slots of ``worker``."""
+    return len(worker.processing) - len(worker.long_running)

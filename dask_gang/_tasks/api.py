@@ -1,0 +1,359 @@
+"""`task` and `spawn`, for callers in a job, in other code on a worker, or outside any worker."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import functools
+import inspect
+import itertools
+import time
+import uuid
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar, cast, overload
+
+import dask
+from dask.utils import funcname
+from distributed import Client, Reschedule, Worker, get_client
+
+from dask_gang import _arguments
+from dask_gang._channel import bridge
+from dask_gang._channel.scope import Scope, TaskScope, current_block, current_scope
+from dask_gang._channel.worker import agent_of
+from dask_gang._dask import parking
+from dask_gang._dask.client import loop_of
+from dask_gang._dask.worker import client_of
+from dask_gang._errors import GangError
+from dask_gang._tasks import nests
+from dask_gang._tasks.engine.carrier import current_job
+from dask_gang._tasks.engine.core import Engine
+from dask_gang._tasks.engine.job import Job
+from dask_gang._tasks.handle import Handle
+from dask_gang._tasks.homes import DirectHome, JobScope, Setting, WorkerHome
+from dask_gang._tasks.loans import Loan
+from dask_gang._tasks.marks import Mark, mark_of, marked
+from dask_gang._tasks.waiting import FUTURES, direct_call
+from dask_gang._tasks.worker import TaskRuntime
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+#: The annotations and options that say where a child runs. Its own children do not inherit them.
+_PLACEMENT = ("workers", "resources", "allow_other_workers")
+#: How many seconds a worker may take to get the plugin.
+_ROLLOUT = 30
+
+
+@overload
+def task(fn: F, /, *, keep_resources: bool = False) -> F: ...
+@overload
+def task(*, keep_resources: bool = False) -> Callable[[F], F]: ...
+def task(fn: Any = None, /, *, keep_resources: bool = False) -> Any:
+    """Make a function, plain or ``async def``, a task that holds no thread while it waits.
+
+    Submit it like any other function. Inside it, `gather`, ``future.result()``, ``.compute()``
+    and Dask's other waits suspend the task, and its worker does other work meanwhile. Called
+    directly outside a worker, it and its children run in the calling process.
+
+    Parameters
+    ----------
+    keep_resources
+        Keep the task's Dask resources while it waits. By default it lends them out, and takes
+        them back before it continues.
+
+    Examples
+    --------
+    >>> @task
+    ... def fib(n):
+    ...     return n if n < 2 else sum(gather([spawn(fib, n - 1), spawn(fib, n - 2)]))
+    >>> client.submit(fib, 20).result()  # doctest: +SKIP
+    6765
+    """
+    if not isinstance(keep_resources, bool):
+        raise TypeError(f"keep_resources must be True or False, not {keep_resources!r}")
+    if fn is None:
+        return functools.partial(task, keep_resources=keep_resources)
+    _arguments.function(fn, "the argument of @task")
+    if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+        raise TypeError(f"@task cannot wrap the generator {funcname(fn)}: return a list")
+    call = _call_async if inspect.iscoroutinefunction(fn) else _call
+
+    # A plain function even for an ``async def``, which Dask would run on the worker's loop.
+    @functools.wraps(fn)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return call(fn, args, kwargs, keep_resources)
+
+    return marked(wrapper, Mark.TASK)
+
+
+def _call(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: bool) -> Any:
+    job = current_job()
+    if job is None:
+        scope = _scope_with_runtime()
+        if scope is None:
+            with _direct(awaits=False):
+                return fn(*args, **kwargs)
+        if _on_loop(scope.worker):
+            name = funcname(fn)
+            raise TypeError(f"{name} would block the worker's loop: use 'await spawn({name}, ...)'")
+        return _continue_in_job(scope, fn, args, kwargs, keep).result()
+    # Called from a coroutine, this function must still get values from its waits.
+    loop = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    job.keeping += keep
+    try:
+        return fn(*args, **kwargs)
+    finally:
+        job.keeping -= keep
+        asyncio._set_running_loop(loop)
+
+
+def _call_async(
+    fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: bool
+) -> Coroutine[Any, Any, Any]:
+    if current_job() is None:
+        _scope_with_runtime()
+    elif not keep:
+        return fn(*args, **kwargs)  # type: ignore[no-any-return]
+    return _await(fn, args, kwargs, keep)
+
+
+async def _await(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: bool) -> Any:
+    if (job := current_job()) is not None:
+        job.keeping += keep
+        try:
+            return await fn(*args, **kwargs)
+        finally:
+            job.keeping -= keep
+    if (scope := current_scope()) is None:
+        with _direct(awaits=True):
+            return await fn(*args, **kwargs)
+    if _runtime_of(scope.worker) is None:
+        client = client_of(scope.worker)
+        await bridge.call_async(client, functools.partial(_register, client, scope.worker))
+    handle = _continue_in_job(scope, fn, args, kwargs, keep)
+    try:
+        return await handle
+    finally:
+        handle.cancel()
+
+
+@contextmanager
+def _direct(*, awaits: bool) -> Iterator[None]:
+    """Around a call outside any worker. Its children run on one thread that ends with it."""
+    outer = direct_call.get()
+    nested = outer is not None and not outer[0].done
+    engine = outer[0].engine if outer and nested else Engine(1, carriers=1)
+    parent = Job(engine, DirectHome(), None, _direct, (), {})
+    token = direct_call.set((parent, awaits))
+    try:
+        yield
+    finally:
+        direct_call.reset(token)
+        parent.finish()
+        if not nested:
+            engine.close()
+
+
+def _continue_in_job(
+    scope: Scope, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: bool
+) -> Handle[Any]:
+    """Start a `task` that other code on a worker has called."""
+    parent = _parent_in(scope)
+    assert parent is not None
+    job = Job(parent.engine, parent.home.below or parent.home, parent, fn, args, kwargs)
+    job.pinned, job.keeping = True, keep
+    job.setting = Setting(current_block.get(), {}, contextvars.copy_context())
+    if isinstance(scope, TaskScope) and (dask_task := parking.task_of(scope.worker, scope.key)):
+        job.lender = loan = Loan(cast(WorkerHome, job.home).runtime.loans, dask_task)
+        job.when_done(loan.end)
+    _adopt(job)
+    job.engine.add_child(job)
+    return Handle(job)
+
+
+# First use
+
+
+def _runtime_of(worker: Worker) -> TaskRuntime | None:
+    agent = agent_of(worker)
+    return None if agent is None else agent.service(TaskRuntime)
+
+
+def _on_loop(worker: Worker) -> bool:
+    return asyncio._get_running_loop() is loop_of(worker)
+
+
+def _scope_with_runtime() -> Scope | None:
+    """The scope of code that is not a job. Registers the plugin if that code can wait for it."""
+    scope = current_scope()
+    if scope is None or _on_loop(scope.worker):
+        return scope
+    worker = scope.worker
+    if _runtime_of(worker) is None:
+        # The task keeps its slot meanwhile, so that no more of them pile up.
+        client = client_of(worker)
+        bridge.call_sync(client, functools.partial(_register, client, worker))
+    if isinstance(scope, TaskScope):
+        dask_task = parking.task_of(worker, scope.key)
+        if dask_task is not None and mark_of(dask_task):
+            # It started before the plugin came. The next time, it starts on a carrier.
+            raise Reschedule
+    return scope
+
+
+async def _register(client: Client, worker: Worker) -> None:
+    await bridge.channel_of(client)
+    deadline = time.monotonic() + _ROLLOUT
+    while agent_of(worker) is None:
+        if time.monotonic() > deadline:
+            raise GangError(f"worker {worker.address} did not get the dask-gang plugin")
+        await asyncio.sleep(0.01)
+
+
+def _parent_in(scope: Scope) -> Job | None:
+    if isinstance(scope, JobScope):
+        return scope.job  # A thread that its body started.
+    runtime = _runtime_of(scope.worker)
+    return None if runtime is None else runtime.parent_for(scope)
+
+
+# Spawning
+
+
+class Spawn:
+    """Start ``fn(*args, **kwargs)`` as a child: ``spawn(fn, *args, **kwargs)``.
+
+    The child runs in place while the cluster is busy, and becomes a Dask task when a thread
+    elsewhere is idle. ``fn`` is any function, plain or ``async def``, and may wait in turn. Handles
+    and Dask futures among the arguments, also in lists, tuples and dicts, arrive as their results.
+
+    As with any Dask task, a child may run more than once and must not change its arguments. A
+    child that has not finished when its parent ends is cancelled.
+
+    Returns
+    -------
+    Handle or distributed.Future
+        A handle inside a task, and a future on a client.
+    """
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._options = options
+
+    def options(
+        self,
+        *,
+        resources: Mapping[str, float] | None = None,
+        priority: float | None = None,
+        workers: str | int | Iterable[str | int] | None = None,
+        allow_other_workers: bool = False,
+    ) -> Spawn:
+        """Return a `spawn` with these options, which mean what they do in ``Client.submit``.
+
+        A child with ``resources`` or ``workers`` is a Dask task from the start. ``priority`` also
+        orders siblings that run in place.
+        """
+        options = dict(self._options)
+        if amounts := _arguments.resource_amounts(resources):
+            options["resources"] = amounts
+        if priority is not None:
+            options["priority"] = _arguments.finite_number(priority, "priority")
+        if workers is not None:
+            options["workers"] = _worker_names(workers)
+        if allow_other_workers:
+            if "workers" not in options:
+                raise ValueError("allow_other_workers needs workers")
+            options["allow_other_workers"] = True
+        return Spawn(options)
+
+    def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        _arguments.function(fn, "the first argument of spawn")
+        parent = current_job() or _find_parent()
+        if parent is None:
+            return self._submit(fn, args, kwargs)
+        home = parent.home.below or parent.home
+        job = Job(parent.engine, home, parent, fn, args, kwargs)
+        options, annotations = self._options, dask.get_annotations()
+        if annotations:
+            inherited = {k: annotations[k] for k in _PLACEMENT if k in annotations}
+            annotations = {k: v for k, v in annotations.items() if k not in inherited}
+            options = {**inherited, **options}
+        job.setting = Setting(current_block.get(), annotations)
+        if options:
+            job.priority = options.get("priority", 0)
+        start: Callable[[], None] = functools.partial(job.engine.add_child, job)
+        if isinstance(home, WorkerHome) and (
+            "workers" in options or "resources" in options or job.setting.block.gang != home.gang
+        ):
+            start = functools.partial(home.runtime.mover.send, job, options)
+        futures = nests.find((*args, *kwargs.values()), FUTURES)
+        _adopt(job)
+        if futures:
+            job.has_futures = True
+            _after({x._job for x in futures if isinstance(x, Handle)}, job, start)
+        else:
+            start()
+        return Handle(job)
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={value!r}" for name, value in self._options.items())
+        return f"dask_gang.spawn.options({options})" if options else "dask_gang.spawn"
+
+    def _submit(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            client = bridge.find_client(None) if current_scope() else get_client()
+        except ValueError:
+            raise GangError(
+                "spawn needs a Client, or a function with @dask_gang.task around it"
+            ) from None
+        key = f"{funcname(fn)}-{uuid.uuid4().hex}"
+        return client.submit(_apply, fn, list(args), kwargs, key=key, **self._options)
+
+
+@task
+def _apply(fn: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+    return fn(*args, **kwargs)
+
+
+def _find_parent() -> Job | None:
+    if (scope := _scope_with_runtime()) is not None:
+        return _parent_in(scope)
+    call = direct_call.get()
+    return None if call is None else call[0]
+
+
+def _adopt(job: Job) -> None:
+    if job.engine.adopt(job):
+        return
+    caller = current_job()
+    if caller is not None:
+        caller.take_interruption()
+        raise asyncio.CancelledError
+    job.cancel()
+
+
+def _after(others: set[Job], job: Job, start: Callable[[], None]) -> None:
+    """Call ``start`` once ``others`` are done. If one has failed, ``job`` fails as it starts."""
+    left = itertools.count(len(others), -1)
+
+    def count_down() -> None:
+        if next(left) == 0:
+            start()
+
+    for other in others:
+        job.when_done(other.when_done(count_down))
+    count_down()
+
+
+def _worker_names(workers: Any) -> list[str | int]:
+    names = [workers] if isinstance(workers, str | int) else workers
+    if isinstance(names, Iterable):
+        names = list(names)
+    if not isinstance(names, list) or not all(isinstance(name, str | int) for name in names):
+        raise TypeError(f"workers must be addresses or names of workers, not {workers!r}")
+    if not names:
+        raise ValueError("workers must name at least one worker")
+    return names
+
+
+spawn = Spawn({})

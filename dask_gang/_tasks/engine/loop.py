@@ -1,0 +1,129 @@
+"""The event loop of an ``async def`` job: asyncio's own, except that being idle parks the job.
+
+With a loop each, a job and all the asyncio tasks that it starts take one slot between them, and a
+blocking call in one job holds up no other.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import selectors
+import time
+from collections.abc import Coroutine, Mapping
+from types import CoroutineType
+from typing import Any
+
+from dask_gang._tasks.engine.job import Job
+
+#: A loop that is never idle lets other jobs run after this many seconds.
+_TURN = 0.02
+#: The shortest and longest pause between two looks at open sockets.
+_POLL = (0.0005, 0.02)
+
+
+def finished(job: Job, value: Any) -> Any:
+    """``value``, or its result if it is a coroutine. Call it in the body of ``job``."""
+    if not isinstance(value, CoroutineType):
+        return value
+    loop = _Loop(job)
+    try:
+        return loop.run(value)
+    finally:
+        loop.close()
+
+
+def can_await() -> bool:
+    """Whether the running loop is a job's own, so that awaiting parks the job."""
+    return isinstance(asyncio._get_running_loop(), _Loop)
+
+
+class _Selector(selectors.BaseSelector):
+    """Parks where a selector would block. It opens a real one only for a job that uses sockets."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        #: The task that the job's cancellation goes to.
+        self.main: asyncio.Task[Any] | None = None
+        self._real: selectors.BaseSelector | None = None
+        self._pause = _POLL[0]
+        self._turn_began = time.monotonic()
+
+    def register(self, fileobj: Any, events: int, data: Any = None) -> selectors.SelectorKey:
+        if self._real is None:
+            self._real = selectors.DefaultSelector()
+        self._pause = _POLL[0]
+        return self._real.register(fileobj, events, data)
+
+    def unregister(self, fileobj: Any) -> selectors.SelectorKey:
+        if self._real is None:
+            raise KeyError(fileobj)
+        return self._real.unregister(fileobj)
+
+    def get_map(self) -> Mapping[Any, selectors.SelectorKey]:
+        return {} if self._real is None else self._real.get_map()
+
+    def close(self) -> None:
+        if self._real is not None:
+            self._real.close()
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        events = []
+        if self._real is not None and self._real.get_map():
+            events = self._real.select(0)
+            self._pause = _POLL[0] if events else min(2 * self._pause, _POLL[1])
+            timeout = 0 if events else min(self._pause, 1 if timeout is None else timeout)
+        if timeout == 0:
+            if time.monotonic() - self._turn_began > _TURN:
+                self.job.give_way()
+                self._turn_began = time.monotonic()
+        elif self.main is not None and self.job.take_interruption():
+            self.main.cancel()
+            return events
+        else:
+            self.job.park(timeout)
+            self._turn_began = time.monotonic()
+        if self.job.interrupted and self.main is not None and self.job.take_interruption():
+            self.main.cancel()
+        return events
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._parking = _Selector(job)
+        self._unfinished: set[asyncio.Task[Any]] = set()
+        super().__init__(self._parking)
+
+    def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        """Like `asyncio.run`."""
+        main = self._parking.main = super().create_task(coroutine)
+        try:
+            return self.run_until_complete(main)
+        finally:
+            self._parking.main = None
+            if not main.done():
+                self._unfinished.add(main)
+            if self._unfinished:
+                for task in self._unfinished:
+                    task.cancel()
+                self.run_until_complete(asyncio.gather(*self._unfinished, return_exceptions=True))
+            if getattr(self, "_asyncgens", True):
+                self.run_until_complete(self.shutdown_asyncgens())
+
+    def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
+        # asyncio.all_tasks would look through the tasks of every parked job.
+        task = super().create_task(coro, **options)
+        self._unfinished.add(task)
+        task.add_done_callback(self._unfinished.discard)
+        return task
+
+    # asyncio wakes a loop through a pair of sockets. This one is woken through its job.
+
+    def _make_self_pipe(self) -> None:
+        pass
+
+    def _close_self_pipe(self) -> None:
+        pass
+
+    def _write_to_self(self) -> None:
+        self._job.wake()

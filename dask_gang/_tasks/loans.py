@@ -1,0 +1,90 @@
+"""What a Dask task gives up while it is parked: its slot for good, and its resources meanwhile."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from distributed import Worker
+from distributed.worker_state_machine import TaskState
+
+from dask_gang._dask import parking
+from dask_gang._dask.worker import free_slot
+from dask_gang._tasks.engine.job import Callback
+
+
+def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[..., Any], *args: Any) -> None:
+    """From any thread. What the callback starts does not inherit the caller's context."""
+    with suppress(RuntimeError):  # The loop has closed.
+        loop.call_soon_threadsafe(callback, *args, context=contextvars.Context())
+
+
+class Loans:
+    """The loans of one worker that are due. It lives on the worker's loop."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.worker = worker
+        self.loop = asyncio.get_running_loop()
+        self.due: dict[Loan, Callback] = {}
+
+    def repay(self) -> None:
+        """Resume the jobs whose resources are free again."""
+        for loan in list(self.due):
+            if loan.ended or parking.acquire_resources(self.worker, loan.task, loan.amounts):
+                loan.amounts = {}
+                self.due.pop(loan)()
+
+    def task_ends(self, task: TaskState) -> None:
+        """Serve the lenders before Dask hands the resources of ``task`` to a new task."""
+        if self.due and parking.has_resources(task):
+            parking.release_resources(self.worker, task)
+            self.repay()
+
+
+class Loan:
+    """The `Lender` of one Dask task."""
+
+    def __init__(self, loans: Loans, task: TaskState) -> None:
+        self.task = task
+        #: What is lent out now.
+        self.amounts: dict[str, float] = {}
+        self.ended = False
+        self._loans = loans
+        self._has_resources = parking.has_resources(task)
+        self._seceded = False
+        self._lent = False
+
+    def lend(self, resources: bool) -> None:
+        self._lent = resources and self._has_resources
+        if self._lent or not self._seceded:
+            self._seceded = True
+            call_soon(self._loans.loop, self._lend, self._lent)
+
+    def take_back(self, then: Callback) -> bool:
+        lent, self._lent = self._lent, False
+        if lent:
+            call_soon(self._loans.loop, self._take_back, then)
+        return lent
+
+    def end(self) -> None:
+        """The job was cancelled, and may unwind without its resources. Any thread may call it."""
+        self.ended = True
+        if self._has_resources:
+            call_soon(self._loans.loop, self._loans.repay)
+
+    def _lend(self, resources: bool) -> None:
+        worker = self._loans.worker
+        resources = resources and not self.ended
+        if resources:
+            self.amounts = parking.release_resources(worker, self.task)
+            self._loans.repay()
+        free_slot(worker, self.task.key)
+        if resources:
+            parking.start_tasks(worker)
+
+    def _take_back(self, then: Callback) -> None:
+        self._loans.due[self] = then
+        self._loans.repay()

@@ -1,0 +1,381 @@
+"""`task`, `spawn`, `gather` and handles, as a user calls them."""
+
+import asyncio
+import collections
+import concurrent.futures
+import functools
+import pickle
+import threading
+import traceback
+
+import dask
+import pytest
+from clusters import other_client, start_cluster, until, with_async_client
+from distributed import Client, Event, Future, get_client, get_worker
+
+from dask_gang import GangError, GangPlugin, gather, spawn, task
+
+
+@task
+def tree(depth):
+    return 1 if depth == 0 else sum(gather([spawn(tree, depth - 1), spawn(tree, depth - 1)]))
+
+
+@task
+async def async_tree(depth):
+    if depth == 0:
+        return 1
+    return sum(await asyncio.gather(spawn(async_tree, depth - 1), spawn(async_tree, depth - 1)))
+
+
+@task
+def chain(depth, leaf=int):
+    return leaf() if depth == 0 else 1 + spawn(chain, depth - 1, leaf).result()
+
+
+@task
+async def async_chain(depth):
+    return 0 if depth == 0 else 1 + await spawn(async_chain, depth - 1)
+
+
+def add(a, b=0):
+    return a + b
+
+
+def fail():
+    raise KeyError("no such leaf")
+
+
+both_kinds = pytest.mark.parametrize("function", [tree, async_tree], ids=["def", "async"])
+
+
+@pytest.fixture(scope="module")
+def single():
+    """One worker with one thread, where a wait that keeps its slot is a deadlock."""
+    with start_cluster(1) as cluster, Client(cluster, set_as_default=False) as client:
+        yield client
+
+
+@pytest.fixture(params=["cluster", "direct"])
+def run(request):
+    """Runs a function as a task, on a cluster and without."""
+    if request.param == "direct":
+        return lambda function: (
+            asyncio.run(task(function)())
+            if asyncio.iscoroutinefunction(function)
+            else task(function)()
+        )
+    client = request.getfixturevalue("single")
+    return lambda function: client.submit(task(function), pure=False).result()
+
+
+@both_kinds
+def test_every_way_to_submit(client, function):
+    assert client.submit(function, 6).result() == 64
+    assert client.gather(client.map(function, range(4))) == [1, 2, 4, 8]
+    assert dask.delayed(function)(3).compute() == 8
+    assert dask.delayed(function)(depth=dask.delayed(add)(1, 1)).compute() == 4
+    assert client.submit(functools.partial(function, 5)).result() == 32
+    future = spawn(function, depth=client.submit(add, 3))
+    assert isinstance(future, Future)
+    assert gather({"a": [future, 7]}) == {"a": [8, 7]}
+
+
+@both_kinds
+@pytest.mark.parametrize("processes", [False, True])
+def test_many_at_once_as_the_first_use(function, processes):
+    with start_cluster(2, processes=processes) as cluster, Client(cluster) as client:
+        assert client.gather(client.map(function, [3] * 60, pure=False)) == [8] * 60
+        names = client.run(lambda: [thread.name for thread in threading.enumerate()])
+        for threads in names.values():
+            assert sum("Dask-Default" in name for name in threads) <= 2
+        until(lambda: not cluster.scheduler.tasks)
+
+
+@with_async_client(2)
+async def test_asynchronous_client(client):
+    futures = [client.submit(tree, 5), client.submit(async_tree, 5), spawn(tree, 2)]
+    assert await gather(futures) == [32, 32, 4]
+    assert await gather([]) == []
+
+    @task
+    def blocking():
+        return get_client().submit(add, 1, 2).result()
+
+    assert await client.submit(blocking) == 3
+
+
+def test_functions_defined_in_a_notebook(process_client):
+    source = """
+        from dask_gang import gather, spawn, task
+        import time
+
+        class Odd(Exception):
+            pass
+
+        @task
+        def count(n):
+            time.sleep(0.01)
+            return 1 if n == 0 else sum(gather([spawn(count, n - 1), spawn(count, n - 1)]))
+
+        def odd():
+            raise Odd
+
+        @task
+        async def catch(workers):
+            handles = [spawn.options(workers=worker)(odd) for worker in workers]
+            return [type(handle.exception()) is Odd for handle in handles]
+
+        print(client.submit(count, 5).result(), client.submit(catch, [0, 1]).result())
+    """
+    with other_client(process_client, source) as process:
+        assert process.stdout.readline() == "32 [True, True]\n"
+
+
+def test_direct_calls_need_no_cluster_and_leave_no_thread():
+    before = set(threading.enumerate())
+    assert tree(6) == 64
+    assert asyncio.run(async_tree(6)) == 64
+    assert dask.delayed(tree)(3).compute(scheduler="sync") == 8
+
+    async def as_in_a_notebook():
+        return tree(3)
+
+    assert asyncio.run(as_in_a_notebook()) == 8
+    until(lambda: set(threading.enumerate()) <= before)
+
+
+def test_methods():
+    class Counter:
+        @task
+        def count(self, n):
+            return 0 if n == 0 else 1 + spawn(self.count, n - 1).result()
+
+    assert Counter().count(3) == 3
+
+
+def test_a_chain_10_000_deep(run):
+    assert run(lambda: chain(10_000)) == 10_000
+    assert run(lambda: spawn(async_chain, 10_000).result()) == 10_000
+
+
+def test_an_exception_climbs_a_deep_chain(run):
+    with pytest.raises(KeyError, match="no such leaf") as info:
+        run(lambda: chain(3000, fail))
+    assert info.type is KeyError
+
+
+def test_an_exception_keeps_its_traceback(run):
+    def parent():
+        error = spawn(fail).exception()
+        return type(error), [frame.name for frame in traceback.extract_tb(error.__traceback__)]
+
+    kind, frames = run(parent)
+    assert kind is KeyError
+    assert frames[-1] == "fail"
+
+
+def test_gather_keeps_the_shape(run):
+    Pair = collections.namedtuple("Pair", "a b")
+
+    def parent():
+        one = spawn(add, 1)
+        nest = gather({"x": (one, [one, "text"]), "y": Pair(spawn(add, 2), None)})
+        return nest["x"], nest["y"].a, gather(one), gather(spawn(add, i) for i in range(3))
+
+    assert run(parent) == ((1, [1, "text"]), 2, 1, [0, 1, 2])
+
+
+def test_handles_as_arguments(run):
+    def parent():
+        last = spawn(add, 0)
+        for _ in range(3000):
+            last = spawn(add, 1, b=last)
+        failed = spawn(fail)
+        for _ in range(3000):
+            failed = spawn(add, failed)
+        return spawn(sum, [last, spawn(add, 5)]).result(), type(failed.exception())
+
+    assert run(parent) == (3005, KeyError)
+
+
+def test_keyword_arguments_all_go_to_the_function(run, single):
+    assert run(lambda: spawn(dict, fn=1, key=2, self=3).result()) == {"fn": 1, "key": 2, "self": 3}
+    with single.as_current():
+        assert spawn(dict, key=1, workers=2).result() == {"key": 1, "workers": 2}
+
+
+def test_timeout_and_cancel(run):
+    def parent():
+        child = spawn(asyncio.sleep, 1000)
+        with pytest.raises(TimeoutError, match="waiting for <Handle of sleep"):
+            child.result("10ms")
+        assert not child.done()
+        dependent = spawn(add, child)
+        assert child.cancel()
+        assert child.done()
+        assert repr(child) == "<Handle of sleep: cancelled>"
+        for wait in (child.result, child.exception, dependent.result, lambda: gather([child])):
+            with pytest.raises(concurrent.futures.CancelledError):
+                wait()
+        finished = spawn(add, 1)
+        return finished.exception(), finished.cancel(), finished.result()
+
+    assert run(parent) == (None, False, 1)
+
+
+def test_gather_raises_at_the_first_failure(run):
+    def parent():
+        return gather([spawn(asyncio.sleep, 1000), spawn(fail)])
+
+    with pytest.raises(KeyError):
+        run(parent)
+
+
+def test_priority_orders_siblings(single):
+    @task
+    def parent():
+        order = []
+        gather([spawn.options(priority=p)(order.append, p) for p in (0, 5, -1, 2)])
+        return order
+
+    assert single.submit(parent).result() == [5, 2, 0, -1]
+
+
+def test_polling_a_handle_lets_it_run(run):
+    def parent():
+        child = spawn(add, 1)
+        while not child.done():
+            pass
+        return child.result()
+
+    async def async_parent():
+        flag = []
+        spawn(flag.append, 1)
+        while not flag:
+            await asyncio.sleep(0)
+        return flag
+
+    assert run(parent) == 1
+    assert run(async_parent) == [1]
+
+
+def test_when_done(run):
+    def parent():
+        calls = []
+        child = spawn(asyncio.sleep, 1000)
+        child._when_done(lambda: calls.append("kept"))
+        child._when_done(lambda: calls.append("withdrawn"))()
+        child.cancel()
+        child.cancel()
+        child._when_done(lambda: calls.append("late"))
+        return calls
+
+    assert run(parent) == ["kept", "late"]
+
+
+def test_the_kinds_call_each_other(run):
+    async def calls_plain():
+        return tree(2), await async_tree(2), await spawn(tree, 2), spawn(tree, 2).result()
+
+    def calls_async():
+        return asyncio.run(async_tree(2)), spawn(async_tree, 2).result()
+
+    assert run(calls_plain) == (4, 4, 4, 4)
+    assert run(calls_async) == (4, 4)
+
+
+def test_asyncio_works_in_full(single):
+    @task
+    async def body():
+        async def echo(reader, writer):
+            writer.write(await reader.readline())
+            writer.close()
+
+        async with await asyncio.start_server(echo, "127.0.0.1") as server:
+            reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
+            writer.write(b"hello\n")
+            line = await reader.readline()
+            writer.close()
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(spawn(asyncio.sleep, 1000), 0.01)
+        left_over = asyncio.create_task(asyncio.sleep(1000))
+        in_thread = await asyncio.to_thread(lambda: spawn(add, 4).result())
+        own_loop = asyncio.get_running_loop() is not get_worker().loop.asyncio_loop
+        return line, in_thread, own_loop, left_over.done()
+
+    assert single.submit(body).result() == (b"hello\n", 4, True, False)
+
+
+@pytest.mark.parametrize("registered", [False, True])
+def test_undecorated_tasks(registered):
+    def plain(depth):
+        return 1 if depth == 0 else sum(gather([spawn(plain, depth - 1) for _ in range(2)]))
+
+    def on_futures():
+        return gather([get_client().submit(add, 1)])
+
+    async def on_the_loop():
+        with pytest.raises(TypeError, match="await spawn"):
+            tree(1)
+        return await gather([spawn(tree, 1)]), await async_tree(2)
+
+    cases = {
+        functools.partial(plain, 4): 16,
+        on_futures: [1],
+        on_the_loop: ([2], 4),
+        lambda: tree(3): 8,
+    }
+    for function, expected in cases.items():
+        with start_cluster(1) as cluster, Client(cluster) as client:
+            if registered:
+                client.register_plugin(GangPlugin())
+            assert client.submit(function).result() == expected
+
+
+def test_undecorated_waiters_that_pile_up_warn_once(caplog):
+    def waiter(i):
+        return gather(spawn(Event("go").wait))
+
+    with start_cluster(1) as cluster, Client(cluster) as client:
+        with pytest.warns(UserWarning, match="@dask_gang.task") as warned:
+            futures = client.map(waiter, range(25))
+            until(lambda: len(cluster.workers[0].state.long_running) == 25 and len(warned))
+            Event("go").set()
+            assert all(client.gather(futures))
+        assert sum("@dask_gang.task" in str(warning.message) for warning in warned) == 1
+        assert caplog.text.count("@dask_gang.task") == 1
+
+
+def test_system_exit_does_not_stop_the_worker(single):
+    @task
+    def leave():
+        raise SystemExit(3)
+
+    with pytest.raises(GangError, match="SystemExit"):
+        single.submit(leave).result()
+    assert single.submit(tree, 1).result() == 2
+
+
+def test_a_handle_cannot_be_pickled(run):
+    with pytest.raises(TypeError, match="pass on its result"):
+        run(lambda: pickle.dumps(spawn(add, 1)))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "text"),
+    [
+        (lambda: task(3), TypeError, "callable"),
+        (lambda: task(lambda: (yield)), TypeError, "generator"),
+        (lambda: task(keep_resources="yes"), TypeError, "keep_resources"),
+        (lambda: spawn(3), TypeError, "callable"),
+        (lambda: spawn.options(resources={"GPU": 0}), ValueError, "above zero"),
+        (lambda: spawn.options(priority="high"), TypeError, "priority"),
+        (lambda: spawn.options(workers=[]), ValueError, "at least one"),
+        (lambda: spawn.options(workers=1.5), TypeError, "workers"),
+        (lambda: spawn.options(allow_other_workers=True), ValueError, "needs workers"),
+    ],
+)
+def test_bad_arguments(call, error, text):
+    with pytest.raises(error, match=text):
+        call()
