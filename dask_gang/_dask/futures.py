@@ -1,0 +1,114 @@
+"""Private names of Dask's futures, actor futures and persisted collections."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from dask._task_spec import Alias, DataNode
+from dask.core import flatten
+from distributed import Client, Future
+from distributed.actor import ActorFuture, BaseActorFuture, _Error
+
+from dask_gang._dask.client import loop_of
+
+
+def loop_of_future(future: Future[Any] | ActorFuture[Any]) -> asyncio.AbstractEventLoop:
+    """The loop on which a future that is not yet done will be completed."""
+    if isinstance(future, Future):
+        return loop_of(future.client)
+    loop: asyncio.AbstractEventLoop = future._io_loop.asyncio_loop  # type: ignore[attr-defined]
+    return loop
+
+
+def event_of(future: Future[Any] | ActorFuture[Any]) -> asyncio.Event:
+    """The event that is set while the future is done. Call it on the future's loop."""
+    if isinstance(future, ActorFuture):
+        return future._event
+    assert future._state is not None
+    event: asyncio.Event = future._state._get_event()
+    return event
+
+
+def failure_of(future: Future[Any]) -> BaseException:
+    """The error of a future that has failed or been cancelled, on any thread."""
+    assert future._state is not None
+    error: Any = future._state.exception
+    assert isinstance(error, BaseException)
+    return error.with_traceback(future._state.traceback)
+
+
+def actor_result(future: BaseActorFuture[Any]) -> Any:
+    """The result of an actor future that is done, on any thread."""
+    if not isinstance(future, ActorFuture):
+        return future.result()
+    assert future._out is not None
+    return future._out.unwrap()
+
+
+def fail_actor_future(future: ActorFuture[Any], error: Exception) -> None:
+    if not future.done():
+        future._set_result(_Error(error))
+
+
+def clients_on(loop: asyncio.AbstractEventLoop) -> list[Client]:
+    """An actor future does not know its client, but only that client's loop."""
+    while True:
+        try:
+            clients = list(Client._instances)
+        except RuntimeError:
+            continue  # Another thread has made a client meanwhile.
+        return [client for client in clients if _runs_on(client, loop)]
+
+
+def _runs_on(client: Client, loop: asyncio.AbstractEventLoop) -> bool:
+    try:
+        return loop_of(client) is loop
+    except (AttributeError, RuntimeError):
+        return False  # It has not started.
+
+
+def actor_futures_of(client: Client) -> Iterator[ActorFuture[Any]]:
+    """The futures of the client's actor calls that are under way. Call it on the client's loop."""
+    for task in asyncio.all_tasks():
+        frame = getattr(task.get_coro(), "cr_frame", None)
+        if frame is not None and frame.f_code.co_name == "wait_then_set_result":
+            call = frame.f_locals["run_actor_function_on_worker"]
+            if inspect.getclosurevars(call).nonlocals["self"]._client is client:
+                yield frame.f_locals["actor_future"]
+
+
+def persisted_futures(collection: Any) -> list[Future[Any]] | None:
+    """The futures of a collection's partitions, or None if one of them is yet to be computed."""
+    # Building the graph of a lazy DataFrame may compute, for instance to find its divisions.
+    expression = getattr(collection, "_expr", None) if hasattr(type(collection), "expr") else None
+    if expression is not None and type(expression).__name__ != "FromGraph":
+        return None
+    graph = collection.__dask_graph__()
+    if graph is None:
+        return []  # Such as an xarray object that holds NumPy arrays.
+    if not all(layer.is_materialized() for layer in getattr(graph, "layers", {}).values()):
+        return None
+    graph = dict(graph)
+    futures = []
+    for key in flatten(collection.__dask_keys__()):
+        if (future := _follow_aliases(graph, key)) is None:
+            return None
+        futures.append(future)
+    return futures
+
+
+def _follow_aliases(graph: Mapping[Any, Any], key: Any) -> Future[Any] | None:
+    for _ in range(len(graph)):
+        try:
+            node = graph[key]
+        except (KeyError, TypeError):
+            break
+        if isinstance(node, DataNode):
+            return node.value if isinstance(node.value, Future) else None
+        if isinstance(node, Future):
+            return node
+        key = node.target if isinstance(node, Alias) else node
+    return None

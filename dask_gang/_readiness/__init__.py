@@ -1,0 +1,11 @@
+"""Learn that futures are done, by events and without moving their data.
+
+`nests` finds the futures in a value, `watch` subscribes to them, and `runners` has the threads
+and loops on which the news is delivered.
+"""
+
+from dask_gang._readiness.callbacks import on_done
+from dask_gang._readiness.nests import is_ready
+from dask_gang._readiness.watch import ready
+
+__all__ = ["is_ready", "on_done", "ready"]

@@ -1,0 +1,354 @@
+import asyncio
+import concurrent.futures
+import gc
+import pickle
+import queue
+import threading
+import weakref
+from functools import partial
+
+import dask
+import dask.array as da
+import dask.bag as db
+import dask.dataframe as dd
+import pandas as pd
+import pytest
+from clusters import PATIENCE, addresses, until, until_async, with_async_client
+from distributed import Client, Event, get_client, wait
+
+from dask_gang import GangError, is_ready, on_done, ready
+from dask_gang._readiness.runners import Threads
+
+
+def gated(value=None, name="gate"):
+    Event(name).wait()
+    return value
+
+
+class Gated:
+    def wait(self):
+        return gated(7)
+
+
+class Counted:
+    """Counts how often it is pickled, which is how data moves."""
+
+    moves = 0
+
+    def __reduce__(self):
+        Counted.moves += 1
+        return Counted, ()
+
+
+def finished(value=None):
+    future = concurrent.futures.Future()
+    future.set_result(value)
+    return future
+
+
+def lazy_frame():
+    return dd.from_pandas(pd.DataFrame({"a": range(4)}), npartitions=2)
+
+
+LAZY = {
+    "array": lambda: da.ones(4, chunks=2).map_blocks(gated, dtype=float, meta=da.ones(0)._meta),
+    "bag": lambda: db.range(4, 2).map(gated),
+    "delayed": lambda: dask.delayed(gated)(1),
+    "frame": lambda: lazy_frame().map_partitions(gated, meta={"a": int}),
+    "scalar": lambda: lazy_frame().map_partitions(gated, meta={"a": int}).a.sum(),
+}
+PENDING = {
+    "future": lambda client: client.submit(gated),
+    "actor": lambda client: client.submit(Gated, actor=True).result().wait(),
+    "standard": lambda client: client.get_executor().submit(gated),
+    "nest": lambda client: {"a": [1, (finished(), {client.submit(gated)})], "b": None},
+    "keys": lambda client: {client.submit(gated): "what it is for"},
+    "view": lambda client: {"a": client.submit(gated)}.values(),
+    "delayed future": lambda client: dask.delayed(client.submit(gated)),
+    **{name: (lambda client, make=make: client.persist(make())) for name, make in LAZY.items()},
+}
+
+
+@pytest.mark.parametrize("kind", PENDING)
+def test_every_kind(client, kind):
+    kept = []
+    original = client.submit
+    client.submit = lambda *a, **kw: kept.append(original(*a, **kw)) or kept[-1]
+    x = PENDING[kind](client)
+    calls = []
+    handle = on_done(x, lambda y: calls.append(y) or is_ready(y))
+
+    async def main():
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(ready(x), 0.05)
+        assert not is_ready(x) and not calls
+        waiting = asyncio.create_task(ready(x))
+        await asyncio.sleep(0)
+        Event("gate").set()
+        assert await waiting is x
+
+    asyncio.run(main())
+    assert handle.result(PATIENCE) is True
+    assert on_done(x, is_ready).result(PATIENCE) is True
+    assert len(calls) == 1 and calls[0] is x
+
+
+def test_asyncio_futures_on_this_loop_and_from_another_thread():
+    async def main():
+        future = asyncio.get_running_loop().create_future()
+        elsewhere = await asyncio.to_thread(on_done, future, lambda f: f.result())
+        waiting = asyncio.create_task(ready([future]))
+        assert not is_ready(future)
+        future.set_result(3)
+        await waiting
+        assert await elsewhere == 3
+        return asyncio.get_running_loop().create_future()
+
+    with pytest.raises(GangError, match="its event loop has closed"):
+        on_done(asyncio.run(main()), print)
+
+
+def test_plain_values_are_ready():
+    cycle = []
+    cycle.append(cycle)
+    deep = finished()
+    for _ in range(10_000):
+        deep = [deep]
+    for value in (None, 1, "text", b"", [], {}, object(), da.Array, pd.Series([1]), cycle, deep):
+        assert is_ready(value) is True
+        assert on_done(value, id).result(PATIENCE) == id(value)
+        assert asyncio.run(ready(value)) is value
+
+
+@pytest.mark.parametrize("kind", LAZY)
+def test_an_unpersisted_collection_is_an_error(kind):
+    x = LAZY[kind]()
+    for check in (is_ready, partial(on_done, callback=print), lambda x: asyncio.run(ready(x))):
+        with pytest.raises(ValueError, match="Persist it"):
+            check([concurrent.futures.Future(), x])
+
+
+def test_a_collection_derived_from_a_persisted_one_is_not_persisted(client):
+    for x in (da.ones(4, chunks=2), lazy_frame()):
+        with pytest.raises(ValueError, match="not persisted"):
+            is_ready(client.persist(x) + 1)
+
+
+def test_bad_arguments(client):
+    async def callback(x):
+        pass
+
+    with pytest.raises(TypeError, match="callback must be callable"):
+        on_done(1, None)
+    with pytest.raises(TypeError, match="none is running"):
+        on_done(1, callback)
+    with pytest.raises(TypeError, match="pass a list"):
+        is_ready(future for future in [finished()])
+    coroutine = callback(1)
+    with pytest.raises(TypeError, match="create_task"):
+        is_ready(coroutine)
+    coroutine.close()
+    with pytest.raises(ValueError, match="bind_client"):
+        is_ready(pickle.loads(pickle.dumps(client.submit(abs, 1))))
+
+
+def test_failed_and_cancelled_futures_are_ready(client):
+    failing = client.submit(divmod, 1, 0)
+    cancelled = client.submit(abs, 1, workers=["nobody"])
+    standard = concurrent.futures.Future()
+    handle = on_done([failing, cancelled, standard], is_ready)
+    cancelled.cancel()
+    standard.cancel()
+    assert handle.result(PATIENCE)
+
+
+def test_no_data_moves_and_no_thread_or_task_waits(client):
+    Counted.moves = 0
+    gate = client.submit(gated)
+    futures = [client.submit(lambda _: Counted(), gate, pure=False) for _ in range(200)]
+    count_tasks = partial(client.run_on_scheduler, lambda: len(asyncio.all_tasks()))
+    until(lambda: any(client.processing().values()))
+    threads, tasks = threading.active_count(), count_tasks()
+    handles = [on_done(future, is_ready) for future in futures]
+    assert count_tasks() < tasks + 20 and threading.active_count() < threads + 5
+    Event("gate").set()
+    assert all(handle.result(PATIENCE) for handle in handles)
+    asyncio.run(ready(futures))
+    assert Counted.moves == 0
+    futures[0].result()
+    assert Counted.moves
+
+
+def test_a_callback_fires_with_every_reference_dropped(client):
+    results = queue.Queue()
+    on_done(client.submit(gated, 5), lambda future: results.put(future.result()))
+    gc.collect()
+    Event("gate").set()
+    assert results.get(timeout=PATIENCE) == 5
+    until(lambda: not client.futures)
+
+
+@pytest.mark.parametrize("own_loop", [False, True])
+def test_callbacks_fire_when_the_client_closes(client, own_loop):
+    other = Client(client.scheduler.address if own_loop else client.cluster)
+    with other.as_current():
+        actor = other.submit(Gated, actor=True).result()
+    calls, unwatched = [], actor.wait()
+    xs = [actor.wait(), *other.map(abs, range(100), workers=["nobody"])]
+    handles = [on_done(x, calls.append) for x in xs]
+    other.close()
+    try:
+        assert not concurrent.futures.wait(handles, 20).not_done
+        assert len(calls) == len(xs)
+        assert on_done([xs, unwatched], is_ready).result(PATIENCE)
+    finally:
+        Event("gate", client).set()
+
+
+def test_a_lost_result_is_not_ready(client):
+    first = addresses(client)[0]
+    Event("gate").set()
+    lost = client.submit(gated, 1, workers=[first], allow_other_workers=True)
+    scattered = client.scatter(2, workers=[first])
+    wait(lost)
+    other = concurrent.futures.Future()
+    handle = on_done([lost, other], lambda x: x[0].status)
+    Event("gate").clear()
+    client.sync(client.cluster.scheduler.remove_worker, first, stimulus_id="test")
+    until(lambda: not is_ready(lost))
+    other.set_result(None)
+    assert on_done(scattered, lambda f: f.status).result(PATIENCE) == "cancelled"
+    assert not handle.done() and not handle.running()
+    Event("gate").set()
+    assert handle.result(PATIENCE) == "finished"
+
+
+def test_callbacks_may_block_read_and_submit(client):
+    release = threading.Event()
+    for _ in range(2000):  # Earlier quick callbacks must not make threads look idle.
+        last = on_done(1, id)
+    last.result(PATIENCE)
+    slow = [on_done(1, lambda _: release.wait(PATIENCE)) for _ in range(15)]
+    quick = on_done(client.submit(abs, -1), lambda f: client.submit(abs, -f.result() - 1).result())
+    assert quick.result(PATIENCE) == 2
+    assert not any(handle.done() for handle in slow)
+    release.set()
+    assert all(handle.result(PATIENCE) for handle in slow)
+
+
+def test_threads_are_bounded_and_end():
+    def ours():
+        return [t for t in threading.enumerate() if t.name == "dask-gang callbacks"]
+
+    release = threading.Event()
+    handles = [on_done(1, lambda _: release.wait(PATIENCE)) for _ in range(100)]
+    until(lambda: sum(handle.running() for handle in handles) == 16)
+    assert len(ours()) == 16
+    assert not handles[0].cancel() and handles.pop().cancel()
+    release.set()
+    assert all(handle.result(PATIENCE) for handle in handles)
+    until(lambda: not ours())
+
+
+def test_no_job_is_stranded_by_a_thread_that_ends(monkeypatch):
+    monkeypatch.setattr("dask_gang._readiness.runners._LINGER", 1e-5)
+    threads, ran = Threads(2, "test"), queue.SimpleQueue()
+    for n in range(3000):
+        threads.post(partial(ran.put, n))
+        assert ran.get(timeout=PATIENCE) == n
+
+
+def test_async_callbacks_run_on_the_loop_that_registered_them(client):
+    async def callback(future):
+        await asyncio.sleep(0)
+        return asyncio.get_running_loop()
+
+    async def main():
+        for function in (callback, partial(callback), lambda future: callback(future)):
+            future = client.submit(abs, 1, pure=False)
+            assert await on_done(future, function) is asyncio.get_running_loop()
+
+    asyncio.run(main())
+
+
+def test_an_async_callback_whose_loop_has_closed_fails(logged_errors):
+    future = concurrent.futures.Future()
+
+    async def register(_):
+        return on_done(future, register)
+
+    handle = asyncio.run(register(None))
+    future.set_result(None)
+    with pytest.raises(GangError, match="has closed"):
+        handle.result(PATIENCE)
+    assert logged_errors.pop()
+
+
+def test_exceptions_are_logged_and_kept(logged_errors):
+    async def fails(x):
+        raise KeyError("async")
+
+    async def main():
+        with pytest.raises(KeyError):
+            await on_done(1, fails)
+
+    asyncio.run(main())
+    assert "fails failed" in logged_errors.pop()
+    handle = on_done(0, lambda x: 1 / x)
+    assert isinstance(handle.exception(PATIENCE), ZeroDivisionError)
+    assert "ZeroDivisionError" in logged_errors.pop()
+    assert repr(handle).endswith("<lambda>: failed>")
+
+
+def test_a_cancelled_handle_frees_what_it_held(client):
+    class Callback:
+        def __call__(self, x):
+            raise AssertionError("it was cancelled")
+
+    callback, standard = Callback(), concurrent.futures.Future()
+    reference = weakref.ref(callback)
+    handle = on_done([client.submit(abs, 1, workers=["nobody"]), standard], callback)
+    del callback
+    until(lambda: client.cluster.scheduler.tasks)
+    assert handle.cancel() and handle.cancelled()
+    until(lambda: reference() is None and not client.cluster.scheduler.tasks)
+    for _ in range(100):
+        on_done(standard, print).cancel()
+    assert len(standard._done_callbacks) == 1 and not standard._done_callbacks[0].args[0]
+
+
+def test_registering_completing_and_cancelling_may_race():
+    calls = []
+    futures = [concurrent.futures.Future() for _ in range(5000)]
+    completer = threading.Thread(target=lambda: [f.set_result(None) for f in futures])
+    completer.start()
+    handles = [on_done(future, calls.append) for future in reversed(futures)]
+    cancelled = sum(handle.cancel() for handle in handles[::2])
+    completer.join()
+    assert not concurrent.futures.wait(handles, PATIENCE).not_done
+    assert len(calls) == len(set(calls)) == len(futures) - cancelled
+
+
+@with_async_client(1)
+async def test_an_asynchronous_client(client):
+    future = client.submit(gated, 4)
+
+    async def read(future):
+        return await future
+
+    handle = on_done(future, read)
+    waiting = asyncio.create_task(ready(future))
+    await until_async(lambda: future._state._event)
+    waiting.cancel()
+    await Event("gate").set()
+    assert await handle == 4
+    assert await (await ready(future)) == 4
+
+
+def test_ready_in_an_ordinary_task_gives_up_its_slot(client):
+    def parent(address):
+        child = get_client().submit(abs, -2, workers=[address])
+        return asyncio.run(ready(child)).result()
+
+    address = addresses(client)[0]
+    assert client.submit(parent, address, workers=[address]).result(PATIENCE) == 2
