@@ -10,6 +10,7 @@ from distributed import Future
 
 from dask_gang._channel import payload
 from dask_gang._errors import GangError
+from dask_gang._readiness.nests import replace_in
 
 
 class Call(NamedTuple):
@@ -43,13 +44,7 @@ def unpack(data: bytes, values: Mapping[Key, Any]) -> Any:
 
 
 def _replace_futures(value: Any, replace: Callable[[Future[Any]], Any]) -> Any:
-    if isinstance(value, Future):
-        return replace(value)
-    if type(value) in (list, tuple):
-        return type(value)(_replace_futures(item, replace) for item in value)
-    if type(value) is dict:
-        return {key: _replace_futures(item, replace) for key, item in value.items()}
-    return value
+    return replace_in(value, lambda x: isinstance(x, Future), replace)
 
 
 def read_reply(ok: bool, data: bytes) -> tuple[Any, Exception | None]:

@@ -16,7 +16,9 @@ from dask_gang._actors.calls import Call, pack, read_reply
 from dask_gang._channel import bridge, payload
 from dask_gang._channel.client import Channel
 from dask_gang._channel.stream import to_error
+from dask_gang._dask.futures import failure_of
 from dask_gang._errors import GangError
+from dask_gang._readiness import ready
 
 logger = logging.getLogger("dask_gang")
 
@@ -43,6 +45,7 @@ class Actor:
         self.delivered = 0
         self._channel = channel
         self._sent = 0
+        self._inputs: asyncio.Task[Any] | None = None
         self._waiting: deque[tuple[Call, Reply]] = deque()
         self._on_lost: list[Callable[[Exception], object]] | None = []
         if channel.problem:
@@ -53,6 +56,10 @@ class Actor:
 
     def __repr__(self) -> str:
         return f"<Actor {self.label!r} on {self.address}{', ended' if self.error else ''}>"
+
+    @property
+    def unanswered(self) -> int:
+        return len(self._waiting)
 
     @classmethod
     async def create(
@@ -152,7 +159,7 @@ class Actor:
 
     def _receive(self, op: str, fields: dict[str, Any]) -> Any:
         if op == "actor_reply":
-            self._waiting.popleft()[1](*read_reply(fields["ok"], fields["data"]))
+            self._answer(*read_reply(fields["ok"], fields["data"]))
         elif op == "actor_inputs":
             return self._await_inputs(self._waiting[0][0]) if self._waiting else None
         else:
@@ -162,15 +169,27 @@ class Actor:
 
     async def _await_inputs(self, call: Call) -> bytes | None:
         """Wait for the futures of the running call. If one has no value, return the reason."""
-        for future in call.inputs.values():
-            try:
-                if (error := await future.exception()) is not None:
-                    return payload.dump_error(error)
-                if future.cancelled():
-                    raise GangError(f"the argument {future.key!r} was cancelled")
-            except Exception as error:
-                return payload.dump_error(error)
+        if not self._waiting or self._waiting[0][0] is not call:
+            return None
+        inputs = list(call.inputs.values())
+        waiting = self._inputs = asyncio.create_task(ready(inputs))
+        await asyncio.wait([waiting])
+        if waiting.cancelled():
+            return None  # The call was skipped, or the actor has ended.
+        if error := waiting.exception():
+            return payload.dump_error(error)
+        for future in inputs:
+            if future.cancelled():
+                return payload.dump_error(GangError(f"the argument {future.key!r} was cancelled"))
+            if future.status == "error":
+                return payload.dump_error(failure_of(future))
         return None
+
+    def _answer(self, value: Any, error: Exception | None) -> None:
+        if self._inputs is not None:
+            self._inputs.cancel()
+            self._inputs = None
+        self._waiting.popleft()[1](value, error)
 
     def _end(self, error: Exception) -> None:
         self.error = error
@@ -181,4 +200,4 @@ class Actor:
             except Exception:
                 logger.exception("A callback of %r failed", self)
         while self._waiting:
-            self._waiting.popleft()[1](None, error)
+            self._answer(None, error)

@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from dask.typing import Key
 
+from dask_gang._actors.gangs import follow_gang
+from dask_gang._actors.pools import Pools
 from dask_gang._channel.scheduler import Hub, Peer, Service
 from dask_gang._channel.stream import Problem, to_problem
-from dask_gang._errors import GangError, WorkerLostError
+from dask_gang._errors import GangError, InfeasibleError, WorkerLostError
+from dask_gang._locks.record import Record as Lease
 from dask_gang._text import printable
 
 
@@ -27,13 +31,22 @@ class Record:
     calls: int = 0
     #: Whether it was told to stop.
     ending: bool = False
+    lease: Lease | None = None
+    #: While a gang's actor has calls: lets its worker go to the next gang.
+    vacate: Callable[[], None] | None = None
     cleanup: ExitStack = field(default_factory=ExitStack)
+
+    def rest(self) -> None:
+        vacate, self.vacate = self.vacate, None
+        if vacate is not None:
+            vacate()
 
 
 class ActorService(Service):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         self.actors: dict[str, Record] = {}
+        self.pools = Pools(hub, lambda: (actor.host.id for actor in self.actors.values()))
         handlers: dict[str, Callable[..., Any]] = {
             "actor_open": self._open,
             "actor_call": self._call,
@@ -69,10 +82,18 @@ class ActorService(Service):
         return self.hub.workers[address]
 
     def _join(self, actor: Record, gang: str) -> None:
-        """Tie the actor to its gang's lease."""
+        ended = partial(self._end, actor)
+        actor.lease = follow_gang(self.hub, gang, actor.label, actor.cleanup, ended)
+        if actor.host.id not in actor.lease.names:
+            actor.cleanup.close()
+            raise InfeasibleError(
+                f"cannot start {actor.label}: worker {actor.host.id} is not a member of its gang"
+            )
 
     def _call(self, peer: Peer, id: str, data: bytes, keys: Sequence[Key]) -> None:
         if actor := self._live(id):
+            if not actor.calls and actor.lease is not None:
+                actor.vacate = actor.lease.occupy(actor.host.id, f"a call of {actor.label}")
             actor.calls += 1
             actor.host.send("actor_call", id=id, data=data, keys=keys)
 
@@ -92,6 +113,7 @@ class ActorService(Service):
             actor.owner.send("actor_reply", id=id, ok=ok, data=data)
             if not actor.calls:
                 self.hub.touch()
+                actor.rest()
 
     async def _inputs(self, peer: Peer, id: str, keys: Sequence[Key]) -> Any:
         """Once the futures of the running call are done: why one has no value, and their homes."""
@@ -103,6 +125,7 @@ class ActorService(Service):
     def _stopped(self, peer: Peer, id: str) -> None:
         if actor := self.actors.pop(id, None):
             actor.cleanup.close()
+            actor.rest()
             actor.owner.send("actor_stopped", id=id)
 
     def _live(self, id: str) -> Record | None:
@@ -123,6 +146,11 @@ class ActorService(Service):
         for actor in self.actors.values():
             if actor.owner is peer:
                 self._end(actor, None)
+        for pool in [pool for pool in self.pools.records.values() if pool.owner is peer]:
+            self.pools.end(pool.id, None)
+
+    def worker_changed(self, address: str) -> None:
+        self.pools.workers_changed()
 
     def worker_lost(self, address: str, how: str) -> None:
         for actor in [actor for actor in self.actors.values() if actor.host.id == address]:
@@ -131,16 +159,25 @@ class ActorService(Service):
             self._end(actor, to_problem(error))
             if actor.host.problem:  # One that is retiring can still say when it has stopped.
                 self._stopped(actor.host, actor.id)
+        self.pools.workers_changed()
 
     def reset(self, problem: Problem) -> None:
+        for id in list(self.pools.records):
+            self.pools.end(id, problem)
         for actor in self.actors.values():
             self._end(actor, problem)
 
     def busy(self) -> bool:
-        return any(actor.calls for actor in self.actors.values())
+        return bool(self._working()) or self.pools.busy()
 
     def demand(self) -> int:
-        return len(set(self.needed_workers()))
+        return max(len(self._working()), self.pools.demand())
 
     def needed_workers(self) -> Iterable[str]:
-        return [actor.host.id for actor in self.actors.values() if actor.calls]
+        return self._working().union(self.pools.needed_workers())
+
+    def report(self) -> dict[str, Any]:
+        return {"pools": self.pools.report()}
+
+    def _working(self) -> set[str]:
+        return {actor.host.id for actor in self.actors.values() if actor.calls}

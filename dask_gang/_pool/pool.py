@@ -1,0 +1,295 @@
+"""`Pool`, for callers on any thread. It checks and packs, and a `Dispatcher` does the rest."""
+
+from __future__ import annotations
+
+import asyncio
+import weakref
+from collections.abc import AsyncIterable, Callable, Generator, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, NoReturn
+
+import dask.config
+from distributed import Client
+
+from dask_gang import _arguments
+from dask_gang._actors.calls import Call, pack
+from dask_gang._channel import bridge
+from dask_gang._channel.scope import current_block, current_scope
+from dask_gang._pool.batches import Ordered, Progress, ProgressLine, Unordered
+from dask_gang._pool.crew import Options
+from dask_gang._pool.dispatcher import Dispatcher, Item, settle
+from dask_gang._readiness import ready
+from dask_gang._text import plural, printable
+
+#: Seconds between two calls of a map's ``progress``.
+_PROGRESS_INTERVAL = 0.2
+
+
+class Pool:
+    """Stateful actors, one per worker, each of which gets more items as it finishes what it has.
+
+    A synchronous caller gets the pool once the actors on the present workers are built, or else
+    the constructor's exception. An asynchronous caller uses ``async with`` or ``await``. Inside
+    `reserve`, the pool uses the gang's members and ends with the gang.
+
+    Parameters
+    ----------
+    cls
+        The class of the actors, or any function that makes one.
+    *init_args, init_kwargs
+        Its arguments. Dask futures among them, as among those of methods, arrive as their values.
+    size
+        The most actors to have. By default one on every worker, including those that join later.
+    buffer
+        How many items each actor has in flight: one that runs, and the others next in line.
+    retries
+        How often an item is sent to another actor after its own has died. So an item runs at
+        least once, and may run more than once. Items that raise are not retried.
+    client
+        By default the current client.
+
+    Examples
+    --------
+    >>> with Pool(Simulator, seed) as pool:
+    ...     episodes = pool.map("rollout", policies)
+    """
+
+    def __init__(
+        self,
+        cls: Callable[..., Any],
+        /,
+        *init_args: Any,
+        init_kwargs: Mapping[str, Any] | None = None,
+        size: int | None = None,
+        buffer: int = 2,
+        retries: int = 2,
+        client: Client | None = None,
+    ) -> None:
+        _arguments.function(cls, "cls")
+        if init_kwargs is not None and not isinstance(init_kwargs, Mapping):
+            raise TypeError(f"init_kwargs must be a dict, not {init_kwargs!r}")
+        name = printable(getattr(cls, "__name__", type(cls).__name__))
+        options = Options(
+            name=f"Pool({name})",
+            size=None if size is None else _arguments.whole_number(size, "size", minimum=1),
+            buffer=_arguments.whole_number(buffer, "buffer", minimum=1),
+            retries=_arguments.whole_number(retries, "retries", minimum=0),
+            constructor=pack(cls, init_args, init_kwargs, f"{name} or one of its arguments"),
+            gang=current_block.get().gang,
+            worker_timeout=_setting("gang.pool.worker-timeout"),
+            adaptive_timeout=_setting("gang.pool.adaptive-timeout"),
+        )
+        self._client = bridge.find_client(client)
+        self._dispatcher = Dispatcher(self._client, options)
+        self._iterators: weakref.WeakSet[Unordered] = weakref.WeakSet()
+        self._stop = self._dispatcher.abort
+        self._started = self._dispatcher.start()
+        # A pool that is dropped finishes its items and then gives its actors back.
+        weakref.finalize(self, self._dispatcher.close, True).atexit = False
+        if (scope := current_scope()) is not None:
+            scope.on_end(self._stop)
+            self._dispatcher.on_stop = partial(scope.forget, self._stop)
+        if not bridge.is_asynchronous(self._client):
+            try:
+                self._started.result()
+            except BaseException:
+                self._stop()
+                raise
+
+    def __repr__(self) -> str:
+        dispatcher = self._dispatcher
+        state = (
+            f"{plural(len(dispatcher.crew.balancer), 'actor')}, {len(dispatcher.in_flight)} in flight, "
+            f"{len(dispatcher.backlog)} waiting"
+        )
+        return f"<{dispatcher.options.name}: {'closed' if dispatcher.error else state}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Pool belongs to the client that made it, and cannot be sent elsewhere")
+
+    def submit(self, method: str, /, *args: Any, **kwargs: Any) -> bridge.Future[Any]:
+        """Call ``method(*args, **kwargs)`` on whichever actor has room first.
+
+        Returns
+        -------
+        concurrent.futures.Future
+            It can also be awaited. Cancelling it skips the call, unless that has started: then
+            its result is dropped.
+        """
+        self._check(method)
+        future: bridge.Future[Any] = bridge.Future()
+        call = pack(method, args, kwargs, f"an argument of {method}()")
+        item = Item(call, partial(settle, future))
+        # Weakly, or a future would keep its arguments for as long as its result is wanted.
+        future.add_done_callback(partial(_pass_on_cancel, self._dispatcher, weakref.ref(item)))
+        self._dispatcher.add([item])
+        return future
+
+    def map(
+        self,
+        method: str,
+        items: Iterable[Any],
+        *,
+        progress: bool | Progress = False,
+        return_exceptions: bool = False,
+    ) -> Any:
+        """Call ``method(item)`` for each item, and return the list of results, in order.
+
+        An asynchronous caller awaits it.
+
+        Parameters
+        ----------
+        progress
+            True shows a progress bar on standard error. A function is called as
+            ``progress(done, total)``, by the caller, a few times a second and at the end.
+        return_exceptions
+            Whether a failed item has its exception in the list. Otherwise the first exception
+            is raised, and the items that have not started are withdrawn.
+        """
+        self._check(method)
+        if not isinstance(progress, bool):
+            _arguments.function(progress, "progress")
+        calls: list[Call | Exception] = []
+        for item in _iterable(items):
+            try:
+                calls.append(self._pack(method, item))
+            except (TypeError, ValueError) as error:
+                if not return_exceptions:
+                    raise
+                calls.append(error)
+        batch = Ordered(calls, return_exceptions)
+        del calls
+        show = ProgressLine(printable(method)) if progress is True else progress or None
+        if bridge.is_asynchronous(self._client):
+            return self._map_async(batch, show)
+        try:
+            self._dispatcher.add(list(batch.items.values()))
+            while show is not None and not batch.future.done():
+                show(batch.done, batch.total)
+                bridge.step_aside()
+                bridge.wait(batch.future, _PROGRESS_INTERVAL)
+            return batch.future.result()
+        finally:
+            self._end_map(batch, show)
+
+    async def _map_async(self, batch: Ordered, show: Progress | None) -> list[Any]:
+        try:
+            self._dispatcher.add(list(batch.items.values()))
+            while show is not None and not batch.future.done():
+                show(batch.done, batch.total)
+                with suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(ready(batch.future), _PROGRESS_INTERVAL)
+            return await batch.future
+        finally:
+            self._end_map(batch, show)
+
+    def _end_map(self, batch: Ordered, show: Progress | None) -> None:
+        self._dispatcher.withdraw(list(batch.items.copy().values()))
+        batch.items.clear()
+        if show is not None:
+            show(batch.done, batch.total)
+        if isinstance(show, ProgressLine):
+            show.end()
+
+    def imap_unordered(
+        self,
+        method: str,
+        items: Iterable[Any] | AsyncIterable[Any],
+        *,
+        return_exceptions: bool = False,
+    ) -> Unordered:
+        """Call ``method(item)`` for each item, and yield the results as they arrive.
+
+        ``items`` may be endless: it is read as the results are consumed, at most ``buffer + 1``
+        items ahead for each actor. The iterator works with ``for`` and ``async for``. Closing
+        or dropping it withdraws the items that have not started.
+
+        Parameters
+        ----------
+        return_exceptions
+            Whether a failed item's exception is yielded. Otherwise it is raised, and the
+            iterator can go on after that.
+        """
+        self._check(method)
+        source = items if isinstance(items, AsyncIterable) else _iterable(items)
+        iterator = Unordered(
+            self._dispatcher,
+            partial(self._pack, method),
+            source,
+            return_exceptions,
+        )
+        self._iterators.add(iterator)
+        return iterator
+
+    def close(self, *, wait: bool = True) -> Any:
+        """End the actors. An asynchronous caller awaits it. Repeating it does nothing.
+
+        Parameters
+        ----------
+        wait
+            Whether submitted items are finished first. Otherwise they fail with `GangError`.
+            Leaving a ``with`` block waits, unless it is by an exception.
+        """
+        closed = self._begin_closing(wait)
+        if bridge.is_asynchronous(self._client):
+            return closed
+        try:
+            return closed.result()
+        finally:
+            closed.cancel()
+
+    def _begin_closing(self, wait: bool) -> bridge.Future[None]:
+        """Cancelling the future that this returns ends the actors at once."""
+        for iterator in list(self._iterators):
+            iterator._abort(self._dispatcher.closed())
+        return self._dispatcher.close(wait)
+
+    def __enter__(self) -> Pool:
+        if bridge.is_asynchronous(self._client):
+            self._stop()
+            raise TypeError("the caller is asynchronous: use 'async with Pool(...)'")
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.close(wait=kind is None)
+
+    async def __aenter__(self) -> Pool:
+        try:
+            await self._started
+        except BaseException:
+            self._stop()
+            raise
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        await self._begin_closing(kind is None)
+
+    def __await__(self) -> Generator[Any, None, Pool]:
+        return self.__aenter__().__await__()
+
+    def _pack(self, method: str, item: Any) -> Call:
+        # A method, so that an iterator which holds it keeps the pool from being dropped.
+        return pack(method, (item,), None, f"an argument of {method}()")
+
+    def _check(self, method: str) -> None:
+        if not isinstance(method, str):
+            raise TypeError(f"method must be the name of a method, such as 'step', not {method!r}")
+        if (error := self._dispatcher.refusal()) is not None:
+            raise error
+
+
+def _pass_on_cancel(dispatcher: Dispatcher, item: weakref.ref[Item], future: Any) -> None:
+    if future.cancelled() and (alive := item()) is not None:
+        dispatcher.withdraw([alive])
+
+
+def _setting(name: str) -> float | None:
+    return _arguments.duration(dask.config.get(name), name)
+
+
+def _iterable(items: Iterable[Any]) -> Iterable[Any]:
+    try:
+        return iter(items)
+    except TypeError:
+        raise TypeError(f"items must be iterable, not {items!r}") from None
