@@ -1,0 +1,88 @@
+import pytest
+from clusters import start_cluster, until
+from distributed import Client, Event
+from leases import is_empty, kill
+
+from dask_gang import GangError, WorkerLostError, reserve, submit_gang
+
+pytestmark = [pytest.mark.extras, pytest.mark.timeout(300)]
+
+
+@pytest.fixture(scope="module")
+def client():
+    with start_cluster(4, processes=True) as cluster, Client(cluster) as client:
+        yield client
+
+
+def train(seed, rank=None, each_step=lambda step: None):
+    import torch
+
+    torch.manual_seed(seed)
+    model = torch.nn.Linear(3, 1).double()
+    x = torch.randn(40, 3).double()
+    y = x.sum(1, keepdim=True)
+    forward = model
+    if rank is not None:
+        x, y = x[rank.index :: rank.size], y[rank.index :: rank.size]
+        forward = torch.nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(10):
+        each_step(step)
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(forward(x), y).backward()
+        optimizer.step()
+    return model.weight.flatten().tolist()
+
+
+def work(rank, seed, each_step=lambda rank, step: None):
+    with rank.torch_group():
+        return train(seed, rank, lambda step: each_step(rank, step))
+
+
+def test_two_trainings_at_once_match_single_processes(client):
+    def meeting(seed):
+        def each_step(rank, step):
+            Event(f"step-{seed}-{step}").set()
+            assert Event(f"step-{1 - seed}-{step}").wait(timeout=200)
+
+        return each_step
+
+    futures = [submit_gang(work, seed, meeting(seed), size=2) for seed in (0, 1)]
+    for seed, future in enumerate(futures):
+        assert future.result() == [pytest.approx(train(seed))] * 2
+
+
+def test_error_wakes_the_peers_in_gloo_and_the_workers_serve_again(client):
+    def fail(rank, step):
+        if (rank.index, step) == (1, 3):
+            raise FloatingPointError("the cause")
+
+    with reserve(2) as gang:
+        with pytest.raises(FloatingPointError, match="the cause"):
+            gang.run(work, 0, fail)
+        assert gang.run(work, 0) == [pytest.approx(train(0))] * 2
+
+
+def test_death_is_reported_instead_of_gloos_error(client):
+    def wait_for_death(rank, step):
+        if (rank.index, step) == (0, 3):
+            Event("doomed").set()
+            Event("never").wait()
+
+    gang = reserve(2).acquire()
+    with gang.use():
+        future = submit_gang(work, 0, wait_for_death)
+    Event("doomed").wait()
+    kill(client, gang.workers[0])
+    with pytest.raises(WorkerLostError, match=gang.workers[0]):
+        future.result()
+    until(is_empty)
+    assert gang.workers[1] in client.nthreads(), "the survivor stopped without a restart"
+
+
+def test_ranks_that_share_a_process():
+    with start_cluster(2) as cluster, Client(cluster):
+        with pytest.raises(GangError, match="process of its own"):
+            submit_gang(work, 0).result()
+        until(is_empty)
+        assert submit_gang(work, 0, size=1).result() == [pytest.approx(train(0))]
