@@ -41,9 +41,11 @@ def test_foreign_waiter_is_served_or_withdrawn(client):
 
 
 def test_lock_of_a_process_with_our_side_ends_with_it(client):
-    with other_client(client, "\n    import dask_gang; dask_gang.status()" + HOLD) as holder:
+    with other_client(
+        client, "\n    import dask_gang; dask_gang.MultiLock([0]).acquire()" + HOLD
+    ) as holder:
         holder.stdout.readline()
-        assert f"pid {holder.pid}" in status().holders[0].owner
+        assert f"pid {holder.pid}" in status().holders[1].owner
     until(is_empty)
 
 
@@ -78,7 +80,8 @@ def test_locks_are_handed_back_when_the_plugin_goes(client):
 
 
 def test_stock_behaviour_stays_outside_gangs(client):
-    status()
+    with MultiLock("first use"):
+        pass
     lock = distributed.MultiLock(["a", "b"])
     with lock as entered:
         assert entered is lock and lock.locked()

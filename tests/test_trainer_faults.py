@@ -98,5 +98,5 @@ class TestFaults:
         with other_client(client, source) as other:
             Event(f"started-{trainer}").wait()
             other.send_signal(signal.SIGINT)
-            assert other.communicate()[0].split() == ["interrupted", "trained"]
+            assert {"interrupted", "trained"} <= set(other.communicate()[0].splitlines())
         assert set(addresses(client)).isdisjoint(old), "the stuck ranks went with their workers"

@@ -57,7 +57,7 @@ def test_data_from_outside_is_not_trained_on_where_it_lies(client, tmp_path, tra
 def test_functions_on_six_workers_and_an_early_matrix(client):
     from xgboost import dask as dxgb
 
-    outsider, *others = addresses(client)
+    outsider = addresses(client)[0]
     early = dxgb.DaskDMatrix(client, *client.persist(dataset(), workers=[outsider]))
     with reserve() as gang:
         matrix = dxgb.DaskDMatrix(client, *gang.distribute(*dataset()))

@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import time
+from typing import NamedTuple
 
 from distributed import Scheduler
 from distributed.core import Status
-from distributed.scheduler import TaskState
 
 
-def _only_on(scheduler: Scheduler, address: str) -> list[TaskState]:
+class UniqueData(NamedTuple):
+    """The results that only one worker holds."""
+
+    results: int
+    nbytes: int
+    #: How many of them cannot be computed again: scattered data and Dask actors.
+    irreplaceable: int
+
+
+def unique_data(scheduler: Scheduler, address: str) -> UniqueData:
     worker = scheduler.workers.get(address)
-    return [task for task in (worker.has_what if worker else ()) if len(task.who_has or ()) == 1]
-
-
-def unique_keys(scheduler: Scheduler, address: str) -> int:
-    """How many results only this worker holds."""
-    return len(_only_on(scheduler, address))
-
-
-def irreplaceable_keys(scheduler: Scheduler, address: str) -> int:
-    """How many of those cannot be computed again: scattered data and Dask actors."""
-    return sum(task.run_spec is None or task.actor for task in _only_on(scheduler, address))
+    tasks = [task for task in (worker.has_what if worker else ()) if len(task.who_has or ()) == 1]
+    return UniqueData(
+        len(tasks),
+        sum(task.get_nbytes() for task in tasks),
+        sum(task.run_spec is None or task.actor for task in tasks),
+    )
 
 
 async def copy_away(scheduler: Scheduler, address: str) -> None:

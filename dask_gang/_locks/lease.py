@@ -56,6 +56,8 @@ class Lease:
         self.on_message: Callable[[str, dict[str, Any]], None] | None = None
         #: Called if the scheduler has taken the request without granting it at once.
         self.on_queued: Callable[[], None] | None = None
+        #: Whether a long wait is worth a line in the log.
+        self.logs_wait = True
         self._abandoned = False
         self._channel: Channel | None = None
         self._granted: asyncio.Future[None] | None = None
@@ -310,7 +312,8 @@ class Lease:
                     logger.warning("Still waiting after %g s: %s", waited, reason)
 
         self._set_timer(None if limit is None else limit - waited, self._give_up)
-        self.channel.question("explain", id=self.id).add_done_callback(log)
+        if self.logs_wait:
+            self.channel.question("explain", id=self.id).add_done_callback(log)
 
     def _give_up(self) -> None:
         self._lose(WaitTimeoutError("timed out: the scheduler does not answer"))

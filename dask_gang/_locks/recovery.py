@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable
 
@@ -16,6 +17,8 @@ from dask_gang._locks.record import Record
 from dask_gang._text import plural
 
 logger = logging.getLogger("dask_gang")
+
+_SLOW_BYTES_A_SECOND = 1e6
 
 
 def _seconds(setting: str) -> float | None:
@@ -94,7 +97,7 @@ class Recovery:
         await self._copy_data(address)
         if address not in scheduler.workers:
             return None
-        if unique := retiring.irreplaceable_keys(scheduler, address):
+        if unique := retiring.unique_data(scheduler, address).irreplaceable:
             retiring.call_off(scheduler, address)
             return f"a restart would lose {plural(unique, 'result')} that no other worker can take"
         self._stages[address] = "restarting"
@@ -106,17 +109,20 @@ class Recovery:
 
     async def _copy_data(self, address: str) -> None:
         scheduler = self._hub.scheduler
-        left = retiring.unique_keys(scheduler, address)
-        if not left:
+        left = retiring.unique_data(scheduler, address)
+        if not left.results:
             return
         copying = self._hub.background.start(retiring.copy_away(scheduler, address))
         progress = time.monotonic()
         while not (await asyncio.wait([copying], timeout=0.5))[0]:
-            before, left = left, retiring.unique_keys(scheduler, address)
-            if left < before:
+            before, left = left, retiring.unique_data(scheduler, address)
+            if left.results < before.results:
                 progress = time.monotonic()
-            elif (
-                self._copy_timeout is not None and time.monotonic() > progress + self._copy_timeout
-            ):
+            elif time.monotonic() > progress + self._patience(left):
                 copying.cancel()
                 return
+
+    def _patience(self, left: retiring.UniqueData) -> float:
+        """Some results cannot be copied at all, such as the sockets that LightGBM keeps."""
+        limit = math.inf if self._copy_timeout is None else self._copy_timeout
+        return limit if left.irreplaceable else min(limit, 3 + left.nbytes / _SLOW_BYTES_A_SECOND)

@@ -1,0 +1,190 @@
+"""``dask gang demo``: several XGBoost and LightGBM trainings at once on one cluster."""
+
+from __future__ import annotations
+
+import ipaddress
+import logging
+import threading
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+from distributed import Client, LocalCluster, get_worker
+from distributed.comm import get_address_host
+
+import dask_gang
+from dask_gang._text import listing, plural, printable
+
+_NEEDS = ("xgboost", "lightgbm", "sklearn", "pandas", "pyarrow")
+_ROUNDS = 30
+
+
+@dataclass
+class _Training:
+    name: str
+    library: str
+    depth: int
+    workers: list[str]
+    start: float = 0
+    end: float = 0
+    score: float = 0
+
+
+def _missing() -> list[str]:
+    return [module for module in _NEEDS if find_spec(module) is None]
+
+
+def _require(missing: list[str], where: str) -> None:
+    if missing:
+        raise ImportError(
+            f"the demo needs {listing(missing)} {where}. "
+            "Install the 'demo' extra there: pip install '.[demo]' in a clone of dask-gang."
+        )
+
+
+def run(client: Client | None) -> None:
+    """Run the demo on the client's cluster or, with None, on a local one."""
+    _require(_missing(), "here")
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", module="lightgbm|sklearn")
+        if client is None:
+            print("Starting a local cluster of 4 workers.", flush=True)
+            cluster = LocalCluster(
+                n_workers=4,
+                threads_per_worker=1,
+                host="127.0.0.1",
+                dashboard_address="127.0.0.1:0",
+                silence_logs=logging.ERROR,
+            )
+            client = stack.enter_context(Client(stack.enter_context(cluster)))
+        _Demo(client).run()
+
+
+def _warm_up() -> list[str]:
+    """Import the trainers, which takes longer than a training here."""
+    if not (missing := _missing()):
+        import lightgbm.dask
+        import xgboost.dask
+
+        xgboost.dask.LOGGER.setLevel(logging.WARNING)
+        lightgbm.register_logger(logging.getLogger("lightgbm"))
+    return missing
+
+
+class _Demo:
+    def __init__(self, client: Client) -> None:
+        from sklearn.datasets import load_digits
+        from sklearn.model_selection import train_test_split
+
+        self.client = client
+        x, y = load_digits(return_X_y=True)
+        self.x, self.x_test, self.y, self.y_test = train_test_split(x, y, random_state=0)
+        self.zero = time.monotonic()
+        self.names: dict[str, str] = {}
+        self._printing = threading.Lock()
+
+    def run(self) -> None:
+        if not self.client.nthreads():
+            print("Waiting for a worker to join the cluster.", flush=True)
+            self.client.wait_for_workers(1)
+        with dask_gang.reserve(name="warm-up", client=self.client) as gang:
+            workers = gang.workers[:4]
+            found = gang.run(lambda rank: (_warm_up(), _own_name()))
+        for worker, (missing, name) in zip(gang.workers, found, strict=True):
+            _require(missing, f"on worker {worker}")
+            self.names[worker] = printable(name)
+        _warm_up()
+        workers.sort(key=self.names.__getitem__)
+        half = max(len(workers) // 2, 1)
+        left, right = workers[:half], workers[half:] or workers
+        trainings = [
+            _Training("xgb-shallow", "XGBoost", 3, left),
+            _Training("lgbm-shallow", "LightGBM", 3, right),
+            _Training("xgb-wide", "XGBoost", 4, workers),
+            _Training("lgbm-deep", "LightGBM", 6, left),
+            _Training("xgb-deep", "XGBoost", 6, right),
+        ]
+        print(
+            f"{len(trainings)} trainings on scikit-learn's digits data ({len(self.x)} rows, "
+            f"{len(self.x_test)} held out) ask for their share of "
+            f"{plural(len(workers), 'worker')} at once.\n",
+            flush=True,
+        )
+        self.zero = time.monotonic()
+        threads = ThreadPoolExecutor(len(trainings))
+        try:
+            list(threads.map(self.train, trainings))
+        finally:
+            threads.shutdown(wait=False)
+        self.report(trainings)
+
+    def train(self, training: _Training) -> None:
+        self.say(training, f"asks for {self.show(training.workers)}")
+        reservation = dask_gang.reserve(
+            workers=training.workers, name=training.name, client=self.client
+        )
+        with reservation as gang:
+            training.start = self.say(training, "has its workers, and trains")
+            model = self.model(training, distributed=True).fit(*gang.distribute(self.x, self.y))
+            training.end = self.say(training, "is done")
+        training.score = self.accuracy(training, model)
+
+    def model(self, training: _Training, *, distributed: bool) -> Any:
+        import lightgbm
+        import xgboost.dask
+
+        options: dict[str, Any] = {"n_estimators": _ROUNDS, "max_depth": training.depth}
+        if training.library == "LightGBM":
+            options.update(learning_rate=0.3, verbose=-1)
+            if distributed:
+                return lightgbm.DaskLGBMClassifier(client=self.client, **options)
+            return lightgbm.LGBMClassifier(n_jobs=1, **options)
+        if not distributed:
+            return xgboost.XGBClassifier(n_jobs=1, **options)
+        model = xgboost.dask.DaskXGBClassifier(coll_cfg=self.tracker(), **options)
+        model.client = self.client
+        return model
+
+    def tracker(self) -> Any:
+        """Keep the XGBoost tracker of a cluster on loopback there too."""
+        from xgboost.collective import Config
+
+        host = get_address_host(next(iter(self.names)))
+        local = host.replace(".", "").isdigit() and ipaddress.ip_address(host).is_loopback
+        return Config(tracker_host_ip=host if local else None)
+
+    def accuracy(self, training: _Training, model: Any) -> float:
+        if training.library == "LightGBM":
+            chances = model.booster_.predict(self.x_test)
+        else:
+            chances = model.get_booster().inplace_predict(self.x_test)
+        return float((chances.argmax(axis=1) == self.y_test).mean())
+
+    def say(self, training: _Training, text: str) -> float:
+        with self._printing:
+            now = time.monotonic() - self.zero
+            print(f"{now:6.1f} s  {training.name:<13}{text}", flush=True)
+        return now
+
+    def show(self, workers: list[str]) -> str:
+        return "workers " + ", ".join(self.names[worker] for worker in workers)
+
+    def report(self, trainings: list[_Training]) -> None:
+        print(f"\nWho trained where and when\n\n{dask_gang.timeline(client=self.client)}\n")
+        print(f"{'':<14}{'from':>7}{'to':>8}{'accuracy':>11}{'one process':>13}  where")
+        for training in sorted(trainings, key=lambda training: training.start):
+            alone = self.model(training, distributed=False).fit(self.x, self.y)
+            print(
+                f"{training.name:<14}{training.start:5.1f} s{training.end:6.1f} s"
+                f"{training.score:11.3f}{self.accuracy(training, alone):13.3f}  "
+                f"{self.show(training.workers)}"
+            )
+
+
+def _own_name() -> str:
+    return str(get_worker().name)
