@@ -333,3 +333,44 @@ def test_kill_and_ctrl_c_at_random_moments(client, lab, tmp_path):
     assert summary(runner) == [("TERMINATED", {"seed": n}, walk(n, 10), 0) for n in range(60)]
     assert lab.count("step") <= 600 + 4 * 4 * 4  # Interruptions, workers, steps since a checkpoint.
     assert not list((path / "checkpoints").iterdir())
+
+
+class Tangled(Walk):
+    def step(self):
+        result = super().step()
+        if self.config["seed"] == 0:
+            result["itself"] = result
+        return result
+
+
+def test_a_result_that_cannot_be_kept_fails_only_its_trial(client, lab, tmp_path):
+    runner = TrialRunner(Tangled, metric="loss", max_steps=1, search=seeds(2), path=tmp_path)
+    runner.run()
+    assert [(t.status, len(t.results)) for t in runner.trials] == [("ERROR", 0), ("TERMINATED", 1)]
+    assert "the journal cannot keep this" in str(runner.trials[0].error)
+
+
+def test_a_read_only_experiment_can_be_read(sample, monkeypatch):
+    def refuse(path, mode):  # Permissions would not stop root.
+        raise OSError(errno.EROFS, "Read-only file system", path)
+
+    monkeypatch.setattr("locket.open", refuse, raising=False)
+    runner = TrialRunner.restore(sample, Walk)
+    assert runner.trials[0].results == walk(0, 6)
+    with pytest.raises(OSError, match="Read-only"):
+        runner.add_trial({"seed": 6})
+
+
+def test_ctrl_c_within_add_trial_leaves_a_sound_journal(tmp_path, monkeypatch):
+    append = journal.Journal.append
+
+    def interrupted(self, record):
+        append(self, record)
+        raise KeyboardInterrupt
+
+    with TrialRunner(Walk, metric="loss", path=tmp_path) as runner:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(journal.Journal, "append", interrupted)
+            runner.add_trial({"seed": 0})
+        runner.add_trial({"seed": 1})
+    assert summary(TrialRunner.restore(tmp_path, Walk)) == [("PENDING", {"seed": 1}, [], 0)]

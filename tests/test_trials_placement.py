@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import dask
 import pytest
 import trainables
 from clusters import start_cluster, until
@@ -10,6 +11,7 @@ from trainables import Bare, Located, Walk, is_free, notices, seeds, step_until,
 
 import dask_gang
 from dask_gang import reserve
+from dask_gang._actors.client import Actor
 from dask_gang.trials import Trainable, TrialRunner
 
 lab = trainables.lab
@@ -153,7 +155,7 @@ def here(_):
     return get_worker().address
 
 
-class OnAGang(Trainable):
+class OnAGang(Walk):
     def step(self):
         client = get_client()
         return {
@@ -164,9 +166,10 @@ class OnAGang(Trainable):
         }
 
 
-def test_a_step_works_on_its_own_gang(client):
-    runner = TrialRunner(OnAGang, metric="loss", max_steps=2, search=[{}] * 4, workers_per_trial=2)
+def test_a_step_works_on_its_own_gang(client, lab):
+    runner = TrialRunner(OnAGang, metric="loss", max_steps=2, search=seeds(6), workers_per_trial=2)
     runner.run()
+    assert lab.count("setup") <= 2
     for trial in runner.trials:
         assert trial.error is None
         for result in trial.results:
@@ -198,5 +201,46 @@ def test_futures_in_a_configuration_arrive_as_values(client, tmp_path):
     runner = TrialRunner(Sums, metric="loss", max_steps=1, search=[config])
     runner.run()
     assert runner.best.score == 10
-    with pytest.raises(TypeError, match="cannot keep Dask futures"):
+    with pytest.raises(TypeError, match="cannot keep this: Dask futures"):
         TrialRunner(Sums, metric="loss", path=tmp_path).add_trial(config)
+
+
+def test_a_gang_is_kept_if_the_other_user_was_served_meanwhile(client, lab):
+    gate = lab.gates["step", 0, 1]
+    runner = TrialRunner(Walk, metric="loss", max_steps=1, workers_per_trial=4)
+    first, _ = (runner.add_trial(config) for config in seeds(2))
+    runner.start_trial(first)
+    with pytest.raises(TimeoutError):
+        reserve(1, timeout="50ms").acquire()
+    gate.open()
+    runner.run()
+    assert lab.count("setup") == 1
+
+
+def test_a_cleanup_that_hangs_does_not_keep_a_closed_runner_s_workers(client, lab):
+    gate = lab.gates["cleanup",]
+    runner = TrialRunner(Walk, metric="loss", search=seeds(1))
+    step_until(runner, lambda: runner.best)
+    with dask.config.set({"gang.drain.grace": "10ms"}):
+        runner.close()
+    assert gate.reached.is_set()
+    gate.open()
+    until(lambda: is_free(client))
+
+
+@pytest.mark.parametrize(("losses", "status"), [(2, "TERMINATED"), (99, "ERROR")])
+def test_workers_lost_before_a_trial_began_are_not_its_failure(
+    client, lab, monkeypatch, losses, status
+):
+    create, left = Actor.create, list(range(losses))
+
+    async def create_on_a_lost_worker(client, address, *args, **kwargs):
+        if left:
+            left.pop()
+            address = "a worker that has left"
+        return await create(client, address, *args, **kwargs)
+
+    monkeypatch.setattr(Actor, "create", create_on_a_lost_worker)
+    runner = TrialRunner(Walk, metric="loss", max_steps=1, search=seeds(1))
+    runner.run()
+    assert runner.trials[0].status == status

@@ -48,7 +48,7 @@ def test_reprs_keep_users_text_as_text(runner):
     assert "NaN" in html and "best" in html
     assert repr(runner) == (
         "<TrialRunner of Scripted: 4 of 5 trials ended, lowest loss 1 "
-        "(1 PENDING, 3 TERMINATED, 1 ERROR)>"
+        "(3 TERMINATED, 1 ERROR, 1 PENDING)>"
     )
     assert repr(runner.trials[4]) == "<Trial 4: PENDING, 0 steps, {'name': 'e'}>"
 

@@ -24,11 +24,16 @@ from dask_gang.trials._ledger import Ledger
 from dask_gang.trials._policies import Decision
 from dask_gang.trials._search import Feed
 from dask_gang.trials._states import PAUSED, PENDING, RUNNING, SCHEDULED
+from dask_gang.trials._storage.values import UnstorableValue
 from dask_gang.trials._trainable import Trainable
 from dask_gang.trials._trial import Shape, Trial
 
 #: Seconds that a step under way gets to end by itself when the runner is interrupted or closed.
 _PATIENCE = 1.0
+
+
+def _grace() -> float | None:
+    return duration(dask.config.get("gang.drain.grace"), "gang.drain.grace")
 
 
 class Engine:
@@ -124,9 +129,10 @@ class Engine:
     def suspend(self) -> None:
         """Give back the workers and the journal. Trials will go on from their checkpoints."""
         self._suspensions += 1
-        self._suspended = True
         for run in list(self._executor.runs.values()):
             self._leave(run, _PATIENCE)
+        if (grace := _grace()) is not None:
+            self._executor.limit_cleanups(_PATIENCE + grace)
         self._ledger.interrupt()
         self._rest()
 
@@ -156,7 +162,9 @@ class Engine:
         self._steppers += 1
         try:
             yield since
-        except Exception:
+        except asyncio.CancelledError:
+            raise
+        except BaseException:
             if since == self._suspensions:
                 self.suspend()
             raise
@@ -284,12 +292,12 @@ class Engine:
             return
         try:
             self._handle(event)
-        except Exception as error:
+        except BaseException as error:
             self._crash(error)
         self._handled += 1
         self.changed()
 
-    def _crash(self, error: Exception) -> None:
+    def _crash(self, error: BaseException) -> None:
         self._error = self._error or error
         self.suspend()
 
@@ -297,14 +305,20 @@ class Engine:
         run, trial = event.run, event.run.trial
         if event.kind == "crashed":
             raise event.value
-        if event.kind == "failed":
+        if event.kind in ("failed", "missed"):
             self._executor.finish(run, healthy=False)
-            self._ledger.fail(trial, event.value)
+            if event.kind == "failed":
+                self._ledger.fail(trial, event.value)
+            elif trial.status is RUNNING:
+                self._ledger.move(trial, "restart")
             return
         if event.kind == "saved":
             self._ledger.keep(trial, event.value)
         elif event.kind == "result":
-            self._record(run, event.value)
+            try:
+                self._record(run, event.value)
+            except UnstorableValue as error:
+                self._handle(Event(run, "failed", error))
         if trial in self._executor.runs:
             self._proceed(run)
 
@@ -331,15 +345,12 @@ class Engine:
     def _end(self, trial: Trial) -> None:
         self._ledger.move(trial, "stop")
         if (run := self._executor.runs.get(trial)) is not None:
-            grace = None
-            if run.slot.call is not None:
-                grace = duration(dask.config.get("gang.drain.grace"), "gang.drain.grace")
-            self._leave(run, grace)
+            self._leave(run, None if run.slot.call is None else _grace())
 
     def _leave(self, run: Run, patience: float | None) -> None:
         """Take a trial off its workers, and drop whatever it has yet to report."""
         event = self._inbox.pop(run, None)
         if event is not None and event.kind == "saved":
             self._ledger.checkpoints.discard(event.value)
-        healthy = event is None or event.kind not in ("failed", "crashed")
+        healthy = event is None or event.kind not in ("failed", "missed")
         self._executor.finish(run, healthy=healthy, patience=patience)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -12,7 +13,7 @@ from typing import Any, Literal
 from distributed import Client
 
 from dask_gang._actors.client import Actor
-from dask_gang._errors import GangError
+from dask_gang._errors import GangError, WorkerLostError
 from dask_gang._gangs.client.gang import Gang
 from dask_gang._locks.lease import Lease
 from dask_gang.trials._ledger import Ledger
@@ -20,7 +21,10 @@ from dask_gang.trials._placement import Placement
 from dask_gang.trials._trainable import Host, Trainable
 from dask_gang.trials._trial import Shape, Trial
 
-Kind = Literal["restored", "result", "saved", "failed", "crashed"]
+Kind = Literal["restored", "result", "saved", "failed", "missed", "crashed"]
+
+#: After this many misses in a row, it may well be importing the trainable that kills workers.
+_MOST_MISSES = 5
 
 
 @dataclass(eq=False)
@@ -35,6 +39,7 @@ class Slot:
     call: asyncio.Task[Any] | None = None
     #: Ends when somebody else waits for one of the workers.
     wanted: asyncio.Task[None] | None = None
+    retiring: bool = False
 
     @property
     def must_go(self) -> bool:
@@ -49,11 +54,17 @@ class Run:
     slot: Slot
     #: The steps that the trainable has behind it.
     steps: int
+    #: Whether its configuration has been sent to the actor.
+    begun: bool = False
 
 
 @dataclass
 class Event:
-    """How a call ended. After "failed" the trial is at fault, and after "crashed" the runner."""
+    """How a call ended.
+
+    After "failed" the trial is at fault, and after "crashed" the runner. After "missed" nobody is:
+    the workers were gone before the trial got to them.
+    """
 
     run: Run
     kind: Kind
@@ -81,6 +92,8 @@ class Executor:
         self._ledger = ledger
         self._post = post
         self._changed = changed
+        self._misses = 0
+        self._slots: set[Slot] = set()
         self._idle: defaultdict[Shape, list[Slot]] = defaultdict(list)
         self._background: set[asyncio.Task[None]] = set()
 
@@ -126,6 +139,18 @@ class Executor:
                 slots.remove(slot)
                 self._give_back(slot, healthy=True)
 
+    def limit_cleanups(self, seconds: float) -> None:
+        """Of the slots that we have now, abandon those that are then still cleaning up."""
+        slots = set(self._slots)
+
+        def abandon() -> None:
+            for slot in slots & self._slots:
+                if slot.retiring and slot.actor is not None:
+                    slot.actor.abandon()
+
+        if slots:
+            asyncio.get_running_loop().call_later(seconds, abandon)
+
     # Calls
 
     def _call(self, run: Run, kind: Kind, call: Coroutine[Any, Any, Any]) -> None:
@@ -143,11 +168,16 @@ class Executor:
         elif isinstance(error, _StorageError):
             self._post(Event(run, "crashed", error.__cause__))
         else:
-            # Without the scheduler every trial would fail, through no fault of its own.
-            cut_off = run.slot.lease.channel.problem is not None
-            self._post(
-                Event(run, "crashed" if cut_off else "failed", run.slot.lease.error or error)
-            )
+            error = run.slot.lease.error or error
+            self._post(Event(run, self._blame(run, error), error))
+
+    def _blame(self, run: Run, error: BaseException) -> Kind:
+        if run.slot.lease.channel.problem is not None:
+            return "crashed"  # Without the scheduler every trial would fail.
+        if run.begun or not isinstance(error, WorkerLostError) or self._misses >= _MOST_MISSES:
+            return "failed"
+        self._misses += 1
+        return "missed"
 
     async def _begin(self, run: Run) -> None:
         slot, checkpoint = run.slot, run.trial._checkpoint
@@ -161,6 +191,8 @@ class Executor:
                 label=self._trainable.__name__,
                 gang=slot.lease.id,
             )
+        if slot.actor.error is None:
+            run.begun, self._misses = True, 0
         self._pass_on(await slot.actor.call("begin", run.trial.config, state))
 
     async def _save(self, run: Run) -> Any:
@@ -180,11 +212,15 @@ class Executor:
     def _add_slot(self, shape: Shape, gang: Gang) -> None:
         assert gang._lease is not None
         slot = Slot(shape, gang, gang._lease)
-        slot.wanted = asyncio.create_task(slot.lease.wanted())
-        slot.wanted.add_done_callback(lambda _: self._changed())
+        self._watch(slot)
+        self._slots.add(slot)
         self._idle[shape].append(slot)
         slot.lease.on_lost(lambda _: self._lost(slot))
         self._changed()
+
+    def _watch(self, slot: Slot) -> None:
+        slot.wanted = asyncio.create_task(slot.lease.wanted())
+        slot.wanted.add_done_callback(lambda _: self._changed())
 
     def _lost(self, slot: Slot) -> None:
         if slot.call is not None:
@@ -196,8 +232,21 @@ class Executor:
     def _recycle(self, slot: Slot, healthy: bool) -> None:
         if healthy and not slot.must_go:
             self._idle[slot.shape].append(slot)
+        elif healthy and slot.lease.error is None:
+            self._start(self._keep_unless_still_wanted(slot))
         else:
-            self._give_back(slot, healthy)
+            self._give_back(slot, healthy=False)
+
+    async def _keep_unless_still_wanted(self, slot: Slot) -> None:
+        """Whoever asked during the trial may have been served since, and a set-up can be slow."""
+        self._watch(slot)
+        await asyncio.sleep(0)  # The watch is sent first, so its news comes before this answer.
+        with suppress(GangError):
+            await slot.lease.channel.ask("explain", id=slot.lease.id)
+        if slot.must_go:
+            self._give_back(slot, healthy=True)
+        else:
+            self._idle[slot.shape].append(slot)
 
     async def _drain(self, slot: Slot, call: asyncio.Task[Any], patience: float | None) -> None:
         await asyncio.wait([call], timeout=patience)
@@ -213,6 +262,7 @@ class Executor:
         if slot.must_go and slot.lease.error is None:
             # Or else our own requests, which are older, would get the workers straight back.
             self.placement.withdraw(slot.shape)
+        slot.retiring = True
         self._start(self._retire(slot, healthy))
 
     async def _retire(self, slot: Slot, healthy: bool) -> None:
@@ -225,6 +275,7 @@ class Executor:
         finally:
             if slot.actor is not None:
                 slot.actor.abandon()
+            self._slots.remove(slot)
             await self.placement.release(slot.shape, slot.gang, aborted=not healthy)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:

@@ -52,9 +52,11 @@ class Terminal(Log):
     def draw(self, last: bool) -> None:
         width, height = shutil.get_terminal_size()
         lines = self._build(max(1, min(ROWS, height - 7))).text(max(width - 1, 20))
-        # A blank first line takes other programs' output. Without wrapping, a line is one row.
-        table = "".join(f"{line}\n" for line in ["", *lines])
-        back = "" if last else f"\x1b[{len(lines) + 1}A"
+        if not last:  # Other output lands in this gap until the next drawing.
+            lines = [""] * max(0, min(4, height - len(lines) - 1)) + lines
+        table = "".join(f"{line}\n" for line in lines)
+        back = "" if last else f"\x1b[{len(lines)}A"
+        # With wrapping off, each line is one row.
         self._write(f"\r\x1b[J\x1b[?7l{table}\x1b[?7h{back}")
 
     def filter(self, record: logging.LogRecord) -> bool:

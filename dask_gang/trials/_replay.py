@@ -7,7 +7,7 @@ from dataclasses import fields
 from dask_gang._errors import GangError
 from dask_gang.trials._ledger import Ledger
 from dask_gang.trials._policies import Policy
-from dask_gang.trials._states import ERROR, FINAL, PAUSED, RUNNING, TERMINATED, TrialStatus
+from dask_gang.trials._states import ERROR, FINAL, PAUSED, PENDING, RUNNING, TERMINATED, TrialStatus
 from dask_gang.trials._storage import errors
 from dask_gang.trials._storage.checkpoints import NAME, Checkpoint, CheckpointFiles
 from dask_gang.trials._storage.journal import Journal, Record
@@ -52,7 +52,8 @@ def _apply(ledger: Ledger, record: Record) -> Trial:
     kind, id, trials = record["type"], record["trial"], ledger.trials
     if kind == "trial":
         # The same id twice in a row: Ctrl-C came between the first record and its effect.
-        if id not in (len(trials), max(len(trials) - 1, 0)):
+        again = 0 <= id == len(trials) - 1 and trials[id].status is PENDING
+        if id != len(trials) and not again:
             raise ValueError(f"trial {id} is out of order")
         shape = Shape.of(record["workers"], record["resources"])
         trials[id:] = [Trial(id, dict(record["config"]), shape, ledger.settings)]

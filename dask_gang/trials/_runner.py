@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import threading
 import weakref
@@ -253,10 +254,11 @@ class TrialRunner:
         if self._engine is None:
             with suppress(ValueError):  # There is no client.
                 self._connect()
-        if self._engine is not None and self._engine.client.status not in ("closing", "closed"):
+        client = None if self._engine is None else self._engine.client
+        if client is not None and client.status not in ("closing", "closed"):
             return self._call(Engine.close)
         self._ledger.release_files()
-        return None
+        return asyncio.sleep(0) if client is not None and bridge.is_asynchronous(client) else None
 
     def to_dataframe(self, *, all_steps: bool = False) -> pandas.DataFrame:
         """One row for each trial with its last result, or with ``all_steps`` one for each step.
@@ -280,7 +282,8 @@ class TrialRunner:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        await bridge.call_async(self._connect().client, self._connect().close)
+        if (closing := self.close()) is not None:
+            await closing
 
     def __repr__(self) -> str:
         table = self._table(1)

@@ -58,6 +58,13 @@ def check_search(search: Any) -> None:
         )
 
 
+def _invoke(method: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return method(*args)
+    except StopIteration as error:  # An asyncio future would never be done with it.
+        raise RuntimeError("the search raised StopIteration") from error
+
+
 class Feed:
     """Adds trials from a search to a ledger. Once made, it runs on the client's loop."""
 
@@ -143,7 +150,7 @@ class Feed:
         if self._thread is None:
             self._thread = ThreadPoolExecutor(1, "dask-gang-search")
         call = asyncio.get_running_loop().run_in_executor(
-            self._thread, contextvars.copy_context().run, method, *args
+            self._thread, contextvars.copy_context().run, _invoke, method, *args
         )
         self._calls.add(call)
         call.add_done_callback(self._done)

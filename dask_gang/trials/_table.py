@@ -18,12 +18,12 @@ from dask_gang.trials._views import ranked
 
 _MOST_PARAMETERS = 5
 _COLOURS = {
+    TERMINATED: "#1c7ed6",
+    ERROR: "#e03131",
+    PAUSED: "#f59f00",
     RUNNING: "#2f9e44",
     SCHEDULED: "#15aabf",
     PENDING: "#adb5bd",
-    PAUSED: "#f59f00",
-    TERMINATED: "#1c7ed6",
-    ERROR: "#e03131",
 }
 _RULE = "1px solid rgba(128,128,128,.3)"
 
@@ -55,9 +55,8 @@ class Table:
 
     def html(self) -> str:
         bar = "".join(
-            f'<div style="flex:{self.counts[status]};background:{_COLOURS[status]}"></div>'
-            for status in (TERMINATED, ERROR, PAUSED, RUNNING, SCHEDULED, PENDING)
-            if status in self.counts
+            f'<div style="flex:{count};background:{_COLOURS[status]}"></div>'
+            for status, count in self.counts.items()
         )
         counts = "".join(
             f'<span style="margin-right:14px;white-space:nowrap">{_dot(s)}{count:,} {s}</span> '
@@ -105,7 +104,7 @@ def build(name: str, settings: Settings, trials: list[Trial], to_come: int, most
         leaders,
         trials[: 2 * most],
     )
-    shown = sorted(islice(dict.fromkeys(candidates), most), key=lambda trial: trial.id)
+    shown = sorted(islice(dict.fromkeys(candidates), most), key=_place)
     keys = _parameters(shown)
     rows = []
     for trial in shown:
@@ -127,8 +126,17 @@ def build(name: str, settings: Settings, trials: list[Trial], to_come: int, most
         ["trial", "status", "steps", _cell(settings.metric), *map(_cell, keys), ""],
         rows,
         best,
-        f"and {hidden:,} more" if hidden else "",
+        f"and {hidden:,} more, which to_dataframe() has" if hidden else "",
     )
+
+
+def _place(trial: Trial) -> tuple[int, float, int]:
+    """Trials at work keep their rows at the top. Then come the others by rank."""
+    if trial.status in (RUNNING, SCHEDULED):
+        return 0, 0, trial.id
+    if ranked([trial], 1):
+        return 1, trial._settings.cost(trial.results[-1]), trial.id
+    return 2, 0, trial.id
 
 
 def _parameters(trials: list[Trial]) -> list[Any]:

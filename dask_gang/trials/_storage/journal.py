@@ -93,7 +93,10 @@ class Journal:
         """Each whole record, after its offset. It changes nothing."""
         if not self.path.is_file():
             raise NoExperimentError(f"{self.folder} holds no experiment: it has no {FILE}")
-        self.hold()
+        try:
+            self.hold()
+        except OSError:  # The folder is read-only, which need only stop a later write.
+            self._left_as = self._state()
         data = self.path.read_bytes()
         offset = self._read_header(data)
         while offset < len(data):

@@ -21,10 +21,17 @@ class UnloadableValue(Exception):
     """A value is whole, but its module is missing or has changed."""
 
 
+class UnstorableValue(TypeError):
+    """A value has no form that a journal can keep."""
+
+
 def pack(value: Any) -> bytes:
-    data: bytes = msgpack.packb(
-        value, default=_extend, strict_types=True, unicode_errors="surrogatepass"
-    )
+    try:
+        data: bytes = msgpack.packb(
+            value, default=_extend, strict_types=True, unicode_errors="surrogatepass"
+        )
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UnstorableValue(f"the journal cannot keep this: {error}") from error
     return data
 
 
@@ -58,8 +65,8 @@ def _describe(value: Any) -> tuple[int, Any]:
     pickled = payload.dump(value, f"a value of type {name}", futures)
     if futures:
         raise TypeError(
-            "a journal cannot keep Dask futures or persisted collections, which end with their "
-            "cluster. Publish the data with client.publish_dataset, and pass its name."
+            "Dask futures and persisted collections end with their cluster. "
+            "Publish the data with client.publish_dataset, and pass its name."
         )
     return PICKLE, [name, pickled]
 
