@@ -43,6 +43,7 @@ __all__ = [
     "status",
     "submit_gang",
     "task",
+    "timeline",
 ]
 
 if TYPE_CHECKING:
@@ -50,22 +51,22 @@ if TYPE_CHECKING:
     from dask_gang._gangs.client.submit import submit_gang
     from dask_gang._gangs.worker.rank import Rank
     from dask_gang._locks.multilock import MultiLock
-    from dask_gang._locks.status import force_release, status
     from dask_gang._plugin import GangPlugin, dask_setup
     from dask_gang._pool import Pool, schedule
     from dask_gang._readiness import is_ready, on_done, ready
     from dask_gang._tasks import gather, spawn, task
+    from dask_gang._views.client.status import force_release, status, timeline
 else:
     _EXPORTS = {
         "_gangs.client.gang": ("Gang", "reserve"),
         "_gangs.worker.rank": ("Rank",),
         "_gangs.client.submit": ("submit_gang",),
         "_locks.multilock": ("MultiLock",),
-        "_locks.status": ("force_release", "status"),
         "_plugin": ("GangPlugin", "dask_setup"),
         "_pool": ("Pool", "schedule"),
         "_readiness": ("is_ready", "on_done", "ready"),
         "_tasks": ("gather", "spawn", "task"),
+        "_views.client.status": ("force_release", "status", "timeline"),
     }
 
     def __getattr__(name):

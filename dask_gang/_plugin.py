@@ -23,6 +23,7 @@ from dask_gang._locks.stock_client import StockLockService
 from dask_gang._locks.stock_scheduler import StockService
 from dask_gang._tasks.scheduler import TaskService
 from dask_gang._tasks.worker import TaskRuntime
+from dask_gang._views.scheduler.service import InspectionService
 
 _SERVICES = (
     LeaseService,
@@ -33,6 +34,7 @@ _SERVICES = (
     RunService,
     TaskService,
     ActorService,
+    InspectionService,
 )
 _WORKER_SERVICES = (StockLockService, PinnedTaskService, RankService, TaskRuntime, ActorHost)
 

@@ -1,0 +1,85 @@
+"""``dask gang``. Every ``dask`` command imports this, so the work is imported only when it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+_FILE = click.Path(exists=True, dir_okay=False)
+_EXIT_CODES = "Exits with 0 if done, 1 if refused, 2 on bad usage, 3 if no scheduler answers."
+
+
+def _connection_options(command: Callable[..., None]) -> Callable[..., None]:
+    options = [
+        click.option("--scheduler-file", metavar="FILE", help="Read the address from this file."),
+        click.option("--tls-ca-file", type=_FILE, help="The CA's certificate, in PEM format."),
+        click.option("--tls-cert", type=_FILE, help="This client's certificate, in PEM format."),
+        click.option("--tls-key", type=_FILE, help="Its private key, unless it is in that file."),
+        click.option(
+            "--timeout",
+            default="10s",
+            metavar="TIME",
+            show_default=True,
+            help="How long the scheduler may take to answer.",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@click.group()
+def gang() -> None:
+    """See and release the locks and gangs of a cluster."""
+
+
+@gang.command(epilog=_EXIT_CODES)
+@click.argument("address", required=False)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, one line a time.")
+@click.option("--watch", is_flag=True, help="Keep showing it until Ctrl-C.")
+@click.option(
+    "--interval", default="1s", metavar="TIME", show_default=True, help="How often to --watch."
+)
+@click.option(
+    "--limit",
+    type=click.IntRange(min=0),
+    metavar="ROWS",
+    help="The most rows of a table.  [default: 100; with --json, all]",
+)
+@_connection_options
+def status(as_json: bool, watch: bool, interval: str, limit: int | None, **connection: Any) -> None:
+    """Show who holds what, and who waits and why.
+
+    ADDRESS is the scheduler's. It may also come from DASK_SCHEDULER_ADDRESS.
+    """
+    from dask_gang._views.client import commands
+
+    commands.status(commands.Connection(**connection), as_json, watch, interval, limit)
+
+
+@gang.command(epilog=_EXIT_CODES)
+@click.argument("arguments", nargs=-1, metavar="[ADDRESS] ID")
+@_connection_options
+def release(arguments: tuple[str, ...], **connection: Any) -> None:
+    """End the lease or request with this ID.
+
+    The ID is the one that 'dask gang status' lists. Its owner gets a LeaseLostError.
+    """
+    if not 1 <= len(arguments) <= 2 or "://" in arguments[-1]:
+        raise click.UsageError("Give the scheduler's ADDRESS and one ID.")
+    from dask_gang._views.client import commands
+
+    address = arguments[0] if len(arguments) == 2 else None
+    commands.release(commands.Connection(address, **connection), arguments[-1])
+
+
+@gang.command(epilog=_EXIT_CODES)
+@click.option("--address", metavar="ADDRESS", help="Use this scheduler, not a local cluster.")
+@_connection_options
+def demo(**connection: Any) -> None:
+    """Run a short tour of dask-gang."""
+    from dask_gang._views.client import commands
+
+    commands.demo(commands.Connection(**connection))

@@ -1,0 +1,232 @@
+"""What the ``dask gang`` commands do."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import importlib
+import json
+import logging
+import shutil
+import ssl
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+import dask.config
+from distributed import Client, Security
+from distributed.comm import get_address_host_port, parse_address
+
+from dask_gang import _arguments
+from dask_gang._channel import bridge
+from dask_gang._errors import GangError, LeaseLostError
+from dask_gang._text import printable
+from dask_gang._views import model
+from dask_gang._views.client.status import ask
+from dask_gang._views.render import tables, terminal
+
+_TLS_OPTIONS = "--tls-ca-file, --tls-cert and --tls-key"
+
+
+class Unreachable(click.ClickException):
+    exit_code = 3
+
+
+@dataclass
+class Connection:
+    """The options that say how to reach the scheduler."""
+
+    address: str | None
+    scheduler_file: str | None
+    tls_ca_file: str | None
+    tls_cert: str | None
+    tls_key: str | None
+    timeout: str
+
+    @property
+    def seconds(self) -> float:
+        return _seconds(self.timeout, "--timeout")
+
+    @contextmanager
+    def client(self) -> Iterator[Client]:
+        address, seconds = self._address(), self.seconds
+        security = self._security(address)
+        try:
+            client = Client(address, security=security, timeout=seconds, name="dask-gang")
+        except Exception as error:
+            raise Unreachable(_why_unreachable(address, error)) from None
+        try:
+            yield client
+        finally:
+            with suppress(Exception):
+                client.close(timeout=2)
+
+    def ask(self, client: Client, op: str, **fields: Any) -> Any:
+        answer = bridge.start(client, lambda: ask(client, op, **fields))
+        if not concurrent.futures.wait([answer], self.seconds).done:
+            answer.cancel()
+            raise Unreachable(f"the scheduler did not answer within {self.seconds:g} s")
+        try:
+            return answer.result()
+        except (GangError, ValueError) as error:
+            gone = isinstance(error, LeaseLostError) or isinstance(error.__cause__, OSError)
+            if gone or client.status != "running":
+                raise Unreachable(f"lost the scheduler: {printable(error)}") from None
+            text = printable(error).replace("see status()", "see 'dask gang status'")
+            raise click.ClickException(text) from None
+
+    def _address(self) -> str:
+        if self.address is not None and self.scheduler_file is not None:
+            raise click.UsageError("Give an address or --scheduler-file, not both.")
+        if self.scheduler_file is not None:
+            address = _read_address(self.scheduler_file)
+        else:
+            address = self.address or dask.config.get("scheduler-address", None)
+        if not address:
+            raise click.UsageError(
+                "Give the scheduler's address, such as tcp://127.0.0.1:8786, or --scheduler-file."
+            )
+        if "://" not in address and (self.tls_ca_file or self.tls_cert):
+            address = f"tls://{address}"
+        try:
+            get_address_host_port(address)
+        except (ValueError, NotImplementedError):
+            raise click.UsageError(
+                f"{address!r} is not a scheduler's address, such as tcp://127.0.0.1:8786."
+            ) from None
+        return address
+
+    def _security(self, address: str) -> Security:
+        """The options, over Dask's own ``distributed.comm.tls`` settings."""
+        files = {
+            "tls_ca_file": self.tls_ca_file,
+            "tls_client_cert": self.tls_cert,
+            "tls_client_key": self.tls_key,
+        }
+        given: dict[str, Any] = {name: file for name, file in files.items() if file is not None}
+        scheme = parse_address(address)[0]
+        if given and scheme in ("tcp", "ws"):
+            raise click.UsageError(f"The TLS options need a tls:// address, not {address!r}.")
+        try:
+            security = Security(**given)
+            context = security.get_connection_args("client")["ssl_context"]
+        except (OSError, ValueError) as error:
+            raise click.UsageError(f"Cannot load the TLS files ({_TLS_OPTIONS}): {error}") from None
+        if scheme == "tls" and context is None:
+            raise click.UsageError(f"{address!r} needs {_TLS_OPTIONS}.")
+        return security
+
+
+def status(
+    connection: Connection, as_json: bool, watch: bool, interval: str, limit: int | None
+) -> None:
+    pause = _seconds(interval, "--interval")
+    if limit is None and not as_json:
+        limit = tables.ROWS
+    _silence_dask()
+    with connection.client() as client:
+
+        def look() -> str:
+            report = connection.ask(client, "status", limit=limit)
+            if as_json:
+                return model.to_json(report, indent=None if watch else 2)
+            # Into a pipe, each row stays on one line, for grep.
+            columns = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+            return terminal.status_text(model.read_status(report), limit, columns)
+
+        if not watch:
+            _echo(look())
+            return
+        with suppress(KeyboardInterrupt):
+            while True:
+                text = look()
+                _echo(text if as_json else _frame(text))
+                time.sleep(pause)
+
+
+def release(connection: Connection, id: str) -> None:
+    _silence_dask()
+    with connection.client() as client:
+        connection.ask(client, "force_release", id=id)
+        _echo(f"Released {printable(id)}.")
+        left = connection.ask(client, "status", limit=0)["draining"]
+        for row in left:
+            if row["lease"] == id:
+                _echo(f"{row['worker']} is not free yet: {printable(row['reason'])}")
+
+
+def demo(connection: Connection) -> None:
+    try:
+        run = importlib.import_module("dask_gang._demo").run
+        if connection.address is None and connection.scheduler_file is None:
+            run(None)
+        else:
+            with connection.client() as client:
+                run(client)
+    except (ImportError, GangError) as error:
+        raise click.ClickException(str(error)) from None
+
+
+def _frame(text: str) -> str:
+    """One round of --watch. A terminal is redrawn, with as much as fits."""
+    lines = [time.strftime("%H:%M:%S  ") + text.partition("\n")[0], *text.split("\n")[1:]]
+    if not sys.stdout.isatty():
+        return "\n".join(lines) + "\n"
+    columns, rows = shutil.get_terminal_size()
+    if len(lines) >= rows:
+        lines[max(rows - 2, 1) :] = ["..."]
+    return "\x1b[H\x1b[J" + "\n".join(line[:columns] for line in lines)
+
+
+def _echo(text: str) -> None:
+    """A name that the terminal's encoding lacks is escaped."""
+    encoding = sys.stdout.encoding or "utf-8"
+    click.echo(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _silence_dask() -> None:
+    """It would log, with tracebacks, what the command reports in a line."""
+    for name in ("distributed", "distributed.client", "tornado", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL + 1)
+
+
+def _seconds(text: str, option: str) -> float:
+    try:
+        seconds = _arguments.duration(text, option)
+    except ValueError:
+        seconds = None
+    if not seconds:
+        raise click.UsageError(f"{option} must be a time above zero, such as 2s, not {text!r}.")
+    return seconds
+
+
+def _read_address(file: str) -> str:
+    """Dask's client would wait for ever for a file that is not there."""
+    try:
+        return str(json.loads(Path(file).read_bytes())["address"])
+    except OSError as error:
+        raise Unreachable(f"cannot read the scheduler file {file!r}: {error.strerror}") from None
+    except (ValueError, LookupError, TypeError):
+        raise click.UsageError(
+            f"{file!r} is not a scheduler file, as 'dask scheduler --scheduler-file' writes."
+        ) from None
+
+
+def _why_unreachable(address: str, error: BaseException) -> str:
+    causes = [error]
+    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+        causes.append(cause)
+    text = f"cannot reach a scheduler at {printable(address)}"
+    if tls := next((cause for cause in causes if isinstance(cause, ssl.SSLError)), None):
+        return f"{text}: TLS failed ({tls}). Check {_TLS_OPTIONS}."
+    if any("ConnectionRefusedError" in repr(cause) for cause in causes):
+        return f"{text}: the connection was refused. Is it running?"
+    if address.startswith("tls://"):
+        hint = f"Does it use TLS, and accept the certificate? Check {_TLS_OPTIONS}."
+    else:
+        hint = f"Is that the scheduler's own port? If it uses TLS, give tls:// and {_TLS_OPTIONS}."
+    return f"{text}: {printable(error) or 'timed out'}. {hint}"

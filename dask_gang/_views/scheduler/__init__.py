@@ -1,0 +1,1 @@
+"""The history, the reports, the page, the metrics and the events."""

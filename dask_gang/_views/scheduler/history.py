@@ -1,0 +1,167 @@
+"""Remembers which lease was on which workers when, up to a bound."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from distributed import Scheduler
+
+from dask_gang._locks.record import Record
+
+#: Into how many steps the length of the queue is sampled.
+_STEPS = 600
+
+
+class _Span(NamedTuple):
+    """`model.Span`, on the monotonic clock. It keeps no record, and so no client, alive."""
+
+    id: str
+    name: str | None
+    kind: str
+    #: Also "waiting", for a request that was never granted.
+    state: str
+    workers: tuple[str, ...]
+    start: float
+    end: float | None
+    waited: float
+    gang: str | None
+    number: int
+    error: str | None
+
+    @property
+    def weight(self) -> int:
+        return len(self.workers) or 1
+
+
+class History:
+    """Locks on names other than workers are left out: they have no row, and come in floods."""
+
+    def __init__(self, scheduler: Scheduler, size: int) -> None:
+        self._scheduler = scheduler
+        self._size = size
+        #: The name of each worker that is present or may have a span.
+        self._names: dict[str, str] = {}
+        self._waiting: dict[Record, float] = {}
+        self._open: dict[Record, _Span] = {}
+        #: In the order of their ends.
+        self._past: deque[_Span] = deque()
+        self._weight = 0
+        self._forgot = False
+        self._numbers = itertools.count()
+        self._prune_at = 1000
+        for address in scheduler.workers:
+            self.note_worker(address)
+
+    def note_worker(self, address: str) -> None:
+        if (worker := self._scheduler.workers.get(address)) is not None:
+            self._names[address] = str(worker.name)
+        if len(self._names) > self._prune_at:
+            self._names = self._names_for([*self._past, *self._open.values()])
+            self._prune_at = 2 * len(self._names) + 1000
+
+    def requested(self, record: Record) -> None:
+        if record.on_workers or not self._names.keys().isdisjoint(record.names):
+            self._waiting[record] = record.since
+
+    def granted(self, record: Record) -> None:
+        asked = self._waiting.pop(record, None)
+        if asked is None:
+            return
+        workers = tuple(name for name in record.names if name in self._names)
+        if workers:
+            self._open[record] = self._span(record, "held", workers, asked, record.since)
+
+    def ended(self, record: Record) -> None:
+        if (span := self._open.pop(record, None)) is not None:
+            now = time.monotonic()
+            self._keep(span._replace(end=now, error=record.problem and record.problem[1]))
+            if stuck := tuple(address for address in span.workers if address in record.occupants):
+                self._open[record] = span._replace(
+                    state="draining", workers=stuck, start=now, waited=0
+                )
+        elif (asked := self._waiting.pop(record, None)) is not None:
+            now = time.monotonic()
+            if now - asked > 0.01:  # Polling must not push the leases out.
+                self._keep(self._span(record, "waiting", (), asked, now)._replace(end=now))
+
+    def vacated(self, record: Record) -> None:
+        if (span := self._open.pop(record, None)) is None:
+            return
+        if free := tuple(address for address in span.workers if address not in record.occupants):
+            self._keep(span._replace(workers=free, end=time.monotonic()))
+        if stuck := tuple(address for address in span.workers if address in record.occupants):
+            self._open[record] = span._replace(workers=stuck)
+
+    def report(self, last: float | None, most: int | None = None) -> dict[str, Any]:
+        """The fields of `model.Timeline`: the open spans, and the latest ``most`` past ones."""
+        now = time.monotonic()
+        recent: Iterator[_Span] = reversed(self._past)
+        if last is not None:
+            recent = itertools.takewhile(lambda span: (span.end or now) > now - last, recent)
+        past = list(itertools.islice(recent, most))
+        spans = sorted([*past, *self._open.values()], key=lambda span: span.start)
+        waits = [(s.start - s.waited, s.start) for s in spans if s.waited and s.gang is None]
+        waits += [(asked, now) for record, asked in self._waiting.items() if record.gang is None]
+
+        start = min(itertools.chain([now], (s.start for s in spans), (w[0] for w in waits)))
+        end = now if self._open or self._waiting or not past else past[0].end or now
+        if last is not None:
+            start, end = now - last, now
+        if past and (next(recent, None) is not None or (last is None and self._forgot)):
+            # Before this, workers that were held would look idle.
+            start = max(start, min(past[-1].end or now, end - 0.01))
+        end = max(end, start + 0.01)
+
+        shift = time.time() - now
+        return {
+            "spans": [
+                {
+                    **span._asdict(),
+                    "start": span.start + shift,
+                    "end": span.end and span.end + shift,
+                }
+                for span in spans
+                if span.workers
+            ],
+            "workers": self._names_for(spans),
+            "start": start + shift,
+            "end": end + shift,
+            "queue": _queue(waits, start, end),
+        }
+
+    def _span(
+        self, record: Record, state: str, workers: tuple[str, ...], asked: float, start: float
+    ) -> _Span:
+        outer = None if record.gang is None else self._open.get(record.gang)
+        if outer is not None and not set(outer.workers).issuperset(workers):
+            outer = None
+        number = outer.number if outer else next(self._numbers) if workers else 0
+        gang = None if outer is None else outer.id
+        identity = record.id, record.name, record.kind
+        return _Span(*identity, state, workers, start, None, start - asked, gang, number, None)
+
+    def _keep(self, span: _Span) -> None:
+        self._past.append(span)
+        self._weight += span.weight
+        while self._weight > self._size:
+            self._weight -= self._past.popleft().weight
+            self._forgot = True
+
+    def _names_for(self, spans: Iterable[_Span]) -> dict[str, str]:
+        wanted = set(self._scheduler.workers).union(*(span.workers for span in spans))
+        return {address: name for address, name in self._names.items() if address in wanted}
+
+
+def _queue(waits: Iterable[tuple[float, float]], start: float, end: float) -> tuple[int, ...]:
+    """How many of the waits go on at each step. One that is shorter than a step may be missed."""
+    changes = [0] * (_STEPS + 1)
+    scale = _STEPS / (end - start)
+    for begin, finish in waits:
+        if finish > start and begin < end:
+            changes[round((begin - start) * scale) if begin > start else 0] += 1
+            changes[round((finish - start) * scale) if finish < end else _STEPS] -= 1
+    return tuple(itertools.accumulate(changes[:-1]))

@@ -1,0 +1,106 @@
+"""Prometheus metrics. No label holds users' text, so their number is bounded."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from dask_gang._channel.scheduler import Hub
+from dask_gang._dask import http
+from dask_gang._locks.record import Kind
+from dask_gang._locks.scheduler import LeaseService
+from dask_gang._views.scheduler.snapshot import other_reports
+
+_BUCKETS = (0.001, 0.01, 0.1, 1, 10, 60, 600, 3600, float("inf"))
+
+
+class Metrics:
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self._waits = {kind: [0] * len(_BUCKETS) for kind in get_args(Kind)}
+        self._waited: defaultdict[str, float] = defaultdict(float)
+        self._ends: defaultdict[tuple[str, str], int] = defaultdict(int)
+
+    def granted(self, kind: str, waited: float) -> None:
+        self._waits[kind][bisect_left(_BUCKETS, waited)] += 1
+        self._waited[kind] += waited
+
+    def ended(self, kind: str, outcome: str) -> None:
+        self._ends[kind, outcome] += 1
+
+    def expose(self) -> None:
+        """Join the scheduler's ``/metrics``, if it has any, until the plugin goes."""
+        try:
+            from prometheus_client import REGISTRY
+        except ImportError:
+            return
+        REGISTRY.register(self)
+        self._hub.teardown.callback(REGISTRY.unregister, self)
+
+    def describe(self) -> list[Any]:
+        """Claims no names: the registry is the process's, which may have several schedulers."""
+        return []
+
+    def collect(self) -> Iterator[Any]:
+        if http.is_scraped(self._hub.scheduler):
+            yield from self._gauges()
+            yield from self._totals()
+
+    def _gauges(self) -> Iterator[Any]:
+        from prometheus_client.core import GaugeMetricFamily
+
+        def gauge(name: str, text: str, **options: Any) -> Any:
+            return GaugeMetricFamily(http.metric_name(name), text, **options)
+
+        leases = self._hub.service(LeaseService)
+        records = leases.records.values()
+        counts = Counter((record.kind, record.state) for record in records)
+        family = gauge("leases", "Requests and leases", labels=["kind", "state"])
+        for labels in itertools.product(get_args(Kind), ("waiting", "held", "draining")):
+            family.add_metric(labels, counts[labels])
+        yield family
+
+        now = time.monotonic()
+        oldest = min((r.since for r in records if r.state == "waiting"), default=now)
+        yield gauge("longest_wait_seconds", "Age of the oldest waiter", value=now - oldest)
+
+        states = {name: "held" for r in records if r.state == "held" for name in r.names}
+        states.update(
+            {a: "draining" for r in records if r.state == "draining" for a in r.occupants}
+        )
+        states.update(dict.fromkeys(leases.recovery.quarantined, "quarantined"))
+        workers = Counter(states.get(address, "free") for address in self._hub.scheduler.workers)
+        family = gauge("workers", "Workers, by what leases do with them", labels=["state"])
+        for state in ("free", "held", "draining", "quarantined"):
+            family.add_metric([state], workers[state])
+        yield family
+
+        report = other_reports(self._hub)
+        parked = sum(report.get("parked", {}).values())
+        yield gauge("parked_tasks", "Tasks that wait without a thread", value=parked)
+        backlog = sum(pool["backlog"] for pool in report.get("pools", ()))
+        yield gauge("pool_backlog", "Items of pools that no actor has taken", value=backlog)
+
+    def _totals(self) -> Iterator[Any]:
+        from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+
+        waits = HistogramMetricFamily(
+            http.metric_name("wait_seconds"), "Time from request to grant", labels=["kind"]
+        )
+        bounds = [*(str(float(bound)) for bound in _BUCKETS[:-1]), "+Inf"]
+        for kind, counts in self._waits.items():
+            buckets = list(zip(bounds, itertools.accumulate(counts), strict=True))
+            waits.add_metric([kind], buckets, self._waited[kind])
+        yield waits
+
+        ends = CounterMetricFamily(
+            http.metric_name("ended"), "Ended requests and leases", labels=["kind", "outcome"]
+        )
+        outcomes = ("released", "lost", "withdrawn", "failed")
+        for kind, outcome in itertools.product(get_args(Kind), outcomes):
+            ends.add_metric([kind, outcome], self._ends[kind, outcome])
+        yield ends

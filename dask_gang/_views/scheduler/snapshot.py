@@ -1,0 +1,65 @@
+"""Builds the report behind `status`, the page and the command line."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from typing import Any
+
+from dask_gang._channel.scheduler import Hub
+from dask_gang._locks.record import Record
+from dask_gang._locks.scheduler import LeaseService
+
+#: Seconds of explaining, after which the scheduler's other work has a turn.
+_SLICE = 0.01
+
+
+async def snapshot(hub: Hub, limit: int | None = None, find: str = "") -> dict[str, Any]:
+    """The first ``limit`` holders and waiters with ``find`` in their id, name or owner.
+
+    The reasons of a long queue are worked out in slices. Who holds and who waits is then read in
+    one go, so a request that was granted meanwhile is listed once, as a holder.
+    """
+    leases = hub.service(LeaseService)
+    explainer = leases.explainer
+    find = find.casefold()
+
+    def matches(record: Record) -> bool:
+        return not find or find in f"{record.id} {record.name or ''} {record.owner}".casefold()
+
+    def queue() -> tuple[list[tuple[int, Record]], int]:
+        ids = leases.allocator.waiters()
+        places = enumerate(map(leases.records.__getitem__, ids if find else ids[:limit]), 1)
+        return [place for place in places if matches(place[1])][:limit], len(ids)
+
+    waiters, waiting = queue()
+    entries: dict[Record, dict[str, Any]] = {}
+    began = resumed = time.monotonic()
+    for _, record in waiters:
+        if time.monotonic() > resumed + _SLICE:
+            await asyncio.sleep(0.001)
+            resumed = time.monotonic()
+        if record.state == "waiting":
+            entries[record] = explainer._entry(record, time.monotonic())
+    if resumed != began:
+        waiters, waiting = queue()
+
+    now = time.monotonic()
+    holders = [record for record in leases.records.values() if record.state != "waiting"]
+    return {
+        "holders": [explainer._entry(r, now) for r in list(filter(matches, holders))[:limit]],
+        "waiters": [
+            {**(entries.get(record) or explainer._entry(record, now)), "position": position}
+            for position, record in waiters
+        ],
+        "draining": explainer._draining(now),
+        **other_reports(hub),
+        "workers": {address: str(w.name) for address, w in hub.scheduler.workers.items()},
+        "totals": {"holders": len(holders), "waiters": waiting},
+    }
+
+
+def other_reports(hub: Hub) -> dict[str, Any]:
+    """What the services have to say of things other than leases."""
+    services = (service for service in hub._services if not isinstance(service, LeaseService))
+    return {key: value for service in services for key, value in service.report().items()}
