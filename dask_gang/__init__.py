@@ -70,6 +70,8 @@ else:
     }
 
     def __getattr__(name):
+        if name == "trials":
+            return import_module(f"{__name__}.trials")
         for module, names in _EXPORTS.items():
             if name in names:
                 value = globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)
