@@ -3,7 +3,7 @@ gang:
   max-overtakes: 8  # how often a waiter may be passed before names are kept for it
   max-names: 100000  # names in one request
   max-requests: 1000000  # leases and waiting requests of one client
-  log-after: 30s  # a wait this long logs its reason once; read by the client; null for never
+  log-after: 30s  # a wait this long logs its reason once; null for never
 
   drain:
     grace: 10s  # how long a cancelled rank may take to stop

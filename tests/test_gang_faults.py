@@ -129,6 +129,18 @@ def test_member_dies_before_the_job_and_a_request_names_it(process_client, threa
     assert victim in str(caught.value)
 
 
+def test_waiter_is_not_granted_the_worker_whose_death_freed_it(client, threads):
+    victim, *others = addresses(client)
+    for workers in ([victim], others):
+        reserve(workers=workers).acquire()
+    waiting = queue_up(threads, reserve(1).acquire)
+    client.sync(client.scheduler.unregister, address=victim, stimulus_id="evict")
+    (holder,) = status().holders
+    assert not waiting.done()
+    force_release(holder.id)
+    assert waiting.result().workers[0] in others
+
+
 def test_pinned_task_fails_with_its_gang_but_data_is_recomputed(process_client):
     with reserve(2) as gang:
         data = process_client.submit(abs, -3, workers=gang.workers, allow_other_workers=True)

@@ -268,8 +268,8 @@ def test_async_with_on_another_loop_with_a_synchronous_client(client):
 
 
 def test_long_wait_is_logged_once(client, caplog):
-    MultiLock("a").acquire()
     with dask.config.set({"gang.log-after": "10ms"}), caplog.at_level(logging.WARNING, "dask_gang"):
+        MultiLock("a").acquire()
         assert not MultiLock("a").acquire(timeout=1)
     assert caplog.text.count("needs 'a', held by") == 1
 

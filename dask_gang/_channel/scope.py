@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dask.typing import Key
-from distributed import Worker, get_worker
+from distributed import Worker
 
 from dask_gang._dask import worker as internals
 from dask_gang._dask.client import loop_of
@@ -161,9 +161,7 @@ def current_scope() -> Scope | None:
     """The scope of the calling code, or None outside workers."""
     if (scope := _scope.get()) is not None:
         return scope
-    try:
-        worker = get_worker()
-    except ValueError:
+    if (worker := internals.current_worker()) is None:
         return None
     key = internals.current_key()
     return None if key is None else _adopt(worker, key)

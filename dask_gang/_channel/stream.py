@@ -54,6 +54,16 @@ def to_error(problem: Problem) -> Exception:
     return _ERRORS[problem[0]](problem[1])
 
 
+def _packer() -> Any:
+    return msgpack.Packer(unicode_errors="surrogatepass")
+
+
+def _unpack(batch: bytes) -> Any:
+    return msgpack.unpackb(
+        batch, use_list=False, strict_map_key=False, unicode_errors="surrogatepass"
+    )
+
+
 class Background:
     """Keeps asyncio tasks alive, logs their failures and cancels them on close."""
 
@@ -92,6 +102,7 @@ class Stream:
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
         self._outbox: deque[bytes] = deque()
+        self._packer = _packer()
         self._wake = asyncio.Event()
         self._waking = False
         self._numbers = itertools.count(1)
@@ -122,15 +133,7 @@ class Stream:
         self._background.start(self._write())
         try:
             while not self.problem:
-                batch = await self._comm.read()
-                messages = msgpack.Unpacker(
-                    use_list=False,
-                    strict_map_key=False,
-                    unicode_errors="surrogatepass",
-                    max_buffer_size=0,
-                )
-                messages.feed(batch)
-                del batch
+                messages = _unpack(await self._comm.read())
                 for message in messages:
                     if not self.problem:
                         self._dispatch(*message)
@@ -158,8 +161,12 @@ class Stream:
     def _put(self, op: str, number: int, fields: dict[str, Any]) -> None:
         if self.problem:
             return
-        self._outbox.append(msgpack.packb((op, number, fields), unicode_errors="surrogatepass"))
-        if threading.get_ident() == self._thread:
+        on_loop = threading.get_ident() == self._thread
+        packed = (self._packer if on_loop else _packer()).pack((op, number, fields))
+        self._outbox.append(packed)
+        if on_loop:
+            if len(packed) > 2**18:
+                self._packer = _packer()  # It would keep its large buffer.
             self._wake.set()
         elif not self._waking:
             try:
@@ -191,7 +198,7 @@ class Stream:
         while self._outbox and size < _WRITE_BYTES:
             batch.append(self._outbox.popleft())
             size += len(batch[-1])
-        return b"".join(batch)
+        return b"".join([self._packer.pack_array_header(len(batch)), *batch])
 
     def _dispatch(self, op: str, number: int, fields: dict[str, Any]) -> None:
         if op == "answer":

@@ -25,6 +25,11 @@ _RUNNING = ("executing", "cancelled", "resumed")
 _seceded = threading.local()
 
 
+def current_worker() -> Worker | None:
+    """``get_worker()``, without the cost of an exception outside workers."""
+    return distributed.worker._worker_cvar.get(None)
+
+
 def set_current_worker(worker: Worker) -> None:
     """Make ``get_worker()`` and ``get_client()`` work in the current context."""
     distributed.worker._worker_cvar.set(worker)
@@ -34,7 +39,9 @@ def client_of(worker: Worker) -> Client:
     """The worker's own client."""
     # Worker.client takes a lock, without which racing threads would each make a client.
     # The loop must not take it, because its holder waits for the loop.
-    return get_client() if in_async_call(worker.loop) else worker.client
+    if not in_async_call(worker.loop) and (client := worker.client).status != "closed":
+        return client
+    return get_client()
 
 
 def around_execute(worker: Worker, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:

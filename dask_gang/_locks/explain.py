@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import asyncio
+import logging
 import time
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
+import dask.config
+
+from dask_gang import _arguments
 from dask_gang._channel.scheduler import Hub
 from dask_gang._locks.allocator import Allocator, Deadlocked
 from dask_gang._locks.record import Record
 from dask_gang._locks.recovery import Recovery
 from dask_gang._text import age, listing, printable
+
+logger = logging.getLogger("dask_gang")
 
 
 class Explainer:
@@ -118,3 +126,39 @@ class Explainer:
 
     def _title(self, id: str) -> str:
         return self._records[id].title if id in self._records else id
+
+
+class SlowWaits:
+    """Tells the owner of each request that waits for long why it does, once."""
+
+    def __init__(self, hub: Hub, explainer: Explainer) -> None:
+        self._hub = hub
+        self._explainer = explainer
+        self._limit = _arguments.duration(dask.config.get("gang.log-after"), "gang.log-after")
+        self._waiting: OrderedDict[Record, None] = OrderedDict()
+        self._watching: asyncio.Task[None] | None = None
+
+    def add(self, record: Record) -> None:
+        if self._limit is not None:
+            self._waiting[record] = None
+            if self._watching is None or self._watching.done():
+                self._watching = self._hub.background.start(self._watch(self._limit))
+
+    def discard(self, record: Record) -> None:
+        self._waiting.pop(record, None)
+
+    async def _watch(self, limit: float) -> None:
+        while self._waiting:
+            record = next(iter(self._waiting))
+            waited = time.monotonic() - record.since
+            if waited < limit:
+                await asyncio.sleep(limit - waited)
+                continue
+            del self._waiting[record]
+            text = (
+                f"{record.title} has waited for {age(waited)}: it {self._explainer.reason(record)}"
+            )
+            if record.peer is None:
+                logger.warning("%s", text)
+            else:
+                record.notify("slow", text=text)

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import secrets
+import os
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Literal, TypeVar
 from weakref import WeakValueDictionary
 
-import dask.config
 from distributed import Client
 
-from dask_gang import _arguments
 from dask_gang._channel import bridge
 from dask_gang._channel.client import Channel
 from dask_gang._channel.scope import current_block, current_scope
@@ -40,7 +38,7 @@ class Lease:
 
     def __init__(self, client: Client, kind: str) -> None:
         self.client = client
-        self.id = f"{kind}-{secrets.token_hex(6)}"
+        self.id = f"{kind}-{os.urandom(6).hex()}"
         self.block = current_block.get()
         self.scope = current_scope()
         self.state: Literal["new", "waiting", "held", "ended"] = "new"
@@ -161,7 +159,8 @@ class Lease:
         loop = asyncio.get_running_loop()
         self._granted = granted = loop.create_future()
         try:
-            channel = self._channel = await self._connect(timeout)
+            channel = bridge.open_channel_of(self.client) or await self._connect(timeout)
+            self._channel = channel
             _own_stock_locks(channel)
             if self.scope is not None and self.ends_with_scope:
                 self.scope.on_end(self.abandon)
@@ -169,8 +168,9 @@ class Lease:
                 raise GangError("the task that made this request has ended")
             self.state = "waiting"
             channel.listeners[self.id] = self._receive
-            self._watch_wait(timeout)
-            refusal = channel.question(
+            if timeout is not None:
+                self._set_timer(timeout + _SCHEDULER_SLACK, self._give_up)
+            channel.send(
                 op,
                 id=self.id,
                 name=name,
@@ -181,9 +181,9 @@ class Lease:
                 gang=self.block.gang,
                 worker=self.scope and self.scope.worker.contact_address,
                 task=self.scope and self.scope.label,
+                tell_queued=self.on_queued is not None,
                 **fields,
             )
-            refusal.add_done_callback(self._answered)
             await granted
         except BaseException:
             self.abandon()
@@ -197,7 +197,7 @@ class Lease:
             return
         self.state = "ended"
         try:
-            problem = await self.channel.ask("release", id=self.id, aborted=aborted)
+            problem = await self.channel.question("release", id=self.id, aborted=aborted)
             self.error = self.error or (problem and to_error(problem))
         except GangError as error:
             self.error = self.error or error
@@ -227,20 +227,11 @@ class Lease:
             await self._wanted.wait()
 
     async def _connect(self, timeout: float | None) -> Channel:
-        if channel := bridge.open_channel_of(self.client):
-            return channel
         limit = None if timeout is None else max(timeout, 30)
         try:
             return await asyncio.wait_for(bridge.channel_of(self.client), limit)
         except asyncio.TimeoutError:
             raise WaitTimeoutError("timed out: the scheduler does not answer") from None
-
-    def _answered(self, answer: asyncio.Future[Any]) -> None:
-        error = answer.exception()
-        if isinstance(error, Exception):
-            self._lose(error)
-        elif self.state == "waiting" and self.on_queued is not None:
-            self.on_queued()
 
     def _receive(self, op: str, fields: dict[str, Any]) -> None:
         if op == "granted":
@@ -250,6 +241,12 @@ class Lease:
                 self._granted.set_result(None)
         elif op in ("ended", "closed"):
             self._lose(to_error(fields["problem"]))
+        elif op == "queued":
+            if self.on_queued is not None:
+                self.on_queued()
+        elif op == "slow":
+            if self.logs_wait:
+                logger.warning("%s", fields["text"])
         elif op == "wanted":
             if self._wanted is not None:
                 self._wanted.set()
@@ -293,27 +290,9 @@ class Lease:
     def _set_timer(self, delay: float | None, callback: Any = None, *args: Any) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        loop = asyncio.get_running_loop()
-        self._timer = None if delay is None else loop.call_later(delay, callback, *args)
-
-    def _watch_wait(self, timeout: float | None) -> None:
-        """Log a long wait once, and give up on a scheduler that lets the timeout pass."""
-        limit = None if timeout is None else timeout + _SCHEDULER_SLACK
-        log_after = _arguments.duration(dask.config.get("gang.log-after"), "gang.log-after")
-        if log_after is None or (limit is not None and limit <= log_after):
-            self._set_timer(limit, self._give_up)
-        else:
-            self._set_timer(log_after, self._log_wait, log_after, limit)
-
-    def _log_wait(self, waited: float, limit: float | None) -> None:
-        def log(answer: asyncio.Future[Any]) -> None:
-            with suppress(GangError):
-                if reason := answer.result():
-                    logger.warning("Still waiting after %g s: %s", waited, reason)
-
-        self._set_timer(None if limit is None else limit - waited, self._give_up)
-        if self.logs_wait:
-            self.channel.question("explain", id=self.id).add_done_callback(log)
+            self._timer = None
+        if delay is not None:
+            self._timer = asyncio.get_running_loop().call_later(delay, callback, *args)
 
     def _give_up(self) -> None:
         self._lose(WaitTimeoutError("timed out: the scheduler does not answer"))

@@ -196,9 +196,10 @@ class MultiLock:
 
     def _own(self) -> Lease | None:
         """The caller's lease or else, as any thread may release a lock, the oldest one."""
-        caller = _caller()
         leases = [item for item in list(self._leases.items()) if item[0].held or item[0].error]
-        leases.sort(key=lambda item: (item[1] != caller, not item[0].held))
+        if len(leases) > 1:
+            caller = _caller()
+            leases.sort(key=lambda item: (item[1] != caller, not item[0].held))
         return leases[0][0] if leases else None
 
     def _take(self, lease: Lease | None = None) -> Lease:

@@ -26,15 +26,15 @@ def _seconds(setting: str) -> float | None:
 
 
 class Recovery:
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, on_change: Callable[[str], None]) -> None:
+        """``on_change`` gets a worker whose quarantine began or ended."""
+        self._on_change = on_change
         self._hub = hub
         self._grace = _seconds("gang.drain.grace")
         self._copy_timeout = _seconds("gang.drain.copy-timeout")
         self._may_restart = bool(dask.config.get("gang.drain.restart"))
         #: Worker -> why it is not restarted.
         self.quarantined: dict[str, str] = {}
-        #: Called with a worker whose quarantine began or ended.
-        self.on_change: Callable[[str], None] = lambda address: None
         self._stages: dict[str, str] = {}
         self._stuck: dict[str, set[Record]] = {}
         # One at a time, so that two stuck workers can keep each other's data.
@@ -57,7 +57,7 @@ class Recovery:
             if not records:
                 del self._stuck[address]
                 if self.quarantined.pop(address, None) is not None:
-                    self.on_change(address)
+                    self._on_change(address)
 
     def _grace_over(self, record: Record) -> None:
         record.set_timer(None)
@@ -88,7 +88,7 @@ class Recovery:
         if why is not None and address in self._stuck:
             logger.warning("%s. It is quarantined until that ends: %s.", stuck, why)
             self.quarantined[address] = why
-            self.on_change(address)
+            self._on_change(address)
 
     async def _restart(self, address: str) -> str | None:
         """Return why it could not be done."""

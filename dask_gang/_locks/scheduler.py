@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import dask.config
@@ -21,7 +21,7 @@ from dask_gang._errors import (
     WorkerLostError,
 )
 from dask_gang._locks.allocator import Allocator, Decision, Granted
-from dask_gang._locks.explain import Explainer
+from dask_gang._locks.explain import Explainer, SlowWaits
 from dask_gang._locks.record import Kind, Record
 from dask_gang._locks.recovery import Recovery
 from dask_gang._text import listing
@@ -41,9 +41,12 @@ class LeaseService(Service):
         # Tokens start from the clock, so that they also grow from one scheduler to the next.
         self.allocator = Allocator(_setting("gang.max-overtakes", 0), time.time_ns() // 1000)
         self.records: dict[str, Record] = {}
-        self.recovery = Recovery(hub)
+        #: Called first when a worker is lost (with how) or its quarantine begins or ends, so
+        #: that it leaves the allocator's groups before its name comes free.
+        self.recheck: Callable[[str, str], None] = lambda address, lost: None
+        self.recovery = Recovery(hub, lambda address: self.recheck(address, ""))
         self.explainer = Explainer(hub, self.allocator, self.records, self.recovery)
-        #: Each is called with "requested", "granted", "ended" or "freed", and the record.
+        #: Each gets "requested", "granted", "ended", "vacated" or "freed", and the record.
         self.observers: list[Callable[[str, Record], None]] = []
         #: Why the latest aborted gangs and turns ended, for their work that is on its way.
         self.fallen: dict[str, Problem] = {}
@@ -51,16 +54,29 @@ class LeaseService(Service):
         self._watched: dict[Record, None] = {}
         self._decisions: deque[Decision] = deque()
         self._applying = False
+        self._slow = SlowWaits(hub, self.explainer)
+        self.take_requests("lock", self._lock)
         hub.handlers.update(
-            lock=self._lock,
             release=self._release,
             renew=self._renew,
             watch=self._watch,
-            explain=self._explain,
             force_release=self._force_release,
         )
 
     # For the other services
+
+    def take_requests(self, op: str, handler: Callable[..., None]) -> None:
+        """Add a handler for `Lease.acquire`. What it raises ends the request."""
+
+        def take(peer: Peer, **request: Any) -> None:
+            try:
+                handler(peer, **request)
+            except Exception as error:
+                peer.send("ended", id=request["id"], problem=to_problem(error))
+                if not isinstance(error, GangError | ValueError):
+                    raise
+
+        self.hub.handlers[op] = take
 
     def held(self, id: str | None) -> Record | None:
         record = self.records.get(id) if id is not None else None
@@ -103,11 +119,10 @@ class LeaseService(Service):
             ttl=request["ttl"],
         )
 
-    def open(
-        self, record: Record, parent: str | None, timeout: float | None, **options: Any
-    ) -> None:
+    def open(self, record: Record, request: Mapping[str, Any], **options: Any) -> None:
         """Queue a request. ``options`` go to `Allocator.request`."""
-        above = self.held(parent) or record.gang
+        timeout = request.get("timeout")
+        above = self.held(request.get("parent")) or record.gang
         decisions = self.allocator.request(
             record.id,
             () if "group" in options else record.names,
@@ -131,6 +146,9 @@ class LeaseService(Service):
         else:
             if timeout is not None:
                 record.set_timer(self.hub.loop.call_later(timeout, self._time_out, record, timeout))
+            if request.get("tell_queued"):
+                record.notify("queued")
+            self._slow.add(record)
             self.tell_wanted()
 
     def end(self, record: Record, problem: Problem | None, *, aborted: bool = False) -> None:
@@ -142,6 +160,7 @@ class LeaseService(Service):
         record.problem = problem
         record.aborted = aborted or problem is not None
         record.set_timer(None)
+        self._slow.discard(record)
         self._watched.pop(record, None)
         if record.gang is not None:
             del record.gang.inner[record]
@@ -206,6 +225,7 @@ class LeaseService(Service):
     def _grant(self, record: Record, grant: Granted) -> None:
         record.state, record.since = "held", time.monotonic()
         record.names, record.token = grant.names, grant.token
+        self._slow.discard(record)
         self._start_ttl(record, record.ttl)
         if record.on_grant is not None:
             record.on_grant()
@@ -256,6 +276,7 @@ class LeaseService(Service):
         self.apply(self.allocator.shrink(record.id, idle))
 
     def _vacated(self, record: Record, address: str) -> None:
+        self._observe("vacated", record)
         self.recovery.vacated(record, address)
         if not record.occupants:
             self._free(record)
@@ -285,7 +306,7 @@ class LeaseService(Service):
                 count = count or len(names)
                 self._check_members(gang, names)
         record = self.new_record(peer, kind, names, count, request)
-        self.open(record, request["parent"], request["timeout"])
+        self.open(record, request)
 
     def _check_members(self, gang: Record, names: Sequence[Any]) -> None:
         members = set(gang.names)
@@ -317,12 +338,6 @@ class LeaseService(Service):
             self._watched[record] = None
             self.tell_wanted()
 
-    def _explain(self, peer: Peer, id: str) -> str | None:
-        record = self.records.get(id)
-        if record is None or record.state != "waiting":
-            return None
-        return f"{record.title} {self.explainer.reason(record)}"
-
     def _force_release(self, peer: Peer, id: str) -> None:
         record = self.records.get(id)
         if record is None:
@@ -344,8 +359,9 @@ class LeaseService(Service):
         gone = address not in self.scheduler.workers
         worker = self.hub.describe_worker(address)
         problem = to_problem(WorkerLostError(f"worker {worker} {how}"))
+        self.recheck(address, problem[1])
         records = list(self.records.values())
-        self.end_all((r for r in records if _cannot_do_without(r, address)), problem)
+        self.end_all((r for r in records if self._cannot_do_without(r, address)), problem)
         if gone:
             self.end_all((r for r in records if r.worker == address), problem)
         for record in records:
@@ -368,7 +384,7 @@ class LeaseService(Service):
     def report(self) -> dict[str, Any]:
         return self.explainer.report()
 
-
-def _cannot_do_without(record: Record, address: str) -> bool:
-    """Waiters for some of many workers are the gang service's to judge."""
-    return record.on_workers and record.count == len(record.names) and address in record.names
+    def _cannot_do_without(self, record: Record, address: str) -> bool:
+        """A waiter for a group's workers is for `recheck` to judge."""
+        named = record.on_workers and record.state != "ended" and address in record.names
+        return named and not self.allocator.draws_on_group(record.id)

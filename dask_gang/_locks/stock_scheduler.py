@@ -14,7 +14,7 @@ from typing import Any
 from distributed.comm import Comm
 
 from dask_gang._channel.scheduler import Hub, Service
-from dask_gang._channel.stream import Problem, to_error
+from dask_gang._channel.stream import to_error
 from dask_gang._dask.stock_lock import StockExtension
 from dask_gang._dask.wrapping import handling
 from dask_gang._errors import LeaseLostError, WaitTimeoutError
@@ -55,7 +55,7 @@ class StockService(Service):
         record.on_end.append(lambda problem: self._forget(id))
         self._records[id] = record
         try:
-            self._leases.open(record, None, timeout)
+            self._leases.open(record, {"timeout": timeout})
         except BaseException:
             self._records.pop(id, None)
             raise
@@ -76,7 +76,7 @@ class StockService(Service):
             raise ValueError(f"cannot take {num_locks} of {len(locks)} locks")
         answered = asyncio.Event()
         deadline = None if timeout is None else self.hub.loop.time() + timeout
-        record = self._open(id, locks, num_locks, timeout, lambda op, **fields: answered.set())
+        record = self._open(id, locks, num_locks, timeout, functools.partial(_tell, answered))
         if record.state == "waiting":
             record.on_end.append(lambda problem: answered.set())
             self._comms[record] = comm
@@ -117,6 +117,11 @@ class StockService(Service):
         self._stock.hand_back(held)
 
 
+def _tell(answered: asyncio.Event, op: str, **fields: Any) -> None:
+    if op == "granted":
+        answered.set()
+
+
 def _wake(wake: Callable[[Exception | None], None], op: str, **fields: Any) -> None:
-    problem: Problem | None = fields.get("problem")
-    wake(None if problem is None else to_error(problem))
+    if op in ("granted", "ended"):
+        wake(to_error(fields["problem"]) if op == "ended" else None)

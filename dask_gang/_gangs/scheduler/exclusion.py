@@ -38,7 +38,7 @@ class ExclusionService(Service):
     def fence(self, gang: Record) -> None:
         if not self._fences:
             self._wrappers.enter_context(
-                steering.fencing(self.scheduler, self._is_fenced, self._barred, self._is_admitted)
+                steering.fencing(self.scheduler, self.is_fenced, self._barred, self._is_admitted)
             )
         self._fences[gang] = _Fence(frozenset(gang.names))
         gang.on_end.append(lambda problem: self._unfence(gang))
@@ -60,7 +60,7 @@ class ExclusionService(Service):
             record = record.gang
         return fences
 
-    def _is_fenced(self, address: str) -> bool:
+    def is_fenced(self, address: str) -> bool:
         return any(address in fence.members for fence in self._fences.values())
 
     def _is_admitted(self, task: TaskState) -> bool:

@@ -53,8 +53,8 @@ class ReservationService(Service):
         self._pools: dict[tuple[Any, ...], _Pool] = {}
         self._waiters: dict[Record, _Waiter] = {}
         self._leases.observers.append(self._observe)
-        self._leases.recovery.on_change = self.worker_changed
-        hub.handlers["reserve"] = self._reserve
+        self._leases.recheck = self._recheck
+        self._leases.take_requests("reserve", self._reserve)
 
     def _reserve(
         self,
@@ -82,7 +82,7 @@ class ReservationService(Service):
         record = self._leases.new_record(peer, "gang", names or (), count, request)
         record.on_grant = lambda: self._granted(record, names, exclusive)
         if outer is not None:
-            self._leases.open(record, request["parent"], request["timeout"], placement=placement)
+            self._leases.open(record, request, placement=placement)
             return
         pool = _Pool(None if names is None else frozenset(names), resources)
         if self._pools.setdefault(pool.key, pool) is pool:
@@ -93,9 +93,7 @@ class ReservationService(Service):
         try:
             if error := self._judge(record, waiter):
                 raise error
-            self._leases.open(
-                record, request["parent"], request["timeout"], group=pool.key, placement=placement
-            )
+            self._leases.open(record, request, group=pool.key, placement=placement)
         except BaseException:
             self._observe("freed", record)
             raise
@@ -213,7 +211,10 @@ class ReservationService(Service):
             why = "quarantined"
         return f"{self.hub.describe_worker(address)} is {why}"
 
-    def worker_changed(self, address: str, lost: str = "") -> None:
+    def worker_changed(self, address: str) -> None:
+        self._recheck(address, "")
+
+    def _recheck(self, address: str, lost: str) -> None:
         for pool in list(self._pools.values()):
             if pool.workers is None or address in pool.workers:
                 before = len(pool.present)
@@ -223,9 +224,6 @@ class ReservationService(Service):
                         if record.state == "waiting" and (e := self._judge(record, waiter, lost)):
                             self._leases.end(record, to_problem(e))
         self._leases.tell_wanted()
-
-    def worker_lost(self, address: str, how: str) -> None:
-        self.worker_changed(address, f"worker {self.hub.describe_worker(address)} {how}")
 
     def demand(self) -> int:
         gangs = [r for r in self._leases.records.values() if r.kind == "gang" and r.gang is None]

@@ -53,8 +53,8 @@ class RunService(Service):
         self._leases = hub.service(LeaseService)
         self._runs: dict[str, _Run] = {}
         self._leases.observers.append(self._observe)
+        self._leases.take_requests("run", self._request)
         hub.handlers.update(
-            run=self._request,
             meet=self._meet,
             locate=self._locate,
             rank_failed=self._rank_failed,
@@ -79,7 +79,7 @@ class RunService(Service):
         record.on_grant = lambda: self._start(
             run, parts, job=job, keys=keys, zipped=zipped, attempt=attempt
         )
-        self._leases.open(record, request["parent"], None)
+        self._leases.open(record, request)
 
     def _start(self, run: _Run, parts: Sequence[Sequence[Key]], **job: Any) -> None:
         record = run.record

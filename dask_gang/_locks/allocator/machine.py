@@ -125,6 +125,9 @@ class Allocator:
     def held(self, id: str) -> Collection[Name]:
         return self.requests[id].held or ()
 
+    def draws_on_group(self, id: str) -> bool:
+        return self.requests[id].group is not None
+
     def waiters_for(self, id: str) -> Iterator[str]:
         """Those that wait for one of this holder's names, some of them more than once."""
         for slot in (self.requests[id].held or {}).values():
