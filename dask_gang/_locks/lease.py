@@ -56,7 +56,8 @@ class Lease:
         self.on_queued: Callable[[], None] | None = None
         #: Whether a long wait is worth a line in the log.
         self.logs_wait = True
-        self._abandoned = False
+        #: Whether its owner has been interrupted or has ended.
+        self.abandoned = False
         self._channel: Channel | None = None
         self._granted: asyncio.Future[None] | None = None
         self._wanted: asyncio.Event | None = None
@@ -65,11 +66,11 @@ class Lease:
 
     @property
     def held(self) -> bool:
-        return self.state == "held" and not self._abandoned
+        return self.state == "held" and not self.abandoned
 
     @property
     def pending(self) -> bool:
-        return self.state in ("new", "waiting") and not self._abandoned
+        return self.state in ("new", "waiting") and not self.abandoned
 
     @property
     def channel(self) -> Channel:
@@ -100,7 +101,7 @@ class Lease:
 
     def abandon(self) -> None:
         """Withdraw or release it, and abort its work, without waiting."""
-        self._abandoned = True
+        self.abandoned = True
         bridge.soon(self.client, self._abandon)
 
     def release_sync(self, error: BaseException | None) -> None:
@@ -164,7 +165,7 @@ class Lease:
             _own_stock_locks(channel)
             if self.scope is not None and self.ends_with_scope:
                 self.scope.on_end(self.abandon)
-            if self._abandoned:
+            if self.abandoned:
                 raise GangError("the task that made this request has ended")
             self.state = "waiting"
             channel.listeners[self.id] = self._receive

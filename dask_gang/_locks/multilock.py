@@ -125,8 +125,13 @@ class MultiLock:
 
     def __enter__(self) -> MultiLock:
         lease, work = self._request(None, None)
-        lease.call_sync(work)
-        return self._enter(lease)
+        try:
+            lease.call_sync(work)
+            return self._enter(lease)
+        except KeyboardInterrupt:
+            lease.abandon()
+            scope.leave_block([lease.id])
+            raise
 
     async def __aenter__(self) -> MultiLock:
         lease, work = self._request(None, None)
@@ -136,7 +141,14 @@ class MultiLock:
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._release_sync(self._leave(), error)
+        lease = self._own()
+        try:
+            self._release_sync(self._leave(), error)
+        except KeyboardInterrupt:
+            if lease is not None:
+                lease.abandon()
+                scope.leave_block([lease.id])
+            raise
 
     async def __aexit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None

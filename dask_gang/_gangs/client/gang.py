@@ -160,21 +160,33 @@ class Gang:
         return bridge.call(client, work)
 
     def __enter__(self) -> Gang:
-        if self._id is None:
-            lease = self._new_lease()
-            lease.call_sync(lambda: self._acquire(lease))
-        return self._enter()
+        lease = self._new_lease() if self._id is None else None
+        try:
+            if lease is not None:
+                lease.call_sync(lambda: self._acquire(lease))
+            return self._enter()
+        except BaseException:
+            self._abandon()
+            raise
 
     async def __aenter__(self) -> Gang:
-        if self._id is None:
-            lease = self._new_lease()
-            await lease.call_async(lambda: self._acquire(lease))
-        return self._enter()
+        lease = self._new_lease() if self._id is None else None
+        try:
+            if lease is not None:
+                await lease.call_async(lambda: self._acquire(lease))
+            return self._enter()
+        except BaseException:
+            self._abandon()
+            raise
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._release_sync(self._exit(), error, in_block=True)
+        try:
+            self._release_sync(self._exit(), error, in_block=True)
+        except KeyboardInterrupt:
+            self._abandon()
+            raise
 
     async def __aexit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
@@ -199,6 +211,8 @@ class Gang:
         return bridge.find_client(self._client) if self._lease is None else self._lease.client
 
     def _new_lease(self) -> Lease:
+        if self._lease is not None and self._lease.abandoned:
+            self._leave()
         if self._id is not None or (self._lease is not None and self._lease.pending):
             raise GangError(f"{self!r} is acquired already. For more blocks, there is gang.use().")
         bridge.step_aside()
@@ -257,7 +271,7 @@ class Gang:
     # Using
 
     def _held_id(self) -> str:
-        if self._id is None:
+        if self._id is None or (self._lease is not None and self._lease.abandoned):
             raise GangError(
                 f"{self!r} holds no workers: use it inside 'with reserve(...)', or after acquire()"
             )
@@ -267,12 +281,7 @@ class Gang:
 
     def _enter(self) -> Gang:
         block = _Use(self)
-        try:
-            block.__enter__()
-        except BaseException:
-            if self._lease is not None and (lease := self._leave()) is not None:
-                lease.abandon()
-            raise
+        block.__enter__()
         self._blocks.append(block)
         return self
 
@@ -313,6 +322,12 @@ class Gang:
     def _exit(self) -> Lease | None:
         self._blocks.pop().leave()
         return None if self._lease is None else self._leave()
+
+    def _abandon(self) -> None:
+        if self._lease is not None:
+            self._lease.abandon()
+            scope.leave_block([self._lease.id])
+            self._leave()
 
     def _leave(self) -> Lease | None:
         """Mark it as released, and return the lease if that is news."""

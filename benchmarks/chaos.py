@@ -1,0 +1,310 @@
+"""Gangs of mixed sizes from several client processes, while workers and clients are maltreated.
+
+The verdict rests on the log that the ranks and the clients write themselves. The seed fixes the
+jobs and the sequence of faults, but not how they interleave.
+"""
+
+import argparse
+import json
+import logging
+import os
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import warnings
+from collections import Counter
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from unittest import mock
+
+import dask
+from common import cluster_client
+from distributed import Client, get_worker
+
+import dask_gang
+from dask_gang._locks.allocator import Allocator, Granted
+
+WORKERS = 6
+CLIENTS = 3
+FAULTS = ["interrupt"] * 4 + ["kill worker", "kill client", "freeze worker", "freeze client"]
+EXPECTED = {"ok", "cancelled", "interrupted", "client killed", "WorkerLostError", "rank raised"}
+
+
+def note(log, event, **fields):
+    """One write, so that the log's order is the order in which things happened."""
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    os.write(
+        descriptor, f"{json.dumps({'event': event, 'time': time.time(), **fields})}\n".encode()
+    )
+    os.close(descriptor)
+
+
+def read(log):
+    return [json.loads(line) for line in Path(log).read_text().split("\n")[:-1]]
+
+
+# On the workers
+
+
+def work(rank, log, job, seconds, manner):
+    """It takes no notice of a cancellation until its sleep is over, as native code does."""
+    note(log, "start", job=job, worker=get_worker().address)
+    try:
+        time.sleep(3600 if manner == "sticks" and rank.index == 0 else seconds)
+        if manner == "raises" and rank.index == rank.size - 1:
+            raise ArithmeticError("on purpose")
+        return 1 if rank is None else rank.allreduce(1)
+    finally:
+        note(log, "stop", job=job, worker=get_worker().address)
+
+
+# In the client processes
+
+
+class Customer:
+    def __init__(self, address, log, seed, jobs):
+        self.client = Client(address)
+        self.log, self.seed, self.jobs = log, seed, jobs
+        self.tickets = os.open(f"{log}.tickets", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        self.ticket_lock = threading.Lock()
+        self.interruptible = False
+        signal.signal(signal.SIGINT, self.interrupt)
+
+    def interrupt(self, *args):
+        if self.interruptible:
+            self.interruptible = False
+            raise KeyboardInterrupt
+
+    def run(self):
+        note(self.log, "ready", client=os.getpid())
+        thread = threading.Thread(target=self.serve, args=[self.submit])
+        thread.start()
+        self.serve(self.block)
+        thread.join()
+        note(self.log, "finished", client=os.getpid())
+        sys.stdin.read()  # Stay: leaving would release whatever this client has leaked.
+
+    def serve(self, how):
+        while True:
+            with self.ticket_lock:
+                os.write(self.tickets, b".")
+                job = os.lseek(self.tickets, 0, os.SEEK_CUR)
+            if job > self.jobs:
+                return
+            note(self.log, "begin", job=job, client=os.getpid())
+            rng = random.Random(f"{self.seed}-{job}")
+            size = rng.choice([1, 1, 2, 2, 2, 3, 3, 4, 6])
+            text = ""
+            try:
+                outcome = "ok" if how(job, size, rng) else "wrong result"
+            except CancelledError:
+                outcome = "cancelled"
+            except KeyboardInterrupt:
+                outcome = "interrupted"
+            except ArithmeticError:
+                outcome = "rank raised"
+            except Exception as error:
+                outcome, text = type(error).__name__, str(error)
+            note(self.log, "end", job=job, outcome=outcome, text=text)
+
+    def submit(self, job, size, rng):
+        manner = rng.choices(["works", "raises", "is cancelled", "sticks"], [80, 6, 13, 1])[0]
+        seconds = rng.uniform(0, 0.1)
+        future = dask_gang.submit_gang(work, self.log, job, seconds, manner, size=size)
+        if manner in ("is cancelled", "sticks"):
+            threading.Timer(rng.uniform(0, 0.5), future.cancel).start()
+        return future.result() == [size] * size
+
+    def block(self, job, size, rng):
+        args = (self.log, job, rng.uniform(0, 0.1), "works")
+        try:
+            self.interruptible = True
+            with dask_gang.reserve(size, exclusive=rng.random() < 0.2) as gang:
+                if rng.random() < 0.7:
+                    return gang.run(work, *args) == [size] * size
+                # As the trainers do it: one Dask task pinned to each member.
+                self.interruptible = False  # Dask's own submit does not survive every Ctrl-C.
+                submit = self.client.submit
+                tasks = [submit(work, None, *args, workers=[w], pure=False) for w in gang.workers]
+                self.interruptible = True
+                return self.client.gather(tasks) == [1] * size
+        finally:
+            self.interruptible = False
+
+
+# In the controller
+
+
+class NoExclusion(Allocator):
+    """Grants everything at once, to show that the checker notices."""
+
+    def request(self, id, names=(), count=None, *, group=None, **options):
+        super().request(id, [id])
+        return [
+            Granted(id, tuple(random.sample(names or list(self.groups[group].slots), count)), 0)
+        ]
+
+    def shrink(self, id, names):
+        return []
+
+
+class Controller:
+    def __init__(self, client, log, seed, jobs):
+        self.client, self.log, self.seed, self.jobs = client, log, seed, jobs
+        self.rng = random.Random(seed)
+        self.faults = Counter()
+        self.customers = [self.start_customer() for _ in range(CLIENTS)]
+
+    def start_customer(self):
+        arguments = json.dumps([self.client.scheduler.address, self.log, self.seed, self.jobs])
+        command = [sys.executable, __file__, "--customer", arguments]
+        return subprocess.Popen(command, stdin=subprocess.PIPE)
+
+    def close(self):
+        for customer in self.customers:
+            with customer:
+                customer.kill()
+
+    def pids(self, event):
+        return {entry["client"] for entry in read(self.log) if entry["event"] == event}
+
+    def run(self, jobs_per_fault):
+        ended, progress, due = 0, time.monotonic(), jobs_per_fault
+        while not self.pids("finished") >= {customer.pid for customer in self.customers}:
+            time.sleep(0.1)
+            now = sum(entry["event"] == "end" for entry in read(self.log))
+            if now > ended:
+                ended, progress = now, time.monotonic()
+            elif time.monotonic() > progress + 90:
+                print(dask_gang.status(self.client))
+                return
+            if ended >= due:
+                due += jobs_per_fault
+                self.inject(FAULTS[(self.seed + 3 * self.faults.total()) % len(FAULTS)])
+
+    def inject(self, fault):
+        ready = self.pids("ready")
+        customers = [customer for customer in self.customers if customer.pid in ready]
+        workers = list(self.client.cluster.scheduler.workers.values())
+        if not customers or not workers:
+            return
+        customer, worker = self.rng.choice(customers), self.rng.choice(workers)
+        self.faults[fault] += 1
+        pid = worker.pid if fault.endswith("worker") else customer.pid
+        note(self.log, fault, worker=worker.address, client=customer.pid)
+        with suppress(ProcessLookupError):  # A stuck worker may just have been restarted.
+            if fault == "interrupt":
+                os.kill(pid, signal.SIGINT)
+            elif fault.startswith("kill"):
+                os.kill(pid, signal.SIGKILL)
+            else:
+                os.kill(pid, signal.SIGSTOP)
+                time.sleep(self.rng.uniform(0.1, 0.8))
+                os.kill(pid, signal.SIGCONT)
+        if fault == "kill client":
+            customer.communicate()
+            self.customers[self.customers.index(customer)] = self.start_customer()
+
+    def leftovers(self):
+        def ranks():
+            return [t.name for t in threading.enumerate() if t.name.startswith("dask-gang-rank")]
+
+        deadline = time.monotonic() + 60
+        while True:
+            now = dask_gang.status(self.client)
+            threads = self.client.run(ranks, on_error="ignore").values()
+            left = [
+                *(f"lease {entry.id}" for entry in [*now.holders, *now.waiters]),
+                *(f"thread {name}" for names in threads for name in names),
+                *(f"task {key}" for key in list(self.client.cluster.scheduler.tasks)),
+            ]
+            if not left or time.monotonic() > deadline:
+                return left
+            time.sleep(0.2)
+
+
+def judge(entries):
+    """Return the outcomes, the violations, and the delays from a worker's kill to an error."""
+    running, outcomes, owners, kills, violations, delays = {}, {}, {}, {}, [], []
+    for entry in entries:
+        event, job, worker = entry["event"], entry.get("job"), entry.get("worker")
+        if event == "start":
+            if running.setdefault(worker, set()):
+                violations.append(f"{worker} ran job {job} during {sorted(running[worker])}")
+            running[worker].add(job)
+        elif event == "stop":
+            running[worker].discard(job)
+        elif event == "begin":
+            owners[job] = entry["client"]
+        elif event == "kill worker":
+            kills[worker] = entry["time"]
+        elif event == "end":
+            outcomes[job] = entry["outcome"]
+            delays += [
+                entry["time"] - at for address, at in kills.items() if address in entry["text"]
+            ]
+            if entry["outcome"] not in EXPECTED:
+                violations.append(f"job {job} ended with {entry['outcome']}: {entry['text']}")
+    killed = {entry["client"] for entry in entries if entry["event"] == "kill client"}
+    for job in owners.keys() - outcomes.keys():
+        if owners[job] in killed:
+            outcomes[job] = "client killed"
+        else:
+            violations.append(f"job {job} has no outcome")
+    return Counter(outcomes.values()), violations, delays
+
+
+def chaos(jobs=1000, seed=0, jobs_per_fault=10, exclusion=True):
+    """Print a summary, and return the violations."""
+    with ExitStack() as stack:
+        log = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "log")
+        Path(log).touch()
+        stack.enter_context(dask.config.set({"gang.drain.grace": "2s"}))
+        if not exclusion:
+            stack.enter_context(mock.patch("dask_gang._locks.scheduler.Allocator", NoExclusion))
+        client = stack.enter_context(cluster_client(WORKERS))
+        client.register_plugin(dask_gang.GangPlugin())
+        controller = Controller(client, log, seed, jobs)
+        stack.callback(controller.close)
+        start = time.monotonic()
+        controller.run(jobs_per_fault if exclusion else jobs + 1)
+        leftovers = controller.leftovers()
+        entries = read(log)
+        elapsed = time.monotonic() - start
+    outcomes, violations, delays = judge(entries)
+    violations += [f"{item} was left over" for item in leftovers]
+    ranks = sum(entry["event"] == "start" for entry in entries)
+    print(f"{outcomes.total()} gangs, {ranks} ranks, seed {seed}, {elapsed:.0f} s")
+    print(f"faults: {dict(controller.faults)}\noutcomes: {dict(outcomes)}")
+    if delays:
+        print(
+            f"from a worker's kill to the caller's error: median {statistics.median(delays):.3f} s, "
+            f"longest {max(delays):.3f} s, of {len(delays)}"
+        )
+    print(f"violations: {len(violations)}", *violations[:5], sep="\n  ")
+    return violations
+
+
+def main(arguments=()):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs-per-fault", type=int, default=10)
+    parser.add_argument("--no-exclusion", action="store_true", help="show that the checker fails")
+    parser.add_argument("--customer", help=argparse.SUPPRESS)
+    options = parser.parse_args(arguments)
+    warnings.filterwarnings("ignore", ".*waits for workers to join")
+    logging.getLogger("dask_gang").setLevel(logging.ERROR)
+    if options.customer:
+        return Customer(*json.loads(options.customer)).run()
+    return bool(chaos(options.jobs, options.seed, options.jobs_per_fault, not options.no_exclusion))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

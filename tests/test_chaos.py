@@ -1,0 +1,27 @@
+"""A short version of the chaos benchmark."""
+
+import subprocess
+import sys
+
+import pytest
+from clusters import TESTS
+
+pytestmark = pytest.mark.timeout(400)
+
+
+def chaos(*arguments):
+    command = [sys.executable, TESTS.parent / "benchmarks" / "chaos.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def test_gangs_survive_every_kind_of_fault():
+    run = chaos("--jobs", "100", "--jobs-per-fault", "6")
+    assert run.returncode == 0, run.stdout + run.stderr
+    for fault in ("interrupt", "kill worker", "kill client", "freeze worker", "freeze client"):
+        assert fault in run.stdout
+
+
+def test_checker_fails_without_exclusion():
+    run = chaos("--jobs", "20", "--no-exclusion")
+    assert run.returncode == 1
+    assert " ran job " in run.stdout
