@@ -284,7 +284,7 @@ def chaos(jobs=1000, seed=0, jobs_per_fault=10, exclusion=True):
     print(f"faults: {dict(controller.faults)}\noutcomes: {dict(outcomes)}")
     if delays:
         print(
-            f"from a worker's kill to the caller's error: median {statistics.median(delays):.3f} s, "
+            f"from a kill to the caller's error: median {statistics.median(delays):.3f} s, "
             f"longest {max(delays):.3f} s, of {len(delays)}"
         )
     print(f"violations: {len(violations)}", *violations[:5], sep="\n  ")

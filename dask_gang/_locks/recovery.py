@@ -28,7 +28,7 @@ def _seconds(setting: str) -> float | None:
 class Recovery:
     def __init__(self, hub: Hub, on_change: Callable[[str], None]) -> None:
         """``on_change`` gets a worker whose quarantine began or ended."""
-        self._on_change = on_change
+        self.on_change = on_change
         self._hub = hub
         self._grace = _seconds("gang.drain.grace")
         self._copy_timeout = _seconds("gang.drain.copy-timeout")
@@ -57,7 +57,7 @@ class Recovery:
             if not records:
                 del self._stuck[address]
                 if self.quarantined.pop(address, None) is not None:
-                    self._on_change(address)
+                    self.on_change(address)
 
     def _grace_over(self, record: Record) -> None:
         record.set_timer(None)
@@ -88,7 +88,7 @@ class Recovery:
         if why is not None and address in self._stuck:
             logger.warning("%s. It is quarantined until that ends: %s.", stuck, why)
             self.quarantined[address] = why
-            self._on_change(address)
+            self.on_change(address)
 
     async def _restart(self, address: str) -> str | None:
         """Return why it could not be done."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import bisect
 import itertools
 import sys
@@ -63,7 +64,8 @@ async def _lengths(client: Client, source: Any, futures: Sequence[Future[Any]]) 
     known: Any = source.chunks[0] if _is(source, "dask.array", "Array") else [None]
     if all(isinstance(length, int) for length in known):
         return list(known)
-    return list(await client.gather(client.map(_length, futures), asynchronous=True))
+    # Cancelling a gather can cancel a fetch that the client shares with its other callers.
+    return list(await asyncio.shield(client.gather(client.map(_length, futures))))
 
 
 def _common_length(lengths: list[list[int]], members: int) -> int:
