@@ -201,3 +201,14 @@ async def test_tls(client):
     actor = await create(client)
     assert actor.address.startswith("tls://")
     assert await actor.call("add", 1) == 1
+
+
+@with_async_client(1)
+async def test_a_reply_does_not_wait_for_a_slow_call_behind_it(client):
+    actor = await create(client)
+    quick = [asyncio.ensure_future(actor.call("add", 1)) for _ in range(5)]
+    slow = await held(actor)
+    assert await asyncio.gather(*quick) == [1, 2, 3, 4, 5]
+    assert not slow.done()
+    await Event("leave").set()
+    await slow

@@ -146,7 +146,8 @@ def test_imap_unordered_does_not_wait_for_a_slow_item(client):
         iterator = pool.imap_unordered("hold_on", [addresses(client)[0]] * 50)
         assert addresses(client)[0] not in itertools.islice(iterator, 48)
         Event("leave").set()
-        assert list(iterator) == [addresses(client)[0]] * 2
+        rest = list(iterator)
+        assert len(rest) == 2 and addresses(client)[0] in rest
 
 
 def test_the_error_of_a_source_comes_after_its_items(client):
@@ -157,13 +158,13 @@ def test_the_error_of_a_source_comes_after_its_items(client):
 
 
 def test_dropping_an_iterator_withdraws_its_items(client):
-    with Pool(Worker, size=2) as pool:
-        iterator = pool.imap_unordered("hold_on", itertools.repeat(addresses(client)[0]))
-        blocker = [pool.submit("hold")]
+    with Pool(Worker, size=1) as pool:
+        address, _ = pool.submit("count", None).result()
+        iterator = pool.imap_unordered("hold_on", itertools.chain("x", itertools.repeat(address)))
         next(iterator)
-        blocker += [pool.submit("hold")]
+        until(lambda: "2 in flight" in repr(pool))
         del iterator
-        until(lambda: len(pool._dispatcher.in_flight) + len(pool._dispatcher.backlog) == 2)
+        until(lambda: "0 in flight, 0 waiting" in repr(pool))
         Event("leave").set()
 
 

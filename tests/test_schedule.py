@@ -1,5 +1,6 @@
 import asyncio
 import concurrent.futures
+import gc
 import queue
 import sys
 import threading
@@ -173,7 +174,16 @@ def test_dask_futures_actors_collections_and_nests(client):
     assert isinstance(array.result(PATIENCE), da.Array) and is_ready(array.result())
     assert isinstance(failed.exception(PATIENCE), ZeroDivisionError)
     assert isinstance(exited.exception(PATIENCE), CancelledError)
-    until(lambda: not any(key.startswith("abs") for key in map(str, list(client.futures))))
+
+
+def test_the_cluster_forgets_results_without_a_garbage_collection(client):
+    gc.disable()
+    try:
+        futures = schedule([lambda c, n=n: c.submit(abs, -n) for n in range(10)], [client])
+        assert results(futures) == list(range(10))
+        until(lambda: not client.futures)
+    finally:
+        gc.enable()
 
 
 def test_closing_the_client_ends_every_item(client):
@@ -226,7 +236,8 @@ def test_the_balancer_gives_to_the_emptiest_within_the_buffer(buffer, steps):
             balancer.add(n)
             loads[n] = 0
         elif step == "r" and n in loads:
-            assert balancer.remove(n) == loads.pop(n)
+            balancer.remove(n)
+            del loads[n]
         elif step == "g" and loads[n]:
             balancer.give_back(n)
             loads[n] -= 1
@@ -237,3 +248,15 @@ def test_the_balancer_gives_to_the_emptiest_within_the_buffer(buffer, steps):
                 assert loads[worker] == least
                 loads[worker] += n + 1
         assert len(balancer) == len(loads)
+
+
+@pytest.mark.parametrize(("backlog", "room"), [(0, 1), (9, 1), (10, 2), (1000, 4)])
+def test_the_last_items_stay_out_of_a_slow_workers_buffer(backlog, room):
+    balancer = Balancer(4)
+    balancer.add("slow")
+    balancer.add("fast")
+    assert balancer.take() == "slow"
+    for _ in range(10):
+        balancer.give_back_paced(balancer.take(), 1, backlog)
+    balancer.give_back_paced("slow", 1, backlog)
+    assert Counter(iter(balancer.take, None)) == {"fast": 4, "slow": room}

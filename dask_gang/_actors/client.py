@@ -44,6 +44,7 @@ class Actor:
         #: Once it is lost: how many of the unanswered calls may have reached it.
         self.delivered = 0
         self._channel = channel
+        self._gang = gang
         self._sent = 0
         self._inputs: asyncio.Task[Any] | None = None
         self._waiting: deque[tuple[Call, Reply]] = deque()
@@ -158,8 +159,10 @@ class Actor:
         return value
 
     def _receive(self, op: str, fields: dict[str, Any]) -> Any:
-        if op == "actor_reply":
-            self._answer(*read_reply(fields["ok"], fields["data"]))
+        if op == "actor_replies":
+            for reply in fields["replies"]:
+                if self.error is None:  # A reply's callback may close the actor.
+                    self._answer(*read_reply(*reply))
         elif op == "actor_inputs":
             return self._await_inputs(self._waiting[0][0]) if self._waiting else None
         else:
@@ -172,6 +175,8 @@ class Actor:
         if not self._waiting or self._waiting[0][0] is not call:
             return None
         inputs = list(call.inputs.values())
+        if self._gang is not None:  # An exclusive gang would keep their tasks off its members.
+            self._channel.send("admit", gang=self._gang, keys=list(call.inputs))
         waiting = self._inputs = asyncio.create_task(ready(inputs))
         await asyncio.wait([waiting])
         if waiting.cancelled():

@@ -52,7 +52,7 @@ class ActorService(Service):
             "actor_call": self._call,
             "actor_skip": self._skip,
             "actor_close": self._close,
-            "actor_reply": self._reply,
+            "actor_replies": self._replies,
             "actor_inputs": self._inputs,
             "actor_stopped": self._stopped,
         }
@@ -107,10 +107,10 @@ class ActorService(Service):
 
     # From workers
 
-    def _reply(self, peer: Peer, id: str, ok: bool, data: bytes) -> None:
+    def _replies(self, peer: Peer, id: str, replies: Sequence[tuple[bool, bytes]]) -> None:
         if actor := self._live(id):
-            actor.calls -= 1
-            actor.owner.send("actor_reply", id=id, ok=ok, data=data)
+            actor.calls -= len(replies)
+            actor.owner.send("actor_replies", id=id, replies=replies)
             if not actor.calls:
                 self.hub.touch()
                 actor.rest()

@@ -18,7 +18,7 @@ from dask.typing import Key
 from dask_gang._actors.calls import unpack
 from dask_gang._channel import payload
 from dask_gang._channel.scope import Block, Scope
-from dask_gang._channel.stream import Problem
+from dask_gang._channel.stream import Problem, Stream
 from dask_gang._channel.worker import Agent, WorkerService
 from dask_gang._dask.worker import fetch
 from dask_gang._errors import GangError
@@ -27,6 +27,8 @@ from dask_gang._text import listing
 _NOTHING = object()
 #: Seconds for which a call tries to read inputs that are said to exist.
 _FETCH_PATIENCE = 60
+#: The seconds for which, and the bytes below which, a reply may wait for others.
+_GATHERING, _SMALL = 0.003, 2**16
 
 
 class ActorHost(WorkerService):
@@ -35,7 +37,7 @@ class ActorHost(WorkerService):
         self.actors: dict[str, Hosted] = {}
         handlers: dict[str, Callable[..., Any]] = {
             "actor_open": self._open,
-            "actor_call": lambda id, data, keys: self.actors[id].calls.put((data, keys)),
+            "actor_call": lambda id, data, keys: self.actors[id].put(data, keys),
             "actor_skip": lambda id, number: self.actors[id].skip(number),
             "actor_close": lambda id: self.actors[id].stop(),
         }
@@ -53,15 +55,52 @@ class ActorHost(WorkerService):
         return any(actor.gang for actor in list(self.actors.values()))
 
 
+class Replies:
+    """Sends an actor's replies. Those to a burst of quick calls leave together.
+
+    A write costs far more than a quick call. So for a moment after calls pile up, a reply may wait
+    for the next one. A timer on the loop ends that moment, in case the next call is slow.
+    """
+
+    def __init__(self, stream: Stream, id: str) -> None:
+        self._stream = stream
+        self._id = id
+        self._lock = threading.Lock()
+        self._held: list[tuple[bool, bytes]] = []
+        self._gathering = False
+
+    def gather(self, loop: asyncio.AbstractEventLoop) -> None:
+        if not self._gathering:
+            self._gathering = True
+            loop.call_later(_GATHERING, self._stop_gathering)
+
+    def add(self, ok: bool, data: bytes, more: bool) -> None:
+        with self._lock:
+            self._held.append((ok, data))
+        if not (more and self._gathering and len(data) < _SMALL):
+            self.flush()
+
+    def flush(self) -> None:
+        with self._lock:
+            if self._held:
+                self._stream.send("actor_replies", id=self._id, replies=self._held)
+                self._held = []
+
+    def _stop_gathering(self) -> None:
+        self._gathering = False
+        self.flush()
+
+
 class Hosted:
-    """One actor. `skip` and `stop` are for the worker's loop, and the rest for its own thread."""
+    """One actor. `put`, `skip` and `stop` are for the worker's loop, the rest for its thread."""
 
     def __init__(self, host: ActorHost, id: str, label: str, gang: str | None) -> None:
         self.host = host
         self.id = id
         self.gang = gang
-        self.calls: SimpleQueue[tuple[bytes, Sequence[Key]] | None] = SimpleQueue()
+        self._calls: SimpleQueue[tuple[bytes, Sequence[Key]] | None] = SimpleQueue()
         self._stream = host.agent.stream
+        self._replies = Replies(self._stream, id)
         self._scope = Scope(host.worker, label)
         self._object: Any = _NOTHING
         self._number = -1
@@ -69,6 +108,11 @@ class Hosted:
         self._stopping = False
         self._fetching: concurrent.futures.Future[Any] | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
+
+    def put(self, data: bytes, keys: Sequence[Key]) -> None:
+        if not self._calls.empty():
+            self._replies.gather(self.host.agent.loop)
+        self._calls.put((data, keys))
 
     def skip(self, number: int) -> None:
         if number >= self._number:
@@ -78,7 +122,7 @@ class Hosted:
 
     def stop(self) -> None:
         self._stopping = True
-        self.calls.put(None)
+        self._calls.put(None)
         if fetching := self._fetching:
             fetching.cancel()
 
@@ -86,7 +130,7 @@ class Hosted:
         self._scope.enter(Block(self.gang, self.gang))
         try:
             for self._number in itertools.count():
-                call = self.calls.get()
+                call = self._calls.get()
                 if call is None or self._stopping:
                     break
                 self._answer(*call)
@@ -106,7 +150,7 @@ class Hosted:
         except BaseException as error:
             ok, data = False, payload.dump_error(error)
         self._skipped.discard(self._number)
-        self._stream.send("actor_reply", id=self.id, ok=ok, data=data)
+        self._replies.add(ok, data, more=not self._calls.empty())
 
     def _execute(self, data: bytes, keys: Sequence[Key]) -> Any:
         values = self._read_inputs(keys) if keys else {}
@@ -140,6 +184,7 @@ class Hosted:
             self._loop.close()
 
     def _read_inputs(self, keys: Sequence[Key]) -> dict[Key, Any]:
+        self._replies.flush()  # The client takes the oldest unanswered call for the running one.
         self._fetching = asyncio.run_coroutine_threadsafe(self._fetch(keys), self.host.agent.loop)
         try:
             if self._stopping or self._number in self._skipped:

@@ -8,6 +8,9 @@ from typing import Generic, TypeVar
 
 W = TypeVar("W", bound=Hashable)
 
+#: A worker is slow if the others, on average, are this many times as fast.
+_SLOW = 3
+
 
 class Balancer(Generic[W]):
     """Gives each worker ``buffer`` slots. The emptiest goes first, and equals take turns."""
@@ -15,8 +18,13 @@ class Balancer(Generic[W]):
     def __init__(self, buffer: int) -> None:
         self.buffer = buffer
         self._loads: dict[W, int] = {}
+        #: How many of its slots each worker may use for now.
+        self._limits: dict[W, int] = {}
         #: The workers that have room, by the number of their slots that are taken.
         self._levels: dict[int, OrderedDict[W, None]] = {}
+        #: The number of items finished so far, and what it was after each worker's last one.
+        self._finished = 0
+        self._marks: dict[W, int] = {}
 
     def __len__(self) -> int:
         return len(self._loads)
@@ -25,32 +33,50 @@ class Balancer(Generic[W]):
         return worker in self._loads
 
     def add(self, worker: W) -> None:
+        self._limits[worker] = self.buffer
+        self._marks[worker] = self._finished
         self._place(worker, 0)
 
-    def remove(self, worker: W) -> int:
-        """Forget a worker, and return how many of its slots were taken."""
-        load = self._loads.pop(worker)
-        if load < self.buffer:
-            level = self._levels[load]
-            del level[worker]
-            if not level:
-                del self._levels[load]
-        return load
+    def remove(self, worker: W) -> None:
+        self._lift(worker)
+        del self._loads[worker], self._limits[worker], self._marks[worker]
 
     def take(self, slots: int = 1) -> W | None:
         """Take slots of one worker and return it, or None if nobody has that many free."""
         if not self._levels or (load := min(self._levels)) + slots > self.buffer:
             return None
         worker = next(iter(self._levels[load]))
-        self._place(worker, self.remove(worker) + slots)
+        self._place(worker, self._lift(worker) + slots)
         return worker
 
     def give_back(self, worker: W, slots: int = 1) -> None:
-        self._place(worker, self.remove(worker) - slots)
+        self._place(worker, self._lift(worker) - slots)
+
+    def give_back_paced(self, worker: W, slots: int, backlog: int) -> None:
+        """`give_back`, but keep the last of ``backlog`` items out of a slow worker's buffer.
+
+        They would finish late there. That takes no clock: a worker's pace is how many items the
+        others have finished during its last one. An idle worker always has room.
+        """
+        others = self._finished - self._marks[worker]
+        self._finished = self._marks[worker] = self._finished + 1
+        load = self._lift(worker) - slots
+        slow = others > _SLOW * (len(self._loads) - 1)
+        self._limits[worker] = min(self.buffer, 1 + backlog // others) if slow else self.buffer
+        self._place(worker, load)
+
+    def _lift(self, worker: W) -> int:
+        load = self._loads[worker]
+        if load < self._limits[worker]:
+            level = self._levels[load]
+            del level[worker]
+            if not level:
+                del self._levels[load]
+        return load
 
     def _place(self, worker: W, load: int) -> None:
         self._loads[worker] = load
-        if load < self.buffer:
+        if load < self._limits[worker]:
             if load not in self._levels:
                 self._levels[load] = OrderedDict()
             self._levels[load][worker] = None

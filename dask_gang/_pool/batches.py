@@ -23,11 +23,14 @@ Progress = Callable[[int, int], object]
 class Ordered:
     """The items of one ``map``, which share one future."""
 
-    def __init__(self, calls: Sequence[Call | Exception], return_exceptions: bool) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, calls: Sequence[Call | Exception], return_exceptions: bool
+    ) -> None:
+        self._dispatcher = dispatcher
         self.future: bridge.Future[list[Any]] = bridge.Future()
         self.total = len(calls)
         self.done = 0
-        self.items: dict[int, Item] = {}
+        self._items: dict[int, Item] = {}
         self._results: list[Any] = [None] * len(calls)
         self._return_exceptions = return_exceptions
         for index, call in enumerate(calls):
@@ -35,14 +38,22 @@ class Ordered:
                 self._results[index] = call
                 self.done += 1
             else:
-                self.items[index] = Item(call, partial(self._reply, index))
-        if not self.items:
+                self._items[index] = Item(call, partial(self._reply, index))
+        if not self._items:
             self.future.set_result(self._results)
 
+    def start(self) -> None:
+        self._dispatcher.add(list(self._items.values()))
+
+    def withdraw(self) -> None:
+        items, self._items = self._items, {}
+        self._dispatcher.withdraw(list(items.copy().values()))
+
     def _reply(self, index: int, value: Any, error: Exception | None) -> None:
-        if self.items.pop(index, None) is None:
+        if self._items.pop(index, None) is None:
             return
         if error is not None and not self._return_exceptions:
+            self.withdraw()
             settle(self.future, None, error)
             return
         self._results[index] = value if error is None else error

@@ -242,7 +242,7 @@ class Dispatcher:
         if actor.error is not None:
             self._retry(item, actor)
             return
-        self.crew.balancer.give_back(actor, self._slots(item))
+        self.crew.balancer.give_back_paced(actor, self._slots(item), len(self.backlog))
         item.reply(value, error)
         self._dispatch()
 

@@ -99,10 +99,9 @@ class Pool:
 
     def __repr__(self) -> str:
         dispatcher = self._dispatcher
-        state = (
-            f"{plural(len(dispatcher.crew.balancer), 'actor')}, {len(dispatcher.in_flight)} in flight, "
-            f"{len(dispatcher.backlog)} waiting"
-        )
+        actors = plural(len(dispatcher.crew.balancer), "actor")
+        waiting = len(dispatcher.backlog)
+        state = f"{actors}, {len(dispatcher.in_flight)} in flight, {waiting} waiting"
         return f"<{dispatcher.options.name}: {'closed' if dispatcher.error else state}>"
 
     def __reduce__(self) -> NoReturn:
@@ -158,13 +157,13 @@ class Pool:
                 if not return_exceptions:
                     raise
                 calls.append(error)
-        batch = Ordered(calls, return_exceptions)
+        batch = Ordered(self._dispatcher, calls, return_exceptions)
         del calls
         show = ProgressLine(printable(method)) if progress is True else progress or None
         if bridge.is_asynchronous(self._client):
             return self._map_async(batch, show)
         try:
-            self._dispatcher.add(list(batch.items.values()))
+            batch.start()
             while show is not None and not batch.future.done():
                 show(batch.done, batch.total)
                 bridge.step_aside()
@@ -175,7 +174,7 @@ class Pool:
 
     async def _map_async(self, batch: Ordered, show: Progress | None) -> list[Any]:
         try:
-            self._dispatcher.add(list(batch.items.values()))
+            batch.start()
             while show is not None and not batch.future.done():
                 show(batch.done, batch.total)
                 with suppress(asyncio.TimeoutError):
@@ -185,8 +184,7 @@ class Pool:
             self._end_map(batch, show)
 
     def _end_map(self, batch: Ordered, show: Progress | None) -> None:
-        self._dispatcher.withdraw(list(batch.items.copy().values()))
-        batch.items.clear()
+        batch.withdraw()
         if show is not None:
             show(batch.done, batch.total)
         if isinstance(show, ProgressLine):

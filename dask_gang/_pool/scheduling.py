@@ -174,8 +174,9 @@ class _Schedule(Generic[W]):
         if fetching is None:
             self._settle(result, started, None)
         else:
-            settle = partial(self._settle, result, started, fetching)
-            fetching.add_done_callback(lambda _: self._post(settle))
+            # No cycle through `fetching`, or the cluster would keep the data until a collection.
+            settle = partial(self._settle, result, started)
+            fetching.add_done_callback(lambda fetched: self._post(partial(settle, fetched)))
         self._dispatch()
 
     def _settle(
