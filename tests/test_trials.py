@@ -298,6 +298,7 @@ def test_a_failed_save_leaves_a_paused_trial_paused(client, lab):
     assert trial.results == walk(0, 4)
 
 
+@pytest.mark.filterwarnings("ignore:.*It waits for workers to join")
 def test_a_killed_worker_touches_one_trial(process_client, tmp_path):
     for max_failures in (1, 0):
         runner = TrialRunner(
@@ -444,8 +445,10 @@ def tune():
     return [trial.results for trial in runner.trials]
 
 
-def test_inside_a_task(process_client):
-    assert process_client.submit(tune).result() == [walk(seed, 2) for seed in range(3)]
+@pytest.mark.parametrize("parks", [False, True])
+def test_inside_a_task(process_client, parks):
+    function = dask_gang.task(tune) if parks else tune
+    assert process_client.submit(function).result() == [walk(seed, 2) for seed in range(3)]
     assert is_free(process_client)
 
 

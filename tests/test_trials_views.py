@@ -2,11 +2,12 @@
 
 import io
 import math
+import os
 import sys
-import types
 
 import pytest
 import trainables
+from clusters import TESTS
 from trainables import Scripted, Walk, seeds
 
 from dask_gang.trials import TrialRunner
@@ -82,21 +83,20 @@ def test_progress_in_a_terminal_or_a_log(client, lab, monkeypatch, stream, progr
     assert ("\x1b" in text) == (shown and stream is Screen)
 
 
-def test_progress_in_a_notebook_updates_one_output(client, lab, monkeypatch):
-    outputs = []
-
-    def display(bundle, raw, display_id):
-        outputs.append([bundle])
-        return types.SimpleNamespace(update=lambda bundle, raw: outputs[0].append(bundle))
-
-    ipython = types.SimpleNamespace(
-        get_ipython=lambda: types.SimpleNamespace(kernel=None),
+@pytest.mark.extras
+def test_progress_in_a_notebook_updates_one_output(client, monkeypatch):
+    nbclient, v4 = pytest.importorskip("nbclient"), pytest.importorskip("nbformat").v4
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(TESTS.parent), str(TESTS)]))
+    cell = v4.new_code_cell(
+        "from distributed import Client\n"
+        "from trainables import Walk, seeds\n"
+        "from dask_gang.trials import TrialRunner\n"
+        f"with Client({client.scheduler.address!r}):\n"
+        "    TrialRunner(Walk, metric='loss', max_steps=1, search=seeds(3)).run()"
     )
-    monkeypatch.setitem(sys.modules, "IPython", ipython)
-    monkeypatch.setitem(sys.modules, "IPython.display", types.SimpleNamespace(display=display))
-    TrialRunner(Walk, metric="loss", max_steps=1, search=seeds(3)).run()
-    (versions,) = outputs
-    assert "0 of 3" in versions[0]["text/html"] and "3 of 3" in versions[-1]["text/html"]
+    nbclient.NotebookClient(v4.new_notebook(cells=[cell])).execute()
+    (output,) = (output for output in cell.outputs if output.output_type == "display_data")
+    assert "3 of 3 trials ended" in output.data["text/html"]
 
 
 @pytest.mark.extras
