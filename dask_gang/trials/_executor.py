@@ -240,9 +240,9 @@ class Executor:
     async def _keep_unless_still_wanted(self, slot: Slot) -> None:
         """Whoever asked during the trial may have been served since, and a set-up can be slow."""
         self._watch(slot)
-        await asyncio.sleep(0)  # The watch is sent first, so its news comes before this answer.
+        await asyncio.sleep(0)  # Once it listens, any news comes before the answer to this.
         with suppress(GangError):
-            await slot.lease.channel.ask("explain", id=slot.lease.id)
+            await slot.lease.channel.ask("watch", id=slot.lease.id)
         if slot.must_go:
             self._give_back(slot, healthy=True)
         else:
