@@ -191,7 +191,13 @@ class Controller:
     def inject(self, fault):
         ready = self.pids("ready")
         customers = [customer for customer in self.customers if customer.pid in ready]
+        # A nanny gives up on a worker that dies while it starts.
+        nannies = list(self.client.cluster.workers.values())
+        started = {
+            nanny.worker_address for nanny in nannies if nanny.process.status.name == "running"
+        }
         workers = list(self.client.cluster.scheduler.workers.values())
+        workers = [worker for worker in workers if worker.address in started]
         if not customers or not workers:
             return
         customer, worker = self.rng.choice(customers), self.rng.choice(workers)

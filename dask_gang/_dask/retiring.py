@@ -42,8 +42,6 @@ def call_off(scheduler: Scheduler, address: str) -> None:
 
 
 async def restart(scheduler: Scheduler, address: str) -> None:
-    """Have the nanny kill the worker and start another."""
-    nanny = scheduler.rpc(scheduler.workers[address].nanny)
-    outcome = await nanny.restart(reason="gang-stuck-rank")
-    if address in scheduler.workers and outcome != "OK":
-        raise OSError(outcome if isinstance(outcome, str) else outcome["exception_text"])
+    """Have the nanny kill the worker, and wait a while for its successor."""
+    stimulus = f"gang-stuck-rank-{time.time()}"
+    await scheduler.restart_workers([address], on_error="return", stimulus_id=stimulus)
