@@ -72,12 +72,14 @@ def everything_is_freed(client):
     return True
 
 
+alive = weakref.WeakSet()
+
+
 class Big:
     pickled = 0
-    alive = weakref.WeakSet()
 
     def __init__(self):
-        Big.alive.add(self)
+        alive.add(self)
 
     def __reduce__(self):
         Big.pickled += 1
@@ -86,7 +88,7 @@ class Big:
 
 def descend(depth, argument=None):
     if depth == 0:
-        return len(Big.alive)
+        return len(alive)
     return max(gather([spawn(descend, depth - 1, Big()) for _ in range(2)]))
 
 

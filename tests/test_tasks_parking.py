@@ -134,6 +134,8 @@ async def async_waits():
         *await asyncio.gather(futures[1], spawn(inc, 1)),
         *await gather([futures[2], spawn(inc, 1)]),
         await client.gather(futures[3], asynchronous=True),
+        await (await client.submit(Two, actor=True)).get(),
+        len([future async for future in as_completed(client.map(inc, [1, 2], pure=False))]),
     ]
     return plain_waits() + [(value, value) for value in awaited]
 
@@ -377,21 +379,25 @@ def test_keep_resources(start, kind):
     assert gpus(client) == 1
 
 
-def test_a_blocked_carrier_is_logged_with_its_stack(start, caplog):
+@pytest.mark.parametrize("related", [True, False])
+def test_a_blocked_carrier_is_logged_with_its_stack(start, caplog, related):
     client = start({"gang.tasks.blocked-warning": "100ms"})
 
     @task
     def parent():
         return gather([spawn(wait_for, "go"), spawn(block, "child")])
 
-    future = client.submit(parent)
+    futures = [client.submit(parent) if related else client.submit(wait_for, "go")]
+    if not related:
+        until(lambda: parked(client) == 1)
+        futures.append(client.submit(task(block), "child"))
     assert flag("child started").wait(60)
     Event("go").set()
-    until(lambda: "block has kept its thread" in caplog.text)
+    until(lambda: "block has blocked its carrier" in caplog.text)
     assert "flag(name).wait(60)" in caplog.text
     flag("child").set()
-    future.result()
-    assert caplog.text.count("has kept its thread") == 1
+    client.gather(futures)
+    assert caplog.text.count("has blocked its carrier") == 1
 
 
 def test_unregistering_ends_tasks_and_undoes_everything(start):

@@ -9,17 +9,19 @@ import asyncio
 import concurrent.futures
 import contextvars
 import functools
+import itertools
 import logging
 import uuid
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
-from distributed import Client, KilledWorker
+from distributed import Client, Future, KilledWorker
 
 from dask_gang._channel import bridge
 from dask_gang._channel.scope import current_block
 from dask_gang._channel.worker import Agent
+from dask_gang._dask.parking_waits import gently
 from dask_gang._dask.worker import client_of, set_current_worker
 from dask_gang._errors import GangError
 from dask_gang._tasks import moved
@@ -36,11 +38,26 @@ _BATCH_MOST = 32
 _TRIVIAL_SECONDS = 0.002
 #: A larger call goes straight to its worker, not through the scheduler.
 _LARGE_BYTES = 1_000_000
+#: With this many of a batch left, the next is sent, so that its worker does not wait in between.
+_AHEAD = 3
+
+_Batch = dict[Job, moved.Parcel]
+_Trip = concurrent.futures.Future[moved.Outcome]
 
 
 def _home(job: Job) -> WorkerHome:
     assert isinstance(job.home, WorkerHome)
     return job.home
+
+
+def _batch_size(first: Job, share: int) -> int:
+    """How many to move with ``first``, if each thread's ``share`` of the backlog is this large."""
+    seconds = _home(first).seconds.get(first.name)
+    if seconds is None:
+        return _AHEAD + 2 if share > _BATCH_MOST else 1
+    if seconds < _TRIVIAL_SECONDS:
+        return 1
+    return min(int(_BATCH_SECONDS / seconds), _BATCH_MOST, share)
 
 
 class Mover:
@@ -66,7 +83,7 @@ class Mover:
 
     def send(self, job: Job, options: Mapping[str, Any]) -> None:
         """Make a Dask task of a child that cannot run in place."""
-        self._later(self._send, job, options, uuid.uuid4().hex, None)
+        self._later(self._send, job, options)
 
     def _later(self, function: Callable[..., object], *args: Any) -> None:
         def run() -> None:
@@ -88,45 +105,90 @@ class Mover:
 
     def _give(self, to: str, ticket: str, gangs: Collection[str], threads: int, old: int) -> None:
         """Move children to the idle worker ``to``. The first one's key ends with ``ticket``."""
-
-        def take() -> Job | None:
-            with self._engine.lock:
-                return self._engine.backlog.take_oldest(
-                    lambda job: (_home(job).gang or "") in gangs and self._may_move(job), old
-                )
-
+        batch = self._pack_batch(gangs, threads, old)
         options = {"workers": [to], "allow_other_workers": True}
-        first = take()
-        if first is None or not self._send(first, options, ticket, to):
+        trips = self._submit(batch, options, ticket, to) if batch else []
+        if not trips:
             self._agent.stream.send("tasks_decline", ticket=ticket)
-            return
-        seconds = _home(first).seconds.get(first.name, 0)
-        if seconds > _TRIVIAL_SECONDS:
-            share = self._engine.backlog.size // threads
-            for _ in range(min(int(_BATCH_SECONDS / seconds), _BATCH_MOST, share) - 1):
-                if (job := take()) is None:
-                    break
-                self._send(job, options, uuid.uuid4().hex, to)
+        elif len(trips) > _AHEAD:
+            left = itertools.count(len(trips) - 1, -1)
 
-    def _send(self, job: Job, options: Mapping[str, Any], token: str, idle: str | None) -> bool:
-        """Return whether the task is on its way. Without ``idle``, there is no running in place."""
+            def count_down(trip: _Trip) -> None:
+                if next(left) == _AHEAD:
+                    self._agent.stream.send("tasks_running_out", taker=to, left=_AHEAD)
+
+            for trip in trips:
+                trip.add_done_callback(count_down)
+
+    def _pack_batch(self, gangs: Collection[str], threads: int, old: int) -> _Batch:
+        def take(suits: Callable[[Job], bool]) -> Job | None:
+            with self._engine.lock:
+                return self._engine.backlog.take_oldest(suits, old)
+
+        first = take(lambda job: (_home(job).gang or "") in gangs and self._may_move(job))
+        if first is None:
+            return {}
+        size = _batch_size(first, self._engine.backlog.size // threads)
+
+        def is_like_first(job: Job) -> bool:
+            return (
+                job.home is first.home
+                and job.name == first.name
+                and job.priority == first.priority
+                and job.setting == first.setting
+            )
+
+        batch: _Batch = {}
+        job: Job | None = first
+        while job is not None and (parcel := self._pack(job, optional=True)):
+            batch[job] = parcel
+            full = len(batch) >= size or len(parcel.call) > _LARGE_BYTES
+            job = None if full else take(is_like_first)
+        return batch
+
+    def _send(self, job: Job, options: Mapping[str, Any]) -> None:
+        if parcel := self._pack(job, optional=False):
+            self._submit({job: parcel}, options, uuid.uuid4().hex, None)
+
+    def _pack(self, job: Job, *, optional: bool) -> moved.Parcel | None:
         try:
-            parcel = moved.pack(job)
-            client = client_of(self._agent.worker)
-            options = {"priority": job.priority, **options, "key": f"{job.name}-{token}"}
-            current_block.set(job.setting.block)
-            with job.setting.annotated():
-                trip = bridge.start(client, functools.partial(_run, client, parcel, options, idle))
+            return moved.pack(job)
         except BaseException as error:
-            self._come_back(job, error, idle)
-            return False
-        job.when_done(trip.cancel)
-        trip.add_done_callback(lambda trip: self._later(self._receive, job, trip, idle))
-        return True
+            self._come_back(job, error, optional)
+            return None
 
-    def _receive(
-        self, job: Job, trip: concurrent.futures.Future[moved.Outcome], idle: str | None
-    ) -> None:
+    def _submit(
+        self, batch: _Batch, options: Mapping[str, Any], token: str, idle: str | None
+    ) -> list[_Trip]:
+        """Submit like children as one graph. Without ``idle``, they cannot run in place instead."""
+        first, optional = next(iter(batch)), idle is not None
+        options = {"priority": first.priority, **options}
+        tokens = [token, *(uuid.uuid4().hex for _ in range(len(batch) - 1))]
+        keys = [f"{first.name}-{token}" for token in tokens]
+        parcels = list(batch.values())
+        try:
+            client = client_of(self._agent.worker)
+            current_block.set(first.setting.block)
+            with first.setting.annotated():
+                works = []
+                if idle is not None and len(parcels[-1].call) > _LARGE_BYTES:
+                    large = (client, parcels.pop(), keys.pop(), options, idle)
+                    works.append(functools.partial(_scatter_and_run, *large))
+                if parcels:
+                    columns = map(list, zip(*parcels, strict=True))
+                    futures = client.map(moved.run_moved, *columns, key=keys, **options)
+                    works[:0] = [functools.partial(_fetch, future) for future in futures]
+                trips = [bridge.start(client, work) for work in works]
+        except Exception as error:
+            for job in batch:
+                self._come_back(job, error, optional)
+            return []
+        for job, trip in zip(batch, trips, strict=True):
+            job.when_done(trip.cancel)
+            trip.add_done_callback(functools.partial(self._later, self._receive, job, optional))
+        return list(trips)
+
+    def _receive(self, job: Job, optional: bool, trip: _Trip) -> None:
         if job.done:
             return
         try:
@@ -135,45 +197,42 @@ class Mover:
             job.finish(error=error)  # In place, it might kill this worker too.
             return
         except BaseException as error:
-            self._come_back(job, error, idle)
+            self._come_back(job, error, optional)
             return
         _home(job).seconds[job.name] = outcome[2]
         try:
-            job.finish(*moved.unpack(outcome, exact=idle is not None))
+            job.finish(*moved.unpack(outcome, exact=optional))
         except GangError as error:
             _home(job).unmovable.add(job.name)
             problem = f"{job.name} has to run as a Dask task of its own, but {error}"
-            self._come_back(job, GangError(problem), idle)
+            self._come_back(job, GangError(problem), optional)
 
-    def _come_back(self, job: Job, error: BaseException, idle: str | None) -> None:
-        if idle is None:
-            job.finish(error=error)
-        else:
-            logger.debug("%s runs in place: %s", job.name, error)
+    def _come_back(self, job: Job, error: BaseException, optional: bool) -> None:
+        if optional:
             job.pinned = True
             self._engine.add_child(job)
+        else:
+            job.finish(error=error)
 
 
-async def _run(
-    client: Client, parcel: moved.Parcel, options: Mapping[str, Any], idle: str | None
-) -> moved.Outcome:
-    """On the client's loop. Cancelling it releases the task, which cancels its descendants."""
-    held = []
+# These run on the client's loop. Cancelling one releases its task, which cancels the descendants.
+
+
+async def _fetch(future: Future[moved.Outcome]) -> moved.Outcome:
     try:
-        call: Any = parcel.call
-        if idle is not None and len(call) > _LARGE_BYTES:
-            # Cancelled halfway, it would leave data that no future releases.
-            call = await asyncio.shield(
-                client.scatter(call, workers=[idle], direct=True, hash=False, timeout=2)
-            )
-            held.append(call)
-        future = client.submit(
-            moved.run_moved, call, parcel.dependencies, parcel.inner_keys, **options
-        )
-        held.append(future)
-        del call, parcel
-        outcome: moved.Outcome = await future
-        return outcome
+        return await gently(future.result())  # type: ignore[arg-type]
     finally:
-        for future in held:
-            future.release()
+        future.release()
+
+
+async def _scatter_and_run(
+    client: Client, parcel: moved.Parcel, key: str, options: Mapping[str, Any], idle: str
+) -> moved.Outcome:
+    # Cancelled halfway, scattering would leave data that no future releases.
+    call = await asyncio.shield(
+        client.scatter(parcel.call, workers=[idle], direct=True, hash=False, timeout=2)
+    )
+    try:
+        return await _fetch(client.submit(moved.run_moved, call, *parcel[1:], key=key, **options))
+    finally:
+        call.release()

@@ -16,6 +16,8 @@ from dask.typing import Key
 from dask_gang._channel.scheduler import Hub, Peer, Service
 from dask_gang._channel.stream import Problem
 from dask_gang._dask.parking import unseceded_tasks
+from dask_gang._gangs.scheduler.exclusion import ExclusionService
+from dask_gang._locks.scheduler import LeaseService
 
 #: Seconds between two searches for idle threads, while children wait.
 _SEARCH = 0.02
@@ -54,7 +56,13 @@ class TaskService(Service):
         self._states: dict[str, _State] = {}
         self._promises: dict[str, _Promise] = {}
         self._timer: asyncio.TimerHandle | None = None
-        hub.handlers.update(tasks_state=self._update, tasks_decline=self._declined)
+        self._leases = hub.service(LeaseService)
+        self._exclusion = hub.service(ExclusionService)
+        hub.handlers.update(
+            tasks_state=self._update,
+            tasks_decline=self._declined,
+            tasks_running_out=self._running_out,
+        )
 
     def _update(
         self, peer: Peer, parked: int, load: int, spare: int, gangs: tuple[str, ...], active: bool
@@ -71,6 +79,17 @@ class TaskService(Service):
         if state := self._states.get(peer.id):
             state.rests_until = time.monotonic() + _SEARCH
         self._search_in(0)
+
+    def _running_out(self, peer: Peer, taker: str, left: int) -> None:
+        """``taker`` is about to finish a batch from this worker. Send more if it has no other."""
+        state = self._states.get(peer.id)
+        if state is None or not self.hub.is_usable(taker) or self.scheduler.queued:
+            return
+        other = self._states.get(taker)
+        gangs = [gang for gang in state.gangs if self._may_run(gang, taker)]
+        has_more = unseceded_tasks(self.scheduler.workers[taker]) > left or (other and other.spare)
+        if gangs and not has_more:
+            self._ask(peer.id, taker, gangs)
 
     def _search_in(self, delay: float) -> None:
         if self._timer is not None:
@@ -124,7 +143,10 @@ class TaskService(Service):
         return worker.nthreads - max(unseceded_tasks(worker), state.load if state else 0)
 
     def _may_run(self, gang: str, address: str) -> bool:
-        return not gang
+        """Whether a child in ``gang`` may move to that worker."""
+        if record := self._leases.held(gang):
+            return address in record.names
+        return not self._exclusion.is_fenced(address)
 
     def graph_added(self, keys: list[Key], annotations: Mapping[str, Mapping[Key, Any]]) -> None:
         if self._promises:

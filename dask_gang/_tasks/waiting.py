@@ -15,6 +15,7 @@ from distributed import Client, Future
 
 from dask_gang._channel import bridge
 from dask_gang._channel.scope import current_scope
+from dask_gang._dask.parking_waits import gently
 from dask_gang._tasks import nests
 from dask_gang._tasks.engine.carrier import current_job
 from dask_gang._tasks.engine.job import Callback, Job
@@ -70,6 +71,11 @@ def _caller_awaits(gathering: _Gathering) -> bool:
     return any(client.asynchronous for client in clients)
 
 
+async def _fetch(client: Client, futures: list[Future[Any]]) -> list[Any]:
+    values: list[Any] = await gently(client.gather(futures, asynchronous=True))
+    return values
+
+
 class _Gathering:
     def __init__(self, nest: Any) -> None:
         self.by_client: dict[Client, list[Future[Any]]] = {}
@@ -102,7 +108,7 @@ class _Gathering:
     def _subscribe(self, callback: Callback) -> Callable[[], None]:
         """Call ``callback`` when all have finished or one has failed."""
         self._fetches = [
-            bridge.start(client, functools.partial(client.gather, futures, asynchronous=True))
+            bridge.start(client, functools.partial(_fetch, client, futures))
             for client, futures in self.by_client.items()
         ]
         # Taking from a count is atomic, so no lock is needed.

@@ -21,10 +21,10 @@ from distributed.core import Status
 from distributed.worker_state_machine import TaskState
 
 from dask_gang import _arguments
-from dask_gang._channel.scope import GANG_ANNOTATION, Scope, TaskScope, current_block
+from dask_gang._channel.scope import Scope, TaskScope, current_block
 from dask_gang._channel.worker import Agent, WorkerService
 from dask_gang._dask import parking, parking_waits
-from dask_gang._dask.worker import annotations_of, around_execute
+from dask_gang._dask.worker import around_execute
 from dask_gang._dask.wrapping import ProcessWrappers
 from dask_gang._errors import GangError
 from dask_gang._tasks.engine.carrier import current_job
@@ -43,6 +43,8 @@ logger = logging.getLogger("dask_gang")
 
 #: Seconds between two reviews while the engine has jobs.
 _TICK = 0.025
+#: Seconds from a change to its review: a slot that is refilled at once is not worth a report.
+_SETTLE = 0.002
 #: Seconds between two reports to the scheduler in which only counts have changed.
 _COUNTS = 0.2
 
@@ -92,7 +94,7 @@ class TaskRuntime(WorkerService):
         self._warned_of: set[str] = set()
         for task in parking.tasks_with_slots(self.worker):
             self.engine.force_in(task)
-        waiters_on(self.worker).on_secede = lambda: call_soon(agent.loop, self._review)
+        waiters_on(self.worker).on_secede = lambda: call_soon(agent.loop, self._review_in, 0)
         agent.teardown.enter_context(PARKING)
         agent.teardown.enter_context(around_execute(self.worker, self._execute))
         agent.teardown.enter_context(parking.after_free_keys(self.worker, self._cancel_roots))
@@ -105,8 +107,8 @@ class TaskRuntime(WorkerService):
             if parent is not None:
                 return parent
             key = scope.key if isinstance(scope, TaskScope) else None
-            gang = None if key is None else annotations_of(self.worker, key).get(GANG_ANNOTATION)
-            home = WorkerHome(self, scope.label, key, gang)
+            # The outermost block is the one that the code was started in.
+            home = WorkerHome(self, scope.label, key, current_block.get().gangs()[-1])
             parent = self._parents[scope] = Job(self.engine, home, None, type(scope), (), {})
         parent.when_done(lambda: self._parents.pop(scope, None))
         scope.on_end(parent.finish)
@@ -156,6 +158,7 @@ class TaskRuntime(WorkerService):
             if parking.is_cancelled(task):
                 raise Reschedule
             self.engine.add_root(job, urgent=mark is Mark.MOVED)
+            self._review_in(_TICK)
             await asyncio.wait([stopped])
         finally:
             del self._roots[key]
@@ -201,12 +204,18 @@ class TaskRuntime(WorkerService):
     def _review_soon(self) -> None:
         if not self._review_due:
             self._review_due = True
-            call_soon(self.agent.loop, self._review)
+            call_soon(self.agent.loop, self._review_in, _SETTLE)
+
+    def _review_in(self, seconds: float) -> None:
+        when = self.agent.loop.time() + seconds
+        if self._timer is None or when < self._timer.when():
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer = self.agent.loop.call_at(when, self._review)
 
     def _review(self) -> None:
         self._review_due = False
-        if self._timer is not None:
-            self._timer.cancel()
+        self._timer = None
         if self.engine.closed:
             return
         self.engine.review_outsiders(parking.tasks_with_slots(self.worker).__contains__)
@@ -214,7 +223,7 @@ class TaskRuntime(WorkerService):
         self._log_blocked_carriers()
         self._report()
         if self.engine.is_active():
-            self._timer = self.agent.loop.call_later(_TICK, self._review)
+            self._review_in(_TICK)
 
     def _report(self) -> None:
         engine = self.engine
@@ -232,19 +241,22 @@ class TaskRuntime(WorkerService):
             stream.send("tasks_state", **state, **counts)
 
     def _log_blocked_carriers(self) -> None:
-        for carrier in self.engine.carriers:
+        carriers = self.engine.carriers
+        for carrier in carriers:
             job, seconds = carrier.job, time.monotonic() - carrier.since
-            if job is None or seconds < self._blocked_warning or not carrier.keeps_waiting():
+            if job is None or seconds < self._blocked_warning or job.name in self._warned_of:
+                continue
+            # Those on an idle carrier wait only for a slot.
+            rivals = [c for c in carriers if c is carrier or (carrier.has_slot and c.job is None)]
+            if not any(rival.keeps_waiting() for rival in rivals):
                 continue
             frame = sys._current_frames().get(carrier.thread.ident or 0)
-            if frame is None or job.name in self._warned_of:
-                continue
             self._warned_of.add(job.name)
             logger.warning(
-                "On worker %s, %s has kept its thread for %s without parking, and tasks that are "
-                "parked on that thread are ready to resume. It is at:\n%s",
+                "On worker %s, %s has blocked its carrier thread for %s, while parked tasks that "
+                "need that thread or its slot are ready to resume. It is at:\n%s",
                 self.worker.address,
                 printable(job.name),
                 age(seconds),
-                "".join(traceback.format_stack(frame)),
+                "".join(traceback.format_stack(frame)) if frame else "",
             )

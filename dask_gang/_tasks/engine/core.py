@@ -98,7 +98,6 @@ class Engine:
             else:
                 self._roots.append((time.monotonic() + self._patience, job))
             self._dispatch()
-            self._changed()
 
     def ask_for(self, job: Job) -> None:
         """Somebody is about to wait for ``job`` alone."""

@@ -1,0 +1,18 @@
+"""The model tree example."""
+
+import re
+
+import pytest
+from clusters import TESTS, python
+
+
+@pytest.mark.extras
+def test_the_model_tree_matches_the_sequential_fit():
+    pytest.importorskip("sklearn")
+    source = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
+    with python(source, str(TESTS.parent / "examples" / "model_tree.py")) as process:
+        output = process.stdout.read()
+        assert process.wait() == 0
+    assert "The sequential fit is exactly the same" in output
+    tree, linear = map(float, re.search(r"error ([\d.]+), against ([\d.]+)", output).groups())
+    assert tree < 0.95 * linear
