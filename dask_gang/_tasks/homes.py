@@ -64,6 +64,11 @@ class JobScope(Scope):
         if job.is_driver is not None and job.carrier and job.is_driver() == job.carrier.has_slot:
             job.park(0)  # The lease came or went so fast that the slot has not changed hands.
 
+    def before_await(self, future: concurrent.futures.Future[Any]) -> None:
+        """Park now if the body runs a loop of its own making, which would block the carrier."""
+        if current_job() is not None and not can_await():
+            self.wait(future, None)
+
     def _has_lease(self) -> bool:
         return bool(self._callbacks)
 
