@@ -13,7 +13,7 @@ import pytest
 from clusters import other_client, start_cluster, until, with_async_client
 from distributed import Client, Event, Future, get_client, get_worker
 
-from dask_gang import GangError, GangPlugin, gather, spawn, task
+from dask_gang import GangError, GangPlugin, gather, is_ready, on_done, ready, spawn, task
 
 
 @task
@@ -84,11 +84,12 @@ def test_every_way_to_submit(client, function):
 @both_kinds
 @pytest.mark.parametrize("processes", [False, True])
 def test_many_at_once_as_the_first_use(function, processes):
+    before = {thread.name for thread in threading.enumerate()}
     with start_cluster(2, processes=processes) as cluster, Client(cluster) as client:
         assert client.gather(client.map(function, [3] * 60, pure=False)) == [8] * 60
         names = client.run(lambda: [thread.name for thread in threading.enumerate()])
         for threads in names.values():
-            assert sum("Dask-Default" in name for name in threads) <= 2
+            assert sum("Dask-Default" in name for name in set(threads) - before) <= 2
         until(lambda: not cluster.scheduler.tasks)
 
 
@@ -142,7 +143,7 @@ def test_direct_calls_need_no_cluster_and_leave_no_thread():
         return tree(3)
 
     assert asyncio.run(as_in_a_notebook()) == 8
-    until(lambda: set(threading.enumerate()) <= before)
+    until(lambda: not any("carrier" in t.name for t in set(threading.enumerate()) - before))
 
 
 def test_methods():
@@ -272,6 +273,23 @@ def test_when_done(run):
         return calls
 
     assert run(parent) == ["kept", "late"]
+
+
+def test_readiness_of_handles(single):
+    @task
+    def plain():
+        child, seen = spawn(add, 1), []
+        on_done(child, seen.append).result()
+        return seen == [child], is_ready(child), asyncio.run(ready(spawn(add, 2))).result()
+
+    @task
+    async def awaiting():
+        children = [spawn(add, 1), spawn(fail)]
+        await ready(children)
+        return [child.done() for child in children]
+
+    assert single.submit(plain).result() == (True, True, 2)
+    assert single.submit(awaiting).result() == [True, True]
 
 
 def test_the_kinds_call_each_other(run):

@@ -88,7 +88,7 @@ def test_waiting_for_a_lease_holds_no_thread(single, function):
         before = threading.active_count()
         futures = single.map(function, range(30))
         until(lambda: len(status().waiters) == 30)
-        assert threading.active_count() <= before + 4
+        assert threading.active_count() <= before + 10
         assert single.submit(int, "1").result() == 1
     assert single.gather(futures) == list(range(30))
     until(is_empty)

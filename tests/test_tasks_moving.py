@@ -12,7 +12,7 @@ import weakref
 import dask
 import pytest
 from clusters import addresses, start_cluster, until
-from distributed import Client, Event, get_client, get_worker, span
+from distributed import Client, Event, get_client, get_worker, span, wait
 
 from dask_gang import GangError, GangPlugin, gather, spawn, task
 
@@ -154,6 +154,7 @@ def test_what_a_moved_child_gets(pair):
         earlier.result()
         values = {"handle": earlier, "futures": [get_client().submit(int, "2")]}
         arguments = child, values, dask.delayed(int)("3").persist(), bytes(20_000_000)
+        wait([values["futures"], arguments[2]])
         with dask.annotate(tag="x"), span("s"):
             return with_moved_child(*arguments), child({}, *arguments[2:])
 

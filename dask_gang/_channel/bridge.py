@@ -55,7 +55,7 @@ class Future(concurrent.futures.Future[T]):
     def __await__(self) -> Generator[Any, None, T]:
         if not self.done():
             step_aside()
-        return asyncio.wrap_future(self).__await__()
+        return _awaitable(self).__await__()
 
     def _wait_aside(self, timeout: float | None) -> None:
         if not self.done() and timeout != 0:
@@ -122,7 +122,13 @@ async def call_async(client: Client, work: Work[T]) -> T:
         return await work()
     future: concurrent.futures.Future[T] = concurrent.futures.Future()
     _link(client).start(work, future)
-    return await asyncio.wrap_future(future)
+    return await _awaitable(future)
+
+
+def _awaitable(future: concurrent.futures.Future[T]) -> asyncio.Future[T]:
+    if (scope := current_scope()) is not None:
+        scope.before_await(future)
+    return asyncio.wrap_future(future)
 
 
 def start(client: Client, work: Work[T]) -> Future[T]:

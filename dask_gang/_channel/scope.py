@@ -112,6 +112,9 @@ class Scope:
         """Return when ``future`` is done or ``timeout`` seconds have passed."""
         block_on(future, timeout)
 
+    def before_await(self, future: concurrent.futures.Future[Any]) -> None:
+        """The code is about to await ``future``. Where that would not park, wait for it here."""
+
 
 class TaskScope(Scope):
     """The scope of an ordinary Dask task."""

@@ -67,7 +67,11 @@ class JobScope(Scope):
     def before_await(self, future: concurrent.futures.Future[Any]) -> None:
         """Park now if the body runs a loop of its own making, which would block the carrier."""
         if current_job() is not None and not can_await():
-            self.wait(future, None)
+            try:
+                self.wait(future, None)
+            except BaseException:
+                future.cancel()  # As cancelling the await would.
+                raise
 
     def _has_lease(self) -> bool:
         return bool(self._callbacks)
