@@ -100,7 +100,7 @@ class Hub(SchedulerPlugin):
         self.workers: dict[str, Peer] = {}
         #: What is wrong with each worker that cannot load the package.
         self.unfit: dict[str, str] = {}
-        self.handlers: dict[str, Callable[..., Any]] = {"status": lambda peer: self.report()}
+        self.handlers: dict[str, Callable[..., Any]] = {}
         self.background = Background()
         #: Unwound when the plugin is unregistered or the scheduler closes.
         self.teardown = ExitStack()

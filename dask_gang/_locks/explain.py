@@ -6,7 +6,7 @@ import asyncio
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import dask.config
@@ -20,6 +20,13 @@ from dask_gang._text import age, listing, printable
 
 logger = logging.getLogger("dask_gang")
 
+#: A reason tells of this many names at most, in this many groups.
+_NAMES, _STORIES = 8, 3
+
+
+def _joined(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
 
 class Explainer:
     def __init__(
@@ -32,16 +39,22 @@ class Explainer:
 
     def reason(self, record: Record) -> str:
         """Why a request waits, starting with "needs"."""
-        wait = self._allocator.explain(record.id)
+        wait = self._allocator.explain(record.id, _NAMES + 1)
         if wait.parked and record.detail is not None:
             return record.detail()
-        obstacles = [
-            f"{self._name(n)}, {self._holding(self._records[id], n)}" for n, id in wait.held
-        ]
-        obstacles += [f"{self._name(n)}, kept for {self._records[id].title}" for n, id in wait.kept]
+        found = [(name, self._holding(self._records[id], name), id) for name, id in wait.held]
+        found += [(name, f"kept for {self._records[id].title}", id) for name, id in wait.kept]
+        # Names with the same story are told together.
+        stories: dict[object, tuple[str, list[Any]]] = {}
+        for name, story, id in found[:_NAMES]:
+            key = (id, name) if self._records[id].state == "draining" else id
+            stories.setdefault(key, (story, []))[1].append(name)
+        obstacles = [f"{self._names(names)}, {story}" for story, names in stories.values()]
+        if len(found) > _NAMES or len(obstacles) > _STORIES:
+            obstacles[_STORIES:] = ["and more"]
         if record.count == len(record.names):
             return f"needs {'; '.join(obstacles)}"
-        pool = listing([self._name(n) for n in record.names[:4]], 3) if record.names else ""
+        pool = self._names(record.names[:4]) if record.names else ""
         if len(record.names) > 4:
             pool = f"{len(record.names)} {'workers' if record.on_workers else 'names'}"
         return f"needs {record.count} of {pool or 'the workers'}: {'; '.join(obstacles)}"
@@ -58,13 +71,7 @@ class Explainer:
             return text + "To train on workers that you hold, hold them with reserve(workers=...)."
         return text + "Ask for all the names in one MultiLock."
 
-    def report(self) -> dict[str, Any]:
-        now = time.monotonic()
-        holders = [self._entry(r, now) for r in self._records.values() if r.state != "waiting"]
-        waiters = [self._entry(self._records[id], now) for id in self._allocator.waiters()]
-        return {"holders": holders, "waiters": waiters, "draining": self._draining(now)}
-
-    def _entry(self, record: Record, now: float) -> dict[str, Any]:
+    def entry(self, record: Record, now: float) -> dict[str, Any]:
         names, state, reason = record.names, str(record.state), None
         if record.state == "waiting":
             reason = self.reason(record)
@@ -92,7 +99,7 @@ class Explainer:
             "reason": reason,
         }
 
-    def _draining(self, now: float) -> list[dict[str, Any]]:
+    def draining(self, now: float) -> list[dict[str, Any]]:
         return [
             {
                 "worker": address,
@@ -123,6 +130,13 @@ class Explainer:
         if name in self._hub.scheduler.workers:
             return f"worker {self._hub.describe_worker(name)}"
         return printable(repr(name))
+
+    def _names(self, names: Sequence[Any]) -> str:
+        """Several workers go by their names alone."""
+        workers = self._hub.scheduler.workers
+        if len(names) > 1 and all(name in workers for name in names):
+            return "workers " + _joined([printable(workers[name].name) for name in names])
+        return _joined([self._name(name) for name in names])
 
     def _title(self, id: str) -> str:
         return self._records[id].title if id in self._records else id

@@ -381,9 +381,6 @@ class LeaseService(Service):
         for record in self.records.values():
             yield from (name for name in record.names if name in self.scheduler.workers)
 
-    def report(self) -> dict[str, Any]:
-        return self.explainer.report()
-
     def _cannot_do_without(self, record: Record, address: str) -> bool:
         """A waiter for a group's workers is for `recheck` to judge."""
         named = record.on_workers and record.state != "ended" and address in record.names

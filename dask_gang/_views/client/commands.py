@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import concurrent.futures
 import importlib
 import json
@@ -19,7 +20,7 @@ from typing import Any
 import click
 import dask.config
 from distributed import Client, Security
-from distributed.comm import get_address_host_port, parse_address
+from distributed.comm import connect, get_address_host_port, parse_address
 
 from dask_gang import _arguments
 from dask_gang._channel import bridge
@@ -56,6 +57,7 @@ class Connection:
         address, seconds = self._address(), self.seconds
         security = self._security(address)
         try:
+            asyncio.run(_greet(address, security, seconds))
             client = Client(address, security=security, timeout=seconds, name="dask-gang")
         except Exception as error:
             raise Unreachable(_why_unreachable(address, error)) from None
@@ -162,13 +164,20 @@ def release(connection: Connection, id: str) -> None:
 def demo(connection: Connection) -> None:
     try:
         run = importlib.import_module("dask_gang._demo").run
-        if connection.address is None and connection.scheduler_file is None:
+        if connection == Connection(None, None, None, None, None, connection.timeout):
             run(None)
         else:
             with connection.client() as client:
                 run(client)
     except (ImportError, GangError) as error:
         raise click.ClickException(str(error)) from None
+
+
+async def _greet(address: str, security: Security, seconds: float) -> None:
+    """Dask's timeout does not cover its handshake, so a frozen scheduler would hang a client."""
+    connecting = connect(address, timeout=seconds, **security.get_connection_args("client"))
+    comm = await asyncio.wait_for(connecting, seconds + 2)
+    await comm.close()
 
 
 def _frame(text: str) -> str:

@@ -14,6 +14,8 @@ from dask_gang._locks.record import Record
 
 #: Into how many steps the length of the queue is sampled.
 _STEPS = 600
+#: After a normal end, draining for fewer seconds than this is not worth a bar.
+_TIDYING = 1
 
 
 class _Span(NamedTuple):
@@ -91,8 +93,10 @@ class History:
     def vacated(self, record: Record) -> None:
         if (span := self._open.pop(record, None)) is None:
             return
-        if free := tuple(address for address in span.workers if address not in record.occupants):
-            self._keep(span._replace(workers=free, end=time.monotonic()))
+        now = time.monotonic()
+        free = tuple(address for address in span.workers if address not in record.occupants)
+        if free and (record.aborted or now - span.start > _TIDYING):
+            self._keep(span._replace(workers=free, end=now))
         if stuck := tuple(address for address in span.workers if address in record.occupants):
             self._open[record] = span._replace(workers=stuck)
 

@@ -13,7 +13,6 @@ from dask_gang._channel.scheduler import Hub
 from dask_gang._dask import http
 from dask_gang._locks.record import Kind
 from dask_gang._locks.scheduler import LeaseService
-from dask_gang._views.scheduler.snapshot import other_reports
 
 _BUCKETS = (0.001, 0.01, 0.1, 1, 10, 60, 600, 3600, float("inf"))
 
@@ -79,7 +78,7 @@ class Metrics:
             family.add_metric([state], workers[state])
         yield family
 
-        report = other_reports(self._hub)
+        report = self._hub.report()
         parked = sum(report.get("parked", {}).values())
         yield gauge("parked_tasks", "Tasks that wait without a thread", value=parked)
         backlog = sum(pool["backlog"] for pool in report.get("pools", ()))

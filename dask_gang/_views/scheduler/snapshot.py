@@ -40,26 +40,20 @@ async def snapshot(hub: Hub, limit: int | None = None, find: str = "") -> dict[s
             await asyncio.sleep(0.001)
             resumed = time.monotonic()
         if record.state == "waiting":
-            entries[record] = explainer._entry(record, time.monotonic())
+            entries[record] = explainer.entry(record, time.monotonic())
     if resumed != began:
         waiters, waiting = queue()
 
     now = time.monotonic()
     holders = [record for record in leases.records.values() if record.state != "waiting"]
     return {
-        "holders": [explainer._entry(r, now) for r in list(filter(matches, holders))[:limit]],
+        "holders": [explainer.entry(r, now) for r in list(filter(matches, holders))[:limit]],
         "waiters": [
-            {**(entries.get(record) or explainer._entry(record, now)), "position": position}
+            {**(entries.get(record) or explainer.entry(record, now)), "position": position}
             for position, record in waiters
         ],
-        "draining": explainer._draining(now),
-        **other_reports(hub),
+        "draining": explainer.draining(now),
+        **hub.report(),
         "workers": {address: str(w.name) for address, w in hub.scheduler.workers.items()},
         "totals": {"holders": len(holders), "waiters": waiting},
     }
-
-
-def other_reports(hub: Hub) -> dict[str, Any]:
-    """What the services have to say of things other than leases."""
-    services = (service for service in hub._services if not isinstance(service, LeaseService))
-    return {key: value for service in services for key, value in service.report().items()}

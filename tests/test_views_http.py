@@ -1,0 +1,245 @@
+"""The page, its JSON twin, the metrics and the events."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+from importlib.util import find_spec
+
+import dask.config
+import pytest
+from clusters import start_cluster, until
+from distributed import Client
+from leases import queue_up
+from test_views import ESCAPED, NASTY, Parsed
+
+from dask_gang import GangError, GangPlugin, MultiLock, force_release, reserve, status
+
+
+def url(client, path):
+    return f"http://127.0.0.1:{client.cluster.scheduler.http_server.port}{path}"
+
+
+def fetch(client, path, method="GET"):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        response = opener.open(urllib.request.Request(url(client, path), method=method), timeout=60)
+    except urllib.error.HTTPError as error:
+        response = error
+    with response:
+        return response.status, response.read().decode()
+
+
+def test_the_page_comes_and_goes_with_the_plugin(client):
+    paths = ["/gang", "/gang/", "/gang.json"]
+    for _ in range(2):
+        assert [fetch(client, path)[0] for path in paths] == [404] * 3
+        client.register_plugin(GangPlugin())
+        assert [fetch(client, path)[0] for path in paths] == [200] * 3
+        assert "/gang" in json.loads(fetch(client, "/sitemap.json")[1])["paths"]
+        assert [fetch(client, path)[0] for path in ("/health", "/nothing")] == [200, 404]
+        client.unregister_scheduler_plugin("dask-gang")
+    assert fetch(client, "/gang")[0] == 404
+
+
+@pytest.mark.parametrize("dashboard", [False, True])
+@pytest.mark.parametrize("prefix", ["/", "team/dask"])
+def test_preload_and_prefix(prefix, dashboard):
+    if dashboard and not find_spec("bokeh"):
+        pytest.skip("bokeh is not installed")
+    options = {"http_prefix": prefix, "preload": ["dask_gang"], "dashboard": dashboard}
+    with start_cluster(0, scheduler_kwargs=options) as cluster, Client(cluster) as client:
+        base = f"/{prefix}".rstrip("/")
+        assert "0 workers" in fetch(client, f"{base}/gang")[1]
+        assert [fetch(client, base + path)[0] for path in ("/gang/", "/gang.json")] == [200, 200]
+        assert fetch(client, "/gang")[0] == (404 if base else 200)
+        if dashboard:
+            assert "bokeh.min.js" in fetch(client, f"{base}/status")[1]
+
+
+def test_the_page_can_be_turned_off(client):
+    with dask.config.set({"gang.inspection.page": False}):
+        status()
+    assert fetch(client, "/gang")[0] == 404
+
+
+def test_the_page_and_its_twin(client, threads):
+    reserve(4, name=NASTY).acquire()
+    MultiLock([b"bytes", ("a", 1)]).acquire()
+    for name in ("alpha", "beta", "gamma"):
+        queue_up(threads, reserve(1, name=name).acquire)
+
+    html = fetch(client, "/gang?find=%22%3E%3Cscript%3E")[1] + fetch(client, "/gang")[1]
+    assert html.count("<script") == 2  # The page's own.
+    assert any(text.startswith(ESCAPED[:30]) for text in Parsed(html).texts)
+    assert set(re.findall(r'(?:src|href)="(.*?)"', html)) == {"data:,", "gang.json"}
+    assert "url(" not in html
+
+    text = fetch(client, "/gang.json")[1]
+    assert text.isprintable() and "<" not in text
+    report = json.loads(text)
+    assert [entry["name"] for entry in report["holders"]] == [NASTY, None]
+    assert report["holders"][1]["names"] == ["b'bytes'", ["a", 1]]
+    assert [entry["id"] for entry in report["waiters"]] == [w.id for w in status().waiters]
+    assert [span["name"] for span in report["timeline"]["spans"]] == [NASTY]
+
+    def waiters(query):
+        report = json.loads(fetch(client, f"/gang.json?{query}")[1])
+        assert report["totals"]["waiters"] == 3
+        return [(entry["position"], entry["name"]) for entry in report["waiters"]]
+
+    assert waiters("limit=1") == [(1, "alpha")]
+    assert waiters("limit=1&find=GAMMA") == [(3, "gamma")]
+    assert "2 not shown" in fetch(client, "/gang?limit=1&last=5m")[1]
+
+
+def test_it_only_reads_and_refuses_bad_options(client):
+    status()
+    for path in ("/gang", "/gang.json"):
+        assert {fetch(client, path, verb)[0] for verb in ("POST", "PUT", "DELETE")} == {405}
+        for query in ("limit=-1", "limit=many", "last=soon", "last=-3", "last=nan"):
+            code, text = fetch(client, f"{path}?{query}")
+            assert code == 400 and text.startswith(query.partition("=")[0])
+        for query in ("limit=0", "last=0", "last=1e300"):
+            assert fetch(client, f"{path}?{query}")[0] == 200
+
+
+@pytest.fixture
+def browse(tmp_path):
+    """Returns the text of a page's DOM after its script has run for some virtual seconds."""
+    names = ("chromium", "chromium-browser", "google-chrome")
+    chromium = next(filter(None, map(shutil.which, names)), None)
+    if chromium is None:
+        pytest.skip("Chromium is not on PATH")
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        f"--user-data-dir={tmp_path}",
+        "--virtual-time-budget=3000",
+        "--dump-dom",
+        *["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0),
+    ]
+    return lambda address: subprocess.check_output(
+        [chromium, *flags, address], stderr=subprocess.DEVNULL, text=True, timeout=100
+    )
+
+
+def after_the_first_page(monkeypatch, change):
+    """Call ``change`` on the scheduler between the page's load and its first refresh."""
+    from dask_gang._views.scheduler.routes import _Page
+
+    changes = [change]
+    monkeypatch.setattr(_Page, "on_finish", lambda self: changes and changes.pop()())
+
+
+@pytest.mark.extras
+def test_in_a_browser_it_follows_the_cluster(browse, threads, monkeypatch):
+    from dask_gang._locks.scheduler import LeaseService
+
+    with (
+        start_cluster(2, scheduler_kwargs={"http_prefix": "team"}) as cluster,
+        Client(cluster) as client,
+    ):
+        reserve(2, name="earlier").acquire()
+        queue_up(threads, reserve(2, name="<img src=x onerror=alert(1)>").acquire)
+        leases = cluster.scheduler.plugins["dask-gang"].service(LeaseService)
+        holder = leases.records[status().holders[0].id]
+        after_the_first_page(monkeypatch, lambda: leases.end(holder, None))
+        dom = Parsed(browse(url(client, "/team/gang")))
+    assert "live" in dom.texts and "2 workers, 1 holder, 0 waiters" in dom.texts
+    assert "<img src=x onerror=alert(1)>" in dom.texts and "img" not in dom.tags
+    assert {"svg", "path", "table"} <= dom.tags
+
+
+@pytest.mark.extras
+def test_in_a_browser_it_says_when_it_is_stale(browse, client, monkeypatch):
+    status()
+    after_the_first_page(monkeypatch, lambda: client.cluster.scheduler.remove_plugin("dask-gang"))
+    texts = Parsed(browse(url(client, "/gang"))).texts
+    assert any(text.startswith("the plugin is not registered; this is from") for text in texts)
+
+
+def metrics(client):
+    parser = pytest.importorskip("prometheus_client.parser")
+    samples = [
+        (" ".join([sample.name.removeprefix("dask_gang_"), *sample.labels.values()]), sample.value)
+        for family in parser.text_string_to_metric_families(fetch(client, "/metrics")[1])
+        for sample in family.samples
+        if sample.name.startswith("dask_gang_")
+    ]
+    assert len(dict(samples)) == len(samples)
+    return dict(samples)
+
+
+def test_metrics(client, threads):
+    with MultiLock([NASTY]):
+        assert not MultiLock([NASTY]).acquire(blocking=False)
+    reserve(3, name=NASTY).acquire()
+    queue_up(threads, reserve(2).acquire)
+    now = metrics(client)
+    assert now["leases gang held"] == now["leases gang waiting"] == 1
+    assert (now["workers held"], now["workers free"], now["workers quarantined"]) == (3, 1, 0)
+    assert now["ended_total lock released"] == now["wait_seconds_count lock"] == 1
+    assert now["longest_wait_seconds"] > 0 and now["parked_tasks"] == now["pool_backlog"] == 0
+    assert "script" not in " ".join(now)
+
+    force_release(status().holders[0].id)
+    later = metrics(client)
+    assert later["ended_total gang lost"] == 1 and later["wait_seconds_bucket gang +Inf"] == 2
+    assert later["wait_seconds_sum gang"] >= now["longest_wait_seconds"]
+
+    with start_cluster(1) as cluster, Client(cluster) as other:
+        status(other)
+        assert metrics(other)["workers free"] == 1 and metrics(client)["workers free"] == 2
+    client.unregister_scheduler_plugin("dask-gang")
+    assert not metrics(client)
+
+
+def test_without_prometheus(client, monkeypatch):
+    monkeypatch.setitem(sys.modules, "prometheus_client", None)
+    with reserve(1):
+        assert "1 holder" in fetch(client, "/gang")[1]
+
+
+def events(client):
+    return [event for _, event in client.get_events("gang")]
+
+
+def test_events(client):
+    gang = reserve(4, name="all").acquire()
+    with pytest.raises(GangError):
+        reserve(1, name="late", timeout=0).acquire()
+    gang.release()
+    _, granted, _, failed, released = seen = events(client)
+    assert [(event["action"], event["name"]) for event in seen] == [
+        ("requested", "all"),
+        ("granted", "all"),
+        ("requested", "late"),
+        ("failed", "late"),
+        ("released", "all"),
+    ]
+    assert (list(granted["names"]), granted["token"]) == (gang.workers, gang.token)
+    assert failed["error"] == "WaitTimeoutError" and "held by 'all'" in failed["reason"]
+    assert released["id"] == granted["id"] and released["seconds"] > 0
+
+
+def test_a_flood_of_locks_is_counted_and_hides_no_gang(client):
+    with dask.config.set({"gang.inspection.events-per-second": 3}):
+        status()
+    for _ in range(100):
+        with MultiLock(["a"]):
+            pass
+    with reserve(1):
+        pass
+    until(lambda: sum(event["count"] for event in events(client)) == 303)
+    assert [event.get("kind") for event in events(client)].count("gang") == 3
+    assert any(event["action"] == "skipped" for event in events(client))
