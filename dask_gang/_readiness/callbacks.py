@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import functools
 import inspect
 import logging
@@ -116,9 +117,18 @@ class Handle(Startable[Any]):
     """What `on_done` returns."""
 
     def __init__(self, call: _Call) -> None:
-        super().__init__()
         self._call: _Call | None = call
         self._name: str = getattr(call.callback, "__qualname__", type(call.callback).__name__)
+
+    def __getattr__(self, name: str) -> Any:
+        # A future's state is a dozen objects, and collecting garbage among those of many waiting
+        # handles takes longer than all the rest. So it is made on first use, by any thread.
+        mine = vars(self)
+        for key, value in vars(concurrent.futures.Future()).items():
+            mine.setdefault(key, value)
+        if name not in mine:
+            raise AttributeError(f"the handle of on_done has no attribute {name!r}")
+        return mine[name]
 
     def __repr__(self) -> str:
         if self.done():
@@ -130,7 +140,11 @@ class Handle(Startable[Any]):
     def watch(self, futures: list[Any]) -> None:
         call = self._call
         assert call is not None
-        call.watch = Watch(futures, self._ready)
+        if all(future.done() for future in futures):
+            super().__init__()
+            self._ready()
+        else:
+            call.watch = Watch(futures, self._ready)
 
     def cancel(self) -> bool:
         if not super().cancel():

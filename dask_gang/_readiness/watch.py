@@ -24,8 +24,6 @@ from dask_gang._readiness.runners import post
 T = TypeVar("T")
 Callback = Callable[[], object]
 
-_LISTENERS = "_dask_gang_listeners"
-
 
 async def ready(x: T) -> T:
     """Wait until all futures in ``x`` have finished, failed or been cancelled, and return ``x``.
@@ -89,37 +87,39 @@ class Watch:
             return
         self._left = itertools.count(len(pending) - 1, -1)
         for future in pending:
-            stop = _subscribe(future, self._one_done)
+            stop = _subscribe(future, self)
             self._stops.append(stop)
             if self._callback is None:
                 stop()
                 self._stops = []
                 return
 
-    def _one_done(self) -> None:
+    def __call__(self) -> None:
+        """One of the futures is done."""
         if next(self._left) == 0:
             # Only Dask's futures go back, when a result is lost or a task is retried.
             self._await([f for f in self._futures if isinstance(f, Future) and not f.done()])
 
 
 class _Subscription:
-    """One callback among the listeners of one future. Leaving them takes constant time."""
+    """One callback among the listeners of one future. Calling it unsubscribes."""
 
     __slots__ = ("callback", "listeners")
 
     def __init__(self, callback: Callback) -> None:
         self.callback: Callback | None = callback
-        self.listeners: dict[_Subscription, None] = {}
+        self.listeners: dict[_Subscription, None] | None = None
 
     def join(self, listeners: dict[_Subscription, None]) -> None:
         self.listeners = listeners
         listeners[self] = None
         if self.callback is None:
-            self.stop()
+            self()
 
-    def stop(self) -> None:
+    def __call__(self) -> None:
         self.callback = None
-        self.listeners.pop(self, None)
+        if self.listeners is not None:
+            self.listeners.pop(self, None)
 
 
 def _tell(listeners: dict[_Subscription, None], *_: object) -> None:
@@ -142,7 +142,7 @@ def _subscribe(future: Any, callback: Callback) -> Callback:
         loop, listen = future.get_loop(), _listen_to_standard
     elif isinstance(future, concurrent.futures.Future) and not hasattr(future, "_when_done"):
         _listen_to_standard(future, subscription)
-        return subscription.stop
+        return subscription
     else:
         stop: Callback = future._when_done(callback)
         return stop
@@ -150,7 +150,7 @@ def _subscribe(future: Any, callback: Callback) -> Callback:
         if not future.done():
             raise GangError(f"{future!r} will never be done: its event loop has closed")
         callback()
-    return subscription.stop
+    return subscription
 
 
 class _Listeners(dict[_Subscription, None]):
@@ -175,22 +175,30 @@ def _listen_to_standard(future: Any, subscription: _Subscription) -> None:
         future.add_done_callback(partial(_tell, listeners))
 
 
+class _SetAndTell(dict[_Subscription, None]):
+    """The listeners of a Dask future, which stand in for the ``set`` of its event until then.
+
+    A task that waited for the event would need further turns of the loop, which a closing client
+    does not promise.
+    """
+
+    __slots__ = ("event",)
+    event: asyncio.Event
+
+    def __call__(self) -> None:
+        del self.event.set
+        self.event.set()
+        _tell(self)
+
+
 def _listen_to_dask(future: Any, subscription: _Subscription) -> None:
-    # Listeners hear from within set(). A task that waited for the event would need further turns
-    # of the loop, which a closing client does not promise.
-    event = event_of(future)
+    event: Any = event_of(future)
     if event.is_set():
-        subscription.join({})
-        _tell(subscription.listeners)
+        listeners: dict[_Subscription, None] = {}
+        subscription.join(listeners)
+        _tell(listeners)
         return
-    attributes = vars(event)
-    if _LISTENERS not in attributes:
-        attributes[_LISTENERS] = {}
-        attributes["set"] = partial(_set_and_tell, event)
-    subscription.join(attributes[_LISTENERS])
-
-
-def _set_and_tell(event: asyncio.Event) -> None:
-    del vars(event)["set"]
-    event.set()
-    _tell(vars(event).pop(_LISTENERS))
+    if not isinstance(event.set, _SetAndTell):
+        event.set = _SetAndTell()
+        event.set.event = event
+    subscription.join(event.set)
