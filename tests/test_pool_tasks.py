@@ -44,6 +44,14 @@ def test_await_ready_in_a_task(lone_client):
     assert lone_client.submit(parent).result(PATIENCE) == ([1, 2], ZeroDivisionError)
 
 
+def test_a_loop_of_its_own_in_a_task(lone_client):
+    @task
+    def parent():
+        return asyncio.run(ready(spawn(abs, -1))).result()
+
+    assert lone_client.submit(parent).result(PATIENCE) == 1
+
+
 def test_callbacks_on_spawn_handles(lone_client):
     @task
     def parent():

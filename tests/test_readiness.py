@@ -71,9 +71,6 @@ PENDING = {
 
 @pytest.mark.parametrize("kind", PENDING)
 def test_every_kind(client, kind):
-    kept = []
-    original = client.submit
-    client.submit = lambda *a, **kw: kept.append(original(*a, **kw)) or kept[-1]
     x = PENDING[kind](client)
     calls = []
     handle = on_done(x, lambda y: calls.append(y) or is_ready(y))
