@@ -317,6 +317,8 @@ def test_a_task_submitted_again_while_it_is_being_cancelled_runs_afresh(pair):
     first.cancel()
     del first
     assert flag("cleanup started").wait(60)
+    # The scheduler's late confirmation would cancel the second future too.
+    pair.submit(int, workers=[1]).result()
     second = pair.submit(slow_to_stop, key="x", workers=[0])
     until(lambda: pair.cluster.workers[0].state.tasks["x"].state != "cancelled")
     flag("cleanup").set()
