@@ -15,7 +15,7 @@ PICTURE = HERE.parent / "docs" / "images" / "timeline.svg"
 
 def refresh(path):
     notebook = nbformat.read(path, as_version=4)
-    NotebookClient(notebook, timeout=300, record_timing=False).execute()
+    NotebookClient(notebook, timeout=300, record_timing=False, coalesce_streams=True).execute()
     for cell in notebook.cells:
         if cell.cell_type != "code":
             continue

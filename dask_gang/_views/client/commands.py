@@ -8,6 +8,7 @@ import importlib
 import json
 import logging
 import shutil
+import socket
 import ssl
 import sys
 import time
@@ -232,8 +233,11 @@ def _why_unreachable(address: str, error: BaseException) -> str:
     text = f"cannot reach a scheduler at {printable(address)}"
     if tls := next((cause for cause in causes if isinstance(cause, ssl.SSLError)), None):
         return f"{text}: TLS failed ({tls}). Check {_TLS_OPTIONS}."
-    if any("ConnectionRefusedError" in repr(cause) for cause in causes):
-        return f"{text}: the connection was refused. Is it running?"
+    try:
+        # Dask tells only of its last attempt, which its own deadline may have cut short.
+        socket.create_connection(get_address_host_port(address), timeout=2).close()
+    except OSError as plain:
+        return f"{text}: {printable(plain.strerror or plain)}. Is it running there?"
     if address.startswith("tls://"):
         hint = f"Does it use TLS, and accept the certificate? Check {_TLS_OPTIONS}."
     else:

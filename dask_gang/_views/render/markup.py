@@ -45,7 +45,7 @@ def _table(table: tables.Table, colours: Mapping[str, str]) -> str:
         "<tr>" + "".join(_cell(name, row[i], colours) for i, name in used) + "</tr>"
         for row in table.rows
     )
-    more = f", {table.left_out}" if table.left_out else ""
+    more = f" ({table.left_out})" if table.left_out else ""
     return (
         f'<div class="gang-table"><table><caption>{table.title} '
         f"<span>{table.total:,}{more}</span></caption>"
