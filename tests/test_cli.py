@@ -1,4 +1,7 @@
-"""``dask gang``, in processes of its own where it talks to a scheduler."""
+"""``dask gang``, in processes of its own where it talks to a scheduler.
+
+Dask finds the command by its entry point, so the package must be installed.
+"""
 
 import json
 import os
@@ -20,7 +23,8 @@ from dask_gang import LeaseLostError, reserve, status
 from dask_gang._cli import gang
 
 COMMAND = [sys.executable, "-m", "dask", "gang"]
-ENV = {**os.environ, "PYTHONPATH": str(TESTS.parent)}
+PATHS = filter(None, [str(TESTS.parent), os.environ.get("PYTHONPATH")])
+ENV = {**os.environ, "PYTHONPATH": os.pathsep.join(PATHS)}
 
 
 def dask_gang(*args, **env):
