@@ -10,13 +10,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from dask_gang import _config as _config
-from dask_gang._errors import (
-    DeadlockError,
-    GangError,
-    InfeasibleError,
-    LeaseLostError,
-    WorkerLostError,
-)
 
 __version__ = "0.1.0"
 
@@ -47,6 +40,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from dask_gang._errors import (
+        DeadlockError,
+        GangError,
+        InfeasibleError,
+        LeaseLostError,
+        WorkerLostError,
+    )
     from dask_gang._gangs.client.gang import Gang, reserve
     from dask_gang._gangs.client.submit import submit_gang
     from dask_gang._gangs.worker.rank import Rank
@@ -58,6 +58,13 @@ if TYPE_CHECKING:
     from dask_gang._views.client.status import force_release, status, timeline
 else:
     _EXPORTS = {
+        "_errors": (
+            "DeadlockError",
+            "GangError",
+            "InfeasibleError",
+            "LeaseLostError",
+            "WorkerLostError",
+        ),
         "_gangs.client.gang": ("Gang", "reserve"),
         "_gangs.worker.rank": ("Rank",),
         "_gangs.client.submit": ("submit_gang",),

@@ -62,7 +62,7 @@ def test_other_dask_commands_import_next_to_nothing():
     with python(source) as process:
         added = set(process.stdout.read().split())
     assert "dask_gang._cli" in added
-    assert added <= {f"dask_gang{m}" for m in ("", "._cli", "._config", "._errors")}
+    assert added <= {f"dask_gang{m}" for m in ("", "._cli", "._config")}
 
 
 def test_status_needs_nothing_before_it_and_release_clears_a_stock_lock(client, tmp_path):

@@ -186,7 +186,8 @@ def _frame(text: str) -> str:
     lines = [time.strftime("%H:%M:%S  ") + text.partition("\n")[0], *text.split("\n")[1:]]
     if not sys.stdout.isatty():
         return "\n".join(lines) + "\n"
-    columns, rows = shutil.get_terminal_size()
+    size = shutil.get_terminal_size()
+    columns, rows = size.columns or 80, size.lines or 24  # Zero if nobody has set them.
     if len(lines) >= rows:
         lines[max(rows - 2, 1) :] = ["..."]
     return "\x1b[H\x1b[J" + "\n".join(line[:columns] for line in lines)
