@@ -99,7 +99,7 @@ def test_watch_follows_the_cluster_until_the_scheduler_goes(client):
         assert json.loads(process.stdout.readline())["holders"] == []
         with reserve(1):
             until(lambda: json.loads(process.stdout.readline())["holders"])
-        client.sync(client.cluster.scheduler.close)
+        client.shutdown()
         errors = process.communicate(timeout=60)[1]
     assert process.returncode == 3 and errors.startswith("Error: ") and errors.count("\n") == 1
 
