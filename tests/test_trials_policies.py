@@ -99,7 +99,7 @@ def test_choose_may_just_list_trials_and_may_add_some(client, lab):
     class OneByOne(Pauses):
         def choose(self, paused):
             if len(runner.trials) > 2:
-                return paused[:1]
+                return paused[0] if paused[0].id else paused[:1]
             runner.add_trial({"seed": 2})
             return []
 
@@ -113,12 +113,17 @@ def test_policies_that_cannot_work_say_so(client, lab):
         def choose(self, paused):
             return {}
 
+    class Splits(Pauses):
+        def choose(self, paused):
+            return paused, []
+
     class Meddles:
         def on_result(self, trial, result):
             runner.stop_trial(trial)
 
     for trainable, policy, error, message in [
         (Walk, Never(), GangError, r"Never.choose\(\) resumed and stopped none of its 1 paused"),
+        (Walk, Splits(), TypeError, r"Splits.choose\(\) must return a dict from trials"),
         (Bare, Pauses(), TypeError, r"pause trial 0, but Bare does not define save\(\)"),
         (Walk, Meddles(), GangError, "returns a Decision"),
     ]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -58,8 +59,16 @@ class Judge:
         """Which of the trials to resume and which to stop: at least one, unless it adds trials."""
         before = len(self._ledger.trials)
         answer = self._ask(self._policy.choose, list(paused)) or ()
+        if isinstance(answer, Trial):
+            answer = [answer]
         if not isinstance(answer, Mapping):
-            answer = dict(a if isinstance(a, tuple) else (a, Decision.CONTINUE) for a in answer)
+            try:
+                answer = dict(a if isinstance(a, tuple) else (a, Decision.CONTINUE) for a in answer)
+            except (TypeError, ValueError) as error:
+                raise TypeError(
+                    f"{self._name}.choose() must return a dict from trials to Decision.CONTINUE or "
+                    f"Decision.STOP, or a list of the trials to resume, not {reprlib.repr(answer)}"
+                ) from error
         known = set(paused)
         decisions = {}
         for trial, decision in answer.items():
