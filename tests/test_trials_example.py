@@ -34,8 +34,10 @@ def test_two_xgboost_trials_at_a_time_on_their_own_workers(tmp_path):
         runner = example["tune"](6, 3, tmp_path)
         assert is_free(client)
     assert [(trial.status, trial.failures) for trial in runner.trials] == [("TERMINATED", 0)] * 6
-    assert [result["n"] for result in runner.best.results] == [5, 10, 15]
-    assert runner.best.score < runner.best.results[0]["rmse"]
+    # Not runner.best: a trial that overfits at its end can lose to one that was stopped early.
+    whole = [trial.results for trial in runner.trials if len(trial.results) == 3]
+    assert {tuple(result["n"] for result in results) for results in whole} == {(5, 10, 15)}
+    assert runner.best.score < max(trial.results[0]["rmse"] for trial in runner.trials)
     results = [result for trial in runner.trials for result in trial.results]
     together = [
         (a, b) for a in results for b in results if a["span"][0] < b["span"][0] < a["span"][1]

@@ -12,7 +12,7 @@ from trainables import Bare, Located, Walk, is_free, notices, seeds, step_until,
 import dask_gang
 from dask_gang import reserve
 from dask_gang._actors.client import Actor
-from dask_gang.trials import Trainable, TrialRunner
+from dask_gang.trials import Trainable, TrialRunner, _engine
 
 lab = trainables.lab
 
@@ -217,13 +217,18 @@ def test_a_gang_is_kept_if_the_other_user_was_served_meanwhile(client, lab):
     assert lab.count("setup") == 1
 
 
-def test_a_cleanup_that_hangs_does_not_keep_a_closed_runner_s_workers(client, lab):
+def test_a_cleanup_that_hangs_does_not_keep_a_closed_runner_s_workers(
+    client, lab, monkeypatch, caplog
+):
     gate = lab.gates["cleanup",]
     runner = TrialRunner(Walk, metric="loss", search=seeds(1))
     step_until(runner, lambda: runner.best)
+    runner.stop_trial(runner.best)
+    gate.wait()
+    monkeypatch.setattr(_engine, "_PATIENCE", 0)
     with dask.config.set({"gang.drain.grace": "10ms"}):
         runner.close()
-    assert gate.reached.is_set()
+    assert not caplog.text.count("cleanup() raised")  # As it would if the gate had timed out.
     gate.open()
     until(lambda: is_free(client))
 
