@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import dask
 import pytest
 import trainables
-from clusters import addresses, start_cluster, until, until_async, with_async_client
+from clusters import PATIENCE, addresses, start_cluster, until, until_async, with_async_client
 from distributed import Client
 from trainables import (
     Bare,
@@ -27,9 +27,15 @@ from trainables import (
 
 import dask_gang
 from dask_gang import GangError, WorkerLostError, reserve
-from dask_gang.trials import ASHA, Decision, SuccessiveHalving, Trainable, TrialRunner
+from dask_gang.trials import ASHA, Decision, SuccessiveHalving, Trainable, TrialRunner, _engine
 
 lab = trainables.lab
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """Gives steps under way the time that they need on a loaded machine."""
+    monkeypatch.setattr(_engine, "_PATIENCE", PATIENCE)
 
 
 def test_runs_added_and_searched_trials(client, lab):
@@ -87,6 +93,46 @@ def test_start_trial_starts_now_or_schedules(client, lab):
     assert (first.status, pending.status, urgent.status) == ("RUNNING", "PENDING", "SCHEDULED")
     runner.run()
     assert [point[1] for point in lab.visits if point[0] == "step"] == [0, 0, 2, 2, 1, 1]
+
+
+def test_one_step_starts_all_that_fit_of_a_list(client, lab):
+    with TrialRunner(Walk, metric="loss", search=seeds(30), max_resource_requests=6) as runner:
+        runner.step()
+        assert [trial.status for trial in runner.trials].count("PENDING") == 6
+        until(lambda: len(dask_gang.status(client).holders) == 4)  # With no further step.
+
+
+@pytest.mark.parametrize("leave", ["pause_trial", "stop_trial"])
+@pytest.mark.parametrize("workers", [4, 1])
+def test_start_trial_takes_the_workers_that_are_coming_free(
+    client, lab, patient, threads, leave, workers
+):
+    gate = lab.gates["step", 0, 2]
+    with TrialRunner(Walk, metric="loss", workers_per_trial=4, client=client) as runner:
+        first = runner.add_trial({"seed": 0})
+        runner.start_trial(first)
+        step_to(runner, first, gate, results=1)
+        getattr(runner, leave)(first)
+        second = runner.add_trial({"seed": 1}, workers=workers)
+        starting = threads.submit(runner.start_trial, second)
+        until(lambda: dask_gang.status(client).waiters)
+        gate.open()
+        starting.result()
+        assert second.status == "RUNNING"
+
+
+def test_start_trial_does_not_wait_for_a_long_step(client, lab, monkeypatch):
+    monkeypatch.setattr(_engine, "_PATIENCE", 0.01)
+    gate = lab.gates["step", 0, 2]
+    runner = TrialRunner(Walk, metric="loss", max_steps=3, workers_per_trial=4)
+    first, second = (runner.add_trial(config) for config in seeds(2))
+    step_to(runner, first, gate, results=1)
+    runner.pause_trial(first)
+    runner.start_trial(second)
+    assert second.status == "SCHEDULED"
+    gate.open()
+    runner.run()
+    assert (first.results, second.results) == (walk(0, 2), walk(1, 3))
 
 
 def test_a_scheduled_trial_goes_before_pending_ones_that_would_fit(client, lab):
@@ -354,14 +400,17 @@ def test_an_error_of_the_search_or_policy_gives_everything_back(client, lab):
         raise OSError("the list is gone")
 
     class Fussy:
-        answers = iter([Decision.CONTINUE, "stop"])
+        answers = iter([])
 
         def on_result(self, trial, result):
             return next(self.answers, Decision.CONTINUE)
 
+    gate = lab.gates["step", 0, 3]  # So that the trial cannot end before the search fails.
     runner = TrialRunner(Walk, metric="loss", max_steps=3, search=search(), policy=Fussy())
     with pytest.raises(OSError, match="the list is gone"):
         runner.run()
+    gate.open()
+    Fussy.answers = iter([Decision.CONTINUE, "stop"])
     with pytest.raises(TypeError, match=r"Fussy.on_result\(\) must answer Decision"):
         runner.run()
     until(lambda: is_free(client))
@@ -391,7 +440,7 @@ def test_other_threads_may_add_and_stop_during_a_run(client, lab):
     assert (first.results, second.results) == ([], walk(1, 2))
 
 
-def test_closing_or_dropping_a_runner_gives_its_workers_back(client, lab):
+def test_closing_or_dropping_a_runner_gives_its_workers_back(client, lab, patient):
     with TrialRunner(Walk, metric="loss", search=seeds(9)) as runner:
         step_until(runner, lambda: lab.count("setup") == 4)
     assert is_free(client) and lab.count("cleanup") == 4

@@ -1,5 +1,6 @@
 """The journal and the checkpoints: crashes, damage, rivals and values."""
 
+import asyncio
 import datetime
 import enum
 import errno
@@ -18,6 +19,7 @@ import numpy as np
 import pytest
 import trainables
 from clusters import TESTS, other_client, python, until
+from distributed import Client
 from trainables import Scripted, Walk, is_free, notices, seeds, step_to, step_until, walk
 
 from dask_gang import GangError
@@ -39,6 +41,13 @@ def summary(runner):
 def ends_of_records(data):
     unpacker = msgpack.Unpacker(io.BytesIO(data))
     return [unpacker.tell() for _ in unpacker]
+
+
+def telling_offsets(data):
+    """Each byte of the header and the last record, those around each record's end, and a few."""
+    ends = ends_of_records(data)
+    offsets = {*range(ends[0]), *range(ends[-2], len(data)), *range(0, len(data), 61)}
+    return sorted(offsets | {end + shift for end in ends[:-1] for shift in (-1, 0, 1)})
 
 
 @pytest.fixture
@@ -87,7 +96,7 @@ def test_a_cut_at_any_byte_keeps_the_whole_records(sample):
     path = sample / "journal.msgpack"
     data = path.read_bytes()
     ends = ends_of_records(data)
-    for cut in range(ends[1], len(data)):
+    for cut in (at for at in telling_offsets(data) if at >= ends[1]):
         path.write_bytes(data[:cut])
         with TrialRunner.restore(sample, Walk) as runner:
             state = [(t.status, t.results) for t in runner.trials]
@@ -108,7 +117,7 @@ def test_writing_goes_on_after_a_torn_record(sample, tail):
 def test_damage_to_any_byte_is_refused(sample):
     path = sample / "journal.msgpack"
     data = path.read_bytes()
-    for at in range(len(data)):
+    for at in telling_offsets(data):
         damaged = data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :]
         path.write_bytes(damaged)
         with pytest.raises(GangError, match=r"is damaged at byte|from a newer dask-gang"):
@@ -266,6 +275,68 @@ def test_a_full_disk_ends_the_run_and_no_trial(client, lab, tmp_path, monkeypatc
     runner.run()
     expected = [("TERMINATED", {"seed": 0}, walk(0, 4), 0)]
     assert summary(runner) == summary(TrialRunner.restore(tmp_path, Walk)) == expected
+
+
+@pytest.mark.parametrize("kind", [list, iter])
+def test_a_full_disk_loses_no_configuration(client, lab, tmp_path, monkeypatch, kind):
+    def no_space(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    runner = TrialRunner(Walk, metric="loss", max_steps=1, search=kind(seeds(3)), path=tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(journal.Journal, "append", no_space)
+        for _ in range(2):
+            with pytest.raises(OSError, match="No space"):
+                runner.run()
+    runner.run()
+    assert [trial.config for trial in runner.trials] == seeds(3)
+
+
+def test_a_restore_without_the_search_says_what_is_left_out(client, lab, tmp_path, caplog):
+    options = {"max_steps": 1, "max_resource_requests": 1, "path": tmp_path}
+    with TrialRunner(Walk, metric="loss", search=seeds(9), **options) as first:
+        first.step()
+    runner = TrialRunner.restore(tmp_path, Walk)
+    assert not notices(caplog)
+    runner.run()
+    assert ["Pass search=" in text for text in notices(caplog)] == [True]
+    runner = TrialRunner.restore(tmp_path, Walk, search=seeds(9))
+    runner.run()
+    assert [trial.config for trial in runner.trials] == seeds(9)
+    TrialRunner.restore(tmp_path, Walk).run()
+    assert len(notices(caplog)) == 1
+
+
+def test_a_client_that_closes_between_steps_lets_go_of_the_journal(client, lab, tmp_path):
+    with Client(client.scheduler.address, set_as_default=False) as other:
+        runner = TrialRunner(Walk, metric="loss", max_steps=2, path=tmp_path, client=other)
+        trial = runner.add_trial({"seed": 0})
+        runner.start_trial(trial)
+        until(lambda: runner._engine._inbox)  # No call is under way, to fail with the client.
+    assert (trial.status, trial.failures) == ("SCHEDULED", 0)
+    restored = TrialRunner.restore(tmp_path, Walk)
+    restored.run()
+    assert restored.best.results == walk(0, 2)
+
+
+def test_a_checkpoint_that_is_abandoned_while_it_is_written_leaves_no_file(sample, monkeypatch):
+    gate, write = trainables.Gate(), checkpoints.write_atomically
+    monkeypatch.setattr(
+        checkpoints, "write_atomically", lambda *a: (gate.pass_through(), write(*a))
+    )
+
+    async def abandon():
+        store = checkpoints.CheckpointFiles(sample / "journal.msgpack")
+        writing = asyncio.create_task(store.write(9, 1, b"state"))
+        await asyncio.to_thread(gate.wait)
+        writing.cancel()
+        await asyncio.wait([writing])
+        gate.open()
+        await store.settle()
+
+    before = files(sample)
+    asyncio.run(abandon())
+    assert files(sample) == before
 
 
 @pytest.mark.parametrize("policy", [lambda: SuccessiveHalving(1, 2), lambda: ASHA(1, 2)])

@@ -28,7 +28,8 @@ from dask_gang.trials._storage.values import UnstorableValue
 from dask_gang.trials._trainable import Trainable
 from dask_gang.trials._trial import Shape, Trial
 
-#: Seconds that a step under way gets to end by itself when the runner is interrupted or closed.
+#: Seconds that a step under way gets to end by itself when the runner is interrupted or closed,
+#: and that `start` waits for the workers of trials that were paused or stopped.
 _PATIENCE = 1.0
 
 
@@ -72,6 +73,10 @@ class Engine:
     def finished(self) -> bool:
         return not (self._ledger.has_work or self._executor.runs) and self._feed.exhausted
 
+    @property
+    def _pausing(self) -> bool:
+        return any(trial.status is PAUSED for trial in self._executor.runs)
+
     # The runner's methods
 
     async def step(self) -> None:
@@ -95,11 +100,7 @@ class Engine:
         else:
             self._ledger.move(trial, "start")
             with self._stepping() as since:
-                self._place()
-                if trial.status is SCHEDULED:
-                    await self._executor.placement.answered()
-                    self._check(since)
-                    self._place()
+                await self._start_now(trial, since)
         self.changed()
 
     async def pause(self, trial: Trial) -> None:
@@ -117,7 +118,7 @@ class Engine:
 
     async def close(self) -> None:
         try:
-            while any(trial.status is PAUSED for trial in self._executor.runs):
+            while self._pausing:
                 await self._next_change()
         finally:
             self.suspend()
@@ -221,16 +222,21 @@ class Engine:
         """Find the next trials and start those that can start. Return whether any moved."""
         ledger, queues = self._ledger, self._ledger.queues
         self._feed.collect()
-        ledger.admit()
+        self._draw()
         moved = False
         if ledger.parked and self._feed.exhausted and not (queues[PENDING] or queues[SCHEDULED]):
             moved = self._unpark()
             ledger.admit()
         moved |= self._start_next()
-        if not queues[SCHEDULED] and len(queues[PENDING]) < self._window:
-            self._feed.ask()
         self._reconcile()
         return moved
+
+    def _draw(self) -> None:
+        """Have the search top up the PENDING trials."""
+        self._ledger.admit()
+        if not self._ledger.queues[SCHEDULED]:
+            self._feed.ask(self._window - len(self._ledger.queues[PENDING]))
+            self._ledger.admit()
 
     def _unpark(self) -> bool:
         runs = self._executor.runs
@@ -242,6 +248,24 @@ class Engine:
         for trial, decision in decisions.items():
             self._ledger.move(trial, "stop" if decision is Decision.STOP else "start")
         return bool(decisions)
+
+    async def _start_now(self, trial: Trial, since: int) -> None:
+        """Start a SCHEDULED trial if workers are free, or if ours are just coming free."""
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + _PATIENCE
+        while True:
+            self._place()
+            if trial.status is SCHEDULED:
+                await self._executor.placement.answered()
+                self._check(since)
+                self._place()
+            is_next = trial.status is SCHEDULED and self._ledger.next_up(1) == [trial]
+            if not (is_next and (self._executor.busy or self._pausing) and clock() < deadline):
+                return
+            with suppress(asyncio.TimeoutError):
+                self._wake.clear()
+                await asyncio.wait_for(self._wake.wait(), deadline - clock())
+            self._check(since)
 
     def _place(self) -> None:
         """Start and ask for the SCHEDULED trials alone."""
@@ -259,6 +283,8 @@ class Engine:
             self._ledger.move(trial, "place")
             self._executor.start(trial)
             started = True
+            if not only_scheduled:
+                self._draw()
         return started
 
     def _wanted(self) -> Counter[Shape]:

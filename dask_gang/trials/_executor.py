@@ -92,6 +92,7 @@ class Executor:
         self._ledger = ledger
         self._post = post
         self._changed = changed
+        self._crashed = crashed
         self._misses = 0
         self._slots: set[Slot] = set()
         self._idle: defaultdict[Shape, list[Slot]] = defaultdict(list)
@@ -225,6 +226,10 @@ class Executor:
     def _lost(self, slot: Slot) -> None:
         if slot.call is not None:
             slot.call.cancel()
+        elif slot.lease.channel.problem is not None and not slot.retiring:
+            # No call will fail to say so, and a closed client never gets to another step.
+            assert slot.lease.error is not None
+            self._crashed(slot.lease.error)
         elif slot in self._idle[slot.shape]:
             self._idle[slot.shape].remove(slot)
             self._give_back(slot, healthy=False)

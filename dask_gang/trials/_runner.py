@@ -198,7 +198,10 @@ class TrialRunner:
         return trial
 
     def start_trial(self, trial: Trial) -> Any:
-        """Start or resume a trial if workers are free, or else make it SCHEDULED."""
+        """Start or resume a trial if workers are free, or else make it SCHEDULED.
+
+        It waits up to a second for the workers of a trial that was just paused or stopped.
+        """
         self._check_own(trial)
         return self._call(lambda engine: engine.start(trial))
 

@@ -1,4 +1,4 @@
-"""Draws configurations from a search, on a thread of its own, because a search may be slow."""
+"""Draws configurations from a search, on a thread of its own unless it is a plain list."""
 
 from __future__ import annotations
 
@@ -77,10 +77,14 @@ class Feed:
         elif search is not None:
             self._source = IterableSource(search)
         self._ledger = ledger
+        self._is_instant = type(search) in (list, tuple)
         drawn = [trial for trial in ledger.trials if trial._origin is not None]
         limits = [ledger.settings.num_trials, len(search) if isinstance(search, Sized) else None]
         self._left = min((n for n in limits if n is not None), default=math.inf) - len(drawn)
         self._to_catch_up_on: list[Trial] | None = drawn
+        self._is_forgotten = search is None and bool(drawn) and self._left > 0 and ledger.has_work
+        #: One that the search has given and the ledger has yet to take.
+        self._draw: Draw | None = None
         self._thread: ThreadPoolExecutor | None = None
         self._asking: asyncio.Future[Draw | None] | None = None
         self._calls: set[asyncio.Future[Any]] = set()
@@ -112,6 +116,13 @@ class Feed:
         """Add the configuration that was asked for, if it has come. Raise what the search did."""
         self._resting = False
         self._catch_up()
+        if self._is_forgotten:
+            self._is_forgotten = False
+            self._ledger.notice(
+                "search",
+                "This experiment had a search, and restore() was given none, so only the trials "
+                "drawn so far will run. Pass search= to draw any that remain.",
+            )
         if self._error is not None:
             error, self._error = self._error, None
             raise error
@@ -119,15 +130,19 @@ class Feed:
             asking, self._asking = self._asking, None
             if asking.exception():
                 return  # Raised above.
-            if (draw := asking.result()) is None:
-                self._left = 0
-            else:
-                self._ledger.add(draw[0], self._ledger.settings.shape, draw[1])
-                self._left -= 1
+            self._take(asking.result())
+        elif self._draw is not None:
+            self._take(self._draw)
 
-    def ask(self) -> None:
-        if self._source is not None and not self.exhausted and self._asking is None:
-            self._asking = self._call(self._source.ask)
+    def ask(self, count: int) -> None:
+        """Add up to ``count`` trials if that takes no time, or else ask for the next one."""
+        for _ in range(count):
+            if self._source is None or self.exhausted or self.asking:
+                return
+            if self._is_instant:
+                self._take(self._source.ask())
+            else:
+                self._asking = self._call(self._source.ask)
 
     def tell(self, trial: Trial) -> None:
         if isinstance(self._source, OptunaSource) and trial._origin:
@@ -141,10 +156,25 @@ class Feed:
             self._thread.shutdown(wait=False)
             self._thread = None
 
+    def _take(self, draw: Draw | None) -> None:
+        self._draw = None
+        if draw is None:
+            self._left = 0
+            return
+        try:
+            self._ledger.add(draw[0], self._ledger.settings.shape, draw[1])
+        except OSError:
+            self._draw = draw  # The disk is at fault, and the search will not give it again.
+            raise
+        self._left -= 1
+
     def _catch_up(self) -> None:
         if self._source is not None and self._to_catch_up_on is not None:
             trials, self._to_catch_up_on = self._to_catch_up_on, None
-            self._call(self._source.catch_up, self._ledger.id, trials)
+            if self._is_instant:
+                self._source.catch_up(self._ledger.id, trials)
+            else:
+                self._call(self._source.catch_up, self._ledger.id, trials)
 
     def _call(self, method: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
         if self._thread is None:

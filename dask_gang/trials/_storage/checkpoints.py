@@ -57,7 +57,12 @@ class CheckpointFiles(Checkpoints):
         self._deletions: set[asyncio.Future[None]] = set()
 
     async def write(self, trial: int, step: int, data: bytes) -> Checkpoint:
-        return await asyncio.to_thread(self._write, trial, step, data)
+        writing = asyncio.get_running_loop().run_in_executor(None, self._write, trial, step, data)
+        try:
+            return await asyncio.shield(writing)
+        except asyncio.CancelledError:  # The thread goes on, and no record will name its file.
+            self._track(asyncio.create_task(self._discard_once_written(writing)))
+            raise
 
     async def read(self, checkpoint: Checkpoint) -> bytes:
         return await asyncio.to_thread(self.read_now, checkpoint)
@@ -73,9 +78,7 @@ class CheckpointFiles(Checkpoints):
         return data
 
     def discard(self, checkpoint: Checkpoint) -> None:
-        deletion = asyncio.get_running_loop().run_in_executor(None, self._delete, checkpoint)
-        self._deletions.add(deletion)
-        deletion.add_done_callback(self._deletions.discard)
+        self._track(asyncio.get_running_loop().run_in_executor(None, self._delete, checkpoint))
 
     async def settle(self) -> None:
         if self._deletions:
@@ -86,6 +89,14 @@ class CheckpointFiles(Checkpoints):
             if path.name not in files and NAME.fullmatch(path.name.removesuffix(PARTIAL)):
                 with suppress(OSError):
                     path.unlink()
+
+    def _track(self, deletion: asyncio.Future[None]) -> None:
+        self._deletions.add(deletion)
+        deletion.add_done_callback(self._deletions.discard)
+
+    async def _discard_once_written(self, writing: asyncio.Future[Checkpoint]) -> None:
+        with suppress(OSError):
+            await asyncio.to_thread(self._delete, await writing)
 
     def _write(self, trial: int, step: int, data: bytes) -> Checkpoint:
         name = f"trial-{trial}-step-{step}-{uuid.uuid4().hex[:8]}.pickle"
