@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ipaddress
 import logging
+import os
 import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -20,7 +22,7 @@ import dask_gang
 from dask_gang._text import listing, plural, printable
 
 _NEEDS = ("xgboost", "lightgbm", "sklearn", "pandas", "pyarrow")
-_ROUNDS = 30
+_ROUNDS = 12
 
 
 @dataclass
@@ -62,17 +64,22 @@ def run(client: Client | None) -> None:
                 silence_logs=logging.ERROR,
             )
             client = stack.enter_context(Client(stack.enter_context(cluster)))
+            client.run(_mute)
         _Demo(client).run()
 
 
-def _warm_up() -> list[str]:
-    """Import the trainers, which takes longer than a training here."""
-    if not (missing := _missing()):
-        import lightgbm.dask
-        import xgboost.dask
+def _mute() -> None:
+    """The trainers' native code prints on every worker as it connects."""
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 1)
+    os.dup2(nowhere, 2)
 
-        xgboost.dask.LOGGER.setLevel(logging.WARNING)
-        lightgbm.register_logger(logging.getLogger("lightgbm"))
+
+def _warm_up() -> list[str]:
+    """Import the trainers, which takes longer than a training here. Return what is missing."""
+    if not (missing := _missing()):
+        for module in ("lightgbm.dask", "xgboost.dask"):
+            import_module(module)
     return missing
 
 
@@ -92,13 +99,16 @@ class _Demo:
         if not self.client.nthreads():
             print("Waiting for a worker to join the cluster.", flush=True)
             self.client.wait_for_workers(1)
-        with dask_gang.reserve(name="warm-up", client=self.client) as gang:
-            workers = gang.workers[:4]
-            found = gang.run(lambda rank: (_warm_up(), _own_name()))
-        for worker, (missing, name) in zip(gang.workers, found, strict=True):
-            _require(missing, f"on worker {worker}")
-            self.names[worker] = printable(name)
+        workers = list(self.client.nthreads())[:4]
+        # A gang that is given back at once: it says so if a worker lacks dask-gang.
+        with dask_gang.reserve(workers=workers, name="check", client=self.client) as gang:
+            names = gang.run(lambda rank: printable(get_worker().name))
+        self.names = dict(zip(workers, names, strict=True))
+        print("Importing the trainers.", flush=True)
+        imports = [self.client.submit(_warm_up, workers=[w], pure=False) for w in workers]
         _warm_up()
+        for worker, missing in zip(workers, self.client.gather(imports), strict=True):
+            _require(missing, f"on worker {worker}")
         workers.sort(key=self.names.__getitem__)
         half = max(len(workers) // 2, 1)
         left, right = workers[:half], workers[half:] or workers
@@ -184,7 +194,3 @@ class _Demo:
                 f"{training.score:11.3f}{self.accuracy(training, alone):13.3f}  "
                 f"{self.show(training.workers)}"
             )
-
-
-def _own_name() -> str:
-    return str(get_worker().name)

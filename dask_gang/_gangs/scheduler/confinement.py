@@ -159,8 +159,9 @@ class ConfinementService(Service):
                     task.annotations[GANG] = outer.id
                     self._confine(task, outer, None)
         steering.reconsider(self.scheduler, (task for task, _ in tasks))
-        for address in work.pinned_to & self.hub.workers.keys():
-            self._drain(record, address)
+        if record.aborted or record.kind != "turn":  # A trainer returns after all of its ranks.
+            for address in work.pinned_to & self.hub.workers.keys():
+                self._drain(record, address)
 
     def _drain(self, record: Record, address: str) -> None:
         """Ask a worker about cancelled ranks: on Dask's stream, behind the cancellations."""

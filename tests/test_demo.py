@@ -1,0 +1,26 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+
+@pytest.mark.extras
+@pytest.mark.timeout(400)
+def test_demo_on_a_local_cluster():
+    command = [sys.executable, "-m", "dask", "gang", "demo"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    row = r"^(\S+) +([\d.]+) s +([\d.]+) s +([\d.]+) +([\d.]+) +workers (.*)$"
+    trainings = [
+        (float(start), float(end), float(score), float(alone), set(where.split(", ")))
+        for _, start, end, score, alone, where in re.findall(row, output, re.MULTILINE)
+    ]
+    assert len(trainings) == 5
+    side_by_side = 0
+    for index, (start, end, score, alone, workers) in enumerate(trainings):
+        assert score > 0.9 and abs(score - alone) < 0.03
+        for other_start, other_end, _, _, others in trainings[:index]:
+            together = max(start, other_start) < min(end, other_end)
+            assert not (together and workers & others)
+            side_by_side += together
+    assert side_by_side
