@@ -25,6 +25,8 @@ from dask_gang._dask.wrapping import wrapped
         (Client, "_graph_to_futures", []),
         (Worker, "execute", ["key", "stimulus_id"]),
         (distributed.worker, "tpe_secede", []),
+        (distributed.client, "rejoin", []),
+        (Scheduler, "_create_taskstate_from_graph", ["submitting_task", "global_annotations"]),
         (Scheduler, "adaptive_target", []),
         (Scheduler, "remove_plugin", ["name"]),
         (Scheduler, "check_idle_saturated", ["ws"]),

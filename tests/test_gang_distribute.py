@@ -27,6 +27,10 @@ CASES = {
         dd.from_pandas(pd.concat([FRAME, -FRAME[["a"]] - 1], ignore_index=True), 6).query("a >= 0"),
         da.from_array(Y, chunks=((0, 50, 0, 51, 0),)),
     ),
+    "sorted": lambda: (
+        dd.from_pandas(FRAME[::-1], 4, sort=False).sort_values("a"),
+        da.from_array(Y),
+    ),
     "local": lambda: (FRAME, Y),
 }
 

@@ -153,13 +153,25 @@ def test_exclusive_gang_of_all_workers_runs_what_it_depends_on(client):
     gang = reserve(exclusive=True).acquire()
     inputs = client.map(abs, range(-50, 0))
     argument, unrelated = client.submit(abs, -100), client.submit(abs, -200)
+    known = client.submit(abs, -300)
+    parent = client.submit(lambda: dask.delayed(abs)(-400).compute())
     with gang.use():
         assert client.submit(sum, inputs).result() == 1275
         assert gang.run(lambda rank, x: x, argument) == [100] * 4
-    assert not unrelated.done()
+        assert client.submit(abs, -300).result() == 300, "its key was known already"
+        assert gang.run(lambda rank, x: x, parent) == [400] * 4
+    assert not unrelated.done() and known.done()
     gang.release()
     assert unrelated.result() == 200
     wait(inputs)
+
+
+def test_exclusive_gang_recomputes_a_lost_partition(client):
+    outsider, *members = addresses(client)
+    part = client.submit(abs, -5, workers=[outsider], allow_other_workers=True)
+    with reserve(workers=members, data=[part], exclusive=True) as gang:
+        client.sync(client.scheduler.unregister, address=outsider, stimulus_id="evict")
+        assert gang.run(lambda rank: rank.allreduce(sum(rank.parts))) == [5] * 3
 
 
 @pytest.mark.filterwarnings("ignore:.*waits for workers to join")
@@ -172,6 +184,10 @@ def test_adaptive_cluster_grows_keeps_members_and_shrinks():
             for _ in range(5):
                 client.sync(adaptive.adapt)
             assert gang.run(where) == gang.workers
+            locked = MultiLock(gang.workers[0])
+            locked.acquire()
+        assert len(submit_gang(where, size=3).result()) == 3, "it grows past the locked one"
+        locked.release()
         until(lambda: not cluster.scheduler.workers)
 
 

@@ -109,6 +109,16 @@ def test_work_runs_on_the_members_while_the_lease_lasts(client):
     assert places(client, 100) == set(addresses(client))
 
 
+def test_tasks_that_the_scheduler_knows_already_are_confined_too(client):
+    inputs = [dask.delayed(where)(i) for i in range(12)]
+    kept = client.compute(dask.delayed(len)(inputs))
+    tasks = client.cluster.scheduler.tasks
+    wait(kept)
+    assert {tasks[item.key].state for item in inputs} == {"released"}
+    with reserve(1) as gang:
+        assert dask.delayed(set)(inputs).compute() == set(gang.workers)
+
+
 def test_task_of_the_gang_submits_into_the_gang(client):
     def spread():
         with distributed.worker_client() as client:

@@ -222,6 +222,7 @@ def test_driver_locks_its_own_worker_and_submits_to_it(process_client):
         here = get_worker().address
         with MultiLock(here):
             distributed.secede()  # Code written for the stock lock does this by itself.
+            assert dask.delayed(abs)(-1).compute() == 1  # This would rejoin.
             with distributed.worker_client():
                 return get_client().submit(lambda: 42, workers=[here]).result()
 
@@ -247,6 +248,17 @@ def test_task_started_by_a_holder_is_not_its_child(client):
     waiter = client.submit(other, workers=[worker])
     distributed.Event("queued").set()
     assert client.gather([holder, waiter]) == [None, "had it"]
+
+
+class Keeper:
+    def take(self):
+        with MultiLock("a"):
+            return status().holders[0].owner
+
+
+def test_in_a_dask_actor(client):
+    actor = client.submit(Keeper, actor=True).result()
+    assert all(actor.take().result().startswith("actor 'Keeper-") for _ in range(2))
 
 
 def test_async_task_on_the_workers_loop(process_client):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
@@ -102,6 +103,8 @@ class Hub(SchedulerPlugin):
         self.unfit: dict[str, str] = {}
         self.handlers: dict[str, Callable[..., Any]] = {}
         self.background = Background()
+        #: Of the graph that `Service.graph_added` is told of.
+        self.submission = internals.Submission()
         #: Unwound when the plugin is unregistered or the scheduler closes.
         self.teardown = ExitStack()
         self._services: list[Service] = []
@@ -114,6 +117,7 @@ class Hub(SchedulerPlugin):
         for wrapper in (
             handling(scheduler.handlers, "gang_channel", self._serve),
             internals.raising_adaptive_target(scheduler, self._demand),
+            internals.on_submission(scheduler, functools.partial(setattr, self, "submission")),
             internals.on_unregister(scheduler, PLUGIN_NAME, self._unregistered),
         ):
             self.teardown.enter_context(wrapper)

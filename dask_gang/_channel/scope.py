@@ -20,7 +20,7 @@ from dask_gang._dask.wrapping import ProcessWrappers
 #: The task annotation that holds the id of the gang that a task belongs to.
 GANG_ANNOTATION = "gang"
 
-SECEDING = ProcessWrappers(internals.tolerate_second_secede)
+SECEDING = ProcessWrappers(internals.stay_seceded)
 
 
 @dataclass(frozen=True)
@@ -167,6 +167,8 @@ def current_scope() -> Scope | None:
     if (worker := internals.current_worker()) is None:
         return None
     key = internals.current_key()
+    if internals.in_dask_actor():
+        return Scope(worker, f"actor {key!r}")  # It never ends: the owner is its worker.
     return None if key is None else _adopt(worker, key)
 
 

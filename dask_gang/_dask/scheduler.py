@@ -2,13 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
+from dask.typing import Key
 from distributed import Scheduler
 
 from dask_gang._dask.wrapping import handling, wrapped
+
+
+class Submission(NamedTuple):
+    """What Dask's ``update_graph`` hook does not say of a graph."""
+
+    #: The key of the task that submitted it.
+    submitter: Key | None = None
+    #: Those of the whole graph. Dask gives them only to the tasks that are new to it.
+    annotations: Mapping[str, Any] = {}
+
+
+def on_submission(
+    scheduler: Scheduler, hook: Callable[[Submission], None]
+) -> AbstractContextManager[None]:
+    """Call ``hook`` just before the plugins hear of each graph."""
+
+    def create(original: Callable[..., Any], **graph: Any) -> Any:
+        hook(Submission(graph["submitting_task"], graph["global_annotations"] or {}))
+        return original(**graph)
+
+    return wrapped(scheduler, "_create_taskstate_from_graph", create)
 
 
 def reset_idle_clock(scheduler: Scheduler) -> None:

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, suppress
+from importlib import import_module
 from typing import Any
 
 import distributed.worker
@@ -60,6 +61,10 @@ def current_key() -> Key | None:
     return key
 
 
+def in_dask_actor() -> bool:
+    return bool(getattr(thread_state, "actor", False))
+
+
 def execution(worker: Worker, key: Key) -> asyncio.Task[Any] | None:
     """The asyncio task that ends when the code of ``key`` stops. Call it on the worker's loop."""
     name = f"execute({key!r})"
@@ -95,24 +100,23 @@ def secede_for_good(worker: Worker, key: Key) -> None:
     pool could wait for a task that waits for this one.
     """
     if getattr(thread_state, "key", None) == key:
+        _seceded.key = key
         # KeyError: seceded already. AttributeError: not one of Dask's own pools.
         with suppress(KeyError, AttributeError):
             threadpoolexecutor.secede()
-            _seceded.by_us = True
     loop_of(worker).call_soon_threadsafe(free_slot, worker, key)
 
 
-def tolerate_second_secede(stack: ExitStack) -> None:
-    """Keep ``distributed.secede()`` working in a task after `secede_for_good`."""
+def stay_seceded(stack: ExitStack) -> None:
+    """After `secede_for_good`, make Dask's own ``secede`` and ``rejoin`` do nothing."""
 
-    def secede(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        try:
+    def unless_seceded(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if getattr(_seceded, "key", None) != getattr(thread_state, "key", _seceded):
             original(*args, **kwargs)
-        except KeyError:
-            if not getattr(_seceded, "by_us", False):
-                raise
 
-    stack.enter_context(wrapped(distributed.worker, "tpe_secede", secede))
+    stack.enter_context(wrapped(distributed.worker, "tpe_secede", unless_seceded))
+    for module in ("distributed.client", "distributed.worker_client"):
+        stack.enter_context(wrapped(import_module(module), "rejoin", unless_seceded))
 
 
 async def fetch(worker: Worker, who_has: Mapping[Key, Collection[str]]) -> dict[Key, Any]:

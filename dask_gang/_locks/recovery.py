@@ -35,6 +35,8 @@ class Recovery:
         self._may_restart = bool(dask.config.get("gang.drain.restart"))
         #: Worker -> why it is not restarted.
         self.quarantined: dict[str, str] = {}
+        #: Worker -> how it is being lost, for those that we restart.
+        self.restarting: dict[str, str] = {}
         self._stages: dict[str, str] = {}
         self._stuck: dict[str, set[Record]] = {}
         # One at a time, so that two stuck workers can keep each other's data.
@@ -81,10 +83,12 @@ class Recovery:
                 if address not in self._stuck:
                     return
                 logger.warning("%s after the grace of %g s. Restarting it.", stuck, self._grace)
+                self.restarting[address] = f"is being restarted, because {title} did not stop"
                 try:
                     why = await self._restart(address)
                 finally:
                     self._stages.pop(address, None)
+                    del self.restarting[address]
         if why is not None and address in self._stuck:
             logger.warning("%s. It is quarantined until that ends: %s.", stuck, why)
             self.quarantined[address] = why

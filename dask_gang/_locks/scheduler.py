@@ -358,6 +358,7 @@ class LeaseService(Service):
     def worker_lost(self, address: str, how: str) -> None:
         gone = address not in self.scheduler.workers
         worker = self.hub.describe_worker(address)
+        how = self.recovery.restarting.get(address, how)
         problem = to_problem(WorkerLostError(f"worker {worker} {how}"))
         self.recheck(address, problem[1])
         records = list(self.records.values())

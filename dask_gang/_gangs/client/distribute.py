@@ -39,10 +39,9 @@ def as_collection(data: Any) -> Any:
     )
 
 
-async def distribute(client: Client, members: Sequence[str], collections: list[Any]) -> list[Any]:
-    """Call it in the gang's block."""
+async def distribute(client: Client, members: Sequence[str], sources: list[Any]) -> list[Any]:
+    """Call it in the gang's block, with persisted collections."""
     gang = current_block.get().gang
-    sources = [client.persist(collection) for collection in collections]
     pieces = [parts_of(source).futures for source in sources]
     lengths = [await _lengths(client, *pair) for pair in zip(sources, pieces, strict=True)]
     rows = _common_length(lengths, len(members))

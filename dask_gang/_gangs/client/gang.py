@@ -140,12 +140,14 @@ class Gang:
         Returns them persisted: one alone, several as a tuple. The rows keep their order. If the
         gang was reserved without ``data``, the latest of these become ``rank.parts``.
         """
-        self._held_id()
         if not collections:
             raise TypeError("distribute needs at least one array or dataframe")
         sources = [distribute.as_collection(collection) for collection in collections]
         client = self._find_client()
         bridge.step_aside()
+        # Here, not on the client's loop: optimising a dataframe may compute parts of it.
+        with self.use():
+            sources = [client.persist(source) for source in sources]
 
         async def work() -> Any:
             with self.use():

@@ -55,21 +55,25 @@ class ConfinementService(Service):
         hub.handlers["drained"] = self._drained
 
     def graph_added(self, keys: list[Key], annotations: Mapping[str, Mapping[Key, Any]]) -> None:
-        if GANG not in annotations:
+        marks = self.hub.submission.annotations
+        if not isinstance(id := marks.get(GANG), str):
             return
-        tasks = [self.scheduler.tasks[key] for key in annotations[GANG]]
+        gang, turn = self._leases.held(id), self._leases.held(marks.get(TURN))
+        fallen = self._leases.fallen.get(marks.get(TURN, "")) or self._leases.fallen.get(id)
+        new = annotations.get(GANG, {})
+        tasks = [self.scheduler.tasks[key] for key in keys]
         # By priority, a task comes after those that it depends on.
         for task in sorted(tasks, key=lambda task: task.priority or ()):
-            marks = task.annotations or {}
-            if not isinstance(marks[GANG], str):
-                continue
-            fallen = self._leases.fallen.get(marks.get(TURN, "")) or self._leases.fallen.get(
-                marks[GANG]
-            )
+            if task.key not in new:
+                # Dask knows it from another graph. It is ours if it is free, and has to run anew.
+                restricted = any(steering.restrictions_of(task)) or task.resource_restrictions
+                if gang is None or restricted or task.state != "released":
+                    continue
+                task.annotations = {**(task.annotations or {}), GANG: id}
             if fallen and _pin(task):
                 self._refuse(task, to_error(fallen))
-            elif gang := self._leases.held(marks[GANG]):
-                self._confine(task, gang, self._leases.held(marks.get(TURN)))
+            elif gang is not None:
+                self._confine(task, gang, turn)
 
     def _work_of(self, record: Record) -> _Work:
         work = self._work.get(record)

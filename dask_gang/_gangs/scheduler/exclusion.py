@@ -11,14 +11,14 @@ from weakref import WeakSet
 from dask.typing import Key
 from distributed.scheduler import TaskState
 
-from dask_gang._channel.scheduler import Hub, Peer, Service
+from dask_gang._channel.scheduler import Hub, Service
 from dask_gang._dask import steering
 from dask_gang._gangs.annotations import GANG
 from dask_gang._locks.record import Record
 from dask_gang._locks.scheduler import LeaseService
 
 
-@dataclass
+@dataclass(eq=False)
 class _Fence:
     members: frozenset[str]
     #: The tasks that the gang's work depends on.
@@ -33,7 +33,7 @@ class ExclusionService(Service):
         self._leases = hub.service(LeaseService)
         self._fences: dict[Record, _Fence] = {}
         self._wrappers = ExitStack()
-        hub.handlers["admit"] = self._admit_keys
+        hub.handlers["admit"] = lambda peer, gang, keys: self.admit(gang, keys)
 
     def fence(self, gang: Record) -> None:
         if not self._fences:
@@ -71,7 +71,7 @@ class ExclusionService(Service):
         return {
             address
             for fence in self._fences.values()
-            if not any(fence is other for other in own) and task not in fence.admitted
+            if fence not in own and task not in fence.admitted
             for address in fence.members
         }
 
@@ -87,19 +87,23 @@ class ExclusionService(Service):
         self.hub.loop.call_soon(steering.reconsider, self.scheduler, new)
 
     def _admit_expected(self, fence: _Fence) -> None:
-        if arrived := fence.expected & self.scheduler.tasks.keys():
+        if arrived := {key for key in fence.expected if key in self.scheduler.tasks}:
             fence.expected -= arrived
             self._admit(fence, (self.scheduler.tasks[key] for key in arrived))
 
-    def _admit_keys(self, peer: Peer, gang: str, keys: Sequence[Key]) -> None:
+    def admit(self, gang: str, keys: Sequence[Key]) -> None:
+        """Let the tasks of these keys, present or to come, onto the members of a gang."""
         for fence in self._around(gang):
             fence.expected.update(keys)
             self._admit_expected(fence)
 
     def graph_added(self, keys: list[Key], annotations: Mapping[str, Mapping[Key, Any]]) -> None:
+        if not self._fences:
+            return
+        submission = self.hub.submission
+        own = self._around(submission.annotations.get(GANG))
+        submitter = self.scheduler.tasks.get(submission.submitter or "")
         for fence in self._fences.values():
-            if fence.expected:
-                self._admit_expected(fence)
-        if self._fences and (gangs := annotations.get(GANG)):
-            for fence in self._around(next(iter(gangs.values()))):
+            self._admit_expected(fence)
+            if fence in own or (submitter is not None and submitter in fence.admitted):
                 self._admit(fence, (self.scheduler.tasks[key] for key in keys))

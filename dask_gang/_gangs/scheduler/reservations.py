@@ -226,9 +226,12 @@ class ReservationService(Service):
         self._leases.tell_wanted()
 
     def demand(self) -> int:
-        gangs = [r for r in self._leases.records.values() if r.kind == "gang" and r.gang is None]
-        named = {name for gang in gangs for name in gang.names}
-        return len(named) + sum(gang.count for gang in gangs if not gang.names)
+        """The workers that are held, asked for by name or of no use, and room for the others."""
+        taken = set(self._leases.needed_workers())
+        wanted = sum(record.count for record in self._waiters if not record.names)
+        if wanted:
+            taken.update(a for a in self.hub.workers if not self.hub.is_usable(a))
+        return len(taken) + wanted
 
 
 def _describe(count: int, resources: Mapping[str, float], placement: ByHost) -> str:

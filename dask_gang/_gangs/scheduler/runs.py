@@ -14,6 +14,7 @@ from dask_gang._channel.scheduler import Hub, Peer, Service
 from dask_gang._channel.stream import Problem, to_problem
 from dask_gang._errors import GangError, LeaseLostError
 from dask_gang._gangs.scheduler import candidates
+from dask_gang._gangs.scheduler.exclusion import ExclusionService
 from dask_gang._locks.record import Record
 from dask_gang._locks.scheduler import LeaseService
 from dask_gang._text import listing
@@ -27,6 +28,8 @@ class _Run:
     running: dict[int, Callable[[], None]] = field(default_factory=dict)
     #: Index -> (call, value), for each rank that waits in a collective.
     meeting: dict[int, tuple[str, Any]] = field(default_factory=dict)
+    #: Index -> the inputs that it waits for.
+    missing: dict[int, list[Key]] = field(default_factory=dict)
     #: What peers are told, if it is more than that the run has ended.
     cause: Problem | None = None
 
@@ -40,6 +43,9 @@ class _Run:
         return "; ".join(f"{self.ranks(indexes)} in {call}" for call, indexes in callers.items())
 
     def describe(self) -> str:
+        for index, keys in self.missing.items():
+            if keys:
+                return f"{self.ranks([index])} waits for its input {listing(keys, 3)}"
         if not self.meeting:
             return ""
         return (
@@ -176,11 +182,16 @@ class RunService(Service):
             else:
                 self._leases.end(state.record, None)
 
-    def _locate(self, peer: Peer, keys: Sequence[Key]) -> list[list[str]]:
+    def _locate(self, peer: Peer, run: str, index: int, keys: Sequence[Key]) -> list[list[str]]:
         """Who holds each key. Nobody, if it is being computed again."""
         for key in keys:
             task = self.scheduler.tasks.get(key)
             if task is None or task.state in ("erred", "released"):
                 why = "was lost or cancelled" if task is None else "failed or was released"
                 raise GangError(f"the input {key!r} {why}")
-        return [candidates.holders(self.scheduler, key) for key in keys]
+        holders = [candidates.holders(self.scheduler, key) for key in keys]
+        missing = [key for key, where in zip(keys, holders, strict=True) if not where]
+        self.hub.service(ExclusionService).admit(run, missing)
+        if (live := self._live(run)) is not None:
+            live.missing[index] = missing
+        return holders

@@ -97,12 +97,15 @@ class RankService(WorkerService):
             values.update({key: data[key] for key in keys - values.keys() if key in data})
             missing = list(keys - values.keys())
             if not missing:
-                return values
+                break
             await asyncio.sleep(delay)  # A lost value is being computed again.
             delay = min(2 * delay + 0.01, 0.5)
-            holders = await link.stream.ask("locate", keys=missing)
+            holders = await link.stream.ask("locate", run=link.run, index=link.index, keys=missing)
             who_has = {key: where for key, where in zip(missing, holders, strict=True) if where}
             values.update(await fetch(self.worker, who_has))
+        if delay:  # It waits no longer.
+            link.stream.send("locate", run=link.run, index=link.index, keys=[])
+        return values
 
     def _stopped(self, link: Link, result: bytes | None) -> None:
         del self._links[link.run]
