@@ -88,3 +88,34 @@ def test_distributed_data_is_recomputed_after_the_members_are_gone(client):
     for address in gang.workers:
         client.sync(client.scheduler.unregister, address=address, stimulus_id="evict")
     assert x.sum().compute() == 45
+
+
+def test_rows_from_one_random_source_stay_aligned(client):
+    source = da.ones((40, 2), chunks=(10, 2)).map_blocks(
+        lambda block: block * np.random.default_rng().random((10, 1)), dtype=float
+    )
+    with reserve(2) as gang:
+        x, y = gang.distribute(source[:, :1], source[:, 1])
+    np.testing.assert_array_equal(x[:, 0].compute(), y.compute())
+
+
+def test_objects_stay_objects(client):
+    with reserve(2) as gang:
+        frame = gang.distribute(pd.DataFrame({"a": [[1, 2], None, b"x", 2.5]}))
+    assert frame.compute()["a"].tolist() == [[1, 2], None, b"x", 2.5]
+
+
+def test_parts_stay_put_when_the_data_is_copied(client):
+    with reserve(2) as gang:
+        x = gang.distribute(da.arange(4, chunks=1))
+        client.replicate(x)
+        assert gang.run(lambda rank: [part[0] for part in rank.parts]) == [[0, 1], [2, 3]]
+
+
+def test_shuffle_from_the_block_is_recomputed_after_the_members_are_gone(client):
+    with reserve(2) as gang:
+        shuffled = dd.from_pandas(FRAME, 4).shuffle("a").persist()
+        wait(shuffled)
+    for address in gang.workers:
+        client.sync(client.scheduler.unregister, address=address, stimulus_id="evict")
+    assert len(shuffled.compute()) == len(FRAME)

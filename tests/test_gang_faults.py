@@ -7,7 +7,7 @@ import traceback
 
 import dask
 import pytest
-from clusters import PATIENCE, addresses, other_client, start_cluster, until
+from clusters import PATIENCE, addresses, other_client, start_cluster, until, until_async
 from distributed import Client, Event, Queue, wait
 from leases import is_empty, kill, queue_up, where
 
@@ -20,6 +20,8 @@ from dask_gang import (
     status,
     submit_gang,
 )
+from dask_gang._dask import retiring
+from dask_gang._gangs.scheduler.runs import RunService
 
 
 class Unpicklable(Exception):
@@ -175,7 +177,7 @@ def test_retries_rerun_every_rank(process_client):
             signal.raise_signal(signal.SIGKILL)
         return rank.allreduce(rank.attempt)
 
-    assert submit_gang(work, size=2, retries=2).result() == [4, 4]
+    assert submit_gang(work, retries=2).result() == [4, 4]
     assert sorted(map(tuple, Queue("starts").get(batch=True))) == [
         (attempt, index) for attempt in range(3) for index in range(2)
     ]
@@ -262,6 +264,30 @@ def test_stuck_workers_are_restarted_and_keep_their_data():
         future.cancel()
         assert set(submit_gang(where, size=2).result()).isdisjoint(old)
         assert client.gather(data) == [f"only on {worker}" for worker in old]
+
+
+def test_worker_whose_rank_stops_during_its_restart_is_not_handed_on(monkeypatch):
+    restarting, restart = threading.Event(), retiring.restart
+
+    async def late_restart(scheduler, address):
+        restarting.set()
+        runs = scheduler.plugins["dask-gang"].service(RunService)._runs
+        await until_async(lambda: not any(run.running for run in runs.values()))
+        await restart(scheduler, address)
+
+    monkeypatch.setattr(retiring, "restart", late_restart)
+    with (
+        dask.config.set({"gang.drain.grace": "100ms"}),
+        start_cluster(1, processes=True) as cluster,
+        Client(cluster) as client,
+    ):
+        old, future = addresses(client), submit_gang(ignore_cancel)
+        Event("running").wait()
+        future.cancel()
+        following = submit_gang(where, size=1)
+        restarting.wait()
+        Event("stop").set()
+        assert following.result() != old
 
 
 @pytest.mark.parametrize(

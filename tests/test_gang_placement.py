@@ -153,14 +153,16 @@ def test_exclusive_gang_of_all_workers_runs_what_it_depends_on(client):
     gang = reserve(exclusive=True).acquire()
     inputs = client.map(abs, range(-50, 0))
     argument, unrelated = client.submit(abs, -100), client.submit(abs, -200)
-    known = client.submit(abs, -300)
+    lazy = dask.delayed(abs)(-300)
+    known = client.compute(lazy)
     parent = client.submit(lambda: dask.delayed(abs)(-400).compute())
     with gang.use():
         assert client.submit(sum, inputs).result() == 1275
         assert gang.run(lambda rank, x: x, argument) == [100] * 4
-        assert client.submit(abs, -300).result() == 300, "its key was known already"
+        assert lazy.compute() == 300, "its key was known already"
         assert gang.run(lambda rank, x: x, parent) == [400] * 4
-    assert not unrelated.done() and known.done()
+    assert not unrelated.done() and known.result()
+    assert "1 other task cannot start" in status().holders[0].reason
     gang.release()
     assert unrelated.result() == 200
     wait(inputs)
@@ -189,6 +191,15 @@ def test_adaptive_cluster_grows_keeps_members_and_shrinks():
         assert len(submit_gang(where, size=3).result()) == 3, "it grows past the locked one"
         locked.release()
         until(lambda: not cluster.scheduler.workers)
+
+
+@with_async_client(2)
+async def test_worker_that_is_named_for_scaling_down_is_not_granted(client):
+    await submit_gang(where)
+    hub = client.cluster.scheduler.plugins["dask-gang"]
+    (doomed,) = hub.scheduler.handlers["workers_to_close"](n=1)
+    assert not hub.is_usable(doomed)
+    assert doomed in await submit_gang(where, size=2), "it is back if nobody retires it"
 
 
 def test_running_ranks_are_activity_for_the_idle_timeout():

@@ -114,6 +114,12 @@ def test_collectives_on_arrays(client, shape):
             np.testing.assert_array_equal(result, wanted)
 
 
+def test_mean_does_not_overflow(client):
+    values = [np.uint8(200), np.array([True]), np.full(20_000, 40_000, "float16")]
+    means = submit_gang(lambda rank: [rank.allreduce(v, "mean").max() for v in values]).result()
+    assert means[0] == [200, 1, 40_000]
+
+
 def test_large_values_do_not_pass_through_the_scheduler(process_client, monkeypatch):
     from distributed.comm.tcp import TCP
 

@@ -232,6 +232,34 @@ def test_copy_of_a_gang(client):
         copy.run(where)
 
 
+def test_rank_and_task_use_their_own_gang(client):
+    def in_task(gang):
+        with gang.use():
+            return get_client().submit(where, pure=False).result()
+
+    with reserve(1) as gang:
+        assert gang.run(lambda rank, copy: copy.run(where), gang) == [gang.workers]
+        assert client.submit(in_task, gang).result() == gang.workers[0]
+
+
+def test_blocks_that_nest_or_end_out_of_order(client):
+    outer = MultiLock("a").__enter__()
+    with reserve(1) as gang:
+        with gang:
+            outer.__exit__(None, None, None)
+        assert places(client) == set(gang.workers)
+    assert is_empty()
+
+
+def test_refused_task_can_be_retried_after_the_block(client):
+    member, other = addresses(client)[:2]
+    with reserve(workers=[member]):
+        future = client.submit(where, workers=[other])
+        assert isinstance(future.exception(), GangError)
+    future.retry()
+    assert future.result() == other
+
+
 def test_data_chooses_the_workers_and_gives_the_parts(client):
     a, b = addresses(client)[:2]
     futures = [client.submit(lambda i: i, i, workers=[w]) for i, w in enumerate([a, b, a])]
@@ -256,6 +284,8 @@ def test_data_that_fails_or_takes_too_long(client):
     slow = client.submit(lambda: Event("go").wait())
     with pytest.raises(TimeoutError, match="still being computed"):
         reserve(data=slow, timeout=0.05).acquire()
+    with pytest.raises(TimeoutError, match="still being computed"):
+        submit_gang(where, slow, timeout=0.05).result()
     Event("go").set()
     assert is_empty()
 

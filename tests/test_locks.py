@@ -258,7 +258,7 @@ class Keeper:
 
 def test_in_a_dask_actor(client):
     actor = client.submit(Keeper, actor=True).result()
-    assert all(actor.take().result().startswith("actor 'Keeper-") for _ in range(2))
+    assert all(actor.take().result().startswith("actor 'Keeper") for _ in range(2))
 
 
 def test_async_task_on_the_workers_loop(process_client):

@@ -89,5 +89,17 @@ def test_stock_behaviour_stays_outside_gangs(client):
     assert not lock.locked()
     with pytest.raises(ValueError, match="not yet acquired"):
         lock.release()
-    assert client.submit(lambda: distributed.MultiLock(["kept"]).acquire()).result()
-    assert status().holders[0].names == ("kept",)
+    assert client.submit(lambda: distributed.MultiLock(["left behind"]).acquire()).result()
+    until(is_empty)
+
+
+def test_threads_share_a_stock_lock(client, threads):
+    lock = distributed.MultiLock(["a"])
+
+    def use():
+        with lock:
+            return lock.locked()
+
+    with MultiLock("a"):
+        waiting = [queue_up(threads, use) for _ in range(2)]
+    assert all(future.result() for future in waiting) and is_empty()

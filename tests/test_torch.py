@@ -63,6 +63,20 @@ def test_error_wakes_the_peers_in_gloo_and_the_workers_serve_again(client):
         assert gang.run(work, 0) == [pytest.approx(train(0))] * 2
 
 
+def test_rank_that_leaves_early_is_named(client):
+    def uneven(rank):
+        import torch
+
+        with rank.torch_group():
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+            for _ in range(4 - rank.index):
+                model(torch.ones(1)).backward()
+
+    with pytest.raises(RuntimeError) as caught:
+        submit_gang(uneven, size=2).result()
+    assert "rank 1 on" in caught.value.__notes__[-1]
+
+
 def test_death_is_reported_instead_of_gloos_error(client):
     def wait_for_death(rank, step):
         if (rank.index, step) == (0, 3):

@@ -102,6 +102,8 @@ class Hub(SchedulerPlugin):
         #: What is wrong with each worker that cannot load the package.
         self.unfit: dict[str, str] = {}
         self.handlers: dict[str, Callable[..., Any]] = {}
+        #: The workers that an adaptive cluster may be retiring at this moment.
+        self.surplus: dict[str, asyncio.TimerHandle] = {}
         self.background = Background()
         #: Of the graph that `Service.graph_added` is told of.
         self.submission = internals.Submission()
@@ -118,6 +120,7 @@ class Hub(SchedulerPlugin):
             handling(scheduler.handlers, "gang_channel", self._serve),
             internals.raising_adaptive_target(scheduler, self._demand),
             internals.on_submission(scheduler, functools.partial(setattr, self, "submission")),
+            internals.on_surplus(scheduler, self._set_aside),
             internals.on_unregister(scheduler, PLUGIN_NAME, self._unregistered),
         ):
             self.teardown.enter_context(wrapper)
@@ -134,7 +137,8 @@ class Hub(SchedulerPlugin):
     def is_usable(self, address: str) -> bool:
         """Whether a worker can be given new work: it is connected, and not paused or retiring."""
         worker = self.scheduler.workers.get(address)
-        return worker is not None and worker.status == Status.running and address in self.workers
+        running = worker is not None and worker.status == Status.running
+        return running and address in self.workers and address not in self.surplus
 
     def describe_worker(self, address: str) -> str:
         worker = self.scheduler.workers.get(address)
@@ -211,6 +215,18 @@ class Hub(SchedulerPlugin):
     def _unregistered(self) -> None:
         self._shut_down("the dask-gang plugin was unregistered")
         self.background.start(self._tell_workers(None))
+
+    def _set_aside(self, address: str) -> None:
+        """The cluster retires it with its next call, if at all, without asking again."""
+
+        def put_back() -> None:
+            del self.surplus[address]
+            self._notify("worker_changed", address)
+
+        if address in self.surplus:
+            self.surplus[address].cancel()
+        self.surplus[address] = self.loop.call_later(0.5, put_back)
+        self._notify("worker_changed", address)
 
     def _status_changed(self, address: str) -> None:
         worker = self.scheduler.workers.get(address)

@@ -7,7 +7,7 @@ import concurrent.futures
 from collections.abc import Callable, Container
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dask.typing import Key
@@ -38,26 +38,38 @@ class Block:
     def gangs(self) -> list[str | None]:
         return [self.gang, *(self.outer.gangs() if self.outer else ())]
 
+    def parent_within(self, gang: str) -> str:
+        """The parent of a request that is made here, for ``gang``."""
+        return self.lease if self.lease is not None and gang in self.gangs() else gang
+
 
 NO_BLOCK = Block()
 current_block: ContextVar[Block] = ContextVar("dask_gang.block", default=NO_BLOCK)
 
 
-def enter_block(lease: str, *, gang: bool = False, turn: bool = False) -> None:
+def enter_block(lease: str, *, gang: str | None = None, turn: bool = False) -> None:
     outer = current_block.get()
-    if gang:
-        current_block.set(Block(lease, lease, None, outer))
+    if gang is not None:
+        current_block.set(Block(lease, gang, None, outer))
     else:
         current_block.set(Block(lease, outer.gang, lease if turn else outer.turn, outer))
 
 
 def leave_block(leases: Container[str]) -> str | None:
-    """Leave the innermost block of one of ``leases``, if this context is in one, and say which."""
+    """Leave the innermost block of one of ``leases``, if this context is in one, and say which.
+
+    Blocks inside it stay, since a generator or an ExitStack can leave them out of order.
+    """
     block = current_block.get()
+    inner: list[Block] = []
     while block.outer is not None:
         if block.lease in leases:
-            current_block.set(block.outer)
+            rest = block.outer
+            for kept in reversed(inner):
+                rest = replace(kept, outer=rest)
+            current_block.set(rest)
             return block.lease
+        inner.append(block)
         block = block.outer
     return None
 

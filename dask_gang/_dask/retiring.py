@@ -35,7 +35,8 @@ async def copy_away(scheduler: Scheduler, address: str) -> None:
 
 def call_off(scheduler: Scheduler, address: str) -> None:
     """Undo `copy_away`. The worker confirms its new status to the scheduler."""
-    if scheduler.workers[address].status == Status.closing_gracefully:
+    worker = scheduler.workers.get(address)
+    if worker is not None and worker.status == Status.closing_gracefully:
         stimulus = f"gang-call-off-{time.time()}"
         message = {"op": "worker-status-change", "status": "running", "stimulus_id": stimulus}
         scheduler.worker_send(address, message)

@@ -51,6 +51,18 @@ def raising_adaptive_target(scheduler: Scheduler, demand: Callable[[], int]) -> 
         yield
 
 
+def on_surplus(scheduler: Scheduler, hook: Callable[[str], None]) -> AbstractContextManager[None]:
+    """Call ``hook`` with each worker that an adaptive cluster is told it may retire."""
+
+    def workers_to_close(**options: Any) -> list[str]:
+        workers = scheduler.workers_to_close(**options)
+        for worker in workers:
+            hook(scheduler.aliases.get(worker, worker))
+        return workers
+
+    return handling(scheduler.handlers, "workers_to_close", workers_to_close)
+
+
 def on_unregister(
     scheduler: Scheduler, plugin: str, hook: Callable[[], None]
 ) -> AbstractContextManager[None]:

@@ -13,6 +13,8 @@ from distributed.scheduler import TaskState, WorkerState
 
 from dask_gang._dask.wrapping import wrapped
 
+#: Where Dask's shuffle keeps the restrictions that it puts back when it has to start again.
+_BEFORE_SHUFFLE = "shuffle_original_restrictions"
 _UNFINISHED = ("waiting", "no-worker", "queued", "processing")
 
 
@@ -30,8 +32,23 @@ def restrict(task: TaskState, restrictions: Restrictions) -> None:
     task.worker_restrictions, task.host_restrictions, task.loose_restrictions = restrictions
 
 
+def unrestrict(task: TaskState, given: Restrictions, asked: Restrictions) -> bool:
+    """Undo `restrict`. False if somebody else has restricted the task since."""
+    if _BEFORE_SHUFFLE in (task.annotations or ()):
+        assert task.annotations is not None
+        task.annotations[_BEFORE_SHUFFLE] = asked.workers
+    elif task.worker_restrictions == given.workers:
+        restrict(task, asked)
+        return True
+    return False
+
+
 def is_unfinished(task: TaskState) -> bool:
     return task.state in _UNFINISHED
+
+
+def without_worker(scheduler: Scheduler) -> int:
+    return len(scheduler.unrunnable) + len(scheduler.queued)
 
 
 def _stimulus() -> str:

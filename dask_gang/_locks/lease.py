@@ -41,15 +41,13 @@ class Lease:
         self.id = f"{kind}-{os.urandom(6).hex()}"
         self.block = current_block.get()
         self.scope = current_scope()
-        self.state: Literal["new", "waiting", "held", "ended"] = "new"
+        self.state: Literal["new", "starting", "waiting", "held", "ended"] = "new"
         self.names: tuple[Any, ...] = ()
         self.token: int | None = None
         #: Why it was taken away.
         self.error: Exception | None = None
         #: Whether the owner has been shown `error`.
         self.reported = False
-        #: Whether the end of the task that asked for it ends it.
-        self.ends_with_scope = True
         #: Gets the messages to this lease that are not about the lease itself.
         self.on_message: Callable[[str, dict[str, Any]], None] | None = None
         #: Called if the scheduler has taken the request without granting it at once.
@@ -70,7 +68,7 @@ class Lease:
 
     @property
     def pending(self) -> bool:
-        return self.state in ("new", "waiting") and not self.abandoned
+        return self.state in ("starting", "waiting") and not self.abandoned
 
     @property
     def channel(self) -> Channel:
@@ -163,7 +161,7 @@ class Lease:
             channel = bridge.open_channel_of(self.client) or await self._connect(timeout)
             self._channel = channel
             _own_stock_locks(channel)
-            if self.scope is not None and self.ends_with_scope:
+            if self.scope is not None:
                 self.scope.on_end(self.abandon)
             if self.abandoned:
                 raise GangError("the task that made this request has ended")

@@ -84,11 +84,15 @@ class Recovery:
                     return
                 logger.warning("%s after the grace of %g s. Restarting it.", stuck, self._grace)
                 self.restarting[address] = f"is being restarted, because {title} did not stop"
+                # Should the rank stop after all, the next gang must not get a doomed worker.
+                holds = [record.occupy(address, "its restart") for record in self._stuck[address]]
                 try:
                     why = await self._restart(address)
                 finally:
                     self._stages.pop(address, None)
                     del self.restarting[address]
+                    for done in holds:
+                        done()
         if why is not None and address in self._stuck:
             logger.warning("%s. It is quarantined until that ends: %s.", stuck, why)
             self.quarantined[address] = why
@@ -108,6 +112,7 @@ class Recovery:
         try:
             await retiring.restart(scheduler, address)
         except Exception as error:
+            retiring.call_off(scheduler, address)
             return f"its restart failed: {error}"
         return None
 

@@ -299,12 +299,13 @@ class LeaseService(Service):
     ) -> None:
         if kind == "turn":
             gang = self.enclosing(request["gang"])
-            if gang is None:
-                kind = "stock"
-            else:
-                names = names or gang.names
-                count = count or len(names)
+            if gang is not None:
                 self._check_members(gang, names)
+            # Without names it is for all members, or for nothing if the gang has ended since.
+            names = names or (gang.names if gang else (request["id"],))
+            count = count or len(names)
+            if gang is None or set(gang.names).isdisjoint(names):
+                kind = "stock"
         record = self.new_record(peer, kind, names, count, request)
         self.open(record, request)
 
@@ -376,7 +377,9 @@ class LeaseService(Service):
         self.end_all(self.records.values(), problem)
 
     def busy(self) -> bool:
-        return any(record.occupants for record in self.records.values())
+        """A gang that waits for workers counts, as a task that waits for them does."""
+        records = self.records.values()
+        return any(r.occupants or (r.kind == "gang" and r.state == "waiting") for r in records)
 
     def needed_workers(self) -> Iterable[str]:
         for record in self.records.values():

@@ -31,14 +31,12 @@ class Turn(MultiLock):
 
 
 class _OwnedLock(MultiLock):
-    """A stock lock outside gangs. It keeps its task's slot, outlives it, and has no children."""
+    """A stock lock outside gangs. It keeps its task's slot, and has no children."""
 
     _kind = "stock"
 
     def _new_lease(self) -> Lease:
-        lease = Lease(self.client, self._kind)
-        lease.ends_with_scope = False
-        return lease
+        return Lease(self.client, self._kind)
 
     def _enter(self, lease: Lease) -> MultiLock:
         return self
@@ -56,15 +54,19 @@ def _stand_in(stock: distributed.MultiLock) -> MultiLock | None:
     ours: MultiLock | None = own.get("_dask_gang")
     if ours is not None and ours.locked():
         return ours
-    for name in ("_dask_gang", "release", "locked"):
-        own.pop(name, None)
     if stock.names and _has_our_side(stock.client):
         with suppress(TypeError):  # Dask also takes names that msgpack does not.
-            kind = _OwnedLock if current_block.get().gang is None else Turn
-            ours = kind(list(stock.names), stock.client)
+            new = (_OwnedLock if current_block.get().gang is None else Turn)(
+                list(stock.names), stock.client
+            )
+            ours = own.setdefault("_dask_gang", new)  # Other threads may be waiting with it.
+            if type(ours) is not type(new) or ours.names != new.names:
+                ours = new
             # On the object, so that they outlast the wrappers if the channel closes.
             own.update(_dask_gang=ours, release=ours.release, locked=ours.locked)
             return ours
+    for name in ("_dask_gang", "release", "locked"):
+        own.pop(name, None)
     return None
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,9 @@ from distributed import Client, Future
 
 from dask_gang._channel import bridge
 from dask_gang._dask.client import partition_futures, settled
+from dask_gang._errors import WaitTimeoutError
+from dask_gang._locks.lease import Lease
+from dask_gang._text import listing
 
 
 @dataclass(frozen=True)
@@ -21,11 +25,13 @@ class Parts:
     keys: tuple[tuple[Key, ...], ...] = ()
     #: Whether a rank gets each partition as a tuple.
     zipped: bool = False
+    #: The member that gets each partition. It is fixed, whatever copies Dask makes later.
+    homes: tuple[str, ...] = ()
     #: Keeps the data alive.
     futures: tuple[Future[Any], ...] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Parts, (self.keys, self.zipped)
+        return Parts, (self.keys, self.zipped, self.homes)
 
 
 def parts_of(data: Any) -> Parts:
@@ -41,7 +47,7 @@ def parts_of(data: Any) -> Parts:
             "Align them, for example with gang.distribute(X, y)."
         )
     keys = tuple(tuple(future.key for future in part) for part in zip(*columns, strict=True))
-    return Parts(keys, several, tuple(future for column in columns for future in column))
+    return Parts(keys, several, (), tuple(future for column in columns for future in column))
 
 
 def _futures(data: Any) -> list[Future[Any]]:
@@ -74,3 +80,25 @@ async def wait_for(client: Client, futures: Iterable[Future[Any]], gang: str | N
         channel.send("admit", gang=gang, keys=[future.key for future in pending])
     for future in pending:
         await bridge.call_async(future.client, functools.partial(settled, future))
+
+
+async def wait_at_most(
+    lease: Lease, futures: Sequence[Future[Any]], timeout: float | None
+) -> float | None:
+    """`wait_for`, before a lease is requested. Return what is left of the timeout."""
+    if all(future.status == "finished" for future in futures):
+        return timeout
+    clock = asyncio.get_running_loop().time
+    start = clock()
+    waiting = asyncio.ensure_future(wait_for(lease.client, futures, lease.block.gang))
+    try:
+        if not (await asyncio.wait([waiting], timeout=timeout))[0]:
+            left = [future.key for future in futures if future.status != "finished"]
+            raise WaitTimeoutError(
+                f"timed out after {timeout:g} s: the gang's data is still being computed "
+                f"({listing(left, 3)})"
+            )
+    finally:
+        waiting.cancel()
+    waiting.result()
+    return None if timeout is None else max(timeout - (clock() - start), 0)

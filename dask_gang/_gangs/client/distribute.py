@@ -6,8 +6,10 @@ import asyncio
 import bisect
 import itertools
 import sys
+import threading
 import uuid
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import dask
@@ -17,6 +19,8 @@ from distributed import Client, Future
 from dask_gang._channel.scope import current_block
 from dask_gang._gangs.annotations import HOME
 from dask_gang._gangs.client.data import parts_of, wait_for
+
+_config_lock = threading.Lock()
 
 
 def as_collection(data: Any) -> Any:
@@ -28,15 +32,34 @@ def as_collection(data: Any) -> Any:
     if _is(data, "pandas", "DataFrame", "Series"):
         import dask.dataframe
 
-        return dask.dataframe.from_pandas(data, npartitions=1, sort=False)
+        with _objects_stay():
+            return dask.dataframe.from_pandas(data, npartitions=1, sort=False)
     if _is(data, "dask.array", "Array") and data.ndim:
         split = {axis: -1 for axis in range(1, data.ndim) if data.numblocks[axis] > 1}
         return data.rechunk(split) if split else data
-    if _is(data, "dask.dataframe", "DataFrame", "Series"):
+    if _is(data, "dask.dataframe", "DataFrame", "Series") and not _is(
+        data, "dask.dataframe", "Index"
+    ):
         return data
     raise TypeError(
         f"distribute takes arrays, dataframes and series that have rows, not {type(data).__name__}"
     )
+
+
+def persist_together(client: Client, collections: list[Any]) -> list[Any]:
+    """Apart, each would compute a shared source anew, and a random one differently."""
+    persisted = list(collections)
+    for arrays in (True, False):
+        same = [i for i, c in enumerate(collections) if _is(c, "dask.array", "Array") is arrays]
+        if same:
+            for i, result in zip(same, client.persist([collections[i] for i in same]), strict=True):
+                persisted[i] = result
+    return persisted
+
+
+def homes(members: Sequence[str], count: int) -> tuple[str, ...]:
+    """The member of each of ``count`` partitions."""
+    return tuple(member for member in members for _ in range(count // len(members)))
 
 
 async def distribute(client: Client, members: Sequence[str], sources: list[Any]) -> list[Any]:
@@ -50,9 +73,9 @@ async def distribute(client: Client, members: Sequence[str], sources: list[Any])
     each = min(-(-max(map(len, pieces)) // len(members)), rows // len(members))
     count = each * len(members)
     bounds = [rows * index // count for index in range(count + 1)]
-    homes = [member for member in members for _ in range(each)]
+    places = homes(members, count)
     results = [
-        _assemble(client, source, _repartition(client, futures, sizes, bounds, homes), bounds)
+        _assemble(client, source, _repartition(client, futures, sizes, bounds, places), bounds)
         for source, futures, sizes in zip(sources, pieces, lengths, strict=True)
     ]
     await wait_for(client, parts_of(results).futures, gang)
@@ -81,7 +104,7 @@ def _repartition(
     futures: Sequence[Future[Any]],
     sizes: list[int],
     bounds: list[int],
-    homes: list[str],
+    places: Sequence[str],
 ) -> list[Future[Any]]:
     """Slices are cut where their source lies, so that only they travel."""
     token = uuid.uuid4().hex
@@ -97,7 +120,7 @@ def _repartition(
                 inputs.append((f"distribute_slice-{token}", index, source))
                 graph[inputs[-1]] = (_slice, futures[source], start, stop)
         key = (f"distribute-{token}", index)
-        graph[key], placed[key] = (_join, *inputs), homes[index]
+        graph[key], placed[key] = (_join, *inputs), places[index]
     with dask.annotate(**{HOME: placed.get}):
         return list(client.get(graph, list(placed), sync=False))
 
@@ -123,8 +146,16 @@ def _assemble(client: Client, like: Any, futures: list[Future[Any]], bounds: lis
         import dask.dataframe
         from dask.dataframe.utils import make_meta
 
-        result = dask.dataframe.from_delayed(futures, meta=make_meta(like), verify_meta=False)
+        with _objects_stay():
+            result = dask.dataframe.from_delayed(futures, meta=make_meta(like), verify_meta=False)
     return client.persist(result)
+
+
+@contextmanager
+def _objects_stay() -> Iterator[None]:
+    """By default, Dask turns each column of Python objects into strings."""
+    with _config_lock, dask.config.set({"dataframe.convert-string": False}):
+        yield
 
 
 def _is(value: Any, module: str, *classes: str) -> bool:

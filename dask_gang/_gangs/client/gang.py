@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from types import TracebackType
 from typing import Any, TypeVar
 
-from distributed import Client
+from distributed import Client, Future
 
 from dask_gang._arguments import Duration
 from dask_gang._channel import bridge, scope
-from dask_gang._errors import GangError, WaitTimeoutError
+from dask_gang._errors import GangError
 from dask_gang._gangs.client import data, distribute
 from dask_gang._gangs.client.block import SUBMISSIONS, give_lightgbm_turns
 from dask_gang._gangs.client.request import Request, check_request
@@ -144,10 +145,9 @@ class Gang:
             raise TypeError("distribute needs at least one array or dataframe")
         sources = [distribute.as_collection(collection) for collection in collections]
         client = self._find_client()
-        bridge.step_aside()
         # Here, not on the client's loop: optimising a dataframe may compute parts of it.
         with self.use():
-            sources = [client.persist(source) for source in sources]
+            sources = distribute.persist_together(client, sources)
 
         async def work() -> Any:
             with self.use():
@@ -156,7 +156,9 @@ class Gang:
                 )
             result = spread[0] if len(spread) == 1 else tuple(spread)
             if not self._request.parts.keys:
-                self._parts = data.parts_of(result)
+                parts = data.parts_of(result)
+                homes = distribute.homes(self.workers, len(parts.keys))
+                self._parts = dataclasses.replace(parts, homes=homes)
             return result
 
         return bridge.call(client, work)
@@ -222,13 +224,24 @@ class Gang:
         return self._lease
 
     async def _acquire(
-        self, lease: Lease | None = None, on_queued: Callable[[], None] | None = None
+        self,
+        lease: Lease | None = None,
+        on_queued: Callable[[], None] | None = None,
+        inputs: Iterable[Future[Any]] = (),
     ) -> Gang:
+        """``inputs`` are futures that have to finish first, like the data."""
         lease = lease or self._new_lease()
-        lease.on_queued = on_queued
+        if lease is not self._lease:
+            raise GangError(f"{self!r} is being acquired already")
         request = self._request
+
+        def take_homes(op: str, fields: dict[str, Any]) -> None:
+            self._parts = dataclasses.replace(request.parts, homes=fields["homes"])
+
+        lease.state, lease.on_queued, lease.on_message = "starting", on_queued, take_homes
         try:
-            timeout = await self._wait_for_data(lease)
+            futures = [*request.parts.futures, *inputs]
+            timeout = await data.wait_at_most(lease, futures, request.timeout)
             await lease.acquire(
                 "reserve",
                 timeout=timeout,
@@ -249,26 +262,6 @@ class Gang:
         GANGS[lease.id] = lease
         self.workers, self.token, self._id = list(lease.names), lease.token, lease.id
         return self
-
-    async def _wait_for_data(self, lease: Lease) -> float | None:
-        """Return what is left of the timeout."""
-        timeout, futures = self._request.timeout, self._request.parts.futures
-        if all(future.status == "finished" for future in futures):
-            return timeout
-        clock = asyncio.get_running_loop().time
-        start = clock()
-        waiting = asyncio.ensure_future(data.wait_for(lease.client, futures, lease.block.gang))
-        try:
-            if not (await asyncio.wait([waiting], timeout=timeout))[0]:
-                left = [future.key for future in futures if future.status != "finished"]
-                raise WaitTimeoutError(
-                    f"timed out after {timeout:g} s: the gang's data is still being computed "
-                    f"({listing(left, 3)})"
-                )
-        finally:
-            waiting.cancel()
-        waiting.result()
-        return None if timeout is None else max(timeout - (clock() - start), 0)
 
     # Using
 
@@ -291,8 +284,7 @@ class Gang:
         id = self._held_id()
         bridge.step_aside()
         lease = Lease(self._find_client(), "run")
-        inside = id in lease.block.gangs()
-        lease.block = scope.Block(lease.block.lease if inside else id, id)
+        lease.block = scope.Block(lease.block.parent_within(id), id)
         return lease
 
     async def _run(self, lease: Lease, job: Job, attempt: int = 0) -> list[Any]:
@@ -323,7 +315,7 @@ class Gang:
 
     def _exit(self) -> Lease | None:
         self._blocks.pop().leave()
-        return None if self._lease is None else self._leave()
+        return None if self._lease is None or self._blocks else self._leave()
 
     def _abandon(self) -> None:
         if self._lease is not None:
@@ -374,8 +366,10 @@ class _Use:
         id = self._gang._held_id()
         SUBMISSIONS.__enter__()
         give_lightgbm_turns()
-        self._ids.append(id)
-        scope.enter_block(id, gang=True)
+        bridge.step_aside()
+        parent = scope.current_block.get().parent_within(id)
+        self._ids.append(parent)
+        scope.enter_block(parent, gang=id)
         return self._gang
 
     def leave(self) -> None:

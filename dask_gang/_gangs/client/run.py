@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import CancelledError
 from typing import Any
 
 from dask.typing import Key
@@ -41,7 +42,10 @@ async def run(
     def receive(op: str, fields: dict[str, Any]) -> None:
         index = fields["index"]
         if op == "failed":
-            end(_rank_error(index, members[index], fields["error"]))
+            error = _rank_error(index, members[index], fields["error"])
+            if fields["note"]:
+                add_note(error, fields["note"])
+            end(error)
         else:
             results[index] = fields["result"]
         if op == "failed" or len(results) == len(members):
@@ -57,12 +61,12 @@ async def run(
             name=name,
             job=job.data,
             keys=list(job.futures),
-            parts=parts.keys,
+            parts=list(zip(parts.homes, parts.keys, strict=True)),
             zipped=parts.zipped,
             attempt=attempt,
         )
-        if error := await outcome:
-            raise error
+        if (failure := await outcome) is not None:
+            raise failure
     except BaseException:
         lease.abandon()
         lease.mark_reported()
@@ -73,7 +77,7 @@ async def run(
 def _rank_error(index: int, worker: str, pickled: bytes) -> Exception:
     error = payload.load_error(pickled)
     where = f"rank {index} on worker {worker}"
-    if not isinstance(error, Exception) or isinstance(error, StopIteration):
+    if not isinstance(error, Exception) or isinstance(error, StopIteration | CancelledError):
         # These would end the caller's program, or be swallowed on the way.
         cause, error = error, GangError(f"{where} raised {payload.describe_error(error)}")
         error.__cause__ = cause

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from dask_gang import _arguments
 from dask_gang._channel import bridge, payload
-from dask_gang._channel.scope import current_block, current_scope
+from dask_gang._channel.scope import current_scope
 from dask_gang._errors import LeaseLostError, WorkerLostError, add_note
-from dask_gang._gangs.client import data
 from dask_gang._gangs.client.gang import Gang, reserve
 from dask_gang._gangs.client.run import Job
 from dask_gang._text import printable
@@ -54,12 +54,7 @@ def submit_gang(
     current_scope()  # Only this thread can tell which task, if any, is the owner.
     client = gang._client = bridge.find_client(gang._client)
 
-    async def work() -> list[Any]:
-        # Hold no workers while the arguments are still being computed.
-        await data.wait_for(client, job.futures.values(), current_block.get().gang)
-        return await _attempts(gang, job, retries)
-
-    return bridge.start(client, work)
+    return bridge.start(client, lambda: _attempts(gang, job, retries))
 
 
 async def _attempts(gang: Gang, job: Job, retries: int) -> list[Any]:
@@ -68,7 +63,7 @@ async def _attempts(gang: Gang, job: Job, retries: int) -> list[Any]:
     while True:
         try:
             try:
-                await gang._acquire()
+                await gang._acquire(inputs=job.futures.values())
             except ValueError as error:
                 # A retry names a worker that is gone: the loss is the cause.
                 raise (failure or error) from None
@@ -78,6 +73,9 @@ async def _attempts(gang: Gang, job: Job, retries: int) -> list[Any]:
                 raise
             failure = error
             attempt += 1
+            if gang.workers and gang._request.workers is None:
+                # "All present workers" may be fewer just now.
+                gang._request = dataclasses.replace(gang._request, size=len(gang.workers))
             text = printable(payload.describe_error(error))
             logger.warning("Retry %d of %d of a gang, after %s", attempt, retries, text)
 

@@ -49,17 +49,23 @@ class ConfinementService(Service):
         self._work: dict[Record, _Work] = {}
         #: Where `Gang.distribute` put a partition, or the one from which this task's data comes.
         self._homes: WeakKeyDictionary[TaskState, str] = WeakKeyDictionary()
-        #: The ranks of finished trainings, which must not be recomputed.
-        self._spent: WeakSet[TaskState] = WeakSet()
-        self._drains: dict[tuple[str, str], tuple[Record, asyncio.Future[None], Any]] = {}
+        #: The ranks of finished trainings, which only a new graph may run again.
+        self._spent: WeakKeyDictionary[TaskState, Restrictions] = WeakKeyDictionary()
+        self._drains: dict[tuple[str, str], tuple[asyncio.Future[None], Callable[[], None]]] = {}
         hub.handlers["drained"] = self._drained
 
     def graph_added(self, keys: list[Key], annotations: Mapping[str, Mapping[Key, Any]]) -> None:
+        if self._spent:
+            for task in (self.scheduler.tasks[key] for key in keys):
+                if (asked := self._spent.pop(task, None)) is not None:
+                    steering.restrict(task, asked)
         marks = self.hub.submission.annotations
         if not isinstance(id := marks.get(GANG), str):
             return
         gang, turn = self._leases.held(id), self._leases.held(marks.get(TURN))
         fallen = self._leases.fallen.get(marks.get(TURN, "")) or self._leases.fallen.get(id)
+        if turn is not None and turn.kind != "turn":  # A stock lock on other names than members.
+            turn = None
         new = annotations.get(GANG, {})
         tasks = [self.scheduler.tasks[key] for key in keys]
         # By priority, a task comes after those that it depends on.
@@ -70,7 +76,7 @@ class ConfinementService(Service):
                 if gang is None or restricted or task.state != "released":
                     continue
                 task.annotations = {**(task.annotations or {}), GANG: id}
-            if fallen and _pin(task):
+            if fallen and _pin(task, in_turn=TURN in marks):
                 self._refuse(task, to_error(fallen))
             elif gang is not None:
                 self._confine(task, gang, turn)
@@ -85,7 +91,7 @@ class ConfinementService(Service):
     def _confine(self, task: TaskState, gang: Record, turn: Record | None) -> None:
         work = self._work_of(gang)
         asked = steering.restrictions_of(task)
-        pin = _pin(task)
+        pin = _pin(task, in_turn=turn is not None)
         try:
             allowed = self._allowed(task, gang, work.members, strict=pin is not None)
         except GangError as error:
@@ -140,8 +146,10 @@ class ConfinementService(Service):
 
     def _refuse(self, task: TaskState, error: Exception) -> None:
         """Fail a new task, as soon as Dask has taken it in."""
+        asked = steering.restrictions_of(task)
         steering.restrict(task, _NOWHERE)
         self.hub.loop.call_soon(steering.fail, self.scheduler, task, error)
+        self.hub.loop.call_soon(steering.restrict, task, asked)
 
     def _end(self, record: Record) -> None:
         work = self._work.pop(record)
@@ -149,19 +157,18 @@ class ConfinementService(Service):
             if record.aborted:
                 steering.fail(self.scheduler, task, to_error(self._leases.fallen[record.id]))
             if record.kind == "turn" and not steering.is_unfinished(task):
+                self._spent[task] = steering.restrictions_of(task)
                 steering.restrict(task, _NOWHERE)
-                self._spent.add(task)
         outer = record.gang if record.gang is not None and record.gang.state == "held" else None
         tasks = list(work.confined.items())
         for task, (asked, given) in tasks:
             assert task.annotations is not None
             task.annotations.pop(GANG, None)
-            # Others, such as Dask's shuffle, may have restricted it since.
-            if task.worker_restrictions is given.workers:
-                steering.restrict(task, asked)
-                if outer is not None:
-                    task.annotations[GANG] = outer.id
-                    self._confine(task, outer, None)
+            if task in self._spent:
+                self._spent[task] = asked
+            elif steering.unrestrict(task, given, asked) and outer is not None:
+                task.annotations[GANG] = outer.id
+                self._confine(task, outer, None)
         steering.reconsider(self.scheduler, (task for task, _ in tasks))
         if record.aborted or record.kind != "turn":  # A trainer returns after all of its ranks.
             for address in work.pinned_to & self.hub.workers.keys():
@@ -172,23 +179,19 @@ class ConfinementService(Service):
         answered = self.hub.loop.create_future()
         record.probes += (answered,)
         done = record.occupy(address, "a task that was pinned to it")
-        self._drains[record.id, address] = record, answered, done
+        self._drains[record.id, address] = answered, done
         self.scheduler.worker_send(address, {"op": "gang-drain", "lease": record.id})
 
     def _drained(self, peer: Peer, lease: str, running: bool) -> None:
         if (lease, peer.id) not in self._drains:
             return
         if running:
-            record, answered, _ = self._drains[lease, peer.id]
-            answered.cancel()
-            if record.state == "draining":
-                self._leases.recovery.watch(record)
+            self._drains[lease, peer.id][0].cancel()
         else:
             self._finish_drain(lease, peer.id)
 
     def _finish_drain(self, lease: str, address: str) -> None:
-        done: Callable[[], None]
-        _, answered, done = self._drains.pop((lease, address))
+        answered, done = self._drains.pop((lease, address))
         answered.cancel()
         done()
 
@@ -203,9 +206,9 @@ class ConfinementService(Service):
             steering.fail(self.scheduler, task, error)
 
 
-def _pin(task: TaskState) -> str | None:
+def _pin(task: TaskState, *, in_turn: bool) -> str | None:
     """The one worker that the task must run on. XGBoost's loose restrictions are meant strictly."""
     workers, hosts, loose = steering.restrictions_of(task)
     if workers and len(workers) == 1 and not hosts:
-        return next(iter(workers)) if not loose or TURN in (task.annotations or ()) else None
+        return next(iter(workers)) if not loose or in_turn else None
     return None

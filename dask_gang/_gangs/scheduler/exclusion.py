@@ -16,6 +16,7 @@ from dask_gang._dask import steering
 from dask_gang._gangs.annotations import GANG
 from dask_gang._locks.record import Record
 from dask_gang._locks.scheduler import LeaseService
+from dask_gang._text import plural
 
 
 @dataclass(eq=False)
@@ -41,8 +42,17 @@ class ExclusionService(Service):
                 steering.fencing(self.scheduler, self.is_fenced, self._barred, self._is_admitted)
             )
         self._fences[gang] = _Fence(frozenset(gang.names))
+        gang.detail = self._describe
         gang.on_end.append(lambda problem: self._unfence(gang))
         steering.refresh(self.scheduler, gang.names)
+
+    def kept_waiting(self) -> int:
+        """How many tasks have no worker while there is a fence."""
+        return steering.without_worker(self.scheduler) if self._fences else 0
+
+    def _describe(self) -> str:
+        count = self.kept_waiting()
+        return f"is exclusive, while {plural(count, 'other task')} cannot start" if count else ""
 
     def _unfence(self, gang: Record) -> None:
         del self._fences[gang]

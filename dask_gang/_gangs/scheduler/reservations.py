@@ -80,7 +80,7 @@ class ReservationService(Service):
             names = self._qualified(names, count, resources, placement, outer)
 
         record = self._leases.new_record(peer, "gang", names or (), count, request)
-        record.on_grant = lambda: self._granted(record, names, exclusive)
+        record.on_grant = lambda: self._granted(record, names, parts, exclusive)
         if outer is not None:
             self._leases.open(record, request, placement=placement)
             return
@@ -145,12 +145,21 @@ class ReservationService(Service):
                 f"the gang needs {_describe(count, resources, placement)}; "
                 f"{among} {placement.capacity(qualified)}"
             )
-        return qualified
+        usable = [name for name in qualified if self.hub.is_usable(name)]
+        return usable if outer is not None and placement.fits(usable, count) else qualified
 
-    def _granted(self, record: Record, asked: list[str] | None, exclusive: bool) -> None:
+    def _granted(
+        self,
+        record: Record,
+        asked: list[str] | None,
+        parts: Sequence[Sequence[Key]],
+        exclusive: bool,
+    ) -> None:
         members = set(record.names)
         record.names = tuple(name for name in asked or sorted(members) if name in members)
         record.detail = None
+        if parts:
+            record.notify("homes", homes=candidates.share_out(self.scheduler, parts, record.names))
         if exclusive:
             self.hub.service(ExclusionService).fence(record)
 
@@ -207,6 +216,8 @@ class ReservationService(Service):
 
     def _why_unusable(self, address: str) -> str:
         why = "paused" if address in self.hub.workers else "still connecting"
+        if address in self.hub.surplus:
+            why = "about to be scaled away"
         if address in self._leases.recovery.quarantined:
             why = "quarantined"
         return f"{self.hub.describe_worker(address)} is {why}"
@@ -231,7 +242,7 @@ class ReservationService(Service):
         wanted = sum(record.count for record in self._waiters if not record.names)
         if wanted:
             taken.update(a for a in self.hub.workers if not self.hub.is_usable(a))
-        return len(taken) + wanted
+        return len(taken) + wanted + bool(self.hub.service(ExclusionService).kept_waiting())
 
 
 def _describe(count: int, resources: Mapping[str, float], placement: ByHost) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,11 @@ from dask_gang._locks.record import Record
 from dask_gang._locks.scheduler import LeaseService
 from dask_gang._text import listing
 
+#: The member and the keys of each partition.
+_Parts = Sequence[tuple[str, Sequence[Key]]]
+#: Seconds for which a rank that leaves ``torch_group()`` keeps its sockets open for its peers.
+_LINGER = 5
+
 
 @dataclass
 class _Run:
@@ -30,6 +36,9 @@ class _Run:
     meeting: dict[int, tuple[str, Any]] = field(default_factory=dict)
     #: Index -> the inputs that it waits for.
     missing: dict[int, list[Key]] = field(default_factory=dict)
+    #: The ranks that have left ``torch_group()`` before the others, and when the last does.
+    left_torch: set[int] = field(default_factory=set)
+    all_left_torch: asyncio.Event = field(default_factory=asyncio.Event)
     #: What peers are told, if it is more than that the run has ended.
     cause: Problem | None = None
 
@@ -62,6 +71,7 @@ class RunService(Service):
         self._leases.take_requests("run", self._request)
         hub.handlers.update(
             meet=self._meet,
+            leave_torch=self._leave_torch,
             locate=self._locate,
             rank_failed=self._rank_failed,
             rank_stopped=self._rank_stopped,
@@ -72,7 +82,7 @@ class RunService(Service):
         peer: Peer,
         job: bytes,
         keys: Sequence[Key],
-        parts: Sequence[Sequence[Key]],
+        parts: _Parts,
         zipped: bool,
         attempt: int,
         **request: Any,
@@ -87,12 +97,14 @@ class RunService(Service):
         )
         self._leases.open(record, request)
 
-    def _start(self, run: _Run, parts: Sequence[Sequence[Key]], **job: Any) -> None:
+    def _start(self, run: _Run, parts: _Parts, **job: Any) -> None:
         record = run.record
         self._runs[record.id] = run
         record.on_grant, record.detail = None, run.describe
         record.on_end.append(lambda problem: self._cancel(run))
-        shares = self._share_out(parts, run.members)
+        shares = defaultdict(list)
+        for home, part in parts:
+            shares[home].append(part)
         for index, address in enumerate(run.members):
             label = f"rank {index} of {record.title}"
             run.running[index] = record.occupy(address, label)
@@ -102,20 +114,11 @@ class RunService(Service):
                 index=index,
                 label=label,
                 members=run.members,
+                gang=record.gang and record.gang.id,
                 parts=shares[address],
                 **job,
             )
         self.hub.touch()
-
-    def _share_out(
-        self, parts: Sequence[Sequence[Key]], members: Sequence[str]
-    ) -> dict[str, list[Sequence[Key]]]:
-        """Give each partition to one member: one that holds it, and has the fewest so far."""
-        shares: dict[str, list[Sequence[Key]]] = {address: [] for address in members}
-        for part in parts:
-            holders = [a for a in candidates.holders(self.scheduler, part[0]) if a in shares]
-            shares[min(sorted(holders) or members, key=lambda a: len(shares[a]))].append(part)
-        return shares
 
     def _cancel(self, run: _Run) -> None:
         """Tell the ranks that still run. Their answers show that their workers are alive."""
@@ -149,6 +152,19 @@ class RunService(Service):
         else:
             self._check_nobody_left(live)
 
+    async def _leave_torch(self, peer: Peer, run: str, index: int) -> bool:
+        """Whether the peers left soon too. If not, they may be waiting for this rank in torch."""
+        if (live := self._live(run)) is None:
+            return False
+        all_left = live.all_left_torch
+        live.left_torch.add(index)
+        if len(live.left_torch) == len(live.members):
+            all_left.set()
+            live.left_torch, live.all_left_torch = set(), asyncio.Event()
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(all_left.wait(), _LINGER)
+        return all_left.is_set()
+
     def _check_nobody_left(self, run: _Run) -> None:
         if run.meeting and len(run.running) < len(run.members):
             left = set(range(len(run.members))) - run.running.keys()
@@ -168,7 +184,9 @@ class RunService(Service):
         if problem := await self._leases.after_probes(run.record):
             run.record.notify("ended", problem=problem)
         else:
-            run.record.notify("failed", index=index, error=error)
+            left = run.left_torch - {index}
+            note = f"By then, {run.ranks(left)} had left torch_group()." if left else ""
+            run.record.notify("failed", index=index, error=error, note=note)
 
     def _rank_stopped(self, peer: Peer, run: str, index: int, result: bytes | None) -> None:
         self.hub.touch()

@@ -20,7 +20,7 @@ _WHOLE = -1
 
 def _extreme(name: str, builtin: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def combine(left: Any, right: Any) -> Any:
-        if _is_array(left) or _is_array(right):
+        if hasattr(left, "__array_ufunc__") or hasattr(right, "__array_ufunc__"):
             return getattr(sys.modules["numpy"], name)(left, right)
         return getattr(left, name)(right) if hasattr(left, name) else builtin(left, right)
 
@@ -51,6 +51,10 @@ def allreduce(link: Link, value: Any, op: str | Callable[[Any, Any], Any]) -> An
     if not isinstance(op, str):
         return functools.reduce(op, allgather(link, value, "allreduce(op=<function>)"))
     call = f"allreduce(op={op!r})"
+    kind = getattr(getattr(value, "dtype", None), "kind", None)
+    if op == "mean" and (kind in ("b", "i", "u") or (kind == "f" and value.dtype.itemsize == 2)):
+        # As numpy.mean does, so that the sum cannot overflow.
+        value = value.astype("float32" if kind == "f" else "float64")
     layout = ""
     if _is_array(value) and not value.dtype.hasobject and value.nbytes > _INLINE_BYTES:
         layout = f"{value.dtype} {value.shape}"

@@ -34,7 +34,7 @@ class Link:
         #: Why the rank was cancelled.
         self.problem: Problem | None = None
         #: Run when the rank's function has ended and its error, if any, is reported.
-        self.cleanups: list[Callable[[], None]] = []
+        self.cleanups: list[Callable[[], object]] = []
         self._loop = agent.loop
         self._lock = threading.Lock()
         self._waits: set[concurrent.futures.Future[Any]] = set()

@@ -35,11 +35,13 @@ class RankService(WorkerService):
         agent.handlers.update(rank_start=self._start, rank_cancel=self._cancel, rank_met=self._met)
         agent.teardown.enter_context(handling(self.worker.handlers, "gang_pull", self._pull))
 
-    def _start(self, run: str, index: int, members: Sequence[str], label: str, **job: Any) -> None:
+    def _start(
+        self, run: str, index: int, members: Sequence[str], label: str, gang: str | None, **job: Any
+    ) -> None:
         link = self._links[run] = Link(self.agent, run, index, members)
         thread = threading.Thread(
             target=contextvars.Context().run,
-            args=(self._host, link, Scope(self.worker, label), job),
+            args=(self._host, link, Scope(self.worker, label), gang, job),
             name=f"dask-gang-rank-{index}",
             daemon=True,
         )
@@ -49,9 +51,9 @@ class RankService(WorkerService):
             link.stream.send("rank_failed", run=run, index=index, **_describe(error))
             self._stopped(link, None)
 
-    def _host(self, link: Link, scope: Scope, job: dict[str, Any]) -> None:
+    def _host(self, link: Link, scope: Scope, gang: str | None, job: dict[str, Any]) -> None:
         # The run lends its workers as a gang does, so the rank's own requests do not wait for it.
-        scope.enter(Block(link.run, link.run))
+        scope.enter(Block(link.run, link.run, outer=Block(gang, gang)))
         result = None
         try:
             result = self._call(link, scope.label, **job)

@@ -46,13 +46,13 @@ def torch_group(link: Link, backend: str, options: dict[str, Any]) -> Iterator[A
         )
     # After an error the group stays up until that error has been reported.
     link.cleanups.append(tear_down_after_error)
+    store = _store(dist, link)
     size = len(link.members)
-    dist.init_process_group(
-        backend, store=_store(dist, link), rank=link.index, world_size=size, **options
-    )
+    dist.init_process_group(backend, store=store, rank=link.index, world_size=size, **options)
     yield dist.group.WORLD
-    # Rank 0 hosts the store, and a peer may still be reading what this rank has sent.
-    link.meet("the end of torch_group()", None)
+    # A peer may still be reading what this rank has sent. But one that waits for more must wake.
+    if not link.wait(lambda: link.stream.ask("leave_torch", run=link.run, index=link.index)):
+        link.cleanups.append(gc.collect)
     link.cleanups.remove(tear_down_after_error)
     tear_down()
 
