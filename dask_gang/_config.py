@@ -7,5 +7,5 @@ from pathlib import Path
 import dask.config
 import yaml
 
-for _file in sorted(Path(__file__).parent.rglob("gang.yaml")):
-    dask.config.update_defaults(yaml.safe_load(_file.read_text(encoding="utf-8")))
+_text = Path(__file__).with_name("gang.yaml").read_text(encoding="utf-8")
+dask.config.update_defaults(yaml.load(_text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))

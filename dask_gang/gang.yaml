@@ -9,3 +9,22 @@ gang:
     grace: 10s  # how long a cancelled rank may take to stop
     restart: true  # then restart its worker through the nanny; false quarantines it instead
     copy-timeout: 30s  # give up copying a stuck worker's data after this long without progress
+
+  tasks:  # each worker reads these when it gets the plugin
+    patience: 2s  # how long a @task and an ordinary task wait for each other's slot
+    blocked-warning: 5s  # log a body that keeps ready tasks off its thread for this long
+
+  readiness:
+    threads: 16  # on_done callbacks that may run at once in a process; read at the first on_done
+
+  pool:  # read by the client when a pool is made; null means for ever
+    worker-timeout: 15s  # how long items wait for a worker when the pool has none
+    adaptive-timeout: 10m  # the same on an adaptive cluster
+
+  trials:  # read by the client when a runner is made
+    max-resource-requests: 16  # waiting trials that a runner asks workers for; 1 with Optuna
+
+  inspection:
+    page: true  # serve /gang and /gang.json on the scheduler's HTTP server
+    history: 20000  # past leases kept for the timeline; one on four workers counts four times
+    events-per-second: 200  # under the topic "gang"; the rest are only counted; 0 for none

@@ -313,6 +313,22 @@ def test_quarantine(processes, restart, why):
         assert data.result() == "irreplaceable"
 
 
+def test_quarantined_worker_is_restarted_once_another_can_take_its_data():
+    with (
+        dask.config.set({"gang.drain.grace": "100ms"}),
+        start_cluster(1, processes=True) as cluster,
+        Client(cluster) as client,
+    ):
+        (old,), data = addresses(client), client.scatter("irreplaceable")
+        future = submit_gang(stuck)
+        Event("running").wait()
+        future.cancel()
+        until(lambda: states() == ["quarantined"])
+        cluster.scale(2)
+        assert old not in submit_gang(where, size=2).result()
+        assert data.result() == "irreplaceable"
+
+
 def test_force_release_drains_first_and_then_gives_up(client):
     future = submit_gang(ignore_cancel, size=1, retries=3)
     Event("running").wait()

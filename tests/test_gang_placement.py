@@ -176,7 +176,6 @@ def test_exclusive_gang_recomputes_a_lost_partition(client):
         assert gang.run(lambda rank: rank.allreduce(sum(rank.parts))) == [5] * 3
 
 
-@pytest.mark.filterwarnings("ignore:.*waits for workers to join")
 def test_adaptive_cluster_grows_keeps_members_and_shrinks():
     with start_cluster(0) as cluster, Client(cluster) as client:
         adaptive = cluster.adapt(minimum=0, maximum=4, interval="20ms", wait_count=2)

@@ -40,7 +40,6 @@ def on(worker, action):
     return lambda: action() if get_worker().address == worker else None
 
 
-@pytest.mark.filterwarnings("ignore:.*waits for workers to join")
 @pytest.mark.parametrize("trainer", TRAINERS)
 class TestFaults:
     def test_rank_raises(self, client, trainer):

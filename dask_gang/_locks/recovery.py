@@ -39,6 +39,8 @@ class Recovery:
         self.restarting: dict[str, str] = {}
         self._stages: dict[str, str] = {}
         self._stuck: dict[str, set[Record]] = {}
+        #: Worker -> those that were there when its data could not be copied.
+        self._no_room: dict[str, set[str]] = {}
         # One at a time, so that two stuck workers can keep each other's data.
         self._one_at_a_time = asyncio.Lock()
 
@@ -58,8 +60,17 @@ class Recovery:
             records.discard(record)
             if not records:
                 del self._stuck[address]
+                self._no_room.pop(address, None)
                 if self.quarantined.pop(address, None) is not None:
                     self.on_change(address)
+
+    def worker_changed(self, address: str) -> None:
+        """A new worker may take the data that kept a quarantined one from being restarted."""
+        for stuck, tried in list(self._no_room.items()):
+            if address not in tried and self._hub.is_usable(address):
+                del self._no_room[stuck]
+                if records := self._stuck.get(stuck):
+                    self._hub.background.start(self._recover(stuck, next(iter(records)).title))
 
     def _grace_over(self, record: Record) -> None:
         record.set_timer(None)
@@ -97,22 +108,26 @@ class Recovery:
             logger.warning("%s. It is quarantined until that ends: %s.", stuck, why)
             self.quarantined[address] = why
             self.on_change(address)
+            for other in list(self._hub.workers):
+                self.worker_changed(other)
 
     async def _restart(self, address: str) -> str | None:
         """Return why it could not be done."""
         scheduler = self._hub.scheduler
         self._stages[address] = "copying its data"
+        others = {address, *filter(self._hub.is_usable, scheduler.workers)}
         await self._copy_data(address)
         if address not in scheduler.workers:
             return None
         if unique := retiring.unique_data(scheduler, address).irreplaceable:
-            retiring.call_off(scheduler, address)
+            await retiring.call_off(scheduler, address)
+            self._no_room[address] = others
             return f"a restart would lose {plural(unique, 'result')} that no other worker can take"
         self._stages[address] = "restarting"
         try:
             await retiring.restart(scheduler, address)
         except Exception as error:
-            retiring.call_off(scheduler, address)
+            await retiring.call_off(scheduler, address)
             return f"its restart failed: {error}"
         return None
 

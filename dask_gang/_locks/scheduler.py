@@ -356,6 +356,9 @@ class LeaseService(Service):
         problem = to_problem(LeaseLostError(f"the owner, {peer.label}, left the cluster"))
         self.end_all(self._by_peer.get(peer, ()), problem)
 
+    def worker_changed(self, address: str) -> None:
+        self.recovery.worker_changed(address)
+
     def worker_lost(self, address: str, how: str) -> None:
         gone = address not in self.scheduler.workers
         worker = self.hub.describe_worker(address)
