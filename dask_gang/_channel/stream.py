@@ -27,6 +27,7 @@ logger = logging.getLogger("dask_gang")
 PROTOCOL = 1
 
 _WRITE_BYTES = 2**24
+_MESSAGES_A_TURN = 16
 _ERRORS: dict[str, type[Exception]] = {
     error.__name__: error
     for error in (
@@ -105,6 +106,9 @@ class Stream:
         self._packer = _packer()
         self._wake = asyncio.Event()
         self._waking = False
+        #: While a batch is taken in, what is sent needs no wake-up: a flush follows.
+        self._taking = False
+        self._flushing = asyncio.Lock()
         self._numbers = itertools.count(1)
         self._questions: dict[int, asyncio.Future[Any]] = {}
         self._background = Background()
@@ -132,14 +136,14 @@ class Stream:
         """Carry messages until the stream closes. ``if_broken`` is the reason if none is given."""
         self._background.start(self._write())
         try:
+            unshared = 0
             while not self.problem:
-                messages = _unpack(await self._comm.read())
-                for message in messages:
-                    if not self.problem:
-                        self._dispatch(*message)
-                # Hold no payload while idle, and share the loop: a read need not yield.
-                messages = message = None
-                await asyncio.sleep(0)
+                unshared += self._take(await self._comm.read())
+                if self._outbox:
+                    await self._flush()
+                if unshared >= _MESSAGES_A_TURN:  # A read need not yield to the loop.
+                    unshared = 0
+                    await asyncio.sleep(0)
         except OSError:
             pass
         finally:
@@ -167,7 +171,8 @@ class Stream:
         if on_loop:
             if len(packed) > 2**18:
                 self._packer = _packer()  # It would keep its large buffer.
-            self._wake.set()
+            if not self._taking:
+                self._wake.set()
         elif not self._waking:
             try:
                 self._waking = True
@@ -187,11 +192,26 @@ class Stream:
             while not self.problem:
                 await self._wake.wait()
                 self._wake.clear()
-                while self._outbox:
-                    await self._comm.write(self._next_batch())
+                await self._flush()
             await self._comm.close()
         except OSError:
             self._comm.abort()
+
+    async def _flush(self) -> None:
+        async with self._flushing:
+            while self._outbox:
+                await self._comm.write(self._next_batch())
+
+    def _take(self, batch: bytes) -> int:
+        messages = _unpack(batch)
+        self._taking = True
+        try:
+            for message in messages:
+                if not self.problem:
+                    self._dispatch(*message)
+        finally:
+            self._taking = False
+        return len(messages)
 
     def _next_batch(self) -> bytes:
         batch, size = [], 0
