@@ -213,6 +213,14 @@ def test_asyncio_futures_and_coroutines():
     assert all(isinstance(future.exception(PATIENCE), GangError) for future in stranded)
 
 
+def test_first_items_that_raise_do_not_take_the_others_off_the_loop():
+    async def main():
+        work = [lambda w: 1 / 0] * 3 + [lambda w: asyncio.create_task(asyncio.sleep(0, 1))] * 3
+        return await asyncio.gather(*schedule(work, ["w"], 1), return_exceptions=True)
+
+    assert [type(x) for x in asyncio.run(main())] == [ZeroDivisionError] * 3 + [int] * 3
+
+
 def test_a_notebook_cell_may_block_its_loop(client):
     async def cell():
         work = [lambda c, n=n: c.submit(abs, -n) for n in range(10)]

@@ -97,17 +97,21 @@ class _Schedule(Generic[W]):
 
         Work that makes asyncio futures must be called on their loop. But a loop may be running
         only because the caller is a notebook cell, which is about to block it. So on a loop, the
-        first item is dispatched here, and shows which it is.
+        first item that does not raise is dispatched here, and shows which it is.
         """
         futures: list[Any] = []
         begin: Job = self._dispatch
-        if self._loop is not None:
+        while self._loop is not None and self._items:
             worker = self._balancer.take()
             assert worker is not None
             function, result = self._items.popleft()
             result.start()
             started, futures = self._call(function, result, worker)
-            begin = partial(self._begin, result, worker, started, futures)
+            if not isinstance(started, _Failed):
+                begin = partial(self._begin, result, worker, started, futures)
+                break
+            self._balancer.give_back(worker)
+            self._settle(result, started, None)
         if not any(isinstance(f, asyncio.Future) for f in futures) and not self._is_async():
             self._thread = Threads(1, "dask-gang schedule")
         self._post(begin)
@@ -193,7 +197,11 @@ class _Schedule(Generic[W]):
             result.set_result(value)
 
 
+class _Failed(concurrent.futures.Future[Any]):
+    """Stands for an item that could not be started."""
+
+
 def _failed(error: BaseException) -> tuple[Any, list[Any]]:
-    future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    future = _Failed()
     future.set_exception(error)
     return future, [future]
