@@ -15,7 +15,7 @@ from distributed import Client, get_worker
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_gang import GangError, is_ready, schedule
+from dask_gang import GangError, is_ready, ready, schedule
 from dask_gang._pool.balancer import Balancer
 
 
@@ -49,6 +49,11 @@ class Echo:
 
     def double(self, item):
         return 2 * item
+
+
+class Unreadable:
+    def __reduce__(self):
+        return divmod, (1, 0)
 
 
 def takes(count):
@@ -174,6 +179,14 @@ def test_dask_futures_actors_collections_and_nests(client):
     assert isinstance(array.result(PATIENCE), da.Array) and is_ready(array.result())
     assert isinstance(failed.exception(PATIENCE), ZeroDivisionError)
     assert isinstance(exited.exception(PATIENCE), CancelledError)
+
+
+@with_async_client(1)
+async def test_a_result_that_cannot_be_unpickled_fails_only_its_item(client):
+    done = await ready([client.submit(Unreadable), *client.map(abs, range(-3, 0))])
+    futures = schedule([lambda w, f=f: f for f in done], ["w"], buffer=4)
+    bad, *good = await asyncio.gather(*futures, return_exceptions=True)
+    assert isinstance(bad, ZeroDivisionError) and good == [3, 2, 1]
 
 
 def test_the_cluster_forgets_results_without_a_garbage_collection(client):

@@ -11,6 +11,7 @@ from distributed import Future
 from distributed.actor import BaseActorFuture
 
 from dask_gang._channel import bridge
+from dask_gang._dask.client import scheduler_of
 from dask_gang._dask.futures import actor_result, failure_of
 from dask_gang._readiness.nests import is_future, replace_in
 
@@ -40,7 +41,14 @@ async def _fetch(futures: list[Future[Any]]) -> dict[Any, Any]:
 
 
 async def _value(future: Future[Any]) -> Any:
-    return await future
+    try:
+        return await future
+    except Exception:
+        if future.status != "finished":
+            raise
+    # The client merges its callers' fetches, so one value that cannot be unpickled fails them all.
+    response = await scheduler_of(future.client).gather(keys=[future.key])
+    return response["data"][future.key] if response["status"] == "OK" else await future
 
 
 def with_results(started: Any, fetched: concurrent.futures.Future[dict[Any, Any]] | None) -> Any:
