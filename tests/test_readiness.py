@@ -297,6 +297,15 @@ def test_exceptions_are_logged_and_kept(logged_errors):
     assert repr(handle).endswith("<lambda>: failed>")
 
 
+def test_stop_iteration_does_not_hang_whoever_awaits_the_handle(logged_errors):
+    async def main():
+        await asyncio.wait_for(on_done(iter([]), next), PATIENCE)
+
+    with pytest.raises(GangError, match="StopIteration") as caught:
+        asyncio.run(main())
+    assert isinstance(caught.value.__cause__, StopIteration) and logged_errors.pop()
+
+
 def test_a_cancelled_handle_frees_what_it_held(client):
     class Callback:
         def __call__(self, x):

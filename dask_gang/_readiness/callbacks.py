@@ -16,6 +16,7 @@ import dask.config
 
 from dask_gang import _arguments
 from dask_gang._channel import bridge
+from dask_gang._channel.payload import describe_error
 from dask_gang._errors import GangError
 from dask_gang._readiness.nests import futures_in
 from dask_gang._readiness.runners import Threads, context_for_callbacks, post, running_loop
@@ -80,6 +81,13 @@ class Startable(bridge.Future[T]):
         """Mark it as running, unless it is cancelled."""
         with self._condition:
             return not self.cancelled() and self.set_running_or_notify_cancel()
+
+    def set_exception(self, exception: BaseException | None) -> None:
+        if isinstance(exception, StopIteration):
+            # An asyncio future refuses it, so whoever awaited this one would never wake.
+            cause, exception = exception, GangError(f"the call raised {describe_error(exception)}")
+            exception.__cause__ = cause
+        super().set_exception(exception)
 
 
 class _Call:
