@@ -129,6 +129,15 @@ def test_only_the_failing_item_fails():
     assert kinds == [ZeroDivisionError, ZeroDivisionError, CancelledError, SystemExit, ValueError]
 
 
+def test_a_done_callback_that_raises_system_exit_strands_no_item(logged_errors):
+    worker = Manual()
+    first, second = schedule(takes(2), [worker], buffer=1)
+    first.add_done_callback(Future.result)
+    worker.next()[1].set_exception(SystemExit())
+    worker.next()[1].set_result(1)
+    assert second.result(PATIENCE) == 1 and "SystemExit" in logged_errors.pop()
+
+
 def test_an_item_cancelled_before_dispatch_never_runs():
     worker = Manual()
     futures = schedule(takes(3), [worker], buffer=1)

@@ -176,7 +176,11 @@ class _Schedule(Generic[W]):
         self._balancer.give_back(worker)
         fetching = fetch_results(started)
         if fetching is None:
-            self._settle(result, started, None)
+            try:
+                self._settle(result, started, None)
+            except BaseException:  # From a done-callback of the result.
+                self._post(self._dispatch)
+                raise
         else:
             # No cycle through `fetching`, or the cluster would keep the data until a collection.
             settle = partial(self._settle, result, started)

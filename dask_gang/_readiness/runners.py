@@ -46,7 +46,13 @@ def context_for_callbacks() -> contextvars.Context:
 def _run(job: Job) -> None:
     try:
         job()
-    except Exception:
+    except BaseException as error:
+        # A done-callback that reads a result may raise anything. The jobs behind it must still run.
+        if (
+            isinstance(error, KeyboardInterrupt)
+            and threading.current_thread() is threading.main_thread()
+        ):
+            raise
         logger.exception("Failed to run %r", job)
 
 
