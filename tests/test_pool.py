@@ -157,7 +157,8 @@ def test_the_error_of_a_source_comes_after_its_items(client):
     assert sorted(results) == [2, 3, 6]
 
 
-def test_dropping_an_iterator_withdraws_its_items(client):
+def test_dropping_an_iterator_withdraws_its_items(client, monkeypatch):
+    monkeypatch.setattr("dask_gang._pool.batches._READING", PATIENCE)
     with Pool(Worker, size=1) as pool:
         address, _ = pool.submit("count", None).result()
         iterator = pool.imap_unordered("hold_on", itertools.chain("x", itertools.repeat(address)))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import sys
 import time
 from collections import deque
-from collections.abc import AsyncIterable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -14,10 +15,14 @@ from dask_gang._actors.calls import Call
 from dask_gang._channel import bridge
 from dask_gang._errors import GangError
 from dask_gang._pool.dispatcher import Dispatcher, Item, settle
-from dask_gang._readiness.runners import running_loop
+from dask_gang._readiness.callbacks import start_task
+from dask_gang._readiness.runners import post, running_loop
 from dask_gang._text import age
 
 Progress = Callable[[int, int], object]
+
+#: Seconds for which an iterator goes on reading a slow source while it has a result to give.
+_READING = 0.05
 
 
 class Ordered:
@@ -106,6 +111,8 @@ class Unordered:
         #: Raised after the last item.
         self._ending: Exception | None = None
         self._source: Any = aiter(source) if isinstance(source, AsyncIterable) else iter(source)
+        #: Reads the next item of an asynchronous source, which may be waiting for a result.
+        self._reading: asyncio.Task[Any] | None = None
 
     def __repr__(self) -> str:
         return f"<imap_unordered of {self._dispatcher.options.name}>"
@@ -122,26 +129,50 @@ class Unordered:
         if self._source is not None and not hasattr(self._source, "__next__"):
             raise TypeError("the items are an asynchronous iterable: use 'async for'")
         while True:
-            while self._wants_more():
-                try:
-                    self._start(next(self._source))
-                except Exception as error:
-                    self._exhausted(error)
+            self._read()
             if (signal := self._signal()) is None:
                 return self._take(StopIteration)
             signal.result()
 
     async def __anext__(self) -> Any:
         while True:
-            while self._wants_more():
-                items = self._source
-                try:
-                    self._start(next(items) if hasattr(items, "__next__") else await anext(items))
-                except Exception as error:
-                    self._exhausted(error)
-            if (signal := self._signal()) is None:
+            if hasattr(self._source, "__next__"):
+                self._read()
+            else:
+                self._read_aside()
+            if (reading := self._reading) is not None and self._owed <= 0:
+                await asyncio.wait([reading])
+            elif (signal := self._signal()) is None:
                 return self._take(StopAsyncIteration)
-            await signal
+            else:
+                await signal
+
+    def _read(self) -> None:
+        deadline = time.monotonic() + _READING
+        while self._wants_more():
+            try:
+                self._start(next(self._source))
+            except Exception as error:
+                self._exhausted(error)
+            if self._inbox.outcomes and time.monotonic() > deadline:
+                break
+
+    def _read_aside(self) -> None:
+        """Take what the reading task has got, and start another if there is room."""
+        if (reading := self._reading) is not None:
+            if not reading.done():
+                return
+            self._reading = None
+            if reading.cancelled():
+                self._exhausted(GangError("reading the items was cancelled"))
+            elif isinstance(outcome := reading.result(), Exception):
+                self._exhausted(outcome)
+            else:
+                self._start(outcome[0])
+        if self._wants_more():
+            inbox = self._inbox
+            self._reading = start_task(asyncio.get_running_loop(), _next_of(self._source))
+            self._reading.add_done_callback(lambda _: inbox.wake())
 
     def close(self) -> None:
         """Stop reading the source, and withdraw the items that have not started."""
@@ -154,6 +185,9 @@ class Unordered:
     def _abort(self, error: GangError | None) -> None:
         if self._source is not None or self._owed:
             self._source, self._owed, self._ending = None, 0, error
+            reading, self._reading = self._reading, None
+            if reading is not None:
+                post(reading.get_loop(), reading.cancel)
             self._dispatcher.withdraw(list(self._inbox.items.copy().values()))
             self._dispatcher.on_growth.discard(self._inbox.wake)
             self._inbox.items.clear()
@@ -190,9 +224,10 @@ class Unordered:
         inbox = self._inbox
         if inbox.outcomes or self._owed <= 0:
             return None
-        signal = inbox.signal = bridge.Future()
+        signal: bridge.Future[None] = bridge.Future()
+        inbox.signals.append(signal)
         self._dispatcher.on_growth.add(inbox.wake)
-        if inbox.outcomes or self._owed <= 0 or self._wants_more():
+        if inbox.outcomes or self._owed <= 0 or (self._reading is None and self._wants_more()):
             inbox.wake()
         return signal
 
@@ -210,13 +245,21 @@ class Unordered:
         raise error
 
 
+async def _next_of(source: AsyncIterator[Any]) -> tuple[Any] | Exception:
+    try:
+        return (await anext(source),)
+    except Exception as error:
+        return error
+
+
 class _Inbox:
     """Where an iterator's items reply. It does not keep the iterator alive."""
 
     def __init__(self) -> None:
         self.items: dict[object, Item] = {}
         self.outcomes: deque[tuple[Any, Exception | None]] = deque()
-        self.signal: bridge.Future[None] | None = None
+        #: One for each consumer that waits.
+        self.signals: deque[bridge.Future[None]] = deque()
 
     def reply(self, key: object, value: Any, error: Exception | None) -> None:
         if self.items.pop(key, None) is not None:
@@ -224,5 +267,6 @@ class _Inbox:
             self.wake()
 
     def wake(self) -> None:
-        if (signal := self.signal) is not None and not signal.done():
-            settle(signal, None, None)
+        with suppress(IndexError):  # Another thread may be doing the same.
+            while self.signals:
+                settle(self.signals.popleft(), None, None)
