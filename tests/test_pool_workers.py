@@ -250,3 +250,30 @@ def test_a_gangs_pool_fails_with_a_member(client):
         errors = [future.exception(PATIENCE) for future in futures]
         Event("leave").set()
     assert all(isinstance(error, WorkerLostError) for error in errors)
+
+
+def test_a_pool_keeps_off_the_members_of_an_exclusive_gang(client):
+    everyone = set(addresses(client))
+    with Pool(Mortal) as earlier:
+        gang = reserve(3, exclusive=True).acquire()
+        with Pool(Mortal) as later:
+            assert "1 actor," in repr(later)
+            for pool in (earlier, later):
+                assert set(pool.map("where", range(20))) == everyone - set(gang.workers)
+            gang.release()
+            for pool in (earlier, later):
+                until(lambda pool=pool: set(pool.map("where", range(8))) == everyone)
+
+
+def test_items_wait_for_an_exclusive_gang_unless_they_are_submitted_in_its_block(client):
+    with Pool(Mortal) as earlier:
+        gang = reserve(exclusive=True).acquire()
+        with dask.config.set({"gang.pool.worker-timeout": 0}), Pool(Mortal) as later:
+            futures = [earlier.submit("where"), later.submit("where")]
+            reasons = ["waits for an exclusive gang to end"] * 2
+            until(lambda: [pool["reason"] for pool in report(client)] == reasons)
+            with gang.use():
+                assert earlier.submit("where").result(PATIENCE) in gang.workers
+            assert not futures[1].done()
+            gang.release()
+            assert all(future.result(PATIENCE) for future in futures)

@@ -15,6 +15,9 @@ from dask_gang._actors.gangs import follow_gang
 from dask_gang._channel.scheduler import Hub, Peer
 from dask_gang._channel.stream import Problem
 from dask_gang._errors import InfeasibleError
+from dask_gang._gangs.scheduler.exclusion import ExclusionService
+from dask_gang._locks.record import Record as Lease
+from dask_gang._locks.scheduler import LeaseService
 from dask_gang._text import plural, printable
 
 #: An adaptive cluster asks for the demand every second by default. After this long, it is gone.
@@ -30,6 +33,10 @@ class PoolRecord:
     #: The members of its gang, if it has one.
     members: Sequence[str] | None = None
     cleanup: ExitStack = field(default_factory=ExitStack)
+    #: The live gangs in whose blocks it has been given items.
+    visited: set[Lease] = field(default_factory=set)
+    #: The members of the other exclusive gangs.
+    fenced: frozenset[str] = frozenset()
     # As last reported by the owner:
     addresses: Sequence[str] = ()
     building: int = 0
@@ -51,6 +58,8 @@ class PoolRecord:
         """What it waits for, to follow the word "it"."""
         if self.building and (self.backlog or self.building == len(self.addresses)):
             return f"waits for the constructor of {plural(self.building, 'actor')}"
+        if self.backlog and self.fenced and self.fenced.issuperset(self.addresses):
+            return "waits for an exclusive gang to end"
         if self.backlog:
             return "waits for a free actor" if self.addresses else "waits for a worker to join"
         return None
@@ -64,9 +73,13 @@ class Pools:
         self._hosts = hosts
         self._offering = False
         self._last_asked = -math.inf
+        self._exclusion = hub.service(ExclusionService)
+        self._leases = hub.service(LeaseService)
+        self._leases.observers.append(self._observe)
         handlers: dict[str, Callable[..., Any]] = {
             "pool_open": self._open,
             "pool_state": self._state,
+            "pool_visit": self._visit,
             "pool_close": lambda peer, id: self.end(id, None),
             "pool_is_adaptive": lambda _: time.monotonic() - self._last_asked < _ADAPTIVE_SILENCE,
         }
@@ -88,6 +101,19 @@ class Pools:
         if pool := self.records.get(id):
             pool.addresses, pool.building, pool.backlog, pool.in_flight = state
 
+    def _visit(self, peer: Peer, id: str, gang: str) -> None:
+        if (pool := self.records.get(id)) and (lease := self._leases.held(gang)):
+            pool.visited.add(lease)
+            if not pool.fenced.isdisjoint(lease.names):
+                self._offer([pool])
+
+    def _observe(self, event: str, lease: Lease) -> None:
+        if event == "ended":
+            for pool in self.records.values():
+                pool.visited.discard(lease)
+        if lease.kind == "gang" and event in ("granted", "ended"):
+            self.workers_changed()
+
     def end(self, id: str, problem: Problem | None) -> None:
         if pool := self.records.pop(id, None):
             pool.cleanup.close()
@@ -108,9 +134,14 @@ class Pools:
         actors = Counter(self._hosts())
         usable = [address for address in self.hub.workers if self.hub.is_usable(address)]
         unfit = next(iter(self.hub.unfit.values()), None)
+        exclusive = frozenset(filter(self._exclusion.is_fenced, self.hub.workers))
         for pool in pools:
-            addresses = sorted(pool.members or usable, key=actors.__getitem__)
-            pool.owner.send("pool_workers", id=pool.id, addresses=addresses, unfit=unfit)
+            if pool.members is None:
+                pool.fenced = exclusive.difference(*(gang.names for gang in pool.visited))
+            free = [address for address in pool.members or usable if address not in pool.fenced]
+            free.sort(key=actors.__getitem__)
+            fenced = list(pool.fenced)
+            pool.owner.send("pool_workers", id=pool.id, addresses=free, fenced=fenced, unfit=unfit)
 
     def busy(self) -> bool:
         return any(pool.backlog for pool in self.records.values())

@@ -41,6 +41,13 @@ class Balancer(Generic[W]):
         self._lift(worker)
         del self._loads[worker], self._limits[worker], self._marks[worker]
 
+    def suspend(self, worker: W, suspended: bool) -> None:
+        """Say whether a worker is to get no more items for now."""
+        if suspended != (self._limits[worker] == 0):
+            load = self._lift(worker)
+            self._limits[worker] = 0 if suspended else self.buffer
+            self._place(worker, load)
+
     def take(self, slots: int = 1) -> W | None:
         """Take slots of one worker and return it, or None if nobody has that many free."""
         if not self._levels or (load := min(self._levels)) + slots > self.buffer:
@@ -62,7 +69,8 @@ class Balancer(Generic[W]):
         self._finished = self._marks[worker] = self._finished + 1
         load = self._lift(worker) - slots
         slow = others > _SLOW * (len(self._loads) - 1)
-        self._limits[worker] = min(self.buffer, 1 + backlog // others) if slow else self.buffer
+        if self._limits[worker]:
+            self._limits[worker] = min(self.buffer, 1 + backlog // others) if slow else self.buffer
         self._place(worker, load)
 
     def _lift(self, worker: W) -> int:

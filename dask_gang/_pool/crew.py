@@ -50,6 +50,8 @@ class Crew:
         self.trouble: Exception | None = None
         #: While this holds, a failing constructor fails the pool.
         self.starting = True
+        #: The members of exclusive gangs, which get neither new actors nor items.
+        self.fenced: frozenset[str] = frozenset()
         self._options = options
         self._changed = changed
         self._failed = failed
@@ -68,10 +70,14 @@ class Crew:
             return next(reversed(self._refused.values()))
         return None
 
-    def offer(self, addresses: Iterable[str]) -> None:
+    def offer(self, addresses: Iterable[str], fenced: Iterable[str]) -> None:
         """Take these as the workers that may get an actor, the best first."""
         self._candidates = dict.fromkeys(addresses)
         self._refused = {a: error for a, error in self._refused.items() if a in self._candidates}
+        self.fenced = frozenset(fenced)
+        for address, actor in self.actors.items():
+            if actor in self.balancer:
+                self.balancer.suspend(actor, address in self.fenced)
         self._grow()
 
     def disband(self) -> list[Actor]:
@@ -101,6 +107,7 @@ class Crew:
         if error is None:
             self._deadly_builds = 0
             self.balancer.add(actor)
+            self.balancer.suspend(actor, actor.address in self.fenced)
             self._changed()
             return
         name = self._options.name

@@ -16,6 +16,7 @@ from dask_gang._actors.calls import Call
 from dask_gang._actors.client import Actor, Reply
 from dask_gang._channel import bridge
 from dask_gang._channel.client import Channel
+from dask_gang._channel.scope import current_block
 from dask_gang._channel.stream import to_error
 from dask_gang._dask.client import loop_of
 from dask_gang._errors import GangError, WorkerLostError
@@ -72,6 +73,9 @@ class Dispatcher:
         self._client = client
         self._returned: list[Item] = []
         self._channel: Channel | None = None
+        #: The latest gang in whose block items were submitted, and those yet to be announced.
+        self._visited = options.gang
+        self._visits: list[str] = []
         self._closing = False
         self._changed = asyncio.Event()
         self._vigil: asyncio.Task[None] | None = None
@@ -86,7 +90,7 @@ class Dispatcher:
         return self.closed() if self._closing else self.error
 
     def add(self, items: Sequence[Item]) -> None:
-        posted = post(self.loop, partial(self._add, items))
+        posted = post(self.loop, partial(self._add, items, current_block.get().gang))
         # A closing client stops the dispatcher and then its loop, maybe before that job has run.
         if not posted or self.error is not None:
             for item in items:
@@ -137,6 +141,7 @@ class Dispatcher:
                 channel.listeners[self.id] = self._receive
                 name, size, gang = self.options.name, self.options.size, self.options.gang
                 await channel.ask("pool_open", id=self.id, name=name, size=size, gang=gang)
+                self._announce_visits()
             await self._until(lambda: not self.crew.building)
         except Exception as error:
             self._stop(error)
@@ -184,7 +189,7 @@ class Dispatcher:
             return
         if fields["unfit"]:
             self.crew.trouble = GangError(fields["unfit"])
-        self.crew.offer(fields["addresses"])
+        self.crew.offer(fields["addresses"], fields["fenced"])
 
     def _crew_changed(self) -> None:
         self._dispatch()
@@ -194,13 +199,22 @@ class Dispatcher:
 
     # Items
 
-    def _add(self, items: Sequence[Item]) -> None:
+    def _add(self, items: Sequence[Item], gang: str | None) -> None:
+        if gang is not None and gang != self._visited:
+            self._visited = gang
+            self._visits.append(gang)
+            self._announce_visits()
         for item in items:
             if self.error is not None:
                 item.reply(None, self.error)
             elif not item.withdrawn:
                 self.backlog[item] = None
         self._dispatch()
+
+    def _announce_visits(self) -> None:
+        """A gang in whose block items are submitted lets the pool use its members."""
+        while self._visits and self._channel is not None:
+            self._channel.send("pool_visit", id=self.id, gang=self._visits.pop())
 
     def _withdraw(self, items: Sequence[Item]) -> None:
         for item in items:
@@ -274,7 +288,7 @@ class Dispatcher:
         deserted = not self.crew.actors and not self.crew.starting
         if deserted and (error := self.crew.hopeless()) is not None:
             self._fail_backlog(error)
-        if deserted and self.backlog:
+        if deserted and self.backlog and not self.crew.fenced:
             self._vigil = self._vigil or start_task(self.loop, self._wait_for_a_worker())
         elif self._vigil is not None:
             self._vigil.cancel()
