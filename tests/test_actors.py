@@ -42,6 +42,11 @@ class Thing:
         return value
 
 
+@pytest.fixture(autouse=True)
+def forget_earlier_actors():
+    alive.clear()
+
+
 def explode(error):
     raise error
 

@@ -50,6 +50,7 @@ class Worker:
 @pytest.fixture(autouse=True)
 def forget_calls():
     seen.clear()
+    alive.clear()  # An earlier test's actor may still be in its last call.
 
 
 def service(client):

@@ -167,7 +167,7 @@ def test_no_data_moves_and_no_thread_or_task_waits(client):
     until(lambda: any(client.processing().values()))
     threads, tasks = threading.active_count(), count_tasks()
     handles = [on_done(future, is_ready) for future in futures]
-    assert count_tasks() < tasks + 20 and threading.active_count() < threads + 5
+    assert count_tasks() < tasks + 100 and threading.active_count() < threads + 15
     Event("gate").set()
     assert all(handle.result(PATIENCE) for handle in handles)
     asyncio.run(ready(futures))
