@@ -1,5 +1,6 @@
 import asyncio
 import concurrent.futures
+import contextlib
 import gc
 import pickle
 import queue
@@ -17,7 +18,7 @@ from clusters import PATIENCE, addresses, until, until_async, with_async_client
 from distributed import Client, Event, get_client, wait
 
 from dask_gang import GangError, is_ready, on_done, ready
-from dask_gang._readiness.runners import Threads
+from dask_gang._readiness.runners import Threads, post
 
 
 def gated(value=None, name="gate"):
@@ -253,6 +254,19 @@ def test_no_job_is_stranded_by_a_thread_that_ends(monkeypatch):
     for n in range(3000):
         threads.post(partial(ran.put, n))
         assert ran.get(timeout=PATIENCE) == n
+
+
+def test_ctrl_c_in_a_loop_strands_no_job():
+    def interrupt():
+        raise KeyboardInterrupt
+
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        ran = loop.create_future()
+        post(loop, interrupt)
+        post(loop, partial(ran.set_result, True))
+        with pytest.raises(KeyboardInterrupt):
+            loop.run_forever()
+        assert loop.run_until_complete(asyncio.wait_for(ran, PATIENCE))
 
 
 def test_async_callbacks_run_on_the_loop_that_registered_them(client):

@@ -48,10 +48,8 @@ def _run(job: Job) -> None:
         job()
     except BaseException as error:
         # A done-callback that reads a result may raise anything. The jobs behind it must still run.
-        if (
-            isinstance(error, KeyboardInterrupt)
-            and threading.current_thread() is threading.main_thread()
-        ):
+        ends_program = isinstance(error, (KeyboardInterrupt, SystemExit))
+        if ends_program and threading.current_thread() is threading.main_thread():
             raise
         logger.exception("Failed to run %r", job)
 
@@ -64,8 +62,12 @@ class _Batch:
     def run(self) -> None:
         self.announced = False
         # Jobs posted from here on wait for the next turn, so that the loop gets to other work.
-        for _ in range(len(self.jobs)):
-            _run(self.jobs.popleft())
+        try:
+            for _ in range(len(self.jobs)):
+                _run(self.jobs.popleft())
+        except BaseException:
+            asyncio.get_running_loop().call_soon(self.run)  # The loop may be run again.
+            raise
 
 
 _batches: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Batch] = weakref.WeakKeyDictionary()
