@@ -368,6 +368,30 @@ def test_cancelling_a_task_whose_resources_are_lent(start):
     assert gpus(client) == 1
 
 
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_two_calls_in_one_undecorated_task_share_its_resources(start, order):
+    @task
+    async def call(name):
+        flag(name).set()
+        # Neither lends before both have started.
+        assert all(flag(other).wait(60) for other in "ab")
+        Event(name).wait()
+        note((name, get_worker().state.available_resources["GPU"]))
+
+    async def both():
+        await asyncio.gather(call("a"), call("b"))
+
+    client = start(resources={"GPU": 1}, threads_per_worker=3)
+    future = client.submit(both, resources={"GPU": 1})
+    until(lambda: parked(client) == 2 and gpus(client) == 1)
+    Event(order[0]).set()
+    until(lambda: log)
+    Event(order[1]).set()
+    future.result()
+    assert log == [(name, 0) for name in order]
+    assert gpus(client) == 1
+
+
 @pytest.mark.parametrize("kind", ["def", "async"])
 def test_keep_resources(start, kind):
     async def async_wait(name):

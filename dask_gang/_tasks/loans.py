@@ -29,16 +29,23 @@ class Loans:
         self.worker = worker
         self.loop = asyncio.get_running_loop()
         self.due: dict[Loan, Callback] = {}
+        #: What each task has lent out. An undecorated task can have several loans at once.
+        self.lent: dict[TaskState, dict[str, float]] = {}
 
     def repay(self) -> None:
         """Resume the jobs whose resources are free again."""
         for loan in list(self.due):
-            if loan.ended or parking.acquire_resources(self.worker, loan.task, loan.amounts):
-                loan.amounts = {}
+            if loan.ended or self._reclaim(loan.task):
                 self.due.pop(loan)()
+
+    def _reclaim(self, task: TaskState) -> bool:
+        if task in self.lent and parking.acquire_resources(self.worker, task, self.lent[task]):
+            del self.lent[task]
+        return task not in self.lent
 
     def task_ends(self, task: TaskState) -> None:
         """Serve the lenders before Dask hands the resources of ``task`` to a new task."""
+        self.lent.pop(task, None)
         if self.due and parking.has_resources(task):
             parking.release_resources(self.worker, task)
             self.repay()
@@ -49,11 +56,9 @@ class Loan:
 
     def __init__(self, loans: Loans, task: TaskState) -> None:
         self.task = task
-        #: What is lent out now.
-        self.amounts: dict[str, float] = {}
         self.ended = False
         self._loans = loans
-        self._has_resources = parking.has_resources(task)
+        self._has_resources = parking.has_resources(task) or task in loans.lent
         self._seceded = False
         self._lent = False
 
@@ -77,9 +82,9 @@ class Loan:
 
     def _lend(self, resources: bool) -> None:
         worker = self._loans.worker
-        resources = resources and not self.ended
+        resources = resources and not self.ended and parking.has_resources(self.task)
         if resources:
-            self.amounts = parking.release_resources(worker, self.task)
+            self._loans.lent[self.task] = parking.release_resources(worker, self.task)
             self._loans.repay()
         free_slot(worker, self.task.key)
         if resources:
