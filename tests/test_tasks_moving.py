@@ -301,6 +301,23 @@ def test_children_end_with_their_parent(pair, ending):
     assert everything_is_freed(pair)
 
 
+async def side():
+    log.append("side")
+    Event("never").wait()
+
+
+def test_a_cancellation_that_a_side_coroutine_sees_first_stops_the_whole_task(pair):
+    @task
+    async def body():
+        await asyncio.wait([asyncio.create_task(forever()), asyncio.create_task(side())])
+
+    root = pair.submit(body)
+    until(lambda: "side" in log)
+    root.cancel()
+    until(lambda: "stopped" in log)
+    assert everything_is_freed(pair)
+
+
 @task
 def slow_to_stop():
     log.append("run")

@@ -90,6 +90,8 @@ class Job:
     woken = False
     #: A cancellation that its body has not seen yet.
     interrupted = False
+    #: Called in its body as that sees the cancellation.
+    on_interruption: Callback | None = None
     #: Since when it has polled a handle without waiting.
     polling_since: float | None = None
 
@@ -212,6 +214,8 @@ class Job:
         if not self.interrupted:
             return False
         self.interrupted = self.engine.closed
+        if self.on_interruption is not None:
+            self.on_interruption()
         return True
 
     def give_way(self) -> None:

@@ -97,10 +97,11 @@ class _Loop(asyncio.SelectorEventLoop):
     def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         """Like `asyncio.run`."""
         main = self._parking.main = super().create_task(coroutine)
+        self._job.on_interruption = self._interrupt_main
         try:
             return self.run_until_complete(main)
         finally:
-            self._parking.main = None
+            self._parking.main = self._job.on_interruption = None
             if not main.done():
                 self._unfinished.add(main)
             if self._unfinished:
@@ -109,6 +110,12 @@ class _Loop(asyncio.SelectorEventLoop):
                 self.run_until_complete(asyncio.gather(*self._unfinished, return_exceptions=True))
             if getattr(self, "_asyncgens", True):
                 self.run_until_complete(self.shutdown_asyncgens())
+
+    def _interrupt_main(self) -> None:
+        """A blocking wait or `spawn` raises the job's cancellation only in the task that called."""
+        main = self._parking.main
+        if main is not None and asyncio.current_task(self) not in (None, main):
+            self.call_soon(main.cancel)
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
         # asyncio.all_tasks would look through the tasks of every parked job.
