@@ -252,3 +252,19 @@ def test_a_cancelled_child_leaves_its_block(single):
     until(lambda: status().holders)
     Event("cancel").set()
     assert future.result()
+
+
+def test_children_of_a_direct_call_are_in_the_blocks_around_it(client):
+    def child():
+        return set(client.gather(client.map(lambda _: where(), range(20), pure=False)))
+
+    with reserve(1) as gang:
+        assert task(lambda: spawn(child).result())() == set(gang.workers)
+
+
+def test_children_of_a_direct_call_take_turns_at_a_lock(single):
+    def child(i):
+        with MultiLock("x", single):
+            return single.submit(int, i).result()
+
+    assert task(lambda: gather([spawn(child, i) for i in range(5)]))() == list(range(5))

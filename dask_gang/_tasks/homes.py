@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import dask
 from dask.typing import Key
 
-from dask_gang._channel.scope import Block, Scope, block_on
+from dask_gang._channel.scope import Block, Scope, block_on, current_block
 from dask_gang._dask import parking
 from dask_gang._tasks.engine.carrier import current_job
 from dask_gang._tasks.engine.job import Home, Job
@@ -81,6 +81,7 @@ class DirectHome(Home):
     """Of a `task` that was called outside any worker."""
 
     def run(self, job: Job) -> Any:
+        current_block.set(job.setting.block)
         with job.setting.annotated():
             return _call(job)
 

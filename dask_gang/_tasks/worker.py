@@ -53,7 +53,9 @@ class _Parking:
     can_await = staticmethod(can_await)
 
     def can_park(self) -> bool:
-        return current_job() is not None
+        # A direct call's children block on locks, so one must not park while it holds a lock.
+        job = current_job()
+        return job is not None and isinstance(job.home, WorkerHome)
 
     def wait(self, future: concurrent.futures.Future[Any]) -> None:
         block_until(future_event(future))
