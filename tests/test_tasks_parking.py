@@ -8,7 +8,7 @@ import time
 import dask
 import distributed
 import pytest
-from clusters import start_cluster, until
+from clusters import start_cluster, until, until_async
 from distributed import (
     Client,
     Event,
@@ -443,3 +443,30 @@ def test_unregistering_ends_tasks_and_undoes_everything(start):
         waiter.result()
     assert wrapped_names() == before
     until(lambda: not any("dask-gang" in t.name for t in set(threading.enumerate()) - threads))
+
+
+def test_unregistering_tells_an_undecorated_waiter_and_the_next_use_registers_again(start):
+    client = start()
+    waiter = client.submit(lambda: gather(spawn(wait_for, "go")))
+    until(lambda: parked(client) == 1)
+    client.unregister_scheduler_plugin("dask-gang")
+    with pytest.raises(GangError, match="unregistered"):
+        waiter.result()
+    assert client.submit(task(lambda: spawn(inc, 1).result())).result() == 2
+
+
+def test_a_task_that_starts_as_the_plugin_leaves_waits_for_the_next_one(start):
+    client = start()
+    worker = client.cluster.workers[0]
+    execute = worker.execute
+
+    async def leave_first(key, **kwargs):
+        worker.execute = execute
+        execution = execute(key, **kwargs)
+        client.cluster.scheduler.remove_plugin("dask-gang")
+        await until_async(lambda: "dask-gang" not in worker.extensions)
+        return await execution
+
+    worker.execute = leave_first
+    parent = task(lambda: spawn.options(workers=0)(inc, 1).result())
+    assert client.submit(parent).result(60) == 2

@@ -157,7 +157,7 @@ class TaskRuntime(WorkerService):
         job.when_done(loan.end)
         self._roots[key] = job
         try:
-            if parking.is_cancelled(task):
+            if parking.is_cancelled(task) or self.engine.closed:
                 raise Reschedule
             self.engine.add_root(job, urgent=mark is Mark.MOVED)
             self._review_in(_TICK)
@@ -167,8 +167,8 @@ class TaskRuntime(WorkerService):
             job.cancel()
             job.setting = None
         if job.cancelled:
-            if self.engine.closed and self.worker.status in (Status.running, Status.paused):
-                raise GangError("the dask-gang plugin was unregistered")
+            if self.engine.problem is not None:
+                raise GangError(self.engine.problem)
             # Dask drops a cancelled task, and runs one that has been asked for again.
             raise Reschedule
         if isinstance(job.error, SystemExit | KeyboardInterrupt):
@@ -193,7 +193,8 @@ class TaskRuntime(WorkerService):
                     waiting[key].cancel()
 
     def _close(self) -> None:
-        self.engine.close()
+        stays = self.worker.status in (Status.running, Status.paused)
+        self.engine.close("the dask-gang plugin was unregistered" if stays else None)
         for job in [*self._roots.values(), *self._parents.copy().values()]:
             job.cancel()
         self.mover.close()

@@ -56,6 +56,8 @@ class Engine:
         self.backlog = Backlog()
         self.carriers: list[Carrier] = []
         self.closed = False
+        #: Why it was closed, if that is an error for those who wait for its jobs.
+        self.problem: str | None = None
         #: How many jobs have started and not stopped, and how many of those have a slot.
         self.started = 0
         self.running = 0
@@ -173,10 +175,10 @@ class Engine:
     def is_active(self) -> bool:
         return bool(self.started) or self._has_new()
 
-    def close(self) -> None:
+    def close(self, problem: str | None = None) -> None:
         """Let the threads end. The caller cancels the jobs."""
         with self.lock:
-            self.closed = True
+            self.closed, self.problem = True, problem
             while self._gate:
                 self._gate.popitem()[1]()
             self._outsiders.clear()

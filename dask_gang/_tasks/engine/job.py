@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from dask.utils import funcname
 
+from dask_gang._errors import GangError
+
 if TYPE_CHECKING:
     from dask_gang._tasks.engine.carrier import Carrier
     from dask_gang._tasks.engine.core import Engine
@@ -174,6 +176,8 @@ class Job:
 
     def outcome(self) -> Any:
         if self.cancelled:
+            if self.engine.problem is not None:
+                raise GangError(self.engine.problem)
             raise concurrent.futures.CancelledError(f"the call of {self.name} was cancelled")
         if self.error is not None:
             raise self.error
