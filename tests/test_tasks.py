@@ -187,6 +187,14 @@ def test_gather_keeps_the_shape(run):
     assert run(parent) == ((1, [1, "text"]), 2, 1, [0, 1, 2])
 
 
+def test_gather_takes_sets_and_views_as_lists(run):
+    def parent():
+        by_name, by_handle = {"a": spawn(add, 1)}, {spawn(add, 2): "b"}
+        return gather(by_name.values()), gather(by_handle.keys()), gather({spawn(add, 3)})
+
+    assert run(parent) == ([1], [2], [3])
+
+
 def test_handles_as_arguments(run):
     def parent():
         last = spawn(add, 0)

@@ -6,7 +6,7 @@ import asyncio
 import concurrent.futures
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set, ValuesView
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
@@ -38,7 +38,8 @@ def gather(futures: Any, /) -> Any:
     ----------
     futures
         A handle, a Dask future, or lists, tuples and dicts of them, nested in any way. Other
-        values are returned as they are. An iterator counts as a list.
+        values are returned as they are. An iterator, a set or a view of a dict counts as a
+        list, unless it is inside another container.
 
     Raises
     ------
@@ -46,7 +47,7 @@ def gather(futures: Any, /) -> Any:
         That of the first to fail, without waiting for the others. They go on until their parent
         ends.
     """
-    if isinstance(futures, Iterator):
+    if type(futures) is not list and isinstance(futures, Iterator | Set | ValuesView):
         futures = list(futures)
     gathering = _Gathering(futures)
     return gathering.wait_async() if _caller_awaits(gathering) else gathering.wait()
