@@ -13,6 +13,7 @@ from clusters import PATIENCE, addresses, start_cluster, until, until_async, wit
 from distributed import Client, Event, get_client, get_worker
 
 from dask_gang import GangError, InfeasibleError, LeaseLostError, Pool, WorkerLostError, reserve
+from dask_gang._actors.scheduler import ActorService
 
 refusing = threading.Event()
 
@@ -188,6 +189,30 @@ async def test_a_pool_of_a_size_keeps_its_workers(client):
         assert address not in scheduler.workers_to_close(n=2)
         await client.retire_workers([address])
         assert await pool.submit("where") != address
+
+
+@pytest.mark.parametrize("retired", [False, True])
+def test_no_item_starts_on_a_worker_that_is_about_to_be_retired(retired):
+    @with_async_client(1)
+    async def run(client):
+        cluster = client.cluster
+        async with Pool(Mortal, retries=0) as pool:
+            hub = cluster.scheduler.plugins["dask-gang"]
+            (address,) = cluster.scheduler.workers
+            hub._set_aside(address)
+            hub.surplus[address].cancel()  # So that the moment lasts.
+            future = pool.submit("hold")
+            await until_async(hub.service(ActorService)._working)
+            if retired:
+                await client.retire_workers([address])
+                cluster.scale(2)
+                await cluster
+            else:
+                hub._set_aside(address)
+            await Event("leave").set()
+            assert (await asyncio.wait_for(future, PATIENCE) != address) == retired
+
+    run()
 
 
 @with_async_client(1, scheduler_kwargs={"idle_timeout": "1h"})

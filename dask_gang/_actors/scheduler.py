@@ -27,8 +27,10 @@ class Record:
     label: str
     owner: Peer
     host: Peer
-    #: Calls that were passed on and are not yet answered.
+    #: Calls that are not yet answered.
     calls: int = 0
+    #: The last of them, which wait to see whether an adaptive cluster retires the worker.
+    deferred: list[tuple[bytes, Sequence[Key]]] = field(default_factory=list)
     #: Whether it was told to stop.
     ending: bool = False
     lease: Lease | None = None
@@ -95,7 +97,10 @@ class ActorService(Service):
             if not actor.calls and actor.lease is not None:
                 actor.vacate = actor.lease.occupy(actor.host.id, f"a call of {actor.label}")
             actor.calls += 1
-            actor.host.send("actor_call", id=id, data=data, keys=keys)
+            if actor.deferred or actor.host.id in self.hub.surplus:
+                actor.deferred.append((data, keys))
+            else:
+                actor.host.send("actor_call", id=id, data=data, keys=keys)
 
     def _skip(self, peer: Peer, id: str, number: int) -> None:
         if actor := self._live(id):
@@ -137,6 +142,8 @@ class ActorService(Service):
         if not actor.ending:
             actor.ending = True
             actor.host.send("actor_close", id=actor.id)
+            actor.calls -= len(actor.deferred)
+            actor.deferred.clear()
             if problem is not None:
                 actor.owner.send("actor_lost", id=actor.id, problem=problem, delivered=actor.calls)
 
@@ -150,6 +157,12 @@ class ActorService(Service):
             self.pools.end(pool.id, None)
 
     def worker_changed(self, address: str) -> None:
+        if address not in self.hub.surplus:
+            for actor in self.actors.values():
+                if actor.deferred and actor.host.id == address:
+                    for data, keys in actor.deferred:
+                        actor.host.send("actor_call", id=actor.id, data=data, keys=keys)
+                    actor.deferred.clear()
         self.pools.workers_changed()
 
     def worker_lost(self, address: str, how: str) -> None:
