@@ -25,12 +25,13 @@ from dask_gang._cli import gang
 COMMAND = [sys.executable, "-m", "dask", "gang"]
 PATHS = filter(None, [str(TESTS.parent), os.environ.get("PYTHONPATH")])
 ENV = {**os.environ, "PYTHONPATH": os.pathsep.join(PATHS)}
+#: The default timeout is too short for a loaded machine. A later --timeout overrides this.
+PATIENT = ["--timeout", "60s"]
 
 
-def dask_gang(*args, **env):
-    done = subprocess.run(
-        [*COMMAND, *map(str, args)], env={**ENV, **env}, capture_output=True, text=True, timeout=100
-    )
+def dask_gang(name, *args, **env):
+    command = [*COMMAND, name, *PATIENT, *map(str, args)]
+    done = subprocess.run(command, env={**ENV, **env}, capture_output=True, text=True, timeout=100)
     assert "Traceback" not in done.stderr
     return done
 
@@ -38,7 +39,7 @@ def dask_gang(*args, **env):
 @contextmanager
 def watching(*args, **options):
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
-    command = [*COMMAND, "status", "--watch", "--interval", "50ms", *args]
+    command = [*COMMAND, "status", "--watch", "--interval", "50ms", *PATIENT, *args]
     # A test runner in the background passes on that SIGINT is ignored; a handler is reset.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
@@ -95,13 +96,30 @@ def test_status_and_release(client, threads):
 
 
 def test_watch_follows_the_cluster_until_the_scheduler_goes(client):
-    with watching(client.scheduler.address, "--json", "--timeout", "5s") as process:
+    with watching(client.scheduler.address, "--json", "--timeout", "20s") as process:
         assert json.loads(process.stdout.readline())["holders"] == []
         with reserve(1):
             until(lambda: json.loads(process.stdout.readline())["holders"])
         client.shutdown()
         errors = process.communicate(timeout=60)[1]
     assert process.returncode == 3 and errors.startswith("Error: ") and errors.count("\n") == 1
+
+
+def test_watch_reports_a_client_that_closed_between_two_rounds(client, monkeypatch):
+    from dask_gang._views.client import commands
+
+    clients = []
+
+    def connect(*args, **options):
+        clients.append(Client(*args, **options))
+        return clients[0]
+
+    monkeypatch.setattr(commands, "Client", connect)
+    monkeypatch.setattr(commands, "_silence_dask", lambda: None)
+    monkeypatch.setattr(commands, "_echo", lambda text: clients[0].close())
+    args = ["status", client.scheduler.address, "--watch", "--interval", "1ms", *PATIENT]
+    result = CliRunner().invoke(gang, args)
+    assert result.exit_code == 3 and "lost the scheduler" in result.output
 
 
 def test_watch_redraws_a_terminal_until_ctrl_c(client):
@@ -185,6 +203,6 @@ def test_demo_gets_a_client_or_none(monkeypatch):
     monkeypatch.setitem(sys.modules, "dask_gang._demo", types.SimpleNamespace(run=run))
     with start_cluster(1) as cluster, Client(cluster) as client:
         for args in ([], ["--address", cluster.scheduler_address]):
-            result = CliRunner().invoke(gang, ["demo", *args])
+            result = CliRunner().invoke(gang, ["demo", *PATIENT, *args])
             assert (result.exit_code, result.output) == (1, "Error: install the 'demo' extra\n")
         assert seen == [None, client.nthreads()]

@@ -69,11 +69,11 @@ class Connection:
                 client.close(timeout=2)
 
     def ask(self, client: Client, op: str, **fields: Any) -> Any:
-        answer = bridge.start(client, lambda: ask(client, op, **fields))
-        if not concurrent.futures.wait([answer], self.seconds).done:
-            answer.cancel()
-            raise Unreachable(f"the scheduler did not answer within {self.seconds:g} s")
         try:
+            answer = bridge.start(client, lambda: ask(client, op, **fields))
+            if not concurrent.futures.wait([answer], self.seconds).done:
+                answer.cancel()
+                raise Unreachable(f"the scheduler did not answer within {self.seconds:g} s")
             return answer.result()
         except (GangError, ValueError) as error:
             gone = isinstance(error, LeaseLostError) or isinstance(error.__cause__, OSError)
