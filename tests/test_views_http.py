@@ -69,7 +69,7 @@ def test_the_page_can_be_turned_off(client):
 
 def test_the_page_and_its_twin(client, threads):
     reserve(4, name=NASTY).acquire()
-    MultiLock([b"bytes", ("a", 1)]).acquire()
+    MultiLock([b"bytes", ("a", 1), float("inf")]).acquire()
     for name in ("alpha", "beta", "gamma"):
         queue_up(threads, reserve(1, name=name).acquire)
 
@@ -83,7 +83,7 @@ def test_the_page_and_its_twin(client, threads):
     assert text.isprintable() and "<" not in text
     report = json.loads(text)
     assert [entry["name"] for entry in report["holders"]] == [NASTY, None]
-    assert report["holders"][1]["names"] == ["b'bytes'", ["a", 1]]
+    assert report["holders"][1]["names"] == ["b'bytes'", ["a", 1], "inf"]
     assert [entry["id"] for entry in report["waiters"]] == [w.id for w in status().waiters]
     assert [span["name"] for span in report["timeline"]["spans"]] == [NASTY]
 
@@ -98,13 +98,13 @@ def test_the_page_and_its_twin(client, threads):
 
 
 def test_it_only_reads_and_refuses_bad_options(client):
-    status()
+    reserve(1).acquire()
     for path in ("/gang", "/gang.json"):
         assert {fetch(client, path, verb)[0] for verb in ("POST", "PUT", "DELETE")} == {405}
         for query in ("limit=-1", "limit=many", "last=soon", "last=-3", "last=nan"):
             code, text = fetch(client, f"{path}?{query}")
             assert code == 400 and text.startswith(query.partition("=")[0])
-        for query in ("limit=0", "last=0", "last=1e300"):
+        for query in ("limit=0", "last=0", "last=7e22", "last=1e300"):
             assert fetch(client, f"{path}?{query}")[0] == 200
 
 

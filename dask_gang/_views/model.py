@@ -199,7 +199,14 @@ def read_timeline(report: Mapping[str, Any]) -> Timeline:
 
 def to_json(report: Mapping[str, Any], indent: int | None = None) -> str:
     """ASCII with no control character or tag. A name that JSON lacks, as bytes, is its repr."""
-    return json.dumps(report, default=repr, indent=indent).replace("<", "\\u003c")
+    try:
+        text = json.dumps(report, default=repr, indent=indent, allow_nan=False)
+    except ValueError:  # A lock's name is infinite.
+        plain = json.loads(
+            json.dumps(report, default=repr), parse_constant=lambda word: repr(float(word))
+        )
+        text = json.dumps(plain, indent=indent)
+    return text.replace("<", "\\u003c")
 
 
 def _read(kind: type[T], rows: Any) -> list[T]:

@@ -38,8 +38,8 @@ def ticks(timeline: Timeline, most: int) -> list[tuple[float, str]]:
     """Round times since the start, each with its place on the axis."""
     length = timeline.end - timeline.start
     days = math.ceil(length / most / _DAY) * _DAY
-    steps = (*_STEPS, *(60 * minutes for minutes in _STEPS_IN_MINUTES), days)
-    step = next(step for step in steps if length / step <= most)
+    steps = (*_STEPS, *(60 * minutes for minutes in _STEPS_IN_MINUTES))
+    step = next((step for step in steps if length / step <= most), days)
     unit, size = ("s", 1) if step < 60 else ("min", 60) if step < 3600 else ("h", 3600)
     times = [step * n for n in range(int(length / step + 1e-6) + 1)]
     return [(time / length, f"{time / size:g} {unit}") for time in times]
