@@ -73,6 +73,16 @@ def test_a_long_reason_says_that_there_is_more(client, threads):
     assert reason.count("held by") == 3 and reason.endswith("; and more")
 
 
+def test_long_names_and_numbers_leave_a_reason_readable(client, threads):
+    names = ["x" * 100_000, 3]
+    MultiLock(names).acquire()
+    queue_up(threads, MultiLock(names).acquire)
+    now = status()
+    assert re.match(r"needs 'x{76}\.\.\. and the name 3, held by lock-", now.waiters[0].reason)
+    assert list(now.holders[0].names) == names
+    assert max(len(str(event)) for event in client.get_events("gang")) < 1000
+
+
 def test_draining_and_quarantined_workers():
     def stubborn(rank):
         Event(f"started-{rank.index}").set()

@@ -22,6 +22,8 @@ logger = logging.getLogger("dask_gang")
 
 #: A reason tells of this many names at most, in this many groups.
 _NAMES, _STORIES = 8, 3
+#: A longer name is cut short, so that its holder is still told.
+_LETTERS = 80
 
 
 def _joined(words: list[str]) -> str:
@@ -129,7 +131,10 @@ class Explainer:
     def _name(self, name: Any) -> str:
         if name in self._hub.scheduler.workers:
             return f"worker {self._hub.describe_worker(name)}"
-        return printable(repr(name))
+        text = repr(name)
+        text = printable(text if len(text) <= _LETTERS else text[: _LETTERS - 3] + "...")
+        # "needs 3" would read as a count.
+        return f"the name {text}" if isinstance(name, int | float) else text
 
     def _names(self, names: Sequence[Any]) -> str:
         """Several workers go by their names alone."""

@@ -8,9 +8,11 @@ from typing import Any
 from dask_gang._channel.scheduler import Hub
 from dask_gang._locks.record import Record
 from dask_gang._text import printable
+from dask_gang._views.render.tables import clip
 
 TOPIC = "gang"
-_NAMES = 100
+#: Dask keeps past events, so each has at most this many names, of this many characters.
+_NAMES, _LETTERS = 100, 200
 
 
 class Events:
@@ -39,10 +41,10 @@ class Events:
         self.publish(
             action,
             id=printable(record.id),
-            name=record.name and printable(record.name),
+            name=record.name and clip(record.name, _LETTERS),
             kind=record.kind,
             owner=record.owner and printable(record.owner),
-            names=[printable(name) for name in record.names[:_NAMES]],
+            names=[clip(name, _LETTERS) for name in record.names[:_NAMES]],
             count=record.count,
             token=record.token,
             **fields,
