@@ -166,6 +166,29 @@ def test_an_exception_climbs_a_deep_chain(run):
     assert info.type is KeyError
 
 
+def wrapping_chain(depth):
+    try:
+        return spawn(wrapping_chain, depth - 1).result() if depth else fail()
+    except Exception as error:
+        raise ValueError("no fit") from error
+
+
+def test_an_exception_that_is_wrapped_at_every_level_keeps_its_first_cause(run):
+    with pytest.raises(ValueError, match="no fit") as info:
+        run(lambda: wrapping_chain(1500))
+    assert "KeyError: 'no such leaf'" in "".join(traceback.format_exception(info.value))
+
+
+def test_an_exception_that_nests_thousands_does_not_stop_the_worker(single):
+    @task
+    def nesting():
+        raise functools.reduce(lambda inner, _: ValueError(inner), range(20_000), KeyError())
+
+    with pytest.raises(GangError, match="ValueError that nests too many"):
+        single.submit(nesting).result(60)
+    assert single.submit(tree, 1).result() == 2
+
+
 def test_an_exception_keeps_its_traceback(run):
     def parent():
         error = spawn(fail).exception()

@@ -29,6 +29,7 @@ from dask_gang._dask.wrapping import ProcessWrappers
 from dask_gang._errors import GangError
 from dask_gang._tasks.engine.carrier import current_job
 from dask_gang._tasks.engine.core import Engine
+from dask_gang._tasks.engine.failures import is_too_deep
 from dask_gang._tasks.engine.job import Job
 from dask_gang._tasks.engine.loop import can_await
 from dask_gang._tasks.handle import block_until, future_event
@@ -174,6 +175,9 @@ class TaskRuntime(WorkerService):
         if isinstance(job.error, SystemExit | KeyboardInterrupt):
             # These would stop the worker's loop.
             raise GangError(f"the task raised {job.error!r}") from job.error
+        if job.error is not None and is_too_deep(job.error):
+            name = type(job.error).__name__
+            raise GangError(f"the task raised a {name} that nests too many others to be sent")
         return job.outcome()
 
     def _cancel_roots(self, keys: Iterable[Key]) -> None:

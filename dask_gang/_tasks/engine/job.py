@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from dask.utils import funcname
 
 from dask_gang._errors import GangError
+from dask_gang._tasks.engine.failures import shortened
 
 if TYPE_CHECKING:
     from dask_gang._tasks.engine.carrier import Carrier
@@ -21,8 +22,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger("dask_gang")
 
 Callback = Callable[[], object]
-
-_FRAMES = 60
 
 
 class State(enum.Enum):
@@ -136,7 +135,7 @@ class Job:
 
     def finish(self, value: Any = None, error: BaseException | None = None) -> None:
         """Set the outcome, unless there is one, and cancel the descendants that have none."""
-        self._settle(value, None if error is None else _shortened(error), False)
+        self._settle(value, None if error is None else shortened(error), False)
 
     def cancel(self) -> bool:
         """Cancel it and its descendants. Return whether it is now cancelled."""
@@ -226,13 +225,3 @@ class Job:
         """Let a job that wants this one's slot or thread go first."""
         if self.engine.has_waiting():
             self.park(0.001)
-
-
-def _shortened(error: BaseException) -> BaseException:
-    """Keep the innermost frames: a deep tree's traceback would overflow the pickler."""
-    entries = []
-    entry = error.__traceback__
-    while entry is not None:
-        entries.append(entry)
-        entry = entry.tb_next
-    return error if len(entries) <= _FRAMES else error.with_traceback(entries[-_FRAMES])
