@@ -284,6 +284,19 @@ def test_cancelling_the_root_cancels_all_descendants(pair, decorate):
     assert everything_is_freed(pair)
 
 
+def test_an_undecorated_task_that_was_cancelled_before_its_first_spawn_stops(pair):
+    def late():
+        block("root")
+        return spawn(forever).result()
+
+    root = pair.submit(late, key="x", workers=[0])
+    assert flag("root started").wait(60)
+    root.cancel()
+    until(lambda: pair.cluster.workers[0].state.tasks["x"].state == "cancelled")
+    flag("root").set()
+    assert everything_is_freed(pair)
+
+
 @pytest.mark.parametrize("ending", [fail, int])
 def test_children_end_with_their_parent(pair, ending):
     @task

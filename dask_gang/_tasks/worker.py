@@ -117,6 +117,9 @@ class TaskRuntime(WorkerService):
         scope.on_end(parent.finish)
         if self.engine.closed:
             parent.cancel()
+        elif key is not None:
+            # It may have been cancelled while it had no children.
+            call_soon(self.agent.loop, self._cancel_roots, [key])
         return parent
 
     # Dask's tasks
