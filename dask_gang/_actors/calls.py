@@ -9,7 +9,6 @@ from dask.typing import Key
 from distributed import Future
 
 from dask_gang._channel import payload
-from dask_gang._errors import GangError
 from dask_gang._readiness.nests import replace_in
 
 
@@ -53,18 +52,5 @@ def read_reply(ok: bool, data: bytes) -> tuple[Any, Exception | None]:
         try:
             return payload.load(data), None
         except Exception as cause:
-            return None, _caused("the result cannot be unpickled here:", cause)
-    error = payload.load_error(data)
-    if not isinstance(error, Exception):
-        # SystemExit and its kin would end the event loop or the program that they are raised in.
-        return None, _caused("the call raised", error)
-    if isinstance(error, (StopIteration, StopAsyncIteration)):
-        # Coroutines and iterators cannot pass these on.
-        return None, _caused("the call raised", error)
-    return None, error
-
-
-def _caused(text: str, cause: BaseException) -> GangError:
-    error = GangError(f"{text} {payload.describe_error(cause)}")
-    error.__cause__ = cause
-    return error
+            return None, payload.caused_by(cause, "the result cannot be unpickled here:")
+    return None, payload.raisable(payload.load_error(data), "the call")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import pickle
 from collections.abc import Mapping
+from concurrent.futures import CancelledError
 from contextvars import ContextVar
 from typing import Any
 
@@ -98,6 +99,24 @@ def load_error(data: bytes) -> BaseException:
         cause = error.with_traceback(_traceback(frames))
     assert cause is not None
     return cause
+
+
+def raisable(error: BaseException, who: str) -> Exception:
+    """``error``, or a GangError caused by it if it cannot safely be raised in the caller.
+
+    SystemExit and its kin would end the caller's loop or program, and the others would be mistaken
+    by the coroutines and iterators on the way.
+    """
+    mistaken = StopIteration | StopAsyncIteration | CancelledError
+    if isinstance(error, Exception) and not isinstance(error, mistaken):
+        return error
+    return caused_by(error, f"{who} raised")
+
+
+def caused_by(cause: BaseException, text: str) -> GangError:
+    error = GangError(f"{text} {describe_error(cause)}")
+    error.__cause__ = cause
+    return error
 
 
 def describe_error(error: BaseException) -> str:

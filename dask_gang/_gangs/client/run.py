@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import CancelledError
 from typing import Any
 
 from dask.typing import Key
@@ -12,7 +11,7 @@ from distributed import Future
 
 from dask_gang import _arguments
 from dask_gang._channel import payload
-from dask_gang._errors import GangError, add_note
+from dask_gang._errors import add_note
 from dask_gang._gangs.client.data import Parts
 from dask_gang._locks.lease import Lease
 
@@ -75,11 +74,7 @@ async def run(
 
 
 def _rank_error(index: int, worker: str, pickled: bytes) -> Exception:
-    error = payload.load_error(pickled)
     where = f"rank {index} on worker {worker}"
-    if not isinstance(error, Exception) or isinstance(error, StopIteration | CancelledError):
-        # These would end the caller's program, or be swallowed on the way.
-        cause, error = error, GangError(f"{where} raised {payload.describe_error(error)}")
-        error.__cause__ = cause
+    error = payload.raisable(payload.load_error(pickled), where)
     add_note(error, f"Raised by {where}.")
     return error
