@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dask.typing import Key
 from distributed import Future
 
+from dask_gang import _nests
 from dask_gang._channel import payload
-from dask_gang._readiness.nests import replace_in
 
 
 class Call(NamedTuple):
@@ -31,7 +31,7 @@ def pack(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, wha
     inputs: dict[Key, Future[Any]] = {}
     data = payload.dump(call, what, kept)
     if kept:
-        _replace_futures(call, lambda future: inputs.setdefault(future.key, future))
+        inputs = {future.key: future for future in _nests.find(call, (Future,))}
         data = payload.dump(call, what)
     return Call(data, inputs, kept)
 
@@ -39,11 +39,7 @@ def pack(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, wha
 def unpack(data: bytes, values: Mapping[Key, Any]) -> Any:
     """Return the target, the arguments and the keyword arguments."""
     call = payload.load(data)
-    return _replace_futures(call, lambda future: values[future.key]) if values else call
-
-
-def _replace_futures(value: Any, replace: Callable[[Future[Any]], Any]) -> Any:
-    return replace_in(value, lambda x: isinstance(x, Future), replace)
+    return _nests.replace(call, (Future,), lambda future: values[future.key]) if values else call
 
 
 def read_reply(ok: bool, data: bytes) -> tuple[Any, Exception | None]:

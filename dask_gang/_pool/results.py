@@ -10,17 +10,17 @@ from typing import Any
 from distributed import Future
 from distributed.actor import BaseActorFuture
 
+from dask_gang import _nests
 from dask_gang._channel import bridge
 from dask_gang._dask.client import scheduler_of
 from dask_gang._dask.futures import actor_result, failure_of
-from dask_gang._readiness.nests import is_future, replace_in
+from dask_gang._readiness.nests import FUTURE_KINDS
 
 
 def fetch_results(started: Any) -> concurrent.futures.Future[dict[Any, Any]] | None:
     """Start to fetch what `with_results` needs from the cluster. None if that is nothing."""
-    remote: list[Future[Any]] = []
     try:
-        replace_in(started, lambda x: isinstance(x, Future), remote.append)
+        remote = _nests.find((started,), (Future,))
         if not remote:
             return None
         for future in remote:
@@ -60,4 +60,4 @@ def with_results(started: Any, fetched: concurrent.futures.Future[dict[Any, Any]
             return fetched.result()[future]
         return actor_result(future) if isinstance(future, BaseActorFuture) else future.result()
 
-    return replace_in(started, is_future, result)
+    return _nests.replace(started, FUTURE_KINDS, result)

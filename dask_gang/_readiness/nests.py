@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+from abc import ABC
 from collections import deque
-from collections.abc import Callable, KeysView, ValuesView
+from collections.abc import KeysView, ValuesView
 from types import CoroutineType, GeneratorType
 from typing import Any
 
@@ -44,13 +45,21 @@ def is_ready(x: object) -> bool:
     return all(future.done() for future in futures_in(x))
 
 
+class _Handle(ABC):  # noqa: B024
+    """What `spawn` returns, which is defined in a layer above."""
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        return hasattr(other, "_when_done")
+
+
+#: All kinds have ``done()``.
+FUTURE_KINDS = (Future, concurrent.futures.Future, asyncio.Future, _Handle, BaseActorFuture)
+
+
 def is_future(x: object) -> bool:
-    """Whether ``x`` is one future, of any kind. All kinds have ``done()``."""
-    return (
-        isinstance(x, (Future, concurrent.futures.Future, asyncio.Future))
-        or hasattr(type(x), "_when_done")
-        or isinstance(x, BaseActorFuture)
-    )
+    """Whether ``x`` is one future, of any kind."""
+    return isinstance(x, FUTURE_KINDS)
 
 
 def futures_in(nest: object) -> list[Any]:
@@ -70,17 +79,6 @@ def futures_in(nest: object) -> list[Any]:
             seen.add(id(x))
             stack.extend(_inside(x))
     return futures
-
-
-def replace_in(nest: Any, wanted: Callable[[Any], bool], replace: Callable[[Any], Any]) -> Any:
-    """Rebuild plain lists, tuples and dicts, with ``replace(x)`` for each ``x`` that is wanted."""
-    if wanted(nest):
-        return replace(nest)
-    if type(nest) in (list, tuple):
-        return type(nest)(replace_in(item, wanted, replace) for item in nest)
-    if type(nest) is dict:
-        return {key: replace_in(item, wanted, replace) for key, item in nest.items()}
-    return nest
 
 
 def _inside(x: Any) -> list[Any]:

@@ -17,7 +17,7 @@ import dask
 from dask.utils import funcname
 from distributed import Client, Reschedule, Worker, get_client
 
-from dask_gang import _arguments
+from dask_gang import _arguments, _nests
 from dask_gang._channel import bridge
 from dask_gang._channel.scope import Scope, TaskScope, current_block, current_scope
 from dask_gang._channel.worker import agent_of
@@ -25,7 +25,6 @@ from dask_gang._dask import parking
 from dask_gang._dask.client import loop_of
 from dask_gang._dask.worker import client_of
 from dask_gang._errors import GangError
-from dask_gang._tasks import nests
 from dask_gang._tasks.engine.carrier import current_job
 from dask_gang._tasks.engine.core import Engine
 from dask_gang._tasks.engine.job import Job
@@ -286,7 +285,7 @@ class Spawn:
             "workers" in options or "resources" in options or job.setting.block.gang != home.gang
         ):
             start = functools.partial(home.runtime.mover.send, job, options)
-        futures = nests.find((*args, *kwargs.values()), FUTURES)
+        futures = _nests.find((*args, *kwargs.values()), FUTURES)
         _adopt(job)
         if futures:
             job.has_futures = True

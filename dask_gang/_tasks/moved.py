@@ -8,12 +8,12 @@ from typing import Any, Literal, NamedTuple
 from dask.typing import Key
 from distributed import Future, get_worker
 
+from dask_gang import _nests
 from dask_gang._channel import payload
 from dask_gang._channel.scope import current_block
 from dask_gang._dask import parking
 from dask_gang._dask.worker import client_of
 from dask_gang._errors import GangError
-from dask_gang._tasks import nests
 from dask_gang._tasks.engine.carrier import current_job
 from dask_gang._tasks.engine.job import Job
 from dask_gang._tasks.engine.loop import finished
@@ -53,7 +53,7 @@ def pack(job: Job) -> Parcel:
 
     arguments = job.arguments
     if job.has_futures:
-        arguments = nests.replace(arguments, FUTURES, substitute)
+        arguments = _nests.replace(arguments, FUTURES, substitute)
     inner: dict[Key, Future[Any]] = {}
     # A subtree runs its siblings in the opposite order to the one that it was left over from.
     # So a long spine, whichever side it is on, moves once and is then unrolled in place.
@@ -72,7 +72,7 @@ def run_moved(call: bytes, values: list[Any], inner_keys: list[Key]) -> Outcome:
     except Exception as error:
         return "unfit", f"the call cannot be unpickled: {payload.describe_error(error)}", 0
     if values:
-        arguments = nests.replace(arguments, (_Dependency,), lambda x: values[x.index])
+        arguments = _nests.replace(arguments, (_Dependency,), lambda x: values[x.index])
     home = job.home.below
     assert isinstance(home, WorkerHome)
     home.backwards, home.gang = backwards, setting.block.gang

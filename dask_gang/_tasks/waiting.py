@@ -13,10 +13,10 @@ from typing import Any
 
 from distributed import Client, Future
 
+from dask_gang import _nests
 from dask_gang._channel import bridge
 from dask_gang._channel.scope import current_scope
 from dask_gang._dask.parking_waits import gently
-from dask_gang._tasks import nests
 from dask_gang._tasks.engine.carrier import current_job
 from dask_gang._tasks.engine.job import Callback, Job
 from dask_gang._tasks.handle import Handle, block_until, future_event, until
@@ -85,7 +85,7 @@ class _Gathering:
         self._fetches: list[concurrent.futures.Future[list[Any]]] = []
         #: For each that has failed, in order, a function that raises its exception.
         self._failures: list[Callable[[], Any]] = []
-        for future in nests.find((nest,), FUTURES):
+        for future in _nests.find((nest,), FUTURES):
             if isinstance(future, Handle):
                 self._jobs[future._job] = None
             elif future.client is None:
@@ -145,6 +145,6 @@ class _Gathering:
         values: dict[Future[Any], Any] = {}
         for futures, fetch in zip(self.by_client.values(), self._fetches, strict=True):
             values.update(zip(futures, fetch.result(), strict=True))
-        return nests.replace(
+        return _nests.replace(
             self._nest, FUTURES, lambda x: x._job.outcome() if isinstance(x, Handle) else values[x]
         )
