@@ -65,6 +65,16 @@ def test_tables_list_waiters_in_order_with_reasons(client, threads):
         assert re.search(".*".join(order), " ".join(text.split()))
 
 
+def test_a_reason_names_the_resources_and_a_strict_strategy(threads):
+    with start_cluster(2, resources={"GPU": 1}) as cluster, Client(cluster):
+        reserve(2, name="first").acquire()
+        queue_up(threads, reserve(1, resources={"GPU": 1}).acquire)
+        queue_up(threads, reserve(2, strategy="strict_pack").acquire)
+        gpu, packed = (waiter.reason for waiter in status().waiters)
+    assert re.match(r"needs 1 worker with GPU=1: workers \d and \d, held by 'first'", gpu)
+    assert packed.startswith("needs 2 workers on one host: workers")
+
+
 def test_a_long_reason_says_that_there_is_more(client, threads):
     locks = [MultiLock([name]) for name in "abcd"]
     assert all(lock.acquire() for lock in locks)

@@ -54,6 +54,8 @@ class Explainer:
         obstacles = [f"{self._names(names)}, {story}" for story, names in stories.values()]
         if len(found) > _NAMES or len(obstacles) > _STORIES:
             obstacles[_STORIES:] = ["and more"]
+        if record.needs is not None:
+            return f"needs {record.needs}: {'; '.join(obstacles)}"
         if record.count == len(record.names):
             return f"needs {'; '.join(obstacles)}"
         pool = self._names(record.names[:4]) if record.names else ""

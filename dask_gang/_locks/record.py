@@ -46,6 +46,8 @@ class Record:
     #: Whether it ended by an error, an interruption or force, so that its work has to stop.
     aborted: bool = False
     timer: asyncio.TimerHandle | None = None
+    #: What a gang asks for, in words, if that is more than a number of workers.
+    needs: str | None = None
     #: Says why the cluster cannot meet a waiter, or what a holder's ranks wait for.
     detail: Callable[[], str] | None = None
     on_grant: Callable[[], None] | None = None

@@ -80,6 +80,8 @@ class ReservationService(Service):
             names = self._qualified(names, count, resources, placement, outer)
 
         record = self._leases.new_record(peer, "gang", names or (), count, request)
+        if resources or strategy in _STRICT:
+            record.needs = _describe(count, resources, placement)
         record.on_grant = lambda: self._granted(record, names, parts, exclusive)
         if outer is not None:
             self._leases.open(record, request, placement=placement)
