@@ -21,7 +21,7 @@ def duration(value: Any, argument: str) -> float | None:
     if isinstance(value, str):
         try:
             seconds = float(parse_timedelta(value))
-        except (KeyError, IndexError, ValueError):
+        except (KeyError, IndexError, OverflowError, ValueError):
             raise ValueError(expected) from None
     elif isinstance(value, timedelta):
         seconds = value.total_seconds()

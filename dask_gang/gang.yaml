@@ -6,7 +6,7 @@ gang:
   log-after: 30s  # a wait this long logs its reason once; null for never
 
   drain:
-    grace: 10s  # how long a cancelled rank may take to stop
+    grace: 10s  # how long a cancelled rank may take to stop; trial runners read it too
     restart: true  # then restart its worker through the nanny; false quarantines it instead
     copy-timeout: 30s  # give up copying a stuck worker's data after this long without progress
 

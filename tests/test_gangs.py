@@ -276,7 +276,7 @@ def test_data_chooses_the_workers_and_gives_the_parts(client):
     ]
 
 
-def test_data_that_fails_or_takes_too_long(client):
+def test_data_that_fails_or_takes_too_long(client, caplog):
     broken = client.submit(lambda: 1 / 0)
     wait(broken)
     with pytest.raises(ZeroDivisionError):
@@ -284,8 +284,9 @@ def test_data_that_fails_or_takes_too_long(client):
     slow = client.submit(lambda: Event("go").wait())
     with pytest.raises(TimeoutError, match="still being computed"):
         reserve(data=slow, timeout=0.05).acquire()
-    with pytest.raises(TimeoutError, match="still being computed"):
+    with dask.config.set({"gang.log-after": 0}), pytest.raises(TimeoutError, match="computed"):
         submit_gang(where, slow, timeout=0.05).result()
+    assert caplog.text.count(f"still being computed ({slow.key})") == 1
     Event("go").set()
     assert is_empty()
 

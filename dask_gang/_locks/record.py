@@ -68,7 +68,7 @@ class Record:
 
     @property
     def title(self) -> str:
-        return self.id if self.name is None else f"'{printable(self.name)}'"
+        return self.id if not self.name else f"'{printable(self.name)}'"
 
     def occupy(self, address: str, what: str) -> Callable[[], None]:
         """Keep a worker from the next gang, even after the lease ends, until ``done()``."""

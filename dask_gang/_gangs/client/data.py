@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +13,14 @@ import dask
 from dask.typing import Key
 from distributed import Client, Future
 
+from dask_gang import _arguments
 from dask_gang._channel import bridge
 from dask_gang._dask.client import partition_futures, settled
 from dask_gang._errors import WaitTimeoutError
 from dask_gang._locks.lease import Lease
 from dask_gang._text import listing
+
+logger = logging.getLogger("dask_gang")
 
 
 @dataclass(frozen=True)
@@ -88,17 +92,24 @@ async def wait_at_most(
     """`wait_for`, before a lease is requested. Return what is left of the timeout."""
     if all(future.status == "finished" for future in futures):
         return timeout
-    clock = asyncio.get_running_loop().time
-    start = clock()
+    loop = asyncio.get_running_loop()
+    start = loop.time()
+
+    def reason() -> str:
+        left = [future.key for future in futures if future.status != "finished"]
+        return f"the gang's data is still being computed ({listing(left, 3)})"
+
+    # The scheduler, which tells of other long waits, knows nothing of this request yet.
+    slow = _arguments.duration(dask.config.get("gang.log-after"), "gang.log-after")
+    log = loop.call_later(slow or 0, lambda: logger.warning("%s waits: %s", lease.id, reason()))
+    if slow is None:
+        log.cancel()
     waiting = asyncio.ensure_future(wait_for(lease.client, futures, lease.block.gang))
     try:
         if not (await asyncio.wait([waiting], timeout=timeout))[0]:
-            left = [future.key for future in futures if future.status != "finished"]
-            raise WaitTimeoutError(
-                f"timed out after {timeout:g} s: the gang's data is still being computed "
-                f"({listing(left, 3)})"
-            )
+            raise WaitTimeoutError(f"timed out after {timeout:g} s: {reason()}")
     finally:
+        log.cancel()
         waiting.cancel()
     waiting.result()
-    return None if timeout is None else max(timeout - (clock() - start), 0)
+    return None if timeout is None else max(timeout - (loop.time() - start), 0)
