@@ -15,6 +15,7 @@ from distributed.multi_lock import MultiLockExtension
 from dask_gang._dask import client as client_names
 from dask_gang._dask import retiring, steering
 from dask_gang._dask import worker as worker_names
+from dask_gang._dask.futures import persisted_futures
 from dask_gang._dask.wrapping import wrapped
 
 
@@ -119,10 +120,10 @@ async def test_failing_a_task_in_each_state(client):
 async def test_futures_of_partitions_and_unique_data(client):
     frame = dd.from_pandas(pd.DataFrame({"a": range(6)}), npartitions=3)
     for lazy in (da.arange(6, chunks=2), frame["a"] + 0):
-        assert client_names.partition_futures(lazy) is None
+        assert persisted_futures(lazy) is None
         persisted = client.persist(lazy)
         await wait(persisted)
-        parts = await client.gather(client_names.partition_futures(persisted))
+        parts = await client.gather(persisted_futures(persisted))
         assert [list(part) for part in parts] == [[0, 1], [2, 3], [4, 5]]
     scattered = await client.scatter(b"x" * 1000)
     (address,) = (await client.who_has(scattered))[scattered.key]

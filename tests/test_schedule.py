@@ -10,7 +10,7 @@ from functools import partial
 
 import dask.array as da
 import pytest
-from clusters import PATIENCE, addresses, until, with_async_client
+from clusters import PATIENCE, addresses, until, until_async, with_async_client
 from distributed import Client, get_worker
 from hypothesis import given
 from hypothesis import strategies as st
@@ -215,6 +215,20 @@ def test_closing_the_client_ends_every_item(client):
     until(lambda: len(other.futures) == 2)
     other.close()
     assert all(future.exception(PATIENCE) for future in futures)
+
+
+def test_an_item_that_is_submitted_while_the_client_closes(client):
+    other = Client(client.scheduler.address)
+    close_pool, futures = other.rpc.close, []
+
+    async def submit_and_close():  # By now Dask has cancelled the futures that it knows.
+        futures.extend(schedule([lambda c: c.submit(abs, 1)], [other]))
+        await until_async(lambda: other.futures or futures[0].done())
+        await close_pool()
+
+    other.rpc.close = submit_and_close
+    other.close()
+    assert futures[0].exception(PATIENCE)
 
 
 def test_asyncio_futures_and_coroutines():

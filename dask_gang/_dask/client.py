@@ -7,9 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from dask._task_spec import Alias, TaskRef
-from dask.core import flatten, iskey
-from distributed import Client, Future, futures_of
+from distributed import Client, Future
 
 from dask_gang._dask.wrapping import wrapped
 
@@ -50,20 +48,3 @@ async def settled(future: Future[Any]) -> None:
         if future.status in ("error", "cancelled"):
             await future.result()
         await future._state.wait()  # type: ignore[union-attr]
-
-
-def partition_futures(collection: Any) -> list[Future[Any]] | None:
-    """The future of each partition in order, or None if the collection is not persisted."""
-    graph = dict(collection.__dask_graph__())
-    known = {future.key: future for future in futures_of(list(graph.values()))}
-    futures = []
-    for key in flatten(collection.__dask_keys__()):
-        while key not in known:
-            node = graph.pop(key, None)
-            key = node.target if isinstance(node, Alias) else node
-            if isinstance(key, TaskRef):
-                key = key.key
-            if not iskey(key):
-                return None
-        futures.append(known[key])
-    return futures

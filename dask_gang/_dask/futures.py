@@ -32,6 +32,15 @@ def event_of(future: Future[Any] | ActorFuture[Any]) -> asyncio.Event:
     return event
 
 
+def cancel_if_client_closes(future: Future[Any]) -> bool:
+    """A closing client still takes submissions after it has cancelled its futures."""
+    if future.client.status not in ("closing", "closed"):
+        return False
+    if future._state is not None and not future.done():
+        future._state.cancel(reason="client-closed", msg="The client was closed.")
+    return True
+
+
 def failure_of(future: Future[Any]) -> BaseException:
     """The error of a future that has failed or been cancelled, on any thread."""
     assert future._state is not None

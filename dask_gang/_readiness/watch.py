@@ -15,7 +15,7 @@ from distributed import Future
 from distributed.actor import ActorFuture
 
 from dask_gang._channel import bridge
-from dask_gang._dask.futures import event_of, loop_of_future
+from dask_gang._dask.futures import cancel_if_client_closes, event_of, loop_of_future
 from dask_gang._errors import GangError
 from dask_gang._readiness import orphans
 from dask_gang._readiness.nests import futures_in
@@ -134,6 +134,9 @@ def _subscribe(future: Any, callback: Callback) -> Callback:
     """Call ``callback()`` once when ``future`` is done. Return a function that unsubscribes."""
     subscription = _Subscription(callback)
     if isinstance(future, Future):
+        if cancel_if_client_closes(future):
+            callback()
+            return subscription
         loop, listen = loop_of_future(future), _listen_to_dask
     elif isinstance(future, ActorFuture):
         loop, listen = loop_of_future(future), _listen_to_dask

@@ -15,7 +15,8 @@ from distributed import Client, Future
 
 from dask_gang import _arguments
 from dask_gang._channel import bridge
-from dask_gang._dask.client import partition_futures, settled
+from dask_gang._dask.client import settled
+from dask_gang._dask.futures import persisted_futures
 from dask_gang._errors import WaitTimeoutError
 from dask_gang._locks.lease import Lease
 from dask_gang._text import listing
@@ -58,7 +59,7 @@ def _futures(data: Any) -> list[Future[Any]]:
     if isinstance(data, Future):
         return [data]
     if dask.is_dask_collection(data):
-        futures = partition_futures(data)
+        futures = persisted_futures(data)
         if futures is None:
             raise ValueError(
                 "no worker holds this collection yet: pass data=collection.persist(), "
