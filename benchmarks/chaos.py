@@ -5,6 +5,7 @@ jobs and the sequence of faults, but not how they interleave.
 """
 
 import argparse
+import gc
 import json
 import logging
 import os
@@ -25,7 +26,7 @@ from unittest import mock
 
 import dask
 from common import cluster_client
-from distributed import Client, get_worker
+from distributed import Client, get_worker, wait
 
 import dask_gang
 from dask_gang._locks.allocator import Allocator, Granted
@@ -87,6 +88,7 @@ class Customer:
         thread.start()
         self.serve(self.block)
         thread.join()
+        gc.collect()  # Tracebacks hold Dask futures in cycles.
         note(self.log, "finished", client=os.getpid())
         sys.stdin.read()  # Stay: leaving would release whatever this client has leaked.
 
@@ -129,10 +131,13 @@ class Customer:
                 if rng.random() < 0.7:
                     return gang.run(work, *args) == [size] * size
                 # As the trainers do it: one Dask task pinned to each member.
-                self.interruptible = False  # Dask's own submit does not survive every Ctrl-C.
+                # Dask's own submit and gather do not survive every Ctrl-C.
+                self.interruptible = False
                 submit = self.client.submit
                 tasks = [submit(work, None, *args, workers=[w], pure=False) for w in gang.workers]
                 self.interruptible = True
+                wait(tasks)
+                self.interruptible = False
                 return self.client.gather(tasks) == [1] * size
         finally:
             self.interruptible = False
@@ -178,6 +183,7 @@ class Controller:
         ended, progress, due = 0, time.monotonic(), jobs_per_fault
         while not self.pids("finished") >= {customer.pid for customer in self.customers}:
             time.sleep(0.1)
+            self.replace_nannies()
             now = sum(entry["event"] == "end" for entry in read(self.log))
             if now > ended:
                 ended, progress = now, time.monotonic()
@@ -188,13 +194,22 @@ class Controller:
                 due += jobs_per_fault
                 self.inject(FAULTS[(self.seed + 3 * self.faults.total()) % len(FAULTS)])
 
+    def replace_nannies(self):
+        """A nanny may give up on a starved machine, and the largest gangs need every worker."""
+        cluster = self.client.cluster
+        for name, nanny in list(cluster.workers.items()):
+            if nanny.status.name in ("closed", "failed") and cluster.worker_spec.pop(name, None):
+                cluster.scale(WORKERS)
+
     def inject(self, fault):
         ready = self.pids("ready")
         customers = [customer for customer in self.customers if customer.pid in ready]
         # A nanny gives up on a worker that dies while it starts.
         nannies = list(self.client.cluster.workers.values())
         started = {
-            nanny.worker_address for nanny in nannies if nanny.process.status.name == "running"
+            nanny.worker_address
+            for nanny in nannies
+            if nanny.process and nanny.process.status.name == "running"
         }
         workers = list(self.client.cluster.scheduler.workers.values())
         workers = [worker for worker in workers if worker.address in started]

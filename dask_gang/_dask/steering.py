@@ -71,6 +71,7 @@ def fail(scheduler: Scheduler, task: TaskState, error: Exception) -> None:
         return
     if task.processing_on is not None:
         cancel = {"op": "free-keys", "keys": [task.key], "stimulus_id": stimulus}
+        details["worker"] = task.processing_on.address
         scheduler.worker_send(task.processing_on.address, cancel)
     follow_up = scheduler.transition(task.key, "erred", stimulus, cause=task.key, **details)
     scheduler.transitions(follow_up, stimulus)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -25,6 +26,8 @@ from dask_gang._locks.explain import Explainer, SlowWaits
 from dask_gang._locks.record import Kind, Record
 from dask_gang._locks.recovery import Recovery
 from dask_gang._text import listing
+
+logger = logging.getLogger("dask_gang")
 
 _REMEMBERED = 1000
 
@@ -174,7 +177,10 @@ class LeaseService(Service):
         if was_held:
             self._end_inner(record)
         while record.on_end:
-            record.on_end.pop()(problem)
+            try:
+                record.on_end.pop()(problem)
+            except Exception:  # The names must come free all the same.
+                logger.exception("A step of ending %s failed", record.title)
         self._observe("ended", record)
         if was_held and record.occupants:
             self._drain(record)
