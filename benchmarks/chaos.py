@@ -205,12 +205,8 @@ class Controller:
         ready = self.pids("ready")
         customers = [customer for customer in self.customers if customer.pid in ready]
         # A nanny gives up on a worker that dies while it starts.
-        nannies = list(self.client.cluster.workers.values())
-        started = {
-            nanny.worker_address
-            for nanny in nannies
-            if nanny.process and nanny.process.status.name == "running"
-        }
+        nannies = [nanny for nanny in list(self.client.cluster.workers.values()) if nanny.process]
+        started = {n.worker_address for n in nannies if n.process.status.name == "running"}
         workers = list(self.client.cluster.scheduler.workers.values())
         workers = [worker for worker in workers if worker.address in started]
         if not customers or not workers:

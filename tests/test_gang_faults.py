@@ -6,6 +6,7 @@ import time
 import traceback
 
 import dask
+import distributed
 import pytest
 from clusters import PATIENCE, addresses, other_client, start_cluster, until, until_async
 from distributed import Client, Event, Queue, wait
@@ -100,6 +101,29 @@ def test_rank_that_leaves_its_peers_in_a_collective(client, returns_first):
 
     with pytest.raises(GangError, match=r"rank 0 on \S+ returned.*rank 1 on \S+ in barrier"):
         submit_gang(work, size=2).result()
+
+
+class XGBoostError(ValueError):
+    pass
+
+
+def test_trainer_gets_the_cause_although_a_peers_error_comes_first(client):
+    def culprit():
+        Event("peer has failed").wait()
+        raise KeyError("the cause")
+
+    def peer():
+        raise XGBoostError("[socket.h:89] Connection reset by peer")
+
+    with reserve(2) as gang, pytest.raises(KeyError, match="the cause") as caught:
+        with distributed.MultiLock(gang.workers):  # As XGBoost does it.
+            pairs = zip([peer, culprit], gang.workers, strict=True)
+            ranks = [client.submit(fn, workers=[worker]) for fn, worker in pairs]
+            try:
+                ranks[0].result()
+            finally:
+                Event("peer has failed").set()
+    assert caught.value.__notes__ == [f"Raised by the rank on worker {gang.workers[1]}."]
 
 
 def test_different_collectives(client):

@@ -46,8 +46,9 @@ class TestFaults:
         def fail():
             raise FloatingPointError("the cause")
 
-        with pytest.raises(FloatingPointError, match="the cause"), reserve(2) as gang:
+        with pytest.raises(FloatingPointError, match="the cause") as caught, reserve(2) as gang:
             model(trainer, on(gang.workers[1], fail)).fit(*gang.distribute(*dataset()))
+        assert gang.workers[1] in caught.value.__notes__[-1]
         assert trains_again(trainer)
 
     def test_rank_dies(self, client, trainer):

@@ -17,6 +17,7 @@ from dask_gang._channel import bridge
 from dask_gang._channel.scope import current_block, current_scope
 from dask_gang._channel.worker import Agent, WorkerService, agent_of
 from dask_gang._dask.wrapping import ProcessWrappers, wrapped
+from dask_gang._locks.culprit import RANKS, Ranks, find_cause
 from dask_gang._locks.lease import Lease
 from dask_gang._locks.multilock import MultiLock
 
@@ -25,9 +26,30 @@ class Turn(MultiLock):
     """With no names, it takes all the members of the gang."""
 
     _kind = "turn"
+    _ranks: Ranks | None = None
 
     def _check_names(self, names: Any) -> list[Any]:
         return super()._check_names(names) if names else []
+
+    def _enter(self, lease: Lease) -> MultiLock:
+        RANKS[lease.id] = self._ranks = Ranks()
+        return super()._enter(lease)
+
+    def _release_sync(self, lease: Lease, error: BaseException | None) -> None:
+        ranks, self._ranks, cause = self._ranks, None, None
+        if ranks and error is not None and lease.error is None:
+            cause = lease.call_sync(lambda: find_cause(lease, ranks, error))
+        super()._release_sync(lease, error)
+        if cause is not None:
+            raise cause
+
+    async def _release_async(self, lease: Lease, error: BaseException | None) -> None:
+        ranks, self._ranks, cause = self._ranks, None, None
+        if ranks and error is not None and lease.error is None:
+            cause = await lease.call_async(lambda: find_cause(lease, ranks, error))
+        await super()._release_async(lease, error)
+        if cause is not None:
+            raise cause
 
 
 class _OwnedLock(MultiLock):

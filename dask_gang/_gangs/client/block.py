@@ -18,6 +18,7 @@ from dask_gang._channel.scope import current_block
 from dask_gang._dask.client import around_submission, scheduler_of
 from dask_gang._dask.wrapping import ProcessWrappers, wrapped
 from dask_gang._gangs.annotations import GANG, TURN
+from dask_gang._locks.culprit import RANKS
 from dask_gang._locks.lease import GANGS
 from dask_gang._locks.stock_client import STOCK_LOCK, Turn
 
@@ -32,7 +33,11 @@ def _submit(original: Callable[..., Any], client: Client, *args: Any, **kwargs: 
     give_lightgbm_turns()
     marks = {GANG: block.gang} if block.turn is None else {GANG: block.gang, TURN: block.turn}
     with dask.annotate(**marks):
-        return original(client, *args, **kwargs)
+        futures = original(client, *args, **kwargs)
+    ranks, workers = RANKS.get(block.turn or ""), kwargs.get("workers")
+    if ranks is not None and isinstance(workers, list) and len(workers) == 1:
+        ranks.update(dict.fromkeys(futures.values(), workers[0]))
+    return futures
 
 
 def _train_in_turn(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
