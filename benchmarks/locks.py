@@ -42,8 +42,8 @@ def uncontended(client, kind, count):
 
 
 def compare(work, stock, ours, count, target, unit="cycles"):
-    theirs, mine = median_seconds(stock, ours)
-    measured = f"{theirs / mine:.1f}x ({count / mine:,.0f} against {count / theirs:,.0f} {unit}/s)"
+    theirs, mine = median_seconds(stock, ours, repeats=9)
+    measured = f"{theirs / mine:.2f}x ({count / mine:,.0f} against {count / theirs:,.0f} {unit}/s)"
     report(work, measured, f"at least {target}x", theirs / mine >= target)
 
 

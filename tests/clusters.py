@@ -20,6 +20,7 @@ def start_cluster(n_workers, *, processes=False, threads_per_worker=1, **options
     options.setdefault("protocol", "tcp://")
     options.setdefault("dashboard_address", "127.0.0.1:0")
     options.setdefault("memory_limit", 0)
+    options["scheduler_kwargs"] = {"dashboard": False, **options.get("scheduler_kwargs", {})}
     return LocalCluster(
         n_workers=n_workers,
         processes=processes,

@@ -32,7 +32,6 @@ def client(tmp_path, monkeypatch):
 
 
 @pytest.mark.extras
-@pytest.mark.timeout(300)
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_of_a_page(client, monkeypatch, page):
     run("\n".join(BLOCK.findall(page.read_text())), page.name, monkeypatch, client=client)

@@ -27,7 +27,6 @@ def pictures(notebook):
     return sum(any(kind.startswith("image/") for kind in o.get("data", ())) for o in outputs)
 
 
-@pytest.mark.timeout(300)
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_and_draws(path, tmp_path):
     """Each has assertions of its own."""

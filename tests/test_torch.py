@@ -5,7 +5,7 @@ from leases import is_empty, kill
 
 from dask_gang import GangError, WorkerLostError, reserve, submit_gang
 
-pytestmark = [pytest.mark.extras, pytest.mark.timeout(300)]
+pytestmark = pytest.mark.extras
 
 
 @pytest.fixture(scope="module")

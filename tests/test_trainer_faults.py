@@ -11,7 +11,7 @@ from trainers import TRAINERS, dataset, error_of, model
 
 from dask_gang import WorkerLostError, reserve, status
 
-pytestmark = [pytest.mark.extras, pytest.mark.timeout(300)]
+pytestmark = pytest.mark.extras
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from trainers import TRAINERS, dataset, error_of, model, record, recorded, track
 
 from dask_gang import GangError, reserve, status
 
-pytestmark = [pytest.mark.extras, pytest.mark.timeout(300)]
+pytestmark = pytest.mark.extras
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,6 @@ from trainables import is_free
 pytestmark = pytest.mark.extras
 
 
-@pytest.mark.timeout(300)
 def test_two_xgboost_trials_at_a_time_on_their_own_workers(tmp_path):
     pytest.importorskip("xgboost")
     pytest.importorskip("optuna")

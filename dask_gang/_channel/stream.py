@@ -99,6 +99,7 @@ class Stream:
         #: Why the stream closed. None while it is open.
         self.problem: Problem | None = None
         self._comm = comm
+        comm.allow_offload = False  # It carries bytes, which a thread would not pack any faster.
         self._receive = receive
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()

@@ -114,9 +114,13 @@ def stay_seceded(stack: ExitStack) -> None:
         if getattr(_seceded, "key", None) != getattr(thread_state, "key", _seceded):
             original(*args, **kwargs)
 
-    stack.enter_context(wrapped(distributed.worker, "tpe_secede", unless_seceded))
-    for module in ("distributed.client", "distributed.worker_client"):
-        stack.enter_context(wrapped(import_module(module), "rejoin", unless_seceded))
+    for module, name in (
+        ("distributed.worker", "tpe_secede"),
+        ("distributed.worker_client", "secede"),
+        ("distributed.worker_client", "rejoin"),
+        ("distributed.client", "rejoin"),
+    ):
+        stack.enter_context(wrapped(import_module(module), name, unless_seceded))
 
 
 async def fetch(worker: Worker, who_has: Mapping[Key, Collection[str]]) -> dict[Key, Any]:
