@@ -89,7 +89,8 @@ def main():
         run(from_wheel, "pip", "install", f"{wheel}[demo]")
         demo(from_wheel)
 
-        run(from_git, "pip", "install", f"dask-gang[demo] @ git+file://{source}")
+        run(from_git, "pip", "install", f"git+file://{source}")
+        run(from_git, "pip", "install", "dask-gang[demo]")  # Adds the extra to what is installed.
         demo(from_git)
     print("The wheel and the git install both run the demo.")
 

@@ -183,7 +183,6 @@ class Controller:
         ended, progress, due = 0, time.monotonic(), jobs_per_fault
         while not self.pids("finished") >= {customer.pid for customer in self.customers}:
             time.sleep(0.1)
-            self.replace_nannies()
             now = sum(entry["event"] == "end" for entry in read(self.log))
             if now > ended:
                 ended, progress = now, time.monotonic()
@@ -193,13 +192,6 @@ class Controller:
             if ended >= due:
                 due += jobs_per_fault
                 self.inject(FAULTS[(self.seed + 3 * self.faults.total()) % len(FAULTS)])
-
-    def replace_nannies(self):
-        """A nanny may give up on a starved machine, and the largest gangs need every worker."""
-        cluster = self.client.cluster
-        for name, nanny in list(cluster.workers.items()):
-            if nanny.status.name in ("closed", "failed") and cluster.worker_spec.pop(name, None):
-                cluster.scale(WORKERS)
 
     def inject(self, fault):
         ready = self.pids("ready")
@@ -283,6 +275,8 @@ def chaos(jobs=1000, seed=0, jobs_per_fault=10, exclusion=True):
         log = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "log")
         Path(log).touch()
         stack.enter_context(dask.config.set({"gang.drain.grace": "2s"}))
+        # Or LocalCluster closes a nanny that is between two workers 15 s after an earlier death.
+        stack.enter_context(dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}))
         if not exclusion:
             stack.enter_context(mock.patch("dask_gang._locks.scheduler.Allocator", NoExclusion))
         client = stack.enter_context(cluster_client(WORKERS))

@@ -2,11 +2,14 @@ import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import dask
 import pytest
 from clusters import start_cluster
 from distributed import Client
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+# Or LocalCluster closes a nanny that is between two workers 15 s after an earlier death.
+dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"})
 
 
 class Collector(logging.Handler):
