@@ -138,7 +138,12 @@ class Customer:
                 self.interruptible = True
                 wait(tasks)
                 self.interruptible = False
-                return self.client.gather(tasks) == [1] * size
+                try:
+                    return self.client.gather(tasks) == [1] * size
+                finally:
+                    # Dask keeps the error that it raised, whose traceback holds these for good.
+                    for task in tasks:
+                        task.release()
         finally:
             self.interruptible = False
 
@@ -231,7 +236,7 @@ class Controller:
             left = [
                 *(f"lease {entry.id}" for entry in [*now.holders, *now.waiters]),
                 *(f"thread {name}" for names in threads for name in names),
-                *(f"task {key}" for key in list(self.client.cluster.scheduler.tasks)),
+                *(repr(task) for task in list(self.client.cluster.scheduler.tasks.values())),
             ]
             if not left or time.monotonic() > deadline:
                 return left
