@@ -22,7 +22,7 @@ _PATIENCE = 5
 _BROKEN = re.compile("collective|socket|connection|tracker", re.IGNORECASE)
 
 
-class Ranks(dict[Future[Any], str]):
+class Ranks(dict["Future[Any]", str]):
     """The tasks that a trainer has pinned during its turn, and the worker of each."""
 
 
