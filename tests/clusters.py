@@ -80,7 +80,7 @@ async def until_async(condition):
 @contextmanager
 def python(source, *args, **options):
     """Run ``source`` in another process, with pipes to it. It is killed afterwards."""
-    path = os.pathsep.join([str(TESTS.parent), str(TESTS)])
+    path = os.pathsep.join(map(str, [TESTS.parent, TESTS, TESTS / "cluster"]))
     with subprocess.Popen(
         [sys.executable, "-u", "-c", textwrap.dedent(source), *args],
         stdin=subprocess.PIPE,
