@@ -1,5 +1,6 @@
 """Trainables for the tests of trials, and ways to watch and hold them on in-process workers."""
 
+import math
 import os
 import random
 import signal
@@ -12,7 +13,7 @@ from clusters import PATIENCE
 from distributed import get_worker
 
 import dask_gang
-from dask_gang.trials import Trainable
+from dask_gang.trials import Trainable, TrialRunner
 
 
 class Gate:
@@ -126,6 +127,23 @@ class Scripted(Trainable):
 
     def step(self):
         return next(self.results)
+
+
+@pytest.fixture
+def runner(client):
+    """A runner with a trial of each outcome. The best one has markup in its name."""
+    runner = TrialRunner(Scripted, metric="loss", max_steps=2)
+    for name, losses in [
+        ("a", [3, 2]),
+        ("<img src=x>\x1b[2J", [4, 1]),
+        ("c", [0, math.nan]),
+        ("d", [0]),
+    ]:
+        results = [{"loss": loss, "status": "fine"} for loss in losses]
+        runner.add_trial({"name": name, "results": results})
+    runner.run()
+    runner.add_trial({"name": "e"})
+    return runner
 
 
 def walk(seed, steps, start=0):

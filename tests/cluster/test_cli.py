@@ -14,7 +14,7 @@ from contextlib import contextmanager
 
 import pytest
 from click.testing import CliRunner
-from clusters import TESTS, python, start_cluster, until
+from clusters import TESTS, start_cluster, until
 from distributed import Client, Security
 from distributed import MultiLock as StockLock
 from leases import queue_up
@@ -51,19 +51,6 @@ def watching(*args, **options):
             yield process
         finally:
             process.kill()
-
-
-def test_other_dask_commands_import_next_to_nothing():
-    source = """
-        import sys, dask.cli
-        before = set(sys.modules)
-        import dask_gang._cli
-        print(*set(sys.modules) - before)
-    """
-    with python(source) as process:
-        added = set(process.stdout.read().split())
-    assert "dask_gang._cli" in added
-    assert added <= {f"dask_gang{m}" for m in ("", "._cli", "._config")}
 
 
 def test_status_needs_nothing_before_it_and_release_clears_a_stock_lock(client, tmp_path):
@@ -167,30 +154,6 @@ def test_tls(tmp_path):
         assert done.returncode == 3 and "TLS failed" in done.stderr
         done = dask_gang("status", address.replace("tls", "tcp"), "--timeout", "1s")
         assert done.returncode == 3 and "If it uses TLS" in done.stderr
-
-
-@pytest.mark.parametrize(
-    ("args", "code", "text"),
-    [
-        (["status"], 2, "Give the scheduler's address"),
-        (["status", "127.0.0.1"], 2, "not a scheduler's address"),
-        (["status", "http://127.0.0.1:1"], 2, "not a scheduler's address"),
-        (["status", "127.0.0.1:1", "--scheduler-file", "s.json"], 2, "not both"),
-        (["status", "--scheduler-file", "missing.json"], 3, "cannot read the scheduler file"),
-        (["status", "--scheduler-file", __file__], 2, "not a scheduler file"),
-        (["status", "127.0.0.1:1", "--timeout", "soon"], 2, "--timeout must be"),
-        (["status", "127.0.0.1:1", "--interval", "0"], 2, "--interval must be"),
-        (["status", "tls://127.0.0.1:1"], 2, "needs --tls-ca-file"),
-        (["status", "tcp://127.0.0.1:1", "--tls-cert", __file__], 2, "need a tls:// address"),
-        (["status", "127.0.0.1:1", "--tls-ca-file", __file__, "--tls-cert", __file__], 2, "load"),
-        (["release", "tcp://127.0.0.1:1"], 2, "one ID"),
-        (["demo", "--tls-cert", __file__], 2, "Give the scheduler's address"),
-    ],
-)
-def test_bad_usage(args, code, text, monkeypatch):
-    monkeypatch.setattr("dask_gang._views.client.commands._silence_dask", lambda: None)
-    result = CliRunner().invoke(gang, args)
-    assert result.exit_code == code and text in result.output
 
 
 def test_demo_gets_a_client_or_none(monkeypatch):

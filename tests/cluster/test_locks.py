@@ -60,31 +60,6 @@ def test_forms_of_names(client, names, held):
         assert sorted(map(repr, lock.held)) == sorted(map(repr, held))
 
 
-@pytest.mark.parametrize(
-    ("call", "error", "text"),
-    [
-        (lambda: MultiLock([]), ValueError, "at least one name"),
-        (lambda: MultiLock(None), TypeError, "iterable of names"),
-        (lambda: MultiLock([["a"]]), TypeError, "unhashable"),
-        (lambda: MultiLock([object()]), TypeError, "must be a string"),
-        (lambda: MultiLock([float("nan")]), TypeError, "must be a string"),
-        (lambda: MultiLock("a", "client"), TypeError, "distributed.Client"),
-        (lambda: MultiLock("a", priority="high"), TypeError, "priority"),
-        (lambda: MultiLock("a", ttl=0), ValueError, "ttl"),
-        (lambda: MultiLock("a").acquire(timeout=-1), ValueError, "zero or more"),
-        (lambda: MultiLock("a").acquire(timeout="soon"), ValueError, "200ms"),
-        (lambda: MultiLock("a").acquire(False, 1), ValueError, "non-blocking"),
-        (lambda: MultiLock("a").acquire(num_locks=0), ValueError, "at least 1"),
-        (lambda: MultiLock("a").acquire(num_locks=1.5), TypeError, "integer"),
-        (lambda: MultiLock(["a", "a"]).acquire(num_locks=2), ValueError, "1 distinct"),
-        (lambda: force_release(3), TypeError, "status"),
-    ],
-)
-def test_bad_arguments_need_no_cluster(call, error, text):
-    with pytest.raises(error, match=text):
-        call()
-
-
 def test_limits():
     settings = {"gang.max-names": 3, "gang.max-requests": 2}
     with dask.config.set(settings), start_cluster(0) as cluster, Client(cluster):

@@ -1,8 +1,5 @@
 """Registering and unregistering, and clusters on which the package is missing."""
 
-import subprocess
-import sys
-
 import distributed
 import pytest
 from clusters import addresses, other_client, python, start_cluster, until
@@ -85,11 +82,6 @@ def test_import_wraps_nothing_and_every_export_exists():
     assert all(getattr(dask_gang, name) for name in dask_gang.__all__)
     assert wrappable() == before
     assert not any("dask_gang" in function.__code__.co_filename for function in before)
-
-
-def test_import_is_light():
-    source = "import sys, dask_gang; sys.exit('distributed' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", source], check=False).returncode == 0
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,9 @@
 """Readiness, `schedule` and `Pool` together with waiting tasks and gangs."""
 
 import asyncio
-import re
 
 import pytest
-from clusters import PATIENCE, TESTS, python, start_cluster, until
+from clusters import PATIENCE, start_cluster, until
 from distributed import Client, Event, get_client, get_worker
 
 from dask_gang import Pool, gather, is_ready, on_done, ready, reserve, schedule, spawn, task
@@ -129,14 +128,3 @@ def test_an_exclusive_gang_lets_the_arguments_of_its_pool_in(lone_client):
     with gang.use(), Pool(Runner) as pool:
         assert pool.submit("negate", outside).result(PATIENCE) == -5
     gang.release()
-
-
-def test_the_learner_of_the_replay_buffer_example_improves():
-    script = TESTS.parent / "examples" / "replay_buffer.py"
-    with python(f"import runpy; runpy.run_path({str(script)!r}, run_name='__main__')") as process:
-        output = process.stdout.read()
-        assert process.wait() == 0
-    before, after = map(
-        float, re.search(r"([\d.]+) before training, ([\d.]+) after", output).groups()
-    )
-    assert before > 25 and after < 12

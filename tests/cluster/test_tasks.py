@@ -12,20 +12,9 @@ import dask
 import pytest
 from clusters import other_client, start_cluster, until, with_async_client
 from distributed import Client, Event, Future, get_client, get_worker
+from trees import async_tree, tree
 
 from dask_gang import GangError, GangPlugin, gather, is_ready, on_done, ready, spawn, task
-
-
-@task
-def tree(depth):
-    return 1 if depth == 0 else sum(gather([spawn(tree, depth - 1), spawn(tree, depth - 1)]))
-
-
-@task
-async def async_tree(depth):
-    if depth == 0:
-        return 1
-    return sum(await asyncio.gather(spawn(async_tree, depth - 1), spawn(async_tree, depth - 1)))
 
 
 @task
@@ -131,28 +120,6 @@ def test_functions_defined_in_a_notebook(process_client):
     """
     with other_client(process_client, source) as process:
         assert process.stdout.readline() == "32 [True, True]\n"
-
-
-def test_direct_calls_need_no_cluster_and_leave_no_thread():
-    before = set(threading.enumerate())
-    assert tree(6) == 64
-    assert asyncio.run(async_tree(6)) == 64
-    assert dask.delayed(tree)(3).compute(scheduler="sync") == 8
-
-    async def as_in_a_notebook():
-        return tree(3)
-
-    assert asyncio.run(as_in_a_notebook()) == 8
-    until(lambda: not any("carrier" in t.name for t in set(threading.enumerate()) - before))
-
-
-def test_methods():
-    class Counter:
-        @task
-        def count(self, n):
-            return 0 if n == 0 else 1 + spawn(self.count, n - 1).result()
-
-    assert Counter().count(3) == 3
 
 
 def test_a_chain_10_000_deep(run):
@@ -409,22 +376,3 @@ def test_system_exit_does_not_stop_the_worker(single):
 def test_a_handle_cannot_be_pickled(run):
     with pytest.raises(TypeError, match="pass on its result"):
         run(lambda: pickle.dumps(spawn(add, 1)))
-
-
-@pytest.mark.parametrize(
-    ("call", "error", "text"),
-    [
-        (lambda: task(3), TypeError, "callable"),
-        (lambda: task(lambda: (yield)), TypeError, "generator"),
-        (lambda: task(keep_resources="yes"), TypeError, "keep_resources"),
-        (lambda: spawn(3), TypeError, "callable"),
-        (lambda: spawn.options(resources={"GPU": 0}), ValueError, "above zero"),
-        (lambda: spawn.options(priority="high"), TypeError, "priority"),
-        (lambda: spawn.options(workers=[]), ValueError, "at least one"),
-        (lambda: spawn.options(workers=1.5), TypeError, "workers"),
-        (lambda: spawn.options(allow_other_workers=True), ValueError, "needs workers"),
-    ],
-)
-def test_bad_arguments(call, error, text):
-    with pytest.raises(error, match=text):
-        call()

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import math
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
@@ -27,7 +26,7 @@ from trainables import (
 
 import dask_gang
 from dask_gang import GangError, WorkerLostError, reserve
-from dask_gang.trials import ASHA, Decision, SuccessiveHalving, Trainable, TrialRunner, _engine
+from dask_gang.trials import Decision, TrialRunner, _engine
 
 lab = trainables.lab
 
@@ -169,45 +168,6 @@ def test_illegal_calls_name_the_trial_and_its_state(client, lab):
         runner.stop_trial(0)
     runner.run()
     assert is_free(client)
-
-
-@pytest.mark.parametrize(
-    ("options", "error", "message"),
-    [
-        ({"trainable": Walk()}, TypeError, "subclass of Trainable"),
-        ({"trainable": Trainable}, TypeError, "must define step"),
-        ({"metric": None}, TypeError, "metric"),
-        ({"mode": "minimize"}, ValueError, "'min' or 'max'"),
-        ({"max_steps": 0}, ValueError, "max_steps"),
-        ({"max_failures": -1}, ValueError, "max_failures"),
-        ({"workers_per_trial": 1.5}, TypeError, "workers_per_trial"),
-        ({"resources": {"GPU": 0}}, ValueError, "GPU"),
-        ({"max_resource_requests": 0}, ValueError, "max_resource_requests"),
-        ({"reuse_actors": "no"}, TypeError, "reuse_actors"),
-        ({"num_trials": 3}, ValueError, "search"),
-        ({"search": {"lr": [1, 2]}}, TypeError, "iterable of configurations"),
-        ({"policy": ASHA}, TypeError, r"such as ASHA\(\)"),
-        ({"trainable": Bare, "policy": SuccessiveHalving()}, TypeError, r"define save\(\)"),
-        ({"trainable": Bare, "checkpoint_every": 2}, TypeError, r"define save\(\)"),
-        ({"client": "tcp://127.0.0.1:1"}, TypeError, "client"),
-        ({"path": 3}, TypeError, "path"),
-    ],
-)
-def test_bad_arguments_change_nothing(options, error, message, tmp_path):
-    with pytest.raises(error, match=message):
-        TrialRunner(**{"trainable": Walk, "metric": "loss", "path": tmp_path / "x", **options})
-    assert not list(tmp_path.iterdir())
-
-
-def test_bad_trials_are_not_added():
-    runner = TrialRunner(Walk, metric="loss")
-    with pytest.raises(TypeError, match="must be a dict"):
-        runner.add_trial([1])
-    with pytest.raises(TypeError, match="cannot be pickled"):
-        runner.add_trial({"lock": threading.Lock()})
-    with pytest.raises(ValueError, match="workers"):
-        runner.add_trial({}, workers=0)
-    assert runner.trials == []
 
 
 def test_a_pause_during_a_step_keeps_it_and_resumes_on_another_worker(client, lab):

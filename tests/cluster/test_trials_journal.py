@@ -1,6 +1,5 @@
 """The journal and the checkpoints: crashes, damage, rivals and values."""
 
-import asyncio
 import datetime
 import enum
 import errno
@@ -10,49 +9,24 @@ import os
 import random
 import shutil
 import signal
-import sys
 import types
 from collections import OrderedDict
 
-import msgpack
+import journals
 import numpy as np
 import pytest
 import trainables
-from clusters import TESTS, other_client, python, until
+from clusters import other_client, python, until
 from distributed import Client
+from journals import ends_of_records, files, summary
 from trainables import Scripted, Walk, is_free, notices, seeds, step_to, step_until, walk
 
 from dask_gang import GangError
 from dask_gang.trials import ASHA, SuccessiveHalving, TrialRunner
 from dask_gang.trials._storage import checkpoints, journal
 
+sample = journals.sample
 lab = trainables.lab
-SAMPLE = TESTS / "samples" / "trials-v1"
-
-
-def files(folder):
-    return {p: p.read_bytes() for p in folder.rglob("*") if p.is_file() and p.name != "lock"}
-
-
-def summary(runner):
-    return [(t.status, t.config, t.results, t.failures) for t in runner.trials]
-
-
-def ends_of_records(data):
-    unpacker = msgpack.Unpacker(io.BytesIO(data))
-    return [unpacker.tell() for _ in unpacker]
-
-
-def telling_offsets(data):
-    """Each byte of the header and the last record, those around each record's end, and a few."""
-    ends = ends_of_records(data)
-    offsets = {*range(ends[0]), *range(ends[-2], len(data)), *range(0, len(data), 61)}
-    return sorted(offsets | {end + shift for end in ends[:-1] for shift in (-1, 0, 1)})
-
-
-@pytest.fixture
-def sample(tmp_path):
-    return shutil.copytree(SAMPLE, tmp_path / "sample")
 
 
 def test_the_version_1_sample_opens_whole_and_continues(client, lab, sample):
@@ -83,77 +57,6 @@ def test_the_version_1_sample_opens_whole_and_continues(client, lab, sample):
     assert [t.results for t in (paused, running, pending)] == [walk(n, 6) for n in (2, 3, 5)]
     assert (lab.count("step", 2), lab.count("step", 3), stopped.results) == (3, 4, [])
     assert len(runner.trials) == 6 and not list((sample / "checkpoints").iterdir())
-
-
-def test_any_msgpack_reader_can_read_it(sample):
-    with open(sample / "journal.msgpack", "rb") as file:
-        header, first, *_ = msgpack.Unpacker(file)
-    assert header == {"format": "dask-gang-trials", "version": 1}
-    assert first[3]["settings"]["metric"] == "loss"
-
-
-def test_a_cut_at_any_byte_keeps_the_whole_records(sample):
-    path = sample / "journal.msgpack"
-    data = path.read_bytes()
-    ends = ends_of_records(data)
-    for cut in (at for at in telling_offsets(data) if at >= ends[1]):
-        path.write_bytes(data[:cut])
-        with TrialRunner.restore(sample, Walk) as runner:
-            state = [(t.status, t.results) for t in runner.trials]
-        if cut in ends:
-            expected = state
-        assert state == expected and path.stat().st_size == cut
-
-
-@pytest.mark.parametrize("tail", [journal.frame({"type": "status", "trial": 5})[:-1], bytes(99)])
-def test_writing_goes_on_after_a_torn_record(sample, tail):
-    with open(sample / "journal.msgpack", "ab") as file:
-        file.write(tail)
-    with TrialRunner.restore(sample, Walk) as runner:
-        runner.add_trial({"seed": 6})
-    assert TrialRunner.restore(sample, Walk).trials[6].config == {"seed": 6}
-
-
-def test_damage_to_any_byte_is_refused(sample):
-    path = sample / "journal.msgpack"
-    data = path.read_bytes()
-    for at in telling_offsets(data):
-        damaged = data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :]
-        path.write_bytes(damaged)
-        with pytest.raises(GangError, match=r"is damaged at byte|from a newer dask-gang"):
-            TrialRunner.restore(sample, Walk)
-        assert path.read_bytes() == damaged
-
-
-@pytest.mark.parametrize(
-    "record",
-    [
-        {"type": "novel", "trial": 0},
-        {"type": "status", "trial": 77, "status": "PAUSED", "held": True},
-        {"type": "result", "trial": 5, "step": 2, "result": {}, "verdict": "continue"},
-        {"type": "checkpoint", "trial": 3, "step": 1, "file": "../journal.msgpack", "checksum": 0},
-    ],
-)
-def test_a_record_that_makes_no_sense_is_refused(sample, record):
-    with open(sample / "journal.msgpack", "ab") as file:
-        file.write(journal.frame(record))
-    with pytest.raises(GangError, match="makes no sense"):
-        TrialRunner.restore(sample, Walk)
-
-
-def test_newer_existing_and_absent_experiments_are_refused(sample, tmp_path):
-    path = sample / "journal.msgpack"
-    path.write_bytes(path.read_bytes().replace(b"version\x01", b"version\x02", 1))
-    before = files(sample)
-    with pytest.raises(GangError, match="format version 2, from a newer dask-gang"):
-        TrialRunner.restore(sample, Walk)
-    with pytest.raises(FileExistsError, match=r"TrialRunner\.restore"):
-        TrialRunner(Walk, metric="loss", path=sample)
-    with pytest.raises(FileExistsError, match="is a file"):
-        TrialRunner(Walk, metric="loss", path=path)
-    with pytest.raises(FileNotFoundError, match="holds no experiment"):
-        TrialRunner.restore(tmp_path / "absent", Walk)
-    assert files(sample) == before and not (tmp_path / "absent").exists()
 
 
 def test_a_second_runner_is_refused(client, lab, tmp_path):
@@ -214,16 +117,6 @@ def test_values_come_back_equal(client, tmp_path):
                 assert value == original
     for value, original in zip(best.config["results"][0]["values"], values, strict=True):
         assert getattr(value, "dtype", None) == getattr(original, "dtype", None)
-
-
-def test_a_value_whose_module_is_gone_is_not_called_damage(tmp_path, monkeypatch):
-    module = types.ModuleType("layers")
-    module.Dense = type("Dense", (), {"__module__": "layers"})
-    with monkeypatch.context() as patch, TrialRunner(Walk, metric="loss", path=tmp_path) as runner:
-        patch.setitem(sys.modules, "layers", module)
-        runner.add_trial({"layer": module.Dense()})
-    with pytest.raises(GangError, match=r"layers.Dense that cannot be unpickled.*No module"):
-        TrialRunner.restore(tmp_path, Walk)
 
 
 def test_a_damaged_checkpoint_costs_only_its_trial_s_steps(client, lab, sample, caplog):
@@ -319,26 +212,6 @@ def test_a_client_that_closes_between_steps_lets_go_of_the_journal(client, lab, 
     assert restored.best.results == walk(0, 2)
 
 
-def test_a_checkpoint_that_is_abandoned_while_it_is_written_leaves_no_file(sample, monkeypatch):
-    gate, write = trainables.Gate(), checkpoints.write_atomically
-    monkeypatch.setattr(
-        checkpoints, "write_atomically", lambda *a: (gate.pass_through(), write(*a))
-    )
-
-    async def abandon():
-        store = checkpoints.CheckpointFiles(sample / "journal.msgpack")
-        writing = asyncio.create_task(store.write(9, 1, b"state"))
-        await asyncio.to_thread(gate.wait)
-        writing.cancel()
-        await asyncio.wait([writing])
-        gate.open()
-        await store.settle()
-
-    before = files(sample)
-    asyncio.run(abandon())
-    assert files(sample) == before
-
-
 @pytest.mark.parametrize("policy", [lambda: SuccessiveHalving(1, 2), lambda: ASHA(1, 2)])
 def test_a_crash_after_any_record_changes_no_outcome(client, lab, tmp_path, monkeypatch, policy):
     whole = tmp_path / "whole"
@@ -419,29 +292,3 @@ def test_a_result_that_cannot_be_kept_fails_only_its_trial(client, lab, tmp_path
     runner.run()
     assert [(t.status, len(t.results)) for t in runner.trials] == [("ERROR", 0), ("TERMINATED", 1)]
     assert "the journal cannot keep this" in str(runner.trials[0].error)
-
-
-def test_a_read_only_experiment_can_be_read(sample, monkeypatch):
-    def refuse(path, mode):  # Permissions would not stop root.
-        raise OSError(errno.EROFS, "Read-only file system", path)
-
-    monkeypatch.setattr("locket.open", refuse, raising=False)
-    runner = TrialRunner.restore(sample, Walk)
-    assert runner.trials[0].results == walk(0, 6)
-    with pytest.raises(OSError, match="Read-only"):
-        runner.add_trial({"seed": 6})
-
-
-def test_ctrl_c_within_add_trial_leaves_a_sound_journal(tmp_path, monkeypatch):
-    append = journal.Journal.append
-
-    def interrupted(self, record):
-        append(self, record)
-        raise KeyboardInterrupt
-
-    with TrialRunner(Walk, metric="loss", path=tmp_path) as runner:
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(journal.Journal, "append", interrupted)
-            runner.add_trial({"seed": 0})
-        runner.add_trial({"seed": 1})
-    assert summary(TrialRunner.restore(tmp_path, Walk)) == [("PENDING", {"seed": 1}, [], 0)]

@@ -2,7 +2,6 @@
 
 import re
 import threading
-from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import dask.config
@@ -11,27 +10,13 @@ import pytest
 from clusters import addresses, start_cluster, until, until_async, with_async_client
 from distributed import Client, Event
 from leases import is_empty, kill, queue_up
+from pages import ESCAPED, NASTY, Parsed
 
 import dask_gang
 from dask_gang import MultiLock, Pool, force_release, reserve, status, submit_gang, timeline
 from dask_gang._views.scheduler import snapshot
 
-NASTY = "<script>x</script>\"'&\n\x1b[31m\u202e\ud800"
-ESCAPED = "<script>x</script>\"'&\\n\\x1b[31m\\u202e\\ud800"
 SVG = "{http://www.w3.org/2000/svg}"
-
-
-class Parsed(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.texts = set(), []
-        self.feed(html)
-
-    def handle_starttag(self, tag, attrs):
-        self.tags.add(tag)
-
-    def handle_data(self, data):
-        self.texts.append(data)
 
 
 def bars(picture):
@@ -241,27 +226,6 @@ def test_the_timeline_has_gangs_runs_and_locks_on_workers(client, threads, tmp_p
     with pytest.raises(ValueError, match="last must be"):
         timeline(last="soon")
     assert [span.name for span in timeline(last=0).spans] == ["second"]
-
-
-def test_the_drawing_in_characters(monkeypatch):
-    from dask_gang._views.model import Span, Timeline
-
-    def span(name, state, workers, start, end):
-        return Span("id", name, "gang", state, workers, start, end, 0, None, 0, None)
-
-    spans = [
-        span("first", "held", ("a", "b"), 0, 4),
-        span("first", "draining", ("b",), 4, 6),
-        span("a-long-name-12", "held", ("a",), 5, None),
-    ]
-    monkeypatch.setenv("COLUMNS", "32")
-    assert str(Timeline(spans, {"a": "10", "b": "9"}, 0, 10, (2, 0))).split("\n") == [
-        "worker 9  |[first=]xxxx        |",
-        "worker 10 |[first=]  [a-l~e-12]|",
-        "waiting   |2222222222          |",
-        "           0 s       5 s",
-        "x: draining",
-    ]
 
 
 def test_a_restarted_worker_keeps_its_row_and_its_past(process_client):

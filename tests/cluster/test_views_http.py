@@ -1,13 +1,8 @@
 """The page, its JSON twin, the metrics and the events."""
 
 import json
-import os
 import re
-import shutil
-import subprocess
 import sys
-import urllib.error
-import urllib.request
 from importlib.util import find_spec
 
 import dask.config
@@ -15,23 +10,9 @@ import pytest
 from clusters import start_cluster, until
 from distributed import Client
 from leases import queue_up
-from test_views import ESCAPED, NASTY, Parsed
+from pages import ESCAPED, NASTY, Parsed, fetch
 
 from dask_gang import GangError, GangPlugin, MultiLock, force_release, reserve, status
-
-
-def url(client, path):
-    return f"http://127.0.0.1:{client.cluster.scheduler.http_server.port}{path}"
-
-
-def fetch(client, path, method="GET"):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    try:
-        response = opener.open(urllib.request.Request(url(client, path), method=method), timeout=60)
-    except urllib.error.HTTPError as error:
-        response = error
-    with response:
-        return response.status, response.read().decode()
 
 
 def test_the_page_comes_and_goes_with_the_plugin(client):
@@ -106,66 +87,6 @@ def test_it_only_reads_and_refuses_bad_options(client):
             assert code == 400 and text.startswith(query.partition("=")[0])
         for query in ("limit=0", "last=0", "last=7e22", "last=1e300"):
             assert fetch(client, f"{path}?{query}")[0] == 200
-
-
-@pytest.fixture
-def browse(tmp_path):
-    """Returns the text of a page's DOM after its script has run for some virtual seconds."""
-    names = ("chromium", "chromium-browser", "google-chrome")
-    chromium = next(filter(None, map(shutil.which, names)), None)
-    if chromium is None:
-        pytest.skip("Chromium is not on PATH")
-    flags = [
-        "--headless",
-        "--disable-gpu",
-        "--disable-quic",
-        "--no-first-run",
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--disable-sync",
-        f"--user-data-dir={tmp_path}",
-        "--virtual-time-budget=3000",
-        "--dump-dom",
-        *["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0),
-    ]
-    return lambda address: subprocess.check_output(
-        [chromium, *flags, address], stderr=subprocess.DEVNULL, text=True, timeout=100
-    )
-
-
-def after_the_first_page(monkeypatch, change):
-    """Call ``change`` on the scheduler between the page's load and its first refresh."""
-    from dask_gang._views.scheduler.routes import _Page
-
-    changes = [change]
-    monkeypatch.setattr(_Page, "on_finish", lambda self: changes and changes.pop()())
-
-
-@pytest.mark.extras
-def test_in_a_browser_it_follows_the_cluster(browse, threads, monkeypatch):
-    from dask_gang._locks.scheduler import LeaseService
-
-    with (
-        start_cluster(2, scheduler_kwargs={"http_prefix": "team"}) as cluster,
-        Client(cluster) as client,
-    ):
-        reserve(2, name="earlier").acquire()
-        queue_up(threads, reserve(2, name="<img src=x onerror=alert(1)>").acquire)
-        leases = cluster.scheduler.plugins["dask-gang"].service(LeaseService)
-        holder = leases.records[status().holders[0].id]
-        after_the_first_page(monkeypatch, lambda: leases.end(holder, None))
-        dom = Parsed(browse(url(client, "/team/gang")))
-    assert "live" in dom.texts and "2 workers, 1 holder, 0 waiters" in dom.texts
-    assert "<img src=x onerror=alert(1)>" in dom.texts and "img" not in dom.tags
-    assert {"svg", "path", "table"} <= dom.tags
-
-
-@pytest.mark.extras
-def test_in_a_browser_it_says_when_it_is_stale(browse, client, monkeypatch):
-    status()
-    after_the_first_page(monkeypatch, lambda: client.cluster.scheduler.remove_plugin("dask-gang"))
-    texts = Parsed(browse(url(client, "/gang"))).texts
-    assert any(text.startswith("the plugin is not registered; this is from") for text in texts)
 
 
 def metrics(client):

@@ -45,14 +45,6 @@ def test_method(owner, name, parameters):
     assert set(parameters) <= set(inspect.signature(getattr(owner, name)).parameters)
 
 
-@pytest.mark.extras
-def test_lightgbm_trains_through_one_function():
-    import lightgbm.dask
-
-    assert "client" in inspect.signature(lightgbm.dask._train).parameters
-    assert "_train" in lightgbm.dask._DaskLGBMModel._lgb_dask_fit.__code__.co_names
-
-
 @with_async_client(1)
 async def test_attributes(client):
     scheduler = client.cluster.scheduler

@@ -4,7 +4,7 @@ import dask.config
 import pytest
 from clusters import start_cluster
 from distributed import Client
-from test_views_http import fetch
+from pages import fetch
 from tornado import web
 
 from dask_gang._dask import http

@@ -5,7 +5,6 @@ import sys
 import pytest
 
 
-@pytest.mark.extras
 @pytest.mark.timeout(400)
 def test_demo_on_a_local_cluster():
     command = [sys.executable, "-m", "dask", "gang", "demo"]

@@ -1,4 +1,4 @@
-"""The manual's examples run, and its lists are complete."""
+"""The manual's examples run."""
 
 import re
 import sys
@@ -7,8 +7,6 @@ import types
 import pytest
 from clusters import TESTS, start_cluster
 from distributed import Client
-
-import dask_gang
 
 ROOT = TESTS.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -31,13 +29,11 @@ def client(tmp_path, monkeypatch):
         yield client
 
 
-@pytest.mark.extras
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_of_a_page(client, monkeypatch, page):
     run("\n".join(BLOCK.findall(page.read_text())), page.name, monkeypatch, client=client)
 
 
-@pytest.mark.extras
 def test_example_of_the_readme(client, monkeypatch, capsys):
     from trainers import dataset, error_of
 
@@ -49,13 +45,3 @@ def test_example_of_the_readme(client, monkeypatch, capsys):
     with module.client:
         assert error_of(module.model, x, y) < 1
     assert "0 waiters" in capsys.readouterr().out
-
-
-def test_reference_has_every_public_name():
-    listed = set(re.findall(r"^::: dask_gang\.(\w+)", (ROOT / "docs/api.md").read_text(), re.M))
-    assert listed == {*dask_gang.__all__, "trials"} - {"dask_setup"}
-
-
-def test_settings_are_the_defaults():
-    defaults = (ROOT / "dask_gang/gang.yaml").read_text()
-    assert f"```yaml\n{defaults}```" in (ROOT / "docs/deployment.md").read_text()

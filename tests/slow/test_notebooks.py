@@ -7,8 +7,6 @@ from clusters import TESTS, until
 
 from dask_gang import reserve, status
 
-pytestmark = pytest.mark.extras
-
 NOTEBOOKS = sorted((TESTS.parent / "notebooks").glob("*.ipynb"))
 
 

@@ -6,7 +6,6 @@ import pytest
 from clusters import TESTS, python
 
 
-@pytest.mark.extras
 def test_the_model_tree_matches_the_sequential_fit():
     pytest.importorskip("sklearn")
     source = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"

@@ -5,8 +5,6 @@ from leases import is_empty, kill
 
 from dask_gang import GangError, WorkerLostError, reserve, submit_gang
 
-pytestmark = pytest.mark.extras
-
 
 @pytest.fixture(scope="module")
 def client():

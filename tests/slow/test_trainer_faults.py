@@ -11,8 +11,6 @@ from trainers import TRAINERS, dataset, error_of, model
 
 from dask_gang import WorkerLostError, reserve, status
 
-pytestmark = pytest.mark.extras
-
 
 @pytest.fixture(scope="module")
 def cluster():

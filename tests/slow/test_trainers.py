@@ -12,8 +12,6 @@ from trainers import TRAINERS, dataset, error_of, model, record, recorded, track
 
 from dask_gang import GangError, reserve, status
 
-pytestmark = pytest.mark.extras
-
 
 @pytest.fixture(scope="module")
 def cluster():

@@ -8,8 +8,6 @@ from clusters import TESTS, start_cluster
 from distributed import Client
 from trainables import is_free
 
-pytestmark = pytest.mark.extras
-
 
 def test_two_xgboost_trials_at_a_time_on_their_own_workers(tmp_path):
     pytest.importorskip("xgboost")

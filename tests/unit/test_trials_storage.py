@@ -1,0 +1,153 @@
+"""Reading and writing the journal and the checkpoints, without running a trial."""
+
+import asyncio
+import errno
+import sys
+import types
+
+import journals
+import msgpack
+import pytest
+import trainables
+from journals import ends_of_records, files, summary
+from trainables import Walk, walk
+
+from dask_gang import GangError
+from dask_gang.trials import TrialRunner
+from dask_gang.trials._storage import checkpoints, journal
+
+sample = journals.sample
+
+
+def telling_offsets(data):
+    """Each byte of the header and the last record, those around each record's end, and a few."""
+    ends = ends_of_records(data)
+    offsets = {*range(ends[0]), *range(ends[-2], len(data)), *range(0, len(data), 61)}
+    return sorted(offsets | {end + shift for end in ends[:-1] for shift in (-1, 0, 1)})
+
+
+def test_any_msgpack_reader_can_read_it(sample):
+    with open(sample / "journal.msgpack", "rb") as file:
+        header, first, *_ = msgpack.Unpacker(file)
+    assert header == {"format": "dask-gang-trials", "version": 1}
+    assert first[3]["settings"]["metric"] == "loss"
+
+
+def test_a_cut_at_any_byte_keeps_the_whole_records(sample):
+    path = sample / "journal.msgpack"
+    data = path.read_bytes()
+    ends = ends_of_records(data)
+    for cut in (at for at in telling_offsets(data) if at >= ends[1]):
+        path.write_bytes(data[:cut])
+        with TrialRunner.restore(sample, Walk) as runner:
+            state = [(t.status, t.results) for t in runner.trials]
+        if cut in ends:
+            expected = state
+        assert state == expected and path.stat().st_size == cut
+
+
+@pytest.mark.parametrize("tail", [journal.frame({"type": "status", "trial": 5})[:-1], bytes(99)])
+def test_writing_goes_on_after_a_torn_record(sample, tail):
+    with open(sample / "journal.msgpack", "ab") as file:
+        file.write(tail)
+    with TrialRunner.restore(sample, Walk) as runner:
+        runner.add_trial({"seed": 6})
+    assert TrialRunner.restore(sample, Walk).trials[6].config == {"seed": 6}
+
+
+def test_damage_to_any_byte_is_refused(sample):
+    path = sample / "journal.msgpack"
+    data = path.read_bytes()
+    for at in telling_offsets(data):
+        damaged = data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :]
+        path.write_bytes(damaged)
+        with pytest.raises(GangError, match=r"is damaged at byte|from a newer dask-gang"):
+            TrialRunner.restore(sample, Walk)
+        assert path.read_bytes() == damaged
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"type": "novel", "trial": 0},
+        {"type": "status", "trial": 77, "status": "PAUSED", "held": True},
+        {"type": "result", "trial": 5, "step": 2, "result": {}, "verdict": "continue"},
+        {"type": "checkpoint", "trial": 3, "step": 1, "file": "../journal.msgpack", "checksum": 0},
+    ],
+)
+def test_a_record_that_makes_no_sense_is_refused(sample, record):
+    with open(sample / "journal.msgpack", "ab") as file:
+        file.write(journal.frame(record))
+    with pytest.raises(GangError, match="makes no sense"):
+        TrialRunner.restore(sample, Walk)
+
+
+def test_newer_existing_and_absent_experiments_are_refused(sample, tmp_path):
+    path = sample / "journal.msgpack"
+    path.write_bytes(path.read_bytes().replace(b"version\x01", b"version\x02", 1))
+    before = files(sample)
+    with pytest.raises(GangError, match="format version 2, from a newer dask-gang"):
+        TrialRunner.restore(sample, Walk)
+    with pytest.raises(FileExistsError, match=r"TrialRunner\.restore"):
+        TrialRunner(Walk, metric="loss", path=sample)
+    with pytest.raises(FileExistsError, match="is a file"):
+        TrialRunner(Walk, metric="loss", path=path)
+    with pytest.raises(FileNotFoundError, match="holds no experiment"):
+        TrialRunner.restore(tmp_path / "absent", Walk)
+    assert files(sample) == before and not (tmp_path / "absent").exists()
+
+
+def test_a_value_whose_module_is_gone_is_not_called_damage(tmp_path, monkeypatch):
+    module = types.ModuleType("layers")
+    module.Dense = type("Dense", (), {"__module__": "layers"})
+    with monkeypatch.context() as patch, TrialRunner(Walk, metric="loss", path=tmp_path) as runner:
+        patch.setitem(sys.modules, "layers", module)
+        runner.add_trial({"layer": module.Dense()})
+    with pytest.raises(GangError, match=r"layers.Dense that cannot be unpickled.*No module"):
+        TrialRunner.restore(tmp_path, Walk)
+
+
+def test_a_checkpoint_that_is_abandoned_while_it_is_written_leaves_no_file(sample, monkeypatch):
+    gate, write = trainables.Gate(), checkpoints.write_atomically
+    monkeypatch.setattr(
+        checkpoints, "write_atomically", lambda *a: (gate.pass_through(), write(*a))
+    )
+
+    async def abandon():
+        store = checkpoints.CheckpointFiles(sample / "journal.msgpack")
+        writing = asyncio.create_task(store.write(9, 1, b"state"))
+        await asyncio.to_thread(gate.wait)
+        writing.cancel()
+        await asyncio.wait([writing])
+        gate.open()
+        await store.settle()
+
+    before = files(sample)
+    asyncio.run(abandon())
+    assert files(sample) == before
+
+
+def test_a_read_only_experiment_can_be_read(sample, monkeypatch):
+    def refuse(path, mode):  # Permissions would not stop root.
+        raise OSError(errno.EROFS, "Read-only file system", path)
+
+    monkeypatch.setattr("locket.open", refuse, raising=False)
+    runner = TrialRunner.restore(sample, Walk)
+    assert runner.trials[0].results == walk(0, 6)
+    with pytest.raises(OSError, match="Read-only"):
+        runner.add_trial({"seed": 6})
+
+
+def test_ctrl_c_within_add_trial_leaves_a_sound_journal(tmp_path, monkeypatch):
+    append = journal.Journal.append
+
+    def interrupted(self, record):
+        append(self, record)
+        raise KeyboardInterrupt
+
+    with TrialRunner(Walk, metric="loss", path=tmp_path) as runner:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(journal.Journal, "append", interrupted)
+            runner.add_trial({"seed": 0})
+        runner.add_trial({"seed": 1})
+    assert summary(TrialRunner.restore(tmp_path, Walk)) == [("PENDING", {"seed": 1}, [], 0)]

@@ -1,0 +1,22 @@
+"""The timeline as text."""
+
+
+def test_the_drawing_in_characters(monkeypatch):
+    from dask_gang._views.model import Span, Timeline
+
+    def span(name, state, workers, start, end):
+        return Span("id", name, "gang", state, workers, start, end, 0, None, 0, None)
+
+    spans = [
+        span("first", "held", ("a", "b"), 0, 4),
+        span("first", "draining", ("b",), 4, 6),
+        span("a-long-name-12", "held", ("a",), 5, None),
+    ]
+    monkeypatch.setenv("COLUMNS", "32")
+    assert str(Timeline(spans, {"a": "10", "b": "9"}, 0, 10, (2, 0))).split("\n") == [
+        "worker 9  |[first=]xxxx        |",
+        "worker 10 |[first=]  [a-l~e-12]|",
+        "waiting   |2222222222          |",
+        "           0 s       5 s",
+        "x: draining",
+    ]
