@@ -1,7 +1,8 @@
 """Load balancing: `schedule` for anything that gives futures, and `Pool` for actors.
 
-Both choose workers with `balancer`. `pool` is what users call, from any thread. It hands items to
-a `dispatcher` on the client's loop, and `batches` collects the results of many.
+Both choose workers with `balancer`. Users call `pool` from any thread, and `batches` collects the
+results of many items for it. On the client's loop, `supervisor` keeps the actors up and
+`dispatcher` deals the items out to them.
 """
 
 from dask_gang._pool.pool import Pool

@@ -13,14 +13,14 @@ _SLOW = 3
 
 
 class Balancer(Generic[W]):
-    """Gives each worker ``buffer`` slots. The emptiest goes first, and equals take turns."""
+    """Lets each worker hold ``buffer`` items. The emptiest goes first, and equals take turns."""
 
     def __init__(self, buffer: int) -> None:
         self.buffer = buffer
         self._loads: dict[W, int] = {}
-        #: How many of its slots each worker may use for now.
+        #: How many items each worker may hold for now. It is zero while the worker is suspended.
         self._limits: dict[W, int] = {}
-        #: The workers that have room, by the number of their slots that are taken.
+        #: The workers that have room, by their load. Each level is in the order of their turns.
         self._levels: dict[int, OrderedDict[W, None]] = {}
         #: The number of items finished so far, and what it was after each worker's last one.
         self._finished = 0
@@ -29,51 +29,48 @@ class Balancer(Generic[W]):
     def __len__(self) -> int:
         return len(self._loads)
 
-    def __contains__(self, worker: W) -> bool:
-        return worker in self._loads
-
     def add(self, worker: W) -> None:
         self._limits[worker] = self.buffer
         self._marks[worker] = self._finished
-        self._place(worker, 0)
+        self._set_load(worker, 0)
 
     def remove(self, worker: W) -> None:
-        self._lift(worker)
+        self._unlist(worker)
         del self._loads[worker], self._limits[worker], self._marks[worker]
 
     def suspend(self, worker: W, suspended: bool) -> None:
         """Say whether a worker is to get no more items for now."""
         if suspended != (self._limits[worker] == 0):
-            load = self._lift(worker)
+            load = self._unlist(worker)
             self._limits[worker] = 0 if suspended else self.buffer
-            self._place(worker, load)
+            self._set_load(worker, load)
 
-    def take(self, slots: int = 1) -> W | None:
-        """Take slots of one worker and return it, or None if nobody has that many free."""
-        if not self._levels or (load := min(self._levels)) + slots > self.buffer:
+    def take(self, weight: int = 1) -> W | None:
+        """Add ``weight`` to the load of one worker and return it, or None if none has the room."""
+        if not self._levels or (load := min(self._levels)) + weight > self.buffer:
             return None
         worker = next(iter(self._levels[load]))
-        self._place(worker, self._lift(worker) + slots)
+        self._set_load(worker, self._unlist(worker) + weight)
         return worker
 
-    def give_back(self, worker: W, slots: int = 1) -> None:
-        self._place(worker, self._lift(worker) - slots)
+    def give_back(self, worker: W, weight: int = 1) -> None:
+        self._set_load(worker, self._unlist(worker) - weight)
 
-    def give_back_paced(self, worker: W, slots: int, backlog: int) -> None:
+    def give_back_paced(self, worker: W, weight: int, backlog: int) -> None:
         """`give_back`, but keep the last of ``backlog`` items out of a slow worker's buffer.
 
-        They would finish late there. That takes no clock: a worker's pace is how many items the
-        others have finished during its last one. An idle worker always has room.
+        They would finish late there. A worker's pace is measured without a clock, as the number of
+        items that the others have finished during its last one. An idle worker always has room.
         """
         others = self._finished - self._marks[worker]
         self._finished = self._marks[worker] = self._finished + 1
-        load = self._lift(worker) - slots
+        load = self._unlist(worker) - weight
         slow = others > _SLOW * (len(self._loads) - 1)
         if self._limits[worker]:
             self._limits[worker] = min(self.buffer, 1 + backlog // others) if slow else self.buffer
-        self._place(worker, load)
+        self._set_load(worker, load)
 
-    def _lift(self, worker: W) -> int:
+    def _unlist(self, worker: W) -> int:
         load = self._loads[worker]
         if load < self._limits[worker]:
             level = self._levels[load]
@@ -82,7 +79,7 @@ class Balancer(Generic[W]):
                 del self._levels[load]
         return load
 
-    def _place(self, worker: W, load: int) -> None:
+    def _set_load(self, worker: W, load: int) -> None:
         self._loads[worker] = load
         if load < self._limits[worker]:
             if load not in self._levels:

@@ -6,15 +6,16 @@ import asyncio
 import sys
 import time
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from dask_gang._actors.calls import Call
 from dask_gang._channel import bridge
 from dask_gang._errors import GangError
-from dask_gang._pool.dispatcher import Dispatcher, Item, settle
+from dask_gang._pool.dispatcher import Item
+from dask_gang._pool.supervisor import Supervisor, settle
 from dask_gang._readiness.callbacks import start_task
 from dask_gang._readiness.runners import post, running_loop
 from dask_gang._text import age
@@ -23,48 +24,6 @@ Progress = Callable[[int, int], object]
 
 #: Seconds for which an iterator goes on reading a slow source while it has a result to give.
 _READING = 0.05
-
-
-class Ordered:
-    """The items of one ``map``, which share one future."""
-
-    def __init__(
-        self, dispatcher: Dispatcher, calls: Sequence[Call | Exception], return_exceptions: bool
-    ) -> None:
-        self._dispatcher = dispatcher
-        self.future: bridge.Future[list[Any]] = bridge.Future()
-        self.total = len(calls)
-        self.done = 0
-        self._items: dict[int, Item] = {}
-        self._results: list[Any] = [None] * len(calls)
-        self._return_exceptions = return_exceptions
-        for index, call in enumerate(calls):
-            if isinstance(call, Exception):
-                self._results[index] = call
-                self.done += 1
-            else:
-                self._items[index] = Item(call, partial(self._reply, index))
-        if not self._items:
-            self.future.set_result(self._results)
-
-    def start(self) -> None:
-        self._dispatcher.add(list(self._items.values()))
-
-    def withdraw(self) -> None:
-        items, self._items = self._items, {}
-        self._dispatcher.withdraw(list(items.copy().values()))
-
-    def _reply(self, index: int, value: Any, error: Exception | None) -> None:
-        if self._items.pop(index, None) is None:
-            return
-        if error is not None and not self._return_exceptions:
-            self.withdraw()
-            settle(self.future, None, error)
-            return
-        self._results[index] = value if error is None else error
-        self.done += 1
-        if self.done == self.total:
-            settle(self.future, self._results, None)
 
 
 class ProgressLine:
@@ -88,34 +47,64 @@ class ProgressLine:
         print(file=sys.stderr)
 
 
+class Ordered:
+    """The items of one ``map``. They share one future, since a future costs as much as an item."""
+
+    def __init__(
+        self, supervisor: Supervisor, calls: list[Call | Exception], return_exceptions: bool
+    ) -> None:
+        self._supervisor = supervisor
+        self._return_exceptions = return_exceptions
+        self.future: bridge.Future[list[Any]] = bridge.Future()
+        self._results: list[object] = [c if isinstance(c, Exception) else None for c in calls]
+        self._items = [
+            Item(call, partial(self._reply, index))
+            for index, call in enumerate(calls)
+            if not isinstance(call, Exception)
+        ]
+        self._unfinished = len(self._items)
+        if not self._items:
+            self.future.set_result(self._results)
+
+    def show(self, progress: Progress) -> None:
+        progress(len(self._results) - self._unfinished, len(self._results))
+
+    @contextmanager
+    def running(self, progress: Progress | None) -> Iterator[None]:
+        """Submit the items, and withdraw those that are left when the block ends."""
+        try:
+            self._supervisor.add(self._items)
+            yield
+        finally:
+            self._supervisor.withdraw(self._items)
+            if progress is not None:
+                self.show(progress)
+            if isinstance(progress, ProgressLine):
+                progress.end()
+
+    def _reply(self, index: int, value: object, error: Exception | None) -> None:
+        if error is not None and not self._return_exceptions:
+            self._supervisor.withdraw(self._items)
+            settle(self.future, [], error)
+            return
+        self._results[index] = value if error is None else error
+        self._unfinished -= 1
+        if not self._unfinished:
+            settle(self.future, self._results, None)
+
+
 class Unordered:
     """What `Pool.imap_unordered` returns: an iterator, for ``for`` and ``async for``.
 
-    It is not a generator, so that it can go on after raising an item's exception. The source is
-    read by the consumer, and only as far as the pool can use it.
+    It is not a generator, so that it can go on after raising an item's exception. Its state is in
+    a `Feed`, since the items refer to that and must not keep a dropped iterator alive.
     """
 
-    def __init__(
-        self,
-        dispatcher: Dispatcher,
-        pack: Callable[[Any], Call],
-        source: Iterable[Any] | AsyncIterable[Any],
-        return_exceptions: bool,
-    ) -> None:
-        self._dispatcher = dispatcher
-        self._pack = pack
-        self._return_exceptions = return_exceptions
-        self._inbox = _Inbox()
-        #: Items that were read from the source and are not yet consumed.
-        self._owed = 0
-        #: Raised after the last item.
-        self._ending: Exception | None = None
-        self._source: Any = aiter(source) if isinstance(source, AsyncIterable) else iter(source)
-        #: Reads the next item of an asynchronous source, which may be waiting for a result.
-        self._reading: asyncio.Task[Any] | None = None
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
 
     def __repr__(self) -> str:
-        return f"<imap_unordered of {self._dispatcher.options.name}>"
+        return f"<imap_unordered of {self._feed.supervisor.options.name}>"
 
     def __iter__(self) -> Unordered:
         return self
@@ -124,149 +113,149 @@ class Unordered:
         return self
 
     def __next__(self) -> Any:
-        if running_loop() is self._dispatcher.loop:
+        feed = self._feed
+        if running_loop() is feed.supervisor.loop:
             raise TypeError("this client is asynchronous: use 'async for'")
-        if self._source is not None and not hasattr(self._source, "__next__"):
+        if feed.is_async and feed.source is not None:
             raise TypeError("the items are an asynchronous iterable: use 'async for'")
-        while True:
-            self._read()
-            if (signal := self._signal()) is None:
-                return self._take(StopIteration)
+        while (signal := feed.advance()) is not None:
             signal.result()
+        return feed.take(StopIteration)
 
     async def __anext__(self) -> Any:
-        while True:
-            if hasattr(self._source, "__next__"):
-                self._read()
-            else:
-                self._read_aside()
-            if (reading := self._reading) is not None and self._owed <= 0:
-                await asyncio.wait([reading])
-            elif (signal := self._signal()) is None:
-                return self._take(StopAsyncIteration)
-            else:
-                await signal
+        feed = self._feed
+        while (signal := feed.advance()) is not None:
+            # In a task that runs a loop of its own, awaiting our future blocks that loop. With no
+            # item under way, only the reading on that loop could end the wait.
+            await (asyncio.wait([feed.reading]) if feed.reading and not feed.items else signal)
+        return feed.take(StopAsyncIteration)
+
+    def close(self) -> None:
+        """Stop reading the source, and withdraw the items that have not started."""
+        self._feed.close(None)
+
+    __del__ = close
+
+
+class Feed:
+    """Reads a source on its consumers' threads, and only as far as the pool can use it."""
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        pack: Callable[[object], Call],
+        source: Iterator[object] | AsyncIterator[object],
+        return_exceptions: bool,
+    ) -> None:
+        self.supervisor = supervisor
+        #: None once there is no more to read.
+        self.source: Any = source
+        self.is_async = not hasattr(source, "__next__")
+        #: Reads the next value of an asynchronous source, which may be waiting for a result.
+        self.reading: asyncio.Task[None] | None = None
+        #: What was read and is not yet consumed. None stands for a value that cannot be packed.
+        self.items: dict[object, Item | None] = {}
+        self.outcomes: deque[tuple[object, object, Exception | None]] = deque()
+        self._pack = pack
+        self._return_exceptions = return_exceptions
+        self._final_error: Exception | None = None
+        #: One future for each consumer that waits.
+        self._signals: deque[bridge.Future[None]] = deque()
+        supervisor.on_actors_changed.add(self._wake)
+
+    def advance(self) -> bridge.Future[None] | None:
+        """Read what there is room for. Return None if `take` may follow, or else what to await."""
+        if self.reading is not None and self.reading.done():
+            self.reading = None
+        if not self.is_async:
+            self._read()
+        elif self._wants_more():
+            self.reading = start_task(asyncio.get_running_loop(), self._read_async())
+            self.reading.add_done_callback(lambda _: self._wake())
+        if self._can_take():
+            return None
+        signal: bridge.Future[None] = bridge.Future()
+        self._signals.append(signal)
+        # The client's loop may have made a change just before the signal was there.
+        if self._wants_more() or self._can_take():
+            self._wake()
+        return signal
+
+    def take(self, stop: type[Exception]) -> object:
+        if not self.items:
+            self.close(None)
+            final_error, self._final_error = self._final_error, None
+            raise stop if final_error is None else final_error
+        key, value, error = self.outcomes.popleft()
+        self.items.pop(key, None)
+        if error is not None and not self._return_exceptions:
+            raise error
+        return value if error is None else error
+
+    def close(self, error: GangError | None) -> None:
+        """End at once. If that cuts the results short, the consumer gets ``error``."""
+        self.supervisor.on_actors_changed.discard(self._wake)
+        if self.source is not None or self.items:
+            items, reading = self.items.copy(), self.reading
+            self.source, self._final_error, self.reading, self.items = None, error, None, {}
+            if reading is not None:
+                post(reading.get_loop(), reading.cancel)
+            self.supervisor.withdraw([item for item in items.values() if item is not None])
+            self._wake()
+
+    def _can_take(self) -> bool:
+        return bool(self.outcomes) if self.items else self.source is None
+
+    def _wants_more(self) -> bool:
+        if self.source is None or self.reading is not None:
+            return False
+        if (error := self.supervisor.refusal()) is not None:
+            self._end_source(error)  # Otherwise an endless source would give endless errors.
+            return False
+        # The item beyond each actor's buffer is ready to be sent, and it counts as demand.
+        balancer = self.supervisor.dispatcher.balancer
+        return len(self.items) < max(1, len(balancer)) * (balancer.buffer + 1)
 
     def _read(self) -> None:
         deadline = time.monotonic() + _READING
         while self._wants_more():
             try:
-                self._start(next(self._source))
+                self._submit(next(self.source))
             except Exception as error:
-                self._exhausted(error)
-            if self._inbox.outcomes and time.monotonic() > deadline:
+                self._end_source(error)
+            if self.outcomes and time.monotonic() > deadline:
                 break
 
-    def _read_aside(self) -> None:
-        """Take what the reading task has got, and start another if there is room."""
-        if (reading := self._reading) is not None:
-            if not reading.done():
-                return
-            self._reading = None
-            if reading.cancelled():
-                self._exhausted(GangError("reading the items was cancelled"))
-            elif isinstance(outcome := reading.result(), Exception):
-                self._exhausted(outcome)
-            else:
-                self._start(outcome[0])
-        if self._wants_more():
-            inbox = self._inbox
-            self._reading = start_task(asyncio.get_running_loop(), _next_of(self._source))
-            self._reading.add_done_callback(lambda _: inbox.wake())
-
-    def close(self) -> None:
-        """Stop reading the source, and withdraw the items that have not started."""
-        self._abort(None)
-
-    def __del__(self) -> None:
-        with suppress(AttributeError):
-            self.close()
-
-    def _abort(self, error: GangError | None) -> None:
-        if self._source is not None or self._owed:
-            self._source, self._owed, self._ending = None, 0, error
-            reading, self._reading = self._reading, None
-            if reading is not None:
-                post(reading.get_loop(), reading.cancel)
-            self._dispatcher.withdraw(list(self._inbox.items.copy().values()))
-            self._dispatcher.on_growth.discard(self._inbox.wake)
-            self._inbox.items.clear()
-            self._inbox.wake()
-
-    def _wants_more(self) -> bool:
-        if self._source is None:
-            return False
-        if (error := self._dispatcher.refusal()) is not None:
-            # Otherwise an endless source would give endless errors.
-            self._source, self._ending = None, error
-            return False
-        # One more than the slots for each actor: it is ready to go, and it counts as demand.
-        actors = max(1, len(self._dispatcher.crew.balancer))
-        return self._owed < actors * (self._dispatcher.options.buffer + 1)
-
-    def _exhausted(self, error: Exception) -> None:
-        self._source = None
-        if not isinstance(error, (StopIteration, StopAsyncIteration)):
-            self._ending = error
-
-    def _start(self, value: Any) -> None:
-        inbox, key = self._inbox, object()
+    async def _read_async(self) -> None:
         try:
-            item = inbox.items[key] = Item(self._pack(value), partial(inbox.reply, key))
+            self._submit(await anext(self.source))
+        except Exception as error:
+            self._end_source(error)
+        except asyncio.CancelledError:
+            self._end_source(GangError("reading the items was cancelled"))
+
+    def _end_source(self, error: Exception) -> None:
+        if self.source is not None and not isinstance(error, (StopIteration, StopAsyncIteration)):
+            self._final_error = error
+        self.source = None
+
+    def _submit(self, value: object) -> None:
+        if self.source is None:
+            return  # The iterator was closed during the reading.
+        key = object()
+        try:
+            item = self.items[key] = Item(self._pack(value), partial(self._reply, key))
         except (TypeError, ValueError) as error:
-            inbox.outcomes.append((None, error))
+            self.items[key] = None
+            self._reply(key, None, error)
         else:
-            self._dispatcher.add([item])
-        self._owed += 1
+            self.supervisor.add([item])
 
-    def _signal(self) -> bridge.Future[None] | None:
-        """What to wait for, or None if there is no need."""
-        inbox = self._inbox
-        if inbox.outcomes or self._owed <= 0:
-            return None
-        signal: bridge.Future[None] = bridge.Future()
-        inbox.signals.append(signal)
-        self._dispatcher.on_growth.add(inbox.wake)
-        if inbox.outcomes or self._owed <= 0 or (self._reading is None and self._wants_more()):
-            inbox.wake()
-        return signal
+    def _reply(self, key: object, value: object, error: Exception | None) -> None:
+        self.outcomes.append((key, value, error))
+        self._wake()
 
-    def _take(self, stop: type[Exception]) -> Any:
-        if self._owed <= 0:
-            self._dispatcher.on_growth.discard(self._inbox.wake)
-            ending, self._ending = self._ending, None
-            raise stop if ending is None else ending
-        self._owed -= 1
-        value, error = self._inbox.outcomes.popleft()
-        if error is None:
-            return value
-        if self._return_exceptions:
-            return error
-        raise error
-
-
-async def _next_of(source: AsyncIterator[Any]) -> tuple[Any] | Exception:
-    try:
-        return (await anext(source),)
-    except Exception as error:
-        return error
-
-
-class _Inbox:
-    """Where an iterator's items reply. It does not keep the iterator alive."""
-
-    def __init__(self) -> None:
-        self.items: dict[object, Item] = {}
-        self.outcomes: deque[tuple[Any, Exception | None]] = deque()
-        #: One for each consumer that waits.
-        self.signals: deque[bridge.Future[None]] = deque()
-
-    def reply(self, key: object, value: Any, error: Exception | None) -> None:
-        if self.items.pop(key, None) is not None:
-            self.outcomes.append((value, error))
-            self.wake()
-
-    def wake(self) -> None:
-        with suppress(IndexError):  # Another thread may be doing the same.
-            while self.signals:
-                settle(self.signals.popleft(), None, None)
+    def _wake(self) -> None:
+        with suppress(IndexError):  # Another thread may take the last signal first.
+            while self._signals:
+                settle(self._signals.popleft(), None, None)

@@ -1,10 +1,10 @@
-"""`Pool`, for callers on any thread. It checks and packs, and a `Dispatcher` does the rest."""
+"""`Pool`, for callers on any thread. It checks and packs, and a `Supervisor` does the rest."""
 
 from __future__ import annotations
 
 import asyncio
 import weakref
-from collections.abc import AsyncIterable, Callable, Generator, Iterable, Mapping
+from collections.abc import AsyncIterable, Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
@@ -16,9 +16,9 @@ from dask_gang import _arguments
 from dask_gang._actors.calls import Call, pack
 from dask_gang._channel import bridge
 from dask_gang._channel.scope import current_block, current_scope
-from dask_gang._pool.batches import Ordered, Progress, ProgressLine, Unordered
-from dask_gang._pool.crew import Options
-from dask_gang._pool.dispatcher import Dispatcher, Item, settle
+from dask_gang._pool.batches import Feed, Ordered, Progress, ProgressLine, Unordered
+from dask_gang._pool.dispatcher import Item
+from dask_gang._pool.supervisor import Options, Supervisor, settle
 from dask_gang._readiness import ready
 from dask_gang._text import plural, printable
 
@@ -57,10 +57,10 @@ class Pool:
 
     def __init__(
         self,
-        cls: Callable[..., Any],
+        cls: Callable[..., object],
         /,
-        *init_args: Any,
-        init_kwargs: Mapping[str, Any] | None = None,
+        *init_args: object,
+        init_kwargs: Mapping[str, object] | None = None,
         size: int | None = None,
         buffer: int = 2,
         retries: int = 2,
@@ -81,33 +81,30 @@ class Pool:
             adaptive_timeout=_setting("gang.pool.adaptive-timeout"),
         )
         self._client = bridge.find_client(client)
-        self._dispatcher = Dispatcher(self._client, options)
-        self._iterators: weakref.WeakSet[Unordered] = weakref.WeakSet()
-        self._stop = self._dispatcher.abort
-        self._started = self._dispatcher.start()
+        supervisor = self._supervisor = Supervisor(self._client, options)
+        self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
         # A pool that is dropped finishes its items and then gives its actors back.
-        weakref.finalize(self, self._dispatcher.close, True).atexit = False
+        weakref.finalize(self, supervisor.close, True).atexit = False
         if (scope := current_scope()) is not None:
-            scope.on_end(self._stop)
-            self._dispatcher.on_stop = partial(scope.forget, self._stop)
+            scope.on_end(supervisor.abort)
+            supervisor.on_stop = partial(scope.forget, supervisor.abort)
         if not bridge.is_asynchronous(self._client):
             try:
-                self._started.result()
+                supervisor.started.result()
             except BaseException:
-                self._stop()
+                supervisor.abort()
                 raise
 
     def __repr__(self) -> str:
-        dispatcher = self._dispatcher
-        actors = plural(len(dispatcher.crew.balancer), "actor")
-        waiting = len(dispatcher.backlog)
-        state = f"{actors}, {len(dispatcher.in_flight)} in flight, {waiting} waiting"
-        return f"<{dispatcher.options.name}: {'closed' if dispatcher.error else state}>"
+        supervisor, dispatcher = self._supervisor, self._supervisor.dispatcher
+        actors = plural(len(dispatcher.balancer), "actor")
+        state = f"{actors}, {dispatcher.in_flight} in flight, {len(dispatcher.backlog)} waiting"
+        return f"<{supervisor.options.name}: {'closed' if supervisor.error else state}>"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Pool belongs to the client that made it, and cannot be sent elsewhere")
 
-    def submit(self, method: str, /, *args: Any, **kwargs: Any) -> bridge.Future[Any]:
+    def submit(self, method: str, /, *args: object, **kwargs: object) -> bridge.Future[Any]:
         """Call ``method(*args, **kwargs)`` on whichever actor has room first.
 
         Returns
@@ -118,17 +115,16 @@ class Pool:
         """
         self._check(method)
         future: bridge.Future[Any] = bridge.Future()
-        call = pack(method, args, kwargs, f"an argument of {method}()")
-        item = Item(call, partial(settle, future))
-        # Weakly, or a future would keep its arguments for as long as its result is wanted.
-        future.add_done_callback(partial(_pass_on_cancel, self._dispatcher, weakref.ref(item)))
-        self._dispatcher.add([item])
+        item = Item(self._pack(method, *args, **kwargs), partial(settle, future))
+        supervisor = self._supervisor  # The future must not keep a dropped pool alive.
+        future.add_done_callback(lambda _: supervisor.withdraw([item]))
+        supervisor.add([item])
         return future
 
     def map(
         self,
         method: str,
-        items: Iterable[Any],
+        items: Iterable[object],
         *,
         progress: bool | Progress = False,
         return_exceptions: bool = False,
@@ -150,50 +146,37 @@ class Pool:
         if not isinstance(progress, bool):
             _arguments.function(progress, "progress")
         calls: list[Call | Exception] = []
-        for item in _iterable(items):
+        for item in _iterator(items):
             try:
                 calls.append(self._pack(method, item))
             except (TypeError, ValueError) as error:
                 if not return_exceptions:
                     raise
                 calls.append(error)
-        batch = Ordered(self._dispatcher, calls, return_exceptions)
-        del calls
+        batch = Ordered(self._supervisor, calls, return_exceptions)
+        del calls  # Each item lets go of its arguments when it ends.
         show = ProgressLine(printable(method)) if progress is True else progress or None
         if bridge.is_asynchronous(self._client):
             return self._map_async(batch, show)
-        try:
-            batch.start()
+        with batch.running(show):
             while show is not None and not batch.future.done():
-                show(batch.done, batch.total)
+                batch.show(show)
                 bridge.step_aside()
                 bridge.wait(batch.future, _PROGRESS_INTERVAL)
             return batch.future.result()
-        finally:
-            self._end_map(batch, show)
 
     async def _map_async(self, batch: Ordered, show: Progress | None) -> list[Any]:
-        try:
-            batch.start()
+        with batch.running(show):
             while show is not None and not batch.future.done():
-                show(batch.done, batch.total)
+                batch.show(show)
                 with suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(ready(batch.future), _PROGRESS_INTERVAL)
             return await batch.future
-        finally:
-            self._end_map(batch, show)
-
-    def _end_map(self, batch: Ordered, show: Progress | None) -> None:
-        batch.withdraw()
-        if show is not None:
-            show(batch.done, batch.total)
-        if isinstance(show, ProgressLine):
-            show.end()
 
     def imap_unordered(
         self,
         method: str,
-        items: Iterable[Any] | AsyncIterable[Any],
+        items: Iterable[object] | AsyncIterable[object],
         *,
         return_exceptions: bool = False,
     ) -> Unordered:
@@ -210,15 +193,11 @@ class Pool:
             iterator can go on after that.
         """
         self._check(method)
-        source = items if isinstance(items, AsyncIterable) else _iterable(items)
-        iterator = Unordered(
-            self._dispatcher,
-            partial(self._pack, method),
-            source,
-            return_exceptions,
-        )
-        self._iterators.add(iterator)
-        return iterator
+        source = aiter(items) if isinstance(items, AsyncIterable) else _iterator(items)
+        # Through `_pack`, the iterator keeps the pool from being dropped.
+        feed = Feed(self._supervisor, partial(self._pack, method), source, return_exceptions)
+        self._feeds.add(feed)
+        return Unordered(feed)
 
     def close(self, *, wait: bool = True) -> Any:
         """End the actors. An asynchronous caller awaits it. Repeating it does nothing.
@@ -239,13 +218,13 @@ class Pool:
 
     def _begin_closing(self, wait: bool) -> bridge.Future[None]:
         """Cancelling the future that this returns ends the actors at once."""
-        for iterator in list(self._iterators):
-            iterator._abort(self._dispatcher.closed())
-        return self._dispatcher.close(wait)
+        for feed in list(self._feeds):
+            feed.close(self._supervisor.closed())
+        return self._supervisor.close(wait)
 
     def __enter__(self) -> Pool:
         if bridge.is_asynchronous(self._client):
-            self._stop()
+            self._supervisor.abort()
             raise TypeError("the caller is asynchronous: use 'async with Pool(...)'")
         return self
 
@@ -253,40 +232,30 @@ class Pool:
         self.close(wait=kind is None)
 
     async def __aenter__(self) -> Pool:
-        try:
-            await self._started
-        except BaseException:
-            self._stop()
-            raise
+        await self._supervisor.started  # If this is cancelled or fails, the pool ends.
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         await self._begin_closing(kind is None)
 
-    def __await__(self) -> Generator[Any, None, Pool]:
+    def __await__(self) -> Generator[object, None, Pool]:
         return self.__aenter__().__await__()
 
-    def _pack(self, method: str, item: Any) -> Call:
-        # A method, so that an iterator which holds it keeps the pool from being dropped.
-        return pack(method, (item,), None, f"an argument of {method}()")
+    def _pack(self, method: str, /, *args: object, **kwargs: object) -> Call:
+        return pack(method, args, kwargs, f"an argument of {method}()")
 
     def _check(self, method: str) -> None:
         if not isinstance(method, str):
             raise TypeError(f"method must be the name of a method, such as 'step', not {method!r}")
-        if (error := self._dispatcher.refusal()) is not None:
+        if (error := self._supervisor.refusal()) is not None:
             raise error
-
-
-def _pass_on_cancel(dispatcher: Dispatcher, item: weakref.ref[Item], future: Any) -> None:
-    if future.cancelled() and (alive := item()) is not None:
-        dispatcher.withdraw([alive])
 
 
 def _setting(name: str) -> float | None:
     return _arguments.duration(dask.config.get(name), name)
 
 
-def _iterable(items: Iterable[Any]) -> Iterable[Any]:
+def _iterator(items: Iterable[object]) -> Iterator[object]:
     try:
         return iter(items)
     except TypeError:

@@ -5,29 +5,45 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from types import CoroutineType
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, overload
 
-from distributed import default_client
+from distributed import Future, default_client
+from distributed.actor import BaseActorFuture
 
-from dask_gang import _arguments
+from dask_gang import _arguments, _nests
+from dask_gang._channel import bridge
+from dask_gang._dask.client import scheduler_of
+from dask_gang._dask.futures import actor_result, failure_of
 from dask_gang._errors import GangError
 from dask_gang._pool.balancer import Balancer
-from dask_gang._pool.results import fetch_results, with_results
 from dask_gang._readiness.callbacks import Startable, start_task
-from dask_gang._readiness.nests import futures_in
+from dask_gang._readiness.nests import FUTURE_KINDS, AnyFuture, futures_in
 from dask_gang._readiness.runners import Job, Threads, context_for_callbacks, post, running_loop
 from dask_gang._readiness.watch import Watch
 
+T = TypeVar("T")
 W = TypeVar("W")
+#: The values of Dask futures, as they are fetched from the cluster.
+_Fetched = concurrent.futures.Future[dict[object, object]]
 
 
+@overload
 def schedule(
-    work: Iterable[Callable[[W], Any]], workers: Iterable[W], buffer: int = 2
-) -> list[concurrent.futures.Future[Any]]:
+    work: Iterable[Callable[[W], concurrent.futures.Future[T] | Awaitable[T]]],
+    workers: Iterable[W],
+    buffer: int = 2,
+) -> list[bridge.Future[T]]: ...
+@overload
+def schedule(
+    work: Iterable[Callable[[W], object]], workers: Iterable[W], buffer: int = 2
+) -> list[bridge.Future[Any]]: ...
+def schedule(
+    work: Iterable[Callable[[W], object]], workers: Iterable[W], buffer: int = 2
+) -> list[bridge.Future[Any]]:
     """Deal ``work`` out to ``workers``, each of which gets more as it finishes what it has.
 
     Parameters
@@ -61,16 +77,15 @@ def schedule(
         raise ValueError("workers is empty: there must be at least one")
     work = list(work)
     for index, function in enumerate(work):
-        if not callable(function):
-            _arguments.function(function, f"work[{index}]")
-    results: list[Startable[Any]] = [Startable() for _ in work]
+        _arguments.function(function, f"work[{index}]")
+    results: list[Startable[object]] = [Startable() for _ in work]
     if work:
         _Schedule(zip(work, results, strict=True), workers, buffer).start()
     return list(results)
 
 
 class _Schedule(Generic[W]):
-    """Every step is a job of its own, in one queue.
+    """Runs each of its steps as a job in one queue, which a thread or the caller's loop serves.
 
     So items are never dispatched from within a done-callback, which would recurse, and would run
     under whatever locks the completer of the future holds.
@@ -78,11 +93,13 @@ class _Schedule(Generic[W]):
 
     def __init__(
         self,
-        items: Iterable[tuple[Callable[[W], Any], Startable[Any]]],
+        items: Iterable[tuple[Callable[[W], object], Startable[object]]],
         workers: Sequence[W],
         buffer: int,
     ) -> None:
-        self._items = deque(items)
+        self._backlog = deque(items)
+        self._dispatched: set[Startable[object]] = set()
+        # The balancer gets indexes, because workers need not be hashable or distinct.
         self._workers = workers
         self._balancer: Balancer[int] = Balancer(buffer)
         for index in range(len(workers)):
@@ -90,62 +107,54 @@ class _Schedule(Generic[W]):
         self._context = context_for_callbacks()
         self._loop = running_loop()
         self._thread: Threads | None = None
-        self._dispatched: set[Startable[Any]] = set()
 
     def start(self) -> None:
         """Choose where the jobs run.
 
         Work that makes asyncio futures must be called on their loop. But a loop may be running
         only because the caller is a notebook cell, which is about to block it. So on a loop, the
-        first item that does not raise is dispatched here, and shows which it is.
+        first item that does not raise is dispatched here, and shows which is the case.
         """
-        futures: list[Any] = []
-        begin: Job = self._dispatch
-        while self._loop is not None and self._items:
-            worker = self._balancer.take()
-            assert worker is not None
-            function, result = self._items.popleft()
+        futures: list[AnyFuture] = []
+        jobs: list[Job] = [self._dispatch]
+        while self._loop and self._backlog and (worker := self._balancer.take()) is not None:
+            function, result = self._backlog.popleft()
             result.start()
             started, futures = self._call(function, result, worker)
             if not isinstance(started, _Failed):
-                begin = partial(self._begin, result, worker, started, futures)
+                jobs.insert(0, partial(self._watch, result, worker, started, futures))
                 break
             self._balancer.give_back(worker)
-            self._settle(result, started, None)
-        if not any(isinstance(f, asyncio.Future) for f in futures) and not self._is_async():
+            self._settle(result, started)
+        needs_loop = any(isinstance(future, asyncio.Future) for future in futures)
+        with suppress(ValueError):  # There may be no client.
+            needs_loop = needs_loop or bool(self._loop and default_client().asynchronous)
+        if not needs_loop:
             self._thread = Threads(1, "dask-gang schedule")
-        self._post(begin)
-
-    def _is_async(self) -> bool:
-        with suppress(ValueError):
-            return self._loop is not None and bool(default_client().asynchronous)
-        return False
-
-    def _begin(self, result: Startable[Any], worker: int, started: Any, futures: list[Any]) -> None:
-        self._watch(result, worker, started, futures)
-        self._dispatch()
+        for job in jobs:
+            self._post(job)
 
     def _post(self, job: Job) -> None:
         if self._thread is not None:
             self._thread.post(job)
         elif self._loop is not None and not post(self._loop, job):
             error = GangError("the event loop that schedule() was called on has closed")
-            for result in [*self._dispatched, *(result for _, result in self._items)]:
+            for result in [*self._dispatched, *(result for _, result in self._backlog)]:
                 with suppress(concurrent.futures.InvalidStateError):
                     result.set_exception(error)
 
     def _dispatch(self) -> None:
-        while self._items and (worker := self._balancer.take()) is not None:
-            function, result = self._items.popleft()
+        while self._backlog and (worker := self._balancer.take()) is not None:
+            function, result = self._backlog.popleft()
             if result.start():
                 self._watch(result, worker, *self._call(function, result, worker))
             else:
                 self._balancer.give_back(worker)
 
     def _call(
-        self, function: Callable[[W], Any], result: Startable[Any], worker: int
-    ) -> tuple[Any, list[Any]]:
-        """Start an item. Return what it gave, and the futures in that."""
+        self, function: Callable[[W], object], result: Startable[object], worker: int
+    ) -> tuple[object, list[AnyFuture]]:
+        """Start an item. Return what its function gave, and the futures in that."""
         self._dispatched.add(result)
         try:
             started = self._context.run(function, self._workers[worker])
@@ -155,9 +164,9 @@ class _Schedule(Generic[W]):
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) and self._thread is None:
                 raise
-            return _failed(error)
+            return _Failed(error), []
 
-    def _start_coroutine(self, coroutine: Any) -> Any:
+    def _start_coroutine(self, coroutine: Coroutine[object, None, object]) -> object:
         if self._loop is None:
             coroutine.close()
             raise TypeError("work that returns a coroutine must be scheduled from a coroutine")
@@ -165,34 +174,41 @@ class _Schedule(Generic[W]):
             return start_task(self._loop, coroutine)
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
-    def _watch(self, result: Startable[Any], worker: int, started: Any, futures: list[Any]) -> None:
-        finished = partial(self._finished, result, worker, started)
+    def _watch(
+        self, result: Startable[object], worker: int, started: object, futures: list[AnyFuture]
+    ) -> None:
         try:
-            Watch(futures, partial(self._post, finished))
+            Watch(futures, partial(self._post, partial(self._finished, result, worker, started)))
         except Exception as error:
-            self._watch(result, worker, *_failed(error))
+            self._post(partial(self._finished, result, worker, _Failed(error)))
 
-    def _finished(self, result: Startable[Any], worker: int, started: Any) -> None:
+    def _finished(self, result: Startable[object], worker: int, started: object) -> None:
         self._balancer.give_back(worker)
-        fetching = fetch_results(started)
-        if fetching is None:
-            try:
-                self._settle(result, started, None)
-            except BaseException:  # From a done-callback of the result.
-                self._post(self._dispatch)
-                raise
-        else:
-            # No cycle through `fetching`, or the cluster would keep the data until a collection.
-            settle = partial(self._settle, result, started)
-            fetching.add_done_callback(lambda fetched: self._post(partial(settle, fetched)))
-        self._dispatch()
+        try:
+            if remote := _nests.find((started,), (Future,)):
+                # The callback must not refer to its own future: with that reference cycle, the
+                # cluster would keep the data until the next garbage collection.
+                settle = partial(self._settle, result, started)
+                _start_fetch(remote).add_done_callback(lambda f: self._post(partial(settle, f)))
+            else:
+                self._settle(result, started)
+        finally:  # A done-callback of the result may raise anything.
+            self._dispatch()
 
     def _settle(
-        self, result: Startable[Any], started: Any, fetched: concurrent.futures.Future[Any] | None
+        self, result: Startable[object], started: object, fetched: _Fetched | None = None
     ) -> None:
+        """Give ``result`` the item's value, with results in place of its futures."""
+
+        def result_of(future: AnyFuture) -> object:
+            if isinstance(future, Future):
+                assert fetched is not None
+                return fetched.result()[future]
+            return actor_result(future) if isinstance(future, BaseActorFuture) else future.result()
+
         self._dispatched.discard(result)
         try:
-            value = self._context.run(with_results, started, fetched)
+            value = self._context.run(_nests.replace, started, FUTURE_KINDS, result_of)
         except asyncio.CancelledError:
             result.set_exception(concurrent.futures.CancelledError())
         except BaseException as error:
@@ -202,10 +218,34 @@ class _Schedule(Generic[W]):
 
 
 class _Failed(concurrent.futures.Future[Any]):
-    """Stands for an item that could not be started."""
+    """Stands for something that could not be started."""
+
+    def __init__(self, error: BaseException) -> None:
+        super().__init__()
+        self.set_exception(error)
 
 
-def _failed(error: BaseException) -> tuple[Any, list[Any]]:
-    future = _Failed()
-    future.set_exception(error)
-    return future, [future]
+def _start_fetch(futures: list[Future[object]]) -> _Fetched:
+    async def fetch() -> dict[object, object]:
+        fetches = (bridge.call_async(f.client, partial(_value, f)) for f in futures)
+        return dict(zip(futures, await asyncio.gather(*fetches), strict=True))
+
+    # Errors are read without the client, which may have closed.
+    for future in futures:
+        if future.status in ("error", "cancelled"):
+            return _Failed(failure_of(future))
+    try:
+        return bridge.start(futures[0].client, fetch)
+    except Exception as error:
+        return _Failed(error)
+
+
+async def _value(future: Future[object]) -> object:
+    try:
+        return await future
+    except Exception:
+        if future.status != "finished":
+            raise
+    # The client merges its callers' fetches, so one value that cannot be unpickled fails them all.
+    response = await scheduler_of(future.client).gather(keys=[future.key])
+    return response["data"][future.key] if response["status"] == "OK" else await future

@@ -9,8 +9,9 @@ import inspect
 import logging
 import os
 from collections.abc import Callable, Coroutine
+from contextvars import Context
 from types import CoroutineType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 import dask.config
 
@@ -26,9 +27,14 @@ from dask_gang._text import printable
 logger = logging.getLogger("dask_gang")
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
-def on_done(x: T, callback: Callable[[T], Any]) -> bridge.Future[Any]:
+@overload
+def on_done(x: T, callback: Callable[[T], Coroutine[Any, Any, R]]) -> bridge.Future[R]: ...
+@overload
+def on_done(x: T, callback: Callable[[T], R]) -> bridge.Future[R]: ...
+def on_done(x: T, callback: Callable[[T], object]) -> bridge.Future[Any]:
     """Call ``callback(x)`` exactly once, when `is_ready` holds for ``x``.
 
     That includes an ``x`` that is ready already, and one whose client closes. ``x`` is kept alive
@@ -57,10 +63,7 @@ def on_done(x: T, callback: Callable[[T], Any]) -> bridge.Future[Any]:
             "an 'async def' callback runs on the event loop that registers it, and none is "
             "running here. Call on_done() from a coroutine, or pass a plain function"
         )
-    futures = futures_in(x)
-    handle = Handle(_Call(x, callback, loop, None if is_async else _threads()))
-    handle.watch(futures)
-    return handle
+    return Handle(x, callback, loop, None if is_async else _threads())
 
 
 @functools.cache
@@ -90,47 +93,45 @@ class Startable(bridge.Future[T]):
         super().set_exception(exception)
 
 
-class _Call:
-    """All that a handle holds until its callback starts."""
-
-    __slots__ = ("callback", "context", "loop", "threads", "watch", "x")
-
-    def __init__(
-        self,
-        x: Any,
-        callback: Callable[[Any], Any],
-        loop: asyncio.AbstractEventLoop | None,
-        threads: Threads | None,
-    ) -> None:
-        self.x = x
-        self.callback = callback
-        self.loop = loop
-        self.threads = threads
-        self.context = context_for_callbacks()
-        self.watch: Watch | None = None
-
-
 #: A loop keeps only weak references to its tasks.
 _tasks: set[asyncio.Task[Any]] = set()
 
 
-def start_task(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, Any]) -> Any:
+def start_task(
+    loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T]
+) -> asyncio.Task[T]:
     task = loop.create_task(coroutine)
     _tasks.add(task)
     task.add_done_callback(_tasks.discard)
     return task
 
 
-class Handle(Startable[Any]):
-    """What `on_done` returns."""
+class Handle(Startable[object]):
+    """What `on_done` returns. Its callback runs on ``threads``, or without them on ``loop``."""
 
-    def __init__(self, call: _Call) -> None:
-        self._call: _Call | None = call
-        self._name: str = getattr(call.callback, "__qualname__", type(call.callback).__name__)
+    def __init__(
+        self,
+        x: T,
+        callback: Callable[[T], object],
+        loop: asyncio.AbstractEventLoop | None,
+        threads: Threads | None,
+    ) -> None:
+        futures = futures_in(x)
+        #: None once the callback has started or the handle is cancelled.
+        self._call: tuple[Context, Callable[[Any], object], object] | None
+        self._call = context_for_callbacks(), callback, x
+        self._name: str = getattr(callback, "__qualname__", type(callback).__name__)
+        self._loop, self._threads = loop, threads
+        self._watch: Watch | None = None
+        if all(future.done() for future in futures):
+            super().__init__()
+            self._ready()
+        else:
+            self._watch = Watch(futures, self._ready)
 
     def __getattr__(self, name: str) -> Any:
-        # A future's state is a dozen objects, and collecting garbage among those of many waiting
-        # handles takes longer than all the rest. So it is made on first use, by any thread.
+        # The state of a future is a dozen objects. With many waiting handles, the garbage collector
+        # would spend more time on those than the callbacks take, so they are made on first use.
         mine = vars(self)
         for key, value in vars(concurrent.futures.Future()).items():
             mine.setdefault(key, value)
@@ -145,54 +146,43 @@ class Handle(Startable[Any]):
             state = "running" if self.running() else "waiting"
         return f"<on_done {printable(self._name)}: {state}>"
 
-    def watch(self, futures: list[Any]) -> None:
-        call = self._call
-        assert call is not None
-        if all(future.done() for future in futures):
-            super().__init__()
-            self._ready()
-        else:
-            call.watch = Watch(futures, self._ready)
-
     def cancel(self) -> bool:
         if not super().cancel():
             return False
-        call, self._call = self._call, None
-        if call is not None and call.watch is not None:
-            call.watch.cancel()
+        self._call = None
+        if self._watch is not None:
+            self._watch.cancel()
         return True
 
     def _ready(self) -> None:
-        if (call := self._call) is None:
-            return
-        if call.threads is not None:
-            call.threads.post(self._run)
-        elif call.loop is not None and not post(call.loop, self._run) and self.start():
+        if self._threads is not None:
+            self._threads.post(self._run)
+        elif self._loop is not None and not post(self._loop, self._run) and self.start():
             self._call = None
             self._fail(GangError("the event loop that registered the callback has closed"))
 
     def _run(self) -> None:
-        call = self._call
-        if call is None or not self.start():
+        if not self.start():
             return
-        self._call = None
+        assert self._call is not None
+        (context, callback, x), self._call, self._watch = self._call, None, None
         try:
-            result = call.context.run(call.callback, call.x)
+            result = context.run(callback, x)
         except BaseException as error:
             self._fail(error)
-        else:
-            if not isinstance(result, CoroutineType):
-                del call
-                self.set_result(result)
-            elif call.loop is None or not post(call.loop, lambda: self._continue(call, result)):
-                result.close()
-                self._fail(GangError("the callback needs the event loop that registered it"))
+            return
+        del callback, x  # Whoever waits for the handle may count on their being released.
+        if not isinstance(result, CoroutineType):
+            self.set_result(result)
+        elif not (self._loop and post(self._loop, lambda: context.run(self._continue, result))):
+            result.close()
+            self._fail(GangError("the callback needs the event loop that registered it"))
 
-    def _continue(self, call: _Call, coroutine: Coroutine[Any, Any, Any]) -> None:
-        assert call.loop is not None
-        call.context.copy().run(start_task, call.loop, coroutine).add_done_callback(self._finish)
+    def _continue(self, coroutine: Coroutine[object, None, object]) -> None:
+        assert self._loop is not None
+        start_task(self._loop, coroutine).add_done_callback(self._finish)
 
-    def _finish(self, task: asyncio.Task[Any]) -> None:
+    def _finish(self, task: asyncio.Task[object]) -> None:
         if task.cancelled():
             self.set_exception(GangError("the callback was cancelled on its event loop"))
         elif (error := task.exception()) is not None:

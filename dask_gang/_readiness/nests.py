@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-from abc import ABC
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import KeysView, ValuesView
+from collections.abc import Callable, KeysView, Sequence, ValuesView
 from types import CoroutineType, GeneratorType
-from typing import Any
+from typing import Any, Protocol
 
 from distributed import Future
 from distributed.actor import BaseActorFuture
@@ -41,28 +41,32 @@ def is_ready(x: object) -> bool:
         try:
             return x.done()  # type: ignore[no-any-return]
         except AttributeError:
-            pass  # It has no client, which is explained below.
+            pass  # It has no client, and `futures_in` raises the error that says so.
     return all(future.done() for future in futures_in(x))
 
 
-class _Handle(ABC):  # noqa: B024
-    """What `spawn` returns, which is defined in a layer above."""
+class AnyFuture(Protocol):
+    """What the futures of all kinds have in common."""
+
+    def done(self) -> bool | None: ...
+    def result(self) -> object: ...
+
+
+class SpawnHandle(ABC):
+    """Matches what `spawn` returns, which is defined in a layer above."""
+
+    @abstractmethod
+    def _when_done(self, callback: Callable[[], object]) -> Callable[[], object]: ...
 
     @classmethod
     def __subclasshook__(cls, other: type) -> bool:
         return hasattr(other, "_when_done")
 
 
-#: All kinds have ``done()``.
-FUTURE_KINDS = (Future, concurrent.futures.Future, asyncio.Future, _Handle, BaseActorFuture)
+FUTURE_KINDS = (Future, concurrent.futures.Future, asyncio.Future, SpawnHandle, BaseActorFuture)
 
 
-def is_future(x: object) -> bool:
-    """Whether ``x`` is one future, of any kind."""
-    return isinstance(x, FUTURE_KINDS)
-
-
-def futures_in(nest: object) -> list[Any]:
+def futures_in(nest: object) -> list[AnyFuture]:
     """The futures in a nest, including those of its collections."""
     futures: list[Any] = []
     stack = [nest]
@@ -71,9 +75,12 @@ def futures_in(nest: object) -> list[Any]:
         x = stack.pop()
         if type(x) in _PLAIN:
             continue
-        if isinstance(x, Future):
-            futures.append(_bound(x))
-        elif is_future(x):
+        if isinstance(x, Future) and x.client is None:
+            raise ValueError(
+                f"the future {x.key!r} was unpickled and has no client to tell when it is done. "
+                "Call future.bind_client(client) first"
+            )
+        if isinstance(x, FUTURE_KINDS):
             futures.append(x)
         elif id(x) not in seen:
             seen.add(id(x))
@@ -81,7 +88,7 @@ def futures_in(nest: object) -> list[Any]:
     return futures
 
 
-def _inside(x: Any) -> list[Any]:
+def _inside(x: object) -> Sequence[object]:
     if isinstance(x, dict):
         return [*x, *x.values()]
     if isinstance(x, _SEQUENCES):
@@ -100,12 +107,3 @@ def _inside(x: Any) -> list[Any]:
     if isinstance(x, (GeneratorType, map, filter)):
         raise TypeError("looking for futures in an iterator would use it up: pass a list")
     return []
-
-
-def _bound(future: Future[Any]) -> Future[Any]:
-    if future.client is None:
-        raise ValueError(
-            f"the future {future.key!r} was unpickled and has no client to tell when it is done. "
-            "Call future.bind_client(client) first"
-        )
-    return future

@@ -9,6 +9,8 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 from dask_gang._channel.scope import NO_BLOCK, Block, Scope, current_block, current_scope
 
@@ -95,66 +97,45 @@ def post(loop: asyncio.AbstractEventLoop, job: Job) -> bool:
 class Threads:
     """At most ``limit`` daemon threads, which exist only while there are jobs.
 
-    While jobs wait and the limit allows, one thread is on its way to them. So no job waits for a
-    slow one, and yet a burst of quick jobs does not cost a thread switch each.
-    `ThreadPoolExecutor` gives neither: before Python 3.12 it takes busy threads for idle.
+    While jobs wait and the limit allows, one thread is free to take them, so that no job waits for
+    a slow one. `ThreadPoolExecutor` does not promise that: before Python 3.12 it takes busy threads
+    for idle. Its threads also never end, and keep the program from exiting.
     """
 
     def __init__(self, limit: int, name: str) -> None:
         self._limit = limit
         self._name = name
-        self._jobs: deque[Job] = deque()
-        # Reentrant, because a finalizer may complete a future, and so post, at any allocation.
+        self._jobs: SimpleQueue[Job] = SimpleQueue()
+        # It is reentrant, because a finalizer may complete a future, and so post, at any time.
         self._lock = threading.RLock()
         self._count = 0
-        self._sleepers: list[threading.Lock] = []
-        self._summoned = False
+        self._busy: set[int] = set()
 
     def post(self, job: Job) -> None:
-        with self._lock:
-            self._jobs.append(job)
-            if not self._summoned:
-                self._summon()
+        self._jobs.put(job)
+        self._add_thread_if_needed()
 
-    def _summon(self) -> None:
-        if self._sleepers:
-            self._summoned = True
-            self._sleepers.pop().release()
-        elif self._count < self._limit:
-            self._summoned = True
-            self._count += 1
-            try:
-                threading.Thread(target=self._work, name=self._name, daemon=True).start()
-            except RuntimeError:  # The interpreter is exiting, or is out of threads.
-                self._summoned = False
-                self._count -= 1
+    def _add_thread_if_needed(self) -> None:
+        # Each change that can make this true is followed by a call, so the test needs no lock.
+        if len(self._busy) == self._count and not self._jobs.empty():
+            with self._lock:
+                if self._count < self._limit:
+                    self._count += 1
+                    try:
+                        threading.Thread(target=self._work, name=self._name, daemon=True).start()
+                    except RuntimeError:  # The interpreter is exiting, or is out of threads.
+                        self._count -= 1
 
     def _work(self) -> None:
-        bell = threading.Lock()
-        bell.acquire()
-        summoned = True
-        while True:
-            with self._lock:
-                if summoned:
-                    summoned = self._summoned = False
-                job = self._jobs.popleft() if self._jobs else None
-                if job is None:
-                    self._sleepers.append(bell)
-                elif self._jobs and not self._summoned:
-                    self._summon()
-            if job is not None:
+        me = threading.get_ident()
+        with suppress(Empty):
+            while True:
+                job = self._jobs.get(timeout=_LINGER)
+                self._busy.add(me)
+                self._add_thread_if_needed()
                 _run(job)
                 del job
-            elif not (summoned := self._sleep(bell)):
-                return
-
-    def _sleep(self, bell: threading.Lock) -> bool:
-        """Wait to be summoned. If nobody does, sign off and return False."""
-        if bell.acquire(timeout=_LINGER):
-            return True
+                self._busy.remove(me)
         with self._lock:
-            if bell.acquire(blocking=False):
-                return True
-            self._sleepers.remove(bell)
             self._count -= 1
-            return False
+        self._add_thread_if_needed()

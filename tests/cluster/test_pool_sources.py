@@ -100,7 +100,7 @@ async def test_coroutines_may_share_an_iterator(client):
 def test_a_result_does_not_wait_for_a_slow_source_to_fill_the_buffers(client):
     def source():
         yield next(numbers)
-        until(lambda: iterator._inbox.outcomes)
+        until(lambda: iterator._feed.outcomes)
         time.sleep(2 * batches._READING)
         yield from numbers
 

@@ -106,7 +106,7 @@ async def test_a_constructor_that_fails_later_costs_only_that_worker(client):
         refusing.set()
         client.cluster.scale(2)
         await client.cluster
-        await until_async(lambda: pool._dispatcher.crew.trouble)
+        await until_async(lambda: pool._supervisor.last_failure)
         assert set(await pool.map("where", range(10))) == {first.address}
         await first.close()
         with pytest.raises(KeyError, match="no device"):
