@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
 import logging
 import os
 import threading
@@ -19,6 +18,7 @@ from distributed import Client, LocalCluster, get_worker
 from distributed.comm import get_address_host
 
 import dask_gang
+from dask_gang._display.report import Column, Table
 from dask_gang._text import listing, plural, printable
 
 _NEEDS = ("xgboost", "lightgbm", "sklearn", "pandas", "pyarrow")
@@ -36,12 +36,8 @@ class _Training:
     score: float = 0
 
 
-def _missing() -> list[str]:
-    return [module for module in _NEEDS if find_spec(module) is None]
-
-
-def _require(missing: list[str], where: str) -> None:
-    if missing:
+def _check_installed(where: str) -> None:
+    if missing := [module for module in _NEEDS if find_spec(module) is None]:
         raise ImportError(
             f"the demo needs {listing(missing)} {where}. "
             "Install the 'demo' extra there: pip install '.[demo]' in a clone of dask-gang."
@@ -50,7 +46,7 @@ def _require(missing: list[str], where: str) -> None:
 
 def run(client: Client | None) -> None:
     """Run the demo on the client's cluster or, with None, on a local one."""
-    _require(_missing(), "here")
+    _check_installed("here")
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", module="lightgbm|sklearn")
@@ -69,18 +65,17 @@ def run(client: Client | None) -> None:
 
 
 def _mute() -> None:
-    """The trainers' native code prints on every worker as it connects."""
+    """Silence a worker, because the trainers' native code prints as it connects."""
     nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 1)
     os.dup2(nowhere, 2)
 
 
-def _warm_up() -> list[str]:
-    """Import the trainers, which takes longer than a training here. Return what is missing."""
-    if not (missing := _missing()):
-        for module in ("lightgbm.dask", "xgboost.dask"):
-            import_module(module)
-    return missing
+def _import_trainers(where: str) -> None:
+    """Import them ahead of time, because that takes longer than a training does here."""
+    _check_installed(where)
+    import_module("lightgbm.dask")
+    import_module("xgboost.dask")
 
 
 class _Demo:
@@ -100,15 +95,17 @@ class _Demo:
             print("Waiting for a worker to join the cluster.", flush=True)
             self.client.wait_for_workers(1)
         workers = list(self.client.nthreads())[:4]
-        # A gang that is given back at once: it says so if a worker lacks dask-gang.
+        # Reserving the workers once raises a clear error if one of them lacks dask-gang.
         with dask_gang.reserve(workers=workers, name="check", client=self.client) as gang:
             names = gang.run(lambda rank: printable(get_worker().name))
         self.names = dict(zip(workers, names, strict=True))
         print("Importing the trainers.", flush=True)
-        imports = [self.client.submit(_warm_up, workers=[w], pure=False) for w in workers]
-        _warm_up()
-        for worker, missing in zip(workers, self.client.gather(imports), strict=True):
-            _require(missing, f"on worker {worker}")
+        imports = [
+            self.client.submit(_import_trainers, f"on worker {worker}", workers=[worker])
+            for worker in workers
+        ]
+        _import_trainers("here")
+        self.client.gather(imports)
         workers.sort(key=self.names.__getitem__)
         half = max(len(workers) // 2, 1)
         left, right = workers[:half], workers[half:] or workers
@@ -147,6 +144,7 @@ class _Demo:
     def model(self, training: _Training, *, distributed: bool) -> Any:
         import lightgbm
         import xgboost.dask
+        from xgboost.collective import Config
 
         options: dict[str, Any] = {"n_estimators": _ROUNDS, "max_depth": training.depth}
         if training.library == "LightGBM":
@@ -156,17 +154,12 @@ class _Demo:
             return lightgbm.LGBMClassifier(n_jobs=1, **options)
         if not distributed:
             return xgboost.XGBClassifier(n_jobs=1, **options)
-        model = xgboost.dask.DaskXGBClassifier(coll_cfg=self.tracker(), **options)
+        # If the cluster listens only on loopback, XGBoost's tracker must do so too.
+        host = get_address_host(training.workers[0])
+        tracker = Config(tracker_host_ip=host if host.startswith("127.") else None)
+        model = xgboost.dask.DaskXGBClassifier(coll_cfg=tracker, **options)
         model.client = self.client
         return model
-
-    def tracker(self) -> Any:
-        """Keep the XGBoost tracker of a cluster on loopback there too."""
-        from xgboost.collective import Config
-
-        host = get_address_host(next(iter(self.names)))
-        local = host.replace(".", "").isdigit() and ipaddress.ip_address(host).is_loopback
-        return Config(tracker_host_ip=host if local else None)
 
     def accuracy(self, training: _Training, model: Any) -> float:
         if training.library == "LightGBM":
@@ -186,11 +179,15 @@ class _Demo:
 
     def report(self, trainings: list[_Training]) -> None:
         print(f"\nWho trained where and when\n\n{dask_gang.timeline(client=self.client)}\n")
-        print(f"{'':<14}{'from':>7}{'to':>8}{'accuracy':>11}{'one process':>13}  where")
-        for training in sorted(trainings, key=lambda training: training.start):
-            alone = self.model(training, distributed=False).fit(self.x, self.y)
-            print(
-                f"{training.name:<14}{training.start:5.1f} s{training.end:6.1f} s"
-                f"{training.score:11.3f}{self.accuracy(training, alone):13.3f}  "
-                f"{self.show(training.workers)}"
-            )
+        rows = sorted(trainings, key=lambda training: training.start)
+        local_models = [self.model(t, distributed=False).fit(self.x, self.y) for t in rows]
+        alone = map(self.accuracy, rows, local_models)
+        columns = [
+            Column("", [t.name for t in rows]),
+            Column("from", [f"{t.start:.1f} s" for t in rows], "number"),
+            Column("to", [f"{t.end:.1f} s" for t in rows], "number"),
+            Column("accuracy", [f"{t.score:.3f}" for t in rows], "number"),
+            Column("one process", [f"{score:.3f}" for score in alone], "number"),
+            Column("where", [self.show(t.workers) for t in rows]),
+        ]
+        print(*Table(columns).lines(), sep="\n")

@@ -1,7 +1,8 @@
-"""Wording that messages share."""
+"""Helpers for the text of messages and tables."""
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Collection
 from itertools import islice
 
@@ -12,6 +13,26 @@ def printable(text: object) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def clip(text: object, most: int) -> str:
+    """Like `printable`, but text of more than ``most`` characters is cut short with dots."""
+    shown = printable(str(text)[: most + 1])
+    return shown if len(shown) <= most else shown[: most - 3] + "..."
+
+
+def display_width(text: str) -> int:
+    """How many columns of a terminal the text takes."""
+    if text.isascii():
+        return len(text)
+    spacing = (c for c in text if not unicodedata.combining(c))
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)
+
+
+def pad(text: str, width: int, *, right: bool = False) -> str:
+    """Align text to the left, or the right, of ``width`` columns of a terminal."""
+    space = " " * (width - display_width(text))
+    return space + text if right else text + space
 
 
 def listing(items: Collection[object], most: int = 5) -> str:

@@ -1,18 +1,26 @@
-"""The scheduler's reports as objects."""
+"""What `status` and `timeline` return, and what their tables and pictures say.
+
+Users' pickles name the classes by this module's path, so they must stay importable from here.
+"""
 
 from __future__ import annotations
 
-import json
 import os
+import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from dask_gang._views.render import markup, picture, tables, terminal
+from dask_gang._display.report import Column, Report, Table
+from dask_gang._text import age, clip, plural, printable
+from dask_gang._views import chart
 
-T = TypeVar("T")
+#: How many rows of a table are shown, unless the reader asks for another number.
+ROWS = 100
+#: The part of a client's id that a table leaves out. The first eight digits tell clients apart.
+_CLIENT_ID_TAIL = re.compile(r"(?<=-[0-9a-f]{8})(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 @dataclass(frozen=True)
@@ -107,10 +115,10 @@ class Status:
     totals: dict[str, int]
 
     def __repr__(self) -> str:
-        return terminal.status_text(self, tables.ROWS, _columns())
+        return status_report(self, ROWS).text(_terminal_width())
 
     def _repr_html_(self) -> str:
-        return markup.styled(markup.status_html(self, tables.ROWS))
+        return status_report(self, ROWS).html()
 
 
 @dataclass(frozen=True)
@@ -162,7 +170,7 @@ class Timeline:
 
     def to_svg(self) -> str:
         """Return the picture as an SVG document."""
-        return picture.svg(self, standalone=True)
+        return timeline_chart(self).svg(standalone=True)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the picture to an SVG file."""
@@ -172,48 +180,139 @@ class Timeline:
         file.write_text(self.to_svg() + "\n", encoding="utf-8")
 
     def __repr__(self) -> str:
-        return terminal.timeline_text(self, _columns())
+        return timeline_chart(self).text(_terminal_width())
 
     def _repr_html_(self) -> str:
-        return picture.svg(self, standalone=False)
+        return timeline_chart(self).svg(standalone=False)
 
     def _repr_svg_(self) -> str:
         return self.to_svg()
 
 
-def read_status(report: Mapping[str, Any]) -> Status:
-    return Status(
-        holders=_read(Entry, report["holders"]),
-        waiters=_read(Entry, report["waiters"]),
-        draining=_read(DrainingWorker, report["draining"]),
-        parked=report.get("parked", {}),
-        pools=_read(PoolEntry, report.get("pools", ())),
-        workers=report["workers"],
-        totals=report["totals"],
-    )
+def status_report(status: Status, most: int | None, colours: Mapping[str, str] = {}) -> Report:
+    """The first ``most`` rows of each table. ``colours`` gives some ids their bar's colour."""
+
+    def worker(address: str) -> str:
+        return clip(status.workers.get(address, address), 40)
+
+    def ids(ids: list[str]) -> Column:
+        dots = [colours.get(id, "#8884") for id in ids] if colours else ()
+        return Column("ID", [printable(id) for id in ids], "id", dots)
+
+    def leases(entries: list[Entry], verb: str, remark: str) -> list[Column]:
+        priorities = [e.priority if e.state == "waiting" else 0 for e in entries]
+        return [
+            Column("#", [str(e.position or "") for e in entries], "number"),
+            ids([e.id for e in entries]),
+            Column("NAME", [clip(e.name or "", 40) for e in entries], "name"),
+            Column(verb, [_names(e, status.workers) for e in entries], "list"),
+            Column("FOR", [age(e.age) for e in entries], "number"),
+            Column("PRIORITY", [f"{p:g}" if p else "" for p in priorities], "number"),
+            Column("OWNER", [_owner(e.owner) for e in entries], "minor"),
+            Column(remark, [clip(_remark(e), 1000) for e in entries], "sentence"),
+        ]
+
+    draining, pools = status.draining[:most], status.pools[:most]
+    dots = [chart.LOST if d.state == "quarantined" else chart.DRAINING for d in draining]
+    draining_columns = [
+        Column("WORKER", [worker(d.worker) for d in draining]),
+        Column("STATE", [d.state for d in draining], dots=dots),
+        Column("FOR", [age(d.age) for d in draining], "number"),
+        ids([d.lease for d in draining]),
+        Column("REASON", [clip(d.reason, 1000) for d in draining], "sentence"),
+    ]
+    parked = sorted(status.parked.items(), key=lambda item: -item[1])[:most]
+    parked_columns = [
+        Column("WORKER", [worker(address) for address, _ in parked]),
+        Column("PARKED", [f"{count:,}" for _, count in parked], "number"),
+    ]
+    actors = [str(len(p.actors)) + ("" if p.size is None else f" of {p.size}") for p in pools]
+    pool_columns = [
+        Column("NAME", [clip(p.name, 40) for p in pools], "name"),
+        Column("ACTORS", actors, "number"),
+        Column("IN FLIGHT", [f"{p.in_flight:,}" for p in pools], "number"),
+        Column("BACKLOG", [f"{p.backlog:,}" for p in pools], "number"),
+        Column("OWNER", [_owner(p.owner) for p in pools], "minor"),
+        Column("REASON", [clip(p.reason or "", 1000) for p in pools], "sentence"),
+    ]
+    tables = []
+    for title, total, columns in [
+        ("Holders", status.totals["holders"], leases(status.holders[:most], "HOLDS", "NOTE")),
+        ("Waiters", status.totals["waiters"], leases(status.waiters[:most], "WANTS", "REASON")),
+        ("Draining workers", len(status.draining), draining_columns),
+        ("Parked tasks", len(status.parked), parked_columns),
+        ("Pools", len(status.pools), pool_columns),
+    ]:
+        if total:
+            hidden = total - len(columns[0].cells)
+            tables.append(Table(columns, title, total, f"({hidden:,} not shown)" if hidden else ""))
+    return Report(_summary(status), tables)
 
 
-def read_timeline(report: Mapping[str, Any]) -> Timeline:
-    return Timeline(**{**report, "spans": _read(Span, report["spans"])})
+def _summary(status: Status) -> str:
+    parts = [plural(len(status.workers), "worker")]
+    parts += [plural(status.totals[f"{noun}s"], noun) for noun in ("holder", "waiter")]
+    is_quarantined = {row.worker: row.state == "quarantined" for row in status.draining}
+    if draining := len(is_quarantined) - sum(is_quarantined.values()):
+        parts.append(f"{draining} draining")
+    if quarantined := sum(is_quarantined.values()):
+        parts.append(f"{quarantined} quarantined")
+    if status.parked:
+        parts.append(plural(sum(status.parked.values()), "parked task"))
+    if status.pools:
+        parts.append(plural(len(status.pools), "pool"))
+    return ", ".join(parts)
 
 
-def to_json(report: Mapping[str, Any], indent: int | None = None) -> str:
-    """ASCII with no control character or tag. A name that JSON lacks, as bytes, is its repr."""
-    try:
-        text = json.dumps(report, default=repr, indent=indent, allow_nan=False)
-    except ValueError:  # A lock's name is infinite.
-        plain = json.loads(
-            json.dumps(report, default=repr), parse_constant=lambda word: repr(float(word))
+def _names(entry: Entry, workers: Mapping[str, str]) -> str:
+    """What an entry holds or asks for. Workers go by their names, not their addresses."""
+    if not entry.names:
+        return plural(entry.count, "worker")
+    first, count = entry.names[:4], len(entry.names)
+    if count > 1 and all(name in workers for name in first):
+        text = "workers " + ", ".join(clip(workers[name], 40) for name in first)
+    else:
+        text = ", ".join(
+            f"worker {clip(workers[name], 40)}" if name in workers else clip(repr(name), 40)
+            for name in first
         )
-        text = json.dumps(plain, indent=indent)
-    return text.replace("<", "\\u003c")
+    if count > 4:
+        text += f" and {count - 4:,} more"
+    return f"{entry.count} of {text}" if entry.state == "waiting" and entry.count < count else text
 
 
-def _read(kind: type[T], rows: Any) -> list[T]:
-    """Keys that a newer scheduler has added are left out."""
-    known = kind.__annotations__
-    return [kind(**{key: row[key] for key in known if key in row}) for row in rows]
+def _remark(entry: Entry) -> str:
+    if entry.state in ("draining", "quarantined"):
+        return f"has ended, but is {entry.state}: see the draining workers"
+    return "; ".join(filter(None, [entry.reason, entry.gang and f"inside {entry.gang}"]))
 
 
-def _columns() -> int:
+def _owner(owner: str | None) -> str:
+    return "unknown" if owner is None else clip(_CLIENT_ID_TAIL.sub("", owner), 80)
+
+
+def timeline_chart(timeline: Timeline) -> chart.Chart:
+    seconds = timeline.end - timeline.start
+
+    def bar(span: Span) -> chart.Bar:
+        end = timeline.end if span.end is None else span.end
+        label = clip(span.name or span.id, 60)
+        tooltip = f"{label} ({clip(span.id, 60)})" if span.name else label
+        tooltip += f": {span.state} {plural(len(span.workers), 'worker')}"
+        tooltip += f" for {age(end - span.start)}{' so far' if span.end is None else ''}"
+        if span.waited >= 0.05:
+            tooltip += f", after a wait of {age(span.waited)}"
+        if span.error:
+            tooltip += f". Lost: {clip(span.error, 200)}"
+        kind = "inner" if span.state == "held" and span.gang is not None else span.state
+        left, right = (span.start - timeline.start) / seconds, (end - timeline.start) / seconds
+        colour, lost = chart.colour(span.number), kind == "held" and bool(span.error)
+        return chart.Bar(
+            kind, span.workers, max(left, 0), min(right, 1), label, tooltip, colour, lost
+        )
+
+    return chart.Chart([bar(s) for s in timeline.spans], timeline.workers, seconds, timeline.queue)
+
+
+def _terminal_width() -> int:
     return shutil.get_terminal_size((100, 24)).columns

@@ -1,123 +1,105 @@
-"""Keeps the progress table up to date in a terminal or a notebook."""
+"""What the progress table says. Its size does not grow with the number of trials."""
 
 from __future__ import annotations
 
-import asyncio
-import logging
-import shutil
-import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from importlib import import_module
-from typing import Any, TextIO
+import reprlib
+from collections import Counter
+from itertools import chain, islice
+from numbers import Integral, Real
 
-from dask_gang._channel.scope import current_scope
-from dask_gang.trials._table import Table
+from dask_gang._channel.payload import describe_error
+from dask_gang._display.report import Column, Report, Share, Table
+from dask_gang._text import clip, printable
+from dask_gang.trials._states import ERROR, PAUSED, PENDING, RUNNING, SCHEDULED, TERMINATED
+from dask_gang.trials._trial import Settings, Trial
+from dask_gang.trials._views import ranked
 
-logger = logging.getLogger("dask_gang")
-
-ROWS = 12
-#: Makes the table, with at most that many rows.
-Build = Callable[[int], Table]
-
-
-class Log:
-    """Prints a table now and then, for a stream that is no terminal."""
-
-    interval = 30.0
-
-    def __init__(self, build: Build, stream: TextIO) -> None:
-        self._build = build
-        self._stream = stream
-
-    def draw(self, last: bool) -> None:
-        self._write("\n".join(self._build(ROWS).text(160)) + "\n\n")
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        """Called before each of our log messages is printed."""
-        return True
-
-    def _write(self, text: str) -> None:
-        with suppress(OSError, ValueError):  # Closed output is no reason to end the trials.
-            self._stream.write(text)
-            self._stream.flush()
+#: The most lines that the report takes, and how many of them are kept for other things than trials.
+FULL_HEIGHT, _OTHER_LINES = 18, 6
+_MOST_PARAMETERS = 5
+_COLOURS = {
+    TERMINATED: "#1c7ed6",
+    ERROR: "#e03131",
+    PAUSED: "#f59f00",
+    RUNNING: "#2f9e44",
+    SCHEDULED: "#15aabf",
+    PENDING: "#adb5bd",
+}
 
 
-class Terminal(Log):
-    """Redraws in place. The cursor rests above the table, so that no other output is erased."""
+def build(name: str, settings: Settings, trials: list[Trial], to_come: int, height: int) -> Report:
+    """Show the best trial, those at work, a few that failed and the next best, as room allows.
 
-    interval = 0.25
-
-    def draw(self, last: bool) -> None:
-        width, height = shutil.get_terminal_size()
-        lines = self._build(max(1, min(ROWS, height - 7))).text(max(width - 1, 20))
-        if not last:  # Other output lands in this gap until the next drawing.
-            lines = [""] * max(0, min(4, height - len(lines) - 1)) + lines
-        table = "".join(f"{line}\n" for line in lines)
-        back = "" if last else f"\x1b[{len(lines)}A"
-        # With wrapping off, each line is one row.
-        self._write(f"\r\x1b[J\x1b[?7l{table}\x1b[?7h{back}")
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        self._write("\x1b[J")
-        return True
-
-
-class Notebook(Log):
-    """Updates one output of the cell. Make it on the cell's thread."""
-
-    interval = 0.5
-
-    def __init__(self, build: Build) -> None:
-        display = import_module("IPython.display").display
-        self._build = build
-        self._shown = self._bundle()
-        self._output: Any = display(self._shown, raw=True, display_id=True)
-
-    def draw(self, last: bool) -> None:
-        if (bundle := self._bundle()) != self._shown:
-            self._shown = bundle
-            self._output.update(bundle, raw=True)
-
-    def _bundle(self) -> dict[str, str]:
-        table = self._build(ROWS)
-        return {"text/html": table.html(), "text/plain": "\n".join(table.text(120))}
+    ``to_come`` counts the trials that the search has yet to give.
+    """
+    most = max(1, min(height, FULL_HEIGHT) - _OTHER_LINES)
+    counts = Counter(trial.status for trial in trials)
+    leaders = ranked(trials, most)
+    best = leaders[0] if leaders else None
+    candidates = chain(
+        leaders[:1],
+        (trial for trial in trials if trial.status is RUNNING),
+        islice((trial for trial in trials if trial.status is SCHEDULED), 3),
+        islice((trial for trial in trials if trial.status is ERROR), 3),
+        leaders,
+        trials[: 2 * most],
+    )
+    shown = sorted(islice(dict.fromkeys(candidates), most), key=_place)
+    columns = [
+        Column("trial", [str(trial.id) for trial in shown], "number"),
+        Column("status", [str(t.status) for t in shown], dots=[_COLOURS[t.status] for t in shown]),
+        Column("steps", [str(len(trial.results)) for trial in shown], "number"),
+        Column(_cell(settings.metric), [_score(trial) for trial in shown], "number"),
+        *_parameters(shown),
+        Column("", ["best" if trial is best else _note(trial) for trial in shown]),
+    ]
+    hidden = len(trials) - len(shown)
+    footer = f"and {hidden:,} more, which to_dataframe() has" if hidden else ""
+    table = Table(columns, footer=footer, highlight=shown.index(best) if best else None)
+    ended = counts[TERMINATED] + counts[ERROR]
+    title = f"{printable(name)}: {ended:,} of {len(trials) + to_come:,} trials ended"
+    if best is not None:
+        extreme = "lowest" if settings.mode == "min" else "highest"
+        title += f", {extreme} {_cell(settings.metric)} {_cell(best.score)}"
+    shares = [Share(str(s), counts[s], colour) for s, colour in _COLOURS.items() if counts[s]]
+    return Report(title, [table], shares, to_come)
 
 
-def open_display(progress: bool | None, build: Build) -> Log | None:
-    """Where to show the table. By default that is only where a person is watching."""
-    if progress is not None and not isinstance(progress, bool):
-        raise TypeError(f"progress must be True, False or None, not {progress!r}")
-    if progress is False or (progress is None and current_scope() is not None):
-        return None
-    ipython = sys.modules.get("IPython")
-    if ipython is not None and hasattr(ipython.get_ipython(), "kernel"):
-        return Notebook(build)
-    if sys.stderr is not None and sys.stderr.isatty():
-        return Terminal(build, sys.stderr)
-    return Log(build, sys.stderr) if progress and sys.stderr is not None else None
+def _place(trial: Trial) -> tuple[int, float, int]:
+    """Trials at work stay in their rows at the top, and the others follow from best to worst."""
+    if trial.status in (RUNNING, SCHEDULED):
+        return 0, 0, trial.id
+    if ranked([trial], 1):
+        return 1, trial._settings.cost(trial.results[-1]), trial.id
+    return 2, 0, trial.id
 
 
-@contextmanager
-def showing(display: Log | None) -> Iterator[None]:
-    """Redraw for the length of the block, which runs on a loop."""
-    if display is None:
-        yield
-        return
+def _parameters(trials: list[Trial]) -> list[Column]:
+    """Columns for a few keys of the configurations. Those whose values differ go first."""
+    columns = []
+    for key in dict.fromkeys(key for trial in trials for key in islice(trial.config, 50)):
+        cells = [_cell(trial.config[key]) if key in trial.config else "" for trial in trials]
+        columns.append(Column(_cell(key), cells, "number"))
+    return sorted(columns, key=lambda column: len(set(column.cells)) == 1)[:_MOST_PARAMETERS]
 
-    async def refresh() -> None:
-        while True:
-            start = time.perf_counter()
-            display.draw(last=False)
-            # However many trials there are, drawing gets a small share of the loop.
-            await asyncio.sleep(max(display.interval, 50 * (time.perf_counter() - start)))
 
-    refreshing = asyncio.create_task(refresh())
-    logger.addFilter(display)
-    try:
-        yield
-    finally:
-        logger.removeFilter(display)
-        refreshing.cancel()
-        display.draw(last=True)
+def _score(trial: Trial) -> str:
+    if not trial.results:
+        return ""
+    return trial._settings.flaw(trial.results[-1]) or _cell(trial.score)
+
+
+def _note(trial: Trial) -> str:
+    if trial.error is not None:
+        return clip(describe_error(trial.error), 48)
+    if trial.status is SCHEDULED:
+        return clip(f"waits for {trial._shape}", 48)
+    if trial.status is TERMINATED and trial._verdict != "done":
+        return "stopped early"
+    return f"failures: {trial.failures}" if trial.failures else ""
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, Real) and not isinstance(value, Integral):
+        return f"{float(value):.4g}"
+    return clip(str(value) if isinstance(value, str | Integral) else reprlib.repr(value), 20)

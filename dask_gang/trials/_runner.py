@@ -15,8 +15,10 @@ from distributed import Client
 
 from dask_gang._arguments import resource_amounts, whole_number
 from dask_gang._channel import bridge
+from dask_gang._display import live
+from dask_gang._display.report import Report
 from dask_gang._errors import GangError
-from dask_gang.trials import _progress, _table, _views
+from dask_gang.trials import _progress, _views
 from dask_gang.trials._engine import Engine
 from dask_gang.trials._judge import Judge, check_policy
 from dask_gang.trials._ledger import Ledger
@@ -241,10 +243,10 @@ class TrialRunner:
             Whether to show a live table. By default, it does in a terminal and in a notebook.
         """
         self._connect()
-        display = _progress.open_display(progress, self._table)
+        display = live.open_display(progress)
 
         async def run(engine: Engine) -> None:
-            with _progress.showing(display):
+            with live.showing(display, self._report):
                 await engine.run()
 
         return self._call(run)
@@ -289,19 +291,18 @@ class TrialRunner:
             await closing
 
     def __repr__(self) -> str:
-        table = self._table(1)
-        counts = ", ".join(f"{count:,} {status}" for status, count in table.counts.items())
-        return f"<TrialRunner of {table.title}{f' ({counts})' if counts else ''}>"
+        report = self._report(0)
+        return f"<TrialRunner of {report.heading}{f' ({report.counts})' if report.shares else ''}>"
 
     def __reduce__(self) -> Any:
         raise TypeError("a TrialRunner cannot be pickled: give it a path, and use restore")
 
     def _repr_html_(self) -> str:
-        return self._table(_progress.ROWS).html()
+        return self._report(_progress.FULL_HEIGHT).html()
 
-    def _table(self, rows: int) -> _table.Table:
+    def _report(self, height: int) -> Report:
         name, settings = self._trainable.__name__, self._ledger.settings
-        return _table.build(name, settings, self.trials, self._feed.to_come, rows)
+        return _progress.build(name, settings, self.trials, self._feed.to_come, height)
 
     def _check_own(self, trial: Trial) -> None:
         if not isinstance(trial, Trial):

@@ -5,12 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from heapq import nsmallest
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dask_gang._text import plural, printable
 from dask_gang.trials._extras import require
 from dask_gang.trials._states import ERROR, TERMINATED
 from dask_gang.trials._trial import Settings, Trial
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from pandas import DataFrame
 
 _COLOURS = {"best": "#d9480f", "finished": "#1c7ed6", "unfinished": "#2f9e44"}
 _COLOURS |= {"stopped early": "#9aa3ad", "failed": "#862e9c"}
@@ -26,11 +30,11 @@ def ranked(trials: Iterable[Trial], most: int) -> list[Trial]:
     return [entry[2] for entry in nsmallest(most, (c for c in costs if not math.isnan(c[0])))]
 
 
-def dataframe(trials: Sequence[Trial], all_steps: bool) -> Any:
+def dataframe(trials: Sequence[Trial], all_steps: bool) -> DataFrame:
     pandas = require("pandas", "to_dataframe()")
     fixed = ["trial", "status", "step"] if all_steps else ["trial", "status", "steps", "error"]
     rows = []
-    metrics: dict[Any, None] = {}
+    metrics: dict[object, None] = {}
     parameters: dict[str, None] = {}
     for trial in trials:
         config = {f"config/{key}": value for key, value in trial.config.items()}
@@ -49,7 +53,7 @@ def dataframe(trials: Sequence[Trial], all_steps: bool) -> Any:
     return frame if all_steps else frame.set_index("trial")
 
 
-def plot(trials: Sequence[Trial], settings: Settings, ax: Any) -> Any:
+def plot(trials: Sequence[Trial], settings: Settings, ax: Axes | None) -> Axes:
     collections = require("matplotlib.collections", "plot()")
     if ax is None:
         pyplot = require("matplotlib.pyplot", "plot()")
@@ -67,15 +71,16 @@ def plot(trials: Sequence[Trial], settings: Settings, ax: Any) -> Any:
         label = f"{kind} ({len(group):,})"
         if is_best:
             label = f"best: trial {best[0].id}, {best[0].score:.4g}"
-        style = {
+        style: dict[str, Any] = {
             "color": _COLOURS[kind],
             "alpha": 1 if is_best else max(0.15, min(0.8, 5 / math.sqrt(len(group)))),
             "zorder": 10 - depth,
         }
         width = 2.4 if is_best else 1.2
         ax.add_collection(collections.LineCollection(group, linewidth=width, label=label, **style))
-        ends = zip(*(curve[-1] for curve in group), strict=True)
-        ax.scatter(*ends, s=30 if is_best else 14, marker="x" if kind == "failed" else "o", **style)
+        steps, ends = zip(*(curve[-1] for curve in group), strict=True)
+        marker = "x" if kind == "failed" else "o"
+        ax.scatter(steps, ends, s=30 if is_best else 14, marker=marker, **style)
     better = "lower" if settings.mode == "min" else "higher"
     ax.set_xlabel("step")
     ax.set_ylabel(f"{printable(settings.metric)} ({better} is better)", parse_math=False)

@@ -93,7 +93,7 @@ def test_watch_follows_the_cluster_until_the_scheduler_goes(client):
 
 
 def test_watch_reports_a_client_that_closed_between_two_rounds(client, monkeypatch):
-    from dask_gang._views.client import commands
+    from dask_gang._cli import commands
 
     clients = []
 
@@ -103,7 +103,7 @@ def test_watch_reports_a_client_that_closed_between_two_rounds(client, monkeypat
 
     monkeypatch.setattr(commands, "Client", connect)
     monkeypatch.setattr(commands, "_silence_dask", lambda: None)
-    monkeypatch.setattr(commands, "_echo", lambda text: clients[0].close())
+    monkeypatch.setattr(commands.live, "write", lambda stream, text: clients[0].close())
     args = ["status", client.scheduler.address, "--watch", "--interval", "1ms", *PATIENT]
     result = CliRunner().invoke(gang, args)
     assert result.exit_code == 3 and "lost the scheduler" in result.output

@@ -1,1 +1,1 @@
-"""`status`, `timeline`, `force_release`, and the commands that are built on them."""
+"""`status`, `timeline` and `force_release`."""

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
+import msgspec
 from distributed import Client
 
 from dask_gang import _arguments
 from dask_gang._channel import bridge
-from dask_gang._views.model import read_status, read_timeline
+from dask_gang._views.model import Status, Timeline
 
 
 def status(client: Client | None = None) -> Any:
@@ -21,7 +21,7 @@ def status(client: Client | None = None) -> Any:
         With ``holders``, ``waiters``, ``draining``, ``parked`` and ``pools``. It prints as
         tables, and shows as HTML in Jupyter.
     """
-    return _call(client, read_status, "status")
+    return _call(client, Status, "status")
 
 
 def timeline(client: Client | None = None, *, last: _arguments.Duration | None = None) -> Any:
@@ -38,7 +38,7 @@ def timeline(client: Client | None = None, *, last: _arguments.Duration | None =
         It shows as a picture in Jupyter and prints as a drawing in characters.
         ``save("timeline.svg")`` writes it to a file, and ``spans`` has the data.
     """
-    return _call(client, read_timeline, "timeline", last=_arguments.duration(last, "last"))
+    return _call(client, Timeline, "timeline", last=_arguments.duration(last, "last"))
 
 
 def force_release(id: str, client: Client | None = None) -> Any:
@@ -49,17 +49,20 @@ def force_release(id: str, client: Client | None = None) -> Any:
     """
     if not isinstance(id, str):
         raise TypeError(f"id must be the id of an entry of status(), not {id!r}")
-    return _call(client, lambda answer: None, "force_release", id=id)
+    return _call(client, None, "force_release", id=id)
 
 
 async def ask(client: Client, op: str, **fields: Any) -> Any:
     return await (await bridge.channel_of(client)).ask(op, **fields)
 
 
-def _call(client: Client | None, read: Callable[[Any], Any], op: str, **fields: Any) -> Any:
+def _call(
+    client: Client | None, kind: type[Status | Timeline] | None, op: str, **fields: Any
+) -> Any:
     found = bridge.find_client(client)
 
     async def work() -> Any:
-        return read(await ask(found, op, **fields))
+        answer = await ask(found, op, **fields)
+        return kind and msgspec.convert(answer, kind)
 
     return bridge.call(found, work)

@@ -7,25 +7,24 @@ from typing import Any
 
 from dask_gang._channel.scheduler import Hub
 from dask_gang._locks.record import Record
-from dask_gang._text import printable
-from dask_gang._views.render.tables import clip
+from dask_gang._text import clip, printable
 
 TOPIC = "gang"
-#: Dask keeps past events, so each has at most this many names, of this many characters.
+#: Dask keeps past events, so one lists at most this many names, of this many characters.
 _NAMES, _LETTERS = 100, 200
 
 
 class Events:
-    """Publishing costs about as much as a lock does, so there is an allowance for each second.
+    """Publishing an event costs about as much as a lock, so only so many go out each second.
 
-    Plain locks, leases on workers and losses each have their own, so that a flood of one hides
-    none of the others.
+    Plain locks, leases on workers and losses each have their own allowance, so that a flood of one
+    kind does not hide the others.
     """
 
     def __init__(self, hub: Hub, per_second: int) -> None:
         self._hub = hub
         self._per_second = per_second
-        #: How many events of each class this second has had. Empty between such seconds.
+        #: How many events each allowance has had in the present second.
         self._counts: dict[str, int] = {}
         self._timer: asyncio.TimerHandle | None = None
 

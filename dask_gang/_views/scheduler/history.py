@@ -6,41 +6,24 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import replace
 
 from distributed import Scheduler
 
 from dask_gang._locks.record import Record
+from dask_gang._views.model import Span
 
-#: Into how many steps the length of the queue is sampled.
+#: The length of the queue is sampled at this many times.
 _STEPS = 600
-#: After a normal end, draining for fewer seconds than this is not worth a bar.
-_TIDYING = 1
-
-
-class _Span(NamedTuple):
-    """`model.Span`, on the monotonic clock. It keeps no record, and so no client, alive."""
-
-    id: str
-    name: str | None
-    kind: str
-    #: Also "waiting", for a request that was never granted.
-    state: str
-    workers: tuple[str, ...]
-    start: float
-    end: float | None
-    waited: float
-    gang: str | None
-    number: int
-    error: str | None
-
-    @property
-    def weight(self) -> int:
-        return len(self.workers) or 1
+#: After a normal end, draining gets a bar only if it lasts for more than this many seconds.
+_BRIEF_DRAIN = 1
 
 
 class History:
-    """Locks on names other than workers are left out: they have no row, and come in floods."""
+    """Keeps spans on the monotonic clock. A wait that got nothing is a span with no workers.
+
+    Locks on names other than workers are left out, because they have no row and come in floods.
+    """
 
     def __init__(self, scheduler: Scheduler, size: int) -> None:
         self._scheduler = scheduler
@@ -48,9 +31,10 @@ class History:
         #: The name of each worker that is present or may have a span.
         self._names: dict[str, str] = {}
         self._waiting: dict[Record, float] = {}
-        self._open: dict[Record, _Span] = {}
+        self._open: dict[Record, Span] = {}
         #: In the order of their ends.
-        self._past: deque[_Span] = deque()
+        self._past: deque[Span] = deque()
+        #: The past spans count against `_size` once for each of their workers.
         self._weight = 0
         self._forgot = False
         self._numbers = itertools.count()
@@ -80,30 +64,30 @@ class History:
     def ended(self, record: Record) -> None:
         if (span := self._open.pop(record, None)) is not None:
             now = time.monotonic()
-            self._keep(span._replace(end=now, error=record.problem and record.problem[1]))
-            if stuck := tuple(address for address in span.workers if address in record.occupants):
-                self._open[record] = span._replace(
-                    state="draining", workers=stuck, start=now, waited=0
+            self._keep(replace(span, end=now, error=record.problem and record.problem[1]))
+            if busy := tuple(address for address in span.workers if address in record.occupants):
+                self._open[record] = replace(
+                    span, state="draining", workers=busy, start=now, waited=0
                 )
         elif (asked := self._waiting.pop(record, None)) is not None:
             now = time.monotonic()
-            if now - asked > 0.01:  # Polling must not push the leases out.
-                self._keep(self._span(record, "waiting", (), asked, now)._replace(end=now))
+            if now - asked > 0.01:  # Otherwise a caller who polls would fill the history.
+                self._keep(replace(self._span(record, "waiting", (), asked, now), end=now))
 
     def vacated(self, record: Record) -> None:
         if (span := self._open.pop(record, None)) is None:
             return
         now = time.monotonic()
         free = tuple(address for address in span.workers if address not in record.occupants)
-        if free and (record.aborted or now - span.start > _TIDYING):
-            self._keep(span._replace(workers=free, end=now))
-        if stuck := tuple(address for address in span.workers if address in record.occupants):
-            self._open[record] = span._replace(workers=stuck)
+        if free and (record.aborted or now - span.start > _BRIEF_DRAIN):
+            self._keep(replace(span, workers=free, end=now))
+        if busy := tuple(address for address in span.workers if address in record.occupants):
+            self._open[record] = replace(span, workers=busy)
 
-    def report(self, last: float | None, most: int | None = None) -> dict[str, Any]:
+    def report(self, last: float | None, most: int | None = None) -> dict[str, object]:
         """The fields of `model.Timeline`: the open spans, and the latest ``most`` past ones."""
         now = time.monotonic()
-        recent: Iterator[_Span] = reversed(self._past)
+        recent: Iterator[Span] = reversed(self._past)
         if last is not None:
             recent = itertools.takewhile(lambda span: (span.end or now) > now - last, recent)
         past = list(itertools.islice(recent, most))
@@ -116,18 +100,14 @@ class History:
         if last is not None:
             start, end = now - last, now
         if past and (next(recent, None) is not None or (last is None and self._forgot)):
-            # Before this, workers that were held would look idle.
+            # Older spans are missing, so before this time busy workers would look idle.
             start = max(start, min(past[-1].end or now, end - 0.01))
         end = max(end, start + 0.01)
 
         shift = time.time() - now
         return {
             "spans": [
-                {
-                    **span._asdict(),
-                    "start": span.start + shift,
-                    "end": span.end and span.end + shift,
-                }
+                {**vars(span), "start": span.start + shift, "end": span.end and span.end + shift}
                 for span in spans
                 if span.workers
             ],
@@ -139,23 +119,23 @@ class History:
 
     def _span(
         self, record: Record, state: str, workers: tuple[str, ...], asked: float, start: float
-    ) -> _Span:
+    ) -> Span:
         outer = None if record.gang is None else self._open.get(record.gang)
         if outer is not None and not set(outer.workers).issuperset(workers):
             outer = None
         number = outer.number if outer else next(self._numbers) if workers else 0
         gang = None if outer is None else outer.id
         identity = record.id, record.name, record.kind
-        return _Span(*identity, state, workers, start, None, start - asked, gang, number, None)
+        return Span(*identity, state, workers, start, None, start - asked, gang, number, None)
 
-    def _keep(self, span: _Span) -> None:
+    def _keep(self, span: Span) -> None:
         self._past.append(span)
-        self._weight += span.weight
+        self._weight += len(span.workers) or 1
         while self._weight > self._size:
-            self._weight -= self._past.popleft().weight
+            self._weight -= len(self._past.popleft().workers) or 1
             self._forgot = True
 
-    def _names_for(self, spans: Iterable[_Span]) -> dict[str, str]:
+    def _names_for(self, spans: Iterable[Span]) -> dict[str, str]:
         wanted = set(self._scheduler.workers).union(*(span.workers for span in spans))
         return {address: name for address, name in self._names.items() if address in wanted}
 

@@ -7,12 +7,15 @@ import time
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from dask_gang._channel.scheduler import Hub
 from dask_gang._dask import http
 from dask_gang._locks.record import Kind
 from dask_gang._locks.scheduler import LeaseService
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
 
 _BUCKETS = (0.001, 0.01, 0.1, 1, 10, 60, 600, 3600, float("inf"))
 
@@ -40,19 +43,19 @@ class Metrics:
         REGISTRY.register(self)
         self._hub.teardown.callback(REGISTRY.unregister, self)
 
-    def describe(self) -> list[Any]:
-        """Claims no names: the registry is the process's, which may have several schedulers."""
+    def describe(self) -> list[Metric]:
+        """Claim no names, because several schedulers in one process share one registry."""
         return []
 
-    def collect(self) -> Iterator[Any]:
+    def collect(self) -> Iterator[Metric]:
         if http.is_scraped(self._hub.scheduler):
             yield from self._gauges()
             yield from self._totals()
 
-    def _gauges(self) -> Iterator[Any]:
+    def _gauges(self) -> Iterator[Metric]:
         from prometheus_client.core import GaugeMetricFamily
 
-        def gauge(name: str, text: str, **options: Any) -> Any:
+        def gauge(name: str, text: str, **options: Any) -> GaugeMetricFamily:
             return GaugeMetricFamily(http.metric_name(name), text, **options)
 
         leases = self._hub.service(LeaseService)
@@ -68,10 +71,8 @@ class Metrics:
         yield gauge("longest_wait_seconds", "Age of the oldest waiter", value=now - oldest)
 
         states = {name: "held" for r in records if r.state == "held" for name in r.names}
-        states.update(
-            {a: "draining" for r in records if r.state == "draining" for a in r.occupants}
-        )
-        states.update(dict.fromkeys(leases.recovery.quarantined, "quarantined"))
+        states |= {a: "draining" for r in records if r.state == "draining" for a in r.occupants}
+        states |= dict.fromkeys(leases.recovery.quarantined, "quarantined")
         workers = Counter(states.get(address, "free") for address in self._hub.scheduler.workers)
         family = gauge("workers", "Workers, by what leases do with them", labels=["state"])
         for state in ("free", "held", "draining", "quarantined"):
@@ -84,7 +85,7 @@ class Metrics:
         backlog = sum(pool["backlog"] for pool in report.get("pools", ()))
         yield gauge("pool_backlog", "Items of pools that no actor has taken", value=backlog)
 
-    def _totals(self) -> Iterator[Any]:
+    def _totals(self) -> Iterator[Metric]:
         from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 
         waits = HistogramMetricFamily(

@@ -29,7 +29,7 @@ class InspectionService(Service):
         self._history = History(self.scheduler, _count("gang.inspection.history"))
         self._events = Events(hub, _count("gang.inspection.events-per-second"))
         self._metrics = Metrics(hub)
-        #: When each waiter arrived. Its record's own time starts again at the grant.
+        #: When each waiter arrived. The record cannot tell, because a grant resets its time.
         self._asked: dict[Record, float] = {}
         self._draining: set[Record] = set()
 
@@ -46,7 +46,7 @@ class InspectionService(Service):
             routes.serve(hub, self._history)
 
     def observe(self, event: str, record: Record) -> None:
-        """This runs four times for every lock."""
+        """This runs four times for every lock, so it has to be quick."""
         if event == "requested":
             self._asked[record] = record.since
             self._history.requested(record)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import time
 from typing import Any
 
@@ -10,7 +11,7 @@ from dask_gang._channel.scheduler import Hub
 from dask_gang._locks.record import Record
 from dask_gang._locks.scheduler import LeaseService
 
-#: Seconds of explaining, after which the scheduler's other work has a turn.
+#: After this many seconds of working out reasons, the scheduler's other work gets a turn.
 _SLICE = 0.01
 
 
@@ -57,3 +58,16 @@ async def snapshot(hub: Hub, limit: int | None = None, find: str = "") -> dict[s
         "workers": {address: str(w.name) for address, w in hub.scheduler.workers.items()},
         "totals": {"holders": len(holders), "waiters": waiting},
     }
+
+
+def to_json(report: object, indent: int | None = None) -> str:
+    """Return strict JSON in ASCII, with no control character and no "<" that could start a tag.
+
+    A lock's name that JSON cannot express, such as bytes, is given as its repr.
+    """
+    try:
+        text = json.dumps(report, default=repr, indent=indent, allow_nan=False)
+    except ValueError:  # A lock's name is an infinite float, which ``default`` never sees.
+        lax = json.dumps(report, default=repr)
+        text = json.dumps(json.loads(lax, parse_constant=lambda s: repr(float(s))), indent=indent)
+    return text.replace("<", "\\u003c")

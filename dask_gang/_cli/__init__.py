@@ -1,9 +1,11 @@
-"""``dask gang``. Every ``dask`` command imports this, so the work is imported only when it runs."""
+"""The arguments and help of ``dask gang``.
+
+Every ``dask`` command imports this module, so `commands` is imported only when one of ours runs.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import click
 
@@ -49,37 +51,37 @@ def gang() -> None:
     help="The most rows of a table.  [default: 100; with --json, all]",
 )
 @_connection_options
-def status(as_json: bool, watch: bool, interval: str, limit: int | None, **connection: Any) -> None:
+def status(as_json: bool, watch: bool, interval: str, limit: int | None, **options: str) -> None:
     """Show who holds what, and who waits and why.
 
     ADDRESS is the scheduler's. It may also come from DASK_SCHEDULER_ADDRESS.
     """
-    from dask_gang._views.client import commands
+    from dask_gang._cli import commands
 
-    commands.status(commands.Connection(**connection), as_json, watch, interval, limit)
+    commands.status(commands.Connection(**options), as_json, watch, interval, limit)
 
 
 @gang.command(epilog=_EXIT_CODES)
 @click.argument("arguments", nargs=-1, metavar="[ADDRESS] ID")
 @_connection_options
-def release(arguments: tuple[str, ...], **connection: Any) -> None:
+def release(arguments: tuple[str, ...], **options: str) -> None:
     """End the lease or request with this ID.
 
     The ID is the one that 'dask gang status' lists. Its owner gets a LeaseLostError.
     """
     if not 1 <= len(arguments) <= 2 or "://" in arguments[-1]:
         raise click.UsageError("Give the scheduler's ADDRESS and one ID.")
-    from dask_gang._views.client import commands
+    from dask_gang._cli import commands
 
     address = arguments[0] if len(arguments) == 2 else None
-    commands.release(commands.Connection(address, **connection), arguments[-1])
+    commands.release(commands.Connection(address, **options), arguments[-1])
 
 
 @gang.command(epilog=_EXIT_CODES)
 @click.option("--address", metavar="ADDRESS", help="Use this scheduler, not a local cluster.")
 @_connection_options
-def demo(**connection: Any) -> None:
+def demo(**options: str) -> None:
     """Run a short tour of dask-gang."""
-    from dask_gang._views.client import commands
+    from dask_gang._cli import commands
 
-    commands.demo(commands.Connection(**connection))
+    commands.demo(commands.Connection(**options))

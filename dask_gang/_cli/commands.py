@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-import importlib
 import json
 import logging
 import shutil
@@ -14,22 +13,24 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import click
 import dask.config
+import msgspec
 from distributed import Client, Security
 from distributed.comm import connect, get_address_host_port, parse_address
 
 from dask_gang import _arguments
 from dask_gang._channel import bridge
+from dask_gang._display import live
 from dask_gang._errors import GangError, LeaseLostError
 from dask_gang._text import printable
 from dask_gang._views import model
 from dask_gang._views.client.status import ask
-from dask_gang._views.render import tables, terminal
+from dask_gang._views.scheduler.snapshot import to_json
 
 _TLS_OPTIONS = "--tls-ca-file, --tls-cert and --tls-key"
 
@@ -58,7 +59,7 @@ class Connection:
         address, seconds = self._address(), self.seconds
         security = self._security(address)
         try:
-            asyncio.run(_greet(address, security, seconds))
+            asyncio.run(_probe(address, security, seconds))
             client = Client(address, security=security, timeout=seconds, name="dask-gang")
         except Exception as error:
             raise Unreachable(_why_unreachable(address, error)) from None
@@ -104,7 +105,7 @@ class Connection:
         return address
 
     def _security(self, address: str) -> Security:
-        """The options, over Dask's own ``distributed.comm.tls`` settings."""
+        """The TLS options take precedence over Dask's ``distributed.comm.tls`` settings."""
         files = {
             "tls_ca_file": self.tls_ca_file,
             "tls_client_cert": self.tls_cert,
@@ -129,25 +130,26 @@ def status(
 ) -> None:
     pause = _seconds(interval, "--interval")
     if limit is None and not as_json:
-        limit = tables.ROWS
+        limit = model.ROWS
     _silence_dask()
+    is_terminal = sys.stdout.isatty()
+
+    def show(answer: object) -> None:
+        if as_json:
+            return _echo(to_json(answer, indent=None if watch else 2))
+        report = model.status_report(msgspec.convert(answer, model.Status), limit)
+        if watch:
+            display = live.Screen(sys.stdout) if is_terminal else live.Display(sys.stdout)
+            display.draw(replace(report, heading=time.strftime("%H:%M:%S  ") + report.heading))
+        else:  # In a pipe, each row stays on one line, so that grep finds all of it.
+            _echo(report.text(shutil.get_terminal_size().columns if is_terminal else sys.maxsize))
+
     with connection.client() as client:
-
-        def look() -> str:
-            report = connection.ask(client, "status", limit=limit)
-            if as_json:
-                return model.to_json(report, indent=None if watch else 2)
-            # Into a pipe, each row stays on one line, for grep.
-            columns = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
-            return terminal.status_text(model.read_status(report), limit, columns)
-
         if not watch:
-            _echo(look())
-            return
+            return show(connection.ask(client, "status", limit=limit))
         with suppress(KeyboardInterrupt):
             while True:
-                text = look()
-                _echo(text if as_json else _frame(text))
+                show(connection.ask(client, "status", limit=limit))
                 time.sleep(pause)
 
 
@@ -164,7 +166,8 @@ def release(connection: Connection, id: str) -> None:
 
 def demo(connection: Connection) -> None:
     try:
-        run = importlib.import_module("dask_gang._demo").run
+        from dask_gang._demo import run
+
         if connection == Connection(None, None, None, None, None, connection.timeout):
             run(None)
         else:
@@ -174,33 +177,19 @@ def demo(connection: Connection) -> None:
         raise click.ClickException(str(error)) from None
 
 
-async def _greet(address: str, security: Security, seconds: float) -> None:
-    """Dask's timeout does not cover its handshake, so a frozen scheduler would hang a client."""
+async def _probe(address: str, security: Security, seconds: float) -> None:
+    """Try a connection first: a client's timeout does not cover a handshake that never ends."""
     connecting = connect(address, timeout=seconds, **security.get_connection_args("client"))
     comm = await asyncio.wait_for(connecting, seconds + 2)
     await comm.close()
 
 
-def _frame(text: str) -> str:
-    """One round of --watch. A terminal is redrawn, with as much as fits."""
-    lines = [time.strftime("%H:%M:%S  ") + text.partition("\n")[0], *text.split("\n")[1:]]
-    if not sys.stdout.isatty():
-        return "\n".join(lines) + "\n"
-    size = shutil.get_terminal_size()
-    columns, rows = size.columns or 80, size.lines or 24  # Zero if nobody has set them.
-    if len(lines) >= rows:
-        lines[max(rows - 2, 1) :] = ["..."]
-    return "\x1b[H\x1b[J" + "\n".join(line[:columns] for line in lines)
-
-
-def _echo(text: str) -> None:
-    """A name that the terminal's encoding lacks is escaped."""
-    encoding = sys.stdout.encoding or "utf-8"
-    click.echo(text.encode(encoding, "backslashreplace").decode(encoding))
+def _echo(line: str) -> None:
+    live.write(sys.stdout, line + "\n")
 
 
 def _silence_dask() -> None:
-    """It would log, with tracebacks, what the command reports in a line."""
+    """Dask would log, with a traceback, each failure that the command reports in one line."""
     for name in ("distributed", "distributed.client", "tornado", "asyncio"):
         logging.getLogger(name).setLevel(logging.CRITICAL + 1)
 
@@ -216,7 +205,7 @@ def _seconds(text: str, option: str) -> float:
 
 
 def _read_address(file: str) -> str:
-    """Dask's client would wait for ever for a file that is not there."""
+    """We read the file ourselves, because Dask's client waits for ever if it is missing."""
     try:
         return str(json.loads(Path(file).read_bytes())["address"])
     except OSError as error:

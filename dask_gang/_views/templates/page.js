@@ -1,4 +1,4 @@
-// The scheduler draws the page. This fetches it again and again, and swaps its <main> in.
+// The scheduler draws the page. This script keeps fetching it, and swaps the main element in.
 const form = document.querySelector("form");
 const pause = document.getElementById("pause");
 const state = document.getElementById("state");

@@ -1,0 +1,237 @@
+"""Draws workers against time, in characters or as SVG."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from dask_gang._display.markup import render
+from dask_gang._text import clip, display_width, pad
+
+#: White text has a contrast of at least 4.5 on each. Red and amber are kept for trouble.
+_COLOURS = (
+    "#2f6fd0",
+    "#0e8074",
+    "#8455c9",
+    "#b85c1e",
+    "#bd3f86",
+    "#4a7f24",
+    "#177ba0",
+    "#86673f",
+    "#5a5fcf",
+    "#5f7082",
+)
+DRAINING, LOST = "#e9a23b", "#e5484d"
+_EMPTY = "No gang or lock has held a worker in this time."
+#: The round numbers of seconds that may lie between two ticks of the axis.
+_TICK_STEPS = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30]
+_TICK_STEPS += [60 * minutes for minutes in (1, 2, 5, 10, 15, 30, 60, 120, 360, 720)]
+#: The drawing in characters shows at most this many workers.
+_TEXT_ROWS = 40
+#: Sizes in pixels: the margin above the rows, the height of the queue, and a wide character.
+_TOP, _QUEUE_HEIGHT, _LETTER = 12, 30, 7
+#: Each of these is a colour and its opacity.
+_LANE, _GRID, _QUEUE, _INNER = ("#888", 0.1), ("#888", 0.27), ("#888", 0.45), ("#000", 0.4)
+
+Paint = tuple[str, float]
+#: The left edge, the top, the width and the height of a rectangle.
+Box = tuple[float, float, float, float]
+
+
+def colour(number: int) -> str:
+    return _COLOURS[number % len(_COLOURS)]
+
+
+class Bar(NamedTuple):
+    #: "held", "inner" (a lease inside a gang) or "draining".
+    kind: str
+    workers: Sequence[str]
+    #: Places on the axis, from 0 to 1.
+    left: float
+    right: float
+    label: str
+    tooltip: str
+    colour: str
+    lost: bool
+
+
+class Chart:
+    def __init__(
+        self, bars: list[Bar], workers: Mapping[str, str], seconds: float, queue: Sequence[int]
+    ) -> None:
+        self.bars, self.seconds, self.queue = bars, seconds, queue
+        self.longest_queue = max(queue, default=0)
+        # Rows go by name, not by address, so that a restarted worker keeps its row.
+        names = sorted(set(workers.values()), key=_natural_order)
+        rows = {name: row for row, name in enumerate(names)}
+        self.row_of = {address: rows[name] for address, name in workers.items()}
+        self.labels = [
+            clip(f"worker {name}" if name.isdigit() else name.rpartition("://")[2], 24)
+            for name in names
+        ]
+
+    def ticks(self, most: int) -> list[tuple[float, str]]:
+        """Round times since the start, each with its place on the axis."""
+        days = math.ceil(self.seconds / most / 86400) * 86400
+        step = next((step for step in _TICK_STEPS if self.seconds / step <= most), days)
+        unit, size = ("s", 1) if step < 60 else ("min", 60) if step < 3600 else ("h", 3600)
+        times = [step * n for n in range(int(self.seconds / step + 1e-6) + 1)]
+        return [(time / self.seconds, f"{time / size:g} {unit}") for time in times]
+
+    def svg(self, *, standalone: bool, width: int = 880) -> str:
+        """A standalone picture has a white ground. Others take the colour of the text nearby."""
+        picture = _Picture(self, width)
+        return render("_views/templates/timeline.svg", picture=picture, standalone=standalone)
+
+    def text(self, width: int) -> str:
+        if not self.bars and not self.longest_queue:
+            return _EMPTY
+        labels = self.labels[:_TEXT_ROWS]
+        margin = max(map(display_width, ["waiting", *labels]))
+        cells = max(min(width, 120) - margin - 3, 20)
+        canvas = [[" "] * cells for _ in labels]
+        has_draining = False
+        for bar in (bar for bar in self.bars if bar.kind != "inner"):
+            left = min(round(bar.left * cells), cells - 1)
+            length = round(bar.right * cells) - left
+            drawn = _text_bar(bar.label, length) if bar.kind == "held" else "x" * length
+            has_draining |= bar.kind == "draining" and length > 0
+            for row in (self.row_of[address] for address in bar.workers):
+                if row < _TEXT_ROWS:
+                    canvas[row][left : left + len(drawn)] = drawn
+        if self.longest_queue:
+            counts = [self.queue[int((n + 0.5) * len(self.queue) / cells)] for n in range(cells)]
+            labels.append("waiting")
+            canvas.append(["+" if count > 9 else str(count or " ") for count in counts])
+        lines = [f"{pad(a, margin)} |{''.join(b)}|" for a, b in zip(labels, canvas, strict=True)]
+        axis = ""
+        for place, text in self.ticks(cells // 10):
+            if (column := round(place * cells)) + len(text) <= cells + 1:
+                axis = axis.ljust(column) + text
+        lines.append(" " * (margin + 2) + axis)
+        if has_draining:
+            lines.append("x: draining")
+        if len(self.labels) > _TEXT_ROWS:
+            lines.append(f"({len(self.labels) - _TEXT_ROWS:,} workers not shown)")
+        return "\n".join(lines)
+
+
+class _Picture:
+    """Lays out a chart as the shapes and texts that timeline.svg draws, from back to front."""
+
+    def __init__(self, chart: Chart, width: int) -> None:
+        self.width, self.height = width, 40
+        self.shapes: list[tuple[str, Paint, str]] = []
+        self.labels: list[tuple[float, float, str, str]] = []
+        self.captions: list[tuple[float, float, str]] = []
+        if not chart.bars and not chart.longest_queue:
+            self.labels.append((12, 24, _EMPTY, "start"))
+            return
+        self._chart = chart
+        self._row = min(30, 500 / max(len(chart.labels), 1))
+        self._gap = 2 if self._row >= 12 else 0.5 if self._row >= 4 else 0
+        self._left = 24 + _LETTER * max(map(len, ["waiting", *chart.labels]))
+        self._length = width - self._left - 24
+        self._bottom = round(_TOP + self._row * len(chart.labels))
+        self._legend: dict[str, list[Paint]] = {}
+        if chart.longest_queue:
+            self._bottom += _QUEUE_HEIGHT + 10
+            self._draw_queue()
+        self._draw_axes()
+        for bar in sorted(chart.bars, key=lambda bar: bar.kind != "held"):
+            self._draw_bar(bar)
+        self._draw_legend()
+        self.height = self._bottom + (52 if self._legend else 30)
+
+    def _fill(self, boxes: list[Box], paint: Paint, tooltip: str = "") -> None:
+        outline = "".join([f"M{x:.1f} {y:.1f}h{w:.1f}v{h:.2f}H{x:.1f}z" for x, y, w, h in boxes])
+        self.shapes.append((outline, paint, tooltip))
+
+    def _boxes(self, rows: Iterable[int], left: float, right: float) -> list[Box]:
+        """One box for each row, or for each run of adjacent rows if they are thin."""
+        x, width = self._left + left * self._length, max((right - left) * self._length - 1, 1)
+        runs: list[list[int]] = []
+        for row in rows:
+            if self._row < 12 and runs and sum(runs[-1]) == row:
+                runs[-1][1] += 1
+            else:
+                runs.append([row, 1])
+        height, gap = self._row, self._gap
+        return [(x, _TOP + row * height + gap, width, n * height - 2 * gap) for row, n in runs]
+
+    def _draw_axes(self) -> None:
+        rows = range(len(self._chart.labels))
+        self._fill(self._boxes(rows, 0, 1), _LANE)
+        for row in rows[:: math.ceil(15 / self._row)]:
+            y = _TOP + (row + 0.5) * self._row + 4
+            self.labels.append((self._left - 10, y, self._chart.labels[row], "end"))
+        for place, text in self._chart.ticks(10):
+            x = self._left + place * self._length
+            self._fill([(x - 0.5, _TOP, 1, self._bottom + 4 - _TOP)], _GRID)
+            self.labels.append((x, self._bottom + 18, text, "middle"))
+
+    def _draw_bar(self, bar: Bar) -> None:
+        row_of = self._chart.row_of
+        boxes = self._boxes(sorted({row_of[a] for a in bar.workers}), bar.left, bar.right)
+        if bar.kind == "inner":
+            thick = min(4, self._row / 4)
+            self._fill([(x, y + h - thick, w, thick) for x, y, w, h in boxes], _INNER, bar.tooltip)
+            self._legend["a training or run in the gang"] = [(colour(0), 1), _INNER]
+            return
+        if bar.kind == "draining":
+            self._fill(boxes, (DRAINING, 1), bar.tooltip)
+            self._legend["draining"] = [(DRAINING, 1)]
+            return
+        self._fill(boxes, (bar.colour, 1), bar.tooltip)
+        if bar.lost:
+            ends = [(x + max(w - 4, 0), y, 4.0, h) for x, y, w, h in boxes]
+            self._fill(ends, (LOST, 1), bar.tooltip)
+            self._legend["lost"] = [(LOST, 1)]
+        for x, y, width, height in (box for box in boxes if box[3] >= 12):
+            # Characters beyond ASCII may be twice as wide.
+            room = int((width - 8) / _LETTER) // (1 if bar.label.isascii() else 2)
+            if room >= min(len(bar.label), 4):
+                self.captions.append((x + 5, y + height / 2 + 3.5, _shorten(bar.label, room, "…")))
+
+    def _draw_queue(self) -> None:
+        queue, longest, done = self._chart.queue, self._chart.longest_queue, 0
+        outline = f"M{self._left} {self._bottom}"
+        for count, steps in itertools.groupby(queue):
+            done += len(list(steps))
+            y = self._bottom - _QUEUE_HEIGHT * count / longest
+            outline += f"V{y:.1f}H{self._left + self._length * done / len(queue):.1f}"
+        self.shapes.append((f"{outline}V{self._bottom}z", _QUEUE, ""))
+        self.labels.append((self._left - 10, self._bottom - 11, "waiting", "end"))
+        self._legend[f"requests waiting, at most {longest:,}"] = [_QUEUE]
+
+    def _draw_legend(self) -> None:
+        x, y = self._left, self._bottom + 31
+        for text, paints in sorted(self._legend.items()):
+            # A second paint is a strip along the bottom, as on the bars.
+            for paint, box in zip(paints, [(x, y, 14, 11), (x, y + 7, 14, 4)], strict=False):
+                self._fill([box], paint)
+            self.labels.append((x + 20, y + 10, text, "start"))
+            x += 36 + _LETTER * len(text)
+
+
+def _text_bar(label: str, cells: int) -> str:
+    if cells < 3:
+        return "#" * max(cells, 1)
+    narrow = "".join(c if display_width(c) == 1 else "?" for c in label)
+    return "[" + _shorten(narrow, cells - 2, "~").ljust(cells - 2, "=") + "]"
+
+
+def _shorten(label: str, room: int, mark: str) -> str:
+    """Cut out the middle, because names such as "search-12" differ at their ends."""
+    if len(label) <= room:
+        return label
+    tail = min(room // 2, 4)
+    return label[: room - tail - 1] + mark + label[len(label) - tail :]
+
+
+def _natural_order(name: str) -> str:
+    """A key that sorts "worker-9" before "worker-10"."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), name) + " " + name
