@@ -25,11 +25,15 @@ def url(client, path):
     return f"http://127.0.0.1:{client.cluster.scheduler.http_server.port}{path}"
 
 
-def fetch(client, path, method="GET"):
+def get(client, path, method="GET"):
+    """The response, also if its status is an error."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        response = opener.open(urllib.request.Request(url(client, path), method=method), timeout=60)
+        return opener.open(urllib.request.Request(url(client, path), method=method), timeout=60)
     except urllib.error.HTTPError as error:
-        response = error
-    with response:
+        return error
+
+
+def fetch(client, path, method="GET"):
+    with get(client, path, method) as response:
         return response.status, response.read().decode()

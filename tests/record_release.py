@@ -1,0 +1,97 @@
+"""Records the public API and sample pickles of the installed dask-gang, for later ones to keep.
+
+Run ``python tests/record_release.py`` once for each release, and commit the new folder.
+"""
+
+import pickle
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import public_api
+import public_api_live as live
+import yaml
+from clusters import TESTS, start_cluster
+from distributed import Client
+
+import dask_gang
+from dask_gang import trials
+
+HEADER = """\
+# The public API of dask-gang {version}, written by tests/record_release.py. Do not edit it.
+# Later versions may add keys, list items and optional parameters, and must keep all the rest.
+"""
+
+
+def api(folder):
+    with start_cluster(4) as cluster, Client(cluster) as client:
+        objects = live.returned_objects(client, folder, inherited=False)
+    with start_cluster(4) as cluster, Client(cluster) as client:
+        outputs = live.outputs(client)
+    # Only the package calls these methods of its futures, although their names look public.
+    for facts in objects.values():
+        if "concurrent.Future" in facts.get("is a", ()):
+            for name in (".start", ".watch", ".set_exception"):
+                facts.pop(name, None)
+    return {
+        "exports": public_api.exports(inherited=False),
+        "commands": public_api.commands(),
+        "settings": public_api.settings(),
+        "returned objects": objects,
+        "outputs": outputs,
+    }
+
+
+def storable_objects(folder):
+    with start_cluster(4) as cluster, Client(cluster) as client:
+        with live.busy(client):
+            status, timeline = dask_gang.status(), dask_gang.timeline()
+        with dask_gang.reserve(2, name="stored") as gang:
+            held = pickle.loads(pickle.dumps(gang))
+        experiment = live.experiment(folder)
+        errors = [live.timeout_error(), *experiment.errors.values()]
+    exported = [getattr(dask_gang, name) for name in dask_gang.__all__ if name.endswith("Error")]
+    return {
+        **{cls.__name__: cls("the cause") for cls in [*exported, *map(type, errors)]},
+        "Status": status,
+        "Timeline": timeline,
+        "MultiLock": dask_gang.MultiLock(["a", ("b", 1)], priority=2, ttl="1m"),
+        "Gang": dask_gang.reserve(2, name="stored", priority=3),
+        "Gang-held": held,
+        "spawn": dask_gang.spawn.options(priority=2),
+        "Trial": experiment.trial,
+        "TrialStatus": list(trials.TrialStatus),
+        "Decision": list(trials.Decision),
+        "ASHA": trials.ASHA(2, 4),
+        "SuccessiveHalving": trials.SuccessiveHalving(2, 4),
+        "trial-classes": {name: getattr(trials, name) for name in trials.__all__},
+    }
+
+
+class Dumper(yaml.SafeDumper):
+    """Writes each list on one line, and each key on a line of its own."""
+
+    def represent_list(self, items):
+        return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=True)
+
+
+Dumper.add_representer(list, Dumper.represent_list)
+
+
+def main():
+    release = TESTS / "samples" / f"release-{dask_gang.__version__}"
+    (release / "pickles").mkdir(parents=True)
+    with tempfile.TemporaryDirectory() as folder:
+        text = yaml.dump(api(Path(folder)), Dumper=Dumper, sort_keys=False, width=1000)
+    (release / "api.yaml").write_text(HEADER.format(version=dask_gang.__version__) + text)
+    # A status names the host of each owner, which does not belong in the repository.
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch("socket.gethostname", return_value="localhost"),
+    ):
+        for name, thing in storable_objects(Path(folder)).items():
+            (release / "pickles" / f"{name}.pickle").write_bytes(pickle.dumps(thing, protocol=5))
+
+
+if __name__ == "__main__":
+    main()

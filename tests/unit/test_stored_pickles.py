@@ -1,0 +1,102 @@
+"""Pickles that a release made of its public objects open, and the objects work."""
+
+import dataclasses
+import pickle
+
+import pytest
+from public_api import RELEASES
+from trainables import walk
+
+import dask_gang
+from dask_gang import GangError, trials
+
+
+@pytest.fixture(params=RELEASES, ids=lambda release: release.name)
+def load(request):
+    return lambda name: pickle.loads((request.param / "pickles" / f"{name}.pickle").read_bytes())
+
+
+@pytest.mark.parametrize(
+    ("name", "caught_as"),
+    [
+        ("GangError", GangError),
+        ("DeadlockError", dask_gang.DeadlockError),
+        ("InfeasibleError", dask_gang.InfeasibleError),
+        ("LeaseLostError", dask_gang.LeaseLostError),
+        ("WorkerLostError", dask_gang.WorkerLostError),
+        ("WaitTimeoutError", TimeoutError),
+        ("IllegalCall", ValueError),
+        ("JournalError", GangError),
+        ("ExperimentExistsError", FileExistsError),
+        ("NoExperimentError", FileNotFoundError),
+    ],
+)
+def test_errors(load, name, caught_as):
+    error = load(name)
+    assert isinstance(error, caught_as) and isinstance(error, GangError)
+    assert str(error) == "the cause"
+
+
+def test_status(load):
+    status = load("Status")
+    assert [(entry.name, entry.position) for entry in status.waiters] == [("waiting", 1)]
+    assert ("table",) in [entry.names for entry in status.holders]
+    assert [row.state for row in status.draining] == ["quarantined"]
+    assert [pool.backlog for pool in status.pools] == [1]
+    assert dataclasses.asdict(status)["totals"]["waiters"] == 1
+    assert "held by 'held'" in str(status) and "quarantined" in status._repr_html_()
+
+
+def test_timeline(load):
+    timeline = load("Timeline")
+    assert {"stuck", "held"} <= {span.name for span in timeline.spans}
+    assert "stuck" in timeline.to_svg() and "worker" in str(timeline)
+
+
+def test_lock(load):
+    lock = load("MultiLock")
+    assert isinstance(lock, dask_gang.MultiLock) and not lock.locked()
+    assert (lock.names, lock.priority, lock.ttl) == (["a", ("b", 1)], 2, 60)
+
+
+def test_gangs(load):
+    new, held = load("Gang"), load("Gang-held")
+    assert isinstance(new, dask_gang.Gang) and isinstance(held, dask_gang.Gang)
+    assert (new.name, new.workers, new.token) == ("stored", [], None)
+    assert held.name == "stored" and len(held.workers) == 2 and held.token > 0
+    assert held.workers[0] in repr(held)
+
+
+def test_spawn_with_options(load):
+    spawn = load("spawn")
+    assert repr(spawn) == repr(dask_gang.spawn.options(priority=2))
+    assert dask_gang.task(lambda: spawn(abs, -1).result())() == 1
+
+
+def test_trial(load):
+    trial = load("Trial")
+    assert isinstance(trial, trials.Trial) and trial.status is trials.TrialStatus.TERMINATED
+    assert (trial.id, trial.config, trial.error, trial.failures) == (0, {"seed": 0}, None, 0)
+    assert trial.results == walk(0, 2) and trial.score == trial.results[-1]["loss"]
+    assert "2 steps" in repr(trial)
+
+
+@pytest.mark.parametrize(("name", "decision"), [("ASHA", "CONTINUE"), ("SuccessiveHalving", "PAUSE")])
+def test_policies(load, name, decision):
+    policy, trial = load(name), load("Trial")
+    assert isinstance(policy, getattr(trials, name))
+    assert (policy.min_steps, policy.reduction_factor) == (2, 4)
+    assert policy.on_result(trial, trial.results[-1]) is trials.Decision[decision]
+
+
+@pytest.mark.parametrize("name", ["TrialStatus", "Decision"])
+def test_enums(load, name):
+    members = load(name)
+    assert members and all(member is getattr(trials, name)[member.name] for member in members)
+
+
+def test_classes_by_reference(load):
+    """The pickle of a user's subclass, or of an instance of it, names its base class this way."""
+    classes = load("trial-classes")
+    assert "Trainable" in classes
+    assert classes == {name: getattr(trials, name) for name in classes}
