@@ -146,7 +146,6 @@ def bases_of(cls):
         if is_ours(base):
             if issubclass(base, BaseException):
                 found.append(base.__name__)
-
         elif base not in (object, BaseException, Generic, Protocol):
             found.append(f"{base.__module__.partition('.')[0]}.{base.__name__}")
     return [name.removeprefix("builtins.") for name in found]
@@ -177,7 +176,7 @@ def describe(thing, inherited=True):
             continue
         if name in SPECIAL_METHODS:
             facts.setdefault("supports", []).append(name)
-        elif name.startswith("_"):
+        elif name.startswith("_") or not hasattr(thing, name):
             continue
         elif inspect.isroutine(value := getattr(thing, name)):
             if inspect.isfunction(value) or inspect.ismethod(value):

@@ -28,7 +28,8 @@ def api(folder):
         objects = live.returned_objects(client, folder, inherited=False)
     with start_cluster(4) as cluster, Client(cluster) as client:
         outputs = live.outputs(client)
-    # Only the package calls these methods of its futures, although their names look public.
+    # Only the package calls these methods, although their names look public.
+    objects["gang.use()"].pop(".leave", None)
     for facts in objects.values():
         if "concurrent.Future" in facts.get("is a", ()):
             for name in (".start", ".watch", ".set_exception"):

@@ -81,7 +81,9 @@ def test_trial(load):
     assert "2 steps" in repr(trial)
 
 
-@pytest.mark.parametrize(("name", "decision"), [("ASHA", "CONTINUE"), ("SuccessiveHalving", "PAUSE")])
+@pytest.mark.parametrize(
+    ("name", "decision"), [("ASHA", "CONTINUE"), ("SuccessiveHalving", "PAUSE")]
+)
 def test_policies(load, name, decision):
     policy, trial = load(name), load("Trial")
     assert isinstance(policy, getattr(trials, name))
