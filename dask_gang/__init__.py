@@ -18,6 +18,7 @@ __all__ = [
     "Gang",
     "GangError",
     "GangPlugin",
+    "Handle",
     "InfeasibleError",
     "LeaseLostError",
     "MultiLock",
@@ -54,7 +55,7 @@ if TYPE_CHECKING:
     from dask_gang._plugin import GangPlugin, dask_setup
     from dask_gang._pool import Pool, schedule
     from dask_gang._readiness import is_ready, on_done, ready
-    from dask_gang._tasks import gather, spawn, task
+    from dask_gang._tasks import Handle, gather, spawn, task
     from dask_gang._views.client.status import force_release, status, timeline
 else:
     _EXPORTS = {
@@ -72,7 +73,7 @@ else:
         "_plugin": ("GangPlugin", "dask_setup"),
         "_pool": ("Pool", "schedule"),
         "_readiness": ("is_ready", "on_done", "ready"),
-        "_tasks": ("gather", "spawn", "task"),
+        "_tasks": ("Handle", "gather", "spawn", "task"),
         "_views.client.status": ("force_release", "status", "timeline"),
     }
 

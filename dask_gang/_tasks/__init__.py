@@ -1,11 +1,13 @@
 """Tasks that wait on tasks.
 
-`api` and `waiting` are what users call. The `engine` package runs calls on greenlets and knows
-nothing of the cluster. On a worker, `worker` ties an engine to Dask's tasks and slots, and `mover`
-turns children into Dask tasks when `scheduler` finds an idle thread.
+Users call `api` and `waiting`. Each call becomes a `job` in one of the `trees`, and the `engine`
+runs it on a greenlet of a `carrier` thread, which is free for others while the job is *parked*.
+`worker` ties an engine to Dask's tasks and slots. When `scheduler` finds an idle slot elsewhere,
+`mover` turns children from the `backlog` into Dask tasks.
 """
 
 from dask_gang._tasks.api import spawn, task
+from dask_gang._tasks.handle import Handle
 from dask_gang._tasks.waiting import gather
 
-__all__ = ["gather", "spawn", "task"]
+__all__ = ["Handle", "gather", "spawn", "task"]

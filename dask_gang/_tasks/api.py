@@ -11,7 +11,7 @@ import time
 import uuid
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar, cast, overload
+from typing import Any, TypeVar, overload
 
 import dask
 from dask.utils import funcname
@@ -25,17 +25,17 @@ from dask_gang._dask import parking
 from dask_gang._dask.client import loop_of
 from dask_gang._dask.worker import client_of
 from dask_gang._errors import GangError
-from dask_gang._tasks.engine.carrier import current_job
-from dask_gang._tasks.engine.core import Engine
-from dask_gang._tasks.engine.job import Job
+from dask_gang._tasks.engine import Engine
 from dask_gang._tasks.handle import Handle
-from dask_gang._tasks.homes import DirectHome, JobScope, Setting, WorkerHome
+from dask_gang._tasks.job import Arguments, Inherited, Job, current_job
 from dask_gang._tasks.loans import Loan
-from dask_gang._tasks.marks import Mark, mark_of, marked
+from dask_gang._tasks.marks import MARK, Mark, mark_of
+from dask_gang._tasks.trees import DirectTree, JobScope, WorkerTree
 from dask_gang._tasks.waiting import FUTURES, direct_call
 from dask_gang._tasks.worker import TaskRuntime
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 #: The annotations and options that say where a child runs. Its own children do not inherit them.
 _PLACEMENT = ("workers", "resources", "allow_other_workers")
@@ -77,14 +77,16 @@ def task(fn: Any = None, /, *, keep_resources: bool = False) -> Any:
         raise TypeError(f"@task cannot wrap the generator {funcname(fn)}: return a list")
     call = _call_async if inspect.iscoroutinefunction(fn) else _call
 
-    # A plain function even for an ``async def``, which Dask would run on the worker's loop.
+    # The wrapper is never an ``async def``, because Dask would run that on the worker's loop.
     @functools.wraps(fn)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return call(fn, args, kwargs, keep_resources)
 
-    return marked(wrapper, Mark.TASK)
+    setattr(wrapper, MARK, Mark.TASK)
+    return wrapper
 
 
+# Users' pickles of a task refer to `_call` and `_call_async`, so these keep their signatures.
 def _call(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: bool) -> Any:
     job = current_job()
     if job is None:
@@ -95,8 +97,8 @@ def _call(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: bool) ->
         if _on_loop(scope.worker):
             name = funcname(fn)
             raise TypeError(f"{name} would block the worker's loop: use 'await spawn({name}, ...)'")
-        return _continue_in_job(scope, fn, args, kwargs, keep).result()
-    # Called from a coroutine, this function must still get values from its waits.
+        return _continue_in_job(scope, fn, (args, kwargs), keep).result()
+    # The loop of a calling coroutine is hidden, so that this function's waits return values.
     loop = asyncio._get_running_loop()
     asyncio._set_running_loop(None)
     job.keeping += keep
@@ -107,13 +109,11 @@ def _call(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: bool) ->
         asyncio._set_running_loop(loop)
 
 
-def _call_async(
-    fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: bool
-) -> Coroutine[Any, Any, Any]:
+def _call_async(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: bool) -> Any:
     if current_job() is None:
-        _scope_with_runtime()
+        _scope_with_runtime()  # It has to happen now if it is to reschedule the Dask task.
     elif not keep:
-        return fn(*args, **kwargs)  # type: ignore[no-any-return]
+        return fn(*args, **kwargs)
     return _await(fn, args, kwargs, keep)
 
 
@@ -130,7 +130,7 @@ async def _await(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: b
     if _runtime_of(scope.worker) is None:
         client = client_of(scope.worker)
         await bridge.call_async(client, functools.partial(_register, client, scope.worker))
-    handle = _continue_in_job(scope, fn, args, kwargs, keep)
+    handle = _continue_in_job(scope, fn, (args, kwargs), keep)
     try:
         return await handle
     finally:
@@ -139,11 +139,10 @@ async def _await(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: b
 
 @contextmanager
 def _direct(*, awaits: bool) -> Iterator[None]:
-    """Around a call outside any worker. Its children run on one thread that ends with it."""
+    """Surround a call outside any worker. Its children run on one thread that ends with it."""
     outer = direct_call.get()
     nested = outer is not None and not outer[0].done
-    engine = outer[0].engine if outer and nested else Engine(1, carriers=1)
-    parent = Job(engine, DirectHome(), None, _direct, (), {})
+    parent = Job(outer[0].tree if outer and nested else DirectTree(Engine(1, carriers=1)))
     token = direct_call.set((parent, awaits))
     try:
         yield
@@ -151,23 +150,21 @@ def _direct(*, awaits: bool) -> Iterator[None]:
         direct_call.reset(token)
         parent.finish()
         if not nested:
-            engine.close()
+            parent.engine.close()
 
 
-def _continue_in_job(
-    scope: Scope, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: bool
-) -> Handle[Any]:
-    """Start a `task` that other code on a worker has called."""
+def _continue_in_job(scope: Scope, fn: Any, arguments: Arguments, keep: bool) -> Handle[Any]:
+    """Start a `task` that other code on a worker has called. It continues the caller's work."""
     parent = _parent_in(scope)
-    assert parent is not None
-    job = Job(parent.engine, parent.home.below or parent.home, parent, fn, args, kwargs)
+    assert parent is not None and isinstance(parent.tree, WorkerTree)
+    job = Job(parent.tree, parent, fn, arguments)
     job.pinned, job.keeping = True, keep
-    job.setting = Setting(current_block.get(), {}, contextvars.copy_context())
+    job.inherited, job.context = Inherited(current_block.get()), contextvars.copy_context()
     if isinstance(scope, TaskScope) and (dask_task := parking.task_of(scope.worker, scope.key)):
-        job.lender = loan = Loan(cast(WorkerHome, job.home).runtime.loans, dask_task)
-        job.when_done(loan.end)
-    _adopt(job)
-    job.engine.add_child(job)
+        job.loan = Loan(parent.tree.loans, dask_task)
+        job.when_done(job.loan.end)
+    parent.adopt(job)
+    job.tree.start(job)
     return Handle(job)
 
 
@@ -212,7 +209,7 @@ async def _register(client: Client, worker: Worker) -> None:
 
 def _parent_in(scope: Scope) -> Job | None:
     if isinstance(scope, JobScope):
-        return scope.job  # A thread that its body started.
+        return scope.job  # The caller is a thread that the body of this job started.
     runtime = _runtime_of(scope.worker)
     return None if runtime is None else runtime.parent_for(scope)
 
@@ -233,7 +230,7 @@ class Spawn:
     Returns
     -------
     Handle or distributed.Future
-        A handle inside a task, and a future on a client.
+        A handle inside a task, and a future on a client. Type checkers take both for a handle.
     """
 
     def __init__(self, options: Mapping[str, Any]) -> None:
@@ -265,33 +262,33 @@ class Spawn:
             options["allow_other_workers"] = True
         return Spawn(options)
 
+    # The arguments are not checked, because a handle or a future may stand in for any of them.
+    @overload
+    def __call__(
+        self, fn: Callable[..., Coroutine[Any, Any, T]], /, *args: object, **kwargs: object
+    ) -> Handle[T]: ...
+    @overload
+    def __call__(self, fn: Callable[..., T], /, *args: object, **kwargs: object) -> Handle[T]: ...
     def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         _arguments.function(fn, "the first argument of spawn")
         parent = current_job() or _find_parent()
         if parent is None:
             return self._submit(fn, args, kwargs)
-        home = parent.home.below or parent.home
-        job = Job(parent.engine, home, parent, fn, args, kwargs)
+        job = Job(parent.tree, parent, fn, (args, kwargs))
         options, annotations = self._options, dask.get_annotations()
         if annotations:
-            inherited = {k: annotations[k] for k in _PLACEMENT if k in annotations}
-            annotations = {k: v for k, v in annotations.items() if k not in inherited}
-            options = {**inherited, **options}
-        job.setting = Setting(current_block.get(), annotations)
+            options = {**{k: v for k, v in annotations.items() if k in _PLACEMENT}, **options}
+            annotations = {k: v for k, v in annotations.items() if k not in _PLACEMENT}
+        job.inherited = Inherited(current_block.get(), annotations)
         if options:
-            job.priority = options.get("priority", 0)
-        start: Callable[[], None] = functools.partial(job.engine.add_child, job)
-        if isinstance(home, WorkerHome) and (
-            "workers" in options or "resources" in options or job.setting.block.gang != home.gang
-        ):
-            start = functools.partial(home.runtime.mover.send, job, options)
+            job.options, job.priority = options, options.get("priority", 0)
         futures = _nests.find((*args, *kwargs.values()), FUTURES)
-        _adopt(job)
+        parent.adopt(job)
         if futures:
             job.has_futures = True
-            _after({x._job for x in futures if isinstance(x, Handle)}, job, start)
+            _start_after({x._job for x in futures if isinstance(x, Handle)}, job)
         else:
-            start()
+            job.tree.start(job)
         return Handle(job)
 
     def __repr__(self) -> str:
@@ -321,34 +318,24 @@ def _find_parent() -> Job | None:
     return None if call is None else call[0]
 
 
-def _adopt(job: Job) -> None:
-    if job.engine.adopt(job):
-        return
-    caller = current_job()
-    if caller is not None:
-        caller.take_interruption()
-        raise asyncio.CancelledError
-    job.cancel()
-
-
-def _after(others: set[Job], job: Job, start: Callable[[], None]) -> None:
-    """Call ``start`` once ``others`` are done. If one has failed, ``job`` fails as it starts."""
+def _start_after(others: set[Job], job: Job) -> None:
+    """Start ``job`` once ``others`` are done. If one has failed, ``job`` fails as it starts."""
     left = itertools.count(len(others), -1)
 
     def count_down() -> None:
         if next(left) == 0:
-            start()
+            job.tree.start(job)
 
     for other in others:
         job.when_done(other.when_done(count_down))
     count_down()
 
 
-def _worker_names(workers: Any) -> list[str | int]:
-    names = [workers] if isinstance(workers, str | int) else workers
-    if isinstance(names, Iterable):
-        names = list(names)
-    if not isinstance(names, list) or not all(isinstance(name, str | int) for name in names):
+def _worker_names(workers: str | int | Iterable[str | int]) -> list[str | int]:
+    names = (
+        [workers] if isinstance(workers, str) or not isinstance(workers, Iterable) else [*workers]
+    )
+    if not all(isinstance(name, str | int) for name in names):
         raise TypeError(f"workers must be addresses or names of workers, not {workers!r}")
     if not names:
         raise ValueError("workers must name at least one worker")

@@ -13,13 +13,13 @@ from dask_gang import _arguments
 from dask_gang._channel import scope as scopes
 from dask_gang._dask.client import loop_of
 from dask_gang._errors import WaitTimeoutError
-from dask_gang._tasks.engine.carrier import current_job
-from dask_gang._tasks.engine.job import Callback, Job, State
-from dask_gang._tasks.engine.loop import can_await
+from dask_gang._tasks.carrier import Callback
+from dask_gang._tasks.job import Job, current_job
+from dask_gang._tasks.loop import can_await
 from dask_gang._tasks.waiters import holding_a_thread, secede
 from dask_gang._text import printable
 
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
 
 #: Takes a callback for the event, and returns a function that withdraws it.
 Subscribe = Callable[[Callback], Callable[[], None]]
@@ -38,7 +38,7 @@ def block_until(subscribe: Subscribe, timeout: float | None = None) -> None:
 
     def notify() -> None:
         happened.append(True)
-        job.wake()
+        job.engine.wake(job)
 
     unsubscribe = subscribe(notify)
     try:
@@ -97,9 +97,20 @@ def future_event(future: concurrent.futures.Future[Any]) -> Subscribe:
 
 
 class Handle(Generic[T]):
-    """A child started by `spawn`. It can be awaited, gathered, or passed to another `spawn`.
+    """A child that `spawn` has started inside a task. ``Handle[int]`` is one that returns an int.
 
-    It is valid in the task that made it and in that task's children.
+    Call `result`, await it, give it to `gather`, or pass it to another `spawn`, whose function
+    then gets the result. It is valid in the task that made it and in that task's children. It
+    cannot be pickled, so a task returns results and not handles.
+
+    Examples
+    --------
+    >>> @task
+    ... def parent() -> int:
+    ...     child: Handle[int] = spawn(len, "abc")
+    ...     return child.result()
+    >>> parent()
+    3
     """
 
     __slots__ = ("__weakref__", "_job")
@@ -173,8 +184,9 @@ class Handle(Generic[T]):
         job = self._job
         if not job.done and seconds != 0:
             # With a timeout, the caller may want its slot back before the child would end.
-            if job.state is State.QUEUED and seconds is None:
-                job.engine.ask_for(job)
+            if seconds is None:
+                with job.engine.lock:
+                    job.engine.backlog.ask_for(job)
             block_until(job.when_done, seconds)
         if not job.done:
             raise WaitTimeoutError(f"timed out after {seconds:g} s waiting for {self!r}")

@@ -13,7 +13,6 @@ from distributed.worker_state_machine import TaskState
 
 from dask_gang._dask import parking
 from dask_gang._dask.worker import free_slot
-from dask_gang._tasks.engine.job import Callback
 
 
 def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[..., Any], *args: Any) -> None:
@@ -23,25 +22,25 @@ def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[..., Any], *ar
 
 
 class Loans:
-    """The loans of one worker that are due. It lives on the worker's loop."""
+    """The resources that the tasks of one worker have lent. It lives on the worker's loop."""
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
         self.loop = asyncio.get_running_loop()
-        self.due: dict[Loan, Callback] = {}
+        #: The loans whose jobs want to resume, each with the function that lets it.
+        self.due: dict[Loan, Callable[[], None]] = {}
         #: What each task has lent out. An undecorated task can have several loans at once.
         self.lent: dict[TaskState, dict[str, float]] = {}
 
     def repay(self) -> None:
         """Resume the jobs whose resources are free again."""
         for loan in list(self.due):
-            if loan.ended or self._reclaim(loan.task):
-                self.due.pop(loan)()
-
-    def _reclaim(self, task: TaskState) -> bool:
-        if task in self.lent and parking.acquire_resources(self.worker, task, self.lent[task]):
-            del self.lent[task]
-        return task not in self.lent
+            amounts = None if loan.ended else self.lent.get(loan.task)
+            if amounts is not None:
+                if not parking.acquire_resources(self.worker, loan.task, amounts):
+                    continue
+                del self.lent[loan.task]
+            self.due.pop(loan)()
 
     def task_ends(self, task: TaskState) -> None:
         """Serve the lenders before Dask hands the resources of ``task`` to a new task."""
@@ -52,7 +51,7 @@ class Loans:
 
 
 class Loan:
-    """The `Lender` of one Dask task."""
+    """What one job lends of its Dask task. The engine calls it under its lock."""
 
     def __init__(self, loans: Loans, task: TaskState) -> None:
         self.task = task
@@ -68,14 +67,15 @@ class Loan:
             self._seceded = True
             call_soon(self._loans.loop, self._lend, self._lent)
 
-    def take_back(self, then: Callback) -> bool:
+    def take_back(self, then: Callable[[], None]) -> bool:
+        """Call ``then`` when the resources are back. If none were lent, return False instead."""
         lent, self._lent = self._lent, False
         if lent:
             call_soon(self._loans.loop, self._take_back, then)
         return lent
 
     def end(self) -> None:
-        """The job was cancelled, and may unwind without its resources. Any thread may call it."""
+        """Let a cancelled job unwind without its resources. Any thread may call it."""
         self.ended = True
         if self._has_resources:
             call_soon(self._loans.loop, self._loans.repay)
@@ -90,6 +90,6 @@ class Loan:
         if resources:
             parking.start_tasks(worker)
 
-    def _take_back(self, then: Callback) -> None:
+    def _take_back(self, then: Callable[[], None]) -> None:
         self._loans.due[self] = then
         self._loans.repay()

@@ -10,16 +10,13 @@ from distributed import Future, get_worker
 
 from dask_gang import _nests
 from dask_gang._channel import payload
-from dask_gang._channel.scope import current_block
 from dask_gang._dask import parking
 from dask_gang._dask.worker import client_of
 from dask_gang._errors import GangError
-from dask_gang._tasks.engine.carrier import current_job
-from dask_gang._tasks.engine.job import Job
-from dask_gang._tasks.engine.loop import finished
 from dask_gang._tasks.handle import Handle
-from dask_gang._tasks.homes import WorkerHome
-from dask_gang._tasks.marks import Mark, marked
+from dask_gang._tasks.job import Job, current_job
+from dask_gang._tasks.marks import MARK, Mark
+from dask_gang._tasks.trees import WorkerTree, call
 from dask_gang._tasks.waiting import FUTURES
 
 #: "unfit" means that the call or its outcome could not travel, and comes with the reason.
@@ -57,36 +54,32 @@ def pack(job: Job) -> Parcel:
     inner: dict[Key, Future[Any]] = {}
     # A subtree runs its siblings in the opposite order to the one that it was left over from.
     # So a long spine, whichever side it is on, moves once and is then unrolled in place.
-    call = (job.fn, arguments, job.setting, not job.home.backwards)
-    return Parcel(payload.dump(call, f"the call of {job.name}", inner), dependencies, list(inner))
+    packed = (job.fn, arguments, job.inherited, not job.tree.backwards)
+    return Parcel(payload.dump(packed, f"the call of {job.name}", inner), dependencies, list(inner))
 
 
-def run_moved(call: bytes, values: list[Any], inner_keys: list[Key]) -> Outcome:
+def run_moved(packed: bytes, values: list[Any], inner_keys: list[Key]) -> Outcome:
     job = current_job()
     if job is None:
         return "unfit", "its worker does not have the dask-gang plugin", 0
     start = time.monotonic()
     try:
         futures = {key: parking.future_for(client_of(get_worker()), key) for key in inner_keys}
-        fn, arguments, setting, backwards = payload.load(call, futures)
+        job.fn, arguments, job.inherited, job.tree.backwards = payload.load(packed, futures)
     except Exception as error:
         return "unfit", f"the call cannot be unpickled: {payload.describe_error(error)}", 0
     if values:
         arguments = _nests.replace(arguments, (_Dependency,), lambda x: values[x.index])
-    home = job.home.below
-    assert isinstance(home, WorkerHome)
-    home.backwards, home.gang = backwards, setting.block.gang
-    job.fn = fn
-    current_block.set(setting.block)
+    assert isinstance(job.tree, WorkerTree)
+    job.tree.gang = job.inherited.block.gang
     try:
-        with setting.annotated():
-            value = finished(job, fn(*arguments[0], **arguments[1]))
+        value = call(job, arguments)
     except BaseException as error:
-        return _packed_error(error, time.monotonic() - start)
+        return "error", (payload.dump_error(error), type(error).__name__), time.monotonic() - start
     return _packed_value(value, time.monotonic() - start)
 
 
-marked(run_moved, Mark.MOVED)
+setattr(run_moved, MARK, Mark.MOVED)
 
 
 def _packed_value(value: Any, seconds: float) -> Outcome:
@@ -98,10 +91,6 @@ def _packed_value(value: Any, seconds: float) -> Outcome:
     if futures:
         return "unfit", "its result holds futures, which end with the task", seconds
     return "value", data, seconds
-
-
-def _packed_error(error: BaseException, seconds: float) -> Outcome:
-    return "error", (payload.dump_error(error), type(error).__name__), seconds
 
 
 def unpack(outcome: Outcome, *, exact: bool) -> tuple[Any, BaseException | None]:

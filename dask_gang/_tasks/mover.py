@@ -12,10 +12,11 @@ import functools
 import itertools
 import logging
 import uuid
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+import dask
 from distributed import Client, Future, KilledWorker
 
 from dask_gang._channel import bridge
@@ -25,9 +26,10 @@ from dask_gang._dask.parking_waits import gently
 from dask_gang._dask.worker import client_of, set_current_worker
 from dask_gang._errors import GangError
 from dask_gang._tasks import moved
-from dask_gang._tasks.engine.core import Engine
-from dask_gang._tasks.engine.job import Job
-from dask_gang._tasks.homes import WorkerHome
+from dask_gang._tasks.carrier import State
+from dask_gang._tasks.engine import Engine
+from dask_gang._tasks.job import Job
+from dask_gang._tasks.trees import WorkerTree
 
 logger = logging.getLogger("dask_gang")
 
@@ -42,17 +44,22 @@ _LARGE_BYTES = 1_000_000
 _AHEAD = 3
 
 _Batch = dict[Job, moved.Parcel]
-_Trip = concurrent.futures.Future[moved.Outcome]
+_Fetch = concurrent.futures.Future[moved.Outcome]
 
 
-def _home(job: Job) -> WorkerHome:
-    assert isinstance(job.home, WorkerHome)
-    return job.home
+def _tree(job: Job) -> WorkerTree:
+    assert isinstance(job.tree, WorkerTree)
+    return job.tree
+
+
+def _kind(job: Job) -> object:
+    """Children can be submitted together if this is the same for them."""
+    return job.tree, job.name, job.priority, job.inherited
 
 
 def _batch_size(first: Job, share: int) -> int:
-    """How many to move with ``first``, if each thread's ``share`` of the backlog is this large."""
-    seconds = _home(first).seconds.get(first.name)
+    """How many children to move with ``first``, given each slot's ``share`` of the backlog."""
+    seconds = _tree(first).seconds.get(first.name)
     if seconds is None:
         return _AHEAD + 2 if share > _BATCH_MOST else 1
     if seconds < _TRIVIAL_SECONDS:
@@ -64,7 +71,7 @@ class Mover:
     def __init__(self, agent: Agent, engine: Engine) -> None:
         self._agent = agent
         self._engine = engine
-        # Pickling is users' code, and may be slow.
+        # Pickling runs users' code and may be slow, so it stays off the worker's loop.
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "dask-gang-mover")
         self._offered = 0
         agent.handlers["tasks_give"] = self._give_soon
@@ -77,13 +84,12 @@ class Mover:
 
         Only children that exist now will be given: a newer one is likely to be asked for at once.
         """
-        backlog = self._engine.backlog
-        self._offered = backlog.added
-        return sorted({_home(job).gang or "" for job in backlog.oldest() if self._may_move(job)})
+        self._offered = self._engine.backlog.added
+        return sorted({_tree(job).gang or "" for job in self._movable(self._offered)})
 
-    def send(self, job: Job, options: Mapping[str, Any]) -> None:
+    def send(self, job: Job) -> None:
         """Make a Dask task of a child that cannot run in place."""
-        self._later(self._send, job, options)
+        self._later(lambda: self._submit(self._pack(job), uuid.uuid4().hex, None))
 
     def _later(self, function: Callable[..., object], *args: Any) -> None:
         def run() -> None:
@@ -93,83 +99,74 @@ class Mover:
             except Exception:
                 logger.exception("Failed to move a child")
 
-        with suppress(RuntimeError):  # Closed, and every job cancelled.
+        with suppress(RuntimeError):  # It has been closed, and every job has been cancelled.
             self._thread.submit(contextvars.Context().run, run)
 
-    def _may_move(self, job: Job) -> bool:
-        unmovable = _home(job).unmovable
-        return not unmovable or job.name not in unmovable
+    def _movable(self, among: int) -> Iterator[Job]:
+        for job in self._engine.backlog.oldest(among):
+            if isinstance(job, Job) and job.name not in _tree(job).unmovable:
+                yield job
 
     def _give_soon(self, to: str, ticket: str, gangs: Collection[str], threads: int) -> None:
         self._later(self._give, to, ticket, gangs, threads, self._offered)
 
     def _give(self, to: str, ticket: str, gangs: Collection[str], threads: int, old: int) -> None:
         """Move children to the idle worker ``to``. The first one's key ends with ``ticket``."""
-        batch = self._pack_batch(gangs, threads, old)
-        options = {"workers": [to], "allow_other_workers": True}
-        trips = self._submit(batch, options, ticket, to) if batch else []
-        if not trips:
+        fetches = self._submit(self._pack_batch(gangs, threads, old), ticket, to)
+        if not fetches:
             self._agent.stream.send("tasks_decline", ticket=ticket)
-        elif len(trips) > _AHEAD:
-            left = itertools.count(len(trips) - 1, -1)
+        elif len(fetches) > _AHEAD:
+            left = itertools.count(len(fetches) - 1, -1)
 
-            def count_down(trip: _Trip) -> None:
+            def count_down(fetch: _Fetch) -> None:
                 if next(left) == _AHEAD:
                     self._agent.stream.send("tasks_running_out", taker=to, left=_AHEAD)
 
-            for trip in trips:
-                trip.add_done_callback(count_down)
+            for fetch in fetches:
+                fetch.add_done_callback(count_down)
 
     def _pack_batch(self, gangs: Collection[str], threads: int, old: int) -> _Batch:
         def take(suits: Callable[[Job], bool]) -> Job | None:
             with self._engine.lock:
-                return self._engine.backlog.take_oldest(suits, old)
+                if job := next(filter(suits, self._movable(old)), None):
+                    self._engine.backlog.remove(job, State.OUTSIDE)
+                return job
 
-        first = take(lambda job: (_home(job).gang or "") in gangs and self._may_move(job))
+        first = take(lambda job: (_tree(job).gang or "") in gangs)
         if first is None:
             return {}
         size = _batch_size(first, self._engine.backlog.size // threads)
 
-        def is_like_first(job: Job) -> bool:
-            return (
-                job.home is first.home
-                and job.name == first.name
-                and job.priority == first.priority
-                and job.setting == first.setting
-            )
-
         batch: _Batch = {}
         job: Job | None = first
-        while job is not None and (parcel := self._pack(job, optional=True)):
-            batch[job] = parcel
-            full = len(batch) >= size or len(parcel.call) > _LARGE_BYTES
-            job = None if full else take(is_like_first)
+        while job is not None and (packed := self._pack(job)):
+            batch |= packed
+            full = len(batch) >= size or len(packed[job].call) > _LARGE_BYTES
+            job = None if full else take(lambda other: _kind(other) == _kind(first))
         return batch
 
-    def _send(self, job: Job, options: Mapping[str, Any]) -> None:
-        if parcel := self._pack(job, optional=False):
-            self._submit({job: parcel}, options, uuid.uuid4().hex, None)
-
-    def _pack(self, job: Job, *, optional: bool) -> moved.Parcel | None:
+    def _pack(self, job: Job) -> _Batch:
         try:
-            return moved.pack(job)
+            return {job: moved.pack(job)}
         except BaseException as error:
-            self._come_back(job, error, optional)
-            return None
+            _take_back(job, error)
+            return {}
 
-    def _submit(
-        self, batch: _Batch, options: Mapping[str, Any], token: str, idle: str | None
-    ) -> list[_Trip]:
-        """Submit like children as one graph. Without ``idle``, they cannot run in place instead."""
-        first, optional = next(iter(batch)), idle is not None
-        options = {"priority": first.priority, **options}
+    def _submit(self, batch: _Batch, token: str, idle: str | None) -> list[_Fetch]:
+        """Submit children of one kind as one graph, for the ``idle`` worker if there is one."""
+        if not batch:
+            return []
+        first = next(iter(batch))
+        options: dict[str, Any] = {"priority": first.priority, **first.options}
+        if idle is not None:
+            options.update(workers=[idle], allow_other_workers=True)
         tokens = [token, *(uuid.uuid4().hex for _ in range(len(batch) - 1))]
         keys = [f"{first.name}-{token}" for token in tokens]
         parcels = list(batch.values())
         try:
             client = client_of(self._agent.worker)
-            current_block.set(first.setting.block)
-            with first.setting.annotated():
+            current_block.set(first.inherited.block)
+            with dask.annotate(**first.inherited.annotations):
                 works = []
                 if idle is not None and len(parcels[-1].call) > _LARGE_BYTES:
                     large = (client, parcels.pop(), keys.pop(), options, idle)
@@ -178,41 +175,44 @@ class Mover:
                     columns = map(list, zip(*parcels, strict=True))
                     futures = client.map(moved.run_moved, *columns, key=keys, **options)
                     works[:0] = [functools.partial(_fetch, future) for future in futures]
-                trips = [bridge.start(client, work) for work in works]
+                fetches = [bridge.start(client, work) for work in works]
         except Exception as error:
             for job in batch:
-                self._come_back(job, error, optional)
+                _take_back(job, error)
             return []
-        for job, trip in zip(batch, trips, strict=True):
-            job.when_done(trip.cancel)
-            trip.add_done_callback(functools.partial(self._later, self._receive, job, optional))
-        return list(trips)
+        for job, fetch in zip(batch, fetches, strict=True):
+            job.when_done(fetch.cancel)
+            fetch.add_done_callback(functools.partial(self._later, _receive, job))
+        return list(fetches)
 
-    def _receive(self, job: Job, optional: bool, trip: _Trip) -> None:
-        if job.done:
-            return
-        try:
-            outcome = trip.result()
-        except KilledWorker as error:
-            job.finish(error=error)  # In place, it might kill this worker too.
-            return
-        except BaseException as error:
-            self._come_back(job, error, optional)
-            return
-        _home(job).seconds[job.name] = outcome[2]
-        try:
-            job.finish(*moved.unpack(outcome, exact=optional))
-        except GangError as error:
-            _home(job).unmovable.add(job.name)
-            problem = f"{job.name} has to run as a Dask task of its own, but {error}"
-            self._come_back(job, GangError(problem), optional)
 
-    def _come_back(self, job: Job, error: BaseException, optional: bool) -> None:
-        if optional:
-            job.pinned = True
-            self._engine.add_child(job)
-        else:
-            job.finish(error=error)
+def _receive(job: Job, fetch: _Fetch) -> None:
+    if job.done:
+        return
+    try:
+        outcome = fetch.result()
+    except KilledWorker as error:
+        job.finish(error=error)  # If it ran in place, it might kill this worker too.
+        return
+    except BaseException as error:
+        _take_back(job, error)
+        return
+    tree = _tree(job)
+    tree.seconds[job.name] = outcome[2]
+    try:
+        job.finish(*moved.unpack(outcome, exact=tree.can_run(job)))
+    except GangError as error:
+        tree.unmovable.add(job.name)
+        _take_back(job, GangError(f"{job.name} has to run as a Dask task of its own, but {error}"))
+
+
+def _take_back(job: Job, error: BaseException) -> None:
+    """Run a child in place after moving it has failed, or fail it if it cannot run here."""
+    if _tree(job).can_run(job):
+        job.pinned = True
+        job.tree.start(job)
+    else:
+        job.finish(error=error)
 
 
 # These run on the client's loop. Cancelling one releases its task, which cancels the descendants.
@@ -228,7 +228,7 @@ async def _fetch(future: Future[moved.Outcome]) -> moved.Outcome:
 async def _scatter_and_run(
     client: Client, parcel: moved.Parcel, key: str, options: Mapping[str, Any], idle: str
 ) -> moved.Outcome:
-    # Cancelled halfway, scattering would leave data that no future releases.
+    # If it were cancelled halfway, scattering would leave data that no future releases.
     call = await asyncio.shield(
         client.scatter(parcel.call, workers=[idle], direct=True, hash=False, timeout=2)
     )

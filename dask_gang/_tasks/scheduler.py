@@ -1,4 +1,8 @@
-"""Pairs idle threads with workers that have children to spare."""
+"""Pairs idle slots with workers that have children to spare.
+
+The scheduler asks a *giver* to move children to a *taker*, and keeps the taker's slot promised
+until the giver declines, or a task arrives whose key ends with the ticket of the request.
+"""
 
 from __future__ import annotations
 
@@ -19,9 +23,9 @@ from dask_gang._dask.parking import unseceded_tasks
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
 from dask_gang._locks.scheduler import LeaseService
 
-#: Seconds between two searches for idle threads, while children wait.
+#: While children wait, idle slots are searched for at intervals of this many seconds.
 _SEARCH = 0.02
-#: A thread stays promised to a worker that does not answer for this many seconds.
+#: A slot stays promised to a worker that does not answer for this many seconds.
 _PROMISE = 5
 #: Children that have waited this long ask an adaptive cluster for more workers.
 _BACKLOG = 1
@@ -37,7 +41,7 @@ class _State:
     load: int = 0
     #: How many children have not started.
     spare: int = 0
-    #: The gangs of those that could move, with "" for none.
+    #: The gangs of the children that could move, with "" for none.
     gangs: tuple[str, ...] = ()
     offering_since: float = field(default_factory=time.monotonic)
     #: After a refusal, it is not asked again before this time.
@@ -105,12 +109,12 @@ class TaskService(Service):
         givers = {address: state for address, state in self._states.items() if state.gangs}
         if not givers:
             return
-        # No event says that an ordinary task has left a thread idle. Asking costs those nothing.
+        # Polling finds the slots that ordinary tasks leave idle, without slowing those tasks down.
         self._search_in(_SEARCH)
         asked = Counter(promise.giver for promise in self._promises.values())
         promised = Counter(promise.taker for promise in self._promises.values())
         for taker in self.hub.workers:
-            for _ in range(self._idle_threads(taker) - promised[taker]):
+            for _ in range(self._idle_slots(taker) - promised[taker]):
                 offers = {
                     address: gangs
                     for address, state in givers.items()
@@ -135,7 +139,7 @@ class TaskService(Service):
             threads=self.scheduler.total_nthreads,
         )
 
-    def _idle_threads(self, address: str) -> int:
+    def _idle_slots(self, address: str) -> int:
         if not self.hub.is_usable(address):
             return 0
         worker = self.scheduler.workers[address]

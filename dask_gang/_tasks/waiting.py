@@ -1,15 +1,18 @@
 """`gather`: waits for a nest of handles and Dask futures."""
 
+# The last overloads of gather also match the arguments of the earlier ones.
+# mypy: disable-error-code="overload-overlap"
+
 from __future__ import annotations
 
 import asyncio
 import concurrent.futures
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Set, ValuesView
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Set, ValuesView
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
 
 from distributed import Client, Future
 
@@ -17,9 +20,9 @@ from dask_gang import _nests
 from dask_gang._channel import bridge
 from dask_gang._channel.scope import current_scope
 from dask_gang._dask.parking_waits import gently
-from dask_gang._tasks.engine.carrier import current_job
-from dask_gang._tasks.engine.job import Callback, Job
+from dask_gang._tasks.carrier import Callback
 from dask_gang._tasks.handle import Handle, block_until, future_event, until
+from dask_gang._tasks.job import Job, current_job
 
 FUTURES = (Handle, Future)
 
@@ -28,6 +31,41 @@ FUTURES = (Handle, Future)
 direct_call: ContextVar[tuple[Job, bool] | None] = ContextVar("dask_gang.call", default=None)
 
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeVarTuple, Unpack
+
+    K = TypeVar("K")
+    T = TypeVar("T")
+    U = TypeVar("U")
+    V = TypeVar("V")
+    R = TypeVar("R", covariant=True)
+    Ts = TypeVarTuple("Ts")
+
+    class _Of(Protocol[R]):
+        def result(self) -> R: ...
+
+    # A type checker cannot tell whether the caller awaits `gather`, so these allow both uses.
+    class _List(list[T], Awaitable[list[T]]): ...
+
+    class _Dict(dict[K, T], Awaitable[dict[K, T]]): ...
+
+    class _Tuple(tuple[Unpack[Ts]], Awaitable[tuple[Unpack[Ts]]]): ...
+
+
+@overload
+def gather(futures: _Of[T], /) -> T: ...
+@overload
+def gather(futures: Mapping[K, _Of[T]], /) -> _Dict[K, T]: ...
+@overload
+def gather(futures: tuple[_Of[T], _Of[U]], /) -> _Tuple[T, U]: ...
+@overload
+def gather(futures: tuple[_Of[T], _Of[U], _Of[V]], /) -> _Tuple[T, U, V]: ...
+@overload
+def gather(futures: tuple[_Of[T], ...], /) -> _Tuple[Unpack[tuple[T, ...]]]: ...
+@overload
+def gather(futures: Iterable[_Of[T]], /) -> _List[T]: ...
+@overload
+def gather(futures: object, /) -> Any: ...
 def gather(futures: Any, /) -> Any:
     """Wait for handles and Dask futures, and return their results in the same shape.
 

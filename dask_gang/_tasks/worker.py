@@ -27,26 +27,25 @@ from dask_gang._dask import parking, parking_waits
 from dask_gang._dask.worker import around_execute
 from dask_gang._dask.wrapping import ProcessWrappers
 from dask_gang._errors import GangError
-from dask_gang._tasks.engine.carrier import current_job
-from dask_gang._tasks.engine.core import Engine
-from dask_gang._tasks.engine.failures import is_too_deep
-from dask_gang._tasks.engine.job import Job
-from dask_gang._tasks.engine.loop import can_await
+from dask_gang._tasks.engine import Engine
+from dask_gang._tasks.failures import is_too_deep
 from dask_gang._tasks.handle import block_until, future_event
-from dask_gang._tasks.homes import Setting, WorkerHome
+from dask_gang._tasks.job import Inherited, Job, current_job
 from dask_gang._tasks.loans import Loan, Loans, call_soon
+from dask_gang._tasks.loop import can_await
 from dask_gang._tasks.marks import Mark, mark_of
 from dask_gang._tasks.mover import Mover
+from dask_gang._tasks.trees import WorkerTree, task_thread
 from dask_gang._tasks.waiters import waiters_on
 from dask_gang._text import age, printable
 
 logger = logging.getLogger("dask_gang")
 
-#: Seconds between two reviews while the engine has jobs.
+#: While the engine has jobs, it is reviewed at intervals of this many seconds.
 _TICK = 0.025
-#: Seconds from a change to its review: a slot that is refilled at once is not worth a report.
+#: A change is reviewed after this many seconds, since a slot that is refilled at once is no news.
 _SETTLE = 0.002
-#: Seconds between two reports to the scheduler in which only counts have changed.
+#: Reports to the scheduler in which only counts have changed are this many seconds apart.
 _COUNTS = 0.2
 
 
@@ -56,7 +55,7 @@ class _Parking:
     def can_park(self) -> bool:
         # A direct call's children block on locks, so one must not park while it holds a lock.
         job = current_job()
-        return job is not None and isinstance(job.home, WorkerHome)
+        return job is not None and isinstance(job.tree, WorkerTree)
 
     def wait(self, future: concurrent.futures.Future[Any]) -> None:
         block_until(future_event(future))
@@ -76,18 +75,17 @@ class TaskRuntime(WorkerService):
         slots = parking.slots_of(self.worker)
         self._patience = _seconds("gang.tasks.patience")
         self._blocked_warning = _seconds("gang.tasks.blocked-warning")
+        # The spare carrier lets parked jobs resume while a driver blocks one of the others.
         self.engine = Engine(
-            slots,
-            carriers=slots + 1,
-            patience=self._patience,
-            changed=self._review_soon,
-            prepare_thread=parking.allow_seceding,
+            slots, carriers=slots + 1, patience=self._patience, changed=self._review_soon
         )
         self.mover = Mover(agent, self.engine)
         self.loans = Loans(self.worker)
+        self._new_tree = functools.partial(WorkerTree, self.engine, self.loans, self.mover.send)
         self._roots: dict[Key, Job] = {}
-        #: Stand-ins for code that is not a job and has children.
-        self._parents: dict[Scope, Job] = {}
+        #: The parents of what other code has spawned, by the key of its task or else its scope.
+        self._parents: dict[Key | Scope, Job] = {}
+        #: The ordinary tasks whose children were cancelled with them.
         self._abandoned: weakref.WeakSet[TaskState] = weakref.WeakSet()
         self._timer: asyncio.TimerHandle | None = None
         self._review_due = False
@@ -96,7 +94,7 @@ class TaskRuntime(WorkerService):
         self._counts_due = 0.0
         self._warned_of: set[str] = set()
         for task in parking.tasks_with_slots(self.worker):
-            self.engine.force_in(task)
+            self.engine.enter(task, force=True)
         waiters_on(self.worker).on_secede = lambda: call_soon(agent.loop, self._review_in, 0)
         agent.teardown.enter_context(PARKING)
         agent.teardown.enter_context(around_execute(self.worker, self._execute))
@@ -105,15 +103,13 @@ class TaskRuntime(WorkerService):
 
     def parent_for(self, scope: Scope) -> Job:
         """The parent of children spawned by an ordinary task, a rank or an actor."""
+        key = scope.key if isinstance(scope, TaskScope) else None
+        owner = scope if key is None else key
         with self.engine.lock:
-            parent = self._parents.get(scope)
-            if parent is not None:
+            if (parent := self._parents.get(owner)) is not None:
                 return parent
-            key = scope.key if isinstance(scope, TaskScope) else None
-            # The outermost block is the one that the code was started in.
-            home = WorkerHome(self, scope.label, key, current_block.get().gangs()[-1])
-            parent = self._parents[scope] = Job(self.engine, home, None, type(scope), (), {})
-        parent.when_done(lambda: self._parents.pop(scope, None))
+            parent = self._parents[owner] = Job(self._new_tree(scope.label, key))
+        parent.when_done(lambda: self._parents.pop(owner, None))
         scope.on_end(parent.finish)
         if self.engine.closed:
             parent.cancel()
@@ -131,7 +127,7 @@ class TaskRuntime(WorkerService):
         try:
             if (mark := mark_of(task)) is None:
                 if not self.engine.enter(task):
-                    await self._wait_at_gate(task)
+                    await self._wait_for_slot(task)
                 event = await original(key, **kwargs)
                 # Its children were cancelled with it, so it is no use if it was asked for again.
                 return parking.rescheduling(key) if task in self._abandoned else event
@@ -143,22 +139,22 @@ class TaskRuntime(WorkerService):
             self.loans.task_ends(task)
             self.engine.leave(task)
 
-    async def _wait_at_gate(self, task: TaskState) -> None:
+    async def _wait_for_slot(self, task: TaskState) -> None:
         admitted = self.agent.loop.create_future()
-        self.engine.queue_at_gate(task, lambda: call_soon(self.agent.loop, admitted.set_result, 0))
+        self.engine.enter_later(task, lambda: call_soon(self.agent.loop, admitted.set_result, 0))
         await asyncio.wait([admitted], timeout=min(self._patience, 1e6))
-        self.engine.force_in(task)
+        self.engine.enter(task, force=True)
 
     async def _run_root(self, task: TaskState, mark: Mark, spec: Any, data: Any) -> Any:
-        key, block, loop = task.key, current_block.get(), self.agent.loop
-        home = WorkerHome(self, f"task {key!r}", key, block.gang).for_root()
-        job = Job(self.engine, home, None, spec, (data,), {})
-        job.setting = Setting(block, {}, contextvars.copy_context())
-        job.lender = loan = Loan(self.loans, task)
+        key, loop = task.key, self.agent.loop
+        job = Job(self._new_tree(f"task {key!r}", key), None, spec, ((data,), {}))
+        job.thread_state = functools.partial(task_thread, self.worker, key, key, time.time())
+        job.inherited, job.context = Inherited(current_block.get()), contextvars.copy_context()
+        job.loan = Loan(self.loans, task)
         # Even a cancelled body keeps its task running until it has stopped.
         stopped = loop.create_future()
         job.on_stop = lambda: call_soon(loop, stopped.set_result, None)
-        job.when_done(loan.end)
+        job.when_done(job.loan.end)
         self._roots[key] = job
         try:
             if parking.is_cancelled(task) or self.engine.closed:
@@ -169,10 +165,7 @@ class TaskRuntime(WorkerService):
         finally:
             del self._roots[key]
             job.cancel()
-            job.setting = None
-        if job.cancelled:
-            if self.engine.problem is not None:
-                raise GangError(self.engine.problem)
+        if job.cancelled and self.engine.problem is None:
             # Dask drops a cancelled task, and runs one that has been asked for again.
             raise Reschedule
         if isinstance(job.error, SystemExit | KeyboardInterrupt):
@@ -186,18 +179,14 @@ class TaskRuntime(WorkerService):
     def _cancel_roots(self, keys: Iterable[Key]) -> None:
         if not self._roots and not self._parents:
             return
-        waiting = {
-            s.key: job for s, job in self._parents.copy().items() if isinstance(s, TaskScope)
-        }
         for key in keys:
-            job = self._roots.get(key)
             task = parking.task_of(self.worker, key)
             if task is not None and parking.is_cancelled(task):
-                if job is not None:
+                if job := self._roots.get(key):
                     job.cancel()
-                elif key in waiting:
+                elif job := self._parents.get(key):
                     self._abandoned.add(task)
-                    waiting[key].cancel()
+                    job.cancel()
 
     def _close(self) -> None:
         stays = self.worker.status in (Status.running, Status.paused)
@@ -228,7 +217,7 @@ class TaskRuntime(WorkerService):
         self._timer = None
         if self.engine.closed:
             return
-        self.engine.review_outsiders(parking.tasks_with_slots(self.worker).__contains__)
+        self.engine.review(parking.tasks_with_slots(self.worker))
         self.loans.repay()
         self._log_blocked_carriers()
         self._report()
@@ -243,7 +232,7 @@ class TaskRuntime(WorkerService):
                 "gangs": self.mover.offer(),
                 "active": engine.is_active(),
             }
-            on_carriers = sum(carrier.job is not None for carrier in engine.carriers)
+            on_carriers = sum(carrier.fiber is not None for carrier in engine.carriers)
             counts = {"parked": engine.started - on_carriers, "spare": engine.backlog.size}
         stream, now = self.agent.stream, time.monotonic()
         if self._reported != (stream, state) or (counts != self._counts and now > self._counts_due):
@@ -253,12 +242,12 @@ class TaskRuntime(WorkerService):
     def _log_blocked_carriers(self) -> None:
         carriers = self.engine.carriers
         for carrier in carriers:
-            job, seconds = carrier.job, time.monotonic() - carrier.since
-            if job is None or seconds < self._blocked_warning or job.name in self._warned_of:
+            job, seconds = carrier.fiber, time.monotonic() - carrier.since
+            if not isinstance(job, Job) or seconds < self._blocked_warning:
                 continue
-            # Those on an idle carrier wait only for a slot.
-            rivals = [c for c in carriers if c is carrier or (carrier.has_slot and c.job is None)]
-            if not any(rival.keeps_waiting() for rival in rivals):
+            # The jobs on an idle carrier are held up too if this one has the slot that they need.
+            held_up = (c for c in carriers if c is carrier or (carrier.has_slot and not c.fiber))
+            if job.name in self._warned_of or not any(c.keeps_waiting() for c in held_up):
                 continue
             frame = sys._current_frames().get(carrier.thread.ident or 0)
             self._warned_of.add(job.name)

@@ -1,6 +1,7 @@
-"""The model tree example."""
+"""The examples of tasks."""
 
 import re
+import runpy
 
 import pytest
 from clusters import TESTS, python
@@ -15,3 +16,8 @@ def test_the_model_tree_matches_the_sequential_fit():
     assert "The sequential fit is exactly the same" in output
     tree, linear = map(float, re.search(r"error ([\d.]+), against ([\d.]+)", output).groups())
     assert tree < 0.95 * linear
+
+
+def test_the_typed_example_runs(capsys):
+    runpy.run_path(str(TESTS.parent / "examples" / "typed.py"), run_name="__main__")
+    assert capsys.readouterr().out == "(3, 'ONE CORE')\n5\n"

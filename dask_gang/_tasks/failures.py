@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from tblib import pickling_support
 
+#: This many of the innermost frames and of the latest causes are kept.
 _FRAMES = 60
 _CAUSES = 8
 
 
 def shortened(error: BaseException) -> BaseException:
-    """Keep the innermost frames, the latest causes and the first cause."""
+    """Drop the outer frames, and the causes between the latest ones and the very first."""
     latest = [error]
     for _ in range(_CAUSES - 1):
         earlier = (x for link in latest for x in (link.__cause__, link.__context__))

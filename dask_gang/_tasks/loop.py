@@ -13,16 +13,16 @@ from collections.abc import Coroutine, Mapping
 from types import CoroutineType
 from typing import Any
 
-from dask_gang._tasks.engine.job import Job
+from dask_gang._tasks.job import Job
 
 #: A loop that is never idle lets other jobs run after this many seconds.
 _TURN = 0.02
-#: The shortest and longest pause between two looks at open sockets.
+#: A parked job cannot watch its sockets, so it polls them, with pauses between these two lengths.
 _POLL = (0.0005, 0.02)
 
 
-def finished(job: Job, value: Any) -> Any:
-    """``value``, or its result if it is a coroutine. Call it in the body of ``job``."""
+def run_coroutine(job: Job, value: Any) -> Any:
+    """Return ``value``, or its result if it is a coroutine. Call it in the body of ``job``."""
     if not isinstance(value, CoroutineType):
         return value
     loop = _Loop(job)
@@ -72,17 +72,13 @@ class _Selector(selectors.BaseSelector):
             events = self._real.select(0)
             self._pause = _POLL[0] if events else min(2 * self._pause, _POLL[1])
             timeout = 0 if events else min(self._pause, 1 if timeout is None else timeout)
-        if timeout == 0:
-            if time.monotonic() - self._turn_began > _TURN:
-                self.job.give_way()
-                self._turn_began = time.monotonic()
-        elif self.main is not None and self.job.take_interruption():
-            self.main.cancel()
-            return events
-        else:
+        if timeout != 0 and not (self.job.interrupted and self.main):
             self.job.park(timeout)
             self._turn_began = time.monotonic()
-        if self.job.interrupted and self.main is not None and self.job.take_interruption():
+        elif timeout == 0 and time.monotonic() - self._turn_began > _TURN:
+            self.job.give_way()
+            self._turn_began = time.monotonic()
+        if self.main is not None and self.job.take_interruption():
             self.main.cancel()
         return events
 
@@ -90,18 +86,18 @@ class _Selector(selectors.BaseSelector):
 class _Loop(asyncio.SelectorEventLoop):
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._parking = _Selector(job)
+        self._parker = _Selector(job)
         self._unfinished: set[asyncio.Task[Any]] = set()
-        super().__init__(self._parking)
+        super().__init__(self._parker)
 
     def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        """Like `asyncio.run`."""
-        main = self._parking.main = super().create_task(coroutine)
+        """Run it and then clean up, as `asyncio.run` does."""
+        main = self._parker.main = super().create_task(coroutine)
         self._job.on_interruption = self._interrupt_main
         try:
             return self.run_until_complete(main)
         finally:
-            self._parking.main = self._job.on_interruption = None
+            self._parker.main = self._job.on_interruption = None
             if not main.done():
                 self._unfinished.add(main)
             if self._unfinished:
@@ -112,13 +108,13 @@ class _Loop(asyncio.SelectorEventLoop):
                 self.run_until_complete(self.shutdown_asyncgens())
 
     def _interrupt_main(self) -> None:
-        """A blocking wait or `spawn` raises the job's cancellation only in the task that called."""
-        main = self._parking.main
+        """Cancel the main task too if another task's blocking wait has got the cancellation."""
+        main = self._parker.main
         if main is not None and asyncio.current_task(self) not in (None, main):
             self.call_soon(main.cancel)
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
-        # asyncio.all_tasks would look through the tasks of every parked job.
+        # The loop keeps its own set, as asyncio.all_tasks looks through those of every parked job.
         task = super().create_task(coro, **options)
         self._unfinished.add(task)
         task.add_done_callback(self._unfinished.discard)
@@ -133,4 +129,4 @@ class _Loop(asyncio.SelectorEventLoop):
         pass
 
     def _write_to_self(self) -> None:
-        self._job.wake()
+        self._job.engine.wake(self._job)

@@ -1,0 +1,187 @@
+"""Fibers, which are calls that can be suspended, and the carrier threads that run them."""
+
+from __future__ import annotations
+
+import asyncio
+import bisect
+import enum
+import queue
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextvars import Context
+
+from greenlet import getcurrent, greenlet
+
+from dask_gang._tasks.loans import Loan
+
+Callback = Callable[[], object]
+#: Makes the block in which a carrier has the thread-local state that a fiber expects.
+ThreadState = Callable[[], AbstractContextManager[None]]
+
+#: A new greenlet costs more than an empty task, so a carrier keeps this many for later fibers.
+_SPARE_GREENLETS = 64
+
+
+class State(enum.Enum):
+    #: It is not in the backlog, because it is a root, waits for its arguments or runs elsewhere.
+    OUTSIDE = "waiting"
+    QUEUED = "queued"
+    RUNNING = "running"
+    PARKED = "parked"
+    #: It has been woken, and waits for its resources, a slot or its carrier.
+    READY = "ready"
+    STOPPED = "stopped"
+
+
+class Fiber:
+    """The part of a job that the engine schedules.
+
+    Fields have their defaults on the class, because that makes a fiber cheap to create.
+    """
+
+    thread_state: ThreadState
+    state = State.OUTSIDE
+    #: Whether it has an outcome. A cancelled one has that at once, though its body may still run.
+    done = False
+    parent: Fiber | None = None
+    priority: float = 0
+    #: Whether it must not move to another worker.
+    pinned = False
+    #: The context variables that its body starts with. By default there are none.
+    context: Context | None = None
+    #: What its Dask task gives up while it is parked.
+    loan: Loan | None = None
+    #: How many calls with ``keep_resources`` its body is inside.
+    keeping = 0
+    #: A root calls this under the engine's lock when its body has stopped or will never start.
+    on_stop: Callback | None = None
+    #: Once it has asked for a lease, this says whether it still holds or awaits one.
+    is_driver: Callable[[], bool] | None = None
+    #: A greenlet can resume only on the thread that started it, so a fiber keeps its carrier.
+    carrier: Carrier | None = None
+    suspended: greenlet | None = None
+    #: Whether it was woken while it ran, in which case it must not stay parked next time.
+    woken = False
+
+    def run(self) -> None:
+        """Run the body to its end, without raising."""
+        raise NotImplementedError
+
+
+class Carrier:
+    """A thread that runs each fiber in its inbox until that parks or stops.
+
+    It then calls ``on_step``. It calls ``on_timeout`` with a parked fiber whose time is up.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        on_step: Callable[[Carrier, Fiber, State], None],
+        on_timeout: Callable[[Fiber], None],
+    ) -> None:
+        # The engine writes the fields of this first group, under its lock.
+        #: The fiber that it is running, since when, and whether that takes a slot.
+        self.fiber: Fiber | None = None
+        self.since = 0.0
+        self.has_slot = False
+        #: How many fibers have started on it and not stopped, and those that asked for a lease.
+        self.load = 0
+        self.drivers: set[Fiber] = set()
+        #: The fibers that can resume. Those in the second queue need no slot.
+        self.ready: deque[Fiber] = deque()
+        self.ready_drivers: deque[Fiber] = deque()
+        #: None in the inbox ends the thread.
+        self.inbox: queue.SimpleQueue[Fiber | None] = queue.SimpleQueue()
+
+        self._on_step, self._on_timeout = on_step, on_timeout
+        #: The deadlines of parked fibers, in order. The ids keep fibers from being compared.
+        self._timers: list[tuple[float, int, Fiber]] = []
+        self._spare: list[greenlet] = []
+        self._thread_state: ThreadState = nullcontext
+        self._entered = ExitStack()
+        self.thread = threading.Thread(target=self._serve, name=name, daemon=True)
+        # Where threads inherit a context, this one must not keep that of its first caller.
+        Context().run(self.thread.start)
+
+    def keeps_waiting(self) -> bool:
+        """Whether a fiber could resume if the thread were free. Any thread may ask."""
+        overdue = any(deadline <= time.monotonic() for deadline, _, _ in self._timers[:1])
+        return bool(overdue or self.ready or self.ready_drivers)
+
+    def park(self, fiber: Fiber, timeout: float | None) -> None:
+        """Switch from the body of ``fiber`` to the thread's own greenlet."""
+        if timeout is not None:
+            timer = (time.monotonic() + timeout, id(fiber), fiber)
+            bisect.insort(self._timers, timer)
+        # asyncio keeps these two per thread, and the next fiber must not see them.
+        loop = asyncio._get_running_loop()
+        hooks = sys.get_asyncgen_hooks()
+        asyncio._set_running_loop(None)
+        sys.set_asyncgen_hooks(None, None)
+        fiber.suspended = getcurrent()
+        try:
+            self._main.switch(None)
+        finally:
+            asyncio._set_running_loop(loop)
+            sys.set_asyncgen_hooks(*hooks)
+        if timeout is not None:
+            index = bisect.bisect_left(self._timers, timer)
+            if timer in self._timers[index : index + 1]:
+                del self._timers[index]
+
+    def _serve(self) -> None:
+        self._main = getcurrent()
+        while self._step():
+            pass
+        self._use(nullcontext)
+        while self._spare:
+            self._spare.pop().throw()
+
+    def _step(self) -> bool:
+        """Run the next fiber until it parks or stops. Return False if the thread is to end."""
+        if self.inbox.empty():
+            self._use(nullcontext)
+        # A queue refuses a timeout that is negative or very large.
+        timeout = min(max(self._timers[0][0] - time.monotonic(), 0), 3600) if self._timers else None
+        try:
+            fiber = self.inbox.get(timeout=timeout)
+        except queue.Empty:
+            self._fire_timers()
+            return True
+        if fiber is None:
+            return False
+        self._use(fiber.thread_state)
+        runner = fiber.suspended
+        if runner is None:
+            runner = self._spare.pop() if self._spare else greenlet(self._run_fibers)
+            runner.gr_context, fiber.context = fiber.context or Context(), None
+        if stopped := runner.switch():
+            fiber.suspended = runner.gr_context = None
+            if len(self._spare) < _SPARE_GREENLETS:
+                self._spare.append(runner)
+            else:
+                runner.throw()
+        self._fire_timers()
+        self._on_step(self, fiber, State.STOPPED if stopped else State.PARKED)
+        return True
+
+    def _run_fibers(self) -> None:
+        while self.fiber is not None:
+            self.fiber.run()
+            self._main.switch(True)
+
+    def _use(self, thread_state: ThreadState) -> None:
+        """Successive fibers mostly share their thread state, so it is changed only on demand."""
+        if thread_state is not self._thread_state:
+            self._entered.close()
+            self._thread_state = thread_state
+            self._entered.enter_context(thread_state())
+
+    def _fire_timers(self) -> None:
+        while self._timers and self._timers[0][0] <= time.monotonic():
+            self._on_timeout(self._timers.pop(0)[2])

@@ -1,0 +1,285 @@
+"""Decides who gets a slot.
+
+Fibers share the worker's slots with its *ordinary* tasks, which are those without ``@task``. A
+*root* is the fiber of a Dask task. A free slot goes to the first of these that exists:
+
+1. an ordinary task that waits for one;
+2. a root that another worker waits for, or that has waited for longer than ``patience``;
+3. a fiber that can resume on an idle carrier;
+4. the deepest child that has not started;
+5. any other root.
+
+So a tree is finished depth first before the next begins. Fibers never exceed the slots. Fibers
+and ordinary tasks wait for each other only for ``patience``, since either may be blocked on the
+other. A *driver*, which is a fiber that holds a lease, takes no slot, because its ranks need them.
+"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import threading
+import time
+from collections.abc import Callable, Collection, Hashable
+
+from dask_gang._tasks.backlog import Backlog
+from dask_gang._tasks.carrier import Callback, Carrier, Fiber, State
+
+#: This many more carriers may be started while drivers occupy the others.
+_EXTRA_CARRIERS = 3
+
+
+class Engine:
+    """Any thread may call its methods.
+
+    It calls ``changed``, under its lock, when it comes to have spare children or a spare slot.
+    """
+
+    def __init__(
+        self, slots: int, *, carriers: int, patience: float = 0, changed: Callback = lambda: None
+    ) -> None:
+        self.lock = threading.RLock()
+        self.slots = slots
+        self.backlog = Backlog()
+        self.carriers: list[Carrier] = []
+        self.closed = False
+        #: Why it was closed, if that is an error for those who wait for its fibers.
+        self.problem: str | None = None
+        #: How many fibers have started and not stopped, and how many of those have a slot.
+        self.started = 0
+        self.running = 0
+        self._wanted_carriers = carriers
+        self._patience = patience
+        self._changed = changed
+        self._idle: list[Carrier] = []
+        #: The idle carriers that have a fiber to resume.
+        self._resumable: dict[Carrier, None] = {}
+        #: The roots that have not started, sorted by the time from which they go first.
+        self._roots: list[tuple[float, Fiber]] = []
+        #: The ordinary tasks that have a slot, and those that wait for one.
+        self._ordinary: dict[Hashable, None] = {}
+        self._ordinary_waiting: dict[Hashable, Callback] = {}
+        self._held_up_since: float | None = None
+
+    def add_child(self, fiber: Fiber, backwards: bool = False) -> None:
+        with self.lock:
+            if not fiber.done:
+                self.backlog.add(fiber, backwards)
+                if self.running < self.slots:
+                    self._dispatch()
+                if self.backlog.size <= 1:
+                    self._changed()
+
+    def add_root(self, fiber: Fiber, *, urgent: bool) -> None:
+        with self.lock:
+            due = 0 if urgent else time.monotonic() + self._patience
+            bisect.insort(self._roots, (due, fiber), key=lambda root: root[0])
+            self._dispatch()
+
+    def wake(self, fiber: Fiber) -> None:
+        """End the present or the next time that ``fiber`` parks."""
+        with self.lock:
+            self._wake(fiber)
+            self._dispatch()
+
+    def withdraw(self, cancelled: list[Fiber]) -> None:
+        """Drop those that have not started, and wake the others. Call it under the lock."""
+        for fiber in reversed(cancelled):
+            if fiber.state is State.QUEUED:
+                self.backlog.remove(fiber, State.STOPPED)
+            elif fiber.state is State.OUTSIDE and fiber.on_stop is not None:
+                self._roots = [root for root in self._roots if root[1] is not fiber]
+                fiber.on_stop()
+            else:
+                self._wake(fiber)
+        self._dispatch()
+
+    def make_driver(self, fiber: Fiber, is_driver: Callable[[], bool]) -> None:
+        """From now on, ``fiber`` resumes without a slot whenever ``is_driver()``."""
+        with self.lock:
+            if fiber.carrier is not None:
+                fiber.is_driver = is_driver
+                fiber.carrier.drivers.add(fiber)
+
+    def has_waiting(self) -> bool:
+        """Whether anybody waits for a slot or a carrier."""
+        waiting = self._ordinary_waiting or self._has_new()
+        return bool(waiting) or any(carrier.keeps_waiting() for carrier in self.carriers)
+
+    def is_active(self) -> bool:
+        return bool(self.started) or self._has_new()
+
+    def load(self) -> int:
+        """How many slots are taken or about to be. Without fibers it is 0, as Dask knows best."""
+        with self.lock:
+            if self._ordinary_waiting or self._wants_slot():
+                return self.slots
+            return self.running and self.running + len(self._ordinary)
+
+    def close(self, problem: str | None = None) -> None:
+        """Let the threads end once their fibers have stopped. The caller cancels those."""
+        with self.lock:
+            self.closed, self.problem = True, problem
+            while self._ordinary_waiting:
+                self._ordinary_waiting.popitem()[1]()
+            self._ordinary.clear()
+            self._dispatch()
+            self._dismiss_carriers()
+
+    # Ordinary tasks
+
+    def enter(self, task: Hashable, *, force: bool = False) -> bool:
+        """Give ``task`` a slot. Without ``force``, return False instead if fibers have them."""
+        with self.lock:
+            self._ordinary_waiting.pop(task, None)
+            self._ordinary.pop(task, None)
+            if not force and self.running and self._free() <= 0:
+                return False
+            self._ordinary[task] = None
+            return True
+
+    def enter_later(self, task: Hashable, admit: Callback) -> None:
+        """Give ``task`` the next free slot, and then call ``admit`` under the lock."""
+        with self.lock:
+            self._ordinary_waiting[task] = admit
+            self._dispatch()
+
+    def leave(self, task: Hashable) -> None:
+        with self.lock:
+            self._ordinary_waiting.pop(task, None)
+            self._ordinary.pop(task, None)
+            if self.is_active():
+                self._dispatch()
+
+    def review(self, with_slots: Collection[Hashable]) -> None:
+        """Stop counting the tasks that have seceded, and one that has held fibers up too long."""
+        with self.lock:
+            self._ordinary = {task: None for task in self._ordinary if task in with_slots}
+            self._dispatch()
+            now = time.monotonic()
+            if not (self._ordinary and self.running < self.slots and self._wants_slot()):
+                self._held_up_since = None
+            elif self._held_up_since is None:
+                self._held_up_since = now
+            elif now - self._held_up_since >= self._patience:
+                self.leave(next(iter(self._ordinary)))
+
+    # Callbacks
+
+    def _stepped(self, carrier: Carrier, fiber: Fiber, state: State) -> None:
+        """``fiber`` has parked or stopped, and its carrier is free."""
+        with self.lock:
+            self.running -= carrier.has_slot
+            carrier.fiber = None
+            fiber.state = state
+            self._idle.append(carrier)
+            if state is State.STOPPED:
+                self.started -= 1
+                carrier.load -= 1
+                carrier.drivers.discard(fiber)
+                fiber.is_driver = fiber.carrier = None
+                if fiber.on_stop is not None:
+                    fiber.on_stop()
+            else:
+                if fiber.loan is not None:
+                    fiber.loan.lend(resources=not fiber.keeping and not fiber.woken)
+                if fiber.woken:
+                    fiber.woken = False
+                    self._make_ready(fiber)
+            if carrier.fiber is None:
+                if carrier.ready_drivers:
+                    self._assign(carrier, carrier.ready_drivers.popleft(), slot=False)
+                elif carrier.ready:
+                    self._resumable[carrier] = None
+            self._dispatch(carrier)
+            if self.closed:
+                self._dismiss_carriers()
+            if self.running < self.slots:
+                self._changed()
+
+    def _repaid(self, fiber: Fiber) -> None:
+        with self.lock:
+            self._make_ready(fiber)
+            self._dispatch()
+
+    # The rest is called under the lock.
+
+    def _free(self) -> int:
+        return self.slots - self.running - len(self._ordinary)
+
+    def _has_new(self) -> bool:
+        return bool(self.backlog.size or self._roots)
+
+    def _wants_slot(self) -> bool:
+        return bool(self._resumable) or self._has_new()
+
+    def _wake(self, fiber: Fiber) -> None:
+        if fiber.state is State.RUNNING:
+            fiber.woken = True
+        elif fiber.state is State.PARKED:
+            fiber.state = State.READY
+            if not (fiber.loan and fiber.loan.take_back(functools.partial(self._repaid, fiber))):
+                self._make_ready(fiber)
+
+    def _make_ready(self, fiber: Fiber) -> None:
+        fiber.state = State.READY
+        carrier = fiber.carrier
+        assert carrier is not None
+        if fiber.is_driver is None or not fiber.is_driver():
+            carrier.ready.append(fiber)
+            if carrier.fiber is None:
+                self._resumable[carrier] = None
+        elif carrier.fiber is None:
+            self._assign(carrier, fiber, slot=False)
+        else:
+            carrier.ready_drivers.append(fiber)
+
+    def _dispatch(self, near: Carrier | None = None) -> None:
+        """Hand out the free slots. Children start on ``near`` if they can, to spare a switch."""
+        while self._ordinary_waiting and (self._free() > 0 or not self.running):
+            task = next(iter(self._ordinary_waiting))
+            self._ordinary[task] = None
+            self._ordinary_waiting.pop(task)()
+        while self._free() > 0:
+            root_is_next = self._roots and (
+                self._roots[0][0] <= time.monotonic() or not (self._resumable or self.backlog.size)
+            )
+            if root_is_next and (carrier := self._choose_carrier(None)):
+                self._assign(carrier, self._roots.pop(0)[1])
+            elif self._resumable:
+                carrier = next(iter(self._resumable))
+                self._assign(carrier, carrier.ready.popleft())
+            elif self.backlog.size and (carrier := self._choose_carrier(near)):
+                self._assign(carrier, self.backlog.take_next())
+            else:
+                return
+
+    def _choose_carrier(self, near: Carrier | None) -> Carrier | None:
+        """Prefer one on which a new fiber and the parked ones are unlikely to block each other."""
+        if near is not None and near.fiber is None and not near.drivers:
+            return near
+        while len(self.carriers) < self._wanted_carriers + (0 if self._idle else _EXTRA_CARRIERS):
+            carrier = Carrier(f"dask-gang-carrier-{len(self.carriers)}", self._stepped, self.wake)
+            self.carriers.append(carrier)
+            self._idle.append(carrier)
+        return min(self._idle, key=lambda c: (len(c.drivers), c.load), default=None)
+
+    def _assign(self, carrier: Carrier, fiber: Fiber, *, slot: bool = True) -> None:
+        if fiber.carrier is None:
+            fiber.carrier = carrier
+            self.started += 1
+            carrier.load += 1
+        fiber.state = State.RUNNING
+        self._idle.remove(carrier)
+        self._resumable.pop(carrier, None)
+        if slot:
+            self.running += 1
+            self._held_up_since = None
+        carrier.fiber, carrier.has_slot, carrier.since = fiber, slot, time.monotonic()
+        carrier.inbox.put(fiber)
+
+    def _dismiss_carriers(self) -> None:
+        if not self.is_active():
+            for carrier in self.carriers:
+                carrier.inbox.put(None)
+            self.carriers, self._idle = [], []

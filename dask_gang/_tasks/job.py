@@ -1,0 +1,220 @@
+"""One call: its place in a tree, its outcome, and how its body waits."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+from dask.utils import funcname
+
+from dask_gang._channel.scope import NO_BLOCK, Block
+from dask_gang._errors import GangError
+from dask_gang._tasks.carrier import Callback, Fiber, ThreadState
+from dask_gang._tasks.engine import Engine
+from dask_gang._tasks.failures import shortened
+
+logger = logging.getLogger("dask_gang")
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class _Running(threading.local):
+    job: Job | None = None
+
+
+_running = _Running()
+
+
+def current_job() -> Job | None:
+    """The job whose body is calling. Unlike a context variable, no callback inherits it."""
+    return _running.job
+
+
+class Inherited(NamedTuple):
+    """What a child takes over from the place of its ``spawn``, wherever it runs."""
+
+    block: Block = NO_BLOCK
+    annotations: Mapping[str, Any] = {}
+
+
+class Tree:
+    """What the jobs under one Dask task, rank, actor or direct call share."""
+
+    #: Whether the youngest of several siblings runs first.
+    backwards = False
+
+    def __init__(self, engine: Engine, thread_state: ThreadState = nullcontext) -> None:
+        self.engine = engine
+        self.thread_state = thread_state
+
+    def start(self, job: Job) -> None:
+        """Queue a child whose arguments are ready."""
+        self.engine.add_child(job, self.backwards)
+
+    def run(self, job: Job) -> Any:
+        """Run the body of ``job`` and return its result."""
+        raise NotImplementedError
+
+
+class Job(Fiber):
+    parent: Job | None
+    cancelled = False
+    value: Any = None
+    error: BaseException | None = None
+    inherited = Inherited()
+    #: Its ``spawn.options``, which are arguments of ``Client.submit``.
+    options: Mapping[str, object] = {}
+    #: Whether its arguments contain handles or futures.
+    has_futures = False
+    #: Whether it has been cancelled and its body has yet to see that.
+    interrupted = False
+    #: Its body calls this at the moment when it sees the cancellation.
+    on_interruption: Callback | None = None
+    #: Since when it has polled a handle without waiting.
+    polling_since: float | None = None
+
+    def __init__(
+        self,
+        tree: Tree,
+        parent: Job | None = None,
+        fn: Callable[..., Any] = object,
+        arguments: Arguments = ((), {}),
+    ) -> None:
+        """With only a tree, the job never runs. It is the parent for code that is not a job."""
+        self.tree, self.engine, self.thread_state = tree, tree.engine, tree.thread_state
+        self.parent = parent
+        self.fn = fn
+        #: They are dropped as soon as there is an outcome, because they may be large.
+        self.arguments: Arguments | None = arguments
+        #: Its children that have no outcome yet.
+        self._children: dict[Job, None] = {}
+        self._callbacks: dict[Callback, None] = {}
+
+    @property
+    def name(self) -> str:
+        return str(funcname(getattr(self.fn, "func", self.fn)))
+
+    def adopt(self, child: Job) -> None:
+        """Make ``child`` end with this job. If that is too late, stop the caller or the child."""
+        with self.engine.lock:
+            if not self.done:
+                self._children[child] = None
+                return
+        if (caller := current_job()) is not None:
+            caller.take_interruption()
+            raise asyncio.CancelledError
+        child.cancel()
+
+    def when_done(self, callback: Callback) -> Callable[[], None]:
+        """Call ``callback`` once, on any thread, when there is an outcome. Return the undoing."""
+        with self.engine.lock:
+            done = self.done
+            if not done:
+                self._callbacks[callback] = None
+        if done:
+            callback()
+
+        def unsubscribe() -> None:
+            with self.engine.lock:
+                self._callbacks.pop(callback, None)
+
+        return unsubscribe
+
+    def finish(self, value: Any = None, error: BaseException | None = None) -> None:
+        """Set the outcome, unless there is one, and cancel the descendants that have none."""
+        self._settle(value, None if error is None else shortened(error), False)
+
+    def cancel(self) -> bool:
+        """Cancel it and its descendants. Return whether it is now cancelled."""
+        self._settle(None, None, True)
+        return self.cancelled
+
+    def _settle(self, value: Any, error: BaseException | None, cancelled: bool) -> None:
+        callbacks: list[Callback] = []
+        # Users' objects must outlive the lock, because their finalizers may do anything.
+        dropped = []
+        with self.engine.lock:
+            if self.done:
+                return
+            self.value, self.error = value, error
+            if self.parent is not None:
+                self.parent._children.pop(self, None)
+            # This list grows as it is walked. Recursion would overflow the stack in a deep tree.
+            jobs = [self]
+            for job in jobs:
+                job.cancelled = job.interrupted = cancelled or job is not self
+                job.done = True
+                dropped.append(job.arguments)
+                job.parent = job.arguments = None
+                jobs += job._children
+                callbacks += job._callbacks
+                job._children.clear()
+                job._callbacks.clear()
+            if cancelled or len(jobs) > 1:
+                self.engine.withdraw([job for job in jobs if job.cancelled])
+        for callback in callbacks:
+            try:
+                callback()
+            except Exception:
+                logger.exception("A callback of %s failed", self.name)
+
+    def outcome(self) -> Any:
+        if self.cancelled:
+            if self.engine.problem is not None:
+                raise GangError(self.engine.problem)
+            raise concurrent.futures.CancelledError(f"the call of {self.name} was cancelled")
+        if self.error is not None:
+            raise self.error
+        return self.value
+
+    # Only the job's own greenlet calls the methods below.
+
+    def run(self) -> None:
+        _running.job = self
+        try:
+            self.finish(self.tree.run(self))
+        except BaseException as error:
+            self.finish(error=error)
+        _running.job = None
+
+    def park(self, timeout: float | None) -> None:
+        """Let other jobs run until the engine wakes this one or time is up, or a little sooner."""
+        assert self.carrier is not None
+        self.polling_since = _running.job = None
+        self.carrier.park(self, timeout)
+        _running.job = self
+
+    def wait(self, condition: Callable[[], object], timeout: float | None) -> None:
+        """Park until ``condition()``, which is checked at each wake-up, or until the timeout."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while not self.take_interruption():
+            if condition():
+                return
+            if deadline is not None and (timeout := deadline - time.monotonic()) <= 0:
+                return
+            self.park(timeout)
+        raise asyncio.CancelledError
+
+    def take_interruption(self) -> bool:
+        """Whether to raise its cancellation now.
+
+        That happens once, so that cleaning up can wait again. On a closed engine it happens at
+        every wait, because nothing is left there to wait for.
+        """
+        if not self.interrupted:
+            return False
+        self.interrupted = self.engine.closed
+        if self.on_interruption is not None:
+            self.on_interruption()
+        return True
+
+    def give_way(self) -> None:
+        """Let a job that wants this one's slot or thread go first."""
+        if self.engine.has_waiting():
+            self.park(0.001)
