@@ -20,6 +20,7 @@ __all__ = [
     "GangPlugin",
     "Handle",
     "InfeasibleError",
+    "JournalError",
     "LeaseLostError",
     "MultiLock",
     "Pool",
@@ -57,6 +58,7 @@ if TYPE_CHECKING:
     from dask_gang._readiness import is_ready, on_done, ready
     from dask_gang._tasks import Handle, gather, spawn, task
     from dask_gang._views.client.status import force_release, status, timeline
+    from dask_gang.trials import JournalError
 else:
     _EXPORTS = {
         "_errors": (
@@ -75,6 +77,7 @@ else:
         "_readiness": ("is_ready", "on_done", "ready"),
         "_tasks": ("Handle", "gather", "spawn", "task"),
         "_views.client.status": ("force_release", "status", "timeline"),
+        "trials": ("JournalError",),
     }
 
     def __getattr__(name):

@@ -4,12 +4,14 @@ from dask_gang.trials._optuna import OptunaSearch
 from dask_gang.trials._policies import ASHA, Decision, Policy, SuccessiveHalving
 from dask_gang.trials._runner import TrialRunner
 from dask_gang.trials._states import TrialStatus
+from dask_gang.trials._storage.journal import JournalError
 from dask_gang.trials._trainable import Trainable
 from dask_gang.trials._trial import Trial
 
 __all__ = [
     "ASHA",
     "Decision",
+    "JournalError",
     "OptunaSearch",
     "Policy",
     "SuccessiveHalving",

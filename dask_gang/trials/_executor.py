@@ -1,297 +1,185 @@
-"""The executor: runs trainables on their gangs, and caches both. It runs on the client's loop."""
+"""Runs each trial on its gang, one call at a time. Everything here runs on the client's loop.
+
+When a call of a RUNNING trial ends, its outcome waits in the inbox until the runner takes a step.
+The outcome for a trial that was paused is handled at once, so that it frees its workers unaided.
+"""
 
 from __future__ import annotations
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
-
-from distributed import Client
+from typing import Any
 
 from dask_gang._actors.client import Actor
 from dask_gang._errors import GangError, WorkerLostError
-from dask_gang._gangs.client.gang import Gang
-from dask_gang._locks.lease import Lease
-from dask_gang.trials._ledger import Ledger
-from dask_gang.trials._placement import Placement
-from dask_gang.trials._trainable import Host, Trainable
-from dask_gang.trials._trial import Shape, Trial
+from dask_gang.trials._experiment import Experiment
+from dask_gang.trials._placement import Placement, TrialGang
+from dask_gang.trials._policies import CheckedPolicy
+from dask_gang.trials._states import PAUSED, RUNNING
+from dask_gang.trials._storage.checkpoints import Checkpoint
+from dask_gang.trials._storage.values import UnstorableValue
+from dask_gang.trials._trainable import Trainable, TrainableActor
+from dask_gang.trials._trial import Trial
 
-Kind = Literal["restored", "result", "saved", "failed", "missed", "crashed"]
+#: A set-up gives None, a step its result and a save its checkpoint, unless the call fails.
+Outcome = dict[str, Any] | Checkpoint | BaseException | None
 
-#: After this many misses in a row, it may well be importing the trainable that kills workers.
-_MOST_MISSES = 5
-
-
-@dataclass(eq=False)
-class Slot:
-    """A gang, and the actor on its first worker."""
-
-    shape: Shape
-    gang: Gang
-    lease: Lease
-    actor: Actor | None = None
-    #: The call that is under way.
-    call: asyncio.Task[Any] | None = None
-    #: Ends when somebody else waits for one of the workers.
-    wanted: asyncio.Task[None] | None = None
-    retiring: bool = False
-
-    @property
-    def must_go(self) -> bool:
-        return self.lease.error is not None or (self.wanted is not None and self.wanted.done())
+#: A worker that is lost before a trial has begun on it does not count against the trial. After this
+#: many such losses in a row it does, since importing the trainable may be what kills the workers.
+_MOST_FALSE_STARTS = 5
 
 
 @dataclass(eq=False)
 class Run:
-    """A trial's stay on a slot. It has one call under way, or else one event not yet handled."""
+    """A trial's time on one gang. It has a call under way, or else an outcome in the inbox."""
 
     trial: Trial
-    slot: Slot
-    #: The steps that the trainable has behind it.
+    gang: TrialGang
+    #: The number of steps that the trainable has behind it.
     steps: int
-    #: Whether its configuration has been sent to the actor.
+    #: Whether the configuration has been sent to the actor.
     begun: bool = False
 
 
-@dataclass
-class Event:
-    """How a call ended.
-
-    After "failed" the trial is at fault, and after "crashed" the runner. After "missed" nobody is:
-    the workers were gone before the trial got to them.
-    """
-
-    run: Run
-    kind: Kind
-    value: Any
-
-
 class Executor:
-    """``post`` gets each event of a trial, and ``changed`` is called when a slot comes or goes."""
+    """It calls ``changed`` after each outcome, and ``crashed`` if an error is no trial's fault."""
 
     def __init__(
         self,
-        client: Client,
         trainable: type[Trainable],
-        ledger: Ledger,
-        *,
-        post: Callable[[Event], None],
+        experiment: Experiment,
+        policy: CheckedPolicy,
         changed: Callable[[], None],
-        crashed: Callable[[Exception], None],
+        crashed: Callable[[BaseException], None],
     ) -> None:
+        self.placement = Placement(trainable.__name__, experiment, changed, crashed)
         self.runs: dict[Trial, Run] = {}
-        name = f"{trainable.__name__} trials {ledger.id[:6]}"
-        self.placement = Placement(client, name, self._add_slot, crashed)
-        self._client = client
+        self.inbox: dict[Trial, Outcome] = {}
+        #: This counts the pauses, stops and outcomes that were handled outside a step.
+        self.handled = 0
         self._trainable = trainable
-        self._ledger = ledger
-        self._post = post
+        self._experiment = experiment
+        self._policy = policy
         self._changed = changed
         self._crashed = crashed
-        self._misses = 0
-        self._slots: set[Slot] = set()
-        self._idle: defaultdict[Shape, list[Slot]] = defaultdict(list)
-        self._background: set[asyncio.Task[None]] = set()
+        self._false_starts = 0
 
     @property
-    def busy(self) -> bool:
-        """Whether a slot is on its way from a trial to the cache or to the cluster."""
-        return bool(self._background)
-
-    @property
-    def has_idle(self) -> bool:
-        return any(self._idle.values())
-
-    def has_slot(self, shape: Shape) -> bool:
-        return bool(self._idle[shape])
+    def pausing(self) -> bool:
+        return any(trial.status is PAUSED for trial in self.runs)
 
     def start(self, trial: Trial) -> None:
-        """Set the trial up from its checkpoint, on a cached slot."""
-        slots = self._idle[trial._shape]
-        slot = next((slot for slot in slots if slot.actor is not None), slots[0])
-        slots.remove(slot)
-        run = self.runs[trial] = Run(trial, slot, trial._saved_steps)
-        self._call(run, "restored", self._begin(run))
+        """Set a trial up on an idle gang, from its checkpoint if it has one."""
+        self._experiment.move(trial, "place")
+        run = self.runs[trial] = Run(trial, self.placement.take(trial._shape), trial._saved_steps)
+        self._call(run, self._begin(run))
 
-    def step(self, run: Run) -> None:
-        assert run.slot.actor is not None
-        self._call(run, "result", run.slot.actor.call("step"))
+    def pause(self, trial: Trial) -> None:
+        self._experiment.move(trial, "pause", held=True)
+        self._handle_outside_step(trial)
 
-    def save(self, run: Run) -> None:
-        self._call(run, "saved", self._save(run))
+    def stop(self, trial: Trial, timeout: float | None) -> None:
+        self._experiment.move(trial, "stop")
+        if trial in self.runs:
+            self.leave(trial, timeout)
+        self._handle_outside_step(trial)
 
-    def finish(self, run: Run, *, healthy: bool = True, patience: float | None = None) -> None:
-        """Free the slot. A call under way gets ``patience`` seconds to end, and no event."""
-        del self.runs[run.trial]
-        if run.slot.call is not None:
-            self._start(self._drain(run.slot, run.slot.call, patience))
+    def leave(self, trial: Trial, timeout: float | None = None) -> None:
+        """Take a trial off its gang, and drop whatever it has yet to report."""
+        gang, outcome = self.runs.pop(trial).gang, self.inbox.pop(trial, None)
+        if isinstance(outcome, Checkpoint):
+            self._experiment.checkpoints.discard(outcome)
+        if isinstance(outcome, BaseException):
+            self.placement.release(gang, aborted=True)
         else:
-            self._recycle(run.slot, healthy)
+            self.placement.put_back(gang, timeout)
 
-    def trim(self, needed: Callable[[Shape], bool]) -> None:
-        """Give back the cached slots that we do not need, or that somebody else does."""
-        for shape, slots in self._idle.items():
-            for slot in [slot for slot in slots if slot.must_go or not needed(shape)]:
-                slots.remove(slot)
-                self._give_back(slot, healthy=True)
-
-    def limit_cleanups(self, seconds: float) -> None:
-        """Of the slots that we have now, abandon those that are then still cleaning up."""
-        slots = set(self._slots)
-
-        def abandon() -> None:
-            for slot in slots & self._slots:
-                if slot.retiring and slot.actor is not None:
-                    slot.actor.abandon()
-
-        if slots:
-            asyncio.get_running_loop().call_later(seconds, abandon)
-
-    # Calls
-
-    def _call(self, run: Run, kind: Kind, call: Coroutine[Any, Any, Any]) -> None:
-        run.slot.call = asyncio.create_task(call)
-        run.slot.call.add_done_callback(partial(self._called, run, kind))
-
-    def _called(self, run: Run, kind: Kind, call: asyncio.Task[Any]) -> None:
-        run.slot.call = None
-        error = GangError("the call was cancelled") if call.cancelled() else call.exception()
-        if self.runs.get(run.trial) is not run:
-            if error is None and kind == "saved":
-                self._ledger.checkpoints.discard(call.result())
-        elif error is None:
-            self._post(Event(run, kind, call.result()))
-        elif isinstance(error, _StorageError):
-            self._post(Event(run, "crashed", error.__cause__))
+    def handle(self, trial: Trial) -> None:
+        """Act on a trial's outcome in the inbox, and make its next call."""
+        run, outcome = self.runs[trial], self.inbox.pop(trial)
+        if isinstance(outcome, BaseException):
+            return self._fail(run, outcome)
+        if isinstance(outcome, Checkpoint):
+            self._experiment.add_checkpoint(trial, outcome)
+        elif outcome is not None:
+            run.steps += 1
+            try:
+                self._experiment.add_result(trial, run.steps, outcome, self._policy)
+            except UnstorableValue as error:
+                return self._fail(run, error)
+        every = self._experiment.settings.checkpoint_every
+        save_is_due = trial.status is PAUSED or (every is not None and run.steps % every == 0)
+        assert run.gang.actor is not None
+        if save_is_due and run.steps > trial._saved_steps and not trial._over:
+            self._call(run, self._save(run, run.gang.actor))
+        elif trial.status is RUNNING:
+            self._call(run, run.gang.actor.call("step"))
         else:
-            error = run.slot.lease.error or error
-            self._post(Event(run, self._blame(run, error), error))
+            self.leave(trial)
 
-    def _blame(self, run: Run, error: BaseException) -> Kind:
-        if run.slot.lease.channel.problem is not None:
-            return "crashed"  # Without the scheduler every trial would fail.
-        if run.begun or not isinstance(error, WorkerLostError) or self._misses >= _MOST_MISSES:
-            return "failed"
-        self._misses += 1
-        return "missed"
-
-    async def _begin(self, run: Run) -> None:
-        slot, checkpoint = run.slot, run.trial._checkpoint
-        state = None if checkpoint is None else await self._ledger.checkpoints.read(checkpoint)
-        if slot.actor is None:
-            slot.actor = await Actor.create(
-                self._client,
-                slot.gang.workers[0],
-                Host,
-                (self._trainable, slot.gang, self._ledger.settings.reuse_actors),
-                label=self._trainable.__name__,
-                gang=slot.lease.id,
-            )
-        if slot.actor.error is None:
-            run.begun, self._misses = True, 0
-        self._pass_on(await slot.actor.call("begin", run.trial.config, state))
-
-    async def _save(self, run: Run) -> Any:
-        assert run.slot.actor is not None
-        state = await run.slot.actor.call("save")
+    def _handle_outside_step(self, trial: Trial) -> None:
         try:
-            return await self._ledger.checkpoints.write(run.trial.id, run.steps, state)
-        except OSError as error:
-            raise _StorageError from error
-
-    def _pass_on(self, notices: dict[str, str]) -> None:
-        for topic, text in notices.items():
-            self._ledger.notice(topic, text)
-
-    # Slots
-
-    def _add_slot(self, shape: Shape, gang: Gang) -> None:
-        assert gang._lease is not None
-        slot = Slot(shape, gang, gang._lease)
-        self._watch(slot)
-        self._slots.add(slot)
-        self._idle[shape].append(slot)
-        slot.lease.on_lost(lambda _: self._lost(slot))
+            if trial in self.inbox:
+                self.handle(trial)
+        except BaseException as error:
+            self._crashed(error)
+        self.handled += 1
         self._changed()
 
-    def _watch(self, slot: Slot) -> None:
-        slot.wanted = asyncio.create_task(slot.lease.wanted())
-        slot.wanted.add_done_callback(lambda _: self._changed())
-
-    def _lost(self, slot: Slot) -> None:
-        if slot.call is not None:
-            slot.call.cancel()
-        elif slot.lease.channel.problem is not None and not slot.retiring:
-            # No call will fail to say so, and a closed client never gets to another step.
-            assert slot.lease.error is not None
-            self._crashed(slot.lease.error)
-        elif slot in self._idle[slot.shape]:
-            self._idle[slot.shape].remove(slot)
-            self._give_back(slot, healthy=False)
-
-    def _recycle(self, slot: Slot, healthy: bool) -> None:
-        if healthy and not slot.must_go:
-            self._idle[slot.shape].append(slot)
-        elif healthy and slot.lease.error is None:
-            self._start(self._keep_unless_still_wanted(slot))
+    def _fail(self, run: Run, error: BaseException) -> None:
+        self.placement.release(self.runs.pop(run.trial).gang, aborted=True)
+        is_false_start = isinstance(error, WorkerLostError) and not run.begun
+        if is_false_start and self._false_starts < _MOST_FALSE_STARTS:
+            self._false_starts += 1
+            if run.trial.status is RUNNING:
+                self._experiment.move(run.trial, "restart")
         else:
-            self._give_back(slot, healthy=False)
+            self._experiment.add_failure(run.trial, error)
 
-    async def _keep_unless_still_wanted(self, slot: Slot) -> None:
-        """Whoever asked during the trial may have been served since, and a set-up can be slow."""
-        self._watch(slot)
-        await asyncio.sleep(0)  # Once it listens, any news comes before the answer to this.
-        with suppress(GangError):
-            await slot.lease.channel.ask("watch", id=slot.lease.id)
-        if slot.must_go:
-            self._give_back(slot, healthy=True)
+    def _call(self, run: Run, call: Coroutine[None, None, Outcome]) -> None:
+        run.gang.call = task = asyncio.create_task(call)
+        task.add_done_callback(partial(self._called, run))
+
+    def _called(self, run: Run, call: asyncio.Task[Outcome]) -> None:
+        run.gang.call, trial, lease = None, run.trial, run.gang.lease
+        error = GangError("the call was cancelled") if call.cancelled() else call.exception()
+        outcome = call.result() if error is None else lease.error or error
+        if self.runs.get(trial) is not run:
+            if isinstance(outcome, Checkpoint):
+                self._experiment.checkpoints.discard(outcome)
+        elif isinstance(outcome, BaseException) and lease.channel.problem is not None:
+            self._crashed(outcome)  # Without the scheduler, every trial would fail in turn.
         else:
-            self._idle[slot.shape].append(slot)
+            self.inbox[trial] = outcome
+            if trial.status is RUNNING:
+                self._changed()
+            else:
+                self._handle_outside_step(trial)
 
-    async def _drain(self, slot: Slot, call: asyncio.Task[Any], patience: float | None) -> None:
-        await asyncio.wait([call], timeout=patience)
-        if call.done():
-            self._recycle(slot, not call.cancelled() and call.exception() is None)
-        else:
-            call.cancel()
-            if slot.actor is not None:
-                slot.actor.abandon()
-            self._give_back(slot, healthy=False)
+    async def _begin(self, run: Run) -> None:
+        gang, checkpoint = run.gang, run.trial._checkpoint
+        state = None if checkpoint is None else await self._experiment.checkpoints.read(checkpoint)
+        if gang.actor is None:
+            gang.actor = await Actor.create(
+                gang.lease.client,
+                gang.gang.workers[0],
+                TrainableActor,
+                (self._trainable, gang.gang, self._experiment.settings.reuse_actors),
+                label=self._trainable.__name__,
+                gang=gang.lease.id,
+            )
+        if gang.actor.error is None:
+            run.begun, self._false_starts = True, 0
+        for topic, text in (await gang.actor.call("begin", run.trial.config, state)).items():
+            self._experiment.notice(topic, text)
 
-    def _give_back(self, slot: Slot, healthy: bool) -> None:
-        if slot.must_go and slot.lease.error is None:
-            # Or else our own requests, which are older, would get the workers straight back.
-            self.placement.withdraw(slot.shape)
-        slot.retiring = True
-        self._start(self._retire(slot, healthy))
-
-    async def _retire(self, slot: Slot, healthy: bool) -> None:
+    async def _save(self, run: Run, actor: Actor) -> Checkpoint | None:
+        state = await actor.call("save")
         try:
-            if slot.actor is not None and slot.actor.error is None and slot.lease.error is None:
-                self._pass_on(await slot.actor.call("close"))
-                await slot.actor.close()
-        except GangError:
-            healthy = False
-        finally:
-            if slot.actor is not None:
-                slot.actor.abandon()
-            self._slots.remove(slot)
-            await self.placement.release(slot.shape, slot.gang, aborted=not healthy)
-
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
-        def done(task: asyncio.Task[None]) -> None:
-            self._background.discard(task)
-            self._changed()
-
-        task = asyncio.create_task(work)
-        self._background.add(task)
-        task.add_done_callback(done)
-
-
-class _StorageError(Exception):
-    """A checkpoint could not be written, for the reason in its cause."""
+            return await self._experiment.checkpoints.write(run.trial.id, run.steps, state)
+        except OSError as error:
+            if self.runs.get(run.trial) is run:
+                self._crashed(error)  # A full disk ends the run, and is not the trial's failure.
+            return None

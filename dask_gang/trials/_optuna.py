@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from dask_gang.trials._extras import require
 from dask_gang.trials._states import ERROR, FINAL
-from dask_gang.trials._trial import Settings, Trial
+from dask_gang.trials._trial import Origin, Settings, Trial
 
 if TYPE_CHECKING:
     import optuna
@@ -56,9 +56,11 @@ class OptunaSearch:
 
 
 class OptunaSource:
-    """One runner's use of an `OptunaSearch`."""
+    """One runner's use of an `OptunaSearch`. Its methods are called in order, on one thread."""
 
-    def __init__(self, search: OptunaSearch, settings: Settings) -> None:
+    def __init__(
+        self, search: OptunaSearch, experiment: str, settings: Settings, earlier: list[Trial]
+    ) -> None:
         direction = search.study.direction.name.lower()
         if not direction.startswith(settings.mode):
             raise ValueError(
@@ -71,17 +73,18 @@ class OptunaSource:
         self._states = self._optuna.trial.TrialState
         self._study = search.study
         self._space = search.space
-        self._experiment = ""
+        self._prefix = f"{experiment}/"
+        self._earlier = earlier
         #: The study's open trial for each key, or just its number if it was asked elsewhere.
-        self._open: dict[str, Any] = {}
+        self._open: dict[str, optuna.Trial | int] = {}
         self._told: set[str] = set()
 
-    def catch_up(self, experiment: str, trials: Sequence[Trial]) -> None:
-        self._experiment = f"{experiment}/"
-        ours = {trial._origin["key"]: trial for trial in trials if trial._origin}
+    def catch_up(self) -> None:
+        """Bring the study into line with the trials that were drawn before a restore."""
+        ours = {trial._origin["key"]: trial for trial in self._earlier if trial._origin}
         for known in self._study.get_trials(deepcopy=False):
             key = str(known.user_attrs.get(_KEY))
-            if not key.startswith(self._experiment):
+            if not key.startswith(self._prefix):
                 continue
             if known.state.is_finished():
                 self._told.add(key)
@@ -96,22 +99,21 @@ class OptunaSource:
             # With its seed, a new sampler would suggest the first configurations again.
             self._study.sampler.reseed_rng()
 
-    def ask(self) -> tuple[Any, dict[str, Any]]:
-        asked = self._study.ask(self._distributions())
-        key = self._experiment + uuid.uuid4().hex[:12]
+    def ask(self) -> tuple[object, Origin]:
+        space, distributions = self._space, self._optuna.distributions
+        entries = space.items() if isinstance(space, Mapping) else ()
+        asked = self._study.ask(
+            {name: d for name, d in entries if isinstance(d, distributions.BaseDistribution)}
+        )
+        key = self._prefix + uuid.uuid4().hex[:12]
         asked.set_user_attr(_KEY, key)
         try:
-            if isinstance(self._space, Mapping):
-                config: Any = {
-                    name: asked.params.get(name, value) for name, value in self._space.items()
-                }
-            else:
-                config = self._space(asked)
+            config = {**space, **asked.params} if isinstance(space, Mapping) else space(asked)
         except BaseException:
             self._study.tell(asked, state=self._states.FAIL)
             raise
         self._open[key] = asked
-        to_json = self._optuna.distributions.distribution_to_json
+        to_json = distributions.distribution_to_json
         return asked.params if config is None else config, {
             "key": key,
             "params": asked.params,
@@ -120,7 +122,7 @@ class OptunaSource:
 
     def tell(self, trial: Trial) -> None:
         assert trial._origin is not None
-        key = trial._origin["key"]
+        origin, key = trial._origin, trial._origin["key"]
         if key in self._told:
             return
         self._told.add(key)
@@ -134,7 +136,17 @@ class OptunaSource:
             state, reports = self._states.PRUNED, {len(trial.results): trial.score}
         asked = self._open.pop(key, None)
         if asked is None:
-            self._add(trial._origin, state=state, value=value, intermediate_values=reports)
+            # The study does not know this trial, because the study is new since a restore.
+            from_json = self._optuna.distributions.json_to_distribution
+            finished = self._optuna.trial.create_trial(
+                params=origin["params"],
+                distributions={name: from_json(d) for name, d in origin["distributions"].items()},
+                user_attrs={_KEY: key},
+                state=state,
+                value=value,
+                intermediate_values=reports,
+            )
+            self._study.add_trial(finished)
             return
         if not isinstance(asked, int):
             for step, score in reports.items():
@@ -145,21 +157,3 @@ class OptunaSource:
             # Samplers that have run out call Study.stop, which only Study.optimize allows.
             if "Study.stop" not in str(error):
                 raise
-
-    def _distributions(self) -> dict[str, Any]:
-        if not isinstance(self._space, Mapping):
-            return {}
-        kind = self._optuna.distributions.BaseDistribution
-        return {name: value for name, value in self._space.items() if isinstance(value, kind)}
-
-    def _add(self, origin: dict[str, Any], **outcome: Any) -> None:
-        """Give the study a finished trial that it does not know, as it is new since a restore."""
-        from_json = self._optuna.distributions.json_to_distribution
-        self._study.add_trial(
-            self._optuna.trial.create_trial(
-                params=origin["params"],
-                distributions={name: from_json(d) for name, d in origin["distributions"].items()},
-                user_attrs={_KEY: origin["key"]},
-                **outcome,
-            )
-        )

@@ -1,92 +1,199 @@
-"""The placement manager: keeps as many gangs requested as are wanted, on the client's loop."""
+"""Reserves gangs for trials, keeps them between trials, and gives them back.
+
+Everything here runs on the client's loop.
+"""
 
 from __future__ import annotations
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
 
 from distributed import Client
 
+from dask_gang._actors.client import Actor
+from dask_gang._errors import GangError
 from dask_gang._gangs.client.gang import Gang, reserve
+from dask_gang.trials._experiment import Experiment
 from dask_gang.trials._trial import Shape
 
 
+class TrialGang:
+    """A gang that runs one trial after another, in an actor on its first worker."""
+
+    def __init__(self, shape: Shape, gang: Gang) -> None:
+        self.shape = shape
+        self.gang = gang
+        self.lease = gang._new_lease()
+        self.actor: Actor | None = None
+        #: The call of a trial that is under way.
+        self.call: asyncio.Task[object] | None = None
+        #: This is set once the request has been granted, queued or withdrawn.
+        self.answered = asyncio.Event()
+        #: This task ends when somebody else waits for one of the workers.
+        self.wanted: asyncio.Task[None] | None = None
+        self.is_leaving = False
+
+    @property
+    def must_go(self) -> bool:
+        return self.lease.error is not None or (self.wanted is not None and self.wanted.done())
+
+    def abandon_actor(self) -> None:
+        if self.actor is not None:
+            self.actor.abandon()
+
+
 class Placement:
-    """``granted`` gets each gang, to `release` in the end, and ``refused`` each error."""
+    """It calls ``changed`` when a gang comes or goes, and ``crashed`` when none can be had."""
 
     def __init__(
         self,
-        client: Client,
         name: str,
-        granted: Callable[[Shape, Gang], None],
-        refused: Callable[[Exception], None],
+        experiment: Experiment,
+        changed: Callable[[], None],
+        crashed: Callable[[BaseException], None],
     ) -> None:
-        self._client = client
-        self._name = name
-        self._granted = granted
-        self._refused = refused
-        #: Oldest first.
-        self._requests: defaultdict[Shape, dict[Gang, asyncio.Task[None]]] = defaultdict(dict)
-        self._held: Counter[Shape] = Counter()
-        #: Those that the scheduler has neither granted nor queued.
-        self._unanswered: dict[Gang, asyncio.Event] = {}
+        self.idle: list[TrialGang] = []
+        #: These tasks bring gangs from their trials back to `idle` or to the cluster.
+        self.returning: set[asyncio.Task[None]] = set()
+        self._name = f"{name} trials {experiment.id[:6]}"
+        self._experiment = experiment
+        self._changed = changed
+        self._crashed = crashed
+        self._requests: defaultdict[Shape, dict[TrialGang, asyncio.Task[None]]] = defaultdict(dict)
+        self._held: set[TrialGang] = set()
 
-    def request_missing(self, wanted: Mapping[Shape, int]) -> None:
-        """Have a request waiting for each gang that is wanted beyond those granted."""
+    def request(self, wanted: Counter[Shape], client: Client | None) -> None:
+        """Have a request waiting for each gang that is wanted beyond those that we hold."""
         for shape, count in wanted.items():
             requests = self._requests[shape]
             while len(requests) < count:
-                # The name is one per shape: a lease is not "wanted" by requests of its own name.
-                gang = reserve(
-                    shape.workers,
-                    resources=dict(shape.resources) or None,
-                    name=f"{self._name} on {shape}",
-                    client=self._client,
+                # Requests of one name do not make each other's gangs "wanted", so a shape has one.
+                name, needs = f"{self._name} on {shape}", dict(shape.resources) or None
+                gang = TrialGang(
+                    shape, reserve(shape.workers, resources=needs, name=name, client=client)
                 )
-                self._unanswered[gang] = asyncio.Event()
-                requests[gang] = asyncio.create_task(self._acquire(shape, gang))
+                # Waiting is worth a log line only if no trial of the shape can run, and only once.
+                gang.lease.logs_wait = not requests and all(g.shape != shape for g in self._held)
+                requests[gang] = asyncio.create_task(self._acquire(gang))
 
-    def withdraw_surplus(self, wanted: Mapping[Shape, int]) -> None:
+    def withdraw(self, keep: Counter[Shape]) -> None:
         for shape in self._requests:
-            self.withdraw(shape, keep=wanted.get(shape, 0))
-
-    def withdraw(self, shape: Shape, keep: int = 0) -> None:
-        """Withdraw the newest requests. One that is granted at that moment is given back."""
-        requests = self._requests[shape]
-        while len(requests) > keep:
-            gang, acquiring = requests.popitem()
-            acquiring.cancel()
-            self._note_answer(gang)
+            self._withdraw(shape, keep[shape])
 
     async def answered(self) -> None:
         """Wait until each request so far has been granted, queued or withdrawn."""
-        for answer in list(self._unanswered.values()):
-            await answer.wait()
+        for gang in [gang for requests in self._requests.values() for gang in requests]:
+            await gang.answered.wait()
 
-    async def release(self, shape: Shape, gang: Gang, *, aborted: bool) -> None:
-        """With ``aborted``, code that still runs on the gang is ended as after Ctrl-C."""
-        self._held[shape] -= 1
-        if (lease := gang._leave()) is not None:
-            await lease.release(aborted=aborted)
+    def take(self, shape: Shape) -> TrialGang:
+        """Take an idle gang, and prefer one that has an actor, which saves a set-up."""
+        gang = min((g for g in self.idle if g.shape == shape), key=lambda g: g.actor is None)
+        self.idle.remove(gang)
+        return gang
 
-    async def _acquire(self, shape: Shape, gang: Gang) -> None:
-        requests = self._requests[shape]
+    def put_back(self, gang: TrialGang, timeout: float | None = None) -> None:
+        """Take a gang back from its trial. A call under way gets ``timeout`` seconds to end."""
+        if gang.call is None and not gang.must_go:
+            self.idle.append(gang)
+        else:
+            self._start(self._keep_if_possible(gang, gang.call, timeout))
+
+    def release(self, gang: TrialGang, *, aborted: bool) -> None:
+        """Give a gang back. With ``aborted``, code that still runs on it ends as after Ctrl-C."""
+        if gang.must_go and gang.lease.error is None:
+            # Our own requests are older than the other user's, and would get the workers again.
+            self._withdraw(gang.shape, keep=0)
+        if gang in self.idle:
+            self.idle.remove(gang)
+        gang.is_leaving = True
+        self._start(self._release(gang, aborted))
+
+    def limit_cleanups(self, seconds: float) -> None:
+        """Abandon those of the present gangs that are still cleaning up after ``seconds``."""
+
+        def abandon(gang: TrialGang) -> None:
+            if gang.is_leaving:
+                gang.abandon_actor()
+
+        for gang in self._held:
+            asyncio.get_running_loop().call_later(seconds, abandon, gang)
+
+    def _withdraw(self, shape: Shape, keep: int) -> None:
+        """Withdraw the newest requests. One that is granted at that moment is given back."""
+        while len(self._requests[shape]) > keep:
+            gang, acquiring = self._requests[shape].popitem()
+            acquiring.cancel()
+            gang.answered.set()
+
+    async def _acquire(self, gang: TrialGang) -> None:
+        requests = self._requests[gang.shape]
         try:
-            lease = gang._new_lease()
-            # Waiting is only news while no trial of the shape can run, and then only once.
-            lease.logs_wait = not self._held[shape] and gang is next(iter(requests))
-            await gang._acquire(lease, on_queued=lambda: self._note_answer(gang))
+            await gang.gang._acquire(gang.lease, on_queued=gang.answered.set)
         except Exception as error:
             if requests.pop(gang, None):
-                self._refused(error)
+                self._crashed(error)
         else:
             del requests[gang]
-            self._held[shape] += 1
-            self._granted(shape, gang)
+            self._held.add(gang)
+            self.idle.append(gang)
+            self._watch(gang)
+            gang.lease.on_lost(lambda error: self._lost(gang, error))
+            self._changed()
         finally:
-            self._note_answer(gang)
+            gang.answered.set()
 
-    def _note_answer(self, gang: Gang) -> None:
-        if answer := self._unanswered.pop(gang, None):
-            answer.set()
+    def _watch(self, gang: TrialGang) -> None:
+        gang.wanted = asyncio.create_task(gang.lease.wanted())
+        gang.wanted.add_done_callback(lambda _: self._changed())
+
+    def _lost(self, gang: TrialGang, error: Exception) -> None:
+        if gang.call is not None:
+            gang.call.cancel()
+        elif gang.lease.channel.problem is not None and not gang.is_leaving:
+            # No call will fail to report this, and a closed client never gets to another step.
+            self._crashed(error)
+        elif gang in self.idle:
+            self.release(gang, aborted=True)
+
+    async def _keep_if_possible(
+        self, gang: TrialGang, call: asyncio.Task[object] | None, timeout: float | None
+    ) -> None:
+        if call is not None:
+            await asyncio.wait([call], timeout=timeout)
+            if call.cancel():  # It was still running.
+                gang.abandon_actor()
+            if not call.done() or call.cancelled() or call.exception() is not None:
+                return self.release(gang, aborted=True)
+        if gang.must_go and gang.lease.error is None:
+            # Whoever wanted the workers may have been served since, and a new set-up can be slow.
+            # So watch again: if they still wait, that news arrives before the answer below.
+            self._watch(gang)
+            await asyncio.sleep(0)
+            with suppress(GangError):
+                await gang.lease.channel.ask("watch", id=gang.lease.id)
+        if gang.must_go:
+            self.release(gang, aborted=False)
+        else:
+            self.idle.append(gang)
+
+    async def _release(self, gang: TrialGang, aborted: bool) -> None:
+        try:
+            if gang.actor is not None and gang.actor.error is None and gang.lease.error is None:
+                for topic, text in (await gang.actor.call("close")).items():
+                    self._experiment.notice(topic, text)
+                await gang.actor.close()
+        except GangError:
+            aborted = True
+        finally:
+            gang.abandon_actor()
+            self._held.remove(gang)
+            if (lease := gang.gang._leave()) is not None:
+                await lease.release(aborted=aborted)
+
+    def _start(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(work)
+        self.returning.add(task)
+        task.add_done_callback(self.returning.discard)
+        task.add_done_callback(lambda _: self._changed())

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import math
+import reprlib
+import threading
 from bisect import bisect_left, insort
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 from dask_gang._arguments import whole_number
-from dask_gang.trials._trial import Settings, Trial
+from dask_gang._errors import GangError
+from dask_gang._text import plural
+from dask_gang.trials._trainable import Trainable, lacks_checkpoints
+from dask_gang.trials._trial import Settings, Trial, Verdict
 
 
 class Decision(Enum):
@@ -33,12 +38,86 @@ class Policy(Protocol):
     """
 
     def on_result(self, trial: Trial, result: dict[str, Any]) -> Decision:
-        """Judge the result of step number ``len(trial.results)``.
+        """Decide on the result of step number ``len(trial.results)``.
 
-        A step that is replayed after a failure is judged again. `TrialRunner.restore` shows a new
+        A step that is replayed after a failure is shown again. `TrialRunner.restore` shows a new
         policy all earlier results, in order, and ignores the answers.
         """
         ...
+
+
+class CheckedPolicy:
+    """Calls the user's policy, if there is one, and checks its answers."""
+
+    def __init__(self, policy: Any, trainable: type[Trainable]) -> None:
+        self.chooses = hasattr(policy, "choose")
+        #: The thread on which the policy is running, if it is.
+        self.running_on: int | None = None
+        self._policy = policy
+        self._name = type(policy).__name__
+        self._lack = lacks_checkpoints(trainable)
+        is_policy = not isinstance(policy, type) and callable(getattr(policy, "on_result", None))
+        if policy is not None and not is_policy:
+            raise TypeError(
+                f"policy must be an object with an on_result method, such as ASHA(), not {policy!r}"
+            )
+        if self.chooses and self._lack:
+            raise TypeError(f"{self._name} pauses trials, but {self._lack}")
+
+    def verdict(self, trial: Trial, result: dict[str, Any]) -> Verdict:
+        decision = Decision.CONTINUE
+        if self._policy is not None:
+            decision = self._checked(self._ask(self._policy.on_result, trial, result), "on_result")
+        if result.get("done") or len(trial.results) == trial._settings.max_steps:
+            return "done"
+        if decision is Decision.PAUSE and self._lack:
+            raise TypeError(f"{self._name} asked to pause trial {trial.id}, but {self._lack}")
+        return decision.value
+
+    def choose(self, paused: list[Trial], trials: list[Trial]) -> dict[Trial, Decision]:
+        """Return which to resume and which to stop: at least one, unless it adds to ``trials``."""
+        before, known = len(trials), set(paused)
+        answer = self._ask(self._policy.choose, paused) or ()
+        if isinstance(answer, Trial):
+            answer = [answer]
+        if not isinstance(answer, Mapping):
+            try:
+                answer = dict(a if isinstance(a, tuple) else (a, Decision.CONTINUE) for a in answer)
+            except (TypeError, ValueError) as error:
+                raise TypeError(
+                    f"{self._name}.choose() must return a dict from trials to Decision.CONTINUE or "
+                    f"Decision.STOP, or a list of the trials to resume, not {reprlib.repr(answer)}"
+                ) from error
+        decisions = {}
+        for trial, decision in answer.items():
+            if trial not in known:
+                raise ValueError(
+                    f"{self._name}.choose() named {trial!r}, which is none of the paused trials "
+                    "that it was given"
+                )
+            if self._checked(decision, "choose") is not Decision.PAUSE:
+                decisions[trial] = decision
+        if not decisions and len(trials) == before:
+            raise GangError(
+                f"{self._name}.choose() resumed and stopped none of its "
+                f"{plural(len(known), 'paused trial')}, and no other trial is left to run"
+            )
+        return decisions
+
+    def _ask(self, method: Callable[..., Any], *args: object) -> Any:
+        self.running_on = threading.get_ident()
+        try:
+            return method(*args)
+        finally:
+            self.running_on = None
+
+    def _checked(self, decision: object, method: str) -> Decision:
+        if not isinstance(decision, Decision):
+            raise TypeError(
+                f"{self._name}.{method}() must answer Decision.CONTINUE, Decision.PAUSE or "
+                f"Decision.STOP, not {decision!r}"
+            )
+        return decision
 
 
 class _Rung:
@@ -46,7 +125,7 @@ class _Rung:
 
     def __init__(self) -> None:
         self.costs: dict[int, float] = {}
-        #: Those that have a score, best first.
+        #: This lists the trials that have a score, best first.
         self.ranking: list[tuple[float, int]] = []
 
     def enter(self, trial: int, cost: float) -> None:
@@ -71,7 +150,7 @@ class _Halving:
     def __init__(self, min_steps: int = 1, reduction_factor: int = 3) -> None:
         self.min_steps = whole_number(min_steps, "min_steps", minimum=1)
         self.reduction_factor = whole_number(reduction_factor, "reduction_factor", minimum=2)
-        # By experiment, so that one policy can serve several runners.
+        # The rungs are kept by experiment, so that one policy can serve several runners.
         self._rungs: WeakKeyDictionary[Settings, dict[int, _Rung]] = WeakKeyDictionary()
 
     def __repr__(self) -> str:

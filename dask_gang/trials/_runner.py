@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 import os
 import threading
+import uuid
 import weakref
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, Literal
 
-import dask.config
 from distributed import Client
 
 from dask_gang._arguments import resource_amounts, whole_number
@@ -20,12 +21,10 @@ from dask_gang._display.report import Report
 from dask_gang._errors import GangError
 from dask_gang.trials import _progress, _views
 from dask_gang.trials._engine import Engine
-from dask_gang.trials._judge import Judge, check_policy
-from dask_gang.trials._ledger import Ledger
-from dask_gang.trials._optuna import OptunaSearch
-from dask_gang.trials._policies import Policy
-from dask_gang.trials._replay import replay
-from dask_gang.trials._search import Feed, Search, check_search
+from dask_gang.trials._experiment import Experiment
+from dask_gang.trials._policies import CheckedPolicy, Policy
+from dask_gang.trials._records import replay
+from dask_gang.trials._search import Search, check_search
 from dask_gang.trials._storage.journal import Journal
 from dask_gang.trials._trainable import Trainable, check_trainable, lacks_checkpoints
 from dask_gang.trials._trial import Settings, Shape, Trial
@@ -92,7 +91,7 @@ class TrialRunner:
         path: str | os.PathLike[str] | None = None,
         client: Client | None = None,
     ) -> None:
-        _check(trainable, policy, search, client)
+        checked = _check(trainable, policy, search, client)
         settings = Settings(
             metric=metric,
             mode=mode,
@@ -107,9 +106,12 @@ class TrialRunner:
         )
         if num_trials is not None and search is None:
             raise ValueError("num_trials counts the configurations from search, so it needs one")
-        ledger = Ledger(settings, None if path is None else Journal(path))
-        self._assemble(trainable, ledger, policy, search, client)
-        ledger.create_journal()
+        id, journal = uuid.uuid4().hex, None if path is None else Journal(path)
+        self._attach(
+            Engine(trainable, Experiment(id, settings, [], journal), checked, search), client
+        )
+        if journal is not None:
+            journal.create({"type": "experiment", "id": id, "settings": asdict(settings)})
 
     @classmethod
     def restore(
@@ -127,45 +129,28 @@ class TrialRunner:
         the policy is shown the results so far, and the search is moved past its trials so far.
         Reading the results needs no cluster. Open only what you trust, as with any pickle.
         """
-        _check(trainable, policy, search, client)
+        checked = _check(trainable, policy, search, client)
         journal = Journal(path)
         runner = cls.__new__(cls)
         try:
-            runner._assemble(trainable, replay(journal, policy), policy, search, client)
+            experiment = Experiment(*replay(journal, policy), journal)
+            runner._attach(Engine(trainable, experiment, checked, search), client)
         except BaseException:
             journal.release()
             raise
         return runner
 
-    def _assemble(
-        self,
-        trainable: type[Trainable],
-        ledger: Ledger,
-        policy: Policy | None,
-        search: Search | None,
-        client: Client | None,
-    ) -> None:
-        if ledger.settings.checkpoint_every and (lack := lacks_checkpoints(trainable)):
-            raise TypeError(f"checkpoint_every is set, but {lack}")
-        key = "gang.trials.max-resource-requests"
-        self._window = ledger.settings.max_resource_requests or (
-            1
-            if isinstance(search, OptunaSearch)
-            else whole_number(dask.config.get(key), key, minimum=1)
-        )
-        self._trainable = trainable
-        self._ledger = ledger
-        self._judge = Judge(policy, trainable, ledger)
-        self._feed = Feed(search, ledger)
+    def _attach(self, engine: Engine, client: Client | None) -> None:
+        self._engine = engine
+        self._experiment = engine.experiment
         self._client = client
-        self._engine: Engine | None = None
         self._connecting = threading.Lock()
-        self._finalizer = weakref.finalize(self, ledger.release_files)
+        weakref.finalize(self, _let_go, engine).atexit = False
 
     @property
     def trials(self) -> list[Trial]:
         """All trials so far, in the order of their ids."""
-        return list(self._ledger.trials)
+        return list(self._experiment.trials)
 
     @property
     def best(self) -> Trial | None:
@@ -175,9 +160,7 @@ class TrialRunner:
     @property
     def finished(self) -> bool:
         """Whether only ended trials and those that you paused remain."""
-        if self._engine is not None:
-            return self._engine.finished
-        return not self._ledger.has_work and self._feed.exhausted
+        return self._engine.finished
 
     def add_trial(
         self,
@@ -190,13 +173,12 @@ class TrialRunner:
 
         ``workers`` and ``resources`` replace ``workers_per_trial`` and ``resources`` for it.
         """
-        settings = self._ledger.settings
+        settings = self._experiment.settings
         count = settings.workers_per_trial if workers is None else workers
         amounts = settings.resources if resources is None else resource_amounts(resources)
         shape = Shape.of(whole_number(count, "workers", minimum=1), amounts)
-        trial = self._ledger.add(config, shape)
-        if self._engine is not None:
-            bridge.soon(self._engine.client, self._engine.wake)
+        trial = self._experiment.add(config, shape)
+        self._engine.soon(self._engine.changed)
         return trial
 
     def start_trial(self, trial: Trial) -> Any:
@@ -205,7 +187,7 @@ class TrialRunner:
         It waits up to a second for the workers of a trial that was just paused or stopped.
         """
         self._check_own(trial)
-        return self._call(lambda engine: engine.start(trial))
+        return self._call(lambda: self._engine.start(trial))
 
     def pause_trial(self, trial: Trial) -> Any:
         """Make a trial PAUSED until you start it again.
@@ -214,14 +196,14 @@ class TrialRunner:
         trial is saved and its workers are freed.
         """
         self._check_own(trial)
-        if lack := lacks_checkpoints(self._trainable):
+        if lack := lacks_checkpoints(self._engine.trainable):
             raise TypeError(f"cannot pause trial {trial.id}, which is {trial.status}: {lack}")
-        return self._call(lambda engine: engine.pause(trial))
+        return self._call(lambda: self._engine.pause(trial))
 
     def stop_trial(self, trial: Trial) -> Any:
         """Make a trial TERMINATED. The result of a step that is under way is dropped."""
         self._check_own(trial)
-        return self._call(lambda engine: engine.stop(trial))
+        return self._call(lambda: self._engine.stop(trial))
 
     def step(self) -> Any:
         """Ask for workers, and start the trials that have some or else wait for one event.
@@ -229,7 +211,7 @@ class TrialRunner:
         An event is a result, a save, a restore or a placement. If the runner is `finished`, there
         is none to wait for.
         """
-        return self._call(Engine.step)
+        return self._call(self._engine.step)
 
     def run(self, *, progress: bool | None = None) -> Any:
         """Step until only ended trials and those that you paused remain.
@@ -245,9 +227,9 @@ class TrialRunner:
         self._connect()
         display = live.open_display(progress)
 
-        async def run(engine: Engine) -> None:
+        async def run() -> None:
             with live.showing(display, self._report):
-                await engine.run()
+                await self._engine.run()
 
         return self._call(run)
 
@@ -256,13 +238,12 @@ class TrialRunner:
 
         `run` does this itself. Running trials become SCHEDULED.
         """
-        if self._engine is None:
-            with suppress(ValueError):  # There is no client.
-                self._connect()
-        client = None if self._engine is None else self._engine.client
+        with suppress(ValueError):  # A runner that only reads results may have no client.
+            self._connect()
+        client = self._engine.client
         if client is not None and client.status not in ("closing", "closed"):
-            return self._call(Engine.close)
-        self._ledger.release_files()
+            return self._call(self._engine.close)
+        self._experiment.release_files()
         return asyncio.sleep(0) if client is not None and bridge.is_asynchronous(client) else None
 
     def to_dataframe(self, *, all_steps: bool = False) -> pandas.DataFrame:
@@ -274,7 +255,7 @@ class TrialRunner:
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw each trial's metric by step, on ``ax`` or on a new figure, and return the axes."""
-        axes: Axes = _views.plot(self.trials, self._ledger.settings, ax)
+        axes: Axes = _views.plot(self.trials, self._experiment.settings, ax)
         return axes
 
     def __enter__(self) -> TrialRunner:
@@ -301,57 +282,53 @@ class TrialRunner:
         return self._report(_progress.FULL_HEIGHT).html()
 
     def _report(self, height: int) -> Report:
-        name, settings = self._trainable.__name__, self._ledger.settings
-        return _progress.build(name, settings, self.trials, self._feed.to_come, height)
+        name, settings = self._engine.trainable.__name__, self._experiment.settings
+        return _progress.build(name, settings, self.trials, self._engine.search.to_come, height)
 
     def _check_own(self, trial: Trial) -> None:
         if not isinstance(trial, Trial):
             raise TypeError(f"trial must be one of runner.trials, not {trial!r}")
-        if trial._settings is not self._ledger.settings:
+        if trial._settings is not self._experiment.settings:
             raise ValueError(f"trial {trial.id}, which is {trial.status}, is another runner's")
 
-    def _connect(self) -> Engine:
+    def _connect(self) -> Client:
         with self._connecting:
-            if self._engine is None:
-                client, ledger = bridge.find_client(self._client), self._ledger
-                engine = Engine(
-                    client, self._trainable, ledger, self._judge, self._feed, self._window
-                )
-                self._finalizer.detach()
-                weakref.finalize(self, _let_go, engine, ledger).atexit = False
-                self._engine = engine
-            return self._engine
+            if self._engine.client is None:
+                self._engine.client = bridge.find_client(self._client)
+            return self._engine.client
 
-    def _call(self, method: Callable[[Engine], Coroutine[Any, Any, None]]) -> Any:
-        if self._judge.deciding_on == threading.get_ident():
+    def _call(self, method: Callable[[], Coroutine[None, None, None]]) -> Any:
+        if self._engine.policy.running_on == threading.get_ident():
             raise GangError("a policy cannot start, pause or stop trials: it returns a Decision")
-        engine = self._connect()
+        client = self._connect()
 
-        async def work() -> None:
-            await method(self._connect())  # Through self, which must outlive the call.
+        async def work(runner: TrialRunner = self) -> None:
+            await method()  # The argument keeps the runner from being collected during the call.
 
         async def suspend() -> None:
-            engine.suspend()
+            self._engine.suspend()
 
         bridge.step_aside()
         try:
-            return bridge.call(engine.client, work)
+            return bridge.call(client, work)
         except (KeyboardInterrupt, SystemExit):
-            # Before the caller goes on, which may well be to restore the experiment.
+            # Wait for this, because the caller may go straight on to restore the experiment.
             with suppress(GangError):
-                bridge.call_sync(engine.client, suspend)
+                bridge.call_sync(client, suspend)
             raise
 
 
-def _check(trainable: Any, policy: Any, search: Any, client: Any) -> None:
+def _check(
+    trainable: type[Trainable], policy: Policy | None, search: Search | None, client: Client | None
+) -> CheckedPolicy:
     check_trainable(trainable)
-    check_policy(policy, trainable)
     check_search(search)
     bridge.check_client(client)
+    return CheckedPolicy(policy, trainable)
 
 
-def _let_go(engine: Engine, ledger: Ledger) -> None:
-    """The runner is garbage. This can happen on any thread, in the middle of anything."""
-    if ledger.journal is not None:
-        ledger.journal.abandon()
-    engine.suspend_soon()
+def _let_go(engine: Engine) -> None:
+    """Clean up after a runner that is garbage, on any thread and in the middle of anything."""
+    if engine.experiment.journal is not None:
+        engine.experiment.journal.abandon()
+    engine.soon(engine.suspend)

@@ -2,193 +2,151 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextvars
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Mapping, Sized
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from itertools import islice, repeat
+from typing import Any
 
-from dask_gang.trials._ledger import Ledger
+from dask_gang.trials._experiment import Experiment
 from dask_gang.trials._optuna import OptunaSearch, OptunaSource
-from dask_gang.trials._trial import Trial
+from dask_gang.trials._trial import Origin, Shape, Trial
 
-#: A configuration, and what the journal keeps so that the search knows its trial again.
-Draw = tuple[Any, dict[str, Any]]
 Search = Iterable[Mapping[str, Any]] | OptunaSearch
+Draw = tuple[object, Origin]
 
 
-class Source(Protocol):
-    """One runner's use of a search. Its methods are called in order, on one thread."""
-
-    def catch_up(self, experiment: str, trials: Sequence[Trial]) -> None:
-        """Learn, before anything else, of the trials that were drawn before a restore."""
-
-    def ask(self) -> Draw | None:
-        """The next configuration, or None if there are no more."""
-
-    def tell(self, trial: Trial) -> None:
-        """Learn how a trial ended."""
-
-
-class IterableSource:
-    def __init__(self, configs: Iterable[Any]) -> None:
-        self._configs: Iterator[Any] = iter(configs)
-
-    def catch_up(self, experiment: str, trials: Sequence[Trial]) -> None:
-        self._configs = islice(self._configs, len(trials), None)
-
-    def ask(self) -> Draw | None:
-        for config in self._configs:
-            return config, {}
-        return None
-
-    def tell(self, trial: Trial) -> None:
-        pass
-
-
-def check_search(search: Any) -> None:
-    if search is None or isinstance(search, OptunaSearch):
-        return
-    if not isinstance(search, Iterable) or isinstance(search, Mapping | str | bytes):
+def check_search(search: object) -> None:
+    if not isinstance(search, Iterable | OptunaSearch | None) or isinstance(
+        search, Mapping | str | bytes
+    ):
         raise TypeError(
             "search must be an iterable of configurations, such as [{'lr': 0.1}, {'lr': 0.01}], "
             f"or an OptunaSearch, not {search!r}"
         )
 
 
-def _invoke(method: Callable[..., Any], *args: Any) -> Any:
-    try:
-        return method(*args)
-    except StopIteration as error:  # An asyncio future would never be done with it.
-        raise RuntimeError("the search raised StopIteration") from error
+class SearchReader:
+    """Adds trials from a search to an experiment. Once made, it is used on the client's loop.
 
+    It calls ``answered``, on the search's thread, each time that the search has done something.
+    """
 
-class Feed:
-    """Adds trials from a search to a ledger. Once made, it runs on the client's loop."""
-
-    def __init__(self, search: Search | None, ledger: Ledger) -> None:
-        #: Called whenever the search has answered.
-        self.on_change: Callable[[], None] = lambda: None
-        self._source: Source | None = None
-        if isinstance(search, OptunaSearch):
-            self._source = OptunaSource(search, ledger.settings)
-        elif search is not None:
-            self._source = IterableSource(search)
-        self._ledger = ledger
+    def __init__(
+        self, search: Search | None, experiment: Experiment, answered: Callable[[], None]
+    ) -> None:
+        self._experiment = experiment
+        self._answered = answered
+        earlier = [trial for trial in experiment.trials if trial._origin is not None]
+        limits = [
+            experiment.settings.num_trials,
+            len(search) if isinstance(search, Sized) else None,
+        ]
+        left = min((n for n in limits if n is not None), default=math.inf) - len(earlier)
+        self._left = 0 if search is None else left
+        self._is_missing = search is None and bool(earlier) and left > 0 and experiment.has_work
         self._is_instant = type(search) in (list, tuple)
-        drawn = [trial for trial in ledger.trials if trial._origin is not None]
-        limits = [ledger.settings.num_trials, len(search) if isinstance(search, Sized) else None]
-        self._left = min((n for n in limits if n is not None), default=math.inf) - len(drawn)
-        self._to_catch_up_on: list[Trial] | None = drawn
-        self._is_forgotten = search is None and bool(drawn) and self._left > 0 and ledger.has_work
-        #: One that the search has given and the ledger has yet to take.
-        self._draw: Draw | None = None
+        self._optuna: OptunaSource | None = None
+        self._next: Callable[[], Draw | None]
+        if isinstance(search, OptunaSearch):
+            self._optuna = OptunaSource(search, experiment.id, experiment.settings, earlier)
+            self._next = self._optuna.ask
+            experiment.on_end = self._tell
+        elif search is not None:
+            draws = zip(islice(search, len(earlier), None), repeat(Origin()))
+            self._next = partial(next, draws, None)
+        self._has_begun = False
+        #: The search's last answer stays here until the experiment has taken it.
+        self._drawn: list[Draw | None] = []
         self._thread: ThreadPoolExecutor | None = None
-        self._asking: asyncio.Future[Draw | None] | None = None
-        self._calls: set[asyncio.Future[Any]] = set()
-        self._resting = True
-        self._error: BaseException | None = None
+        #: These are the calls on the thread that `collect` has yet to see the end of.
+        self._calls: list[Future[None]] = []
+        self._asking: Future[None] | None = None
 
     @property
     def exhausted(self) -> bool:
-        return self._source is None or self._left <= 0
+        return self._left <= 0
 
     @property
     def asking(self) -> bool:
-        return self._asking is not None
+        return self._asking in self._calls
 
     @property
     def busy(self) -> bool:
-        return bool(self._calls)
+        return not all(call.done() for call in self._calls)
 
     @property
     def telling(self) -> bool:
-        return any(call is not self._asking for call in self._calls)
+        return not all(call.done() or call is self._asking for call in self._calls)
 
     @property
     def to_come(self) -> int:
         """How many more trials it is known to give."""
         return 0 if self.exhausted or math.isinf(self._left) else int(self._left)
 
+    def may_give(self, shape: Shape) -> bool:
+        return not self.exhausted and shape == self._experiment.settings.shape
+
     def collect(self) -> None:
         """Add the configuration that was asked for, if it has come. Raise what the search did."""
-        self._resting = False
-        self._catch_up()
-        if self._is_forgotten:
-            self._is_forgotten = False
-            self._ledger.notice(
-                "search",
-                "This experiment had a search, and restore() was given none, so only the trials "
-                "drawn so far will run. Pass search= to draw any that remain.",
-            )
-        if self._error is not None:
-            error, self._error = self._error, None
-            raise error
-        if self._asking is not None and self._asking not in self._calls:
-            asking, self._asking = self._asking, None
-            if asking.exception():
-                return  # Raised above.
-            self._take(asking.result())
-        elif self._draw is not None:
-            self._take(self._draw)
+        self._begin()
+        done = [call for call in self._calls if call.done()]
+        self._calls = [call for call in self._calls if call not in done]
+        for call in done:
+            call.result()
+        if not self.asking and self._drawn:
+            self._add(self._drawn.pop())
 
     def ask(self, count: int) -> None:
         """Add up to ``count`` trials if that takes no time, or else ask for the next one."""
         for _ in range(count):
-            if self._source is None or self.exhausted or self.asking:
+            if self.exhausted or self.asking:
                 return
             if self._is_instant:
-                self._take(self._source.ask())
+                self._add(self._next())
             else:
-                self._asking = self._call(self._source.ask)
+                self._asking = self._call(lambda: self._drawn.append(self._next()))
 
-    def tell(self, trial: Trial) -> None:
-        if isinstance(self._source, OptunaSource) and trial._origin:
-            self._catch_up()
-            self._call(self._source.tell, trial)
-
-    def rest(self) -> None:
-        """Let the thread end once it has done what it was given."""
-        self._resting = True
-        if self._thread is not None and not self._calls:
+    def end_thread(self) -> None:
+        """Let the thread end, unless it still has work. A later call starts a new one."""
+        if self._thread is not None and not self.busy:
             self._thread.shutdown(wait=False)
             self._thread = None
 
-    def _take(self, draw: Draw | None) -> None:
-        self._draw = None
+    def _begin(self) -> None:
+        """Deal with the trials from before a restore, once the runner is first used."""
+        if not self._has_begun and self._optuna is not None:
+            self._call(self._optuna.catch_up)
+        self._has_begun = True
+        if self._is_missing:
+            self._experiment.notice(
+                "search",
+                "This experiment had a search, and restore() was given none, so only the trials "
+                "drawn so far will run. Pass search= to draw any that remain.",
+            )
+
+    def _tell(self, trial: Trial) -> None:
+        if self._optuna is not None and trial._origin:
+            self._begin()
+            self._call(partial(self._optuna.tell, trial))
+
+    def _add(self, draw: Draw | None) -> None:
         if draw is None:
             self._left = 0
             return
         try:
-            self._ledger.add(draw[0], self._ledger.settings.shape, draw[1])
+            self._experiment.add(draw[0], self._experiment.settings.shape, draw[1])
         except OSError:
-            self._draw = draw  # The disk is at fault, and the search will not give it again.
+            self._drawn.append(draw)  # The disk is at fault, and the search will not give it again.
             raise
         self._left -= 1
 
-    def _catch_up(self) -> None:
-        if self._source is not None and self._to_catch_up_on is not None:
-            trials, self._to_catch_up_on = self._to_catch_up_on, None
-            if self._is_instant:
-                self._source.catch_up(self._ledger.id, trials)
-            else:
-                self._call(self._source.catch_up, self._ledger.id, trials)
-
-    def _call(self, method: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
+    def _call(self, work: Callable[[], None]) -> Future[None]:
         if self._thread is None:
             self._thread = ThreadPoolExecutor(1, "dask-gang-search")
-        call = asyncio.get_running_loop().run_in_executor(
-            self._thread, contextvars.copy_context().run, _invoke, method, *args
-        )
-        self._calls.add(call)
-        call.add_done_callback(self._done)
+        call = self._thread.submit(contextvars.copy_context().run, work)
+        self._calls.append(call)
+        call.add_done_callback(lambda _: self._answered())
         return call
-
-    def _done(self, call: asyncio.Future[Any]) -> None:
-        self._calls.discard(call)
-        self._error = self._error or call.exception()
-        if self._resting:
-            self.rest()
-        self.on_change()

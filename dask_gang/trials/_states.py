@@ -11,6 +11,7 @@ An illegal event raises and changes nothing.
 from __future__ import annotations
 
 from enum import Enum
+from typing import Literal
 
 from dask_gang._errors import GangError
 
@@ -39,24 +40,25 @@ class IllegalCall(GangError, ValueError):
 PENDING, SCHEDULED, RUNNING, PAUSED, TERMINATED, ERROR = TrialStatus
 FINAL = (TERMINATED, ERROR)
 
-TRANSITIONS: dict[str, dict[TrialStatus, TrialStatus]] = {
+Event = Literal["start", "place", "pause", "stop", "restart", "fail"]
+TRANSITIONS: dict[Event, dict[TrialStatus, TrialStatus]] = {
     "start": {PENDING: SCHEDULED, SCHEDULED: SCHEDULED, PAUSED: SCHEDULED},
-    # From PAUSED, when it is resumed before it has left its workers.
+    # A PAUSED trial is placed when it is resumed before it has left its workers.
     "place": {PENDING: RUNNING, SCHEDULED: RUNNING, PAUSED: RUNNING},
     "pause": {SCHEDULED: PAUSED, RUNNING: PAUSED},
     "stop": {PENDING: TERMINATED, SCHEDULED: TERMINATED, RUNNING: TERMINATED, PAUSED: TERMINATED},
-    # From PAUSED, when its last step or its save fails.
+    # A PAUSED trial restarts or fails when its last step or its save fails.
     "restart": {RUNNING: SCHEDULED, PAUSED: SCHEDULED},
     "fail": {RUNNING: ERROR, PAUSED: ERROR},
 }
 
 
-def after(event: str, status: TrialStatus, trial: str) -> TrialStatus:
-    """The status that ``event`` leads to, for the trial that messages call ``trial``."""
+def after(event: Event, status: TrialStatus, trial: int) -> TrialStatus:
+    """The status that ``event`` leads to. The id of the trial is for the error message."""
     legal = TRANSITIONS[event]
     if status not in legal:
         *others, last = legal
         raise IllegalCall(
-            f"cannot {event} {trial}: it is {status}, not {', '.join(others)} or {last}"
+            f"cannot {event} trial {trial}: it is {status}, not {', '.join(others)} or {last}"
         )
     return legal[status]

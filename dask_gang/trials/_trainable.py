@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dask_gang._channel import payload
-
-if TYPE_CHECKING:
-    from dask_gang._gangs.client.gang import Gang
+from dask_gang._gangs.client.gang import Gang
 
 
 class Trainable:
@@ -55,7 +53,7 @@ def defines(trainable: type[Trainable], method: str) -> bool:
     return getattr(trainable, method) is not getattr(Trainable, method)
 
 
-def check_trainable(trainable: Any) -> None:
+def check_trainable(trainable: object) -> None:
     if not (isinstance(trainable, type) and issubclass(trainable, Trainable)):
         raise TypeError(f"the trainable must be a subclass of Trainable, not {trainable!r}")
     if not defines(trainable, "step"):
@@ -69,7 +67,7 @@ def lacks_checkpoints(trainable: type[Trainable]) -> str | None:
     return f"{trainable.__name__} does not define {' and '.join(missing)}" if missing else None
 
 
-class Host:
+class TrainableActor:
     """Runs one trial after another, on one instance of the trainable where it can."""
 
     def __init__(self, trainable: type[Trainable], gang: Gang, reuse: bool) -> None:
@@ -100,7 +98,8 @@ class Host:
                 f"{self._class.__name__}.step() must return a dict of metrics, "
                 f"not {type(result).__name__}"
             )
-        bool(result.get("done"))  # One without a truth value fails its trial, not the runner.
+        # A "done" that has no truth value must fail its trial here, not the runner later.
+        bool(result.get("done"))
         return dict(result)
 
     def save(self) -> bytes:

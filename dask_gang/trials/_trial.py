@@ -6,12 +6,23 @@ import math
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from dask_gang._arguments import resource_amounts, whole_number
 from dask_gang._text import plural, printable
 from dask_gang.trials._states import PENDING, TrialStatus
 from dask_gang.trials._storage.checkpoints import Checkpoint
+
+#: What a trial's last result calls for: the policy's decision, or "done" after a last step.
+Verdict = Literal["continue", "pause", "stop", "done"]
+
+
+class Origin(TypedDict, total=False):
+    """What an Optuna study needs to know a trial again. It is empty for any other search."""
+
+    key: str
+    params: dict[str, Any]
+    distributions: dict[str, str]
 
 
 class Shape(NamedTuple):
@@ -106,7 +117,14 @@ class Trial:
         How often it has failed, restarts included.
     """
 
-    def __init__(self, id: int, config: dict[str, Any], shape: Shape, settings: Settings) -> None:
+    def __init__(
+        self,
+        id: int,
+        config: dict[str, Any],
+        shape: Shape,
+        settings: Settings,
+        origin: Origin | None,
+    ) -> None:
         self.id = id
         self.config = config
         self.results: list[dict[str, Any]] = []
@@ -116,12 +134,11 @@ class Trial:
         self._shape = shape
         self._settings = settings
         self._checkpoint: Checkpoint | None = None
-        #: What its last result called for: "continue", "pause", "stop" or "done".
-        self._verdict = "continue"
-        #: Whether it is PAUSED until the user resumes it.
+        self._verdict: Verdict = "continue"
+        #: Whether it was the user who paused it, so that only the user may resume it.
         self._held = False
-        #: What the search needs to know it again. None for a trial that the user added.
-        self._origin: dict[str, Any] | None = None
+        #: This is None for a trial that the user added.
+        self._origin = origin
 
     @property
     def status(self) -> TrialStatus:
@@ -138,10 +155,6 @@ class Trial:
         if self.results:
             facts.append(f"{printable(self._settings.metric)}={self.score:.6g}")
         return f"<Trial {self.id}: {', '.join(facts)}, {printable(reprlib.repr(self.config))}>"
-
-    @property
-    def _name(self) -> str:
-        return f"trial {self.id}"
 
     @property
     def _saved_steps(self) -> int:

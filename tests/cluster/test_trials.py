@@ -34,7 +34,7 @@ lab = trainables.lab
 @pytest.fixture
 def patient(monkeypatch):
     """Gives steps under way the time that they need on a loaded machine."""
-    monkeypatch.setattr(_engine, "_PATIENCE", PATIENCE)
+    monkeypatch.setattr(_engine, "_SHORT_WAIT", PATIENCE)
 
 
 def test_runs_added_and_searched_trials(client, lab):
@@ -121,7 +121,7 @@ def test_start_trial_takes_the_workers_that_are_coming_free(
 
 
 def test_start_trial_does_not_wait_for_a_long_step(client, lab, monkeypatch):
-    monkeypatch.setattr(_engine, "_PATIENCE", 0.01)
+    monkeypatch.setattr(_engine, "_SHORT_WAIT", 0.01)
     gate = lab.gates["step", 0, 2]
     runner = TrialRunner(Walk, metric="loss", max_steps=3, workers_per_trial=4)
     first, second = (runner.add_trial(config) for config in seeds(2))
@@ -376,6 +376,19 @@ def test_an_error_of_the_search_or_policy_gives_everything_back(client, lab):
     until(lambda: is_free(client))
     runner.run()
     assert [trial.results for trial in runner.trials] == [walk(0, 3)]
+
+
+def test_a_search_that_answers_at_once_is_not_missed(client, lab, monkeypatch):
+    class Prompt(ThreadPoolExecutor):
+        def submit(self, *args):
+            call = super().submit(*args)
+            call.exception()
+            return call
+
+    monkeypatch.setattr("dask_gang.trials._search.ThreadPoolExecutor", Prompt)
+    runner = TrialRunner(Walk, metric="loss", max_steps=1, search=iter(seeds(2)))
+    runner.run()
+    assert [trial.results for trial in runner.trials] == [walk(0, 1), walk(1, 1)]
 
 
 def test_a_search_may_use_the_client(client, lab):

@@ -205,7 +205,9 @@ def test_a_client_that_closes_between_steps_lets_go_of_the_journal(client, lab, 
         runner = TrialRunner(Walk, metric="loss", max_steps=2, path=tmp_path, client=other)
         trial = runner.add_trial({"seed": 0})
         runner.start_trial(trial)
-        until(lambda: runner._engine._inbox)  # No call is under way, to fail with the client.
+        until(
+            lambda: runner._engine._executor.inbox
+        )  # No call is under way, to fail with the client.
     assert (trial.status, trial.failures) == ("SCHEDULED", 0)
     restored = TrialRunner.restore(tmp_path, Walk)
     restored.run()
@@ -217,7 +219,7 @@ def test_a_crash_after_any_record_changes_no_outcome(client, lab, tmp_path, monk
     whole = tmp_path / "whole"
     options = {"max_steps": 4, "checkpoint_every": 2, "workers_per_trial": 4}
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints.CheckpointFiles, "discard", lambda *_: None)
+        patch.setattr(checkpoints.Checkpoints, "discard", lambda *_: None)
         first = TrialRunner(
             Walk, metric="loss", policy=policy(), search=seeds(4), path=whole, **options
         )

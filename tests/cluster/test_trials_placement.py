@@ -225,7 +225,7 @@ def test_a_cleanup_that_hangs_does_not_keep_a_closed_runner_s_workers(
     step_until(runner, lambda: runner.best)
     runner.stop_trial(runner.best)
     gate.wait()
-    monkeypatch.setattr(_engine, "_PATIENCE", 0)
+    monkeypatch.setattr(_engine, "_SHORT_WAIT", 0)
     with dask.config.set({"gang.drain.grace": "10ms"}):
         runner.close()
     assert not caplog.text.count("cleanup() raised")  # As it would if the gate had timed out.

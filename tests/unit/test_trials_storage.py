@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import pickle
 import sys
 import types
 
@@ -12,7 +13,7 @@ import trainables
 from journals import ends_of_records, files, summary
 from trainables import Walk, walk
 
-from dask_gang import GangError
+from dask_gang import GangError, JournalError, trials
 from dask_gang.trials import TrialRunner
 from dask_gang.trials._storage import checkpoints, journal
 
@@ -70,6 +71,7 @@ def test_damage_to_any_byte_is_refused(sample):
     "record",
     [
         {"type": "novel", "trial": 0},
+        {"type": "result", "trial": 5, "step": 1, "result": {}, "verdict": "novel"},
         {"type": "status", "trial": 77, "status": "PAUSED", "held": True},
         {"type": "result", "trial": 5, "step": 2, "result": {}, "verdict": "continue"},
         {"type": "checkpoint", "trial": 3, "step": 1, "file": "../journal.msgpack", "checksum": 0},
@@ -97,6 +99,20 @@ def test_newer_existing_and_absent_experiments_are_refused(sample, tmp_path):
     assert files(sample) == before and not (tmp_path / "absent").exists()
 
 
+def test_a_refusal_is_a_journal_error_whose_old_pickles_load(tmp_path):
+    with pytest.raises(JournalError):
+        TrialRunner.restore(tmp_path, Walk)
+    released = b"cdask_gang.trials._storage.journal\nJournalError\n(Vdamaged\ntR."
+    assert type(pickle.loads(released)) is JournalError is trials.JournalError
+
+
+def test_keys_and_text_of_any_kind_come_back(tmp_path):
+    config = {1: "a", (2, 3): {None: b"b"}, "\udc80": "\udc81"}
+    with TrialRunner(Walk, metric="loss", path=tmp_path) as runner:
+        runner.add_trial(config, resources={"\udc82": 1})
+    assert TrialRunner.restore(tmp_path, Walk).trials[0].config == config
+
+
 def test_a_value_whose_module_is_gone_is_not_called_damage(tmp_path, monkeypatch):
     module = types.ModuleType("layers")
     module.Dense = type("Dense", (), {"__module__": "layers"})
@@ -114,7 +130,7 @@ def test_a_checkpoint_that_is_abandoned_while_it_is_written_leaves_no_file(sampl
     )
 
     async def abandon():
-        store = checkpoints.CheckpointFiles(sample / "journal.msgpack")
+        store = checkpoints.Checkpoints(sample / "journal.msgpack")
         writing = asyncio.create_task(store.write(9, 1, b"state"))
         await asyncio.to_thread(gate.wait)
         writing.cancel()

@@ -6,7 +6,7 @@ import asyncio
 import re
 import uuid
 import zlib
-from collections.abc import Collection
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,33 +30,15 @@ class Checkpoint:
 
 
 class Checkpoints:
-    """Keeps them in memory."""
+    """Keeps them in memory if there is no journal. Files are read and written off the loop."""
 
-    async def write(self, trial: int, step: int, data: bytes) -> Checkpoint:
-        return Checkpoint(step, data)
-
-    async def read(self, checkpoint: Checkpoint) -> bytes:
-        return checkpoint.data
-
-    def discard(self, checkpoint: Checkpoint) -> None:
-        """Drop one that the journal no longer needs."""
-
-    async def settle(self) -> None:
-        """Wait until what was discarded is gone."""
-
-    def keep_only(self, files: Collection[str]) -> None:
-        """Delete what a crash left behind."""
-
-
-class CheckpointFiles(Checkpoints):
-    """Keeps them in files, which other threads than the loop's read and write."""
-
-    def __init__(self, journal: Path) -> None:
+    def __init__(self, journal: Path | None) -> None:
         self._journal = journal
-        self._folder = journal.parent / FOLDER
         self._deletions: set[asyncio.Future[None]] = set()
 
     async def write(self, trial: int, step: int, data: bytes) -> Checkpoint:
+        if self._journal is None:
+            return Checkpoint(step, data)
         writing = asyncio.get_running_loop().run_in_executor(None, self._write, trial, step, data)
         try:
             return await asyncio.shield(writing)
@@ -64,10 +46,10 @@ class CheckpointFiles(Checkpoints):
             self._track(asyncio.create_task(self._discard_once_written(writing)))
             raise
 
-    async def read(self, checkpoint: Checkpoint) -> bytes:
-        return await asyncio.to_thread(self.read_now, checkpoint)
+    async def read(self, saved: Checkpoint) -> bytes:
+        return await asyncio.to_thread(self.read_file, saved) if saved.file else saved.data
 
-    def read_now(self, checkpoint: Checkpoint) -> bytes:
+    def read_file(self, checkpoint: Checkpoint) -> bytes:
         path = self._folder / checkpoint.file
         try:
             data = path.read_bytes()
@@ -78,17 +60,27 @@ class CheckpointFiles(Checkpoints):
         return data
 
     def discard(self, checkpoint: Checkpoint) -> None:
-        self._track(asyncio.get_running_loop().run_in_executor(None, self._delete, checkpoint))
+        """Drop one that the journal no longer needs."""
+        if checkpoint.file:
+            self._track(asyncio.get_running_loop().run_in_executor(None, self._delete, checkpoint))
 
     async def settle(self) -> None:
+        """Wait until what was discarded is gone."""
         if self._deletions:
             await asyncio.wait(self._deletions)
 
-    def keep_only(self, files: Collection[str]) -> None:
+    def keep_only(self, checkpoints: Iterable[Checkpoint]) -> None:
+        """Delete what a crash left behind."""
+        files = {checkpoint.file for checkpoint in checkpoints}
         for path in list(self._folder.glob("trial-*")):
             if path.name not in files and NAME.fullmatch(path.name.removesuffix(PARTIAL)):
                 with suppress(OSError):
                     path.unlink()
+
+    @property
+    def _folder(self) -> Path:
+        assert self._journal is not None
+        return self._journal.parent / FOLDER
 
     def _track(self, deletion: asyncio.Future[None]) -> None:
         self._deletions.add(deletion)
@@ -105,6 +97,7 @@ class CheckpointFiles(Checkpoints):
         return Checkpoint(step, file=name, checksum=zlib.crc32(data))
 
     def _delete(self, checkpoint: Checkpoint) -> None:
+        assert self._journal is not None
         with suppress(OSError):
             sync(self._journal)  # The record that replaces it goes to the disk first.
             (self._folder / checkpoint.file).unlink()

@@ -7,7 +7,7 @@ import os
 import struct
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,9 +25,7 @@ FORMAT = "dask-gang-trials"
 VERSION = 1
 FILE = "journal.msgpack"
 
-Record = dict[str, Any]
-
-# msgpack for the start of [length, checksum of the length, checksum of the body, body].
+# This is the msgpack for the start of [length, checksum of the length, checksum of the body, body].
 _PREFIX = struct.Struct(">BBIBIBI")
 _ARRAY_OF_4, _UINT32 = 0x94, 0xCE
 
@@ -50,7 +48,7 @@ def _prefix(length: int, checksum: int) -> bytes:
     return _PREFIX.pack(_ARRAY_OF_4, _UINT32, length, _UINT32, guard, _UINT32, checksum)
 
 
-def frame(record: Record) -> bytes:
+def frame(record: Mapping[str, object]) -> bytes:
     body = values.pack(record)
     return _prefix(len(body), zlib.crc32(body)) + body
 
@@ -77,7 +75,7 @@ class Journal:
         #: The file as it was when we gave up the lock.
         self._left_as: tuple[int, int] | None = None
 
-    def create(self, first: Record) -> None:
+    def create(self, first: Mapping[str, object]) -> None:
         data = msgpack.packb({"format": FORMAT, "version": VERSION}) + frame(first)
         self._refuse_existing()
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -89,7 +87,7 @@ class Journal:
             self.release()
             raise
 
-    def read(self) -> Iterator[tuple[int, Record]]:
+    def read(self) -> Iterator[tuple[int, Any]]:
         """Each whole record, after its offset. It changes nothing."""
         if not self.path.is_file():
             raise NoExperimentError(f"{self.folder} holds no experiment: it has no {FILE}")
@@ -113,7 +111,7 @@ class Journal:
             yield offset, record
             offset += _PREFIX.size + len(body)
 
-    def append(self, record: Record) -> None:
+    def append(self, record: Mapping[str, object]) -> None:
         """Add a record. It then outlives this process, and after `files.sync` this machine."""
         data = memoryview(frame(record))
         with self._guard:
@@ -164,7 +162,7 @@ class Journal:
                 lock.release()
 
     def abandon(self) -> None:
-        """`release` for good."""
+        """Release the lock, and never take it again."""
         self._abandoned = True
         self.release()
 
