@@ -7,13 +7,40 @@ import subprocess
 import sys
 import textwrap
 import time
+import traceback
 from contextlib import contextmanager
 from pathlib import Path
 
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, Worker
+from distributed.core import Status
 
 TESTS = Path(__file__).parent
 PATIENCE = 60
+
+#: What Dask's validation has found in the clusters of the present test. It fails that test.
+invalid_states = []
+#: A worker whose state is invalid closes, and reports under these topics if it is still connected.
+INVALID_WORKER = ("invalid-worker-transition", "invalid-worker-task-state", "worker-fail-hard")
+
+
+class ValidatedCluster(LocalCluster):
+    """Checks the whole state of its scheduler and of its in-process workers before it closes."""
+
+    async def _close(self):
+        if self.status == Status.running:
+            self._validate()
+        await super()._close()
+
+    def _validate(self):
+        for topic in INVALID_WORKER:
+            invalid_states.extend(f"{topic}: {e}" for _, e in self.scheduler.get_events(topic))
+        workers = [worker for worker in self.workers.values() if isinstance(worker, Worker)]
+        for server in (self.scheduler, *workers):
+            if server.status == Status.running:
+                try:
+                    server.validate_state()
+                except Exception:
+                    invalid_states.append(traceback.format_exc())
 
 
 def start_cluster(n_workers, *, processes=False, threads_per_worker=1, **options):
@@ -21,7 +48,9 @@ def start_cluster(n_workers, *, processes=False, threads_per_worker=1, **options
     options.setdefault("dashboard_address", "127.0.0.1:0")
     options.setdefault("memory_limit", 0)
     options["scheduler_kwargs"] = {"dashboard": False, **options.get("scheduler_kwargs", {})}
-    return LocalCluster(
+    # A nanny turns its worker's validation off unless it gets this, whatever the settings say.
+    options.setdefault("validate", True)
+    return ValidatedCluster(
         n_workers=n_workers,
         processes=processes,
         threads_per_worker=threads_per_worker,
