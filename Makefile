@@ -4,17 +4,43 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 # Plain "torch" from PyPI is a CUDA build of several GB. See docs/development.md.
 TORCH ?= torch==2.13.0
+# How many processes run tests at once. With 0 they run in pytest's own, as a debugger needs.
+JOBS ?= 2
+PYTEST = $(BIN)/python -m pytest --numprocesses $(JOBS) --dist worksteal
 
-.PHONY: demo test test-core lint docs benchmarks clean
+# These use every feature once, so they show quickly whether a version of Python or Dask works.
+SMOKE = \
+	tests/unit/test_public_api.py \
+	tests/unit/test_stored_pickles.py \
+	tests/cluster/test_public_api_on_a_cluster.py \
+	tests/cluster/test_plugin.py \
+	tests/cluster/test_stock_lock.py \
+	tests/cluster/test_interleaving.py \
+	tests/cluster/test_gang_run.py \
+	tests/cluster/test_gang_distribute.py \
+	tests/cluster/test_tasks.py \
+	tests/cluster/test_readiness.py \
+	tests/cluster/test_pool_tasks.py \
+	tests/cluster/test_trials_placement.py \
+	tests/cluster/test_views_http.py
+
+.PHONY: demo test test-slow test-all test-smoke lint docs benchmarks clean
+# Two targets must not install into one environment at the same time.
+.NOTPARALLEL:
 
 demo: $(VENV)/.demo
 	$(BIN)/dask gang demo
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) tests/unit tests/dask_contract tests/cluster $(ARGS)
 
-test-core: $(VENV)/.core
-	$(BIN)/python -m pytest -m "not extras" $(ARGS)
+test-slow: $(VENV)/.slow
+	$(PYTEST) tests/slow $(ARGS)
+
+test-all: test test-slow
+
+test-smoke: $(VENV)/.test
+	$(PYTEST) tests/dask_contract $(SMOKE) $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -24,7 +50,7 @@ lint: $(VENV)/.lint
 docs: $(VENV)/.docs
 	$(BIN)/mkdocs build --strict
 
-benchmarks: $(VENV)/.test
+benchmarks: $(VENV)/.slow
 	for name in locks tasks readiness pool trials page; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 clean:
@@ -34,11 +60,11 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 extras-demo = demo
-extras-core = test
-extras-test = test,demo,optuna,plot,notebooks
+extras-test = test
+extras-slow = test,demo,optuna,plot,notebooks
 extras-lint = test,demo,optuna,plot,notebooks,lint
 extras-docs = docs
-also-test = "$(TORCH)"
+also-slow = "$(TORCH)"
 
 $(VENV)/.%: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$(extras-$*)]" $(also-$*) $(PINS)

@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 import time
 import venv
+import zipfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -73,6 +74,14 @@ def demo(folder):
     assert output.count("is done") == 5
 
 
+def check_complete(wheel, source):
+    """A template whose suffix ``package_data`` does not list would be left out silently."""
+    tracked = subprocess.check_output(["git", "ls-files", "dask_gang"], cwd=source, text=True)
+    with zipfile.ZipFile(wheel) as archive:
+        missing = set(tracked.splitlines()) - set(archive.namelist())
+    assert not missing, f"the wheel lacks {sorted(missing)}"
+
+
 def main():
     with tempfile.TemporaryDirectory() as scratch:
         from_wheel, from_git, source = (Path(scratch, name) for name in ("wheel", "git", "source"))
@@ -82,6 +91,7 @@ def main():
         subprocess.run(["git", "clone", "--quiet", ROOT, source], check=True)
         run(from_wheel, "pip", "wheel", "--no-deps", "--wheel-dir", scratch, source)
         (wheel,) = Path(scratch).glob("*.whl")
+        check_complete(wheel, source)
         run(from_wheel, "pip", "install", wheel)
         with cluster(from_wheel) as address:
             run(from_wheel, "python", "-c", BARE, address)
