@@ -29,7 +29,7 @@ from common import cluster_client
 from distributed import Client, get_worker, wait
 
 import dask_gang
-from dask_gang._locks.allocator import Allocator, Granted
+from dask_gang._leases.allocator import Allocator, Granted
 
 WORKERS = 6
 CLIENTS = 3

@@ -12,7 +12,7 @@ import distributed
 from common import cluster_client, median_seconds, report
 
 import dask_gang
-from dask_gang._locks.allocator import Allocator
+from dask_gang._leases.allocator import Allocator
 
 
 def cycles(client, kind, users, each, names_of):

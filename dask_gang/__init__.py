@@ -10,8 +10,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from dask_gang import _config as _config
-
-__version__ = "0.1.0"
+from dask_gang._version import __version__ as __version__
 
 __all__ = [
     "DeadlockError",
@@ -25,6 +24,7 @@ __all__ = [
     "MultiLock",
     "Pool",
     "Rank",
+    "WaitTimeoutError",
     "WorkerLostError",
     "dask_setup",
     "force_release",
@@ -47,6 +47,7 @@ if TYPE_CHECKING:
         GangError,
         InfeasibleError,
         LeaseLostError,
+        WaitTimeoutError,
         WorkerLostError,
     )
     from dask_gang._gangs.client.gang import Gang, reserve
@@ -66,6 +67,7 @@ else:
             "GangError",
             "InfeasibleError",
             "LeaseLostError",
+            "WaitTimeoutError",
             "WorkerLostError",
         ),
         "_gangs.client.gang": ("Gang", "reserve"),

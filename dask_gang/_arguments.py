@@ -6,14 +6,13 @@ import math
 from collections.abc import Mapping
 from datetime import timedelta
 from numbers import Integral, Real
-from typing import Any
 
 from dask.utils import parse_timedelta
 
 Duration = float | str | timedelta
 
 
-def duration(value: Any, argument: str) -> float | None:
+def duration(value: object, argument: str) -> float | None:
     """Return seconds, or None for "no limit"."""
     if value is None:
         return None
@@ -34,7 +33,7 @@ def duration(value: Any, argument: str) -> float | None:
     return None if math.isinf(seconds) else seconds
 
 
-def whole_number(value: Any, argument: str, *, minimum: int) -> int:
+def whole_number(value: object, argument: str, *, minimum: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{argument} must be an integer, not {value!r}")
     if int(value) < minimum:
@@ -44,15 +43,15 @@ def whole_number(value: Any, argument: str, *, minimum: int) -> int:
     return int(value)
 
 
-def finite_number(value: Any, argument: str) -> float:
+def finite_number(value: object, argument: str) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{argument} must be a number, not {value!r}")
-    if not math.isfinite(value):
+    if not math.isfinite(float(value)):
         raise ValueError(f"{argument} must be finite, not {value!r}")
     return float(value)
 
 
-def resource_amounts(value: Any) -> dict[str, float]:
+def resource_amounts(value: object) -> dict[str, float]:
     """Check a ``resources=`` argument. None gives an empty dict."""
     if value is None:
         return {}
@@ -65,6 +64,6 @@ def resource_amounts(value: Any) -> dict[str, float]:
     return amounts
 
 
-def function(value: Any, argument: str) -> None:
+def function(value: object, argument: str) -> None:
     if not callable(value):
         raise TypeError(f"{argument} must be callable, not {value!r}")

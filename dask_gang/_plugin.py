@@ -2,41 +2,39 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from distributed import Scheduler, SchedulerPlugin, Worker
 from distributed.protocol.pickle import dumps
 
-from dask_gang._actors.scheduler import ActorService
-from dask_gang._actors.worker import ActorHost
-from dask_gang._channel.bootstrap import Recipe
-from dask_gang._channel.scheduler import PLUGIN_NAME, Hub
+from dask_gang._channel.bootstrap import PLUGIN_NAME, Recipe
+from dask_gang._channel.scheduler import Hub
 from dask_gang._channel.worker import Agent
 from dask_gang._gangs.scheduler.confinement import ConfinementService
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
 from dask_gang._gangs.scheduler.reservations import ReservationService
 from dask_gang._gangs.scheduler.runs import RunService
+from dask_gang._gangs.worker.host import RankService
 from dask_gang._gangs.worker.pinned import PinnedTaskService
-from dask_gang._gangs.worker.ranks import RankService
-from dask_gang._locks.scheduler import LeaseService
-from dask_gang._locks.stock_client import StockLockService
-from dask_gang._locks.stock_scheduler import StockService
-from dask_gang._tasks.scheduler import TaskService
-from dask_gang._tasks.worker import TaskRuntime
-from dask_gang._views.scheduler.service import InspectionService
+from dask_gang._hosting.scheduler import HostingService
+from dask_gang._hosting.worker import HostService
+from dask_gang._leases.scheduler import LeaseService
+from dask_gang._locks.scheduler import LockService, StockService
 
+#: Hooks are called in this order, and a service can look up those before it when it is made.
 _SERVICES = (
     LeaseService,
+    LockService,
     StockService,
+    HostingService,
+    ConfinementService,
     ExclusionService,
     ReservationService,
-    ConfinementService,
     RunService,
-    TaskService,
-    ActorService,
-    InspectionService,
 )
-_WORKER_SERVICES = (StockLockService, PinnedTaskService, RankService, TaskRuntime, ActorHost)
+_WORKER_SERVICES = (
+    HostService,
+    PinnedTaskService,
+    RankService,
+)
 
 
 class GangPlugin(SchedulerPlugin):
@@ -57,7 +55,7 @@ class GangPlugin(SchedulerPlugin):
             scheduler.plugins[PLUGIN_NAME] = hub
         await hub.rolled_out()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Recipe("scheduler_plugin").__reduce__()
 
 
@@ -68,6 +66,6 @@ async def dask_setup(scheduler: Scheduler) -> None:
 
 
 async def start_agent(worker: Worker) -> Agent:
-    agent = Agent(worker, _WORKER_SERVICES)
-    await agent.start()
+    agent = Agent(worker)
+    await agent.start(_WORKER_SERVICES)
     return agent

@@ -1,6 +1,5 @@
-"""How clients, the scheduler and workers talk, and how callers wait for an answer.
+"""How clients, the scheduler and workers talk. It knows nothing of the features.
 
-`stream` is the wire. `client`, `scheduler` and `worker` are its three ends. `bridge` gets callers
-of any kind onto a client's loop, `scope` says on whose behalf code runs, and `payload` packs
-users' objects.
+`messages` is what travels and `stream` is the wire. `client`, `scheduler` and `worker` are its
+three ends.
 """

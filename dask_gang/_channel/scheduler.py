@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Coroutine, Iterable, Mapping
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
@@ -15,15 +14,17 @@ from distributed.comm import Comm
 from distributed.core import Status
 from distributed.scheduler import WorkerState
 
-from dask_gang._channel.stream import Background, Problem, Stream, to_problem
+from dask_gang._channel.bootstrap import PLUGIN_NAME
+from dask_gang._channel.messages import Problem, Receiver, Router, to_problem
+from dask_gang._channel.stream import Stream
 from dask_gang._dask import scheduler as internals
-from dask_gang._dask.wrapping import handling
+from dask_gang._dask.patches import handling
 from dask_gang._errors import GangError, LeaseLostError
+from dask_gang._runtime.future import Background
 from dask_gang._text import printable
 
 logger = logging.getLogger("dask_gang")
 
-PLUGIN_NAME = "dask-gang"
 #: Workers that cannot load the package report it under this event topic.
 UNFIT_TOPIC = "gang-unfit"
 
@@ -32,15 +33,26 @@ class Peer(Stream):
     """The stream to one client or worker. ``id`` is the client's id or the worker's address."""
 
     def __init__(self, hub: Hub, comm: Comm, id: str, label: str) -> None:
-        super().__init__(comm, lambda op, fields: hub.handlers[op](self, **fields))
+        super().__init__(comm, lambda message: hub.route(message, self))
         self.id = id
         self.label = label
 
 
-class Service:
-    """One feature's part on the scheduler. It adds its ops to ``hub.handlers`` when it is made.
+class Graph(NamedTuple):
+    """A graph that has arrived. Its tasks are not yet assigned to workers."""
 
-    A handler is called as ``handler(peer, **fields)``. Every hook runs on the scheduler's loop.
+    keys: list[Key]
+    #: For each annotation, its value on each task that is new to the scheduler.
+    new: Mapping[str, Mapping[Key, object]]
+    #: The key of the task that submitted it, and the annotations of the whole graph.
+    submitter: Key | None
+    annotations: Mapping[str, Any]
+
+
+class Service(Receiver):
+    """One feature's part on the scheduler. Its handlers and hooks run on the scheduler's loop.
+
+    A handler is called with the message and the `Peer` that sent it.
     """
 
     def __init__(self, hub: Hub) -> None:
@@ -59,8 +71,8 @@ class Service:
         ``how`` completes the sentence "worker X ...".
         """
 
-    def graph_added(self, keys: list[Key], annotations: Mapping[str, Mapping[Key, Any]]) -> None:
-        """A graph arrived. Its tasks are not yet assigned to workers."""
+    def graph_added(self, graph: Graph) -> None:
+        """A client or a task submitted a graph."""
 
     def reset(self, problem: Problem) -> None:
         """End everything: the cluster restarts or closes, or the plugin is unregistered."""
@@ -82,10 +94,7 @@ class Service:
         return {}
 
 
-S = TypeVar("S", bound=Service)
-
-
-class Hub(SchedulerPlugin):
+class Hub(Router[Service], SchedulerPlugin):
     """The plugin as it is installed on a scheduler."""
 
     name = PLUGIN_NAME
@@ -94,6 +103,7 @@ class Hub(SchedulerPlugin):
     def __init__(
         self, scheduler: Scheduler, services: Iterable[type[Service]], worker_plugin: bytes
     ) -> None:
+        super().__init__()
         self.scheduler = scheduler
         self.loop = asyncio.get_running_loop()
         self.clients: dict[str, Peer] = {}
@@ -101,38 +111,31 @@ class Hub(SchedulerPlugin):
         self.workers: dict[str, Peer] = {}
         #: What is wrong with each worker that cannot load the package.
         self.unfit: dict[str, str] = {}
-        self.handlers: dict[str, Callable[..., Any]] = {}
         #: The workers that an adaptive cluster may be retiring at this moment.
         self.surplus: dict[str, asyncio.TimerHandle] = {}
-        self.background = Background()
-        #: Of the graph that `Service.graph_added` is told of.
-        self.submission = internals.Submission()
-        #: Unwound when the plugin is unregistered or the scheduler closes.
+        self.background = Background(self.loop)
+        #: It is unwound when the plugin is unregistered or the scheduler closes.
         self.teardown = ExitStack()
-        self._services: list[Service] = []
+        self._submission: tuple[Key | None, Mapping[str, Any]] = None, {}
         try:
             for service in services:
-                self._services.append(service(self))
+                self.add(service(self))
         except BaseException:
             self.teardown.close()
             raise
-        for wrapper in (
+        for patch in (
             handling(scheduler.handlers, "gang_channel", self._serve),
-            internals.raising_adaptive_target(scheduler, self._demand),
-            internals.on_submission(scheduler, functools.partial(setattr, self, "submission")),
-            internals.on_surplus(scheduler, self._set_aside),
+            internals.adapting(scheduler, self._demand, self._set_aside),
+            internals.on_submission(scheduler, lambda *both: setattr(self, "_submission", both)),
             internals.on_unregister(scheduler, PLUGIN_NAME, self._unregistered),
         ):
-            self.teardown.enter_context(wrapper)
+            self.teardown.enter_context(patch)
         if scheduler.idle_timeout:
             self.background.start(self._stay_awake())
         self._rollout = self.background.start(self._tell_workers(worker_plugin))
 
-    def service(self, kind: type[S]) -> S:
-        return next(service for service in self._services if isinstance(service, kind))
-
     def report(self) -> dict[str, Any]:
-        return {key: value for s in self._services for key, value in s.report().items()}
+        return {key: value for s in self.services for key, value in s.report().items()}
 
     def is_usable(self, address: str) -> bool:
         """Whether a worker can be given new work: it is connected, and not paused or retiring."""
@@ -154,26 +157,26 @@ class Hub(SchedulerPlugin):
         """Wait until the present workers have the plugin, but not for a frozen one."""
         await asyncio.wait([self._rollout], timeout=5)
 
-    def _tell_workers(self, plugin: bytes | None) -> Any:
+    def _tell_workers(self, plugin: bytes | None) -> Coroutine[None, None, object]:
         message = internals.offer_worker_plugin(self.scheduler, PLUGIN_NAME, plugin)
         workers = list(self.scheduler.workers)
         return self.scheduler.broadcast(msg=message, workers=workers, on_error="ignore")
 
-    def _notify(self, hook: str, *args: Any) -> None:
-        for service in self._services:
+    def _notify(self, hook: str, *args: object) -> None:
+        for service in self.services:
             try:
                 getattr(service, hook)(*args)
             except Exception:
                 logger.exception("%s.%s failed", type(service).__name__, hook)
 
     def _demand(self) -> int:
-        return max(service.demand() for service in self._services)
+        return max(service.demand() for service in self.services)
 
     async def _stay_awake(self) -> None:
         while True:
-            if any(service.busy() for service in self._services):
+            if any(service.busy() for service in self.services):
                 self.touch()
-            await asyncio.sleep(0.1)  # The scheduler checks every 0.25 s.
+            await asyncio.sleep(0.1)  # The scheduler looks for idleness every 0.25 s.
 
     async def _serve(self, comm: Comm, role: str, id: str, label: str) -> Status:
         peers = self.workers if role == "worker" else self.clients
@@ -217,7 +220,7 @@ class Hub(SchedulerPlugin):
         self.background.start(self._tell_workers(None))
 
     def _set_aside(self, address: str) -> None:
-        """The cluster retires it with its next call, if at all, without asking again."""
+        """Give it no work for a moment: the cluster may now retire it without asking again."""
 
         def put_back() -> None:
             del self.surplus[address]
@@ -245,7 +248,7 @@ class Hub(SchedulerPlugin):
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
         self._notify("worker_changed", worker)
 
-    def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
+    def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: object) -> None:
         self.unfit.pop(worker, None)
         if worker in self.workers:
             self._drop("worker", worker, "left the cluster")
@@ -256,13 +259,13 @@ class Hub(SchedulerPlugin):
         self._drop("client", client, "is no longer a member of the cluster")
 
     def update_graph(self, scheduler: Scheduler, **graph: Any) -> None:
-        self._notify("graph_added", graph["tasks"], graph["annotations"])
+        self._notify("graph_added", Graph(graph["tasks"], graph["annotations"], *self._submission))
 
-    def log_event(self, topic: str, msg: Any) -> None:
+    def log_event(self, topic: str, msg: object) -> None:
         if not isinstance(msg, dict):
             return
         if msg.get("action") == "worker-status-change":
-            # Dask logs this halfway through the change.
+            # Dask logs this halfway through the change, so we look when it has finished.
             self.loop.call_soon(self._status_changed, topic)
         elif topic == UNFIT_TOPIC and msg["worker"] in self.scheduler.workers:
             logger.warning("%s", msg["problem"])
@@ -272,5 +275,5 @@ class Hub(SchedulerPlugin):
     def valid_workers_downscaling(
         self, scheduler: Scheduler, workers: list[WorkerState]
     ) -> list[WorkerState]:
-        needed = {address for service in self._services for address in service.needed_workers()}
+        needed = {address for service in self.services for address in service.needed_workers()}
         return [worker for worker in workers if worker.address not in needed]

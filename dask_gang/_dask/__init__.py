@@ -1,4 +1,1 @@
-"""The one place that touches Dask's private names.
-
-``tests/test_dask_names*.py`` fail when Dask moves one of them.
-"""
+"""The one place that touches Dask's private names. `patches` lists what each feature needs."""

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 from distributed import Client, Future
 
-from dask_gang._dask.wrapping import wrapped
+from dask_gang._dask.patches import Feature, Name, patched
+
+T = TypeVar("T")
 
 
 def loop_of(server: Any) -> asyncio.AbstractEventLoop:
@@ -34,12 +36,7 @@ def before_close(
         finally:
             await original(*args, **kwargs)
 
-    return wrapped(client, "_close", close)
-
-
-def around_submission(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Wrap the method through which every client sends every graph."""
-    return wrapped(Client, "_graph_to_futures", wrapper)
+    return patched(Feature.CLIENT, {Name.CLIENT_CLOSE: close}, on=client)
 
 
 async def settled(future: Future[Any]) -> None:
@@ -48,3 +45,41 @@ async def settled(future: Future[Any]) -> None:
         if future.status in ("error", "cancelled"):
             await future.result()
         await future._state.wait()  # type: ignore[union-attr]
+
+
+def locals_of(task: Any, function: str) -> Iterator[dict[str, Any]]:
+    """The local variables of each call of ``function`` that an asyncio task is suspended in.
+
+    This is the only code that reads stack frames. Dask keeps two things that we have to clean up
+    nowhere else: the waiters of a gather, and the futures of calls to its actors.
+    """
+    coroutine = task.get_coro()
+    while (frame := getattr(coroutine, "cr_frame", None)) is not None:
+        if frame.f_code.co_name == function:
+            yield frame.f_locals
+        coroutine = coroutine.cr_await
+
+
+async def cancel_safely(call: Awaitable[T]) -> T:
+    """Await a call of a client, on its loop, so that being cancelled harms no other caller."""
+    task = asyncio.ensure_future(call)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        _cancel(task)
+        raise
+
+
+def _cancel(task: Any) -> None:
+    inner = task
+    while isinstance(inner._fut_waiter, asyncio.Task):
+        inner = inner._fut_waiter
+        if getattr(inner.get_coro(), "__name__", None) == "_gather_remote":
+            # The client merges its callers' fetches, so cancelling this one would reach them all.
+            inner.add_done_callback(lambda _: _cancel(task))
+            return
+    # Dask's `All` leaves its waiters running when it is cancelled, and logs their failures.
+    waiters = [w for v in locals_of(inner, "All") if "tasks" in v for w in v["tasks"]._unfinished]
+    for cancelled in (*waiters, task):
+        cancelled.cancel()
+        cancelled.add_done_callback(lambda done: done.cancelled() or done.exception())

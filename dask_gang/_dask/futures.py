@@ -9,10 +9,10 @@ from typing import Any
 
 from dask._task_spec import Alias, DataNode
 from dask.core import flatten
-from distributed import Client, Future
-from distributed.actor import ActorFuture, BaseActorFuture, _Error
+from distributed import Client, Future, actor
+from distributed.actor import ActorFuture, BaseActorFuture
 
-from dask_gang._dask.client import loop_of
+from dask_gang._dask.client import locals_of, loop_of
 
 
 def loop_of_future(future: Future[Any] | ActorFuture[Any]) -> asyncio.AbstractEventLoop:
@@ -59,7 +59,7 @@ def actor_result(future: BaseActorFuture[Any]) -> Any:
 
 def fail_actor_future(future: ActorFuture[Any], error: Exception) -> None:
     if not future.done():
-        future._set_result(_Error(error))
+        future._set_result(actor._Error(error))
 
 
 def clients_on(loop: asyncio.AbstractEventLoop) -> list[Client]:
@@ -82,11 +82,10 @@ def _runs_on(client: Client, loop: asyncio.AbstractEventLoop) -> bool:
 def actor_futures_of(client: Client) -> Iterator[ActorFuture[Any]]:
     """The futures of the client's actor calls that are under way. Call it on the client's loop."""
     for task in asyncio.all_tasks():
-        frame = getattr(task.get_coro(), "cr_frame", None)
-        if frame is not None and frame.f_code.co_name == "wait_then_set_result":
-            call = frame.f_locals["run_actor_function_on_worker"]
+        for variables in locals_of(task, "wait_then_set_result"):
+            call = variables["run_actor_function_on_worker"]
             if inspect.getclosurevars(call).nonlocals["self"]._client is client:
-                yield frame.f_locals["actor_future"]
+                yield variables["actor_future"]
 
 
 def persisted_futures(collection: Any) -> list[Future[Any]] | None:

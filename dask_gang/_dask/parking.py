@@ -13,11 +13,11 @@ from typing import Any
 
 from dask.typing import Key
 from dask.utils import apply
-from distributed import Client, Future, Worker, threadpoolexecutor
+from distributed import Client, Future, Worker, threadpoolexecutor, worker_state_machine
 from distributed.utils import thread_state
-from distributed.worker_state_machine import RescheduleEvent, TaskState, UnpauseEvent
+from distributed.worker_state_machine import TaskState
 
-from dask_gang._dask.wrapping import handling
+from dask_gang._dask.patches import handling
 
 
 def task_of(worker: Worker, key: Key | None) -> TaskState | None:
@@ -87,9 +87,11 @@ async def execute_through(
         diverted.restore()
 
 
-def rescheduling(key: Key) -> RescheduleEvent:
+def rescheduling(key: Key) -> object:
     """What `Worker.execute` returns for a task that raises `Reschedule`."""
-    return RescheduleEvent(key=key, stimulus_id=f"gang-reschedule-{time.time()}")
+    return worker_state_machine.RescheduleEvent(
+        key=key, stimulus_id=f"gang-reschedule-{time.time()}"
+    )
 
 
 def after_free_keys(
@@ -131,7 +133,8 @@ def acquire_resources(worker: Worker, task: TaskState, amounts: dict[str, float]
 def start_tasks(worker: Worker) -> None:
     """Make the worker look again for tasks that it can start."""
     if worker.state.running:
-        worker.handle_stimulus(UnpauseEvent(stimulus_id=f"gang-lend-{time.time()}"))
+        stimulus = f"gang-lend-{time.time()}"
+        worker.handle_stimulus(worker_state_machine.UnpauseEvent(stimulus_id=stimulus))
 
 
 def enter_task_thread(worker: Worker, key: Key, shown_as: Key | None, start: float) -> None:

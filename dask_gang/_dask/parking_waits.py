@@ -4,21 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-import inspect
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
-from typing import Any, Protocol, TypeVar
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
-import distributed.actor
 from dask.utils import parse_timedelta
-from distributed import Client, Future, as_completed
-from distributed.utils import All, SyncMethodMixin, wait_for
+from distributed.utils import wait_for
 
-from dask_gang._dask.wrapping import wrapped
-
-T = TypeVar("T")
-
-_SHARED_FETCH = inspect.unwrap(Client._gather_remote).__code__
+from dask_gang._dask.client import cancel_safely
+from dask_gang._dask.patches import Feature, Name, Wrapper, patched
 
 #: The result and the exception of a call. Chaining futures would change some exceptions' types.
 _Outcome = tuple[Any, BaseException | None]
@@ -34,44 +28,6 @@ class Parking(Protocol):
     def wait(self, future: concurrent.futures.Future[Any]) -> None: ...
 
 
-async def gently(awaitable: Awaitable[T]) -> T:
-    """Await a call of a client, on its loop, so that being cancelled harms no other caller."""
-    task = asyncio.ensure_future(awaitable)
-    try:
-        return await asyncio.shield(task)
-    except asyncio.CancelledError:
-        _cancel(task)
-        raise
-
-
-def _cancel(task: Any) -> None:
-    if task.done():
-        return _drop(task)
-    inner = task
-    while isinstance(inner._fut_waiter, asyncio.Task):
-        inner = inner._fut_waiter
-        if getattr(inner.get_coro(), "cr_code", None) is _SHARED_FETCH:
-            # The client merges its callers' fetches, and cancelling would reach all of them.
-            inner.add_done_callback(lambda _: _cancel(task))
-            return
-    # `All` leaves its tasks running when it is cancelled, and their failures would be logged.
-    coroutine = inner.get_coro()
-    while (frame := getattr(coroutine, "cr_frame", None)) is not None:
-        if frame.f_code is All.__code__ and "tasks" in frame.f_locals:
-            for waiter in frame.f_locals["tasks"]._unfinished:
-                waiter.cancel()
-                waiter.add_done_callback(_drop)
-        coroutine = coroutine.cr_await
-    task.cancel()
-    task.add_done_callback(_drop)
-
-
-def _drop(task: asyncio.Future[Any]) -> None:
-    """Mark the exception of a finished task, if any, as seen."""
-    if not task.cancelled():
-        task.exception()
-
-
 def _start(
     loop: Any, call: Callable[[], Awaitable[Any]], timeout: Any
 ) -> concurrent.futures.Future[_Outcome]:
@@ -79,7 +35,7 @@ def _start(
 
     async def run() -> _Outcome:
         try:
-            return await wait_for(gently(call()), seconds), None
+            return await wait_for(cancel_safely(call()), seconds), None
         except Exception as error:
             if seconds is not None and isinstance(error, asyncio.TimeoutError) and not error.args:
                 return None, asyncio.TimeoutError(f"timed out after {seconds} s.")
@@ -100,7 +56,7 @@ async def _await_on(loop: Any, call: Callable[[], Awaitable[Any]], timeout: Any 
     return _unpack(await asyncio.wrap_future(_start(loop, call, timeout)))
 
 
-def install(parking: Parking, stack: ExitStack) -> None:
+def install(parking: Parking) -> AbstractContextManager[None]:
     def park_on(loop: Any, call: Callable[[], Awaitable[Any]], timeout: Any = None) -> Any:
         future = _start(loop, call, timeout)
         try:
@@ -149,9 +105,12 @@ def install(parking: Parking, stack: ExitStack) -> None:
             park_on(self.loop, arrival, self._deadline.remaining)
         return original(self)
 
-    stack.enter_context(wrapped(SyncMethodMixin, "sync", sync_method))
-    stack.enter_context(wrapped(distributed.actor, "sync", sync_function))
-    stack.enter_context(wrapped(Future, "__await__", await_future))
-    stack.enter_context(wrapped(distributed.actor.ActorFuture, "__await__", await_actor_future))
-    stack.enter_context(wrapped(as_completed, "__next__", next_completed))
-    stack.enter_context(wrapped(as_completed, "__anext__", anext_completed))
+    wrappers: dict[Name, Wrapper] = {
+        Name.SYNC_METHOD: sync_method,
+        Name.ACTOR_SYNC: sync_function,
+        Name.AWAIT_FUTURE: await_future,
+        Name.AWAIT_ACTOR_FUTURE: await_actor_future,
+        Name.NEXT_COMPLETED: next_completed,
+        Name.ANEXT_COMPLETED: anext_completed,
+    }
+    return patched(Feature.TASKS, wrappers)

@@ -4,33 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from dask.typing import Key
 from distributed import Scheduler
 
-from dask_gang._dask.wrapping import handling, wrapped
-
-
-class Submission(NamedTuple):
-    """What Dask's ``update_graph`` hook does not say of a graph."""
-
-    #: The key of the task that submitted it.
-    submitter: Key | None = None
-    #: Those of the whole graph. Dask gives them only to the tasks that are new to it.
-    annotations: Mapping[str, Any] = {}
+from dask_gang._dask.patches import Feature, Name, handling, is_available, patched
 
 
 def on_submission(
-    scheduler: Scheduler, hook: Callable[[Submission], None]
+    scheduler: Scheduler, hook: Callable[[Key | None, Mapping[str, Any]], None]
 ) -> AbstractContextManager[None]:
-    """Call ``hook`` just before the plugins hear of each graph."""
+    """Before the plugins hear of a graph, give ``hook`` its submitting task and its annotations.
+
+    Dask's ``update_graph`` hook tells neither: it has annotations only for tasks that are new.
+    """
 
     def create(original: Callable[..., Any], **graph: Any) -> Any:
-        hook(Submission(graph["submitting_task"], graph["global_annotations"] or {}))
+        hook(graph["submitting_task"], graph["global_annotations"] or {})
         return original(**graph)
 
-    return wrapped(scheduler, "_create_taskstate_from_graph", create)
+    return patched(Feature.GANGS, {Name.TAKE_GRAPH: create}, on=scheduler)
 
 
 def reset_idle_clock(scheduler: Scheduler) -> None:
@@ -38,29 +32,32 @@ def reset_idle_clock(scheduler: Scheduler) -> None:
 
 
 @contextmanager
-def raising_adaptive_target(scheduler: Scheduler, demand: Callable[[], int]) -> Iterator[None]:
-    """Keep the number of workers that an adaptive cluster aims for at ``demand()`` or more."""
+def adapting(
+    scheduler: Scheduler, demand: Callable[[], int], on_surplus: Callable[[str], None]
+) -> Iterator[None]:
+    """Make an adaptive cluster aim for ``demand()`` workers or more.
+
+    ``on_surplus`` gets each worker that the cluster is told it may retire.
+    """
 
     def target(original: Callable[..., int], *args: Any, **kwargs: Any) -> int:
         return max(original(*args, **kwargs), demand())
 
-    with (
-        wrapped(scheduler, "adaptive_target", target),
-        handling(scheduler.handlers, "adaptive_target", scheduler.adaptive_target),
-    ):
-        yield
-
-
-def on_surplus(scheduler: Scheduler, hook: Callable[[str], None]) -> AbstractContextManager[None]:
-    """Call ``hook`` with each worker that an adaptive cluster is told it may retire."""
-
     def workers_to_close(**options: Any) -> list[str]:
         workers = scheduler.workers_to_close(**options)
         for worker in workers:
-            hook(scheduler.aliases.get(worker, worker))
+            on_surplus(scheduler.aliases.get(worker, worker))
         return workers
 
-    return handling(scheduler.handlers, "workers_to_close", workers_to_close)
+    if not is_available(Feature.ADAPTIVE):
+        yield
+        return
+    with (
+        patched(Feature.ADAPTIVE, {Name.ADAPTIVE_TARGET: target}, on=scheduler),
+        handling(scheduler.handlers, "adaptive_target", scheduler.adaptive_target),
+        handling(scheduler.handlers, "workers_to_close", workers_to_close),
+    ):
+        yield
 
 
 def on_unregister(
@@ -73,7 +70,7 @@ def on_unregister(
         if name == plugin:
             hook()
 
-    return wrapped(scheduler, "remove_plugin", remove_plugin)
+    return patched(Feature.UNREGISTERING, {Name.REMOVE_PLUGIN: remove_plugin}, on=scheduler)
 
 
 def offer_worker_plugin(scheduler: Scheduler, name: str, plugin: bytes | None) -> dict[str, Any]:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from distributed import Scheduler
 from distributed.core import error_message
 from distributed.scheduler import TaskState, WorkerState
 
-from dask_gang._dask.wrapping import wrapped
+from dask_gang._dask.patches import Feature, Name, Wrapper, patched
 
 #: Where Dask's shuffle keeps the restrictions that it puts back when it has to start again.
 _BEFORE_SHUFFLE = "shuffle_original_restrictions"
@@ -63,7 +63,7 @@ def fail(scheduler: Scheduler, task: TaskState, error: Exception) -> None:
     details: dict[str, Any] = dict(error_message(error))
     del details["status"]
     if task.state == "waiting":
-        # Dask has no direct transition: it goes through "released", and then looks here.
+        # Dask fails a waiting task by way of "released", and then reads the error from the task.
         for name, value in details.items():
             setattr(task, name, value)
         task.exception_blame = task
@@ -82,7 +82,7 @@ def reconsider(scheduler: Scheduler, tasks: Iterable[TaskState]) -> None:
     """Look again for a worker for those of the tasks that have none."""
     idle = [task for task in tasks if task.state in ("no-worker", "queued")]
     idle.sort(key=lambda task: task.priority or (), reverse=True)
-    # Released, a queued task is sorted anew into the queue or straight onto a worker.
+    # Releasing a queued task makes Dask decide again between its queue and a worker.
     scheduler.transitions(
         {task.key: "processing" if task.state == "no-worker" else "released" for task in idle},
         _stimulus(),
@@ -98,13 +98,12 @@ def refresh(scheduler: Scheduler, addresses: Iterable[str]) -> None:
     scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=_stimulus())
 
 
-@contextmanager
 def fencing(
     scheduler: Scheduler,
     is_fenced: Callable[[str], bool],
     barred: Callable[[TaskState], Collection[str]],
     is_admitted: Callable[[TaskState], bool],
-) -> Iterator[None]:
+) -> AbstractContextManager[None]:
     """Keep each task off the workers that ``barred`` names for it.
 
     A fenced worker is never idle, so it neither steals nor gets tasks from the queue. An admitted
@@ -135,13 +134,10 @@ def fencing(
     def is_rootish(original: Callable[..., bool], task: TaskState) -> bool:
         return original(task) and not is_admitted(task)
 
-    wrappers: dict[str, Callable[..., Any]] = {
-        "check_idle_saturated": check_idle,
-        "decide_worker_non_rootish": decide,
-        "decide_worker_rootish_queuing_disabled": decide_root,
-        "is_rootish": is_rootish,
+    wrappers: dict[Name, Wrapper] = {
+        Name.CHECK_IDLE: check_idle,
+        Name.DECIDE: decide,
+        Name.DECIDE_ROOT: decide_root,
+        Name.IS_ROOTISH: is_rootish,
     }
-    with ExitStack() as stack:
-        for name, wrapper in wrappers.items():
-            stack.enter_context(wrapped(scheduler, name, wrapper))
-        yield
+    return patched(Feature.EXCLUSIVE, wrappers, on=scheduler)

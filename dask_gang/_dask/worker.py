@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, suppress
-from importlib import import_module
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import distributed.worker
 from dask.typing import Key
-from distributed import Client, Worker, get_client, threadpoolexecutor
+from distributed import Client, Worker, get_client, threadpoolexecutor, worker_state_machine
 from distributed.utils import in_async_call, thread_state
 from distributed.utils_comm import gather_from_workers
-from distributed.worker_state_machine import SecedeEvent
 
-from dask_gang._dask.client import loop_of
-from dask_gang._dask.wrapping import wrapped
+from dask_gang._dask.patches import Feature, Name, patched
 
-_EXECUTE = inspect.unwrap(Worker.execute).__code__
 _RUNNING = ("executing", "cancelled", "resumed")
 _seceded = threading.local()
 
@@ -45,20 +40,14 @@ def client_of(worker: Worker) -> Client:
     return get_client()
 
 
-def around_execute(worker: Worker, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Wrap the coroutine that lasts exactly as long as a task's code runs."""
-    return wrapped(worker, "execute", wrapper)
-
-
-def current_key() -> Key | None:
+def current_key(worker: Worker) -> Key | None:
     """The key of the task whose thread, or whose coroutine, is calling."""
     key: Key | None = getattr(thread_state, "key", None)
-    frame = inspect.currentframe()
-    while key is None and frame is not None:
-        if frame.f_code is _EXECUTE:
-            key = frame.f_locals["key"]
-        frame = frame.f_back
-    return key
+    if key is not None or asyncio._get_running_loop() is None:
+        return key
+    name = getattr(asyncio.current_task(), "get_name", str)()
+    running = worker.state.all_running_tasks if name.startswith("execute(") else ()
+    return next((task.key for task in running if name == f"execute({task.key!r})"), None)
 
 
 def in_dask_actor() -> bool:
@@ -76,10 +65,9 @@ def annotations_of(worker: Worker, key: Key) -> Mapping[str, Any]:
     return (task and task.annotations) or {}
 
 
-def running_tasks(worker: Worker) -> Iterator[tuple[Key, bool]]:
-    """The key of each task whose code runs, and whether the task has been cancelled."""
-    for task in worker.state.all_running_tasks:
-        yield task.key, task.state == "cancelled"
+def cancelled_tasks(worker: Worker) -> list[Key]:
+    """The keys of the tasks that have been cancelled, and whose code still runs."""
+    return [task.key for task in worker.state.all_running_tasks if task.state == "cancelled"]
 
 
 def free_slot(worker: Worker, key: Key) -> None:
@@ -88,39 +76,35 @@ def free_slot(worker: Worker, key: Key) -> None:
     if task is not None and task in worker.state.executing and task.state in _RUNNING:
         now = time.time()
         elapsed = now - (task.start_time or now)
-        worker.handle_stimulus(
-            SecedeEvent(key=key, compute_duration=elapsed, stimulus_id=f"gang-secede-{now}")
+        event = worker_state_machine.SecedeEvent(
+            key=key, compute_duration=elapsed, stimulus_id=f"gang-secede-{now}"
         )
+        worker.handle_stimulus(event)
 
 
-def secede_for_good(worker: Worker, key: Key) -> None:
-    """Give up the slot of task ``key`` and, if this is its thread, the pool's thread too.
+def leave_thread_pool(key: Key) -> None:
+    """If this is the thread of task ``key``, take it out of the worker's pool for good.
 
     There is no rejoining: a worker cannot take a slot back, and waiting for a thread of the
     pool could wait for a task that waits for this one.
     """
     if getattr(thread_state, "key", None) == key:
         _seceded.key = key
-        # KeyError: seceded already. AttributeError: not one of Dask's own pools.
+        # A KeyError means that it has left already, an AttributeError that the pool is not Dask's.
         with suppress(KeyError, AttributeError):
             threadpoolexecutor.secede()
-    loop_of(worker).call_soon_threadsafe(free_slot, worker, key)
 
 
-def stay_seceded(stack: ExitStack) -> None:
-    """After `secede_for_good`, make Dask's own ``secede`` and ``rejoin`` do nothing."""
+def stay_seceded() -> AbstractContextManager[None]:
+    """After `leave_thread_pool`, make Dask's own ``secede`` and ``rejoin`` do nothing."""
 
     def unless_seceded(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if getattr(_seceded, "key", None) != getattr(thread_state, "key", _seceded):
             original(*args, **kwargs)
 
-    for module, name in (
-        ("distributed.worker", "tpe_secede"),
-        ("distributed.worker_client", "secede"),
-        ("distributed.worker_client", "rejoin"),
-        ("distributed.client", "rejoin"),
-    ):
-        stack.enter_context(wrapped(import_module(module), name, unless_seceded))
+    secede = Name.WORKER_SECEDE, Name.WORKER_CLIENT_SECEDE
+    rejoin = Name.WORKER_CLIENT_REJOIN, Name.CLIENT_REJOIN
+    return patched(Feature.SECEDING, dict.fromkeys(secede + rejoin, unless_seceded))
 
 
 async def fetch(worker: Worker, who_has: Mapping[Key, Collection[str]]) -> dict[Key, Any]:

@@ -1,6 +1,6 @@
 """The task annotations by which the three parts talk about a gang's tasks."""
 
-from dask_gang._channel.scope import GANG_ANNOTATION
+from dask_gang._runtime.scope import GANG_ANNOTATION
 
 #: The id of the gang in whose block the task was submitted.
 GANG = GANG_ANNOTATION

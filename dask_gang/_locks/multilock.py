@@ -1,4 +1,8 @@
-"""`MultiLock`: a drop-in for ``distributed.MultiLock``."""
+"""`MultiLock`, and the two kinds of it that do the work of a ``distributed.MultiLock``.
+
+Through them a stock lock gets an owner. Inside a gang it is a *turn*: a lease within the gang's,
+whose block is one training.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +10,30 @@ import asyncio
 import functools
 import threading
 from collections.abc import Hashable, Iterable
+from contextlib import suppress
 from numbers import Integral
 from types import TracebackType
-from typing import Any
+from typing import Any, cast
+from weakref import WeakValueDictionary
 
-from distributed import Client
+import distributed
+from distributed import Client, Future
 
 from dask_gang import _arguments
 from dask_gang._arguments import Duration
-from dask_gang._channel import bridge, scope
+from dask_gang._channel.client import open_channel_of
+from dask_gang._channel.worker import agent_of
+from dask_gang._dask.patches import SharedPatches
+from dask_gang._dask.stock_lock import redirecting
 from dask_gang._errors import DeadlockError, WaitTimeoutError
-from dask_gang._locks.lease import Lease
+from dask_gang._leases.allocator import Name
+from dask_gang._leases.client import ClientLease
+from dask_gang._leases.lease import Kind
+from dask_gang._locks.messages import AcquireLock
+from dask_gang._runtime import clients, scope
+from dask_gang._runtime.future import Work
 from dask_gang._text import listing
+from dask_gang._trainers.failures import find_cause
 
 
 class MultiLock:
@@ -43,7 +59,7 @@ class MultiLock:
     ...     write(fence=lock.token)
     """
 
-    _kind = "lock"
+    _kind: Kind = "lock"
 
     def __init__(
         self,
@@ -58,17 +74,17 @@ class MultiLock:
         self.ttl = _arguments.duration(ttl, "ttl")
         if self.ttl == 0:
             raise ValueError("ttl must be above zero, or None")
-        self._client = bridge.check_client(client)
+        self._client = clients.check_client(client)
         # Threads and tasks can share one object, so it can have a lease for each of them.
-        self._leases: dict[Lease, Hashable] = {}
+        self._leases: dict[ClientLease, Hashable] = {}
         self._entered: set[str] = set()
 
     @property
     def client(self) -> Client:
-        return bridge.find_client(self._client)
+        return clients.find_client(self._client)
 
     @property
-    def held(self) -> tuple[Any, ...]:
+    def held(self) -> tuple[Name, ...]:
         """The names that it holds now."""
         lease = self._own()
         return lease.names if lease is not None and lease.held else ()
@@ -85,7 +101,7 @@ class MultiLock:
 
     def acquire(
         self, blocking: bool = True, timeout: Duration | None = None, num_locks: int | None = None
-    ) -> Any:
+    ) -> clients.LaterBool:
         """Take the names, and return whether that worked.
 
         Parameters
@@ -114,14 +130,14 @@ class MultiLock:
                     f"num_locks is {num_locks}, but the lock has {len(self.names)} distinct names"
                 )
         lease, work = self._request(seconds, num_locks)
-        return lease.call(work)
+        return cast("clients.LaterBool", lease.call(work))
 
-    def release(self) -> Any:
+    def release(self) -> clients.Later[None]:
         """Give the names back. Raises `LeaseLostError` if they had been taken away."""
         lease = self._take()
-        if bridge.is_asynchronous(lease.client):
-            return self._release_async(lease, None)
-        return self._release_sync(lease, None)
+        if clients.is_asynchronous(lease.client):
+            return cast("clients.Later[None]", lease.give_back_async(None))
+        return cast("clients.Later[None]", lease.give_back_sync(None))
 
     def __enter__(self) -> MultiLock:
         lease, work = self._request(None, None)
@@ -143,7 +159,7 @@ class MultiLock:
     ) -> None:
         lease = self._own()
         try:
-            self._release_sync(self._leave(), error)
+            self._leave().give_back_sync(error)
         except KeyboardInterrupt:
             if lease is not None:
                 lease.abandon()
@@ -153,16 +169,16 @@ class MultiLock:
     async def __aexit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        await self._release_async(self._leave(), error)
+        await self._leave().give_back_async(error)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return functools.partial(type(self), priority=self.priority, ttl=self.ttl), (self.names,)
 
     def __repr__(self) -> str:
         state = f"holds {_show(self.held)}" if self.held else "not held"
         return f"<MultiLock on {_show(self.names)}: {state}>"
 
-    def _check_names(self, names: Any) -> list[Any]:
+    def _check_names(self, names: object) -> list[Name]:
         if isinstance(names, str | bytes):
             names = [names]
         if not isinstance(names, Iterable):
@@ -172,11 +188,11 @@ class MultiLock:
             raise ValueError("a MultiLock needs at least one name")
         return distinct
 
-    def _new_lease(self) -> Lease:
-        bridge.step_aside()
-        return Lease(self.client, self._kind)
+    def _new_lease(self) -> ClientLease:
+        scope.step_aside()
+        return ClientLease(self.client, self._kind)
 
-    def _request(self, timeout: float | None, count: int | None) -> tuple[Lease, bridge.Work[bool]]:
+    def _request(self, timeout: float | None, count: int | None) -> tuple[ClientLease, Work[bool]]:
         caller = _caller()
         lease = self._new_lease()
         mine = [own for own, holder in list(self._leases.items()) if holder == caller]
@@ -185,15 +201,9 @@ class MultiLock:
 
         async def work() -> bool:
             try:
-                await lease.acquire(
-                    "lock",
-                    kind=self._kind,
-                    names=self.names,
-                    count=count or len(self.names),
-                    timeout=timeout,
-                    priority=self.priority,
-                    ttl=self.ttl,
-                )
+                request = AcquireLock(self._kind, self.names, count or len(self.names))
+                request.timeout, request.priority, request.ttl = timeout, self.priority, self.ttl
+                await lease.acquire(request, STOCK_LOCK)
             except (WaitTimeoutError, DeadlockError) as error:
                 if isinstance(error, DeadlockError) and timeout != 0:
                     raise
@@ -206,7 +216,7 @@ class MultiLock:
 
         return lease, work
 
-    def _own(self) -> Lease | None:
+    def _own(self) -> ClientLease | None:
         """The caller's lease or else, as any thread may release a lock, the oldest one."""
         leases = [item for item in list(self._leases.items()) if item[0].held or item[0].error]
         if len(leases) > 1:
@@ -214,32 +224,93 @@ class MultiLock:
             leases.sort(key=lambda item: (item[1] != caller, not item[0].held))
         return leases[0][0] if leases else None
 
-    def _take(self, lease: Lease | None = None) -> Lease:
+    def _take(self, lease: ClientLease | None = None) -> ClientLease:
         lease = lease or self._own()
         if lease is None or self._leases.pop(lease, None) is None:
             raise ValueError("Lock is not yet acquired")
         return lease
 
-    def _enter(self, lease: Lease) -> MultiLock:
+    def _enter(self, lease: ClientLease) -> MultiLock:
         self._entered.add(lease.id)
         scope.enter_block(lease.id, turn=self._kind == "turn")
         return self
 
-    def _leave(self) -> Lease:
+    def _leave(self) -> ClientLease:
         id = scope.leave_block(self._entered)
         self._entered.discard(id or "")
         return self._take(next((lease for lease in list(self._leases) if lease.id == id), None))
 
-    def _release_sync(self, lease: Lease, error: BaseException | None) -> None:
-        lease.release_sync(error)
-        lease.raise_if_lost(error)
 
-    async def _release_async(self, lease: Lease, error: BaseException | None) -> None:
-        await lease.release_async(error)
-        lease.raise_if_lost(error)
+class TurnLease(ClientLease):
+    """If its training fails, it raises the cause instead of a peer's broken connection."""
+
+    def __init__(self, client: Client) -> None:
+        super().__init__(client, "turn")
+        #: The tasks that the trainer has pinned during its turn, and the worker of each.
+        self.ranks: dict[Future[Any], str] = {}
+        self._cause: BaseException | None = None
+        TURNS[self.id] = self
+
+    def raise_if_unheard(self, passing: BaseException | None, in_block: bool) -> None:
+        cause, self._cause, self.ranks = self._cause, None, {}
+        super().raise_if_unheard(passing, in_block)
+        if cause is not None:
+            raise cause
+
+    async def _release_after(self, passing: BaseException | None) -> None:
+        if self.ranks:
+            self._cause = await find_cause(self, self.ranks, passing)
+        await super()._release_after(passing)
 
 
-def _plain(name: Any) -> Any:
+#: The turns of this process, by id.
+TURNS: WeakValueDictionary[str, TurnLease] = WeakValueDictionary()
+
+
+class Turn(MultiLock):
+    """With no names, it takes all the members of the gang."""
+
+    _kind = "turn"
+
+    def _check_names(self, names: object) -> list[Name]:
+        return super()._check_names(names) if names else []
+
+    def _new_lease(self) -> ClientLease:
+        scope.step_aside()
+        return TurnLease(self.client)
+
+
+class _OwnedLock(MultiLock):
+    """A stock lock outside gangs. As in Dask, it keeps its task's slot and opens no block."""
+
+    _kind = "stock"
+
+    def _new_lease(self) -> ClientLease:
+        return ClientLease(self.client, self._kind)
+
+    def _enter(self, lease: ClientLease) -> MultiLock:
+        return self
+
+
+def _substitute(stock: distributed.MultiLock, last: MultiLock | None) -> MultiLock | None:
+    """Our lock that does the work of ``stock`` from now on, or None to leave that to Dask."""
+    if last is not None and last.locked():
+        return last
+    caller = scope.current_scope()
+    has_agent = caller is not None and agent_of(caller.worker) is not None
+    if stock.names and (has_agent or open_channel_of(stock.client) is not None):
+        kind = _OwnedLock if scope.current_block.get().gang is None else Turn
+        with suppress(TypeError):  # Dask also takes names that msgpack does not.
+            new = kind(list(stock.names), stock.client)
+            # Other threads may be waiting with the last one.
+            return last if type(last) is kind and last.names == new.names else new
+    return None
+
+
+STOCK_LOCK = SharedPatches(functools.partial(redirecting, _substitute))
+
+
+def _plain(name: object) -> Name:
     """The name as it will come back from the scheduler."""
     if name is None or isinstance(name, bool):
         return name
@@ -259,7 +330,7 @@ def _plain(name: Any) -> Any:
     )
 
 
-def _show(names: Any) -> str:
+def _show(names: Iterable[Name]) -> str:
     return listing([repr(name) for name in names])
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from dask_gang._locks import allocator as package
-from dask_gang._locks.allocator import Allocator, Deadlocked, Granted
+from dask_gang._leases import allocator as package
+from dask_gang._leases.allocator import Allocator, Deadlocked, Granted
 
 
 class Checked(Allocator):

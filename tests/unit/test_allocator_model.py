@@ -15,7 +15,7 @@ from hypothesis.stateful import (
 )
 from naive_allocator import NaiveAllocator
 
-from dask_gang._locks.allocator import Allocator, Granted
+from dask_gang._leases.allocator import Allocator, Granted
 
 NAMES = "abcde"
 GROUPS = ("g", "h")

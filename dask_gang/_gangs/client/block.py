@@ -6,21 +6,21 @@ to the lazy collections that are built in it.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import dask
 from distributed import Client
 
-from dask_gang._channel.scope import current_block
-from dask_gang._dask.client import around_submission, scheduler_of
-from dask_gang._dask.wrapping import ProcessWrappers, wrapped
+from dask_gang._dask.client import scheduler_of
+from dask_gang._dask.patches import Feature, Name, SharedPatches, patched
 from dask_gang._gangs.annotations import GANG, TURN
-from dask_gang._locks.culprit import RANKS
-from dask_gang._locks.lease import GANGS
-from dask_gang._locks.stock_client import STOCK_LOCK, Turn
+from dask_gang._leases.client import GANGS
+from dask_gang._locks.multilock import STOCK_LOCK, TURNS, Turn
+from dask_gang._runtime.scope import current_block
+from dask_gang._trainers import lightgbm
 
 
 def _submit(original: Callable[..., Any], client: Client, *args: Any, **kwargs: Any) -> Any:
@@ -34,40 +34,24 @@ def _submit(original: Callable[..., Any], client: Client, *args: Any, **kwargs: 
     marks = {GANG: block.gang} if block.turn is None else {GANG: block.gang, TURN: block.turn}
     with dask.annotate(**marks):
         futures = original(client, *args, **kwargs)
-    ranks, workers = RANKS.get(block.turn or ""), kwargs.get("workers")
-    if ranks is not None and isinstance(workers, list) and len(workers) == 1:
-        ranks.update(dict.fromkeys(futures.values(), workers[0]))
+    turn, workers = TURNS.get(block.turn or ""), kwargs.get("workers")
+    if turn is not None and isinstance(workers, list) and len(workers) == 1:
+        turn.ranks.update(dict.fromkeys(futures.values(), workers[0]))
     return futures
 
 
-def _train_in_turn(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    block = current_block.get()
-    if block.gang is None or block.turn is not None:
-        return original(*args, **kwargs)
-    with Turn([], kwargs.get("client")):
-        return original(*args, **kwargs)
-
-
-def _wrap_lightgbm(stack: ExitStack) -> None:
-    if _lightgbm_is_bare():
-        stack.enter_context(wrapped(sys.modules["lightgbm.dask"], "_train", _train_in_turn))
-
-
-def _lightgbm_is_bare() -> bool:
-    train = getattr(sys.modules.get("lightgbm.dask"), "_train", None)
-    return train is not None and not hasattr(train, "__wrapped__")
-
-
 def give_lightgbm_turns() -> None:
-    """LightGBM takes no lock by itself. We never import it, so look whether the user has."""
-    if _lightgbm_is_bare():
-        SUBMISSIONS.add(_wrap_lightgbm)
+    """We never import LightGBM, so this is called whenever the user may have."""
+    if lightgbm.lacks_turns():
+        SUBMISSIONS.add(_lightgbm_turns)
 
 
-def _install(stack: ExitStack) -> None:
-    stack.enter_context(STOCK_LOCK)
-    stack.enter_context(around_submission(_submit))
-    _wrap_lightgbm(stack)
+def _lightgbm_turns() -> AbstractContextManager[None]:
+    return lightgbm.taking_turns(partial(Turn, [])) if lightgbm.lacks_turns() else nullcontext()
 
 
-SUBMISSIONS = ProcessWrappers(_install)
+SUBMISSIONS = SharedPatches(
+    lambda: STOCK_LOCK,
+    partial(patched, Feature.GANGS, {Name.SUBMIT_GRAPH: _submit}),
+    _lightgbm_turns,
+)

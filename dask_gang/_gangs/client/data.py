@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import dask
 from dask.typing import Key
-from distributed import Client, Future
+from distributed import Future
 
-from dask_gang import _arguments
-from dask_gang._channel import bridge
-from dask_gang._dask.client import settled
 from dask_gang._dask.futures import persisted_futures
 from dask_gang._errors import WaitTimeoutError
-from dask_gang._locks.lease import Lease
+from dask_gang._hosting.call import wait_for_inputs
+from dask_gang._leases.client import ClientLease
+from dask_gang._runtime import settings
 from dask_gang._text import listing
 
 logger = logging.getLogger("dask_gang")
@@ -35,7 +33,7 @@ class Parts:
     #: Keeps the data alive.
     futures: tuple[Future[Any], ...] = ()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Parts, (self.keys, self.zipped, self.homes)
 
 
@@ -74,23 +72,10 @@ def _futures(data: Any) -> list[Future[Any]]:
     )
 
 
-async def wait_for(client: Client, futures: Iterable[Future[Any]], gang: str | None) -> None:
-    """Wait until the futures have finished, or raise the error of one.
-
-    A future that came in a pickle has no client to watch it, and is taken to have finished.
-    """
-    pending = [f for f in futures if f.client is not None and f.status != "finished"]
-    if pending and gang is not None:
-        channel = await bridge.channel_of(client)
-        channel.send("admit", gang=gang, keys=[future.key for future in pending])
-    for future in pending:
-        await bridge.call_async(future.client, functools.partial(settled, future))
-
-
 async def wait_at_most(
-    lease: Lease, futures: Sequence[Future[Any]], timeout: float | None
+    lease: ClientLease, futures: Sequence[Future[Any]], timeout: float | None
 ) -> float | None:
-    """`wait_for`, before a lease is requested. Return what is left of the timeout."""
+    """`wait_for_inputs`, before a lease is requested. Return what is left of the timeout."""
     if all(future.status == "finished" for future in futures):
         return timeout
     loop = asyncio.get_running_loop()
@@ -101,11 +86,11 @@ async def wait_at_most(
         return f"the gang's data is still being computed ({listing(left, 3)})"
 
     # The scheduler, which tells of other long waits, knows nothing of this request yet.
-    slow = _arguments.duration(dask.config.get("gang.log-after"), "gang.log-after")
+    slow = settings.LOG_AFTER.get()
     log = loop.call_later(slow or 0, lambda: logger.warning("%s waits: %s", lease.id, reason()))
     if slow is None:
         log.cancel()
-    waiting = asyncio.ensure_future(wait_for(lease.client, futures, lease.block.gang))
+    waiting = asyncio.ensure_future(wait_for_inputs(lease.client, futures, lease.block.gang))
     try:
         if not (await asyncio.wait([waiting], timeout=timeout))[0]:
             raise WaitTimeoutError(f"timed out after {timeout:g} s: {reason()}")

@@ -16,9 +16,10 @@ import dask
 from dask.typing import Key
 from distributed import Client, Future
 
-from dask_gang._channel.scope import current_block
 from dask_gang._gangs.annotations import HOME
-from dask_gang._gangs.client.data import parts_of, wait_for
+from dask_gang._gangs.client.data import parts_of
+from dask_gang._hosting.call import wait_for_inputs
+from dask_gang._runtime.scope import current_block
 
 _config_lock = threading.Lock()
 
@@ -78,7 +79,7 @@ async def distribute(client: Client, members: Sequence[str], sources: list[Any])
         _assemble(client, source, _repartition(client, futures, sizes, bounds, places), bounds)
         for source, futures, sizes in zip(sources, pieces, lengths, strict=True)
     ]
-    await wait_for(client, parts_of(results).futures, gang)
+    await wait_for_inputs(client, parts_of(results).futures, gang)
     return results
 
 

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-import asyncio
 import dataclasses
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from distributed import Client, Future
 
 from dask_gang._arguments import Duration
-from dask_gang._channel import bridge, scope
+from dask_gang._channel.messages import handles
+from dask_gang._dask.patches import Feature, require
 from dask_gang._errors import GangError
+from dask_gang._gangs import messages
 from dask_gang._gangs.client import data, distribute
 from dask_gang._gangs.client.block import SUBMISSIONS, give_lightgbm_turns
 from dask_gang._gangs.client.request import Request, check_request
-from dask_gang._gangs.client.run import Job, run
-from dask_gang._locks.lease import GANGS, Lease
+from dask_gang._gangs.client.run import RunLease, pack_ranks
+from dask_gang._hosting.call import Call, wait_for_inputs
+from dask_gang._leases.client import GANGS, ClientLease
+from dask_gang._locks.multilock import STOCK_LOCK
+from dask_gang._runtime import clients, scope
+from dask_gang._runtime.clients import Later, LaterList
 from dask_gang._text import listing, plural, printable
 
 T = TypeVar("T")
@@ -75,7 +80,7 @@ def reserve(
     request = check_request(
         size, workers, data, resources, strategy, exclusive, priority, timeout, fail_fast, name
     )
-    return Gang(request, bridge.check_client(client))
+    return Gang(request, clients.check_client(client))
 
 
 class Gang:
@@ -98,42 +103,48 @@ class Gang:
         self._request = request
         self._client = client
         self._parts = request.parts
-        #: None unless it is held, or was lost and has not been released.
+        #: It is None unless the gang is held, or was lost and has not been released.
         self._id: str | None = None
-        #: None in a copy.
-        self._lease: Lease | None = None
+        #: A copy has none.
+        self._lease: _GangLease | None = None
         self._blocks: list[_Use] = []
 
     @property
     def name(self) -> str | None:
         return self._request.name
 
-    def acquire(self) -> Any:
+    def acquire(self) -> _LaterGang:
         """Wait for the workers, and return the gang. `use` and `release` go with it."""
         lease = self._new_lease()
-        return lease.call(lambda: self._acquire(lease))
+        return cast("_LaterGang", lease.call(lambda: self._acquire(lease)))
 
-    def release(self) -> Any:
+    def release(self) -> Later[None]:
         """Give the workers back. Raises why the gang was lost, unless a call has said so."""
         lease = self._leave()
-        client = bridge.find_client(self._client) if lease is None else lease.client
-        if bridge.is_asynchronous(client):
-            return self._release_async(lease, None, in_block=False)
-        return self._release_sync(lease, None, in_block=False)
+
+        async def release_async() -> None:
+            if lease is not None:
+                await lease.give_back_async(None)
+
+        if clients.is_asynchronous(self._find_client()):
+            return cast("Later[None]", release_async())
+        if lease is not None:
+            lease.give_back_sync(None)
+        return cast("Later[None]", None)
 
     def use(self) -> _Use:
         """A block whose work belongs to the gang. Any thread may enter any number of them."""
         return _Use(self)
 
-    def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> LaterList[T]:
         """Call ``fn(rank, *args, **kwargs)`` on every member at once; return the list of results.
 
         Dask futures among the arguments arrive as their values. The first exception of any `Rank`
         is raised here, and cancels the others.
         """
-        job = Job(fn, args, kwargs)
+        call = pack_ranks(fn, args, kwargs)
         lease = self._new_run()
-        return lease.call(lambda: self._run(lease, job))
+        return cast("LaterList[T]", lease.call(lambda: self._run(lease, call)))
 
     def distribute(self, *collections: Any) -> Any:
         """Spread arrays or dataframes evenly over the members, with their partitions aligned.
@@ -161,7 +172,7 @@ class Gang:
                 self._parts = dataclasses.replace(parts, homes=homes)
             return result
 
-        return bridge.call(client, work)
+        return clients.call(client, work)
 
     def __enter__(self) -> Gang:
         lease = self._new_lease() if self._id is None else None
@@ -187,7 +198,8 @@ class Gang:
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         try:
-            self._release_sync(self._exit(), error, in_block=True)
+            if lease := self._exit():
+                lease.give_back_sync(error, in_block=True)
         except KeyboardInterrupt:
             self._abandon()
             raise
@@ -195,9 +207,10 @@ class Gang:
     async def __aexit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        await self._release_async(self._exit(), error, in_block=True)
+        if lease := self._exit():
+            await lease.give_back_async(error, in_block=True)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         state = {"workers": self.workers, "token": self.token, "_id": self._id}
         return Gang, (self._request, None), {**state, "_parts": self._parts}
 
@@ -212,20 +225,21 @@ class Gang:
     # Taking
 
     def _find_client(self) -> Client:
-        return bridge.find_client(self._client) if self._lease is None else self._lease.client
+        return clients.find_client(self._client) if self._lease is None else self._lease.client
 
-    def _new_lease(self) -> Lease:
+    def _new_lease(self) -> _GangLease:
         if self._lease is not None and self._lease.abandoned:
             self._leave()
         if self._id is not None or (self._lease is not None and self._lease.pending):
             raise GangError(f"{self!r} is acquired already. For more blocks, there is gang.use().")
-        bridge.step_aside()
-        self._lease = Lease(bridge.find_client(self._client), "gang")
+        require(Feature.GANGS)
+        scope.step_aside()
+        self._lease = _GangLease(clients.find_client(self._client), "gang")
         return self._lease
 
     async def _acquire(
         self,
-        lease: Lease | None = None,
+        lease: _GangLease | None = None,
         on_queued: Callable[[], None] | None = None,
         inputs: Iterable[Future[Any]] = (),
     ) -> Gang:
@@ -234,32 +248,28 @@ class Gang:
         if lease is not self._lease:
             raise GangError(f"{self!r} is being acquired already")
         request = self._request
-
-        def take_homes(op: str, fields: dict[str, Any]) -> None:
-            self._parts = dataclasses.replace(request.parts, homes=fields["homes"])
-
-        lease.state, lease.on_queued, lease.on_message = "starting", on_queued, take_homes
+        lease.state, lease.on_queued = "starting", on_queued
         try:
             futures = [*request.parts.futures, *inputs]
-            timeout = await data.wait_at_most(lease, futures, request.timeout)
-            await lease.acquire(
-                "reserve",
-                timeout=timeout,
+            message = messages.Reserve(
+                request.size,
+                request.workers,
+                request.parts.keys,
+                request.resources,
+                request.strategy,
+                request.exclusive,
+                request.fail_fast,
                 name=request.name,
                 priority=request.priority,
-                size=request.size,
-                workers=request.workers,
-                parts=request.parts.keys,
-                resources=request.resources,
-                strategy=request.strategy,
-                exclusive=request.exclusive,
-                fail_fast=request.fail_fast,
+                timeout=await data.wait_at_most(lease, futures, request.timeout),
             )
+            await lease.acquire(message, STOCK_LOCK)
         except BaseException:
             lease.abandon()
             raise
         lease.channel.use(SUBMISSIONS)
         GANGS[lease.id] = lease
+        self._parts = dataclasses.replace(request.parts, homes=tuple(lease.homes))
         self.workers, self.token, self._id = list(lease.names), lease.token, lease.id
         return self
 
@@ -280,40 +290,22 @@ class Gang:
         self._blocks.append(block)
         return self
 
-    def _new_run(self) -> Lease:
+    def _new_run(self) -> RunLease:
         id = self._held_id()
-        bridge.step_aside()
-        lease = Lease(self._find_client(), "run")
-        lease.block = scope.Block(lease.block.parent_within(id), id)
-        return lease
+        scope.step_aside()
+        return RunLease(self._find_client(), id, self.workers)
 
-    async def _run(self, lease: Lease, job: Job, attempt: int = 0) -> list[Any]:
-        if job.futures:
-            futures = job.futures.values()
-            await self._while_held(data.wait_for(lease.client, futures, lease.block.gang))
-        return await run(lease, job, self._parts, self.workers, self.name, attempt)
+    async def _run(self, lease: RunLease, call: Call, attempt: int = 0) -> list[Any]:
+        if inputs := call.inputs.values():
+            await self._while_held(wait_for_inputs(lease.client, inputs, lease.block.gang))
+        return await lease.run(call, self._parts, self.name, attempt)
 
     async def _while_held(self, work: Coroutine[Any, Any, T]) -> T:
-        task = asyncio.ensure_future(work)
-        lease = self._lease
-        if lease is None:
-            return await task
-
-        def stop(error: Exception) -> None:
-            task.cancel()
-
-        lease.on_lost(stop)
-        try:
-            await asyncio.wait([task])
-        finally:
-            task.cancel()
-            lease.forget(stop)
-        lease.raise_if_lost(None if task.cancelled() else task.exception())
-        return task.result()
+        return await (work if self._lease is None else self._lease.while_held(work))
 
     # Giving back
 
-    def _exit(self) -> Lease | None:
+    def _exit(self) -> _GangLease | None:
         self._blocks.pop().leave()
         return None if self._lease is None or self._blocks else self._leave()
 
@@ -323,7 +315,7 @@ class Gang:
             scope.leave_block([self._lease.id])
             self._leave()
 
-    def _leave(self) -> Lease | None:
+    def _leave(self) -> _GangLease | None:
         """Mark it as released, and return the lease if that is news."""
         id, lease = self._id, self._lease
         if lease is None:
@@ -340,19 +332,17 @@ class Gang:
         if self._lease is not None and (lease := self._leave()) is not None:
             await lease.release()
 
-    def _release_sync(
-        self, lease: Lease | None, error: BaseException | None, in_block: bool
-    ) -> None:
-        if lease is not None:
-            lease.release_sync(error)
-            lease.raise_if_unheard(error, in_block)
 
-    async def _release_async(
-        self, lease: Lease | None, error: BaseException | None, in_block: bool
-    ) -> None:
-        if lease is not None:
-            await lease.release_async(error)
-            lease.raise_if_unheard(error, in_block)
+class _LaterGang(Later[Gang], Gang):
+    """For type checkers."""
+
+
+class _GangLease(ClientLease):
+    homes: Sequence[str] = ()
+
+    @handles(messages.Homes)
+    def _on_homes(self, message: messages.Homes) -> None:
+        self.homes = message.homes
 
 
 class _Use:
@@ -366,7 +356,7 @@ class _Use:
         id = self._gang._held_id()
         SUBMISSIONS.__enter__()
         give_lightgbm_turns()
-        bridge.step_aside()
+        scope.step_aside()
         parent = scope.current_block.get().parent_within(id)
         self._ids.append(parent)
         scope.enter_block(parent, gang=id)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
 
 from dask_gang import _arguments
 from dask_gang._gangs.client.data import Parts, parts_of
@@ -27,16 +26,16 @@ class Request:
 
 
 def check_request(
-    size: Any,
-    workers: Any,
-    data: Any,
-    resources: Any,
-    strategy: Any,
-    exclusive: Any,
-    priority: Any,
-    timeout: Any,
-    fail_fast: Any,
-    name: Any,
+    size: object,
+    workers: object,
+    data: object,
+    resources: object,
+    strategy: object,
+    exclusive: object,
+    priority: object,
+    timeout: object,
+    fail_fast: object,
+    name: object,
 ) -> Request:
     if isinstance(size, list | tuple | set | str):
         raise TypeError(f"size must be an integer. Did you mean reserve(workers={size!r})?")
@@ -46,7 +45,7 @@ def check_request(
         workers = _check_workers(workers)
         if size is not None and size > len(workers):
             raise ValueError(f"size is {size}, but workers has only {len(workers)} distinct ones")
-    if strategy not in STRATEGIES:
+    if not isinstance(strategy, str) or strategy not in STRATEGIES:
         raise ValueError(f"strategy must be one of {', '.join(STRATEGIES)}, not {strategy!r}")
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be a string, not {name!r}")
@@ -67,7 +66,7 @@ def check_request(
     )
 
 
-def _check_workers(workers: Any) -> tuple[str | int, ...]:
+def _check_workers(workers: object) -> tuple[str | int, ...]:
     if isinstance(workers, str):
         workers = [workers]
     if not isinstance(workers, Iterable):

@@ -6,75 +6,65 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from dask.typing import Key
-from distributed import Future
+from distributed import Client
 
 from dask_gang import _arguments
-from dask_gang._channel import payload
+from dask_gang._channel.messages import handles
 from dask_gang._errors import add_note
+from dask_gang._gangs import messages
 from dask_gang._gangs.client.data import Parts
-from dask_gang._locks.lease import Lease
+from dask_gang._hosting.call import Call, pack, read_reply
+from dask_gang._leases.client import ClientLease
+from dask_gang._locks.multilock import STOCK_LOCK
+from dask_gang._runtime.scope import Block
 
 
-class Job:
-    """A function and its arguments, pickled in the caller so that mistakes show there."""
-
-    def __init__(
-        self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> None:
-        _arguments.function(fn, "fn")
-        self.futures: dict[Key, Future[Any]] = {}
-        self.data = payload.dump((fn, args, kwargs), "fn or one of its arguments", self.futures)
+def pack_ranks(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+    """Call it in the caller, so that mistakes show there."""
+    _arguments.function(fn, "fn")
+    return pack(fn, args, kwargs, "fn or one of its arguments", anywhere=True)
 
 
-async def run(
-    lease: Lease, job: Job, parts: Parts, members: Sequence[str], name: str | None, attempt: int
-) -> list[Any]:
-    """Take the sub-lease, which starts the ranks, and return their results."""
-    results: dict[int, bytes] = {}
-    outcome: asyncio.Future[Exception | None] = asyncio.get_running_loop().create_future()
+class RunLease(ClientLease):
+    def __init__(self, client: Client, gang: str, members: Sequence[str]) -> None:
+        super().__init__(client, "run")
+        self.block = Block(self.block.parent_within(gang), gang)
+        self._members = members
+        self._ended: dict[int, messages.RankEnded] = {}
+        self._over = asyncio.Event()
 
-    def end(error: Exception | None) -> None:
-        if not outcome.done():
-            outcome.set_result(error)
-
-    def receive(op: str, fields: dict[str, Any]) -> None:
-        index = fields["index"]
-        if op == "failed":
-            error = _rank_error(index, members[index], fields["error"])
-            if fields["note"]:
-                add_note(error, fields["note"])
-            end(error)
-        else:
-            results[index] = fields["result"]
-        if op == "failed" or len(results) == len(members):
-            end(None)
-            lease.finish()
-
-    lease.on_message = receive
-    lease.on_lost(end)
-    try:
-        await lease.acquire(
-            "run",
-            timeout=None,
-            name=name,
-            job=job.data,
-            keys=list(job.futures),
-            parts=list(zip(parts.homes, parts.keys, strict=True)),
-            zipped=parts.zipped,
-            attempt=attempt,
+    async def run(self, call: Call, parts: Parts, name: str | None, attempt: int) -> list[Any]:
+        """Take the lease, which starts the ranks, and return their results."""
+        shares = list(zip(parts.homes, parts.keys, strict=True))
+        request = messages.Run(
+            call.data, list(call.inputs), shares, parts.zipped, attempt, name=name
         )
-        if (failure := await outcome) is not None:
-            raise failure
-    except BaseException:
-        lease.abandon()
-        lease.mark_reported()
-        raise
-    return [payload.load(results.pop(index)) for index in range(len(members))]
+        self.on_lost(lambda error: self._over.set())
+        try:
+            await self.acquire(request, STOCK_LOCK)
+            await self._over.wait()
+            if self.error is not None:
+                raise self.error
+        except BaseException:
+            self.abandon()
+            self.mark_reported()
+            raise
+        return [self._read(self._ended.pop(index)) for index in sorted(self._ended)]
 
+    def _read(self, ended: messages.RankEnded) -> Any:
+        where = f"rank {ended.index} on worker {self._members[ended.index]}"
+        value, error = read_reply(ended.reply, where)
+        if error is None:
+            return value
+        for note in filter(None, [f"Raised by {where}.", ended.note]):
+            add_note(error, note)
+        raise error
 
-def _rank_error(index: int, worker: str, pickled: bytes) -> Exception:
-    where = f"rank {index} on worker {worker}"
-    error = payload.raisable(payload.load_error(pickled), where)
-    add_note(error, f"Raised by {where}.")
-    return error
+    @handles(messages.RankEnded)
+    def _on_rank_ended(self, message: messages.RankEnded) -> None:
+        if failed := bool(message.reply[1]):
+            self._ended.clear()
+        self._ended[message.index] = message
+        if failed or len(self._ended) == len(self._members):
+            self._over.set()
+            self.finish()

@@ -5,27 +5,31 @@ from __future__ import annotations
 import dataclasses
 import logging
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from dask_gang import _arguments
-from dask_gang._channel import bridge, payload
-from dask_gang._channel.scope import current_scope
 from dask_gang._errors import LeaseLostError, WorkerLostError, add_note
 from dask_gang._gangs.client.gang import Gang, reserve
-from dask_gang._gangs.client.run import Job
+from dask_gang._gangs.client.run import pack_ranks
+from dask_gang._hosting.call import Call
+from dask_gang._runtime import clients, payload
+from dask_gang._runtime.future import Future
+from dask_gang._runtime.scope import current_scope
 from dask_gang._text import printable
 
 logger = logging.getLogger("dask_gang")
 
+T = TypeVar("T")
+
 
 def submit_gang(
-    fn: Callable[..., Any],
+    fn: Callable[..., T],
     /,
     *args: Any,
     kwargs: Mapping[str, Any] | None = None,
     retries: int = 0,
     **reserve_options: Any,
-) -> bridge.Future[list[Any]]:
+) -> Future[list[T]]:
     """Reserve a gang, run ``fn(rank, *args, **kwargs)`` on it and release it, without blocking.
 
     Parameters
@@ -50,24 +54,24 @@ def submit_gang(
         if "unexpected keyword" in str(error):
             add_note(error, "Keyword arguments for fn go in kwargs={...}.")
         raise
-    job = Job(fn, args, dict(kwargs or {}))
+    call = pack_ranks(fn, args, kwargs or {})
     current_scope()  # Only this thread can tell which task, if any, is the owner.
-    client = gang._client = bridge.find_client(gang._client)
+    client = gang._client = clients.find_client(gang._client)
 
-    return bridge.start(client, lambda: _attempts(gang, job, retries))
+    return clients.start(client, lambda: _attempts(gang, call, retries))
 
 
-async def _attempts(gang: Gang, job: Job, retries: int) -> list[Any]:
+async def _attempts(gang: Gang, call: Call, retries: int) -> list[Any]:
     attempt = 0
     failure: Exception | None = None
     while True:
         try:
             try:
-                await gang._acquire(inputs=job.futures.values())
+                await gang._acquire(inputs=call.inputs.values())
             except ValueError as error:
                 # A retry names a worker that is gone: the loss is the cause.
                 raise (failure or error) from None
-            return await _run_once(gang, job, attempt)
+            return await _run_once(gang, call, attempt)
         except Exception as error:
             if attempt == retries or error is failure or not _may_retry(gang, error):
                 raise
@@ -80,9 +84,9 @@ async def _attempts(gang: Gang, job: Job, retries: int) -> list[Any]:
             logger.warning("Retry %d of %d of a gang, after %s", attempt, retries, text)
 
 
-async def _run_once(gang: Gang, job: Job, attempt: int) -> list[Any]:
+async def _run_once(gang: Gang, call: Call, attempt: int) -> list[Any]:
     try:
-        return await gang._run(gang._new_run(), job, attempt)
+        return await gang._run(gang._new_run(), call, attempt)
     finally:
         # Ranks that have not stopped keep their workers, under the run's sub-lease.
         await gang._release()

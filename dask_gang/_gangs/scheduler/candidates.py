@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 from dask.typing import Key
 from distributed import Scheduler
@@ -31,12 +30,12 @@ def offering(
     ]
 
 
-def resolve(scheduler: Scheduler, workers: Sequence[Any]) -> list[str]:
+def resolve(scheduler: Scheduler, workers: Sequence[str | int]) -> list[str]:
     """Turn addresses, with or without their scheme, and names into distinct addresses."""
     addresses = []
-    spellings: dict[Any, str] = {}
+    spellings: dict[str, str] = {}
     for worker in workers:
-        address = worker if worker in scheduler.workers else scheduler.aliases.get(worker)
+        address = str(worker) if worker in scheduler.workers else scheduler.aliases.get(worker)
         if address is None and not spellings:
             spellings.update({known.partition("://")[2]: known for known in scheduler.workers})
             spellings.update({str(name): known for name, known in scheduler.aliases.items()})

@@ -7,23 +7,22 @@ aborted it fails, where an ordinary task is merely let go, and its worker is dra
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from dask.typing import Key
 from distributed.scheduler import TaskState
 
-from dask_gang._channel.scheduler import Hub, Peer, Service
-from dask_gang._channel.stream import to_error
+from dask_gang._channel.messages import handles, to_error
+from dask_gang._channel.scheduler import Graph, Hub, Peer, Service
 from dask_gang._dask import steering
 from dask_gang._dask.steering import Restrictions
 from dask_gang._errors import GangError, InfeasibleError, WorkerLostError
 from dask_gang._gangs.annotations import GANG, HOME, PINNED, TURN
+from dask_gang._gangs.messages import Drained
 from dask_gang._gangs.scheduler import candidates
-from dask_gang._locks.record import Record
-from dask_gang._locks.scheduler import LeaseService
+from dask_gang._leases.lease import Lease, LeaseObserver
+from dask_gang._leases.scheduler import LeaseService
 from dask_gang._text import listing, printable
 
 _NOWHERE = Restrictions({"gang://nowhere"}, None, False)
@@ -34,7 +33,7 @@ class _Work:
     """The tasks of one gang or turn."""
 
     members: set[str]
-    #: Task -> the restrictions that it came with, and those that it got.
+    #: For each task, the restrictions that it came with and those that it got.
     confined: WeakKeyDictionary[TaskState, tuple[Restrictions, Restrictions]] = field(
         default_factory=WeakKeyDictionary
     )
@@ -42,31 +41,31 @@ class _Work:
     pinned_to: set[str] = field(default_factory=set)
 
 
-class ConfinementService(Service):
+class ConfinementService(Service, LeaseObserver):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         self._leases = hub.service(LeaseService)
-        self._work: dict[Record, _Work] = {}
+        self._work: dict[Lease, _Work] = {}
         #: Where `Gang.distribute` put a partition, or the one from which this task's data comes.
         self._homes: WeakKeyDictionary[TaskState, str] = WeakKeyDictionary()
         #: The ranks of finished trainings, which only a new graph may run again.
         self._spent: WeakKeyDictionary[TaskState, Restrictions] = WeakKeyDictionary()
         self._drains: dict[tuple[str, str], tuple[asyncio.Future[None], Callable[[], None]]] = {}
-        hub.handlers["drained"] = self._drained
+        self._leases.observers.append(self)
 
-    def graph_added(self, keys: list[Key], annotations: Mapping[str, Mapping[Key, Any]]) -> None:
+    def graph_added(self, graph: Graph) -> None:
+        keys, marks = graph.keys, graph.annotations
         if self._spent:
             for task in (self.scheduler.tasks[key] for key in keys):
                 if (asked := self._spent.pop(task, None)) is not None:
                     steering.restrict(task, asked)
-        marks = self.hub.submission.annotations
         if not isinstance(id := marks.get(GANG), str):
             return
         gang, turn = self._leases.held(id), self._leases.held(marks.get(TURN))
-        fallen = self._leases.fallen.get(marks.get(TURN, "")) or self._leases.fallen.get(id)
-        if turn is not None and turn.kind != "turn":  # A stock lock on other names than members.
+        abort = self._leases.aborts.get(marks.get(TURN, "")) or self._leases.aborts.get(id)
+        if turn is not None and turn.kind != "turn":  # It is a stock lock on other names.
             turn = None
-        new = annotations.get(GANG, {})
+        new = graph.new.get(GANG, {})
         tasks = [self.scheduler.tasks[key] for key in keys]
         # By priority, a task comes after those that it depends on.
         for task in sorted(tasks, key=lambda task: task.priority or ()):
@@ -76,19 +75,15 @@ class ConfinementService(Service):
                 if gang is None or restricted or task.state != "released":
                     continue
                 task.annotations = {**(task.annotations or {}), GANG: id}
-            if fallen and _pin(task, in_turn=TURN in marks):
-                self._refuse(task, to_error(fallen))
+            if abort and _pin(task, in_turn=TURN in marks):
+                self._refuse(task, to_error(abort))
             elif gang is not None:
                 self._confine(task, gang, turn)
 
-    def _work_of(self, record: Record) -> _Work:
-        work = self._work.get(record)
-        if work is None:
-            work = self._work[record] = _Work(set(record.names))
-            record.on_end.append(lambda problem: self._end(record))
-        return work
+    def _work_of(self, lease: Lease) -> _Work:
+        return self._work.get(lease) or self._work.setdefault(lease, _Work(set(lease.names)))
 
-    def _confine(self, task: TaskState, gang: Record, turn: Record | None) -> None:
+    def _confine(self, task: TaskState, gang: Lease, turn: Lease | None) -> None:
         work = self._work_of(gang)
         asked = steering.restrictions_of(task)
         pin = _pin(task, in_turn=turn is not None)
@@ -107,7 +102,7 @@ class ConfinementService(Service):
         work.confined[task] = asked, given
         steering.restrict(task, given)
 
-    def _allowed(self, task: TaskState, gang: Record, members: set[str], strict: bool) -> set[str]:
+    def _allowed(self, task: TaskState, gang: Lease, members: set[str], strict: bool) -> set[str]:
         workers, hosts, loose = steering.restrictions_of(task)
         allowed = members
         if workers or hosts:
@@ -135,13 +130,13 @@ class ConfinementService(Service):
         homes = {self._homes.get(dependency) for dependency in task.dependencies}
         return home or (homes.pop() if len(homes) == 1 else None)
 
-    def _track_pinned(self, task: TaskState, record: Record, address: str) -> None:
-        work = self._work_of(record)
+    def _track_pinned(self, task: TaskState, lease: Lease, address: str) -> None:
+        work = self._work_of(lease)
         work.pinned.add(task)
         work.pinned_to.add(address)
         assert task.annotations is not None
-        task.annotations[PINNED] = record.id
-        if record.kind == "turn":
+        task.annotations[PINNED] = lease.id
+        if lease.kind == "turn":
             task.retries = 0
 
     def _refuse(self, task: TaskState, error: Exception) -> None:
@@ -151,15 +146,16 @@ class ConfinementService(Service):
         self.hub.loop.call_soon(steering.fail, self.scheduler, task, error)
         self.hub.loop.call_soon(steering.restrict, task, asked)
 
-    def _end(self, record: Record) -> None:
-        work = self._work.pop(record)
+    def lease_ended(self, lease: Lease) -> None:
+        if (work := self._work.pop(lease, None)) is None:
+            return
         for task in list(work.pinned):
-            if record.aborted:
-                steering.fail(self.scheduler, task, to_error(self._leases.fallen[record.id]))
-            if record.kind == "turn" and not steering.is_unfinished(task):
+            if lease.life.aborted:
+                steering.fail(self.scheduler, task, to_error(self._leases.aborts[lease.id]))
+            if lease.kind == "turn" and not steering.is_unfinished(task):
                 self._spent[task] = steering.restrictions_of(task)
                 steering.restrict(task, _NOWHERE)
-        outer = record.gang if record.gang is not None and record.gang.state == "held" else None
+        outer = lease.gang if lease.gang is not None and lease.gang.held else None
         tasks = list(work.confined.items())
         for task, (asked, given) in tasks:
             assert task.annotations is not None
@@ -170,25 +166,26 @@ class ConfinementService(Service):
                 task.annotations[GANG] = outer.id
                 self._confine(task, outer, None)
         steering.reconsider(self.scheduler, (task for task, _ in tasks))
-        if record.aborted or record.kind != "turn":  # A trainer returns after all of its ranks.
+        if lease.life.aborted or lease.kind != "turn":  # A trainer returns after all of its ranks.
             for address in work.pinned_to & self.hub.workers.keys():
-                self._drain(record, address)
+                self._drain(lease, address)
 
-    def _drain(self, record: Record, address: str) -> None:
-        """Ask a worker about cancelled ranks: on Dask's stream, behind the cancellations."""
+    def _drain(self, lease: Lease, address: str) -> None:
+        """Ask a worker about cancelled ranks, on Dask's stream, after the cancellations."""
         answered = self.hub.loop.create_future()
-        record.probes += (answered,)
-        done = record.occupy(address, "a task that was pinned to it")
-        self._drains[record.id, address] = answered, done
-        self.scheduler.worker_send(address, {"op": "gang-drain", "lease": record.id})
+        lease.probes += (answered,)
+        done = self._leases.occupy(lease, address, "a task that was pinned to it")
+        self._drains[lease.id, address] = answered, done
+        self.scheduler.worker_send(address, {"op": "gang-drain", "lease": lease.id})
 
-    def _drained(self, peer: Peer, lease: str, running: bool) -> None:
-        if (lease, peer.id) not in self._drains:
+    @handles(Drained)
+    def _drained(self, message: Drained, peer: Peer) -> None:
+        if (message.lease, peer.id) not in self._drains:
             return
-        if running:
-            self._drains[lease, peer.id][0].cancel()
+        if message.running:
+            self._drains[message.lease, peer.id][0].cancel()
         else:
-            self._finish_drain(lease, peer.id)
+            self._finish_drain(message.lease, peer.id)
 
     def _finish_drain(self, lease: str, address: str) -> None:
         answered, done = self._drains.pop((lease, address))

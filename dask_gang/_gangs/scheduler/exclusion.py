@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
 from weakref import WeakSet
 
 from dask.typing import Key
 from distributed.scheduler import TaskState
 
-from dask_gang._channel.scheduler import Hub, Service
+from dask_gang._channel.messages import handles
+from dask_gang._channel.scheduler import Graph, Hub, Peer, Service
 from dask_gang._dask import steering
 from dask_gang._gangs.annotations import GANG
-from dask_gang._locks.record import Record
-from dask_gang._locks.scheduler import LeaseService
+from dask_gang._hosting.messages import Admit
+from dask_gang._leases.lease import Lease, LeaseObserver
+from dask_gang._leases.scheduler import LeaseService
 from dask_gang._text import plural
 
 
@@ -28,46 +29,44 @@ class _Fence:
     expected: set[Key] = field(default_factory=set)
 
 
-class ExclusionService(Service):
+class ExclusionService(Service, LeaseObserver):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         self._leases = hub.service(LeaseService)
-        self._fences: dict[Record, _Fence] = {}
-        self._wrappers = ExitStack()
-        hub.handlers["admit"] = lambda peer, gang, keys: self.admit(gang, keys)
+        self._fences: dict[Lease, _Fence] = {}
+        self._patches = ExitStack()
+        self._leases.observers.append(self)
 
-    def fence(self, gang: Record) -> None:
+    def fence(self, gang: Lease) -> None:
         if not self._fences:
-            self._wrappers.enter_context(
+            self._patches.enter_context(
                 steering.fencing(self.scheduler, self.is_fenced, self._barred, self._is_admitted)
             )
         self._fences[gang] = _Fence(frozenset(gang.names))
-        gang.detail = self._describe
-        gang.on_end.append(lambda problem: self._unfence(gang))
         steering.refresh(self.scheduler, gang.names)
 
     def kept_waiting(self) -> int:
         """How many tasks have no worker while there is a fence."""
         return steering.without_worker(self.scheduler) if self._fences else 0
 
-    def _describe(self) -> str:
-        count = self.kept_waiting()
+    def describe_lease(self, lease: Lease) -> str:
+        count = self.kept_waiting() if lease in self._fences else 0
         return f"is exclusive, while {plural(count, 'other task')} cannot start" if count else ""
 
-    def _unfence(self, gang: Record) -> None:
-        del self._fences[gang]
-        if not self._fences:
-            self._wrappers.close()
-        steering.refresh(self.scheduler, gang.names)
+    def lease_ended(self, lease: Lease) -> None:
+        if self._fences.pop(lease, None) is not None:
+            if not self._fences:
+                self._patches.close()
+            steering.refresh(self.scheduler, lease.names)
 
-    def _around(self, gang: Any) -> list[_Fence]:
+    def _around(self, gang: object) -> list[_Fence]:
         """The fences of a gang and of those that enclose it."""
         fences = []
-        record = self._leases.held(gang) if isinstance(gang, str) else None
-        while record is not None:
-            if record in self._fences:
-                fences.append(self._fences[record])
-            record = record.gang
+        lease = self._leases.held(gang) if isinstance(gang, str) else None
+        while lease is not None:
+            if lease in self._fences:
+                fences.append(self._fences[lease])
+            lease = lease.gang
         return fences
 
     def is_fenced(self, address: str) -> bool:
@@ -107,13 +106,16 @@ class ExclusionService(Service):
             fence.expected.update(keys)
             self._admit_expected(fence)
 
-    def graph_added(self, keys: list[Key], annotations: Mapping[str, Mapping[Key, Any]]) -> None:
+    @handles(Admit)
+    def _on_admit(self, message: Admit, peer: Peer) -> None:
+        self.admit(message.gang, message.keys)
+
+    def graph_added(self, graph: Graph) -> None:
         if not self._fences:
             return
-        submission = self.hub.submission
-        own = self._around(submission.annotations.get(GANG))
-        submitter = self.scheduler.tasks.get(submission.submitter or "")
+        own = self._around(graph.annotations.get(GANG))
+        submitter = self.scheduler.tasks.get(graph.submitter or "")
         for fence in self._fences.values():
             self._admit_expected(fence)
             if fence in own or (submitter is not None and submitter in fence.admitted):
-                self._admit(fence, (self.scheduler.tasks[key] for key in keys))
+                self._admit(fence, (self.scheduler.tasks[key] for key in graph.keys))

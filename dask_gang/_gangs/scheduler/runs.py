@@ -4,212 +4,218 @@ from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
 
 from dask.typing import Key
 
+from dask_gang._channel.messages import Ended, Problem, handles, to_problem
 from dask_gang._channel.scheduler import Hub, Peer, Service
-from dask_gang._channel.stream import Problem, to_problem
 from dask_gang._errors import GangError, LeaseLostError
+from dask_gang._gangs import messages
 from dask_gang._gangs.scheduler import candidates
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
-from dask_gang._locks.record import Record
-from dask_gang._locks.scheduler import LeaseService
+from dask_gang._hosting.messages import Replies, Reply, RunCall, StopHost
+from dask_gang._hosting.scheduler import Hosted, HostingService
+from dask_gang._leases.lease import Lease, LeaseObserver
+from dask_gang._leases.scheduler import LeaseService, handles_request
 from dask_gang._text import listing
 
-#: The member and the keys of each partition.
-_Parts = Sequence[tuple[str, Sequence[Key]]]
-#: Seconds for which a rank that leaves ``torch_group()`` keeps its sockets open for its peers.
+#: For how many seconds a rank that leaves ``torch_group()`` keeps its sockets open for its peers.
 _LINGER = 5
 
 
-@dataclass
 class _Run:
-    record: Record
-    members: Sequence[str]
-    #: Index -> what frees its worker, for each rank that has not stopped.
-    running: dict[int, Callable[[], None]] = field(default_factory=dict)
-    #: Index -> (call, value), for each rank that waits in a collective.
-    meeting: dict[int, tuple[str, Any]] = field(default_factory=dict)
-    #: Index -> the inputs that it waits for.
-    missing: dict[int, list[Key]] = field(default_factory=dict)
-    #: The ranks that have left ``torch_group()`` before the others, and when the last does.
-    left_torch: set[int] = field(default_factory=set)
-    all_left_torch: asyncio.Event = field(default_factory=asyncio.Event)
-    #: What peers are told, if it is more than that the run has ended.
-    cause: Problem | None = None
+    """The ranks of one lease of the kind "run"."""
 
-    def ranks(self, indexes: Any) -> str:
-        return listing([f"rank {index} on {self.members[index]}" for index in sorted(indexes)])
-
-    def calls(self) -> str:
-        callers = defaultdict(list)
-        for index, (call, _) in self.meeting.items():
-            callers[call].append(index)
-        return "; ".join(f"{self.ranks(indexes)} in {call}" for call, indexes in callers.items())
-
-    def describe(self) -> str:
-        for index, keys in self.missing.items():
-            if keys:
-                return f"{self.ranks([index])} waits for its input {listing(keys, 3)}"
-        if not self.meeting:
-            return ""
-        return (
-            f"{self.calls()}, waiting for {self.ranks(self.running.keys() - self.meeting.keys())}"
-        )
-
-
-class RunService(Service):
-    def __init__(self, hub: Hub) -> None:
-        super().__init__(hub)
+    def __init__(self, hub: Hub, lease: Lease, request: messages.Run) -> None:
+        self.hub = hub
+        self.lease = lease
+        self.members = lease.names
+        #: The ranks that have not returned, by index.
+        self.running: dict[int, _Rank] = {}
+        #: The collective that each waiting rank is in.
+        self.meeting: dict[int, messages.Meet] = {}
         self._leases = hub.service(LeaseService)
-        self._runs: dict[str, _Run] = {}
-        self._leases.observers.append(self._observe)
-        self._leases.take_requests("run", self._request)
-        hub.handlers.update(
-            meet=self._meet,
-            leave_torch=self._leave_torch,
-            locate=self._locate,
-            rank_failed=self._rank_failed,
-            rank_stopped=self._rank_stopped,
-        )
+        self._request: messages.Run | None = request
+        #: The ranks that have left ``torch_group()`` before the others, and when the last does.
+        self._left_torch: set[int] = set()
+        self._all_left_torch = asyncio.Event()
+        #: What peers are told, if it is more than that the run has ended.
+        self._cause: Problem | None = None
 
-    def _request(
-        self,
-        peer: Peer,
-        job: bytes,
-        keys: Sequence[Key],
-        parts: _Parts,
-        zipped: bool,
-        attempt: int,
-        **request: Any,
-    ) -> None:
-        gang = self._leases.enclosing(request["gang"])
-        if gang is None:
-            raise LeaseLostError("the gang's lease has ended")
-        record = self._leases.new_record(peer, "run", gang.names, gang.count, request)
-        run = _Run(record, gang.names)
-        record.on_grant = lambda: self._start(
-            run, parts, job=job, keys=keys, zipped=zipped, attempt=attempt
-        )
-        self._leases.open(record, request)
-
-    def _start(self, run: _Run, parts: _Parts, **job: Any) -> None:
-        record = run.record
-        self._runs[record.id] = run
-        record.on_grant, record.detail = None, run.describe
-        record.on_end.append(lambda problem: self._cancel(run))
+    def start(self) -> None:
+        request, self._request = self._request, None  # Its pickle may be large.
+        assert request is not None
+        hosting, lease = self.hub.service(HostingService), self.lease
+        gang = None if lease.gang is None else lease.gang.id
         shares = defaultdict(list)
-        for home, part in parts:
+        for home, part in request.parts:
             shares[home].append(part)
-        for index, address in enumerate(run.members):
-            label = f"rank {index} of {record.title}"
-            run.running[index] = record.occupy(address, label)
-            self.hub.workers[address].send(
-                "rank_start",
-                run=record.id,
-                index=index,
-                label=label,
-                members=run.members,
-                gang=record.gang and record.gang.id,
-                parts=shares[address],
-                **job,
+        for index, address in enumerate(self.members):
+            rank = self.running[index] = _Rank(self, index, self.hub.workers[address])
+            hosting.hosts[rank.id] = rank
+            hosting.count_call(rank, rank.label)
+            share = shares[address], request.zipped, request.attempt
+            rank.worker.send(
+                messages.OpenRank(lease.id, index, self.members, rank.label, gang, *share)
             )
+            rank.worker.send(RunCall(rank.id, request.data, request.keys))
         self.hub.touch()
 
-    def _cancel(self, run: _Run) -> None:
+    def stop(self) -> None:
         """Tell the ranks that still run. Their answers show that their workers are alive."""
-        record = run.record
-        cause = run.cause or self._leases.fallen.get(record.id)
-        for index in run.running:
-            if (worker := self.hub.workers.get(run.members[index])) is not None:
-                probe = worker.question("rank_cancel", run=record.id, problem=cause)
-                probe.add_done_callback(asyncio.Future.exception)
-                record.probes += (probe,)
+        cause = self._cause or self._leases.aborts.get(self.lease.id)
+        for rank in self.running.values():
+            rank.stopping = True
+            probe = rank.worker.ask(StopHost(rank.id, cause))
+            probe.add_done_callback(asyncio.Future.exception)
+            self.lease.probes += (probe,)
 
-    def _observe(self, event: str, record: Record) -> None:
-        if event == "freed":
-            self._runs.pop(record.id, None)
-
-    def _live(self, id: str) -> _Run | None:
-        run = self._runs.get(id)
-        return run if run is not None and run.record.state == "held" else None
-
-    def _meet(self, peer: Peer, run: str, index: int, call: str, value: Any) -> None:
-        if (live := self._live(run)) is None:
-            return
-        live.meeting[index] = call, value
-        if live.meeting[next(iter(live.meeting))][0] != call:
-            self._fail(live, f"the ranks called different collectives: {live.calls()}")
-        elif len(live.meeting) == len(live.members):
-            meeting, live.meeting = live.meeting, {}
-            values = [meeting[index][1] for index in range(len(meeting))]
-            for address in live.members:
-                self.hub.workers[address].send("rank_met", run=run, values=values)
+    def meet(self, index: int, message: messages.Meet) -> None:
+        self.meeting[index] = message
+        if next(iter(self.meeting.values())).call != message.call:
+            self._fail(f"the ranks called different collectives: {self._calls()}")
+        elif len(self.meeting) == len(self.running) == len(self.members):
+            meeting, self.meeting = self.meeting, {}
+            values = [meeting[index].value for index in range(len(meeting))]
+            for rank in self.running.values():
+                rank.worker.send(messages.Met(rank.id, values))
         else:
-            self._check_nobody_left(live)
+            self._check_nobody_left()
 
-    async def _leave_torch(self, peer: Peer, run: str, index: int) -> bool:
-        """Whether the peers left soon too. If not, they may be waiting for this rank in torch."""
-        if (live := self._live(run)) is None:
-            return False
-        all_left = live.all_left_torch
-        live.left_torch.add(index)
-        if len(live.left_torch) == len(live.members):
+    async def leave_torch(self, index: int) -> bool:
+        all_left = self._all_left_torch
+        self._left_torch.add(index)
+        if len(self._left_torch) == len(self.members):
             all_left.set()
-            live.left_torch, live.all_left_torch = set(), asyncio.Event()
+            self._left_torch, self._all_left_torch = set(), asyncio.Event()
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(all_left.wait(), _LINGER)
         return all_left.is_set()
 
-    def _check_nobody_left(self, run: _Run) -> None:
-        if run.meeting and len(run.running) < len(run.members):
-            left = set(range(len(run.members))) - run.running.keys()
-            self._fail(run, f"{run.ranks(left)} returned and left peers waiting: {run.calls()}")
-
-    def _fail(self, run: _Run, text: str) -> None:
-        self._leases.end(run.record, to_problem(GangError(text)))
-
-    def _rank_failed(self, peer: Peer, run: str, index: int, error: bytes, text: str) -> None:
-        if (live := self._live(run)) is not None:
-            live.cause = to_problem(GangError(f"{live.ranks([index])} failed with {text}"))
-            self._leases.end(live.record, None, aborted=True)
-            self.hub.background.start(self._report(live, index, error))
-
-    async def _report(self, run: _Run, index: int, error: bytes) -> None:
-        """A rank's error may be a mere echo of the death of a peer."""
-        if problem := await self._leases.after_probes(run.record):
-            run.record.notify("ended", problem=problem)
-        else:
-            left = run.left_torch - {index}
-            note = f"By then, {run.ranks(left)} had left torch_group()." if left else ""
-            run.record.notify("failed", index=index, error=error, note=note)
-
-    def _rank_stopped(self, peer: Peer, run: str, index: int, result: bytes | None) -> None:
-        self.hub.touch()
-        if (state := self._runs.get(run)) is None:
+    def replied(self, index: int, reply: Reply) -> None:
+        if failure := reply[1]:
+            self._cause = to_problem(GangError(f"{self._ranks([index])} failed with {failure}"))
+            self._leases.release(self.lease, aborted=True)
+            self.hub.background.start(self._report(index, reply))
             return
-        state.running.pop(index)()
-        if state.record.state == "held":
-            state.record.notify("result", index=index, result=result)
-            if state.running:
-                self._check_nobody_left(state)
-            else:
-                self._leases.end(state.record, None)
+        self.running.pop(index).rest()
+        self.lease.tell(messages.RankEnded(self.lease.id, index, reply))
+        if self.running:
+            self._check_nobody_left()
+        else:
+            self._leases.release(self.lease)
 
-    def _locate(self, peer: Peer, run: str, index: int, keys: Sequence[Key]) -> list[list[str]]:
-        """Who holds each key. Nobody, if it is being computed again."""
-        for key in keys:
-            task = self.scheduler.tasks.get(key)
-            if task is None or task.state in ("erred", "released"):
-                why = "was lost or cancelled" if task is None else "failed or was released"
-                raise GangError(f"the input {key!r} {why}")
-        holders = [candidates.holders(self.scheduler, key) for key in keys]
-        missing = [key for key, where in zip(keys, holders, strict=True) if not where]
-        self.hub.service(ExclusionService).admit(run, missing)
-        if (live := self._live(run)) is not None:
-            live.missing[index] = missing
-        return holders
+    def describe(self) -> str:
+        for index, rank in self.running.items():
+            if rank.missing:
+                return f"{self._ranks([index])} waits for its input {listing(rank.missing, 3)}"
+        late = self.running.keys() - self.meeting.keys()
+        return f"{self._calls()}, waiting for {self._ranks(late)}" if self.meeting else ""
+
+    async def _report(self, index: int, reply: Reply) -> None:
+        """A rank's error may be a mere echo of the death of a peer."""
+        if problem := await self._leases.after_probes(self.lease):
+            self.lease.tell(Ended(self.lease.id, problem))
+        else:
+            left = self._left_torch - {index}
+            note = f"By then, {self._ranks(left)} had left torch_group()." if left else ""
+            self.lease.tell(messages.RankEnded(self.lease.id, index, reply, note))
+
+    def _check_nobody_left(self) -> None:
+        if self.meeting and len(self.running) < len(self.members):
+            left = set(range(len(self.members))) - self.running.keys()
+            self._fail(f"{self._ranks(left)} returned and left peers waiting: {self._calls()}")
+
+    def _fail(self, text: str) -> None:
+        self._leases.revoke(self.lease, to_problem(GangError(text)))
+
+    def _ranks(self, indexes: Iterable[int]) -> str:
+        return listing([f"rank {index} on {self.members[index]}" for index in sorted(indexes)])
+
+    def _calls(self) -> str:
+        callers = defaultdict(list)
+        for index, message in self.meeting.items():
+            callers[message.call].append(index)
+        return "; ".join(f"{self._ranks(indexes)} in {call}" for call, indexes in callers.items())
+
+
+class _Rank(Hosted):
+    def __init__(self, run: _Run, index: int, worker: Peer) -> None:
+        id = messages.host_id(run.lease.id, index)
+        super().__init__(id, f"rank {index} of {run.lease.title}", worker, run.lease)
+        self.run = run
+        self.index = index
+        #: The inputs that it waits for, because they are being computed again.
+        self.missing: list[Key] = []
+
+    def replied(self, message: Replies) -> None:
+        self.run.replied(self.index, message.replies[0])
+
+    async def wait_for_inputs(self, keys: Sequence[Key]) -> None:
+        """The scheduler watches them itself, because the owner may have only a pickled gang."""
+        scheduler, pause = self.run.hub.scheduler, 0.01
+        while not self.stopping:
+            for key in keys:
+                task = scheduler.tasks.get(key)
+                if task is None or task.state in ("erred", "released"):
+                    why = "was lost or cancelled" if task is None else "failed or was released"
+                    raise GangError(f"the input {key!r} {why}")
+            self.missing = [key for key in keys if not candidates.holders(scheduler, key)]
+            if not self.missing:
+                return
+            self.run.hub.service(ExclusionService).admit(self.run.lease.id, self.missing)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, 0.5)
+
+
+class RunService(Service, LeaseObserver):
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self._leases = hub.service(LeaseService)
+        self._hosts = hub.service(HostingService).hosts
+        self._runs: dict[Lease, _Run] = {}
+        self._leases.observers.append(self)
+
+    @handles_request(messages.Run)
+    def _request(self, request: messages.Run, peer: Peer) -> None:
+        gang = self._leases.enclosing(request.gang)
+        if gang is None:
+            raise LeaseLostError("the gang's lease has ended")
+        lease = self._leases.new_lease(request, peer, "run", gang.names, gang.count)
+        self._runs[lease] = _Run(self.hub, lease, request)
+        try:
+            self._leases.open(lease, request)
+        except BaseException:
+            self.lease_freed(lease)
+            raise
+
+    @handles(messages.Meet)
+    def _meet(self, message: messages.Meet, peer: Peer) -> None:
+        if rank := self._live(message.id):
+            rank.run.meet(rank.index, message)
+
+    @handles(messages.LeaveTorch)
+    async def _leave_torch(self, message: messages.LeaveTorch, peer: Peer) -> bool:
+        rank = self._live(message.id)
+        return rank is not None and await rank.run.leave_torch(rank.index)
+
+    def _live(self, id: str) -> _Rank | None:
+        rank = self._hosts.get(id)
+        return rank if isinstance(rank, _Rank) and rank.run.lease.held else None
+
+    def lease_granted(self, lease: Lease) -> None:
+        if run := self._runs.get(lease):
+            run.start()
+
+    def lease_ended(self, lease: Lease) -> None:
+        if run := self._runs.get(lease):
+            run.stop()
+
+    def lease_freed(self, lease: Lease) -> None:
+        if run := self._runs.pop(lease, None):
+            run.running.clear()
+
+    def describe_lease(self, lease: Lease) -> str:
+        return self._runs[lease].describe() if lease in self._runs else ""

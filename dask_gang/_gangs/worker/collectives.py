@@ -7,11 +7,25 @@ import operator
 import pickle
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol, cast
 
 import cloudpickle
 
-from dask_gang._gangs.worker.link import Frames, Link
+from dask_gang._channel.messages import Problem
+from dask_gang._trainers import torch
+
+#: A pickle and its out-of-band buffers.
+Frames = Sequence[bytes | bytearray | memoryview]
+
+
+class Link(torch.Link, Protocol):
+    """What a rank needs of its host. `RankHost` describes each of these."""
+
+    problem: Problem | None
+    offers: dict[int, Frames]
+
+    def pull(self, indexes: Sequence[int], part: int) -> list[Frames]: ...
+
 
 #: How much of one collective's values, in all, may pass through the scheduler.
 _INLINE_BYTES = 2**15
@@ -85,7 +99,7 @@ def _collect(link: Link, call: str, heard: list[Frames | str], senders: Sequence
         # The offers are views of the callers' arrays: nobody returns before all have been read.
         link.meet(call, None)
     link.offers = {}
-    return [_unpack(heard[index]) for index in senders]
+    return [_unpack(cast(Frames, heard[index])) for index in senders]
 
 
 def _is_array(value: Any) -> bool:

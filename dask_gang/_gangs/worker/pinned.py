@@ -6,9 +6,10 @@ import asyncio
 
 from dask_gang._channel.worker import Agent, WorkerService
 from dask_gang._dask import worker as internals
-from dask_gang._dask.wrapping import handling
+from dask_gang._dask.patches import handling
 from dask_gang._gangs.annotations import PINNED
 from dask_gang._gangs.client.block import SUBMISSIONS
+from dask_gang._gangs.messages import Drained
 
 
 class PinnedTaskService(WorkerService):
@@ -24,14 +25,14 @@ class PinnedTaskService(WorkerService):
     def _drain(self, lease: str) -> None:
         executions = [
             internals.execution(self.worker, key)
-            for key, cancelled in internals.running_tasks(self.worker)
-            if cancelled and internals.annotations_of(self.worker, key).get(PINNED) == lease
+            for key in internals.cancelled_tasks(self.worker)
+            if internals.annotations_of(self.worker, key).get(PINNED) == lease
         ]
         running = [execution for execution in executions if execution is not None]
-        self.agent.stream.send("drained", lease=lease, running=bool(running))
+        self.agent.stream.send(Drained(lease, bool(running)))
         if running:
             self.agent.background.start(self._report_end(lease, running))
 
     async def _report_end(self, lease: str, running: list[asyncio.Task[object]]) -> None:
         await asyncio.wait(running)
-        self.agent.stream.send("drained", lease=lease, running=False)
+        self.agent.stream.send(Drained(lease, running=False))

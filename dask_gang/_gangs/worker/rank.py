@@ -9,8 +9,8 @@ from typing import Any
 
 from dask_gang import _arguments
 from dask_gang._gangs.worker import collectives
-from dask_gang._gangs.worker.link import Link
-from dask_gang._gangs.worker.torch_group import torch_group
+from dask_gang._gangs.worker.collectives import Link
+from dask_gang._trainers.torch import torch_group
 
 
 class Rank:

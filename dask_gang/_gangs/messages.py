@@ -1,0 +1,94 @@
+"""What owners, the scheduler and workers say about gangs and their runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dask.typing import Key
+
+from dask_gang._channel.messages import Addressed, Message, Question
+from dask_gang._hosting.messages import Reply
+from dask_gang._leases.messages import Acquire
+
+# Between the owner and the scheduler. ``id`` is the lease's.
+
+
+class Reserve(Acquire):
+    size: int | None
+    workers: Sequence[str | int] | None
+    #: For each partition of its data, the key of each collection's piece.
+    parts: Sequence[Sequence[Key]]
+    resources: Mapping[str, float]
+    strategy: str
+    exclusive: bool
+    fail_fast: bool
+
+
+class Homes(Addressed):
+    """The member that gets each partition. It comes just before the grant."""
+
+    homes: Sequence[str]
+
+
+class Run(Acquire):
+    """A lease on all the members of the enclosing gang, whose grant starts the ranks."""
+
+    data: bytes
+    keys: Sequence[Key]
+    #: The member and the keys of each partition, and whether a rank gets each as a tuple.
+    parts: Sequence[tuple[str, Sequence[Key]]]
+    zipped: bool
+    attempt: int
+
+
+class RankEnded(Addressed):
+    """A rank's result, or the one exception that has ended the run."""
+
+    index: int
+    reply: Reply
+    note: str = ""
+
+
+# Between the scheduler and a rank. ``id`` is that of the rank's host.
+
+
+class OpenRank(Message):
+    run: str
+    index: int
+    members: Sequence[str]
+    label: str
+    gang: str | None
+    parts: Sequence[Sequence[Key]]
+    zipped: bool
+    attempt: int
+
+
+class Meet(Message):
+    """The rank has reached a collective, and waits for `Met`."""
+
+    id: str
+    call: str
+    value: Any
+
+
+class Met(Message):
+    id: str
+    values: Sequence[Any]
+
+
+class LeaveTorch(Question[bool]):
+    """The answer is whether the peers left soon too. If not, they may wait for it in torch."""
+
+    id: str
+
+
+class Drained(Message):
+    """Whether cancelled tasks that were pinned under this lease still run on the worker."""
+
+    lease: str
+    running: bool
+
+
+def host_id(run: str, index: int) -> str:
+    return f"{run}/{index}"

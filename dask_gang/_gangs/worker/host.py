@@ -1,0 +1,116 @@
+"""The host of a rank, which also links it with its peers.
+
+Ranks *meet* at the scheduler, which can therefore see who waits for whom. Small values ride along.
+Large ones are *offered*, and the peers *pull* them from worker to worker, on Dask's own comms.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+from distributed.protocol import to_serialize
+
+from dask_gang._channel.messages import handles, to_problem
+from dask_gang._channel.worker import Agent, WorkerService
+from dask_gang._dask.patches import handling
+from dask_gang._errors import GangError, WorkerLostError
+from dask_gang._gangs import messages
+from dask_gang._gangs.worker.collectives import Frames
+from dask_gang._gangs.worker.rank import Rank
+from dask_gang._hosting.host import CallHost
+from dask_gang._hosting.messages import RunCall
+from dask_gang._hosting.worker import HostService
+from dask_gang._runtime.future import Future
+from dask_gang._runtime.scope import Block
+
+
+class RankHost(CallHost):
+    """It has one call. After an error it waits to be stopped, and only then cleans up.
+
+    Cleaning up closes the rank's sockets, which makes its peers fail too. By then the scheduler
+    has to know which error came first.
+    """
+
+    def __init__(self, agent: Agent, rank: messages.OpenRank) -> None:
+        # The run lends its workers as a gang does, so the rank's own requests do not wait for it.
+        block = Block(rank.run, rank.run, outer=Block(rank.gang, rank.gang))
+        super().__init__(agent, messages.host_id(rank.run, rank.index), rank.label, block)
+        self.index = rank.index
+        self.members = rank.members
+        self.offers: dict[int, Frames] = {}
+        self.meeting: Future[Sequence[Any]] = Future()
+        self._rank = rank
+
+    def meet(self, call: str, value: Any) -> Sequence[Any]:
+        """Wait until every rank has made this call, and return the plain ``value`` of each."""
+        self.check()
+        self.meeting = Future()
+        self.stream.send(messages.Meet(self.id, call, value))
+        return self.wait(self.meeting)
+
+    def pull(self, indexes: Sequence[int], part: int) -> list[Frames]:
+        """What each of these ranks offers under the number ``part``."""
+
+        async def pull_all() -> list[Frames]:
+            return await asyncio.gather(*(self._pull(index, part) for index in indexes))
+
+        return self.run_on_loop(pull_all)
+
+    def leave_torch(self) -> bool:
+        async def leave() -> bool:
+            return await self.stream.ask(messages.LeaveTorch(self.id))
+
+        return self.run_on_loop(leave)
+
+    def _execute(self, message: RunCall) -> Any:
+        parts, zipped = self._rank.parts, self._rank.zipped
+        keys = {*message.keys, *(key for part in parts for key in part)}
+        (fn, args, kwargs), values = self._unpack(message, list(keys))
+        own = [tuple(values[key] for key in part) if zipped else values[part[0]] for part in parts]
+        try:
+            result = self._finish(fn(Rank(self, self._rank.attempt, own), *args, **kwargs))
+        except BaseException as error:
+            frames = error.__traceback__  # They keep the rank's objects alive until it is stopped.
+            self.cleanups.append(lambda: traceback.clear_frames(frames))
+            raise
+        self._wind_down()
+        self.stop(to_problem(GangError("this rank has returned")))
+        return result
+
+    async def _pull(self, index: int, part: int) -> Frames:
+        if index == self.index:
+            return self.offers[part]
+        address, id = self.members[index], messages.host_id(self._rank.run, index)
+        try:
+            frames: Frames | None = await self.worker.rpc(address).gang_pull(id=id, part=part)
+        except OSError as error:
+            raise WorkerLostError(f"cannot reach rank {index} on {address}: {error}") from error
+        while frames is None:
+            await (
+                asyncio.Event().wait()
+            )  # The peer has failed, so this rank is about to be stopped.
+        return frames
+
+
+class RankService(WorkerService):
+    def __init__(self, agent: Agent) -> None:
+        super().__init__(agent)
+        self._hosts = agent.service(HostService)
+        agent.teardown.enter_context(handling(self.worker.handlers, "gang_pull", self._pull))
+
+    @handles(messages.OpenRank)
+    def _open(self, message: messages.OpenRank) -> None:
+        self._hosts.open(RankHost(self.agent, message))
+
+    @handles(messages.Met)
+    def _met(self, message: messages.Met) -> None:
+        if isinstance(host := self._hosts.hosts.get(message.id), RankHost):
+            host.meeting._settle(message.values)
+
+    def _pull(self, id: str, part: int) -> list[object] | None:
+        host = self._hosts.hosts.get(id)
+        frames = host.offers.get(part) if isinstance(host, RankHost) else None
+        return None if frames is None else [to_serialize(frame) for frame in frames]

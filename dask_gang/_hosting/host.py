@@ -1,0 +1,250 @@
+"""The one host of users' code: a thread of its own, which needs none of the worker's slots."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import inspect
+import itertools
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
+
+from dask.typing import Key
+
+from dask_gang._channel.messages import Problem, to_error, to_problem
+from dask_gang._channel.stream import Stream
+from dask_gang._channel.worker import Agent
+from dask_gang._dask.worker import fetch
+from dask_gang._errors import GangError
+from dask_gang._hosting import call
+from dask_gang._hosting.messages import FindInputs, HostStopped, Replies, Reply, RunCall
+from dask_gang._runtime import payload
+from dask_gang._runtime.future import Future, Work
+from dask_gang._runtime.loops import Callback, run_logged
+from dask_gang._runtime.scope import Block, Scope
+from dask_gang._runtime.waiting import block_thread
+from dask_gang._text import listing
+
+T = TypeVar("T")
+
+#: For how many seconds a call tries to read inputs that are said to exist.
+_FETCH_PATIENCE = 60
+#: The seconds for which, and the bytes below which, a reply may wait for others.
+_GATHERING, _SMALL = 0.003, 2**16
+_CANCELLED = "the call was cancelled"
+
+
+class Host(Generic[T]):
+    """A thread that works through an inbox. None in the inbox asks it to end."""
+
+    def __init__(self, name: str) -> None:
+        self.inbox: SimpleQueue[T | None] = SimpleQueue()
+        self.thread = threading.Thread(target=self._serve, name=name, daemon=True)
+
+    def start(self) -> None:
+        # Where threads inherit a context, this one must not keep that of its first caller.
+        contextvars.Context().run(self.thread.start)
+
+    def _serve(self) -> None:
+        raise NotImplementedError
+
+
+class CallHost(Host[RunCall]):
+    """Runs calls one at a time and replies to each. A subclass says what a call's target means.
+
+    `put`, `skip` and `stop` are for the worker's loop, and the rest is for the host's own threads.
+    """
+
+    def __init__(self, agent: Agent, id: str, label: str, block: Block) -> None:
+        super().__init__(f"dask-gang: {label}")
+        self.id = id
+        self.block = block
+        self.worker = agent.worker
+        self.stream = agent.stream
+        self.scope = Scope(agent.worker, label)
+        #: Why it has been stopped.
+        self.problem: Problem | None = None
+        #: They are run, last first, when it has stopped and its errors have been reported.
+        self.cleanups: list[Callback] = []
+        #: It is called on the host's thread, as the last thing before the scheduler is told.
+        self.on_stop: Callback = lambda: None
+        self._agent = agent
+        self._replies = _ReplyBuffer(self.stream, id)
+        self._number = -1
+        self._skipped: set[int] = set()
+        #: What the hosted code waits for, each with the number of its call.
+        self._waits: dict[Future[Any], int] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def put(self, message: RunCall) -> None:
+        if not self.inbox.empty():
+            self._replies.gather(self._agent.loop)
+        self.inbox.put(message)
+
+    def skip(self, number: int) -> None:
+        if number >= self._number:
+            self._skipped.add(number)
+            for future, waiter in list(self._waits.items()):
+                if waiter == number:
+                    future.cancel()
+
+    def stop(self, problem: Problem | None) -> None:
+        self.problem = self.problem or problem or to_problem(GangError(_CANCELLED))
+        self.inbox.put(None)
+        for future in list(self._waits):
+            future.cancel()
+
+    def check(self) -> None:
+        """Raise if the running call has been told not to go on."""
+        if self.problem is not None:
+            raise to_error(self.problem)
+        if self._number in self._skipped:
+            raise GangError(_CANCELLED)
+
+    def wait(self, future: Future[T]) -> T:
+        """The result of ``future``, unless the running call is told not to go on first."""
+        self._waits[future] = self._number
+        try:
+            self.check()
+            block_thread(future._when_done)
+        finally:
+            del self._waits[future]
+            future.cancel()
+        if future.cancelled():
+            self.check()
+        return future.result()
+
+    def run_on_loop(self, work: Work[T]) -> T:
+        """Run ``work`` on the worker's loop, outside the host's scope, and `wait` for it."""
+        return self.wait(contextvars.Context().run(self._agent.background.submit, work))
+
+    def clean_up(self) -> None:
+        while self.cleanups:
+            run_logged(self.cleanups.pop())
+
+    def _execute(self, message: RunCall) -> Any:
+        """Run one call, and return its result."""
+        raise NotImplementedError
+
+    def _unpack(self, message: RunCall, keys: Sequence[Key]) -> tuple[Any, Mapping[Key, Any]]:
+        """The call with its inputs in place, and the values of ``keys``, which include those."""
+        values: dict[Key, Any] = {}
+        if keys:
+            self._replies.flush()  # The owner takes the oldest unanswered call for the running one.
+            if (failure := self.run_on_loop(lambda: self._fetch(keys, values))) is not None:
+                raise payload.load_error(failure)
+        self.check()
+        return call.load(message.data, values), values
+
+    def _finish(self, result: Any) -> Any:
+        """If ``result`` comes from an ``async def``, run it on the host's own loop."""
+        if not inspect.iscoroutine(result):
+            return result
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+            asyncio.set_event_loop(self._loop)
+        self.scope.asynchronous = True
+        try:
+            return self._loop.run_until_complete(result)
+        finally:
+            self.scope.asynchronous = False
+
+    def _wind_down(self) -> None:
+        """Give back all that the hosted code has taken. Repeating it does nothing."""
+        loop, self._loop = self._loop, None
+        if loop is not None:
+            self.cleanups.append(lambda: _close(loop))
+        self.clean_up()
+        self.scope.end()
+
+    def _serve(self) -> None:
+        self.scope.enter(self.block)
+        try:
+            for self._number in itertools.count():
+                message = self.inbox.get()
+                if message is None or self.problem is not None:
+                    break
+                self._answer(message)
+                del message  # An idle host must not keep the arguments of its last call.
+        finally:
+            run_logged(self._wind_down)
+            self.on_stop()
+            self.stream.send(HostStopped(self.id))
+
+    def _answer(self, message: RunCall) -> None:
+        try:
+            reply = payload.dump(self._execute(message), f"the result of {self.scope.label}"), ""
+        except BaseException as error:
+            reply = payload.dump_error(error), payload.describe_error(error)[:1000]
+        self._skipped.discard(self._number)
+        self._replies.add(reply, more=not self.inbox.empty())
+
+    async def _fetch(self, keys: Sequence[Key], values: dict[Key, Any]) -> bytes | None:
+        """Put the value of each key in ``values``, or return the error of one that has none."""
+        pause, failing = 0.01, 0.0
+        while True:
+            data = self.worker.data
+            values.update({key: data[key] for key in keys if key not in values and key in data})
+            if not (missing := [key for key in keys if key not in values]):
+                return None
+            if failing > _FETCH_PATIENCE:
+                raise GangError(f"worker {self.worker.address} cannot read {listing(missing)}")
+            failure, who_has = await self.stream.ask(FindInputs(self.id, missing))
+            if failure is not None:
+                return failure
+            started = time.monotonic()
+            values.update(await fetch(self.worker, who_has))
+            if any(key not in values for key in missing):
+                # A holder has died, and those who are asked have yet to hear of it.
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, 1)
+            failing += time.monotonic() - started
+
+
+def _close(loop: asyncio.AbstractEventLoop) -> None:
+    """End what is left on a loop, as ``asyncio.run`` does, but without waiting for ever."""
+    if tasks := asyncio.all_tasks(loop):
+        for task in tasks:
+            task.cancel()
+        loop.run_until_complete(asyncio.wait(tasks, timeout=1))
+    loop.run_until_complete(loop.shutdown_asyncgens())
+    loop.close()
+
+
+class _ReplyBuffer:
+    """Sends a host's replies. Those to a burst of quick calls leave together.
+
+    A write costs far more than a quick call. So for a moment after calls pile up, a reply may wait
+    for the next one. A timer on the loop ends that moment, in case the next call is slow.
+    """
+
+    def __init__(self, stream: Stream, id: str) -> None:
+        self._stream = stream
+        self._id = id
+        self._lock = threading.Lock()
+        self._held: list[Reply] = []
+        self._gathering = False
+
+    def gather(self, loop: asyncio.AbstractEventLoop) -> None:
+        if not self._gathering:
+            self._gathering = True
+            loop.call_later(_GATHERING, self._stop_gathering)
+
+    def add(self, reply: Reply, more: bool) -> None:
+        with self._lock:
+            self._held.append(reply)
+        if not (more and self._gathering and len(reply[0]) < _SMALL):
+            self.flush()
+
+    def flush(self) -> None:
+        with self._lock:
+            if self._held:
+                self._stream.send(Replies(self._id, self._held))
+                self._held = []
+
+    def _stop_gathering(self) -> None:
+        self._gathering = False
+        self.flush()

@@ -1,0 +1,211 @@
+"""Relays the calls of hosts, and stops those whose owner, worker or lease is gone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from dask.typing import Key
+
+from dask_gang._channel.messages import Problem, handles, to_problem
+from dask_gang._channel.scheduler import Hub, Peer, Service
+from dask_gang._errors import GangError, InfeasibleError, LeaseLostError, WorkerLostError
+from dask_gang._hosting import messages
+from dask_gang._leases.lease import Lease, LeaseObserver
+from dask_gang._leases.scheduler import LeaseService
+from dask_gang._text import printable
+
+
+class Hosted:
+    """What the scheduler knows of a host, until its thread has stopped or its worker is gone."""
+
+    def __init__(self, id: str, label: str, worker: Peer, lease: Lease | None) -> None:
+        self.id = id
+        self.label = label
+        self.worker = worker
+        self.lease = lease
+        #: How many calls are not yet answered.
+        self.calls = 0
+        #: Whether it has been told to stop.
+        self.stopping = False
+        self._vacate: Callable[[], None] | None = None
+
+    def rest(self) -> None:
+        """Its code is idle, so its worker may go to the next gang."""
+        vacate, self._vacate = self._vacate, None
+        if vacate is not None:
+            vacate()
+
+    def replied(self, message: messages.Replies) -> None:
+        """Some calls have ended. This is not called once it is stopping."""
+
+    def stopped(self) -> None:
+        """Its thread has ended, or its worker is gone."""
+
+    def lose(self, problem: Problem) -> None:
+        """Its worker or the cluster is going."""
+
+    async def wait_for_inputs(self, keys: Sequence[Key]) -> bytes | None:
+        """Wait until the inputs of its running call are done, and return the error of one."""
+        raise NotImplementedError
+
+
+class HostedActor(Hosted):
+    def __init__(self, id: str, label: str, worker: Peer, lease: Lease | None, owner: Peer) -> None:
+        super().__init__(id, label, worker, lease)
+        self.owner = owner
+        #: Its latest calls, which wait to see whether an adaptive cluster retires the worker.
+        self.deferred: list[messages.RunCall] = []
+
+    def replied(self, message: messages.Replies) -> None:
+        self.owner.send(message)
+        if not self.calls:
+            self.rest()
+
+    def stopped(self) -> None:
+        self.lose(to_problem(GangError(f"{self.label} has stopped")))
+        self.owner.send(messages.HostStopped(self.id))
+
+    def lose(self, problem: Problem | None) -> None:
+        """Tell it to stop and, if there is a ``problem``, tell its owner."""
+        if not self.stopping:
+            self.stopping = True
+            self.worker.send(messages.StopHost(self.id))
+            self.calls -= len(self.deferred)
+            self.deferred.clear()
+            if problem is not None:
+                self.owner.send(messages.ActorLost(self.id, problem, self.calls))
+
+    async def wait_for_inputs(self, keys: Sequence[Key]) -> bytes | None:
+        return await self.owner.ask(messages.AwaitInputs(self.id))
+
+
+class HostingService(Service, LeaseObserver):
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self.hosts: dict[str, Hosted] = {}
+        self._leases = hub.service(LeaseService)
+        self._leases.observers.append(self)
+
+    def actors(self) -> list[HostedActor]:
+        return [host for host in self.hosts.values() if isinstance(host, HostedActor)]
+
+    def gang_of(self, label: str, gang: str) -> Lease:
+        """The lease of the gang in which ``label`` is to start."""
+        if (lease := self._leases.enclosing(gang)) is None:
+            raise LeaseLostError(f"cannot start {label}: its gang has been released")
+        return lease
+
+    def count_call(self, host: Hosted, what: str) -> None:
+        """Note a call that is about to be sent. Until `Hosted.rest`, it occupies its worker."""
+        if not host.calls and host.lease is not None:
+            host._vacate = self._leases.occupy(host.lease, host.worker.id, what)
+        host.calls += 1
+
+    # From owners
+
+    @handles(messages.OpenActor)
+    def _open(self, message: messages.OpenActor, peer: Peer) -> None:
+        label, address = printable(message.label), message.address
+        try:
+            if address in self.hub.unfit:
+                raise GangError(self.hub.unfit[address])
+            refusal = f"cannot start {label}: worker {printable(address)} is not"
+            if address not in self.hub.workers:
+                raise WorkerLostError(f"{refusal} in the cluster")
+            lease = None if message.gang is None else self.gang_of(label, message.gang)
+            if lease is not None and address not in lease.names:
+                raise InfeasibleError(f"{refusal} a member of its gang")
+        except GangError as error:
+            peer.send(messages.ActorLost(message.id, to_problem(error), delivered=0))
+        else:
+            worker, message.label = self.hub.workers[address], label
+            self.hosts[message.id] = HostedActor(message.id, label, worker, lease, peer)
+            worker.send(message)
+
+    @handles(messages.RunCall)
+    def _call(self, message: messages.RunCall, peer: Peer) -> None:
+        if actor := self._live_actor(message.id):
+            self.count_call(actor, f"a call of {actor.label}")
+            if actor.deferred or actor.worker.id in self.hub.surplus:
+                actor.deferred.append(message)
+            else:
+                actor.worker.send(message)
+
+    @handles(messages.SkipCall)
+    def _skip(self, message: messages.SkipCall, peer: Peer) -> None:
+        if actor := self._live_actor(message.id):
+            actor.worker.send(message)
+
+    @handles(messages.StopHost)
+    def _close(self, message: messages.StopHost, peer: Peer) -> None:
+        if actor := self._live_actor(message.id):
+            actor.lose(None)
+
+    def _live_actor(self, id: str) -> HostedActor | None:
+        actor = self.hosts.get(id)
+        return actor if isinstance(actor, HostedActor) and not actor.stopping else None
+
+    # From workers
+
+    @handles(messages.Replies)
+    def _replies(self, message: messages.Replies, peer: Peer) -> None:
+        if (host := self.hosts.get(message.id)) and not host.stopping:
+            host.calls -= len(message.replies)
+            self.hub.touch()
+            host.replied(message)
+
+    @handles(messages.FindInputs)
+    async def _find_inputs(
+        self, message: messages.FindInputs, peer: Peer
+    ) -> tuple[bytes | None, Mapping[Key, Sequence[str]]]:
+        if (host := self.hosts.get(message.id)) is None or host.stopping:
+            raise GangError("the call was cancelled")
+        return await host.wait_for_inputs(message.keys), self.scheduler.get_who_has(message.keys)
+
+    @handles(messages.HostStopped)
+    def _stopped(self, message: messages.HostStopped, peer: Peer) -> None:
+        if host := self.hosts.pop(message.id, None):
+            self.hub.touch()
+            host.stopped()
+            host.rest()
+
+    # Hooks
+
+    def lease_ended(self, lease: Lease) -> None:
+        if lease.on_workers:
+            for actor in self.actors():
+                if actor.lease is lease:
+                    released = LeaseLostError(f"the gang of {actor.label} was released")
+                    actor.lose(lease.problem or to_problem(released))
+
+    def client_left(self, peer: Peer) -> None:
+        for actor in self.actors():
+            if actor.owner is peer:
+                actor.lose(None)
+
+    def worker_changed(self, address: str) -> None:
+        if address not in self.hub.surplus:
+            for actor in self.actors():
+                while actor.worker.id == address and actor.deferred:
+                    actor.worker.send(actor.deferred.pop(0))
+
+    def worker_lost(self, address: str, how: str) -> None:
+        worker = self.hub.describe_worker(address)
+        for host in [host for host in self.hosts.values() if host.worker.id == address]:
+            error = WorkerLostError(f"worker {worker}, which hosted {host.label}, {how}")
+            host.lose(to_problem(error))
+            if host.worker.problem:  # A worker that is only retiring says when it has stopped.
+                self._stopped(messages.HostStopped(host.id), host.worker)
+
+    def reset(self, problem: Problem) -> None:
+        for host in list(self.hosts.values()):
+            host.lose(problem)
+
+    def busy(self) -> bool:
+        return bool(self.needed_workers())
+
+    def demand(self) -> int:
+        return len(self.needed_workers())
+
+    def needed_workers(self) -> set[str]:
+        return {host.worker.id for host in self.hosts.values() if host.calls}

@@ -1,0 +1,78 @@
+"""A worker's hosts, and the kind of host that keeps an actor."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dask_gang._channel.messages import Problem, handles
+from dask_gang._channel.worker import Agent, WorkerService
+from dask_gang._errors import GangError
+from dask_gang._hosting import messages
+from dask_gang._hosting.host import CallHost
+from dask_gang._runtime import payload
+from dask_gang._runtime.scope import Block
+
+_NOTHING = object()
+
+
+class ActorHost(CallHost):
+    """Its first call builds an object, and the others are methods of that."""
+
+    _object: Any = _NOTHING
+
+    def _execute(self, message: messages.RunCall) -> Any:
+        (target, args, kwargs), _ = self._unpack(message, message.keys)
+        if self._number == 0:
+            self._object = target(*args, **kwargs)
+            return None
+        if self._object is _NOTHING:
+            raise GangError(f"{self.scope.label} could not be constructed")
+        return self._finish(getattr(self._object, target)(*args, **kwargs))
+
+    def _wind_down(self) -> None:
+        self._object = _NOTHING
+        super()._wind_down()
+
+
+class HostService(WorkerService):
+    def __init__(self, agent: Agent) -> None:
+        super().__init__(agent)
+        self.hosts: dict[str, CallHost] = {}
+
+    def open(self, host: CallHost) -> None:
+        self.hosts[host.id] = host
+        host.on_stop = lambda: self.hosts.pop(host.id)
+        try:
+            host.start()
+        except RuntimeError as error:  # The process cannot start another thread.
+            del self.hosts[host.id]
+            reply = payload.dump_error(error), payload.describe_error(error)
+            host.stream.send(messages.Replies(host.id, [reply]))
+            host.stream.send(messages.HostStopped(host.id))
+
+    @handles(messages.OpenActor)
+    def _open_actor(self, message: messages.OpenActor) -> None:
+        block = Block(message.gang, message.gang)
+        self.open(ActorHost(self.agent, message.id, message.label, block))
+
+    @handles(messages.RunCall)
+    def _run(self, message: messages.RunCall) -> None:
+        if host := self.hosts.get(message.id):
+            host.put(message)
+
+    @handles(messages.SkipCall)
+    def _skip(self, message: messages.SkipCall) -> None:
+        if host := self.hosts.get(message.id):
+            host.skip(message.number)
+
+    @handles(messages.StopHost)
+    def _stop(self, message: messages.StopHost) -> None:
+        if host := self.hosts.get(message.id):
+            host.stop(message.problem)
+
+    def disconnected(self, problem: Problem) -> None:
+        for host in list(self.hosts.values()):
+            host.stop(problem)
+
+    def busy(self) -> bool:
+        return any(host.block.gang for host in list(self.hosts.values()))

@@ -1,0 +1,26 @@
+"""The allocator: a pure state machine with no I/O, no clock and no Dask.
+
+The rules:
+
+1. A request asks for ``count`` of some names, and gets them all at once or none. No name has two
+   holders.
+2. Waiters are in order of priority, then of arrival. Whenever names come free, each waiter in
+   that order takes them if they are enough.
+3. A grant *passes* every earlier waiter that could have used one of its names. A waiter that has
+   been passed ``max_overtakes`` times is *starved*: its names are kept from all later waiters.
+4. A request may have a held one as its parent. Its grant passes only its siblings. It ignores a
+   starved waiter that itself waits, directly or not, for one of its ancestors.
+5. A holder is taken to wait for its descendants. A request that would close a cycle of waits is
+   refused.
+6. A holder that *lends* (a gang) has a private copy of each of its names, for which its
+   descendants compete. When it lets a name go, the holder of the copy inherits the name.
+7. A request may draw on a *group*, whose names change. While the group cannot meet it, the
+   request is *infeasible*: it is not passed, and nothing is kept for it.
+
+An illegal event raises ValueError or KeyError and changes nothing.
+"""
+
+from dask_gang._leases.allocator.machine import Allocator
+from dask_gang._leases.allocator.model import Deadlocked, Decision, Granted, Name, Placement, Wait
+
+__all__ = ["Allocator", "Deadlocked", "Decision", "Granted", "Name", "Placement", "Wait"]

@@ -1,0 +1,83 @@
+"""Questions on the graph of who waits for whom."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+
+from dask_gang._leases.allocator.model import Deadlocked, Name, Request
+
+_Step = tuple[str, Name, str]
+
+
+def waits_for(waiter: Request, parent: Request) -> bool:
+    """Whether ``waiter`` may be waiting for ``parent`` or one of its ancestors."""
+    lineage = {parent, *parent.ancestors()}
+    return any(request in lineage for request in _reach(waiter, through_starved=True))
+
+
+def find_deadlock(request: Request) -> Deadlocked | None:
+    """The cycle that keeps ``request`` from ever being granted, if it is part of one.
+
+    Keeping plays no part, because a child ignores the starved waiters that would close a cycle.
+    """
+    reached = set(_reach(request, through_starved=False))
+    if reached.isdisjoint(request.ancestors()):
+        return None
+    # Assume that every waiter is stuck. Then clear those that can do without the holders that
+    # have a stuck descendant, until no more can.
+    stuck = {other for other in reached if other.held is None and not other.infeasible}
+    while request in stuck:
+        blocked = {holder for waiter in stuck for holder in waiter.ancestors()}
+        cleared = {
+            waiter
+            for waiter in stuck
+            if waiter.fits([entry for entry in waiter.candidates if entry.holder not in blocked])
+        }
+        if not cleared:
+            return _shortest_cycle(request, stuck)
+        stuck -= cleared
+    return None
+
+
+def _reach(waiter: Request, *, through_starved: bool) -> Iterator[Request]:
+    """The waiter, and all the holders and waiters that it may be waiting for."""
+    seen = {waiter}
+    stack = [waiter]
+    while stack:
+        request = stack.pop()
+        yield request
+        if request.held is not None:
+            others = list(request.waiting_descendants())
+        elif request.infeasible:
+            others = []
+        else:
+            others = [entry.holder for entry in request.candidates if entry.holder is not None]
+            if through_starved:
+                order = request.order
+                others[:0] = [
+                    k for entry in request.candidates for k in entry.starved_before(order)
+                ]
+        for other in others:
+            if other not in seen:
+                seen.add(other)
+                stack.append(other)
+
+
+def _shortest_cycle(request: Request, stuck: set[Request]) -> Deadlocked | None:
+    lineage = set(request.ancestors())
+    seen = {request}
+    paths: deque[tuple[Request, tuple[_Step, ...]]] = deque([(request, ())])
+    while paths:
+        waiter, path = paths.popleft()
+        for entry in waiter.candidates:
+            if entry.holder is None:
+                continue
+            longer = (*path, (waiter.id, entry.name, entry.holder.id))
+            if entry.holder in lineage:
+                return Deadlocked(request.id, longer)
+            for other in entry.holder.waiting_descendants():
+                if other in stuck and other not in seen:
+                    seen.add(other)
+                    paths.append((other, longer))
+    return None

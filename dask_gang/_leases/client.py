@@ -1,0 +1,301 @@
+"""One lease, as its owner's client sees it."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import warnings
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, Literal, TypeVar
+from weakref import WeakValueDictionary
+
+from distributed import Client
+
+from dask_gang._channel.client import Channel, channel_of, open_channel_of
+from dask_gang._channel.messages import Ended, Receiver, handles, to_error
+from dask_gang._errors import GangError, LeaseLostError, WaitTimeoutError
+from dask_gang._leases import messages
+from dask_gang._leases.allocator import Name
+from dask_gang._runtime import clients
+from dask_gang._runtime.future import Work
+from dask_gang._runtime.loops import Callback
+from dask_gang._runtime.scope import current_block, current_scope
+
+logger = logging.getLogger("dask_gang")
+
+T = TypeVar("T")
+
+#: How long past its timeout a request waits for the scheduler's verdict.
+_SCHEDULER_SLACK = 5.0
+_NO_ANSWER = "timed out: the scheduler does not answer"
+
+#: The leases of this process's own gangs, by id.
+GANGS: WeakValueDictionary[str, ClientLease] = WeakValueDictionary()
+
+
+class ClientLease(Receiver):
+    """Make it in the caller's context. Its coroutines run on the client's loop.
+
+    The id exists before anything is sent, so `abandon` can end the request at whatever stage it is.
+    A kind of lease that gets messages of its own is a subclass.
+    """
+
+    def __init__(self, client: Client, kind: str) -> None:
+        self.client = client
+        self.id = f"{kind}-{os.urandom(6).hex()}"
+        self.block = current_block.get()
+        self.scope = current_scope()
+        self.state: Literal["new", "starting", "waiting", "held", "ended"] = "new"
+        self.names: tuple[Name, ...] = ()
+        self.token: int | None = None
+        #: Why it was taken away, and whether the owner has been shown that.
+        self.error: Exception | None = None
+        self.reported = False
+        #: It is called if the scheduler has taken the request without granting it at once.
+        self.on_queued: Callback | None = None
+        #: Whether a long wait is worth a line in the log.
+        self.logs_wait = True
+        #: Whether its owner has been interrupted or has ended.
+        self.abandoned = False
+        self._channel: Channel | None = None
+        self._granted: asyncio.Future[None] | None = None
+        self._wanted: asyncio.Event | None = None
+        self._on_lost: dict[Callable[[Exception], object], None] = {}
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def held(self) -> bool:
+        return self.state == "held" and not self.abandoned
+
+    @property
+    def pending(self) -> bool:
+        return self.state in ("starting", "waiting") and not self.abandoned
+
+    @property
+    def channel(self) -> Channel:
+        assert self._channel is not None
+        return self._channel
+
+    # From any thread
+
+    def call(self, work: Work[T]) -> Any:
+        """`clients.call`, which abandons the lease if the caller gets anything but the result."""
+        asynchronous = clients.is_asynchronous(self.client)
+        return self.call_async(work) if asynchronous else self.call_sync(work)
+
+    def call_sync(self, work: Work[T]) -> T:
+        try:
+            return clients.call_sync(self.client, work)
+        except BaseException:
+            self.abandon()
+            raise
+
+    async def call_async(self, work: Work[T]) -> T:
+        try:
+            return await clients.call_async(self.client, work)
+        except BaseException:
+            self.abandon()
+            raise
+
+    def abandon(self) -> None:
+        """Withdraw or release it, and abort its work, without waiting."""
+        self.abandoned = True
+        clients.soon(self.client, self._abandon)
+
+    def give_back_sync(self, passing: BaseException | None, in_block: bool = False) -> None:
+        """Release it, and `raise_if_unheard`. An error that is ``passing`` aborts its work."""
+        if self.error is None:
+            self.call_sync(partial(self._release_after, passing))
+        self.raise_if_unheard(passing, in_block)
+
+    async def give_back_async(self, passing: BaseException | None, in_block: bool = False) -> None:
+        if self.error is None:
+            await self.call_async(partial(self._release_after, passing))
+        self.raise_if_unheard(passing, in_block)
+
+    def raise_if_unheard(self, passing: BaseException | None, in_block: bool) -> None:
+        """`raise_if_lost`, unless the owner has dealt with it.
+
+        The block of a lease that was taken away raises in any case.
+        """
+        if not self.reported or (in_block and isinstance(self.error, LeaseLostError)):
+            self.raise_if_lost(passing)
+
+    def raise_if_lost(self, passing: BaseException | None = None) -> None:
+        """Raise why it was taken away, if it was. ``passing`` is the error leaving its block.
+
+        That one is likely to follow from the loss, so the loss replaces it, unless it is the
+        same news or an interruption.
+        """
+        if self.error is None:
+            return
+        self.mark_reported()
+        if passing is None or (isinstance(passing, Exception) and not self._is_same(passing)):
+            raise type(self.error)(*self.error.args) from passing
+
+    def mark_reported(self) -> None:
+        """The owner has seen `error`, and so has the owner of a gang that was lost with it."""
+        self.reported = self.error is not None
+        gang = GANGS.get(self.block.gang or "")
+        if gang is not None and gang.error is not None and self._is_same(gang.error):
+            gang.mark_reported()
+
+    def _is_same(self, error: BaseException) -> bool:
+        return type(error) is type(self.error) and str(error) == str(self.error)
+
+    # On the client's loop
+
+    async def acquire(
+        self, request: messages.Acquire, patches: AbstractContextManager[None] | None = None
+    ) -> None:
+        """Send a request and wait for the grant. ``patches`` last as long as the channel."""
+        self._granted = granted = asyncio.get_running_loop().create_future()
+        try:
+            self._channel = open_channel_of(self.client) or await self._connect(request.timeout)
+            if patches is not None:
+                self._channel.use(patches)
+            if (scope := self.scope) is not None:
+                scope.on_end(self.abandon)
+                request.worker, request.task = scope.worker.contact_address, scope.label
+            if self.abandoned:
+                raise GangError("the task that made this request has ended")
+            self.state = "waiting"
+            self._channel.listeners[self.id] = self.receive
+            if request.timeout is not None:
+                give_up = partial(self._lose, WaitTimeoutError(_NO_ANSWER))
+                self._set_timer(request.timeout + _SCHEDULER_SLACK, give_up)
+            request.id, request.parent, request.gang = self.id, self.block.lease, self.block.gang
+            request.tell_queued = self.on_queued is not None
+            self._channel.send(request)
+            await granted
+        except BaseException:
+            self.abandon()
+            raise
+        if request.ttl is not None and self.held:
+            self._renew(request.ttl / 3)
+
+    async def release(self, *, aborted: bool = False) -> None:
+        """Give it back. Afterwards `error` says whether it had been taken away."""
+        if self.state != "held":
+            return
+        self.state = "ended"
+        try:
+            if problem := await self.channel.ask(messages.Release(self.id, aborted)):
+                self.error = self.error or to_error(problem)
+        except GangError as error:
+            self.error = self.error or error
+        finally:
+            self.finish()
+
+    def on_lost(self, callback: Callable[[Exception], object]) -> None:
+        if self.error is None:
+            self._on_lost[callback] = None
+        else:
+            callback(self.error)
+
+    async def while_held(self, work: Coroutine[Any, Any, T]) -> T:
+        """Await ``work``. If the lease is taken away first, cancel it and raise the reason."""
+        task = asyncio.ensure_future(work)
+        self.on_lost(stop := lambda error: task.cancel())
+        try:
+            await asyncio.wait([task])
+        finally:
+            task.cancel()
+            self._on_lost.pop(stop, None)
+        self.raise_if_lost(None if task.cancelled() else task.exception())
+        return task.result()
+
+    async def wanted(self) -> None:
+        """Return once another request waits for one of its names, or it has ended.
+
+        Requests of the same client and name do not count.
+        """
+        if self.state == "held":
+            if self._wanted is None or self._wanted.is_set():
+                self._wanted = asyncio.Event()
+                self.channel.send(messages.Watch(self.id))
+            await self._wanted.wait()
+
+    def finish(self) -> None:
+        """Forget it here. The scheduler has ended it, or has been told to."""
+        self.state = "ended"
+        self._set_timer(None)
+        self._on_lost = {}
+        if self._channel is not None:
+            self._channel.listeners.pop(self.id, None)
+        if self.scope is not None:
+            self.scope.forget(self.abandon)
+        if self._wanted is not None:
+            self._wanted.set()
+        if self._granted is not None and not self._granted.done():
+            self._granted.set_exception(self.error or GangError("the request was withdrawn"))
+            self._granted.exception()  # Its waiter may have left, and asyncio would log that.
+
+    async def _release_after(self, passing: BaseException | None) -> None:
+        await self.release(aborted=passing is not None)
+
+    async def _connect(self, timeout: float | None) -> Channel:
+        limit = None if timeout is None else max(timeout, 30)
+        try:
+            return await asyncio.wait_for(channel_of(self.client), limit)
+        except asyncio.TimeoutError:
+            raise WaitTimeoutError(_NO_ANSWER) from None
+
+    def _lose(self, error: Exception) -> None:
+        if self.error is None:
+            self.error, callbacks = error, self._on_lost
+            self._abandon()
+            for callback in callbacks:
+                callback(error)
+
+    def _abandon(self) -> None:
+        if self.state in ("waiting", "held"):
+            self.channel.send(messages.Release(self.id, aborted=True))
+        self.finish()
+
+    def _set_timer(self, delay: float | None, callback: Callback | None = None) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        if delay is not None and callback is not None:
+            self._timer = asyncio.get_running_loop().call_later(delay, callback)
+
+    def _renew(self, interval: float) -> None:
+        self.channel.send(messages.Renew(self.id))
+        self._set_timer(interval, partial(self._renew, interval))
+
+    @handles(messages.LeaseGranted)
+    def _on_granted(self, message: messages.LeaseGranted) -> None:
+        self.names, self.token, self.state = tuple(message.names), message.token, "held"
+        self._set_timer(None)
+        if self._granted is not None and not self._granted.done():
+            self._granted.set_result(None)
+
+    @handles(Ended)
+    def _on_ended(self, message: Ended) -> None:
+        self._lose(to_error(message.problem))
+
+    @handles(messages.Queued)
+    def _on_queued(self, message: messages.Queued) -> None:
+        if self.on_queued is not None:
+            self.on_queued()
+
+    @handles(messages.Wanted)
+    def _on_wanted(self, message: messages.Wanted) -> None:
+        if self._wanted is not None:
+            self._wanted.set()
+
+    @handles(messages.SlowWait)
+    def _on_slow_wait(self, message: messages.SlowWait) -> None:
+        if self.logs_wait:
+            logger.warning("%s", message.text)
+
+    @handles(messages.Warn)
+    def _on_warn(self, message: messages.Warn) -> None:
+        try:
+            warnings.warn(message.text, UserWarning, stacklevel=1)
+        except UserWarning as error:  # The user has turned warnings into errors.
+            self._lose(error)

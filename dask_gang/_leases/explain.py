@@ -1,0 +1,191 @@
+"""Puts the state of the leases into words and tables."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+
+from dask_gang._channel.scheduler import Hub
+from dask_gang._leases.allocator import Allocator, Deadlocked, Name
+from dask_gang._leases.lease import Lease, LeaseObserver
+from dask_gang._leases.messages import SlowWait
+from dask_gang._leases.recovery import Recovery
+from dask_gang._runtime import settings
+from dask_gang._text import age, listing, printable
+
+logger = logging.getLogger("dask_gang")
+
+#: A reason tells of this many names at most, in this many groups.
+_NAMES, _STORIES = 8, 3
+#: A longer name is cut short, so that its holder is still told.
+_LETTERS = 80
+
+
+def _joined(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
+class Explainer:
+    def __init__(
+        self,
+        hub: Hub,
+        allocator: Allocator,
+        leases: Mapping[str, Lease],
+        recovery: Recovery,
+        observers: Sequence[LeaseObserver],
+    ) -> None:
+        self._hub = hub
+        self._allocator = allocator
+        self._leases = leases
+        self._recovery = recovery
+        self._observers = observers
+
+    def reason(self, lease: Lease) -> str:
+        """Why a request waits, starting with "needs"."""
+        wait = self._allocator.explain(lease.id, _NAMES + 1)
+        if wait.infeasible:
+            return self._described(lease)
+        found = [(name, self._holding(self._leases[id], name), id) for name, id in wait.held]
+        found += [(name, f"kept for {self._leases[id].title}", id) for name, id in wait.kept]
+        # Names with the same story are told together.
+        stories: dict[object, tuple[str, list[Name]]] = {}
+        for name, story, id in found[:_NAMES]:
+            key = (id, name) if self._leases[id].draining else id
+            stories.setdefault(key, (story, []))[1].append(name)
+        obstacles = [f"{self._names(names)}, {story}" for story, names in stories.values()]
+        if len(found) > _NAMES or len(obstacles) > _STORIES:
+            obstacles[_STORIES:] = ["and more"]
+        if lease.needs is not None:
+            return f"needs {lease.needs}: {'; '.join(obstacles)}"
+        if lease.count == len(lease.names):
+            return f"needs {'; '.join(obstacles)}"
+        pool = self._names(lease.names[:4]) if lease.names else ""
+        if len(lease.names) > 4:
+            pool = f"{len(lease.names)} {'workers' if lease.on_workers else 'names'}"
+        return f"needs {lease.count} of {pool or 'the workers'}: {'; '.join(obstacles)}"
+
+    def cycle(self, deadlock: Deadlocked) -> str:
+        steps = []
+        for waiter, name, holder in deadlock.cycle:
+            steps.append(
+                f"{self._title(waiter)} needs {self._name(name)}, which {self._title(holder)} holds"
+            )
+        text = "deadlock: " + ", and inside its block ".join(steps)
+        text += f", and {self._title(deadlock.id)} was requested inside that block. "
+        if any(name in self._hub.scheduler.workers for _, name, _ in deadlock.cycle):
+            return text + "To train on workers that you hold, hold them with reserve(workers=...)."
+        return text + "Ask for all the names in one MultiLock."
+
+    def entry(self, lease: Lease, now: float) -> dict[str, object]:
+        """A lease's row of the status report."""
+        names, state, reason = lease.names, "held", None
+        if lease.waiting:
+            state, reason = "waiting", self.reason(lease)
+        elif lease.draining:
+            state, names = "draining", list(lease.life.occupants)
+            if not self._recovery.quarantined.keys().isdisjoint(names):
+                state = "quarantined"
+            reason = listing([f"{self._name(n)}: {self._stuck(lease, n)}" for n in names], 3)
+        elif lease.owner is None:
+            reason = "has no known owner: only its release or force_release ends it"
+        else:
+            reason = self._described(lease) or None
+        return {
+            "id": lease.id,
+            "name": lease.name,
+            "kind": lease.kind,
+            "state": state,
+            "owner": lease.owner,
+            "names": names,
+            "count": lease.count,
+            "age": now - lease.since,
+            "priority": lease.priority,
+            "token": lease.token,
+            "gang": None if lease.gang is None else lease.gang.id,
+            "reason": reason,
+        }
+
+    def draining(self, now: float) -> list[dict[str, object]]:
+        return [
+            {
+                "worker": address,
+                "lease": lease.id,
+                "state": self._recovery.stage(address),
+                "age": now - lease.since,
+                "reason": self._stuck(lease, address),
+            }
+            for lease in self._leases.values()
+            if lease.draining
+            for address in lease.life.occupants
+        ]
+
+    def _described(self, lease: Lease) -> str:
+        return "; ".join(filter(None, (o.describe_lease(lease) for o in self._observers)))
+
+    def _holding(self, holder: Lease, name: Name) -> str:
+        elapsed = age(time.monotonic() - holder.since)
+        if holder.draining:
+            return f"{self._stuck(holder, name)} ({holder.title} ended {elapsed} ago)"
+        return f"held by {holder.title} for {elapsed}"
+
+    def _stuck(self, lease: Lease, address: str) -> str:
+        what = listing(list(lease.life.occupants.get(address, {}).values()), 2)
+        why = self._recovery.quarantined.get(address)
+        return f"{self._recovery.stage(address)}, {what} has not stopped" + (
+            f" ({why})" if why else ""
+        )
+
+    def _name(self, name: Name) -> str:
+        if name in self._hub.scheduler.workers:
+            return f"worker {self._hub.describe_worker(name)}"
+        text = repr(name)
+        text = printable(text if len(text) <= _LETTERS else text[: _LETTERS - 3] + "...")
+        # "needs 3" would read as a count.
+        return f"the name {text}" if isinstance(name, int | float) else text
+
+    def _names(self, names: Sequence[Name]) -> str:
+        """Several workers go by their names alone."""
+        workers = self._hub.scheduler.workers
+        if len(names) > 1 and all(name in workers for name in names):
+            return "workers " + _joined([printable(workers[name].name) for name in names])
+        return _joined([self._name(name) for name in names])
+
+    def _title(self, id: str) -> str:
+        return self._leases[id].title if id in self._leases else id
+
+
+class SlowWaits:
+    """Tells the owner of each request that waits for long why it does, once."""
+
+    def __init__(self, hub: Hub, explainer: Explainer) -> None:
+        self._hub = hub
+        self._explainer = explainer
+        self._limit = settings.LOG_AFTER.get()
+        self._waiting: OrderedDict[Lease, None] = OrderedDict()
+        self._watching: asyncio.Task[None] | None = None
+
+    def add(self, lease: Lease) -> None:
+        if self._limit is not None:
+            self._waiting[lease] = None
+            if self._watching is None or self._watching.done():
+                self._watching = self._hub.background.start(self._watch(self._limit))
+
+    def discard(self, lease: Lease) -> None:
+        self._waiting.pop(lease, None)
+
+    async def _watch(self, limit: float) -> None:
+        while self._waiting:
+            lease = next(iter(self._waiting))
+            waited = time.monotonic() - lease.since
+            if waited < limit:
+                await asyncio.sleep(limit - waited)
+                continue
+            del self._waiting[lease]
+            text = f"{lease.title} has waited for {age(waited)}: it {self._explainer.reason(lease)}"
+            if lease.peer is None:
+                logger.warning("%s", text)
+            else:
+                lease.tell(SlowWait(lease.id, text))

@@ -1,0 +1,131 @@
+"""The life of one lease, as a pure state machine: events in, effects out, and no I/O.
+
+The rules:
+
+1. A request waits until it is granted or ended. If it never held anything, ending frees it.
+2. There are three ways to end. The owner *releases* it when all went well, and *aborts* it when
+   its block failed or was interrupted. Anybody else *revokes* it, and then the owner is told why.
+3. Code that runs under a lease *occupies* its worker. When a held lease ends, features get one
+   last chance to declare such code. The lease then *settles*, and gives up the unoccupied names.
+4. It is freed as soon as it has settled and nothing occupies it, and never before.
+5. After a release, code may take as long as it likes. After an abort or a revocation it has a
+   grace in which to stop. Once that is over, its workers are recovered.
+
+An event that has no row in the table raises ValueError and changes nothing.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum, auto
+
+
+class State(IntEnum):
+    WAITING = auto()
+    HELD = auto()
+    #: These two last only while the effects of its end are carried out.
+    RELEASING = auto()
+    ABORTING = auto()
+    DRAINING = auto()
+    STOPPING = auto()
+    STUCK = auto()
+    FREED = auto()
+
+
+class Event(IntEnum):
+    GRANT = auto()
+    RENEW = auto()
+    RELEASE = auto()
+    ABORT = auto()
+    REVOKE = auto()
+    SETTLE = auto()
+    OCCUPY = auto()
+    VACATE = auto()
+    GRACE_OVER = auto()
+
+
+class Effect(IntEnum):
+    """What the scheduler has to do. `LeaseService` has a method for each."""
+
+    START_TTL = auto()
+    ANNOUNCE_GRANT = auto()
+    DETACH = auto()
+    TELL_OWNER = auto()
+    ABORT_INNER = auto()
+    ANNOUNCE_END = auto()
+    SETTLE = auto()
+    START_GRACE = auto()
+    FREE_IDLE_NAMES = auto()
+    RECOVER = auto()
+    FREE = auto()
+
+
+Effects = tuple[Effect, ...]
+
+_S, _E, _DO = State, Event, Effect
+_ABORT = (_DO.ABORT_INNER, _DO.ANNOUNCE_END, _DO.SETTLE)
+
+TABLE: dict[tuple[State, Event], tuple[State, Effects]] = {
+    (_S.WAITING, _E.GRANT): (_S.HELD, (_DO.START_TTL, _DO.ANNOUNCE_GRANT)),
+    (_S.WAITING, _E.RELEASE): (_S.FREED, (_DO.DETACH, _DO.ANNOUNCE_END, _DO.FREE)),
+    (_S.WAITING, _E.ABORT): (_S.FREED, (_DO.DETACH, _DO.ANNOUNCE_END, _DO.FREE)),
+    (_S.WAITING, _E.REVOKE): (_S.FREED, (_DO.DETACH, _DO.TELL_OWNER, _DO.ANNOUNCE_END, _DO.FREE)),
+    (_S.HELD, _E.RENEW): (_S.HELD, (_DO.START_TTL,)),
+    (_S.HELD, _E.OCCUPY): (_S.HELD, ()),
+    (_S.HELD, _E.VACATE): (_S.HELD, ()),
+    (_S.HELD, _E.RELEASE): (_S.RELEASING, (_DO.DETACH, _DO.ANNOUNCE_END, _DO.SETTLE)),
+    (_S.HELD, _E.ABORT): (_S.ABORTING, (_DO.DETACH, *_ABORT)),
+    (_S.HELD, _E.REVOKE): (_S.ABORTING, (_DO.DETACH, _DO.TELL_OWNER, *_ABORT)),
+    (_S.RELEASING, _E.OCCUPY): (_S.RELEASING, ()),
+    (_S.RELEASING, _E.VACATE): (_S.RELEASING, ()),
+    (_S.RELEASING, _E.SETTLE): (_S.DRAINING, (_DO.FREE_IDLE_NAMES,)),
+    (_S.ABORTING, _E.OCCUPY): (_S.ABORTING, ()),
+    (_S.ABORTING, _E.VACATE): (_S.ABORTING, ()),
+    (_S.ABORTING, _E.SETTLE): (_S.STOPPING, (_DO.START_GRACE, _DO.FREE_IDLE_NAMES)),
+    (_S.DRAINING, _E.VACATE): (_S.DRAINING, (_DO.FREE_IDLE_NAMES,)),
+    (_S.STOPPING, _E.VACATE): (_S.STOPPING, (_DO.FREE_IDLE_NAMES,)),
+    (_S.STOPPING, _E.GRACE_OVER): (_S.STUCK, (_DO.RECOVER,)),
+    # The restart of a worker occupies it too.
+    (_S.STUCK, _E.OCCUPY): (_S.STUCK, ()),
+    (_S.STUCK, _E.VACATE): (_S.STUCK, (_DO.FREE_IDLE_NAMES,)),
+}
+
+#: By rule 4, a row that leads to one of these frees the lease instead if nothing occupies it.
+SETTLED = frozenset({_S.DRAINING, _S.STOPPING, _S.STUCK})
+
+
+class Life:
+    __slots__ = ("aborted", "occupants", "state")
+
+    def __init__(self) -> None:
+        self.state = State.WAITING
+        #: Whether it was aborted or revoked, so that its work has to stop.
+        self.aborted = False
+        #: For each worker, descriptions of the code that runs there, by the ticket of each.
+        self.occupants: dict[str, dict[object, str]] = {}
+
+    def handle(self, event: Event) -> Effects:
+        """Take an event. `occupy` and `vacate` are for the two that concern a worker."""
+        state, effects = self._row(event)
+        if state in SETTLED and not self.occupants:
+            state, effects = State.FREED, (Effect.FREE,)
+        self.state = state
+        self.aborted |= event is Event.ABORT or event is Event.REVOKE
+        return effects
+
+    def occupy(self, worker: str, ticket: object, what: str) -> Effects:
+        if self.state in SETTLED and worker not in self.occupants:
+            raise ValueError(f"the lease has given up {worker}")
+        effects = self.handle(Event.OCCUPY)
+        self.occupants.setdefault(worker, {})[ticket] = what
+        return effects
+
+    def vacate(self, worker: str) -> Effects:
+        self._row(Event.VACATE)
+        if self.occupants.pop(worker, None) is None:
+            raise ValueError(f"nothing occupies {worker}")
+        return self.handle(Event.VACATE)
+
+    def _row(self, event: Event) -> tuple[State, Effects]:
+        if (row := TABLE.get((self.state, event))) is None:
+            raise ValueError(f"a lease that is {self.state.name} cannot take {event.name}")
+        return row

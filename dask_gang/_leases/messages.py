@@ -1,0 +1,75 @@
+"""What owners and the scheduler say about leases."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY
+
+from dask_gang._channel.messages import Addressed, Message, Problem, Question
+from dask_gang._leases.allocator import Name
+
+# To the scheduler
+
+
+class Acquire(Message):
+    """The base of each kind of request. The answer is `LeaseGranted` or `Ended`."""
+
+    _: KW_ONLY
+    name: str | None = None
+    priority: float = 0
+    ttl: float | None = None
+    timeout: float | None = None
+    # `ClientLease.acquire` fills in the rest.
+    id: str = ""
+    #: The leases of the innermost block, and of the innermost gang, that it is made in.
+    parent: str | None = None
+    gang: str | None = None
+    #: Where the owner runs and what it is called, if it is code on a worker.
+    worker: str | None = None
+    task: str | None = None
+    tell_queued: bool = False
+
+
+class Release(Question[Problem | None]):
+    """The answer is the loss that ended the lease first, if one comes to light meanwhile."""
+
+    id: str
+    aborted: bool
+
+
+class Renew(Message):
+    id: str
+
+
+class Watch(Question[None]):
+    """Asks for `Wanted`, which comes before the answer if it is true already."""
+
+    id: str
+
+
+class ForceRelease(Question[None]):
+    id: str
+
+
+# To the owner
+
+
+class LeaseGranted(Addressed):
+    names: Sequence[Name]
+    token: int
+
+
+class Queued(Addressed):
+    """The request could not be granted at once."""
+
+
+class Wanted(Addressed):
+    """Another request waits for one of the lease's names."""
+
+
+class SlowWait(Addressed):
+    text: str
+
+
+class Warn(Addressed):
+    text: str

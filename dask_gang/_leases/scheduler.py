@@ -1,0 +1,389 @@
+"""Connects the allocator and the life of each lease to a cluster: its owners, clock and workers."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import logging
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+from dask_gang._channel.messages import Ended, Problem, handles, to_error, to_problem
+from dask_gang._channel.scheduler import Hub, Peer, Service
+from dask_gang._errors import (
+    DeadlockError,
+    GangError,
+    LeaseLostError,
+    WaitTimeoutError,
+    WorkerLostError,
+)
+from dask_gang._leases import messages
+from dask_gang._leases.allocator import Allocator, Decision, Granted, Name, Placement
+from dask_gang._leases.explain import Explainer, SlowWaits
+from dask_gang._leases.lease import Kind, Lease, LeaseObserver
+from dask_gang._leases.life import SETTLED, Effect, Effects, Event
+from dask_gang._leases.messages import Acquire
+from dask_gang._leases.recovery import Recovery
+from dask_gang._runtime import settings
+
+logger = logging.getLogger("dask_gang")
+
+S = TypeVar("S")
+A = TypeVar("A", bound=Acquire)
+_Handler = Callable[[S, A, Peer], None]
+
+_REMEMBERED_ABORTS = 1000
+
+
+def handles_request(kind: type[A]) -> Callable[[_Handler[S, A]], _Handler[S, A]]:
+    """Like `handles`, for a kind of `Acquire`. What the handler raises goes to the owner."""
+
+    def mark(handler: _Handler[S, A]) -> _Handler[S, A]:
+        @functools.wraps(handler)
+        def handle(service: S, request: A, peer: Peer) -> None:
+            try:
+                handler(service, request, peer)
+            except Exception as error:
+                peer.send(Ended(request.id, to_problem(error)))
+                if not isinstance(error, GangError | ValueError):
+                    raise
+
+        return handles(kind)(handle)
+
+    return mark
+
+
+class LeaseService(Service):
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self._max_names = settings.MAX_NAMES.get()
+        self._max_requests = settings.MAX_REQUESTS.get()
+        # Tokens start from the clock, so that they also grow from one scheduler to the next.
+        self.allocator = Allocator(settings.MAX_OVERTAKES.get(), time.time_ns() // 1000)
+        self.leases: dict[str, Lease] = {}
+        self.observers: list[LeaseObserver] = []
+        #: Why the latest aborted gangs, runs and turns ended, for their work that is on its way.
+        self.aborts: dict[str, Problem] = {}
+        self.recovery = Recovery(
+            hub, self.occupy, functools.partial(self._notify, "quarantine_changed")
+        )
+        self.explainer = Explainer(hub, self.allocator, self.leases, self.recovery, self.observers)
+        self._slow = SlowWaits(hub, self.explainer)
+        self._by_peer: dict[Peer, dict[Lease, None]] = {}
+        self._watched: dict[Lease, None] = {}
+        self._decisions: deque[Decision] = deque()
+        self._applying = False
+        self._effects = {effect: getattr(self, f"_{effect.name.lower()}") for effect in Effect}
+
+    # For the other services
+
+    def held(self, id: str | None) -> Lease | None:
+        lease = self.leases.get(id) if id is not None else None
+        return lease if lease is not None and lease.held else None
+
+    def enclosing(self, gang: str | None) -> Lease | None:
+        """The gang with this id, if it is held. If it was aborted, raise the reason."""
+        if gang is not None and gang in self.aborts:
+            raise to_error(self.aborts[gang])
+        return self.held(gang)
+
+    def new_lease(
+        self, request: Acquire, peer: Peer, kind: Kind, names: Sequence[Name], count: int
+    ) -> Lease:
+        """Check a client's request against the limits. Nothing changes until `open`."""
+        if len(names) > self._max_names:
+            raise ValueError(
+                f"a request may have {self._max_names:,} names (gang.max-names), not {len(names):,}"
+            )
+        if len(self._by_peer.get(peer, ())) >= self._max_requests:
+            raise GangError(
+                f"this client has {self._max_requests:,} leases and waiting requests, "
+                "which is the limit (gang.max-requests)"
+            )
+        worker = request.worker
+        if worker is not None and worker not in self.scheduler.workers:
+            raise WorkerLostError(f"worker {worker}, on which this code runs, left the cluster")
+        lease = Lease(request.id, kind, names, count, request.name, request.priority, request.ttl)
+        lease.owner = peer.label if worker is None else f"{request.task} on {worker}"
+        lease.peer, lease.worker, lease.gang = peer, worker, self.held(request.gang)
+        return lease
+
+    def open(
+        self,
+        lease: Lease,
+        request: Acquire,
+        group: Hashable = None,
+        placement: Placement | None = None,
+    ) -> None:
+        """Queue a request, for its own names or for those of one of the allocator's groups."""
+        parent = self.held(request.parent) or lease.gang
+        decisions = self.allocator.request(
+            lease.id,
+            lease.names if group is None else (),
+            lease.count,
+            group=group,
+            priority=lease.priority,
+            parent=None if parent is None else parent.id,
+            lends=lease.kind in ("gang", "run"),
+            placement=placement,
+        )
+        self.leases[lease.id] = lease
+        if lease.peer is not None:
+            self._by_peer.setdefault(lease.peer, {})[lease] = None
+        if lease.gang is not None:
+            lease.gang.inner[lease] = None
+        self._notify("lease_requested", lease)
+        self.apply(decisions)
+        if not lease.waiting:
+            return
+        if (timeout := request.timeout) == 0:
+            return self._time_out(lease, 0)
+        if timeout is not None:
+            lease.set_timer(self.hub.loop.call_later(timeout, self._time_out, lease, timeout))
+        if request.tell_queued:
+            lease.tell(messages.Queued(lease.id))
+        self._slow.add(lease)
+        self.tell_wanted()
+
+    def release(self, lease: Lease, *, aborted: bool = False) -> None:
+        """End a lease on its owner's behalf, unless it has ended."""
+        if lease.waiting or lease.held:
+            self._handle(lease, Event.ABORT if aborted else Event.RELEASE)
+
+    def revoke(self, lease: Lease, problem: Problem) -> None:
+        """End a lease and tell its owner why, unless it has ended."""
+        if lease.waiting or lease.held:
+            lease.problem = problem
+            self._handle(lease, Event.REVOKE)
+
+    def revoke_all(self, leases: Iterable[Lease], problem: Problem) -> None:
+        """The waiters go first, from the back, so that none of them is granted on the way."""
+        leases = list(leases)
+        for lease in [lease for lease in reversed(leases) if lease.waiting] + leases:
+            self.revoke(lease, problem)
+
+    def occupy(self, lease: Lease, address: str, what: str) -> Callable[[], None]:
+        """Keep a worker from the next gang, even after the lease ends, until ``done()``."""
+        ticket = object()
+        self._carry_out(lease, lease.life.occupy(address, ticket, what))
+
+        def done() -> None:
+            tickets = lease.life.occupants.get(address)
+            if tickets and tickets.pop(ticket, None) is not None and not tickets:
+                self._vacate(lease, address)
+
+        return done
+
+    def apply(self, decisions: list[Decision]) -> None:
+        """Carry out the allocator's decisions in order, and then those that follow from them."""
+        self._decisions.extend(decisions)
+        if self._applying:
+            return
+        self._applying = True
+        try:
+            while self._decisions:
+                decision = self._decisions.popleft()
+                lease = self.leases.get(decision.id)
+                if lease is None or not lease.waiting:
+                    continue
+                if isinstance(decision, Granted):
+                    lease.names, lease.token = decision.names, decision.token
+                    self._handle(lease, Event.GRANT)
+                else:
+                    self.revoke(lease, to_problem(DeadlockError(self.explainer.cycle(decision))))
+        finally:
+            self._applying = False
+
+    def tell_wanted(self) -> None:
+        for lease in list(self._watched):
+            waiters = (self.leases[id] for id in self.allocator.waiters_for(lease.id))
+            if any((other.peer, other.name) != (lease.peer, lease.name) for other in waiters):
+                del self._watched[lease]
+                lease.tell(messages.Wanted(lease.id))
+
+    async def after_probes(self, lease: Lease) -> Problem | None:
+        """A trainer's error may follow from a death that the scheduler is just about to see."""
+        await asyncio.wait(lease.probes, timeout=1)
+        return lease.problem
+
+    # Events
+
+    def _handle(self, lease: Lease, event: Event) -> None:
+        self._carry_out(lease, lease.life.handle(event))
+
+    def _carry_out(self, lease: Lease, effects: Effects) -> None:
+        for effect in effects:
+            self._effects[effect](lease)
+
+    def _notify(self, hook: str, *args: object) -> None:
+        for observer in self.observers:
+            try:
+                getattr(observer, hook)(*args)
+            except Exception:
+                logger.exception("%s.%s failed", type(observer).__name__, hook)
+
+    def _vacate(self, lease: Lease, address: str) -> None:
+        settled = lease.life.state in SETTLED
+        effects = lease.life.vacate(address)
+        if settled:
+            self._notify("lease_vacated", lease)
+            self.recovery.vacated(lease, address)
+        self._carry_out(lease, effects)
+
+    def _time_out(self, lease: Lease, timeout: float) -> None:
+        reason = self.explainer.reason(lease)
+        error = WaitTimeoutError(f"{lease.title} timed out after {timeout:g} s: it {reason}")
+        self.revoke(lease, to_problem(error))
+
+    def _expire(self, lease: Lease, ttl: float) -> None:
+        assert lease.timer is not None
+        if self.hub.loop.time() - lease.timer.when() > max(ttl / 3, 0.05):
+            # It is the scheduler that stood still, and renewals may lie unread.
+            lease.set_timer(self.hub.loop.call_later(ttl / 3, self._expire, lease, ttl))
+        else:
+            error = LeaseLostError(f"{lease.title} was not renewed within its ttl of {ttl:g} s")
+            self.revoke(lease, to_problem(error))
+
+    # Effects. Each method has the name of its `Effect`.
+
+    def _start_ttl(self, lease: Lease) -> None:
+        ttl, loop = lease.ttl, self.hub.loop
+        lease.set_timer(None if ttl is None else loop.call_later(ttl, self._expire, lease, ttl))
+
+    def _announce_grant(self, lease: Lease) -> None:
+        assert lease.token is not None
+        lease.since = time.monotonic()
+        self._slow.discard(lease)
+        self._notify("lease_granted", lease)
+        lease.tell(messages.LeaseGranted(lease.id, lease.names, lease.token))
+
+    def _detach(self, lease: Lease) -> None:
+        lease.set_timer(None)
+        self._slow.discard(lease)
+        self._watched.pop(lease, None)
+        if lease.gang is not None:
+            del lease.gang.inner[lease]
+        if lease.peer is not None:
+            del self._by_peer[lease.peer][lease]
+            if not self._by_peer[lease.peer]:
+                del self._by_peer[lease.peer]
+
+    def _tell_owner(self, lease: Lease) -> None:
+        assert lease.problem is not None
+        lease.tell(Ended(lease.id, lease.problem))
+
+    def _abort_inner(self, lease: Lease) -> None:
+        if lease.on_workers:
+            why = LeaseLostError(f"{lease.title} was ended by an error or an interruption")
+            problem = self.aborts[lease.id] = lease.problem or to_problem(why)
+            if len(self.aborts) > _REMEMBERED_ABORTS:
+                del self.aborts[next(iter(self.aborts))]
+            members = set(lease.names)
+            self.revoke_all((i for i in lease.inner if not members.isdisjoint(i.names)), problem)
+
+    def _announce_end(self, lease: Lease) -> None:
+        # What goes on inside it belongs to the next gang out from now on.
+        for inner in lease.inner:
+            inner.gang = lease.gang
+            if lease.gang is not None:
+                lease.gang.inner[inner] = None
+        lease.inner.clear()
+        self._notify("lease_ended", lease)
+
+    def _settle(self, lease: Lease) -> None:
+        lease.since = time.monotonic()
+        self._handle(lease, Event.SETTLE)
+
+    def _start_grace(self, lease: Lease) -> None:
+        if (grace := self.recovery.grace) is not None:
+            lease.set_timer(self.hub.loop.call_later(grace, self._handle, lease, Event.GRACE_OVER))
+
+    def _free_idle_names(self, lease: Lease) -> None:
+        idle = [name for name in self.allocator.held(lease.id) if name not in lease.life.occupants]
+        self.apply(self.allocator.shrink(lease.id, idle))
+
+    def _recover(self, lease: Lease) -> None:
+        self.recovery.recover(lease)
+
+    def _free(self, lease: Lease) -> None:
+        lease.set_timer(None)
+        del self.leases[lease.id]
+        self._notify("lease_freed", lease)
+        if lease.id in self.allocator.requests:  # The allocator drops a deadlocked one itself.
+            self.apply(self.allocator.release(lease.id))
+
+    # Messages
+
+    @handles(messages.Release)
+    def _on_release(self, message: messages.Release, peer: Peer) -> Awaitable[object] | None:
+        if (lease := self.leases.get(message.id)) is None:
+            return None
+        self.release(lease, aborted=message.aborted)
+        return self.after_probes(lease) if lease.probes else None
+
+    @handles(messages.Renew)
+    def _on_renew(self, message: messages.Renew, peer: Peer) -> None:
+        if lease := self.held(message.id):
+            self._handle(lease, Event.RENEW)
+
+    @handles(messages.Watch)
+    def _on_watch(self, message: messages.Watch, peer: Peer) -> None:
+        if lease := self.held(message.id):
+            self._watched[lease] = None
+            self.tell_wanted()
+
+    @handles(messages.ForceRelease)
+    def _on_force_release(self, message: messages.ForceRelease, peer: Peer) -> None:
+        if (lease := self.leases.get(message.id)) is None:
+            raise ValueError(
+                f"there is no lease or request with the id {message.id!r}; see status()"
+            )
+        if lease.draining:
+            for address in list(lease.life.occupants):
+                self._vacate(lease, address)
+        else:
+            why = f"{lease.title} was ended with force_release by {peer.label}"
+            self.revoke(lease, to_problem(LeaseLostError(why)))
+
+    # The hub's hooks
+
+    def client_left(self, peer: Peer) -> None:
+        problem = to_problem(LeaseLostError(f"the owner, {peer.label}, left the cluster"))
+        self.revoke_all(self._by_peer.get(peer, ()), problem)
+
+    def worker_changed(self, address: str) -> None:
+        self.recovery.worker_changed(address)
+
+    def worker_lost(self, address: str, how: str) -> None:
+        how = self.recovery.restarting.get(address, how)
+        problem = to_problem(WorkerLostError(f"worker {self.hub.describe_worker(address)} {how}"))
+        self._notify("worker_leaving", address, problem[1])
+        leases = list(self.leases.values())
+        self.revoke_all((lease for lease in leases if self._needs(lease, address)), problem)
+        if address not in self.scheduler.workers:
+            self.revoke_all((lease for lease in leases if lease.worker == address), problem)
+        for lease in leases:
+            if address in lease.life.occupants:
+                lease.problem = lease.problem or problem
+                # A worker that is retiring still runs its ranks.
+                if address not in self.hub.workers:
+                    self._vacate(lease, address)
+
+    def reset(self, problem: Problem) -> None:
+        self.revoke_all(self.leases.values(), problem)
+
+    def busy(self) -> bool:
+        """A gang that waits for workers counts, as a task that waits for them does."""
+        leases = self.leases.values()
+        return any(one.life.occupants or (one.kind == "gang" and one.waiting) for one in leases)
+
+    def needed_workers(self) -> Iterable[str]:
+        for lease in self.leases.values():
+            yield from (name for name in lease.names if name in self.scheduler.workers)
+
+    def _needs(self, lease: Lease, address: str) -> bool:
+        """A waiter that chooses from a group may do without it, which `worker_leaving` decides."""
+        named = lease.on_workers and lease.id in self.leases and address in lease.names
+        return named and not self.allocator.draws_on_group(lease.id)

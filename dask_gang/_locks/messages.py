@@ -1,0 +1,16 @@
+"""The request for a lock."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dask_gang._leases.allocator import Name
+from dask_gang._leases.lease import Kind
+from dask_gang._leases.messages import Acquire
+
+
+class AcquireLock(Acquire):
+    kind: Kind
+    #: A turn without names is for all the members of its gang.
+    names: Sequence[Name]
+    count: int

@@ -1,0 +1,68 @@
+"""The one way onto an event loop from another thread."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import logging
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+
+logger = logging.getLogger("dask_gang")
+
+Callback = Callable[[], object]
+
+
+def run_logged(callback: Callback) -> None:
+    """Call one of a series of callbacks, so that its failure does not stop those behind it."""
+    try:
+        callback()
+    except BaseException as error:
+        ends_program = isinstance(error, (KeyboardInterrupt, SystemExit))
+        if ends_program and threading.current_thread() is threading.main_thread():
+            raise
+        logger.exception("Failed to run %r", callback)
+
+
+class _Batch:
+    def __init__(self) -> None:
+        self.callbacks: deque[Callback] = deque()
+        self.announced = False
+
+    def run(self) -> None:
+        self.announced = False
+        # What is posted from here on waits for the next turn, so that the loop gets to other work.
+        try:
+            for _ in range(len(self.callbacks)):
+                run_logged(self.callbacks.popleft())
+        except BaseException:
+            asyncio.get_running_loop().call_soon(self.run)  # The loop may be run again.
+            raise
+
+
+_batches: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Batch] = weakref.WeakKeyDictionary()
+
+
+def post(loop: asyncio.AbstractEventLoop, callback: Callback) -> bool:
+    """Call ``callback`` on ``loop`` soon, in order of arrival. Return False if it has closed.
+
+    Any thread may call this, and a burst of calls wakes the loop once. The callback does not run
+    in the caller's context, so it is in none of the caller's blocks.
+    """
+    if loop.is_closed():
+        return False
+    batch = _batches.get(loop) or _batches.setdefault(loop, _Batch())
+    batch.callbacks.append(callback)
+    if not batch.announced:
+        try:
+            batch.announced = True
+            loop.call_soon_threadsafe(batch.run, context=contextvars.Context())
+        except RuntimeError:
+            _batches.pop(loop, None)
+            return False
+        except BaseException:
+            batch.announced = False  # Otherwise one Ctrl-C would strand all later callbacks.
+            raise
+    return True

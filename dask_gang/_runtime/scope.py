@@ -1,0 +1,200 @@
+"""On whose behalf the calling code runs: in which task, rank or actor, and in which block."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from dask.typing import Key
+from distributed import Worker
+
+from dask_gang._dask import worker as internals
+from dask_gang._dask.client import loop_of
+from dask_gang._dask.patches import Feature, Name, SharedPatches, patched, require
+from dask_gang._runtime.loops import post
+
+#: The task annotation that holds the id of the gang that a task belongs to.
+GANG_ANNOTATION = "gang"
+
+SECEDING = SharedPatches(internals.stay_seceded)
+
+
+@dataclass(frozen=True)
+class Block:
+    """The ``with`` blocks around the calling code, as the ids of their leases."""
+
+    #: The innermost lock or gang: the parent of requests made here.
+    lease: str | None = None
+    #: The innermost gang: work submitted here belongs to it.
+    gang: str | None = None
+    #: The sub-lease of the trainer that is running here, within `gang`.
+    turn: str | None = None
+    outer: Block | None = field(default=None, repr=False)
+
+    def gangs(self) -> list[str | None]:
+        return [self.gang, *(self.outer.gangs() if self.outer else ())]
+
+    def parent_within(self, gang: str) -> str:
+        """The parent of a request that is made here, for ``gang``."""
+        return self.lease if self.lease is not None and gang in self.gangs() else gang
+
+
+NO_BLOCK = Block()
+current_block: ContextVar[Block] = ContextVar("dask_gang.block", default=NO_BLOCK)
+
+
+def enter_block(lease: str, *, gang: str | None = None, turn: bool = False) -> None:
+    outer = current_block.get()
+    if gang is not None:
+        current_block.set(Block(lease, gang, None, outer))
+    else:
+        current_block.set(Block(lease, outer.gang, lease if turn else outer.turn, outer))
+
+
+def leave_block(leases: Container[str]) -> str | None:
+    """Leave the innermost block of one of ``leases``, if this context is in one, and say which.
+
+    Blocks inside it stay, since a generator or an ExitStack can leave them out of order.
+    """
+    block = current_block.get()
+    inner: list[Block] = []
+    while block.outer is not None:
+        if block.lease in leases:
+            rest = block.outer
+            for kept in reversed(inner):
+                rest = replace(kept, outer=rest)
+            current_block.set(rest)
+            return block.lease
+        inner.append(block)
+        block = block.outer
+    return None
+
+
+class Scope:
+    """A piece of users' code on a worker, which gives back what it holds when it ends.
+
+    This class suits code on a thread of its own. Whoever runs the code calls `enter` in its
+    context, and `end` when it has stopped.
+    """
+
+    #: Whether our calls return awaitables here, whatever the client.
+    asynchronous = False
+
+    def __init__(self, worker: Worker, label: str) -> None:
+        self.worker = worker
+        self._label = label
+        self._callbacks: dict[Callable[[], None], None] | None = {}
+
+    @property
+    def label(self) -> str:
+        """Names the code in messages, such as "rank 2 of 'fit'"."""
+        return self._label
+
+    def enter(self, block: Block) -> None:
+        internals.set_current_worker(self.worker)
+        _scope.set(self)
+        current_block.set(block)
+
+    def end(self) -> None:
+        callbacks, self._callbacks = self._callbacks, None
+        while callbacks:
+            callbacks.popitem()[0]()
+
+    def on_end(self, callback: Callable[[], None]) -> None:
+        """Call ``callback``, on any thread and at least once, when the code has stopped."""
+        callbacks = self._callbacks
+        if callbacks is not None:
+            callbacks[callback] = None
+        if self._callbacks is None:
+            callback()
+
+    def forget(self, callback: Callable[[], None]) -> None:
+        """Undo `on_end`."""
+        if callbacks := self._callbacks:
+            callbacks.pop(callback, None)
+
+    def step_aside(self) -> None:
+        """Give up the code's slot, if it has one, because it waits for something or holds it."""
+
+
+class TaskScope(Scope):
+    """The scope of an ordinary Dask task."""
+
+    _has_slot = True
+
+    def __init__(self, worker: Worker, key: Key) -> None:
+        super().__init__(worker, "")
+        self.key = key
+
+    @property
+    def label(self) -> str:
+        return f"task {self.key!r}"
+
+    def step_aside(self) -> None:
+        if self._callbacks is None:
+            return
+        if self._has_slot:
+            require(Feature.SECEDING)
+            self._has_slot = False
+        internals.leave_thread_pool(self.key)
+        post(loop_of(self.worker), partial(internals.free_slot, self.worker, self.key))
+
+
+_scope: ContextVar[Scope | None] = ContextVar("dask_gang.scope", default=None)
+
+
+def scoping_tasks(worker: Worker) -> AbstractContextManager[None]:
+    """Within the block, give each task of the worker a scope, and the block of its own gang.
+
+    Otherwise a task would inherit both from the task whose seceding let it start.
+    """
+
+    async def execute(original: Callable[..., Any], key: Key, **kwargs: object) -> Any:
+        scope = TaskScope(worker, key)
+        gang = internals.annotations_of(worker, key).get(GANG_ANNOTATION)
+        _scope.set(scope)
+        current_block.set(Block(gang, gang) if isinstance(gang, str) else NO_BLOCK)
+        try:
+            return await original(key, **kwargs)
+        finally:
+            scope.end()
+
+    return patched(None, {Name.EXECUTE: execute} if Name.EXECUTE.exists() else {}, on=worker)
+
+
+def step_aside() -> None:
+    """Inside a task, give up its slot."""
+    if (scope := current_scope()) is not None:
+        scope.step_aside()
+
+
+def current_scope() -> Scope | None:
+    """The scope of the calling code, or None outside workers."""
+    if (scope := _scope.get()) is not None:
+        return scope
+    if (worker := internals.current_worker()) is None:
+        return None
+    key = internals.current_key(worker)
+    if internals.in_dask_actor():
+        return Scope(worker, f"actor {key!r}")  # It ends only with its worker.
+    return None if key is None else _adopt(worker, key)
+
+
+def _adopt(worker: Worker, key: Key) -> Scope:
+    """Make the scope of a task that started before the plugin was registered."""
+    scope = TaskScope(worker, key)
+    _scope.set(scope)
+
+    def watch() -> None:
+        execution = internals.execution(worker, key)
+        if execution is None:
+            scope.end()
+        else:
+            execution.add_done_callback(lambda _: scope.end())
+
+    post(loop_of(worker), watch)
+    return scope

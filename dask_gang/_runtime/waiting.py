@@ -1,0 +1,73 @@
+"""The one way to wait: `block` in plain code and `until` in a coroutine.
+
+Both take an event as a `Subscribe` function. On a thread that runs parked tasks, they park the
+calling task and leave the thread to the others.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Callable
+from typing import Protocol
+
+from dask_gang._runtime.loops import Callback, post
+
+#: Takes a callback, to be called once on any thread, and returns a function that withdraws it.
+Subscribe = Callable[[Callback], Callback]
+
+
+class Parker(Protocol):
+    """Code that can wait without its thread."""
+
+    def parks(self, for_children: bool) -> bool:
+        """Whether it parks for this kind of wait. If not, it waits like any other code."""
+
+    def park_until(self, subscribe: Subscribe, timeout: float | None, for_children: bool) -> None:
+        """Return after the event or the timeout."""
+
+    def can_await(self) -> bool:
+        """Whether the running loop is its own, on which being idle parks it."""
+
+
+class _ThreadState(threading.local):
+    #: The code that runs on this thread now. Unlike a context variable, no callback inherits it.
+    parker: Parker | None = None
+
+
+this_thread = _ThreadState()
+
+
+def block(subscribe: Subscribe, timeout: float | None = None, for_children: bool = False) -> None:
+    """Return after the event, or when ``timeout`` seconds have passed."""
+    parker = this_thread.parker
+    if parker is not None and parker.parks(for_children):
+        parker.park_until(subscribe, timeout, for_children)
+    else:
+        block_thread(subscribe, timeout)
+
+
+def block_thread(subscribe: Subscribe, timeout: float | None = None) -> None:
+    """`block` for a caller that must not park, because it holds a lock of the thread."""
+    happened = threading.Lock()
+    happened.acquire()
+    withdraw = subscribe(happened.release)
+    try:
+        limit = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
+        happened.acquire(timeout=limit)
+    finally:
+        withdraw()
+
+
+async def until(subscribe: Subscribe, for_children: bool = False) -> None:
+    """Return after the event, on any loop."""
+    parker = this_thread.parker
+    if parker is not None and parker.parks(for_children) and not parker.can_await():
+        # The task runs a loop of its own making, which would block the thread when it is idle.
+        return parker.park_until(subscribe, None, for_children)
+    loop, happened = asyncio.get_running_loop(), asyncio.Event()
+    withdraw = subscribe(lambda: post(loop, happened.set))
+    try:
+        await happened.wait()
+    finally:
+        withdraw()

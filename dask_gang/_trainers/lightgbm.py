@@ -1,0 +1,39 @@
+"""LightGBM takes no lock by itself, so inside a gang we take a turn around its training."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from distributed import Client
+
+from dask_gang._dask.patches import Name, patched
+from dask_gang._runtime.scope import current_block
+
+
+def own_message(error: BaseException) -> str | None:
+    """The message of an error from LightGBM."""
+    return str(error) if type(error).__name__ == "LightGBMError" else None
+
+
+def lacks_turns() -> bool:
+    """Whether the user has imported LightGBM, and `taking_turns` is not yet in force."""
+    train = getattr(sys.modules.get("lightgbm.dask"), Name.LIGHTGBM_TRAIN.attribute, None)
+    return train is not None and not hasattr(train, "__wrapped__")
+
+
+def taking_turns(
+    turn: Callable[[Client | None], AbstractContextManager[object]],
+) -> AbstractContextManager[None]:
+    """Within the block, a training in a gang runs inside ``turn(client)``."""
+
+    def train(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        block = current_block.get()
+        if block.gang is None or block.turn is not None:
+            return original(*args, **kwargs)
+        with turn(kwargs.get("client")):
+            return original(*args, **kwargs)
+
+    return patched(None, {Name.LIGHTGBM_TRAIN: train})

@@ -1,0 +1,89 @@
+"""Sets ``torch.distributed`` up for the ranks of a run, and takes it down again."""
+
+from __future__ import annotations
+
+import gc
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from distributed import Worker
+from distributed.comm import get_address_host
+
+from dask_gang._errors import GangError
+from dask_gang._runtime.loops import Callback
+
+
+class Link(Protocol):
+    """What this needs of the host of a rank, which `_gangs.worker.host` describes."""
+
+    index: int
+    members: Sequence[str]
+    worker: Worker
+    cleanups: list[Callback]
+
+    def clean_up(self) -> None: ...
+    def meet(self, call: str, value: Any) -> Sequence[Any]: ...
+    def leave_torch(self) -> bool: ...
+
+
+#: Torch has one default group in a process.
+_in_use = threading.Lock()
+
+
+@contextmanager
+def torch_group(link: Link, backend: str, options: dict[str, Any]) -> Iterator[Any]:
+    try:
+        import torch.distributed as dist
+    except ImportError as error:
+        raise ImportError(
+            f"torch_group needs PyTorch on worker {link.worker.address}: pip install torch"
+        ) from error
+
+    def tear_down() -> None:
+        try:
+            if dist.is_initialized():
+                dist.destroy_process_group()
+        finally:
+            _in_use.release()
+
+    def tear_down_after_error() -> None:
+        tear_down()
+        gc.collect()  # Peers wake when the sockets close, which a model in a cycle would prevent.
+
+    link.clean_up()  # An earlier block of this rank may have ended with an error.
+    if dist.is_initialized() or not _in_use.acquire(blocking=False):
+        raise GangError(
+            f"the process of worker {link.worker.address} already has a torch process group. "
+            "Each rank needs a process of its own, as in LocalCluster(processes=True)."
+        )
+    # After an error the group stays up until that error has been reported.
+    link.cleanups.append(tear_down_after_error)
+    store = _store(dist, link)
+    size = len(link.members)
+    dist.init_process_group(backend, store=store, rank=link.index, world_size=size, **options)
+    yield dist.group.WORLD
+    # A peer may still be reading what this rank has sent. But one that waits for more must wake.
+    if not link.leave_torch():
+        link.cleanups.append(gc.collect)
+    link.cleanups.remove(tear_down_after_error)
+    tear_down()
+
+
+def _store(dist: Any, link: Link) -> Any:
+    """Rank 0 binds a port before anybody hears of it, so no other gang can take it."""
+    host = get_address_host(link.members[0]).strip("[]")
+    if link.index != 0:
+        port = link.meet("torch_group()", None)[0]
+        return dist.TCPStore(host, port, is_master=False)
+    own = link.worker.ip.strip("[]")
+    family = socket.AF_INET6 if ":" in own else socket.AF_INET
+    listener = socket.create_server((own, 0), family=family)
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        own, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    link.meet("torch_group()", port)
+    return store
