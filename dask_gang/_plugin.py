@@ -18,6 +18,8 @@ from dask_gang._hosting.scheduler import HostingService
 from dask_gang._hosting.worker import HostService
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._locks.scheduler import LockService, StockService
+from dask_gang._tasks.scheduler import TaskService
+from dask_gang._tasks.worker import TaskRuntime
 
 #: Hooks are called in this order, and a service can look up those before it when it is made.
 _SERVICES = (
@@ -29,11 +31,13 @@ _SERVICES = (
     ExclusionService,
     ReservationService,
     RunService,
+    TaskService,
 )
 _WORKER_SERVICES = (
     HostService,
     PinnedTaskService,
     RankService,
+    TaskRuntime,
 )
 
 

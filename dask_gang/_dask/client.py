@@ -50,7 +50,7 @@ async def settled(future: Future[Any]) -> None:
 def locals_of(task: Any, function: str) -> Iterator[dict[str, Any]]:
     """The local variables of each call of ``function`` that an asyncio task is suspended in.
 
-    This is the only code that reads stack frames. Dask keeps two things that we have to clean up
+    This is the only code that looks into frames. Dask keeps two things that we have to clean up
     nowhere else: the waiters of a gather, and the futures of calls to its actors.
     """
     coroutine = task.get_coro()

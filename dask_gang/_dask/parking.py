@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterable
+import traceback
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 from dask.typing import Key
@@ -137,44 +139,37 @@ def start_tasks(worker: Worker) -> None:
         worker.handle_stimulus(worker_state_machine.UnpauseEvent(stimulus_id=stimulus))
 
 
-def enter_task_thread(worker: Worker, key: Key, shown_as: Key | None, start: float) -> None:
+def _ignore(*args: object) -> None:
+    pass
+
+
+#: Stands in for the pool that ``secede`` leaves and ``rejoin`` returns to, so both return at once.
+_NO_POOL = SimpleNamespace(
+    _threads=SimpleNamespace(remove=_ignore),
+    _adjust_thread_count=_ignore,
+    _rejoin_lock=contextlib.nullcontext(),
+    _rejoin_list=SimpleNamespace(append=lambda thread_and_event: thread_and_event[1].set()),
+    submit=_ignore,
+)
+
+
+@contextlib.contextmanager
+def task_thread(worker: Worker, key: Key, shown_as: Key | None, start: float) -> Iterator[None]:
     """Set up the calling thread as Dask does for a task. Profiles count it for ``shown_as``."""
+    threadpoolexecutor.thread_state.executor = _NO_POOL
     vars(thread_state).update(key=key, start_time=start, execution_state=worker.execution_state)
     if shown_as is not None:
         with worker.active_threads_lock:
             worker.active_threads[threading.get_ident()] = shown_as
-
-
-def leave_task_thread(worker: Worker) -> None:
+    yield
     vars(thread_state).clear()
     with worker.active_threads_lock:
         worker.active_threads.pop(threading.get_ident(), None)
 
 
-class _NoPool:
-    """Stands in for the pool that ``secede`` leaves and ``rejoin`` returns to."""
-
-    _rejoin_lock = contextlib.nullcontext()
-
-    def __init__(self) -> None:
-        self._threads = self._rejoin_list = self
-
-    def remove(self, thread: threading.Thread) -> None:
-        pass
-
-    def _adjust_thread_count(self) -> None:
-        pass
-
-    def append(self, entry: tuple[threading.Thread, threading.Event]) -> None:
-        entry[1].set()
-
-    def submit(self, function: object) -> None:
-        pass
-
-
-def allow_seceding() -> None:
-    """Make ``secede`` and ``rejoin`` return at once on the calling thread, which is in no pool."""
-    threadpoolexecutor.thread_state.executor = _NoPool()
+def stack_of(thread: threading.Thread) -> str:
+    frame = sys._current_frames().get(thread.ident or 0)
+    return "".join(traceback.format_stack(frame)) if frame else ""
 
 
 def future_for(client: Client, key: Key) -> Future[Any]:

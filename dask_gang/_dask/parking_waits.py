@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, TypeVar
 
 from dask.utils import parse_timedelta
 from distributed.utils import wait_for
@@ -14,94 +14,65 @@ from distributed.utils import wait_for
 from dask_gang._dask.client import cancel_safely
 from dask_gang._dask.patches import Feature, Name, Wrapper, patched
 
-#: The result and the exception of a call. Chaining futures would change some exceptions' types.
-_Outcome = tuple[Any, BaseException | None]
+T = TypeVar("T")
+#: Runs a coroutine function on a loop of another thread.
+_Runner = Callable[[asyncio.AbstractEventLoop, Callable[[], Coroutine[Any, Any, Any]]], T]
 
 
-class Parking(Protocol):
-    def can_park(self) -> bool:
-        """Whether the caller is the body of a job. If not, the wrappers do nothing."""
+async def _call(call: Callable[[], Awaitable[T]], seconds: float | None) -> T:
+    try:
+        return await wait_for(cancel_safely(call()), seconds)
+    except asyncio.TimeoutError as error:
+        if seconds is None or error.args:
+            raise
+        raise asyncio.TimeoutError(f"timed out after {seconds} s.") from None
 
-    def can_await(self) -> bool:
-        """Whether it also runs on that job's own event loop."""
 
-    def wait(self, future: concurrent.futures.Future[Any]) -> None: ...
-
-
-def _start(
-    loop: Any, call: Callable[[], Awaitable[Any]], timeout: Any
-) -> concurrent.futures.Future[_Outcome]:
-    seconds = parse_timedelta(timeout, "s")
-
-    async def run() -> _Outcome:
-        try:
-            return await wait_for(cancel_safely(call()), seconds), None
-        except Exception as error:
-            if seconds is not None and isinstance(error, asyncio.TimeoutError) and not error.args:
-                return None, asyncio.TimeoutError(f"timed out after {seconds} s.")
-            return None, error
-
+def _run(runner: _Runner[T], loop: Any, call: Callable[[], Any], timeout: Any = None) -> T:
+    """Run one of Dask's coroutine functions on its Tornado loop."""
     if loop.asyncio_loop.is_closed():
         raise RuntimeError("IOLoop is closed")
-    return asyncio.run_coroutine_threadsafe(run(), loop.asyncio_loop)
+    return runner(loop.asyncio_loop, partial(_call, call, parse_timedelta(timeout, "s")))
 
 
-def _unpack(outcome: _Outcome) -> Any:
-    if outcome[1] is not None:
-        raise outcome[1]
-    return outcome[0]
+def install(
+    can_park: Callable[[], bool], blocking: _Runner[Any], awaiting: _Runner[Awaitable[Any]]
+) -> AbstractContextManager[None]:
+    """For callers that ``can_park()``, make Dask's waits go through one of the two runners."""
+    park_on, await_on = partial(_run, blocking), partial(_run, awaiting)
 
-
-async def _await_on(loop: Any, call: Callable[[], Awaitable[Any]], timeout: Any = None) -> Any:
-    return _unpack(await asyncio.wrap_future(_start(loop, call, timeout)))
-
-
-def install(parking: Parking) -> AbstractContextManager[None]:
-    def park_on(loop: Any, call: Callable[[], Awaitable[Any]], timeout: Any = None) -> Any:
-        future = _start(loop, call, timeout)
-        try:
-            parking.wait(future)
-        except BaseException:
-            future.cancel()
-            raise
-        return _unpack(future.result())
-
-    def sync_method(original: Any, self: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not parking.can_park():
+    def sync_method(original: Wrapper, self: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not can_park():
             return original(self, func, *args, **kwargs)
-        run = _await_on if kwargs.pop("asynchronous", None) else park_on
+        run = await_on if kwargs.pop("asynchronous", None) else park_on
         timeout = kwargs.pop("callback_timeout", None)
-        return run(self.loop, lambda: func(*args, **kwargs), timeout)
+        return run(self.loop, partial(func, *args, **kwargs), timeout)
 
-    def sync_function(original: Any, loop: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not parking.can_park():
+    def sync_function(original: Wrapper, loop: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not can_park():
             return original(loop, func, *args, **kwargs)
         timeout = kwargs.pop("callback_timeout", None)
-        return park_on(loop, lambda: func(*args, **kwargs), timeout)
+        return park_on(loop, partial(func, *args, **kwargs), timeout)
 
-    async def await_on(loop: Any, call: Callable[[], Awaitable[Any]]) -> Any:
-        # A loop of the body's own making would block the carrier when it is idle.
-        return await _await_on(loop, call) if parking.can_await() else park_on(loop, call)
-
-    def await_future(original: Any, future: Any) -> Any:
-        if parking.can_park() and future.client is not None:
+    def await_future(original: Wrapper, future: Any) -> Any:
+        if can_park() and future.client is not None:
             return await_on(future.client.loop, future.result).__await__()
         return original(future)
 
-    def await_actor_future(original: Any, future: Any) -> Any:
-        if parking.can_park():
+    def await_actor_future(original: Wrapper, future: Any) -> Any:
+        if can_park():
             return await_on(future._io_loop, future._result).__await__()
         return original(future)
 
-    def anext_completed(original: Any, self: Any) -> Any:
-        return await_on(self.loop, lambda: original(self)) if parking.can_park() else original(self)
+    def anext_completed(original: Wrapper, self: Any) -> Any:
+        return await_on(self.loop, lambda: original(self)) if can_park() else original(self)
 
-    def next_completed(original: Any, self: Any) -> Any:
+    def next_completed(original: Wrapper, self: Any) -> Any:
         async def arrival() -> None:
             async with self.condition:
                 await self.condition.wait_for(lambda: self.has_ready() or not self.futures)
 
-        if parking.can_park() and not self.has_ready():
+        if can_park() and not self.has_ready():
             park_on(self.loop, arrival, self._deadline.remaining)
         return original(self)
 

@@ -51,7 +51,9 @@ def pack(
     if anywhere or not futures:
         return Call(data, futures, futures)
     inputs = {future.key: future for future in nests.find(call, (Future,))}
-    return Call(payload.dump(nests.replace(call, (Future,), _Input), what), inputs, futures)
+    return Call(
+        payload.dump(nests.replace(call, (Future,), lambda x: Gap(x.key)), what), inputs, futures
+    )
 
 
 def dump(value: Any, what: str) -> tuple[bytes, Futures]:
@@ -96,11 +98,11 @@ def _value_of(key: Key) -> Any:
     return _values.get()[key]
 
 
-class _Input:
-    """It pickles as the gap for a future."""
+class Gap:
+    """It unpickles as the value that `load` is given for its key."""
 
-    def __init__(self, future: Future[Any]) -> None:
-        self._key = future.key
+    def __init__(self, key: Key) -> None:
+        self._key = key
 
     def __reduce__(self) -> tuple[object, ...]:
         return _value_of, (self._key,)
@@ -114,5 +116,5 @@ class _FutureFinder(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: object) -> object:
         if isinstance(obj, Future):
             self._futures[obj.key] = obj
-            return _Input(obj).__reduce__()
+            return Gap(obj.key).__reduce__()
         return super().reducer_override(obj)

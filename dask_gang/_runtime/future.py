@@ -19,11 +19,12 @@ from dask_gang._runtime.waiting import block, until
 logger = logging.getLogger("dask_gang")
 
 T = TypeVar("T")
+R = TypeVar("R", covariant=True)
 #: A coroutine that is not made until it can run, so that none is left unawaited.
 Work = Callable[[], Coroutine[Any, Any, T]]
 
 
-class Waitable(Generic[T]):
+class Waitable(Generic[R]):
     """What `gather` and the readiness functions need of everything that we return to wait on."""
 
     __slots__ = ()
@@ -31,7 +32,7 @@ class Waitable(Generic[T]):
     def done(self) -> bool:
         raise NotImplementedError
 
-    def result(self, timeout: float | None = None) -> T:
+    def result(self, timeout: float | None = None) -> R:
         raise NotImplementedError
 
     def _when_done(self, callback: Callback) -> Callback:

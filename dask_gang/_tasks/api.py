@@ -17,21 +17,23 @@ import dask
 from dask.utils import funcname
 from distributed import Client, Reschedule, Worker, get_client
 
-from dask_gang import _arguments, _nests
-from dask_gang._channel import bridge
-from dask_gang._channel.scope import Scope, TaskScope, current_block, current_scope
+from dask_gang import _arguments
+from dask_gang._channel.client import channel_of
 from dask_gang._channel.worker import agent_of
 from dask_gang._dask import parking
-from dask_gang._dask.client import loop_of
+from dask_gang._dask.patches import Feature, require
 from dask_gang._dask.worker import client_of
 from dask_gang._errors import GangError
+from dask_gang._runtime import clients, nests
+from dask_gang._runtime.scope import Scope, TaskScope, current_block, current_scope
 from dask_gang._tasks.engine import Engine
 from dask_gang._tasks.handle import Handle
 from dask_gang._tasks.job import Arguments, Inherited, Job, current_job
 from dask_gang._tasks.loans import Loan
 from dask_gang._tasks.marks import MARK, Mark, mark_of
 from dask_gang._tasks.trees import DirectTree, JobScope, WorkerTree
-from dask_gang._tasks.waiting import FUTURES, direct_call
+from dask_gang._tasks.waiters import on_worker_loop
+from dask_gang._tasks.waiting import RESOLVED, direct_call
 from dask_gang._tasks.worker import TaskRuntime
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -94,7 +96,7 @@ def _call(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: bool) ->
         if scope is None:
             with _direct(awaits=False):
                 return fn(*args, **kwargs)
-        if _on_loop(scope.worker):
+        if on_worker_loop(scope):
             name = funcname(fn)
             raise TypeError(f"{name} would block the worker's loop: use 'await spawn({name}, ...)'")
         return _continue_in_job(scope, fn, (args, kwargs), keep).result()
@@ -129,7 +131,7 @@ async def _await(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: b
             return await fn(*args, **kwargs)
     if _runtime_of(scope.worker) is None:
         client = client_of(scope.worker)
-        await bridge.call_async(client, functools.partial(_register, client, scope.worker))
+        await clients.call_async(client, functools.partial(_register, client, scope.worker))
     handle = _continue_in_job(scope, fn, (args, kwargs), keep)
     try:
         return await handle
@@ -172,24 +174,24 @@ def _continue_in_job(scope: Scope, fn: Any, arguments: Arguments, keep: bool) ->
 
 
 def _runtime_of(worker: Worker) -> TaskRuntime | None:
-    agent = agent_of(worker)
-    return None if agent is None else agent.service(TaskRuntime)
-
-
-def _on_loop(worker: Worker) -> bool:
-    return asyncio._get_running_loop() is loop_of(worker)
+    if (agent := agent_of(worker)) is None:
+        return None
+    runtime = agent.service(TaskRuntime)
+    if not runtime.available:
+        require(Feature.TASKS, worker)
+    return runtime
 
 
 def _scope_with_runtime() -> Scope | None:
     """The scope of code that is not a job. Registers the plugin if that code can wait for it."""
     scope = current_scope()
-    if scope is None or _on_loop(scope.worker):
+    if scope is None or on_worker_loop(scope):
         return scope
     worker = scope.worker
     if _runtime_of(worker) is None:
         # The task keeps its slot meanwhile, so that no more of them pile up.
         client = client_of(worker)
-        bridge.call_sync(client, functools.partial(_register, client, worker))
+        clients.call_sync(client, functools.partial(_register, client, worker))
     if isinstance(scope, TaskScope):
         dask_task = parking.task_of(worker, scope.key)
         if dask_task is not None and mark_of(dask_task):
@@ -199,9 +201,9 @@ def _scope_with_runtime() -> Scope | None:
 
 
 async def _register(client: Client, worker: Worker) -> None:
-    await bridge.channel_of(client)
+    await channel_of(client)
     deadline = time.monotonic() + _ROLLOUT
-    while agent_of(worker) is None:
+    while _runtime_of(worker) is None:
         if time.monotonic() > deadline:
             raise GangError(f"worker {worker.address} did not get the dask-gang plugin")
         await asyncio.sleep(0.01)
@@ -282,7 +284,7 @@ class Spawn:
         job.inherited = Inherited(current_block.get(), annotations)
         if options:
             job.options, job.priority = options, options.get("priority", 0)
-        futures = _nests.find((*args, *kwargs.values()), FUTURES)
+        futures = nests.find((*args, *kwargs.values()), RESOLVED)
         parent.adopt(job)
         if futures:
             job.has_futures = True
@@ -297,7 +299,7 @@ class Spawn:
 
     def _submit(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            client = bridge.find_client(None) if current_scope() else get_client()
+            client = clients.find_client(None) if current_scope() else get_client()
         except ValueError:
             raise GangError(
                 "spawn needs a Client, or a function with @dask_gang.task around it"

@@ -7,7 +7,6 @@ import bisect
 import enum
 import queue
 import sys
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -16,9 +15,10 @@ from contextvars import Context
 
 from greenlet import getcurrent, greenlet
 
+from dask_gang._hosting.host import Host
+from dask_gang._runtime.loops import Callback
 from dask_gang._tasks.loans import Loan
 
-Callback = Callable[[], object]
 #: Makes the block in which a carrier has the thread-local state that a fiber expects.
 ThreadState = Callable[[], AbstractContextManager[None]]
 
@@ -72,8 +72,8 @@ class Fiber:
         raise NotImplementedError
 
 
-class Carrier:
-    """A thread that runs each fiber in its inbox until that parks or stops.
+class Carrier(Host[Fiber]):
+    """A host that runs each fiber in its inbox until that parks or stops.
 
     It then calls ``on_step``. It calls ``on_timeout`` with a parked fiber whose time is up.
     """
@@ -84,6 +84,7 @@ class Carrier:
         on_step: Callable[[Carrier, Fiber, State], None],
         on_timeout: Callable[[Fiber], None],
     ) -> None:
+        super().__init__(name)
         # The engine writes the fields of this first group, under its lock.
         #: The fiber that it is running, since when, and whether that takes a slot.
         self.fiber: Fiber | None = None
@@ -95,8 +96,6 @@ class Carrier:
         #: The fibers that can resume. Those in the second queue need no slot.
         self.ready: deque[Fiber] = deque()
         self.ready_drivers: deque[Fiber] = deque()
-        #: None in the inbox ends the thread.
-        self.inbox: queue.SimpleQueue[Fiber | None] = queue.SimpleQueue()
 
         self._on_step, self._on_timeout = on_step, on_timeout
         #: The deadlines of parked fibers, in order. The ids keep fibers from being compared.
@@ -104,9 +103,6 @@ class Carrier:
         self._spare: list[greenlet] = []
         self._thread_state: ThreadState = nullcontext
         self._entered = ExitStack()
-        self.thread = threading.Thread(target=self._serve, name=name, daemon=True)
-        # Where threads inherit a context, this one must not keep that of its first caller.
-        Context().run(self.thread.start)
 
     def keeps_waiting(self) -> bool:
         """Whether a fiber could resume if the thread were free. Any thread may ask."""

@@ -22,8 +22,9 @@ import threading
 import time
 from collections.abc import Callable, Collection, Hashable
 
+from dask_gang._runtime.loops import Callback
 from dask_gang._tasks.backlog import Backlog
-from dask_gang._tasks.carrier import Callback, Carrier, Fiber, State
+from dask_gang._tasks.carrier import Carrier, Fiber, State
 
 #: This many more carriers may be started while drivers occupy the others.
 _EXTRA_CARRIERS = 3
@@ -260,6 +261,7 @@ class Engine:
             return near
         while len(self.carriers) < self._wanted_carriers + (0 if self._idle else _EXTRA_CARRIERS):
             carrier = Carrier(f"dask-gang-carrier-{len(self.carriers)}", self._stepped, self.wake)
+            carrier.start()
             self.carriers.append(carrier)
             self._idle.append(carrier)
         return min(self._idle, key=lambda c: (len(c.drivers), c.load), default=None)

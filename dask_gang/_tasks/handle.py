@@ -1,102 +1,26 @@
-"""The handle of a child, and the ways to wait for an event inside and outside a job."""
+"""The handle of a child."""
 
 from __future__ import annotations
 
-import asyncio
-import concurrent.futures
 import time
-from collections.abc import Callable, Generator
-from contextlib import suppress
-from typing import Any, Generic, NoReturn, TypeVar
+from collections.abc import Generator
+from typing import Any, NoReturn, TypeVar
 
 from dask_gang import _arguments
-from dask_gang._channel import scope as scopes
-from dask_gang._dask.client import loop_of
 from dask_gang._errors import WaitTimeoutError
-from dask_gang._tasks.carrier import Callback
+from dask_gang._runtime.future import Waitable
+from dask_gang._runtime.loops import Callback
 from dask_gang._tasks.job import Job, current_job
-from dask_gang._tasks.loop import can_await
-from dask_gang._tasks.waiters import holding_a_thread, secede
+from dask_gang._tasks.waiters import await_children, wait_for_children
 from dask_gang._text import printable
 
 T = TypeVar("T", covariant=True)
-
-#: Takes a callback for the event, and returns a function that withdraws it.
-Subscribe = Callable[[Callback], Callable[[], None]]
 
 #: A body that polls ``done()`` for this many seconds lets others run.
 _POLLING = 0.1
 
 
-def block_until(subscribe: Subscribe, timeout: float | None = None) -> None:
-    """Return after the event or the timeout: parked in a job, and else with the thread."""
-    job = current_job()
-    if job is None:
-        _block_thread(subscribe, timeout)
-        return
-    happened = []
-
-    def notify() -> None:
-        happened.append(True)
-        job.engine.wake(job)
-
-    unsubscribe = subscribe(notify)
-    try:
-        job.wait(happened.__len__, timeout)
-    finally:
-        unsubscribe()
-
-
-def _block_thread(subscribe: Subscribe, timeout: float | None) -> None:
-    scope = scopes.current_scope()
-    if scope is not None and asyncio._get_running_loop() is loop_of(scope.worker):
-        raise TypeError("this would block the worker's event loop: use 'await'")
-    event: concurrent.futures.Future[None] = concurrent.futures.Future()
-    unsubscribe = subscribe(lambda: event.set_result(None))
-    try:
-        with holding_a_thread(scope):
-            scopes.block_on(event, timeout)
-    finally:
-        unsubscribe()
-
-
-async def until(subscribe: Subscribe) -> None:
-    """Return after the event, on any loop."""
-    if current_job() is None:
-        secede(scopes.current_scope())
-    elif not can_await():
-        # The body runs a loop of its own making, which would block the carrier when idle.
-        return block_until(subscribe)
-    loop = asyncio.get_running_loop()
-    event = loop.create_future()
-
-    def set_event() -> None:
-        if not event.done():
-            event.set_result(None)
-
-    def notify() -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(set_event)
-
-    unsubscribe = subscribe(notify)
-    try:
-        await event
-    finally:
-        unsubscribe()
-
-
-def future_event(future: concurrent.futures.Future[Any]) -> Subscribe:
-    """The event that ``future`` is done."""
-
-    def subscribe(callback: Callback) -> Callable[[], None]:
-        callbacks = [callback]
-        future.add_done_callback(lambda _: [call() for call in callbacks[:]])
-        return callbacks.clear
-
-    return subscribe
-
-
-class Handle(Generic[T]):
+class Handle(Waitable[T]):
     """A child that `spawn` has started inside a task. ``Handle[int]`` is one that returns an int.
 
     Call `result`, await it, give it to `gather`, or pass it to another `spawn`, whose function
@@ -161,7 +85,7 @@ class Handle(Generic[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self._job.done:
-            yield from until(self._job.when_done).__await__()
+            yield from await_children(self._job.when_done).__await__()
         return self._job.outcome()  # type: ignore[no-any-return]
 
     def __reduce__(self) -> NoReturn:
@@ -175,9 +99,8 @@ class Handle(Generic[T]):
             state = job.state.value
         return f"<Handle of {printable(job.name)}: {state}>"
 
-    def _when_done(self, callback: Callback) -> Callable[[], None]:
-        """For the readiness functions. The child runs whether or not anybody waits for it."""
-        return self._job.when_done(lambda: callback())
+    def _when_done(self, callback: Callback) -> Callback:
+        return self._job.when_done(callback)
 
     def _wait(self, timeout: _arguments.Duration | None) -> None:
         seconds = None if timeout is None else _arguments.duration(timeout, "timeout")
@@ -187,6 +110,6 @@ class Handle(Generic[T]):
             if seconds is None:
                 with job.engine.lock:
                     job.engine.backlog.ask_for(job)
-            block_until(job.when_done, seconds)
+            wait_for_children(job.when_done, seconds)
         if not job.done:
             raise WaitTimeoutError(f"timed out after {seconds:g} s waiting for {self!r}")

@@ -4,36 +4,28 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-import logging
-import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 from dask.utils import funcname
 
-from dask_gang._channel.scope import NO_BLOCK, Block
 from dask_gang._errors import GangError
-from dask_gang._tasks.carrier import Callback, Fiber, ThreadState
+from dask_gang._runtime.loops import Callback, run_logged
+from dask_gang._runtime.scope import NO_BLOCK, Block
+from dask_gang._runtime.waiting import Subscribe, this_thread
+from dask_gang._tasks.carrier import Fiber, ThreadState
 from dask_gang._tasks.engine import Engine
 from dask_gang._tasks.failures import shortened
-
-logger = logging.getLogger("dask_gang")
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class _Running(threading.local):
-    job: Job | None = None
-
-
-_running = _Running()
-
-
 def current_job() -> Job | None:
-    """The job whose body is calling. Unlike a context variable, no callback inherits it."""
-    return _running.job
+    """The job whose body is calling."""
+    return this_thread.parker  # type: ignore[return-value]  # Only jobs can park.
 
 
 class Inherited(NamedTuple):
@@ -48,6 +40,8 @@ class Tree:
 
     #: Whether the youngest of several siblings runs first.
     backwards = False
+    #: Whether its jobs park in every wait, and not only while they wait for children.
+    always_parks = True
 
     def __init__(self, engine: Engine, thread_state: ThreadState = nullcontext) -> None:
         self.engine = engine
@@ -63,6 +57,8 @@ class Tree:
 
 
 class Job(Fiber):
+    """While its body runs, it is the thread's `Parker`."""
+
     parent: Job | None
     cancelled = False
     value: Any = None
@@ -74,8 +70,9 @@ class Job(Fiber):
     has_futures = False
     #: Whether it has been cancelled and its body has yet to see that.
     interrupted = False
-    #: Its body calls this at the moment when it sees the cancellation.
-    on_interruption: Callback | None = None
+    #: While it runs a coroutine: its own event loop, and the task that its cancellation goes to.
+    loop: asyncio.AbstractEventLoop | None = None
+    main: asyncio.Task[object] | None = None
     #: Since when it has polled a handle without waiting.
     polling_since: float | None = None
 
@@ -111,7 +108,7 @@ class Job(Fiber):
             raise asyncio.CancelledError
         child.cancel()
 
-    def when_done(self, callback: Callback) -> Callable[[], None]:
+    def when_done(self, callback: Callback) -> Callback:
         """Call ``callback`` once, on any thread, when there is an outcome. Return the undoing."""
         with self.engine.lock:
             done = self.done
@@ -119,12 +116,7 @@ class Job(Fiber):
                 self._callbacks[callback] = None
         if done:
             callback()
-
-        def unsubscribe() -> None:
-            with self.engine.lock:
-                self._callbacks.pop(callback, None)
-
-        return unsubscribe
+        return partial(self._callbacks.pop, callback, None)
 
     def finish(self, value: Any = None, error: BaseException | None = None) -> None:
         """Set the outcome, unless there is one, and cancel the descendants that have none."""
@@ -153,16 +145,13 @@ class Job(Fiber):
                 dropped.append(job.arguments)
                 job.parent = job.arguments = None
                 jobs += job._children
-                callbacks += job._callbacks
+                callbacks += job._callbacks.copy()  # They are withdrawn without the lock.
                 job._children.clear()
                 job._callbacks.clear()
             if cancelled or len(jobs) > 1:
                 self.engine.withdraw([job for job in jobs if job.cancelled])
         for callback in callbacks:
-            try:
-                callback()
-            except Exception:
-                logger.exception("A callback of %s failed", self.name)
+            run_logged(callback)
 
     def outcome(self) -> Any:
         if self.cancelled:
@@ -176,30 +165,47 @@ class Job(Fiber):
     # Only the job's own greenlet calls the methods below.
 
     def run(self) -> None:
-        _running.job = self
+        this_thread.parker = self
         try:
             self.finish(self.tree.run(self))
         except BaseException as error:
             self.finish(error=error)
-        _running.job = None
+        this_thread.parker = None
 
     def park(self, timeout: float | None) -> None:
         """Let other jobs run until the engine wakes this one or time is up, or a little sooner."""
         assert self.carrier is not None
-        self.polling_since = _running.job = None
+        self.polling_since = this_thread.parker = None
         self.carrier.park(self, timeout)
-        _running.job = self
+        this_thread.parker = self
 
-    def wait(self, condition: Callable[[], object], timeout: float | None) -> None:
-        """Park until ``condition()``, which is checked at each wake-up, or until the timeout."""
+    def parks(self, for_children: bool) -> bool:
+        return for_children or self.tree.always_parks
+
+    def can_await(self) -> bool:
+        return self.loop is not None and self.loop is asyncio._get_running_loop()
+
+    def park_until(self, subscribe: Subscribe, timeout: float | None, for_children: bool) -> None:
         deadline = None if timeout is None else time.monotonic() + timeout
-        while not self.take_interruption():
-            if condition():
-                return
-            if deadline is not None and (timeout := deadline - time.monotonic()) <= 0:
-                return
-            self.park(timeout)
-        raise asyncio.CancelledError
+        happened = []
+
+        def notify() -> None:
+            happened.append(True)
+            self.engine.wake(self)
+
+        withdraw = subscribe(notify)
+        try:
+            while True:
+                if self.take_interruption():
+                    raise asyncio.CancelledError
+                timeout = None if deadline is None else deadline - time.monotonic()
+                if happened or (timeout is not None and timeout <= 0):
+                    break
+                self.park(timeout)
+        finally:
+            withdraw()
+        if self.is_driver and self.carrier and self.is_driver() == self.carrier.has_slot:
+            self.park(0)  # A lease came or went so fast that the slot has not changed hands.
 
     def take_interruption(self) -> bool:
         """Whether to raise its cancellation now.
@@ -210,8 +216,9 @@ class Job(Fiber):
         if not self.interrupted:
             return False
         self.interrupted = self.engine.closed
-        if self.on_interruption is not None:
-            self.on_interruption()
+        if self.loop and self.main and asyncio.current_task(self.loop) not in (None, self.main):
+            # Another task's blocking wait has got the cancellation, so pass it on.
+            self.loop.call_soon(self.main.cancel)
         return True
 
     def give_way(self) -> None:

@@ -3,22 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import contextvars
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from functools import partial
 
 from distributed import Worker
 from distributed.worker_state_machine import TaskState
 
 from dask_gang._dask import parking
 from dask_gang._dask.worker import free_slot
-
-
-def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[..., Any], *args: Any) -> None:
-    """From any thread. What the callback starts does not inherit the caller's context."""
-    with suppress(RuntimeError):  # The loop has closed.
-        loop.call_soon_threadsafe(callback, *args, context=contextvars.Context())
+from dask_gang._runtime.loops import post
 
 
 class Loans:
@@ -65,20 +58,20 @@ class Loan:
         self._lent = resources and self._has_resources
         if self._lent or not self._seceded:
             self._seceded = True
-            call_soon(self._loans.loop, self._lend, self._lent)
+            post(self._loans.loop, partial(self._lend, self._lent))
 
     def take_back(self, then: Callable[[], None]) -> bool:
         """Call ``then`` when the resources are back. If none were lent, return False instead."""
         lent, self._lent = self._lent, False
         if lent:
-            call_soon(self._loans.loop, self._take_back, then)
+            post(self._loans.loop, partial(self._take_back, then))
         return lent
 
     def end(self) -> None:
         """Let a cancelled job unwind without its resources. Any thread may call it."""
         self.ended = True
         if self._has_resources:
-            call_soon(self._loans.loop, self._loans.repay)
+            post(self._loans.loop, self._loans.repay)
 
     def _lend(self, resources: bool) -> None:
         worker = self._loans.worker

@@ -25,16 +25,12 @@ def run_coroutine(job: Job, value: Any) -> Any:
     """Return ``value``, or its result if it is a coroutine. Call it in the body of ``job``."""
     if not isinstance(value, CoroutineType):
         return value
-    loop = _Loop(job)
+    loop = job.loop = _Loop(job)
     try:
         return loop.run(value)
     finally:
+        job.loop = None
         loop.close()
-
-
-def can_await() -> bool:
-    """Whether the running loop is a job's own, so that awaiting parks the job."""
-    return isinstance(asyncio._get_running_loop(), _Loop)
 
 
 class _Selector(selectors.BaseSelector):
@@ -42,8 +38,6 @@ class _Selector(selectors.BaseSelector):
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        #: The task that the job's cancellation goes to.
-        self.main: asyncio.Task[Any] | None = None
         self._real: selectors.BaseSelector | None = None
         self._pause = _POLL[0]
         self._turn_began = time.monotonic()
@@ -72,32 +66,31 @@ class _Selector(selectors.BaseSelector):
             events = self._real.select(0)
             self._pause = _POLL[0] if events else min(2 * self._pause, _POLL[1])
             timeout = 0 if events else min(self._pause, 1 if timeout is None else timeout)
-        if timeout != 0 and not (self.job.interrupted and self.main):
+        main = self.job.main
+        if timeout != 0 and not (self.job.interrupted and main):
             self.job.park(timeout)
             self._turn_began = time.monotonic()
         elif timeout == 0 and time.monotonic() - self._turn_began > _TURN:
             self.job.give_way()
             self._turn_began = time.monotonic()
-        if self.main is not None and self.job.take_interruption():
-            self.main.cancel()
+        if main is not None and self.job.take_interruption():
+            main.cancel()
         return events
 
 
 class _Loop(asyncio.SelectorEventLoop):
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._parker = _Selector(job)
         self._unfinished: set[asyncio.Task[Any]] = set()
-        super().__init__(self._parker)
+        super().__init__(_Selector(job))
 
     def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         """Run it and then clean up, as `asyncio.run` does."""
-        main = self._parker.main = super().create_task(coroutine)
-        self._job.on_interruption = self._interrupt_main
+        main = self._job.main = super().create_task(coroutine)
         try:
             return self.run_until_complete(main)
         finally:
-            self._parker.main = self._job.on_interruption = None
+            self._job.main = None
             if not main.done():
                 self._unfinished.add(main)
             if self._unfinished:
@@ -106,12 +99,6 @@ class _Loop(asyncio.SelectorEventLoop):
                 self.run_until_complete(asyncio.gather(*self._unfinished, return_exceptions=True))
             if getattr(self, "_asyncgens", True):
                 self.run_until_complete(self.shutdown_asyncgens())
-
-    def _interrupt_main(self) -> None:
-        """Cancel the main task too if another task's blocking wait has got the cancellation."""
-        main = self._parker.main
-        if main is not None and asyncio.current_task(self) not in (None, main):
-            self.call_soon(main.cancel)
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
         # The loop keeps its own set, as asyncio.all_tasks looks through those of every parked job.

@@ -8,30 +8,31 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextvars
-import functools
 import itertools
-import logging
 import uuid
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import dask
-from distributed import Client, Future, KilledWorker
+import distributed
+from distributed import Client, KilledWorker
 
-from dask_gang._channel import bridge
-from dask_gang._channel.scope import current_block
 from dask_gang._channel.worker import Agent
-from dask_gang._dask.parking_waits import gently
+from dask_gang._dask.client import cancel_safely
 from dask_gang._dask.worker import client_of, set_current_worker
 from dask_gang._errors import GangError
+from dask_gang._runtime import clients
+from dask_gang._runtime.future import Future
+from dask_gang._runtime.loops import run_logged
+from dask_gang._runtime.scope import current_block
 from dask_gang._tasks import moved
 from dask_gang._tasks.carrier import State
 from dask_gang._tasks.engine import Engine
 from dask_gang._tasks.job import Job
+from dask_gang._tasks.messages import BatchRunningOut, GiveChildren, NothingToGive
 from dask_gang._tasks.trees import WorkerTree
-
-logger = logging.getLogger("dask_gang")
 
 #: Short children move together, about this many seconds' worth, to share one round trip.
 _BATCH_SECONDS = 0.5
@@ -44,7 +45,7 @@ _LARGE_BYTES = 1_000_000
 _AHEAD = 3
 
 _Batch = dict[Job, moved.Parcel]
-_Fetch = concurrent.futures.Future[moved.Outcome]
+_Fetch = Future[moved.Outcome]
 
 
 def _tree(job: Job) -> WorkerTree:
@@ -74,74 +75,67 @@ class Mover:
         # Pickling runs users' code and may be slow, so it stays off the worker's loop.
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "dask-gang-mover")
         self._offered = 0
-        agent.handlers["tasks_give"] = self._give_soon
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def offer(self) -> list[str]:
+    def offer(self) -> tuple[str, ...]:
         """The gangs of the children that could move, with "" for none. Call it under the lock.
 
         Only children that exist now will be given: a newer one is likely to be asked for at once.
         """
         self._offered = self._engine.backlog.added
-        return sorted({_tree(job).gang or "" for job in self._movable(self._offered)})
+        return tuple(sorted({_tree(job).gang or "" for job in self._movable(self._offered)}))
 
     def send(self, job: Job) -> None:
         """Make a Dask task of a child that cannot run in place."""
         self._later(lambda: self._submit(self._pack(job), uuid.uuid4().hex, None))
 
-    def _later(self, function: Callable[..., object], *args: Any) -> None:
-        def run() -> None:
-            set_current_worker(self._agent.worker)
-            try:
-                function(*args)
-            except Exception:
-                logger.exception("Failed to move a child")
+    def give(self, request: GiveChildren) -> None:
+        self._later(self._give, request, self._offered)
 
+    def _later(self, function: Callable[..., object], *args: object) -> None:
+        context = contextvars.Context()
+        context.run(set_current_worker, self._agent.worker)
         with suppress(RuntimeError):  # It has been closed, and every job has been cancelled.
-            self._thread.submit(contextvars.Context().run, run)
+            self._thread.submit(context.run, run_logged, partial(function, *args))
 
     def _movable(self, among: int) -> Iterator[Job]:
         for job in self._engine.backlog.oldest(among):
             if isinstance(job, Job) and job.name not in _tree(job).unmovable:
                 yield job
 
-    def _give_soon(self, to: str, ticket: str, gangs: Collection[str], threads: int) -> None:
-        self._later(self._give, to, ticket, gangs, threads, self._offered)
-
-    def _give(self, to: str, ticket: str, gangs: Collection[str], threads: int, old: int) -> None:
-        """Move children to the idle worker ``to``. The first one's key ends with ``ticket``."""
-        fetches = self._submit(self._pack_batch(gangs, threads, old), ticket, to)
+    def _give(self, request: GiveChildren, offered: int) -> None:
+        fetches = self._submit(self._pack_batch(request, offered), request.ticket, request.taker)
         if not fetches:
-            self._agent.stream.send("tasks_decline", ticket=ticket)
+            self._agent.stream.send(NothingToGive(request.ticket))
         elif len(fetches) > _AHEAD:
             left = itertools.count(len(fetches) - 1, -1)
 
-            def count_down(fetch: _Fetch) -> None:
+            def count_down(fetch: object) -> None:
                 if next(left) == _AHEAD:
-                    self._agent.stream.send("tasks_running_out", taker=to, left=_AHEAD)
+                    self._agent.stream.send(BatchRunningOut(request.taker, _AHEAD))
 
             for fetch in fetches:
                 fetch.add_done_callback(count_down)
 
-    def _pack_batch(self, gangs: Collection[str], threads: int, old: int) -> _Batch:
+    def _pack_batch(self, request: GiveChildren, offered: int) -> _Batch:
         def take(suits: Callable[[Job], bool]) -> Job | None:
             with self._engine.lock:
-                if job := next(filter(suits, self._movable(old)), None):
+                if job := next(filter(suits, self._movable(offered)), None):
                     self._engine.backlog.remove(job, State.OUTSIDE)
                 return job
 
-        first = take(lambda job: (_tree(job).gang or "") in gangs)
+        first = take(lambda job: (_tree(job).gang or "") in request.gangs)
         if first is None:
             return {}
-        size = _batch_size(first, self._engine.backlog.size // threads)
+        size = _batch_size(first, self._engine.backlog.size // request.threads)
 
         batch: _Batch = {}
         job: Job | None = first
         while job is not None and (packed := self._pack(job)):
             batch |= packed
-            full = len(batch) >= size or len(packed[job].call) > _LARGE_BYTES
+            full = len(batch) >= size or len(packed[job].data) > _LARGE_BYTES
             job = None if full else take(lambda other: _kind(other) == _kind(first))
         return batch
 
@@ -168,22 +162,22 @@ class Mover:
             current_block.set(first.inherited.block)
             with dask.annotate(**first.inherited.annotations):
                 works = []
-                if idle is not None and len(parcels[-1].call) > _LARGE_BYTES:
+                if idle is not None and len(parcels[-1].data) > _LARGE_BYTES:
                     large = (client, parcels.pop(), keys.pop(), options, idle)
-                    works.append(functools.partial(_scatter_and_run, *large))
+                    works.append(partial(_scatter_and_run, *large))
                 if parcels:
                     columns = map(list, zip(*parcels, strict=True))
                     futures = client.map(moved.run_moved, *columns, key=keys, **options)
-                    works[:0] = [functools.partial(_fetch, future) for future in futures]
-                fetches = [bridge.start(client, work) for work in works]
+                    works[:0] = [partial(_fetch, future) for future in futures]
+                fetches = [clients.start(client, work) for work in works]
         except Exception as error:
             for job in batch:
                 _take_back(job, error)
             return []
         for job, fetch in zip(batch, fetches, strict=True):
             job.when_done(fetch.cancel)
-            fetch.add_done_callback(functools.partial(self._later, _receive, job))
-        return list(fetches)
+            fetch.add_done_callback(partial(self._later, _receive, job))
+        return fetches
 
 
 def _receive(job: Job, fetch: _Fetch) -> None:
@@ -218,9 +212,9 @@ def _take_back(job: Job, error: BaseException) -> None:
 # These run on the client's loop. Cancelling one releases its task, which cancels the descendants.
 
 
-async def _fetch(future: Future[moved.Outcome]) -> moved.Outcome:
+async def _fetch(future: distributed.Future[moved.Outcome]) -> moved.Outcome:
     try:
-        return await gently(future.result())  # type: ignore[arg-type]
+        return await cancel_safely(future.result())  # type: ignore[arg-type]
     finally:
         future.release()
 
@@ -230,7 +224,7 @@ async def _scatter_and_run(
 ) -> moved.Outcome:
     # If it were cancelled halfway, scattering would leave data that no future releases.
     call = await asyncio.shield(
-        client.scatter(parcel.call, workers=[idle], direct=True, hash=False, timeout=2)
+        client.scatter(parcel.data, workers=[idle], direct=True, hash=False, timeout=2)
     )
     try:
         return await _fetch(client.submit(moved.run_moved, call, *parcel[1:], key=key, **options))

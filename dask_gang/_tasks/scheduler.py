@@ -11,17 +11,16 @@ import math
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from dask.typing import Key
-
-from dask_gang._channel.scheduler import Hub, Peer, Service
-from dask_gang._channel.stream import Problem
+from dask_gang._channel.messages import Problem, handles
+from dask_gang._channel.scheduler import Graph, Hub, Peer, Service
 from dask_gang._dask.parking import unseceded_tasks
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
-from dask_gang._locks.scheduler import LeaseService
+from dask_gang._leases.scheduler import LeaseService
+from dask_gang._tasks.messages import BatchRunningOut, EngineReport, GiveChildren, NothingToGive
 
 #: While children wait, idle slots are searched for at intervals of this many seconds.
 _SEARCH = 0.02
@@ -34,16 +33,10 @@ _TICKET_LENGTH = 32
 
 @dataclass
 class _State:
-    """What a worker with jobs last reported."""
+    """What is known of a worker that has jobs."""
 
-    parked: int = 0
-    #: How many slots are taken, whether or not Dask knows.
-    load: int = 0
-    #: How many children have not started.
-    spare: int = 0
-    #: The gangs of the children that could move, with "" for none.
-    gangs: tuple[str, ...] = ()
-    offering_since: float = field(default_factory=time.monotonic)
+    report: EngineReport = field(default_factory=lambda: EngineReport(False, 0, (), 0, 0))
+    offering_since: float = 0
     #: After a refusal, it is not asked again before this time.
     rests_until: float = 0
 
@@ -62,37 +55,34 @@ class TaskService(Service):
         self._timer: asyncio.TimerHandle | None = None
         self._leases = hub.service(LeaseService)
         self._exclusion = hub.service(ExclusionService)
-        hub.handlers.update(
-            tasks_state=self._update,
-            tasks_decline=self._declined,
-            tasks_running_out=self._running_out,
-        )
 
-    def _update(
-        self, peer: Peer, parked: int, load: int, spare: int, gangs: tuple[str, ...], active: bool
-    ) -> None:
-        before = self._states.pop(peer.id, None) or _State()
-        if active:
-            since = before.offering_since if before.gangs else time.monotonic()
-            self._states[peer.id] = _State(parked, load, spare, gangs, since, before.rests_until)
-        if load < before.load or (gangs and gangs != before.gangs):
+    @handles(EngineReport)
+    def _update(self, report: EngineReport, peer: Peer) -> None:
+        state = self._states.pop(peer.id, None) or _State()
+        before, state.report = state.report, report
+        if not before.gangs:
+            state.offering_since = time.monotonic()
+        if report.active:
+            self._states[peer.id] = state
+        if report.load < before.load or (report.gangs and report.gangs != before.gangs):
             self._search_in(0)
 
-    def _declined(self, peer: Peer, ticket: str) -> None:
-        self._promises.pop(ticket, None)
+    @handles(NothingToGive)
+    def _declined(self, refusal: NothingToGive, peer: Peer) -> None:
+        self._promises.pop(refusal.ticket, None)
         if state := self._states.get(peer.id):
             state.rests_until = time.monotonic() + _SEARCH
         self._search_in(0)
 
-    def _running_out(self, peer: Peer, taker: str, left: int) -> None:
-        """``taker`` is about to finish a batch from this worker. Send more if it has no other."""
-        state = self._states.get(peer.id)
-        if state is None or not self.hub.is_usable(taker) or self.scheduler.queued:
+    @handles(BatchRunningOut)
+    def _running_out(self, batch: BatchRunningOut, peer: Peer) -> None:
+        """Ask for the next batch at once, unless the taker has other work."""
+        taker = batch.taker
+        if peer.id not in self._states or not self.hub.is_usable(taker) or self.scheduler.queued:
             return
-        other = self._states.get(taker)
-        gangs = [gang for gang in state.gangs if self._may_run(gang, taker)]
-        has_more = unseceded_tasks(self.scheduler.workers[taker]) > left or (other and other.spare)
-        if gangs and not has_more:
+        has_tasks = unseceded_tasks(self.scheduler.workers[taker]) > batch.left
+        has_children = taker in self._states and self._states[taker].report.spare
+        if not has_tasks and not has_children and (gangs := self._offer(peer.id, taker)):
             self._ask(peer.id, taker, gangs)
 
     def _search_in(self, delay: float) -> None:
@@ -106,7 +96,7 @@ class TaskService(Service):
         self._timer = None
         now = time.monotonic()
         self._promises = {key: p for key, p in self._promises.items() if p.expires > now}
-        givers = {address: state for address, state in self._states.items() if state.gangs}
+        givers = {address: state for address, state in self._states.items() if state.report.gangs}
         if not givers:
             return
         # Polling finds the slots that ordinary tasks leave idle, without slowing those tasks down.
@@ -118,8 +108,8 @@ class TaskService(Service):
                 offers = {
                     address: gangs
                     for address, state in givers.items()
-                    if address != taker and asked[address] < state.spare and state.rests_until < now
-                    if (gangs := [gang for gang in state.gangs if self._may_run(gang, taker)])
+                    if address != taker and asked[address] < state.report.spare
+                    if state.rests_until < now and (gangs := self._offer(address, taker))
                 }
                 if not offers:
                     break
@@ -131,20 +121,18 @@ class TaskService(Service):
     def _ask(self, giver: str, taker: str, gangs: list[str]) -> None:
         ticket = uuid.uuid4().hex
         self._promises[ticket] = _Promise(giver, taker, time.monotonic() + _PROMISE)
-        self.hub.workers[giver].send(
-            "tasks_give",
-            to=taker,
-            ticket=ticket,
-            gangs=gangs,
-            threads=self.scheduler.total_nthreads,
-        )
+        request = GiveChildren(taker, ticket, gangs, self.scheduler.total_nthreads)
+        self.hub.workers[giver].send(request)
+
+    def _offer(self, giver: str, taker: str) -> list[str]:
+        return [gang for gang in self._states[giver].report.gangs if self._may_run(gang, taker)]
 
     def _idle_slots(self, address: str) -> int:
         if not self.hub.is_usable(address):
             return 0
         worker = self.scheduler.workers[address]
         state = self._states.get(address)
-        return worker.nthreads - max(unseceded_tasks(worker), state.load if state else 0)
+        return worker.nthreads - max(unseceded_tasks(worker), state.report.load if state else 0)
 
     def _may_run(self, gang: str, address: str) -> bool:
         """Whether a child in ``gang`` may move to that worker."""
@@ -152,9 +140,9 @@ class TaskService(Service):
             return address in record.names
         return not self._exclusion.is_fenced(address)
 
-    def graph_added(self, keys: list[Key], annotations: Mapping[str, Mapping[Key, Any]]) -> None:
+    def graph_added(self, graph: Graph) -> None:
         if self._promises:
-            for key in keys[:100]:
+            for key in graph.keys[:100]:
                 if isinstance(key, str):
                     self._promises.pop(key[-_TICKET_LENGTH:], None)
 
@@ -178,12 +166,12 @@ class TaskService(Service):
         """The workers that have jobs, and one more for each whose children have long waited."""
         now = time.monotonic()
         wanting = [
-            state.spare
+            state.report.spare
             for state in self._states.values()
-            if "" in state.gangs and now - state.offering_since > _BACKLOG
+            if "" in state.report.gangs and now - state.offering_since > _BACKLOG
         ]
         threads = max(self.scheduler.total_nthreads / max(len(self.scheduler.workers), 1), 1)
         return len(self._states) + min(len(wanting), math.ceil(sum(wanting) / threads))
 
-    def report(self) -> dict[str, Any]:
-        return {"parked": {a: state.parked for a, state in self._states.items() if state.parked}}
+    def report(self) -> dict[str, object]:
+        return {"parked": {a: s.report.parked for a, s in self._states.items() if s.report.parked}}

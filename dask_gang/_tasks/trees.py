@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import dask
 from dask.typing import Key
-from distributed import Worker
 
-from dask_gang._channel.scope import Scope, block_on, current_block
 from dask_gang._dask import parking
+from dask_gang._runtime.scope import Scope, current_block
 from dask_gang._tasks.engine import Engine
-from dask_gang._tasks.handle import block_until, future_event
 from dask_gang._tasks.job import Arguments, Job, Tree, current_job
 from dask_gang._tasks.loans import Loans
-from dask_gang._tasks.loop import can_await, run_coroutine
-from dask_gang._tasks.waiting import resolved
+from dask_gang._tasks.loop import run_coroutine
+from dask_gang._tasks.waiting import RESOLVED, Gathering
 
 _NO_ANNOTATIONS = nullcontext()
 
@@ -29,8 +26,11 @@ _NO_ANNOTATIONS = nullcontext()
 class DirectTree(Tree):
     """The jobs under a `task` that was called outside any worker."""
 
+    # They block on locks, so one must not park in other waits while it holds a lock.
+    always_parks = False
+
     def run(self, job: Job) -> Any:
-        return call(job, job.arguments)
+        return run_body(job, job.arguments)
 
 
 class WorkerTree(Tree):
@@ -41,7 +41,9 @@ class WorkerTree(Tree):
     ) -> None:
         # Children get a key that the worker does not know, because a `secede` in one of them
         # must not reach a task that has ended.
-        state = partial(task_thread, loans.worker, f"child-of-{key or label}", key, time.time())
+        state = partial(
+            parking.task_thread, loans.worker, f"child-of-{key or label}", key, time.time()
+        )
         super().__init__(engine, state)
         self.loans = loans
         self.label = label
@@ -68,27 +70,19 @@ class WorkerTree(Tree):
         scope = JobScope(self, job)
         scope.enter(job.inherited.block)
         try:
-            return call(job, job.arguments)
+            return run_body(job, job.arguments)
         finally:
             scope.end()
 
 
-@contextmanager
-def task_thread(worker: Worker, key: Key, shown_as: Key | None, start: float) -> Iterator[None]:
-    parking.allow_seceding()
-    parking.enter_task_thread(worker, key, shown_as, start)
-    yield
-    parking.leave_task_thread(worker)
-
-
-def call(job: Job, arguments: Arguments | None) -> Any:
+def run_body(job: Job, arguments: Arguments | None) -> Any:
     """Call the function of the running ``job``, in the blocks and annotations that it inherits."""
     if arguments is None:
         raise asyncio.CancelledError  # It was cancelled after the engine had started it.
     block, annotations = job.inherited
     current_block.set(block)
     with dask.annotate(**annotations) if annotations else _NO_ANNOTATIONS:
-        args, kwargs = resolved(arguments) if job.has_futures else arguments
+        args, kwargs = Gathering(arguments, RESOLVED).wait() if job.has_futures else arguments
         return run_coroutine(job, job.fn(*args, **kwargs))
 
 
@@ -104,25 +98,7 @@ class JobScope(Scope):
 
     @property
     def asynchronous(self) -> bool:  # type: ignore[override]
-        return current_job() is self.job and can_await()
+        return current_job() is self.job and self.job.can_await()
 
     def step_aside(self) -> None:
         self.job.engine.make_driver(self.job, lambda: bool(self._callbacks))
-
-    def wait(self, future: concurrent.futures.Future[Any], timeout: float | None) -> None:
-        job = current_job()
-        if job is None:
-            block_on(future, timeout)  # The caller is a thread that the body started.
-            return
-        block_until(future_event(future), timeout)
-        if job.is_driver is not None and job.carrier and job.is_driver() == job.carrier.has_slot:
-            job.park(0)  # The lease came or went so fast that the slot has not changed hands.
-
-    def before_await(self, future: concurrent.futures.Future[Any]) -> None:
-        """Park now if the body runs a loop of its own making, which would block the carrier."""
-        if current_job() is not None and not can_await():
-            try:
-                self.wait(future, None)
-            except BaseException:
-                future.cancel()  # Cancelling the await would do the same.
-                raise

@@ -1,74 +1,79 @@
-"""Counts the undecorated tasks that wait for children, each with a thread."""
+"""Waits for children. A job parks, and an ordinary task secedes and keeps its thread."""
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import pickle
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from distributed import Worker
 
-from dask_gang._channel.scope import Scope, TaskScope
+from dask_gang._dask.client import loop_of
+from dask_gang._runtime.loops import Callback
+from dask_gang._runtime.scope import Scope, TaskScope, current_scope
+from dask_gang._runtime.waiting import Subscribe, block, until
+from dask_gang._tasks.job import current_job
 
 logger = logging.getLogger("dask_gang")
 
-#: This many on one worker are worth a warning.
-PILE = 10
+#: This many ordinary tasks that wait on one worker are worth a warning.
+_MANY = 10
 
 
 @dataclass
 class Waiters:
-    waiting: int = 0
-    warned: bool = False
+    """The ordinary tasks that wait on one worker. `gather` makes them even without the plugin."""
+
+    threads: set[int] = field(default_factory=set)
+    #: Whoever takes this lock gives the one warning.
+    warning: threading.Lock = field(default_factory=threading.Lock)
     #: Called after one of them has asked the worker to free its slot.
-    on_secede: Callable[[], None] | None = None
+    on_secede: Callback | None = None
 
 
-_waiters: WeakKeyDictionary[Worker, Waiters] = WeakKeyDictionary()
-_lock = threading.Lock()
+waiters: WeakKeyDictionary[Worker, Waiters] = WeakKeyDictionary()
 
 
-def waiters_on(worker: Worker) -> Waiters:
-    with _lock:
-        return _waiters.setdefault(worker, Waiters())
+def on_worker_loop(scope: Scope) -> bool:
+    return asyncio._get_running_loop() is loop_of(scope.worker)
 
 
-def secede(scope: Scope | None) -> None:
-    """Make an ordinary task give up its slot, so that its children can have it."""
-    if isinstance(scope, TaskScope):
-        scope.step_aside()
-        if callback := waiters_on(scope.worker).on_secede:
-            callback()
-
-
-@contextmanager
-def holding_a_thread(scope: Scope | None) -> Iterator[None]:
-    """Around a blocking wait. An ordinary task secedes, so that others can run meanwhile."""
+def wait_for_children(subscribe: Subscribe, timeout: float | None = None) -> None:
+    scope = None if current_job() else current_scope()
+    if scope is not None and on_worker_loop(scope):
+        raise TypeError("this would block the worker's event loop: use 'await'")
     if not isinstance(scope, TaskScope):
-        yield
-        return
-    secede(scope)
-    count = waiters_on(scope.worker)
-    with _lock:
-        count.waiting += 1
-        warn = count.waiting >= PILE and not count.warned
-        count.warned |= warn
+        return block(subscribe, timeout, for_children=True)
+    here = _secede(scope)
+    here.threads.add(threading.get_ident())
     try:
-        if warn:
+        if len(here.threads) >= _MANY and here.warning.acquire(blocking=False):
             _warn(scope)
-        yield
+        block(subscribe, timeout)
     finally:
-        with _lock:
-            count.waiting -= 1
+        here.threads.remove(threading.get_ident())
+
+
+async def await_children(subscribe: Subscribe) -> None:
+    if current_job() is None and isinstance(scope := current_scope(), TaskScope):
+        _secede(scope)
+    await until(subscribe, for_children=True)
+
+
+def _secede(scope: TaskScope) -> Waiters:
+    scope.step_aside()
+    here = waiters.setdefault(scope.worker, Waiters())
+    if callback := here.on_secede:
+        callback()
+    return here
 
 
 def _warn(scope: Scope) -> None:
     text = (
-        f"{PILE} tasks on worker {scope.worker.address} each hold a thread while they wait for "
+        f"{_MANY} tasks on worker {scope.worker.address} each hold a thread while they wait for "
         f"others, among them {scope.label}. Decorate the function that you submit with "
         "@dask_gang.task, and it waits without one."
     )

@@ -1,4 +1,4 @@
-"""`gather`: waits for a nest of handles and Dask futures."""
+"""`gather`: waits for a nest of handles and futures."""
 
 # The last overloads of gather also match the arguments of the earlier ones.
 # mypy: disable-error-code="overload-overlap"
@@ -6,25 +6,28 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
-import functools
 import itertools
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Set, ValuesView
+from collections.abc import Awaitable, Iterable, Iterator, Mapping, Set, ValuesView
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
 
-from distributed import Client, Future
+import distributed
+from distributed import Client
 
-from dask_gang import _nests
-from dask_gang._channel import bridge
-from dask_gang._channel.scope import current_scope
-from dask_gang._dask.parking_waits import gently
-from dask_gang._tasks.carrier import Callback
-from dask_gang._tasks.handle import Handle, block_until, future_event, until
+from dask_gang._dask.client import cancel_safely
+from dask_gang._dask.futures import clients_on
+from dask_gang._runtime import clients, nests
+from dask_gang._runtime.future import Future
+from dask_gang._runtime.loops import Callback
+from dask_gang._runtime.scope import current_scope
+from dask_gang._tasks.handle import Handle
 from dask_gang._tasks.job import Job, current_job
+from dask_gang._tasks.waiters import await_children, wait_for_children
 
-FUTURES = (Handle, Future)
+#: Among the arguments of `spawn`, these arrive as their results.
+RESOLVED = (Handle, distributed.Future)
 
 #: In a `task` that was called outside any worker: the parent of its children, and whether the
 #: function is an ``async def``.
@@ -67,7 +70,7 @@ def gather(futures: Iterable[_Of[T]], /) -> _List[T]: ...
 @overload
 def gather(futures: object, /) -> Any: ...
 def gather(futures: Any, /) -> Any:
-    """Wait for handles and Dask futures, and return their results in the same shape.
+    """Wait for handles and futures, and return their results in the same shape.
 
     Inside a `task`, the wait holds no thread. In an ``async def`` task, and with an asynchronous
     client, await the call.
@@ -75,9 +78,9 @@ def gather(futures: Any, /) -> Any:
     Parameters
     ----------
     futures
-        A handle, a Dask future, or lists, tuples and dicts of them, nested in any way. Other
-        values are returned as they are. An iterator, a set or a view of a dict counts as a
-        list, unless it is inside another container.
+        A handle, a Dask future, a future that dask-gang has returned, or lists, tuples and dicts
+        of them, nested in any way. Other values are returned as they are. An iterator, a set or
+        a view of a dict counts as a list, unless it is inside another container.
 
     Raises
     ------
@@ -87,102 +90,88 @@ def gather(futures: Any, /) -> Any:
     """
     if type(futures) is not list and isinstance(futures, Iterator | Set | ValuesView):
         futures = list(futures)
-    gathering = _Gathering(futures)
-    return gathering.wait_async() if _caller_awaits(gathering) else gathering.wait()
+    gathering = Gathering(futures, (*RESOLVED, Future))
+    return gathering.wait_async() if gathering.is_awaited() else gathering.wait()
 
 
-def resolved(nest: Any) -> Any:
-    """`gather` for a caller that does not await."""
-    return _Gathering(nest).wait()
+async def _fetch(client: Client, futures: list[distributed.Future[Any]]) -> dict[object, Any]:
+    values = await cancel_safely(client.gather(futures, asynchronous=True))
+    return dict(zip(futures, values, strict=True))
 
 
-def _caller_awaits(gathering: _Gathering) -> bool:
-    if asyncio._get_running_loop() is None:
-        return False
-    if current_job() is not None or current_scope() is not None:
-        return True
-    if (call := direct_call.get()) is not None:
-        return call[1]
-    clients = list(gathering.by_client)
-    if not clients:
-        with suppress(ValueError):
-            clients.append(Client.current())
-    return any(client.asynchronous for client in clients)
+class Gathering:
+    """One wait for the futures of these ``kinds`` in a nest."""
 
-
-async def _fetch(client: Client, futures: list[Future[Any]]) -> list[Any]:
-    values: list[Any] = await gently(client.gather(futures, asynchronous=True))
-    return values
-
-
-class _Gathering:
-    def __init__(self, nest: Any) -> None:
-        self.by_client: dict[Client, list[Future[Any]]] = {}
-        self._nest = nest
-        self._jobs: dict[Job, None] = {}
-        self._fetches: list[concurrent.futures.Future[list[Any]]] = []
-        #: For each that has failed, in order, a function that raises its exception.
-        self._failures: list[Callable[[], Any]] = []
-        for future in _nests.find((nest,), FUTURES):
-            if isinstance(future, Handle):
-                self._jobs[future._job] = None
+    def __init__(self, nest: object, kinds: tuple[type, ...]) -> None:
+        self._nest, self._kinds = nest, kinds
+        self._ours: list[Handle[object] | Future[Any]] = []
+        self._by_client: dict[Client, list[distributed.Future[Any]]] = {}
+        self._fetches: list[Future[dict[object, Any]]] = []
+        self._failed: list[Handle[object] | Future[Any]] = []
+        for future in nests.find((nest,), kinds):
+            if not isinstance(future, distributed.Future):
+                self._ours.append(future)
             elif future.client is None:
                 raise ValueError(f"{future!r} belongs to no client, so it cannot be gathered")
             else:
-                self.by_client.setdefault(future.client, []).append(future)
+                self._by_client.setdefault(future.client, []).append(future)
+
+    def is_awaited(self) -> bool:
+        """Whether the caller expects an awaitable."""
+        if (loop := asyncio._get_running_loop()) is None:
+            return False
+        if current_job() is not None or current_scope() is not None:
+            return True
+        if (call := direct_call.get()) is not None:
+            return call[1]
+        owners = list(self._by_client)
+        if not owners and self._ours:
+            # Our futures do not know their client. If it runs on this loop, blocking would hang.
+            owners = [client for client in clients_on(loop) if client.status != "closed"]
+        if not owners:
+            with suppress(ValueError):
+                owners.append(Client.current())
+        return any(client.asynchronous for client in owners)
 
     def wait(self) -> Any:
         if self._must_wait():
-            block_until(self._subscribe)
+            wait_for_children(self._subscribe)
         return self._results()
 
     async def wait_async(self) -> Any:
         if self._must_wait():
-            await until(self._subscribe)
+            await await_children(self._subscribe)
         return self._results()
 
     def _must_wait(self) -> bool:
-        return bool(self.by_client) or not all(job.done for job in self._jobs)
+        return bool(self._by_client) or not all(future.done() for future in self._ours)
 
-    def _subscribe(self, callback: Callback) -> Callable[[], None]:
+    def _subscribe(self, callback: Callback) -> Callback:
         """Call ``callback`` when all have finished or one has failed."""
         self._fetches = [
-            bridge.start(client, functools.partial(_fetch, client, futures))
-            for client, futures in self.by_client.items()
+            clients.start(client, partial(_fetch, client, futures))
+            for client, futures in self._by_client.items()
         ]
+        futures = [*self._ours, *self._fetches]
         # Taking from a count is atomic, so no lock is needed.
-        left = itertools.count(len(self._jobs) + len(self._fetches) - 1, -1)
-        calls = itertools.count()
+        left, calls = itertools.count(len(futures) - 1, -1), itertools.count()
 
-        def ended(failure: Callable[[], Any] | None) -> None:
-            if failure is not None:
-                self._failures.append(failure)
-            if (next(left) == 0 or failure is not None) and next(calls) == 0:
+        def ended(future: Handle[object] | Future[Any]) -> None:
+            if failed := future.cancelled() or future.exception() is not None:
+                self._failed.append(future)
+            if (next(left) == 0 or failed) and next(calls) == 0:
                 callback()
 
-        def job_ended(job: Job) -> None:
-            ended(job.outcome if job.cancelled or job.error is not None else None)
-
-        def fetch_ended(fetch: concurrent.futures.Future[Any]) -> None:
-            ended(fetch.result if fetch.cancelled() or fetch.exception() is not None else None)
-
-        undo = [job.when_done(functools.partial(job_ended, job)) for job in self._jobs]
-        undo += [future_event(f)(functools.partial(fetch_ended, f)) for f in self._fetches]
-
-        def unsubscribe() -> None:
-            for step in undo:
-                step()
-            for fetch in self._fetches:
-                fetch.cancel()
-
-        return unsubscribe
+        undoing = [future._when_done(partial(ended, future)) for future in futures]
+        undoing += [fetch.cancel for fetch in self._fetches]
+        return lambda: [undo() for undo in undoing]
 
     def _results(self) -> Any:
-        if self._failures:
-            self._failures[0]()
-        values: dict[Future[Any], Any] = {}
-        for futures, fetch in zip(self.by_client.values(), self._fetches, strict=True):
-            values.update(zip(futures, fetch.result(), strict=True))
-        return _nests.replace(
-            self._nest, FUTURES, lambda x: x._job.outcome() if isinstance(x, Handle) else values[x]
-        )
+        if self._failed:
+            self._failed[0].result()
+        values = {key: value for fetch in self._fetches for key, value in fetch.result().items()}
+
+        def result_of(future: Any) -> Any:
+            return values[future] if isinstance(future, distributed.Future) else future.result()
+
+        return nests.replace(self._nest, self._kinds, result_of)

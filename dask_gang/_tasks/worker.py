@@ -3,40 +3,40 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import contextvars
-import functools
 import logging
-import sys
+import math
 import time
-import traceback
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from typing import Any
 
-import dask.config
 from dask.typing import Key
 from distributed import Reschedule
 from distributed.core import Status
 from distributed.worker_state_machine import TaskState
 
-from dask_gang import _arguments
-from dask_gang._channel.scope import Scope, TaskScope, current_block
+from dask_gang._channel.messages import handles
 from dask_gang._channel.worker import Agent, WorkerService
 from dask_gang._dask import parking, parking_waits
-from dask_gang._dask.worker import around_execute
-from dask_gang._dask.wrapping import ProcessWrappers
+from dask_gang._dask.patches import Feature, Name, SharedPatches, is_available, patched
 from dask_gang._errors import GangError
+from dask_gang._runtime import settings
+from dask_gang._runtime.clients import CLOSED
+from dask_gang._runtime.future import Background, Work
+from dask_gang._runtime.loops import post
+from dask_gang._runtime.scope import Scope, TaskScope, current_block
+from dask_gang._runtime.waiting import block
 from dask_gang._tasks.engine import Engine
 from dask_gang._tasks.failures import is_too_deep
-from dask_gang._tasks.handle import block_until, future_event
 from dask_gang._tasks.job import Inherited, Job, current_job
-from dask_gang._tasks.loans import Loan, Loans, call_soon
-from dask_gang._tasks.loop import can_await
+from dask_gang._tasks.loans import Loan, Loans
 from dask_gang._tasks.marks import Mark, mark_of
+from dask_gang._tasks.messages import EngineReport, GiveChildren
 from dask_gang._tasks.mover import Mover
-from dask_gang._tasks.trees import WorkerTree, task_thread
-from dask_gang._tasks.waiters import waiters_on
+from dask_gang._tasks.trees import WorkerTree
+from dask_gang._tasks.waiters import Waiters, waiters
 from dask_gang._text import age, printable
 
 logger = logging.getLogger("dask_gang")
@@ -49,39 +49,40 @@ _SETTLE = 0.002
 _COUNTS = 0.2
 
 
-class _Parking:
-    can_await = staticmethod(can_await)
-
-    def can_park(self) -> bool:
-        # A direct call's children block on locks, so one must not park while it holds a lock.
-        job = current_job()
-        return job is not None and isinstance(job.tree, WorkerTree)
-
-    def wait(self, future: concurrent.futures.Future[Any]) -> None:
-        block_until(future_event(future))
+def _can_park() -> bool:
+    return (job := current_job()) is not None and job.tree.always_parks
 
 
-PARKING = ProcessWrappers(functools.partial(parking_waits.install, _Parking()))
+def _park_on(loop: asyncio.AbstractEventLoop, work: Work[Any]) -> Any:
+    future = Background(loop, CLOSED).submit(work)
+    try:
+        block(future._when_done)
+    finally:
+        future.cancel()
+    return future.result()
 
 
-def _seconds(name: str) -> float:
-    seconds = _arguments.duration(dask.config.get(name), name)
-    return float("inf") if seconds is None else seconds
+async def _await_on(loop: asyncio.AbstractEventLoop, work: Work[Any]) -> Any:
+    return await Background(loop, CLOSED).submit(work)._outcome()
+
+
+PARKING = SharedPatches(partial(parking_waits.install, _can_park, _park_on, _await_on))
 
 
 class TaskRuntime(WorkerService):
     def __init__(self, agent: Agent) -> None:
         super().__init__(agent)
         slots = parking.slots_of(self.worker)
-        self._patience = _seconds("gang.tasks.patience")
-        self._blocked_warning = _seconds("gang.tasks.blocked-warning")
+        patience = settings.TASKS_PATIENCE.get()
+        self._patience = math.inf if patience is None else patience
+        self._blocked_warning = settings.TASKS_BLOCKED_WARNING.get()
         # The spare carrier lets parked jobs resume while a driver blocks one of the others.
         self.engine = Engine(
             slots, carriers=slots + 1, patience=self._patience, changed=self._review_soon
         )
         self.mover = Mover(agent, self.engine)
         self.loans = Loans(self.worker)
-        self._new_tree = functools.partial(WorkerTree, self.engine, self.loans, self.mover.send)
+        self._new_tree = partial(WorkerTree, self.engine, self.loans, self.mover.send)
         self._roots: dict[Key, Job] = {}
         #: The parents of what other code has spawned, by the key of its task or else its scope.
         self._parents: dict[Key | Scope, Job] = {}
@@ -90,16 +91,23 @@ class TaskRuntime(WorkerService):
         self._timer: asyncio.TimerHandle | None = None
         self._review_due = False
         self._reported: object = None
-        self._counts: dict[str, int] = {}
+        self._counts = (0, 0)
         self._counts_due = 0.0
         self._warned_of: set[str] = set()
         for task in parking.tasks_with_slots(self.worker):
             self.engine.enter(task, force=True)
-        waiters_on(self.worker).on_secede = lambda: call_soon(agent.loop, self._review_in, 0)
-        agent.teardown.enter_context(PARKING)
-        agent.teardown.enter_context(around_execute(self.worker, self._execute))
-        agent.teardown.enter_context(parking.after_free_keys(self.worker, self._cancel_roots))
+        self._waiters = waiters.setdefault(self.worker, Waiters())
+        self._waiters.on_secede = partial(post, agent.loop, partial(self._review_in, 0))
+        self.available = is_available(Feature.TASKS, self.worker)
+        if self.available:
+            agent.teardown.enter_context(PARKING)
+            agent.teardown.enter_context(patched(None, {Name.EXECUTE: self._execute}, self.worker))
+            agent.teardown.enter_context(parking.after_free_keys(self.worker, self._cancel_roots))
         agent.teardown.callback(self._close)
+
+    @handles(GiveChildren)
+    def _give(self, request: GiveChildren) -> None:
+        self.mover.give(request)
 
     def parent_for(self, scope: Scope) -> Job:
         """The parent of children spawned by an ordinary task, a rank or an actor."""
@@ -115,12 +123,14 @@ class TaskRuntime(WorkerService):
             parent.cancel()
         elif key is not None:
             # It may have been cancelled while it had no children.
-            call_soon(self.agent.loop, self._cancel_roots, [key])
+            post(self.agent.loop, partial(self._cancel_roots, [key]))
         return parent
 
     # Dask's tasks
 
-    async def _execute(self, original: Callable[..., Any], key: Key, **kwargs: Any) -> Any:
+    async def _execute(
+        self, original: Callable[..., Awaitable[Any]], key: Key, **kwargs: str
+    ) -> Any:
         task = parking.task_of(self.worker, key)
         if task is None:
             return await original(key, **kwargs)
@@ -132,7 +142,7 @@ class TaskRuntime(WorkerService):
                 # Its children were cancelled with it, so it is no use if it was asked for again.
                 return parking.rescheduling(key) if task in self._abandoned else event
             self.engine.leave(task)
-            run = functools.partial(self._run_root, task, mark)
+            run = partial(self._run_root, task, mark)
             return await parking.execute_through(task, run, lambda: original(key, **kwargs))
         finally:
             self._abandoned.discard(task)
@@ -141,19 +151,21 @@ class TaskRuntime(WorkerService):
 
     async def _wait_for_slot(self, task: TaskState) -> None:
         admitted = self.agent.loop.create_future()
-        self.engine.enter_later(task, lambda: call_soon(self.agent.loop, admitted.set_result, 0))
+        self.engine.enter_later(
+            task, partial(post, self.agent.loop, partial(admitted.set_result, 0))
+        )
         await asyncio.wait([admitted], timeout=min(self._patience, 1e6))
         self.engine.enter(task, force=True)
 
     async def _run_root(self, task: TaskState, mark: Mark, spec: Any, data: Any) -> Any:
         key, loop = task.key, self.agent.loop
         job = Job(self._new_tree(f"task {key!r}", key), None, spec, ((data,), {}))
-        job.thread_state = functools.partial(task_thread, self.worker, key, key, time.time())
+        job.thread_state = partial(parking.task_thread, self.worker, key, key, time.time())
         job.inherited, job.context = Inherited(current_block.get()), contextvars.copy_context()
         job.loan = Loan(self.loans, task)
         # Even a cancelled body keeps its task running until it has stopped.
         stopped = loop.create_future()
-        job.on_stop = lambda: call_soon(loop, stopped.set_result, None)
+        job.on_stop = partial(post, loop, partial(stopped.set_result, None))
         job.when_done(job.loan.end)
         self._roots[key] = job
         try:
@@ -194,7 +206,7 @@ class TaskRuntime(WorkerService):
         for job in [*self._roots.values(), *self._parents.copy().values()]:
             job.cancel()
         self.mover.close()
-        waiters_on(self.worker).on_secede = None
+        self._waiters.on_secede = None
         if self._timer is not None:
             self._timer.cancel()
 
@@ -203,7 +215,7 @@ class TaskRuntime(WorkerService):
     def _review_soon(self) -> None:
         if not self._review_due:
             self._review_due = True
-            call_soon(self.agent.loop, self._review_in, _SETTLE)
+            post(self.agent.loop, partial(self._review_in, _SETTLE))
 
     def _review_in(self, seconds: float) -> None:
         when = self.agent.loop.time() + seconds
@@ -219,7 +231,8 @@ class TaskRuntime(WorkerService):
             return
         self.engine.review(parking.tasks_with_slots(self.worker))
         self.loans.repay()
-        self._log_blocked_carriers()
+        if self._blocked_warning is not None:
+            self._log_blocked_carriers(self._blocked_warning)
         self._report()
         if self.engine.is_active():
             self._review_in(_TICK)
@@ -227,29 +240,24 @@ class TaskRuntime(WorkerService):
     def _report(self) -> None:
         engine = self.engine
         with engine.lock:
-            state = {
-                "load": engine.load(),
-                "gangs": self.mover.offer(),
-                "active": engine.is_active(),
-            }
+            state = engine.is_active(), engine.load(), self.mover.offer()
             on_carriers = sum(carrier.fiber is not None for carrier in engine.carriers)
-            counts = {"parked": engine.started - on_carriers, "spare": engine.backlog.size}
+            counts = engine.started - on_carriers, engine.backlog.size
         stream, now = self.agent.stream, time.monotonic()
         if self._reported != (stream, state) or (counts != self._counts and now > self._counts_due):
             self._reported, self._counts, self._counts_due = (stream, state), counts, now + _COUNTS
-            stream.send("tasks_state", **state, **counts)
+            stream.send(EngineReport(*state, *counts))
 
-    def _log_blocked_carriers(self) -> None:
+    def _log_blocked_carriers(self, limit: float) -> None:
         carriers = self.engine.carriers
         for carrier in carriers:
             job, seconds = carrier.fiber, time.monotonic() - carrier.since
-            if not isinstance(job, Job) or seconds < self._blocked_warning:
+            if not isinstance(job, Job) or seconds < limit:
                 continue
             # The jobs on an idle carrier are held up too if this one has the slot that they need.
             held_up = (c for c in carriers if c is carrier or (carrier.has_slot and not c.fiber))
             if job.name in self._warned_of or not any(c.keeps_waiting() for c in held_up):
                 continue
-            frame = sys._current_frames().get(carrier.thread.ident or 0)
             self._warned_of.add(job.name)
             logger.warning(
                 "On worker %s, %s has blocked its carrier thread for %s, while parked tasks that "
@@ -257,5 +265,5 @@ class TaskRuntime(WorkerService):
                 self.worker.address,
                 printable(job.name),
                 age(seconds),
-                "".join(traceback.format_stack(frame)) if frame else "",
+                parking.stack_of(carrier.thread),
             )

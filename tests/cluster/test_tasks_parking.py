@@ -345,7 +345,7 @@ def test_a_task_takes_its_resources_back_before_it_resumes(start):
     assert flag("borrower started").wait(60)
     later = client.submit(note, "later", resources={"GPU": 1})
     Event("go").set()
-    runtime = client.cluster.workers[0].extensions["dask-gang"]._services
+    runtime = client.cluster.workers[0].extensions["dask-gang"].services
     until(lambda: any(getattr(service, "loans", None) and service.loans.due for service in runtime))
     assert log == []
     flag("borrower").set()

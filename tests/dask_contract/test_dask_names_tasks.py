@@ -15,9 +15,9 @@ from distributed import Client, Event, as_completed, get_worker, rejoin, threadp
 from distributed.utils import SyncMethodMixin, thread_state
 
 from dask_gang._dask import parking
-from dask_gang._dask.client import loop_of
-from dask_gang._dask.parking_waits import gently
-from dask_gang._dask.worker import around_execute, free_slot
+from dask_gang._dask.client import cancel_safely, loop_of
+from dask_gang._dask.patches import Name, patched
+from dask_gang._dask.worker import free_slot
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_diverting_a_task_from_the_executor(client):
         task = parking.task_of(worker, key)
         return parking.execute_through(task, run, lambda: original(key, **kwargs))
 
-    with around_execute(worker, execute):
+    with patched(None, {Name.EXECUTE: execute}, on=worker):
         assert client.submit(int, "1").result() == ("diverted", 1)
     assert not worker.executor._threads
 
@@ -69,7 +69,7 @@ def test_rescheduling(client):
         runs.append(await original(key, **kwargs))
         return parking.rescheduling(key) if len(runs) == 1 else runs[-1]
 
-    with around_execute(client.cluster.workers[0], execute):
+    with patched(None, {Name.EXECUTE: execute}, on=client.cluster.workers[0]):
         assert client.submit(int).result() == 0
     assert len(runs) == 2
 
@@ -115,12 +115,10 @@ def test_the_state_of_a_tasks_thread(client):
     seen = []
 
     def carrier():
-        parking.allow_seceding()
-        parking.enter_task_thread(worker, "key", "shown", 0)
-        threadpoolexecutor.secede()
-        rejoin()
-        seen.extend([set(vars(thread_state)), worker.get_current_task()])
-        parking.leave_task_thread(worker)
+        with parking.task_thread(worker, "key", "shown", 0):
+            threadpoolexecutor.secede()
+            rejoin()
+            seen.extend([set(vars(thread_state)), worker.get_current_task()])
 
     thread = threading.Thread(target=contextvars.Context().run, args=(carrier,), daemon=True)
     thread.start()
@@ -137,11 +135,11 @@ def test_a_future_for_another_clients_key(client):
 
 
 @with_async_client(1)
-async def test_cancelling_gently_spares_a_fetch_that_others_share(client):
+async def test_cancelling_safely_spares_a_fetch_that_others_share(client):
     ours, theirs = client.map(int, "12")
     await wait([ours, theirs])
     client._gather_semaphore = asyncio.Semaphore(0)
-    cancelled = asyncio.create_task(gently(ours.result()))
+    cancelled = asyncio.create_task(cancel_safely(ours.result()))
     spared = asyncio.create_task(theirs.result())
     await until_async(lambda: len(client._gather_keys or ()) == 2)
     cancelled.cancel()
@@ -151,12 +149,12 @@ async def test_cancelling_gently_spares_a_fetch_that_others_share(client):
 
 
 @with_async_client(1)
-async def test_cancelling_gently_leaves_no_waiter(client):
+async def test_cancelling_safely_leaves_no_waiter(client):
     def waiters():
         return [task for task in asyncio.all_tasks() if "_gather.<locals>.wait" in repr(task)]
 
     never = client.submit(int, resources={"none": 1})
-    cancelled = asyncio.create_task(gently(client.gather([never])))
+    cancelled = asyncio.create_task(cancel_safely(client.gather([never])))
     await until_async(waiters)
     cancelled.cancel()
     await until_async(lambda: not waiters())
