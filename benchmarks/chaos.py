@@ -157,7 +157,7 @@ class NoExclusion(Allocator):
     def request(self, id, names=(), count=None, *, group=None, **options):
         super().request(id, [id])
         return [
-            Granted(id, tuple(random.sample(names or list(self.groups[group].slots), count)), 0)
+            Granted(id, tuple(random.sample(names or list(self.groups[group].entries), count)), 0)
         ]
 
     def shrink(self, id, names):
@@ -283,7 +283,7 @@ def chaos(jobs=1000, seed=0, jobs_per_fault=10, exclusion=True):
         # Or LocalCluster closes a nanny that is between two workers 15 s after an earlier death.
         stack.enter_context(dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}))
         if not exclusion:
-            stack.enter_context(mock.patch("dask_gang._locks.scheduler.Allocator", NoExclusion))
+            stack.enter_context(mock.patch("dask_gang._leases.scheduler.Allocator", NoExclusion))
         client = stack.enter_context(cluster_client(WORKERS))
         client.register_plugin(dask_gang.GangPlugin())
         controller = Controller(client, log, seed, jobs)

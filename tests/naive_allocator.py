@@ -62,7 +62,7 @@ class NaiveAllocator:
         waiting = [e for e in self.entries.values() if e.held is None]
         return sorted((e for e in waiting if len(self.wants(e)) >= e.count), key=lambda e: e.order)
 
-    def keepers(self, entry, copy):
+    def starved_for(self, entry, copy):
         return [
             other
             for other in self.waiters()
@@ -80,22 +80,22 @@ class NaiveAllocator:
             found.add(entry)
             if entry.held is None:
                 for copy in self.wants(entry):
-                    todo += self.holders(copy) + self.keepers(entry, copy)
+                    todo += self.holders(copy) + self.starved_for(entry, copy)
             else:
                 todo += [w for w in self.waiters() if entry in self.ancestors(w)]
         return found
 
-    def respects(self, entry, keeper):
-        if entry.parent is keeper.parent:
+    def respects(self, entry, starved):
+        if entry.parent is starved.parent:
             return True
-        return self.awaited_by(keeper).isdisjoint(self.ancestors(entry))
+        return self.awaited_by(starved).isdisjoint(self.ancestors(entry))
 
     def available(self, entry):
         return [
             copy[1]
             for copy in self.wants(entry)
             if not self.holders(copy)
-            and not any(self.respects(entry, keeper) for keeper in self.keepers(entry, copy))
+            and not any(self.respects(entry, starved) for starved in self.starved_for(entry, copy))
         ]
 
     def grantable(self):

@@ -12,9 +12,10 @@ from distributed import Event, get_client, get_worker
 from distributed.security import Security
 
 from dask_gang import GangError, LeaseLostError, WorkerLostError
-from dask_gang._actors.client import Actor
-from dask_gang._actors.scheduler import ActorService
-from dask_gang._channel import bridge
+from dask_gang._hosting.actor import Actor
+from dask_gang._hosting.scheduler import HostingService
+from dask_gang._hosting.worker import HostService
+from dask_gang._runtime import clients
 
 alive = weakref.WeakSet()
 seen = []
@@ -56,7 +57,7 @@ def first_worker(client):
 
 
 def service(client):
-    return client.cluster.scheduler.plugins["dask-gang"].service(ActorService)
+    return client.cluster.scheduler.plugins["dask-gang"].service(HostingService)
 
 
 def create(client, *args):
@@ -79,7 +80,7 @@ async def test_calls_run_in_order_on_a_thread_of_the_worker(client):
     assert await actor.call("later", value=5) == 5
     assert len(alive) == 1
     await actor.close()
-    assert not alive and not service(client).actors
+    assert not alive and not service(client).hosts
     with pytest.raises(GangError, match="the thing was closed"):
         await actor.call("add", 1)
 
@@ -106,7 +107,7 @@ async def test_a_failed_creation_leaves_nothing(client):
         await create(client, "text")
     with pytest.raises(WorkerLostError, match="nowhere is not in the cluster"):
         await Actor.create(client, "nowhere", Thing, label="it")
-    await until_async(lambda: not service(client).actors)
+    await until_async(lambda: not service(client).hosts)
 
 
 @with_async_client(1)
@@ -117,8 +118,8 @@ async def test_cancelled_calls_are_skipped(client):
     await asyncio.sleep(0)
     skipped.cancel()
     (worker,) = client.cluster.workers.values()
-    host = worker.extensions["dask-gang"].handlers["actor_open"].__self__
-    await until_async(lambda: host.actors[actor.id]._skipped)
+    host = worker.extensions["dask-gang"].service(HostService)
+    await until_async(lambda: host.hosts[actor.id]._skipped)
     await Event("leave").set()
     await running
     assert await actor.call("add", 1) == 1
@@ -136,13 +137,13 @@ async def test_closing_under_a_running_call(client):
     for call in (running, queued):
         with pytest.raises(GangError, match="closed"):
             await call
-    await until_async(lambda: service(client).actors[actor.id].ending)
+    await until_async(lambda: service(client).hosts[actor.id].stopping)
     await client.run(lambda: None)
     scheduler = client.cluster.scheduler
     assert service(client).busy() and scheduler.adaptive_target() == 1
     assert actor.address not in scheduler.workers_to_close(n=2)
     await Event("leave").set()
-    await until_async(lambda: not service(client).actors)
+    await until_async(lambda: not service(client).hosts)
     assert not seen
 
 
@@ -169,7 +170,7 @@ async def test_restart_ends_actors(client):
     actor.on_lost(lost.set_result)
     await client.restart(wait_for_workers=False)
     assert isinstance(await lost, (LeaseLostError, WorkerLostError))
-    await until_async(lambda: not alive and not service(client).actors)
+    await until_async(lambda: not alive and not service(client).hosts)
 
 
 def test_a_killed_worker_is_named(process_client):
@@ -184,12 +185,12 @@ def test_a_killed_worker_is_named(process_client):
         actor.on_lost(lost.append)
         assert lost == [actor.error] * 2 and actor.delivered == 1
 
-    bridge.call_sync(client, main)
+    clients.call_sync(client, main)
 
 
 def test_actors_end_with_their_client(client):
     source = """
-        from dask_gang._actors.client import Actor
+        from dask_gang._hosting.actor import Actor
         address = min(client.nthreads())
         client.sync(Actor.create, client, address, dict, label="it")
         print("made")
@@ -197,8 +198,8 @@ def test_actors_end_with_their_client(client):
     """
     with other_client(client, source) as process:
         assert process.stdout.readline() == "made\n"
-        assert len(service(client).actors) == 1
-    until(lambda: not service(client).actors)
+        assert len(service(client).hosts) == 1
+    until(lambda: not service(client).hosts)
 
 
 @with_async_client(1, protocol="tls://", security=Security.temporary())

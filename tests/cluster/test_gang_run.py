@@ -185,3 +185,15 @@ def test_task_that_waits_for_submit_gang_gives_up_its_slot(process_client):
 
     found = process_client.submit(lambda: submit_gang(pinned).result()).result()
     assert found == addresses(process_client)
+
+
+def test_an_async_rank_awaits_a_lock(client):
+    async def rank_function(rank):
+        lock = MultiLock("shared")
+        assert await lock.acquire()
+        token = lock.token
+        await lock.release()
+        return token
+
+    with reserve(2) as gang:
+        assert len(set(gang.run(rank_function))) == 2

@@ -302,7 +302,7 @@ async def is_queued(count):
 @with_async_client(0)
 async def test_timeout_that_crosses_the_grant(client):
     """Fires the scheduler's timer at each turn of the loop around the release."""
-    from dask_gang._locks.scheduler import LeaseService
+    from dask_gang._leases.scheduler import LeaseService
 
     holder, outcomes = MultiLock("a"), set()
     for turns in range(25):
@@ -311,7 +311,7 @@ async def test_timeout_that_crosses_the_grant(client):
         waiter = asyncio.ensure_future(lock.acquire(timeout=1000))
         await until_async(lambda: is_queued(1))
         leases = client.cluster.scheduler.plugins["dask-gang"].service(LeaseService)
-        timer = next(r for r in leases.records.values() if r.state == "waiting").timer
+        timer = next(r for r in leases.leases.values() if r.waiting).timer
         releasing = asyncio.ensure_future(holder.release())
         for _ in range(turns):
             await asyncio.sleep(0)

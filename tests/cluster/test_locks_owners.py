@@ -8,6 +8,7 @@ from clusters import PATIENCE, addresses, other_client, python, until
 from distributed import Client, Event
 from leases import is_empty, kill, queue_up
 
+from dask_gang._runtime.waiting import block_thread
 from dask_gang import GangError, LeaseLostError, MultiLock, reserve, status
 
 HOLD = """
@@ -57,13 +58,13 @@ def test_killed_or_interrupted_waiter_leaves_the_queue(client, how):
 
 
 def test_interrupt_that_crosses_the_grant(client, monkeypatch):
-    def interrupted(future, timeout=None):
-        future.result()
+    def interrupted(subscribe):
+        block_thread(subscribe)
         raise KeyboardInterrupt
 
     lock = MultiLock("a")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("dask_gang._channel.bridge.wait", interrupted)
+        patch.setattr("dask_gang._runtime.clients.block", interrupted)
         lock.acquire()
     assert not lock.locked()
     assert is_empty()
@@ -190,7 +191,7 @@ def test_death_of_the_scheduler_wakes_waiters(scheduler_process, threads):
 
 
 def test_timeout_holds_with_a_frozen_scheduler(scheduler_process, monkeypatch):
-    monkeypatch.setattr("dask_gang._locks.lease._SCHEDULER_SLACK", 0.1)
+    monkeypatch.setattr("dask_gang._leases.client._SCHEDULER_SLACK", 0.1)
     assert is_empty()
     scheduler_process.send_signal(signal.SIGSTOP)
     assert not MultiLock("a").acquire(timeout=0.1)

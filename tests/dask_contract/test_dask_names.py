@@ -16,7 +16,7 @@ from dask_gang._dask import client as client_names
 from dask_gang._dask import retiring, steering
 from dask_gang._dask import worker as worker_names
 from dask_gang._dask.futures import persisted_futures
-from dask_gang._dask.wrapping import wrapped
+from dask_gang._dask.patches import _wrapped as wrapped
 
 
 @pytest.mark.parametrize(
@@ -66,19 +66,20 @@ async def test_attributes(client):
 @with_async_client(1)
 async def test_running_task(client):
     def in_thread():
-        worker_names.secede_for_good(get_worker(), "thread")
+        worker_names.leave_thread_pool("thread")
+        get_worker().loop.add_callback(worker_names.free_slot, get_worker(), "thread")
         Event("go").wait()
-        return worker_names.current_key(), worker_names.current_worker() is get_worker()
+        return worker_names.current_key(get_worker()), worker_names.current_worker() is get_worker()
 
     async def on_loop():
-        return worker_names.current_key()
+        return worker_names.current_key(get_worker())
 
     (worker,) = client.cluster.workers.values()
     future = client.submit(in_thread, key="thread", retries=2)
     await until_async(lambda: worker.state.long_running)
     assert await client.submit(on_loop, key="loop") == "loop"
     assert await client.submit(int) == 0, "the pool has a new thread"
-    assert list(worker_names.running_tasks(worker)) == [("thread", False)]
+    assert worker_names.cancelled_tasks(worker) == []
     assert worker_names.annotations_of(worker, "thread")["retries"] == 2
     execution = worker_names.execution(worker, "thread")
     assert not execution.done()

@@ -5,6 +5,7 @@ import copy
 from pathlib import Path
 
 import pytest
+from allocator_checks import validate
 
 from dask_gang._leases import allocator as package
 from dask_gang._leases.allocator import Allocator, Deadlocked, Granted
@@ -15,7 +16,7 @@ class Checked(Allocator):
 
     def _settle(self):
         self.decisions = super()._settle()
-        self.validate()
+        validate(self)
         return [decision.id for decision in self.decisions if isinstance(decision, Granted)]
 
 
@@ -52,11 +53,11 @@ def test_child_does_not_count_as_passing():
     assert allocator.request("passer", "a") == ["passer"]
 
 
-def test_child_passes_a_keeper_once_that_waits_for_its_parent():
+def test_child_passes_a_starved_waiter_once_that_waits_for_its_parent():
     allocator = Checked(0)
     allocator.request("p", "a")
     allocator.request("q", "c")
-    allocator.request("keeper", "bc")
+    allocator.request("starved", "bc")
     assert allocator.request("p's child", "b", parent="p") == []
     assert allocator.request("q's child", "a", parent="q") == ["p's child"]
 
@@ -92,11 +93,11 @@ def test_sub_lease_inherits_from_its_lender():
     assert allocator.shrink("run", "a") == ["next"]
 
 
-def test_nothing_is_kept_for_a_parked_request():
+def test_nothing_is_kept_for_an_infeasible_request():
     allocator = Checked(0)
     allocator.set_group("any", "ab")
     allocator.request("large", count=3, group="any")
-    assert allocator.explain("large").parked
+    assert allocator.explain("large").infeasible
     assert allocator.request("small", count=1, group="any") == ["small"]
     assert allocator.set_group("any", "abcd") == ["large"]
 
@@ -121,7 +122,7 @@ def test_nothing_is_kept_for_a_parked_request():
 def test_illegal_event_raises_and_changes_nothing(event):
     def state():
         return {id: list(allocator.held(id)) for id in allocator.requests}, copy.copy(
-            allocator.slots
+            allocator.entries
         )
 
     allocator = Checked(8)
@@ -131,7 +132,7 @@ def test_illegal_event_raises_and_changes_nothing(event):
     before = state()
     with pytest.raises((KeyError, ValueError)):
         event(allocator)
-    allocator.validate()
+    validate(allocator)
     assert state() == before
 
 
@@ -139,9 +140,9 @@ def test_validate_notices_a_second_holder():
     allocator = Checked(8)
     allocator.request("one", "a")
     allocator.request("two", "b")
-    allocator.requests["two"].held["a"] = allocator.slots[None, "a"]
+    allocator.requests["two"].held["a"] = allocator.entries[None, "a"]
     with pytest.raises(AssertionError):
-        allocator.validate()
+        validate(allocator)
 
 
 def test_it_is_pure():

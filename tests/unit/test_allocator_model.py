@@ -13,6 +13,7 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
+from allocator_checks import validate
 from naive_allocator import NaiveAllocator
 
 from dask_gang._leases.allocator import Allocator, Granted
@@ -104,7 +105,7 @@ class Flat(RuleBasedStateMachine):
 
     @invariant()
     def books_add_up(self):
-        self.real.validate()
+        validate(self.real)
         for id, entry in self.naive.entries.items():
             assert set(self.real.held(id)) == set(entry.held or ())
 

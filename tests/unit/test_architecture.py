@@ -1,27 +1,71 @@
-"""Imports point the way that docs/architecture.md says."""
+"""The package is built the way that docs/architecture.md says."""
 
+import graphlib
 import re
 
+import grimp
+import pytest
 from clusters import TESTS
 
+from dask_gang._leases.life import TABLE
+
 PACKAGE = TESTS.parent / "dask_gang"
+PAGE = (TESTS.parent / "docs/architecture.md").read_text()
 
 
-def test_imports_point_down():
-    table = (TESTS.parent / "docs/architecture.md").read_text().split("## ")[1]
-    rows = [re.findall(r"`(\w+)`", row) for row in re.findall(r"^\| (`.*?) \|", table, re.M)]
-    depth = {name: index for index, row in enumerate(rows) for name in row}
-    seen = set()
-    for file in PACKAGE.rglob("*.py"):
-        own = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        # These two lie outside the layers: the exports, and the code that loads the plugin.
-        if own == "__init__" or file.name == "_remote.py":
-            continue
-        seen.add(own)
-        source = file.read_text()
-        imported = re.findall(r"^ *(?:from|import) dask_gang\.(\w+)", source, re.M)
-        for names in re.findall(r"^ *from dask_gang import (.*)", source, re.M):
-            imported += re.findall(r"\b_[a-z]\w+", names)
-        for name in set(imported) - {own}:
-            assert depth[name] > depth[own], f"{file} imports {name}"
-    assert seen == set(depth)
+def rows(heading):
+    section = PAGE.split(f"## {heading}\n")[1].split("\n## ")[0]
+    return [line.split("|")[1:-1] for line in section.splitlines() if line.startswith("| `")]
+
+
+def names(cell):
+    return re.findall(r"`(\w+)`", cell)
+
+
+@pytest.fixture(scope="module")
+def imports():
+    """What each module imports, also inside functions and for type checkers."""
+    graph = grimp.build_graph("dask_gang", cache_dir=None)
+    return {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+
+
+def test_imports_point_down(imports):
+    depth = {name: index for index, row in enumerate(rows("Layers")) for name in names(row[0])}
+    layer = {module: module.split(".")[1] for module in imports if module != "dask_gang"}
+    assert set(layer.values()) == set(depth)
+    for module, own in layer.items():
+        for other in imports[module]:
+            if other != "dask_gang" or own != "_bootstrap":
+                assert layer[other] == own or depth[layer[other]] > depth[own], (module, other)
+
+
+def test_there_is_no_circle(imports):
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "home"),
+    [
+        (r"dask\.config\.get\(", "_runtime/settings.py"),
+        (r"call_soon_threadsafe|run_coroutine_threadsafe|\.add_callback\(", "_runtime/loops.py"),
+        (r"class \w+\(.*concurrent\.futures\.Future", "_runtime/future.py"),
+        (r"f_locals", "_dask/client.py"),
+        (r"\bsetattr\((?!self|task)", "_dask/patches.py"),
+    ],
+)
+def test_there_is_one_of_each(pattern, home):
+    files = [file for file in PACKAGE.rglob("*.py") if re.search(pattern, file.read_text())]
+    assert [file.relative_to(PACKAGE).as_posix() for file in files] == [home]
+
+
+def test_the_page_shows_the_table_of_a_lease():
+    shown = {
+        (state, event): (names(after)[0], names(effects))
+        for states, events, after, effects in rows("The life of a lease")
+        for state in names(states)
+        for event in names(events)
+    }
+    assert shown == {
+        (state.name, event.name): (after.name, [effect.name for effect in effects])
+        for (state, event), (after, effects) in TABLE.items()
+    }

@@ -153,6 +153,9 @@ class _Rank(Hosted):
     def replied(self, message: Replies) -> None:
         self.run.replied(self.index, message.replies[0])
 
+    def stopped(self) -> None:
+        self.run.running.pop(self.index, None)
+
     async def wait_for_inputs(self, keys: Sequence[Key]) -> None:
         """The scheduler watches them itself, because the owner may have only a pickled gang."""
         scheduler, pause = self.run.hub.scheduler, 0.01
@@ -214,8 +217,7 @@ class RunService(Service, LeaseObserver):
             run.stop()
 
     def lease_freed(self, lease: Lease) -> None:
-        if run := self._runs.pop(lease, None):
-            run.running.clear()
+        self._runs.pop(lease, None)
 
     def describe_lease(self, lease: Lease) -> str:
         return self._runs[lease].describe() if lease in self._runs else ""
