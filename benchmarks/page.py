@@ -12,13 +12,13 @@ import warnings
 
 import dask.config
 from common import report
+from dask_gang._locks.record import Record
 from distributed import Client, Scheduler
 from distributed.comm import connect
 from distributed.versions import get_versions
 from tornado.httpclient import AsyncHTTPClient
 
 from dask_gang import GangPlugin, reserve, status
-from dask_gang._locks.record import Record
 from dask_gang._locks.scheduler import LeaseService
 from dask_gang._views.scheduler.service import InspectionService
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections import Counter
 
 from dask_gang._leases.allocator import waits
-from dask_gang._leases.allocator.model import Queue, Request
-
 from dask_gang._leases.allocator.machine import Allocator
+from dask_gang._leases.allocator.model import Queue, Request
 
 
 def validate(allocator: Allocator) -> None:
@@ -26,7 +25,9 @@ def validate(allocator: Allocator) -> None:
         _validate_queue(allocator, entry, waiting)
 
     for group in allocator.groups.values():
-        assert set(group.free) == {entry for entry in group.entries.values() if entry.holder is None}
+        assert set(group.free) == {
+            entry for entry in group.entries.values() if entry.holder is None
+        }
         assert group.counts == Counter(waiter.count for waiter in group.waiters)
         assert all(r in requests and not r.fits(r.candidates) for r in group.infeasible)
         _validate_queue(allocator, group, waiting)

@@ -58,6 +58,9 @@ class CallHost(Host[RunCall]):
     `put`, `skip` and `stop` are for the worker's loop, and the rest is for the host's own threads.
     """
 
+    #: What an error calls a result that cannot be pickled.
+    _result_name = "the result"
+
     def __init__(self, agent: Agent, id: str, label: str, block: Block) -> None:
         super().__init__(f"dask-gang: {label}")
         self.id = id
@@ -176,7 +179,7 @@ class CallHost(Host[RunCall]):
 
     def _answer(self, message: RunCall) -> None:
         try:
-            reply = payload.dump(self._execute(message), f"the result of {self.scope.label}"), ""
+            reply = payload.dump(self._execute(message), self._result_name), ""
         except BaseException as error:
             reply = payload.dump_error(error), payload.describe_error(error)[:1000]
         self._skipped.discard(self._number)

@@ -8,8 +8,8 @@ from clusters import PATIENCE, addresses, other_client, python, until
 from distributed import Client, Event
 from leases import is_empty, kill, queue_up
 
-from dask_gang._runtime.waiting import block_thread
 from dask_gang import GangError, LeaseLostError, MultiLock, reserve, status
+from dask_gang._runtime.waiting import block_thread
 
 HOLD = """
     from dask_gang import LeaseLostError, MultiLock

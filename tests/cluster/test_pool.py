@@ -11,10 +11,10 @@ import weakref
 import dask
 import pytest
 from clusters import PATIENCE, addresses, other_client, until, until_async, with_async_client
+from dask_gang._actors.scheduler import ActorService
 from distributed import Client, Event, get_worker
 
 from dask_gang import GangError, Pool, on_done, ready
-from dask_gang._actors.scheduler import ActorService
 
 alive = weakref.WeakSet()
 seen = []

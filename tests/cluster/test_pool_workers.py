@@ -10,10 +10,10 @@ import time
 import dask
 import pytest
 from clusters import PATIENCE, addresses, start_cluster, until, until_async, with_async_client
+from dask_gang._actors.scheduler import ActorService
 from distributed import Client, Event, get_client, get_worker
 
 from dask_gang import GangError, InfeasibleError, LeaseLostError, Pool, WorkerLostError, reserve
-from dask_gang._actors.scheduler import ActorService
 
 refusing = threading.Event()
 

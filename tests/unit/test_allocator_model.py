@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+from allocator_checks import validate
 from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -13,7 +14,6 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from allocator_checks import validate
 from naive_allocator import NaiveAllocator
 
 from dask_gang._leases.allocator import Allocator, Granted

@@ -43,6 +43,7 @@ class RankHost(CallHost):
         self.offers: dict[int, Frames] = {}
         self.meeting: Future[Sequence[Any]] = Future()
         self._rank = rank
+        self._result_name = f"the result of {rank.label}"
 
     def meet(self, call: str, value: Any) -> Sequence[Any]:
         """Wait until every rank has made this call, and return the plain ``value`` of each."""
