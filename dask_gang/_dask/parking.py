@@ -53,40 +53,30 @@ def function_of(task: TaskState) -> FunctionType | None:
     return function if (task.annotations or {}).get("executor", "default") == "default" else None
 
 
-class _Diverted:
-    """Looks to `Worker.execute` like an ``async def`` task, for which it takes no thread."""
+class Diversion:
+    """Within its block, `Worker.execute` awaits ``run(spec, data)`` in place of ``spec(data)``."""
 
+    #: It stands in for the task's spec as an ``async def``, for which Dask takes no thread.
     is_coro = True
 
     def __init__(self, task: TaskState, run: Callable[[Any, Any], Awaitable[Any]]) -> None:
         self.task, self.run = task, run
         self.spec = task.run_spec
 
+    def __enter__(self) -> None:
+        self.task.run_spec = self  # type: ignore[assignment]
+
     def __call__(self, data: Any) -> Awaitable[Any]:
-        self.restore()
+        self.__exit__()
         return self.run(self.spec, data)
 
     def __repr__(self) -> str:
         return repr(self.spec)
 
-    def restore(self) -> None:
+    def __exit__(self, *exc_info: object) -> None:
         current: object = self.task.run_spec
         if current is self:
             self.task.run_spec = self.spec
-
-
-async def execute_through(
-    task: TaskState,
-    run: Callable[[Any, Any], Awaitable[Any]],
-    execute: Callable[[], Awaitable[Any]],
-) -> Any:
-    """Await ``execute()``, which awaits ``run(spec, data)`` in place of calling ``spec(data)``."""
-    diverted: Any = _Diverted(task, run)
-    task.run_spec = diverted
-    try:
-        return await execute()
-    finally:
-        diverted.restore()
 
 
 def rescheduling(key: Key) -> object:

@@ -21,7 +21,7 @@ _Runner = Callable[[asyncio.AbstractEventLoop, Callable[[], Coroutine[Any, Any, 
 
 async def _call(call: Callable[[], Awaitable[T]], seconds: float | None) -> T:
     try:
-        return await wait_for(cancel_safely(call()), seconds)
+        return await wait_for(cancel_safely(call()), seconds)  # type: ignore[arg-type]
     except asyncio.TimeoutError as error:
         if seconds is None or error.args:
             raise

@@ -6,7 +6,6 @@ import asyncio
 import contextvars
 import functools
 import inspect
-import itertools
 import time
 import uuid
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
@@ -28,7 +27,7 @@ from dask_gang._runtime import clients, nests
 from dask_gang._runtime.scope import Scope, TaskScope, current_block, current_scope
 from dask_gang._tasks.engine import Engine
 from dask_gang._tasks.handle import Handle
-from dask_gang._tasks.job import Arguments, Inherited, Job, current_job
+from dask_gang._tasks.job import Arguments, Inherited, Job, countdown, current_job
 from dask_gang._tasks.loans import Loan
 from dask_gang._tasks.marks import MARK, Mark, mark_of
 from dask_gang._tasks.trees import DirectTree, JobScope, WorkerTree
@@ -286,9 +285,12 @@ class Spawn:
             job.options, job.priority = options, options.get("priority", 0)
         futures = nests.find((*args, *kwargs.values()), RESOLVED)
         parent.adopt(job)
-        if futures:
-            job.has_futures = True
-            _start_after({x._job for x in futures if isinstance(x, Handle)}, job)
+        job.has_futures = bool(futures)
+        if futures and (inputs := {x._job for x in futures if isinstance(x, Handle)}):
+            # If one of them has failed, the job fails as it starts.
+            one_done = countdown(len(inputs), functools.partial(job.tree.start, job))
+            for other in inputs:
+                job.when_done(other.when_done(one_done))
         else:
             job.tree.start(job)
         return Handle(job)
@@ -318,19 +320,6 @@ def _find_parent() -> Job | None:
         return _parent_in(scope)
     call = direct_call.get()
     return None if call is None else call[0]
-
-
-def _start_after(others: set[Job], job: Job) -> None:
-    """Start ``job`` once ``others`` are done. If one has failed, ``job`` fails as it starts."""
-    left = itertools.count(len(others), -1)
-
-    def count_down() -> None:
-        if next(left) == 0:
-            job.tree.start(job)
-
-    for other in others:
-        job.when_done(other.when_done(count_down))
-    count_down()
 
 
 def _worker_names(workers: str | int | Iterable[str | int]) -> list[str | int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import itertools
 import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -225,3 +226,9 @@ class Job(Fiber):
         """Let a job that wants this one's slot or thread go first."""
         if self.engine.has_waiting():
             self.park(0.001)
+
+
+def countdown(count: int, callback: Callback) -> Callable[..., object]:
+    """A function that calls ``callback`` when it is called for the ``count``-th time."""
+    calls = itertools.count(1)  # Taking from a count is atomic, so no lock is needed.
+    return lambda *_: next(calls) == count and callback()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import selectors
 import time
-from collections.abc import Coroutine, Mapping
+from collections.abc import Coroutine
 from types import CoroutineType
 from typing import Any
 
@@ -19,6 +19,8 @@ from dask_gang._tasks.job import Job
 _TURN = 0.02
 #: A parked job cannot watch its sockets, so it polls them, with pauses between these two lengths.
 _POLL = (0.0005, 0.02)
+#: The default selector takes a file descriptor, and thousands of jobs may be parked at once.
+_BaseSelector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
 def run_coroutine(job: Job, value: Any) -> Any:
@@ -33,37 +35,23 @@ def run_coroutine(job: Job, value: Any) -> Any:
         loop.close()
 
 
-class _Selector(selectors.BaseSelector):
-    """Parks where a selector would block. It opens a real one only for a job that uses sockets."""
+class _Selector(_BaseSelector):  # type: ignore[misc, valid-type]
+    """Parks where a selector would block."""
 
     def __init__(self, job: Job) -> None:
+        super().__init__()
         self.job = job
-        self._real: selectors.BaseSelector | None = None
         self._pause = _POLL[0]
         self._turn_began = time.monotonic()
 
-    def register(self, fileobj: Any, events: int, data: Any = None) -> selectors.SelectorKey:
-        if self._real is None:
-            self._real = selectors.DefaultSelector()
+    def register(self, *args: object) -> object:
         self._pause = _POLL[0]
-        return self._real.register(fileobj, events, data)
-
-    def unregister(self, fileobj: Any) -> selectors.SelectorKey:
-        if self._real is None:
-            raise KeyError(fileobj)
-        return self._real.unregister(fileobj)
-
-    def get_map(self) -> Mapping[Any, selectors.SelectorKey]:
-        return {} if self._real is None else self._real.get_map()
-
-    def close(self) -> None:
-        if self._real is not None:
-            self._real.close()
+        return super().register(*args)
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         events = []
-        if self._real is not None and self._real.get_map():
-            events = self._real.select(0)
+        if self.get_map():
+            events = super().select(0)
             self._pause = _POLL[0] if events else min(2 * self._pause, _POLL[1])
             timeout = 0 if events else min(self._pause, 1 if timeout is None else timeout)
         main = self.job.main

@@ -8,7 +8,6 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextvars
-import itertools
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -30,7 +29,7 @@ from dask_gang._runtime.scope import current_block
 from dask_gang._tasks import moved
 from dask_gang._tasks.carrier import State
 from dask_gang._tasks.engine import Engine
-from dask_gang._tasks.job import Job
+from dask_gang._tasks.job import Job, countdown
 from dask_gang._tasks.messages import BatchRunningOut, GiveChildren, NothingToGive
 from dask_gang._tasks.trees import WorkerTree
 
@@ -110,14 +109,10 @@ class Mover:
         if not fetches:
             self._agent.stream.send(NothingToGive(request.ticket))
         elif len(fetches) > _AHEAD:
-            left = itertools.count(len(fetches) - 1, -1)
-
-            def count_down(fetch: object) -> None:
-                if next(left) == _AHEAD:
-                    self._agent.stream.send(BatchRunningOut(request.taker, _AHEAD))
-
+            notice = partial(self._agent.stream.send, BatchRunningOut(request.taker, _AHEAD))
+            one_done = countdown(len(fetches) - _AHEAD, notice)
             for fetch in fetches:
-                fetch.add_done_callback(count_down)
+                fetch.add_done_callback(one_done)
 
     def _pack_batch(self, request: GiveChildren, offered: int) -> _Batch:
         def take(suits: Callable[[Job], bool]) -> Job | None:

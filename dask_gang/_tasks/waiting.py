@@ -6,8 +6,7 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
-from collections.abc import Awaitable, Iterable, Iterator, Mapping, Set, ValuesView
+from collections.abc import Iterable, Iterator, Mapping, Set, ValuesView
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
@@ -23,7 +22,7 @@ from dask_gang._runtime.future import Future
 from dask_gang._runtime.loops import Callback
 from dask_gang._runtime.scope import current_scope
 from dask_gang._tasks.handle import Handle
-from dask_gang._tasks.job import Job, current_job
+from dask_gang._tasks.job import Job, countdown, current_job
 from dask_gang._tasks.waiters import await_children, wait_for_children
 
 #: Among the arguments of `spawn`, these arrive as their results.
@@ -47,12 +46,9 @@ if TYPE_CHECKING:
     class _Of(Protocol[R]):
         def result(self) -> R: ...
 
-    # A type checker cannot tell whether the caller awaits `gather`, so these allow both uses.
-    class _List(list[T], Awaitable[list[T]]): ...
+    class _Dict(dict[K, T], clients.Later[dict[K, T]]): ...
 
-    class _Dict(dict[K, T], Awaitable[dict[K, T]]): ...
-
-    class _Tuple(tuple[Unpack[Ts]], Awaitable[tuple[Unpack[Ts]]]): ...
+    class _Tuple(tuple[Unpack[Ts]], clients.Later[tuple[Unpack[Ts]]]): ...
 
 
 @overload
@@ -66,7 +62,7 @@ def gather(futures: tuple[_Of[T], _Of[U], _Of[V]], /) -> _Tuple[T, U, V]: ...
 @overload
 def gather(futures: tuple[_Of[T], ...], /) -> _Tuple[Unpack[tuple[T, ...]]]: ...
 @overload
-def gather(futures: Iterable[_Of[T]], /) -> _List[T]: ...
+def gather(futures: Iterable[_Of[T]], /) -> clients.LaterList[T]: ...
 @overload
 def gather(futures: object, /) -> Any: ...
 def gather(futures: Any, /) -> Any:
@@ -109,7 +105,7 @@ class Gathering:
         self._fetches: list[Future[dict[object, Any]]] = []
         self._failed: list[Handle[object] | Future[Any]] = []
         for future in nests.find((nest,), kinds):
-            if not isinstance(future, distributed.Future):
+            if isinstance(future, (Handle, Future)):
                 self._ours.append(future)
             elif future.client is None:
                 raise ValueError(f"{future!r} belongs to no client, so it cannot be gathered")
@@ -153,14 +149,14 @@ class Gathering:
             for client, futures in self._by_client.items()
         ]
         futures = [*self._ours, *self._fetches]
-        # Taking from a count is atomic, so no lock is needed.
-        left, calls = itertools.count(len(futures) - 1, -1), itertools.count()
+        once = countdown(1, callback)
+        one_done = countdown(len(futures), once)
 
         def ended(future: Handle[object] | Future[Any]) -> None:
-            if failed := future.cancelled() or future.exception() is not None:
+            if future.cancelled() or future.exception() is not None:
                 self._failed.append(future)
-            if (next(left) == 0 or failed) and next(calls) == 0:
-                callback()
+                once()
+            one_done()
 
         undoing = [future._when_done(partial(ended, future)) for future in futures]
         undoing += [fetch.cancel for fetch in self._fetches]
@@ -172,6 +168,8 @@ class Gathering:
         values = {key: value for fetch in self._fetches for key, value in fetch.result().items()}
 
         def result_of(future: Any) -> Any:
-            return values[future] if isinstance(future, distributed.Future) else future.result()
+            if isinstance(future, Handle):
+                return future._job.outcome()
+            return future.result() if isinstance(future, Future) else values[future]
 
         return nests.replace(self._nest, self._kinds, result_of)

@@ -142,8 +142,8 @@ class TaskRuntime(WorkerService):
                 # Its children were cancelled with it, so it is no use if it was asked for again.
                 return parking.rescheduling(key) if task in self._abandoned else event
             self.engine.leave(task)
-            run = partial(self._run_root, task, mark)
-            return await parking.execute_through(task, run, lambda: original(key, **kwargs))
+            with parking.Diversion(task, partial(self._run_root, task, mark)):
+                return await original(key, **kwargs)
         finally:
             self._abandoned.discard(task)
             self.loans.task_ends(task)

@@ -376,3 +376,12 @@ def test_system_exit_does_not_stop_the_worker(single):
 def test_a_handle_cannot_be_pickled(run):
     with pytest.raises(TypeError, match="pass on its result"):
         run(lambda: pickle.dumps(spawn(add, 1)))
+
+
+def test_a_task_refuses_if_dask_lacks_a_name_that_parking_needs(monkeypatch):
+    monkeypatch.delattr("distributed.actor.sync")
+    with start_cluster(1) as cluster, Client(cluster) as client:
+        for function in (tree, async_tree, lambda depth: spawn(add, depth).result()):
+            with pytest.raises(GangError, match=r"distributed 20.*no distributed\.actor\.sync"):
+                client.submit(function, 1).result()
+        assert client.submit(add, 1).result() == 1

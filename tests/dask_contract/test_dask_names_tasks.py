@@ -53,9 +53,9 @@ def test_diverting_a_task_from_the_executor(client):
     async def run(spec, data):
         return "diverted", spec(data)
 
-    def execute(original, key, **kwargs):
-        task = parking.task_of(worker, key)
-        return parking.execute_through(task, run, lambda: original(key, **kwargs))
+    async def execute(original, key, **kwargs):
+        with parking.Diversion(parking.task_of(worker, key), run):
+            return await original(key, **kwargs)
 
     with patched(None, {Name.EXECUTE: execute}, on=worker):
         assert client.submit(int, "1").result() == ("diverted", 1)
