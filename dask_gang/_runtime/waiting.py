@@ -65,9 +65,10 @@ async def until(subscribe: Subscribe, for_children: bool = False) -> None:
     if parker is not None and parker.parks(for_children) and not parker.can_await():
         # The task runs a loop of its own making, which would block the thread when it is idle.
         return parker.park_until(subscribe, None, for_children)
-    loop, happened = asyncio.get_running_loop(), asyncio.Event()
-    withdraw = subscribe(lambda: post(loop, happened.set))
+    loop = asyncio.get_running_loop()
+    happened = loop.create_future()
+    withdraw = subscribe(lambda: post(loop, lambda: happened.done() or happened.set_result(None)))
     try:
-        await happened.wait()
+        await happened
     finally:
         withdraw()

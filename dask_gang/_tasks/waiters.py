@@ -6,6 +6,7 @@ import asyncio
 import logging
 import pickle
 import threading
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
@@ -57,10 +58,10 @@ def wait_for_children(subscribe: Subscribe, timeout: float | None = None) -> Non
         here.threads.remove(threading.get_ident())
 
 
-async def await_children(subscribe: Subscribe) -> None:
+def await_children(subscribe: Subscribe) -> Awaitable[None]:
     if current_job() is None and isinstance(scope := current_scope(), TaskScope):
         _secede(scope)
-    await until(subscribe, for_children=True)
+    return until(subscribe, for_children=True)
 
 
 def _secede(scope: TaskScope) -> Waiters:
