@@ -18,6 +18,7 @@ from dask_gang._hosting.scheduler import HostingService
 from dask_gang._hosting.worker import HostService
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._locks.scheduler import LockService, StockService
+from dask_gang._pool.scheduler import PoolService
 from dask_gang._tasks.scheduler import TaskService
 from dask_gang._tasks.worker import TaskRuntime
 
@@ -32,6 +33,7 @@ _SERVICES = (
     ReservationService,
     RunService,
     TaskService,
+    PoolService,
 )
 _WORKER_SERVICES = (
     HostService,

@@ -20,6 +20,13 @@ def loop_of(server: Any) -> asyncio.AbstractEventLoop:
     return loop
 
 
+def runs_on(client: Client, loop: asyncio.AbstractEventLoop | None) -> bool:
+    try:
+        return loop_of(client) is loop
+    except (AttributeError, RuntimeError):
+        return False  # It has not started, or it has closed.
+
+
 def scheduler_of(client: Client) -> Any:
     """The client's RPC proxy of the scheduler. None once the client has closed."""
     return client.scheduler

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from dask._task_spec import Alias, DataNode
@@ -12,7 +13,7 @@ from dask.core import flatten
 from distributed import Client, Future, actor
 from distributed.actor import ActorFuture, BaseActorFuture
 
-from dask_gang._dask.client import locals_of, loop_of
+from dask_gang._dask.client import locals_of, loop_of, runs_on
 
 
 def loop_of_future(future: Future[Any] | ActorFuture[Any]) -> asyncio.AbstractEventLoop:
@@ -65,18 +66,8 @@ def fail_actor_future(future: ActorFuture[Any], error: Exception) -> None:
 def clients_on(loop: asyncio.AbstractEventLoop) -> list[Client]:
     """An actor future does not know its client, but only that client's loop."""
     while True:
-        try:
-            clients = list(Client._instances)
-        except RuntimeError:
-            continue  # Another thread has made a client meanwhile.
-        return [client for client in clients if _runs_on(client, loop)]
-
-
-def _runs_on(client: Client, loop: asyncio.AbstractEventLoop) -> bool:
-    try:
-        return loop_of(client) is loop
-    except (AttributeError, RuntimeError):
-        return False  # It has not started.
+        with suppress(RuntimeError):  # Another thread may make a client meanwhile.
+            return [client for client in Client._instances if runs_on(client, loop)]
 
 
 def actor_futures_of(client: Client) -> Iterator[ActorFuture[Any]]:

@@ -11,17 +11,21 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from dask_gang._actors.calls import Call
-from dask_gang._channel import bridge
 from dask_gang._errors import GangError
+from dask_gang._hosting.call import Call
 from dask_gang._pool.dispatcher import Item
-from dask_gang._pool.supervisor import Supervisor, settle
-from dask_gang._readiness.callbacks import start_task
-from dask_gang._readiness.runners import post, running_loop
+from dask_gang._pool.supervisor import Supervisor
+from dask_gang._readiness.watch import call_listeners, ready
+from dask_gang._runtime.future import Future
+from dask_gang._runtime.loops import Callback, post, running_loop, start_task
+from dask_gang._runtime.scope import step_aside
+from dask_gang._runtime.waiting import block, until
 from dask_gang._text import age
 
 Progress = Callable[[int, int], object]
 
+#: Seconds between two calls of a map's ``progress``.
+_PROGRESS_INTERVAL = 0.2
 #: Seconds for which an iterator goes on reading a slow source while it has a result to give.
 _READING = 0.05
 
@@ -43,9 +47,6 @@ class ProgressLine:
         self._width = max(self._width, len(line))
         print(f"\r{line:<{self._width}}", end="", file=sys.stderr, flush=True)
 
-    def end(self) -> None:
-        print(file=sys.stderr)
-
 
 class Ordered:
     """The items of one ``map``. They share one future, since a future costs as much as an item."""
@@ -55,7 +56,7 @@ class Ordered:
     ) -> None:
         self._supervisor = supervisor
         self._return_exceptions = return_exceptions
-        self.future: bridge.Future[list[Any]] = bridge.Future()
+        self._future: Future[list[object]] = Future()
         self._results: list[object] = [c if isinstance(c, Exception) else None for c in calls]
         self._items = [
             Item(call, partial(self._reply, index))
@@ -64,13 +65,29 @@ class Ordered:
         ]
         self._unfinished = len(self._items)
         if not self._items:
-            self.future.set_result(self._results)
+            self._future.set_result(self._results)
 
-    def show(self, progress: Progress) -> None:
+    def run(self, progress: Progress | None) -> list[object]:
+        with self._submitted(progress):
+            while progress is not None and not self._future.done():
+                self._show(progress)
+                step_aside()
+                block(self._future._when_done, _PROGRESS_INTERVAL)
+            return self._future.result()
+
+    async def run_async(self, progress: Progress | None) -> list[object]:
+        with self._submitted(progress):
+            while progress is not None and not self._future.done():
+                self._show(progress)
+                with suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(ready(self._future), _PROGRESS_INTERVAL)
+            return await self._future
+
+    def _show(self, progress: Progress) -> None:
         progress(len(self._results) - self._unfinished, len(self._results))
 
     @contextmanager
-    def running(self, progress: Progress | None) -> Iterator[None]:
+    def _submitted(self, progress: Progress | None) -> Iterator[None]:
         """Submit the items, and withdraw those that are left when the block ends."""
         try:
             self._supervisor.add(self._items)
@@ -78,19 +95,19 @@ class Ordered:
         finally:
             self._supervisor.withdraw(self._items)
             if progress is not None:
-                self.show(progress)
+                self._show(progress)
             if isinstance(progress, ProgressLine):
-                progress.end()
+                print(file=sys.stderr)
 
     def _reply(self, index: int, value: object, error: Exception | None) -> None:
         if error is not None and not self._return_exceptions:
             self._supervisor.withdraw(self._items)
-            settle(self.future, [], error)
+            self._future._settle(error=error)
             return
         self._results[index] = value if error is None else error
         self._unfinished -= 1
         if not self._unfinished:
-            settle(self.future, self._results, None)
+            self._future._settle(self._results)
 
 
 class Unordered:
@@ -118,16 +135,21 @@ class Unordered:
             raise TypeError("this client is asynchronous: use 'async for'")
         if feed.is_async and feed.source is not None:
             raise TypeError("the items are an asynchronous iterable: use 'async for'")
-        while (signal := feed.advance()) is not None:
-            signal.result()
+        while not feed.advance():
+            step_aside()
+            block(feed.when_changed)
         return feed.take(StopIteration)
 
     async def __anext__(self) -> Any:
         feed = self._feed
-        while (signal := feed.advance()) is not None:
-            # In a task that runs a loop of its own, awaiting our future blocks that loop. With no
-            # item under way, only the reading on that loop could end the wait.
-            await (asyncio.wait([feed.reading]) if feed.reading and not feed.items else signal)
+        while not feed.advance():
+            if feed.reading is not None and not feed.items:
+                # In a task that runs a loop of its own, our way to wait blocks that loop. With no
+                # item under way, only the reading on that loop could end the wait.
+                await asyncio.wait([feed.reading])
+            else:
+                step_aside()
+                await until(feed.when_changed)
         return feed.take(StopAsyncIteration)
 
     def close(self) -> None:
@@ -159,12 +181,11 @@ class Feed:
         self._pack = pack
         self._return_exceptions = return_exceptions
         self._final_error: Exception | None = None
-        #: One future for each consumer that waits.
-        self._signals: deque[bridge.Future[None]] = deque()
+        self._waiters: dict[Callback, bool] = {}
         supervisor.on_actors_changed.add(self._wake)
 
-    def advance(self) -> bridge.Future[None] | None:
-        """Read what there is room for. Return None if `take` may follow, or else what to await."""
+    def advance(self) -> bool:
+        """Read what there is room for, and say whether `take` may follow."""
         if self.reading is not None and self.reading.done():
             self.reading = None
         if not self.is_async:
@@ -172,14 +193,15 @@ class Feed:
         elif self._wants_more():
             self.reading = start_task(asyncio.get_running_loop(), self._read_async())
             self.reading.add_done_callback(lambda _: self._wake())
-        if self._can_take():
-            return None
-        signal: bridge.Future[None] = bridge.Future()
-        self._signals.append(signal)
-        # The client's loop may have made a change just before the signal was there.
+        return self._can_take()
+
+    def when_changed(self, callback: Callback) -> Callback:
+        """A `Subscribe` function, for the next reason to call `advance`."""
+        self._waiters[callback] = True
+        # The client's loop may have made a change just before the callback was there.
         if self._wants_more() or self._can_take():
             self._wake()
-        return signal
+        return partial(self._waiters.pop, callback, None)
 
     def take(self, stop: type[Exception]) -> object:
         if not self.items:
@@ -256,6 +278,4 @@ class Feed:
         self._wake()
 
     def _wake(self) -> None:
-        with suppress(IndexError):  # Another thread may take the last signal first.
-            while self._signals:
-                settle(self._signals.popleft(), None, None)
+        call_listeners(self._waiters)

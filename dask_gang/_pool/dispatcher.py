@@ -1,30 +1,20 @@
 """Deals a pool's items out to its actors, and retries the items of actors that die.
 
-It knows of no loop, clock or connection, and one thread at a time may use it.
+It uses no loop or clock and only ``send`` and ``skip`` of an actor. One thread at a time may
+use it.
 """
 
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Protocol
 
-from dask_gang._actors.calls import Call
 from dask_gang._errors import WorkerLostError
+from dask_gang._hosting.actor import Actor, OnReply
+from dask_gang._hosting.call import Call
 from dask_gang._pool.balancer import Balancer
 from dask_gang._text import plural
-
-#: Gets a call's result and None, or None and its exception.
-Reply = Callable[[object, Exception | None], object]
-
-
-class Actor(Hashable, Protocol):
-    def send(self, call: Call, reply: Reply) -> int:
-        """Start a call, and return its number."""
-
-    def skip(self, number: int) -> None:
-        """Keep a call from running, unless it has started. It still gets a reply."""
 
 
 class Item:
@@ -32,10 +22,10 @@ class Item:
 
     __slots__ = ("_reply", "call", "losses")
 
-    def __init__(self, call: Call, reply: Reply) -> None:
+    def __init__(self, call: Call, reply: OnReply) -> None:
         #: None once the item has ended, so that its arguments do not live as long as its result.
         self.call: Call | None = call
-        self._reply: Reply | None = reply
+        self._reply: OnReply | None = reply
         #: How many actors have died with it in flight.
         self.losses = 0
 

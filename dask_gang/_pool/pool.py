@@ -2,28 +2,21 @@
 
 from __future__ import annotations
 
-import asyncio
 import weakref
 from collections.abc import AsyncIterable, Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import suppress
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
-import dask.config
 from distributed import Client
 
 from dask_gang import _arguments
-from dask_gang._actors.calls import Call, pack
-from dask_gang._channel import bridge
-from dask_gang._channel.scope import current_block, current_scope
+from dask_gang._hosting.call import Call, pack
 from dask_gang._pool.batches import Feed, Ordered, Progress, ProgressLine, Unordered
 from dask_gang._pool.dispatcher import Item
-from dask_gang._pool.supervisor import Options, Supervisor, settle
-from dask_gang._readiness import ready
+from dask_gang._pool.supervisor import Options, Supervisor
+from dask_gang._runtime.clients import Later, LaterList, find_client, is_asynchronous
+from dask_gang._runtime.future import Future
 from dask_gang._text import plural, printable
-
-#: Seconds between two calls of a map's ``progress``.
-_PROGRESS_INTERVAL = 0.2
 
 
 class Pool:
@@ -76,19 +69,13 @@ class Pool:
             buffer=_arguments.whole_number(buffer, "buffer", minimum=1),
             retries=_arguments.whole_number(retries, "retries", minimum=0),
             constructor=pack(cls, init_args, init_kwargs, f"{name} or one of its arguments"),
-            gang=current_block.get().gang,
-            worker_timeout=_setting("gang.pool.worker-timeout"),
-            adaptive_timeout=_setting("gang.pool.adaptive-timeout"),
         )
-        self._client = bridge.find_client(client)
+        self._client = find_client(client)
         supervisor = self._supervisor = Supervisor(self._client, options)
         self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
         # A pool that is dropped finishes its items and then gives its actors back.
         weakref.finalize(self, supervisor.close, True).atexit = False
-        if (scope := current_scope()) is not None:
-            scope.on_end(supervisor.abort)
-            supervisor.on_stop = partial(scope.forget, supervisor.abort)
-        if not bridge.is_asynchronous(self._client):
+        if not is_asynchronous(self._client):
             try:
                 supervisor.started.result()
             except BaseException:
@@ -104,7 +91,7 @@ class Pool:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Pool belongs to the client that made it, and cannot be sent elsewhere")
 
-    def submit(self, method: str, /, *args: object, **kwargs: object) -> bridge.Future[Any]:
+    def submit(self, method: str, /, *args: object, **kwargs: object) -> Future[Any]:
         """Call ``method(*args, **kwargs)`` on whichever actor has room first.
 
         Returns
@@ -114,8 +101,8 @@ class Pool:
             its result is dropped.
         """
         self._check(method)
-        future: bridge.Future[Any] = bridge.Future()
-        item = Item(self._pack(method, *args, **kwargs), partial(settle, future))
+        future: Future[Any] = Future()
+        item = Item(self._pack(method, *args, **kwargs), future._settle)
         supervisor = self._supervisor  # The future must not keep a dropped pool alive.
         future.add_done_callback(lambda _: supervisor.withdraw([item]))
         supervisor.add([item])
@@ -128,7 +115,7 @@ class Pool:
         *,
         progress: bool | Progress = False,
         return_exceptions: bool = False,
-    ) -> Any:
+    ) -> LaterList[Any]:
         """Call ``method(item)`` for each item, and return the list of results, in order.
 
         An asynchronous caller awaits it.
@@ -156,22 +143,8 @@ class Pool:
         batch = Ordered(self._supervisor, calls, return_exceptions)
         del calls  # Each item lets go of its arguments when it ends.
         show = ProgressLine(printable(method)) if progress is True else progress or None
-        if bridge.is_asynchronous(self._client):
-            return self._map_async(batch, show)
-        with batch.running(show):
-            while show is not None and not batch.future.done():
-                batch.show(show)
-                bridge.step_aside()
-                bridge.wait(batch.future, _PROGRESS_INTERVAL)
-            return batch.future.result()
-
-    async def _map_async(self, batch: Ordered, show: Progress | None) -> list[Any]:
-        with batch.running(show):
-            while show is not None and not batch.future.done():
-                batch.show(show)
-                with suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(ready(batch.future), _PROGRESS_INTERVAL)
-            return await batch.future
+        run = batch.run_async if is_asynchronous(self._client) else batch.run
+        return cast("LaterList[Any]", run(show))
 
     def imap_unordered(
         self,
@@ -199,7 +172,7 @@ class Pool:
         self._feeds.add(feed)
         return Unordered(feed)
 
-    def close(self, *, wait: bool = True) -> Any:
+    def close(self, *, wait: bool = True) -> Later[None]:
         """End the actors. An asynchronous caller awaits it. Repeating it does nothing.
 
         Parameters
@@ -209,21 +182,21 @@ class Pool:
             Leaving a ``with`` block waits, unless it is by an exception.
         """
         closed = self._begin_closing(wait)
-        if bridge.is_asynchronous(self._client):
-            return closed
+        if is_asynchronous(self._client):
+            return cast("Later[None]", closed)
         try:
-            return closed.result()
+            return cast("Later[None]", closed.result())
         finally:
             closed.cancel()
 
-    def _begin_closing(self, wait: bool) -> bridge.Future[None]:
+    def _begin_closing(self, wait: bool) -> Future[None]:
         """Cancelling the future that this returns ends the actors at once."""
         for feed in list(self._feeds):
             feed.close(self._supervisor.closed())
         return self._supervisor.close(wait)
 
     def __enter__(self) -> Pool:
-        if bridge.is_asynchronous(self._client):
+        if is_asynchronous(self._client):
             self._supervisor.abort()
             raise TypeError("the caller is asynchronous: use 'async with Pool(...)'")
         return self
@@ -249,10 +222,6 @@ class Pool:
             raise TypeError(f"method must be the name of a method, such as 'step', not {method!r}")
         if (error := self._supervisor.refusal()) is not None:
             raise error
-
-
-def _setting(name: str) -> float | None:
-    return _arguments.duration(dask.config.get(name), name)
 
 
 def _iterator(items: Iterable[object]) -> Iterator[object]:

@@ -9,24 +9,27 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from types import CoroutineType
-from typing import Any, Generic, TypeVar, overload
+from typing import Any, Generic, NamedTuple, TypeVar, overload
 
-from distributed import Future, default_client
+import distributed
 from distributed.actor import BaseActorFuture
 
-from dask_gang import _arguments, _nests
-from dask_gang._channel import bridge
+from dask_gang import _arguments
 from dask_gang._dask.client import scheduler_of
 from dask_gang._dask.futures import actor_result, failure_of
 from dask_gang._errors import GangError
 from dask_gang._pool.balancer import Balancer
-from dask_gang._readiness.callbacks import Startable, start_task
+from dask_gang._readiness.callbacks import Startable, context_for_callbacks
 from dask_gang._readiness.nests import FUTURE_KINDS, AnyFuture, futures_in
-from dask_gang._readiness.runners import Job, Threads, context_for_callbacks, post, running_loop
+from dask_gang._readiness.threads import Threads
 from dask_gang._readiness.watch import Watch
+from dask_gang._runtime import clients, nests
+from dask_gang._runtime.future import Future
+from dask_gang._runtime.loops import Callback, post, run_logged, running_loop, start_task
 
 T = TypeVar("T")
 W = TypeVar("W")
+_Result = Startable[object]
 #: The values of Dask futures, as they are fetched from the cluster.
 _Fetched = concurrent.futures.Future[dict[object, object]]
 
@@ -36,14 +39,14 @@ def schedule(
     work: Iterable[Callable[[W], concurrent.futures.Future[T] | Awaitable[T]]],
     workers: Iterable[W],
     buffer: int = 2,
-) -> list[bridge.Future[T]]: ...
+) -> list[Future[T]]: ...
 @overload
 def schedule(
     work: Iterable[Callable[[W], object]], workers: Iterable[W], buffer: int = 2
-) -> list[bridge.Future[Any]]: ...
+) -> list[Future[Any]]: ...
 def schedule(
     work: Iterable[Callable[[W], object]], workers: Iterable[W], buffer: int = 2
-) -> list[bridge.Future[Any]]:
+) -> list[Future[Any]]:
     """Deal ``work`` out to ``workers``, each of which gets more as it finishes what it has.
 
     Parameters
@@ -78,10 +81,16 @@ def schedule(
     work = list(work)
     for index, function in enumerate(work):
         _arguments.function(function, f"work[{index}]")
-    results: list[Startable[object]] = [Startable() for _ in work]
-    if work:
-        _Schedule(zip(work, results, strict=True), workers, buffer).start()
-    return list(results)
+    return _Schedule(work, workers, buffer).start() if work else []
+
+
+class _Item(NamedTuple):
+    """An item that has started: what its function returned, and the futures in that."""
+
+    result: _Result
+    worker: int
+    value: object
+    futures: list[AnyFuture]
 
 
 class _Schedule(Generic[W]):
@@ -92,13 +101,11 @@ class _Schedule(Generic[W]):
     """
 
     def __init__(
-        self,
-        items: Iterable[tuple[Callable[[W], object], Startable[object]]],
-        workers: Sequence[W],
-        buffer: int,
+        self, work: Iterable[Callable[[W], object]], workers: Sequence[W], buffer: int
     ) -> None:
-        self._backlog = deque(items)
-        self._dispatched: set[Startable[object]] = set()
+        self._backlog: deque[tuple[Callable[[W], object], _Result]]
+        self._backlog = deque((function, Startable()) for function in work)
+        self._dispatched: set[_Result] = set()
         # The balancer gets indexes, because workers need not be hashable or distinct.
         self._workers = workers
         self._balancer: Balancer[int] = Balancer(buffer)
@@ -108,63 +115,57 @@ class _Schedule(Generic[W]):
         self._loop = running_loop()
         self._thread: Threads | None = None
 
-    def start(self) -> None:
-        """Choose where the jobs run.
+    def start(self) -> list[Future[object]]:
+        """Choose where the jobs run, and return the futures of all items.
 
         Work that makes asyncio futures must be called on their loop. But a loop may be running
         only because the caller is a notebook cell, which is about to block it. So on a loop, the
-        first item that does not raise is dispatched here, and shows which is the case.
+        first item that does not raise is started here, and shows which is the case.
         """
-        futures: list[AnyFuture] = []
-        jobs: list[Job] = [self._dispatch]
-        while self._loop and self._backlog and (worker := self._balancer.take()) is not None:
-            function, result = self._backlog.popleft()
-            result.start()
-            started, futures = self._call(function, result, worker)
-            if not isinstance(started, _Failed):
-                jobs.insert(0, partial(self._watch, result, worker, started, futures))
-                break
-            self._balancer.give_back(worker)
-            self._settle(result, started)
-        needs_loop = any(isinstance(future, asyncio.Future) for future in futures)
+        results: list[Future[object]] = [result for _, result in self._backlog]
+        first = self._start_next() if self._loop else None
+        needs_loop = first is not None and any(asyncio.isfuture(f) for f in first.futures)
         with suppress(ValueError):  # There may be no client.
-            needs_loop = needs_loop or bool(self._loop and default_client().asynchronous)
+            needs_loop |= bool(self._loop and distributed.default_client().asynchronous)
         if not needs_loop:
             self._thread = Threads(1, "dask-gang schedule")
-        for job in jobs:
-            self._post(job)
+        self._post(partial(self._dispatch, first))
+        return results
 
-    def _post(self, job: Job) -> None:
+    def _post(self, job: Callback) -> None:
         if self._thread is not None:
             self._thread.post(job)
         elif self._loop is not None and not post(self._loop, job):
             error = GangError("the event loop that schedule() was called on has closed")
             for result in [*self._dispatched, *(result for _, result in self._backlog)]:
-                with suppress(concurrent.futures.InvalidStateError):
-                    result.set_exception(error)
+                result._settle(error=error)
 
-    def _dispatch(self) -> None:
+    def _dispatch(self, item: _Item | None = None) -> None:
+        while item := item or self._start_next():
+            try:
+                Watch(item.futures, partial(self._post, partial(self._finished, item)))
+            except Exception as error:
+                self._balancer.give_back(item.worker)
+                self._fail(item.result, error)
+            item = None
+
+    def _start_next(self) -> _Item | None:
+        """Call the next functions of the backlog until one returns, or no worker has room."""
         while self._backlog and (worker := self._balancer.take()) is not None:
             function, result = self._backlog.popleft()
             if result.start():
-                self._watch(result, worker, *self._call(function, result, worker))
-            else:
-                self._balancer.give_back(worker)
-
-    def _call(
-        self, function: Callable[[W], object], result: Startable[object], worker: int
-    ) -> tuple[object, list[AnyFuture]]:
-        """Start an item. Return what its function gave, and the futures in that."""
-        self._dispatched.add(result)
-        try:
-            started = self._context.run(function, self._workers[worker])
-            if isinstance(started, CoroutineType):
-                started = self._context.copy().run(self._start_coroutine, started)
-            return started, futures_in(started)
-        except BaseException as error:
-            if isinstance(error, KeyboardInterrupt) and self._thread is None:
-                raise
-            return _Failed(error), []
+                self._dispatched.add(result)
+                try:
+                    value = self._context.run(function, self._workers[worker])
+                    if isinstance(value, CoroutineType):
+                        value = self._context.copy().run(self._start_coroutine, value)
+                    return _Item(result, worker, value, futures_in(value))
+                except BaseException as error:
+                    if isinstance(error, KeyboardInterrupt) and self._thread is None:
+                        raise
+                    self._fail(result, error)
+            self._balancer.give_back(worker)
+        return None
 
     def _start_coroutine(self, coroutine: Coroutine[object, None, object]) -> object:
         if self._loop is None:
@@ -174,73 +175,56 @@ class _Schedule(Generic[W]):
             return start_task(self._loop, coroutine)
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
-    def _watch(
-        self, result: Startable[object], worker: int, started: object, futures: list[AnyFuture]
-    ) -> None:
-        try:
-            Watch(futures, partial(self._post, partial(self._finished, result, worker, started)))
-        except Exception as error:
-            self._post(partial(self._finished, result, worker, _Failed(error)))
-
-    def _finished(self, result: Startable[object], worker: int, started: object) -> None:
-        self._balancer.give_back(worker)
-        try:
-            if remote := _nests.find((started,), (Future,)):
+    def _finished(self, item: _Item) -> None:
+        self._balancer.give_back(item.worker)
+        if remote := nests.find((item.value,), (distributed.Future,)):
+            try:
                 # The callback must not refer to its own future: with that reference cycle, the
                 # cluster would keep the data until the next garbage collection.
-                settle = partial(self._settle, result, started)
-                _start_fetch(remote).add_done_callback(lambda f: self._post(partial(settle, f)))
-            else:
-                self._settle(result, started)
-        finally:  # A done-callback of the result may raise anything.
-            self._dispatch()
+                _fetch(remote).add_done_callback(lambda f: self._post(partial(self._end, item, f)))
+            except BaseException as error:
+                self._fail(item.result, error)
+        else:
+            run_logged(partial(self._end, item))
+        self._dispatch()
 
-    def _settle(
-        self, result: Startable[object], started: object, fetched: _Fetched | None = None
-    ) -> None:
-        """Give ``result`` the item's value, with results in place of its futures."""
+    def _end(self, item: _Item, fetched: _Fetched | None = None) -> None:
+        """Give the item its value, with results in place of its futures."""
 
         def result_of(future: AnyFuture) -> object:
-            if isinstance(future, Future):
-                assert fetched is not None
+            if fetched is not None and isinstance(future, distributed.Future):
                 return fetched.result()[future]
             return actor_result(future) if isinstance(future, BaseActorFuture) else future.result()
 
-        self._dispatched.discard(result)
         try:
-            value = self._context.run(_nests.replace, started, FUTURE_KINDS, result_of)
-        except asyncio.CancelledError:
-            result.set_exception(concurrent.futures.CancelledError())
+            value = self._context.run(nests.replace, item.value, FUTURE_KINDS, result_of)
         except BaseException as error:
-            result.set_exception(error)
+            self._fail(item.result, error)
         else:
-            result.set_result(value)
+            self._dispatched.discard(item.result)
+            item.result.set_result(value)
+
+    def _fail(self, result: _Result, error: BaseException) -> None:
+        self._dispatched.discard(result)
+        if isinstance(error, asyncio.CancelledError):
+            error = concurrent.futures.CancelledError()
+        # A done-callback of the result may raise anything, and the other items must still go on.
+        run_logged(partial(result.set_exception, error))
 
 
-class _Failed(concurrent.futures.Future[Any]):
-    """Stands for something that could not be started."""
-
-    def __init__(self, error: BaseException) -> None:
-        super().__init__()
-        self.set_exception(error)
-
-
-def _start_fetch(futures: list[Future[object]]) -> _Fetched:
+def _fetch(futures: list[distributed.Future[object]]) -> _Fetched:
     async def fetch() -> dict[object, object]:
-        fetches = (bridge.call_async(f.client, partial(_value, f)) for f in futures)
+        fetches = (clients.call_async(f.client, partial(_value, f)) for f in futures)
         return dict(zip(futures, await asyncio.gather(*fetches), strict=True))
 
     # Errors are read without the client, which may have closed.
     for future in futures:
         if future.status in ("error", "cancelled"):
-            return _Failed(failure_of(future))
-    try:
-        return bridge.start(futures[0].client, fetch)
-    except Exception as error:
-        return _Failed(error)
+            raise failure_of(future)
+    return clients.start(futures[0].client, fetch)
 
 
-async def _value(future: Future[object]) -> object:
+async def _value(future: distributed.Future[object]) -> object:
     try:
         return await future
     except Exception:

@@ -3,32 +3,28 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import logging
 import uuid
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
 
 from distributed import Client
 
-from dask_gang._actors.calls import Call
-from dask_gang._actors.client import Actor
-from dask_gang._channel import bridge
-from dask_gang._channel.client import Channel
-from dask_gang._channel.scope import current_block
-from dask_gang._channel.stream import to_error
+from dask_gang._channel.client import Channel, channel_of
+from dask_gang._channel.messages import Ended, Message, Receiver, handles, to_error
 from dask_gang._dask.client import loop_of
 from dask_gang._errors import GangError, WorkerLostError, add_note
+from dask_gang._hosting.actor import Actor
+from dask_gang._hosting.call import Call
+from dask_gang._pool import messages
 from dask_gang._pool.dispatcher import Dispatcher, Item
-from dask_gang._readiness.callbacks import start_task
-from dask_gang._readiness.runners import post
+from dask_gang._runtime import clients, settings
+from dask_gang._runtime.future import Future
+from dask_gang._runtime.loops import Callback, post, start_task
+from dask_gang._runtime.scope import current_block, current_scope
 
 logger = logging.getLogger("dask_gang")
-
-T = TypeVar("T")
 
 #: When this many workers in a row die while the constructor runs, it is taken to be the cause.
 _FATAL_BUILDS = 3
@@ -38,15 +34,6 @@ _BUILD_PAUSE = 60
 _REPORT_INTERVAL = 0.1
 
 
-def settle(future: concurrent.futures.Future[T], value: T, error: Exception | None) -> None:
-    """Complete a future, unless it is complete or cancelled."""
-    with suppress(concurrent.futures.InvalidStateError):
-        if error is None:
-            future.set_result(value)
-        else:
-            future.set_exception(error)
-
-
 @dataclass(frozen=True)
 class Options:
     name: str
@@ -54,12 +41,13 @@ class Options:
     size: int | None
     buffer: int
     retries: int
-    gang: str | None
-    worker_timeout: float | None
-    adaptive_timeout: float | None
+    # These are read on the caller's thread, in its blocks and under its settings.
+    gang: str | None = field(default_factory=lambda: current_block.get().gang)
+    worker_timeout: float | None = field(default_factory=settings.POOL_WORKER_TIMEOUT.get)
+    adaptive_timeout: float | None = field(default_factory=settings.POOL_ADAPTIVE_TIMEOUT.get)
 
 
-class Supervisor:
+class Supervisor(Receiver):
     """Any thread may call the public methods. The others run on the client's loop."""
 
     def __init__(self, client: Client, options: Options) -> None:
@@ -70,10 +58,11 @@ class Supervisor:
         self.error: Exception | None = None
         #: The latest reason for being short of actors.
         self.last_failure: Exception | None = None
-        self.on_actors_changed: set[Callable[[], object]] = set()
-        self.on_stop: Callable[[], object] = lambda: None
+        self.on_actors_changed: set[Callback] = set()
         self._id = f"pool-{uuid.uuid4().hex}"
         self._client = client
+        #: The task, rank or actor that has made the pool, and with which it ends.
+        self._scope = current_scope()
         self._channel: Channel | None = None
         self._starting = True
         self._closing = False
@@ -84,19 +73,19 @@ class Supervisor:
         #: the constructor has raised there, if any.
         self._offered: dict[str, Exception | None] = {}
         #: The members of exclusive gangs, which get neither new actors nor items.
-        self._fenced: frozenset[str] = frozenset()
+        self._excluded: frozenset[str] = frozenset()
         self._fatal_builds = 0
         self._build_pause: asyncio.TimerHandle | None = None
         self._last_gang = options.gang
         self._change = asyncio.Event()
         self._worker_timeout: asyncio.Task[None] | None = None
-        self._reported: object = None
+        self._reported: Message | None = None
         self._report_is_due = True
         #: It is done once the actors on the present workers are built.
-        self.started = bridge.start(client, self._start)
-        self.started.add_done_callback(
-            lambda f: self.abort() if f.cancelled() or f.exception() else None
-        )
+        self.started = clients.start(client, self._start)
+        self.started.add_done_callback(self._abort_unless_started)
+        if self._scope is not None:
+            self._scope.on_end(self.abort)
 
     def closed(self) -> GangError:
         return GangError(f"{self.options.name} was closed")
@@ -124,29 +113,33 @@ class Supervisor:
         if self.error is None:
             post(self.loop, partial(self._stop, self.closed()))
 
-    def close(self, wait: bool) -> bridge.Future[None]:
+    def close(self, wait: bool) -> Future[None]:
         """End the actors, with ``wait`` after the items. Cancelling the future aborts."""
         self._closing = True
-        closed: bridge.Future[None] = bridge.Future()
+        closed: Future[None] = Future()
         closed.add_done_callback(lambda _: self.abort())
         if (
             self.error is not None
             or not post(self.loop, lambda: start_task(self.loop, self._close(wait, closed)))
             or self._client.status in ("closing", "closed")
         ):
-            settle(closed, None, None)
+            closed._settle()
         return closed
 
     # The beginning and the end
 
+    def _abort_unless_started(self, started: object) -> None:
+        if self.started.cancelled() or self.started.exception():
+            self.abort()
+
     async def _start(self) -> None:
         try:
-            channel = await bridge.channel_of(self._client)
+            channel = await channel_of(self._client)
             if self.error is None:
                 self._channel = channel
-                channel.listeners[self._id] = self._receive
+                channel.listeners[self._id] = self.receive
                 name, size, gang = self.options.name, self.options.size, self.options.gang
-                await channel.ask("pool_open", id=self._id, name=name, size=size, gang=gang)
+                await channel.ask(messages.OpenPool(self._id, name, size, gang))
             await self._until(lambda: len(self._built) == len(self._actors))
         except Exception as error:
             self._stop(error)
@@ -155,7 +148,7 @@ class Supervisor:
         self._starting = False
         self._update_actors()
 
-    async def _close(self, wait: bool, closed: bridge.Future[None]) -> None:
+    async def _close(self, wait: bool, closed: Future[None]) -> None:
         dispatcher = self.dispatcher
         actors: dict[str, Actor] = {}
         try:
@@ -167,7 +160,7 @@ class Supervisor:
         finally:
             for actor in actors.values():
                 actor.abandon()
-            settle(closed, None, None)
+            closed._settle()
 
     def _stop(self, error: Exception) -> None:
         if self.error is not None:
@@ -175,7 +168,7 @@ class Supervisor:
         self.error = error
         if self._channel is not None:
             self._channel.listeners.pop(self._id, None)
-            self._channel.send("pool_close", id=self._id)
+            self._channel.send(messages.ClosePool(self._id))
         if self._build_pause is not None:
             self._build_pause.cancel()
         actors, self._actors, self._built, self._offered = self._actors, {}, [], {}
@@ -183,7 +176,8 @@ class Supervisor:
         for actor in actors.values():
             actor.abandon()
         self._changed()
-        self.on_stop()
+        if self._scope is not None:
+            self._scope.forget(self.abort)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while self.error is None and not condition():
@@ -195,16 +189,16 @@ class Supervisor:
     def _add(self, items: Sequence[Item], gang: str | None) -> None:
         if gang is not None and gang != self._last_gang:
             self._last_gang = gang
-            self.started.add_done_callback(lambda _: self._visit(gang))
+            used = messages.PoolUsedInGang(self._id, gang)
+            self.started.add_done_callback(lambda _: self._send(used))
         self.dispatcher.add(items)
         if self.error is not None:
             self.dispatcher.fail_backlog(self.error)
         self.dispatcher.dispatch()
 
-    def _visit(self, gang: str) -> None:
-        """A gang in whose block items are submitted lets the pool use its members."""
-        if self._channel is not None:
-            self._channel.send("pool_visit", id=self._id, gang=gang)
+    def _send(self, message: Message) -> None:
+        if self._channel is not None and self.error is None:
+            self._channel.send(message)
 
     def _withdraw(self, items: Sequence[Item]) -> None:
         self.dispatcher.withdraw(items)
@@ -221,23 +215,25 @@ class Supervisor:
         """Tell the scheduler what has changed, at most once in each interval."""
         building = len(self._actors) - len(self._built)
         backlog, in_flight = len(self.dispatcher.backlog), self.dispatcher.in_flight
-        state = (list(self._actors), building, backlog, in_flight)
+        state = messages.PoolState(self._id, list(self._actors), building, backlog, in_flight)
         self._report_is_due = True
         if state != self._reported and self._channel is not None and self.error is None:
             self._reported, self._report_is_due = state, False
-            self._channel.send("pool_state", id=self._id, state=state)
+            self._channel.send(state)
             self.loop.call_later(_REPORT_INTERVAL, self._report)
 
     # Actors
 
-    def _receive(self, op: str, fields: dict[str, Any]) -> None:
-        if op != "pool_workers":
-            self._stop(to_error(fields["problem"]))
-            return
-        if fields["unfit"]:
-            self.last_failure = GangError(fields["unfit"])
-        self._offered = {address: self._offered.get(address) for address in fields["addresses"]}
-        self._fenced = frozenset(fields["fenced"])
+    @handles(Ended)
+    def _ended(self, message: Ended) -> None:
+        self._stop(to_error(message.problem))
+
+    @handles(messages.PoolWorkers)
+    def _take_offer(self, offer: messages.PoolWorkers) -> None:
+        if offer.unfit:
+            self.last_failure = GangError(offer.unfit)
+        self._offered = {address: self._offered.get(address) for address in offer.addresses}
+        self._excluded = frozenset(offer.excluded)
         self._update_actors()
 
     def _update_actors(self) -> None:
@@ -254,7 +250,8 @@ class Supervisor:
                 actor.send(options.constructor, partial(self._constructed, actor))
         # No item is sent during the start, since a failing constructor still fails the whole pool.
         for actor in self._built:
-            self.dispatcher.balancer.suspend(actor, self._starting or actor.address in self._fenced)
+            suspended = self._starting or actor.address in self._excluded
+            self.dispatcher.balancer.suspend(actor, suspended)
         self.dispatcher.dispatch()
         for callback in self.on_actors_changed.copy():
             callback()
@@ -316,7 +313,7 @@ class Supervisor:
         failures = [error for error in self._offered.values() if error is not None]
         if empty and failures and len(failures) == len(self._offered):
             self.dispatcher.fail_backlog(failures[-1])
-        if empty and self.dispatcher.backlog and not self._fenced:
+        if empty and self.dispatcher.backlog and not self._excluded:
             if self._worker_timeout is None:
                 self._worker_timeout = start_task(self.loop, self._time_out_backlog())
         elif self._worker_timeout is not None:
@@ -328,7 +325,7 @@ class Supervisor:
         if waited is None or self._channel is None:
             return
         await asyncio.sleep(waited)
-        if await self._channel.ask("pool_is_adaptive"):
+        if await self._channel.ask(messages.IsAdaptive()):
             if self.options.adaptive_timeout is None:
                 return
             await asyncio.sleep(self.options.adaptive_timeout - waited)

@@ -1,7 +1,7 @@
 """Learn that futures are done, by events and without moving their data.
 
-`nests` finds the futures in a value, `watch` subscribes to them, and `runners` has the threads
-and loops on which the news is delivered.
+`nests` finds the futures in a value, `watch` subscribes to them, and `callbacks` runs users'
+functions on a loop or on `threads`.
 """
 
 from dask_gang._readiness.callbacks import on_done

@@ -8,20 +8,21 @@ import functools
 import inspect
 import logging
 import os
-from collections.abc import Callable, Coroutine
-from contextvars import Context
+from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import Context, copy_context
 from types import CoroutineType
 from typing import Any, TypeVar, overload
 
-import dask.config
-
 from dask_gang import _arguments
-from dask_gang._channel import bridge
-from dask_gang._channel.payload import describe_error
 from dask_gang._errors import GangError
 from dask_gang._readiness.nests import futures_in
-from dask_gang._readiness.runners import Threads, context_for_callbacks, post, running_loop
+from dask_gang._readiness.threads import Threads
 from dask_gang._readiness.watch import Watch
+from dask_gang._runtime import settings
+from dask_gang._runtime.future import Background, Future
+from dask_gang._runtime.loops import post, running_loop
+from dask_gang._runtime.payload import caused_by
+from dask_gang._runtime.scope import NO_BLOCK, Block, Scope, current_block, current_scope
 from dask_gang._text import printable
 
 logger = logging.getLogger("dask_gang")
@@ -31,10 +32,10 @@ R = TypeVar("R")
 
 
 @overload
-def on_done(x: T, callback: Callable[[T], Coroutine[Any, Any, R]]) -> bridge.Future[R]: ...
+def on_done(x: T, callback: Callable[[T], Coroutine[Any, Any, R]]) -> Future[R]: ...
 @overload
-def on_done(x: T, callback: Callable[[T], R]) -> bridge.Future[R]: ...
-def on_done(x: T, callback: Callable[[T], object]) -> bridge.Future[Any]:
+def on_done(x: T, callback: Callable[[T], R]) -> Future[R]: ...
+def on_done(x: T, callback: Callable[[T], object]) -> Future[Any]:
     """Call ``callback(x)`` exactly once, when `is_ready` holds for ``x``.
 
     That includes an ``x`` that is ready already, and one whose client closes. ``x`` is kept alive
@@ -68,16 +69,14 @@ def on_done(x: T, callback: Callable[[T], object]) -> bridge.Future[Any]:
 
 @functools.cache
 def _threads() -> Threads:
-    setting = "gang.readiness.threads"
-    limit = _arguments.whole_number(dask.config.get(setting), setting, minimum=1)
-    return Threads(limit, "dask-gang callbacks")
+    return Threads(settings.READINESS_THREADS.get(), "dask-gang callbacks")
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_threads.cache_clear)
 
 
-class Startable(bridge.Future[T]):
+class Startable(Future[T]):
     """A future that can be cancelled only until its work starts, like an executor's."""
 
     def start(self) -> bool:
@@ -88,22 +87,23 @@ class Startable(bridge.Future[T]):
     def set_exception(self, exception: BaseException | None) -> None:
         if isinstance(exception, StopIteration):
             # An asyncio future refuses it, so whoever awaited this one would never wake.
-            cause, exception = exception, GangError(f"the call raised {describe_error(exception)}")
-            exception.__cause__ = cause
+            exception = caused_by(exception, "the call raised")
         super().set_exception(exception)
 
 
-#: A loop keeps only weak references to its tasks.
-_tasks: set[asyncio.Task[Any]] = set()
+def context_for_callbacks() -> Context:
+    """The caller's context, for code that runs beside the caller and may outlive it.
 
-
-def start_task(
-    loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T]
-) -> asyncio.Task[T]:
-    task = loop.create_task(coroutine)
-    _tasks.add(task)
-    task.add_done_callback(_tasks.discard)
-    return task
+    That code stays in the caller's gang. It does not hold the caller's locks, and it cannot park
+    the caller's task or give up its slot.
+    """
+    scope, block, context = current_scope(), current_block.get(), copy_context()
+    if scope is not None:
+        beside = Scope(scope.worker, f"a callback of {scope.label}")
+        context.run(beside.enter, Block(block.gang, block.gang))
+    elif block is not NO_BLOCK:
+        context.run(current_block.set, Block(block.gang, block.gang))
+    return context
 
 
 class Handle(Startable[object]):
@@ -174,21 +174,19 @@ class Handle(Startable[object]):
         del callback, x  # Whoever waits for the handle may count on their being released.
         if not isinstance(result, CoroutineType):
             self.set_result(result)
-        elif not (self._loop and post(self._loop, lambda: context.run(self._continue, result))):
+        elif self._loop is None or self._loop.is_closed():
             result.close()
             self._fail(GangError("the callback needs the event loop that registered it"))
-
-    def _continue(self, coroutine: Coroutine[object, None, object]) -> None:
-        assert self._loop is not None
-        start_task(self._loop, coroutine).add_done_callback(self._finish)
-
-    def _finish(self, task: asyncio.Task[object]) -> None:
-        if task.cancelled():
-            self.set_exception(GangError("the callback was cancelled on its event loop"))
-        elif (error := task.exception()) is not None:
-            self._fail(error)
         else:
-            self.set_result(task.result())
+            background = Background(self._loop, "the callback was cancelled on its event loop")
+            context.run(background.submit, functools.partial(self._await, result), self)
+
+    async def _await(self, coroutine: Awaitable[object]) -> object:
+        try:
+            return await coroutine
+        except Exception as error:
+            self._fail(error)
+            raise
 
     def _fail(self, error: BaseException) -> None:
         logger.error("The on_done callback %s failed", printable(self._name), exc_info=error)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, KeysView, Sequence, ValuesView
+from collections.abc import Collection, KeysView, ValuesView
 from types import CoroutineType, GeneratorType
-from typing import Any, Protocol
+from typing import Protocol
 
 from distributed import Future
 from distributed.actor import BaseActorFuture
 
 from dask_gang._dask.futures import persisted_futures
+from dask_gang._runtime import nests
+from dask_gang._runtime.future import Waitable
 
-_PLAIN = frozenset({type(None), bool, int, float, str, bytes})
+FUTURE_KINDS = (Future, Waitable, concurrent.futures.Future, asyncio.Future, BaseActorFuture)
 _SEQUENCES = (list, tuple, set, frozenset, deque, KeysView, ValuesView)
 
 
@@ -52,47 +53,23 @@ class AnyFuture(Protocol):
     def result(self) -> object: ...
 
 
-class SpawnHandle(ABC):
-    """Matches what `spawn` returns, which is defined in a layer above."""
-
-    @abstractmethod
-    def _when_done(self, callback: Callable[[], object]) -> Callable[[], object]: ...
-
-    @classmethod
-    def __subclasshook__(cls, other: type) -> bool:
-        return hasattr(other, "_when_done")
-
-
-FUTURE_KINDS = (Future, concurrent.futures.Future, asyncio.Future, SpawnHandle, BaseActorFuture)
-
-
 def futures_in(nest: object) -> list[AnyFuture]:
     """The futures in a nest, including those of its collections."""
-    futures: list[Any] = []
-    stack = [nest]
-    seen: set[int] = set()
-    while stack:
-        x = stack.pop()
-        if type(x) in _PLAIN:
-            continue
-        if isinstance(x, Future) and x.client is None:
+    futures = nests.find((nest,), FUTURE_KINDS, _inside)
+    for future in futures:
+        if isinstance(future, Future) and future.client is None:
             raise ValueError(
-                f"the future {x.key!r} was unpickled and has no client to tell when it is done. "
-                "Call future.bind_client(client) first"
+                f"the future {future.key!r} was unpickled and has no client to tell when it is "
+                "done. Call future.bind_client(client) first"
             )
-        if isinstance(x, FUTURE_KINDS):
-            futures.append(x)
-        elif id(x) not in seen:
-            seen.add(id(x))
-            stack.extend(_inside(x))
     return futures
 
 
-def _inside(x: object) -> Sequence[object]:
+def _inside(x: object) -> Collection[object]:
     if isinstance(x, dict):
         return [*x, *x.values()]
     if isinstance(x, _SEQUENCES):
-        return list(x)
+        return x
     if hasattr(type(x), "__dask_graph__"):
         if (futures := persisted_futures(x)) is None:
             raise ValueError(

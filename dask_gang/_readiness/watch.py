@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import itertools
-from collections.abc import Callable
-from contextlib import suppress
+import weakref
 from functools import partial
 from typing import Any, TypeVar
 
-from distributed import Future
+from distributed import Client, Future
 from distributed.actor import ActorFuture
 
-from dask_gang._channel import bridge
-from dask_gang._dask.futures import cancel_if_client_closes, event_of, loop_of_future
+from dask_gang._dask import futures as internals
+from dask_gang._dask.patches import Feature, require
 from dask_gang._errors import GangError
-from dask_gang._readiness import actor_calls
-from dask_gang._readiness.nests import AnyFuture, SpawnHandle, futures_in
-from dask_gang._readiness.runners import post
+from dask_gang._readiness.nests import AnyFuture, futures_in
+from dask_gang._runtime.clients import attachment_of
+from dask_gang._runtime.future import Waitable
+from dask_gang._runtime.loops import Callback, post
+from dask_gang._runtime.scope import step_aside
+from dask_gang._runtime.waiting import until
 
 T = TypeVar("T")
-Callback = Callable[[], object]
+
+_UNANSWERED = "the client was closed before the actor answered"
+#: The clients that fail the calls of their actors when they close.
+_guarded: weakref.WeakSet[Client] = weakref.WeakSet()
 
 
 async def ready(x: T) -> T:
@@ -36,18 +40,10 @@ async def ready(x: T) -> T:
     x
         Anything that `is_ready` takes.
     """
-    signal: bridge.Future[None] = bridge.Future()
-
-    def wake() -> None:
-        with suppress(concurrent.futures.InvalidStateError):
-            signal.set_result(None)
-
-    watch = Watch(futures_in(x), wake)
-    try:
-        if not signal.done():
-            await signal
-    finally:
-        watch.cancel()
+    futures = futures_in(x)
+    if not all(future.done() for future in futures):
+        step_aside()
+        await until(lambda callback: Watch(futures, callback).cancel)
     return x
 
 
@@ -93,16 +89,22 @@ class Watch:
                 callback()
 
     def _subscribe(self, future: AnyFuture) -> None:
-        if isinstance(future, Future) and cancel_if_client_closes(future):
-            self()
-        elif isinstance(future, (Future, ActorFuture)):
-            if isinstance(future, ActorFuture):
-                actor_calls.fail_when_client_closes(future)
-            self._listen_on(loop_of_future(future), future)
+        if isinstance(future, Future):
+            if internals.cancel_if_client_closes(future):
+                self()
+            else:
+                self._listen_on(internals.loop_of_future(future), future)
+        elif isinstance(future, Waitable):
+            # The same one may be in a nest twice, so each time it gets a callback of its own.
+            self._keep(future._when_done(partial(self)))
+        elif isinstance(future, ActorFuture):
+            require(Feature.ACTOR_FUTURES)
+            loop = internals.loop_of_future(future)
+            if not post(loop, partial(_guard_clients, loop)):
+                internals.fail_actor_future(future, GangError(_UNANSWERED))
+            self._listen_on(loop, future)
         elif isinstance(future, asyncio.Future):
             self._listen_on(future.get_loop(), future)
-        elif isinstance(future, SpawnHandle):
-            self._keep(future._when_done(self))
         else:
             self._listen(future)
 
@@ -120,7 +122,7 @@ class Watch:
         listeners[self] = True
         self._keep(partial(listeners.pop, self, None))
         if future.done():  # Another thread has completed it meanwhile.
-            _tell(listeners)
+            call_listeners(listeners)
 
     def _keep(self, unsubscribe: Callback) -> None:
         self._unsubscribes.append(unsubscribe)
@@ -128,10 +130,26 @@ class Watch:
             self.cancel()
 
 
+def _guard_clients(loop: asyncio.AbstractEventLoop) -> None:
+    """Dask cancels a closing client's ordinary futures, but leaves its actors' calls pending."""
+    for client in internals.clients_on(loop):
+        if client not in _guarded:
+            _guarded.add(client)
+            try:
+                attachment_of(client).teardown.callback(_fail_actor_calls, client)
+            except GangError:  # It has closed already.
+                _fail_actor_calls(client)
+
+
+def _fail_actor_calls(client: Client) -> None:
+    for future in internals.actor_futures_of(client):
+        internals.fail_actor_future(future, GangError(_UNANSWERED))
+
+
 def _listeners_of(future: Any) -> dict[Callback, bool]:
     """The callbacks that a pending future calls when it is done. Call it on the future's loop."""
     if isinstance(future, (Future, ActorFuture)):
-        event: Any = event_of(future)
+        event: Any = internals.event_of(future)
         if not isinstance(event.set, _SetAndTell):
             event.set = _SetAndTell()
             event.set.event = event
@@ -139,11 +157,11 @@ def _listeners_of(future: Any) -> dict[Callback, bool]:
     # One done-callback serves all listeners, because concurrent.futures cannot remove any.
     if (listeners := getattr(future, "_dask_gang_listeners", None)) is None:
         listeners = future._dask_gang_listeners = {}
-        future.add_done_callback(partial(_tell, listeners))
+        future.add_done_callback(partial(call_listeners, listeners))
     return listeners
 
 
-def _tell(listeners: dict[Callback, bool], *_: object) -> None:
+def call_listeners(listeners: dict[Callback, bool], *_: object) -> None:
     """Call each listener once, in order, even if several threads do this at the same time."""
     for listener in listeners.copy():
         if listeners.pop(listener, False):
@@ -163,4 +181,4 @@ class _SetAndTell(dict[Callback, bool]):
     def __call__(self) -> None:
         del self.event.set
         self.event.set()
-        _tell(self)
+        call_listeners(self)

@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 
 from distributed import Client, get_client
 
-from dask_gang._dask.client import before_close, loop_of
+from dask_gang._dask.client import before_close, loop_of, runs_on
 from dask_gang._dask.patches import Feature, require
 from dask_gang._dask.worker import client_of
 from dask_gang._errors import GangError
 from dask_gang._runtime.future import Background, Future, Work
-from dask_gang._runtime.loops import Callback, post
+from dask_gang._runtime.loops import Callback, post, running_loop
 from dask_gang._runtime.scope import current_scope
 from dask_gang._runtime.waiting import block
 
@@ -72,7 +72,7 @@ def call(client: Client, work: Work[T]) -> Any:
 
 
 def call_sync(client: Client, work: Work[T]) -> T:
-    if _on_loop_of(client):
+    if runs_on(client, running_loop()):
         raise TypeError("this client is asynchronous: use 'await' or 'async with'")
     future: Future[T] = Future()
     try:
@@ -84,7 +84,7 @@ def call_sync(client: Client, work: Work[T]) -> T:
 
 
 async def call_async(client: Client, work: Work[T]) -> T:
-    return await (work() if _on_loop_of(client) else start(client, work)._outcome())
+    return await (work() if runs_on(client, running_loop()) else start(client, work)._outcome())
 
 
 def start(client: Client, work: Work[T], future: Future[T] | None = None) -> Future[T]:
@@ -98,7 +98,7 @@ def start(client: Client, work: Work[T], future: Future[T] | None = None) -> Fut
 
 def soon(client: Client, callback: Callback) -> None:
     """Call ``callback`` on the client's loop, unless that has closed: at once if this is it."""
-    if _on_loop_of(client):
+    if runs_on(client, running_loop()):
         callback()
     else:
         with suppress(AttributeError, RuntimeError):  # A closed client has no loop.
@@ -142,10 +142,3 @@ def attachment_of(client: Client) -> Attachment:
 
 def _is_closed(client: Client) -> bool:
     return client.status in ("closing", "closed")
-
-
-def _on_loop_of(client: Client) -> bool:
-    try:
-        return asyncio.get_running_loop() is loop_of(client)
-    except (AttributeError, RuntimeError):
-        return False

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from dask_gang._errors import GangError
-from dask_gang._runtime.loops import Callback, post, run_logged
+from dask_gang._runtime.loops import Callback, post, run_logged, start_task
 from dask_gang._runtime.scope import step_aside
 from dask_gang._runtime.waiting import block, until
 
@@ -128,7 +128,7 @@ class Background:
 
     def start(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Run a coroutine whose result nobody needs, and log its failure. Call it on the loop."""
-        task = self.loop.create_task(coroutine)
+        task = start_task(self.loop, coroutine)
         self.tasks.add(task)
         task.add_done_callback(self._finished)
         return task

@@ -8,11 +8,31 @@ import logging
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
 
 logger = logging.getLogger("dask_gang")
 
+T = TypeVar("T")
 Callback = Callable[[], object]
+
+_tasks: set[asyncio.Task[Any]] = set()
+
+
+def start_task(
+    loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T]
+) -> asyncio.Task[T]:
+    """Like ``create_task``, which alone would let the garbage collector take a waiting task."""
+    _tasks.add(task := loop.create_task(coroutine))
+    task.add_done_callback(_tasks.discard)
+    return task
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
 
 
 def run_logged(callback: Callback) -> None:

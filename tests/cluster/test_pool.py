@@ -11,10 +11,12 @@ import weakref
 import dask
 import pytest
 from clusters import PATIENCE, addresses, other_client, until, until_async, with_async_client
-from dask_gang._actors.scheduler import ActorService
 from distributed import Client, Event, get_worker
 
 from dask_gang import GangError, Pool, on_done, ready
+from dask_gang._hosting.scheduler import HostingService
+from dask_gang._hosting.worker import HostService
+from dask_gang._pool.scheduler import PoolService
 
 alive = weakref.WeakSet()
 seen = []
@@ -53,12 +55,12 @@ def forget_calls():
     alive.clear()  # An earlier test's actor may still be in its last call.
 
 
-def service(client):
-    return client.cluster.scheduler.plugins["dask-gang"].service(ActorService)
+def service(client, kind=PoolService):
+    return client.cluster.scheduler.plugins["dask-gang"].service(kind)
 
 
 def is_clean(client):
-    return not service(client).actors and not service(client).pools.records
+    return not service(client, HostingService).hosts and not service(client).pools
 
 
 def test_one_stateful_actor_per_worker(client):
@@ -194,10 +196,10 @@ def test_cancelled_items_do_not_run_and_lose_no_slot(client):
         Event("entered").wait()
         assert running.cancel() and buffered.cancel() and waiting.cancel()
         last = pool.submit("compute", 3)
-        (actor,) = service(client).actors.values()
-        (worker,) = (w for w in client.cluster.workers.values() if w.address == actor.host.id)
-        host = worker.extensions["dask-gang"].handlers["actor_open"].__self__
-        until(lambda: 2 in host.actors[actor.id]._skipped)
+        (actor,) = service(client, HostingService).actors()
+        (worker,) = (w for w in client.cluster.workers.values() if w.address == actor.worker.id)
+        hosts = worker.extensions["dask-gang"].service(HostService).hosts
+        until(lambda: 2 in hosts[actor.id]._skipped)
         Event("leave").set()
         assert last.result(PATIENCE) == 20 and seen == [3]
         assert not concurrent.futures.wait([running, buffered, waiting], 0).not_done
@@ -206,7 +208,7 @@ def test_cancelled_items_do_not_run_and_lose_no_slot(client):
 def test_an_item_that_waits_for_a_future_can_be_cancelled(client):
     with Pool(Worker, size=1) as pool:
         stuck = pool.submit("echo", client.submit(abs, 1, workers=["nobody"]))
-        until(service(client).busy)
+        until(service(client, HostingService).busy)
         stuck.cancel()
         assert pool.submit("echo", 2).result(PATIENCE) == 2
     until(lambda: not client.futures)

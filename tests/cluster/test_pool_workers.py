@@ -10,10 +10,10 @@ import time
 import dask
 import pytest
 from clusters import PATIENCE, addresses, start_cluster, until, until_async, with_async_client
-from dask_gang._actors.scheduler import ActorService
 from distributed import Client, Event, get_client, get_worker
 
 from dask_gang import GangError, InfeasibleError, LeaseLostError, Pool, WorkerLostError, reserve
+from dask_gang._hosting.scheduler import HostingService
 
 refusing = threading.Event()
 
@@ -202,7 +202,7 @@ def test_no_item_starts_on_a_worker_that_is_about_to_be_retired(retired):
             hub._set_aside(address)
             hub.surplus[address].cancel()  # So that the moment lasts.
             future = pool.submit("hold")
-            await until_async(hub.service(ActorService)._working)
+            await until_async(hub.service(HostingService).needed_workers)
             if retired:
                 await client.retire_workers([address])
                 cluster.scale(2)

@@ -14,7 +14,8 @@ from clusters import PATIENCE, until
 from waitables import LAZY, finished
 
 from dask_gang import GangError, is_ready, on_done, ready
-from dask_gang._readiness.runners import Threads, post
+from dask_gang._readiness.threads import Threads
+from dask_gang._runtime.loops import post
 
 
 def test_asyncio_futures_on_this_loop_and_from_another_thread():
@@ -67,7 +68,7 @@ def test_threads_are_bounded_and_end():
 
 
 def test_no_job_is_stranded_by_a_thread_that_ends(monkeypatch):
-    monkeypatch.setattr("dask_gang._readiness.runners._LINGER", 1e-5)
+    monkeypatch.setattr("dask_gang._readiness.threads._LINGER", 1e-5)
     threads, ran = Threads(2, "test"), queue.SimpleQueue()
     for n in range(3000):
         threads.post(partial(ran.put, n))
@@ -135,3 +136,11 @@ def test_registering_completing_and_cancelling_may_race():
     completer.join()
     assert not concurrent.futures.wait(handles, PATIENCE).not_done
     assert len(calls) == len(set(calls)) == len(futures) - cancelled
+
+
+def test_the_same_future_may_be_in_a_nest_twice():
+    standard = concurrent.futures.Future()
+    ours = on_done(standard, is_ready)
+    handle = on_done([ours, ours, standard, standard], is_ready)
+    standard.set_result(None)
+    assert handle.result(PATIENCE) is True

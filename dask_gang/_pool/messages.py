@@ -1,0 +1,44 @@
+"""What the owner of a pool and the scheduler tell each other. ``id`` is always the pool's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dask_gang._channel.messages import Addressed, Question
+
+
+class OpenPool(Addressed, Question[None]):
+    name: str
+    size: int | None
+    gang: str | None
+
+
+class PoolState(Addressed):
+    #: The workers of its actors, and how many of those are still in their constructors.
+    addresses: Sequence[str] = ()
+    building: int = 0
+    backlog: int = 0
+    in_flight: int = 0
+
+
+class PoolUsedInGang(Addressed):
+    """Items were submitted in this gang's block, so the pool may use its members."""
+
+    gang: str
+
+
+class ClosePool(Addressed):
+    pass
+
+
+class IsAdaptive(Question[bool]):
+    """Whether an adaptive cluster has lately asked how many workers it should have."""
+
+
+class PoolWorkers(Addressed):
+    #: The workers that may get an actor, the best first.
+    addresses: Sequence[str]
+    #: The members of exclusive gangs, which get neither new actors nor items.
+    excluded: Sequence[str]
+    #: What is wrong with a worker that cannot load the package, if there is one.
+    unfit: str | None

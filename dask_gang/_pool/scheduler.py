@@ -1,0 +1,180 @@
+"""What the scheduler knows of pools: enough to offer them workers, ask for more, and show them."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from dask_gang._channel.messages import Ended, Problem, handles, to_problem
+from dask_gang._channel.scheduler import Hub, Peer, Service
+from dask_gang._errors import InfeasibleError, LeaseLostError
+from dask_gang._gangs.scheduler.exclusion import ExclusionService
+from dask_gang._hosting.scheduler import HostingService
+from dask_gang._leases.lease import Lease, LeaseObserver
+from dask_gang._leases.scheduler import LeaseService
+from dask_gang._pool import messages
+from dask_gang._text import plural, printable
+
+#: An adaptive cluster asks for the demand every second by default. After this long, it is gone.
+_ADAPTIVE_SILENCE = 60
+
+
+@dataclass(eq=False)
+class PoolRecord:
+    name: str
+    owner: Peer
+    size: int | None
+    gang: Lease | None
+    #: What the owner has last reported.
+    state: messages.PoolState
+    #: The live gangs in whose blocks it has been given items.
+    used_in: set[Lease] = field(default_factory=set)
+    #: The members of the other exclusive gangs.
+    excluded: frozenset[str] = frozenset()
+
+    def demand(self) -> int:
+        if self.gang is not None or not (self.size or self.state.backlog):
+            return 0
+        # Nothing is known of how long items take, so it doubles for as long as some have to wait.
+        actors = len(self.state.addresses)
+        doubled = max(1, 2 * (actors - self.state.building), actors)
+        return self.size or min(actors + self.state.backlog, doubled)
+
+    def reason(self) -> str | None:
+        """What it waits for, to follow the word "it"."""
+        state = self.state
+        if state.building and (state.backlog or state.building == len(state.addresses)):
+            return f"waits for the constructor of {plural(state.building, 'actor')}"
+        if not state.backlog:
+            return None
+        if self.excluded and self.excluded.issuperset(state.addresses):
+            return "waits for an exclusive gang to end"
+        return "waits for a free actor" if state.addresses else "waits for a worker to join"
+
+    def entry(self) -> dict[str, object]:
+        return {
+            "id": self.state.id,
+            "name": self.name,
+            "owner": self.owner.label,
+            "size": self.size,
+            "actors": list(self.state.addresses),
+            "backlog": self.state.backlog,
+            "in_flight": self.state.in_flight,
+            "reason": self.reason(),
+        }
+
+
+class PoolService(Service, LeaseObserver):
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self.pools: dict[str, PoolRecord] = {}
+        self._offering = False
+        self._last_asked = -math.inf
+        self._hosting = hub.service(HostingService)
+        self._exclusion = hub.service(ExclusionService)
+        self._leases = hub.service(LeaseService)
+        # It comes first, so that an owner hears of the end of the pool before that of its actors.
+        self._leases.observers.insert(0, self)
+
+    @handles(messages.OpenPool)
+    def _open(self, message: messages.OpenPool, peer: Peer) -> None:
+        id, name, size = message.id, printable(message.name), message.size
+        gang = None if message.gang is None else self._hosting.gang_of(name, message.gang)
+        if gang is not None and size is not None and size > len(gang.names):
+            members = plural(len(gang.names), "member")
+            raise InfeasibleError(f"{name} has size={size}, and its gang has {members}")
+        pool = self.pools[id] = PoolRecord(name, peer, size, gang, messages.PoolState(id))
+        self._offer([pool])
+
+    @handles(messages.PoolState)
+    def _note_state(self, message: messages.PoolState, peer: Peer) -> None:
+        if pool := self.pools.get(message.id):
+            pool.state = message
+
+    @handles(messages.PoolUsedInGang)
+    def _note_gang(self, message: messages.PoolUsedInGang, peer: Peer) -> None:
+        if (pool := self.pools.get(message.id)) and (lease := self._leases.held(message.gang)):
+            pool.used_in.add(lease)
+            if not pool.excluded.isdisjoint(lease.names):
+                self._offer([pool])
+
+    @handles(messages.ClosePool)
+    def _close(self, message: messages.ClosePool, peer: Peer) -> None:
+        self.pools.pop(message.id, None)
+
+    @handles(messages.IsAdaptive)
+    def _is_adaptive(self, message: messages.IsAdaptive, peer: Peer) -> bool:
+        return time.monotonic() - self._last_asked < _ADAPTIVE_SILENCE
+
+    def lease_granted(self, lease: Lease) -> None:
+        if lease.kind == "gang":
+            self._offer_soon()
+
+    def lease_ended(self, lease: Lease) -> None:
+        if lease.kind == "gang":
+            for pool in list(self.pools.values()):
+                pool.used_in.discard(lease)
+                if pool.gang is lease:
+                    released = LeaseLostError(f"the gang of {pool.name} was released")
+                    self._end(pool, lease.problem or to_problem(released))
+            self._offer_soon()
+
+    def _end(self, pool: PoolRecord, problem: Problem) -> None:
+        del self.pools[pool.state.id]
+        pool.owner.send(Ended(pool.state.id, problem))
+
+    def _offer_soon(self) -> None:
+        """Make one offer to each pool for all the changes in this turn of the loop."""
+        if self.pools and not self._offering:
+            self._offering = True
+            self.hub.loop.call_soon(self._offer_to_all)
+
+    def _offer_to_all(self) -> None:
+        self._offering = False
+        self._offer(self.pools.values())
+
+    def _offer(self, pools: Iterable[PoolRecord]) -> None:
+        """Tell them which workers they may use: those with the fewest actors first."""
+        actors = Counter(actor.worker.id for actor in self._hosting.actors())
+        usable = [address for address in self.hub.workers if self.hub.is_usable(address)]
+        unfit = next(iter(self.hub.unfit.values()), None)
+        exclusive = frozenset(filter(self._exclusion.is_fenced, self.hub.workers))
+        for pool in pools:
+            if pool.gang is None:
+                pool.excluded = exclusive.difference(*(gang.names for gang in pool.used_in))
+                free = [address for address in usable if address not in pool.excluded]
+            else:
+                free = [str(name) for name in pool.gang.names]
+            free.sort(key=actors.__getitem__)
+            pool.owner.send(messages.PoolWorkers(pool.state.id, free, list(pool.excluded), unfit))
+
+    def worker_changed(self, address: str) -> None:
+        self._offer_soon()
+
+    def worker_lost(self, address: str, how: str) -> None:
+        self._offer_soon()
+
+    def client_left(self, peer: Peer) -> None:
+        self.pools = {id: pool for id, pool in self.pools.items() if pool.owner is not peer}
+
+    def reset(self, problem: Problem) -> None:
+        for pool in list(self.pools.values()):
+            self._end(pool, problem)
+
+    def busy(self) -> bool:
+        return any(pool.state.backlog for pool in self.pools.values())
+
+    def demand(self) -> int:
+        self._last_asked = time.monotonic()
+        return max((pool.demand() for pool in self.pools.values()), default=0)
+
+    def needed_workers(self) -> Iterable[str]:
+        for pool in self.pools.values():
+            if pool.size is not None or pool.state.backlog:
+                yield from pool.state.addresses
+
+    def report(self) -> dict[str, object]:
+        return {"pools": [pool.entry() for pool in self.pools.values()]}
