@@ -12,14 +12,14 @@ import warnings
 
 import dask.config
 from common import report
-from dask_gang._locks.record import Record
 from distributed import Client, Scheduler
 from distributed.comm import connect
 from distributed.versions import get_versions
 from tornado.httpclient import AsyncHTTPClient
 
 from dask_gang import GangPlugin, reserve, status
-from dask_gang._locks.scheduler import LeaseService
+from dask_gang._leases.lease import Lease
+from dask_gang._leases.scheduler import LeaseService
 from dask_gang._views.scheduler.service import InspectionService
 
 WORKERS, WAITERS, PAST, SIZE = 1000, 10_000, 5000, 4
@@ -78,12 +78,13 @@ async def timed(work):
 
 
 def observer_cost(hub, cycles=50_000):
-    observe = hub.service(InspectionService).observe
-    records = [Record(f"lock-{n}", "lock", ("a", "b"), 2, print, token=n) for n in range(cycles)]
+    views = hub.service(InspectionService)
+    hooks = views.lease_requested, views.lease_granted, views.lease_ended, views.lease_freed
+    leases = [Lease(f"lock-{n}", "lock", ("a", "b"), 2, token=n) for n in range(cycles)]
     start = time.perf_counter()
-    for record in records:
-        for event in ("requested", "granted", "ended", "freed"):
-            observe(event, record)
+    for lease in leases:
+        for hook in hooks:
+            hook(lease)
     return (time.perf_counter() - start) / cycles
 
 
@@ -98,7 +99,7 @@ async def fill(leases):
     await asyncio.gather(*(take_turns() for _ in range(WORKERS // SIZE)))
     gangs = [reserve(SIZE, name=f"search-{n}") for n in range(WORKERS // SIZE + WAITERS)]
     tasks = [asyncio.ensure_future(gang.acquire()) for gang in gangs]
-    while len(leases.records) < len(gangs):
+    while len(leases.leases) < len(gangs):
         await asyncio.sleep(0.1)
     return tasks
 

@@ -24,6 +24,8 @@ __all__ = [
     "MultiLock",
     "Pool",
     "Rank",
+    "Status",
+    "Timeline",
     "WaitTimeoutError",
     "WorkerLostError",
     "dask_setup",
@@ -58,7 +60,8 @@ if TYPE_CHECKING:
     from dask_gang._pool import Pool, schedule
     from dask_gang._readiness import is_ready, on_done, ready
     from dask_gang._tasks import Handle, gather, spawn, task
-    from dask_gang._views.client.status import force_release, status, timeline
+    from dask_gang._views.client import force_release, status, timeline
+    from dask_gang._views.model import Status, Timeline
     from dask_gang.trials import JournalError
 else:
     _EXPORTS = {
@@ -78,7 +81,8 @@ else:
         "_pool": ("Pool", "schedule"),
         "_readiness": ("is_ready", "on_done", "ready"),
         "_tasks": ("Handle", "gather", "spawn", "task"),
-        "_views.client.status": ("force_release", "status", "timeline"),
+        "_views.client": ("force_release", "status", "timeline"),
+        "_views.model": ("Status", "Timeline"),
         "trials": ("JournalError",),
     }
 

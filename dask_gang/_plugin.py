@@ -21,6 +21,7 @@ from dask_gang._locks.scheduler import LockService, StockService
 from dask_gang._pool.scheduler import PoolService
 from dask_gang._tasks.scheduler import TaskService
 from dask_gang._tasks.worker import TaskRuntime
+from dask_gang._views.scheduler.service import InspectionService
 
 #: Hooks are called in this order, and a service can look up those before it when it is made.
 _SERVICES = (
@@ -34,6 +35,7 @@ _SERVICES = (
     RunService,
     TaskService,
     PoolService,
+    InspectionService,
 )
 _WORKER_SERVICES = (
     HostService,

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 import dask.config
@@ -24,13 +24,18 @@ from distributed import Client, Security
 from distributed.comm import connect, get_address_host_port, parse_address
 
 from dask_gang import _arguments
-from dask_gang._channel import bridge
+from dask_gang._channel.messages import Question
 from dask_gang._display import live
 from dask_gang._errors import GangError, LeaseLostError
+from dask_gang._leases.messages import ForceRelease
+from dask_gang._runtime import clients
 from dask_gang._text import printable
 from dask_gang._views import model
-from dask_gang._views.client.status import ask
+from dask_gang._views.client import ask
+from dask_gang._views.messages import GetStatus
 from dask_gang._views.scheduler.snapshot import to_json
+
+T = TypeVar("T")
 
 _TLS_OPTIONS = "--tls-ca-file, --tls-cert and --tls-key"
 
@@ -69,9 +74,9 @@ class Connection:
             with suppress(Exception):
                 client.close(timeout=2)
 
-    def ask(self, client: Client, op: str, **fields: Any) -> Any:
+    def ask(self, client: Client, question: Question[T]) -> T:
         try:
-            answer = bridge.start(client, lambda: ask(client, op, **fields))
+            answer = clients.start(client, lambda: ask(client, question))
             if not concurrent.futures.wait([answer], self.seconds).done:
                 answer.cancel()
                 raise Unreachable(f"the scheduler did not answer within {self.seconds:g} s")
@@ -146,22 +151,21 @@ def status(
 
     with connection.client() as client:
         if not watch:
-            return show(connection.ask(client, "status", limit=limit))
+            return show(connection.ask(client, GetStatus(limit)))
         with suppress(KeyboardInterrupt):
             while True:
-                show(connection.ask(client, "status", limit=limit))
+                show(connection.ask(client, GetStatus(limit)))
                 time.sleep(pause)
 
 
 def release(connection: Connection, id: str) -> None:
     _silence_dask()
     with connection.client() as client:
-        connection.ask(client, "force_release", id=id)
+        connection.ask(client, ForceRelease(id))
         _echo(f"Released {printable(id)}.")
-        left = connection.ask(client, "status", limit=0)["draining"]
-        for row in left:
-            if row["lease"] == id:
-                _echo(f"{row['worker']} is not free yet: {printable(row['reason'])}")
+        for row in msgspec.convert(connection.ask(client, GetStatus(0)), model.Status).draining:
+            if row.lease == id:
+                _echo(f"{row.worker} is not free yet: {printable(row.reason)}")
 
 
 def demo(connection: Connection) -> None:

@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import TextIO
 
-from dask_gang._channel.scope import current_scope
 from dask_gang._display.report import Report
+from dask_gang._runtime.scope import current_scope
 from dask_gang._text import clip
 
 logger = logging.getLogger("dask_gang")

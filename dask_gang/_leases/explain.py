@@ -81,11 +81,11 @@ class Explainer:
 
     def entry(self, lease: Lease, now: float) -> dict[str, object]:
         """A lease's row of the status report."""
-        names, state, reason = lease.names, "held", None
+        names, state, reason = lease.names, lease.phase, None
         if lease.waiting:
-            state, reason = "waiting", self.reason(lease)
+            reason = self.reason(lease)
         elif lease.draining:
-            state, names = "draining", list(lease.life.occupants)
+            names = list(lease.life.occupants)
             if not self._recovery.quarantined.keys().isdisjoint(names):
                 state = "quarantined"
             reason = listing([f"{self._name(n)}: {self._stuck(lease, n)}" for n in names], 3)

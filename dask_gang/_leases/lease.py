@@ -67,6 +67,11 @@ class Lease:
         return self.life.state not in (State.WAITING, State.HELD, State.FREED)
 
     @property
+    def phase(self) -> str:
+        """Its state as users see it."""
+        return "waiting" if self.waiting else "held" if self.held else "draining"
+
+    @property
     def on_workers(self) -> bool:
         """Whether its names stand for workers, so that it cannot outlive them."""
         return self.kind in ("gang", "run", "turn")

@@ -186,7 +186,7 @@ def test_a_grant_during_a_report_is_listed_once(client, threads, monkeypatch):
 
     def release_after_the_first(record, now):
         if once.acquire(blocking=False):
-            leases.hub.loop.call_soon(leases.end, leases.records[before.holders[0].id], None)
+            leases.hub.loop.call_soon(leases.release, leases.leases[before.holders[0].id])
         return entry(record, now)
 
     monkeypatch.setattr(snapshot, "_SLICE", -1)

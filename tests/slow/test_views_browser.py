@@ -47,7 +47,7 @@ def after_the_first_page(monkeypatch, change):
 
 
 def test_in_a_browser_it_follows_the_cluster(browse, threads, monkeypatch):
-    from dask_gang._locks.scheduler import LeaseService
+    from dask_gang._leases.scheduler import LeaseService
 
     with (
         start_cluster(2, scheduler_kwargs={"http_prefix": "team"}) as cluster,
@@ -56,8 +56,8 @@ def test_in_a_browser_it_follows_the_cluster(browse, threads, monkeypatch):
         reserve(2, name="earlier").acquire()
         queue_up(threads, reserve(2, name="<img src=x onerror=alert(1)>").acquire)
         leases = cluster.scheduler.plugins["dask-gang"].service(LeaseService)
-        holder = leases.records[status().holders[0].id]
-        after_the_first_page(monkeypatch, lambda: leases.end(holder, None))
+        holder = leases.leases[status().holders[0].id]
+        after_the_first_page(monkeypatch, lambda: leases.release(holder))
         dom = Parsed(browse(url(client, "/team/gang")))
     assert "live" in dom.texts and "2 workers, 1 holder, 0 waiters" in dom.texts
     assert "<img src=x onerror=alert(1)>" in dom.texts and "img" not in dom.tags

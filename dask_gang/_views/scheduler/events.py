@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from typing import Any
 
 from dask_gang._channel.scheduler import Hub
-from dask_gang._locks.record import Record
+from dask_gang._leases.lease import Lease
 from dask_gang._text import clip, printable
 
 TOPIC = "gang"
@@ -26,38 +25,34 @@ class Events:
         self._per_second = per_second
         #: How many events each allowance has had in the present second.
         self._counts: dict[str, int] = {}
-        self._timer: asyncio.TimerHandle | None = None
 
-    def lease(self, action: str, record: Record, **fields: Any) -> None:
-        group = "lost" if action == "lost" else "workers" if record.on_workers else "locks"
+    def lease(self, action: str, lease: Lease, **fields: object) -> None:
+        group = "lost" if action == "lost" else "workers" if lease.on_workers else "locks"
+        if not self._counts:
+            self._hub.background.start(self._end_the_second())
         count = self._counts[group] = self._counts.get(group, 0) + 1
         if count > self._per_second:
             return
-        if self._timer is None:
-            self._timer = self._hub.loop.call_later(1, self._next_second)
-        if record.problem is not None:
-            fields.update(error=record.problem[0], reason=printable(record.problem[1]))
+        if lease.problem is not None:
+            fields.update(error=lease.problem[0], reason=printable(lease.problem[1]))
         self.publish(
             action,
-            id=printable(record.id),
-            name=record.name and clip(record.name, _LETTERS),
-            kind=record.kind,
-            owner=record.owner and printable(record.owner),
-            names=[clip(name, _LETTERS) for name in record.names[:_NAMES]],
-            count=record.count,
-            token=record.token,
+            id=printable(lease.id),
+            name=lease.name and clip(lease.name, _LETTERS),
+            kind=lease.kind,
+            owner=lease.owner and printable(lease.owner),
+            names=[clip(name, _LETTERS) for name in lease.names[:_NAMES]],
+            count=lease.count,
+            token=lease.token,
             **fields,
         )
 
-    def publish(self, action: str, **fields: Any) -> None:
+    def publish(self, action: str, **fields: object) -> None:
         if self._per_second:
             self._hub.scheduler.log_event(TOPIC, {"action": action, **fields})
 
-    def close(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-
-    def _next_second(self) -> None:
-        counts, self._counts, self._timer = self._counts, {}, None
+    async def _end_the_second(self) -> None:
+        await asyncio.sleep(1)
+        counts, self._counts = self._counts, {}
         if skipped := sum(max(count - self._per_second, 0) for count in counts.values()):
             self.publish("skipped", count=skipped)

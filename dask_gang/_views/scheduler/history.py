@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from distributed import Scheduler
 
-from dask_gang._locks.record import Record
+from dask_gang._leases.lease import Lease
 from dask_gang._views.model import Span
 
 #: The length of the queue is sampled at this many times.
@@ -30,8 +30,8 @@ class History:
         self._size = size
         #: The name of each worker that is present or may have a span.
         self._names: dict[str, str] = {}
-        self._waiting: dict[Record, float] = {}
-        self._open: dict[Record, Span] = {}
+        self._waiting: dict[Lease, float] = {}
+        self._open: dict[Lease, Span] = {}
         #: In the order of their ends.
         self._past: deque[Span] = deque()
         #: The past spans count against `_size` once for each of their workers.
@@ -49,40 +49,42 @@ class History:
             self._names = self._names_for([*self._past, *self._open.values()])
             self._prune_at = 2 * len(self._names) + 1000
 
-    def requested(self, record: Record) -> None:
-        if record.on_workers or not self._names.keys().isdisjoint(record.names):
-            self._waiting[record] = record.since
+    def requested(self, lease: Lease) -> None:
+        if lease.on_workers or not self._names.keys().isdisjoint(lease.names):
+            self._waiting[lease] = lease.since
 
-    def granted(self, record: Record) -> None:
-        asked = self._waiting.pop(record, None)
+    def granted(self, lease: Lease) -> None:
+        asked = self._waiting.pop(lease, None)
         if asked is None:
             return
-        workers = tuple(name for name in record.names if name in self._names)
+        workers = tuple(name for name in lease.names if name in self._names)
         if workers:
-            self._open[record] = self._span(record, "held", workers, asked, record.since)
+            self._open[lease] = self._span(lease, "held", workers, asked, lease.since)
 
-    def ended(self, record: Record) -> None:
-        if (span := self._open.pop(record, None)) is not None:
+    def ended(self, lease: Lease) -> None:
+        if (span := self._open.pop(lease, None)) is not None:
             now = time.monotonic()
-            self._keep(replace(span, end=now, error=record.problem and record.problem[1]))
-            if busy := tuple(address for address in span.workers if address in record.occupants):
-                self._open[record] = replace(
+            self._keep(replace(span, end=now, error=lease.problem and lease.problem[1]))
+            if busy := tuple(
+                address for address in span.workers if address in lease.life.occupants
+            ):
+                self._open[lease] = replace(
                     span, state="draining", workers=busy, start=now, waited=0
                 )
-        elif (asked := self._waiting.pop(record, None)) is not None:
+        elif (asked := self._waiting.pop(lease, None)) is not None:
             now = time.monotonic()
             if now - asked > 0.01:  # Otherwise a caller who polls would fill the history.
-                self._keep(replace(self._span(record, "waiting", (), asked, now), end=now))
+                self._keep(replace(self._span(lease, "waiting", (), asked, now), end=now))
 
-    def vacated(self, record: Record) -> None:
-        if (span := self._open.pop(record, None)) is None:
+    def vacated(self, lease: Lease) -> None:
+        if (span := self._open.pop(lease, None)) is None:
             return
         now = time.monotonic()
-        free = tuple(address for address in span.workers if address not in record.occupants)
-        if free and (record.aborted or now - span.start > _BRIEF_DRAIN):
+        free = tuple(address for address in span.workers if address not in lease.life.occupants)
+        if free and (lease.life.aborted or now - span.start > _BRIEF_DRAIN):
             self._keep(replace(span, workers=free, end=now))
-        if busy := tuple(address for address in span.workers if address in record.occupants):
-            self._open[record] = replace(span, workers=busy)
+        if busy := tuple(address for address in span.workers if address in lease.life.occupants):
+            self._open[lease] = replace(span, workers=busy)
 
     def report(self, last: float | None, most: int | None = None) -> dict[str, object]:
         """The fields of `model.Timeline`: the open spans, and the latest ``most`` past ones."""
@@ -93,7 +95,7 @@ class History:
         past = list(itertools.islice(recent, most))
         spans = sorted([*past, *self._open.values()], key=lambda span: span.start)
         waits = [(s.start - s.waited, s.start) for s in spans if s.waited and s.gang is None]
-        waits += [(asked, now) for record, asked in self._waiting.items() if record.gang is None]
+        waits += [(asked, now) for lease, asked in self._waiting.items() if lease.gang is None]
 
         start = min(itertools.chain([now], (s.start for s in spans), (w[0] for w in waits)))
         end = now if self._open or self._waiting or not past else past[0].end or now
@@ -118,14 +120,14 @@ class History:
         }
 
     def _span(
-        self, record: Record, state: str, workers: tuple[str, ...], asked: float, start: float
+        self, lease: Lease, state: str, workers: tuple[str, ...], asked: float, start: float
     ) -> Span:
-        outer = None if record.gang is None else self._open.get(record.gang)
+        outer = None if lease.gang is None else self._open.get(lease.gang)
         if outer is not None and not set(outer.workers).issuperset(workers):
             outer = None
         number = outer.number if outer else next(self._numbers) if workers else 0
         gang = None if outer is None else outer.id
-        identity = record.id, record.name, record.kind
+        identity = lease.id, lease.name, lease.kind
         return Span(*identity, state, workers, start, None, start - asked, gang, number, None)
 
     def _keep(self, span: Span) -> None:

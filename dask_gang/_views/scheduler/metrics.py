@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from dask_gang._channel.scheduler import Hub
 from dask_gang._dask import http
-from dask_gang._locks.record import Kind
-from dask_gang._locks.scheduler import LeaseService
+from dask_gang._leases.lease import Kind
+from dask_gang._leases.scheduler import LeaseService
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -58,21 +58,21 @@ class Metrics:
         def gauge(name: str, text: str, **options: Any) -> GaugeMetricFamily:
             return GaugeMetricFamily(http.metric_name(name), text, **options)
 
-        leases = self._hub.service(LeaseService)
-        records = leases.records.values()
-        counts = Counter((record.kind, record.state) for record in records)
+        service = self._hub.service(LeaseService)
+        leases = service.leases.values()
+        counts = Counter((lease.kind, lease.phase) for lease in leases)
         family = gauge("leases", "Requests and leases", labels=["kind", "state"])
         for labels in itertools.product(get_args(Kind), ("waiting", "held", "draining")):
             family.add_metric(labels, counts[labels])
         yield family
 
         now = time.monotonic()
-        oldest = min((r.since for r in records if r.state == "waiting"), default=now)
+        oldest = min((r.since for r in leases if r.waiting), default=now)
         yield gauge("longest_wait_seconds", "Age of the oldest waiter", value=now - oldest)
 
-        states = {name: "held" for r in records if r.state == "held" for name in r.names}
-        states |= {a: "draining" for r in records if r.state == "draining" for a in r.occupants}
-        states |= dict.fromkeys(leases.recovery.quarantined, "quarantined")
+        states = {name: "held" for r in leases if r.held for name in r.names}
+        states |= {a: "draining" for r in leases if r.draining for a in r.life.occupants}
+        states |= dict.fromkeys(service.recovery.quarantined, "quarantined")
         workers = Counter(states.get(address, "free") for address in self._hub.scheduler.workers)
         family = gauge("workers", "Workers, by what leases do with them", labels=["state"])
         for state in ("free", "held", "draining", "quarantined"):

@@ -8,8 +8,8 @@ import time
 from typing import Any
 
 from dask_gang._channel.scheduler import Hub
-from dask_gang._locks.record import Record
-from dask_gang._locks.scheduler import LeaseService
+from dask_gang._leases.lease import Lease
+from dask_gang._leases.scheduler import LeaseService
 
 #: After this many seconds of working out reasons, the scheduler's other work gets a turn.
 _SLICE = 0.01
@@ -21,37 +21,37 @@ async def snapshot(hub: Hub, limit: int | None = None, find: str = "") -> dict[s
     The reasons of a long queue are worked out in slices. Who holds and who waits is then read in
     one go, so a request that was granted meanwhile is listed once, as a holder.
     """
-    leases = hub.service(LeaseService)
-    explainer = leases.explainer
+    service = hub.service(LeaseService)
+    explainer = service.explainer
     find = find.casefold()
 
-    def matches(record: Record) -> bool:
-        return not find or find in f"{record.id} {record.name or ''} {record.owner}".casefold()
+    def matches(lease: Lease) -> bool:
+        return not find or find in f"{lease.id} {lease.name or ''} {lease.owner}".casefold()
 
-    def queue() -> tuple[list[tuple[int, Record]], int]:
-        ids = leases.allocator.waiters()
-        places = enumerate(map(leases.records.__getitem__, ids if find else ids[:limit]), 1)
+    def queue() -> tuple[list[tuple[int, Lease]], int]:
+        ids = service.allocator.waiters()
+        places = enumerate(map(service.leases.__getitem__, ids if find else ids[:limit]), 1)
         return [place for place in places if matches(place[1])][:limit], len(ids)
 
     waiters, waiting = queue()
-    entries: dict[Record, dict[str, Any]] = {}
+    entries: dict[Lease, dict[str, Any]] = {}
     began = resumed = time.monotonic()
-    for _, record in waiters:
+    for _, lease in waiters:
         if time.monotonic() > resumed + _SLICE:
             await asyncio.sleep(0.001)
             resumed = time.monotonic()
-        if record.state == "waiting":
-            entries[record] = explainer.entry(record, time.monotonic())
+        if lease.waiting:
+            entries[lease] = explainer.entry(lease, time.monotonic())
     if resumed != began:
         waiters, waiting = queue()
 
     now = time.monotonic()
-    holders = [record for record in leases.records.values() if record.state != "waiting"]
+    holders = [lease for lease in service.leases.values() if not lease.waiting]
     return {
         "holders": [explainer.entry(r, now) for r in list(filter(matches, holders))[:limit]],
         "waiters": [
-            {**(entries.get(record) or explainer.entry(record, now)), "position": position}
-            for position, record in waiters
+            {**(entries.get(lease) or explainer.entry(lease, now)), "position": position}
+            for position, lease in waiters
         ],
         "draining": explainer.draining(now),
         **hub.report(),

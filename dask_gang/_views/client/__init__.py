@@ -1,1 +1,0 @@
-"""`status`, `timeline` and `force_release`."""
