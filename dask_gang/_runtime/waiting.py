@@ -67,7 +67,12 @@ async def until(subscribe: Subscribe, for_children: bool = False) -> None:
         return parker.park_until(subscribe, None, for_children)
     loop = asyncio.get_running_loop()
     happened = loop.create_future()
-    withdraw = subscribe(lambda: post(loop, lambda: happened.done() or happened.set_result(None)))
+
+    def wake() -> None:
+        if not happened.done():
+            happened.set_result(None)
+
+    withdraw = subscribe(lambda: post(loop, wake))
     try:
         await happened
     finally:

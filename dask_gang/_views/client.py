@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import msgspec
 from distributed import Client
@@ -35,7 +35,7 @@ def status(client: Client | None = None) -> _Status:
         With ``holders``, ``waiters``, ``draining``, ``parked`` and ``pools``. It prints as
         tables, and shows as HTML in Jupyter.
     """
-    return _call(client, GetStatus(), Status)
+    return cast("_Status", _call(client, GetStatus(), Status))
 
 
 def timeline(client: Client | None = None, *, last: _arguments.Duration | None = None) -> _Timeline:
@@ -52,7 +52,8 @@ def timeline(client: Client | None = None, *, last: _arguments.Duration | None =
         It shows as a picture in Jupyter and prints as a drawing in characters.
         ``save("timeline.svg")`` writes it to a file, and ``spans`` has the data.
     """
-    return _call(client, GetTimeline(_arguments.duration(last, "last")), Timeline)
+    question = GetTimeline(_arguments.duration(last, "last"))
+    return cast("_Timeline", _call(client, question, Timeline))
 
 
 def force_release(id: str, client: Client | None = None) -> clients.Later[None]:
@@ -63,14 +64,14 @@ def force_release(id: str, client: Client | None = None) -> clients.Later[None]:
     """
     if not isinstance(id, str):
         raise TypeError(f"id must be the id of an entry of status(), not {id!r}")
-    return _call(client, ForceRelease(id), None)
+    return cast("clients.Later[None]", _call(client, ForceRelease(id), None))
 
 
 async def ask(client: Client, question: Question[T]) -> T:
     return await (await channel_of(client)).ask(question)
 
 
-def _call(client: Client | None, question: Question[T], kind: type[object] | None) -> Any:
+def _call(client: Client | None, question: Question[T], kind: type[object] | None) -> object:
     found = clients.find_client(client)
 
     async def work() -> object:
