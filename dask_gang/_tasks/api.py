@@ -83,7 +83,7 @@ def task(fn: Any = None, /, *, keep_resources: bool = False) -> Any:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return call(fn, args, kwargs, keep_resources)
 
-    setattr(wrapper, MARK, Mark.TASK)
+    vars(wrapper)[MARK] = Mark.TASK
     return wrapper
 
 

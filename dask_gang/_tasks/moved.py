@@ -78,7 +78,7 @@ def run_moved(data: bytes, values: dict[Key, Any], inner_keys: list[Key]) -> Out
     return "value", data, seconds
 
 
-setattr(run_moved, MARK, Mark.MOVED)
+vars(run_moved)[MARK] = Mark.MOVED
 
 
 def unpack(outcome: Outcome, *, exact: bool) -> tuple[Any, BaseException | None]:
