@@ -62,7 +62,7 @@ class ClientLease(Receiver):
         self.abandoned = False
         self._channel: Channel | None = None
         self._granted: asyncio.Future[None] | None = None
-        self._wanted: asyncio.Event | None = None
+        self._wanted: asyncio.Future[None] | None = None
         self._on_lost: dict[Callable[[Exception], object], None] = {}
         self._timer: asyncio.TimerHandle | None = None
 
@@ -208,16 +208,18 @@ class ClientLease(Receiver):
         self.raise_if_lost(None if task.cancelled() else task.exception())
         return task.result()
 
-    async def wanted(self) -> None:
-        """Return once another request waits for one of its names, or it has ended.
+    def wanted(self) -> asyncio.Future[None]:
+        """A future that is done once another request waits for one of its names, or it has ended.
 
         Requests of the same client and name do not count.
         """
-        if self.state == "held":
-            if self._wanted is None or self._wanted.is_set():
-                self._wanted = asyncio.Event()
+        if self._wanted is None or self._wanted.done():
+            self._wanted = asyncio.get_running_loop().create_future()
+            if self.state == "held":
                 self.channel.send(messages.Watch(self.id))
-            await self._wanted.wait()
+            else:
+                self._stop_watching()
+        return self._wanted
 
     def finish(self) -> None:
         """Forget it here. The scheduler has ended it, or has been told to."""
@@ -228,8 +230,7 @@ class ClientLease(Receiver):
             self._channel.listeners.pop(self.id, None)
         if self.scope is not None:
             self.scope.forget(self.abandon)
-        if self._wanted is not None:
-            self._wanted.set()
+        self._stop_watching()
         if self._granted is not None and not self._granted.done():
             self._granted.set_exception(self.error or GangError("the request was withdrawn"))
             self._granted.exception()  # Its waiter may have left, and asyncio would log that.
@@ -255,6 +256,10 @@ class ClientLease(Receiver):
         if self.state in ("waiting", "held"):
             self.channel.send(messages.Release(self.id, aborted=True))
         self.finish()
+
+    def _stop_watching(self) -> None:
+        if self._wanted is not None and not self._wanted.done():
+            self._wanted.set_result(None)
 
     def _set_timer(self, delay: float | None, callback: Callback | None = None) -> None:
         if self._timer is not None:
@@ -285,8 +290,7 @@ class ClientLease(Receiver):
 
     @handles(messages.Wanted)
     def _on_wanted(self, message: messages.Wanted) -> None:
-        if self._wanted is not None:
-            self._wanted.set()
+        self._stop_watching()
 
     @handles(messages.SlowWait)
     def _on_slow_wait(self, message: messages.SlowWait) -> None:

@@ -7,15 +7,15 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-import dask.config
 from distributed import Client
 
-from dask_gang._arguments import duration, whole_number
 from dask_gang._dask.client import loop_of
 from dask_gang._errors import GangError
+from dask_gang._runtime.loops import Callback, post
+from dask_gang._runtime.settings import DRAIN_GRACE, TRIALS_MAX_RESOURCE_REQUESTS
 from dask_gang.trials._executor import Executor
 from dask_gang.trials._experiment import Experiment
 from dask_gang.trials._optuna import OptunaSearch
@@ -30,10 +30,6 @@ from dask_gang.trials._trial import Shape, Trial
 _SHORT_WAIT = 1.0
 
 
-def _grace() -> float | None:
-    return duration(dask.config.get("gang.drain.grace"), "gang.drain.grace")
-
-
 class Engine:
     def __init__(
         self,
@@ -44,11 +40,8 @@ class Engine:
     ) -> None:
         if experiment.settings.checkpoint_every and (lack := lacks_checkpoints(trainable)):
             raise TypeError(f"checkpoint_every is set, but {lack}")
-        key = "gang.trials.max-resource-requests"
         self._most_requests = experiment.settings.max_resource_requests or (
-            1
-            if isinstance(search, OptunaSearch)
-            else whole_number(dask.config.get(key), key, minimum=1)
+            1 if isinstance(search, OptunaSearch) else TRIALS_MAX_RESOURCE_REQUESTS.get()
         )
         #: The runner sets this at its first call, because reading results needs no cluster.
         self.client: Client | None = None
@@ -100,7 +93,7 @@ class Engine:
         self._executor.pause(trial)
 
     async def stop(self, trial: Trial) -> None:
-        self._executor.stop(trial, _grace())
+        self._executor.stop(trial, DRAIN_GRACE.get())
 
     async def close(self) -> None:
         try:
@@ -118,18 +111,18 @@ class Engine:
         self._suspensions += 1
         for trial in list(self._executor.runs):
             self._executor.leave(trial, _SHORT_WAIT)
-        if (grace := _grace()) is not None:
+        if (grace := DRAIN_GRACE.get()) is not None:
             self._placement.limit_cleanups(_SHORT_WAIT + grace)
         self.experiment.interrupt()
         self._let_go()
 
-    def soon(self, callback: Callable[[], None]) -> None:
+    def soon(self, callback: Callback) -> None:
         """Call ``callback`` in a later turn of the loop. Any thread may call this.
 
         Calling it at once would put it in the middle of a step, which could then miss the change.
         """
-        with suppress(AttributeError, RuntimeError):  # There is no client yet, or it has closed.
-            loop_of(self.client).call_soon_threadsafe(callback)
+        with suppress(AttributeError):  # There is no client yet, or it has closed.
+            post(loop_of(self.client), callback)
 
     def changed(self) -> None:
         """Note that something has happened that a step may be waiting for."""

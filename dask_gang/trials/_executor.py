@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from dask_gang._actors.client import Actor
 from dask_gang._errors import GangError, WorkerLostError
+from dask_gang._hosting.actor import Actor
+from dask_gang._runtime.loops import Callback
 from dask_gang.trials._experiment import Experiment
 from dask_gang.trials._placement import Placement, TrialGang
 from dask_gang.trials._policies import CheckedPolicy
@@ -51,7 +52,7 @@ class Executor:
         trainable: type[Trainable],
         experiment: Experiment,
         policy: CheckedPolicy,
-        changed: Callable[[], None],
+        changed: Callback,
         crashed: Callable[[BaseException], None],
     ) -> None:
         self.placement = Placement(trainable.__name__, experiment, changed, crashed)

@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping
 from itertools import islice
 from typing import Any
 
-from dask_gang._channel import payload
 from dask_gang._errors import GangError
+from dask_gang._hosting import call
+from dask_gang._runtime import payload
 from dask_gang._text import listing, printable
 from dask_gang.trials._policies import CheckedPolicy
 from dask_gang.trials._records import Added, Failed, Moved, Record, Saved, Stepped, store_error
@@ -93,7 +94,7 @@ class Experiment:
         if not isinstance(config, Mapping):
             raise TypeError(f"a configuration must be a dict, not {config!r}")
         copy = _snapshot(dict(config))
-        payload.dump(copy, "the configuration", {})
+        call.dump(copy, "the configuration")
         with self._adding:
             trial = Trial(len(self.trials), copy, shape, self.settings, origin)
             self._write(Added(trial.id, copy, origin, shape.workers, dict(shape.resources)))

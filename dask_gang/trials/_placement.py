@@ -9,12 +9,16 @@ import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from functools import cached_property
 
 from distributed import Client
 
-from dask_gang._actors.client import Actor
 from dask_gang._errors import GangError
 from dask_gang._gangs.client.gang import Gang, reserve
+from dask_gang._hosting.actor import Actor
+from dask_gang._leases.messages import Watch
+from dask_gang._runtime.future import Background
+from dask_gang._runtime.loops import Callback
 from dask_gang.trials._experiment import Experiment
 from dask_gang.trials._trial import Shape
 
@@ -31,8 +35,8 @@ class TrialGang:
         self.call: asyncio.Task[object] | None = None
         #: This is set once the request has been granted, queued or withdrawn.
         self.answered = asyncio.Event()
-        #: This task ends when somebody else waits for one of the workers.
-        self.wanted: asyncio.Task[None] | None = None
+        #: This is done when somebody else waits for one of the workers.
+        self.wanted: asyncio.Future[None] | None = None
         self.is_leaving = False
 
     @property
@@ -51,18 +55,25 @@ class Placement:
         self,
         name: str,
         experiment: Experiment,
-        changed: Callable[[], None],
+        changed: Callback,
         crashed: Callable[[BaseException], None],
     ) -> None:
         self.idle: list[TrialGang] = []
-        #: These tasks bring gangs from their trials back to `idle` or to the cluster.
-        self.returning: set[asyncio.Task[None]] = set()
         self._name = f"{name} trials {experiment.id[:6]}"
         self._experiment = experiment
         self._changed = changed
         self._crashed = crashed
         self._requests: defaultdict[Shape, dict[TrialGang, asyncio.Task[None]]] = defaultdict(dict)
         self._held: set[TrialGang] = set()
+
+    @property
+    def returning(self) -> bool:
+        """Whether a gang is on its way from a trial back to `idle` or to the cluster."""
+        return bool(self._returns.tasks)
+
+    @cached_property
+    def _returns(self) -> Background:
+        return Background(asyncio.get_running_loop())
 
     def request(self, wanted: Counter[Shape], client: Client | None) -> None:
         """Have a request waiting for each gang that is wanted beyond those that we hold."""
@@ -145,7 +156,7 @@ class Placement:
             gang.answered.set()
 
     def _watch(self, gang: TrialGang) -> None:
-        gang.wanted = asyncio.create_task(gang.lease.wanted())
+        gang.wanted = gang.lease.wanted()
         gang.wanted.add_done_callback(lambda _: self._changed())
 
     def _lost(self, gang: TrialGang, error: Exception) -> None:
@@ -170,9 +181,8 @@ class Placement:
             # Whoever wanted the workers may have been served since, and a new set-up can be slow.
             # So watch again: if they still wait, that news arrives before the answer below.
             self._watch(gang)
-            await asyncio.sleep(0)
             with suppress(GangError):
-                await gang.lease.channel.ask("watch", id=gang.lease.id)
+                await gang.lease.channel.ask(Watch(gang.lease.id))
         if gang.must_go:
             self.release(gang, aborted=False)
         else:
@@ -193,7 +203,4 @@ class Placement:
                 await lease.release(aborted=aborted)
 
     def _start(self, work: Coroutine[None, None, None]) -> None:
-        task = asyncio.create_task(work)
-        self.returning.add(task)
-        task.add_done_callback(self.returning.discard)
-        task.add_done_callback(lambda _: self._changed())
+        self._returns.start(work).add_done_callback(lambda _: self._changed())

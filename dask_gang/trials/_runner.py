@@ -7,18 +7,21 @@ import os
 import threading
 import uuid
 import weakref
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, cast
 
 from distributed import Client
 
 from dask_gang._arguments import resource_amounts, whole_number
-from dask_gang._channel import bridge
 from dask_gang._display import live
 from dask_gang._display.report import Report
 from dask_gang._errors import GangError
+from dask_gang._runtime import clients
+from dask_gang._runtime.clients import Later
+from dask_gang._runtime.future import Work
+from dask_gang._runtime.scope import step_aside
 from dask_gang.trials import _progress, _views
 from dask_gang.trials._engine import Engine
 from dask_gang.trials._experiment import Experiment
@@ -181,7 +184,7 @@ class TrialRunner:
         self._engine.soon(self._engine.changed)
         return trial
 
-    def start_trial(self, trial: Trial) -> Any:
+    def start_trial(self, trial: Trial) -> Later[None]:
         """Start or resume a trial if workers are free, or else make it SCHEDULED.
 
         It waits up to a second for the workers of a trial that was just paused or stopped.
@@ -189,7 +192,7 @@ class TrialRunner:
         self._check_own(trial)
         return self._call(lambda: self._engine.start(trial))
 
-    def pause_trial(self, trial: Trial) -> Any:
+    def pause_trial(self, trial: Trial) -> Later[None]:
         """Make a trial PAUSED until you start it again.
 
         It does not wait for a step that is under way. When that ends, its result is recorded, the
@@ -200,12 +203,12 @@ class TrialRunner:
             raise TypeError(f"cannot pause trial {trial.id}, which is {trial.status}: {lack}")
         return self._call(lambda: self._engine.pause(trial))
 
-    def stop_trial(self, trial: Trial) -> Any:
+    def stop_trial(self, trial: Trial) -> Later[None]:
         """Make a trial TERMINATED. The result of a step that is under way is dropped."""
         self._check_own(trial)
         return self._call(lambda: self._engine.stop(trial))
 
-    def step(self) -> Any:
+    def step(self) -> Later[None]:
         """Ask for workers, and start the trials that have some or else wait for one event.
 
         An event is a result, a save, a restore or a placement. If the runner is `finished`, there
@@ -213,7 +216,7 @@ class TrialRunner:
         """
         return self._call(self._engine.step)
 
-    def run(self, *, progress: bool | None = None) -> Any:
+    def run(self, *, progress: bool | None = None) -> Later[None]:
         """Step until only ended trials and those that you paused remain.
 
         However it ends, Ctrl-C included, it gives back the workers and the journal. Calling it
@@ -233,7 +236,7 @@ class TrialRunner:
 
         return self._call(run)
 
-    def close(self) -> Any:
+    def close(self) -> Later[None]:
         """Give back the workers and the journal, once pauses under way have been saved.
 
         `run` does this itself. Running trials become SCHEDULED.
@@ -244,7 +247,8 @@ class TrialRunner:
         if client is not None and client.status not in ("closing", "closed"):
             return self._call(self._engine.close)
         self._experiment.release_files()
-        return asyncio.sleep(0) if client is not None and bridge.is_asynchronous(client) else None
+        awaits = client is not None and clients.is_asynchronous(client)
+        return cast("Later[None]", asyncio.sleep(0) if awaits else None)
 
     def to_dataframe(self, *, all_steps: bool = False) -> pandas.DataFrame:
         """One row for each trial with its last result, or with ``all_steps`` one for each step.
@@ -255,8 +259,7 @@ class TrialRunner:
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw each trial's metric by step, on ``ax`` or on a new figure, and return the axes."""
-        axes: Axes = _views.plot(self.trials, self._experiment.settings, ax)
-        return axes
+        return _views.plot(self.trials, self._experiment.settings, ax)
 
     def __enter__(self) -> TrialRunner:
         return self
@@ -275,7 +278,7 @@ class TrialRunner:
         report = self._report(0)
         return f"<TrialRunner of {report.heading}{f' ({report.counts})' if report.shares else ''}>"
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError("a TrialRunner cannot be pickled: give it a path, and use restore")
 
     def _repr_html_(self) -> str:
@@ -294,10 +297,10 @@ class TrialRunner:
     def _connect(self) -> Client:
         with self._connecting:
             if self._engine.client is None:
-                self._engine.client = bridge.find_client(self._client)
+                self._engine.client = clients.find_client(self._client)
             return self._engine.client
 
-    def _call(self, method: Callable[[], Coroutine[None, None, None]]) -> Any:
+    def _call(self, method: Work[None]) -> Later[None]:
         if self._engine.policy.running_on == threading.get_ident():
             raise GangError("a policy cannot start, pause or stop trials: it returns a Decision")
         client = self._connect()
@@ -308,13 +311,13 @@ class TrialRunner:
         async def suspend() -> None:
             self._engine.suspend()
 
-        bridge.step_aside()
+        step_aside()
         try:
-            return bridge.call(client, work)
+            return cast("Later[None]", clients.call(client, work))
         except (KeyboardInterrupt, SystemExit):
             # Wait for this, because the caller may go straight on to restore the experiment.
             with suppress(GangError):
-                bridge.call_sync(client, suspend)
+                clients.call_sync(client, suspend)
             raise
 
 
@@ -323,7 +326,7 @@ def _check(
 ) -> CheckedPolicy:
     check_trainable(trainable)
     check_search(search)
-    bridge.check_client(client)
+    clients.check_client(client)
     return CheckedPolicy(policy, trainable)
 
 

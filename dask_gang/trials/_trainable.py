@@ -6,8 +6,8 @@ import pickle
 from collections.abc import Mapping
 from typing import Any
 
-from dask_gang._channel import payload
 from dask_gang._gangs.client.gang import Gang
+from dask_gang._runtime import payload
 
 
 class Trainable:

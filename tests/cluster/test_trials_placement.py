@@ -6,12 +6,12 @@ import dask
 import pytest
 import trainables
 from clusters import start_cluster, until
-from dask_gang._actors.client import Actor
 from distributed import Client, get_client, get_worker
 from trainables import Bare, Located, Walk, is_free, notices, seeds, step_until, walk
 
 import dask_gang
 from dask_gang import reserve
+from dask_gang._hosting.actor import Actor
 from dask_gang.trials import Trainable, TrialRunner, _engine
 
 lab = trainables.lab

@@ -9,9 +9,11 @@ import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from dask_gang._errors import GangError
+from dask_gang._runtime.future import Background
 from dask_gang.trials._storage.files import PARTIAL, sync, write_atomically
 
 FOLDER = "checkpoints"
@@ -34,7 +36,6 @@ class Checkpoints:
 
     def __init__(self, journal: Path | None) -> None:
         self._journal = journal
-        self._deletions: set[asyncio.Future[None]] = set()
 
     async def write(self, trial: int, step: int, data: bytes) -> Checkpoint:
         if self._journal is None:
@@ -43,7 +44,7 @@ class Checkpoints:
         try:
             return await asyncio.shield(writing)
         except asyncio.CancelledError:  # The thread goes on, and no record will name its file.
-            self._track(asyncio.create_task(self._discard_once_written(writing)))
+            self._deletions.start(self._discard_once_written(writing))
             raise
 
     async def read(self, saved: Checkpoint) -> bytes:
@@ -62,12 +63,12 @@ class Checkpoints:
     def discard(self, checkpoint: Checkpoint) -> None:
         """Drop one that the journal no longer needs."""
         if checkpoint.file:
-            self._track(asyncio.get_running_loop().run_in_executor(None, self._delete, checkpoint))
+            self._deletions.start(asyncio.to_thread(self._delete, checkpoint))
 
     async def settle(self) -> None:
         """Wait until what was discarded is gone."""
-        if self._deletions:
-            await asyncio.wait(self._deletions)
+        if self._deletions.tasks:
+            await asyncio.wait(self._deletions.tasks)
 
     def keep_only(self, checkpoints: Iterable[Checkpoint]) -> None:
         """Delete what a crash left behind."""
@@ -82,9 +83,9 @@ class Checkpoints:
         assert self._journal is not None
         return self._journal.parent / FOLDER
 
-    def _track(self, deletion: asyncio.Future[None]) -> None:
-        self._deletions.add(deletion)
-        deletion.add_done_callback(self._deletions.discard)
+    @cached_property
+    def _deletions(self) -> Background:
+        return Background(asyncio.get_running_loop())
 
     async def _discard_once_written(self, writing: asyncio.Future[Checkpoint]) -> None:
         with suppress(OSError):

@@ -8,7 +8,8 @@ from typing import Any
 
 import msgpack
 
-from dask_gang._channel import payload
+from dask_gang._hosting import call
+from dask_gang._runtime import payload
 
 TUPLE, SET, FROZENSET, INTEGER, COMPLEX, ARRAY, SCALAR = range(1, 8)
 PICKLE = 127
@@ -41,12 +42,12 @@ def unpack(data: bytes) -> Any:
     )
 
 
-def _extend(value: Any) -> Any:
+def _extend(value: Any) -> msgpack.ExtType:
     code, content = _describe(value)
     return msgpack.ExtType(code, pack(content))
 
 
-def _describe(value: Any) -> tuple[int, Any]:
+def _describe(value: Any) -> tuple[int, object]:
     kind = type(value)
     if kind in _COLLECTIONS:
         return _COLLECTIONS[kind], list(value)
@@ -61,8 +62,7 @@ def _describe(value: Any) -> tuple[int, Any]:
             code = ARRAY if kind is numpy.ndarray else SCALAR
             return code, [array.dtype.str, list(array.shape), array.tobytes()]
     name = f"{kind.__module__}.{kind.__qualname__}"
-    futures: dict[Any, Any] = {}
-    pickled = payload.dump(value, f"a value of type {name}", futures)
+    pickled, futures = call.dump(value, f"a value of type {name}")
     if futures:
         raise TypeError(
             "Dask futures and persisted collections end with their cluster. "
@@ -71,7 +71,7 @@ def _describe(value: Any) -> tuple[int, Any]:
     return PICKLE, [name, pickled]
 
 
-def _restore(code: int, data: bytes) -> Any:
+def _restore(code: int, data: bytes) -> object:
     content = unpack(data)
     for kind, its_code in _COLLECTIONS.items():
         if code == its_code:
