@@ -185,6 +185,20 @@ def test_pinned_task_fails_with_its_gang_but_data_is_recomputed(process_client):
     assert data.result() == 3
 
 
+@pytest.mark.parametrize("gang_ends_first", [False, True])
+def test_finished_pinned_task_fails_when_its_result_is_lost(process_client, gang_ends_first):
+    gang = reserve(2).acquire()
+    with gang.use():
+        lost, kept = (process_client.submit(where, w, workers=[w]) for w in gang.workers)
+    wait([lost, kept])
+    if gang_ends_first:
+        force_release(status().holders[0].id)
+    kill(process_client, gang.workers[0])
+    with pytest.raises(WorkerLostError, match=gang.workers[0]):
+        lost.result(timeout=PATIENCE)
+    assert kept.result() == gang.workers[1]
+
+
 def test_retiring_a_member_loses_it(client):
     with pytest.raises(WorkerLostError, match="was retired"), reserve(2) as gang:
         client.retire_workers(gang.workers[:1])

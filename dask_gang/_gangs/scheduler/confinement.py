@@ -50,6 +50,9 @@ class ConfinementService(Service, LeaseObserver):
         self._homes: WeakKeyDictionary[TaskState, str] = WeakKeyDictionary()
         #: The ranks of finished trainings, which only a new graph may run again.
         self._spent: WeakKeyDictionary[TaskState, Restrictions] = WeakKeyDictionary()
+        #: The pinned tasks of aborted gangs. The end of a member's connection often aborts its gang
+        #: before Dask learns that the results there are lost, and tries to compute them again.
+        self._pinned_after_abort: WeakSet[TaskState] = WeakSet()
         self._drains: dict[tuple[str, str], tuple[asyncio.Future[None], Callable[[], None]]] = {}
         self._leases.observers.append(self)
 
@@ -152,6 +155,8 @@ class ConfinementService(Service, LeaseObserver):
         for task in list(work.pinned):
             if lease.life.aborted:
                 steering.fail(self.scheduler, task, to_error(self._leases.aborts[lease.id]))
+                if lease.kind != "turn":
+                    self._pinned_after_abort.add(task)
             if lease.kind == "turn" and not steering.is_unfinished(task):
                 self._spent[task] = steering.restrictions_of(task)
                 steering.restrict(task, _NOWHERE)
@@ -201,6 +206,12 @@ class ConfinementService(Service, LeaseObserver):
                 f"worker {address} {how}, and a rank of a training cannot be recomputed alone"
             )
             steering.fail(self.scheduler, task, error)
+        for task in list(self._pinned_after_abort):
+            if _pin(task, in_turn=False) == address:
+                error = WorkerLostError(
+                    f"worker {address} {how}, and task {printable(task.key)} can run nowhere else"
+                )
+                steering.fail(self.scheduler, task, error)
 
 
 def _pin(task: TaskState, *, in_turn: bool) -> str | None:
