@@ -25,7 +25,9 @@ def test_importing_needs_none_of_them():
         from dask_gang._dask.patches import Name
         for name in Name:
             if name.features and not name.handler:
-                delattr(pkgutil.resolve_name(name.holder), name.attribute)
+                holder = pkgutil.resolve_name(name.holder)
+                bases = getattr(holder, "__mro__", [holder])
+                delattr(next(b for b in bases if name.attribute in vars(b)), name.attribute)
         for module in pkgutil.walk_packages(dask_gang.__path__, "dask_gang."):
             importlib.import_module(module.name)
         print(sum(not name.exists() for name in Name if name.features))

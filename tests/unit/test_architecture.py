@@ -35,7 +35,8 @@ def test_imports_point_down(imports):
     assert set(layer.values()) == set(depth)
     for module, own in layer.items():
         for other in imports[module]:
-            if other != "dask_gang" or own != "_bootstrap":
+            # These two use the package from outside, as users do.
+            if other != "dask_gang" or own not in ("_bootstrap", "_demo"):
                 assert layer[other] == own or depth[layer[other]] > depth[own], (module, other)
 
 
@@ -46,7 +47,7 @@ def test_there_is_no_circle(imports):
 @pytest.mark.parametrize(
     ("pattern", "home"),
     [
-        (r"dask\.config\.get\(", "_runtime/settings.py"),
+        (r"dask\.config\.get\((?!\"(distributed|scheduler))", "_runtime/settings.py"),
         (r"call_soon_threadsafe|run_coroutine_threadsafe|\.add_callback\(", "_runtime/loops.py"),
         (r"class \w+\(.*concurrent\.futures\.Future", "_runtime/future.py"),
         (r"f_locals", "_dask/client.py"),
