@@ -24,7 +24,7 @@ from dask_gang._readiness.nests import FUTURE_KINDS, AnyFuture, futures_in
 from dask_gang._readiness.threads import Threads
 from dask_gang._readiness.watch import Watch
 from dask_gang._runtime import clients, nests
-from dask_gang._runtime.future import Future
+from dask_gang._runtime.future import Background, Future
 from dask_gang._runtime.loops import Callback, post, run_logged, running_loop, start_task
 
 T = TypeVar("T")
@@ -173,7 +173,7 @@ class _Schedule(Generic[W]):
             raise TypeError("work that returns a coroutine must be scheduled from a coroutine")
         if running_loop() is self._loop:
             return start_task(self._loop, coroutine)
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        return Background(self._loop, "the work was cancelled").submit(lambda: coroutine)
 
     def _finished(self, item: _Item) -> None:
         self._balancer.give_back(item.worker)

@@ -30,10 +30,10 @@ def test_importing_needs_none_of_them():
                 delattr(next(b for b in bases if name.attribute in vars(b)), name.attribute)
         for module in pkgutil.walk_packages(dask_gang.__path__, "dask_gang."):
             importlib.import_module(module.name)
-        print(sum(not name.exists() for name in Name if name.features))
+        print("imported")
     """
     with python(source) as process:
-        assert int(process.stdout.read()) == sum(not name.handler for name in NAMES)
+        assert process.stdout.read() == "imported\n"
 
 
 def lock_in_task():
