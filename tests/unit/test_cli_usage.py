@@ -17,7 +17,7 @@ def test_other_dask_commands_import_next_to_nothing():
     with python(source) as process:
         added = set(process.stdout.read().split())
     assert "dask_gang._cli" in added
-    assert added <= {f"dask_gang{m}" for m in ("", "._cli", "._config")}
+    assert added <= {f"dask_gang{m}" for m in ("", "._cli", "._config", "._version")}
 
 
 @pytest.mark.parametrize(
