@@ -15,11 +15,11 @@ from typing import Any
 from dask_gang._errors import GangError, WorkerLostError
 from dask_gang._hosting.actor import Actor
 from dask_gang._runtime.loops import Callback
+from dask_gang._storage.checkpoints import Checkpoint
 from dask_gang.trials._experiment import Experiment
 from dask_gang.trials._placement import Placement, TrialGang
 from dask_gang.trials._policies import CheckedPolicy
 from dask_gang.trials._states import PAUSED, RUNNING
-from dask_gang.trials._storage.checkpoints import Checkpoint
 from dask_gang.trials._storage.values import UnstorableValue
 from dask_gang.trials._trainable import Trainable, TrainableActor
 from dask_gang.trials._trial import Trial

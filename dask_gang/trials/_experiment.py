@@ -12,6 +12,7 @@ from typing import Any
 from dask_gang._errors import GangError
 from dask_gang._hosting import call
 from dask_gang._runtime import payload
+from dask_gang._storage.checkpoints import Checkpoint, Checkpoints
 from dask_gang._text import listing, printable
 from dask_gang.trials._policies import CheckedPolicy
 from dask_gang.trials._records import Added, Failed, Moved, Record, Saved, Stepped, store_error
@@ -26,7 +27,6 @@ from dask_gang.trials._states import (
     TrialStatus,
     after,
 )
-from dask_gang.trials._storage.checkpoints import Checkpoint, Checkpoints
 from dask_gang.trials._storage.journal import Journal
 from dask_gang.trials._trial import Origin, Settings, Shape, Trial
 

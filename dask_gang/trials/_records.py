@@ -13,9 +13,9 @@ import msgspec
 
 from dask_gang._errors import GangError, add_note
 from dask_gang._runtime import payload
+from dask_gang._storage.checkpoints import NAME, Checkpoint
 from dask_gang.trials._policies import Policy
 from dask_gang.trials._states import ERROR, PAUSED, PENDING, TrialStatus
-from dask_gang.trials._storage.checkpoints import NAME, Checkpoint
 from dask_gang.trials._storage.journal import Journal
 from dask_gang.trials._trial import Origin, Settings, Shape, Trial, Verdict
 

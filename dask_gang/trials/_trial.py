@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from dask_gang._arguments import resource_amounts, whole_number
+from dask_gang._storage.checkpoints import Checkpoint
 from dask_gang._text import plural, printable
 from dask_gang.trials._states import PENDING, TrialStatus
-from dask_gang.trials._storage.checkpoints import Checkpoint
 
 #: What a trial's last result calls for: the policy's decision, or "done" after a last step.
 Verdict = Literal["continue", "pause", "stop", "done"]

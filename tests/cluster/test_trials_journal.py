@@ -22,8 +22,9 @@ from journals import ends_of_records, files, summary
 from trainables import Scripted, Walk, is_free, notices, seeds, step_to, step_until, walk
 
 from dask_gang import GangError
+from dask_gang._storage import checkpoints
 from dask_gang.trials import ASHA, SuccessiveHalving, TrialRunner
-from dask_gang.trials._storage import checkpoints, journal
+from dask_gang.trials._storage import journal
 
 sample = journals.sample
 lab = trainables.lab

@@ -14,8 +14,9 @@ from journals import ends_of_records, files, summary
 from trainables import Walk, walk
 
 from dask_gang import GangError, JournalError, trials
+from dask_gang._storage import checkpoints
 from dask_gang.trials import TrialRunner
-from dask_gang.trials._storage import checkpoints, journal
+from dask_gang.trials._storage import journal
 
 sample = journals.sample
 

@@ -16,9 +16,9 @@ import locket
 import msgpack
 
 from dask_gang._errors import GangError
+from dask_gang._storage.checkpoints import FOLDER
+from dask_gang._storage.files import sync, write_atomically
 from dask_gang.trials._storage import values
-from dask_gang.trials._storage.checkpoints import FOLDER
-from dask_gang.trials._storage.files import sync, write_atomically
 
 FORMAT = "dask-gang-trials"
 #: Raise it with any change that an older release would misread, and go on reading the old ones.

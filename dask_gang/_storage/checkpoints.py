@@ -1,4 +1,7 @@
-"""Where pickled states are kept: in the client's memory, or in files beside the journal."""
+"""Where pickled states are kept: in the client's memory, or in files beside a journal.
+
+The journal, of an experiment or of a run, is the file that names the checkpoints that count.
+"""
 
 from __future__ import annotations
 
@@ -11,19 +14,20 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 from dask_gang._errors import GangError
 from dask_gang._runtime.future import Background
-from dask_gang.trials._storage.files import PARTIAL, sync, write_atomically
+from dask_gang._storage.files import PARTIAL, sync, write_atomically
 
 FOLDER = "checkpoints"
 #: The random part keeps a write that ends late from replacing a later runner's file.
-NAME = re.compile(r"trial-\d+-step-\d+-[0-9a-f]{8}\.pickle")
+NAME = re.compile(r"(trial|attempt)-\d+-step-\d+-[0-9a-f]{8}\.pickle")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The state of a trial after ``step`` steps: ``data`` itself, or a file and its checksum."""
+    """The state after ``step`` steps: ``data`` itself, or a file and its checksum."""
 
     step: int
     data: bytes = field(default=b"", repr=False)
@@ -32,15 +36,20 @@ class Checkpoint:
 
 
 class Checkpoints:
-    """Keeps them in memory if there is no journal. Files are read and written off the loop."""
+    """Keeps them in memory if there is no journal. The coroutines do their I/O off the loop.
 
-    def __init__(self, journal: Path | None) -> None:
+    Each comes from a trial, or an attempt of a run, with a ``number``.
+    """
+
+    def __init__(self, journal: Path | None, kind: Literal["trial", "attempt"] = "trial") -> None:
         self._journal = journal
+        self._kind = kind
 
-    async def write(self, trial: int, step: int, data: bytes) -> Checkpoint:
+    async def write(self, number: int, step: int, data: bytes) -> Checkpoint:
         if self._journal is None:
             return Checkpoint(step, data)
-        writing = asyncio.get_running_loop().run_in_executor(None, self._write, trial, step, data)
+        loop = asyncio.get_running_loop()
+        writing = loop.run_in_executor(None, self.write_file, number, step, data)
         try:
             return await asyncio.shield(writing)
         except asyncio.CancelledError:  # The thread goes on, and no record will name its file.
@@ -60,10 +69,22 @@ class Checkpoints:
             raise GangError(f"the checkpoint {path} is damaged")
         return data
 
+    def write_file(self, number: int, step: int, data: bytes | bytearray) -> Checkpoint:
+        name = f"{self._kind}-{number}-step-{step}-{uuid.uuid4().hex[:8]}.pickle"
+        self._folder.mkdir(exist_ok=True)
+        write_atomically(self._folder / name, data)
+        return Checkpoint(step, file=name, checksum=zlib.crc32(data))
+
+    def delete_file(self, checkpoint: Checkpoint) -> None:
+        assert self._journal is not None
+        with suppress(OSError):
+            sync(self._journal)  # The record that replaces it goes to the disk first.
+            (self._folder / checkpoint.file).unlink()
+
     def discard(self, checkpoint: Checkpoint) -> None:
         """Drop one that the journal no longer needs."""
         if checkpoint.file:
-            self._deletions.start(asyncio.to_thread(self._delete, checkpoint))
+            self._deletions.start(asyncio.to_thread(self.delete_file, checkpoint))
 
     async def settle(self) -> None:
         """Wait until what was discarded is gone."""
@@ -73,7 +94,7 @@ class Checkpoints:
     def keep_only(self, checkpoints: Iterable[Checkpoint]) -> None:
         """Delete what a crash left behind."""
         files = {checkpoint.file for checkpoint in checkpoints}
-        for path in list(self._folder.glob("trial-*")):
+        for path in list(self._folder.glob(f"{self._kind}-*")):
             if path.name not in files and NAME.fullmatch(path.name.removesuffix(PARTIAL)):
                 with suppress(OSError):
                     path.unlink()
@@ -89,16 +110,4 @@ class Checkpoints:
 
     async def _discard_once_written(self, writing: asyncio.Future[Checkpoint]) -> None:
         with suppress(OSError):
-            await asyncio.to_thread(self._delete, await writing)
-
-    def _write(self, trial: int, step: int, data: bytes) -> Checkpoint:
-        name = f"trial-{trial}-step-{step}-{uuid.uuid4().hex[:8]}.pickle"
-        self._folder.mkdir(exist_ok=True)
-        write_atomically(self._folder / name, data)
-        return Checkpoint(step, file=name, checksum=zlib.crc32(data))
-
-    def _delete(self, checkpoint: Checkpoint) -> None:
-        assert self._journal is not None
-        with suppress(OSError):
-            sync(self._journal)  # The record that replaces it goes to the disk first.
-            (self._folder / checkpoint.file).unlink()
+            await asyncio.to_thread(self.delete_file, await writing)
