@@ -23,6 +23,8 @@ class Reserve(Acquire):
     strategy: str
     exclusive: bool
     fail_fast: bool
+    #: With this, it takes as many workers as are free, from ``min_size`` to ``size``.
+    min_size: int | None = None
 
 
 class Homes(Addressed):

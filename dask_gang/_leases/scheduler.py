@@ -116,6 +116,7 @@ class LeaseService(Service):
         request: Acquire,
         group: Hashable = None,
         placement: Placement | None = None,
+        most: int | None = None,
     ) -> None:
         """Queue a request, for its own names or for those of one of the allocator's groups."""
         parent = self.held(request.parent) or lease.gang
@@ -123,6 +124,7 @@ class LeaseService(Service):
             lease.id,
             lease.names if group is None else (),
             lease.count,
+            most=most,
             group=group,
             priority=lease.priority,
             parent=None if parent is None else parent.id,
@@ -190,6 +192,7 @@ class LeaseService(Service):
                     continue
                 if isinstance(decision, Granted):
                     lease.names, lease.token = decision.names, decision.token
+                    lease.count = len(lease.names)
                     self._handle(lease, Event.GRANT)
                 else:
                     self.revoke(lease, to_problem(DeadlockError(self.explainer.cycle(decision))))

@@ -55,7 +55,23 @@ class ReservationService(Service, LeaseObserver):
         self._leases = hub.service(LeaseService)
         self._groups: dict[tuple[object, ...], _Group] = {}
         self._waiters: dict[Lease, _Waiter] = {}
+        self._elastic: dict[Lease, _Waiter] = {}
         self._leases.observers.append(self)
+
+    def room_to_grow(self, gang: Lease) -> int:
+        """How many more workers a held gang with ``min_size`` would get if it were reserved anew.
+
+        It would have to queue again, so workers that others wait for do not count, even its own.
+        """
+        if (waiter := self._elastic.get(gang)) is None:
+            return 0
+        usable = filter(self.hub.is_usable, waiter.asked or self.scheduler.workers)
+        offering = candidates.offering(self.scheduler, usable, waiter.request.resources)
+        spare = waiter.placement.capacity(self._leases.allocator.unwanted(gang.id, offering))
+        return max(min(spare, waiter.request.size or spare) - gang.count, 0)
+
+    def lease_ended(self, lease: Lease) -> None:
+        self._elastic.pop(lease, None)
 
     @handles_request(Reserve)
     def _reserve(self, request: Reserve, peer: Peer) -> None:
@@ -70,7 +86,8 @@ class ReservationService(Service, LeaseObserver):
             raise GangError("no worker holds the data any more: it was lost or released")
         placement = ByHost(request.strategy, partitions)
         names = self._names(request, placement, outer)
-        count = request.size or len(names or ()) or 1
+        most = request.size or len(names or ()) or 1
+        count = min(request.min_size or most, most)
         if names is not None:
             names = self._qualified(names, count, resources, placement, outer)
 
@@ -84,7 +101,7 @@ class ReservationService(Service, LeaseObserver):
                 group.waiters[lease] = waiter
                 if error := self._verdict(lease, waiter, group):
                     raise error
-            self._leases.open(lease, request, waiter.group and waiter.group.key, placement)
+            self._leases.open(lease, request, waiter.group and waiter.group.key, placement, most)
         except BaseException:
             self.lease_freed(lease)
             raise
@@ -100,7 +117,7 @@ class ReservationService(Service, LeaseObserver):
         size = request.size
         if request.workers is not None:
             names = candidates.resolve(self.scheduler, request.workers)
-            if size is not None and size > len(names):
+            if size is not None and (request.min_size or size) > len(names):
                 raise ValueError(f"size is {size}, but workers has only {len(names)} distinct ones")
             return names
         if size is not None:
@@ -147,6 +164,8 @@ class ReservationService(Service, LeaseObserver):
         lease.names = tuple(name for name in waiter.asked or sorted(members) if name in members)
         if parts := waiter.request.parts:
             lease.tell(Homes(lease.id, candidates.share_out(self.scheduler, parts, lease.names)))
+        if waiter.group is not None and waiter.request.min_size is not None:
+            self._elastic[lease] = waiter
         if waiter.request.exclusive:
             self.hub.service(ExclusionService).fence(lease)
 

@@ -45,6 +45,7 @@ class Allocator:
         names: Collection[Name] = (),
         count: int | None = None,
         *,
+        most: int | None = None,
         group: Hashable = None,
         priority: float = 0,
         parent: str | None = None,
@@ -59,6 +60,7 @@ class Allocator:
             raise ValueError(f"cannot take {count} of {names!r}")
         holder = None if parent is None else self._holder(parent)
         request = Request(id, (-priority, next(self._serials)), count, holder, lends, placement)
+        request.most = most or count
         lenders = [ancestor for ancestor in request.ancestors() if ancestor.lends]
         if group is None:
             request.entries = tuple(self._entry(_lender_of(name, lenders), name) for name in names)
@@ -133,6 +135,12 @@ class Allocator:
         for entry in (self.requests[id].held or {}).values():
             for queue in entry.queues:
                 yield from (waiter.id for waiter in queue.waiters)
+
+    def unwanted(self, id: str, names: Iterable[Name]) -> list[Name]:
+        """Those of the names that nobody waits for, and that are free or held by this holder."""
+        request = self.requests[id]
+        entries = ((name, self.entries.get((None, name))) for name in names)
+        return [n for n, e in entries if not e or (e.holder in (None, request) and not e.demand())]
 
     def waiters(self) -> list[str]:
         waiting = [request for request in self.requests.values() if request.held is None]
@@ -291,12 +299,15 @@ class Allocator:
                 spare -= 1
         if not request.fits(free):
             return False
-        if len(free) > request.count:
+        count = min(request.most, len(free))
+        while request.placement and not request.placement.fits([e.name for e in free], count):
+            count -= 1
+        if len(free) > count:
             free.sort(key=Entry.demand)
             if request.placement is not None:
                 by_name = {entry.name: entry for entry in free}
-                free = [by_name[n] for n in request.placement.choose(list(by_name), request.count)]
-        self._grant(request, free[: request.count])
+                free = [by_name[n] for n in request.placement.choose(list(by_name), count)]
+        self._grant(request, free[:count])
         return True
 
     def _grant(self, request: Request, entries: list[Entry]) -> None:

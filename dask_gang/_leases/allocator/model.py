@@ -67,6 +67,7 @@ class Request:
     #: It is None while the request waits.
     held: dict[Name, Entry] | None = None
     passes: int = 0
+    most: int = 0
     children: dict[Request, None] | None = None
 
     @property
