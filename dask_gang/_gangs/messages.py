@@ -11,6 +11,10 @@ from dask_gang._channel.messages import Addressed, Message, Question
 from dask_gang._hosting.messages import Reply
 from dask_gang._leases.messages import Acquire
 
+#: Partitions for ranks: their name, which is None for ``rank.parts``; the member and the keys of
+#: each; and whether a rank gets each as a tuple.
+Dataset = tuple[str | None, Sequence[tuple[str, Sequence[Key]]], bool]
+
 # Between the owner and the scheduler. ``id`` is the lease's.
 
 
@@ -38,9 +42,7 @@ class Run(Acquire):
 
     data: bytes
     keys: Sequence[Key]
-    #: The member and the keys of each partition, and whether a rank gets each as a tuple.
-    parts: Sequence[tuple[str, Sequence[Key]]]
-    zipped: bool
+    datasets: Sequence[Dataset]
     attempt: int
 
 
@@ -61,8 +63,8 @@ class OpenRank(Message):
     members: Sequence[str]
     label: str
     gang: str | None
-    parts: Sequence[Sequence[Key]]
-    zipped: bool
+    #: With only this rank's partitions.
+    datasets: Sequence[Dataset]
     attempt: int
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from distributed import Future
 
 from dask_gang._dask.futures import persisted_futures
 from dask_gang._errors import WaitTimeoutError
+from dask_gang._gangs.messages import Dataset
 from dask_gang._hosting.call import wait_for_inputs
 from dask_gang._leases.client import ClientLease
 from dask_gang._runtime import settings
@@ -35,6 +36,13 @@ class Parts:
 
     def __reduce__(self) -> tuple[object, ...]:
         return Parts, (self.keys, self.zipped, self.homes)
+
+
+def as_datasets(data: Mapping[str | None, Parts]) -> list[Dataset]:
+    return [
+        (name, list(zip(parts.homes, parts.keys, strict=True)), parts.zipped)
+        for name, parts in data.items()
+    ]
 
 
 def parts_of(data: Any) -> Parts:

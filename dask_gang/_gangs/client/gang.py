@@ -102,7 +102,8 @@ class Gang:
         self.token: int | None = None
         self._request = request
         self._client = client
-        self._parts = request.parts
+        #: What the ranks get: ``rank.parts`` under None, and ``rank.datasets``.
+        self._data: dict[str | None, data.Parts] = {}
         #: It is None unless the gang is held, or was lost and has not been released.
         self._id: str | None = None
         #: A copy has none.
@@ -146,7 +147,7 @@ class Gang:
         lease = self._new_run()
         return cast("LaterList[T]", lease.call(lambda: self._run(lease, call)))
 
-    def distribute(self, *collections: Any) -> Any:
+    def distribute(self, *collections: Any, name: str | None = None) -> Any:
         """Spread arrays or dataframes evenly over the members, with their partitions aligned.
 
         Returns them persisted: one alone, several as a tuple. The rows keep their order. If the
@@ -154,6 +155,8 @@ class Gang:
         """
         if not collections:
             raise TypeError("distribute needs at least one array or dataframe")
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"name must be a string, not {name!r}")
         sources = [distribute.as_collection(collection) for collection in collections]
         client = self._find_client()
         # Here, not on the client's loop: optimising a dataframe may compute parts of it.
@@ -166,10 +169,10 @@ class Gang:
                     distribute.distribute(client, self.workers, sources)
                 )
             result = spread[0] if len(spread) == 1 else tuple(spread)
-            if not self._request.parts.keys:
+            if name is not None or not self._request.parts.keys:
                 parts = data.parts_of(result)
                 homes = distribute.homes(self.workers, len(parts.keys))
-                self._parts = dataclasses.replace(parts, homes=homes)
+                self._data[name] = dataclasses.replace(parts, homes=homes)
             return result
 
         return clients.call(client, work)
@@ -212,7 +215,7 @@ class Gang:
 
     def __reduce__(self) -> tuple[object, ...]:
         state = {"workers": self.workers, "token": self.token, "_id": self._id}
-        return Gang, (self._request, None), {**state, "_parts": self._parts}
+        return Gang, (self._request, None), {**state, "_data": self._data}
 
     def __repr__(self) -> str:
         title = "Gang" if self.name is None else f"Gang '{printable(self.name)}'"
@@ -269,7 +272,7 @@ class Gang:
             raise
         lease.channel.use(SUBMISSIONS)
         GANGS[lease.id] = lease
-        self._parts = dataclasses.replace(request.parts, homes=tuple(lease.homes))
+        self._data = {None: dataclasses.replace(request.parts, homes=tuple(lease.homes))}
         self.workers, self.token, self._id = list(lease.names), lease.token, lease.id
         return self
 
@@ -298,7 +301,7 @@ class Gang:
     async def _run(self, lease: RunLease, call: Call, attempt: int = 0) -> list[Any]:
         if inputs := call.inputs.values():
             await self._while_held(wait_for_inputs(lease.client, inputs, lease.block.gang))
-        return await lease.run(call, self._parts, self.name, attempt)
+        return await lease.run(call, self._data, self.name, attempt)
 
     async def _while_held(self, work: Coroutine[Any, Any, T]) -> T:
         return await (work if self._lease is None else self._lease.while_held(work))
@@ -323,7 +326,7 @@ class Gang:
             raise ValueError(f"{self!r} {why}")
         if id is None:
             return None
-        self._id, self._parts = None, self._request.parts
+        self._id, self._data = None, {}
         GANGS.pop(id, None)
         return lease
 

@@ -12,7 +12,7 @@ from dask_gang import _arguments
 from dask_gang._channel.messages import handles
 from dask_gang._errors import add_note
 from dask_gang._gangs import messages
-from dask_gang._gangs.client.data import Parts
+from dask_gang._gangs.client.data import Parts, as_datasets
 from dask_gang._hosting.call import Call, pack, read_reply
 from dask_gang._leases.client import ClientLease
 from dask_gang._locks.multilock import STOCK_LOCK
@@ -33,12 +33,11 @@ class RunLease(ClientLease):
         self._ended: dict[int, messages.RankEnded] = {}
         self._over = asyncio.Event()
 
-    async def run(self, call: Call, parts: Parts, name: str | None, attempt: int) -> list[Any]:
+    async def run(
+        self, call: Call, data: Mapping[str | None, Parts], name: str | None, attempt: int
+    ) -> list[Any]:
         """Take the lease, which starts the ranks, and return their results."""
-        shares = list(zip(parts.homes, parts.keys, strict=True))
-        request = messages.Run(
-            call.data, list(call.inputs), shares, parts.zipped, attempt, name=name
-        )
+        request = messages.Run(call.data, list(call.inputs), as_datasets(data), attempt, name=name)
         self.on_lost(lambda error: self._over.set())
         try:
             await self.acquire(request, STOCK_LOCK)

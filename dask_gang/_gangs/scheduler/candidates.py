@@ -73,16 +73,3 @@ def holders(scheduler: Scheduler, key: Key) -> list[str]:
 
 def count_partitions(scheduler: Scheduler, parts: Sequence[Sequence[Key]]) -> Counter[str]:
     return Counter(address for part in parts for key in part for address in holders(scheduler, key))
-
-
-def share_out(
-    scheduler: Scheduler, parts: Sequence[Sequence[Key]], members: Sequence[str]
-) -> list[str]:
-    """A member for each partition: one that holds it, and has the fewest so far."""
-    counts = dict.fromkeys(members, 0)
-    homes = []
-    for part in parts:
-        near = sorted(address for address in holders(scheduler, part[0]) if address in counts)
-        homes.append(min(near or members, key=counts.__getitem__))
-        counts[homes[-1]] += 1
-    return homes

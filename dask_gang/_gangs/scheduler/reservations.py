@@ -11,7 +11,7 @@ from dask_gang._dask.patches import Feature, require
 from dask_gang._errors import GangError, InfeasibleError, WorkerLostError
 from dask_gang._gangs.messages import Homes, Reserve
 from dask_gang._gangs.placement import ByHost
-from dask_gang._gangs.scheduler import candidates
+from dask_gang._gangs.scheduler import candidates, sharing
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.messages import Warn
@@ -82,7 +82,7 @@ class ReservationService(Service, LeaseObserver):
         if not request.fail_fast:
             candidates.check_resource_names(self.scheduler, resources)
         partitions = candidates.count_partitions(self.scheduler, request.parts)
-        if request.parts and not partitions:
+        if request.parts and not partitions and not sharing.is_coming(self.scheduler, request):
             raise GangError("no worker holds the data any more: it was lost or released")
         placement = ByHost(request.strategy, partitions)
         names = self._names(request, placement, outer)
@@ -162,8 +162,9 @@ class ReservationService(Service, LeaseObserver):
         self.lease_freed(lease)
         members = set(lease.names)
         lease.names = tuple(name for name in waiter.asked or sorted(members) if name in members)
-        if parts := waiter.request.parts:
-            lease.tell(Homes(lease.id, candidates.share_out(self.scheduler, parts, lease.names)))
+        if waiter.request.parts:
+            homes = sharing.share_out(self.scheduler, waiter.request, lease.names)
+            lease.tell(Homes(lease.id, homes))
         if waiter.group is not None and waiter.request.min_size is not None:
             self._elastic[lease] = waiter
         if waiter.request.exclusive:

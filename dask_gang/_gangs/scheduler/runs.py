@@ -13,7 +13,7 @@ from dask_gang._channel.messages import Ended, Problem, handles, to_problem
 from dask_gang._channel.scheduler import Hub, Peer, Service
 from dask_gang._errors import GangError, LeaseLostError
 from dask_gang._gangs import messages
-from dask_gang._gangs.scheduler import candidates
+from dask_gang._gangs.scheduler import candidates, sharing
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
 from dask_gang._hosting.messages import Replies, Reply, RunCall, StopHost
 from dask_gang._hosting.scheduler import Hosted, HostingService
@@ -49,14 +49,12 @@ class _Run:
         assert request is not None
         hosting, lease = self.hub.service(HostingService), self.lease
         gang = None if lease.gang is None else lease.gang.id
-        shares = defaultdict(list)
-        for home, part in request.parts:
-            shares[home].append(part)
+        shares = sharing.by_member(request.datasets, self.members)
         for index, address in enumerate(self.members):
             rank = self.running[index] = _Rank(self, index, self.hub.workers[address])
             hosting.hosts[rank.id] = rank
             hosting.count_call(rank, rank.label)
-            share = shares[address], request.zipped, request.attempt
+            share = shares[address], request.attempt
             rank.worker.send(
                 messages.OpenRank(lease.id, index, self.members, rank.label, gang, *share)
             )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 import pickle
 import sys
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from typing import Any, Protocol, cast
 import cloudpickle
 
 from dask_gang._channel.messages import Problem
+from dask_gang._gangs.worker.reduction import combine
 from dask_gang._trainers import torch
 
 #: A pickle and its out-of-band buffers.
@@ -32,24 +32,6 @@ _INLINE_BYTES = 2**15
 _WHOLE = -1
 
 
-def _extreme(name: str, builtin: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    def combine(left: Any, right: Any) -> Any:
-        if hasattr(left, "__array_ufunc__") or hasattr(right, "__array_ufunc__"):
-            return getattr(sys.modules["numpy"], name)(left, right)
-        return getattr(left, name)(right) if hasattr(left, name) else builtin(left, right)
-
-    return combine
-
-
-OPS: dict[str, Callable[[Any, Any], Any]] = {
-    "sum": operator.add,
-    "mean": operator.add,
-    "prod": operator.mul,
-    "min": _extreme("minimum", min),
-    "max": _extreme("maximum", max),
-}
-
-
 def broadcast(link: Link, value: Any, root: int) -> Any:
     call = f"broadcast(root={root})"
     heard = _announce(link, call, _pack(value) if link.index == root else ())
@@ -65,10 +47,6 @@ def allreduce(link: Link, value: Any, op: str | Callable[[Any, Any], Any]) -> An
     if not isinstance(op, str):
         return functools.reduce(op, allgather(link, value, "allreduce(op=<function>)"))
     call = f"allreduce(op={op!r})"
-    kind = getattr(getattr(value, "dtype", None), "kind", None)
-    if op == "mean" and (kind in ("b", "i", "u") or (kind == "f" and value.dtype.itemsize == 2)):
-        # As numpy.mean does, so that the sum cannot overflow.
-        value = value.astype("float32" if kind == "f" else "float64")
     layout = ""
     if _is_array(value) and not value.dtype.hasobject and value.nbytes > _INLINE_BYTES:
         layout = f"{value.dtype} {value.shape}"
@@ -77,11 +55,9 @@ def allreduce(link: Link, value: Any, op: str | Callable[[Any, Any], Any]) -> An
     heard = _announce(link, call, _pack(value), layout)
     if layout and all(other == layout for other in heard):
         # Each rank reduces one slice, so it moves two arrays' worth however large the gang is.
-        own = functools.reduce(OPS[op], map(_unpack, link.pull(range(size), link.index)))
-        total = sys.modules["numpy"].concatenate(allgather(link, own, call)).reshape(value.shape)
-    else:
-        total = functools.reduce(OPS[op], _collect(link, call, heard, range(size)))
-    return total / size if op == "mean" else total
+        own = combine([_unpack(frames) for frames in link.pull(range(size), link.index)], op)
+        return sys.modules["numpy"].concatenate(allgather(link, own, call)).reshape(value.shape)
+    return combine(_collect(link, call, heard, range(size)), op)
 
 
 def _announce(link: Link, call: str, frames: Frames, layout: str = "") -> list[Frames | str]:

@@ -18,6 +18,7 @@ from dask_gang._channel.worker import Agent, WorkerService
 from dask_gang._dask.patches import handling
 from dask_gang._errors import GangError, WorkerLostError
 from dask_gang._gangs import messages
+from dask_gang._gangs.worker import datasets
 from dask_gang._gangs.worker.collectives import Frames
 from dask_gang._gangs.worker.rank import Rank
 from dask_gang._hosting.host import CallHost
@@ -67,12 +68,11 @@ class RankHost(CallHost):
         return self.run_on_loop(leave)
 
     def _execute(self, message: RunCall) -> Any:
-        parts, zipped = self._rank.parts, self._rank.zipped
-        keys = {*message.keys, *(key for part in parts for key in part)}
+        keys = {*message.keys, *datasets.keys_of(self._rank)}
         (fn, args, kwargs), values = self._unpack(message, list(keys))
-        own = [tuple(values[key] for key in part) if zipped else values[part[0]] for part in parts]
+        rank = Rank(self, self._rank.attempt, *datasets.fill(self._rank, values))
         try:
-            result = self._finish(fn(Rank(self, self._rank.attempt, own), *args, **kwargs))
+            result = self._finish(fn(rank, *args, **kwargs))
         except BaseException as error:
             frames = error.__traceback__  # They keep the rank's objects alive until it is stopped.
             self.cleanups.append(lambda: traceback.clear_frames(frames))

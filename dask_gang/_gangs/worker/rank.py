@@ -10,6 +10,7 @@ from typing import Any
 from dask_gang import _arguments
 from dask_gang._gangs.worker import collectives
 from dask_gang._gangs.worker.collectives import Link
+from dask_gang._gangs.worker.reduction import OPS
 from dask_gang._trainers.torch import torch_group
 
 
@@ -29,13 +30,18 @@ class Rank:
         0, and one more with each retry of `submit_gang`.
     parts
         Its own partitions of the gang's data. With several collections, a tuple for each.
+    datasets
+        The same for each ``name`` that was given to `Gang.distribute`.
     """
 
-    def __init__(self, link: Link, attempt: int, parts: list[Any]) -> None:
+    def __init__(
+        self, link: Link, attempt: int, parts: list[Any], datasets: dict[str, list[Any]]
+    ) -> None:
         self.index = link.index
         self.size = len(link.members)
         self.attempt = attempt
         self.parts = parts
+        self.datasets = datasets
         self._link = link
         self._one_at_a_time = threading.Lock()
 
@@ -63,12 +69,14 @@ class Rank:
             return collectives.allgather(self._link, value)
 
     def allreduce(self, value: Any, op: str | Callable[[Any, Any], Any] = "sum") -> Any:
-        """Combine every rank's ``value``; NumPy arrays element by element.
+        """Combine every rank's ``value``, and give all of them the result.
 
-        ``op`` is "sum", "mean", "prod", "min", "max" or a function of two values.
+        "sum", "mean", "prod", "min" and "max" work element by element on arrays, lists, tuples and
+        dicts, as NumPy's do. Shapes that differ are a ``ValueError``. ``op`` may also be a function
+        of two values, which gets them whole.
         """
-        if not callable(op) and (not isinstance(op, str) or op not in collectives.OPS):
-            raise ValueError(f"op must be a function or one of {list(collectives.OPS)}, not {op!r}")
+        if not callable(op) and (not isinstance(op, str) or op not in OPS):
+            raise ValueError(f"op must be a function or one of {list(OPS)}, not {op!r}")
         with self._one_at_a_time:
             return collectives.allreduce(self._link, value, op)
 

@@ -1,0 +1,93 @@
+"""Gives each partition of a gang's data to one member."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from distributed import Scheduler
+
+from dask_gang._gangs.messages import Dataset, Reserve
+from dask_gang._gangs.scheduler import candidates
+
+#: A member keeps what it holds up to this many times the mean. Moving data has a cost too.
+_TOLERANCE = 1.25
+
+
+class Partition(NamedTuple):
+    nbytes: int
+    #: The members that hold it.
+    holders: Collection[str]
+
+
+def share_out(scheduler: Scheduler, request: Reserve, members: Sequence[str]) -> list[str]:
+    """The member of each partition. It is chosen at every grant, so also for every retry."""
+    partitions, inside = [], set(members)
+    for part in request.parts:
+        tasks = filter(None, map(scheduler.tasks.get, part))
+        holders = inside.intersection(candidates.holders(scheduler, part[0]))
+        partitions.append(Partition(sum(task.get_nbytes() for task in tasks), sorted(holders)))
+    if request.size is None and request.min_size is None:
+        # The caller may have placed the data on these very workers, and for a reason.
+        homes = where_they_lie(partitions, members)
+        if len(set(homes)) == min(len(members), len(partitions)):
+            return homes
+    return evenly(partitions, members)
+
+
+def is_coming(scheduler: Scheduler, request: Reserve) -> bool:
+    """Whether Dask is computing the data again, as after the loss of the worker that held it."""
+    if request.size is None and request.workers is None:
+        return False  # Only the holders could tell who the members are.
+    tasks = (scheduler.tasks.get(key) for part in request.parts for key in part)
+    return all(task is not None and task.state not in ("erred", "released") for task in tasks)
+
+
+def by_member(datasets: Sequence[Dataset], members: Sequence[str]) -> dict[str, list[Dataset]]:
+    """Every dataset for every member, with only its own partitions."""
+    shares: dict[str, list[Dataset]] = {member: [] for member in members}
+    for name, parts, zipped in datasets:
+        own = defaultdict(list)
+        for home, keys in parts:
+            own[home].append((home, keys))
+        for member, share in shares.items():
+            share.append((name, own[member], zipped))
+    return shares
+
+
+def where_they_lie(partitions: Sequence[Partition], members: Sequence[str]) -> list[str]:
+    """For each partition, a member that holds it and has the fewest so far."""
+    counts = dict.fromkeys(members, 0)
+    homes = []
+    for partition in partitions:
+        homes.append(min(partition.holders or members, key=counts.__getitem__))
+        counts[homes[-1]] += 1
+    return homes
+
+
+def evenly(partitions: Sequence[Partition], members: Sequence[str]) -> list[str]:
+    """The members' counts differ by one at most. Within that, bytes are even and few move."""
+    each, extra = divmod(len(partitions), len(members))
+    limit = _TOLERANCE * sum(partition.nbytes for partition in partitions) / len(members)
+    counts, given, coming = (dict.fromkeys(members, 0) for _ in range(3))
+    for nbytes, holders in partitions:
+        for member in holders:
+            coming[member] += nbytes
+
+    def has_room(member: str) -> bool:
+        return counts[member] < each + (extra > 0)
+
+    homes = {}
+    for index in sorted(range(len(partitions)), key=lambda index: -partitions[index].nbytes):
+        nbytes, holders = partitions[index]
+        for member in holders:
+            coming[member] -= nbytes
+        near = [m for m in holders if has_room(m) and (not given[m] or given[m] + nbytes <= limit)]
+        home = homes[index] = min(
+            near or filter(has_room, members), key=lambda member: given[member] + coming[member]
+        )
+        given[home] += nbytes
+        counts[home] += 1
+        extra -= counts[home] > each
+    return [homes[index] for index in range(len(partitions))]

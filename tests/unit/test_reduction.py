@@ -1,0 +1,62 @@
+"""What allreduce makes of the ranks' values."""
+
+import itertools
+from collections import Counter, namedtuple
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from dask_gang._gangs.worker.reduction import OPS, combine
+
+COLUMNS = [
+    [1.0, float("nan"), 3.0],
+    [True, True, False],
+    [True, 2, 0.5],
+    [np.True_, np.True_, True],
+    [np.float32("nan"), 1.0, 2],
+    [np.uint8(200)] * 3,
+    [np.array([True, False]), np.array([True, True]), np.array([True, False])],
+    [np.array([1.0, np.nan]), np.array([2, 3]), np.array([True, False])],
+]
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("column", COLUMNS, ids=str)
+def test_agrees_with_numpy_whichever_rank_has_which_value(op, column):
+    expected = getattr(np, op)(column, axis=0)
+    for values in itertools.permutations(column):
+        np.testing.assert_allclose(combine(values, op), expected)
+        nested = combine([{"a": [value, (value,)]} for value in values], op)
+        np.testing.assert_allclose([nested["a"][0], nested["a"][1][0]], [expected] * 2)
+
+
+def test_nests_keep_their_types():
+    Pair = namedtuple("Pair", "loss count")
+    assert combine([[1.0, 10], [2.0, 10]], "sum") == [3.0, 20]
+    assert combine([(1, 2), (3, 4)], "mean") == (2, 3)
+    assert combine([Pair(1, 2), Pair(3, 4)], "max").count == 4
+    assert combine([{"a": 1, "b": 2}, {"b": 3, "a": 4}], "sum") == {"a": 5, "b": 5}
+    assert combine([Counter("aab"), Counter("bc")], "sum") == Counter("aabbc")
+    assert combine([[1, 2], np.array([3, 4])], "sum").tolist() == [4, 6]
+    flags = pd.DataFrame({"a": [True, False]})
+    assert combine([flags, flags], "sum")["a"].tolist() == [2, 0]
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ([np.ones(3), np.ones(1)], r"rank 0 has the shape \(3,\) and rank 1 has the shape \(1,\)"),
+        ([0, np.ones((2, 1)), np.ones((1, 2))], "rank 1 has .* rank 2 has"),
+        ([[1, 2], [1]], "length 2 and rank 1 has a list of length 1"),
+        ([1, 1, [1]], "one int and rank 2 has a list"),
+        ([[1], np.ones(2)], "same shape"),
+        ([1, 1, {"a": 1}], "rank 2 has a dict"),
+        ([{"a": [[1]]}, {"a": [[1, 2]]}], r"at \['a'\]\[0\]"),
+        ([{"a": 1}, {"a": 1, "b": 2}], "same keys.*'b'"),
+        ([pd.Series({"a": 1}), pd.Series({"b": 1})], "same labels"),
+    ],
+)
+def test_shapes_that_differ_are_refused(values, message):
+    with pytest.raises(ValueError, match=message):
+        combine(values, "sum")
