@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import reprlib
 from collections.abc import Mapping
 from datetime import timedelta
 from numbers import Integral, Real
@@ -11,43 +12,68 @@ from dask.utils import parse_timedelta
 
 Duration = float | str | timedelta
 
+#: A duration of this many seconds, about 30 years, is no limit. Timers overflow not far above it.
+_FOREVER = 1e9
+
+
+class _Brief(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        # Python refuses to print an integer of some thousand digits.
+        return repr(x) if x.bit_length() <= 128 else f"an integer of {x.bit_length()} bits"
+
+
+_brief = _Brief()
+_brief.maxstring = _brief.maxother = 200
+
+
+def shown(value: object) -> str:
+    """A bad value for an error's message: its ``repr``, shortened however large or deep it is."""
+    return _brief.repr(value)
+
 
 def duration(value: object, argument: str) -> float | None:
     """Return seconds, or None for "no limit"."""
     if value is None:
         return None
-    expected = f"{argument} must be seconds, a timedelta or a string such as '200ms', not {value!r}"
+    expected = f"{argument} must be seconds, a timedelta or a string such as '200ms'"
     if isinstance(value, str):
         try:
             seconds = float(parse_timedelta(value))
         except (KeyError, IndexError, OverflowError, ValueError):
-            raise ValueError(expected) from None
+            raise ValueError(f"{expected}, not {shown(value)}") from None
     elif isinstance(value, timedelta):
         seconds = value.total_seconds()
     elif isinstance(value, Real) and not isinstance(value, bool):
-        seconds = float(value)
+        seconds = _as_float(value, argument)
     else:
-        raise TypeError(expected)
+        raise TypeError(f"{expected}, not {shown(value)}")
     if not seconds >= 0:
-        raise ValueError(f"{argument} must be zero or more, not {value!r}")
-    return None if math.isinf(seconds) else seconds
+        raise ValueError(f"{argument} must be zero or more, not {shown(value)}")
+    return None if seconds >= _FOREVER else seconds
+
+
+def _as_float(value: Real, argument: str) -> float:
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{argument} is too large: {shown(value)}") from None
 
 
 def whole_number(value: object, argument: str, *, minimum: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{argument} must be an integer, not {value!r}")
+        raise TypeError(f"{argument} must be an integer, not {shown(value)}")
     if int(value) < minimum:
-        raise ValueError(f"{argument} must be at least {minimum}, not {value!r}")
+        raise ValueError(f"{argument} must be at least {minimum}, not {shown(value)}")
     if int(value) >= 2**63:
-        raise ValueError(f"{argument} is too large: {value!r}")
+        raise ValueError(f"{argument} is too large: {shown(value)}")
     return int(value)
 
 
 def finite_number(value: object, argument: str) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{argument} must be a number, not {value!r}")
-    if not math.isfinite(float(value)):
-        raise ValueError(f"{argument} must be finite, not {value!r}")
+        raise TypeError(f"{argument} must be a number, not {shown(value)}")
+    if not math.isfinite(_as_float(value, argument)):
+        raise ValueError(f"{argument} must be finite, not {shown(value)}")
     return float(value)
 
 
@@ -56,14 +82,16 @@ def resource_amounts(value: object) -> dict[str, float]:
     if value is None:
         return {}
     if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
-        raise TypeError(f"resources must map names to amounts, such as {{'GPU': 1}}, not {value!r}")
+        raise TypeError(
+            f"resources must map names to amounts, such as {{'GPU': 1}}, not {shown(value)}"
+        )
     amounts = {name: finite_number(value[name], f"resources[{name!r}]") for name in value}
     for name, amount in amounts.items():
         if amount <= 0:
-            raise ValueError(f"resources[{name!r}] must be above zero, not {value[name]!r}")
+            raise ValueError(f"resources[{name!r}] must be above zero, not {shown(value[name])}")
     return amounts
 
 
 def function(value: object, argument: str) -> None:
     if not callable(value):
-        raise TypeError(f"{argument} must be callable, not {value!r}")
+        raise TypeError(f"{argument} must be callable, not {shown(value)}")

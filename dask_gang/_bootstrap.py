@@ -28,7 +28,8 @@ def _load(where: str, version: str, protocol: int) -> Any:
 
 
 def scheduler_plugin(version: str, protocol: int) -> Any:
-    return _load("the scheduler", version, protocol).GangPlugin()
+    # As in any unpickling, the constructor is not run. `start` checks this process's settings.
+    return object.__new__(_load("the scheduler", version, protocol).GangPlugin)
 
 
 def worker_plugin(version: str, protocol: int) -> WorkerPlugin:
@@ -36,12 +37,16 @@ def worker_plugin(version: str, protocol: int) -> WorkerPlugin:
         agent: Any = None
 
         async def setup(self, worker: Worker) -> None:
+            where = f"worker {worker.address}"
+            if worker.name not in (None, worker.address):
+                where = f"worker {worker.name} ({worker.address})"
             try:
-                plugin = _load(f"worker {worker.address}", version, protocol)
-            except ImportError as error:
-                worker.log_event("gang-unfit", {"problem": str(error)})
-            else:
-                self.agent = await plugin.start_agent(worker)
+                self.agent = await _load(where, version, protocol).start_agent(worker)
+            except Exception as error:
+                problem = str(error)
+                if where not in problem:
+                    problem = f"{where} cannot set dask-gang up: {type(error).__name__}: {error}"
+                worker.log_event("gang-unfit", {"problem": problem})
 
         def teardown(self, worker: Worker) -> None:
             if self.agent is not None:

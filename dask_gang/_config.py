@@ -8,4 +8,5 @@ import dask.config
 import yaml
 
 _text = Path(__file__).with_name("gang.yaml").read_text(encoding="utf-8")
-dask.config.update_defaults(yaml.load(_text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+DEFAULTS = yaml.load(_text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+dask.config.update_defaults(DEFAULTS)

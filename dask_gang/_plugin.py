@@ -19,6 +19,7 @@ from dask_gang._hosting.worker import HostService
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._locks.scheduler import LockService, StockService
 from dask_gang._pool.scheduler import PoolService
+from dask_gang._runtime import settings
 from dask_gang._tasks.scheduler import TaskService
 from dask_gang._tasks.worker import TaskRuntime
 from dask_gang._views.scheduler.service import InspectionService
@@ -55,9 +56,13 @@ class GangPlugin(SchedulerPlugin):
     name = PLUGIN_NAME
     idempotent = True
 
+    def __init__(self) -> None:
+        settings.check()
+
     async def start(self, scheduler: Scheduler) -> None:
         hub = scheduler.plugins.get(PLUGIN_NAME)
         if not isinstance(hub, Hub):
+            settings.check("on the scheduler", for_workers=False)
             # No await comes before this, so racing registrations find the same hub.
             hub = Hub(scheduler, _SERVICES, dumps(Recipe("worker_plugin")))
             scheduler.plugins[PLUGIN_NAME] = hub
@@ -74,6 +79,7 @@ async def dask_setup(scheduler: Scheduler) -> None:
 
 
 async def start_agent(worker: Worker) -> Agent:
+    settings.check("there")
     agent = Agent(worker)
     await agent.start(_WORKER_SERVICES)
     return agent

@@ -4,22 +4,38 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import logging
+import math
 import os
 import socket
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from typing import TypeVar
 
 from distributed import Client
 from distributed.comm import Comm, connect
 from distributed.protocol.pickle import dumps
 
 from dask_gang._channel.bootstrap import PLUGIN_NAME, Recipe
-from dask_gang._channel.messages import Addressed, Ended, Problem, to_problem
-from dask_gang._channel.stream import Stream
-from dask_gang._dask.client import scheduler_of
-from dask_gang._errors import GangError, LeaseLostError
-from dask_gang._runtime.clients import CLOSED, Attachment, attachment_of
+from dask_gang._channel.messages import Addressed, Ended, Problem, Question, to_problem
+from dask_gang._channel.stream import Ping, Stream, greet
+from dask_gang._dask.client import address_of, is_reconnecting, scheduler_of, stream_of, timeout_of
+from dask_gang._dask.comms import close_in_children
+from dask_gang._errors import GangError, LeaseLostError, WaitTimeoutError
+from dask_gang._runtime import settings
+from dask_gang._runtime.clients import Attachment, attachment_of
+from dask_gang._runtime.loops import run_logged
 from dask_gang._runtime.scope import SECEDING
+
+logger = logging.getLogger("dask_gang")
+
+T = TypeVar("T")
+
+#: For how many seconds a question waits for a client that has lost its scheduler to reconnect.
+_RECONNECTING = 2.0
+#: A scheduler that answers may take this many seconds more to import and register the plugin.
+_REGISTERING = 30.0
 
 
 class Channel(Stream):
@@ -46,16 +62,48 @@ class Channel(Stream):
         super().close(problem)
         while self.listeners:
             id, listener = self.listeners.popitem()
-            listener(Ended(id, problem))
-        self._teardown.close()
+            run_logged(partial(listener, Ended(id, problem)))
+        run_logged(self._teardown.close)
+
+    async def watch_scheduler(self, patience: float) -> None:
+        """Log once whenever the scheduler falls silent, since it cannot explain that wait itself.
+
+        Nothing is ended, because a scheduler that takes in a huge graph looks just the same.
+        """
+        while True:
+            await asyncio.sleep(patience / 2)
+            if self.listeners or self._questions:
+                answer = self.ask(Ping())
+                answer.add_done_callback(lambda done: done.cancelled() or done.exception())
+                # In two steps, so that a stall of this loop itself does not count.
+                for _ in range(2):
+                    await asyncio.wait([answer], timeout=patience / 2)
+                if not answer.done():
+                    _log_silence(self.client, patience)
+                    await asyncio.wait([answer])
 
     def _route(self, message: Addressed) -> object:
         listener = self.listeners.get(message.id)
         return None if listener is None else listener(message)
 
 
+def no_answer(client: Client, seconds: float) -> WaitTimeoutError:
+    return WaitTimeoutError(f"timed out: {_silence(client, seconds)}")
+
+
+def _silence(client: Client, seconds: float) -> str:
+    how = "the connection to it was lost" if is_reconnecting(client) else "it may be frozen or busy"
+    return f"the scheduler does not answer at {address_of(client)} after {seconds:.3g} s: {how}"
+
+
+def _log_silence(client: Client, seconds: float) -> None:
+    logger.warning("Calls of dask-gang wait, because %s", _silence(client, seconds))
+
+
 #: The latest attempt of each client to open a channel.
 _attempts: dict[Client, asyncio.Task[Channel]] = {}
+#: The clients whose attempt has had an answer from the scheduler, and now registers the plugin.
+_answered: set[Client] = set()
 
 
 def open_channel_of(client: Client) -> Channel | None:
@@ -66,47 +114,104 @@ def open_channel_of(client: Client) -> Channel | None:
     return None if attempt.result().problem else attempt.result()
 
 
-async def channel_of(client: Client) -> Channel:
-    """The client's channel. The first call registers the plugin and connects."""
+async def channel_of(client: Client, timeout: float | None = None) -> Channel:
+    """The client's channel. The first call registers the plugin and connects.
+
+    It raises `WaitTimeoutError` if the scheduler gives no sign of life within ``timeout``.
+    """
     if channel := open_channel_of(client):
         return channel
     attachment, attempt = attachment_of(client), _attempts.get(client)
     if attempt is None:
-        attachment.teardown.callback(_close, client)
+        attachment.teardown.callback(_close, attachment)
     if attempt is None or attempt.done():
         # The channel outlives this caller, so it must not run in the caller's blocks.
         attempt = contextvars.Context().run(asyncio.create_task, _open(attachment))
         attempt.add_done_callback(lambda task: task.cancelled() or task.exception())
         _attempts[client] = attempt
-    await asyncio.wait([attempt])
+    await asyncio.wait([attempt], timeout=timeout)
+    if timeout is not None and not attempt.done():
+        if client in _answered:
+            await asyncio.wait([attempt], timeout=_REGISTERING)
+        if not attempt.done():
+            raise no_answer(client, timeout)
     if attempt.cancelled():
-        raise GangError(CLOSED)
+        raise GangError(attachment.background.closed)
     return attempt.result()
+
+
+async def ask_scheduler(client: Client, question: Question[T]) -> T:
+    """Ask what a scheduler answers at once. Give up where Dask would give up connecting to it."""
+
+    async def ask() -> T:
+        return await (await channel_of(client)).ask(question)
+
+    asking, waited = asyncio.ensure_future(ask()), 0.0
+    try:
+        while not (await asyncio.wait([asking], timeout=_RECONNECTING))[0]:
+            waited += _RECONNECTING
+            limit = timeout_of(client) + (_REGISTERING if client in _answered else 0)
+            if is_reconnecting(client) or waited >= limit:
+                raise no_answer(client, waited)
+    finally:
+        asking.cancel()
+    return asking.result()
 
 
 async def _open(attachment: Attachment) -> Channel:
     client = attachment.client
     await client
-    scheduler = scheduler_of(client)
     try:
-        await scheduler.register_scheduler_plugin(
-            plugin=dumps(Recipe("scheduler_plugin")), name=PLUGIN_NAME, idempotent=True
-        )
-        comm = await connect(scheduler.address, **client.connection_args)
-        label = f"{client.id} (pid {os.getpid()} on {socket.gethostname()})"
-        await comm.write({"op": "gang_channel", "role": "client", "id": client.id, "label": label})
+        settings.check(for_workers=False)
+        log_after = settings.LOG_AFTER.get()
+        patience = math.inf if log_after is None else min(max(log_after, 1), 10)
+        comm = await _connect(client, patience)
     except OSError as error:
-        raise GangError(f"cannot reach the scheduler at {scheduler.address}: {error}") from error
+        raise GangError(f"cannot reach the scheduler at {address_of(client)}: {error}") from error
     except (ImportError, TypeError, ValueError) as error:
         raise GangError(str(error)) from error
     channel = Channel(client, comm)
-    broken = to_problem(LeaseLostError("the connection to the scheduler was lost"))
-    attachment.background.start(channel.serve(broken))
+    lost = f"the connection to the scheduler was lost ({address_of(client)})"
+    serving = attachment.background.start(channel.serve(to_problem(LeaseLostError(lost))))
+    if log_after is not None:
+        watching = attachment.background.start(channel.watch_scheduler(patience))
+        serving.add_done_callback(lambda _: watching.cancel())
     return channel
 
 
-def _close(client: Client) -> None:
+async def _connect(client: Client, patience: float) -> Comm:
+    """Register the plugin, and return a comm that the scheduler has taken as the client's."""
+    with ExitStack() as always, ExitStack() as on_failure:
+        loop = asyncio.get_running_loop()
+        always.callback(loop.call_later(patience, _log_silence, client, patience).cancel)
+        while is_reconnecting(client):
+            await asyncio.sleep(0.1)
+        scheduler = scheduler_of(client)
+        comm: Comm = await connect(scheduler.address, **client.connection_args)
+        on_failure.callback(comm.abort)
+        _answered.add(client)
+        always.callback(_answered.discard, client)
+        refusal = None
+        try:
+            await scheduler.register_scheduler_plugin(
+                plugin=dumps(Recipe("scheduler_plugin")), name=PLUGIN_NAME, idempotent=True
+            )
+        except ValueError as error:
+            if "register_scheduler_plugin" not in str(error):
+                raise
+            # The scheduler blocks that handler, but it may have preloaded the plugin.
+            refusal = f"{error} Start the scheduler with --preload dask_gang."
+        label = f"{client.id} (pid {os.getpid()} on {socket.gethostname()})"
+        await greet(comm, "client", client.id, label, refusal)
+        on_failure.pop_all()
+        # Dask's own stream keeps the client a member, and with it all that Dask holds for it.
+        close_in_children(stream_of(client))
+        return comm
+
+
+def _close(attachment: Attachment) -> None:
+    client = attachment.client
     channel = open_channel_of(client)
     _attempts.pop(client).cancel()
     if channel is not None:
-        channel.close(to_problem(LeaseLostError(CLOSED)))
+        channel.close(to_problem(LeaseLostError(attachment.background.closed)))

@@ -16,16 +16,17 @@ from distributed.scheduler import WorkerState
 
 from dask_gang._channel.bootstrap import PLUGIN_NAME
 from dask_gang._channel.messages import Problem, Receiver, Router, to_problem
-from dask_gang._channel.stream import Stream
+from dask_gang._channel.stream import PLUGIN_REMOVED, PROTOCOL, Stream
 from dask_gang._dask import scheduler as internals
 from dask_gang._dask.patches import handling
 from dask_gang._errors import GangError, LeaseLostError
 from dask_gang._runtime.future import Background
+from dask_gang._runtime.loops import run_logged
 from dask_gang._text import printable
 
 logger = logging.getLogger("dask_gang")
 
-#: Workers that cannot load the package report it under this event topic.
+#: Workers that cannot set the plugin up report it under this event topic.
 UNFIT_TOPIC = "gang-unfit"
 
 
@@ -109,7 +110,7 @@ class Hub(Router[Service], SchedulerPlugin):
         self.clients: dict[str, Peer] = {}
         #: The workers whose agent is connected.
         self.workers: dict[str, Peer] = {}
-        #: What is wrong with each worker that cannot load the package.
+        #: What is wrong with each worker that cannot set the plugin up, or has lost it.
         self.unfit: dict[str, str] = {}
         #: The workers that an adaptive cluster may be retiring at this moment.
         self.surplus: dict[str, asyncio.TimerHandle] = {}
@@ -128,14 +129,16 @@ class Hub(Router[Service], SchedulerPlugin):
             internals.adapting(scheduler, self._demand, self._set_aside),
             internals.on_submission(scheduler, lambda *both: setattr(self, "_submission", both)),
             internals.on_unregister(scheduler, PLUGIN_NAME, self._unregistered),
+            internals.on_unregister_from_workers(scheduler, PLUGIN_NAME, self._unregister),
         ):
             self.teardown.enter_context(patch)
         if scheduler.idle_timeout:
             self.background.start(self._stay_awake())
-        self._rollout = self.background.start(self._tell_workers(worker_plugin))
+        self._rollout = self.background.start(self._roll_out(worker_plugin))
 
     def report(self) -> dict[str, Any]:
-        return {key: value for s in self.services for key, value in s.report().items()}
+        report = {key: value for s in self.services for key, value in s.report().items()}
+        return {**report, "unfit": dict(self.unfit)}
 
     def is_usable(self, address: str) -> bool:
         """Whether a worker can be given new work: it is connected, and not paused or retiring."""
@@ -157,8 +160,34 @@ class Hub(Router[Service], SchedulerPlugin):
         """Wait until the present workers have the plugin, but not for a frozen one."""
         await asyncio.wait([self._rollout], timeout=5)
 
-    def _tell_workers(self, plugin: bytes | None) -> Coroutine[None, None, object]:
+    def _roll_out(self, plugin: bytes) -> Coroutine[None, None, None]:
+        """Future workers get the plugin from now on, and the present ones from the coroutine."""
         message = internals.offer_worker_plugin(self.scheduler, PLUGIN_NAME, plugin)
+        workers = list(self.scheduler.workers)
+
+        async def give(address: str) -> None:
+            try:
+                await self.scheduler.broadcast(msg=message, workers=[address], on_error="raise")
+            except Exception as error:
+                # A worker that has just died is unreachable too, and Dask is about to remove it.
+                await asyncio.sleep(1 if isinstance(error, OSError) else 0)
+                if address not in self.workers:
+                    worker = self.describe_worker(address)
+                    self._mark_unfit(address, f"worker {worker} did not take dask-gang: {error!r}")
+
+        async def give_all() -> None:
+            await asyncio.gather(*map(give, workers))
+
+        return give_all()
+
+    def _mark_unfit(self, address: str, problem: str) -> None:
+        if address in self.scheduler.workers:
+            logger.warning("%s", printable(problem))
+            self.unfit[address] = problem
+            self._notify("worker_changed", address)
+
+    def _take_from_workers(self) -> Coroutine[None, None, object]:
+        message = internals.offer_worker_plugin(self.scheduler, PLUGIN_NAME, None)
         workers = list(self.scheduler.workers)
         return self.scheduler.broadcast(msg=message, workers=workers, on_error="ignore")
 
@@ -181,19 +210,25 @@ class Hub(Router[Service], SchedulerPlugin):
     async def _serve(self, comm: Comm, role: str, id: str, label: str) -> Status:
         peers = self.workers if role == "worker" else self.clients
         members = self.scheduler.workers if role == "worker" else self.scheduler.clients
+        await comm.write(PROTOCOL)
         peer = Peer(self, comm, id, label)
         broken = to_problem(GangError("the channel to the scheduler broke"))
         self._drop(role, id, "lost its channel to the scheduler")
         if id in members:
             peers[id] = peer
             if role == "worker":
+                self.unfit.pop(id, None)
                 self._notify("worker_changed", id)
         else:
             peer.close(to_problem(GangError(f"the scheduler does not know the {role} {id}")))
         try:
             await peer.serve(broken)
         finally:
-            if peers.get(id) is peer:
+            if peers.get(id) is peer and peer.problem == PLUGIN_REMOVED:
+                how = "had its dask-gang plugin removed"
+                self._drop(role, id, how)
+                self._mark_unfit(id, f"worker {self.describe_worker(id)} {how}. Restart it.")
+            elif peers.get(id) is peer:
                 self._drop(role, id, "died, closed or lost its connection to the scheduler")
         return Status.dont_reply
 
@@ -208,7 +243,7 @@ class Hub(Router[Service], SchedulerPlugin):
 
     def _shut_down(self, why: str) -> None:
         problem = to_problem(LeaseLostError(why))
-        self.teardown.close()
+        run_logged(self.teardown.close)
         self._notify("reset", problem)
         for peers in (self.clients, self.workers):
             while peers:
@@ -217,7 +252,12 @@ class Hub(Router[Service], SchedulerPlugin):
 
     def _unregistered(self) -> None:
         self._shut_down("the dask-gang plugin was unregistered")
-        self.background.start(self._tell_workers(None))
+        self.background.start(self._take_from_workers())
+
+    def _unregister(self) -> None:
+        """The plugin is of no use without its part on the workers, so it goes with that."""
+        self._shut_down("the dask-gang plugin was unregistered from the workers")
+        self.scheduler.remove_plugin(PLUGIN_NAME)
 
     def _set_aside(self, address: str) -> None:
         """Give it no work for a moment: the cluster may now retire it without asking again."""
@@ -267,10 +307,8 @@ class Hub(Router[Service], SchedulerPlugin):
         if msg.get("action") == "worker-status-change":
             # Dask logs this halfway through the change, so we look when it has finished.
             self.loop.call_soon(self._status_changed, topic)
-        elif topic == UNFIT_TOPIC and msg["worker"] in self.scheduler.workers:
-            logger.warning("%s", msg["problem"])
-            self.unfit[msg["worker"]] = msg["problem"]
-            self._notify("worker_changed", msg["worker"])
+        elif topic == UNFIT_TOPIC:
+            self._mark_unfit(msg["worker"], msg["problem"])
 
     def valid_workers_downscaling(
         self, scheduler: Scheduler, workers: list[WorkerState]

@@ -21,6 +21,8 @@ from distributed.comm import Comm
 
 from dask_gang._channel import messages
 from dask_gang._channel.messages import Message, Problem, Question, to_error, to_problem
+from dask_gang._dask.comms import close_in_children
+from dask_gang._errors import GangError
 from dask_gang._runtime.future import Background
 from dask_gang._runtime.loops import post
 
@@ -32,6 +34,9 @@ T = TypeVar("T")
 #: keep it here, where the `_bootstrap` of every other version looks for it.
 PROTOCOL = 2
 
+#: How a worker that goes on without the plugin closes its stream.
+PLUGIN_REMOVED = ("GangError", "the dask-gang plugin was removed from this worker")
+
 _WRITE_BYTES = 2**24
 _MESSAGES_A_TURN = 16
 
@@ -40,6 +45,26 @@ _packer = partial(msgpack.Packer, unicode_errors="surrogatepass")
 _unpack = partial(
     msgpack.unpackb, use_list=False, strict_map_key=False, unicode_errors="surrogatepass"
 )
+
+
+async def greet(comm: Comm, role: str, id: str, label: str, if_absent: str | None = None) -> None:
+    """Ask the scheduler to take ``comm`` as a stream. It agrees by naming its protocol."""
+    try:
+        await comm.write({"op": "gang_channel", "role": role, "id": id, "label": label})
+        answer = await comm.read()
+        if answer is None:  # This is what Dask answers if it has no such handler.
+            raise GangError(if_absent or "the scheduler does not have the dask-gang plugin")
+        if isinstance(answer, dict):
+            raise GangError(f"the scheduler refuses dask-gang: {answer.get('exception_text')}")
+        if answer != PROTOCOL:
+            raise GangError("the scheduler has another version of dask-gang than this process")
+    except BaseException:
+        comm.abort()
+        raise
+
+
+class Ping(Question[None]):
+    """Any stream answers it, if the loop of its process runs."""
 
 
 class Stream:
@@ -54,6 +79,7 @@ class Stream:
         self.problem: Problem | None = None
         self._comm = comm
         comm.allow_offload = False  # It carries bytes, which a thread would not pack any faster.
+        close_in_children(comm)
         self._receive = receive
         self._background = Background(asyncio.get_running_loop())
         self._thread = threading.get_ident()
@@ -165,6 +191,8 @@ class Stream:
                 )
         elif kind == "close":
             self.close(body)
+        elif kind == Ping.__name__:
+            self._put("answer", number, None)
         else:
             try:
                 value = self._receive(messages.decode(kind, body))

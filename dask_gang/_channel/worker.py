@@ -6,15 +6,18 @@ import asyncio
 import contextvars
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
+from functools import partial
 
 from distributed import Worker
 from distributed.comm import connect
+from distributed.core import Status
 
 from dask_gang._channel.messages import Problem, Receiver, Router, to_problem
-from dask_gang._channel.stream import Stream
+from dask_gang._channel.stream import PLUGIN_REMOVED, Stream, greet
 from dask_gang._errors import GangError, WorkerLostError
 from dask_gang._runtime import scope
 from dask_gang._runtime.future import Background
+from dask_gang._runtime.loops import run_logged
 
 _EXTENSION = "dask-gang"
 
@@ -37,7 +40,7 @@ class WorkerService(Receiver):
 class Agent(Router[WorkerService]):
     """The plugin as it is installed on a worker."""
 
-    #: The stream to the scheduler. A reconnection replaces it.
+    #: The stream to the scheduler, once the services are made. A reconnection replaces it.
     stream: Stream
 
     def __init__(self, worker: Worker) -> None:
@@ -50,11 +53,17 @@ class Agent(Router[WorkerService]):
         self._closed = False
 
     async def start(self, services: Iterable[type[WorkerService]]) -> None:
-        await self._connect()
-        self.teardown.enter_context(scope.scoping_tasks(self.worker))
-        self.teardown.enter_context(scope.SECEDING)
-        for service in services:
-            self.add(service(self))
+        try:
+            self.teardown.enter_context(scope.scoping_tasks(self.worker))
+            self.teardown.enter_context(scope.SECEDING)
+            for service in services:
+                self.add(service(self))
+            # This comes last, because the scheduler gives work to any worker that has connected.
+            await self._connect()
+        except BaseException:
+            self.background.close()
+            run_logged(self.teardown.close)
+            raise
         # It must not run in the context of the task or block that happened to register the plugin.
         self._serving = contextvars.Context().run(asyncio.create_task, self._serve())
         self.worker.extensions[_EXTENSION] = self
@@ -64,15 +73,17 @@ class Agent(Router[WorkerService]):
         self.worker.extensions.pop(_EXTENSION, None)
         if self.stream.problem:
             self._serving.cancel()  # It is trying to connect again.
-        self.stream.close(to_problem(WorkerLostError(f"worker {self.worker.address} is closing")))
+        closing = to_problem(WorkerLostError(f"worker {self.worker.address} is closing"))
+        stays = self.worker.status in (Status.running, Status.paused)
+        self.stream.close(PLUGIN_REMOVED if stays else closing)
         self._disconnect()
         self.background.close()
-        self.teardown.close()
+        run_logged(self.teardown.close)
 
     async def _connect(self) -> None:
         address = self.worker.contact_address or self.worker.address
         comm = await connect(self.worker.scheduler.address, **self.worker.connection_args)
-        await comm.write({"op": "gang_channel", "role": "worker", "id": address, "label": address})
+        await greet(comm, "worker", address, address)
         self.stream = Stream(comm, self.route)
 
     async def _serve(self) -> None:
@@ -85,13 +96,13 @@ class Agent(Router[WorkerService]):
             while self.stream.problem:
                 await asyncio.sleep(1)
                 if not any(service.busy() for service in self.services):
-                    with suppress(OSError):
+                    with suppress(OSError, GangError):
                         await self._connect()
 
     def _disconnect(self) -> None:
         assert self.stream.problem is not None
         for service in self.services:
-            service.disconnected(self.stream.problem)
+            run_logged(partial(service.disconnected, self.stream.problem))
 
 
 def agent_of(worker: Worker) -> Agent | None:

@@ -24,6 +24,7 @@ from distributed import Client, Security
 from distributed.comm import connect, get_address_host_port, parse_address
 
 from dask_gang import _arguments
+from dask_gang._channel.client import ask_scheduler
 from dask_gang._channel.messages import Question
 from dask_gang._display import live
 from dask_gang._errors import GangError, LeaseLostError
@@ -31,7 +32,6 @@ from dask_gang._leases.messages import ForceRelease
 from dask_gang._runtime import clients
 from dask_gang._text import printable
 from dask_gang._views import model
-from dask_gang._views.client import ask
 from dask_gang._views.messages import GetStatus
 from dask_gang._views.scheduler.snapshot import to_json
 
@@ -76,13 +76,15 @@ class Connection:
 
     def ask(self, client: Client, question: Question[T]) -> T:
         try:
-            answer = clients.start(client, lambda: ask(client, question))
+            answer = clients.start(client, lambda: ask_scheduler(client, question))
             if not concurrent.futures.wait([answer], self.seconds).done:
                 answer.cancel()
                 raise Unreachable(f"the scheduler did not answer within {self.seconds:g} s")
             return answer.result()
         except (GangError, ValueError) as error:
-            gone = isinstance(error, LeaseLostError) or isinstance(error.__cause__, OSError)
+            gone = isinstance(error, LeaseLostError | OSError) or isinstance(
+                error.__cause__, OSError
+            )
             if gone or client.status != "running":
                 raise Unreachable(f"lost the scheduler: {printable(error)}") from None
             text = printable(error).replace("see status()", "see 'dask gang status'")

@@ -32,6 +32,27 @@ def scheduler_of(client: Client) -> Any:
     return client.scheduler
 
 
+def address_of(client: Client) -> str:
+    """Where the client's scheduler is."""
+    return str(getattr(client.scheduler, "address", "its address"))
+
+
+def stream_of(client: Client) -> Any:
+    """The comm of Dask's own stream to the scheduler. None while the client reconnects."""
+    return getattr(client.scheduler_comm, "comm", None)
+
+
+def is_reconnecting(client: Client) -> bool:
+    """Whether the client has lost its scheduler. It closes unless that is soon back."""
+    start = getattr(client, "_started", None)  # A synchronous client starts in its constructor.
+    return client.status == "connecting" and (start is None or start.done())
+
+
+def timeout_of(client: Client) -> float:
+    """For how many seconds the client tries to connect."""
+    return float(client._timeout)
+
+
 def before_close(
     client: Client, hook: Callable[[], Awaitable[None]]
 ) -> AbstractContextManager[None]:

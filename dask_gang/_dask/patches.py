@@ -91,6 +91,10 @@ class Name(Enum):
     ADAPTIVE_TARGET = "distributed:Scheduler.adaptive_target", _F.ADAPTIVE
     WORKERS_TO_CLOSE = "distributed:Scheduler.workers_to_close", _F.ADAPTIVE
     REMOVE_PLUGIN = "distributed:Scheduler.remove_plugin", _F.UNREGISTERING
+    REMOVE_WORKER_PLUGIN = (
+        "distributed:Scheduler.handlers[unregister_worker_plugin]",
+        _F.UNREGISTERING,
+    )
 
     #: This one is LightGBM's, and `_trainers.lightgbm` checks for it.
     LIGHTGBM_TRAIN = ("lightgbm.dask:_train",)

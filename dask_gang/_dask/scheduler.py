@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from dask.typing import Key
@@ -71,6 +71,22 @@ def on_unregister(
             hook()
 
     return patched(Feature.UNREGISTERING, {Name.REMOVE_PLUGIN: remove_plugin}, on=scheduler)
+
+
+def on_unregister_from_workers(
+    scheduler: Scheduler, plugin: str, hook: Callable[[], None]
+) -> AbstractContextManager[None]:
+    """Call ``hook`` just before the worker plugin ``plugin`` is unregistered."""
+    if not Name.REMOVE_WORKER_PLUGIN.exists(scheduler):
+        return nullcontext()
+    original = scheduler.handlers[Name.REMOVE_WORKER_PLUGIN.handler]
+
+    async def unregister(comm: object, name: str) -> object:
+        if name == plugin:
+            hook()
+        return await original(comm, name=name)
+
+    return handling(scheduler.handlers, Name.REMOVE_WORKER_PLUGIN.handler, unregister)
 
 
 def offer_worker_plugin(scheduler: Scheduler, name: str, plugin: bytes | None) -> dict[str, Any]:

@@ -14,14 +14,14 @@ from weakref import WeakValueDictionary
 
 from distributed import Client
 
-from dask_gang._channel.client import Channel, channel_of, open_channel_of
+from dask_gang._channel.client import Channel, channel_of, no_answer, open_channel_of
 from dask_gang._channel.messages import Ended, Receiver, handles, to_error
 from dask_gang._errors import GangError, LeaseLostError, WaitTimeoutError
 from dask_gang._leases import messages
 from dask_gang._leases.allocator import Name
 from dask_gang._runtime import clients
 from dask_gang._runtime.future import Work
-from dask_gang._runtime.loops import Callback
+from dask_gang._runtime.loops import Callback, run_logged
 from dask_gang._runtime.scope import current_block, current_scope
 
 logger = logging.getLogger("dask_gang")
@@ -30,7 +30,6 @@ T = TypeVar("T")
 
 #: How long past its timeout a request waits for the scheduler's verdict.
 _SCHEDULER_SLACK = 5.0
-_NO_ANSWER = "timed out: the scheduler does not answer"
 
 #: The leases of this process's own gangs, by id.
 GANGS: WeakValueDictionary[str, ClientLease] = WeakValueDictionary()
@@ -165,8 +164,8 @@ class ClientLease(Receiver):
             self.state = "waiting"
             self._channel.listeners[self.id] = self.receive
             if request.timeout is not None:
-                give_up = partial(self._lose, WaitTimeoutError(_NO_ANSWER))
-                self._set_timer(request.timeout + _SCHEDULER_SLACK, give_up)
+                limit = request.timeout + _SCHEDULER_SLACK
+                self._set_timer(limit, partial(self._give_up, limit))
             request.id, request.parent, request.gang = self.id, self.block.lease, self.block.gang
             request.tell_queued = self.on_queued is not None
             self._channel.send(request)
@@ -239,18 +238,28 @@ class ClientLease(Receiver):
         await self.release(aborted=passing is not None)
 
     async def _connect(self, timeout: float | None) -> Channel:
-        limit = None if timeout is None else max(timeout, 30)
         try:
-            return await asyncio.wait_for(channel_of(self.client), limit)
-        except asyncio.TimeoutError:
-            raise WaitTimeoutError(_NO_ANSWER) from None
+            return await channel_of(
+                self.client, None if timeout is None else timeout + _SCHEDULER_SLACK
+            )
+        except WaitTimeoutError as error:
+            self._log_giving_up(error)
+            raise
+
+    def _give_up(self, waited: float) -> None:
+        self._log_giving_up(error := no_answer(self.client, waited))
+        self._lose(error)
+
+    def _log_giving_up(self, error: WaitTimeoutError) -> None:
+        # A lock only returns False, which would pass for "somebody else has it".
+        logger.warning("%s %s", self.id, error)
 
     def _lose(self, error: Exception) -> None:
         if self.error is None:
             self.error, callbacks = error, self._on_lost
             self._abandon()
             for callback in callbacks:
-                callback(error)
+                run_logged(partial(callback, error))
 
     def _abandon(self) -> None:
         if self.state in ("waiting", "held"):

@@ -14,6 +14,7 @@ from dask_gang._hosting.call import Call, pack
 from dask_gang._pool.batches import Feed, Ordered, Progress, ProgressLine, Unordered
 from dask_gang._pool.dispatcher import Item
 from dask_gang._pool.supervisor import Options, Supervisor
+from dask_gang._runtime import settings
 from dask_gang._runtime.clients import Later, LaterList, find_client, is_asynchronous
 from dask_gang._runtime.future import Future
 from dask_gang._text import plural, printable
@@ -63,6 +64,7 @@ class Pool:
         if init_kwargs is not None and not isinstance(init_kwargs, Mapping):
             raise TypeError(f"init_kwargs must be a dict, not {init_kwargs!r}")
         name = printable(getattr(cls, "__name__", type(cls).__name__))
+        settings.check()
         options = Options(
             name=f"Pool({name})",
             size=None if size is None else _arguments.whole_number(size, "size", minimum=1),

@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 
 from distributed import Client, get_client
 
-from dask_gang._dask.client import before_close, loop_of, runs_on
+from dask_gang._dask.client import address_of, before_close, is_reconnecting, loop_of, runs_on
 from dask_gang._dask.patches import Feature, require
 from dask_gang._dask.worker import client_of
 from dask_gang._errors import GangError
 from dask_gang._runtime.future import Background, Future, Work
-from dask_gang._runtime.loops import Callback, post, running_loop
+from dask_gang._runtime.loops import Callback, post, run_logged, running_loop
 from dask_gang._runtime.scope import current_scope
 from dask_gang._runtime.waiting import block
 
@@ -117,10 +117,13 @@ class Attachment:
         self.teardown.enter_context(before_close(client, self._close))
 
     async def _close(self) -> None:
+        if is_reconnecting(self.client):
+            lost = f"the scheduler at {address_of(self.client)} was lost"
+            self.background.closed = f"{CLOSED}, because {lost}"
         self.client.status = "closing"
         with _lock:
             _attachments.pop(self.client, None)
-        self.teardown.close()
+        run_logged(self.teardown.close)
         if self.background.tasks:
             # Most calls end by themselves now, with an error that says what they have lost.
             await asyncio.wait(self.background.tasks, timeout=0.5)

@@ -123,7 +123,7 @@ class Background:
     def __init__(self, loop: asyncio.AbstractEventLoop, closed: str = "its owner closed") -> None:
         self.loop = loop
         self.tasks: set[asyncio.Task[Any]] = set()
-        self._closed = closed
+        self.closed = closed
         self._futures: set[Future[Any]] = set()
 
     def start(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
@@ -139,14 +139,14 @@ class Background:
         self._futures.add(future)
         future.add_done_callback(self._futures.discard)
         if not post(self.loop, partial(contextvars.copy_context().run, self._begin, work, future)):
-            future._settle(error=GangError(self._closed))
+            future._settle(error=GangError(self.closed))
         return future
 
     def close(self) -> None:
         for task in self.tasks:
             task.cancel()
         for future in list(self._futures):
-            future._settle(error=GangError(self._closed))
+            future._settle(error=GangError(self.closed))
 
     def _begin(self, work: Work[T], future: Future[T]) -> None:
         if not future.done():
@@ -157,7 +157,7 @@ class Background:
         try:
             future._settle(await work())
         except asyncio.CancelledError:
-            future._settle(error=GangError(self._closed))
+            future._settle(error=GangError(self.closed))
             raise
         except BaseException as error:
             future._settle(error=error)

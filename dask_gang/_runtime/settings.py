@@ -1,12 +1,16 @@
 """The one reader of the ``gang.*`` settings. Their defaults and meanings are in ``gang.yaml``.
 
 A value from the environment or from a quoted line of YAML arrives as text, so every kind of
-setting also takes its usual spellings.
+setting also takes its usual spellings. `check` parses them all before anything is held, so that a
+mistake does not first show halfway through somebody's work.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import difflib
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
@@ -14,23 +18,77 @@ from typing import Generic, TypeVar
 import dask.config
 
 from dask_gang import _arguments
+from dask_gang._config import DEFAULTS
 
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
 
-_FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "off", "0", "none"), False
+_FLAGS = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "n", "off", "0", "none"), False
 )
-_NO_LIMIT = ("none", "null", "never", "off", "false")
+_NO_LIMIT = ("none", "null", "never", "off", "no", "false")
+_SETTINGS: dict[str, Setting[object]] = {}
 
 
 @dataclass(frozen=True)
 class Setting(Generic[T]):
     name: str
     parse: Callable[[object, str], T]
+    #: Whether no other process reads it.
+    only_workers: bool = False
+
+    def __post_init__(self) -> None:
+        _SETTINGS[self.name] = self
 
     def get(self) -> T:
         """The present value. A bad one raises an error that names the setting."""
-        return self.parse(dask.config.get(self.name), self.name)
+        # Setting a whole section, as in ``set({"gang": {...}})``, removes the defaults in it.
+        default = dask.config.get(self.name, config=DEFAULTS)
+        return self.parse(dask.config.get(self.name, default), self.name)
+
+
+def check(where: str = "in this process", *, for_workers: bool = True) -> None:
+    """Raise a ValueError that names every bad value and every unknown key.
+
+    Without ``for_workers``, the values that only workers read are left to them, so that a
+    configuration that a whole cluster shares is reported where it does harm.
+    """
+    problems = [*_unknown_keys("gang", dask.config.get("gang", None)), *_misplaced_keys()]
+    for setting in _SETTINGS.values():
+        if for_workers or not setting.only_workers:
+            try:
+                setting.get()
+            except (TypeError, ValueError) as error:
+                problems.append(str(error))
+    if problems:
+        raise ValueError(f"bad Dask configuration {where}: {'; '.join(problems)}")
+
+
+def _unknown_keys(name: str, value: object) -> Iterator[str]:
+    if name in _SETTINGS:
+        return
+    inside = [known for known in _SETTINGS if known.startswith(f"{name}.")]
+    if isinstance(value, Mapping) and value:
+        for key, inner in value.items():
+            if "." in str(key):
+                yield f"{name} has the key {key!r}: write it as nested keys, without a dot"
+            else:
+                yield from _unknown_keys(f"{name}.{str(key).replace('_', '-')}", inner)
+    elif not inside:
+        close = difflib.get_close_matches(name, _SETTINGS, 1, cutoff=0.75)
+        yield f"there is no setting {name}" + (f" (did you mean {close[0]}?)" if close else "")
+    elif value not in (None, {}):
+        yield f"{name} is a section with settings such as {inside[0]}, and cannot be {value!r}"
+
+
+def _misplaced_keys() -> Iterator[str]:
+    """Dask takes ``DASK_GANG_LOG_AFTER``, or ``gang.log-after:`` in YAML, as one unrelated key."""
+    spellings = {re.sub(r"[._-]+", "_", name): name for name in _SETTINGS}
+    for key in map(str, list(dask.config.config)):
+        if name := spellings.get(re.sub(r"[._-]+", "_", key.lower())):
+            variable = "DASK_" + name.upper().replace(".", "__").replace("-", "_")
+            yield f"{key!r} has no effect: write {name} as nested keys, or as {variable}"
+        elif key.startswith("gang."):
+            yield f"there is no setting {key}"
 
 
 def _flag(value: object, name: str) -> bool:
@@ -44,10 +102,17 @@ def _duration(value: object, name: str) -> float | None:
     return None if str(value).strip().lower() in _NO_LIMIT else _arguments.duration(value, name)
 
 
+def _choice(choices: tuple[str, ...], value: object, name: str) -> str:
+    if (word := str(value).strip().lower()) not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    return word
+
+
 def _count(minimum: int, value: object, name: str) -> int:
-    if (isinstance(value, str) and value.strip().isdecimal()) or (
-        isinstance(value, float) and value.is_integer()
-    ):
+    if isinstance(value, str):
+        with suppress(ValueError):  # YAML takes 1e6 for text.
+            value = int(value) if value.strip().isdecimal() else float(value)
+    if isinstance(value, float) and value.is_integer():
         value = int(value)
     return _arguments.whole_number(value, name, minimum=minimum)
 
@@ -59,8 +124,8 @@ LOG_AFTER = Setting("gang.log-after", _duration)
 DRAIN_GRACE = Setting("gang.drain.grace", _duration)
 DRAIN_RESTART = Setting("gang.drain.restart", _flag)
 DRAIN_COPY_TIMEOUT = Setting("gang.drain.copy-timeout", _duration)
-TASKS_PATIENCE = Setting("gang.tasks.patience", _duration)
-TASKS_BLOCKED_WARNING = Setting("gang.tasks.blocked-warning", _duration)
+TASKS_PATIENCE = Setting("gang.tasks.patience", _duration, only_workers=True)
+TASKS_BLOCKED_WARNING = Setting("gang.tasks.blocked-warning", _duration, only_workers=True)
 READINESS_THREADS = Setting("gang.readiness.threads", partial(_count, 1))
 POOL_WORKER_TIMEOUT = Setting("gang.pool.worker-timeout", _duration)
 POOL_ADAPTIVE_TIMEOUT = Setting("gang.pool.adaptive-timeout", _duration)

@@ -8,7 +8,7 @@ import msgspec
 from distributed import Client
 
 from dask_gang import _arguments
-from dask_gang._channel.client import channel_of
+from dask_gang._channel.client import ask_scheduler
 from dask_gang._channel.messages import Question
 from dask_gang._leases.messages import ForceRelease
 from dask_gang._runtime import clients
@@ -67,14 +67,10 @@ def force_release(id: str, client: Client | None = None) -> clients.Later[None]:
     return cast("clients.Later[None]", _call(client, ForceRelease(id), None))
 
 
-async def ask(client: Client, question: Question[T]) -> T:
-    return await (await channel_of(client)).ask(question)
-
-
 def _call(client: Client | None, question: Question[T], kind: type[object] | None) -> object:
     found = clients.find_client(client)
 
     async def work() -> object:
-        return msgspec.convert(await ask(found, question), kind)
+        return msgspec.convert(await ask_scheduler(found, question), kind)
 
     return clients.call(found, work)

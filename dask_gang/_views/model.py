@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -104,6 +104,8 @@ class Status:
         The name of each worker, by address.
     totals
         How many ``"holders"`` and ``"waiters"`` there are.
+    unfit
+        What is wrong with each worker that could not set the plugin up, by address.
     """
 
     holders: list[Entry]
@@ -113,6 +115,10 @@ class Status:
     pools: list[PoolEntry]
     workers: dict[str, str]
     totals: dict[str, int]
+    unfit: dict[str, str] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"unfit": {}, **state})  # The pickles of 0.1.0 lack it.
 
     def __repr__(self) -> str:
         return status_report(self, ROWS).text(_terminal_width())
@@ -235,11 +241,17 @@ def status_report(status: Status, most: int | None, colours: Mapping[str, str] =
         Column("OWNER", [_owner(p.owner) for p in pools], "minor"),
         Column("REASON", [clip(p.reason or "", 1000) for p in pools], "sentence"),
     ]
+    unfit = list(status.unfit.items())[:most]
+    unfit_columns = [
+        Column("WORKER", [worker(address) for address, _ in unfit]),
+        Column("REASON", [clip(problem, 1000) for _, problem in unfit], "sentence"),
+    ]
     tables = []
     for title, total, columns in [
         ("Holders", status.totals["holders"], leases(status.holders[:most], "HOLDS", "NOTE")),
         ("Waiters", status.totals["waiters"], leases(status.waiters[:most], "WANTS", "REASON")),
         ("Draining workers", len(status.draining), draining_columns),
+        ("Unfit workers", len(status.unfit), unfit_columns),
         ("Parked tasks", len(status.parked), parked_columns),
         ("Pools", len(status.pools), pool_columns),
     ]:
@@ -257,6 +269,8 @@ def _summary(status: Status) -> str:
         parts.append(f"{draining} draining")
     if quarantined := sum(is_quarantined.values()):
         parts.append(f"{quarantined} quarantined")
+    if status.unfit:
+        parts.append(f"{len(status.unfit)} unfit")
     if status.parked:
         parts.append(plural(sum(status.parked.values()), "parked task"))
     if status.pools:

@@ -14,8 +14,8 @@ from distributed import Client
 
 from dask_gang._dask.client import loop_of
 from dask_gang._errors import GangError
+from dask_gang._runtime import settings
 from dask_gang._runtime.loops import Callback, post
-from dask_gang._runtime.settings import DRAIN_GRACE, TRIALS_MAX_RESOURCE_REQUESTS
 from dask_gang.trials._executor import Executor
 from dask_gang.trials._experiment import Experiment
 from dask_gang.trials._optuna import OptunaSearch
@@ -38,10 +38,11 @@ class Engine:
         policy: CheckedPolicy,
         search: Search | None,
     ) -> None:
+        settings.check()
         if experiment.settings.checkpoint_every and (lack := lacks_checkpoints(trainable)):
             raise TypeError(f"checkpoint_every is set, but {lack}")
         self._most_requests = experiment.settings.max_resource_requests or (
-            1 if isinstance(search, OptunaSearch) else TRIALS_MAX_RESOURCE_REQUESTS.get()
+            1 if isinstance(search, OptunaSearch) else settings.TRIALS_MAX_RESOURCE_REQUESTS.get()
         )
         #: The runner sets this at its first call, because reading results needs no cluster.
         self.client: Client | None = None
@@ -93,7 +94,7 @@ class Engine:
         self._executor.pause(trial)
 
     async def stop(self, trial: Trial) -> None:
-        self._executor.stop(trial, DRAIN_GRACE.get())
+        self._executor.stop(trial, settings.DRAIN_GRACE.get())
 
     async def close(self) -> None:
         try:
@@ -111,7 +112,7 @@ class Engine:
         self._suspensions += 1
         for trial in list(self._executor.runs):
             self._executor.leave(trial, _SHORT_WAIT)
-        if (grace := DRAIN_GRACE.get()) is not None:
+        if (grace := settings.DRAIN_GRACE.get()) is not None:
             self._placement.limit_cleanups(_SHORT_WAIT + grace)
         self.experiment.interrupt()
         self._let_go()
