@@ -100,6 +100,7 @@ class Engine:
         try:
             while self._executor.pausing:
                 await self._next_change()
+            self.experiment.check_files()
         finally:
             self.suspend()
         while self._placement.returning or self.search.telling:
@@ -192,6 +193,7 @@ class Engine:
         await self.experiment.checkpoints.settle()
         self._check(since)
         self.search.collect()  # Telling the search about the last trial may have failed.
+        self.experiment.check_files()
         if finished := self.finished:
             self._let_go()
         return finished

@@ -14,6 +14,7 @@ from dask_gang._hosting import call
 from dask_gang._runtime import payload
 from dask_gang._storage.checkpoints import Checkpoint, Checkpoints
 from dask_gang._text import listing, printable
+from dask_gang.trials import _metrics
 from dask_gang.trials._policies import CheckedPolicy
 from dask_gang.trials._records import Added, Failed, Moved, Record, Saved, Stepped, store_error
 from dask_gang.trials._states import (
@@ -27,8 +28,8 @@ from dask_gang.trials._states import (
     TrialStatus,
     after,
 )
-from dask_gang.trials._storage.journal import Journal
-from dask_gang.trials._trial import Origin, Settings, Shape, Trial
+from dask_gang.trials._storage.journal import Journal, JournalError
+from dask_gang.trials._trial import CONFIGURATION, Origin, Settings, Shape, Trial
 
 logger = logging.getLogger("dask_gang")
 
@@ -58,6 +59,7 @@ class Experiment:
         self._noticed: set[str] = set()
         for trial in trials:
             self._verify_checkpoint(trial)
+            self._set_aside_if_unloadable(trial)
         self.interrupt()
 
     def take_files(self) -> None:
@@ -67,6 +69,11 @@ class Experiment:
             if not self._has_tidied:
                 self._has_tidied = True
                 self.checkpoints.keep_only(t._checkpoint for t in self.trials if t._checkpoint)
+
+    def check_files(self) -> None:
+        """Raise if the journal has been replaced or deleted since the last record."""
+        if self.journal is not None:
+            self.journal.check()
 
     def release_files(self) -> None:
         if self.journal is not None:
@@ -93,7 +100,10 @@ class Experiment:
     def add(self, config: object, shape: Shape, origin: Origin | None = None) -> Trial:
         if not isinstance(config, Mapping):
             raise TypeError(f"a configuration must be a dict, not {config!r}")
-        copy = _snapshot(dict(config))
+        try:
+            copy = _snapshot(dict(config))
+        except RecursionError:
+            raise ValueError("the configuration is nested too deeply, or contains itself") from None
         call.dump(copy, "the configuration")
         with self._adding:
             trial = Trial(len(self.trials), copy, shape, self.settings, origin)
@@ -112,7 +122,8 @@ class Experiment:
     ) -> None:
         """Keep the result of a step, and then pause or end the trial if that is called for."""
         if flaw := self.settings.flaw(result):
-            keys = f" (it has {listing(result, 10) or 'no keys'})" if flaw == "missing" else ""
+            names = listing(_metrics.columns(result), 10) or "no keys"
+            keys = f" (it has {names})" if flaw == "missing" else ""
             self.notice(
                 f"metric {flaw}",
                 f"The metric {self.settings.metric!r} is {flaw} in the result of trial {trial.id}, "
@@ -208,6 +219,15 @@ class Experiment:
             except GangError as error:
                 self.notice(str(error), f"Trial {trial.id} restarts at step 1: {error}")
                 trial._checkpoint = None
+
+    def _set_aside_if_unloadable(self, trial: Trial) -> None:
+        """Nothing is written, so the trial goes on wherever its configuration can be loaded."""
+        for part, lack in trial._lacks.items():
+            text = f"In the journal, {part} of trial {trial.id} holds {lack}."
+            if part == CONFIGURATION and trial.status not in FINAL:
+                trial._status, trial.error = ERROR, JournalError(text)
+                text += " The trial cannot run here, and the journal keeps it as it was."
+            self.notice(f"{part} {lack}", text)
 
 
 def _snapshot(value: Any) -> Any:

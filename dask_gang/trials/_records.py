@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import fields
 from typing import Any, TypedDict
 
@@ -17,7 +17,7 @@ from dask_gang._storage.checkpoints import NAME, Checkpoint
 from dask_gang.trials._policies import Policy
 from dask_gang.trials._states import ERROR, PAUSED, PENDING, TrialStatus
 from dask_gang.trials._storage.journal import Journal
-from dask_gang.trials._trial import Origin, Settings, Shape, Trial, Verdict
+from dask_gang.trials._trial import CONFIGURATION, Origin, Settings, Shape, Trial, Verdict
 
 
 class StoredError(TypedDict):
@@ -89,21 +89,28 @@ def replay(journal: Journal, policy: Policy | None) -> tuple[str, Settings, list
     records = list(journal.read())
     if not records:
         raise journal.damaged(0, "its first record is incomplete")
-    offset, first = records[0]
+    offset, first, _ = records[0]
     with _refusing_nonsense(journal, offset):
         if first["type"] != "experiment":
             raise ValueError("the first record must describe the experiment")
         id, settings = first["id"], Settings(*(first["settings"][f.name] for f in fields(Settings)))
     trials: list[Trial] = []
-    for offset, stored in records[1:]:
+    for offset, stored, unloadable in records[1:]:
         with _refusing_nonsense(journal, offset):
             record = msgspec.convert(stored, Added | Moved | Stepped | Saved | Failed)
             if isinstance(record, Added):
                 _add(record, trials, settings)
             else:
                 _apply(record, trials[record.trial])
+        trial = trials[record.trial]
+        if unloadable and isinstance(record, Stepped):
+            trial._lacks["a result"] = unloadable[0].description
+        elif unloadable:
+            trial._lacks[CONFIGURATION] = unloadable[0].description
         if policy is not None and isinstance(record, Stepped):
-            policy.on_result(trials[record.trial], record.result)
+            # A policy that trips over a stand-in must not keep the other trials from opening.
+            with suppress(Exception) if trial._lacks else nullcontext():
+                policy.on_result(trial, record.result)
     return id, settings, trials
 
 

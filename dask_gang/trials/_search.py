@@ -12,6 +12,7 @@ from typing import Any
 
 from dask_gang.trials._experiment import Experiment
 from dask_gang.trials._optuna import OptunaSearch, OptunaSource
+from dask_gang.trials._storage.journal import JournalError
 from dask_gang.trials._trial import Origin, Shape, Trial
 
 Search = Iterable[Mapping[str, Any]] | OptunaSearch
@@ -138,7 +139,7 @@ class SearchReader:
             return
         try:
             self._experiment.add(draw[0], self._experiment.settings.shape, draw[1])
-        except OSError:
+        except (OSError, JournalError):
             self._drawn.append(draw)  # The disk is at fault, and the search will not give it again.
             raise
         self._left -= 1

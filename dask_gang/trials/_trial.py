@@ -11,10 +11,13 @@ from typing import Any, Literal, NamedTuple, TypedDict
 from dask_gang._arguments import resource_amounts, whole_number
 from dask_gang._storage.checkpoints import Checkpoint
 from dask_gang._text import plural, printable
+from dask_gang.trials import _metrics
 from dask_gang.trials._states import PENDING, TrialStatus
 
 #: What a trial's last result calls for: the policy's decision, or "done" after a last step.
 Verdict = Literal["continue", "pause", "stop", "done"]
+
+CONFIGURATION = "the configuration"
 
 
 class Origin(TypedDict, total=False):
@@ -82,7 +85,7 @@ class Settings:
 
     def score(self, result: Mapping[str, Any]) -> float:
         """The metric of a result: NaN if it is missing or no number."""
-        value: Any = result.get(self.metric)
+        value = _metrics.plain(_metrics.find(result, self.metric))
         try:
             return math.nan if isinstance(value, str | bytes) else float(value)
         except Exception:
@@ -96,9 +99,9 @@ class Settings:
         """Why a result has no score, if it has none."""
         if not math.isnan(self.score(result)):
             return None
-        if self.metric not in result:
+        if (value := _metrics.find(result, self.metric)) is _metrics.MISSING:
             return "missing"
-        return "NaN" if str(result[self.metric]).lower() == "nan" else "not a number"
+        return "NaN" if str(_metrics.plain(value)).lower() == "nan" else "not a number"
 
 
 class Trial:
@@ -139,6 +142,8 @@ class Trial:
         self._held = False
         #: This is None for a trial that the user added.
         self._origin = origin
+        #: What could not be loaded from the journal, by the part of the trial that holds it.
+        self._lacks: dict[str, str] = {}
 
     @property
     def status(self) -> TrialStatus:

@@ -8,6 +8,7 @@ from heapq import nsmallest
 from typing import TYPE_CHECKING, Any
 
 from dask_gang._text import plural, printable
+from dask_gang.trials import _metrics
 from dask_gang.trials._extras import require
 from dask_gang.trials._states import ERROR, TERMINATED
 from dask_gang.trials._trial import Settings, Trial
@@ -37,13 +38,13 @@ def dataframe(trials: Sequence[Trial], all_steps: bool) -> DataFrame:
     metrics: dict[object, None] = {}
     parameters: dict[str, None] = {}
     for trial in trials:
-        config = {f"config/{key}": value for key, value in trial.config.items()}
+        config = {f"config/{key}": _metrics.plain(value) for key, value in trial.config.items()}
         parameters.update(dict.fromkeys(config))
         results = list(enumerate(trial.results, 1))
         for step, result in results if all_steps else results[-1:] or [(0, {})]:
             row = {
-                f"result/{key}" if key in fixed or key in config else key: value
-                for key, value in result.items()
+                f"result/{key}" if key in fixed or key in config else key: _metrics.plain(value)
+                for key, value in _metrics.columns(result).items()
             }
             metrics.update(dict.fromkeys(row))
             own = (trial.id, trial.status.value, step, trial.error)

@@ -295,3 +295,29 @@ def test_a_result_that_cannot_be_kept_fails_only_its_trial(client, lab, tmp_path
     runner.run()
     assert [(t.status, len(t.results)) for t in runner.trials] == [("ERROR", 0), ("TERMINATED", 1)]
     assert "the journal cannot keep this" in str(runner.trials[0].error)
+
+
+@pytest.mark.parametrize("change", ["equal copy", "older copy", "overwritten", "deleted"])
+def test_a_journal_that_is_replaced_loses_nothing_silently(client, lab, tmp_path, change):
+    folder, copy = tmp_path / "run", tmp_path / "copy"
+    path = folder / "journal.msgpack"
+    options = {"max_steps": 9, "checkpoint_every": 2, "path": folder}
+    runner = TrialRunner(Walk, metric="loss", search=seeds(1), **options)
+    step_until(runner, lambda: runner.best)
+    shutil.copy(path, copy)
+    if change == "equal copy":
+        os.replace(copy, path)
+        runner.run()
+        assert TrialRunner.restore(folder, Walk).best.results == walk(0, 9)
+        return
+    step_until(runner, lambda: len(runner.best.results) == 3)
+    older = copy.read_bytes()
+    if change == "deleted":
+        shutil.rmtree(folder)
+    else:
+        (os.replace if change == "older copy" else shutil.copy)(copy, path)
+    for _ in range(2):
+        with pytest.raises(GangError, match=r"journal .*journal\.msgpack"):
+            runner.run()
+    assert runner.best.results == walk(0, 3)
+    assert not folder.exists() if change == "deleted" else path.read_bytes() == older

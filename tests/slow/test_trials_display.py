@@ -37,3 +37,15 @@ def test_the_plot(runner):
     assert ax.get_ylabel() == "loss (lower is better)"
     TrialRunner(Walk, metric="$\\loss$").plot(figure.add_subplot())
     figure.savefig(io.BytesIO())
+
+
+def test_tensors_are_numbers_and_nested_results_are_columns(client):
+    torch = pytest.importorskip("torch")
+    runner = TrialRunner(trainables.Scripted, metric="val/loss", max_steps=1)
+    for loss in (torch.tensor(0.5), torch.tensor([2.0**-20], requires_grad=True)):
+        runner.add_trial({"results": [{"val": {"loss": loss, "by": {"class": 1}}}]})
+    runner.run()
+    frame = runner.to_dataframe()
+    assert (runner.best.id, runner.best.score) == (1, 2.0**-20)
+    assert frame["val/loss"].dtype == float and list(frame["val/loss"]) == [0.5, 2.0**-20]
+    assert list(frame["val/by/class"]) == [1, 1]

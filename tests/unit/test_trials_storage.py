@@ -114,14 +114,54 @@ def test_keys_and_text_of_any_kind_come_back(tmp_path):
     assert TrialRunner.restore(tmp_path, Walk).trials[0].config == config
 
 
-def test_a_value_whose_module_is_gone_is_not_called_damage(tmp_path, monkeypatch):
+def test_a_value_whose_module_is_gone_costs_only_its_trial(tmp_path, monkeypatch, caplog):
     module = types.ModuleType("layers")
     module.Dense = type("Dense", (), {"__module__": "layers"})
     with monkeypatch.context() as patch, TrialRunner(Walk, metric="loss", path=tmp_path) as runner:
         patch.setitem(sys.modules, "layers", module)
-        runner.add_trial({"layer": module.Dense()})
-    with pytest.raises(GangError, match=r"layers.Dense that cannot be unpickled.*No module"):
-        TrialRunner.restore(tmp_path, Walk)
+        runner.add_trial({"layer": (module.Dense(),), "seed": 0})
+        runner.add_trial({"seed": 1})
+    with TrialRunner.restore(tmp_path, Walk) as runner:
+        broken, sound = runner.trials
+        runner.add_trial({"seed": 2})
+    assert (broken.status, broken.config["seed"], sound.status) == ("ERROR", 0, "PENDING")
+    assert "layers.Dense that cannot be unpickled here (ModuleNotFound" in str(broken.error)
+    assert "the configuration of trial 0" in trainables.notices(caplog)[0]
+    monkeypatch.setitem(sys.modules, "layers", module)
+    assert [t.status for t in TrialRunner.restore(tmp_path, Walk).trials] == ["PENDING"] * 3
+
+
+def nested(kind, depth):
+    value = 1
+    for _ in range(depth):
+        value = {"k": value} if kind is dict else kind([value])
+    return value
+
+
+@pytest.mark.parametrize("kind", [list, tuple, dict, frozenset])
+def test_nesting_reads_back_up_to_the_limit_and_is_refused_beyond(tmp_path, kind):
+    with TrialRunner(Walk, metric="loss", path=tmp_path) as runner:
+        runner.add_trial({"deep": nested(kind, 99)})
+        for depth in (100, 5000):
+            with pytest.raises((TypeError, ValueError), match=r"nested|recursion"):
+                runner.add_trial({"deep": nested(kind, depth)})
+    (trial,) = TrialRunner.restore(tmp_path, Walk).trials
+    assert trial.config == {"deep": nested(kind, 99)}
+
+
+class OneWay:
+    def __reduce__(self):
+        return int, ("no number",)
+
+
+def test_what_would_not_read_back_is_refused_and_msgpack_s_own_types_are_kept(tmp_path):
+    config = {"ext": msgpack.ExtType(1, b"\x90"), "buffer": bytearray(b"a"), "least": -(2**63)}
+    with TrialRunner(Walk, metric="loss", path=tmp_path) as runner:
+        with pytest.raises(TypeError, match="OneWay cannot be unpickled again"):
+            runner.add_trial({"value": OneWay()})
+        runner.add_trial(config)
+    (trial,) = TrialRunner.restore(tmp_path, Walk).trials
+    assert repr(trial.config) == repr(config)
 
 
 def test_a_checkpoint_that_is_abandoned_while_it_is_written_leaves_no_file(sample, monkeypatch):

@@ -28,6 +28,8 @@ FILE = "journal.msgpack"
 # This is the msgpack for the start of [length, checksum of the length, checksum of the body, body].
 _PREFIX = struct.Struct(">BBIBIBI")
 _ARRAY_OF_4, _UINT32 = 0x94, 0xCE
+#: A file counts as unchanged if it has the same size, and ends in the same this many bytes.
+_TAIL = 4096
 
 
 class JournalError(GangError):
@@ -72,8 +74,8 @@ class Journal:
         self._file: io.FileIO | None = None
         #: Where a torn last record starts, until it is cut off.
         self._torn_at: int | None = None
-        #: The file as it was when we gave up the lock.
-        self._left_as: tuple[int, int] | None = None
+        #: The size and the last bytes of the file, as we have read or written it.
+        self._expected: tuple[int, bytes] | None = None
 
     def create(self, first: Mapping[str, object]) -> None:
         data = msgpack.packb({"format": FORMAT, "version": VERSION}) + frame(first)
@@ -83,47 +85,55 @@ class Journal:
             self.hold()
             self._refuse_existing()
             write_atomically(self.path, data)
+            self._expected = len(data), data[-_TAIL:]
         except BaseException:
             self.release()
             raise
 
-    def read(self) -> Iterator[tuple[int, Any]]:
-        """Each whole record, after its offset. It changes nothing."""
+    def read(self) -> Iterator[tuple[int, Any, list[values.Unloadable]]]:
+        """Each whole record, between its offset and what it lacks here. It changes nothing."""
         if not self.path.is_file():
             raise NoExperimentError(f"{self.folder} holds no experiment: it has no {FILE}")
-        try:
+        with suppress(OSError):  # The folder is read-only, which need only stop a later write.
             self.hold()
-        except OSError:  # The folder is read-only, which need only stop a later write.
-            self._left_as = self._state()
         data = self.path.read_bytes()
+        self._expected = len(data), data[-_TAIL:]
         offset = self._read_header(data)
         while offset < len(data):
             body = self._body_at(data, offset)
             if body is None:
                 self._torn_at = offset
                 return
+            unloadable: list[values.Unloadable] = []
             try:
-                record = values.unpack(body)
-            except values.UnloadableValue as error:
-                raise JournalError(f"{self.path} holds {error}") from error
+                record = values.unpack(body, unloadable)
             except Exception as error:
                 raise self.damaged(offset, "the record cannot be decoded") from error
-            yield offset, record
+            yield offset, record, unloadable
             offset += _PREFIX.size + len(body)
 
     def append(self, record: Mapping[str, object]) -> None:
         """Add a record. It then outlives this process, and after `files.sync` this machine."""
-        data = memoryview(frame(record))
+        data = frame(record)
         with self._guard:
             self.hold()
+            self.check()
             if self._file is None:
                 self._file = io.FileIO(os.open(self.path, os.O_WRONLY | os.O_APPEND), "a")
-            if self._torn_at is not None:
-                self._file.truncate(self._torn_at)
-            self._torn_at = self._file.seek(0, os.SEEK_END)
-            while data:
-                data = data[self._file.write(data) :]
-            self._torn_at = None
+            try:
+                self._write(self._file, data)
+            except BaseException:
+                self._expected = self._state()
+                raise
+
+    def check(self) -> None:
+        """Raise if we hold the lock, and the file at the path is not as we left it."""
+        with self._guard:
+            if self._lock is None or self._expected is None or self._is_open_and_in_place():
+                return
+            self._close()  # An equal copy will do, once it is opened in place of the old file.
+            if self._state() != self._expected:
+                raise self._out_of_date("another program")
 
     def hold(self) -> None:
         """Take the lock, unless we have it."""
@@ -132,6 +142,8 @@ class Journal:
                 return
             if self._abandoned:
                 raise JournalError(f"the runner of the experiment at {self.folder} is gone")
+            if self._expected is not None and not self.path.exists():
+                raise self._out_of_date("another program")
             lock = locket.lock_file(str(self.folder / "lock"), timeout=0, retry_period=0)
             try:
                 lock.acquire()
@@ -140,24 +152,16 @@ class Journal:
                     f"another runner is using the experiment at {self.folder}. "
                     "Wait for its run() to end, or call its close()."
                 ) from None
-            if self._left_as is not None and self._left_as != self._state():
+            if self._expected is not None and self._expected != self._state():
                 lock.release()
-                raise JournalError(
-                    f"another runner has changed the experiment at {self.folder}, so this one "
-                    "is out of date. Get a new one from TrialRunner.restore."
-                )
+                raise self._out_of_date("another runner")
             self._lock = lock
 
     def release(self) -> None:
         """Let another runner have the experiment."""
         with self._guard:
-            if self._file is not None:
-                self._file.close()
-                self._file = None
-                with suppress(OSError):
-                    sync(self.path)
+            self._close()
             if self._lock is not None:
-                self._left_as = self._state()
                 lock, self._lock = self._lock, None
                 lock.release()
 
@@ -171,15 +175,52 @@ class Journal:
             f"{self.path} is damaged at byte {offset}: {why}. It was left as it is."
         )
 
-    def _state(self) -> tuple[int, int]:
-        """The size, and a checksum of the end, which replacing a torn record changes."""
+    def _out_of_date(self, who: str) -> JournalError:
+        if not self.path.exists():
+            return JournalError(
+                f"the journal {self.path} was deleted or moved, so no more can be recorded. "
+                "The results so far are still in runner.trials."
+            )
+        return JournalError(
+            f"{who} has changed or replaced the journal {self.path}, so this runner "
+            "is out of date. Get a new one from TrialRunner.restore."
+        )
+
+    def _write(self, file: io.FileIO, data: bytes) -> None:
+        if self._torn_at is not None:
+            file.truncate(self._torn_at)
+            self._expected = self._state()
+        assert self._expected is not None
+        size, tail = self._expected
+        self._torn_at, rest = size, memoryview(data)
+        while rest:
+            rest = rest[file.write(rest) :]
+        self._torn_at, self._expected = None, (size + len(data), (tail + data[-_TAIL:])[-_TAIL:])
+
+    def _close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+            self._file = None
+            with suppress(OSError):
+                sync(self.path)
+
+    def _is_open_and_in_place(self) -> bool:
+        if self._file is None or self._expected is None:
+            return False
+        try:
+            named, ours = os.stat(self.path), os.fstat(self._file.fileno())
+        except OSError:
+            return False
+        return os.path.samestat(named, ours) and named.st_size == self._expected[0]
+
+    def _state(self) -> tuple[int, bytes]:
         try:
             with open(self.path, "rb") as file:
                 size = file.seek(0, os.SEEK_END)
-                file.seek(max(0, size - 4096))
-                return size, zlib.crc32(file.read())
+                file.seek(max(0, size - _TAIL))
+                return size, file.read()
         except OSError:
-            return 0, 0
+            return 0, b""
 
     def _refuse_existing(self) -> None:
         if self.path.exists():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 import msgpack
@@ -15,42 +16,76 @@ TUPLE, SET, FROZENSET, INTEGER, COMPLEX, ARRAY, SCALAR = range(1, 8)
 PICKLE = 127
 
 _COLLECTIONS: dict[type, int] = {tuple: TUPLE, set: SET, frozenset: FROZENSET}
+_CONTAINERS = {dict, list, *_COLLECTIONS}
+_PLAIN_TYPES = {type(None), bool, float, str, bytes}
 _PLAIN_DTYPES = "biufcmMSU"
+#: How many containers may lie within each other, the configuration or result itself included.
+MAX_DEPTH = 100
 
 
-class UnloadableValue(Exception):
-    """A value is whole, but its module is missing or has changed."""
+@dataclass(frozen=True, eq=False, repr=False)
+class Unloadable:
+    """Stands for a value that is whole in the journal, but whose module is missing or changed."""
+
+    description: str
+
+    def __repr__(self) -> str:
+        return f"<{self.description}>"
 
 
 class UnstorableValue(TypeError):
     """A value has no form that a journal can keep."""
 
 
-def pack(value: Any) -> bytes:
+def pack(record: object) -> bytes:
+    """Raise `UnstorableValue` rather than write what `unpack` could not read."""
     try:
-        data: bytes = msgpack.packb(
-            value, default=_extend, strict_types=True, unicode_errors="surrogatepass"
-        )
+        data = _pack(_encode(record, MAX_DEPTH + 1))
     except (TypeError, ValueError, RecursionError) as error:
         raise UnstorableValue(f"the journal cannot keep this: {error}") from error
+    if len(data) > payload.MAX_BYTES:
+        raise UnstorableValue(
+            f"the journal cannot keep this: it takes {len(data):,} bytes, "
+            f"and the limit is {payload.MAX_BYTES:,}"
+        )
     return data
 
 
-def unpack(data: bytes) -> Any:
-    return msgpack.unpackb(
-        data, ext_hook=_restore, strict_map_key=False, unicode_errors="surrogatepass"
+def unpack(data: bytes, unloadable: list[Unloadable]) -> Any:
+    """What cannot be loaded here comes as an `Unloadable`, and is added to the list as well."""
+    # Unlike this class, msgpack.unpackb takes 40 kB of the C stack for each tuple within a tuple.
+    unpacker = msgpack.Unpacker(
+        ext_hook=lambda code, content: _restore(code, unpack(content, unloadable), unloadable),
+        strict_map_key=False,
+        unicode_errors="surrogatepass",
+        max_buffer_size=len(data),
     )
+    unpacker.feed(data)
+    return unpacker.unpack()
 
 
-def _extend(value: Any) -> msgpack.ExtType:
-    code, content = _describe(value)
-    return msgpack.ExtType(code, pack(content))
+def _pack(encoded: object) -> bytes:
+    data: bytes = msgpack.packb(encoded, unicode_errors="surrogatepass")
+    return data
+
+
+def _encode(value: Any, levels: int) -> object:
+    kind = type(value)
+    if kind in _PLAIN_TYPES or (kind is int and -(2**63) <= value < 2**64):
+        return value
+    if kind not in _CONTAINERS:
+        code, content = _describe(value)
+        return msgpack.ExtType(code, _pack(content))
+    if not levels:
+        raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep, or contains itself")
+    if kind is dict:
+        return {_encode(k, levels - 1): _encode(v, levels - 1) for k, v in value.items()}
+    items = [_encode(item, levels - 1) for item in value]
+    return items if kind is list else msgpack.ExtType(_COLLECTIONS[kind], _pack(items))
 
 
 def _describe(value: Any) -> tuple[int, object]:
     kind = type(value)
-    if kind in _COLLECTIONS:
-        return _COLLECTIONS[kind], list(value)
     if kind is int:
         return INTEGER, hex(value)
     if kind is complex:
@@ -68,11 +103,15 @@ def _describe(value: Any) -> tuple[int, object]:
             "Dask futures and persisted collections end with their cluster. "
             "Publish the data with client.publish_dataset, and pass its name."
         )
+    try:
+        pickle.loads(pickled)
+    except Exception as error:
+        why = payload.describe_error(error)
+        raise TypeError(f"a value of type {name} cannot be unpickled again ({why})") from error
     return PICKLE, [name, pickled]
 
 
-def _restore(code: int, data: bytes) -> object:
-    content = unpack(data)
+def _restore(code: int, content: Any, unloadable: list[Unloadable]) -> object:
     for kind, its_code in _COLLECTIONS.items():
         if code == its_code:
             return kind(content)
@@ -83,8 +122,9 @@ def _restore(code: int, data: bytes) -> object:
     if code in (ARRAY, SCALAR):
         try:
             import numpy
-        except ImportError as error:
-            raise UnloadableValue("a NumPy value, and NumPy is not installed") from error
+        except ImportError:
+            unloadable.append(Unloadable("a NumPy value, and NumPy is not installed"))
+            return unloadable[-1]
         dtype, shape, raw = content
         array = numpy.frombuffer(raw, dtype).reshape(shape).copy()
         return array if code == ARRAY else array[()]
@@ -94,5 +134,6 @@ def _restore(code: int, data: bytes) -> object:
             return pickle.loads(pickled)
         except Exception as error:
             why = payload.describe_error(error)
-            raise UnloadableValue(f"a {name} that cannot be unpickled here ({why})") from error
+            unloadable.append(Unloadable(f"a {name} that cannot be unpickled here ({why})"))
+            return unloadable[-1]
     raise ValueError(f"unknown extension type {code}")

@@ -1,0 +1,44 @@
+"""Finds metrics in results, which may be nested and may hold tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+MISSING = object()
+#: Dicts that lie deeper than this stay whole in their column. This also ends a circle.
+_MOST_LEVELS = 8
+
+
+def columns(result: Mapping[Any, Any]) -> dict[Any, Any]:
+    """``{"val": {"loss": 1}}`` as ``{"val/loss": 1}``. A key that has the slash itself wins."""
+    return {name: result.get(name, value) for name, value in _leaves(result, None, _MOST_LEVELS)}
+
+
+def find(result: Mapping[Any, Any], metric: str) -> Any:
+    """The value in the column ``metric``, or `MISSING`."""
+    if metric in result or "/" not in metric:
+        return result.get(metric, MISSING)
+    return columns(result).get(metric, MISSING)
+
+
+def plain(value: Any) -> Any:
+    """The Python number in a tensor or array that holds just one, and anything else as it is."""
+    shape = getattr(value, "shape", None)
+    try:
+        # NumPy's scalars have no length, and are numbers already.
+        is_single = isinstance(shape, tuple) and math.prod(shape) == 1 and hasattr(value, "__len__")
+        number = value.item() if is_single else None
+    except Exception:
+        return value
+    return number if isinstance(number, int | float | complex) else value
+
+
+def _leaves(nest: Mapping[Any, Any], prefix: str | None, levels: int) -> Iterator[tuple[Any, Any]]:
+    for key, value in nest.items():
+        name = key if prefix is None else f"{prefix}/{key}"
+        if levels and isinstance(value, Mapping) and value and value is not nest:
+            yield from _leaves(value, str(name), levels - 1)
+        else:
+            yield name, value
