@@ -14,6 +14,8 @@ Duration = float | str | timedelta
 
 #: A duration of this many seconds, about 30 years, is no limit. Timers overflow not far above it.
 _FOREVER = 1e9
+#: The characters in the name of a lock or gang. Every status report carries it.
+MAX_NAME_SIZE = 2**20
 
 
 class _Brief(reprlib.Repr):
@@ -24,6 +26,7 @@ class _Brief(reprlib.Repr):
 
 _brief = _Brief()
 _brief.maxstring = _brief.maxother = 200
+_brief.maxlevel = 3
 
 
 def shown(value: object) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import random
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -12,10 +13,11 @@ from typing import Any
 import distributed.worker
 from dask.typing import Key
 from distributed import Client, Worker, get_client, threadpoolexecutor, worker_state_machine
+from distributed.core import send_recv
 from distributed.utils import in_async_call, thread_state
-from distributed.utils_comm import gather_from_workers
 
 from dask_gang._dask.patches import Feature, Name, patched
+from dask_gang._errors import GangError
 
 _RUNNING = ("executing", "cancelled", "resumed")
 _seceded = threading.local()
@@ -108,6 +110,48 @@ def stay_seceded() -> AbstractContextManager[None]:
 
 
 async def fetch(worker: Worker, who_has: Mapping[Key, Collection[str]]) -> dict[Key, Any]:
-    """Read from peers, without storing, those of the values that they still have."""
-    found = await gather_from_workers(who_has, rpc=worker.rpc, who=worker.address)
-    return found[0]
+    """Read from peers, without storing, those of the values that they still have.
+
+    It raises if a value cannot be sent or loaded, since asking again would not help.
+    """
+    keys_at: dict[str, list[Key]] = {}
+    for key, holders in who_has.items():
+        if holders:
+            keys_at.setdefault(random.choice(list(holders)), []).append(key)
+    found = await asyncio.gather(*(_fetch_from(worker, *item) for item in keys_at.items()))
+    return {key: value for values in found for key, value in values.items()}
+
+
+async def _fetch_from(worker: Worker, holder: str, keys: list[Key]) -> dict[Key, Any]:
+    try:
+        while (reply := await _get_data(worker, holder, keys))["status"] == "busy":
+            await asyncio.sleep(0.15)
+    except OSError:
+        return {}
+    except Exception as error:
+        if len(keys) == 1:
+            raise GangError(
+                f"worker {worker.address} cannot read {keys[0]!r} from worker {holder}: "
+                f"{type(error).__name__}: {error}"
+            ) from error
+        # One at a time, so that the error names the value that is at fault.
+        found = [await _fetch_from(worker, holder, [key]) for key in keys]
+        return {key: value for values in found for key, value in values.items()}
+    return dict(reply["data"])
+
+
+async def _get_data(worker: Worker, holder: str, keys: list[Key]) -> Any:
+    """Dask's ``get_data_from_worker`` would put a comm back that has failed halfway."""
+    pool = worker.rpc
+    comm = await pool.connect(holder)
+    try:
+        formats: Any = {"serializers": pool.serializers, "deserializers": pool.deserializers}
+        reply = await send_recv(comm, op="get_data", keys=keys, who=worker.address, **formats)
+        if reply["status"] == "OK":
+            await comm.write("OK")
+        return reply
+    except BaseException:
+        comm.abort()
+        raise
+    finally:
+        pool.reuse(holder, comm)

@@ -6,7 +6,8 @@ import asyncio
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 from dask_gang._channel.scheduler import Hub
 from dask_gang._leases.allocator import Allocator, Deadlocked, Name
@@ -18,6 +19,8 @@ from dask_gang._text import age, listing, printable
 
 logger = logging.getLogger("dask_gang")
 
+T = TypeVar("T")
+
 #: A reason tells of this many names at most, in this many groups.
 _NAMES, _STORIES = 8, 3
 #: A longer name is cut short, so that its holder is still told.
@@ -26,6 +29,15 @@ _LETTERS = 80
 
 def _joined(words: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
+def _or_else(otherwise: str, describe: Callable[[T], str], thing: T) -> str:
+    """A failure to find words must not keep a request from ending, or hide the other leases."""
+    try:
+        return describe(thing)
+    except Exception:
+        logger.exception("Failed to describe a lease")
+        return otherwise
 
 
 class Explainer:
@@ -45,6 +57,12 @@ class Explainer:
 
     def reason(self, lease: Lease) -> str:
         """Why a request waits, starting with "needs"."""
+        return _or_else("needs what cannot be shown", self._reason, lease)
+
+    def cycle(self, deadlock: Deadlocked) -> str:
+        return _or_else("deadlock: a cycle that cannot be shown", self._cycle, deadlock)
+
+    def _reason(self, lease: Lease) -> str:
         wait = self._allocator.explain(lease.id, _NAMES + 1)
         if wait.infeasible:
             return self._described(lease)
@@ -67,7 +85,7 @@ class Explainer:
             pool = f"{len(lease.names)} {'workers' if lease.on_workers else 'names'}"
         return f"needs {lease.count} of {pool or 'the workers'}: {'; '.join(obstacles)}"
 
-    def cycle(self, deadlock: Deadlocked) -> str:
+    def _cycle(self, deadlock: Deadlocked) -> str:
         steps = []
         for waiter, name, holder in deadlock.cycle:
             steps.append(
@@ -123,7 +141,8 @@ class Explainer:
         ]
 
     def _described(self, lease: Lease) -> str:
-        return "; ".join(filter(None, (o.describe_lease(lease) for o in self._observers)))
+        texts = (_or_else("", observer.describe_lease, lease) for observer in self._observers)
+        return "; ".join(filter(None, texts))
 
     def _holding(self, holder: Lease, name: Name) -> str:
         elapsed = age(time.monotonic() - holder.since)

@@ -47,6 +47,18 @@ class Watch(Question[None]):
     id: str
 
 
+class CheckHeld(Question[None]):
+    """Raises why this gang has ended, if it has."""
+
+    id: str
+
+
+class InTheWay(Question[Sequence[str]]):
+    """The answer has the ids of leases that hold names which this request waits for."""
+
+    id: str
+
+
 class ForceRelease(Question[None]):
     id: str
 

@@ -27,6 +27,7 @@ from dask_gang._leases.life import SETTLED, Effect, Effects, Event
 from dask_gang._leases.messages import Acquire
 from dask_gang._leases.recovery import Recovery
 from dask_gang._runtime import settings
+from dask_gang._runtime.loops import run_logged
 
 logger = logging.getLogger("dask_gang")
 
@@ -35,6 +36,9 @@ A = TypeVar("A", bound=Acquire)
 _Handler = Callable[[S, A, Peer], None]
 
 _REMEMBERED_ABORTS = 1000
+#: Plain code raises the second when it asks a cancelled future for its result.
+_FAILURES = (Exception, asyncio.CancelledError)
+_OBSTACLES = 1000
 
 
 def handles_request(kind: type[A]) -> Callable[[_Handler[S, A]], _Handler[S, A]]:
@@ -218,13 +222,19 @@ class LeaseService(Service):
 
     def _carry_out(self, lease: Lease, effects: Effects) -> None:
         for effect in effects:
-            self._effects[effect](lease)
+            try:
+                self._effects[effect](lease)
+            except _FAILURES as error:
+                # The effects behind it are those that free the names, so they must still run.
+                logger.exception("Failed to carry out %s for %s", effect.name, lease.id)
+                why = GangError(f"the scheduler failed to serve {lease.title}: {error!r}")
+                self.hub.loop.call_soon(self.revoke, lease, to_problem(why))
 
     def _notify(self, hook: str, *args: object) -> None:
         for observer in self.observers:
             try:
                 getattr(observer, hook)(*args)
-            except Exception:
+            except _FAILURES:
                 logger.exception("%s.%s failed", type(observer).__name__, hook)
 
     def _vacate(self, lease: Lease, address: str) -> None:
@@ -232,7 +242,7 @@ class LeaseService(Service):
         effects = lease.life.vacate(address)
         if settled:
             self._notify("lease_vacated", lease)
-            self.recovery.vacated(lease, address)
+            run_logged(functools.partial(self.recovery.vacated, lease, address))
         self._carry_out(lease, effects)
 
     def _time_out(self, lease: Lease, timeout: float) -> None:
@@ -336,6 +346,17 @@ class LeaseService(Service):
         if lease := self.held(message.id):
             self._watched[lease] = None
             self.tell_wanted()
+
+    @handles(messages.CheckHeld)
+    def _on_check_held(self, message: messages.CheckHeld, peer: Peer) -> None:
+        if self.enclosing(message.id) is None:
+            raise LeaseLostError(f"the gang {message.id} has ended: its owner has released it")
+
+    @handles(messages.InTheWay)
+    def _on_in_the_way(self, message: messages.InTheWay, peer: Peer) -> list[str]:
+        if (lease := self.leases.get(message.id)) is None or not lease.waiting:
+            return []
+        return [id for _, id in self.allocator.explain(lease.id, _OBSTACLES).held]
 
     @handles(messages.ForceRelease)
     def _on_force_release(self, message: messages.ForceRelease, peer: Peer) -> None:

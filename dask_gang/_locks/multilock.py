@@ -11,7 +11,6 @@ import functools
 import threading
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
-from numbers import Integral
 from types import TracebackType
 from typing import Any, cast
 from weakref import WeakValueDictionary
@@ -30,6 +29,7 @@ from dask_gang._leases.allocator import Name
 from dask_gang._leases.client import ClientLease
 from dask_gang._leases.lease import Kind
 from dask_gang._locks.messages import AcquireLock
+from dask_gang._locks.names import plain
 from dask_gang._runtime import clients, scope
 from dask_gang._runtime.future import Work
 from dask_gang._text import listing
@@ -182,8 +182,9 @@ class MultiLock:
         if isinstance(names, str | bytes):
             names = [names]
         if not isinstance(names, Iterable):
-            raise TypeError(f"names must be a string or an iterable of names, not {names!r}")
-        distinct = list(dict.fromkeys(map(_plain, names)))
+            shown = _arguments.shown(names)
+            raise TypeError(f"names must be a string or an iterable of names, not {shown}")
+        distinct = list(dict.fromkeys(map(plain, names)))
         if not distinct:
             raise ValueError("a MultiLock needs at least one name")
         return distinct
@@ -300,7 +301,7 @@ def _substitute(stock: distributed.MultiLock, last: MultiLock | None) -> MultiLo
     has_agent = caller is not None and agent_of(caller.worker) is not None
     if stock.names and (has_agent or open_channel_of(stock.client) is not None):
         kind = _OwnedLock if scope.current_block.get().gang is None else Turn
-        with suppress(TypeError):  # Dask also takes names that msgpack does not.
+        with suppress(TypeError, ValueError):  # Dask also takes names that we do not.
             new = kind(list(stock.names), stock.client)
             # Other threads may be waiting with the last one.
             return last if type(last) is kind and last.names == new.names else new
@@ -308,26 +309,6 @@ def _substitute(stock: distributed.MultiLock, last: MultiLock | None) -> MultiLo
 
 
 STOCK_LOCK = SharedPatches(functools.partial(redirecting, _substitute))
-
-
-def _plain(name: object) -> Name:
-    """The name as it will come back from the scheduler."""
-    if name is None or isinstance(name, bool):
-        return name
-    if isinstance(name, str):
-        return str.__str__(name)
-    if isinstance(name, bytes):
-        return bytes(name)
-    if isinstance(name, tuple):
-        return tuple(map(_plain, name))
-    if isinstance(name, Integral) and -(2**63) <= int(name) < 2**64:
-        return int(name)
-    if isinstance(name, float) and name == name:
-        return float(name)
-    why = "" if isinstance(name, Hashable) else "the unhashable "
-    raise TypeError(
-        f"a lock's name must be a string, bytes, a number or a tuple of these, not {why}{name!r}"
-    )
 
 
 def _show(names: Iterable[Name]) -> str:

@@ -15,7 +15,7 @@ from distributed import Worker
 from dask_gang._dask import worker as internals
 from dask_gang._dask.client import loop_of
 from dask_gang._dask.patches import Feature, Name, SharedPatches, patched, require
-from dask_gang._runtime.loops import post
+from dask_gang._runtime.loops import post, run_logged
 
 #: The task annotation that holds the id of the gang that a task belongs to.
 GANG_ANNOTATION = "gang"
@@ -102,7 +102,7 @@ class Scope:
     def end(self) -> None:
         callbacks, self._callbacks = self._callbacks, None
         while callbacks:
-            callbacks.popitem()[0]()
+            run_logged(callbacks.popitem()[0])
 
     def on_end(self, callback: Callable[[], None]) -> None:
         """Call ``callback``, on any thread and at least once, when the code has stopped."""

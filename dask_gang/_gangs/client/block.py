@@ -6,6 +6,7 @@ to the lazy collections that are built in it.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -14,11 +15,16 @@ from typing import Any
 import dask
 from distributed import Client
 
-from dask_gang._dask.client import scheduler_of
+from dask_gang._channel.client import ask_scheduler
+from dask_gang._dask.client import runs_on, scheduler_of
 from dask_gang._dask.patches import Feature, Name, SharedPatches, patched
+from dask_gang._errors import GangError
 from dask_gang._gangs.annotations import GANG, TURN
 from dask_gang._leases.client import GANGS
+from dask_gang._leases.messages import CheckHeld
 from dask_gang._locks.multilock import STOCK_LOCK, TURNS, Turn
+from dask_gang._runtime import clients
+from dask_gang._runtime.loops import running_loop
 from dask_gang._runtime.scope import current_block
 from dask_gang._trainers import lightgbm
 
@@ -38,6 +44,25 @@ def _submit(original: Callable[..., Any], client: Client, *args: Any, **kwargs: 
     if turn is not None and isinstance(workers, list) and len(workers) == 1:
         turn.ranks.update(dict.fromkeys(futures.values(), workers[0]))
     return futures
+
+
+def check_copy(client: Client, gang: str) -> None:
+    """Raise if a pickled copy's gang has ended, because its block would then reserve nothing."""
+    if not runs_on(client, running_loop()):
+        return clients.call_sync(client, partial(ask_scheduler, client, CheckHeld(gang)))
+
+    async def warn() -> None:
+        try:
+            await check_copy_async(client, gang)
+        except GangError as error:
+            warnings.warn(f"work in gang.use() runs unreserved, because {error}", stacklevel=1)
+
+    # A plain ``with`` on the client's own loop cannot wait for the answer.
+    clients.attachment_of(client).background.start(warn())
+
+
+async def check_copy_async(client: Client, gang: str) -> None:
+    await clients.call_async(client, partial(ask_scheduler, client, CheckHeld(gang)))
 
 
 def give_lightgbm_turns() -> None:

@@ -15,7 +15,12 @@ from dask_gang._dask.patches import Feature, require
 from dask_gang._errors import GangError
 from dask_gang._gangs import messages
 from dask_gang._gangs.client import data, distribute
-from dask_gang._gangs.client.block import SUBMISSIONS, give_lightgbm_turns
+from dask_gang._gangs.client.block import (
+    SUBMISSIONS,
+    check_copy,
+    check_copy_async,
+    give_lightgbm_turns,
+)
 from dask_gang._gangs.client.request import Request, check_request
 from dask_gang._gangs.client.run import RunLease, pack_ranks
 from dask_gang._hosting.call import Call, wait_for_inputs
@@ -182,7 +187,9 @@ class Gang:
         try:
             if lease is not None:
                 lease.call_sync(lambda: self._acquire(lease))
-            return self._enter()
+            (block := _Use(self)).__enter__()
+            self._blocks.append(block)
+            return self
         except BaseException:
             self._abandon()
             raise
@@ -192,7 +199,9 @@ class Gang:
         try:
             if lease is not None:
                 await lease.call_async(lambda: self._acquire(lease))
-            return self._enter()
+            await (block := _Use(self)).__aenter__()
+            self._blocks.append(block)
+            return self
         except BaseException:
             self._abandon()
             raise
@@ -287,12 +296,6 @@ class Gang:
             self._lease.raise_if_lost()
         return self._id
 
-    def _enter(self) -> Gang:
-        block = _Use(self)
-        block.__enter__()
-        self._blocks.append(block)
-        return self
-
     def _new_run(self) -> RunLease:
         id = self._held_id()
         scope.step_aside()
@@ -357,6 +360,11 @@ class _Use:
 
     def __enter__(self) -> Gang:
         id = self._gang._held_id()
+        if self._gang._lease is None:
+            check_copy(self._gang._find_client(), id)
+        return self.enter(id)
+
+    def enter(self, id: str) -> Gang:
         SUBMISSIONS.__enter__()
         give_lightgbm_turns()
         scope.step_aside()
@@ -378,7 +386,10 @@ class _Use:
             self._gang._lease.raise_if_unheard(error, in_block=True)
 
     async def __aenter__(self) -> Gang:
-        return self.__enter__()
+        id = self._gang._held_id()
+        if self._gang._lease is None:
+            await check_copy_async(self._gang._find_client(), id)
+        return self.enter(id)
 
     async def __aexit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from dask_gang import _arguments
+from dask_gang._arguments import shown
 from dask_gang._gangs.client.data import Parts, parts_of
 from dask_gang._gangs.placement import STRATEGIES
 
@@ -46,12 +47,16 @@ def check_request(
         if size is not None and size > len(workers):
             raise ValueError(f"size is {size}, but workers has only {len(workers)} distinct ones")
     if not isinstance(strategy, str) or strategy not in STRATEGIES:
-        raise ValueError(f"strategy must be one of {', '.join(STRATEGIES)}, not {strategy!r}")
+        raise ValueError(f"strategy must be one of {', '.join(STRATEGIES)}, not {shown(strategy)}")
     if name is not None and not isinstance(name, str):
-        raise TypeError(f"name must be a string, not {name!r}")
+        raise TypeError(f"name must be a string, not {shown(name)}")
+    if name is not None and len(name) > _arguments.MAX_NAME_SIZE:
+        raise ValueError(
+            f"name may have {_arguments.MAX_NAME_SIZE:,} characters, not {len(name):,}"
+        )
     for argument, flag in (("exclusive", exclusive), ("fail_fast", fail_fast)):
         if flag not in (True, False):
-            raise TypeError(f"{argument} must be True or False, not {flag!r}")
+            raise TypeError(f"{argument} must be True or False, not {shown(flag)}")
     return Request(
         size,
         workers,
@@ -71,13 +76,15 @@ def _check_workers(workers: object) -> tuple[str | int, ...]:
         workers = [workers]
     if not isinstance(workers, Iterable):
         raise TypeError(
-            f"workers must be a list of addresses or names, not {workers!r}. "
+            f"workers must be a list of addresses or names, not {shown(workers)}. "
             "For a number of workers, use reserve(size)."
         )
     workers = list(workers)
     for worker in workers:
         if not isinstance(worker, str | Integral) or isinstance(worker, bool):
-            raise TypeError(f"a worker must be an address or a name, not {worker!r}")
+            raise TypeError(f"a worker must be an address or a name, not {shown(worker)}")
+        if not isinstance(worker, str):
+            _arguments.whole_number(worker, "a name in workers", minimum=-(2**63))
     if not workers:
         raise ValueError("workers is empty")
     return tuple(dict.fromkeys(w if isinstance(w, str) else int(w) for w in workers))
