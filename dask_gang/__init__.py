@@ -28,6 +28,7 @@ __all__ = [
     "Timeline",
     "WaitTimeoutError",
     "WorkerLostError",
+    "as_completed",
     "dask_setup",
     "force_release",
     "gather",
@@ -41,6 +42,7 @@ __all__ = [
     "submit_gang",
     "task",
     "timeline",
+    "wait",
 ]
 
 if TYPE_CHECKING:
@@ -59,7 +61,7 @@ if TYPE_CHECKING:
     from dask_gang._plugin import GangPlugin, dask_setup
     from dask_gang._pool import Pool, schedule
     from dask_gang._readiness import is_ready, on_done, ready
-    from dask_gang._tasks import Handle, gather, spawn, task
+    from dask_gang._tasks import Handle, as_completed, gather, spawn, task, wait
     from dask_gang._views.client import force_release, status, timeline
     from dask_gang._views.model import Status, Timeline
     from dask_gang.trials import JournalError
@@ -80,7 +82,7 @@ else:
         "_plugin": ("GangPlugin", "dask_setup"),
         "_pool": ("Pool", "schedule"),
         "_readiness": ("is_ready", "on_done", "ready"),
-        "_tasks": ("Handle", "gather", "spawn", "task"),
+        "_tasks": ("Handle", "as_completed", "gather", "spawn", "task", "wait"),
         "_views.client": ("force_release", "status", "timeline"),
         "_views.model": ("Status", "Timeline"),
         "trials": ("JournalError",),

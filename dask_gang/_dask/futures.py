@@ -10,7 +10,8 @@ from typing import Any
 
 from dask._task_spec import Alias, DataNode
 from dask.core import flatten
-from distributed import Client, Future, actor
+from dask.typing import Key
+from distributed import Client, Future, Scheduler, actor
 from distributed.actor import ActorFuture, BaseActorFuture
 
 from dask_gang._dask.client import locals_of, loop_of, runs_on
@@ -61,6 +62,33 @@ def actor_result(future: BaseActorFuture[Any]) -> Any:
 def fail_actor_future(future: ActorFuture[Any], error: Exception) -> None:
     if not future.done():
         future._set_result(actor._Error(error))
+
+
+def is_lost_actor(handle: actor.Actor, error: BaseException | None) -> bool:
+    """Whether a Dask actor has lost its worker. A call may fail before the client has heard so."""
+    if isinstance(error, OSError) and str(error) == "Unable to contact Actor's worker":
+        return True
+    return handle._future is not None and handle._future.status not in ("finished", "pending")
+
+
+def client_of_actor(handle: actor.Actor) -> Client | None:
+    client: Client | None = handle._client
+    return client
+
+
+def departed_worker_needed(scheduler: Scheduler, key: Key) -> str | None:
+    """A worker that has left, to which this task, or one that it waits for, is restricted."""
+    tasks = [scheduler.tasks[key]] if key in scheduler.tasks else []
+    seen = set(tasks)
+    for task in tasks:
+        allowed = task.worker_restrictions or ()
+        # A worker that is yet to join has no events under its address.
+        left = (name not in scheduler.workers and scheduler.get_events(name) for name in allowed)
+        if task.state == "no-worker" and allowed and all(left):
+            return str(min(allowed))
+        tasks += (unseen := set(task.waiting_on or ()) - seen)
+        seen |= unseen
+    return None
 
 
 def clients_on(loop: asyncio.AbstractEventLoop) -> list[Client]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+from dask.typing import Key
 
 from dask_gang._channel.messages import Addressed, Question
 
@@ -33,6 +35,12 @@ class ClosePool(Addressed):
 
 class IsAdaptive(Question[bool]):
     """Whether an adaptive cluster has lately asked how many workers it should have."""
+
+
+class FindStranded(Question[Mapping[Key, str]]):
+    """Which of these tasks can only go on with a worker that has left, and which worker that is."""
+
+    keys: Sequence[Key]
 
 
 class PoolWorkers(Addressed):

@@ -8,8 +8,11 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from dask.typing import Key
+
 from dask_gang._channel.messages import Ended, Problem, handles, to_problem
 from dask_gang._channel.scheduler import Hub, Peer, Service
+from dask_gang._dask.futures import departed_worker_needed
 from dask_gang._errors import InfeasibleError, LeaseLostError
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
 from dask_gang._hosting.scheduler import HostingService
@@ -108,6 +111,11 @@ class PoolService(Service, LeaseObserver):
     @handles(messages.IsAdaptive)
     def _is_adaptive(self, message: messages.IsAdaptive, peer: Peer) -> bool:
         return time.monotonic() - self._last_asked < _ADAPTIVE_SILENCE
+
+    @handles(messages.FindStranded)
+    def _find_stranded(self, message: messages.FindStranded, peer: Peer) -> dict[Key, str]:
+        found = {key: departed_worker_needed(self.scheduler, key) for key in message.keys}
+        return {key: address for key, address in found.items() if address is not None}
 
     def lease_granted(self, lease: Lease) -> None:
         if lease.kind == "gang":

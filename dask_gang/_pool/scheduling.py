@@ -5,27 +5,32 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from types import CoroutineType
-from typing import Any, Generic, NamedTuple, TypeVar, overload
+from typing import Any, Generic, TypeVar, overload
 
 import distributed
+from dask.typing import Key
 from distributed.actor import BaseActorFuture
 
 from dask_gang import _arguments
 from dask_gang._dask.client import scheduler_of
-from dask_gang._dask.futures import actor_result, failure_of
-from dask_gang._errors import GangError
+from dask_gang._dask.futures import actor_result, client_of_actor, failure_of
+from dask_gang._errors import GangError, WorkerLostError
 from dask_gang._pool.balancer import Balancer
+from dask_gang._pool.losses import is_dead, look_out
 from dask_gang._readiness.callbacks import Startable, context_for_callbacks
+from dask_gang._readiness.foreign import Foreign, as_future
 from dask_gang._readiness.nests import FUTURE_KINDS, AnyFuture, futures_in
 from dask_gang._readiness.threads import Threads
 from dask_gang._readiness.watch import Watch
 from dask_gang._runtime import clients, nests
 from dask_gang._runtime.future import Background, Future
 from dask_gang._runtime.loops import Callback, post, run_logged, running_loop, start_task
+from dask_gang._runtime.payload import describe_error
 
 T = TypeVar("T")
 W = TypeVar("W")
@@ -56,7 +61,8 @@ def schedule(
         anything that `is_ready` takes. They are called in order and one at a time, in the
         background, so they should not wait for the item.
     workers
-        Any objects, such as actors, executors or the addresses of Dask workers.
+        Any objects, such as actors, executors or the addresses of Dask workers. One that dies
+        gets no more items, and those that it had fail.
     buffer
         How many items each worker has in flight.
 
@@ -84,13 +90,18 @@ def schedule(
     return _Schedule(work, workers, buffer).start() if work else []
 
 
-class _Item(NamedTuple):
+@dataclass(eq=False)
+class _Item:
     """An item that has started: what its function returned, and the futures in that."""
 
     result: _Result
     worker: int
     value: object
     futures: list[AnyFuture]
+    #: Whether it still counts as its worker's load, which ends before its value is fetched.
+    is_load: bool = True
+    #: Ends the wait for its futures, or the fetching of their values.
+    give_up: Callback | None = None
 
 
 class _Schedule(Generic[W]):
@@ -105,7 +116,11 @@ class _Schedule(Generic[W]):
     ) -> None:
         self._backlog: deque[tuple[Callable[[W], object], _Result]]
         self._backlog = deque((function, Startable()) for function in work)
-        self._dispatched: set[_Result] = set()
+        self._dispatched: dict[_Result, _Item] = {}
+        self._dead: set[int] = set()
+        #: The clients on which `look_out` runs, until the schedule is over.
+        self._clients: set[distributed.Client] = set()
+        self._is_over = False
         # The balancer gets indexes, because workers need not be hashable or distinct.
         self._workers = workers
         self._balancer: Balancer[int] = Balancer(buffer)
@@ -136,6 +151,7 @@ class _Schedule(Generic[W]):
         if self._thread is not None:
             self._thread.post(job)
         elif self._loop is not None and not post(self._loop, job):
+            self._is_over = True
             error = GangError("the event loop that schedule() was called on has closed")
             for result in [*self._dispatched, *(result for _, result in self._backlog)]:
                 result._settle(error=error)
@@ -143,28 +159,34 @@ class _Schedule(Generic[W]):
     def _dispatch(self, item: _Item | None = None) -> None:
         while item := item or self._start_next():
             try:
-                Watch(item.futures, partial(self._post, partial(self._finished, item)))
+                watch = Watch(item.futures, partial(self._post, partial(self._finished, item)))
+                item.give_up = watch.cancel
+                self._look_out_for(item)
             except Exception as error:
-                self._balancer.give_back(item.worker)
-                self._fail(item.result, error)
+                self._end(item, error=error)
             item = None
 
     def _start_next(self) -> _Item | None:
         """Call the next functions of the backlog until one returns, or no worker has room."""
         while self._backlog and (worker := self._balancer.take()) is not None:
+            if is_dead(self._workers[worker]):
+                self._retire(worker, f"{self._workers[worker]!r} is gone")
+                continue
             function, result = self._backlog.popleft()
-            if result.start():
-                self._dispatched.add(result)
-                try:
-                    value = self._context.run(function, self._workers[worker])
-                    if isinstance(value, CoroutineType):
-                        value = self._context.copy().run(self._start_coroutine, value)
-                    return _Item(result, worker, value, futures_in(value))
-                except BaseException as error:
-                    if isinstance(error, KeyboardInterrupt) and self._thread is None:
-                        raise
-                    self._fail(result, error)
-            self._balancer.give_back(worker)
+            if not result.start():
+                self._balancer.give_back(worker)
+                continue
+            item = self._dispatched[result] = _Item(result, worker, None, [])
+            try:
+                item.value = self._context.run(function, self._workers[worker])
+                if isinstance(item.value, CoroutineType):
+                    item.value = self._context.copy().run(self._start_coroutine, item.value)
+                item.futures = futures_in(item.value)
+                return item
+            except BaseException as error:
+                if isinstance(error, KeyboardInterrupt) and self._thread is None:
+                    raise
+                self._end(item, error=error)
         return None
 
     def _start_coroutine(self, coroutine: Coroutine[object, None, object]) -> object:
@@ -176,40 +198,105 @@ class _Schedule(Generic[W]):
         return Background(self._loop, "the work was cancelled").submit(lambda: coroutine)
 
     def _finished(self, item: _Item) -> None:
-        self._balancer.give_back(item.worker)
+        if item.result not in self._dispatched:
+            return
+        # A failure may show that the worker is dead, so it has to be seen before the next dispatch.
         if remote := nests.find((item.value,), (distributed.Future,)):
+            self._unload(item)
             try:
-                # The callback must not refer to its own future: with that reference cycle, the
-                # cluster would keep the data until the next garbage collection.
-                _fetch(remote).add_done_callback(lambda f: self._post(partial(self._end, item, f)))
+                fetching = _fetch(remote)
+                item.give_up = fetching.cancel
+                fetching.add_done_callback(lambda f: self._post(partial(self._resolve, item, f)))
             except BaseException as error:
-                self._fail(item.result, error)
+                self._end(item, error=error)
         else:
-            run_logged(partial(self._end, item))
+            self._resolve(item)
         self._dispatch()
 
-    def _end(self, item: _Item, fetched: _Fetched | None = None) -> None:
+    def _resolve(self, item: _Item, fetched: _Fetched | None = None) -> None:
         """Give the item its value, with results in place of its futures."""
 
-        def result_of(future: AnyFuture) -> object:
+        def result_of(future: Any) -> object:
             if fetched is not None and isinstance(future, distributed.Future):
                 return fetched.result()[future]
-            return actor_result(future) if isinstance(future, BaseActorFuture) else future.result()
+            if isinstance(future, BaseActorFuture):
+                return actor_result(future)
+            if isinstance(future, FUTURE_KINDS):
+                return future.result()
+            return future if (foreign := as_future(future)) is None else foreign.result()
 
+        kinds = (*FUTURE_KINDS, *{type(f.source) for f in item.futures if isinstance(f, Foreign)})
         try:
-            value = self._context.run(nests.replace, item.value, FUTURE_KINDS, result_of)
+            value = self._context.run(nests.replace, item.value, kinds, result_of)
         except BaseException as error:
-            self._fail(item.result, error)
+            self._end(item, error=error)
         else:
-            self._dispatched.discard(item.result)
-            item.result.set_result(value)
+            self._end(item, value)
 
-    def _fail(self, result: _Result, error: BaseException) -> None:
-        self._dispatched.discard(result)
+    def _unload(self, item: _Item) -> None:
+        if item.is_load:
+            item.is_load = False
+            self._balancer.give_back(item.worker)
+
+    def _end(self, item: _Item, value: object = None, error: BaseException | None = None) -> None:
+        if self._dispatched.pop(item.result, None) is None:
+            return
+        self._unload(item)
+        # With the reference cycle through `give_up`, the cluster would keep the item's data until
+        # the next garbage collection.
+        give_up, item.give_up = item.give_up, None
+        if give_up is not None:
+            give_up()
         if isinstance(error, asyncio.CancelledError):
             error = concurrent.futures.CancelledError()
         # A done-callback of the result may raise anything, and the other items must still go on.
-        run_logged(partial(result.set_exception, error))
+        run_logged(partial(item.result._settle, value, error))
+        if error is not None and is_dead(worker := self._workers[item.worker], error):
+            self._retire(item.worker, f"{worker!r} failed with {describe_error(error)}")
+
+    # Dead workers
+
+    def _retire(self, worker: int, why: str) -> None:
+        """Give a worker no more items. If it was the last one, fail those that wait."""
+        self._dead.add(worker)
+        self._balancer.suspend(worker, True)
+        while self._backlog and len(self._dead) == len(self._workers):
+            error = WorkerLostError(f"none of the workers of schedule() is left: {why}")
+            run_logged(partial(self._backlog.popleft()[1]._settle, error=error))
+
+    def _look_out_for(self, item: _Item) -> None:
+        owners = {f.client for f in item.futures if isinstance(f, distributed.Future)}
+        if isinstance(worker := self._workers[item.worker], distributed.Actor):
+            owners.add(client_of_actor(worker))
+        for client in owners - self._clients - {None}:
+            self._clients.add(client)
+            with suppress(GangError):  # It has closed, and so its futures are cancelled.
+                in_flight = partial(self._keys_in_flight, client)
+                clients.start(client, partial(look_out, client, in_flight, self._report_losses))
+
+    def _keys_in_flight(self, client: distributed.Client) -> list[Key] | None:
+        if self._is_over:
+            return None
+        futures = (f for item in self._dispatched.copy().values() for f in item.futures)
+        return [f.key for f in futures if isinstance(f, distributed.Future) and f.client is client]
+
+    def _report_losses(self, stranded: Mapping[Key, str]) -> None:
+        self._post(partial(self._fail_lost_items, stranded))
+
+    def _fail_lost_items(self, stranded: Mapping[Key, str]) -> None:
+        for item in list(self._dispatched.values()):
+            worker = self._workers[item.worker]
+            keys = (f.key for f in item.futures if isinstance(f, distributed.Future))
+            if (address := next(filter(None, map(stranded.get, keys)), None)) is not None:
+                why = f"worker {address} left the cluster"
+                # A client or an executor stands for a whole cluster, and so lives on.
+                if not isinstance(worker, distributed.Client | concurrent.futures.Executor):
+                    self._retire(item.worker, why)
+                self._end(item, error=WorkerLostError(f"{why}, and this item was restricted to it"))
+            elif is_dead(worker) and not all(future.done() for future in item.futures):
+                self._end(item, error=WorkerLostError(f"{worker!r} is gone"))
+        self._dispatch()
+        self._is_over = not (self._backlog or self._dispatched)
 
 
 def _fetch(futures: list[distributed.Future[object]]) -> _Fetched:

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import dataclasses
+import sys
 from collections import deque
-from collections.abc import Collection, KeysView, ValuesView
-from types import CoroutineType, GeneratorType
+from collections.abc import Collection, ItemsView, KeysView, ValuesView
+from functools import partial
+from types import CoroutineType, GeneratorType, MappingProxyType
 from typing import Protocol
 
 from distributed import Future
 from distributed.actor import BaseActorFuture
 
 from dask_gang._dask.futures import persisted_futures
+from dask_gang._readiness.foreign import as_future
 from dask_gang._runtime import nests
 from dask_gang._runtime.future import Waitable
 
 FUTURE_KINDS = (Future, Waitable, concurrent.futures.Future, asyncio.Future, BaseActorFuture)
-_SEQUENCES = (list, tuple, set, frozenset, deque, KeysView, ValuesView)
+_SEQUENCES = (list, tuple, set, frozenset, deque, KeysView, ValuesView, ItemsView)
 
 
 def is_ready(x: object) -> bool:
@@ -30,8 +34,9 @@ def is_ready(x: object) -> bool:
     ----------
     x
         A Dask future, an actor future, a `concurrent.futures` or `asyncio` future, a handle from
-        `spawn`, a persisted collection, or lists, tuples, sets and dicts of these. Any other
-        value is ready.
+        `spawn`, a persisted collection, a JAX array, a future or event of PyTorch, an
+        ``AsyncResult``, a ``Popen``, any object with ``done()`` and ``add_done_callback()``, or
+        lists, tuples, sets, dicts and dataclasses of these. Any other value is ready.
 
     Raises
     ------
@@ -55,7 +60,12 @@ class AnyFuture(Protocol):
 
 def futures_in(nest: object) -> list[AnyFuture]:
     """The futures in a nest, including those of its collections."""
-    futures = nests.find((nest,), FUTURE_KINDS, _inside)
+    if isinstance(nest, Waitable):
+        return [nest]
+    records: list[object] = []
+    futures = nests.find((nest,), FUTURE_KINDS, partial(_inside, records))
+    if records:
+        futures += nests.find(records, FUTURE_KINDS, _inside_record)
     for future in futures:
         if isinstance(future, Future) and future.client is None:
             raise ValueError(
@@ -65,22 +75,54 @@ def futures_in(nest: object) -> list[AnyFuture]:
     return futures
 
 
-def _inside(x: object) -> Collection[object]:
-    if isinstance(x, dict):
-        return [*x, *x.values()]
-    if isinstance(x, _SEQUENCES):
-        return x
-    if hasattr(type(x), "__dask_graph__"):
-        if (futures := persisted_futures(x)) is None:
-            raise ValueError(
-                f"this {type(x).__name__} is not persisted, so it will never be ready. "
-                "Persist it first, and use the result: x = client.persist(x)"
-            )
-        return futures
+def is_one_future(x: object) -> bool:
+    """Whether ``x`` is a single thing to wait for, and not a container of such."""
+    return isinstance(x, FUTURE_KINDS) or _is_collection(x) or as_future(x) is not None
+
+
+def _is_collection(x: object) -> bool:
+    return hasattr(type(x), "__dask_graph__")
+
+
+def _inside(records: list[object], x: object) -> Collection[object]:
+    """What ``x`` contains. A dataclass or one of JAX's containers goes to ``records`` instead."""
+    if (contents := _contents(x)) is not None:
+        return contents
+    if _is_collection(x):
+        raise ValueError(
+            f"this {type(x).__name__} is not persisted, so it will never be ready. "
+            "Persist it first, and use the result: x = client.persist(x)"
+        )
     if isinstance(x, CoroutineType):
         raise TypeError(
             f"the coroutine {x.__name__}() has not been started: pass asyncio.create_task() of it"
         )
     if isinstance(x, (GeneratorType, map, filter)):
         raise TypeError("looking for futures in an iterator would use it up: pass a list")
+    if _fields(x):
+        records.append(x)
+    return []
+
+
+def _inside_record(x: object) -> Collection[object]:
+    """A record may hold anything beside its futures, so a lazy collection in one is no error."""
+    return _fields(x) if (contents := _contents(x)) is None else contents
+
+
+def _contents(x: object) -> Collection[object] | None:
+    if isinstance(x, (dict, MappingProxyType)):
+        return [*x, *x.values()]
+    if isinstance(x, _SEQUENCES):
+        return x
+    if _is_collection(x):
+        return persisted_futures(x)
+    return None if (future := as_future(x)) is None else [future]
+
+
+def _fields(x: object) -> Collection[object]:
+    if dataclasses.is_dataclass(type(x)):
+        return [getattr(x, field.name, None) for field in dataclasses.fields(x)]  # type: ignore[arg-type]
+    # Libraries such as Flax keep parameters in containers that only JAX knows how to open.
+    if leaves_of := getattr(sys.modules.get("jax.tree_util"), "tree_leaves", None):
+        return [leaf for leaf in leaves_of(x) if leaf is not x]
     return []

@@ -59,12 +59,14 @@ def block_thread(subscribe: Subscribe, timeout: float | None = None) -> None:
         withdraw()
 
 
-async def until(subscribe: Subscribe, for_children: bool = False) -> None:
-    """Return after the event, on any loop."""
+async def until(
+    subscribe: Subscribe, timeout: float | None = None, for_children: bool = False
+) -> None:
+    """`block` for a coroutine, on any loop."""
     parker = this_thread.parker
     if parker is not None and parker.parks(for_children) and not parker.can_await():
         # The task runs a loop of its own making, which would block the thread when it is idle.
-        return parker.park_until(subscribe, None, for_children)
+        return parker.park_until(subscribe, timeout, for_children)
     loop = asyncio.get_running_loop()
     happened = loop.create_future()
 
@@ -73,7 +75,10 @@ async def until(subscribe: Subscribe, for_children: bool = False) -> None:
             happened.set_result(None)
 
     withdraw = subscribe(lambda: post(loop, wake))
+    timer = None if timeout is None else loop.call_later(timeout, wake)
     try:
         await happened
     finally:
+        if timer is not None:
+            timer.cancel()
         withdraw()

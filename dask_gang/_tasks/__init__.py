@@ -7,7 +7,8 @@ runs it on a greenlet of a `carrier` thread, which is free for others while the 
 """
 
 from dask_gang._tasks.api import spawn, task
+from dask_gang._tasks.completion import as_completed, wait
 from dask_gang._tasks.handle import Handle
 from dask_gang._tasks.waiting import gather
 
-__all__ = ["Handle", "gather", "spawn", "task"]
+__all__ = ["Handle", "as_completed", "gather", "spawn", "task", "wait"]

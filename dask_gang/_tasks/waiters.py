@@ -58,10 +58,10 @@ def wait_for_children(subscribe: Subscribe, timeout: float | None = None) -> Non
         here.threads.remove(threading.get_ident())
 
 
-def await_children(subscribe: Subscribe) -> Awaitable[None]:
+def await_children(subscribe: Subscribe, timeout: float | None = None) -> Awaitable[None]:
     if current_job() is None and isinstance(scope := current_scope(), TaskScope):
         _secede(scope)
-    return until(subscribe, for_children=True)
+    return until(subscribe, timeout, for_children=True)
 
 
 def _secede(scope: TaskScope) -> Waiters:

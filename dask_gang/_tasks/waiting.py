@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable, Iterator, Mapping, Set, ValuesView
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set, ValuesView
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
@@ -90,6 +90,23 @@ def gather(futures: Any, /) -> Any:
     return gathering.wait_async() if gathering.is_awaited() else gathering.wait()
 
 
+def caller_awaits(owners: Collection[Client], other_futures: bool) -> bool:
+    """Whether the caller of a wait expects an awaitable. ``owners`` have its Dask futures."""
+    if (loop := asyncio._get_running_loop()) is None:
+        return False
+    if current_job() is not None or current_scope() is not None:
+        return True
+    if (call := direct_call.get()) is not None:
+        return call[1]
+    if not owners and other_futures:
+        # These futures do not know their client. If it runs on this loop, blocking would hang.
+        owners = [client for client in clients_on(loop) if client.status != "closed"]
+    if not owners:
+        with suppress(ValueError):
+            owners = [Client.current()]
+    return any(client.asynchronous for client in owners)
+
+
 async def _fetch(client: Client, futures: list[distributed.Future[Any]]) -> dict[object, Any]:
     values = await cancel_safely(client.gather(futures, asynchronous=True))
     return dict(zip(futures, values, strict=True))
@@ -113,21 +130,7 @@ class Gathering:
                 self._by_client.setdefault(future.client, []).append(future)
 
     def is_awaited(self) -> bool:
-        """Whether the caller expects an awaitable."""
-        if (loop := asyncio._get_running_loop()) is None:
-            return False
-        if current_job() is not None or current_scope() is not None:
-            return True
-        if (call := direct_call.get()) is not None:
-            return call[1]
-        owners = list(self._by_client)
-        if not owners and self._ours:
-            # Our futures do not know their client. If it runs on this loop, blocking would hang.
-            owners = [client for client in clients_on(loop) if client.status != "closed"]
-        if not owners:
-            with suppress(ValueError):
-                owners.append(Client.current())
-        return any(client.asynchronous for client in owners)
+        return caller_awaits(self._by_client, bool(self._ours))
 
     def wait(self) -> Any:
         if self._must_wait():
