@@ -12,6 +12,7 @@ from dask_gang._gangs.scheduler.confinement import ConfinementService
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
 from dask_gang._gangs.scheduler.reservations import ReservationService
 from dask_gang._gangs.scheduler.runs import RunService
+from dask_gang._gangs.worker.dask_actors import DaskActorService
 from dask_gang._gangs.worker.host import RankService
 from dask_gang._gangs.worker.pinned import PinnedTaskService
 from dask_gang._hosting.scheduler import HostingService
@@ -41,6 +42,7 @@ _SERVICES = (
 _WORKER_SERVICES = (
     HostService,
     PinnedTaskService,
+    DaskActorService,
     RankService,
     TaskRuntime,
 )

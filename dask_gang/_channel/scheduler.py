@@ -18,6 +18,7 @@ from dask_gang._channel.bootstrap import PLUGIN_NAME
 from dask_gang._channel.messages import Problem, Receiver, Router, to_problem
 from dask_gang._channel.stream import PLUGIN_REMOVED, PROTOCOL, Stream
 from dask_gang._dask import scheduler as internals
+from dask_gang._dask.adaptive import Jobs
 from dask_gang._dask.patches import handling
 from dask_gang._errors import GangError, LeaseLostError
 from dask_gang._runtime.future import Background
@@ -64,7 +65,7 @@ class Service(Receiver):
         """A client closed or died, or its channel did."""
 
     def worker_changed(self, address: str) -> None:
-        """A worker joined, connected its agent, proved unfit, paused or resumed."""
+        """A worker joined, connected its agent, proved unfit, paused, resumed or got resources."""
 
     def worker_lost(self, address: str, how: str) -> None:
         """A worker, or its agent, is gone or retiring. May be called more than once.
@@ -117,6 +118,7 @@ class Hub(Router[Service], SchedulerPlugin):
         self.background = Background(self.loop)
         #: It is unwound when the plugin is unregistered or the scheduler closes.
         self.teardown = ExitStack()
+        self._jobs = Jobs(scheduler)
         self._submission: tuple[Key | None, Mapping[str, Any]] = None, {}
         try:
             for service in services:
@@ -126,14 +128,14 @@ class Hub(Router[Service], SchedulerPlugin):
             raise
         for patch in (
             handling(scheduler.handlers, "gang_channel", self._serve),
-            internals.adapting(scheduler, self._demand, self._set_aside),
+            self._jobs.adapting(self._demand, self._needed_workers, self._set_aside),
+            internals.staying_awake(scheduler, self._busy),
+            internals.on_resources(scheduler, self._resources_changed),
             internals.on_submission(scheduler, lambda *both: setattr(self, "_submission", both)),
             internals.on_unregister(scheduler, PLUGIN_NAME, self._unregistered),
             internals.on_unregister_from_workers(scheduler, PLUGIN_NAME, self._unregister),
         ):
             self.teardown.enter_context(patch)
-        if scheduler.idle_timeout:
-            self.background.start(self._stay_awake())
         self._rollout = self.background.start(self._roll_out(worker_plugin))
 
     def report(self) -> dict[str, Any]:
@@ -201,11 +203,15 @@ class Hub(Router[Service], SchedulerPlugin):
     def _demand(self) -> int:
         return max(service.demand() for service in self.services)
 
-    async def _stay_awake(self) -> None:
-        while True:
-            if any(service.busy() for service in self.services):
-                self.touch()
-            await asyncio.sleep(0.1)  # The scheduler looks for idleness every 0.25 s.
+    def _needed_workers(self) -> set[str]:
+        return {address for service in self.services for address in service.needed_workers()}
+
+    def _busy(self) -> bool:
+        return any(service.busy() for service in self.services)
+
+    def _resources_changed(self, address: str) -> None:
+        if address in self.workers:
+            self._notify("worker_changed", address)
 
     async def _serve(self, comm: Comm, role: str, id: str, label: str) -> Status:
         peers = self.workers if role == "worker" else self.clients
@@ -313,5 +319,5 @@ class Hub(Router[Service], SchedulerPlugin):
     def valid_workers_downscaling(
         self, scheduler: Scheduler, workers: list[WorkerState]
     ) -> list[WorkerState]:
-        needed = {address for service in self.services for address in service.needed_workers()}
+        needed = self._jobs.with_siblings(self._needed_workers())
         return [worker for worker in workers if worker.address not in needed]

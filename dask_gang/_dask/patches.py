@@ -38,11 +38,15 @@ class Feature(Enum):
     ACTOR_FUTURES = "Watching the future of a Dask actor"
     STOCK_LOCKS = "Sharing names with distributed.MultiLock"
     ADAPTIVE = "Asking an adaptive cluster for workers"
+    ACTIVITY = "Counting ranks and actors as the scheduler's activity"
+    RESOURCES = "Noticing resources that a running worker declares"
+    DASK_ACTORS = "Keeping a Dask actor's tasks in its gang"
     UNREGISTERING = "Cleaning up when the plugin is unregistered"
 
 
 _F = Feature
 _EXTENSION = "distributed.multi_lock:MultiLockExtension"
+_SHUFFLES = "distributed.shuffle._scheduler_plugin:ShuffleSchedulerPlugin"
 # Older releases misspell the name of this method.
 _RETAIN = "_retain_locks"
 if not hasattr(distributed.multi_lock.MultiLockExtension, _RETAIN):
@@ -72,6 +76,12 @@ class Name(Enum):
     DECIDE = "distributed:Scheduler.decide_worker_non_rootish", _F.EXCLUSIVE
     DECIDE_ROOT = "distributed:Scheduler.decide_worker_rootish_queuing_disabled", _F.EXCLUSIVE
     IS_ROOTISH = "distributed:Scheduler.is_rootish", _F.EXCLUSIVE
+    TIME_OUT_TASKS = "distributed:Scheduler._check_unrunnable_task_timeouts", _F.EXCLUSIVE
+    SHUFFLE_OUTPUTS = f"{_SHUFFLES}._calculate_worker_for", _F.EXCLUSIVE
+    WAIT_FOR_FUTURE = "distributed.client:FutureState.wait", _F.EXCLUSIVE
+
+    CALL_ACTOR = "distributed:Worker.actor_execute", _F.DASK_ACTORS
+    TO_THREAD = "distributed.threadpoolexecutor:ThreadPoolExecutor.submit", _F.DASK_ACTORS
 
     SYNC_METHOD = "distributed.utils:SyncMethodMixin.sync", _F.TASKS
     ACTOR_SYNC = "distributed.actor:sync", _F.TASKS
@@ -90,6 +100,8 @@ class Name(Enum):
     STOCK_GIVE_UP = f"{_EXTENSION}.{_RETAIN}", _F.STOCK_LOCKS
     ADAPTIVE_TARGET = "distributed:Scheduler.adaptive_target", _F.ADAPTIVE
     WORKERS_TO_CLOSE = "distributed:Scheduler.workers_to_close", _F.ADAPTIVE
+    IDLE_SINCE = "distributed:Scheduler.check_idle", _F.ACTIVITY
+    ADD_RESOURCES = "distributed:Scheduler.add_resources", _F.RESOURCES
     REMOVE_PLUGIN = "distributed:Scheduler.remove_plugin", _F.UNREGISTERING
     REMOVE_WORKER_PLUGIN = (
         "distributed:Scheduler.handlers[unregister_worker_plugin]",
@@ -153,6 +165,22 @@ def patched(
             for name, wrapper in wrappers.items():
                 target = _resolve(name.holder) if on is None else on
                 stack.enter_context(_wrapped(target, name.attribute, wrapper))
+        yield
+
+
+@contextmanager
+def patched_handler(
+    feature: Feature, name: Name, wrapper: Wrapper, server: Any, op: str | None = None
+) -> Iterator[None]:
+    """Like `patched`, for a method that ``server`` also has as the handler ``op``.
+
+    By default the handler has the method's name.
+    """
+    with ExitStack() as stack:
+        if is_available(feature, server):
+            stack.enter_context(_wrapped(server, name.attribute, wrapper))
+            method = getattr(server, name.attribute)
+            stack.enter_context(handling(server.handlers, op or name.attribute, method))
         yield
 
 

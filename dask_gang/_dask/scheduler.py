@@ -9,7 +9,7 @@ from typing import Any
 from dask.typing import Key
 from distributed import Scheduler
 
-from dask_gang._dask.patches import Feature, Name, handling, is_available, patched
+from dask_gang._dask.patches import Feature, Name, handling, is_available, patched, patched_handler
 
 
 def on_submission(
@@ -32,32 +32,36 @@ def reset_idle_clock(scheduler: Scheduler) -> None:
 
 
 @contextmanager
-def adapting(
-    scheduler: Scheduler, demand: Callable[[], int], on_surplus: Callable[[str], None]
-) -> Iterator[None]:
-    """Make an adaptive cluster aim for ``demand()`` workers or more.
+def staying_awake(scheduler: Scheduler, busy: Callable[[], bool]) -> Iterator[None]:
+    """While ``busy()``, the scheduler is not idle: neither for its timeout nor for who asks."""
 
-    ``on_surplus`` gets each worker that the cluster is told it may retire.
-    """
+    def check_idle(original: Callable[[], float | None]) -> float | None:
+        if not busy():
+            return original()
+        reset_idle_clock(scheduler)
+        return None
 
-    def target(original: Callable[..., int], *args: Any, **kwargs: Any) -> int:
-        return max(original(*args, **kwargs), demand())
-
-    def workers_to_close(**options: Any) -> list[str]:
-        workers = scheduler.workers_to_close(**options)
-        for worker in workers:
-            on_surplus(scheduler.aliases.get(worker, worker))
-        return workers
-
-    if not is_available(Feature.ADAPTIVE):
+    if not is_available(Feature.ACTIVITY):
         yield
         return
+    timer = scheduler.periodic_callbacks["idle-timeout"]
     with (
-        patched(Feature.ADAPTIVE, {Name.ADAPTIVE_TARGET: target}, on=scheduler),
-        handling(scheduler.handlers, "adaptive_target", scheduler.adaptive_target),
-        handling(scheduler.handlers, "workers_to_close", workers_to_close),
+        patched_handler(Feature.ACTIVITY, Name.IDLE_SINCE, check_idle, scheduler),
+        handling(vars(timer), "callback", scheduler.check_idle),
     ):
         yield
+
+
+def on_resources(scheduler: Scheduler, hook: Callable[[str], None]) -> AbstractContextManager[None]:
+    """Give ``hook`` each worker that declares resources, of which Dask tells no plugin."""
+
+    def add_resources(original: Callable[..., str], worker: str, *args: Any, **kwargs: Any) -> str:
+        answer = original(worker, *args, **kwargs)
+        hook(worker)
+        return answer
+
+    name = Name.ADD_RESOURCES
+    return patched_handler(Feature.RESOURCES, name, add_resources, scheduler, "set_resources")
 
 
 def on_unregister(

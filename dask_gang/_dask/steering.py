@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import time
-from collections.abc import Callable, Collection, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from distributed import Scheduler
+from distributed import Scheduler, shuffle
 from distributed.core import error_message
+from distributed.metrics import monotonic
 from distributed.scheduler import TaskState, WorkerState
 
 from dask_gang._dask.patches import Feature, Name, Wrapper, patched
@@ -49,6 +51,37 @@ def is_unfinished(task: TaskState) -> bool:
 
 def without_worker(scheduler: Scheduler) -> int:
     return len(scheduler.unrunnable) + len(scheduler.queued)
+
+
+def running(scheduler: Scheduler) -> Iterator[str]:
+    return (worker.address for worker in scheduler.running)
+
+
+def unplaced(scheduler: Scheduler) -> Collection[TaskState]:
+    """The tasks that are ready to run, and for which Dask has found no worker."""
+    return scheduler.unrunnable.keys()
+
+
+def eligible(scheduler: Scheduler, task: TaskState) -> set[str]:
+    """The workers that could run the task now, if there were no fences."""
+    valid = None if task.loose_restrictions else scheduler.valid_workers(task)
+    return {worker.address for worker in (scheduler.running if valid is None else valid)}
+
+
+def is_shuffle_output(task: TaskState) -> bool:
+    """Whether a shuffle has pinned the task to the worker that has received its partition."""
+    return _BEFORE_SHUFFLE in (task.annotations or ())
+
+
+def has_seceded(task: TaskState) -> bool:
+    return task.processing_on is not None and task in task.processing_on.long_running
+
+
+def wanted_by_tasks(scheduler: Scheduler) -> Iterator[TaskState]:
+    """All that running tasks have futures of. Dask does not keep which of them has which."""
+    for id, client in scheduler.clients.items():
+        if id.startswith("Client-worker-"):
+            yield from client.wants_what
 
 
 def _stimulus() -> str:
@@ -98,12 +131,13 @@ def refresh(scheduler: Scheduler, addresses: Iterable[str]) -> None:
     scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=_stimulus())
 
 
+@contextmanager
 def fencing(
     scheduler: Scheduler,
     is_fenced: Callable[[str], bool],
     barred: Callable[[TaskState], Collection[str]],
     is_admitted: Callable[[TaskState], bool],
-) -> AbstractContextManager[None]:
+) -> Iterator[None]:
     """Keep each task off the workers that ``barred`` names for it.
 
     A fenced worker is never idle, so it neither steals nor gets tasks from the queue. An admitted
@@ -134,10 +168,39 @@ def fencing(
     def is_rootish(original: Callable[..., bool], task: TaskState) -> bool:
         return original(task) and not is_admitted(task)
 
+    def time_out(original: Callable[..., Any], now: float, *args: Any, **kwargs: Any) -> Any:
+        # Dask's `no-workers-timeout` is for tasks that no worker suits, so the clock starts anew
+        # for one that merely waits for a gang. That is done well before it runs out, to leave
+        # time for a member to restart. Dask keeps the tasks in the order of their clocks.
+        clocks, limit = scheduler.unrunnable, now - (scheduler.no_workers_timeout or 0) / 10
+        for task in list(itertools.takewhile(lambda task: clocks[task] < limit, clocks)):
+            if eligible(scheduler, task):
+                del clocks[task]
+                clocks[task] = monotonic()
+        return original(now, *args, **kwargs)
+
+    def share_outputs(original: Callable[..., Any], spec: Any) -> Any:
+        # A shuffle shares its outputs among the workers that its barrier task may run on.
+        barrier = scheduler.tasks[shuffle._core.barrier_key(spec.id)]
+        asked, closed = barrier.worker_restrictions, barred(barrier)
+        allowed = {address for address in asked or scheduler.workers if address not in closed}
+        barrier.worker_restrictions = allowed or asked
+        try:
+            return original(spec)
+        finally:
+            barrier.worker_restrictions = asked
+
     wrappers: dict[Name, Wrapper] = {
         Name.CHECK_IDLE: check_idle,
         Name.DECIDE: decide,
         Name.DECIDE_ROOT: decide_root,
         Name.IS_ROOTISH: is_rootish,
+        Name.TIME_OUT_TASKS: time_out,
     }
-    return patched(Feature.EXCLUSIVE, wrappers, on=scheduler)
+    shuffles = scheduler.plugins.get("shuffle")
+    shuffling = {} if shuffles is None else {Name.SHUFFLE_OUTPUTS: share_outputs}
+    with (
+        patched(Feature.EXCLUSIVE, wrappers, on=scheduler),
+        patched(Feature.EXCLUSIVE, shuffling, on=shuffles),
+    ):
+        yield

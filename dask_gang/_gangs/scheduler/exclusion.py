@@ -1,8 +1,16 @@
-"""Keeps ordinary tasks off the members of exclusive gangs."""
+"""Keeps ordinary tasks off the members of exclusive gangs.
+
+A fence must never keep out what its own gang needs, so there are four ways through it:
+
+- What the gang's tasks and ranks depend on is *admitted*.
+- What the gang's block merely waits for gets in if it can run nowhere else.
+- Gangs that need each other's members let in what the other needs, on the same condition.
+- The outputs of a shuffle that began before the fence run where their data has been sent.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from weakref import WeakSet
@@ -14,19 +22,45 @@ from dask_gang._channel.messages import handles
 from dask_gang._channel.scheduler import Graph, Hub, Peer, Service
 from dask_gang._dask import steering
 from dask_gang._gangs.annotations import GANG
+from dask_gang._hosting.awaited import Awaited
 from dask_gang._hosting.messages import Admit
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
-from dask_gang._text import plural
+from dask_gang._text import plural, printable
+
+
+@dataclass(eq=False)
+class _Tasks:
+    """Some tasks with all that they depend on, also what only a lost result would need."""
+
+    known: WeakSet[TaskState] = field(default_factory=WeakSet)
+    #: The keys whose graph has not arrived yet.
+    expected: set[Key] = field(default_factory=set)
+
+    def add(self, tasks: Iterable[TaskState]) -> list[TaskState]:
+        """Return those that are new."""
+        stack, new = list(tasks), []
+        while stack:
+            task = stack.pop()
+            if task not in self.known:
+                self.known.add(task)
+                new.append(task)
+                stack.extend(task.dependencies)
+        return new
 
 
 @dataclass(eq=False)
 class _Fence:
+    title: str
     members: frozenset[str]
-    #: The tasks that the gang's work depends on.
-    admitted: WeakSet[TaskState] = field(default_factory=WeakSet)
-    #: Keys to admit whose graph has not arrived yet.
-    expected: set[Key] = field(default_factory=set)
+    #: What the gang's work depends on, and what its block waits for.
+    admitted: _Tasks = field(default_factory=_Tasks)
+    awaited: _Tasks = field(default_factory=_Tasks)
+    #: The other fences that let through what this gang needs, if it can run nowhere else.
+    may_pass: WeakSet[_Fence] = field(default_factory=WeakSet)
+
+    def needs(self, task: TaskState) -> bool:
+        return task in self.admitted.known or task in self.awaited.known
 
 
 class ExclusionService(Service, LeaseObserver):
@@ -35,22 +69,31 @@ class ExclusionService(Service, LeaseObserver):
         self._leases = hub.service(LeaseService)
         self._fences: dict[Lease, _Fence] = {}
         self._patches = ExitStack()
+        self._cycle_check_is_due = False
         self._leases.observers.append(self)
 
     def fence(self, gang: Lease) -> None:
         if not self._fences:
             self._patches.enter_context(
-                steering.fencing(self.scheduler, self.is_fenced, self._barred, self._is_admitted)
+                steering.fencing(self.scheduler, self.is_fenced, self._barred, self._skips_queue)
             )
-        self._fences[gang] = _Fence(frozenset(gang.names))
+        self._fences[gang] = _Fence(gang.title, frozenset(gang.names))
         steering.refresh(self.scheduler, gang.names)
+        self._reconsider_awaited()
 
     def kept_waiting(self) -> int:
         """How many tasks have no worker while there is a fence."""
         return steering.without_worker(self.scheduler) if self._fences else 0
 
     def describe_lease(self, lease: Lease) -> str:
-        count = self.kept_waiting() if lease in self._fences else 0
+        if (fence := self._fences.get(lease)) is None:
+            return ""
+        for task, other in self._obstacles(fence):
+            return (
+                f"is exclusive, and needs task {printable(task.key)}, "
+                f"which waits for the exclusive gang {other.title}"
+            )
+        count = self.kept_waiting()
         return f"is exclusive, while {plural(count, 'other task')} cannot start" if count else ""
 
     def lease_ended(self, lease: Lease) -> None:
@@ -72,43 +115,102 @@ class ExclusionService(Service, LeaseObserver):
     def is_fenced(self, address: str) -> bool:
         return any(address in fence.members for fence in self._fences.values())
 
-    def _is_admitted(self, task: TaskState) -> bool:
-        return any(task in fence.admitted for fence in self._fences.values())
+    def _all_are_fenced(self) -> bool:
+        return all(map(self.is_fenced, steering.running(self.scheduler)))
+
+    def _skips_queue(self, task: TaskState) -> bool:
+        fences = self._fences.values()
+        if any(task in fence.admitted.known for fence in fences):
+            return True
+        return any(task in fence.awaited.known for fence in fences) and self._all_are_fenced()
+
+    def _closed_to(self, task: TaskState) -> list[_Fence]:
+        """The fences that keep the task out."""
+        if steering.is_shuffle_output(task):
+            return []
+        own, fences = self._around((task.annotations or {}).get(GANG)), self._fences.values()
+        closed = [f for f in fences if f not in own and task not in f.admitted.known]
+        needing = [fence for fence in fences if fence.needs(task)]
+        if closed and needing and self._shuts_out(closed, task):
+            return [f for f in closed if not any(f is n or f in n.may_pass for n in needing)]
+        return closed
+
+    def _shuts_out(self, fences: list[_Fence], task: TaskState) -> bool:
+        return steering.eligible(self.scheduler, task) <= _members(fences)
 
     def _barred(self, task: TaskState) -> set[str]:
-        own = self._around((task.annotations or {}).get(GANG))
-        return {
-            address
-            for fence in self._fences.values()
-            if fence not in own and task not in fence.admitted
-            for address in fence.members
-        }
+        closed = self._closed_to(task)
+        is_needed = closed and any(fence.needs(task) for fence in self._fences.values())
+        if is_needed and not self._cycle_check_is_due and self._shuts_out(closed, task):
+            self._cycle_check_is_due = True
+            self.hub.loop.call_soon(self._open_cycles)
+        return _members(closed)
 
-    def _admit(self, fence: _Fence, tasks: Iterable[TaskState]) -> None:
-        """Admit tasks with all that they depend on, also what only a lost result would need."""
-        stack, new = list(tasks), []
-        while stack:
-            task = stack.pop()
-            if task not in fence.admitted:
-                fence.admitted.add(task)
-                new.append(task)
-                stack.extend(task.dependencies)
-        self.hub.loop.call_soon(steering.reconsider, self.scheduler, new)
+    def _obstacles(self, fence: _Fence) -> Iterator[tuple[TaskState, _Fence]]:
+        """Each task without a worker that a gang needs, with each other fence in its way."""
+        for task in steering.unplaced(self.scheduler) if len(self._fences) > 1 else ():
+            if fence.needs(task):
+                eligible = steering.eligible(self.scheduler, task)
+                for other in self._closed_to(task):
+                    if not other.members.isdisjoint(eligible):
+                        yield task, other
 
-    def _admit_expected(self, fence: _Fence) -> None:
-        if arrived := {key for key in fence.expected if key in self.scheduler.tasks}:
-            fence.expected -= arrived
-            self._admit(fence, (self.scheduler.tasks[key] for key in arrived))
+    def _open_cycles(self) -> None:
+        """Let gangs that wait for each other through each other's fences, for as long as both last.
+
+        Opening them for the present tasks alone would leave the next one of a chain shut out.
+        """
+        self._cycle_check_is_due = False
+        waits = {f: {other for _, other in self._obstacles(f)} for f in self._fences.values()}
+        opened = False
+        for fence, others in waits.items():
+            for other in others:
+                if fence in _reachable(waits, other):
+                    fence.may_pass.add(other)
+                    opened = True
+        if opened:
+            steering.reconsider(self.scheduler, steering.unplaced(self.scheduler))
+
+    def _add(self, fence: _Fence, group: _Tasks, tasks: Iterable[TaskState]) -> None:
+        new = group.add(tasks)
+        if any(map(steering.has_seceded, new)):
+            # It may be waiting for tasks that it submitted before the gang came to need it.
+            new += fence.awaited.add(steering.wanted_by_tasks(self.scheduler))
+        self.hub.loop.call_soon(self._reconsider, new)
+
+    def _reconsider(self, tasks: Iterable[TaskState]) -> None:
+        """A task that is to stay in Dask's queue is left alone."""
+        free = [task for task in tasks if task.state != "queued" or self._skips_queue(task)]
+        steering.reconsider(self.scheduler, free)
+
+    def _reconsider_awaited(self) -> None:
+        """The last worker outside the fences that could run them may be gone."""
+        for fence in self._fences.values():
+            if fence.awaited.known:
+                self.hub.loop.call_soon(self._reconsider, fence.awaited.known)
+
+    def _add_expected(self, fence: _Fence, group: _Tasks) -> None:
+        if arrived := {key for key in group.expected if key in self.scheduler.tasks}:
+            group.expected -= arrived
+            self._add(fence, group, (self.scheduler.tasks[key] for key in arrived))
+
+    def _expect(self, fence: _Fence, group: _Tasks, keys: Sequence[Key]) -> None:
+        group.expected.update(keys)
+        self._add_expected(fence, group)
 
     def admit(self, gang: str, keys: Sequence[Key]) -> None:
         """Let the tasks of these keys, present or to come, onto the members of a gang."""
         for fence in self._around(gang):
-            fence.expected.update(keys)
-            self._admit_expected(fence)
+            self._expect(fence, fence.admitted, keys)
 
     @handles(Admit)
     def _on_admit(self, message: Admit, peer: Peer) -> None:
         self.admit(message.gang, message.keys)
+
+    @handles(Awaited)
+    def _on_awaited(self, message: Awaited, peer: Peer) -> None:
+        for fence in self._around(message.gang):
+            self._expect(fence, fence.awaited, message.keys)
 
     def graph_added(self, graph: Graph) -> None:
         if not self._fences:
@@ -116,6 +218,27 @@ class ExclusionService(Service, LeaseObserver):
         own = self._around(graph.annotations.get(GANG))
         submitter = self.scheduler.tasks.get(graph.submitter or "")
         for fence in self._fences.values():
-            self._admit_expected(fence)
-            if fence in own or (submitter is not None and submitter in fence.admitted):
-                self._admit(fence, (self.scheduler.tasks[key] for key in graph.keys))
+            for group in (fence.admitted, fence.awaited):
+                self._add_expected(fence, group)
+                is_own = group is fence.admitted and fence in own
+                if is_own or (submitter is not None and submitter in group.known):
+                    self._add(fence, group, (self.scheduler.tasks[key] for key in graph.keys))
+
+    def worker_changed(self, address: str) -> None:
+        self._reconsider_awaited()
+
+    def worker_lost(self, address: str, how: str) -> None:
+        self._reconsider_awaited()
+
+
+def _members(fences: Iterable[_Fence]) -> set[str]:
+    return {address for fence in fences for address in fence.members}
+
+
+def _reachable(waits: dict[_Fence, set[_Fence]], start: _Fence) -> set[_Fence]:
+    found, stack = set(), [start]
+    while stack:
+        if (fence := stack.pop()) not in found:
+            found.add(fence)
+            stack.extend(waits[fence])
+    return found

@@ -1,0 +1,56 @@
+"""Runs the methods of a Dask actor in the block of the gang that it was made in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from dask.typing import Key
+
+from dask_gang._channel.worker import Agent, WorkerService
+from dask_gang._dask import worker as internals
+from dask_gang._dask.patches import Feature, Name, handling, patched, patched_handler
+from dask_gang._gangs.annotations import GANG
+from dask_gang._runtime.scope import NO_BLOCK, Block, current_block
+
+
+class DaskActorService(WorkerService):
+    """Their calls come straight from clients, and so do not pass through ``Worker.execute``."""
+
+    def __init__(self, agent: Agent) -> None:
+        super().__init__(agent)
+        worker = self.worker
+        for patch in (
+            patched_handler(Feature.DASK_ACTORS, Name.CALL_ACTOR, self._call, worker),
+            patched(Feature.DASK_ACTORS, {Name.TO_THREAD: _submit}, on=worker.executors["actor"]),
+            handling(worker.stream_handlers, "gang-move-actor", self._move),
+        ):
+            agent.teardown.enter_context(patch)
+
+    async def _call(self, original: Callable[..., Any], actor: Key, **call: Any) -> Any:
+        gang = internals.annotations_of(self.worker, actor).get(GANG)
+        # One connection's calls share a context, whichever actors they are for.
+        token = current_block.set(Block(gang, gang) if isinstance(gang, str) else NO_BLOCK)
+        try:
+            return await original(actor=actor, **call)
+        finally:
+            current_block.reset(token)
+
+    def _move(self, key: Key, gang: str | None) -> None:
+        """The actor's gang has ended. From now on it is in the enclosing one, or in none."""
+        if (task := self.worker.state.tasks.get(key)) is not None:
+            task.annotations = {**(task.annotations or {}), GANG: gang}
+
+
+def _submit(original: Callable[..., Any], fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Take the caller's block along to the thread that all of a worker's actors share."""
+    block = current_block.get()
+
+    def in_block() -> Any:
+        token = current_block.set(block)
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            current_block.reset(token)
+
+    return original(fn, *args, **kwargs) if block.gang is None else original(in_block)

@@ -1,0 +1,155 @@
+"""Dask as it is deployed: batch jobs, reapers, blocked handlers, actors and several clusters."""
+
+import asyncio
+
+import pytest
+from clusters import PATIENCE, until, until_async, with_async_client
+from distributed import Client, Event, Scheduler, SpecCluster, Worker, get_client, worker_client
+from distributed.deploy.spec import ProcessInterface
+from leases import where
+
+from dask_gang import GangError, GangPlugin, LeaseLostError, reserve, status
+
+LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+
+
+async def has_waiters():
+    return (await status()).waiters
+
+
+class Job(ProcessInterface):
+    """Two workers that start and stop together, as with dask-jobqueue's ``processes=2``."""
+
+    def __init__(self, scheduler, name):
+        super().__init__()
+        self.workers = [Worker(scheduler, name=f"{name}-{i}", nthreads=1, **LOOPBACK) for i in "01"]
+
+    async def start(self):
+        await asyncio.gather(*self.workers)
+        await super().start()
+
+    async def close(self):
+        await asyncio.gather(*(worker.close() for worker in self.workers))
+        await super().close()
+
+
+def test_adaptive_cluster_keeps_the_whole_job_of_a_member():
+    async def main():
+        scheduler = {"cls": Scheduler, "options": {"dashboard": False, **LOOPBACK}}
+        job = {"cls": Job, "options": {}, "group": ["-0", "-1"]}
+        async with (
+            SpecCluster(scheduler=scheduler, worker=job, asynchronous=True) as cluster,
+            Client(cluster, asynchronous=True) as client,
+        ):
+            cluster.scale(2)
+            await client.wait_for_workers(4)
+            adaptive = cluster.adapt(maximum=8, interval="1h", wait_count=1)
+            async with reserve(workers=["0-0"]) as gang:
+                hub = cluster.scheduler.plugins["dask-gang"]
+                assert len(await client.scheduler.workers_to_close(n=1)) == 1
+                assert {hub.scheduler.workers[a].name for a in hub.surplus} == {"1-0", "1-1"}
+                await adaptive.adapt()
+                assert cluster.plan == {"0-0", "0-1"}
+                assert await gang.run(where) == gang.workers
+            waiting = asyncio.ensure_future(reserve(3).acquire())
+            await until_async(has_waiters)
+            assert await adaptive.target() == 4, "half a job would be cancelled while it is queued"
+            waiting.cancel()
+
+    asyncio.run(main())
+
+
+@with_async_client(4)
+async def test_worker_key_says_which_workers_go_together(client):
+    scheduler = client.cluster.scheduler
+    adaptive = client.cluster.adapt(minimum=4, interval="1h", worker_key=pair)
+    async with reserve(workers=[0]):
+        assert sorted(await adaptive.workers_to_close(target=0)) == [2, 3]
+        assert len(scheduler.workers_to_close(n=4)) == 3
+
+
+def pair(worker):
+    return worker.name // 2
+
+
+@with_async_client(1)
+async def test_check_idle_sees_ranks_without_an_idle_timeout(client):
+    scheduler = client.cluster.scheduler
+    async with reserve(1) as gang:
+        await until_async(scheduler.check_idle)
+        run = asyncio.ensure_future(gang.run(lambda rank: Event("in").set() or Event("out").wait()))
+        await Event("in").wait()
+        for _ in range(3):
+            assert scheduler.check_idle() is None and await client.scheduler.check_idle() is None
+        await Event("out").set()
+        await run
+        await until_async(scheduler.check_idle)
+
+
+@with_async_client(1)
+async def test_resources_that_are_declared_later_start_a_gang(client):
+    (worker,) = client.cluster.workers.values()
+    await client.register_plugin(GangPlugin())
+    hub = client.cluster.scheduler.plugins["dask-gang"]
+    await until_async(lambda: hub.workers)
+    waiting = asyncio.ensure_future(reserve(1, resources={"GPU": 1}, timeout=PATIENCE).acquire())
+    await until_async(has_waiters)
+    await worker.set_resources(GPU=1)
+    await (await waiting).release()
+    await worker.set_resources(GPU=0)
+    with pytest.raises(GangError, match="the cluster has 0"):
+        await reserve(1, resources={"GPU": 1}, fail_fast=True).acquire()
+
+
+@pytest.mark.parametrize(
+    ("preload", "blocked", "refusal"),
+    [
+        (["dask_gang"], ["register_scheduler_plugin", "register_worker_plugin", "broadcast"], None),
+        ([], ["register_scheduler_plugin"], "--preload dask_gang"),
+        ([], ["gang_channel"], "gang_channel.*disallowed"),
+    ],
+)
+def test_blocked_handlers(preload, blocked, refusal):
+    async def use():
+        async with reserve(1) as gang:
+            assert await gang.run(where) == gang.workers
+
+    @with_async_client(1, scheduler_kwargs={"preload": preload, "blocked_handlers": blocked})
+    async def main(client):
+        if refusal is None:
+            return await use()
+        with pytest.raises(GangError, match=refusal):
+            await use()
+
+    main()
+
+
+class Driver:
+    def places(self):
+        with worker_client() as client:
+            return set(client.gather(client.map(where, range(12), pure=False)))
+
+    async def places_async(self):
+        client = get_client()
+        return set(await asyncio.gather(*client.map(where, range(12), pure=False)))
+
+    def gang_size(self):
+        with reserve() as gang:
+            return len(gang.workers)
+
+
+def test_dask_actor_is_in_its_gang_for_as_long_as_that_lasts(client):
+    with pytest.raises(ZeroDivisionError), reserve(3):
+        with reserve(1, exclusive=True) as inner:
+            driver = client.submit(Driver, actor=True).result()
+            assert driver.places().result() == driver.places_async().result() == set(inner.workers)
+        until(lambda: driver.gang_size().result() == 3)
+        raise ZeroDivisionError
+
+    def is_outside():
+        try:
+            return driver.gang_size().result() == 4
+        except LeaseLostError:  # The news of the gang's end is on its way to the worker.
+            return False
+
+    until(is_outside)
