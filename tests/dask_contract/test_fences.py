@@ -78,7 +78,7 @@ def test_exclusive_gangs_that_need_each_others_workers_both_finish(client, threa
     runs = [run(0), run(1)]
     for name in ("g1", "g2"):
         reason = f"which waits for the exclusive gang '{name}'"
-        until(lambda reason=reason: any(reason in entry.reason for entry in status().holders))
+        until(lambda reason=reason: any(reason in (one.reason or "") for one in status().holders))
     assert not any(future.done() for future in inputs), "without a cycle, the fences hold"
     runs.append(run(2))
     assert [future.result(PATIENCE) for future in runs] == [[w] for w in workers[1:] + workers[:1]]
