@@ -24,6 +24,7 @@ __all__ = [
     "MultiLock",
     "Pool",
     "Rank",
+    "RankExitError",
     "Status",
     "Timeline",
     "WaitTimeoutError",
@@ -51,6 +52,7 @@ if TYPE_CHECKING:
         GangError,
         InfeasibleError,
         LeaseLostError,
+        RankExitError,
         WaitTimeoutError,
         WorkerLostError,
     )
@@ -72,6 +74,7 @@ else:
             "GangError",
             "InfeasibleError",
             "LeaseLostError",
+            "RankExitError",
             "WaitTimeoutError",
             "WorkerLostError",
         ),

@@ -25,6 +25,25 @@ class InfeasibleError(GangError):
     """The cluster, or the enclosing gang, cannot meet the request."""
 
 
+class RankExitError(GangError):
+    """The process of a rank or actor has ended unasked. The message has its last output.
+
+    Attributes
+    ----------
+    rank
+        The rank's index, or None for an actor.
+    returncode
+        The exit code, or minus the number of the signal that killed it. None if it is not known.
+    """
+
+    def __init__(
+        self, message: str, rank: int | None = None, returncode: int | None = None
+    ) -> None:
+        super().__init__(message)
+        self.rank = rank
+        self.returncode = returncode
+
+
 if sys.version_info >= (3, 11):
 
     class WaitTimeoutError(GangError, TimeoutError):

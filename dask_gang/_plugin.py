@@ -15,6 +15,8 @@ from dask_gang._gangs.scheduler.runs import RunService
 from dask_gang._gangs.worker.dask_actors import DaskActorService
 from dask_gang._gangs.worker.host import RankService
 from dask_gang._gangs.worker.pinned import PinnedTaskService
+from dask_gang._hosting.processes.scheduler import IsolationService
+from dask_gang._hosting.processes.worker import ProcessService
 from dask_gang._hosting.scheduler import HostingService
 from dask_gang._hosting.worker import HostService
 from dask_gang._leases.scheduler import LeaseService
@@ -30,6 +32,7 @@ _SERVICES = (
     LeaseService,
     LockService,
     StockService,
+    IsolationService,
     HostingService,
     ConfinementService,
     ExclusionService,
@@ -44,6 +47,7 @@ _WORKER_SERVICES = (
     PinnedTaskService,
     DaskActorService,
     RankService,
+    ProcessService,
     TaskRuntime,
 )
 

@@ -4,6 +4,13 @@ gang:
   max-names: 100000  # names in one request
   max-requests: 1000000  # leases and waiting requests of one client
   log-after: 30s  # a wait this long logs its reason once; null for never
+  isolation: thread  # or process: where ranks and actors run unless a call says; read by the caller
+
+  processes:  # for isolation: process
+    grace: 1s  # how long a cancelled rank may clean up before it is killed; half of drain.grace at most
+    fork: true  # on Linux, fork children from a warm template; each worker reads it
+    # The libraries that a template imports once a child has; each worker reads it.
+    preload: [numpy, scipy, pandas, pyarrow, sklearn, dask, distributed, xgboost, lightgbm, torch]
 
   drain:
     grace: 10s  # how long a cancelled rank may take to stop; trial runners read it too

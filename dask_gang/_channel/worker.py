@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
+from typing import Any
 
 from distributed import Worker
 from distributed.comm import connect
 from distributed.core import Status
 
-from dask_gang._channel.messages import Problem, Receiver, Router, to_problem
+from dask_gang._channel.messages import Message, Problem, Receiver, Router, to_problem
 from dask_gang._channel.stream import PLUGIN_REMOVED, Stream, greet
 from dask_gang._errors import GangError, WorkerLostError
 from dask_gang._runtime import scope
@@ -24,6 +25,9 @@ _EXTENSION = "dask-gang"
 
 class WorkerService(Receiver):
     """One feature's part on a worker. Its handlers and hooks run on the worker's loop."""
+
+    #: Whether the worker's child processes have one too, because their hosts need it.
+    in_children = False
 
     def __init__(self, agent: Agent) -> None:
         self.agent = agent
@@ -38,7 +42,7 @@ class WorkerService(Receiver):
 
 
 class Agent(Router[WorkerService]):
-    """The plugin as it is installed on a worker."""
+    """The plugin as it is installed on a worker, or in one of its child processes."""
 
     #: The stream to the scheduler, once the services are made. A reconnection replaces it.
     stream: Stream
@@ -50,7 +54,26 @@ class Agent(Router[WorkerService]):
         self.background = Background(self.loop, f"worker {worker.address} is closing")
         #: It is unwound when the plugin is unregistered or the worker closes.
         self.teardown = ExitStack()
+        #: Whether `worker` is only a stand-in, and `stream` leads to the real one.
+        self.in_child = False
+        #: A message from the scheduler whose ``id`` is here goes to that function, for a child.
+        self.relays: dict[str, Callable[[Any], object]] = {}
         self._closed = False
+
+    def route(self, message: Message, *args: object) -> object:
+        if self.relays and (relay := self.relays.get(getattr(message, "id", ""))):
+            return relay(message)
+        return super().route(message, *args)
+
+    def route_here(self, message: Message, *args: object) -> object:
+        """Give a message to a service of this process, whatever its ``id``."""
+        return super().route(message, *args)
+
+    def attach(self, stream: Stream, services: Iterable[type[WorkerService]]) -> None:
+        """What a child calls in place of `start`."""
+        self.stream, self.in_child = stream, True
+        for service in services:
+            self.add(service(self))
 
     async def start(self, services: Iterable[type[WorkerService]]) -> None:
         try:

@@ -9,6 +9,8 @@ from dask.typing import Key
 
 from dask_gang._channel.messages import Addressed, Message, Question
 from dask_gang._hosting.messages import Reply
+from dask_gang._hosting.processes.messages import ForWorker
+from dask_gang._hosting.processes.parcels import Parcel
 from dask_gang._leases.messages import Acquire
 
 #: Partitions for ranks: their name, which is None for ``rank.parts``; the member and the keys of
@@ -67,6 +69,16 @@ class OpenRank(Message):
     datasets: Sequence[Dataset]
     attempt: int
 
+    @property
+    def id(self) -> str:
+        return host_id(self.run, self.index)
+
+
+class ForgetState(Message):
+    """The gang has ended, and its ``rank.state`` with it."""
+
+    gang: str
+
 
 class Meet(Message):
     """The rank has reached a collective, and waits for `Met`."""
@@ -92,6 +104,22 @@ class Drained(Message):
 
     lease: str
     running: bool
+
+
+# Between a rank in a child and its worker
+
+
+class Pull(Question[tuple[None, Parcel]], ForWorker):
+    """The answer is what the rank with this id, on that worker, offers."""
+
+    id: str
+    address: str
+    part: int
+
+
+class GetOffer(Question[tuple[None, Parcel]]):
+    id: str
+    part: int
 
 
 def host_id(run: str, index: int) -> str:

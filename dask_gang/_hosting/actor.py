@@ -14,9 +14,11 @@ from distributed import Client
 
 from dask_gang._channel.client import Channel, channel_of
 from dask_gang._channel.messages import Ended, Receiver, handles, to_error
-from dask_gang._errors import GangError
+from dask_gang._errors import GangError, RankExitError
 from dask_gang._hosting import messages
 from dask_gang._hosting.call import Call, pack, read_reply, wait_for_inputs
+from dask_gang._hosting.processes.messages import Printed
+from dask_gang._hosting.processes.printing import Printer
 from dask_gang._runtime import payload
 from dask_gang._runtime.loops import run_logged
 
@@ -33,7 +35,16 @@ class Actor(Receiver):
     Use `create`, or else make one and `send` it the call of its factory first.
     """
 
-    def __init__(self, channel: Channel, address: str, label: str, gang: str | None) -> None:
+    def __init__(
+        self,
+        channel: Channel,
+        address: str,
+        label: str,
+        gang: str | None,
+        isolation: str | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        """Without ``isolation``, it has that of its gang. Closing it kills its process, if any."""
         self.id = f"actor-{uuid.uuid4().hex}"
         self.address = address
         self.label = label
@@ -43,6 +54,7 @@ class Actor(Receiver):
         self.delivered = 0
         self._channel = channel
         self._gang = gang
+        self.printer = Printer()
         self._sent = 0
         self._inputs: asyncio.Task[None] | None = None
         self._waiting: deque[tuple[Call, OnReply]] = deque()
@@ -51,7 +63,7 @@ class Actor(Receiver):
             self.error = to_error(channel.problem)
         else:
             channel.listeners[self.id] = self.receive
-            channel.send(messages.OpenActor(self.id, address, label, gang))
+            channel.send(messages.OpenActor(self.id, address, label, gang, isolation, env))
 
     def __repr__(self) -> str:
         return f"<Actor {self.label!r} on {self.address}{', ended' if self.error else ''}>"
@@ -71,10 +83,12 @@ class Actor(Receiver):
         *,
         label: str,
         gang: str | None = None,
+        isolation: str | None = None,
+        env: Mapping[str, str] | None = None,
     ) -> Actor:
         """Host ``factory(*args, **kwargs)`` on a worker. Failing or cancelling leaves nothing."""
         call = pack(factory, args, kwargs, f"{label} or one of its arguments")
-        actor = cls(await channel_of(client), address, label, gang)
+        actor = cls(await channel_of(client), address, label, gang, isolation, env)
         try:
             await actor._ask(call)
         except BaseException:
@@ -130,7 +144,9 @@ class Actor(Receiver):
         self.abandon()
         if wait:
             stopped = asyncio.Event()
-            self._channel.listeners[self.id] = lambda _: stopped.set()
+            self._channel.listeners[self.id] = lambda news: (
+                self.printer.show(news) if isinstance(news, Printed) else stopped.set()
+            )
             try:
                 with suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(stopped.wait(), _CLOSE_PATIENCE)
@@ -165,7 +181,13 @@ class Actor(Receiver):
     @handles(messages.ActorLost)
     def _on_actor_lost(self, message: messages.ActorLost) -> None:
         self.delivered = message.delivered
-        self._end(to_error(message.problem))
+        if isinstance(error := to_error(message.problem), RankExitError):
+            error.returncode = message.returncode
+        self._end(error)
+
+    @handles(Printed)
+    def _on_printed(self, message: Printed) -> None:
+        self.printer.show(message)
 
     @handles(Ended)
     def _on_channel_closed(self, message: Ended) -> None:

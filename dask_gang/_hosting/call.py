@@ -15,6 +15,7 @@ from distributed import Client, Future
 
 from dask_gang._channel.client import channel_of
 from dask_gang._dask.client import settled
+from dask_gang._hosting.isolation import NEEDS_PROCESS
 from dask_gang._hosting.messages import Admit, Reply
 from dask_gang._runtime import clients, nests, payload
 
@@ -75,11 +76,14 @@ def read_reply(reply: Reply, who: str = "the call") -> tuple[Any, Exception | No
     """The call's result and None, or None and its exception."""
     data, failure = reply
     if failure:
-        return None, payload.raisable(payload.load_error(data), who)
+        error = payload.raisable(cause := payload.load_error(data), who)
+        if error is not cause and NEEDS_PROCESS in getattr(cause, "__notes__", ()):
+            error.args = (f"{error}. {NEEDS_PROCESS}",)
+        return None, error
     try:
         return pickle.loads(data), None
-    except Exception as cause:
-        return None, payload.caused_by(cause, "the result cannot be unpickled here:")
+    except Exception as unreadable:
+        return None, payload.caused_by(unreadable, f"the result of {who} cannot be unpickled here:")
 
 
 async def wait_for_inputs(client: Client, futures: Iterable[Future[Any]], gang: str | None) -> None:

@@ -1,4 +1,7 @@
-"""The one host of users' code: a thread of its own, which needs none of the worker's slots."""
+"""The one host of users' code, which needs none of the worker's slots.
+
+It has a thread of its own on the worker, or else the main thread of a child: see `processes`.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,8 @@ import contextvars
 import inspect
 import itertools
 import threading
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
@@ -17,21 +20,20 @@ from dask.typing import Key
 from dask_gang._channel.messages import Problem, to_error, to_problem
 from dask_gang._channel.stream import Stream
 from dask_gang._channel.worker import Agent
-from dask_gang._dask.worker import fetch
 from dask_gang._errors import GangError
 from dask_gang._hosting import call
-from dask_gang._hosting.messages import FindInputs, HostStopped, Replies, Reply, RunCall
+from dask_gang._hosting.inputs import fetch_inputs
+from dask_gang._hosting.isolation import explain_thread_limit
+from dask_gang._hosting.messages import HostStopped, Replies, Reply, RunCall
 from dask_gang._runtime import payload
 from dask_gang._runtime.future import Future, Work
 from dask_gang._runtime.loops import Callback, run_logged
 from dask_gang._runtime.scope import Block, Scope
 from dask_gang._runtime.waiting import block_thread
-from dask_gang._text import listing
 
 T = TypeVar("T")
+Fetch = Callable[[Sequence[Key], dict[Key, Any]], Coroutine[Any, Any, bytes | None]]
 
-#: For how many seconds a call tries to read inputs that are said to exist.
-_FETCH_PATIENCE = 60
 #: The seconds for which, and the bytes below which, a reply may wait for others.
 _GATHERING, _SMALL = 0.003, 2**16
 _CANCELLED = "the call was cancelled"
@@ -48,6 +50,11 @@ class Host(Generic[T]):
         # Where threads inherit a context, this one must not keep that of its first caller.
         contextvars.Context().run(self.thread.start)
 
+    def run_here(self) -> None:
+        """Work on the calling thread, in place of `start`."""
+        self.thread = threading.current_thread()
+        contextvars.Context().run(self._serve)
+
     def _serve(self) -> None:
         raise NotImplementedError
 
@@ -60,6 +67,8 @@ class CallHost(Host[RunCall]):
 
     #: What an error calls a result that cannot be pickled.
     _result_name = "the result"
+    #: Whether the next host in its process is likely to have the same inputs.
+    keeps_inputs = False
 
     def __init__(self, agent: Agent, id: str, label: str, block: Block) -> None:
         super().__init__(f"dask-gang: {label}")
@@ -74,6 +83,8 @@ class CallHost(Host[RunCall]):
         self.cleanups: list[Callback] = []
         #: It is called on the host's thread, as the last thing before the scheduler is told.
         self.on_stop: Callback = lambda: None
+        #: It is called on the loop, like `fetch_inputs`. A child asks its worker instead.
+        self.fetch: Fetch = partial(fetch_inputs, agent, id)
         self._agent = agent
         self._replies = _ReplyBuffer(self.stream, id)
         self._number = -1
@@ -137,7 +148,7 @@ class CallHost(Host[RunCall]):
         values: dict[Key, Any] = {}
         if keys:
             self._replies.flush()  # The owner takes the oldest unanswered call for the running one.
-            if (failure := self.run_on_loop(lambda: self._fetch(keys, values))) is not None:
+            if (failure := self.run_on_loop(lambda: self.fetch(keys, values))) is not None:
                 raise payload.load_error(failure)
         self.check()
         return call.load(message.data, values), values
@@ -181,30 +192,11 @@ class CallHost(Host[RunCall]):
         try:
             reply = payload.dump(self._execute(message), self._result_name), ""
         except BaseException as error:
+            if not self._agent.in_child:
+                explain_thread_limit(error)
             reply = payload.dump_error(error), payload.describe_error(error)[:1000]
         self._skipped.discard(self._number)
         self._replies.add(reply, more=not self.inbox.empty())
-
-    async def _fetch(self, keys: Sequence[Key], values: dict[Key, Any]) -> bytes | None:
-        """Put the value of each key in ``values``, or return the error of one that has none."""
-        pause, failing = 0.01, 0.0
-        while True:
-            data = self.worker.data
-            values.update({key: data[key] for key in keys if key not in values and key in data})
-            if not (missing := [key for key in keys if key not in values]):
-                return None
-            if failing > _FETCH_PATIENCE:
-                raise GangError(f"worker {self.worker.address} cannot read {listing(missing)}")
-            failure, who_has = await self.stream.ask(FindInputs(self.id, missing))
-            if failure is not None:
-                return failure
-            started = time.monotonic()
-            values.update(await fetch(self.worker, who_has))
-            if any(key not in values for key in missing):
-                # A holder has died, and those who are asked have yet to hear of it.
-                await asyncio.sleep(pause)
-                pause = min(2 * pause, 1)
-            failing += time.monotonic() - started
 
 
 def _close(loop: asyncio.AbstractEventLoop) -> None:

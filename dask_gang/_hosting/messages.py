@@ -19,6 +19,9 @@ class OpenActor(Message):
     address: str
     label: str
     gang: str | None
+    #: None stands for that of its gang, and outside a gang for a thread.
+    isolation: str | None = None
+    env: Mapping[str, str] | None = None
 
 
 class RunCall(Message):
@@ -43,6 +46,10 @@ class StopHost(Question[None]):
     problem: Problem | None = None
 
 
+class GetStack(Question[str]):
+    id: str
+
+
 # From the worker
 
 
@@ -51,7 +58,7 @@ class Replies(Addressed):
 
 
 class HostStopped(Addressed):
-    """Its thread has ended."""
+    """Its thread has ended, or its process is idle or gone."""
 
 
 class FindInputs(Question[tuple[bytes | None, Mapping[Key, Sequence[str]]]]):
@@ -71,6 +78,8 @@ class AwaitInputs(Addressed, Question[bytes | None]):
 class ActorLost(Ended):
     #: How many of the unanswered calls may have reached the actor.
     delivered: int
+    #: That of its process, if the problem is that this has ended.
+    returncode: int | None = None
 
 
 class Admit(Message):

@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable, Mapping, Sequence
 
 from dask.typing import Key
 
-from dask_gang._channel.messages import Problem, handles, to_problem
+from dask_gang._channel.messages import Problem, Question, handles, to_problem
 from dask_gang._channel.scheduler import Hub, Peer, Service
-from dask_gang._errors import GangError, InfeasibleError, LeaseLostError, WorkerLostError
+from dask_gang._errors import (
+    GangError,
+    InfeasibleError,
+    LeaseLostError,
+    RankExitError,
+    WorkerLostError,
+)
 from dask_gang._hosting import messages
+from dask_gang._hosting.processes.messages import HostExited, Printed
+from dask_gang._hosting.processes.scheduler import IsolationService
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._text import printable
+
+#: For how many seconds a worker may take to say where its code is.
+_STACK_PATIENCE = 3
 
 
 class Hosted:
@@ -41,6 +53,9 @@ class Hosted:
     def stopped(self) -> None:
         """Its thread has ended, or its worker is gone."""
 
+    def exited(self, message: HostExited) -> None:
+        """Its process has ended unasked, or could not be started. It has yet to be stopped."""
+
     def lose(self, problem: Problem) -> None:
         """Its worker or the cluster is going."""
 
@@ -65,7 +80,10 @@ class HostedActor(Hosted):
         self.lose(to_problem(GangError(f"{self.label} has stopped")))
         self.owner.send(messages.HostStopped(self.id))
 
-    def lose(self, problem: Problem | None) -> None:
+    def exited(self, message: HostExited) -> None:
+        self.lose(to_problem(RankExitError(message.text)), message.returncode)
+
+    def lose(self, problem: Problem | None, returncode: int | None = None) -> None:
         """Tell it to stop and, if there is a ``problem``, tell its owner."""
         if not self.stopping:
             self.stopping = True
@@ -73,7 +91,7 @@ class HostedActor(Hosted):
             self.calls -= len(self.deferred)
             self.deferred.clear()
             if problem is not None:
-                self.owner.send(messages.ActorLost(self.id, problem, self.calls))
+                self.owner.send(messages.ActorLost(self.id, problem, self.calls, returncode))
 
     async def wait_for_inputs(self, keys: Sequence[Key]) -> bytes | None:
         return await self.owner.ask(messages.AwaitInputs(self.id))
@@ -101,6 +119,18 @@ class HostingService(Service, LeaseObserver):
             host._vacate = self._leases.occupy(host.lease, host.worker.id, what)
         host.calls += 1
 
+    async def stack_of(self, host: Hosted) -> str:
+        """Where its code is, or why that cannot be said."""
+        return await self.ask_for_stack(host.worker, messages.GetStack(host.id))
+
+    async def ask_for_stack(self, worker: Peer, question: Question[str]) -> str:
+        try:
+            return await asyncio.wait_for(worker.ask(question), _STACK_PATIENCE)
+        except asyncio.TimeoutError:
+            return "  Its worker does not answer: it is frozen, or native code holds its GIL.\n"
+        except GangError as error:
+            return f"  Its worker does not answer: {error}\n"
+
     # From owners
 
     @handles(messages.OpenActor)
@@ -120,6 +150,10 @@ class HostingService(Service, LeaseObserver):
         else:
             worker, message.label = self.hub.workers[address], label
             self.hosts[message.id] = HostedActor(message.id, label, worker, lease, peer)
+            isolation = self.hub.service(IsolationService)
+            if (message.isolation or isolation.of(lease).kind) == "process":
+                env = message.env or {}
+                worker.send(isolation.for_actor(message.id, label, lease, address, env))
             worker.send(message)
 
     @handles(messages.RunCall)
@@ -161,6 +195,18 @@ class HostingService(Service, LeaseObserver):
         if (host := self.hosts.get(message.id)) is None or host.stopping:
             raise GangError("the call was cancelled")
         return await host.wait_for_inputs(message.keys), self.scheduler.get_who_has(message.keys)
+
+    @handles(HostExited)
+    def _exited(self, message: HostExited, peer: Peer) -> None:
+        if host := self.hosts.get(message.id):
+            host.exited(message)
+
+    @handles(Printed)
+    def _printed(self, message: Printed, peer: Peer) -> None:
+        if isinstance(actor := self.hosts.get(message.id), HostedActor):
+            actor.owner.send(message)
+        elif lease := self._leases.leases.get(message.id):
+            lease.tell(message)
 
     @handles(messages.HostStopped)
     def _stopped(self, message: messages.HostStopped, peer: Peer) -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from dask_gang._channel.messages import Problem, handles
 from dask_gang._channel.worker import Agent, WorkerService
 from dask_gang._errors import GangError
-from dask_gang._hosting import messages
+from dask_gang._hosting import messages, stacks
 from dask_gang._hosting.host import CallHost
 from dask_gang._runtime import payload
 from dask_gang._runtime.scope import Block
@@ -35,15 +36,19 @@ class ActorHost(CallHost):
 
 
 class HostService(WorkerService):
+    in_children = True
+
     def __init__(self, agent: Agent) -> None:
         super().__init__(agent)
         self.hosts: dict[str, CallHost] = {}
+        #: A child replaces this, to run hosts on its main thread.
+        self.start: Callable[[CallHost], None] = CallHost.start
 
     def open(self, host: CallHost) -> None:
         self.hosts[host.id] = host
         host.on_stop = lambda: self.hosts.pop(host.id)
         try:
-            host.start()
+            self.start(host)
         except RuntimeError as error:  # The process cannot start another thread.
             del self.hosts[host.id]
             reply = payload.dump_error(error), payload.describe_error(error)
@@ -69,6 +74,11 @@ class HostService(WorkerService):
     def _stop(self, message: messages.StopHost) -> None:
         if host := self.hosts.get(message.id):
             host.stop(message.problem)
+
+    @handles(messages.GetStack)
+    def _stack(self, message: messages.GetStack) -> str:
+        host = self.hosts.get(message.id)
+        return stacks.of_thread(host.thread.ident if host else None)
 
     def disconnected(self, problem: Problem) -> None:
         for host in list(self.hosts.values()):

@@ -117,6 +117,13 @@ def _count(minimum: int, value: object, name: str) -> int:
     return _arguments.whole_number(value, name, minimum=minimum)
 
 
+def _words(value: object, name: str) -> tuple[str, ...]:
+    words = re.findall(r"[^\s,\[\]]+", value) if isinstance(value, str) else value or ()
+    if not isinstance(words, list | tuple) or not all(str(word).isidentifier() for word in words):
+        raise ValueError(f"{name} must be a list of top-level packages, not {value!r}")
+    return tuple(map(str, words))
+
+
 MAX_OVERTAKES = Setting("gang.max-overtakes", partial(_count, 0))
 MAX_NAMES = Setting("gang.max-names", partial(_count, 1))
 MAX_REQUESTS = Setting("gang.max-requests", partial(_count, 1))
@@ -133,3 +140,7 @@ TRIALS_MAX_RESOURCE_REQUESTS = Setting("gang.trials.max-resource-requests", part
 INSPECTION_PAGE = Setting("gang.inspection.page", _flag)
 INSPECTION_HISTORY = Setting("gang.inspection.history", partial(_count, 0))
 INSPECTION_EVENTS_PER_SECOND = Setting("gang.inspection.events-per-second", partial(_count, 0))
+ISOLATION = Setting("gang.isolation", partial(_choice, ("thread", "process")))
+PROCESSES_GRACE = Setting("gang.processes.grace", _arguments.duration)
+PROCESSES_FORK = Setting("gang.processes.fork", _flag, only_workers=True)
+PROCESSES_PRELOAD = Setting("gang.processes.preload", _words, only_workers=True)

@@ -57,10 +57,12 @@ def torch_group(link: Link, backend: str, options: dict[str, Any]) -> Iterator[A
     if dist.is_initialized() or not _in_use.acquire(blocking=False):
         raise GangError(
             f"the process of worker {link.worker.address} already has a torch process group. "
-            "Each rank needs a process of its own, as in LocalCluster(processes=True)."
+            'Each rank needs a process of its own, as with isolation="process".'
         )
     # After an error the group stays up until that error has been reported.
     link.cleanups.append(tear_down_after_error)
+    # Torch names a group's keys in the store by this count, which a failed start leaves raised.
+    dist.distributed_c10d._world.group_count = 0
     store = _store(dist, link)
     size = len(link.members)
     dist.init_process_group(backend, store=store, rank=link.index, world_size=size, **options)

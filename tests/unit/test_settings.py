@@ -41,6 +41,8 @@ def test_spellings(setting, spellings, value):
 @pytest.mark.parametrize("bad", ["banana", -1, [1], 10**400], ids=lambda bad: type(bad).__name__)
 @pytest.mark.parametrize("name", settings._SETTINGS)
 def test_a_bad_value_is_named(name, bad):
+    if (name, bad) == ("gang.processes.preload", "banana"):
+        bad = "torch.nn"  # Any word could be a package.
     with dask.config.set({name: bad}), pytest.raises(ValueError, match=name):
         settings.check()
 

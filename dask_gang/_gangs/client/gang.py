@@ -24,6 +24,8 @@ from dask_gang._gangs.client.block import (
 from dask_gang._gangs.client.request import Request, check_request
 from dask_gang._gangs.client.run import RunLease, pack_ranks
 from dask_gang._hosting.call import Call, wait_for_inputs
+from dask_gang._hosting.isolation import check_isolation
+from dask_gang._hosting.processes.messages import IsolateGang
 from dask_gang._leases.client import GANGS, ClientLease
 from dask_gang._locks.multilock import STOCK_LOCK
 from dask_gang._runtime import clients, scope
@@ -46,6 +48,9 @@ def reserve(
     fail_fast: bool = False,
     name: str | None = None,
     client: Client | None = None,
+    isolation: str | None = None,
+    env: Mapping[str, object] | None = None,
+    ranks_per_worker: int = 1,
 ) -> Gang:
     """Describe a set of workers, which ``with`` or `Gang.acquire` then takes all at once.
 
@@ -76,6 +81,13 @@ def reserve(
         Shown by `status` and in errors.
     client
         By default the current client.
+    isolation
+        "process" runs ranks in child processes of the members, where they can be killed, and
+        "thread" on the members' own threads. By default the setting ``gang.isolation``.
+    env
+        Environment variables for those processes.
+    ranks_per_worker
+        How many processes `Gang.run` starts on each member.
 
     Examples
     --------
@@ -84,6 +96,9 @@ def reserve(
     """
     request = check_request(
         size, workers, data, resources, strategy, exclusive, priority, timeout, fail_fast, name
+    )
+    request = dataclasses.replace(
+        request, isolation=check_isolation(isolation, env, ranks_per_worker)
     )
     return Gang(request, clients.check_client(client))
 
@@ -276,6 +291,8 @@ class Gang:
                 timeout=await data.wait_at_most(lease, futures, request.timeout),
             )
             await lease.acquire(message, STOCK_LOCK)
+            if request.isolation.kind == "process":
+                await lease.channel.ask(IsolateGang(lease.id, *request.isolation[1:]))
         except BaseException:
             lease.abandon()
             raise
@@ -299,7 +316,8 @@ class Gang:
     def _new_run(self) -> RunLease:
         id = self._held_id()
         scope.step_aside()
-        return RunLease(self._find_client(), id, self.workers)
+        each = self._request.isolation.ranks_per_worker
+        return RunLease(self._find_client(), id, [w for w in self.workers for _ in range(each)])
 
     async def _run(self, lease: RunLease, call: Call, attempt: int = 0) -> list[Any]:
         if inputs := call.inputs.values():

@@ -10,6 +10,7 @@ from dask_gang import _arguments
 from dask_gang._arguments import shown
 from dask_gang._gangs.client.data import Parts, parts_of
 from dask_gang._gangs.placement import STRATEGIES
+from dask_gang._hosting.isolation import THREADS, Isolation
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Request:
     timeout: float | None
     fail_fast: bool
     name: str | None
+    isolation: Isolation = THREADS
 
 
 def check_request(

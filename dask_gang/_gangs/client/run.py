@@ -14,7 +14,7 @@ from dask_gang._errors import add_note
 from dask_gang._gangs import messages
 from dask_gang._gangs.client.data import Parts, as_datasets
 from dask_gang._hosting.call import Call, pack, read_reply
-from dask_gang._leases.client import ClientLease
+from dask_gang._hosting.processes.printing import PrintingLease
 from dask_gang._locks.multilock import STOCK_LOCK
 from dask_gang._runtime.scope import Block
 
@@ -25,8 +25,9 @@ def pack_ranks(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str,
     return pack(fn, args, kwargs, "fn or one of its arguments", anywhere=True)
 
 
-class RunLease(ClientLease):
+class RunLease(PrintingLease):
     def __init__(self, client: Client, gang: str, members: Sequence[str]) -> None:
+        """``members`` has the address of each rank."""
         super().__init__(client, "run")
         self.block = Block(self.block.parent_within(gang), gang)
         self._members = members

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -11,14 +12,18 @@ from dask.typing import Key
 
 from dask_gang._channel.messages import Ended, Problem, handles, to_problem
 from dask_gang._channel.scheduler import Hub, Peer, Service
-from dask_gang._errors import GangError, LeaseLostError
+from dask_gang._errors import GangError, LeaseLostError, RankExitError
 from dask_gang._gangs import messages
 from dask_gang._gangs.scheduler import candidates, sharing
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
+from dask_gang._hosting.isolation import THREADS
 from dask_gang._hosting.messages import Replies, Reply, RunCall, StopHost
+from dask_gang._hosting.processes.messages import HostExited
+from dask_gang._hosting.processes.scheduler import IsolationService
 from dask_gang._hosting.scheduler import Hosted, HostingService
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService, handles_request
+from dask_gang._runtime import payload
 from dask_gang._text import listing
 
 #: For how many seconds a rank that leaves ``torch_group()`` keeps its sockets open for its peers.
@@ -31,7 +36,8 @@ class _Run:
     def __init__(self, hub: Hub, lease: Lease, request: messages.Run) -> None:
         self.hub = hub
         self.lease = lease
-        self.members = lease.names
+        #: The address of each rank.
+        self.members: Sequence[str] = lease.names
         #: The ranks that have not returned, by index.
         self.running: dict[int, _Rank] = {}
         #: The collective that each waiting rank is in.
@@ -43,18 +49,25 @@ class _Run:
         self._all_left_torch = asyncio.Event()
         #: What peers are told, if it is more than that the run has ended.
         self._cause: Problem | None = None
+        #: The first rank whose process has ended unasked, and the error that says so.
+        self._exit: tuple[int, Reply] | None = None
 
     def start(self) -> None:
         request, self._request = self._request, None  # Its pickle may be large.
         assert request is not None
         hosting, lease = self.hub.service(HostingService), self.lease
         gang = None if lease.gang is None else lease.gang.id
-        shares = sharing.by_member(request.datasets, self.members)
+        isolating = self.hub.service(IsolationService)
+        kind, _, each = isolating.of(lease)
+        shares = sharing.by_member(request.datasets, lease.names)
+        self.members = [address for address in lease.names for _ in range(each)]
         for index, address in enumerate(self.members):
             rank = self.running[index] = _Rank(self, index, self.hub.workers[address])
             hosting.hosts[rank.id] = rank
             hosting.count_call(rank, rank.label)
-            share = shares[address], request.attempt
+            if kind == "process":
+                rank.worker.send(isolating.for_rank(rank.id, rank.label, lease, address, index))
+            share = _divide(shares[address], index % each, each), request.attempt
             rank.worker.send(
                 messages.OpenRank(lease.id, index, self.members, rank.label, gang, *share)
             )
@@ -105,6 +118,16 @@ class _Run:
         else:
             self._leases.release(self.lease)
 
+    def exited(self, index: int, message: HostExited) -> None:
+        """Its peers may fail because of it, and one of them may have been heard first."""
+        error = RankExitError(message.text, index, message.returncode)
+        reply = payload.dump_error(error), payload.describe_error(error)
+        if self.lease.held:
+            self._exit = index, reply
+            self.replied(index, reply)
+        elif self._exit is None:
+            self._exit = index, reply
+
     def describe(self) -> str:
         for index, rank in self.running.items():
             if rank.missing:
@@ -117,6 +140,7 @@ class _Run:
         if problem := await self._leases.after_probes(self.lease):
             self.lease.tell(Ended(self.lease.id, problem))
         else:
+            index, reply = self._exit or (index, reply)
             left = self._left_torch - {index}
             note = f"By then, {self._ranks(left)} had left torch_group()." if left else ""
             self.lease.tell(messages.RankEnded(self.lease.id, index, reply, note))
@@ -151,6 +175,9 @@ class _Rank(Hosted):
     def replied(self, message: Replies) -> None:
         self.run.replied(self.index, message.replies[0])
 
+    def exited(self, message: HostExited) -> None:
+        self.run.exited(self.index, message)
+
     def stopped(self) -> None:
         self.run.running.pop(self.index, None)
 
@@ -171,12 +198,23 @@ class _Rank(Hosted):
             pause = min(2 * pause, 0.5)
 
 
+def _divide(datasets: list[messages.Dataset], index: int, count: int) -> list[messages.Dataset]:
+    """The share of one of the ``count`` ranks on a member. The partitions keep their order."""
+    shares: list[messages.Dataset] = []
+    for name, parts, zipped in datasets:
+        start, end = (math.ceil(len(parts) * i / count) for i in (index, index + 1))
+        shares.append((name, parts[start:end], zipped))
+    return shares
+
+
 class RunService(Service, LeaseObserver):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         self._leases = hub.service(LeaseService)
         self._hosts = hub.service(HostingService).hosts
         self._runs: dict[Lease, _Run] = {}
+        #: The gangs whose ranks may have left a ``rank.state`` on threads.
+        self._with_state: set[Lease] = set()
         self._leases.observers.append(self)
 
     @handles_request(messages.Run)
@@ -209,10 +247,17 @@ class RunService(Service, LeaseObserver):
     def lease_granted(self, lease: Lease) -> None:
         if run := self._runs.get(lease):
             run.start()
+            if lease.gang is not None and self.hub.service(IsolationService).of(lease) is THREADS:
+                self._with_state.add(lease.gang)
 
     def lease_ended(self, lease: Lease) -> None:
         if run := self._runs.get(lease):
             run.stop()
+        if lease in self._with_state:
+            self._with_state.remove(lease)
+            for address in lease.names:
+                if worker := self.hub.workers.get(address):
+                    worker.send(messages.ForgetState(lease.id))
 
     def lease_freed(self, lease: Lease) -> None:
         self._runs.pop(lease, None)

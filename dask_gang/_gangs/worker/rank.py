@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+from distributed.comm import get_address_host
+
 from dask_gang import _arguments
 from dask_gang._gangs.worker import collectives
 from dask_gang._gangs.worker.collectives import Link
@@ -23,7 +25,9 @@ class Rank:
     Attributes
     ----------
     index
-        Its position in ``gang.workers``.
+        Its position in ``gang.workers``, or among all ranks with ``ranks_per_worker``.
+    local_index
+        Its position among the ranks on its host.
     size
         The number of ranks.
     attempt
@@ -32,18 +36,32 @@ class Rank:
         Its own partitions of the gang's data. With several collections, a tuple for each.
     datasets
         The same for each ``name`` that was given to `Gang.distribute`.
+    state
+        A dict that lasts from one run to the next in a gang, such as for a model and its optimiser.
+        If one rank's process dies or is killed, every rank gets an empty one.
     """
 
     def __init__(
-        self, link: Link, attempt: int, parts: list[Any], datasets: dict[str, list[Any]]
+        self,
+        link: Link,
+        attempt: int,
+        parts: list[Any],
+        datasets: dict[str, list[Any]],
+        state: dict[Any, Any],
     ) -> None:
         self.index = link.index
         self.size = len(link.members)
         self.attempt = attempt
+        self.state = state
         self.parts = parts
         self.datasets = datasets
         self._link = link
         self._one_at_a_time = threading.Lock()
+
+    @property
+    def local_index(self) -> int:
+        hosts = [get_address_host(address) for address in self._link.members[: self.index + 1]]
+        return hosts.count(hosts[-1]) - 1
 
     @property
     def cancelled(self) -> bool:

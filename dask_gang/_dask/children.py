@@ -1,0 +1,123 @@
+"""Private names of ``distributed.Worker`` for running code in its child processes."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor, Future
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import dask.config
+from dask.typing import Key
+from distributed import Client, Worker
+from distributed.diagnostics.plugin import UploadFile
+from tornado.ioloop import IOLoop
+
+from dask_gang._errors import GangError
+
+
+class StandIn:
+    """What ``get_worker()`` returns in a child: the facts that Dask and the trainers ask for."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.address = worker.address
+        self.contact_address = worker.contact_address
+        self.name = worker.name
+        self.id = worker.id
+        self.ip = worker.ip
+        self.local_directory = worker.local_directory
+        self.security = worker.security
+        self.scheduler = SimpleNamespace(address=worker.scheduler.address)
+        resources = dict(worker.state.total_resources)
+        self.state = SimpleNamespace(nthreads=worker.state.nthreads, total_resources=resources)
+        self.extensions: dict[str, Any] = {}
+        self._client: Client | None = None
+
+    def start(self, log_event: Callable[[str, Any], None]) -> None:
+        """Call it on the child's loop."""
+        self.loop = IOLoop.current()
+        self.log_event = log_event
+        self._connecting = threading.Lock()
+
+    @property
+    def client(self) -> Client:
+        return self._get_client()
+
+    def _get_client(self, timeout: float | None = None) -> Client:
+        address = self.scheduler.address
+        if address.startswith("inproc://"):
+            raise GangError(
+                f"a process cannot reach the scheduler at {address}, which listens only within "
+                'its own process. Start the cluster with protocol="tcp://", or processes=True.'
+            )
+        with self._connecting:
+            if self._client is None or self._client.status == "closed":
+                timeout = timeout or dask.config.get("distributed.comm.timeouts.connect")
+                self._client = Client(
+                    address,
+                    security=self.security,
+                    name="worker",
+                    direct_to_workers=True,
+                    timeout=timeout,
+                )
+        return self._client
+
+    def close_client(self) -> None:
+        if self._client is not None:
+            with suppress(Exception):
+                self._client.close(timeout=0.5)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f'with isolation="process", get_worker() is not the worker itself and has no {name!r}'
+        )
+
+    def __repr__(self) -> str:
+        return f"<Process {os.getpid()} of worker {self.address}>"
+
+
+def uploads(worker: Worker) -> dict[str, str]:
+    """The path of each file that ``upload_file`` has loaded, by the name of its plugin."""
+    return {
+        name: os.path.join(worker.local_directory, plugin.filename)
+        for name, plugin in worker.plugins.items()
+        if isinstance(plugin, UploadFile) and plugin.load
+    }
+
+
+def version_of(worker: Worker, key: Key) -> object:
+    """It is equal for as long as the worker keeps the same value. None if it has none."""
+    task = worker.state.tasks.get(key)
+    return None if task is None or task.state != "memory" else (weakref.ref(task), task.run_id)
+
+
+def memory_limit(worker: Worker) -> int:
+    """The bytes at which a nanny would end the worker, or 0 if none would."""
+    fraction = dask.config.get("distributed.worker.memory.terminate") if worker.nanny else 0
+    return int((worker.memory_manager.memory_limit or 0) * (fraction or 0))
+
+
+class WrappingExecutor(Executor):
+    """An executor for a worker that calls ``run(key, task, inputs)`` in place of each task."""
+
+    def __init__(self, run: Callable[[Key, Any, Mapping[Key, Any]], Any]) -> None:
+        self._run = run
+
+    def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """The worker passes a function that calls a task with its inputs, and notes the outcome."""
+        task, *rest = args
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+
+        def work() -> None:
+            try:
+                future.set_result(fn(lambda data: self._run(task.key, task, data), *rest, **kwargs))
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=work, name=f"dask-gang: {task.key}", daemon=True).start()
+        return future

@@ -1,0 +1,164 @@
+"""The program of a child. Hosts run on its main thread, and its agent on a loop beside that."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import faulthandler
+import importlib
+import logging
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, cast
+
+import cloudpickle
+import dask.config
+from dask.typing import Key
+from distributed.utils import import_file
+
+from dask_gang._channel.messages import handles, to_problem
+from dask_gang._channel.worker import Agent, WorkerService
+from dask_gang._dask.children import StandIn
+from dask_gang._errors import GangError
+from dask_gang._hosting.host import CallHost
+from dask_gang._hosting.processes import messages
+from dask_gang._hosting.processes.monitor import Descriptors
+from dask_gang._hosting.processes.parcels import unpack
+from dask_gang._hosting.processes.pipe import Pipe
+from dask_gang._hosting.stacks import DUMP_SIGNAL
+from dask_gang._hosting.worker import HostService
+
+#: This function's name marks the thread that is left out of a child's stacks.
+LOOP_FUNCTION = "_run_dask_gang_loop"
+
+
+def main(descriptors: Descriptors) -> None:
+    _forget_template()
+    faulthandler.enable()
+    faulthandler.register(DUMP_SIGNAL, descriptors.stacks)
+    signal.signal(signal.SIGINT, _interrupt)
+    if logging.lastResort is not None:  # A logger that was given a level needs no handler too.
+        logging.lastResort.setLevel(logging.NOTSET)
+    child = _Child()
+    threading.Thread(target=_run_dask_gang_loop, args=(child, descriptors), daemon=True).start()
+    own = os.getpid()
+    with suppress(KeyboardInterrupt):
+        while (host := child.hosts.get()) is not None:
+            host.run_here()
+            del host
+    if os.getpid() == own:
+        child.end()
+
+
+def _run_dask_gang_loop(child: _Child, descriptors: Descriptors) -> None:
+    # The signal has to reach the main thread, or it would not wake that from a system call.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        asyncio.run(child.serve(descriptors))
+    finally:
+        child.hosts.put(None)
+
+
+def _forget_template() -> None:
+    """Without this, all the children of a template would draw the same random numbers."""
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()
+    atexit._clear()  # What the template has made is not this child's to remove.
+
+
+def _interrupt(number: int, frame: object) -> None:
+    """The child is about to be killed. Code that has a handler for SIGTERM expects it now."""
+    if callable(signal.getsignal(signal.SIGTERM)):
+        signal.raise_signal(signal.SIGTERM)
+    else:
+        raise KeyboardInterrupt
+
+
+class _Child:
+    def __init__(self) -> None:
+        #: The work of the main thread. None ends it.
+        self.hosts: SimpleQueue[CallHost | None] = SimpleQueue()
+        self._agent: Agent | None = None
+
+    async def serve(self, descriptors: Descriptors) -> None:
+        sockets = [socket.socket(fileno=fd) for fd in (descriptors.messages, descriptors.parcels)]
+        self._pipe = Pipe(sockets[0], sockets[1], self._receive)
+        await self._pipe.serve(to_problem(GangError("the worker has gone")))
+        for service in self._agent.services if self._agent else ():
+            service.disconnected(self._pipe.problem or ("GangError", ""))
+
+    def end(self) -> None:
+        """Do what matters of an interpreter's exit. All of it takes long with torch imported."""
+        atexit._run_exitfuncs()
+        logging.shutdown()
+        if self._agent is not None:
+            self._agent.teardown.close()
+            cast(StandIn, self._agent.worker).close_client()
+
+    def _receive(self, message: Any) -> object:
+        if self._agent is not None:
+            return self._agent.route(message)
+        try:
+            self._set_up(message)
+        except BaseException:
+            sys.excepthook(*sys.exc_info())
+            os._exit(1)
+        return None
+
+    def _set_up(self, message: messages.SetUp) -> None:
+        os.environ.clear()
+        os.environ.update(message.env)
+        os.chdir(message.directory)
+        config, worker, services = pickle.loads(message.data)
+        dask.config.update(dask.config.config, config)
+        worker.start(lambda *event: self._pipe.send(messages.LogEvent(cloudpickle.dumps(event))))
+        agent = self._agent = Agent(worker)
+        agent.attach(self._pipe, [*services, _ChildService])
+        agent.service(HostService).start = partial(self._start, agent.service(_ChildService))
+
+    def _start(self, service: _ChildService, host: CallHost) -> None:
+        host.fetch = partial(service.fetch, host)
+        self.hosts.put(host)
+
+
+class _ChildService(WorkerService):
+    """Gets from the worker what hosts would find there."""
+
+    def __init__(self, agent: Agent) -> None:
+        super().__init__(agent)
+        #: The inputs of the last run, since the next one is likely to have the same partitions.
+        self._kept: dict[Key, Any] = {}
+
+    async def fetch(
+        self, host: CallHost, keys: Sequence[Key], values: dict[Key, Any]
+    ) -> bytes | None:
+        assert isinstance(host.stream, Pipe)
+        kept, self._kept = {key: self._kept[key] for key in keys if key in self._kept}, {}
+        question = messages.GetInputs(host.id, keys, list(kept))
+        failure, buffers = await host.stream.ask_parcel(question)
+        if failure is None:
+            # Unpickling may import a library, for which the loop cannot wait.
+            values.update(kept)
+            values.update(await asyncio.to_thread(unpack, buffers))
+            if host.keeps_inputs:
+                self._kept = dict(values)
+        return failure  # type: ignore[no-any-return]
+
+    @handles(messages.SetImports)
+    def _set_imports(self, message: messages.SetImports) -> None:
+        sys.path[:0] = [entry for entry in message.path if entry not in sys.path]
+        importlib.invalidate_caches()
+        for file in message.uploads:
+            if Path(file).suffix != ".py" or Path(file).stem in sys.modules:
+                import_file(file)

@@ -1,0 +1,107 @@
+"""What the scheduler, a worker and its children say about processes. ``id`` is a host's."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from dask.typing import Key
+
+from dask_gang._channel.messages import Addressed, Message, Question
+from dask_gang._hosting.processes.parcels import Parcel
+
+# From the owner of a gang
+
+
+class IsolateGang(Question[None]):
+    """The ranks and actors of this gang, which has just been granted, are to run in children."""
+
+    gang: str
+    env: Mapping[str, str]
+    ranks_per_worker: int
+
+
+# Between the scheduler and a worker
+
+
+class Isolate(Message):
+    """The host with this id, which is opened next, is to run in a child."""
+
+    id: str
+    label: str
+    env: Mapping[str, str]
+    #: The seconds from being told to stop to being killed.
+    grace: float
+    #: The id of the lease or actor whose owner gets its output, and the mark of each line.
+    listener: str
+    mark: str
+    #: A rank's gang, which keeps the process for its next run, and the rank's index there.
+    gang: str | None = None
+    rank: int | None = None
+
+
+class EndProcesses(Message):
+    """The next run of this gang, if it has one, gets new processes."""
+
+    gang: str
+
+
+class ProcessLost(Message):
+    """One of a gang's processes has died or was killed, and its ``rank.state`` with it."""
+
+    gang: str
+
+
+class HostExited(Message):
+    """A host's process has ended unasked."""
+
+    id: str
+    returncode: int | None
+    text: str
+
+
+class Printed(Addressed):
+    """``id`` is the listener's."""
+
+    mark: str
+    lines: Sequence[str]
+    stderr: bool
+
+
+class ProcessList(Message):
+    """The label, process id and bytes of memory of each of a worker's children."""
+
+    rows: Sequence[tuple[str, int, int]]
+
+
+# Between a worker and its child
+
+
+class ForWorker:
+    """A child's message of this kind is not relayed. A service of the worker handles it."""
+
+
+class SetUp(Message):
+    env: Mapping[str, str]
+    directory: str
+    #: A pickle of Dask's settings, the stand-in for the worker, and the classes of the services.
+    data: bytes
+
+
+class SetImports(Message):
+    """The worker's ``sys.path``, and the files that were uploaded since the last of these."""
+
+    path: Sequence[str]
+    uploads: Sequence[str]
+
+
+class GetInputs(Question[tuple[bytes | None, Parcel]], ForWorker):
+    """The answer is the error of one key, or the values of those that the child does not have."""
+
+    id: str
+    keys: Sequence[Key]
+    #: Those that it has kept from its last run.
+    kept: Sequence[Key]
+
+
+class LogEvent(Message, ForWorker):
+    data: bytes

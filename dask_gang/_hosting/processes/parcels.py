@@ -1,0 +1,156 @@
+"""Hands values from one process to another with one copy of their arrays.
+
+The sender writes them to a file that has no name, and passes its descriptor. The receiver maps it,
+and its arrays are views of that memory. It goes when the last of them does, however a process ends.
+"""
+
+from __future__ import annotations
+
+import io
+import itertools
+import mmap
+import os
+import pickle
+import socket
+import sys
+import tempfile
+from collections.abc import Sequence
+from typing import IO, Any
+
+import cloudpickle
+
+from dask_gang._errors import GangError
+
+#: A plain pickle, or the number of a file and the start and end of each buffer in it.
+Parcel = bytes | tuple[int, Sequence[tuple[int, int]]]
+
+_SMALL = 2**16
+_ALIGNMENT = 64
+
+
+class Parcels:
+    """One end of a datagram socket that carries descriptors. A parcel is unpacked once."""
+
+    def __init__(self, carrier: socket.socket) -> None:
+        self._carrier = carrier
+        self._numbers = itertools.count()
+        self._arrived: dict[int, int] = {}
+        carrier.setblocking(True)
+
+    def pack(self, value: Any, what: str) -> Parcel:
+        """Any thread may call this. ``what`` names the value in errors."""
+        stream = io.BytesIO()
+        pickler = _Pickler(stream, what)
+        try:
+            pickler.dump(value)
+        except GangError:
+            raise
+        except Exception as error:
+            raise TypeError(f"{what} cannot be pickled for another process: {error}") from error
+        if not pickler.buffers and stream.tell() < _SMALL:
+            return stream.getvalue()
+        with _nameless_file() as file:
+            spans = [_append(file, part) for part in (stream.getbuffer(), *pickler.buffers)]
+            file.flush()
+            number = next(self._numbers)
+            socket.send_fds(self._carrier, [b"%d" % number], [file.fileno()])
+        return number, spans
+
+    def claim(self, parcel: Parcel) -> list[memoryview]:
+        """What `unpack` takes. Call it on the loop, for each parcel that arrives."""
+        if isinstance(parcel, bytes):
+            return [memoryview(parcel)]
+        number, spans = parcel
+        while number not in self._arrived:  # It was sent before the message that names it.
+            text, (descriptor,), *_ = socket.recv_fds(self._carrier, 32, 1)
+            self._arrived[int(text)] = descriptor
+        with open(self._arrived.pop(number), "rb") as file:
+            memory = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        return [memory[start:end] for start, end in spans]
+
+    def close(self) -> None:
+        self._carrier.close()
+        while self._arrived:
+            os.close(self._arrived.popitem()[1])
+
+
+def unpack(buffers: Sequence[memoryview]) -> Any:
+    return pickle.loads(buffers[0], buffers=buffers[1:])
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: IO[bytes], what: str) -> None:
+        #: Memory views, and arrays that are not contiguous.
+        self.buffers: list[Any] = []
+        self._strided: dict[int, Any] = {}
+        self._what = what
+        # The callback must not refer to the pickler, or a cycle would keep the values alive.
+        buffers, strided = self.buffers, self._strided
+
+        def set_aside(buffer: pickle.PickleBuffer) -> bool:
+            if id(buffer) in strided:
+                buffers.append(strided.pop(id(buffer)))
+            elif buffer.raw().nbytes >= _SMALL // 16:
+                buffers.append(buffer.raw())
+            else:
+                return True
+            return False
+
+        super().__init__(file, protocol=5, buffer_callback=set_aside)
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if _is_on_gpu(obj):
+            raise GangError(
+                f"{self._what} holds a {kind.__module__}.{kind.__qualname__}, which lives on a GPU "
+                "and cannot be handed to another process. Keep the data in host memory and move "
+                'it to the GPU in the rank, or use isolation="thread".'
+            )
+        # NumPy and torch would copy these into the pickle first.
+        if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
+            if not obj.flags.forc and not obj.dtype.hasobject and obj.nbytes > _SMALL:
+                placeholder = pickle.PickleBuffer(bytearray(1))
+                self._strided[id(placeholder)] = obj
+                return kind, (obj.shape, obj.dtype, placeholder)
+        elif kind is getattr(sys.modules.get("torch"), "Tensor", None) and not vars(obj):
+            try:
+                return _tensor, (obj.numpy(),)
+            except (TypeError, RuntimeError):
+                pass  # It has gradients, or a layout or dtype that NumPy lacks.
+        return super().reducer_override(obj)
+
+
+def _tensor(array: Any) -> Any:
+    import torch
+
+    return torch.from_numpy(array)
+
+
+def _is_on_gpu(obj: Any) -> bool:
+    if isinstance(obj, type):
+        return False
+    tensor: Any = getattr(sys.modules.get("torch"), "Tensor", ())
+    if isinstance(obj, tensor):
+        return obj.device.type not in ("cpu", "meta")
+    name = "__cuda_array_interface__"
+    described = hasattr(type(obj), name) or name in getattr(obj, "__dict__", ())
+    return described or str(type(obj).__module__).startswith("cudf.")
+
+
+def _nameless_file() -> IO[bytes]:
+    if sys.platform == "linux":
+        return open(os.memfd_create("dask-gang"), "w+b")
+    return tempfile.TemporaryFile()
+
+
+def _append(file: IO[bytes], part: Any) -> tuple[int, int]:
+    start = file.seek(-(-file.tell() // _ALIGNMENT) * _ALIGNMENT)
+    end = start + part.nbytes
+    if isinstance(part, memoryview):
+        file.write(part)
+    else:
+        file.truncate(end)
+        with mmap.mmap(file.fileno(), end) as memory:
+            type(part)(part.shape, part.dtype, memory, start)[...] = part
+        file.seek(end)
+    return start, end

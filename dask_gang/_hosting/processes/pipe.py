@@ -1,0 +1,60 @@
+"""The stream between a worker and its child."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+import sys
+from collections.abc import Callable
+from typing import Any, cast
+
+from distributed.comm import Comm
+from tornado.iostream import IOStream
+
+from dask_gang._channel.messages import Question
+from dask_gang._channel.stream import Stream
+from dask_gang._hosting.processes.parcels import Parcel, Parcels
+
+
+class Pipe(Stream):
+    """Large values travel beside it, as `parcels`."""
+
+    def __init__(
+        self, messages: socket.socket, parcels: socket.socket, receive: Callable[[Any], object]
+    ) -> None:
+        super().__init__(cast(Comm, _BytesComm(messages)), receive)
+        self.parcels = Parcels(parcels)
+
+    async def pack(self, value: Any, what: str) -> Parcel:
+        return await asyncio.to_thread(self.parcels.pack, value, what)
+
+    async def ask_parcel(self, question: Question[tuple[Any, Parcel]]) -> tuple[Any, Any]:
+        """`ask`, with the parcel claimed. That happens even if the caller is cancelled."""
+
+        async def claim() -> tuple[Any, Any]:
+            plain, parcel = await self.ask(question)
+            return plain, self.parcels.claim(parcel)
+
+        claiming = asyncio.ensure_future(claim())
+        claiming.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return await asyncio.shield(claiming)
+
+
+class _BytesComm:
+    """What a `Stream` needs of a comm. Dask's own would serialise each write once more."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._stream = IOStream(connection, max_buffer_size=sys.maxsize)
+
+    async def read(self) -> bytes:
+        size = int.from_bytes(await self._stream.read_bytes(8), "little")
+        return await self._stream.read_bytes(size)
+
+    async def write(self, data: bytes) -> None:
+        await self._stream.write(len(data).to_bytes(8, "little") + data)
+
+    async def close(self) -> None:
+        self.abort()
+
+    def abort(self) -> None:
+        self._stream.close()

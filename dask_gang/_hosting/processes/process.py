@@ -1,0 +1,174 @@
+"""One child, as its worker sees it. Everything here runs on the worker's loop."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import socket
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import psutil
+
+from dask_gang._channel.messages import to_problem
+from dask_gang._errors import GangError
+from dask_gang._hosting import stacks
+from dask_gang._hosting.processes.child import LOOP_FUNCTION
+from dask_gang._hosting.processes.launcher import Launcher
+from dask_gang._hosting.processes.monitor import Descriptors
+from dask_gang._hosting.processes.output import Output
+from dask_gang._hosting.processes.pipe import Pipe
+from dask_gang._runtime.loops import start_task
+
+_ENDED = to_problem(GangError("the process has ended"))
+
+
+class Process:
+    """Messages can be sent to it at once. They wait in the socket until the child has started."""
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        env: Mapping[str, str],
+        receive: Callable[[Any], object],
+        printed: Callable[[list[str], bool], None],
+    ) -> None:
+        self.pid: int | None = None
+        #: It stays None if the child never started, or its monitor was killed.
+        self.returncode: int | None = None
+        #: Whether the worker has begun to end it. If not, its end is news.
+        self.ending = False
+        #: Why the worker has killed it, if its host was not asked to stop.
+        self.killed_for = ""
+        self._loop = asyncio.get_running_loop()
+        self._timers: list[asyncio.TimerHandle] = []
+        self._dumping = asyncio.Lock()
+        with ExitStack() as theirs, ExitStack() as ours:
+            kinds = socket.SOCK_STREAM, socket.SOCK_STREAM, socket.SOCK_DGRAM
+            near, far = [], []
+            for kind in kinds:
+                one, other = socket.socketpair(type=kind)
+                near.append(ours.enter_context(one))
+                far.append(theirs.enter_context(other).fileno())
+            pipes = []
+            for _ in ("stdout", "stderr"):
+                reader, writer = os.pipe()
+                ours.callback(os.close, reader)
+                theirs.callback(os.close, writer)
+                pipes.append(reader)
+                far.append(writer)
+            self._stacks = ours.enter_context(tempfile.TemporaryFile(buffering=0))
+            launcher.launch(env, Descriptors(*far, self._stacks.fileno()))  # type: ignore[call-arg]
+            ours.pop_all()
+        self._control = near[0]
+        self._control.setblocking(False)
+        self.pipe = Pipe(near[1], near[2], receive)
+        self.output = Output(pipes[0], pipes[1], printed)
+        #: It is done when the child and all that it has started are gone.
+        self.gone = start_task(self._loop, self._watch())
+
+    def interrupt(self) -> None:
+        self.ending = True
+        self._signal(signal.SIGINT)
+
+    def kill(self) -> None:
+        """Kill it and all that it has started."""
+        with suppress(OSError):
+            # If there is no monitor yet, there is nothing to wait for: it will do this by itself.
+            self._control.shutdown(socket.SHUT_RDWR if self.pid is None else socket.SHUT_WR)
+
+    def close(self, grace: float) -> None:
+        """Let an idle child exit, and kill it if that takes too long."""
+        self.ending = True
+        self.pipe.close(_ENDED)
+        self._timers.append(self._loop.call_later(grace, self.kill))
+
+    def memory(self) -> int:
+        with suppress(psutil.Error):
+            if self.pid is not None:
+                return int(psutil.Process(self.pid).memory_info().rss)
+        return 0
+
+    def descendants(self) -> list[psutil.Process]:
+        """The processes that it has started, including those whose parents have ended."""
+        with suppress(psutil.Error):
+            if self.pid is not None and (monitor := psutil.Process(self.pid).parent()):
+                return [one for one in monitor.children(recursive=True) if one.pid != self.pid]
+        return []
+
+    async def stack(self, pid: int | None = None) -> str:
+        """The stacks of the child, or of a process of its own that writes to the same file."""
+        async with self._dumping:
+            if self.pid is None or self.gone.done():
+                return "  Its process is starting.\n" if self.pid is None else stacks.NOT_RUNNING
+            self._stacks.seek(0)  # The child has the same position.
+            self._stacks.truncate()
+            self._signal(stacks.DUMP_SIGNAL, pid)
+            size = 0
+            for _ in range(40):
+                await asyncio.sleep(0.025)
+                if self.gone.done():
+                    return stacks.NOT_RUNNING
+                if size == (size := self._stacks.tell()) > 0:
+                    break
+            dump = os.pread(self._stacks.fileno(), size, 0).decode(errors="replace")
+        threads = stacks.threads_in(dump)
+        return stacks.of_threads([t for t in threads if all(c[2] != LOOP_FUNCTION for c in t)])
+
+    def describe_end(self) -> str:
+        """It completes the sentence "The process ...", and adds the last output."""
+        if self.pid is None:
+            return "could not be started. The worker's log may say why."
+        if self.killed_for:
+            how = f"was killed by SIGKILL, because {self.killed_for}"
+        else:
+            how = describe_exit(self.returncode)
+        last = self.output.last_lines()
+        return f"{how}. Its last output:\n{last}" if last else f"{how}."
+
+    def _signal(self, number: int, pid: int | None = None) -> None:
+        if self.pid is not None and not self.gone.done():
+            with suppress(ProcessLookupError):
+                os.kill(pid or self.pid, number)
+
+    async def _watch(self) -> None:
+        serving = start_task(self._loop, self.pipe.serve(_ENDED))
+        said = b""
+        try:
+            with suppress(OSError):
+                while said.count(b"\n") < 2 and (more := await self._hear()):
+                    said += more
+                    self.pid = int(said.split()[0])
+            if said.count(b"\n") == 2:
+                self.returncode = int(said.split()[1])
+            elif self.pid is not None:  # Its monitor was killed.
+                with suppress(ProcessLookupError):
+                    os.killpg(self.pid, signal.SIGKILL)
+            if self.pid is not None:
+                await asyncio.wait([serving], timeout=0.2)  # It may have replied just before.
+        finally:
+            for timer in self._timers:
+                timer.cancel()
+            self.kill()
+            self.pipe.close(_ENDED)
+            serving.cancel()
+            for resource in (self.output, self.pipe.parcels, self._control, self._stacks):
+                resource.close()
+
+    async def _hear(self) -> bytes:
+        return await self._loop.sock_recv(self._control, 64)
+
+
+def describe_exit(returncode: int | None) -> str:
+    if returncode is None:
+        return "was killed together with its monitor"
+    if returncode >= 0:
+        return f"exited with code {returncode}"
+    names = {number.value: number.name for number in signal.Signals}
+    text = f"was killed by {names.get(-returncode, 'a signal')} (signal {-returncode})"
+    if returncode == -signal.SIGKILL:
+        text += ", which often means that its machine ran out of memory"
+    return text

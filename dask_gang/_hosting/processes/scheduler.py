@@ -1,0 +1,104 @@
+"""Knows the isolation of each gang, and ends its processes with it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from dask_gang._channel.messages import handles
+from dask_gang._channel.scheduler import Hub, Peer, Service
+from dask_gang._hosting.isolation import THREADS, Isolation
+from dask_gang._hosting.processes import messages
+from dask_gang._leases.lease import Lease, LeaseObserver
+from dask_gang._leases.scheduler import LeaseService
+from dask_gang._runtime import settings
+
+
+class IsolationService(Service, LeaseObserver):
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        #: Each gives the variables that the children of a gang get on the member with this address.
+        self.environments: list[Callable[[Lease, str], Mapping[str, str]]] = []
+        #: What each worker has last said of its children.
+        self.listed: dict[str, messages.ProcessList] = {}
+        self._leases = hub.service(LeaseService)
+        self._leases.observers.append(self)
+        # A process has to be gone before its worker would be restarted for it.
+        limits = settings.PROCESSES_GRACE.get(), self._leases.recovery.grace
+        self._grace = min(limits[0] or 0, (limits[1] or float("inf")) / 2)
+        self._isolated: dict[Lease, Isolation] = {}
+        #: For each gang that has had processes, and each lease whose ranks are in those, that gang.
+        self._users: dict[Lease, Lease] = {}
+
+    def of(self, lease: Lease | None) -> Isolation:
+        """The isolation of the gang that a lease is, or is in."""
+        gang = gang_around(lease)
+        return THREADS if gang is None else self._isolated.get(gang, THREADS)
+
+    def for_rank(
+        self, id: str, label: str, lease: Lease, address: str, index: int
+    ) -> messages.Isolate:
+        """What puts a rank of a run or turn in the process that its gang has for that index."""
+        gang = gang_around(lease)
+        if gang is not None:
+            self._users[gang] = self._users[lease] = gang
+        env = self._env(gang, address)
+        kept_by = None if gang is None else gang.id
+        return messages.Isolate(
+            id, label, env, self._grace, lease.id, f"rank {index}", kept_by, index
+        )
+
+    def for_actor(
+        self, id: str, label: str, gang: Lease | None, address: str, env: Mapping[str, str]
+    ) -> messages.Isolate:
+        env = {**self._env(gang_around(gang), address), **env}
+        mark = f"{label.removeprefix('an actor of ')} on {address}"
+        return messages.Isolate(id, label, env, self._grace, id, mark)
+
+    def _env(self, gang: Lease | None, address: str) -> dict[str, str]:
+        env: dict[str, str] = {}
+        if gang is not None:
+            for environment in self.environments:
+                env.update(environment(gang, address))
+        return {**env, **self.of(gang).env}
+
+    def _end_processes(self, gang: Lease) -> None:
+        for address in gang.names:
+            if isinstance(address, str) and (worker := self.hub.workers.get(address)):
+                worker.send(messages.EndProcesses(gang.id))
+
+    @handles(messages.IsolateGang)
+    def _isolate(self, message: messages.IsolateGang, peer: Peer) -> None:
+        if gang := self._leases.held(message.gang):
+            self._isolated[gang] = Isolation("process", message.env, message.ranks_per_worker)
+
+    @handles(messages.ProcessLost)
+    def _process_lost(self, message: messages.ProcessLost, peer: Peer) -> None:
+        """Ranks of which only some have their state would disagree, so all start afresh."""
+        if gang := self._leases.held(message.gang):
+            self._end_processes(gang)
+
+    @handles(messages.ProcessList)
+    def _list(self, message: messages.ProcessList, peer: Peer) -> None:
+        self.listed[peer.id] = message
+
+    def lease_ended(self, lease: Lease) -> None:
+        if self._users.get(lease) is lease:
+            self._end_processes(lease)
+
+    def lease_freed(self, lease: Lease) -> None:
+        self._isolated.pop(lease, None)
+        # A trainer's task travels on Dask's stream, so it may have arrived after its gang's end.
+        gang = self._users.pop(lease, None)
+        if gang is not None and gang is not lease and not gang.held:
+            self._end_processes(gang)
+
+    def worker_lost(self, address: str, how: str) -> None:
+        if address not in self.hub.workers:
+            self.listed.pop(address, None)
+
+
+def gang_around(lease: Lease | None) -> Lease | None:
+    """A run lends its workers as a gang does, so there may be runs between a lease and its gang."""
+    while lease is not None and lease.kind != "gang":
+        lease = lease.gang
+    return lease
