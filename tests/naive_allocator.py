@@ -1,6 +1,15 @@
-"""The allocator's rules, written for clarity alone: lists, and a full search after each event."""
+"""The allocator's rules, written for clarity alone: lists, and a full search after each event.
 
+The rules leave some choices open: which names, which of their units and which victims. The test
+checks the real allocator's choices against this one, and then copies them here. A share is a
+Counter of amounts by (resource, unit), or None for the whole name.
+"""
+
+import itertools
+import math
+from collections import Counter
 from dataclasses import dataclass, field
+from fractions import Fraction
 
 
 @dataclass(eq=False)
@@ -8,40 +17,128 @@ class Entry:
     id: str
     names: list
     count: int
-    order: tuple
+    arrival: int
+    priority: float
     parent: "Entry | None"
     lends: bool
     group: object
-    held: list | None = None
+    uses: dict | None
+    preemptible: bool
+    account: str
     passes: int = 0
+    #: For each name that it holds: its share, who pays for it, and whose preemption ends it.
+    held: dict | None = None
+    payers: dict = field(default_factory=dict)
+    sources: dict = field(default_factory=dict)
+    #: The share of each name that it claims, and its victims.
+    claim: dict = field(default_factory=dict)
+    victims: set = field(default_factory=set)
+    warned: bool = False
+
+
+def fits(free, uses):
+    for resource, amount in uses.items():
+        units = [left for (kind, _), left in free.items() if kind == resource]
+        if resource == "threads":
+            enough = sum(units) >= amount
+        elif amount < 1:
+            enough = any(left >= amount for left in units)
+        else:
+            enough = sum(left == 1 for left in units) >= amount
+        if not enough:
+            return False
+    return True
 
 
 @dataclass
 class NaiveAllocator:
     max_overtakes: int
+    #: The capacity of every name.
+    capacity: Counter
+    #: None for the order of arrival.
+    weights: dict | None = None
+    half_life: float = math.inf
     entries: dict = field(default_factory=dict)
     groups: dict = field(default_factory=dict)
+    usage: Counter = field(default_factory=Counter)
     arrivals: int = 0
 
-    def add(self, id, names, count, group, priority, parent, lends):
+    # Events
+
+    def add(self, id, names, count, *, group, priority, parent, lends, uses, preemptible, account):
         self.arrivals += 1
-        order = (-priority, self.arrivals)
-        self.entries[id] = Entry(id, names, count, order, self.entries.get(parent), lends, group)
-        return self.entries[id]
+        account = account if self.weights is not None and group is not None else ""
+        first = account and all(other.account != account for other in self.entries.values())
+        self.entries[id] = Entry(
+            *(id, names, count, self.arrivals, priority, self.entries.get(parent)),
+            *(lends, group, uses, preemptible, account, self.max_overtakes if first else 0),
+        )
 
     def remove(self, id):
-        gone = self.entries.pop(id)
+        gone = self.entries[id]
+        for name in list(gone.held or ()):
+            self.let_go(gone, name)
+        del self.entries[id]
         for entry in self.entries.values():
             if entry.parent is gone:
                 entry.parent = gone.parent
 
-    def grant(self, entry, names):
-        taken = {self.copy(entry, name) for name in names}
+    def let_go(self, entry, name):
+        heirs = self.holders((entry, name))
+        share = entry.held.pop(name)
+        for heir in heirs:
+            heir.held[name] = heir.held[name] or share
+            heir.payers[name] = entry.payers[name]
+            if entry.sources[name].warned:
+                heir.sources[name] = entry.sources[name]
+
+    def grant(self, entry, held):
+        taken = {self.copy(entry, name) for name in held}
         for other in self.waiters():
             counts = entry.parent is None or entry.parent is other.parent
-            if counts and other.order < entry.order and taken & set(self.wants(other)):
+            if counts and self.precedes(other, entry) and taken & set(self.wants(other)):
                 other.passes += 1
-        entry.held = list(names)
+        entry.held, entry.claim, entry.victims = held, {}, set()
+        entry.payers = dict.fromkeys(held, entry.account)
+        entry.sources = dict.fromkeys(held, entry)
+
+    def pass_time(self, seconds):
+        left = 0.5 ** (seconds / self.half_life)
+        for account in self.weights or ():
+            gained = self.holding(account) * self.half_life / math.log(2) * (1 - left)
+            self.usage[account] = self.usage[account] * left + gained
+
+    # Order
+
+    def holding(self, account):
+        return sum(
+            max(self.fractions(share), default=1)
+            for entry in self.entries.values()
+            for name, share in (entry.held or {}).items()
+            if entry.payers[name] == account and self.copy(entry, name)[0] is None
+        )
+
+    def fractions(self, share):
+        for resource in {resource for resource, _ in share or ()}:
+            own, all = (
+                sum(v for k, v in s.items() if k[0] == resource) for s in (share, self.capacity)
+            )
+            yield Fraction(own) / all
+
+    def order(self, entry):
+        standing = 0
+        if self.weights is not None:
+            usage = self.usage[entry.account] + 0.001 * self.holding(entry.account)
+            standing = round(usage / self.weights[entry.account], 9)
+        return -entry.priority, standing, entry.arrival
+
+    def precedes(self, one, other):
+        return self.order(one) < self.order(other)
+
+    def is_starved(self, entry):
+        return entry.passes >= self.max_overtakes
+
+    # Names
 
     def ancestors(self, entry):
         return [entry.parent, *self.ancestors(entry.parent)] if entry.parent else []
@@ -50,25 +147,53 @@ class NaiveAllocator:
         """The name as ``entry`` sees it: its nearest lender's copy, or the name itself."""
         return next((a for a in self.ancestors(entry) if a.lends and name in a.held), None), name
 
+    def capacity_of(self, copy):
+        lender, name = copy
+        if lender is None:
+            return self.capacity
+        return lender.held[name] or self.capacity_of(self.copy(lender, name))
+
     def wants(self, entry):
-        names = entry.names if entry.group is None else self.groups[entry.group]
+        names = entry.names
+        if entry.group is not None:
+            names = [name for name in self.groups[entry.group] if not names or name in names]
         return [self.copy(entry, name) for name in names]
 
     def holders(self, copy):
         return [e for e in self.entries.values() for n in e.held or () if self.copy(e, n) == copy]
 
+    def left(self, copy, taken):
+        return self.capacity_of(copy) - sum(taken, Counter())
+
+    def fits_beside(self, entry, copy, taken):
+        if not taken or entry.uses is None or None in taken:
+            return not taken
+        return fits(self.left(copy, taken), entry.uses)
+
+    def in_the_way(self, entry, copy, gone=()):
+        name = copy[1]
+        taken = [h.held[name] for h in self.holders(copy) if h.sources[name] not in gone]
+        return taken + [
+            other.claim[name]
+            for other in self.entries.values()
+            if name in other.claim
+            and self.copy(other, name) == copy
+            and self.precedes(other, entry)
+        ]
+
+    # Waiters
+
     def waiters(self):
-        """In order, without those that their group cannot meet."""
-        waiting = [e for e in self.entries.values() if e.held is None]
-        return sorted((e for e in waiting if len(self.wants(e)) >= e.count), key=lambda e: e.order)
+        """Without those that their group cannot meet."""
+        return [
+            e for e in self.entries.values() if e.held is None and len(self.wants(e)) >= e.count
+        ]
 
     def starved_for(self, entry, copy):
         return [
             other
             for other in self.waiters()
-            if other.order < entry.order
-            and other.passes >= self.max_overtakes
-            and copy in self.wants(other)
+            if self.is_starved(other) and copy in self.wants(other) and self.precedes(other, entry)
         ]
 
     def awaited_by(self, entry):
@@ -90,27 +215,45 @@ class NaiveAllocator:
             return True
         return self.awaited_by(starved).isdisjoint(self.ancestors(entry))
 
-    def available(self, entry):
+    def available(self, entry, gone=()):
         return [
             copy[1]
             for copy in self.wants(entry)
-            if not self.holders(copy)
+            if self.fits_beside(entry, copy, self.in_the_way(entry, copy, gone))
             and not any(self.respects(entry, starved) for starved in self.starved_for(entry, copy))
         ]
 
     def grantable(self):
-        return [entry for entry in self.waiters() if len(self.available(entry)) >= entry.count]
+        ready = [entry for entry in self.waiters() if len(self.available(entry)) >= entry.count]
+        return sorted(ready, key=self.order)
+
+    def may_preempt(self, entry):
+        own = {a.sources[name] for a in self.ancestors(entry) for name in a.held}
+        sources = {h.sources[copy[1]] for copy in self.wants(entry) for h in self.holders(copy)}
+        return {s for s in sources - own if s.preemptible and s.priority < entry.priority}
+
+    def choices_of_victims(self, entry):
+        """Every set of holders whose end would let it start."""
+        holders = self.may_preempt(entry)
+        sizes = range(1, len(holders) + 1)
+        every = (set(some) for size in sizes for some in itertools.combinations(holders, size))
+        return [some for some in every if len(self.available(entry, some)) >= entry.count]
 
     def stuck(self):
         """Who would wait for ever if each holder let go once none of its descendants waits."""
         waiting = self.waiters()
         while True:
             busy = {holder for waiter in waiting for holder in self.ancestors(waiter)}
-            left = [
-                waiter
-                for waiter in waiting
-                if sum(busy.isdisjoint(self.holders(c)) for c in self.wants(waiter)) < waiter.count
-            ]
+            left = [waiter for waiter in waiting if len(self.ever(waiter, busy)) < waiter.count]
             if left == waiting:
                 return left
             waiting = left
+
+    def ever(self, entry, busy):
+        return [
+            copy
+            for copy in self.wants(entry)
+            if self.fits_beside(
+                entry, copy, [h.held[copy[1]] for h in self.holders(copy) if h in busy]
+            )
+        ]

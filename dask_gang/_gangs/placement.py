@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from distributed.comm import get_address_host
@@ -33,12 +33,23 @@ class ByHost:
     def fits(self, names: Collection[str], count: int) -> bool:
         return self.capacity(names) >= count
 
-    def choose(self, names: Sequence[str], count: int) -> Sequence[str]:
+    def choose(self, names: Sequence[str], count: int, begun: Container[str]) -> Sequence[str]:
         best_first = sorted(names, key=lambda name: -self.partitions.get(name, 0))
-        hosts = _by_host(best_first)
         if self.strategy in ("spread", "strict_spread"):
-            in_turns = itertools.chain.from_iterable(itertools.zip_longest(*hosts))
+            in_turns = itertools.chain.from_iterable(itertools.zip_longest(*_by_host(best_first)))
             return [name for name in in_turns if name is not None][:count]
+        # Keeping whole workers free comes before having few hosts, but after having the data.
+        shared = [] if self.partitions else [name for name in best_first if name in begun]
+        if self.fits(shared, count):
+            return self._pack(shared, count)
+        if self.strategy == "pack" and shared:
+            return shared + self._pack(
+                [n for n in best_first if n not in begun], count - len(shared)
+            )
+        return self._pack(best_first, count)
+
+    def _pack(self, names: list[str], count: int) -> list[str]:
+        hosts = _by_host(names)
         chosen: list[str] = []
         while missing := count - len(chosen):
             host = max(hosts, key=lambda host: self._merit(host[:missing]))

@@ -20,7 +20,7 @@ from dask_gang._errors import (
     WorkerLostError,
 )
 from dask_gang._leases import messages
-from dask_gang._leases.allocator import Allocator, Decision, Granted, Name, Placement
+from dask_gang._leases.allocator import Allocator, Deadlocked, Decision, Granted, Name, Placement
 from dask_gang._leases.explain import Explainer, SlowWaits
 from dask_gang._leases.lease import Kind, Lease, LeaseObserver
 from dask_gang._leases.life import SETTLED, Effect, Effects, Event
@@ -122,11 +122,11 @@ class LeaseService(Service):
         placement: Placement | None = None,
         most: int | None = None,
     ) -> None:
-        """Queue a request, for its own names or for those of one of the allocator's groups."""
+        """Queue a request, for its own names, for those of a group, or for those in both."""
         parent = self.held(request.parent) or lease.gang
         decisions = self.allocator.request(
             lease.id,
-            lease.names if group is None else (),
+            lease.names,
             lease.count,
             most=most,
             group=group,
@@ -198,7 +198,7 @@ class LeaseService(Service):
                     lease.names, lease.token = decision.names, decision.token
                     lease.count = len(lease.names)
                     self._handle(lease, Event.GRANT)
-                else:
+                elif isinstance(decision, Deadlocked):
                     self.revoke(lease, to_problem(DeadlockError(self.explainer.cycle(decision))))
         finally:
             self._applying = False

@@ -122,7 +122,7 @@ def test_nothing_is_kept_for_an_infeasible_request():
 def test_illegal_event_raises_and_changes_nothing(event):
     def state():
         return {id: list(allocator.held(id)) for id in allocator.requests}, copy.copy(
-            allocator.entries
+            allocator.books.entries
         )
 
     allocator = Checked(8)
@@ -140,14 +140,14 @@ def test_validate_notices_a_second_holder():
     allocator = Checked(8)
     allocator.request("one", "a")
     allocator.request("two", "b")
-    allocator.requests["two"].held["a"] = allocator.entries[None, "a"]
+    allocator.requests["two"].held["a"] = allocator.books.entries[None, "a"]
     with pytest.raises(AssertionError):
         validate(allocator)
 
 
 def test_it_is_pure():
     allowed = {"__future__", "bisect", "collections", "dataclasses", "heapq", "itertools"}
-    allowed |= {"collections.abc", "operator", "typing"}
+    allowed |= {"collections.abc", "math", "operator", "typing"}
     for file in Path(package.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):

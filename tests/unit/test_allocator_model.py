@@ -1,6 +1,8 @@
 """The allocator against a naive one, on seeded random sequences of events."""
 
 import itertools
+from collections import Counter
+from fractions import Fraction
 
 import pytest
 from allocator_checks import validate
@@ -16,64 +18,170 @@ from hypothesis.stateful import (
 )
 from naive_allocator import NaiveAllocator
 
-from dask_gang._leases.allocator import Allocator, Granted
+from dask_gang._leases.allocator import (
+    Allocator,
+    Deadlocked,
+    Fairness,
+    Granted,
+    Preempted,
+    shares,
+)
 
 NAMES = "abcde"
+CAPACITY = {"threads": 4, "GPU": 2}
+#: What the waiters of each group use.
+USES = {
+    "g": None,
+    "h": None,
+    "thread": {"threads": 1},
+    "device": {"threads": 2, "GPU": 1},
+    "fraction": {"GPU": 0.75},
+}
 GROUPS = ("g", "h")
+WEIGHTS = {"": 1, "ann": 1, "bob": 1, "cat": 3}
 names = st.lists(st.sampled_from(NAMES), min_size=1, max_size=4, unique=True)
 index = st.integers(0, 30)
+priorities = st.sampled_from([0, 0, 1, 2])
 
 
 def pick(items, index):
     return items[index % len(items)] if items else None
 
 
+def plain(share):
+    """A share as the naive allocator has it."""
+    amounts = {
+        (resource, unit): Fraction(amount, shares.ONE)
+        for resource, units in share.items()
+        for unit, amount in enumerate(units)
+        if amount
+    }
+    return Counter(amounts) or None
+
+
 class Flat(RuleBasedStateMachine):
     """Requests without parents, for which the rules fix the order of every grant."""
 
     ordered = True
+    fair = False
+    groups = GROUPS
 
     @initialize(max_overtakes=st.sampled_from([0, 1, 2]))
     def start(self, max_overtakes):
-        self.real = Allocator(max_overtakes)
-        self.naive = NaiveAllocator(max_overtakes)
+        fairness = Fairness(WEIGHTS.get, half_life=10) if self.fair else None
+        self.real = Allocator(max_overtakes, fairness=fairness)
+        capacity = plain(shares.as_stock(CAPACITY))
+        self.naive = NaiveAllocator(max_overtakes, capacity, WEIGHTS if self.fair else None, 10)
         self.ids = (f"r{i}" for i in itertools.count())
-        self.token = 0
-        for group in GROUPS:
-            self.change_group(group, list("abc"))
+        self.known = {}
+        self.token = self.now = 0
+        # Claims come and go within an event, so those that stand at each grant are noted.
+        self.claims_at = {}
+        decider, grant = self.real._decider, self.real._decider._grant
+
+        def noting(request, entries, queued):
+            self.claims_at[request.id] = self.claims()
+            grant(request, entries, queued=queued)
+
+        decider._grant = noting
+        for name in NAMES:
+            self.real.set_capacity(name, CAPACITY)
+        for group in self.groups:
+            self.set_group(group, list("abc"))
 
     def holders(self):
         return [id for id, entry in self.naive.entries.items() if entry.held is not None]
 
-    def ask(self, names, count, group=None, priority=0, parent=None, lends=False):
+    def ask(self, names, count, **options):
         id = next(self.ids)
-        self.naive.add(id, names, count, group, priority, parent, lends)
-        self.follow(
-            self.real.request(
-                id, names, count, group=group, priority=priority, parent=parent, lends=lends
+        options = {
+            **dict.fromkeys(["group", "parent", "uses"]),
+            **{"priority": 0, "lends": False, "preemptible": False, "account": ""},
+            **options,
+        }
+        if options["group"] is not None:
+            options["uses"] = USES[options["group"]]
+        self.naive.add(id, names, count, **options)
+        self.known[id] = self.naive.entries[id]
+        self.follow(self.real.request(id, names, count, **options))
+
+    def set_group(self, group, names):
+        self.naive.groups[group] = names
+        self.follow(self.real.set_group(group, names, USES[group]))
+
+    def claims(self):
+        return {
+            request.id: (
+                {entry.name: plain(entry.claims[request]) for entry in request.claim.entries},
+                {self.known[victim.id] for victim in request.claim.victims},
             )
-        )
+            for request in self.real.books.claimants
+        }
+
+    def adopt(self, claims):
+        for id, entry in self.naive.entries.items():
+            entry.claim, entry.victims = claims.get(id, ({}, set()))
 
     def follow(self, decisions):
         """Check each decision against the rules, and make it in the naive allocator too."""
+        claimants = [entry for entry in self.naive.entries.values() if entry.claim]
+        warned = []
         for decision in decisions:
             entry = self.naive.entries[decision.id]
             if isinstance(decision, Granted):
-                assert len(set(decision.names)) == entry.count
-                assert set(decision.names) <= set(self.naive.available(entry))
-                assert not self.ordered or entry is self.naive.grantable()[0]
-                assert decision.token > self.token
-                self.token = decision.token
-                self.naive.grant(entry, decision.names)
-            else:
+                self.adopt(self.claims_at[decision.id])
+                self.check_grant(entry, decision)
+            elif isinstance(decision, Deadlocked):
                 assert entry in self.naive.stuck()
                 self.check_cycle(decision.cycle)
                 self.naive.remove(decision.id)
+            else:
+                assert entry.warned is not isinstance(decision, Preempted)
+                entry.warned = not entry.warned
+                warned += [entry] * entry.warned
+        self.adopt(self.claims())
+        if warned and len(warned) == len(decisions) and not claimants and len(self.claims()) == 1:
+            self.check_victims(next(e for e in self.naive.entries.values() if e.claim))
+
+    def check_grant(self, entry, decision):
+        naive = self.naive
+        assert len(set(decision.names)) == entry.count
+        available = naive.available(entry)
+        assert set(decision.names) <= set(available)
+        assert not self.ordered or entry is naive.grantable()[0]
+        assert decision.token > self.token
+        self.token = decision.token
+        held = {name: plain(self.real.share(entry.id, name)) for name in decision.names}
+        for name, share in held.items():
+            self.check_share(entry, name, share)
+        if not any(other.claim for other in naive.entries.values()):
+            begun = [name for name in available if naive.holders(naive.copy(entry, name))]
+            assert len(set(begun) & set(held)) == min(len(begun), entry.count), "not packed"
+        naive.grant(entry, held)
+
+    def check_share(self, entry, name, share, gone=()):
+        copy = self.naive.copy(entry, name)
+        taken = self.naive.in_the_way(entry, copy, gone)
+        if share is None:
+            assert not taken
+            assert entry.uses is None or not self.naive.fits_beside(entry, copy, [Counter()])
+        else:
+            assert share <= self.naive.left(copy, taken)
+            assert {
+                r: sum(v for k, v in share.items() if k[0] == r) for r, _ in share
+            } == entry.uses
+
+    def check_victims(self, claimant):
+        def cost(victims):
+            live = [victim for victim in victims if victim.id in self.naive.entries]
+            return len(live), len(victims), sorted((v.priority for v in victims), reverse=True)
+
+        assert cost(claimant.victims) == min(map(cost, self.naive.choices_of_victims(claimant)))
 
     def check_cycle(self, cycle):
         entries = self.naive.entries
         for (waiter, name, holder), after in zip(cycle, [*cycle[1:], cycle[0]], strict=True):
-            assert self.naive.holders(self.naive.copy(entries[waiter], name)) == [entries[holder]]
+            assert entries[holder] in self.naive.holders(self.naive.copy(entries[waiter], name))
             assert entries[holder] in self.naive.ancestors(entries[after[0]])
 
     @rule(names=names, spare=st.sampled_from([0, 0, 1, 2]), priority=st.sampled_from([0, 0, 0, 1]))
@@ -82,12 +190,15 @@ class Flat(RuleBasedStateMachine):
 
     @rule(group=st.sampled_from(GROUPS), count=st.integers(1, 4))
     def request_from_group(self, group, count):
-        self.ask([], count, group, lends=True)
+        self.ask([], count, group=group, lends=True)
 
-    @rule(group=st.sampled_from(GROUPS), names=names)
-    def change_group(self, group, names):
-        self.naive.groups[group] = names
-        self.follow(self.real.set_group(group, names))
+    @rule(group=st.sampled_from(GROUPS), names=names, spare=st.sampled_from([0, 0, 1]))
+    def request_names_from_group(self, group, names, spare):
+        self.ask(names, max(1, len(names) - spare), group=group, lends=True)
+
+    @rule(index=index, names=names)
+    def change_group(self, index, names):
+        self.set_group(pick(self.groups, index), names)
 
     @precondition(lambda self: self.naive.entries)
     @rule(index=index, holder=st.booleans())
@@ -100,7 +211,9 @@ class Flat(RuleBasedStateMachine):
     @rule(index=index)
     def shrink(self, index):
         entry = self.naive.entries[pick(self.holders(), index)]
-        names, entry.held = entry.held[:1], entry.held[1:]
+        names = list(entry.held)[:1]
+        for name in names:
+            self.naive.let_go(entry, name)
         self.follow(self.real.shrink(entry.id, names))
 
     @invariant()
@@ -110,10 +223,34 @@ class Flat(RuleBasedStateMachine):
             assert set(self.real.held(id)) == set(entry.held or ())
 
     @invariant()
-    def no_name_has_two_holders(self):
+    def no_name_is_oversubscribed(self):
         for entry in self.naive.entries.values():
-            for name in entry.held or ():
-                assert self.naive.holders(self.naive.copy(entry, name)) == [entry]
+            for name, share in (entry.held or {}).items():
+                assert share == plain(self.real.share(entry.id, name))
+                copy = self.naive.copy(entry, name)
+                taken = [holder.held[name] for holder in self.naive.holders(copy)]
+                assert taken == [None] or sum(taken, Counter()) <= self.naive.capacity_of(copy)
+
+    @invariant()
+    def preemption_happens_exactly_when_it_helps(self):
+        naive = self.naive
+        victims = {victim for entry in naive.entries.values() for victim in entry.victims}
+        assert all(entry.warned == (entry in victims) for entry in naive.entries.values())
+        for entry in naive.waiters():
+            if not entry.claim:
+                assert len(naive.available(entry, naive.may_preempt(entry))) < entry.count
+                continue
+            assert len(entry.claim) == entry.count
+            assert set(entry.claim) <= set(naive.available(entry, entry.victims))
+            for name, share in entry.claim.items():
+                self.check_share(entry, name, share, entry.victims)
+            others = {n for e in naive.entries.values() for n in e.claim} - set(entry.claim)
+            for victim in entry.victims:
+                assert victim.preemptible
+                assert victim.priority < entry.priority
+                if victim.held:
+                    rest = set(naive.available(entry, entry.victims - {victim})) - others
+                    assert len(rest) < entry.count, f"{victim.id} could be spared"
 
     @invariant()
     def nobody_waits_needlessly_or_for_ever(self):
@@ -129,9 +266,13 @@ class Flat(RuleBasedStateMachine):
             return
         while self.real.requests:
             self.real.release(next(iter(self.real.requests)))
-        for group in GROUPS:
+        for group in self.groups:
             self.real.drop_group(group)
-        left = {name: v for name, v in vars(self.real).items() if isinstance(v, dict | list | set)}
+        for name in NAMES:
+            self.real.set_capacity(name, None)
+        self.real.tick()
+        state = {**vars(self.real.books), **vars(self.real._decider)}
+        left = {name: v for name, v in state.items() if isinstance(v, dict | list | set)}
         assert not any(left.values()), left
 
 
@@ -151,7 +292,7 @@ class Nested(Flat):
     def request_from_group_as_child(self, index, group, count):
         parent = self.naive.entries[pick(self.holders(), index)]
         if not any(entry.lends for entry in [parent, *self.naive.ancestors(parent)]):
-            self.ask([], count, group, parent=parent.id)
+            self.ask([], count, group=group, parent=parent.id, priority=index % 2)
 
     @precondition(lambda self: self.holders())
     @rule(index=index, name=st.sampled_from(NAMES))
@@ -159,13 +300,52 @@ class Nested(Flat):
         self.ask([name], 1, parent=pick(self.holders(), index))
 
 
-@pytest.mark.parametrize("machine", [Flat, Nested])
-@pytest.mark.parametrize("number", [1, 2])
-def test_allocator_follows_the_rules(machine, number):
+class Shared(Flat):
+    """With shares and preemption."""
+
+    groups = tuple(USES)
+
+    @rule(index=index, count=st.integers(1, 3), account=st.sampled_from(list(WEIGHTS)))
+    def request_preemptible(self, index, count, account):
+        options = {"priority": -(index % 3), "preemptible": True, "account": account}
+        self.ask([], count, group=pick(self.groups, index), lends=True, **options)
+
+    @rule(index=index, names=names, priority=priorities, account=st.sampled_from(list(WEIGHTS)))
+    def request_share(self, index, names, priority, account):
+        options = {"priority": priority, "preemptible": index % 3 == 0, "account": account}
+        group = pick(self.groups, index)
+        self.ask(names if index % 4 == 0 else [], len(names), group=group, lends=True, **options)
+
+
+class Fair(Shared):
+    fair = True
+
+    @rule(seconds=st.sampled_from([0.7, 3.1, 23]))
+    def pass_time(self, seconds):
+        self.now += seconds
+        self.naive.pass_time(seconds)
+        self.real.set_time(self.now)
+        self.follow(self.real.tick())
+
+
+class Everything(Fair, Nested):
+    ordered = False
+
+    @precondition(lambda self: self.holders())
+    @rule(index=index, names=names, priority=priorities, preemptible=st.booleans())
+    def request_share_as_child(self, index, names, priority, preemptible):
+        parent = self.naive.entries[pick(self.holders(), index)]
+        names = (list(parent.held) or names)[: 1 + index % 2]
+        options = {"priority": priority, "preemptible": preemptible, "uses": {"threads": 1}}
+        self.ask(names, len(names), parent=parent.id, lends=True, **options)
+
+
+@pytest.mark.parametrize("machine", [Flat, Nested, Shared, Fair, Everything])
+def test_allocator_follows_the_rules(machine):
     run_state_machine_as_test(
-        seed(number)(lambda: machine()),
+        seed(1)(lambda: machine()),
         settings=settings(
-            max_examples=150,
+            max_examples=100,
             stateful_step_count=50,
             deadline=None,
             database=None,

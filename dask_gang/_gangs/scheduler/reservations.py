@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import asyncio
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 
 from dask_gang._channel.messages import to_problem
@@ -19,41 +20,45 @@ from dask_gang._leases.scheduler import LeaseService, handles_request
 from dask_gang._text import listing, plural, printable
 
 _STRICT = {"strict_pack": " on one host", "strict_spread": " on different hosts"}
+#: For how many seconds a group outlives its waiters. Making one takes a look at every worker.
+_LINGER = 1
 
 
 @dataclass(eq=False)
 class _Group:
-    """The workers that some waiting gangs choose from: one group of the allocator."""
+    """The workers that suit some waiting gangs: one group of the allocator."""
 
-    #: None stands for any.
-    workers: frozenset[str] | None
     resources: Mapping[str, float]
     #: Those that qualify, and those of them that can be granted now.
-    present: list[str] = field(default_factory=list)
-    usable: list[str] = field(default_factory=list)
+    present: dict[str, None] = field(default_factory=dict)
+    usable: dict[str, None] = field(default_factory=dict)
     waiters: dict[Lease, _Waiter] = field(default_factory=dict)
+    expiry: asyncio.TimerHandle | None = None
 
     @property
-    def key(self) -> tuple[object, ...]:
-        return self.workers, frozenset(self.resources.items())
+    def key(self) -> Hashable:
+        return frozenset(self.resources.items())
 
 
 @dataclass
 class _Waiter:
     request: Reserve
-    #: The workers that it named, in the order that its ranks are to have.
+    #: The workers that it named, in the order that its ranks are to have. None stands for any.
     asked: list[str] | None
     placement: ByHost
     #: A gang inside another has none, because it chooses from members that do not change.
     group: _Group | None = None
     warned: bool = False
 
+    def among(self, workers: Collection[str]) -> Collection[str]:
+        return workers if self.asked is None else [a for a in self.asked if a in workers]
+
 
 class ReservationService(Service, LeaseObserver):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         self._leases = hub.service(LeaseService)
-        self._groups: dict[tuple[object, ...], _Group] = {}
+        self._groups: dict[Hashable, _Group] = {}
         self._waiters: dict[Lease, _Waiter] = {}
         self._elastic: dict[Lease, _Waiter] = {}
         self._leases.observers.append(self)
@@ -97,7 +102,7 @@ class ReservationService(Service, LeaseObserver):
         waiter = self._waiters[lease] = _Waiter(request, names, placement)
         try:
             if outer is None:
-                group = waiter.group = self._group(names, resources)
+                group = waiter.group = self._group(resources)
                 group.waiters[lease] = waiter
                 if error := self._verdict(lease, waiter, group):
                     raise error
@@ -106,8 +111,8 @@ class ReservationService(Service, LeaseObserver):
             self.lease_freed(lease)
             raise
 
-    def _group(self, names: list[str] | None, resources: Mapping[str, float]) -> _Group:
-        group = _Group(None if names is None else frozenset(names), resources)
+    def _group(self, resources: Mapping[str, float]) -> _Group:
+        group = _Group(resources)
         if self._groups.setdefault(group.key, group) is group:
             self._refresh(group)
         return self._groups[group.key]
@@ -171,42 +176,40 @@ class ReservationService(Service, LeaseObserver):
             self.hub.service(ExclusionService).fence(lease)
 
     def lease_freed(self, lease: Lease) -> None:
-        if (waiter := self._waiters.pop(lease, None)) and waiter.group is not None:
-            del waiter.group.waiters[lease]
-            self.hub.loop.call_soon(self._drop_if_unused, waiter.group)
+        if (waiter := self._waiters.pop(lease, None)) and (group := waiter.group) is not None:
+            del group.waiters[lease]
+            if not group.waiters and group.expiry is None:
+                group.expiry = self.hub.loop.call_later(_LINGER, self._drop_if_unused, group)
 
     def describe_lease(self, lease: Lease) -> str:
         waiter = self._waiters.get(lease)
         return self._shortfall(lease, waiter, waiter.group) if waiter and waiter.group else ""
 
     def _drop_if_unused(self, group: _Group) -> None:
-        if not group.waiters and self._groups.get(group.key) is group:
+        group.expiry = None
+        if not group.waiters:
             del self._groups[group.key]
             self._leases.allocator.drop_group(group.key)
 
     def _refresh(self, group: _Group) -> None:
         present = candidates.present(self.scheduler)
-        if group.workers is not None:
-            present = [address for address in present if address in group.workers]
-        group.present = [
-            address
-            for address in candidates.offering(self.scheduler, present, group.resources)
-            if address not in self.hub.unfit
-        ]
+        offering = candidates.offering(self.scheduler, present, group.resources)
+        group.present = {address: None for address in offering if address not in self.hub.unfit}
         quarantined = self._leases.recovery.quarantined
-        group.usable = [a for a in group.present if self.hub.is_usable(a) and a not in quarantined]
+        usable = filter(self.hub.is_usable, group.present)
+        group.usable = {address: None for address in usable if address not in quarantined}
         self._leases.apply(self._leases.allocator.set_group(group.key, group.usable))
 
     def _verdict(
         self, lease: Lease, waiter: _Waiter, group: _Group, lost: str = ""
     ) -> Exception | None:
         """Warn a waiter that the cluster cannot meet, or return the error that ends it."""
-        if waiter.placement.fits(group.present, lease.count):
+        if waiter.placement.fits(waiter.among(group.present), lease.count):
             return None
-        unfit = [a for a in self.hub.unfit if group.workers is None or a in group.workers]
-        if unfit := candidates.offering(self.scheduler, unfit, group.resources):
+        unfit = candidates.offering(self.scheduler, waiter.among(self.hub.unfit), group.resources)
+        if unfit:
             return GangError(self.hub.unfit[unfit[0]])
-        if group.workers is not None and lost:
+        if waiter.asked is not None and lost:
             return WorkerLostError(lost)
         text = f"{lease.title} {self._shortfall(lease, waiter, group)}"
         if waiter.request.fail_fast:
@@ -217,15 +220,12 @@ class ReservationService(Service, LeaseObserver):
         return None
 
     def _shortfall(self, lease: Lease, waiter: _Waiter, group: _Group) -> str:
-        placement = waiter.placement
+        placement, present = waiter.placement, waiter.among(group.present)
         text = f"needs {_describe(lease.count, group.resources, placement)}"
-        text += f", the cluster has {placement.capacity(group.present)}"
-        if not placement.fits(group.present, lease.count):
+        text += f", the cluster has {placement.capacity(present)}"
+        if not placement.fits(present, lease.count):
             return text
-        usable = set(group.usable)
-        held_up = [
-            self._why_unusable(address) for address in group.present if address not in usable
-        ]
+        held_up = [self._why_unusable(a) for a in present if a not in group.usable]
         return f"{text}, but {listing(held_up, 3)}"
 
     def _why_unusable(self, address: str) -> str:
@@ -248,13 +248,13 @@ class ReservationService(Service, LeaseObserver):
 
     def _recheck(self, address: str, lost: str = "") -> None:
         for group in list(self._groups.values()):
-            if group.workers is None or address in group.workers:
-                before = len(group.present)
-                self._refresh(group)
-                if len(group.present) < before or address in self.hub.unfit:
-                    for lease, waiter in list(group.waiters.items()):
-                        if lease.waiting and (e := self._verdict(lease, waiter, group, lost)):
-                            self._leases.revoke(lease, to_problem(e))
+            before = len(group.present)
+            self._refresh(group)
+            if len(group.present) < before or address in self.hub.unfit:
+                for lease, waiter in list(group.waiters.items()):
+                    concerned = lease.waiting and (waiter.asked is None or address in waiter.asked)
+                    if concerned and (error := self._verdict(lease, waiter, group, lost)):
+                        self._leases.revoke(lease, to_problem(error))
         self._leases.tell_wanted()
 
     def demand(self) -> int:

@@ -3,7 +3,7 @@
 The rules:
 
 1. A request asks for ``count`` of some names, and gets them all at once or none. No name has two
-   holders.
+   holders, but see rule 8.
 2. Waiters are in order of priority, then of arrival. Whenever names come free, each waiter in
    that order takes them if they are enough.
 3. A grant *passes* every earlier waiter that could have used one of its names. A waiter that has
@@ -14,13 +14,44 @@ The rules:
    refused.
 6. A holder that *lends* (a gang) has a private copy of each of its names, for which its
    descendants compete. When it lets a name go, the holder of the copy inherits the name.
-7. A request may draw on a *group*, whose names change. While the group cannot meet it, the
-   request is *infeasible*: it is not passed, and nothing is kept for it.
+7. A request may draw on a *group*, whose names change, or on those of its own names that are in
+   the group. While these cannot meet it, the request is *infeasible*: it is not passed, and
+   nothing is kept for it.
+8. A name may have a *capacity*, and a request may use only a *share* of each name. Such requests
+   hold a name together while their shares fit, and take the fullest names first. A lender's copy
+   has its share as its capacity.
+9. A waiter that could start if some *preemptible* holders of a lower priority were gone *claims*
+   what it would then take, which keeps that from later waiters. Those holders are its *victims*:
+   as few as will do, and then those of the lowest priority. A victim that no claim needs any more
+   is spared. Ending a victim is up to the caller.
+10. With *fair* order, the account that has lately held least, for its weight, goes first within a
+    priority. The request of an account that has no other is starved from the start.
 
 An illegal event raises ValueError or KeyError and changes nothing.
 """
 
+from dask_gang._leases.allocator.accounts import Fairness
+from dask_gang._leases.allocator.answers import (
+    Deadlocked,
+    Decision,
+    Granted,
+    Name,
+    Preempted,
+    Spared,
+    Wait,
+)
 from dask_gang._leases.allocator.machine import Allocator
-from dask_gang._leases.allocator.model import Deadlocked, Decision, Granted, Name, Placement, Wait
+from dask_gang._leases.allocator.model import Placement
 
-__all__ = ["Allocator", "Deadlocked", "Decision", "Granted", "Name", "Placement", "Wait"]
+__all__ = [
+    "Allocator",
+    "Deadlocked",
+    "Decision",
+    "Fairness",
+    "Granted",
+    "Name",
+    "Placement",
+    "Preempted",
+    "Spared",
+    "Wait",
+]

@@ -1,56 +1,36 @@
-"""What the allocator knows and what it answers."""
+"""What the allocator knows: requests, names, and the queues that join them."""
 
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right, insort
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
-#: What is locked. It is a value of the user's, or the address of a worker.
-Name = Any
-Order = tuple[float, int]
+from dask_gang._leases.allocator import shares
+from dask_gang._leases.allocator.accounts import Account
+from dask_gang._leases.allocator.answers import Name
+from dask_gang._leases.allocator.shares import WHOLE, Stock, Uses
+
+#: Minus the priority, the standing of the account, and the number of the arrival.
+Order = tuple[float, list[float], int]
 
 _order = attrgetter("order")
-
-
-@dataclass(frozen=True)
-class Granted:
-    id: str
-    names: tuple[Name, ...]
-    token: int
-
-
-@dataclass(frozen=True)
-class Deadlocked:
-    """A refusal. Each step is (waiter, name, holder), and that holder waits for the next waiter."""
-
-    id: str
-    cycle: tuple[tuple[str, Name, str], ...]
-
-
-Decision = Granted | Deadlocked
-
-
-@dataclass(frozen=True)
-class Wait:
-    """Why a request waits: the first few names in its way, and whom each is held or kept for."""
-
-    infeasible: bool
-    held: tuple[tuple[Name, str], ...]
-    kept: tuple[tuple[Name, str], ...]
 
 
 class Placement(Protocol):
     """A pure rule on which names go together."""
 
+    @property
+    def strategy(self) -> Hashable:
+        """Placements with the same strategy agree on what `fits`."""
+
     def fits(self, names: Collection[Name], count: int) -> bool:
         """Whether ``count`` of these, at least, will do. More names never turn it false."""
 
-    def choose(self, names: Sequence[Name], count: int) -> Sequence[Name]:
-        """Pick from names that fit. They come with the least wanted first."""
+    def choose(self, names: Sequence[Name], count: int, begun: Container[Name]) -> Sequence[Name]:
+        """Pick from names that fit. The best come first, and others have shares of ``begun``."""
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -58,34 +38,66 @@ class Request:
     id: str
     order: Order
     count: int
-    parent: Request | None
+    most: int
+    account: Account
     lends: bool
+    preemptible: bool
     placement: Placement | None
-    #: A waiter draws on either `entries` or `group`.
+    uses: Uses | None
+    parent: Request | None = None
+    children: dict[Request, None] | None = None
+    #: A waiter draws on `entries`, or on all of its `group`. With `names` and a group, the entries
+    #: are those of the names that are in the group at present.
     entries: tuple[Entry, ...] = ()
     group: Group | None = None
+    names: tuple[Name, ...] = ()
+    passes: int = 0
+    claim: Claim | None = None
     #: It is None while the request waits.
     held: dict[Name, Entry] | None = None
-    passes: int = 0
-    most: int = 0
-    children: dict[Request, None] | None = None
+    #: Whether it has been called a victim and not been spared, and whether it has been released.
+    warned: bool = False
+    ended: bool = False
+
+    @property
+    def priority(self) -> float:
+        return -self.order[0]
 
     @property
     def candidates(self) -> Collection[Entry]:
-        return self.entries if self.group is None else self.group.entries.values()
+        return self.entries if self.group is None or self.names else self.group.entries.values()
 
     @property
     def queues(self) -> Sequence[Queue]:
-        return self.entries if self.group is None else (self.group,)
+        return self.entries if self.group is None or self.names else (self.group,)
 
     @property
     def infeasible(self) -> bool:
         return self.group is not None and self in self.group.infeasible
 
+    @property
+    def kind(self) -> Kind:
+        parent = self.parent
+        return Kind(
+            self.account,
+            self.count,
+            self.uses,
+            None if self.placement is None else self.placement.strategy,
+            parent if parent is None or parent.lends else ANY_PARENT,
+        )
+
     def fits(self, entries: Collection[Entry]) -> bool:
         if len(entries) < self.count:
             return False
         return self.placement is None or self.placement.fits(_Names(entries), self.count)
+
+    def choose(self, entries: list[Entry], count: int) -> list[Entry]:
+        """Pick from entries that fit, of which the best come first."""
+        if self.placement is None or len(entries) == count:
+            return entries[:count]
+        by_name = {entry.name: entry for entry in entries}
+        begun = {entry.name for entry in entries if entry.holders}
+        return [by_name[name] for name in self.placement.choose(list(by_name), count, begun)]
 
     def ancestors(self) -> Iterator[Request]:
         parent = self.parent
@@ -103,97 +115,171 @@ class Request:
                 stack.extend(child.children or ())
 
 
-class Queue:
-    """Waiters in order."""
+class Hold(NamedTuple):
+    """What one holder has of one name."""
 
-    __slots__ = ("children", "starved", "waiters")
+    share: Stock
+    #: Who is charged, and for how many millionths of a name.
+    account: Account
+    charge: int
+    #: Whose preemption ends it: the holder's, or that of the victim from which it was inherited.
+    source: Request
+
+
+class Claim(NamedTuple):
+    entries: Sequence[Entry]
+    victims: Collection[Request]
+
+
+#: Waiters with parents that do not lend share a lane, as each of them may have another.
+ANY_PARENT = "any"
+
+
+class Kind(NamedTuple):
+    account: Account
+    size: int
+    uses: Uses | None
+    strategy: Hashable
+    parent: Request | str | None
+
+
+class Lane:
+    """The waiters of one kind in one queue, in order.
+
+    What is too little for one of them is too little for those behind it. So the cost of an event
+    grows with the kinds of waiters, and not with their number.
+    """
+
+    __slots__ = ("kind", "misses", "queue", "waiters")
+
+    def __init__(self, queue: Queue, kind: Kind) -> None:
+        self.queue = queue
+        self.kind = kind
+        self.waiters: list[Request] = []
+        #: How many have been tried in vain since the free names were last counted.
+        self.misses = 0
+
+    def after(self, order: Order | None, most: int) -> list[Request]:
+        index = 0 if order is None else bisect_right(self.waiters, order, key=_order)
+        return self.waiters[index : index + most]
+
+
+class Queue:
+    __slots__ = ("lanes", "length", "starved")
 
     def __init__(self) -> None:
-        self.waiters: list[Request] = []
-        #: The starved ones among the waiters, for which names are kept.
-        self.starved: list[Request] = []
-        #: How many of the waiters have a parent.
-        self.children = 0
+        self.lanes: dict[Kind, Lane] = {}
+        self.length = 0
+        #: The starved ones among the waiters, for which names are kept, in order for each account.
+        self.starved: dict[Account, list[Request]] = {}
 
-    def add(self, request: Request) -> None:
-        insort(self.waiters, request, key=_order)
-        self.children += request.parent is not None
+    def waiters(self) -> Iterator[Request]:
+        for lane in self.lanes.values():
+            yield from lane.waiters
+
+    def add(self, request: Request, kind: Kind) -> None:
+        if (lane := self.lanes.get(kind)) is None:
+            lane = self.lanes[kind] = Lane(self, kind)
+        insort(lane.waiters, request, key=_order)
+        self.length += 1
 
     def keep_for(self, request: Request) -> None:
-        insort(self.starved, request, key=_order)
+        insort(self.starved.setdefault(request.account, []), request, key=_order)
 
-    def remove(self, request: Request, starved: bool) -> None:
-        del self.waiters[bisect_left(self.waiters, request.order, key=_order)]
-        if starved:
-            del self.starved[bisect_left(self.starved, request.order, key=_order)]
-        self.children -= request.parent is not None
+    def remove(self, request: Request, kind: Kind, starved: bool) -> None:
+        if not _remove(self.lanes[kind].waiters, request):
+            del self.lanes[kind]
+        if starved and not _remove(self.starved[request.account], request):
+            del self.starved[request.account]
+        self.length -= 1
 
-    def after(self, order: Order | None) -> Request | None:
-        index = 0 if order is None else bisect_right(self.waiters, order, key=_order)
-        return self.waiters[index] if index < len(self.waiters) else None
+    def before(self, order: Order) -> Iterator[Request]:
+        for lane in self.lanes.values():
+            if lane.waiters[0].order < order:
+                yield from lane.waiters[: bisect_left(lane.waiters, order, key=_order)]
 
-    def before(self, order: Order) -> list[Request]:
-        return self.waiters[: bisect_left(self.waiters, order, key=_order)]
+    def keeps_from(self, order: Order) -> bool:
+        for starved in self.starved.values():  # noqa: SIM110 (this is three times as fast)
+            if starved[0].order < order:
+                return True
+        return False
 
-    def has_room(self) -> bool:
-        """False if it is certain that no waiter can gain from what is free here."""
-        raise NotImplementedError
+
+def _remove(requests: list[Request], request: Request) -> list[Request]:
+    del requests[0 if requests[0] is request else bisect_left(requests, request.order, key=_order)]
+    return requests
 
 
 class Entry(Queue):
     """A name, or a lender's private copy of it, and those who wait for it by name."""
 
-    __slots__ = ("groups", "holder", "lender", "name")
+    __slots__ = ("capacity", "claims", "free", "groups", "holders", "lender", "name")
 
-    def __init__(self, lender: Request | None, name: Name) -> None:
+    def __init__(self, lender: Request | None, name: Name, capacity: Stock | None) -> None:
         super().__init__()
         self.lender = lender
         self.name = name
-        self.holder: Request | None = None
+        self.capacity = capacity
+        self.holders: dict[Request, Hold] = {}
+        #: What its holders leave, while they have only shares of it.
+        self.free: Stock | None = None
+        self.claims: dict[Request, Stock] = {}
         self.groups: tuple[Group, ...] = ()
 
     @property
     def queues(self) -> tuple[Queue, ...]:
         return (self, *self.groups)
 
-    def has_room(self) -> bool:
-        return self.holder is None
+    def has_room(self, uses: Uses | None) -> bool:
+        if not self.holders:
+            return True
+        if uses is None or self.free is None:
+            return False
+        return shares.carve(self.free, uses) is not None
+
+    def share_beside(self, taken: Collection[Stock], uses: Uses | None) -> Stock | None:
+        """The share that fits beside those, if any. Alone on a name, everything fits."""
+        if uses is None or self.capacity is None or WHOLE in taken:
+            return None if taken else WHOLE
+        share = shares.carve(shares.without(self.capacity, taken), uses)
+        return WHOLE if share is None and not taken else share
+
+    def in_the_way(self, request: Request, gone: Container[Request]) -> list[Stock]:
+        """The shares of the holders that are not ``gone``, and of earlier claims."""
+        taken = [hold.share for hold in self.holders.values() if hold.source not in gone]
+        if self.claims:
+            taken += [share for other, share in self.claims.items() if other.order < request.order]
+        return taken
+
+    def share_for(self, request: Request, gone: Container[Request] = ()) -> Stock | None:
+        return self.share_beside(self.in_the_way(request, gone), request.uses)
 
     def starved_before(self, order: Order) -> Iterator[Request]:
         for queue in self.queues:
-            for starved in queue.starved:
-                if starved.order >= order:
-                    break
-                yield starved
+            for requests in queue.starved.values():
+                for starved in requests:
+                    if starved.order >= order:
+                        break
+                    yield starved
 
     def demand(self) -> int:
-        return sum(len(queue.waiters) for queue in self.queues)
+        return self.length + sum(group.length for group in self.groups)
 
 
 class Group(Queue):
     """Names that share one queue, so that a waiter for any of 1,000 costs as much as for one."""
 
-    __slots__ = ("counts", "entries", "free", "infeasible")
+    __slots__ = ("entries", "free", "infeasible", "named", "uses")
 
-    def __init__(self) -> None:
+    def __init__(self, uses: Uses | None) -> None:
         super().__init__()
-        self.entries: dict[Name, Entry] = {}
+        #: What each of its waiters wants of a name, and the entries that have room for that.
+        self.uses = uses
         self.free: dict[Entry, None] = {}
+        self.entries: dict[Name, Entry] = {}
         self.infeasible: dict[Request, None] = {}
-        self.counts: Counter[int] = Counter()
-
-    def add(self, request: Request) -> None:
-        super().add(request)
-        self.counts[request.count] += 1
-
-    def remove(self, request: Request, starved: bool) -> None:
-        super().remove(request, starved)
-        self.counts[request.count] -= 1
-        if not self.counts[request.count]:
-            del self.counts[request.count]
-
-    def has_room(self) -> bool:
-        return bool(self.counts) and len(self.free) >= min(self.counts)
+        #: Those that ask for a name while it is in the group. They wait in that name's own queue.
+        self.named: dict[Name, dict[Request, None]] = {}
 
 
 class _Names(Collection[Name]):

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator
 
-from dask_gang._leases.allocator.model import Deadlocked, Name, Request
+from dask_gang._leases.allocator.answers import Deadlocked, Name
+from dask_gang._leases.allocator.model import Entry, Request
 
 _Step = tuple[str, Name, str]
 
@@ -32,12 +33,18 @@ def find_deadlock(request: Request) -> Deadlocked | None:
         cleared = {
             waiter
             for waiter in stuck
-            if waiter.fits([entry for entry in waiter.candidates if entry.holder not in blocked])
+            if waiter.fits([entry for entry in waiter.candidates if _ever(entry, waiter, blocked)])
         }
         if not cleared:
             return _shortest_cycle(request, stuck)
         stuck -= cleared
     return None
+
+
+def _ever(entry: Entry, waiter: Request, blocked: set[Request]) -> bool:
+    """Whether the entry has room for the waiter once all but the blocked holders have left."""
+    staying = [hold.share for holder, hold in entry.holders.items() if holder in blocked]
+    return entry.share_beside(staying, waiter.uses) is not None
 
 
 def _reach(waiter: Request, *, through_starved: bool) -> Iterator[Request]:
@@ -52,7 +59,7 @@ def _reach(waiter: Request, *, through_starved: bool) -> Iterator[Request]:
         elif request.infeasible:
             others = []
         else:
-            others = [entry.holder for entry in request.candidates if entry.holder is not None]
+            others = [holder for entry in request.candidates for holder in entry.holders]
             if through_starved:
                 order = request.order
                 others[:0] = [
@@ -70,13 +77,12 @@ def _shortest_cycle(request: Request, stuck: set[Request]) -> Deadlocked | None:
     paths: deque[tuple[Request, tuple[_Step, ...]]] = deque([(request, ())])
     while paths:
         waiter, path = paths.popleft()
-        for entry in waiter.candidates:
-            if entry.holder is None:
-                continue
-            longer = (*path, (waiter.id, entry.name, entry.holder.id))
-            if entry.holder in lineage:
+        full = (entry for entry in waiter.candidates if not entry.has_room(waiter.uses))
+        for name, holder in ((entry.name, holder) for entry in full for holder in entry.holders):
+            longer = (*path, (waiter.id, name, holder.id))
+            if holder in lineage:
                 return Deadlocked(request.id, longer)
-            for other in entry.holder.waiting_descendants():
+            for other in holder.waiting_descendants():
                 if other in stuck and other not in seen:
                     seen.add(other)
                     paths.append((other, longer))

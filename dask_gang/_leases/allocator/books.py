@@ -1,0 +1,286 @@
+"""Who holds, waits for and claims what. It decides nothing, but notes what needs another look."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable
+
+from dask_gang._leases.allocator import shares, waits
+from dask_gang._leases.allocator.accounts import Account, Accounts, Fairness
+from dask_gang._leases.allocator.answers import Name
+from dask_gang._leases.allocator.model import Claim, Entry, Group, Hold, Queue, Request
+from dask_gang._leases.allocator.shares import WHOLE, Stock
+
+
+class Books:
+    def __init__(self, max_overtakes: int, fairness: Fairness | None) -> None:
+        self.max_overtakes = max_overtakes
+        self.accounts = Accounts(fairness)
+        self.requests: dict[str, Request] = {}
+        self.entries: dict[tuple[Request | None, Name], Entry] = {}
+        self.groups: dict[Hashable, Group] = {}
+        self.capacities: dict[Name, Stock] = {}
+        #: Starved waiters, each with a parent whose child gave way. Later waits may overturn that.
+        self.deferred: dict[tuple[Request, Request], None] = {}
+        #: The entries that are waited for by name, and that no holder has to itself.
+        self.open: dict[Entry, None] = {}
+        #: The entries that have a preemptible holder, and the priorities of those holders.
+        self.reclaimable: dict[Entry, None] = {}
+        self.priorities: Counter[float] = Counter()
+        #: Only a priority above this can preempt anybody.
+        self.lowest = math.inf
+        self.claimants: dict[Request, None] = {}
+        # What has changed since the last decisions.
+        self.dirty: dict[Queue, None] = {}
+        self.claims_changed = False
+        self.claims_in_doubt = False
+
+    # Questions
+
+    def is_starved(self, request: Request) -> bool:
+        return request.passes >= self.max_overtakes
+
+    def kept_for(self, entry: Entry, request: Request) -> Request | None:
+        """The starved waiter that keeps ``entry`` from ``request``, if any."""
+        if entry.starved or entry.groups:
+            parent = request.parent
+            for starved in entry.starved_before(request.order):
+                if parent is None or starved.parent is parent:
+                    return starved
+                if not waits.waits_for(starved, parent):
+                    self.deferred[starved, parent] = None
+                    return starved
+        return None
+
+    def is_available(self, entry: Entry, request: Request) -> bool:
+        if entry.holders and not entry.has_room(request.uses):
+            return False
+        if entry.claims and entry.share_for(request) is None:
+            return False
+        return self.kept_for(entry, request) is None
+
+    # Names
+
+    def entry(self, lender: Request | None, name: Name) -> Entry:
+        entry = self.entries.get((lender, name))
+        if entry is None:
+            if lender is None:
+                capacity = self.capacities.get(name)
+            else:
+                assert lender.held is not None
+                capacity = lender.held[name].holders[lender].share or lender.held[name].capacity
+            entry = self.entries[lender, name] = Entry(lender, name, capacity)
+        return entry
+
+    def forget_if_unused(self, entry: Entry) -> None:
+        if not entry.holders and not entry.length and not entry.groups:
+            del self.entries[entry.lender, entry.name]
+
+    def join(self, group: Group, name: Name) -> None:
+        entry = group.entries[name] = self.entry(None, name)
+        entry.groups += (group,)
+        self.recount(entry)
+
+    def leave(self, group: Group, entry: Entry) -> None:
+        del group.entries[entry.name]
+        group.free.pop(entry, None)
+        entry.groups = tuple(other for other in entry.groups if other is not group)
+        self.claims_in_doubt = True
+        self.look_again(entry)
+        self.forget_if_unused(entry)
+
+    def look_again(self, entry: Entry) -> None:
+        if not entry.holders or entry.free is not None or entry in self.reclaimable:
+            if entry.length:
+                self.dirty[entry] = None
+            for group in entry.groups:
+                self.dirty[group] = None
+
+    def recount(self, entry: Entry) -> None:
+        """Work out what follows from an entry's holders."""
+        if entry.capacity is not None:
+            taken = [hold.share for hold in entry.holders.values()]
+            shared = taken and WHOLE not in taken
+            entry.free = shares.without(entry.capacity, taken) if shared else None
+        for group in entry.groups:
+            if entry.has_room(group.uses):
+                group.free[entry] = None
+            else:
+                group.free.pop(entry, None)
+        if entry.length:
+            if not entry.holders or entry.free is not None:
+                self.open[entry] = None
+            else:
+                self.open.pop(entry, None)
+
+    # Waiters
+
+    def set_parent(self, request: Request, parent: Request | None) -> None:
+        request.parent = parent
+        if parent is not None:
+            if parent.children is None:
+                parent.children = {}
+            parent.children[request] = None
+
+    def enqueue(self, request: Request) -> None:
+        if (group := request.group) is not None:
+            for name in request.names:
+                group.named.setdefault(name, {})[request] = None
+            if not request.fits(request.candidates):
+                group.infeasible[request] = None
+                return
+        kind = request.kind
+        for queue in request.queues:
+            queue.add(request, kind)
+        for entry in request.entries:
+            if not entry.holders or entry.free is not None:
+                self.open[entry] = None
+        if self.is_starved(request):
+            self.starve(request)
+
+    def starve(self, request: Request) -> None:
+        for queue in request.queues:
+            queue.keep_for(request)
+        self.claims_in_doubt = True
+
+    def dequeue(self, request: Request) -> None:
+        if (group := request.group) is not None:
+            for name in request.names:
+                del group.named[name][request]
+                if not group.named[name]:
+                    del group.named[name]
+            if request.infeasible:
+                del group.infeasible[request]
+                return
+        self.drop_claim(request)
+        kind, starved = request.kind, self.is_starved(request)
+        for queue in request.queues:
+            queue.remove(request, kind, starved)
+        for entry in request.entries:
+            if not entry.length:
+                self.open.pop(entry, None)
+        if starved:
+            for entry in request.candidates:
+                self.look_again(entry)
+
+    def remove(self, request: Request) -> None:
+        del self.requests[request.id]
+        request.ended = True
+        request.account.requests -= 1
+        if request.parent is not None:
+            assert request.parent.children is not None
+            del request.parent.children[request]
+        if request.held is None:
+            self.dequeue(request)
+            self.accounts.add_waiters(request.account, -1)
+            for entry in request.entries:
+                self.forget_if_unused(entry)
+            return
+        for entry in list(request.held.values()):
+            self.let_go(request, entry)
+        for child in request.children or ():
+            if child.held is None:
+                self.dequeue(child)
+                self.set_parent(child, request.parent)
+                self.enqueue(child)
+                self.dirty.update(dict.fromkeys(child.queues))
+            else:
+                self.set_parent(child, request.parent)
+                for waiter in child.waiting_descendants():
+                    self.dirty.update(dict.fromkeys(waiter.queues))
+        request.children = None
+
+    # Holders
+
+    def hold(
+        self, request: Request, entry: Entry, share: Stock, account: Account, source: Request
+    ) -> None:
+        assert request.held is not None
+        charge = 0
+        if entry.capacity is not None and entry.lender is None:
+            charge = shares.fraction(share, entry.capacity)
+            self.accounts.add_holding(account, charge)
+        request.held[entry.name] = entry
+        entry.holders[request] = Hold(share, account, charge, source)
+        if source.preemptible:
+            self.reclaimable[entry] = None
+            self.priorities[source.priority] += 1
+            self.lowest = min(self.lowest, source.priority)
+        if entry.claims:
+            self.claims_in_doubt = True
+        self.recount(entry)
+
+    def let_go(self, request: Request, entry: Entry) -> None:
+        hold = self._unhold(request, entry)
+        copy = self.entries.pop((request, entry.name), None) if request.lends else None
+        if copy is not None:
+            for heir in list(copy.holders):
+                own = self._unhold(heir, copy)
+                source = hold.source if hold.source.warned else own.source
+                self.hold(heir, entry, own.share or hold.share, hold.account, source)
+            for waiter in list(copy.waiters()):
+                self.dequeue(waiter)
+                waiter.entries = tuple(entry if e is copy else e for e in waiter.entries)
+                self.enqueue(waiter)
+                self.dirty.update(dict.fromkeys(waiter.queues))
+        self.recount(entry)
+        self.look_again(entry)
+        self.forget_if_unused(entry)
+
+    def _unhold(self, request: Request, entry: Entry) -> Hold:
+        assert request.held is not None
+        del request.held[entry.name]
+        hold = entry.holders.pop(request)
+        if hold.charge:
+            self.accounts.add_holding(hold.account, -hold.charge)
+        if hold.source.preemptible:
+            if not any(other.source.preemptible for other in entry.holders.values()):
+                del self.reclaimable[entry]
+            self.priorities[hold.source.priority] -= 1
+            if not self.priorities[hold.source.priority]:
+                del self.priorities[hold.source.priority]
+                self.lowest = min(self.priorities, default=math.inf)
+        return hold
+
+    # Claims
+
+    def set_claim(self, request: Request, claim: Claim) -> None:
+        self.drop_claim(request)
+        for entry in claim.entries:
+            share = entry.share_for(request, claim.victims)
+            assert share is not None
+            self.claims_in_doubt |= bool(entry.claims)
+            entry.claims[request] = share
+        request.claim = claim
+        self.claimants[request] = None
+        self.claims_changed = True
+
+    def drop_claim(self, request: Request) -> None:
+        if request.claim is not None:
+            for entry in request.claim.entries:
+                del entry.claims[request]
+                self.look_again(entry)
+            request.claim = None
+            del self.claimants[request]
+            self.claims_changed = True
+
+    def drop_void_claims(self, claimants: Iterable[Request]) -> bool:
+        """Drop each claim that would not let its waiter start any more. Return whether any went."""
+        before = len(self.claimants)
+        for request in sorted(claimants, key=lambda request: request.order):
+            assert request.claim is not None
+            if not all(self._stands(request, request.claim, e) for e in request.claim.entries):
+                self.drop_claim(request)
+                self.dirty.update(dict.fromkeys(request.queues))
+        return len(self.claimants) < before
+
+    def _stands(self, request: Request, claim: Claim, entry: Entry) -> bool:
+        if request.group is not None and request.group not in entry.groups:
+            return False
+        if self.kept_for(entry, request) is not None:
+            return False
+        taken, share = entry.in_the_way(request, claim.victims), entry.claims[request]
+        if share is WHOLE or entry.capacity is None or WHOLE in taken:
+            return not taken
+        return shares.covers(shares.without(entry.capacity, taken), share)

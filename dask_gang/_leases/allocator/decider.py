@@ -1,0 +1,289 @@
+"""Goes through the waiters that may have gained from an event, and grants or claims for each."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Collection
+
+from dask_gang._leases.allocator import shares, victims, waits
+from dask_gang._leases.allocator.answers import Decision, Granted, Preempted, Spared
+from dask_gang._leases.allocator.books import Books
+from dask_gang._leases.allocator.model import ANY_PARENT, Entry, Group, Lane, Order, Request
+from dask_gang._leases.allocator.shares import WHOLE
+
+_STRIDE = 64
+
+
+class Decider:
+    def __init__(self, books: Books, first_token: int) -> None:
+        self.books = books
+        self.warned: dict[Request, None] = {}
+        self._tokens = itertools.count(first_token)
+        self._serials = itertools.count()
+        # The work of the current event: a cursor into each lane that needs another look.
+        self._cursors: list[tuple[Order, int, Request, Lane]] = []
+        self._scanning: set[Lane] = set()
+        self._decisions: list[Decision] = []
+
+    def admit(self, request: Request) -> None:
+        """Grant a new request, or queue it."""
+        books = self.books
+        reordered = self._rank()
+        # Most requests need not queue at all. But after a change of order, others may come first.
+        if not reordered and (entries := self._pick(request)):
+            self._grant(request, entries, queued=False)
+            return
+        books.enqueue(request)
+        if request.parent is not None and not request.infeasible:
+            self.refuse_if_deadlocked(request)
+        if not request.ended and not request.infeasible and (reordered or self._urgent(request)):
+            books.dirty.update(dict.fromkeys(request.queues))
+
+    def refuse_if_deadlocked(self, request: Request) -> None:
+        if (deadlock := waits.find_deadlock(request)) is not None:
+            self._decisions.append(deadlock)
+            self.books.remove(request)
+
+    def settle(self) -> list[Decision]:
+        """Make every grant and claim that has become possible, and return the event's decisions."""
+        books = self.books
+        self._review()
+        while books.dirty or self._review_children():
+            self._scan()
+        if books.claims_changed:
+            self._tell_victims()
+        decisions, self._decisions = self._decisions, []
+        return decisions
+
+    # One waiter
+
+    def _serve(self, request: Request) -> bool:
+        """Grant it, or make or reduce its claim. Return whether anything changed."""
+        if entries := self._pick(request):
+            self._grant(request, entries, queued=True)
+            return True
+        return self._urgent(request) and self._claim(request)
+
+    def _pick(self, request: Request) -> list[Entry]:
+        """What it would get if it were granted now."""
+        is_available = self.books.is_available
+        candidates = self._perhaps_free(request)
+        spare = len(candidates) - request.count
+        free = []
+        for entry in candidates:
+            if spare < 0:
+                return []
+            if is_available(entry, request):
+                free.append(entry)
+            else:
+                spare -= 1
+        if not request.fits(free):
+            return []
+        count = min(request.most, len(free))
+        while request.placement and not request.placement.fits([e.name for e in free], count):
+            count -= 1
+        if len(free) > count:
+            free.sort(key=lambda entry: _merit(entry, request))
+        return request.choose(free, count)
+
+    def _perhaps_free(self, request: Request) -> Collection[Entry]:
+        return request.entries if request.group is None or request.names else request.group.free
+
+    def _grant(self, request: Request, entries: list[Entry], *, queued: bool) -> None:
+        books = self.books
+        request.held = {}
+        for entry in entries:
+            share = WHOLE if request.uses is None else entry.share_for(request)
+            assert share is not None
+            books.hold(request, entry, share, request.account, request)
+        if queued:
+            books.dequeue(request)
+        books.accounts.add_waiters(request.account, -1)
+        for entry in request.entries:
+            books.forget_if_unused(entry)
+        request.entries, request.names, request.group, request.placement = (), (), None, None
+        self._decisions.append(Granted(request.id, tuple(request.held), next(self._tokens)))
+
+        queues = {queue for entry in entries for queue in entry.queues if queue.length}
+        for waiter in {waiter for queue in queues for waiter in queue.before(request.order)}:
+            if request.parent in (None, waiter.parent) and not books.is_starved(waiter):
+                waiter.passes += 1
+                if books.is_starved(waiter):
+                    books.starve(waiter)
+
+    def _urgent(self, request: Request) -> bool:
+        return -request.order[0] > self.books.lowest
+
+    def _claim(self, request: Request) -> bool:
+        books, old = self.books, request.claim
+        entries = dict.fromkeys(self._perhaps_free(request))
+        if old is None:
+            if request.group is not None and not request.names:
+                entries.update((e, None) for e in books.reclaimable if request.group in e.groups)
+        elif len(old.victims) == 1:
+            return False
+        else:
+            # With what has come free meanwhile, it may do without some of its victims.
+            if request.group is not None and not request.names:
+                held = (e for victim in old.victims for e in (victim.held or {}).values())
+                entries.update((e, None) for e in held if request.group in e.groups)
+            entries = dict.fromkeys([*old.entries, *(e for e in entries if not e.claims)])
+        usable = [entry for entry in entries if books.kept_for(entry, request) is None]
+        among = victims.eligible(request, usable) if old is None else old.victims
+        claim = victims.plan(request, usable, among)
+        if claim is None or (old is not None and len(claim.victims) == len(old.victims)):
+            return False
+        books.set_claim(request, claim)
+        return True
+
+    # All waiters
+
+    def _scan(self) -> None:
+        """Go through the waiters of all dirty queues, in their common order."""
+        self._open_cursors(None)
+        last = None
+        while self._cursors:
+            order, _, request, lane = heapq.heappop(self._cursors)
+            self._scanning.discard(lane)
+            if request is not last and request.held is None:
+                if not self._may_gain(lane, request):
+                    continue
+                last = request
+                if self._serve(request):
+                    if self._review():
+                        self.books.dirty[lane.queue] = None
+                        return self._close_cursors()
+                    # What was kept for it matters only to those behind it.
+                    self._open_cursors(order)
+            if request.held is not None or request.claim:
+                self._advance(lane, order)
+            elif not self._is_spent(lane, request):
+                self._advance(lane, self._skip(lane, request).order)
+
+    def _open_cursors(self, order: Order | None) -> None:
+        dirty, self.books.dirty = self.books.dirty, {}
+        for queue in dirty:
+            for lane in queue.lanes.values():
+                self._advance(lane, order)
+
+    def _close_cursors(self) -> None:
+        self.books.dirty.update((cursor[3].queue, None) for cursor in self._cursors)
+        self._cursors.clear()
+        self._scanning.clear()
+
+    def _advance(self, lane: Lane, order: Order | None) -> None:
+        for request in () if lane in self._scanning else lane.after(order, 1):
+            if self._may_gain(lane, request):
+                self._scanning.add(lane)
+                heapq.heappush(self._cursors, (request.order, next(self._serials), request, lane))
+
+    def _may_gain(self, lane: Lane, request: Request) -> bool:
+        """False if it is plain that neither this waiter nor one behind it can gain in this lane."""
+        books, queue, urgent = self.books, lane.queue, self._urgent(request)
+        if isinstance(queue, Group):
+            free = len(queue.free)
+        else:
+            assert isinstance(queue, Entry)
+            if not queue.has_room(request.uses) and not (urgent and queue in books.reclaimable):
+                return False
+            free = len(books.open)
+        if request.count > free + (len(books.reclaimable) if urgent else 0):
+            return False
+        return bool(lane.kind.parent or not queue.keeps_from(request.order))
+
+    def _is_spent(self, lane: Lane, request: Request) -> bool:
+        """Whether all that are behind a waiter that was tried in vain would be so too."""
+        books, queue = self.books, lane.queue
+        if lane.kind.parent is ANY_PARENT:
+            return False
+        if not isinstance(queue, Entry) or not self._within_reach([queue], request):
+            return True
+        # They want other names besides. Counting those is worth it after as many misses.
+        lane.misses += 1
+        others = books.reclaimable if self._urgent(request) else {}
+        if lane.misses < len(books.open) + len(others):
+            return False
+        lane.misses = 0
+        return self._within_reach(books.open | others, request) < request.count
+
+    def _skip(self, lane: Lane, tried: Request) -> Request:
+        """Pass quickly over the next few waiters whose names are held or kept. Return the last."""
+        last = tried
+        if tried.entries and lane.kind.parent is None and not self._urgent(tried):
+            is_open, order = self.books.open.__contains__, tried.order
+            for behind in lane.after(order, _STRIDE):
+                free = list(filter(is_open, behind.entries))
+                if len(free) >= tried.count:
+                    kept = sum(entry.keeps_from(order) for entry in free)
+                    if len(free) - kept >= tried.count:
+                        break
+                last = behind
+        return last
+
+    def _within_reach(self, entries: Collection[Entry], request: Request) -> int:
+        gone = victims.eligible(request, entries) if self._urgent(request) else ()
+        return sum(
+            entry.share_for(request, gone) is not None and not self.books.kept_for(entry, request)
+            for entry in entries
+        )
+
+    # What an event may have overturned
+
+    def _rank(self) -> bool:
+        books = self.books
+        if not books.accounts.rank():
+            return False
+        # Only those that draw on a group have accounts.
+        for entry in books.open | books.reclaimable:
+            if entry.groups:
+                books.look_again(entry)
+        books.dirty.update(dict.fromkeys(books.groups.values()))
+        books.claims_in_doubt = True
+        return True
+
+    def _review(self) -> bool:
+        """Bring the order and the claims up to date. Return whether earlier waiters may gain."""
+        books, changed = self.books, self._rank()
+        if books.claims_in_doubt:
+            changed |= bool(books.claimants) and books.drop_void_claims(books.claimants)
+            books.claims_in_doubt = False
+        return changed
+
+    def _review_children(self) -> bool:
+        """Whom a child has to give way to changes with the waits of others."""
+        books = self.books
+        if books.claimants:
+            books.drop_void_claims([request for request in books.claimants if request.parent])
+        for starved, parent in list(books.deferred):
+            if starved.ended or starved.held is not None or not parent.children:
+                del books.deferred[starved, parent]
+            elif waits.waits_for(starved, parent):
+                del books.deferred[starved, parent]
+                for entry in starved.candidates:
+                    books.look_again(entry)
+        return bool(books.dirty)
+
+    def _tell_victims(self) -> None:
+        """Only what has changed over the whole event is told, so no victim is told in vain."""
+        self.books.claims_changed = False
+        claims = (request.claim for request in self.books.claimants)
+        now = {victim for claim in claims if claim for victim in claim.victims if not victim.ended}
+        for victim in sorted(now ^ self.warned.keys(), key=lambda victim: victim.order[2]):
+            if victim in now:
+                self.warned[victim], victim.warned = None, True
+                self._decisions.append(Preempted(victim.id))
+            else:
+                del self.warned[victim]
+                if not victim.ended:
+                    victim.warned = False
+                    self._decisions.append(Spared(victim.id))
+
+
+def _merit(entry: Entry, request: Request) -> tuple[bool, int, int]:
+    """The best come first: those that others have not claimed, the fullest, the least wanted."""
+    claimed = len(entry.claims) > (request in entry.claims)
+    if entry.free is None or entry.capacity is None or request.uses is None:
+        return claimed, shares.ONE + 1, entry.demand()
+    left = {resource: entry.free[resource] for resource, _ in request.uses}
+    return claimed, shares.fraction(left, entry.capacity), entry.demand()

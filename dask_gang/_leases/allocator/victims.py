@@ -1,0 +1,115 @@
+"""Chooses whom to preempt: as few as will do, and then those of the lowest priority.
+
+That is a problem of covering sets. Among a few holders, every choice is tried. Among more, the
+choice has no victim that could be spared, and has the fewest if they hold whole names that all suit
+the waiter equally.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+from dask_gang._leases.allocator.model import Claim, Entry, Request
+
+_TRY_EVERY_CHOICE = 8
+
+
+def eligible(request: Request, entries: Iterable[Entry]) -> set[Request]:
+    """The holders of these entries that ``request`` may preempt."""
+    priority = request.priority
+    sources = {hold.source for entry in entries for hold in entry.holders.values()}
+    for ancestor in request.ancestors():
+        sources -= {entry.holders[ancestor].source for entry in (ancestor.held or {}).values()}
+    return {source for source in sources if source.preemptible and source.priority < priority}
+
+
+def plan(request: Request, entries: Iterable[Entry], victims: Collection[Request]) -> Claim | None:
+    """What ``request`` should claim of the entries, if it can start without some of the victims."""
+    within_reach = [entry for entry in entries if entry.share_for(request, victims) is not None]
+    if not request.fits(within_reach):
+        return None
+    return _Choice(request, within_reach, victims).best()
+
+
+class _Choice:
+    def __init__(
+        self, request: Request, entries: list[Entry], victims: Collection[Request]
+    ) -> None:
+        self.request = request
+        self.entries = entries
+        #: The entries that it can have as things are, and the others that each victim is on.
+        self.ready: list[Entry] = []
+        self.blocks: dict[Request, list[Entry]] = {}
+        #: Roughly how many entries the end of each victim brings.
+        self.gains: Counter[Request] = Counter()
+        for entry in entries:
+            if entry.share_for(request) is not None:
+                self.ready.append(entry)
+                continue
+            sources = dict.fromkeys(h.source for h in entry.holders.values() if h.source in victims)
+            for source in sources:
+                self.blocks.setdefault(source, []).append(entry)
+                alone = len(sources) == 1 or entry.share_for(request, (source,)) is not None
+                self.gains[source] += 1000 if alone else 1000 // len(sources)
+
+    def best(self) -> Claim:
+        victims = min(self._choices(), key=self._cost)
+        entries = self._opened(victims)
+        # Names that are free may serve somebody else until the victims have gone.
+        entries.sort(key=lambda entry: (bool(entry.claims), not entry.holders))
+        return Claim(self.request.choose(entries, self.request.count), victims)
+
+    def _choices(self) -> Iterable[set[Request]]:
+        if len(self.blocks) <= _TRY_EVERY_CHOICE:
+            sizes = range(1, len(self.blocks) + 1)
+            every = (set(c) for size in sizes for c in itertools.combinations(self.blocks, size))
+            return (victims for victims in every if self.request.fits(self._opened(victims)))
+        missing = 1000 * max(self.request.count - len(self.ready), 1)
+
+        def lowest(victim: Request) -> tuple[float, ...]:
+            return -_harm(victim), -victim.priority, -self.gains[victim], victim.order[2]
+
+        def fewest(victim: Request) -> tuple[float, ...]:
+            return -_harm(victim), min(self.gains[victim], missing), *lowest(victim)
+
+        return [self._spare(sorted(self.blocks, key=key)) for key in (fewest, lowest)]
+
+    def _spare(self, order: list[Request]) -> set[Request]:
+        """Begin with all as victims, and spare each in turn if the rest will do."""
+        victims, opened = set(order), dict.fromkeys(self.entries)
+        for victim in order:
+            victims.remove(victim)
+            lost = [
+                entry
+                for entry in self.blocks[victim]
+                if entry in opened and entry.share_for(self.request, victims) is None
+            ]
+            for entry in lost:
+                del opened[entry]
+            if not self.request.fits(opened):
+                victims.add(victim)
+                opened.update(dict.fromkeys(lost))
+        return victims
+
+    def _opened(self, victims: Collection[Request]) -> list[Entry]:
+        touched = dict.fromkeys(e for v, on in self.blocks.items() if v in victims for e in on)
+        return self.ready + [e for e in touched if e.share_for(self.request, victims) is not None]
+
+    def _cost(self, victims: Collection[Request]) -> tuple[object, ...]:
+        """The last two prefer small gangs, and then young ones, which lose the least work."""
+        harms = Counter(map(_harm, victims))
+        return (
+            harms[2],
+            harms[1],
+            harms[0],
+            sorted((victim.priority for victim in victims), reverse=True),
+            sum(len(victim.held or ()) for victim in victims),
+            -sum(victim.order[2] for victim in victims),
+        )
+
+
+def _harm(victim: Request) -> int:
+    """One that has ended, or is to end for another's sake, costs less than a new one."""
+    return 0 if victim.ended else 1 if victim.warned else 2
