@@ -5,7 +5,7 @@ import statistics
 import time
 from contextlib import contextmanager
 
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, SubprocessCluster
 
 
 @contextmanager
@@ -23,6 +23,32 @@ def cluster_client(n_workers, threads_per_worker=1, **options):
         Client(cluster) as client,
     ):
         yield client
+
+
+@contextmanager
+def separate_client(n_workers, threads_per_worker=1):
+    """Like `cluster_client`, with the scheduler in a process of its own too."""
+    with (
+        SubprocessCluster(
+            host="127.0.0.1",
+            n_workers=n_workers,
+            threads_per_worker=threads_per_worker,
+            dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+            worker_kwargs={"dashboard_address": "127.0.0.1:0"},
+            silence_logs=logging.CRITICAL,
+        ) as cluster,
+        Client(cluster) as client,
+    ):
+        client.wait_for_workers(n_workers)
+        yield client
+
+
+def scheduler_seconds(client, work):
+    """The CPU time that the scheduler's process takes during ``work``."""
+    start = client.run_on_scheduler(lambda: time.process_time())
+    work()
+    return client.run_on_scheduler(lambda: time.process_time()) - start
 
 
 def seconds(work):

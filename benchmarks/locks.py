@@ -9,7 +9,7 @@ import tracemalloc
 from collections import deque
 
 import distributed
-from common import cluster_client, median_seconds, report
+from common import cluster_client, median_seconds, report, scheduler_seconds, separate_client
 
 import dask_gang
 from dask_gang._leases.allocator import Allocator
@@ -41,25 +41,33 @@ def uncontended(client, kind, count):
     return work
 
 
-def compare(work, stock, ours, count, target, unit="cycles"):
-    theirs, mine = median_seconds(stock, ours, repeats=9)
-    measured = f"{theirs / mine:.2f}x ({count / mine:,.0f} against {count / theirs:,.0f} {unit}/s)"
+def compare(work, clients, works, count, target, unit="cycles"):
+    """``clients`` and ``works`` are pairs: stock Dask's, and then ours."""
+    theirs, mine = median_seconds(*works, repeats=9)
+    cpu = [scheduler_seconds(*pair) / count * 1e6 for pair in zip(clients, works, strict=True)]
+    measured = (
+        f"{theirs / mine:.2f}x ({count / mine:,.0f} against {count / theirs:,.0f} {unit}/s; "
+        f"scheduler CPU {cpu[1]:,.0f} against {cpu[0]:,.0f} µs each)"
+    )
     report(work, measured, f"at least {target}x", theirs / mine >= target)
 
 
 def locks(stock, ours):
-    pairs = [(stock, distributed.MultiLock), (ours, dask_gang.MultiLock)]
-    compare("Uncontended acquire and release", *(uncontended(*p, 500) for p in pairs), 500, 0.9)
+    clients, pairs = (stock, ours), [(stock, distributed.MultiLock), (ours, dask_gang.MultiLock)]
+    works = [uncontended(*pair, 500) for pair in pairs]
+    compare("Uncontended acquire and release", clients, works, 500, 1.3)
     names = [f"name-{i}" for i in range(16)]
     compare(
         "64 contenders, each taking 3 of 16 names",
-        *(cycles(*p, 64, 10, lambda index, rng: rng.sample(names, 3)) for p in pairs),
+        clients,
+        [cycles(*p, 64, 10, lambda index, rng: rng.sample(names, 3)) for p in pairs],
         640,
         2,
     )
     compare(
         "256 concurrent users of disjoint names",
-        *(cycles(*p, 256, 8, lambda index, rng: [f"own-{index}"]) for p in pairs),
+        clients,
+        [cycles(*p, 256, 8, lambda index, rng: [f"own-{index}"]) for p in pairs],
         2048,
         5,
     )
@@ -82,7 +90,7 @@ def gangs(stock, ours):
             with dask_gang.reserve(4, client=ours) as gang:
                 gang.run(nothing)
 
-    compare("`reserve` plus `run` of 4 empty ranks", theirs, mine, 30, 2, "gangs")
+    compare("`reserve` plus `run` of 4 empty ranks", (stock, ours), (theirs, mine), 30, 2, "gangs")
 
 
 def unused_plugin():
@@ -162,7 +170,7 @@ def allocator():
 
 def main():
     # The stock lock is measured on a cluster and a client that dask-gang has not touched.
-    with cluster_client(4) as stock, cluster_client(4) as ours:
+    with separate_client(4) as stock, separate_client(4) as ours:
         locks(stock, ours)
         gangs(stock, ours)
     unused_plugin()

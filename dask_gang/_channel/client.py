@@ -14,12 +14,13 @@ from functools import partial
 from typing import TypeVar
 
 from distributed import Client
-from distributed.comm import Comm, connect
+from distributed.comm import connect
 from distributed.protocol.pickle import dumps
 
 from dask_gang._channel.bootstrap import PLUGIN_NAME, Recipe
 from dask_gang._channel.messages import Addressed, Ended, Problem, Question, to_problem
 from dask_gang._channel.stream import Ping, Stream, greet
+from dask_gang._channel.wire import Wire
 from dask_gang._dask.client import address_of, is_reconnecting, scheduler_of, stream_of, timeout_of
 from dask_gang._dask.comms import close_in_children
 from dask_gang._errors import GangError, LeaseLostError, WaitTimeoutError
@@ -41,8 +42,8 @@ _REGISTERING = 30.0
 class Channel(Stream):
     """The one stream from a client to the scheduler."""
 
-    def __init__(self, client: Client, comm: Comm) -> None:
-        super().__init__(comm, self._route)
+    def __init__(self, client: Client, wire: Wire) -> None:
+        super().__init__(wire, self._route)
         self.client = client
         #: Each gets the messages with its id. A message to an id that has ended is dropped.
         self.listeners: dict[str, Callable[[Addressed], object]] = {}
@@ -165,12 +166,12 @@ async def _open(attachment: Attachment) -> Channel:
         settings.check(for_workers=False)
         log_after = settings.LOG_AFTER.get()
         patience = math.inf if log_after is None else min(max(log_after, 1), 10)
-        comm = await _connect(client, patience)
+        wire = await _connect(client, patience)
     except OSError as error:
         raise GangError(f"cannot reach the scheduler at {address_of(client)}: {error}") from error
     except (ImportError, TypeError, ValueError) as error:
         raise GangError(str(error)) from error
-    channel = Channel(client, comm)
+    channel = Channel(client, wire)
     lost = f"the connection to the scheduler was lost ({address_of(client)})"
     serving = attachment.background.start(channel.serve(to_problem(LeaseLostError(lost))))
     if log_after is not None:
@@ -179,15 +180,15 @@ async def _open(attachment: Attachment) -> Channel:
     return channel
 
 
-async def _connect(client: Client, patience: float) -> Comm:
-    """Register the plugin, and return a comm that the scheduler has taken as the client's."""
+async def _connect(client: Client, patience: float) -> Wire:
+    """Register the plugin, and return a wire that the scheduler has taken as the client's."""
     with ExitStack() as always, ExitStack() as on_failure:
         loop = asyncio.get_running_loop()
         always.callback(loop.call_later(patience, _log_silence, client, patience).cancel)
         while is_reconnecting(client):
             await asyncio.sleep(0.1)
         scheduler = scheduler_of(client)
-        comm: Comm = await connect(scheduler.address, **client.connection_args)
+        comm = await connect(scheduler.address, **client.connection_args)
         on_failure.callback(comm.abort)
         _answered.add(client)
         always.callback(_answered.discard, client)
@@ -202,11 +203,11 @@ async def _connect(client: Client, patience: float) -> Comm:
             # The scheduler blocks that handler, but it may have preloaded the plugin.
             refusal = f"{error} Start the scheduler with --preload dask_gang."
         label = f"{client.id} (pid {os.getpid()} on {socket.gethostname()})"
-        await greet(comm, "client", client.id, label, refusal)
+        wire = await greet(comm, "client", client.id, label, refusal)
         on_failure.pop_all()
         # Dask's own stream keeps the client a member, and with it all that Dask holds for it.
         close_in_children(stream_of(client))
-        return comm
+        return wire
 
 
 def _close(attachment: Attachment) -> None:

@@ -16,7 +16,8 @@ from distributed.scheduler import WorkerState
 
 from dask_gang._channel.bootstrap import PLUGIN_NAME
 from dask_gang._channel.messages import Problem, Receiver, Router, to_problem
-from dask_gang._channel.stream import PLUGIN_REMOVED, PROTOCOL, Stream
+from dask_gang._channel.stream import PLUGIN_REMOVED, Stream, welcome
+from dask_gang._channel.wire import Wire
 from dask_gang._dask import scheduler as internals
 from dask_gang._dask.adaptive import Jobs
 from dask_gang._dask.patches import handling
@@ -34,8 +35,8 @@ UNFIT_TOPIC = "gang-unfit"
 class Peer(Stream):
     """The stream to one client or worker. ``id`` is the client's id or the worker's address."""
 
-    def __init__(self, hub: Hub, comm: Comm, id: str, label: str) -> None:
-        super().__init__(comm, lambda message: hub.route(message, self))
+    def __init__(self, hub: Hub, wire: Wire, id: str, label: str) -> None:
+        super().__init__(wire, lambda message: hub.route(message, self))
         self.id = id
         self.label = label
 
@@ -213,11 +214,10 @@ class Hub(Router[Service], SchedulerPlugin):
         if address in self.workers:
             self._notify("worker_changed", address)
 
-    async def _serve(self, comm: Comm, role: str, id: str, label: str) -> Status:
+    async def _serve(self, comm: Comm, role: str, id: str, label: str, plain_tcp: bool) -> Status:
         peers = self.workers if role == "worker" else self.clients
         members = self.scheduler.workers if role == "worker" else self.scheduler.clients
-        await comm.write(PROTOCOL)
-        peer = Peer(self, comm, id, label)
+        peer = Peer(self, await welcome(comm, plain_tcp), id, label)
         broken = to_problem(GangError("the channel to the scheduler broke"))
         self._drop(role, id, "lost its channel to the scheduler")
         if id in members:

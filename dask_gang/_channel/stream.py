@@ -1,7 +1,7 @@
-"""A two-way stream of messages on one Dask comm.
+"""A two-way stream of messages on one wire.
 
 On the wire a message is ``(kind, number, fields)`` in msgpack. With a number it is a question, and
-the other side answers with that number. All that is sent in one turn of the loop is one write.
+the other side answers with that number.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ import inspect
 import itertools
 import logging
 import threading
-from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -21,10 +20,10 @@ from distributed.comm import Comm
 
 from dask_gang._channel import messages
 from dask_gang._channel.messages import Message, Problem, Question, to_error, to_problem
-from dask_gang._dask.comms import close_in_children
+from dask_gang._channel.wire import CommWire, TcpWire, Wire
+from dask_gang._dask.comms import is_plain_tcp
 from dask_gang._errors import GangError
 from dask_gang._runtime.future import Background
-from dask_gang._runtime.loops import post
 
 logger = logging.getLogger("dask_gang")
 
@@ -37,9 +36,6 @@ PROTOCOL = 2
 #: How a worker that goes on without the plugin closes its stream.
 PLUGIN_REMOVED = ("GangError", "the dask-gang plugin was removed from this worker")
 
-_WRITE_BYTES = 2**24
-_MESSAGES_A_TURN = 16
-
 # A file name that is not UTF-8 has lone surrogates in Python, and may be the name of a lock.
 _packer = partial(msgpack.Packer, unicode_errors="surrogatepass")
 _unpack = partial(
@@ -47,20 +43,29 @@ _unpack = partial(
 )
 
 
-async def greet(comm: Comm, role: str, id: str, label: str, if_absent: str | None = None) -> None:
-    """Ask the scheduler to take ``comm`` as a stream. It agrees by naming its protocol."""
+async def greet(comm: Comm, role: str, id: str, label: str, if_absent: str | None = None) -> Wire:
+    """Ask the scheduler to take ``comm`` for a stream. It answers with `welcome`."""
+    hello = {"role": role, "id": id, "label": label, "plain_tcp": is_plain_tcp(comm)}
     try:
-        await comm.write({"op": "gang_channel", "role": role, "id": id, "label": label})
+        await comm.write({"op": "gang_channel", **hello})
         answer = await comm.read()
         if answer is None:  # This is what Dask answers if it has no such handler.
             raise GangError(if_absent or "the scheduler does not have the dask-gang plugin")
         if isinstance(answer, dict):
             raise GangError(f"the scheduler refuses dask-gang: {answer.get('exception_text')}")
-        if answer != PROTOCOL:
+        if answer[0] != PROTOCOL:
             raise GangError("the scheduler has another version of dask-gang than this process")
+        return TcpWire(comm) if answer[1] else CommWire(comm)
     except BaseException:
         comm.abort()
         raise
+
+
+async def welcome(comm: Comm, plain_tcp: bool) -> Wire:
+    """Answer `greet`. A proxy can give the two ends different kinds of comm, so they must agree."""
+    plain_tcp = plain_tcp and is_plain_tcp(comm)
+    await comm.write((PROTOCOL, plain_tcp))
+    return TcpWire(comm) if plain_tcp else CommWire(comm)
 
 
 class Ping(Question[None]):
@@ -74,21 +79,14 @@ class Stream:
     the answer. If it returns an awaitable, later messages do not wait for that.
     """
 
-    def __init__(self, comm: Comm, receive: Callable[[Any], object]) -> None:
+    def __init__(self, wire: Wire, receive: Callable[[Any], object]) -> None:
         #: Why the stream closed. It is None while the stream is open.
         self.problem: Problem | None = None
-        self._comm = comm
-        comm.allow_offload = False  # It carries bytes, which a thread would not pack any faster.
-        close_in_children(comm)
+        self._wire = wire
         self._receive = receive
         self._background = Background(asyncio.get_running_loop())
         self._thread = threading.get_ident()
-        self._outbox: deque[bytes] = deque()
         self._packer = _packer()
-        self._wake = asyncio.Event()
-        #: While a batch is taken in, what is sent needs no wake-up, because a flush follows.
-        self._taking = False
-        self._flushing = asyncio.Lock()
         self._numbers = itertools.count(1)
         self._questions: dict[int, asyncio.Future[Any]] = {}
 
@@ -109,23 +107,11 @@ class Stream:
 
     async def serve(self, if_broken: Problem) -> None:
         """Carry messages until the stream closes. ``if_broken`` is the reason if none is given."""
-        self._background.start(self._write())
         try:
-            taken = 0
-            while not self.problem:
-                taken += self._take(await self._comm.read())
-                if self._outbox:
-                    await self._flush()
-                # A read of data that has arrived does not yield, so a flood would stall the loop.
-                if taken >= _MESSAGES_A_TURN:
-                    taken = 0
-                    await asyncio.sleep(0)
-        except OSError:
-            pass
+            await self._wire.run(self._take)
         finally:
             self.close(if_broken)
             self._background.close()
-            self._comm.abort()
 
     def close(self, problem: Problem) -> None:
         """Fail open questions with ``problem``, tell the other side, and hang up."""
@@ -133,6 +119,7 @@ class Stream:
             return
         self._put("close", 0, problem)
         self.problem = problem
+        self._wire.close()
         for answer in self._questions.values():
             if not answer.done():
                 answer.set_exception(to_error(problem))
@@ -142,44 +129,16 @@ class Stream:
         if self.problem:
             return
         if threading.get_ident() != self._thread:
-            self._outbox.append(_packer().pack((kind, number, body)))
-            post(self._background.loop, self._wake.set)
-            return
-        self._outbox.append(packed := self._packer.pack((kind, number, body)))
+            return self._wire.put(_packer().pack((kind, number, body)))
+        self._wire.put(packed := self._packer.pack((kind, number, body)))
         if len(packed) > 2**18:
             self._packer = _packer()  # The old one would keep its large buffer for ever.
-        if not self._taking:
-            self._wake.set()
 
-    async def _write(self) -> None:
-        try:
-            while not self.problem:
-                await self._wake.wait()
-                self._wake.clear()
-                await self._flush()
-            await self._comm.close()
-        except OSError:
-            self._comm.abort()
-
-    async def _flush(self) -> None:
-        async with self._flushing:
-            while self._outbox:
-                batch, size = [], 0
-                while self._outbox and size < _WRITE_BYTES:
-                    batch.append(self._outbox.popleft())
-                    size += len(batch[-1])
-                header = self._packer.pack_array_header(len(batch))
-                await self._comm.write(b"".join([header, *batch]))
-
-    def _take(self, batch: bytes) -> int:
+    def _take(self, batch: bytes | memoryview) -> int:
         items = _unpack(batch)
-        self._taking = True
-        try:
-            for item in items:
-                if not self.problem:
-                    self._dispatch(*item)
-        finally:
-            self._taking = False
+        for item in items:
+            if not self.problem:
+                self._dispatch(*item)
         return len(items)
 
     def _dispatch(self, kind: str, number: int, body: Any) -> None:

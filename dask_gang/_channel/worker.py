@@ -106,8 +106,7 @@ class Agent(Router[WorkerService]):
     async def _connect(self) -> None:
         address = self.worker.contact_address or self.worker.address
         comm = await connect(self.worker.scheduler.address, **self.worker.connection_args)
-        await greet(comm, "worker", address, address)
-        self.stream = Stream(comm, self.route)
+        self.stream = Stream(await greet(comm, "worker", address, address), self.route)
 
     async def _serve(self) -> None:
         broken = to_problem(GangError("the worker lost its connection to the scheduler"))

@@ -3,15 +3,38 @@
 from __future__ import annotations
 
 import os
+import socket
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
-from distributed.comm import Comm
+from distributed.comm import Comm, CommClosedError
+from distributed.comm.tcp import TCP
 
-_not_inherited: WeakSet[Comm] = WeakSet()
+_not_inherited: WeakSet[Comm | socket.socket] = WeakSet()
 
 
-def close_in_children(comm: Comm | None) -> None:
+def is_plain_tcp(comm: Comm) -> bool:
+    """Whether `take_socket` works on it."""
+    return type(comm) is TCP and hasattr(comm.stream, "_read_buffer_size")
+
+
+def take_socket(comm: Any, on_close: Callable[[], None]) -> tuple[socket.socket, bytes]:
+    """Stop the comm from reading. Return a copy of its socket, and what it has read ahead.
+
+    The comm stays open, so that its server can still close the connection: ``on_close`` tells.
+    """
+    stream = comm.stream
+    if stream is None or stream.closed():
+        raise CommClosedError(f"{comm} has closed")
+    count = stream._read_buffer_size
+    arrived = stream.read_bytes(count).result() if count else b""
+    stream.set_close_callback(on_close)
+    stream.io_loop.remove_handler(stream.fileno())
+    return stream.socket.dup(), arrived
+
+
+def close_in_children(comm: Comm | socket.socket | None) -> None:
     """Keep the processes that this one forks from holding the comm's connection open.
 
     The other side learns of a death when the socket closes, which takes the end of every process
@@ -21,18 +44,20 @@ def close_in_children(comm: Comm | None) -> None:
         _not_inherited.add(comm)
 
 
-def _descriptor(comm: Any) -> int | None:
-    """None for a comm that has closed, or that has no socket."""
+def _descriptor(comm: Any) -> int:
+    """It is -1 for a comm that has closed, or that has no socket."""
+    if isinstance(comm, socket.socket):
+        return comm.fileno()
     # A websocket's client has `sock` and its server `handler`. A TCP or TLS comm has the stream.
     holder = getattr(getattr(comm, "sock", None), "protocol", None) or getattr(
         getattr(comm, "handler", None), "ws_connection", comm
     )
-    socket = getattr(getattr(holder, "stream", None), "socket", None)
-    return None if socket is None or socket.fileno() < 0 else int(socket.fileno())
+    found = getattr(getattr(holder, "stream", None), "socket", None)
+    return -1 if found is None else int(found.fileno())
 
 
 def _close_inherited() -> None:
-    descriptors = [number for number in map(_descriptor, _not_inherited) if number is not None]
+    descriptors = [number for number in map(_descriptor, _not_inherited) if number >= 0]
     _not_inherited.clear()
     if descriptors:
         # The socket objects will close their numbers some day, so no other file may get those.

@@ -1,16 +1,17 @@
-"""Two streams, joined by queues instead of sockets."""
+"""Two streams, joined by each kind of wire."""
 
 import asyncio
-import functools
+import random
 import threading
 
 import pytest
-from distributed.comm import CommClosedError
+from distributed.comm import connect, listen
 
 from dask_gang import GangError, LeaseLostError
 from dask_gang._channel import messages
 from dask_gang._channel.messages import Message, Question, Receiver, Router, handles, to_problem
-from dask_gang._channel.stream import Stream
+from dask_gang._channel.stream import Stream, greet, welcome
+from dask_gang._channel.wire import SocketWire
 
 BROKEN = to_problem(LeaseLostError("the wire broke"))
 
@@ -32,39 +33,31 @@ class Unhandled(Question[None]):
     pass
 
 
-class Wire:
-    def __init__(self):
-        self.arrived = asyncio.Queue()
-        self.writes = 0
-
-    async def write(self, data):
-        self.writes += 1
-        self.other.arrived.put_nowait(data)
-
-    async def read(self):
-        if (data := await self.arrived.get()) is None:
-            raise CommClosedError
-        return data
-
-    def abort(self):
-        self.arrived.put_nowait(None)
-        self.other.arrived.put_nowait(None)
-
-    async def close(self):
-        self.abort()
-
-
 class Pair(Receiver):
     """``near`` talks to ``far``, whose messages this object handles."""
 
-    def __init__(self):
+    async def start(self, plain_tcp):
         self.notes, self.go = [], asyncio.Event()
-        self.wire, other = Wire(), Wire()
-        self.wire.other, other.other = other, self.wire
-        router = Router()
+        router, accepted = Router(), asyncio.get_running_loop().create_future()
         router.add(self)
-        self.near, self.far = Stream(self.wire, router.route), Stream(other, router.route)
-        self.serving = asyncio.gather(self.near.serve(BROKEN), self.far.serve(BROKEN))
+
+        async def accept(comm):
+            await comm.read()
+            self.far_comm, self.far = comm, Stream(await welcome(comm, plain_tcp), router.route)
+            # The other side reads this ahead, together with the answer to its greeting.
+            self.far.send(Note("early"))
+            accepted.set_result(None)
+            await self.far.serve(BROKEN)
+
+        async with listen("tcp://127.0.0.1:0", accept) as listener:
+            self.comm = await connect(listener.contact_address)
+            wire = await greet(self.comm, "client", "id", "label")
+        await accepted
+        assert isinstance(wire, SocketWire) is plain_tcp
+        self.near = Stream(wire, router.route)
+        self.serving = asyncio.ensure_future(self.near.serve(BROKEN))
+        await self.near.ask(Echo(None))
+        assert self.notes.pop() == "early"
 
     @handles(Note)
     def note(self, message):
@@ -84,28 +77,63 @@ class Pair(Receiver):
 
 
 def with_pair(test):
-    def run(logged_errors):
+    @pytest.mark.parametrize("plain_tcp", [True, False])
+    def run(logged_errors, plain_tcp):
         async def main():
             pair = Pair()
             pair.errors = logged_errors
+            await pair.start(plain_tcp)
             await test(pair)
-            pair.wire.abort()
+            pair.comm.abort()
             await pair.serving
 
         asyncio.run(main())
 
-    functools.update_wrapper(run, test)
-    del run.__wrapped__
+    run.__name__ = test.__name__
     return run
 
 
 @with_pair
-async def test_one_turn_of_the_loop_is_one_write_in_order(pair):
+async def test_a_burst_leaves_in_few_batches_and_in_order(pair):
+    wire, batches = pair.near._wire, []
+    wire._next_batch = lambda: batches.append(type(wire)._next_batch(wire)) or batches[-1]
     for number in range(1000):
         pair.near.send(Note(number))
     assert await pair.near.ask(Echo("last")) == "last"
     assert pair.notes == list(range(1000))
-    assert pair.wire.writes == 1
+    assert len(batches) <= 1000 / 30
+
+
+@with_pair
+async def test_messages_of_any_size_arrive_whole_and_in_order(pair):
+    rng = random.Random(0)
+    sizes = [*range(2**15 - 60, 2**15), *(int(2 ** rng.uniform(0, 18)) for _ in range(300)), 2**25]
+    rng.shuffle(sizes)
+    values = [rng.randbytes(size) for size in sizes]
+    for value in values:
+        pair.near.send(Note(value))
+        # Each flush makes a batch, and several of them arrive before the other side reads.
+        if isinstance(pair.near._wire, SocketWire) and rng.random() < 0.8:
+            pair.near._wire._flush()
+        if rng.random() < 0.1:
+            await asyncio.sleep(0)
+    await pair.near.ask(Echo(None))
+    assert pair.notes == values
+
+
+@with_pair
+async def test_what_is_sent_before_closing_arrives(pair):
+    pair.far.send(Note(large := bytes(2**24)))
+    pair.far.close(closed := to_problem(LeaseLostError("the scheduler closed")))
+    await pair.serving
+    assert (pair.notes, pair.near.problem) == ([large], closed)
+
+
+@with_pair
+async def test_a_server_can_still_close_its_comm(pair):
+    await pair.far_comm.close()
+    await pair.serving
+    assert pair.near.problem == BROKEN
 
 
 @with_pair
@@ -187,7 +215,7 @@ async def test_closing_gives_its_reason_to_open_and_later_questions(pair):
 @with_pair
 async def test_a_broken_wire_fails_open_questions(pair):
     waiting = pair.near.ask(Echo(1, wait=True))
-    pair.wire.abort()
+    pair.comm.abort()
     with pytest.raises(LeaseLostError, match="the wire broke"):
         await waiting
 

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import socket
-import sys
 from collections.abc import Callable
-from typing import Any, cast
-
-from distributed.comm import Comm
-from tornado.iostream import IOStream
+from typing import Any
 
 from dask_gang._channel.messages import Question
 from dask_gang._channel.stream import Stream
+from dask_gang._channel.wire import SocketWire
 from dask_gang._hosting.processes.parcels import Parcel, Parcels
 
 
@@ -22,7 +19,7 @@ class Pipe(Stream):
     def __init__(
         self, messages: socket.socket, parcels: socket.socket, receive: Callable[[Any], object]
     ) -> None:
-        super().__init__(cast(Comm, _BytesComm(messages)), receive)
+        super().__init__(SocketWire(messages), receive)
         self.parcels = Parcels(parcels)
 
     async def pack(self, value: Any, what: str) -> Parcel:
@@ -38,23 +35,3 @@ class Pipe(Stream):
         claiming = asyncio.ensure_future(claim())
         claiming.add_done_callback(lambda done: done.cancelled() or done.exception())
         return await asyncio.shield(claiming)
-
-
-class _BytesComm:
-    """What a `Stream` needs of a comm. Dask's own would serialise each write once more."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        self._stream = IOStream(connection, max_buffer_size=sys.maxsize)
-
-    async def read(self) -> bytes:
-        size = int.from_bytes(await self._stream.read_bytes(8), "little")
-        return await self._stream.read_bytes(size)
-
-    async def write(self, data: bytes) -> None:
-        await self._stream.write(len(data).to_bytes(8, "little") + data)
-
-    async def close(self) -> None:
-        self.abort()
-
-    def abort(self) -> None:
-        self._stream.close()

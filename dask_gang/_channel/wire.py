@@ -1,0 +1,237 @@
+"""Carries a stream's packed messages in batches: on a bare socket, or else on one of Dask's comms.
+
+A batch is a msgpack array of what was put on the wire in one turn of the loop.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+import struct
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import cast
+
+from distributed.comm import Comm
+
+from dask_gang._dask.comms import close_in_children, take_socket
+from dask_gang._runtime.loops import post
+
+#: Takes in a batch, and returns how many messages it had.
+Take = Callable[[bytes | memoryview], int]
+
+_BATCH_BYTES = 2**24
+_MESSAGES_A_TURN = 16
+_INBOX_BYTES = 2**15
+#: A burst leaves in batches of this many messages, so that both sides work on it at the same time.
+_BURST = 32
+_LENGTH = struct.Struct("!Q")
+#: The start of a msgpack array: this marker, and the number of its items.
+_ARRAY, _ARRAY_MARKER = struct.Struct("!BI"), 0xDD
+
+
+class Wire:
+    """Make it on the loop. Only `put` may be called from other threads."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._thread = threading.get_ident()
+        self._outbox: deque[bytes] = deque()
+        #: While it is set, what is put needs no wake-up, because a flush follows.
+        self._flush_follows = False
+        self._closing = False
+
+    def put(self, packed: bytes) -> None:
+        self._outbox.append(packed)
+        if threading.get_ident() != self._thread:
+            post(self._loop, self._wake_from_afar)
+        elif not self._flush_follows:
+            self._wake()
+
+    def close(self) -> None:
+        """Hang up after what has been put."""
+        self._closing = True
+        self._wake()
+
+    async def run(self, take: Take) -> None:
+        """Carry batches until either side hangs up or the connection breaks."""
+        raise NotImplementedError
+
+    def _wake(self) -> None:
+        raise NotImplementedError
+
+    def _wake_from_afar(self) -> None:
+        self._wake()
+
+    def _next_batch(self) -> list[bytes]:
+        parts, size = [b""], 0
+        while self._outbox and size < _BATCH_BYTES:
+            parts.append(self._outbox.popleft())
+            size += len(parts[-1])
+        parts[0] = _ARRAY.pack(_ARRAY_MARKER, len(parts) - 1)
+        return parts
+
+
+class CommWire(Wire):
+    """For any kind of comm, such as TLS, websockets or in-process queues."""
+
+    def __init__(self, comm: Comm) -> None:
+        super().__init__()
+        close_in_children(comm)
+        self._comm = comm
+        comm.allow_offload = False  # It carries bytes, which a thread would not pack any faster.
+        self._woken = asyncio.Event()
+        self._flushing = asyncio.Lock()
+
+    async def run(self, take: Take) -> None:
+        writing, taken = asyncio.ensure_future(self._write()), 0
+        try:
+            with suppress(OSError):
+                while not self._closing:
+                    taken += self._take(take, await self._comm.read())
+                    if self._outbox:
+                        await self._flush()
+                    # A read of data that has arrived does not yield, so a flood would stall us.
+                    if taken >= _MESSAGES_A_TURN:
+                        taken = 0
+                        await asyncio.sleep(0)
+                await self._flush()
+        finally:
+            writing.cancel()
+            self._comm.abort()
+
+    def _take(self, take: Take, batch: bytes) -> int:
+        self._flush_follows = True
+        try:
+            return take(batch)
+        finally:
+            self._flush_follows = False
+
+    def _wake(self) -> None:
+        self._woken.set()
+
+    async def _write(self) -> None:
+        try:
+            while not self._closing:
+                await self._woken.wait()
+                self._woken.clear()
+                await self._flush()
+            await self._flush()
+            await self._comm.close()
+        except OSError:
+            self._comm.abort()
+
+    async def _flush(self) -> None:
+        async with self._flushing:
+            while self._outbox:
+                await self._comm.write(b"".join(self._next_batch()))
+
+
+class SocketWire(Wire, asyncio.BufferedProtocol):
+    """For a bare socket, from which ``arrived`` has been read. Each batch follows its length.
+
+    A request is read, handled and answered in one turn of the loop. On a comm that takes several,
+    and its framing of a small message costs more than all that we do with it.
+    """
+
+    _take: Take
+
+    def __init__(self, connection: socket.socket, arrived: bytes = b"") -> None:
+        super().__init__()
+        close_in_children(connection)
+        self._socket = connection
+        self._ended = asyncio.Event()
+        self._transport: asyncio.Transport | None = None
+        #: What has arrived and is not yet taken in is at the start of the inbox.
+        self._inbox = bytearray(arrived) + bytes(_INBOX_BYTES)
+        self._filled = len(arrived)
+
+    async def run(self, take: Take) -> None:
+        self._take = take
+        try:
+            with suppress(OSError):
+                await self._loop.create_connection(lambda: self, sock=self._socket)
+                await self._ended.wait()
+        finally:
+            (self._socket.close if self._transport is None else self._transport.abort)()
+
+    def put(self, packed: bytes) -> None:
+        super().put(packed)
+        if len(self._outbox) >= _BURST and threading.get_ident() == self._thread:
+            self._write()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast("asyncio.Transport", transport)
+        self.buffer_updated(0)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._ended.set()
+
+    def get_buffer(self, size_hint: int) -> memoryview:
+        return memoryview(self._inbox)[self._filled :]
+
+    def buffer_updated(self, count: int) -> None:
+        inbox, start, filled = memoryview(self._inbox), 0, self._filled + count
+        size = _LENGTH.size
+        self._flush_follows = True
+        while filled - start >= _LENGTH.size:
+            size = _LENGTH.size + _LENGTH.unpack_from(inbox, start)[0]
+            if filled - start < size:
+                break
+            self._take(inbox[start + _LENGTH.size : start + size])
+            start, size = start + size, _LENGTH.size
+        # The inbox grows for one large batch, and shrinks again after it.
+        if (room := max(size, _INBOX_BYTES)) != len(inbox) and room > filled - start:
+            self._inbox = bytearray(room)
+            self._inbox[: filled - start] = inbox[start:filled]
+        elif 0 < start < filled:
+            inbox[: filled - start] = inbox[start:filled]
+        self._filled = filled - start
+        if self._outbox or not start:
+            self._flush()
+        else:
+            # What came has woken tasks. This runs just behind them, and saves their sends a turn.
+            self._loop.call_soon(self._flush)
+
+    def _wake(self) -> None:
+        if not self._flush_follows:
+            self._flush_follows = True
+            self._loop.call_soon(self._flush)
+
+    def _wake_from_afar(self) -> None:
+        self._flush()
+
+    def _flush(self) -> None:
+        self._flush_follows = False
+        self._write()
+
+    def _write(self) -> None:
+        if (transport := self._transport) is None:
+            return
+        while self._outbox and not transport.is_closing():
+            parts = self._next_batch()
+            size = sum(map(len, parts))
+            parts.insert(0, _LENGTH.pack(size))
+            # Joining saves system calls for small messages, and would cost a copy of a large one.
+            for part in parts if size > len(parts) * _INBOX_BYTES else [b"".join(parts)]:
+                if not transport.is_closing():
+                    transport.write(memoryview(part))
+        if self._closing:
+            transport.close()
+
+
+class TcpWire(SocketWire):
+    """On the socket of a plain TCP comm. Closing either of the two closes the other."""
+
+    def __init__(self, comm: Comm) -> None:
+        super().__init__(*take_socket(comm, lambda: self._ended.set()))
+        close_in_children(comm)
+        self._comm = comm
+
+    async def run(self, take: Take) -> None:
+        try:
+            await super().run(take)
+        finally:
+            self._comm.abort()
