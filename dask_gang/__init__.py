@@ -36,6 +36,7 @@ __all__ = [
     "is_ready",
     "on_done",
     "ready",
+    "register_thread_local",
     "reserve",
     "schedule",
     "spawn",
@@ -63,7 +64,15 @@ if TYPE_CHECKING:
     from dask_gang._plugin import GangPlugin, dask_setup
     from dask_gang._pool import Pool, schedule
     from dask_gang._readiness import is_ready, on_done, ready
-    from dask_gang._tasks import Handle, as_completed, gather, spawn, task, wait
+    from dask_gang._tasks import (
+        Handle,
+        as_completed,
+        gather,
+        register_thread_local,
+        spawn,
+        task,
+        wait,
+    )
     from dask_gang._views.client import force_release, status, timeline
     from dask_gang._views.model import Status, Timeline
     from dask_gang.trials import JournalError
@@ -85,7 +94,15 @@ else:
         "_plugin": ("GangPlugin", "dask_setup"),
         "_pool": ("Pool", "schedule"),
         "_readiness": ("is_ready", "on_done", "ready"),
-        "_tasks": ("Handle", "as_completed", "gather", "spawn", "task", "wait"),
+        "_tasks": (
+            "Handle",
+            "as_completed",
+            "gather",
+            "register_thread_local",
+            "spawn",
+            "task",
+            "wait",
+        ),
         "_views.client": ("force_release", "status", "timeline"),
         "_views.model": ("Status", "Timeline"),
         "trials": ("JournalError",),

@@ -133,20 +133,31 @@ def _ignore(*args: object) -> None:
     pass
 
 
-#: Stands in for the pool that ``secede`` leaves and ``rejoin`` returns to, so both return at once.
-_NO_POOL = SimpleNamespace(
-    _threads=SimpleNamespace(remove=_ignore),
-    _adjust_thread_count=_ignore,
-    _rejoin_lock=contextlib.nullcontext(),
-    _rejoin_list=SimpleNamespace(append=lambda thread_and_event: thread_and_event[1].set()),
-    submit=_ignore,
-)
+def _stand_in_pool(seceding: Callable[[bool], None]) -> object:
+    """Stands in for the pool that ``secede`` leaves and ``rejoin`` returns to."""
+
+    def rejoin(thread_and_event: tuple[object, threading.Event]) -> None:
+        seceding(False)
+        thread_and_event[1].set()
+
+    return SimpleNamespace(
+        _threads=SimpleNamespace(remove=lambda thread: seceding(True)),
+        _adjust_thread_count=_ignore,
+        _rejoin_lock=contextlib.nullcontext(),
+        _rejoin_list=SimpleNamespace(append=rejoin),
+        submit=_ignore,
+    )
 
 
 @contextlib.contextmanager
-def task_thread(worker: Worker, key: Key, shown_as: Key | None, start: float) -> Iterator[None]:
-    """Set up the calling thread as Dask does for a task. Profiles count it for ``shown_as``."""
-    threadpoolexecutor.thread_state.executor = _NO_POOL
+def task_thread(
+    worker: Worker, key: Key, shown_as: Key | None, start: float, seceding: Callable[[bool], None]
+) -> Iterator[None]:
+    """Set up the calling thread as Dask does for a task. Profiles count it for ``shown_as``.
+
+    ``secede`` calls ``seceding(True)``, and ``rejoin`` calls ``seceding(False)``.
+    """
+    threadpoolexecutor.thread_state.executor = _stand_in_pool(seceding)
     vars(thread_state).update(key=key, start_time=start, execution_state=worker.execution_state)
     if shown_as is not None:
         with worker.active_threads_lock:

@@ -8,8 +8,9 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeVar
 
+import distributed.client
 from dask.utils import parse_timedelta
-from distributed.utils import wait_for
+from distributed.utils import SyncMethodMixin, wait_for
 
 from dask_gang._dask.client import cancel_safely
 from dask_gang._dask.patches import Feature, Name, Wrapper, patched
@@ -85,3 +86,18 @@ def install(
         Name.ANEXT_COMPLETED: anext_completed,
     }
     return patched(Feature.TASKS, wrappers)
+
+
+def before_wait(wait: Callable[[Any, Any, Any, str], Any]) -> AbstractContextManager[None]:
+    """Offer each ``distributed.wait`` to ``wait``, in its caller. With None, that declines."""
+
+    def sync(original: Wrapper, self: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if func is distributed.client._wait:
+            outcome = wait(self, args[0], kwargs["timeout"], kwargs["return_when"])
+            if outcome is not None:
+                return outcome
+        # The inherited method is looked up each time, as `install` may wrap it meanwhile.
+        return SyncMethodMixin.sync(self, func, *args, **kwargs)
+
+    known = hasattr(distributed.client, "_wait") and Name.SYNC_METHOD.exists()
+    return patched(None, {Name.SYNC_METHOD: sync} if known else {}, on=distributed.Client)

@@ -9,6 +9,7 @@ runs it on a greenlet of a `carrier` thread, which is free for others while the 
 from dask_gang._tasks.api import spawn, task
 from dask_gang._tasks.completion import as_completed, wait
 from dask_gang._tasks.handle import Handle
+from dask_gang._tasks.thread_locals import register_thread_local
 from dask_gang._tasks.waiting import gather
 
-__all__ = ["Handle", "as_completed", "gather", "spawn", "task", "wait"]
+__all__ = ["Handle", "as_completed", "gather", "register_thread_local", "spawn", "task", "wait"]

@@ -20,11 +20,13 @@ from dask_gang import _arguments
 from dask_gang._channel.client import channel_of
 from dask_gang._channel.worker import agent_of
 from dask_gang._dask import parking
+from dask_gang._dask.children import StandIn
 from dask_gang._dask.patches import Feature, require
 from dask_gang._dask.worker import client_of
 from dask_gang._errors import GangError
 from dask_gang._runtime import clients, nests
 from dask_gang._runtime.scope import Scope, TaskScope, current_block, current_scope
+from dask_gang._tasks.dask_wait import WAITING_FOR_HANDLES
 from dask_gang._tasks.engine import Engine
 from dask_gang._tasks.handle import Handle
 from dask_gang._tasks.job import Arguments, Inherited, Job, countdown, current_job
@@ -38,8 +40,9 @@ from dask_gang._tasks.worker import TaskRuntime
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
-#: The annotations and options that say where a child runs. Its own children do not inherit them.
-_PLACEMENT = ("workers", "resources", "allow_other_workers")
+#: The annotations that count as options of a child. Its own children do not inherit them, or else
+#: the retries of all levels would multiply.
+_OPTIONS = ("workers", "resources", "allow_other_workers", "retries")
 #: How many seconds a worker may take to get the plugin.
 _ROLLOUT = 30
 
@@ -125,7 +128,7 @@ async def _await(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: b
             return await fn(*args, **kwargs)
         finally:
             job.keeping -= keep
-    if (scope := current_scope()) is None:
+    if (scope := _worker_scope()) is None:
         with _direct(awaits=True):
             return await fn(*args, **kwargs)
     if _runtime_of(scope.worker) is None:
@@ -146,7 +149,8 @@ def _direct(*, awaits: bool) -> Iterator[None]:
     parent = Job(outer[0].tree if outer and nested else DirectTree(Engine(1, carriers=1)))
     token = direct_call.set((parent, awaits))
     try:
-        yield
+        with WAITING_FOR_HANDLES:
+            yield
     finally:
         direct_call.reset(token)
         parent.finish()
@@ -181,9 +185,15 @@ def _runtime_of(worker: Worker) -> TaskRuntime | None:
     return runtime
 
 
+def _worker_scope() -> Scope | None:
+    """The caller's scope, unless it is in a worker's child process, where no engine runs."""
+    scope = current_scope()
+    return None if scope is None or isinstance(scope.worker, StandIn) else scope
+
+
 def _scope_with_runtime() -> Scope | None:
     """The scope of code that is not a job. Registers the plugin if that code can wait for it."""
-    scope = current_scope()
+    scope = _worker_scope()
     if scope is None or on_worker_loop(scope):
         return scope
     worker = scope.worker
@@ -244,11 +254,13 @@ class Spawn:
         priority: float | None = None,
         workers: str | int | Iterable[str | int] | None = None,
         allow_other_workers: bool = False,
+        retries: int | None = None,
     ) -> Spawn:
         """Return a `spawn` with these options, which mean what they do in ``Client.submit``.
 
         A child with ``resources`` or ``workers`` is a Dask task from the start. ``priority`` also
-        orders siblings that run in place.
+        orders siblings that run in place. A child that raises is called up to ``retries`` more
+        times.
         """
         options = dict(self._options)
         if amounts := _arguments.resource_amounts(resources):
@@ -261,6 +273,8 @@ class Spawn:
             if "workers" not in options:
                 raise ValueError("allow_other_workers needs workers")
             options["allow_other_workers"] = True
+        if retries is not None:
+            options["retries"] = _retries(retries)
         return Spawn(options)
 
     # The arguments are not checked, because a handle or a future may stand in for any of them.
@@ -278,15 +292,17 @@ class Spawn:
         job = Job(parent.tree, parent, fn, (args, kwargs))
         options, annotations = self._options, dask.get_annotations()
         if annotations:
-            options = {**{k: v for k, v in annotations.items() if k in _PLACEMENT}, **options}
-            annotations = {k: v for k, v in annotations.items() if k not in _PLACEMENT}
+            options = {**{k: v for k, v in annotations.items() if k in _OPTIONS}, **options}
+            annotations = {k: v for k, v in annotations.items() if k not in _OPTIONS}
         job.inherited = Inherited(current_block.get(), annotations)
         if options:
             job.options, job.priority = options, options.get("priority", 0)
+            job.retries = _retries(options.get("retries") or 0, job)
         futures = nests.find((*args, *kwargs.values()), RESOLVED)
         parent.adopt(job)
         job.has_futures = bool(futures)
         if futures and (inputs := {x._job for x in futures if isinstance(x, Handle)}):
+            job.awaits = inputs
             # If one of them has failed, the job fails as it starts.
             one_done = countdown(len(inputs), functools.partial(job.tree.start, job))
             for other in inputs:
@@ -320,6 +336,12 @@ def _find_parent() -> Job | None:
         return _parent_in(scope)
     call = direct_call.get()
     return None if call is None else call[0]
+
+
+def _retries(retries: object, job: Job | None = None) -> int:
+    if job is not None and callable(retries):
+        retries = retries(job.name)  # An annotation may be a function of the task's key.
+    return _arguments.whole_number(retries, "retries", minimum=0)
 
 
 def _worker_names(workers: str | int | Iterable[str | int]) -> list[str | int]:

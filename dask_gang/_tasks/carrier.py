@@ -37,6 +37,13 @@ class State(enum.Enum):
     STOPPED = "stopped"
 
 
+class Pace:
+    """What has been seen of the calls of one function in one tree."""
+
+    #: How many steps in a row were so short that no other fiber would mind waiting for them.
+    quick_steps = 0
+
+
 class Fiber:
     """The part of a job that the engine schedules.
 
@@ -44,6 +51,7 @@ class Fiber:
     """
 
     thread_state: ThreadState
+    pace = Pace()
     state = State.OUTSIDE
     #: Whether it has an outcome. A cancelled one has that at once, though its body may still run.
     done = False
@@ -66,6 +74,18 @@ class Fiber:
     suspended: greenlet | None = None
     #: Whether it was woken while it ran, in which case it must not stay parked next time.
     woken = False
+    #: Whether its present wait may well end before its children do, as one with a timeout may.
+    watchful = False
+    #: Whether its body has called Dask's ``secede``, and how many reviews have found it running so.
+    seceded = False
+    reviews_seceded = 0
+
+    def has_children(self) -> bool:
+        raise NotImplementedError
+
+    def outranks(self, other: Fiber) -> bool:
+        """Whether it may resume beside ``other``, which has the slot that it needs."""
+        raise NotImplementedError
 
     def run(self) -> None:
         """Run the body to its end, without raising."""
@@ -93,9 +113,11 @@ class Carrier(Host[Fiber]):
         #: How many fibers have started on it and not stopped, and those that asked for a lease.
         self.load = 0
         self.drivers: set[Fiber] = set()
+        #: How many of those that are parked are watchful.
+        self.watchers = 0
         #: The fibers that can resume. Those in the second queue need no slot.
         self.ready: deque[Fiber] = deque()
-        self.ready_drivers: deque[Fiber] = deque()
+        self.ready_at_once: deque[Fiber] = deque()
 
         self._on_step, self._on_timeout = on_step, on_timeout
         #: The deadlines of parked fibers, in order. The ids keep fibers from being compared.
@@ -107,7 +129,7 @@ class Carrier(Host[Fiber]):
     def keeps_waiting(self) -> bool:
         """Whether a fiber could resume if the thread were free. Any thread may ask."""
         overdue = any(deadline <= time.monotonic() for deadline, _, _ in self._timers[:1])
-        return bool(overdue or self.ready or self.ready_drivers)
+        return bool(overdue or self.ready or self.ready_at_once)
 
     def park(self, fiber: Fiber, timeout: float | None) -> None:
         """Switch from the body of ``fiber`` to the thread's own greenlet."""

@@ -9,9 +9,12 @@ Fibers share the worker's slots with its *ordinary* tasks, which are those witho
 4. the deepest child that has not started;
 5. any other root.
 
-So a tree is finished depth first before the next begins. Fibers never exceed the slots. Fibers
-and ordinary tasks wait for each other only for ``patience``, since either may be blocked on the
-other. A *driver*, which is a fiber that holds a lease, takes no slot, because its ranks need them.
+So a tree is finished depth first before the next begins. Fibers and ordinary tasks wait for each
+other only for ``patience``, since either may be blocked on the other. These run without a slot:
+
+- a *driver*, which is a fiber that holds a lease, because its ranks need the slots;
+- a fiber whose timeout has passed, or whose slot is taken by its own slow descendant;
+- a fiber that has seceded and then blocks its thread.
 """
 
 from __future__ import annotations
@@ -26,8 +29,14 @@ from dask_gang._runtime.loops import Callback
 from dask_gang._tasks.backlog import Backlog
 from dask_gang._tasks.carrier import Carrier, Fiber, State
 
-#: This many more carriers may be started while drivers occupy the others.
+#: This many more carriers may be started while drivers or watchful fibers occupy the others.
 _EXTRA_CARRIERS = 3
+#: A step is quick if it takes under this many seconds, and a function after so many such steps.
+_QUICK, _QUICK_STEPS = 0.002, 4
+#: A fiber that has run for this many seconds no longer holds up its ancestors.
+_SLOW = 0.02
+#: Code that secedes mostly parks soon after, so it keeps its slot for this many reviews.
+_SECEDED_REVIEWS = 3
 
 
 class Engine:
@@ -50,6 +59,7 @@ class Engine:
         self.started = 0
         self.running = 0
         self._wanted_carriers = carriers
+        self._most_carriers = carriers + _EXTRA_CARRIERS
         self._patience = patience
         self._changed = changed
         self._idle: list[Carrier] = []
@@ -61,6 +71,8 @@ class Engine:
         self._ordinary: dict[Hashable, None] = {}
         self._ordinary_waiting: dict[Hashable, Callback] = {}
         self._held_up_since: float | None = None
+        #: The watchful fibers that have children.
+        self._watchers: set[Fiber] = set()
 
     def add_child(self, fiber: Fiber, backwards: bool = False) -> None:
         with self.lock:
@@ -82,6 +94,12 @@ class Engine:
         with self.lock:
             self._wake(fiber)
             self._dispatch()
+
+    def _time_is_up(self, fiber: Fiber) -> None:
+        with self.lock:
+            self.wake(fiber)
+            if fiber.watchful:
+                self._resume_without_slot(fiber)
 
     def withdraw(self, cancelled: list[Fiber]) -> None:
         """Drop those that have not started, and wake the others. Call it under the lock."""
@@ -156,8 +174,11 @@ class Engine:
         """Stop counting the tasks that have seceded, and one that has held fibers up too long."""
         with self.lock:
             self._ordinary = {task: None for task in self._ordinary if task in with_slots}
-            self._dispatch()
             now = time.monotonic()
+            for carrier in self.carriers:
+                if carrier.fiber is not None and carrier.has_slot:
+                    self._review_running(carrier, carrier.fiber, now)
+            self._dispatch()
             if not (self._ordinary and self.running < self.slots and self._wants_slot()):
                 self._held_up_since = None
             elif self._held_up_since is None:
@@ -173,6 +194,9 @@ class Engine:
             self.running -= carrier.has_slot
             carrier.fiber = None
             fiber.state = state
+            pace = fiber.pace
+            quick = time.monotonic() - carrier.since < _QUICK
+            pace.quick_steps = pace.quick_steps + 1 if quick else 0
             self._idle.append(carrier)
             if state is State.STOPPED:
                 self.started -= 1
@@ -182,14 +206,20 @@ class Engine:
                 if fiber.on_stop is not None:
                     fiber.on_stop()
             else:
+                if fiber.watchful:
+                    carrier.watchers += 1
+                    if fiber.has_children():
+                        self._watchers.add(fiber)
+                if fiber.seceded and fiber.reviews_seceded < _SECEDED_REVIEWS:
+                    fiber.reviews_seceded = 0
                 if fiber.loan is not None:
                     fiber.loan.lend(resources=not fiber.keeping and not fiber.woken)
                 if fiber.woken:
                     fiber.woken = False
                     self._make_ready(fiber)
             if carrier.fiber is None:
-                if carrier.ready_drivers:
-                    self._assign(carrier, carrier.ready_drivers.popleft(), slot=False)
+                if carrier.ready_at_once:
+                    self._assign(carrier, carrier.ready_at_once.popleft(), slot=False)
                 elif carrier.ready:
                     self._resumable[carrier] = None
             self._dispatch(carrier)
@@ -222,6 +252,26 @@ class Engine:
             if not (fiber.loan and fiber.loan.take_back(functools.partial(self._repaid, fiber))):
                 self._make_ready(fiber)
 
+    def _review_running(self, carrier: Carrier, fiber: Fiber, now: float) -> None:
+        if fiber.seceded:
+            fiber.reviews_seceded += 1
+        if fiber.seceded and fiber.reviews_seceded >= _SECEDED_REVIEWS:
+            carrier.has_slot = False
+            self.running -= 1
+        elif now - carrier.since > _SLOW and self._free() <= 0:
+            for ready in [other for idle in self._resumable for other in idle.ready]:
+                if ready.outranks(fiber):
+                    self._resume_without_slot(ready)
+
+    def _resume_without_slot(self, fiber: Fiber) -> None:
+        carrier = fiber.carrier
+        if fiber.state is State.READY and carrier is not None and fiber in carrier.ready:
+            carrier.ready.remove(fiber)
+            if carrier.fiber is None:
+                self._assign(carrier, fiber, slot=False)
+            else:
+                carrier.ready_at_once.append(fiber)
+
     def _make_ready(self, fiber: Fiber) -> None:
         fiber.state = State.READY
         carrier = fiber.carrier
@@ -233,7 +283,7 @@ class Engine:
         elif carrier.fiber is None:
             self._assign(carrier, fiber, slot=False)
         else:
-            carrier.ready_drivers.append(fiber)
+            carrier.ready_at_once.append(fiber)
 
     def _dispatch(self, near: Carrier | None = None) -> None:
         """Hand out the free slots. Children start on ``near`` if they can, to spare a switch."""
@@ -245,32 +295,55 @@ class Engine:
             root_is_next = self._roots and (
                 self._roots[0][0] <= time.monotonic() or not (self._resumable or self.backlog.size)
             )
-            if root_is_next and (carrier := self._choose_carrier(None)):
-                self._assign(carrier, self._roots.pop(0)[1])
+            has_carrier = self._idle or len(self.carriers) < self._most_carriers
+            if root_is_next and has_carrier:
+                fiber = self._roots.pop(0)[1]
+                self._assign(self._choose_carrier(fiber, None), fiber)
             elif self._resumable:
                 carrier = next(iter(self._resumable))
                 self._assign(carrier, carrier.ready.popleft())
-            elif self.backlog.size and (carrier := self._choose_carrier(near)):
-                self._assign(carrier, self.backlog.take_next())
+            elif self.backlog.size and has_carrier:
+                fiber = self.backlog.take_next()
+                self._assign(self._choose_carrier(fiber, near), fiber)
             else:
                 return
 
-    def _choose_carrier(self, near: Carrier | None) -> Carrier | None:
+    def _choose_carrier(self, fiber: Fiber, near: Carrier | None) -> Carrier:
         """Prefer one on which a new fiber and the parked ones are unlikely to block each other."""
-        if near is not None and near.fiber is None and not near.drivers:
+        quick = fiber.pace.quick_steps >= _QUICK_STEPS
+        near_is_free = near and near.fiber is None and not near.drivers and not near.watchers
+        if near and near_is_free and (quick or not near.load):
             return near
-        while len(self.carriers) < self._wanted_carriers + (0 if self._idle else _EXTRA_CARRIERS):
-            carrier = Carrier(f"dask-gang-carrier-{len(self.carriers)}", self._stepped, self.wake)
-            carrier.start()
-            self.carriers.append(carrier)
-            self._idle.append(carrier)
-        return min(self._idle, key=lambda c: (len(c.drivers), c.load), default=None)
+        while len(self.carriers) < self._wanted_carriers:
+            self._add_carrier()
+        best = min(
+            self._idle,
+            key=lambda c: (len(c.drivers), c.watchers, c.load, c is not near),
+            default=None,
+        )
+        # The ancestors of a watchful fiber go on when it ends, so they need their threads too.
+        if best is None or (
+            self._watchers and best.load and len(self.carriers) < self._most_carriers
+        ):
+            return self._add_carrier()
+        return best
+
+    def _add_carrier(self) -> Carrier:
+        name = f"dask-gang-carrier-{len(self.carriers)}"
+        carrier = Carrier(name, self._stepped, self._time_is_up)
+        carrier.start()
+        self.carriers.append(carrier)
+        self._idle.append(carrier)
+        return carrier
 
     def _assign(self, carrier: Carrier, fiber: Fiber, *, slot: bool = True) -> None:
         if fiber.carrier is None:
             fiber.carrier = carrier
             self.started += 1
             carrier.load += 1
+        elif fiber.watchful:
+            carrier.watchers -= 1
+            self._watchers.discard(fiber)
         fiber.state = State.RUNNING
         self._idle.remove(carrier)
         self._resumable.pop(carrier, None)

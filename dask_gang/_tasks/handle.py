@@ -11,7 +11,7 @@ from dask_gang._errors import WaitTimeoutError
 from dask_gang._runtime.future import Waitable
 from dask_gang._runtime.loops import Callback
 from dask_gang._tasks.job import Job, current_job
-from dask_gang._tasks.waiters import await_children, wait_for_children
+from dask_gang._tasks.waiters import await_all, wait_for_all, wait_for_children
 from dask_gang._text import printable
 
 T = TypeVar("T", covariant=True)
@@ -69,7 +69,7 @@ class Handle(Waitable[T]):
             if caller.polling_since is None:
                 caller.polling_since = time.monotonic()
             elif time.monotonic() - caller.polling_since > _POLLING:
-                caller.give_way()
+                caller.give_way(watchful=True)
         return self._job.done
 
     def cancel(self) -> bool:
@@ -85,7 +85,7 @@ class Handle(Waitable[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self._job.done:
-            yield from await_children(self._job.when_done).__await__()
+            yield from await_all((self._job,), self._job.when_done).__await__()
         return self._job.outcome()  # type: ignore[no-any-return]
 
     def __reduce__(self) -> NoReturn:
@@ -110,6 +110,8 @@ class Handle(Waitable[T]):
             if seconds is None:
                 with job.engine.lock:
                     job.engine.backlog.ask_for(job)
-            wait_for_children(job.when_done, seconds)
+                wait_for_all((job,), job.when_done)
+            else:
+                wait_for_children(job.when_done, seconds)
         if not job.done:
             raise WaitTimeoutError(f"timed out after {seconds:g} s waiting for {self!r}")

@@ -6,7 +6,8 @@ import asyncio
 import concurrent.futures
 import itertools
 import time
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,9 +16,10 @@ from dask.utils import funcname
 
 from dask_gang._errors import GangError
 from dask_gang._runtime.loops import Callback, run_logged
-from dask_gang._runtime.scope import NO_BLOCK, Block
+from dask_gang._runtime.scope import NO_BLOCK, Block, Scope
 from dask_gang._runtime.waiting import Subscribe, this_thread
-from dask_gang._tasks.carrier import Fiber, ThreadState
+from dask_gang._tasks import thread_locals
+from dask_gang._tasks.carrier import Fiber, Pace, ThreadState
 from dask_gang._tasks.engine import Engine
 from dask_gang._tasks.failures import shortened
 
@@ -47,10 +49,15 @@ class Tree:
     def __init__(self, engine: Engine, thread_state: ThreadState = nullcontext) -> None:
         self.engine = engine
         self.thread_state = thread_state
+        self.paces: defaultdict[str, Pace] = defaultdict(Pace)
 
     def start(self, job: Job) -> None:
         """Queue a child whose arguments are ready."""
         self.engine.add_child(job, self.backwards)
+
+    def enter_scope(self, job: Job) -> Scope | None:
+        """Give the body of ``job`` a new scope, if it is on a worker. The caller ends it."""
+        return None
 
     def run(self, job: Job) -> Any:
         """Run the body of ``job`` and return its result."""
@@ -67,6 +74,10 @@ class Job(Fiber):
     inherited = Inherited()
     #: Its ``spawn.options``, which are arguments of ``Client.submit``.
     options: Mapping[str, object] = {}
+    #: The jobs that it is waiting for, if it needs them all and has no timeout.
+    awaits: Collection[Job] = ()
+    #: How many more times its function is called if it raises.
+    retries = 0
     #: Whether its arguments contain handles or futures.
     has_futures = False
     #: Whether it has been cancelled and its body has yet to see that.
@@ -88,6 +99,7 @@ class Job(Fiber):
         self.tree, self.engine, self.thread_state = tree, tree.engine, tree.thread_state
         self.parent = parent
         self.fn = fn
+        self.pace = tree.paces[self.name]
         #: They are dropped as soon as there is an outcome, because they may be large.
         self.arguments: Arguments | None = arguments
         #: Its children that have no outcome yet.
@@ -97,6 +109,18 @@ class Job(Fiber):
     @property
     def name(self) -> str:
         return str(funcname(getattr(self.fn, "func", self.fn)))
+
+    def outranks(self, other: Fiber) -> bool:
+        # A cancelled job has forgotten its parent.
+        if other.done:
+            return isinstance(other, Job) and other.tree is self.tree
+        ancestor = other.parent if self._children else None
+        while ancestor is not None and ancestor is not self:
+            ancestor = ancestor.parent
+        return ancestor is self
+
+    def has_children(self) -> bool:
+        return bool(self._children)
 
     def adopt(self, child: Job) -> None:
         """Make ``child`` end with this job. If that is too late, stop the caller or the child."""
@@ -118,6 +142,12 @@ class Job(Fiber):
         if done:
             callback()
         return partial(self._callbacks.pop, callback, None)
+
+    def cancel_children(self) -> None:
+        with self.engine.lock:
+            children = list(self._children)
+        for child in children:
+            child.cancel()
 
     def finish(self, value: Any = None, error: BaseException | None = None) -> None:
         """Set the outcome, unless there is one, and cancel the descendants that have none."""
@@ -145,6 +175,7 @@ class Job(Fiber):
                 job.done = True
                 dropped.append(job.arguments)
                 job.parent = job.arguments = None
+                job.awaits = ()
                 jobs += job._children
                 callbacks += job._callbacks.copy()  # They are withdrawn without the lock.
                 job._children.clear()
@@ -168,17 +199,25 @@ class Job(Fiber):
     def run(self) -> None:
         this_thread.parker = self
         try:
-            self.finish(self.tree.run(self))
+            try:
+                value = self.tree.run(self)
+            finally:
+                thread_locals.set_aside()
+            self.finish(value)
         except BaseException as error:
             self.finish(error=error)
         this_thread.parker = None
 
-    def park(self, timeout: float | None) -> None:
+    def park(self, timeout: float | None, watchful: bool = False) -> None:
         """Let other jobs run until the engine wakes this one or time is up, or a little sooner."""
         assert self.carrier is not None
+        self.watchful = watchful
+        changed = thread_locals.set_aside()
         self.polling_since = this_thread.parker = None
         self.carrier.park(self, timeout)
         this_thread.parker = self
+        if changed:
+            thread_locals.restore(changed)
 
     def parks(self, for_children: bool) -> bool:
         return for_children or self.tree.always_parks
@@ -194,6 +233,7 @@ class Job(Fiber):
             happened.append(True)
             self.engine.wake(self)
 
+        watchful = timeout is not None or (for_children and not self.awaits and self.has_children())
         withdraw = subscribe(notify)
         try:
             while True:
@@ -202,10 +242,15 @@ class Job(Fiber):
                 timeout = None if deadline is None else deadline - time.monotonic()
                 if happened or (timeout is not None and timeout <= 0):
                     break
-                self.park(timeout)
+                self.park(timeout, watchful)
         finally:
             withdraw()
-        if self.is_driver and self.carrier and self.is_driver() == self.carrier.has_slot:
+        if (
+            happened
+            and self.is_driver
+            and self.carrier
+            and self.is_driver() == self.carrier.has_slot
+        ):
             self.park(0)  # A lease came or went so fast that the slot has not changed hands.
 
     def take_interruption(self) -> bool:
@@ -222,10 +267,10 @@ class Job(Fiber):
             self.loop.call_soon(self.main.cancel)
         return True
 
-    def give_way(self) -> None:
+    def give_way(self, watchful: bool = False) -> None:
         """Let a job that wants this one's slot or thread go first."""
         if self.engine.has_waiting():
-            self.park(0.001)
+            self.park(0.001, watchful)
 
 
 def countdown(count: int, callback: Callback) -> Callable[..., object]:

@@ -50,13 +50,15 @@ class _Selector(_BaseSelector):  # type: ignore[misc, valid-type]
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         events = []
+        # A timer beside children may be their time limit.
+        watchful = timeout is not None and self.job.has_children()
         if self.get_map():
             events = super().select(0)
             self._pause = _POLL[0] if events else min(2 * self._pause, _POLL[1])
             timeout = 0 if events else min(self._pause, 1 if timeout is None else timeout)
         main = self.job.main
         if timeout != 0 and not (self.job.interrupted and main):
-            self.job.park(timeout)
+            self.job.park(timeout, watchful)
             self._turn_began = time.monotonic()
         elif timeout == 0 and time.monotonic() - self._turn_began > _TURN:
             self.job.give_way()

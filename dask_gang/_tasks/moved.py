@@ -41,6 +41,8 @@ def pack(job: Job) -> Parcel:
 
     def substitute(future: Handle[object] | Future[Any]) -> object:
         if isinstance(future, Handle):
+            if not future._job.done:
+                raise TypeError(f"{future!r} was put among the arguments after the spawn")
             return future._job.outcome()
         inputs[name := f"dask-gang-input-{len(inputs)}"] = future
         return call.Gap(name)
@@ -48,7 +50,7 @@ def pack(job: Job) -> Parcel:
     arguments = nests.replace(job.arguments, RESOLVED, substitute)
     # A subtree runs its siblings in the opposite order to the one that it was left over from.
     # So a long spine, whichever side it is on, moves once and is then unrolled in place.
-    packed = (job.fn, arguments, job.inherited, not job.tree.backwards)
+    packed = (job.fn, arguments, job.inherited, job.retries, not job.tree.backwards)
     data, inner = call.dump(packed, f"the call of {job.name}")
     return Parcel(data, inputs, list(inner))
 
@@ -60,7 +62,8 @@ def run_moved(data: bytes, values: dict[Key, Any], inner_keys: list[Key]) -> Out
     start = time.monotonic()
     try:
         futures = {key: parking.future_for(client_of(get_worker()), key) for key in inner_keys}
-        job.fn, arguments, job.inherited, job.tree.backwards = call.load(data, values | futures)
+        packed = call.load(data, values | futures)
+        job.fn, arguments, job.inherited, job.retries, job.tree.backwards = packed
     except Exception as error:
         return "unfit", f"the call cannot be unpickled: {payload.describe_error(error)}", 0
     job.tree.gang = job.inherited.block.gang

@@ -146,7 +146,7 @@ class Mover:
         if not batch:
             return []
         first = next(iter(batch))
-        options: dict[str, Any] = {"priority": first.priority, **first.options}
+        options: dict[str, Any] = {"priority": first.priority, **first.options, "retries": 0}
         if idle is not None:
             options.update(workers=[idle], allow_other_workers=True)
         tokens = [token, *(uuid.uuid4().hex for _ in range(len(batch) - 1))]

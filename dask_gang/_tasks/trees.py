@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -11,9 +12,12 @@ from typing import Any
 
 import dask
 from dask.typing import Key
+from distributed import Worker
 
 from dask_gang._dask import parking
 from dask_gang._runtime.scope import Scope, current_block
+from dask_gang._tasks import thread_locals
+from dask_gang._tasks.carrier import ThreadState
 from dask_gang._tasks.engine import Engine
 from dask_gang._tasks.job import Arguments, Job, Tree, current_job
 from dask_gang._tasks.loans import Loans
@@ -21,6 +25,17 @@ from dask_gang._tasks.loop import run_coroutine
 from dask_gang._tasks.waiting import RESOLVED, Gathering
 
 _NO_ANNOTATIONS = nullcontext()
+
+
+def thread_state_for(worker: Worker, key: Key, shown_as: Key | None) -> ThreadState:
+    return partial(parking.task_thread, worker, key, shown_as, time.time(), _seceding)
+
+
+def _seceding(seceded: bool) -> None:
+    if (job := current_job()) is not None:
+        job.seceded = seceded
+        if not seceded and job.carrier and not job.carrier.has_slot:
+            job.park(0)  # It resumes when there is a slot for it.
 
 
 class DirectTree(Tree):
@@ -41,10 +56,7 @@ class WorkerTree(Tree):
     ) -> None:
         # Children get a key that the worker does not know, because a `secede` in one of them
         # must not reach a task that has ended.
-        state = partial(
-            parking.task_thread, loans.worker, f"child-of-{key or label}", key, time.time()
-        )
-        super().__init__(engine, state)
+        super().__init__(engine, thread_state_for(loans.worker, f"child-of-{key or label}", key))
         self.loans = loans
         self.label = label
         #: The gang that the code was started in, which is that of the outermost block.
@@ -66,9 +78,13 @@ class WorkerTree(Tree):
         else:
             self._send(job)
 
-    def run(self, job: Job) -> Any:
+    def enter_scope(self, job: Job) -> Scope:
         scope = JobScope(self, job)
         scope.enter(job.inherited.block)
+        return scope
+
+    def run(self, job: Job) -> Any:
+        scope = self.enter_scope(job)
         try:
             return run_body(job, job.arguments)
         finally:
@@ -83,7 +99,26 @@ def run_body(job: Job, arguments: Arguments | None) -> Any:
     current_block.set(block)
     with dask.annotate(**annotations) if annotations else _NO_ANNOTATIONS:
         args, kwargs = Gathering(arguments, RESOLVED).wait() if job.has_futures else arguments
+        while job.retries:
+            try:
+                return contextvars.copy_context().run(_attempt, job, args, kwargs)
+            except Exception:
+                if job.done:
+                    raise
+            job.retries -= 1
         return run_coroutine(job, job.fn(*args, **kwargs))
+
+
+def _attempt(job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A call that leaves no children, leases or settings behind for the next attempt."""
+    scope = job.tree.enter_scope(job)
+    try:
+        return run_coroutine(job, job.fn(*args, **kwargs))
+    finally:
+        job.cancel_children()
+        thread_locals.set_aside()
+        if scope is not None:
+            scope.end()
 
 
 class JobScope(Scope):

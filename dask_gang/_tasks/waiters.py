@@ -6,7 +6,7 @@ import asyncio
 import logging
 import pickle
 import threading
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Collection
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
@@ -16,7 +16,8 @@ from dask_gang._dask.client import loop_of
 from dask_gang._runtime.loops import Callback
 from dask_gang._runtime.scope import Scope, TaskScope, current_scope
 from dask_gang._runtime.waiting import Subscribe, block, until
-from dask_gang._tasks.job import current_job
+from dask_gang._tasks.cycles import begin_wait
+from dask_gang._tasks.job import Job, current_job
 
 logger = logging.getLogger("dask_gang")
 
@@ -40,6 +41,28 @@ waiters: WeakKeyDictionary[Worker, Waiters] = WeakKeyDictionary()
 
 def on_worker_loop(scope: Scope) -> bool:
     return asyncio._get_running_loop() is loop_of(scope.worker)
+
+
+def wait_for_all(jobs: Collection[Job], subscribe: Subscribe) -> None:
+    """Wait for an event that needs all of these jobs, unless one of them fails."""
+    if (caller := current_job()) is None:
+        return wait_for_children(subscribe)
+    begin_wait(caller, jobs)
+    try:
+        caller.park_until(subscribe, None, True)
+    finally:
+        caller.awaits = ()
+
+
+async def await_all(jobs: Collection[Job], subscribe: Subscribe) -> None:
+    # Only a job's main coroutine holds it up for certain.
+    if (caller := current_job()) is None or caller.main is not asyncio.current_task():
+        return await await_children(subscribe)
+    begin_wait(caller, jobs)
+    try:
+        await until(subscribe, for_children=True)
+    finally:
+        caller.awaits = ()
 
 
 def wait_for_children(subscribe: Subscribe, timeout: float | None = None) -> None:

@@ -10,12 +10,13 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Set, Values
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, overload
 
 import distributed
 from distributed import Client
 
-from dask_gang._dask.client import cancel_safely
+from dask_gang import _arguments
+from dask_gang._dask.client import cancel_safely, settled
 from dask_gang._dask.futures import clients_on
 from dask_gang._runtime import clients, nests
 from dask_gang._runtime.future import Future
@@ -23,7 +24,7 @@ from dask_gang._runtime.loops import Callback
 from dask_gang._runtime.scope import current_scope
 from dask_gang._tasks.handle import Handle
 from dask_gang._tasks.job import Job, countdown, current_job
-from dask_gang._tasks.waiters import await_children, wait_for_children
+from dask_gang._tasks.waiters import await_all, wait_for_all
 
 #: Among the arguments of `spawn`, these arrive as their results.
 RESOLVED = (Handle, distributed.Future)
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     V = TypeVar("V")
     R = TypeVar("R", covariant=True)
     Ts = TypeVarTuple("Ts")
+    _No = Literal[False]
 
     class _Of(Protocol[R]):
         def result(self) -> R: ...
@@ -52,20 +54,24 @@ if TYPE_CHECKING:
 
 
 @overload
-def gather(futures: _Of[T], /) -> T: ...
+def gather(futures: _Of[T], /, return_exceptions: _No = ...) -> T: ...
 @overload
-def gather(futures: Mapping[K, _Of[T]], /) -> _Dict[K, T]: ...
+def gather(futures: Mapping[K, _Of[T]], /, return_exceptions: _No = ...) -> _Dict[K, T]: ...
 @overload
-def gather(futures: tuple[_Of[T], _Of[U]], /) -> _Tuple[T, U]: ...
+def gather(futures: tuple[_Of[T], _Of[U]], /, return_exceptions: _No = ...) -> _Tuple[T, U]: ...
 @overload
-def gather(futures: tuple[_Of[T], _Of[U], _Of[V]], /) -> _Tuple[T, U, V]: ...
+def gather(
+    futures: tuple[_Of[T], _Of[U], _Of[V]], /, return_exceptions: _No = ...
+) -> _Tuple[T, U, V]: ...
 @overload
-def gather(futures: tuple[_Of[T], ...], /) -> _Tuple[Unpack[tuple[T, ...]]]: ...
+def gather(
+    futures: tuple[_Of[T], ...], /, return_exceptions: _No = ...
+) -> _Tuple[Unpack[tuple[T, ...]]]: ...
 @overload
-def gather(futures: Iterable[_Of[T]], /) -> clients.LaterList[T]: ...
+def gather(futures: Iterable[_Of[T]], /, return_exceptions: _No = ...) -> clients.LaterList[T]: ...
 @overload
-def gather(futures: object, /) -> Any: ...
-def gather(futures: Any, /) -> Any:
+def gather(futures: object, /, return_exceptions: bool = ...) -> Any: ...
+def gather(futures: Any, /, return_exceptions: bool = False) -> Any:
     """Wait for handles and futures, and return their results in the same shape.
 
     Inside a `task`, the wait holds no thread. In an ``async def`` task, and with an asynchronous
@@ -77,6 +83,9 @@ def gather(futures: Any, /) -> Any:
         A handle, a Dask future, a future that dask-gang has returned, or lists, tuples and dicts
         of them, nested in any way. Other values are returned as they are. An iterator, a set or
         a view of a dict counts as a list, unless it is inside another container.
+    return_exceptions
+        Wait for all of them, and put the exception of each that has failed or been cancelled in
+        the place of its result.
 
     Raises
     ------
@@ -84,9 +93,14 @@ def gather(futures: Any, /) -> Any:
         That of the first to fail, without waiting for the others. They go on until their parent
         ends.
     """
+    if not isinstance(return_exceptions, bool):
+        raise TypeError(
+            f"return_exceptions must be True or False, not {_arguments.shown(return_exceptions)}. "
+            "To wait for several things, use gather([a, b])."
+        )
     if type(futures) is not list and isinstance(futures, Iterator | Set | ValuesView):
         futures = list(futures)
-    gathering = Gathering(futures, (*RESOLVED, Future))
+    gathering = Gathering(futures, (*RESOLVED, Future), return_exceptions)
     return gathering.wait_async() if gathering.is_awaited() else gathering.wait()
 
 
@@ -112,11 +126,32 @@ async def _fetch(client: Client, futures: list[distributed.Future[Any]]) -> dict
     return dict(zip(futures, values, strict=True))
 
 
+async def _fetch_outcomes(
+    client: Client, futures: list[distributed.Future[Any]]
+) -> dict[object, Any]:
+    """Like `_fetch`, with an exception as the value of each future that has no result."""
+    outcomes: dict[object, Any] = {}
+
+    for future in futures:
+        with suppress(Exception):
+            await settled(future)
+    # One request fetches them all, unless a result is lost or cannot be read.
+    with suppress(Exception):
+        outcomes.update(await _fetch(client, [x for x in futures if x.status == "finished"]))
+    for future in futures:
+        try:
+            if future not in outcomes:
+                outcomes.update(await _fetch(client, [future]))
+        except Exception as error:
+            outcomes[future] = error
+    return outcomes
+
+
 class Gathering:
     """One wait for the futures of these ``kinds`` in a nest."""
 
-    def __init__(self, nest: object, kinds: tuple[type, ...]) -> None:
-        self._nest, self._kinds = nest, kinds
+    def __init__(self, nest: object, kinds: tuple[type, ...], tolerant: bool = False) -> None:
+        self._nest, self._kinds, self._tolerant = nest, kinds, tolerant
         self._ours: list[Handle[object] | Future[Any]] = []
         self._by_client: dict[Client, list[distributed.Future[Any]]] = {}
         self._fetches: list[Future[dict[object, Any]]] = []
@@ -134,13 +169,16 @@ class Gathering:
 
     def wait(self) -> Any:
         if self._must_wait():
-            wait_for_children(self._subscribe)
+            wait_for_all(self._jobs(), self._subscribe)
         return self._results()
 
     async def wait_async(self) -> Any:
         if self._must_wait():
-            await await_children(self._subscribe)
+            await await_all(self._jobs(), self._subscribe)
         return self._results()
+
+    def _jobs(self) -> list[Job]:
+        return [future._job for future in self._ours if isinstance(future, Handle)]
 
     def _must_wait(self) -> bool:
         return bool(self._by_client) or not all(future.done() for future in self._ours)
@@ -148,7 +186,9 @@ class Gathering:
     def _subscribe(self, callback: Callback) -> Callback:
         """Call ``callback`` when all have finished or one has failed."""
         self._fetches = [
-            clients.start(client, partial(_fetch, client, futures))
+            clients.start(
+                client, partial(_fetch_outcomes if self._tolerant else _fetch, client, futures)
+            )
             for client, futures in self._by_client.items()
         ]
         futures = [*self._ours, *self._fetches]
@@ -156,7 +196,7 @@ class Gathering:
         one_done = countdown(len(futures), once)
 
         def ended(future: Handle[object] | Future[Any]) -> None:
-            if future.cancelled() or future.exception() is not None:
+            if not self._tolerant and (future.cancelled() or future.exception() is not None):
                 self._failed.append(future)
                 once()
             one_done()
@@ -175,4 +215,13 @@ class Gathering:
                 return future._job.outcome()
             return future.result() if isinstance(future, Future) else values[future]
 
-        return nests.replace(self._nest, self._kinds, result_of)
+        def outcome_of(future: Any) -> Any:
+            try:
+                return result_of(future)
+            except BaseException as error:
+                # Only an interruption of the caller is neither of these.
+                if isinstance(error, Exception) or error is future.exception():
+                    return error
+                raise
+
+        return nests.replace(self._nest, self._kinds, outcome_of if self._tolerant else result_of)

@@ -28,6 +28,7 @@ from dask_gang._runtime.future import Background, Work
 from dask_gang._runtime.loops import post
 from dask_gang._runtime.scope import Scope, TaskScope, current_block
 from dask_gang._runtime.waiting import block
+from dask_gang._tasks.dask_wait import WAITING_FOR_HANDLES
 from dask_gang._tasks.engine import Engine
 from dask_gang._tasks.failures import is_too_deep
 from dask_gang._tasks.job import Inherited, Job, current_job
@@ -35,7 +36,7 @@ from dask_gang._tasks.loans import Loan, Loans
 from dask_gang._tasks.marks import Mark, mark_of
 from dask_gang._tasks.messages import EngineReport, GiveChildren
 from dask_gang._tasks.mover import Mover
-from dask_gang._tasks.trees import WorkerTree
+from dask_gang._tasks.trees import WorkerTree, thread_state_for
 from dask_gang._tasks.waiters import Waiters, waiters
 from dask_gang._text import age, printable
 
@@ -101,6 +102,7 @@ class TaskRuntime(WorkerService):
         self.available = is_available(Feature.TASKS, self.worker)
         if self.available:
             agent.teardown.enter_context(PARKING)
+            agent.teardown.enter_context(WAITING_FOR_HANDLES)
             agent.teardown.enter_context(patched(None, {Name.EXECUTE: self._execute}, self.worker))
             agent.teardown.enter_context(parking.after_free_keys(self.worker, self._cancel_roots))
         agent.teardown.callback(self._close)
@@ -160,7 +162,7 @@ class TaskRuntime(WorkerService):
     async def _run_root(self, task: TaskState, mark: Mark, spec: Any, data: Any) -> Any:
         key, loop = task.key, self.agent.loop
         job = Job(self._new_tree(f"task {key!r}", key), None, spec, ((data,), {}))
-        job.thread_state = partial(parking.task_thread, self.worker, key, key, time.time())
+        job.thread_state = thread_state_for(self.worker, key, key)
         job.inherited, job.context = Inherited(current_block.get()), contextvars.copy_context()
         job.loan = Loan(self.loans, task)
         # Even a cancelled body keeps its task running until it has stopped.

@@ -115,7 +115,7 @@ def test_the_state_of_a_tasks_thread(client):
     seen = []
 
     def carrier():
-        with parking.task_thread(worker, "key", "shown", 0):
+        with parking.task_thread(worker, "key", "shown", 0, lambda seceded: None):
             threadpoolexecutor.secede()
             rejoin()
             seen.extend([set(vars(thread_state)), worker.get_current_task()])
