@@ -13,6 +13,7 @@ from dask_gang import _config as _config
 from dask_gang._version import __version__ as __version__
 
 __all__ = [
+    "CheckpointError",
     "DeadlockError",
     "Gang",
     "GangError",
@@ -25,6 +26,7 @@ __all__ = [
     "Pool",
     "Rank",
     "RankExitError",
+    "StalledError",
     "Status",
     "Timeline",
     "WaitTimeoutError",
@@ -49,11 +51,13 @@ __all__ = [
 
 if TYPE_CHECKING:
     from dask_gang._errors import (
+        CheckpointError,
         DeadlockError,
         GangError,
         InfeasibleError,
         LeaseLostError,
         RankExitError,
+        StalledError,
         WaitTimeoutError,
         WorkerLostError,
     )
@@ -79,11 +83,13 @@ if TYPE_CHECKING:
 else:
     _EXPORTS = {
         "_errors": (
+            "CheckpointError",
             "DeadlockError",
             "GangError",
             "InfeasibleError",
             "LeaseLostError",
             "RankExitError",
+            "StalledError",
             "WaitTimeoutError",
             "WorkerLostError",
         ),

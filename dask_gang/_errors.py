@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 
 
 class GangError(Exception):
@@ -42,6 +43,27 @@ class RankExitError(GangError):
         super().__init__(message)
         self.rank = rank
         self.returncode = returncode
+
+
+class StalledError(GangError):
+    """A rank made no report and no collective for its ``stall_timeout``.
+
+    Attributes
+    ----------
+    ranks
+        The indexes of the ranks that the others waited for.
+    stacks
+        Where each rank was at the time, as text, in rank order.
+    """
+
+    def __init__(self, message: str, ranks: Sequence[int] = (), stacks: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.ranks = list(ranks)
+        self.stacks = list(stacks)
+
+
+class CheckpointError(GangError, OSError):
+    """The ``path`` of a run is in use, or cannot be read or written. What it had is kept."""
 
 
 if sys.version_info >= (3, 11):

@@ -11,6 +11,7 @@ from dask_gang._channel.worker import Agent
 from dask_gang._gangs.scheduler.confinement import ConfinementService
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
 from dask_gang._gangs.scheduler.reservations import ReservationService
+from dask_gang._gangs.scheduler.retries import RetryService
 from dask_gang._gangs.scheduler.runs import RunService
 from dask_gang._gangs.worker.dask_actors import DaskActorService
 from dask_gang._gangs.worker.host import RankService
@@ -22,6 +23,7 @@ from dask_gang._hosting.worker import HostService
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._locks.scheduler import LockService, StockService
 from dask_gang._pool.scheduler import PoolService
+from dask_gang._reports.scheduler import ReportService
 from dask_gang._runtime import settings
 from dask_gang._tasks.scheduler import TaskService
 from dask_gang._tasks.worker import TaskRuntime
@@ -37,7 +39,9 @@ _SERVICES = (
     ConfinementService,
     ExclusionService,
     ReservationService,
+    ReportService,
     RunService,
+    RetryService,
     TaskService,
     PoolService,
     InspectionService,

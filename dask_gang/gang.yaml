@@ -4,6 +4,7 @@ gang:
   max-names: 100000  # names in one request
   max-requests: 1000000  # leases and waiting requests of one client
   log-after: 30s  # a wait this long logs its reason once; null for never
+  grow-after: 5s  # how long more workers are free before a run with min_size takes them; read by its client
   isolation: thread  # or process: where ranks and actors run unless a call says; read by the caller
 
   processes:  # for isolation: process

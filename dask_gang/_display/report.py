@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from dask_gang._display.curves import Curve
 from dask_gang._display.markup import render
 from dask_gang._text import display_width, pad
 
@@ -75,6 +76,7 @@ class Report:
     #: The progress bar under the heading, and the amount for which it leaves room at its end.
     shares: Sequence[Share] = ()
     remaining: int = 0
+    curves: Sequence[Curve] = ()
 
     @property
     def counts(self) -> str:
@@ -83,6 +85,7 @@ class Report:
 
     def text(self, width: int = sys.maxsize) -> str:
         lines = [self.heading, self.counts] if self.shares else [self.heading]
+        lines += [curve.text() for curve in self.curves]
         return "\n".join(lines + [line for table in self.tables for line in table.lines(width)])
 
     def html(self) -> str:

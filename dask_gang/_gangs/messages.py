@@ -46,6 +46,37 @@ class Run(Acquire):
     keys: Sequence[Key]
     datasets: Sequence[Dataset]
     attempt: int
+    stall_timeout: float | None = None
+    #: It ends at a checkpoint, with `Growing`, once more workers have been free for this long.
+    grow_after: float | None = None
+
+
+class Stalled(Addressed):
+    """The details of the `StalledError` with which the run is about to end."""
+
+    ranks: Sequence[int]
+    stacks: Sequence[str]
+
+
+class Growing(Addressed):
+    """The run is about to be ended, so that its owner can reserve more workers."""
+
+
+class AwaitDrained(Question[None]):
+    """The answer comes when the ranks of this run have stopped, or have had their grace."""
+
+    id: str
+
+
+class AwaitWorkers(Acquire):
+    """Waits until ``count`` of these are in the cluster. `WorkersFound` ends it, not a grant."""
+
+    workers: Sequence[str | int]
+    count: int
+
+
+class WorkersFound(Addressed):
+    addresses: Sequence[str]
 
 
 class RankEnded(Addressed):
@@ -68,6 +99,7 @@ class OpenRank(Message):
     #: With only this rank's partitions.
     datasets: Sequence[Dataset]
     attempt: int
+    stall_timeout: float | None
 
     @property
     def id(self) -> str:
@@ -78,6 +110,13 @@ class ForgetState(Message):
     """The gang has ended, and its ``rank.state`` with it."""
 
     gang: str
+
+
+class Pulse(Message):
+    """With a ``stall_timeout``: the rank has begun, and has entered so many torch collectives."""
+
+    id: str
+    torch_collectives: int
 
 
 class Meet(Message):

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from dask_gang._display.report import Column, Report, Table
+from dask_gang._reports.view import cell
 from dask_gang._text import age, clip, plural, printable
 from dask_gang._views import chart
 
@@ -85,6 +86,25 @@ class PoolEntry:
     reason: str | None
 
 
+@dataclass(frozen=True)
+class RunEntry:
+    """A run or a trainer's fit that has reported, or that has a slow rank."""
+
+    #: The id of its entry among the holders.
+    id: str
+    name: str | None
+    attempt: int
+    #: How many reports rank 0 has made in this attempt, and the first 20 values of the last one.
+    reports: int
+    metrics: dict[str, Any]
+    #: Seconds since that report, and since the latest checkpoint.
+    age: float | None
+    checkpoint_age: float | None
+    #: The rank that is persistently the last to reach collectives, and that in words.
+    late_rank: int | None
+    reason: str | None
+
+
 @dataclass(frozen=True, repr=False)
 class Status:
     """What `status` returns. It prints as tables, and shows as HTML in Jupyter.
@@ -106,6 +126,9 @@ class Status:
         How many ``"holders"`` and ``"waiters"`` there are.
     unfit
         What is wrong with each worker that could not set the plugin up, by address.
+    runs
+        The runs that have reported, each with ``id``, ``name``, ``attempt``, its latest
+        ``metrics``, their ``age``, ``checkpoint_age`` and ``late_rank``.
     """
 
     holders: list[Entry]
@@ -116,9 +139,10 @@ class Status:
     workers: dict[str, str]
     totals: dict[str, int]
     unfit: dict[str, str] = field(default_factory=dict)
+    runs: list[RunEntry] = field(default_factory=list)
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update({"unfit": {}, **state})  # The pickles of 0.1.0 lack it.
+        vars(self).update({"unfit": {}, "runs": [], **state})  # The pickles of 0.1.0 lack these.
 
     def __repr__(self) -> str:
         return status_report(self, ROWS).text(_terminal_width())
@@ -246,10 +270,21 @@ def status_report(status: Status, most: int | None, colours: Mapping[str, str] =
         Column("WORKER", [worker(address) for address, _ in unfit]),
         Column("REASON", [clip(problem, 1000) for _, problem in unfit], "sentence"),
     ]
+    runs = [run for run in status.runs if run.reports][:most]
+    run_columns = [
+        ids([r.id for r in runs]),
+        Column("NAME", [clip(r.name or "", 40) for r in runs], "name"),
+        Column("ATTEMPT", [str(r.attempt or "") for r in runs], "number"),
+        Column("REPORTS", [f"{r.reports:,}" for r in runs], "number"),
+        Column("REPORTED", [_ago(r.age) for r in runs], "number"),
+        Column("CHECKPOINT", [_ago(r.checkpoint_age) for r in runs], "number"),
+        Column("METRICS", [_metrics(r.metrics) for r in runs], "sentence"),
+    ]
     tables = []
     for title, total, columns in [
         ("Holders", status.totals["holders"], leases(status.holders[:most], "HOLDS", "NOTE")),
         ("Waiters", status.totals["waiters"], leases(status.waiters[:most], "WANTS", "REASON")),
+        ("Runs", sum(bool(r.reports) for r in status.runs), run_columns),
         ("Draining workers", len(status.draining), draining_columns),
         ("Unfit workers", len(status.unfit), unfit_columns),
         ("Parked tasks", len(status.parked), parked_columns),
@@ -299,6 +334,14 @@ def _remark(entry: Entry) -> str:
     if entry.state in ("draining", "quarantined"):
         return f"has ended, but is {entry.state}: see the draining workers"
     return "; ".join(filter(None, [entry.reason, entry.gang and f"inside {entry.gang}"]))
+
+
+def _ago(seconds: float | None) -> str:
+    return "" if seconds is None else f"{age(seconds)} ago"
+
+
+def _metrics(metrics: Mapping[str, object]) -> str:
+    return ", ".join(f"{clip(key, 40)}={cell(value)}" for key, value in metrics.items())
 
 
 def _owner(owner: str | None) -> str:

@@ -21,13 +21,15 @@ from dask_gang._gangs.client.block import (
     check_copy_async,
     give_lightgbm_turns,
 )
-from dask_gang._gangs.client.request import Request, check_request
+from dask_gang._gangs.client.request import Request, check_request, check_training
 from dask_gang._gangs.client.run import RunLease, pack_ranks
 from dask_gang._hosting.call import Call, wait_for_inputs
 from dask_gang._hosting.isolation import check_isolation
 from dask_gang._hosting.processes.messages import IsolateGang
 from dask_gang._leases.client import GANGS, ClientLease
 from dask_gang._locks.multilock import STOCK_LOCK
+from dask_gang._reports.callbacks import Callbacks, OnReport
+from dask_gang._reports.progress import Progress
 from dask_gang._runtime import clients, scope
 from dask_gang._runtime.clients import Later, LaterList
 from dask_gang._text import listing, plural, printable
@@ -51,6 +53,9 @@ def reserve(
     isolation: str | None = None,
     env: Mapping[str, object] | None = None,
     ranks_per_worker: int = 1,
+    min_size: int | None = None,
+    stall_timeout: Duration | None = None,
+    on_report: OnReport | None = None,
 ) -> Gang:
     """Describe a set of workers, which ``with`` or `Gang.acquire` then takes all at once.
 
@@ -88,6 +93,13 @@ def reserve(
         Environment variables for those processes.
     ranks_per_worker
         How many processes `Gang.run` starts on each member.
+    min_size
+        Take as many workers as are free, from this many up to ``size``.
+    stall_timeout
+        A run raises `StalledError` if one of its ranks makes no report and no collective for this
+        long.
+    on_report
+        It is called with each `Rank.report` of rank 0, in order and on a thread of its own.
 
     Examples
     --------
@@ -100,7 +112,9 @@ def reserve(
     request = dataclasses.replace(
         request, isolation=check_isolation(isolation, env, ranks_per_worker)
     )
-    return Gang(request, clients.check_client(client))
+    gang = Gang(check_training(request, min_size, stall_timeout), clients.check_client(client))
+    gang._callbacks = None if on_report is None else Callbacks(on_report)
+    return gang
 
 
 class Gang:
@@ -129,10 +143,23 @@ class Gang:
         #: A copy has none.
         self._lease: _GangLease | None = None
         self._blocks: list[_Use] = []
+        #: The owner's ``on_report``, and what the latest run has reported. Copies get neither.
+        self._callbacks: Callbacks | None = None
+        self._progress: Progress | None = None
 
     @property
     def name(self) -> str | None:
         return self._request.name
+
+    @property
+    def reports(self) -> list[dict[str, Any]]:
+        """The metrics that rank 0 of the latest `run` has reported."""
+        return [] if self._progress is None else list(self._progress.reports)
+
+    @property
+    def checkpoint(self) -> Any:
+        """A copy of the last checkpoint of the latest `run`, or None."""
+        return None if self._progress is None else self._progress.checkpoint
 
     def acquire(self) -> _LaterGang:
         """Wait for the workers, and return the gang. `use` and `release` go with it."""
@@ -164,8 +191,17 @@ class Gang:
         is raised here, and cancels the others.
         """
         call = pack_ranks(fn, args, kwargs)
-        lease = self._new_run()
-        return cast("LaterList[T]", lease.call(lambda: self._run(lease, call)))
+        progress = Progress(self._callbacks)
+        progress.begin()
+        lease, self._progress = self._new_run(progress), progress
+
+        async def work() -> list[T]:
+            try:
+                return await self._run(lease, call)
+            finally:
+                await progress.catch_up()
+
+        return cast("LaterList[T]", lease.call(work))
 
     def distribute(self, *collections: Any, name: str | None = None) -> Any:
         """Spread arrays or dataframes evenly over the members, with their partitions aligned.
@@ -286,6 +322,7 @@ class Gang:
                 request.strategy,
                 request.exclusive,
                 request.fail_fast,
+                min_size=request.min_size,
                 name=request.name,
                 priority=request.priority,
                 timeout=await data.wait_at_most(lease, futures, request.timeout),
@@ -313,16 +350,17 @@ class Gang:
             self._lease.raise_if_lost()
         return self._id
 
-    def _new_run(self) -> RunLease:
+    def _new_run(self, progress: Progress) -> RunLease:
         id = self._held_id()
         scope.step_aside()
         each = self._request.isolation.ranks_per_worker
-        return RunLease(self._find_client(), id, [w for w in self.workers for _ in range(each)])
+        members = [address for address in self.workers for _ in range(each)]
+        return RunLease(self._find_client(), id, members, progress)
 
-    async def _run(self, lease: RunLease, call: Call, attempt: int = 0) -> list[Any]:
+    async def _run(self, lease: RunLease, call: Call) -> list[Any]:
         if inputs := call.inputs.values():
             await self._while_held(wait_for_inputs(lease.client, inputs, lease.block.gang))
-        return await lease.run(call, self._data, self.name, attempt)
+        return await lease.run(call, self._data, self.name, self._request.stall_timeout)
 
     async def _while_held(self, work: Coroutine[Any, Any, T]) -> T:
         return await (work if self._lease is None else self._lease.while_held(work))

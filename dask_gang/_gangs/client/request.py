@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 
 from dask_gang import _arguments
@@ -11,6 +11,9 @@ from dask_gang._arguments import shown
 from dask_gang._gangs.client.data import Parts, parts_of
 from dask_gang._gangs.placement import STRATEGIES
 from dask_gang._hosting.isolation import THREADS, Isolation
+
+#: The size of a gang that has only a ``min_size``: more workers than any cluster has.
+_EVERY_WORKER = 2**31
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Request:
     fail_fast: bool
     name: str | None
     isolation: Isolation = THREADS
+    min_size: int | None = None
+    stall_timeout: float | None = None
 
 
 def check_request(
@@ -71,6 +76,20 @@ def check_request(
         bool(fail_fast),
         name,
     )
+
+
+def check_training(request: Request, min_size: object, stall_timeout: object) -> Request:
+    if min_size is not None:
+        min_size = _arguments.whole_number(min_size, "min_size", minimum=1)
+        if request.size is not None and min_size > request.size:
+            raise ValueError(f"min_size is {min_size}, but size is {request.size}")
+        if request.workers is not None and min_size > (named := len(request.workers)):
+            raise ValueError(f"min_size is {min_size}, but workers has only {named} distinct ones")
+        if request.size is None and request.workers is None:
+            request = replace(request, size=_EVERY_WORKER)
+    if (stall_timeout := _arguments.duration(stall_timeout, "stall_timeout")) == 0:
+        raise ValueError("stall_timeout must be above zero, or None for no limit")
+    return replace(request, min_size=min_size, stall_timeout=stall_timeout)
 
 
 def _check_workers(workers: object) -> tuple[str | int, ...]:

@@ -9,13 +9,16 @@ from typing import Any
 from distributed import Client
 
 from dask_gang import _arguments
-from dask_gang._channel.messages import handles
-from dask_gang._errors import add_note
+from dask_gang._channel.messages import Message, handles
+from dask_gang._errors import StalledError, add_note
 from dask_gang._gangs import messages
 from dask_gang._gangs.client.data import Parts, as_datasets
 from dask_gang._hosting.call import Call, pack, read_reply
 from dask_gang._hosting.processes.printing import PrintingLease
 from dask_gang._locks.multilock import STOCK_LOCK
+from dask_gang._reports.client import Inbox
+from dask_gang._reports.messages import FromRank
+from dask_gang._reports.progress import Progress
 from dask_gang._runtime.scope import Block
 
 
@@ -26,23 +29,45 @@ def pack_ranks(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str,
 
 
 class RunLease(PrintingLease):
-    def __init__(self, client: Client, gang: str, members: Sequence[str]) -> None:
+    def __init__(
+        self, client: Client, gang: str, members: Sequence[str], progress: Progress
+    ) -> None:
         """``members`` has the address of each rank."""
         super().__init__(client, "run")
         self.block = Block(self.block.parent_within(gang), gang)
+        #: With this it may end at a checkpoint, to make way for a larger gang. Then it is growing.
+        self.grow_after: float | None = None
+        self.is_growing = False
         self._members = members
+        self._attempt = progress.attempt
+        self._inbox = Inbox(progress, self._lose)
+        self._stall: messages.Stalled | None = None
         self._ended: dict[int, messages.RankEnded] = {}
         self._over = asyncio.Event()
 
     async def run(
-        self, call: Call, data: Mapping[str | None, Parts], name: str | None, attempt: int
+        self,
+        call: Call,
+        data: Mapping[str | None, Parts],
+        name: str | None,
+        stall_timeout: float | None,
     ) -> list[Any]:
         """Take the lease, which starts the ranks, and return their results."""
-        request = messages.Run(call.data, list(call.inputs), as_datasets(data), attempt, name=name)
+        request = messages.Run(
+            call.data,
+            list(call.inputs),
+            as_datasets(data),
+            self._attempt,
+            stall_timeout,
+            self.grow_after,
+            name=name,
+        )
         self.on_lost(lambda error: self._over.set())
         try:
             await self.acquire(request, STOCK_LOCK)
             await self._over.wait()
+            if self._stall is not None and isinstance(self.error, StalledError):
+                raise StalledError(str(self.error), self._stall.ranks, self._stall.stacks)
             if self.error is not None:
                 raise self.error
         except BaseException:
@@ -50,6 +75,11 @@ class RunLease(PrintingLease):
             self.mark_reported()
             raise
         return [self._read(self._ended.pop(index)) for index in sorted(self._ended)]
+
+    def receive(self, message: Message, *args: object) -> Any:
+        if isinstance(message, FromRank):
+            return self._inbox.receive(message)
+        return super().receive(message, *args)
 
     def _read(self, ended: messages.RankEnded) -> Any:
         where = f"rank {ended.index} on worker {self._members[ended.index]}"
@@ -59,6 +89,14 @@ class RunLease(PrintingLease):
         for note in filter(None, [f"Raised by {where}.", ended.note]):
             add_note(error, note)
         raise error
+
+    @handles(messages.Stalled)
+    def _on_stalled(self, message: messages.Stalled) -> None:
+        self._stall = message
+
+    @handles(messages.Growing)
+    def _on_growing(self, message: messages.Growing) -> None:
+        self.is_growing = True
 
     @handles(messages.RankEnded)
     def _on_rank_ended(self, message: messages.RankEnded) -> None:

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import dataclasses
-import logging
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from dask_gang import _arguments
-from dask_gang._errors import LeaseLostError, WorkerLostError, add_note
-from dask_gang._gangs.client.gang import Gang, reserve
+from dask_gang._display.live import open_display, showing
+from dask_gang._errors import add_note
+from dask_gang._gangs.client.attempts import Attempts
+from dask_gang._gangs.client.gang import reserve
 from dask_gang._gangs.client.run import pack_ranks
-from dask_gang._hosting.call import Call
-from dask_gang._runtime import clients, payload
-from dask_gang._runtime.future import Future
+from dask_gang._gangs.client.training import GangFuture
+from dask_gang._reports.progress import Progress
+from dask_gang._runtime import clients
 from dask_gang._runtime.scope import current_scope
-from dask_gang._text import printable
-
-logger = logging.getLogger("dask_gang")
 
 T = TypeVar("T")
 
@@ -28,15 +26,22 @@ def submit_gang(
     *args: Any,
     kwargs: Mapping[str, Any] | None = None,
     retries: int = 0,
+    path: str | os.PathLike[str] | None = None,
+    progress: bool = False,
     **reserve_options: Any,
-) -> Future[list[T]]:
+) -> GangFuture[T]:
     """Reserve a gang, run ``fn(rank, *args, **kwargs)`` on it and release it, without blocking.
 
     Parameters
     ----------
     retries
-        After a rank's exception or a lost worker, run all ranks again on a fresh reservation,
-        this many times at most.
+        After a rank's exception, a stall or a lost worker, run all ranks again on a fresh
+        reservation, this many times at most. They get the latest checkpoint.
+    path
+        A folder on this machine that keeps the latest checkpoint. A later call with the same path
+        starts from it.
+    progress
+        Show a live table and curve of the reports, in a terminal or a notebook.
     **reserve_options
         Those of `reserve`.
 
@@ -44,6 +49,7 @@ def submit_gang(
     -------
     concurrent.futures.Future
         Of the list of results. It can also be awaited, and cancelled while the ranks run.
+        Its ``reports`` are rank 0's metrics so far, and its ``checkpoint`` is the latest one.
     """
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise TypeError(f"kwargs must be a mapping, not {kwargs!r}")
@@ -57,41 +63,29 @@ def submit_gang(
     call = pack_ranks(fn, args, kwargs or {})
     current_scope()  # Only this thread can tell which task, if any, is the owner.
     client = gang._client = clients.find_client(gang._client)
+    if progress is not None and not isinstance(progress, bool):
+        raise TypeError(f"progress must be True or False, not {_arguments.shown(progress)}")
+    display = open_display(bool(progress))
+    record = Progress(gang._callbacks, path)
+    future: GangFuture[T] = GangFuture(client, gang.name, record)
 
-    return clients.start(client, lambda: _attempts(gang, call, retries))
-
-
-async def _attempts(gang: Gang, call: Call, retries: int) -> list[Any]:
-    attempt = 0
-    failure: Exception | None = None
-    while True:
-        try:
+    async def work() -> list[T]:
+        with showing(display, future._view):
             try:
-                await gang._acquire(inputs=call.inputs.values())
-            except ValueError as error:
-                # A retry names a worker that is gone: the loss is the cause.
-                raise (failure or error) from None
-            return await _run_once(gang, call, attempt)
-        except Exception as error:
-            if attempt == retries or error is failure or not _may_retry(gang, error):
+                results = await Attempts(gang, call, retries, record, future._set_doing).run()
+            except BaseException as error:
+                future._set_outcome(error)
                 raise
-            failure = error
-            attempt += 1
-            if gang.workers and gang._request.workers is None:
-                # "All present workers" may be fewer just now.
-                gang._request = dataclasses.replace(gang._request, size=len(gang.workers))
-            text = printable(payload.describe_error(error))
-            logger.warning("Retry %d of %d of a gang, after %s", attempt, retries, text)
+            else:
+                future._set_outcome(None)
+                return results
+            finally:
+                await record.off_loop(record.close)
+                await record.catch_up()
 
-
-async def _run_once(gang: Gang, call: Call, attempt: int) -> list[Any]:
     try:
-        return await gang._run(gang._new_run(), call, attempt)
-    finally:
-        # Ranks that have not stopped keep their workers, under the run's sub-lease.
-        await gang._release()
-
-
-def _may_retry(gang: Gang, error: Exception) -> bool:
-    granted = gang._lease is not None and gang._lease.token is not None
-    return isinstance(error, WorkerLostError) or (granted and not isinstance(error, LeaseLostError))
+        clients.start(client, work, future)
+    except BaseException:
+        record.close()
+        raise
+    return future

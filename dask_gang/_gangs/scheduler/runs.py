@@ -16,6 +16,7 @@ from dask_gang._errors import GangError, LeaseLostError, RankExitError
 from dask_gang._gangs import messages
 from dask_gang._gangs.scheduler import candidates, sharing
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
+from dask_gang._gangs.scheduler.watch import Watch
 from dask_gang._hosting.isolation import THREADS
 from dask_gang._hosting.messages import Replies, Reply, RunCall, StopHost
 from dask_gang._hosting.processes.messages import HostExited
@@ -32,6 +33,9 @@ _LINGER = 5
 
 class _Run:
     """The ranks of one lease of the kind "run"."""
+
+    #: It exists once the ranks have started.
+    watch: Watch
 
     def __init__(self, hub: Hub, lease: Lease, request: messages.Run) -> None:
         self.hub = hub
@@ -67,15 +71,22 @@ class _Run:
             hosting.count_call(rank, rank.label)
             if kind == "process":
                 rank.worker.send(isolating.for_rank(rank.id, rank.label, lease, address, index))
-            share = _divide(shares[address], index % each, each), request.attempt
+            share = (
+                _divide(shares[address], index % each, each),
+                request.attempt,
+                request.stall_timeout,
+            )
             rank.worker.send(
                 messages.OpenRank(lease.id, index, self.members, rank.label, gang, *share)
             )
             rank.worker.send(RunCall(rank.id, request.data, request.keys))
+        self.watch = Watch(self, request)
         self.hub.touch()
 
     def stop(self) -> None:
         """Tell the ranks that still run. Their answers show that their workers are alive."""
+        if self._request is None:
+            self.watch.stop()
         cause = self._cause or self._leases.aborts.get(self.lease.id)
         for rank in self.running.values():
             rank.stopping = True
@@ -85,6 +96,7 @@ class _Run:
 
     def meet(self, index: int, message: messages.Meet) -> None:
         self.meeting[index] = message
+        self.watch.arrived(index)
         if next(iter(self.meeting.values())).call != message.call:
             self._fail(f"the ranks called different collectives: {self._calls()}")
         elif len(self.meeting) == len(self.running) == len(self.members):
@@ -107,7 +119,7 @@ class _Run:
 
     def replied(self, index: int, reply: Reply) -> None:
         if failure := reply[1]:
-            self._cause = to_problem(GangError(f"{self._ranks([index])} failed with {failure}"))
+            self._cause = to_problem(GangError(f"{self.ranks([index])} failed with {failure}"))
             self._leases.release(self.lease, aborted=True)
             self.hub.background.start(self._report(index, reply))
             return
@@ -128,12 +140,15 @@ class _Run:
         elif self._exit is None:
             self._exit = index, reply
 
+    def waits_for_inputs(self) -> bool:
+        return any(rank.missing for rank in self.running.values())
+
     def describe(self) -> str:
         for index, rank in self.running.items():
             if rank.missing:
-                return f"{self._ranks([index])} waits for its input {listing(rank.missing, 3)}"
+                return f"{self.ranks([index])} waits for its input {listing(rank.missing, 3)}"
         late = self.running.keys() - self.meeting.keys()
-        return f"{self._calls()}, waiting for {self._ranks(late)}" if self.meeting else ""
+        return f"{self._calls()}, waiting for {self.ranks(late)}" if self.meeting else ""
 
     async def _report(self, index: int, reply: Reply) -> None:
         """A rank's error may be a mere echo of the death of a peer."""
@@ -142,25 +157,25 @@ class _Run:
         else:
             index, reply = self._exit or (index, reply)
             left = self._left_torch - {index}
-            note = f"By then, {self._ranks(left)} had left torch_group()." if left else ""
+            note = f"By then, {self.ranks(left)} had left torch_group()." if left else ""
             self.lease.tell(messages.RankEnded(self.lease.id, index, reply, note))
 
     def _check_nobody_left(self) -> None:
         if self.meeting and len(self.running) < len(self.members):
             left = set(range(len(self.members))) - self.running.keys()
-            self._fail(f"{self._ranks(left)} returned and left peers waiting: {self._calls()}")
+            self._fail(f"{self.ranks(left)} returned and left peers waiting: {self._calls()}")
 
     def _fail(self, text: str) -> None:
         self._leases.revoke(self.lease, to_problem(GangError(text)))
 
-    def _ranks(self, indexes: Iterable[int]) -> str:
+    def ranks(self, indexes: Iterable[int]) -> str:
         return listing([f"rank {index} on {self.members[index]}" for index in sorted(indexes)])
 
     def _calls(self) -> str:
         callers = defaultdict(list)
         for index, message in self.meeting.items():
             callers[message.call].append(index)
-        return "; ".join(f"{self._ranks(indexes)} in {call}" for call, indexes in callers.items())
+        return "; ".join(f"{self.ranks(indexes)} in {call}" for call, indexes in callers.items())
 
 
 class _Rank(Hosted):
@@ -235,6 +250,11 @@ class RunService(Service, LeaseObserver):
         if rank := self._live(message.id):
             rank.run.meet(rank.index, message)
 
+    @handles(messages.Pulse)
+    def _pulse(self, message: messages.Pulse, peer: Peer) -> None:
+        if rank := self._live(message.id):
+            rank.run.watch.pulse(rank.index, message.torch_collectives)
+
     @handles(messages.LeaveTorch)
     async def _leave_torch(self, message: messages.LeaveTorch, peer: Peer) -> bool:
         rank = self._live(message.id)
@@ -263,4 +283,6 @@ class RunService(Service, LeaseObserver):
         self._runs.pop(lease, None)
 
     def describe_lease(self, lease: Lease) -> str:
-        return self._runs[lease].describe() if lease in self._runs else ""
+        if (run := self._runs.get(lease)) is None or not lease.held:
+            return ""
+        return "; ".join(filter(None, [run.describe(), run.watch.activity.note]))

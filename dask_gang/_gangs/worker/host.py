@@ -23,6 +23,7 @@ from dask_gang._errors import GangError, WorkerLostError
 from dask_gang._gangs import messages
 from dask_gang._gangs.worker import datasets
 from dask_gang._gangs.worker.collectives import Frames
+from dask_gang._gangs.worker.pulse import pulsing
 from dask_gang._gangs.worker.rank import Rank
 from dask_gang._hosting.host import CallHost
 from dask_gang._hosting.messages import RunCall
@@ -30,6 +31,7 @@ from dask_gang._hosting.processes.parcels import Parcel, unpack
 from dask_gang._hosting.processes.pipe import Pipe
 from dask_gang._hosting.processes.worker import Child, ProcessService
 from dask_gang._hosting.worker import HostService
+from dask_gang._reports.worker import Sender
 from dask_gang._runtime.future import Future
 from dask_gang._runtime.scope import Block
 
@@ -53,6 +55,8 @@ class RankHost(CallHost):
         self.meeting: Future[Sequence[Any]] = Future()
         self._rank = rank
         self._state = state
+        origin = rank.run, rank.run, rank.index
+        self.reports = Sender(self.stream, agent.loop, self.run_on_loop, origin, len(rank.members))
         self._result_name = f"the result of {rank.label}"
 
     def meet(self, call: str, value: Any) -> Sequence[Any]:
@@ -81,14 +85,20 @@ class RankHost(CallHost):
         (fn, args, kwargs), values = self._unpack(message, list(keys))
         rank = Rank(self, self._rank.attempt, *datasets.fill(self._rank, values), self._state)
         try:
-            result = self._finish(fn(rank, *args, **kwargs))
+            with pulsing(self._rank.stall_timeout, self._pulse):
+                result = self._finish(fn(rank, *args, **kwargs))
         except BaseException as error:
             frames = error.__traceback__  # They keep the rank's objects alive until it is stopped.
             self.cleanups.append(lambda: traceback.clear_frames(frames))
             raise
+        finally:
+            self.reports.flush()
         self._wind_down()
         self.stop(to_problem(GangError("this rank has returned")))
         return result
+
+    def _pulse(self, torch_collectives: int) -> None:
+        self.stream.send(messages.Pulse(self.id, torch_collectives))
 
     async def _pull(self, index: int, part: int) -> Frames:
         if index == self.index:

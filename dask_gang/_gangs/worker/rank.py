@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Protocol
 
 from distributed.comm import get_address_host
 
 from dask_gang import _arguments
 from dask_gang._gangs.worker import collectives
-from dask_gang._gangs.worker.collectives import Link
 from dask_gang._gangs.worker.reduction import OPS
+from dask_gang._reports.worker import Sender
 from dask_gang._trainers.torch import torch_group
+
+
+class Link(collectives.Link, Protocol):
+    """What a rank needs of its host."""
+
+    reports: Sender
+
+    def check(self) -> None: ...
 
 
 class Rank:
@@ -31,7 +39,7 @@ class Rank:
     size
         The number of ranks.
     attempt
-        0, and one more with each retry of `submit_gang`.
+        0, and one more each time that `submit_gang` starts the ranks again.
     parts
         Its own partitions of the gang's data. With several collections, a tuple for each.
     datasets
@@ -67,6 +75,28 @@ class Rank:
     def cancelled(self) -> bool:
         """Whether the run has failed or been cancelled. A long loop should then return."""
         return self._link.problem is not None
+
+    @property
+    def checkpoint(self) -> Any:
+        """The latest committed checkpoint, or None at first.
+
+        It is the same for every rank of an attempt, until a rank gives one itself.
+        """
+        return self._link.reports.checkpoint()
+
+    def report(self, metrics: Mapping[str, Any], checkpoint: Any = None) -> None:
+        """Tell the owner how the run goes. It is no collective, and raises if the run has ended.
+
+        Parameters
+        ----------
+        metrics
+            Those of rank 0 go to ``on_report`` and to the future's ``reports``.
+        checkpoint
+            Anything that pickles, from any rank. When the call returns, the owner has a snapshot of
+            it, which every rank of the next attempt gets.
+        """
+        self._link.check()
+        self._link.reports.report(metrics, checkpoint)
 
     def barrier(self) -> None:
         """Wait until every rank has called it."""

@@ -1,0 +1,68 @@
+"""Finds the ranks that hold a run up: for good, or a little at every collective. It does no I/O."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Mapping
+from typing import NamedTuple
+
+#: How many of the latest collectives are looked at.
+_WINDOW = 50
+#: A rank is late if it has kept all its peers waiting for this many seconds, this many times, and
+#: accounts for this share of all such waiting. Less than that is the noise of any machine.
+_NOTICEABLE, _TIMES, _SHARE = 0.01, 5, 0.8
+
+
+class Late(NamedTuple):
+    rank: int
+    times: int
+    out_of: int
+    mean_seconds: float
+
+
+class Lateness:
+    """Goes by the time that was lost, since who is last to a quick collective is mere chance."""
+
+    def __init__(self) -> None:
+        self._delays: deque[tuple[int, float]] = deque(maxlen=_WINDOW)
+
+    def add(self, last_rank: int, seconds: float) -> bool:
+        """Note who came last to a collective, and by how much. Return whether that matters."""
+        self._delays.append((last_rank, seconds))
+        return seconds >= _NOTICEABLE
+
+    def late(self) -> Late | None:
+        noticed = [(rank, seconds) for rank, seconds in self._delays if seconds >= _NOTICEABLE]
+        if len(noticed) < _TIMES:
+            return None
+        ((rank, times),) = Counter(rank for rank, _ in noticed).most_common(1)
+        own = sum(seconds for other, seconds in noticed if other == rank)
+        if times < _TIMES or own < _SHARE * sum(seconds for _, seconds in noticed):
+            return None
+        return Late(rank, times, len(self._delays), own / times)
+
+
+class Sign(NamedTuple):
+    """What is known of a rank that does not wait in one of our collectives."""
+
+    silent_seconds: float
+    torch_collectives: int
+    reports: int
+
+
+def stalled_ranks(signs: Mapping[int, Sign], timeout: float) -> list[int]:
+    """The ranks that the others wait for, if any rank has been silent for ``timeout`` seconds.
+
+    Peers that wait in a collective of torch, or of another library, fall silent at about the same
+    time as the rank that they wait for. But that one has not come as far as they have.
+    """
+    if all(sign.silent_seconds < timeout for sign in signs.values()):
+        return []
+    silent = {rank: sign for rank, sign in signs.items() if sign.silent_seconds >= timeout / 2}
+    all_report = all(sign.reports for sign in silent.values())
+
+    def position(rank: int) -> tuple[int, int]:
+        return silent[rank].torch_collectives, silent[rank].reports if all_report else 0
+
+    hindmost = min(map(position, silent))
+    return sorted(rank for rank in silent if position(rank) == hindmost)

@@ -1,0 +1,140 @@
+"""Watches a run while it goes on: for stalls, for a late rank, and for room to grow."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Collection, Iterable, Mapping
+from typing import Protocol
+
+from dask_gang._channel.messages import to_problem
+from dask_gang._channel.scheduler import Hub
+from dask_gang._errors import GangError, StalledError
+from dask_gang._gangs import messages
+from dask_gang._gangs.scheduler import pace
+from dask_gang._gangs.scheduler.reservations import ReservationService
+from dask_gang._hosting.scheduler import Hosted, HostingService
+from dask_gang._leases.lease import Lease
+from dask_gang._leases.scheduler import LeaseService
+from dask_gang._reports.scheduler import ReportService
+from dask_gang._text import plural
+
+#: How many seconds more than its ``stall_timeout`` a rank has to start, import and read its inputs.
+_STARTING = 60
+#: How many stacks the message of a `StalledError` shows. Its attribute has all of them.
+_STACKS_SHOWN = 3
+
+
+class Watched(Protocol):
+    """What this needs of a run, which `runs` describes."""
+
+    hub: Hub
+    lease: Lease
+
+    @property
+    def running(self) -> Mapping[int, Hosted]: ...
+    @property
+    def meeting(self) -> Collection[int]: ...
+    def waits_for_inputs(self) -> bool: ...
+    def ranks(self, indexes: Iterable[int]) -> str: ...
+    def describe(self) -> str: ...
+
+
+class Watch:
+    """Make it when the ranks have been started."""
+
+    def __init__(self, run: Watched, request: messages.Run) -> None:
+        self.activity = run.hub.service(ReportService).activity(run.lease)
+        self.activity.attempt = request.attempt
+        self._run = run
+        self._leases = run.hub.service(LeaseService)
+        self._size = len(run.running)
+        self._lateness = pace.Lateness()
+        self._last_arrival = 0.0
+        #: The last time at which all the ranks met, or had a good reason to be silent.
+        self._excused = time.monotonic()
+        #: For each rank that has begun, how many collectives it has entered in torch.
+        self._in_torch: dict[int, int] = {}
+        self._tasks: list[asyncio.Task[None]] = []
+        if request.stall_timeout is not None:
+            self._tasks.append(run.hub.background.start(self._end_stall(request.stall_timeout)))
+        if request.grow_after is not None:
+            self._tasks.append(run.hub.background.start(self._seek_room(request.grow_after)))
+
+    def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def pulse(self, index: int, torch_collectives: int) -> None:
+        self._in_torch[index] = torch_collectives
+        self.activity.heard[index] = time.monotonic()
+
+    def arrived(self, index: int) -> None:
+        """The rank has joined those that meet in a collective."""
+        now, before = time.monotonic(), self._last_arrival
+        self._last_arrival = now
+        if len(self._run.meeting) < self._size:
+            return
+        self._excused, activity = now, self.activity
+        if self._size > 1 and (self._lateness.add(index, now - before) or activity.note):
+            activity.late_rank = activity.note = None
+            if late := self._lateness.late():
+                activity.late_rank = late.rank
+                activity.note = (
+                    f"{self._run.ranks([late.rank])} is slow: it was the last to reach "
+                    f"{late.times} of the latest {late.out_of} collectives, "
+                    f"by {late.mean_seconds:.2g} s on average"
+                )
+
+    async def _end_stall(self, timeout: float) -> None:
+        run, step, stalled = self._run, min(max(timeout / 8, 0.01), 1), list[int]()
+        while not stalled:
+            before = time.monotonic()
+            await asyncio.sleep(step)
+            now = time.monotonic()
+            if self.activity.asking or run.waits_for_inputs():
+                self._excused = now  # Its peers may be waiting for it where we cannot see that.
+            elif now - before <= 2 * step + 0.1:  # Or signs of life may lie unread.
+                stalled = pace.stalled_ranks(self._signs(now), timeout)
+        text = f"{run.ranks(stalled)} made no report and no collective for {timeout:g} s"
+        text += " (stall_timeout)" + (f": {run.describe()}" if run.meeting else "")
+        hosting, hosts = run.hub.service(HostingService), dict(run.running)
+        found = await asyncio.gather(*map(hosting.stack_of, hosts.values()))
+        stacks = dict(zip(hosts, found, strict=True))
+        for index in stalled[:_STACKS_SHOWN]:
+            text += f"\nRank {index} is at:\n{stacks[index].rstrip()}"
+        every = [stacks.get(index, "  It has returned.\n") for index in range(self._size)]
+        run.lease.tell(messages.Stalled(run.lease.id, stalled, every))
+        self._leases.revoke(run.lease, to_problem(StalledError(text)))
+
+    def _signs(self, now: float) -> dict[int, pace.Sign]:
+        heard, counts = self.activity.heard, self.activity.counts
+        # A rank that has begun may be waiting for one that has not.
+        grace = _STARTING if any(i not in self._in_torch for i in self._run.running) else 0
+        return {
+            index: pace.Sign(
+                now - max(heard.get(index, 0), self._excused) - grace,
+                self._in_torch.get(index, -1),
+                counts.get(index, 0),
+            )
+            for index in self._run.running
+            if index not in self._run.meeting
+        }
+
+    async def _seek_room(self, after: float) -> None:
+        lease, reservations = self._run.lease, self._run.hub.service(ReservationService)
+        since: float | None = None
+
+        def room() -> int:
+            return 0 if lease.gang is None else reservations.room_to_grow(lease.gang)
+
+        def grow_if_due() -> None:
+            if since is not None and time.monotonic() - since >= after and (more := room()):
+                lease.tell(messages.Growing(lease.id))
+                why = f"this attempt ends at its checkpoint, to add {plural(more, 'worker')}"
+                self._leases.revoke(lease, to_problem(GangError(why)))
+
+        self.activity.on_checkpoint = grow_if_due
+        while True:
+            await asyncio.sleep(min(max(after / 4, 0.05), 1))
+            since = (since or time.monotonic()) if room() else None

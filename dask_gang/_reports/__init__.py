@@ -1,0 +1,1 @@
+"""Carries reports and checkpoints from code on workers, through the scheduler, to their owner."""

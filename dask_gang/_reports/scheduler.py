@@ -1,0 +1,119 @@
+"""Relays reports and checkpoints to their owners. Of each lease it keeps only the latest report."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from dask_gang._channel.messages import handles
+from dask_gang._channel.scheduler import Hub, Peer, Service
+from dask_gang._leases.lease import Lease, LeaseObserver
+from dask_gang._leases.scheduler import LeaseService
+from dask_gang._reports import messages
+
+
+@dataclass
+class Activity:
+    """What has been heard of a run or of a trainer's turn. Times are those of `time.monotonic`."""
+
+    attempt: int = 0
+    #: How many reports each rank has made, and when it last reported or had an answer.
+    counts: dict[int, int] = field(default_factory=dict)
+    heard: dict[int, float] = field(default_factory=dict)
+    #: The ranks that wait for an answer of the owner.
+    asking: list[int] = field(default_factory=list)
+    #: The last report of the lowest rank that reports.
+    latest: messages.Summary = field(default_factory=dict)
+    reported: float | None = None
+    checkpointed: float | None = None
+    #: The rank that is persistently the last to reach collectives, and that in words.
+    late_rank: int | None = None
+    note: str | None = None
+    #: It is called when a checkpoint has been committed, before its rank hears of that.
+    on_checkpoint: Callable[[], object] | None = None
+
+
+class ReportService(Service, LeaseObserver):
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self._leases = hub.service(LeaseService)
+        self._activities: dict[Lease, Activity] = {}
+        self._leases.observers.append(self)
+
+    def activity(self, lease: Lease) -> Activity:
+        """That of a lease which is held."""
+        return self._activities.get(lease) or self._activities.setdefault(lease, Activity())
+
+    @handles(messages.Reports)
+    def _reports(self, message: messages.Reports, peer: Peer) -> None:
+        if (lease := self._leases.held(message.lease)) is None:
+            return
+        activity, now = self.activity(lease), time.monotonic()
+        activity.counts[message.rank], activity.heard[message.rank] = message.count, now
+        if message.rank == min(activity.counts):
+            activity.latest, activity.reported = message.latest, now
+        if message.rows:
+            lease.tell(message)
+
+    @handles(messages.Acknowledge)
+    def _acknowledge(self, message: messages.Acknowledge, peer: Peer) -> Awaitable[object] | None:
+        return self._relay(message)
+
+    @handles(messages.CommitCheckpoint)
+    def _commit(self, message: messages.CommitCheckpoint, peer: Peer) -> Awaitable[object] | None:
+        return self._relay(message)
+
+    @handles(messages.GetPiece)
+    def _get_piece(self, message: messages.GetPiece, peer: Peer) -> Awaitable[object] | None:
+        return self._relay(message)
+
+    @handles(messages.PutPiece)
+    def _put_piece(self, message: messages.PutPiece, peer: Peer) -> Awaitable[object] | None:
+        return self._relay(message)
+
+    def _relay(self, message: messages.ToOwner) -> Awaitable[object] | None:
+        """It is no coroutine, so that the question keeps its place among the rank's reports."""
+        lease, rank = self._leases.held(message.lease), message.rank
+        if lease is None or lease.peer is None:
+            return None
+        activity, commits = self.activity(lease), isinstance(message, messages.CommitCheckpoint)
+
+        def answered(answer: asyncio.Future[bytes | None]) -> None:
+            activity.asking.remove(rank)
+            activity.heard[rank] = now = time.monotonic()
+            failed = answer.cancelled() or answer.exception() or answer.result() != b""
+            if commits and not failed and lease.held:
+                activity.checkpointed = now
+                if activity.on_checkpoint is not None:
+                    activity.on_checkpoint()
+
+        activity.asking.append(rank)
+        answer = lease.peer.ask(message)
+        answer.add_done_callback(answered)
+        return answer
+
+    def lease_ended(self, lease: Lease) -> None:
+        self._activities.pop(lease, None)
+
+    def report(self) -> dict[str, Any]:
+        now = time.monotonic()
+        return {
+            "runs": [
+                {
+                    "id": lease.id,
+                    "name": lease.name or (lease.gang and lease.gang.name),
+                    "attempt": one.attempt,
+                    "reports": one.counts[min(one.counts)] if one.counts else 0,
+                    "metrics": one.latest,
+                    "age": None if one.reported is None else now - one.reported,
+                    "checkpoint_age": None if one.checkpointed is None else now - one.checkpointed,
+                    "late_rank": one.late_rank,
+                    "reason": one.note,
+                }
+                for lease, one in self._activities.items()
+                if one.counts or one.note
+            ]
+        }

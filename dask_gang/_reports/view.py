@@ -1,0 +1,62 @@
+"""What the live table and curves of a training say. Their cost does not grow with its reports."""
+
+from __future__ import annotations
+
+import reprlib
+from itertools import islice, pairwise
+from sys import float_info
+from typing import Any
+
+from dask_gang._display.curves import Curve
+from dask_gang._display.report import Column, Report, Table
+from dask_gang._reports.progress import Progress
+from dask_gang._text import clip, plural
+
+_ROWS, _COLUMNS, _CURVES = 5, 8, 4
+#: The most reports that are looked at for the curves.
+_SAMPLES = 500
+
+
+def build(title: str, progress: Progress, height: int) -> Report:
+    """``title`` says which training it is, and what it is doing."""
+    count = len(progress.reports)
+    heading = f"{title}, {plural(count, 'report')}"
+    if progress.data is not None:
+        heading += f", checkpoint at report {progress.covered}"
+    curves = _curves(progress)
+    first = max(count - max(1, min(_ROWS, height - len(curves) - 2)), 0)
+    rows = progress.reports[first:count]
+    columns = [Column("report", [str(first + n + 1) for n in range(len(rows))], "number")]
+    for key in _keys(rows)[:_COLUMNS]:
+        cells = [cell(row[key]) if key in row else "" for row in rows]
+        columns.append(Column(clip(key, 24), cells, "number"))
+    return Report(heading, [Table(columns)] if rows else [], curves=curves)
+
+
+def cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return clip(value if isinstance(value, str) else reprlib.repr(value), 40)
+
+
+def _keys(rows: list[dict[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(key for row in rows for key in islice(row, 50)))
+
+
+def _curves(progress: Progress) -> list[Curve]:
+    count = len(progress.reports)
+    # An odd step sees both kinds of report where two take turns.
+    step = (count // _SAMPLES) | 1
+    rows = progress.reports[(count - 1) % step : count : step]
+    numbers = range((count - 1) % step + 1, count + 1, step)
+    curves = []
+    for key in _keys(rows):
+        points = [(n, row.get(key)) for n, row in zip(numbers, rows, strict=False)]
+        finite = [
+            (n, y) for n, y in points if isinstance(y, int | float) and abs(y) <= float_info.max
+        ]
+        ys = [y for _, y in finite]
+        is_counter = all(type(y) is int for y in ys) and all(a <= b for a, b in pairwise(ys))
+        if not is_counter:  # That includes a metric without any number.
+            curves.append(Curve(clip(key, 24), finite, progress.resumptions[-20:]))
+    return curves[:_CURVES]

@@ -1,0 +1,14 @@
+"""Sees the collectives that a rank makes in ``torch.distributed``, which do not pass through us."""
+
+from __future__ import annotations
+
+import sys
+
+
+def count_collectives() -> int:
+    """How many this process has begun in its default group. It is 0 while there is no group."""
+    try:
+        # Torch has no public count. The group is not kept, since that would keep its sockets open.
+        return int(sys.modules["torch.distributed"].group.WORLD._get_sequence_number_for_group())
+    except (KeyError, AttributeError, RuntimeError):
+        return 0
