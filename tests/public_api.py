@@ -29,7 +29,7 @@ SPECIAL_METHODS = {
     *("_repr_html_", "_repr_svg_"),
 }
 #: Users get instances of these from the package and never construct one.
-MADE_BY_THE_PACKAGE = {"Gang", "Rank", "Trial", "Policy", "Decision", "TrialStatus"}
+MADE_BY_THE_PACKAGE = {"Gang", "Rank", "Trial", "TrialHandle", "Policy", "Decision", "TrialStatus"}
 
 
 def recorded(release, section):

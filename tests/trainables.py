@@ -102,6 +102,26 @@ class Walk(Bare):
         self.random, self.steps, self.position = state
 
 
+def walking(config, trial):
+    """`Walk` as a function, which returns after ``config["steps"]`` steps."""
+    seed = config["seed"]
+    generator, steps, position = trial.checkpoint or (
+        random.Random(seed),
+        0,
+        config.get("start", 0),
+    )
+    try:
+        while steps != config.get("steps"):
+            steps += 1
+            current.visit("step", seed, steps)
+            position += generator.random()
+            is_due = steps % config.get("every", 1) == 0
+            state = (generator, steps, position) if is_due else None
+            trial.report({"loss": position, "n": steps}, checkpoint=state)
+    finally:
+        current.visit("left", seed)
+
+
 class Located(Walk):
     def step(self):
         return {**super().step(), "worker": get_worker().address, "gang": list(self.gang.workers)}

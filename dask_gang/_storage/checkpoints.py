@@ -59,6 +59,9 @@ class Checkpoints:
     async def read(self, saved: Checkpoint) -> bytes:
         return await asyncio.to_thread(self.read_file, saved) if saved.file else saved.data
 
+    def has(self, checkpoint: Checkpoint) -> bool:
+        return (self._folder / checkpoint.file).exists()
+
     def read_file(self, checkpoint: Checkpoint) -> bytes:
         path = self._folder / checkpoint.file
         try:

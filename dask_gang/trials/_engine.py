@@ -16,13 +16,14 @@ from dask_gang._dask.client import loop_of
 from dask_gang._errors import GangError
 from dask_gang._runtime import settings
 from dask_gang._runtime.loops import Callback, post
+from dask_gang.trials._budget import Budget
 from dask_gang.trials._executor import Executor
 from dask_gang.trials._experiment import Experiment
 from dask_gang.trials._optuna import OptunaSearch
-from dask_gang.trials._policies import CheckedPolicy, Decision
+from dask_gang.trials._policies import CheckedPolicy, Decision, Inherit
 from dask_gang.trials._search import Search, SearchReader
 from dask_gang.trials._states import PAUSED, PENDING, SCHEDULED
-from dask_gang.trials._trainable import Trainable, lacks_checkpoints
+from dask_gang.trials._trainable import Objective
 from dask_gang.trials._trial import Shape, Trial
 
 #: A step under way gets this many seconds to end when the runner is interrupted or closed.
@@ -33,14 +34,12 @@ _SHORT_WAIT = 1.0
 class Engine:
     def __init__(
         self,
-        trainable: type[Trainable],
+        trainable: Objective,
         experiment: Experiment,
         policy: CheckedPolicy,
         search: Search | None,
     ) -> None:
         settings.check()
-        if experiment.settings.checkpoint_every and (lack := lacks_checkpoints(trainable)):
-            raise TypeError(f"checkpoint_every is set, but {lack}")
         self._most_requests = experiment.settings.max_resource_requests or (
             1 if isinstance(search, OptunaSearch) else settings.TRIALS_MAX_RESOURCE_REQUESTS.get()
         )
@@ -52,6 +51,7 @@ class Engine:
         self.search = SearchReader(search, experiment, lambda: self.soon(self.changed))
         self._executor = Executor(trainable, experiment, policy, self.changed, self._crash)
         self._placement = self._executor.placement
+        self._budget = Budget(experiment, self.changed, self._crash)
         self._wake = asyncio.Event()
         #: The number of calls of `start`, `step` and `run` that are under way.
         self._callers = 0
@@ -71,6 +71,7 @@ class Engine:
             await self._step(since)
 
     async def run(self) -> None:
+        self._executor.free_runs += 1
         try:
             with self._active() as since:
                 while not await self._step(since):
@@ -78,6 +79,8 @@ class Engine:
         except asyncio.CancelledError:
             self.suspend()
             raise
+        finally:
+            self._executor.free_runs -= 1
 
     async def start(self, trial: Trial) -> None:
         if trial.status is PAUSED and trial._over:
@@ -113,8 +116,7 @@ class Engine:
         self._suspensions += 1
         for trial in list(self._executor.runs):
             self._executor.leave(trial, _SHORT_WAIT)
-        if (grace := settings.DRAIN_GRACE.get()) is not None:
-            self._placement.limit_cleanups(_SHORT_WAIT + grace)
+        self._limit_cleanups()
         self.experiment.interrupt()
         self._let_go()
 
@@ -140,6 +142,7 @@ class Engine:
         if self._suspended:
             self.experiment.take_files()
             self._suspended = False
+            self._budget.start()
         self._callers += 1
         try:
             yield since
@@ -155,6 +158,7 @@ class Engine:
 
     def _let_go(self) -> None:
         self._suspended = True
+        self._budget.stop()
         self._release_surplus()
         self.experiment.release_files()
         self._wake.set()
@@ -201,6 +205,8 @@ class Engine:
     def _advance(self) -> bool:
         """Find the next trials and start those that can start. Return whether any moved."""
         self.search.collect()
+        if self.experiment.is_out_of_time:
+            return self._cut()
         self._draw()
         moved = self._resume_paused()
         while self._start_next():
@@ -209,10 +215,32 @@ class Engine:
         self._request_gangs()
         return moved
 
+    def _cut(self) -> bool:
+        """Stop all trials but those that the user has paused. Return whether there were any."""
+        waiting = (t for s in (PENDING, SCHEDULED, PAUSED) for t in self.experiment.queue(s))
+        trials = {t: None for t in (*self._executor.runs, *waiting) if not t._held}
+        for trial in trials:
+            self._executor.stop(trial, _SHORT_WAIT, cut=True)
+        if trials:
+            self._limit_cleanups()
+        return bool(trials)
+
+    def _limit_cleanups(self) -> None:
+        if (grace := settings.DRAIN_GRACE.get()) is not None:
+            self._placement.limit_cleanups(_SHORT_WAIT + grace)
+
+    def _room(self) -> int:
+        """How many trials may ask for workers now."""
+        if self.experiment.is_out_of_time:
+            return 0
+        if (most := self.experiment.settings.max_concurrent) is None:
+            return self._most_requests
+        return min(self._most_requests, most - len(self._executor.runs))
+
     def _draw(self) -> None:
         """Have the search top up the PENDING trials."""
         if not self.experiment.queue(SCHEDULED):
-            self.search.ask(self._most_requests - len(self.experiment.queue(PENDING)))
+            self.search.ask(self._room() - len(self.experiment.queue(PENDING)))
 
     def _resume_paused(self) -> bool:
         """Resume or stop the trials that the policy paused, once no other trial is waiting."""
@@ -220,10 +248,15 @@ class Engine:
         paused = experiment.queue(PAUSED)
         if not paused or not self.search.exhausted or experiment.next_up(1):
             return False
+        decisions: dict[Trial, Decision | Inherit]
         if not self.policy.chooses:
             decisions = {trial: Decision.CONTINUE for trial in paused if trial not in runs}
         else:
             decisions = {} if runs else self.policy.choose(list(paused), experiment.trials)
+        # No parent goes on before all heirs are on record, so a crash here changes no outcome.
+        for trial, decision in decisions.items():
+            if isinstance(decision, Inherit):
+                experiment.inherit(trial, *decision)
         for trial, decision in decisions.items():
             experiment.move(trial, "stop" if decision is Decision.STOP else "start")
         return bool(decisions)
@@ -231,7 +264,7 @@ class Engine:
     def _start_next(self) -> bool:
         """Start the first waiting trial that an idle gang fits. Return whether there was one."""
         if shapes := {gang.shape for gang in self._placement.idle}:
-            for trial in self.experiment.next_up(self._most_requests):
+            for trial in self.experiment.next_up(self._room()):
                 if trial._shape in shapes:
                     self._executor.start(trial)
                     return True
@@ -265,7 +298,7 @@ class Engine:
 
     def _release_surplus(self) -> Counter[Shape]:
         """Give up what we do not need or somebody else does. Return the gangs still to be had."""
-        waiting = [] if self._suspended else self.experiment.next_up(self._most_requests)
+        waiting = [] if self._suspended else self.experiment.next_up(self._room())
         wanted = Counter(trial._shape for trial in waiting)
         # A request whose trial has just started keeps its place in line for the search's next.
         if self._suspended or not (self._callers and self.search.asking):

@@ -6,6 +6,7 @@ import logging
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -15,8 +16,24 @@ from dask_gang._runtime import payload
 from dask_gang._storage.checkpoints import Checkpoint, Checkpoints
 from dask_gang._text import listing, printable
 from dask_gang.trials import _metrics
+from dask_gang.trials._best import Podium, ranked
 from dask_gang.trials._policies import CheckedPolicy
-from dask_gang.trials._records import Added, Failed, Moved, Record, Saved, Stepped, store_error
+from dask_gang.trials._records import (
+    Added,
+    Extended,
+    Failed,
+    History,
+    Inherited,
+    Judged,
+    Moved,
+    Record,
+    Returned,
+    Saved,
+    Spent,
+    Stepped,
+    store_checkpoint,
+    store_error,
+)
 from dask_gang.trials._states import (
     ERROR,
     FINAL,
@@ -24,12 +41,13 @@ from dask_gang.trials._states import (
     PENDING,
     RUNNING,
     SCHEDULED,
+    TERMINATED,
     Event,
     TrialStatus,
     after,
 )
 from dask_gang.trials._storage.journal import Journal, JournalError
-from dask_gang.trials._trial import CONFIGURATION, Origin, Settings, Shape, Trial
+from dask_gang.trials._trial import CONFIGURATION, Inheritance, Origin, Shape, Trial, Verdict
 
 logger = logging.getLogger("dask_gang")
 
@@ -37,12 +55,12 @@ logger = logging.getLogger("dask_gang")
 class Experiment:
     """Any thread may call `add` and read `has_work`. The rest is for the client's loop."""
 
-    def __init__(
-        self, id: str, settings: Settings, trials: list[Trial], journal: Journal | None
-    ) -> None:
-        self.id = id
-        self.settings = settings
-        self.trials = trials
+    def __init__(self, history: History, journal: Journal | None, of_function: bool) -> None:
+        self.id = history.id
+        self.settings = history.settings
+        self.trials = history.trials
+        self.spent = history.spent
+        self.podium = Podium(self.settings)
         self.journal = journal
         self.checkpoints = Checkpoints(None if journal is None else journal.path)
         #: This is called with each trial that has just ended.
@@ -57,10 +75,13 @@ class Experiment:
         self._adding = threading.RLock()
         self._has_tidied = False
         self._noticed: set[str] = set()
-        for trial in trials:
-            self._verify_checkpoint(trial)
-            self._set_aside_if_unloadable(trial)
-        self.interrupt()
+        self._of_function = of_function
+        #: How many trials have each file as their checkpoint. An heir shares that of its parent.
+        self._users: Counter[str] = Counter()
+        #: Opening changes no file. What it finds to be of no more use goes with `take_files`.
+        self._is_opening = True
+        self._open()
+        self._is_opening = False
 
     def take_files(self) -> None:
         """Lock the journal, and delete the checkpoints that an earlier runner left behind."""
@@ -75,6 +96,14 @@ class Experiment:
         if self.journal is not None:
             self.journal.check()
 
+    def trouble_with_files(self) -> JournalError | None:
+        """What `check_files` raises."""
+        try:
+            self.check_files()
+        except JournalError as error:
+            return error
+        return None
+
     def release_files(self) -> None:
         if self.journal is not None:
             self.journal.release()
@@ -83,6 +112,14 @@ class Experiment:
     def has_work(self) -> bool:
         """Whether any trial is waiting to start or to resume."""
         return self._first_new < len(self.trials) or any(self._queues.values())
+
+    @property
+    def is_out_of_time(self) -> bool:
+        return self.settings.time_budget is not None and self.spent >= self.settings.time_budget
+
+    def spend(self, seconds: float) -> None:
+        self.spent += seconds
+        self._write(Spent(self.spent))
 
     def queue(self, status: TrialStatus) -> Mapping[Trial, None]:
         """The trials that wait in a status, oldest first, but none that the user has paused."""
@@ -98,29 +135,62 @@ class Experiment:
         return self._queued_shapes[shape] > 0
 
     def add(self, config: object, shape: Shape, origin: Origin | None = None) -> Trial:
-        if not isinstance(config, Mapping):
-            raise TypeError(f"a configuration must be a dict, not {config!r}")
-        try:
-            copy = _snapshot(dict(config))
-        except RecursionError:
-            raise ValueError("the configuration is nested too deeply, or contains itself") from None
-        call.dump(copy, "the configuration")
+        copy = _checked_copy(config)
         with self._adding:
             trial = Trial(len(self.trials), copy, shape, self.settings, origin)
+            trial._journal = None if self.journal is None else self.journal.path
             self._write(Added(trial.id, copy, origin, shape.workers, dict(shape.resources)))
             self.trials.append(trial)  # This is the only change, so Ctrl-C cannot leave half of it.
         return trial
 
-    def move(self, trial: Trial, event: Event, *, held: bool = False) -> None:
+    def extend(self, retry_errors: bool, **limits: Any) -> None:
+        """Change limits of a restored experiment, and run again what the old ones have ended."""
+        old, new = self.settings, replace(self.settings, **limits)
+        has_time = new.time_budget is None or self.spent < new.time_budget
+        if not has_time:
+            self.notice(
+                "time", "The time budget is used up, so no trial runs without a larger one."
+            )
+
+        def goes_on(trial: Trial) -> bool:
+            if CONFIGURATION in trial._lacks or trial.status not in FINAL:
+                return False
+            if trial.status is ERROR:
+                return retry_errors
+            if trial._verdict != "done":
+                return trial._is_cut
+            has_ended_itself = trial._has_returned or trial.results[-1].get("done")
+            return not has_ended_itself and len(trial.results) < (new.max_steps or 0)
+
+        reopened = [trial for trial in self.trials if has_time and goes_on(trial)]
+        if not reopened and all(getattr(old, name) == getattr(new, name) for name in limits):
+            return
+        has_checkpoint = {trial.id: trial._checkpoint is not None for trial in reopened}
+        self._write(Extended(new.max_steps, new.num_trials, new.time_budget, has_checkpoint))
+        vars(old).update(vars(new))  # Trials and policies know their experiment by this object.
+        if afresh := [
+            t.id for t in reopened if t.status is TERMINATED and t.results and not t._checkpoint
+        ]:
+            self.notice(
+                "afresh",
+                f"These trials kept no checkpoint, and go again from step 1: {listing(afresh)}",
+            )
+        for trial in reopened:
+            self.podium.withdraw(trial)
+            self._set(trial, trial._reopen())
+        self.interrupt()
+
+    def move(self, trial: Trial, event: Event, *, held: bool = False, cut: bool = False) -> None:
         status = after(event, trial.status, trial.id)
         if status is not trial.status:
-            self._write(Moved(trial.id, status.value, held))
+            self._write(Moved(trial.id, status.value, held, cut))
+            trial._note_move(status, cut)
             self._set(trial, status, held)
 
-    def add_result(
+    def decide(
         self, trial: Trial, step: int, result: dict[str, Any], policy: CheckedPolicy
-    ) -> None:
-        """Keep the result of a step, and then pause or end the trial if that is called for."""
+    ) -> Verdict:
+        """What the result of a step calls for. The trial stays as it is until `add_result`."""
         if flaw := self.settings.flaw(result):
             names = listing(_metrics.columns(result), 10) or "no keys"
             keys = f" (it has {names})" if flaw == "missing" else ""
@@ -129,18 +199,56 @@ class Experiment:
                 f"The metric {self.settings.metric!r} is {flaw} in the result of trial {trial.id}, "
                 f"step {step}{keys}. A trial that ends on such a result is never the best.",
             )
-        # The policy must find the result in the trial before the record can be written.
+        # The policy must find the result in the trial.
         replaced, trial.results[step - 1 :] = trial.results[step - 1 :], [result]
         try:
-            verdict = policy.verdict(trial, result)
-            self._write(Stepped(trial.id, step, result, verdict))
-        except BaseException:
+            return policy.verdict(trial, result)
+        finally:
             trial.results[step - 1 :] = replaced
-            raise
-        trial._verdict = verdict
+
+    def add_result(
+        self,
+        trial: Trial,
+        step: int,
+        result: dict[str, Any],
+        verdict: Verdict,
+        checkpoint: Checkpoint | None = None,
+    ) -> None:
+        """Keep the result of a step with its state, and pause or end the trial if that is due."""
+        stored = None if checkpoint is None else store_checkpoint(checkpoint)
+        self._write(Stepped(trial.id, step, result, verdict, stored))
+        trial.results[step - 1 :], trial._verdict = [result], verdict
+        if checkpoint is not None:
+            self._replace_checkpoint(trial, checkpoint)
         # A trial that the user has paused meanwhile stays paused, whatever the verdict.
         if trial.status is RUNNING and verdict != "continue":
             self.move(trial, "stop" if trial._over else "pause")
+
+    def add_return(self, trial: Trial, step: int) -> None:
+        """The trial's function has returned, after this many steps."""
+        self._write(Returned(trial.id, step))
+        trial.results[step:], trial._verdict, trial._has_returned = [], "done", True
+        if trial.status is RUNNING:
+            self.move(trial, "stop")
+
+    def add_judgement(self, trial: Trial, is_feasible: bool) -> None:
+        """Optuna has been told of the trial's end, and so its constraints are known."""
+        if not trial._is_judged:
+            self._write(Judged(trial.id, is_feasible))
+            trial._is_feasible, trial._is_judged = is_feasible, True
+            self._keep_if_best(trial)
+
+    def inherit(self, trial: Trial, parent: Trial, config: object) -> None:
+        """Give a paused trial the checkpoint of another, and a new configuration."""
+        copy, checkpoint = _checked_copy(config), parent._checkpoint
+        assert checkpoint is not None
+        self._write(Inherited(trial.id, parent.id, copy, store_checkpoint(checkpoint)))
+        trial.config = copy
+        trial.lineage += (Inheritance(len(trial.results), parent.id, copy),)
+        self._replace_checkpoint(trial, checkpoint)
+
+    def can_retry(self, trial: Trial) -> bool:
+        return trial.failures - trial._forgiven < self.settings.max_failures
 
     def add_checkpoint(self, trial: Trial, checkpoint: Checkpoint) -> None:
         self._write(Saved(trial.id, checkpoint.step, checkpoint.file, checkpoint.checksum))
@@ -148,7 +256,7 @@ class Experiment:
 
     def add_failure(self, trial: Trial, error: BaseException) -> None:
         """Count a failure, which ends the trial or sends it back to its checkpoint."""
-        if trial.failures >= self.settings.max_failures:
+        if not self.can_retry(trial):
             status, outcome = after("fail", trial.status, trial.id), "failed"
         else:
             status = PAUSED if trial._held else after("restart", trial.status, trial.id)
@@ -191,7 +299,7 @@ class Experiment:
         trial._status, trial._held = status, held
         self._enqueue(trial)
         if status in FINAL:
-            self._replace_checkpoint(trial, None)
+            self._keep_if_best(trial)
             self.on_end(trial)
 
     def _enqueue_new(self) -> None:
@@ -206,28 +314,84 @@ class Experiment:
 
     def _replace_checkpoint(self, trial: Trial, checkpoint: Checkpoint | None) -> None:
         old, trial._checkpoint = trial._checkpoint, checkpoint
-        if old is not None:
-            self.checkpoints.discard(old)
+        if checkpoint is not None and checkpoint.file:
+            self._users[checkpoint.file] += 1
+        if old is not None and old.file:
+            self._users[old.file] -= 1
+            if not self._users[old.file]:
+                del self._users[old.file]
+                if not self._is_opening:
+                    self.checkpoints.discard(old)
 
-    def _verify_checkpoint(self, trial: Trial) -> None:
-        """Forget the checkpoint of a restored trial if it is of no more use, or is damaged."""
-        if trial.status in FINAL or trial._over:
-            trial._checkpoint = None
-        elif trial._checkpoint is not None:
-            try:
-                self.checkpoints.read_file(trial._checkpoint)
-            except GangError as error:
-                self.notice(str(error), f"Trial {trial.id} restarts at step 1: {error}")
+    def _keep_if_best(self, trial: Trial) -> None:
+        """Drop the checkpoint of a trial that has ended, or that of the one that it displaces."""
+        if trial._checkpoint is None:
+            return
+        if not self._is_last_state(trial):
+            losers = [trial]
+        else:
+            # One that turns out to be infeasible must not have displaced the best by then.
+            losers = self.podium.enter(trial) if trial._is_judged else []
+        for loser in losers:
+            if not loser._is_cut:  # It goes on from there if it is given more time.
+                self._replace_checkpoint(loser, None)
+
+    def _is_last_state(self, trial: Trial) -> bool:
+        """A function chooses when to give a state, but that of a class must be of its last step."""
+        if trial.lineage and trial.lineage[-1].step == len(trial.results):
+            return False
+        return self._of_function or trial._saved_steps == len(trial.results)
+
+    def _open(self) -> None:
+        """Settle the trials that came from a journal."""
+        best = ranked(self.trials, self.settings.keep_best)
+        for trial in self.trials:
+            trial._journal = None if self.journal is None else self.journal.path
+            self._verify_checkpoint(trial, trial in best)
+            if trial._checkpoint is not None:
+                self._users[trial._checkpoint.file] += 1
+            if trial.status in FINAL:
+                self._keep_if_best(trial)
+            self._set_aside_if_unloadable(trial)
+        self.interrupt()
+
+    def _verify_checkpoint(self, trial: Trial, is_best: bool) -> None:
+        """Forget the checkpoint of a restored trial if it has been deleted, or is damaged."""
+        if (checkpoint := trial._checkpoint) is None:
+            return
+        if trial._over or (trial.status in FINAL and not trial._is_cut):
+            # No record says whose checkpoint was dropped. A model is read only when it is used.
+            if not self.checkpoints.has(checkpoint):
+                if is_best and trial._over and self._is_last_state(trial):
+                    text = f"The checkpoint {checkpoint.file} of trial {trial.id} is missing."
+                    self.notice(text, text)
                 trial._checkpoint = None
+            return
+        try:
+            self.checkpoints.read_file(checkpoint)
+        except GangError as error:
+            self.notice(str(error), f"Trial {trial.id} restarts at step 1: {error}")
+            trial._checkpoint = None
 
     def _set_aside_if_unloadable(self, trial: Trial) -> None:
         """Nothing is written, so the trial goes on wherever its configuration can be loaded."""
         for part, lack in trial._lacks.items():
             text = f"In the journal, {part} of trial {trial.id} holds {lack}."
             if part == CONFIGURATION and trial.status not in FINAL:
-                trial._status, trial.error = ERROR, JournalError(text)
+                trial._status, trial._is_set_aside, trial.error = ERROR, True, JournalError(text)
                 text += " The trial cannot run here, and the journal keeps it as it was."
             self.notice(f"{part} {lack}", text)
+
+
+def _checked_copy(config: object) -> dict[str, Any]:
+    if not isinstance(config, Mapping):
+        raise TypeError(f"a configuration must be a dict, not {config!r}")
+    try:
+        copy: dict[str, Any] = _snapshot(dict(config))
+    except RecursionError:
+        raise ValueError("the configuration is nested too deeply, or contains itself") from None
+    call.dump(copy, "the configuration")
+    return copy
 
 
 def _snapshot(value: Any) -> Any:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import uuid
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from dask_gang.trials._extras import require
+from dask_gang.trials._optuna_study import Study, is_feasible
 from dask_gang.trials._states import ERROR, FINAL
 from dask_gang.trials._trial import Origin, Settings, Trial
 
@@ -23,6 +25,7 @@ class OptunaSearch:
 
     A trial that ran to its end is complete, one that was stopped is pruned, and one that ended
     in an error or without a score has failed. The study's pruner is not used: pass a policy.
+    A trial that breaks a constraint is never the best. A sampler that runs out ends the search.
 
     Parameters
     ----------
@@ -54,106 +57,97 @@ class OptunaSearch:
     def __repr__(self) -> str:
         return f"<OptunaSearch of the study {self.study.study_name!r}>"
 
-
-class OptunaSource:
-    """One runner's use of an `OptunaSearch`. Its methods are called in order, on one thread."""
-
-    def __init__(
-        self, search: OptunaSearch, experiment: str, settings: Settings, earlier: list[Trial]
-    ) -> None:
-        direction = search.study.direction.name.lower()
+    def _check(self, settings: Settings, policy_waits_for_all: bool) -> None:
+        direction = self.study.direction.name.lower()
         if not direction.startswith(settings.mode):
             raise ValueError(
                 f"mode is {settings.mode!r}, but the study is to {direction}. "
                 f"Use optuna.create_study(direction='{settings.mode}imize')."
             )
-        if settings.num_trials is None:
-            raise ValueError("an OptunaSearch never runs out, so it needs num_trials")
-        self._optuna = require("optuna", "OptunaSearch")
-        self._states = self._optuna.trial.TrialState
-        self._study = search.study
-        self._space = search.space
+        if settings.num_trials is None and policy_waits_for_all:
+            raise ValueError("the policy waits for all trials, so an OptunaSearch needs num_trials")
+        if settings.num_trials is None and settings.time_budget is None:
+            raise ValueError(
+                "an OptunaSearch may never run out, so it needs num_trials or time_budget"
+            )
+
+
+class OptunaSource:
+    """One runner's use of an `OptunaSearch`. Its methods are called in order, on one thread."""
+
+    def __init__(self, search: OptunaSearch, experiment: str, earlier: list[Trial]) -> None:
+        #: The ended trials that the study has heard of, each with whether it is feasible.
+        self.judged: deque[tuple[Trial, bool]] = deque()
+        self._states = require("optuna", "OptunaSearch").trial.TrialState
+        self._raw = search.study
+        self._study = Study(search.study, search.space)
         self._prefix = f"{experiment}/"
         self._earlier = earlier
-        #: The study's open trial for each key, or just its number if it was asked elsewhere.
-        self._open: dict[str, optuna.Trial | int] = {}
-        self._told: set[str] = set()
+        #: The study's trial for each key that it has yet to be told about.
+        self._open: dict[str, optuna.Trial] = {}
+        #: Whether the study found each of the others feasible.
+        self._told: dict[str, bool] = {}
+        #: These were asked for before a restore, and never got as far as the journal.
+        self._orphans: list[optuna.Trial] = []
 
     def catch_up(self) -> None:
         """Bring the study into line with the trials that were drawn before a restore."""
-        ours = {trial._origin["key"]: trial for trial in self._earlier if trial._origin}
-        for known in self._study.get_trials(deepcopy=False):
-            key = str(known.user_attrs.get(_KEY))
-            if not key.startswith(self._prefix):
-                continue
-            if known.state.is_finished():
-                self._told.add(key)
+        ours = {_key_of(trial): trial for trial in self._earlier if trial._origin}
+        known = self._known()
+        # Unfinished trials are added too, and in order, so that the sampler does not repeat them.
+        for number, (key, trial) in enumerate(ours.items()):
+            if key not in known and trial._origin:
+                self._study.add(trial._origin, {_KEY: key}, number)
+        journalled = {trial._origin["key"] for trial in ours.values() if trial._origin}
+        for key, frozen in self._known().items():
+            if frozen.state.is_finished():
+                self._told[key] = is_feasible(frozen)
             elif key in ours:
-                self._open[key] = known.number
-            else:  # It never got as far as the journal.
-                self._study.tell(known.number, state=self._states.FAIL)
+                self._open[key] = self._study.reopen(frozen)
+            elif key.partition("+")[0] in journalled:  # Its trial has ended and been reopened.
+                self._study.tell(self._study.reopen(frozen), None, self._states.FAIL)
+            else:
+                self._orphans.append(self._study.reopen(frozen))
         for trial in ours.values():
-            if trial.status in FINAL:
+            if trial.status in FINAL and not trial._is_set_aside:
                 self.tell(trial)
         if ours:
             # With its seed, a new sampler would suggest the first configurations again.
-            self._study.sampler.reseed_rng()
+            self._raw.sampler.reseed_rng()
 
-    def ask(self) -> tuple[object, Origin]:
-        space, distributions = self._space, self._optuna.distributions
-        entries = space.items() if isinstance(space, Mapping) else ()
-        asked = self._study.ask(
-            {name: d for name, d in entries if isinstance(d, distributions.BaseDistribution)}
-        )
+    def ask(self) -> tuple[object, Origin] | None:
+        if (asked := self._orphans.pop() if self._orphans else self._study.ask()) is None:
+            return None
         key = self._prefix + uuid.uuid4().hex[:12]
         asked.set_user_attr(_KEY, key)
         try:
-            config = {**space, **asked.params} if isinstance(space, Mapping) else space(asked)
+            config = self._study.suggest(asked)
         except BaseException:
-            self._study.tell(asked, state=self._states.FAIL)
+            self._study.tell(asked, None, self._states.FAIL)
             raise
         self._open[key] = asked
-        to_json = distributions.distribution_to_json
-        return asked.params if config is None else config, {
-            "key": key,
-            "params": asked.params,
-            "distributions": {name: to_json(d) for name, d in asked.distributions.items()},
-        }
+        return config, self._study.origin(key, asked)
 
     def tell(self, trial: Trial) -> None:
-        assert trial._origin is not None
-        origin, key = trial._origin, trial._origin["key"]
-        if key in self._told:
-            return
-        self._told.add(key)
-        value, reports = None, {}
-        if trial.status is ERROR or math.isnan(trial.score):
-            state = self._states.FAIL
-        elif trial._verdict == "done":
-            state, value = self._states.COMPLETE, trial.score
-        else:
-            # Samplers rank pruned trials by how far they got, and then by their last report.
-            state, reports = self._states.PRUNED, {len(trial.results): trial.score}
-        asked = self._open.pop(key, None)
-        if asked is None:
-            # The study does not know this trial, because the study is new since a restore.
-            from_json = self._optuna.distributions.json_to_distribution
-            finished = self._optuna.trial.create_trial(
-                params=origin["params"],
-                distributions={name: from_json(d) for name, d in origin["distributions"].items()},
-                user_attrs={_KEY: key},
-                state=state,
-                value=value,
-                intermediate_values=reports,
-            )
-            self._study.add_trial(finished)
-            return
-        if not isinstance(asked, int):
-            for step, score in reports.items():
-                asked.report(score, step)
-        try:
-            self._study.tell(asked, value, state, skip_if_finished=True)
-        except RuntimeError as error:
-            # Samplers that have run out call Study.stop, which only Study.optimize allows.
-            if "Study.stop" not in str(error):
-                raise
+        key = _key_of(trial)
+        if (asked := self._open.pop(key, None)) is not None:
+            if trial.status is ERROR or math.isnan(trial.score):
+                self._study.tell(asked, None, self._states.FAIL)
+            elif trial._verdict == "done":
+                self._study.tell(asked, trial.score, self._states.COMPLETE)
+            else:
+                # Samplers rank pruned trials by how far they got, and then by their last report.
+                asked.report(trial.score, len(trial.results))
+                self._study.tell(asked, None, self._states.PRUNED)
+            self._told[key] = is_feasible(self._study.frozen(asked))
+        self.judged.append((trial, self._told.get(key, trial._is_feasible)))
+
+    def _known(self) -> dict[str, optuna.trial.FrozenTrial]:
+        keyed = ((str(t.user_attrs.get(_KEY)), t) for t in self._raw.get_trials(deepcopy=False))
+        return {key: frozen for key, frozen in keyed if key.startswith(self._prefix)}
+
+
+def _key_of(trial: Trial) -> str:
+    """A study's finished trial cannot change, so one of ours that runs again gets another."""
+    assert trial._origin is not None
+    return trial._origin["key"] + (f"+{trial._reopened}" if trial._reopened else "")

@@ -40,8 +40,12 @@ class TrialGang:
         self.is_leaving = False
 
     @property
+    def is_broken(self) -> bool:
+        return self.lease.error is not None or bool(self.actor and self.actor.error)
+
+    @property
     def must_go(self) -> bool:
-        return self.lease.error is not None or (self.wanted is not None and self.wanted.done())
+        return self.is_broken or (self.wanted is not None and self.wanted.done())
 
     def abandon_actor(self) -> None:
         if self.actor is not None:
@@ -82,8 +86,10 @@ class Placement:
             while len(requests) < count:
                 # Requests of one name do not make each other's gangs "wanted", so a shape has one.
                 name, needs = f"{self._name} on {shape}", dict(shape.resources) or None
+                options = self._experiment.settings.reserve or {}
                 gang = TrialGang(
-                    shape, reserve(shape.workers, resources=needs, name=name, client=client)
+                    shape,
+                    reserve(shape.workers, resources=needs, name=name, client=client, **options),
                 )
                 # Waiting is worth a log line only if no trial of the shape can run, and only once.
                 gang.lease.logs_wait = not requests and all(g.shape != shape for g in self._held)

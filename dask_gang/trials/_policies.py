@@ -8,13 +8,13 @@ import threading
 from bisect import bisect_left, insort
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 from dask_gang._arguments import whole_number
 from dask_gang._errors import GangError
 from dask_gang._text import plural
-from dask_gang.trials._trainable import Trainable, lacks_checkpoints
+from dask_gang.trials._trainable import Objective, lacks_checkpoints
 from dask_gang.trials._trial import Settings, Trial, Verdict
 
 
@@ -24,6 +24,13 @@ class Decision(Enum):
     CONTINUE = "continue"
     PAUSE = "pause"
     STOP = "stop"
+
+
+class Inherit(NamedTuple):
+    """An answer of ``choose``: go on from the checkpoint of ``parent``, with ``config``."""
+
+    parent: Trial
+    config: dict[str, Any]
 
 
 class Policy(Protocol):
@@ -49,7 +56,8 @@ class Policy(Protocol):
 class CheckedPolicy:
     """Calls the user's policy, if there is one, and checks its answers."""
 
-    def __init__(self, policy: Any, trainable: type[Trainable]) -> None:
+    def __init__(self, policy: Any, trainable: Objective) -> None:
+        self.exists = policy is not None
         self.chooses = hasattr(policy, "choose")
         #: The thread on which the policy is running, if it is.
         self.running_on: int | None = None
@@ -68,13 +76,15 @@ class CheckedPolicy:
         decision = Decision.CONTINUE
         if self._policy is not None:
             decision = self._checked(self._ask(self._policy.on_result, trial, result), "on_result")
-        if result.get("done") or len(trial.results) == trial._settings.max_steps:
+        if result.get("done") or len(trial.results) >= (trial._settings.max_steps or math.inf):
             return "done"
+        if len(trial.results) <= trial._passed:
+            return "continue"
         if decision is Decision.PAUSE and self._lack:
             raise TypeError(f"{self._name} asked to pause trial {trial.id}, but {self._lack}")
         return decision.value
 
-    def choose(self, paused: list[Trial], trials: list[Trial]) -> dict[Trial, Decision]:
+    def choose(self, paused: list[Trial], trials: list[Trial]) -> dict[Trial, Decision | Inherit]:
         """Return which to resume and which to stop: at least one, unless it adds to ``trials``."""
         before, known = len(trials), set(paused)
         answer = self._ask(self._policy.choose, paused) or ()
@@ -95,7 +105,7 @@ class CheckedPolicy:
                     f"{self._name}.choose() named {trial!r}, which is none of the paused trials "
                     "that it was given"
                 )
-            if self._checked(decision, "choose") is not Decision.PAUSE:
+            if isinstance(decision, Inherit) or self._checked(decision, "choose") != Decision.PAUSE:
                 decisions[trial] = decision
         if not decisions and len(trials) == before:
             raise GangError(
@@ -144,20 +154,12 @@ class _Rung:
         return ahead * factor < len(self.costs)
 
 
-class _Halving:
-    """Compares trials after ``min_steps * reduction_factor ** k`` steps."""
+class Rungs:
+    """A policy that compares the trials that have got to the same step."""
 
-    def __init__(self, min_steps: int = 1, reduction_factor: int = 3) -> None:
-        self.min_steps = whole_number(min_steps, "min_steps", minimum=1)
-        self.reduction_factor = whole_number(reduction_factor, "reduction_factor", minimum=2)
+    def __init__(self) -> None:
         # The rungs are kept by experiment, so that one policy can serve several runners.
         self._rungs: WeakKeyDictionary[Settings, dict[int, _Rung]] = WeakKeyDictionary()
-
-    def __repr__(self) -> str:
-        return (
-            f"{type(self).__name__}(min_steps={self.min_steps}, "
-            f"reduction_factor={self.reduction_factor})"
-        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_rungs"}
@@ -168,6 +170,21 @@ class _Halving:
     def _rung_of(self, trial: Trial) -> _Rung:
         rungs = self._rungs.setdefault(trial._settings, {})
         return rungs.setdefault(len(trial.results), _Rung())
+
+
+class _Halving(Rungs):
+    """Compares trials after ``min_steps * reduction_factor ** k`` steps."""
+
+    def __init__(self, min_steps: int = 1, reduction_factor: int = 3) -> None:
+        super().__init__()
+        self.min_steps = whole_number(min_steps, "min_steps", minimum=1)
+        self.reduction_factor = whole_number(reduction_factor, "reduction_factor", minimum=2)
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}(min_steps={self.min_steps}, "
+            f"reduction_factor={self.reduction_factor})"
+        )
 
     def _enter(self, trial: Trial, result: dict[str, Any]) -> _Rung | None:
         """Record the result if its step is a rung."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import reprlib
 from collections import Counter
 from itertools import chain, islice
@@ -10,9 +11,9 @@ from numbers import Integral, Real
 from dask_gang._display.report import Column, Report, Share, Table
 from dask_gang._runtime.payload import describe_error
 from dask_gang._text import clip, printable
+from dask_gang.trials._best import ranked
 from dask_gang.trials._states import ERROR, PAUSED, PENDING, RUNNING, SCHEDULED, TERMINATED
 from dask_gang.trials._trial import Settings, Trial
-from dask_gang.trials._views import ranked
 
 #: The most lines that the report takes, and how many of them are kept for other things than trials.
 FULL_HEIGHT, _OTHER_LINES = 18, 6
@@ -69,7 +70,7 @@ def _place(trial: Trial) -> tuple[int, float, int]:
     """Trials at work stay in their rows at the top, and the others follow from best to worst."""
     if trial.status in (RUNNING, SCHEDULED):
         return 0, 0, trial.id
-    if ranked([trial], 1):
+    if trial.status is not ERROR and not math.isnan(trial.score):
         return 1, trial._settings.cost(trial.results[-1]), trial.id
     return 2, 0, trial.id
 
@@ -94,6 +95,10 @@ def _note(trial: Trial) -> str:
         return clip(describe_error(trial.error), 48)
     if trial.status is SCHEDULED:
         return clip(f"waits for {trial._shape}", 48)
+    if not trial._is_feasible:
+        return "infeasible"
+    if trial._is_cut:
+        return "out of time"
     if trial.status is TERMINATED and trial._verdict != "done":
         return "stopped early"
     return f"failures: {trial.failures}" if trial.failures else ""

@@ -6,7 +6,7 @@ import pickle
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import fields
+from dataclasses import dataclass, field, fields
 from typing import Any, TypedDict
 
 import msgspec
@@ -17,7 +17,15 @@ from dask_gang._storage.checkpoints import NAME, Checkpoint
 from dask_gang.trials._policies import Policy
 from dask_gang.trials._states import ERROR, PAUSED, PENDING, TrialStatus
 from dask_gang.trials._storage.journal import Journal
-from dask_gang.trials._trial import CONFIGURATION, Origin, Settings, Shape, Trial, Verdict
+from dask_gang.trials._trial import (
+    CONFIGURATION,
+    Inheritance,
+    Origin,
+    Settings,
+    Shape,
+    Trial,
+    Verdict,
+)
 
 
 class StoredError(TypedDict):
@@ -28,42 +36,100 @@ class StoredError(TypedDict):
     pickle: bytes | None
 
 
-class Record(msgspec.Struct, tag_field="type"):
-    """A change to one trial."""
+class StoredCheckpoint(TypedDict):
+    step: int
+    file: str
+    checksum: int
 
-    trial: int
+
+class Record(msgspec.Struct, tag_field="type"):
+    """A field with a default is one that version 1 lacks."""
 
     def as_dict(self) -> dict[str, object]:
         return {"type": self.__struct_config__.tag, **msgspec.structs.asdict(self)}
 
 
-class Added(Record, tag="trial"):
+class Spent(Record, tag="time"):
+    seconds: float
+
+
+class Extended(Record, tag="extension"):
+    max_steps: int | None
+    num_trials: int | None
+    time_budget: float | None
+    #: The ended trials that run again, each with whether it still has its checkpoint.
+    reopened: dict[int, bool]
+
+
+class Change(Record):
+    """A change to one trial."""
+
+    trial: int
+
+
+class Added(Change, tag="trial"):
     config: dict[Any, Any]
     origin: Origin | None
     workers: int
     resources: dict[str, float]
 
 
-class Moved(Record, tag="status"):
+class Moved(Change, tag="status"):
     status: str
     held: bool
+    cut: bool = False
 
 
-class Stepped(Record, tag="result"):
+class Stepped(Change, tag="result"):
     step: int
     result: dict[Any, Any]
     verdict: Verdict
+    checkpoint: StoredCheckpoint | None = None
 
 
-class Saved(Record, tag="checkpoint"):
+class Saved(Change, tag="checkpoint"):
     step: int
     file: str
     checksum: int
 
 
-class Failed(Record, tag="failure"):
+class Failed(Change, tag="failure"):
     status: str
     error: StoredError
+
+
+class Returned(Change, tag="return"):
+    step: int
+
+
+class Judged(Change, tag="constraints"):
+    feasible: bool
+
+
+class Inherited(Change, tag="inheritance"):
+    parent: int
+    config: dict[Any, Any]
+    checkpoint: StoredCheckpoint
+
+
+_RECORDS = (
+    Spent | Extended | Added | Moved | Stepped | Saved | Failed | Returned | Judged | Inherited
+)
+
+
+@dataclass
+class History:
+    """All that a journal says."""
+
+    id: str
+    settings: Settings
+    trials: list[Trial] = field(default_factory=list)
+    #: The seconds of the time budget that are used up.
+    spent: float = 0
+
+
+def store_checkpoint(checkpoint: Checkpoint) -> StoredCheckpoint:
+    return {"step": checkpoint.step, "file": checkpoint.file, "checksum": checkpoint.checksum}
 
 
 def store_error(error: BaseException) -> StoredError:
@@ -84,8 +150,8 @@ def _load_error(stored: StoredError) -> BaseException:
     return error
 
 
-def replay(journal: Journal, policy: Policy | None) -> tuple[str, Settings, list[Trial]]:
-    """Return the experiment's id, settings and trials. ``policy`` sees each result on the way."""
+def replay(journal: Journal, policy: Policy | None) -> History:
+    """``policy`` sees each result on the way."""
     records = list(journal.read())
     if not records:
         raise journal.damaged(0, "its first record is incomplete")
@@ -93,25 +159,26 @@ def replay(journal: Journal, policy: Policy | None) -> tuple[str, Settings, list
     with _refusing_nonsense(journal, offset):
         if first["type"] != "experiment":
             raise ValueError("the first record must describe the experiment")
-        id, settings = first["id"], Settings(*(first["settings"][f.name] for f in fields(Settings)))
-    trials: list[Trial] = []
+        known = {f.name for f in fields(Settings)}
+        settings = Settings(
+            **{name: first["settings"][name] for name in known & {*first["settings"]}}
+        )
+        history = History(first["id"], settings)
     for offset, stored, unloadable in records[1:]:
         with _refusing_nonsense(journal, offset):
-            record = msgspec.convert(stored, Added | Moved | Stepped | Saved | Failed)
-            if isinstance(record, Added):
-                _add(record, trials, settings)
-            else:
-                _apply(record, trials[record.trial])
-        trial = trials[record.trial]
-        if unloadable and isinstance(record, Stepped):
-            trial._lacks["a result"] = unloadable[0].description
-        elif unloadable:
-            trial._lacks[CONFIGURATION] = unloadable[0].description
+            record = msgspec.convert(stored, _RECORDS)
+            _apply(record, history)
+        if not isinstance(record, Change):
+            continue
+        trial = history.trials[record.trial]
+        if unloadable:
+            part = "a result" if isinstance(record, Stepped) else CONFIGURATION
+            trial._lacks[part] = unloadable[0].description
         if policy is not None and isinstance(record, Stepped):
             # A policy that trips over a stand-in must not keep the other trials from opening.
             with suppress(Exception) if trial._lacks else nullcontext():
                 policy.on_result(trial, record.result)
-    return id, settings, trials
+    return history
 
 
 @contextmanager
@@ -132,18 +199,53 @@ def _add(record: Added, trials: list[Trial], settings: Settings) -> None:
     trials[id:] = [Trial(id, record.config, shape, settings, record.origin)]
 
 
-def _apply(record: Record, trial: Trial) -> None:
+def _apply(record: Record, history: History) -> None:
     match record:
-        case Moved(status=status, held=held):
+        case Spent(seconds=seconds):
+            history.spent = seconds
+        case Extended(reopened=reopened):
+            settings = history.settings
+            settings.max_steps, settings.num_trials = record.max_steps, record.num_trials
+            settings.time_budget = record.time_budget
+            for id, has_checkpoint in reopened.items():
+                trial = history.trials[id]
+                trial._status, trial._held = trial._reopen(), False
+                trial._checkpoint = trial._checkpoint if has_checkpoint else None
+        case Added():
+            _add(record, history.trials, history.settings)
+        case Change():
+            _change(record, history.trials[record.trial])
+
+
+def _load_checkpoint(stored: StoredCheckpoint, trial: Trial) -> Checkpoint:
+    if not NAME.fullmatch(stored["file"]) or not 0 < stored["step"] <= len(trial.results):
+        raise ValueError(f"{stored['file']!r} is no checkpoint of a recorded step")
+    return Checkpoint(stored["step"], file=stored["file"], checksum=stored["checksum"])
+
+
+def _change(record: Change, trial: Trial) -> None:
+    match record:
+        case Moved(status=status, held=held, cut=cut):
+            trial._note_move(TrialStatus(status), cut)
             trial._status, trial._held = TrialStatus(status), held
-        case Stepped(step=step, result=result, verdict=verdict):
+        case Stepped(step=step, result=result, verdict=verdict, checkpoint=checkpoint):
             if not 1 <= step <= len(trial.results) + 1:
                 raise ValueError(f"step {step} is out of order")
             trial.results[step - 1 :], trial._verdict = [result], verdict
+            if checkpoint is not None:
+                trial._checkpoint = _load_checkpoint(checkpoint, trial)
         case Saved(step=step, file=file, checksum=checksum):
-            if not NAME.fullmatch(file) or not 0 < step <= len(trial.results):
-                raise ValueError(f"{file!r} is no checkpoint of a recorded step")
-            trial._checkpoint = Checkpoint(step, file=file, checksum=checksum)
+            stored = StoredCheckpoint(step=step, file=file, checksum=checksum)
+            trial._checkpoint = _load_checkpoint(stored, trial)
+        case Returned(step=step):
+            if not 1 <= step <= len(trial.results):
+                raise ValueError(f"step {step} is out of order")
+            trial.results[step:], trial._verdict, trial._has_returned = [], "done", True
+        case Judged(feasible=feasible):
+            trial._is_feasible, trial._is_judged = feasible, True
+        case Inherited(parent=parent, config=config, checkpoint=inherited):
+            trial.config, trial._checkpoint = config, _load_checkpoint(inherited, trial)
+            trial.lineage += (Inheritance(len(trial.results), parent, config),)
         case Failed(status=status, error=error):
             trial.failures += 1
             trial._status, trial._held = TrialStatus(status), status == PAUSED

@@ -9,27 +9,30 @@ import uuid
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, cast
 
 from distributed import Client
 
-from dask_gang._arguments import resource_amounts, whole_number
+from dask_gang._arguments import Duration, duration, resource_amounts, whole_number
 from dask_gang._display import live
 from dask_gang._display.report import Report
 from dask_gang._errors import GangError
+from dask_gang._gangs.client.gang import reserve
 from dask_gang._runtime import clients
 from dask_gang._runtime.clients import Later
 from dask_gang._runtime.future import Work
 from dask_gang._runtime.scope import step_aside
 from dask_gang.trials import _progress, _views
+from dask_gang.trials._best import ranked
 from dask_gang.trials._engine import Engine
 from dask_gang.trials._experiment import Experiment
+from dask_gang.trials._optuna import OptunaSearch
 from dask_gang.trials._policies import CheckedPolicy, Policy
-from dask_gang.trials._records import replay
+from dask_gang.trials._records import History, replay
 from dask_gang.trials._search import Search, check_search
 from dask_gang.trials._storage.journal import Journal
-from dask_gang.trials._trainable import Trainable, check_trainable, lacks_checkpoints
+from dask_gang.trials._trainable import Objective, check_trainable, lacks_checkpoints, name_of
 from dask_gang.trials._trial import Settings, Shape, Trial
 
 if TYPE_CHECKING:
@@ -45,7 +48,9 @@ class TrialRunner:
 
     Parameters
     ----------
-    trainable : subclass of Trainable
+    trainable : function or subclass of Trainable
+        A function gets a configuration and, if it takes one, a `TrialHandle`. What it returns, a
+        number or a dict, is its last result.
     metric : str
         The key of the results that trials are compared by.
     mode : {"min", "max"}
@@ -70,6 +75,16 @@ class TrialRunner:
         Save each trial after every this many steps.
     max_failures : int
         How often a trial may restart from its last checkpoint after an error or a lost worker.
+    time_budget : float, str or timedelta, optional
+        After running for this long, restores included, stop all trials and start no more.
+    keep_best : int
+        How many of the best ended trials keep their `Trial.checkpoint`.
+    best_of : {"all", "finished"}
+        With "finished", a trial that was stopped early or is still running is never the best.
+    max_concurrent : int, optional
+        The most trials that run at a time.
+    priority, isolation, env
+        Those of each trial's gang, as in `reserve`.
     path : str or os.PathLike, optional
         A folder on this machine for the journal and the checkpoints, which `restore` reads.
     client : distributed.Client, optional
@@ -77,7 +92,7 @@ class TrialRunner:
 
     def __init__(
         self,
-        trainable: type[Trainable],
+        trainable: Objective,
         *,
         metric: str,
         mode: Literal["min", "max"] = "min",
@@ -91,6 +106,13 @@ class TrialRunner:
         max_resource_requests: int | None = None,
         checkpoint_every: int | None = None,
         max_failures: int = 0,
+        time_budget: Duration | None = None,
+        keep_best: int = 1,
+        best_of: Literal["all", "finished"] = "all",
+        max_concurrent: int | None = None,
+        priority: float = 0,
+        isolation: str | None = None,
+        env: Mapping[str, object] | None = None,
         path: str | os.PathLike[str] | None = None,
         client: Client | None = None,
     ) -> None:
@@ -106,13 +128,18 @@ class TrialRunner:
             max_resource_requests=max_resource_requests,
             checkpoint_every=checkpoint_every,
             max_failures=max_failures,
+            time_budget=duration(time_budget, "time_budget"),
+            keep_best=keep_best,
+            best_of=best_of,
+            max_concurrent=max_concurrent,
+            reserve=_reserve_options(priority=priority, isolation=isolation, env=env),
         )
         if num_trials is not None and search is None:
             raise ValueError("num_trials counts the configurations from search, so it needs one")
+        _check_together(settings, trainable, checked, search)
         id, journal = uuid.uuid4().hex, None if path is None else Journal(path)
-        self._attach(
-            Engine(trainable, Experiment(id, settings, [], journal), checked, search), client
-        )
+        experiment = Experiment(History(id, settings), journal, not isinstance(trainable, type))
+        self._attach(trainable, experiment, checked, search, client)
         if journal is not None:
             journal.create({"type": "experiment", "id": id, "settings": asdict(settings)})
 
@@ -120,10 +147,14 @@ class TrialRunner:
     def restore(
         cls,
         path: str | os.PathLike[str],
-        trainable: type[Trainable],
+        trainable: Objective,
         *,
         policy: Policy | None = None,
         search: Search | None = None,
+        num_trials: int | None = None,
+        max_steps: int | None = None,
+        time_budget: Duration | None = None,
+        retry_errors: bool = False,
         client: Client | None = None,
     ) -> TrialRunner:
         """Open the experiment at ``path``. `run` continues it from its checkpoints.
@@ -131,21 +162,47 @@ class TrialRunner:
         The journal has the other settings. Pass ``policy`` and ``search`` as they were first made:
         the policy is shown the results so far, and the search is moved past its trials so far.
         Reading the results needs no cluster. Open only what you trust, as with any pickle.
+
+        Parameters
+        ----------
+        num_trials, max_steps, time_budget : optional
+            New limits for the whole search, which the journal keeps. Trials that the old limits
+            ended go on, from their checkpoints if they have them and otherwise from step 1.
+        retry_errors : bool
+            Whether the trials in ERROR run again.
         """
+        if not isinstance(retry_errors, bool):
+            raise TypeError(f"retry_errors must be True or False, not {retry_errors!r}")
+        if num_trials is not None and search is None:
+            raise ValueError("num_trials counts the configurations from search, so it needs one")
+        given = {"num_trials": num_trials, "max_steps": max_steps, "time_budget": time_budget}
+        limits = {name: value for name, value in given.items() if value is not None}
         checked = _check(trainable, policy, search, client)
         journal = Journal(path)
         runner = cls.__new__(cls)
         try:
-            experiment = Experiment(*replay(journal, policy), journal)
-            runner._attach(Engine(trainable, experiment, checked, search), client)
+            history = replay(journal, policy)
+            experiment = Experiment(history, journal, not isinstance(trainable, type))
+            extended = replace(history.settings, **cast("dict[str, Any]", limits))
+            _check_together(extended, trainable, checked, search)
+            if limits or retry_errors:
+                experiment.extend(retry_errors, **limits)
+            runner._attach(trainable, experiment, checked, search, client)
         except BaseException:
             journal.release()
             raise
         return runner
 
-    def _attach(self, engine: Engine, client: Client | None) -> None:
-        self._engine = engine
-        self._experiment = engine.experiment
+    def _attach(
+        self,
+        trainable: Objective,
+        experiment: Experiment,
+        policy: CheckedPolicy,
+        search: Search | None,
+        client: Client | None,
+    ) -> None:
+        self._engine = engine = Engine(trainable, experiment, policy, search)
+        self._experiment = experiment
         self._client = client
         self._connecting = threading.Lock()
         weakref.finalize(self, _let_go, engine).atexit = False
@@ -157,8 +214,11 @@ class TrialRunner:
 
     @property
     def best(self) -> Trial | None:
-        """The trial whose last result is best, but none that failed or has no score. Or None."""
-        return next(iter(_views.ranked(self.trials, 1)), None)
+        """The trial whose last result is best, or None. Its ``checkpoint`` is the best model.
+
+        None is best that failed, has no score, breaks a constraint or is ruled out by ``best_of``.
+        """
+        return next(iter(ranked(self.trials, 1)), None)
 
     @property
     def finished(self) -> bool:
@@ -285,7 +345,7 @@ class TrialRunner:
         return self._report(_progress.FULL_HEIGHT).html()
 
     def _report(self, height: int) -> Report:
-        name, settings = self._engine.trainable.__name__, self._experiment.settings
+        name, settings = name_of(self._engine.trainable), self._experiment.settings
         return _progress.build(name, settings, self.trials, self._engine.search.to_come, height)
 
     def _check_own(self, trial: Trial) -> None:
@@ -322,12 +382,31 @@ class TrialRunner:
 
 
 def _check(
-    trainable: type[Trainable], policy: Policy | None, search: Search | None, client: Client | None
+    trainable: Objective, policy: Policy | None, search: Search | None, client: Client | None
 ) -> CheckedPolicy:
     check_trainable(trainable)
     check_search(search)
     clients.check_client(client)
     return CheckedPolicy(policy, trainable)
+
+
+def _check_together(
+    settings: Settings, trainable: Objective, policy: CheckedPolicy, search: Search | None
+) -> None:
+    if settings.checkpoint_every and (lack := lacks_checkpoints(trainable)):
+        raise TypeError(f"checkpoint_every is set, but {lack}")
+    if isinstance(search, OptunaSearch):
+        search._check(settings, policy.chooses)
+
+
+def _reserve_options(**given: Any) -> dict[str, Any]:
+    """Check further arguments of `reserve`, and return them in the form that it gives them."""
+    request = reserve(1, **given)._request
+    return {
+        "priority": request.priority,
+        "isolation": request.isolation.kind,
+        "env": dict(request.isolation.env),
+    }
 
 
 def _let_go(engine: Engine) -> None:

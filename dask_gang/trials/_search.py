@@ -52,7 +52,7 @@ class SearchReader:
         self._optuna: OptunaSource | None = None
         self._next: Callable[[], Draw | None]
         if isinstance(search, OptunaSearch):
-            self._optuna = OptunaSource(search, experiment.id, experiment.settings, earlier)
+            self._optuna = OptunaSource(search, experiment.id, earlier)
             self._next = self._optuna.ask
             experiment.on_end = self._tell
         elif search is not None:
@@ -68,7 +68,7 @@ class SearchReader:
 
     @property
     def exhausted(self) -> bool:
-        return self._left <= 0
+        return self._left <= 0 or self._experiment.is_out_of_time
 
     @property
     def asking(self) -> bool:
@@ -97,6 +97,9 @@ class SearchReader:
         self._calls = [call for call in self._calls if call not in done]
         for call in done:
             call.result()
+        while self._optuna is not None and self._optuna.judged:
+            self._experiment.add_judgement(*self._optuna.judged[0])
+            self._optuna.judged.popleft()
         if not self.asking and self._drawn:
             self._add(self._drawn.pop())
 

@@ -3,7 +3,8 @@
 A trial starts PENDING: it has a configuration and nothing else. Asking to start or resume it makes
 it SCHEDULED, and no PENDING trial starts while one is SCHEDULED. With workers it is RUNNING. If it
 loses them before it is over, by a failure or an interruption, it is SCHEDULED again. A PAUSED
-trial has a checkpoint, or is about to have one. TERMINATED and ERROR are final.
+trial has a checkpoint, or is about to have one. TERMINATED and ERROR are final, except that a
+restore can make a trial run again.
 
 An illegal event raises and changes nothing.
 """

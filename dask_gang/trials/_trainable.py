@@ -1,13 +1,25 @@
-"""The class that users write, and the actor that runs it. Everything here runs on a worker."""
+"""What users write: a subclass of `Trainable`, or a function."""
 
 from __future__ import annotations
 
-import pickle
-from collections.abc import Mapping
-from typing import Any
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any, overload
 
 from dask_gang._gangs.client.gang import Gang
 from dask_gang._runtime import payload
+
+
+class _TrialId:
+    """Unlike a property, this gives way to a subclass that has a ``trial_id`` of its own."""
+
+    @overload
+    def __get__(self, instance: None, owner: type) -> _TrialId: ...
+    @overload
+    def __get__(self, instance: Trainable, owner: type) -> int: ...
+    def __get__(self, instance: Trainable | None, owner: type) -> _TrialId | int:
+        return self if instance is None else instance._dask_gang_trial_id
 
 
 class Trainable:
@@ -21,10 +33,14 @@ class Trainable:
         The configuration of the current trial.
     gang : Gang
         The trial's workers. Whatever a method submits to Dask runs on them.
+    trial_id : int
+        The current trial's place in ``runner.trials``.
     """
 
     config: dict[str, Any]
     gang: Gang
+    trial_id = _TrialId()
+    _dask_gang_trial_id = -1
 
     def setup(self, config: dict[str, Any]) -> None:
         """Get ready for a first trial, such as by loading data and making the model."""
@@ -34,7 +50,7 @@ class Trainable:
         raise NotImplementedError
 
     def save(self) -> Any:
-        """Return the state, as anything that pickles. Pauses and checkpoints need it."""
+        """Return the state, as anything that pickles. Pauses and the best model need it."""
         raise NotImplementedError
 
     def load(self, state: Any) -> None:
@@ -49,90 +65,59 @@ class Trainable:
         """Let go of what `setup` took. It is called once, when the instance is dropped."""
 
 
-def defines(trainable: type[Trainable], method: str) -> bool:
-    return getattr(trainable, method) is not getattr(Trainable, method)
+#: A subclass of `Trainable`, or a function of a configuration and perhaps a `TrialHandle`.
+Objective = type[Trainable] | Callable[..., Any]
 
 
-def check_trainable(trainable: object) -> None:
-    if not (isinstance(trainable, type) and issubclass(trainable, Trainable)):
-        raise TypeError(f"the trainable must be a subclass of Trainable, not {trainable!r}")
-    if not defines(trainable, "step"):
-        raise TypeError(f"{trainable.__name__} must define step()")
-    payload.dump(trainable, f"the class {trainable.__name__}")
+def defines(trainable: Objective, method: str) -> bool:
+    """Whether it is a class that has its own version of a method."""
+    is_class = isinstance(trainable, type)
+    return is_class and getattr(trainable, method) is not getattr(Trainable, method)
 
 
-def lacks_checkpoints(trainable: type[Trainable]) -> str | None:
+def name_of(trainable: Objective) -> str:
+    while isinstance(trainable, partial):
+        trainable = trainable.func
+    return str(getattr(trainable, "__name__", type(trainable).__name__))
+
+
+def takes_trial(function: Callable[..., Any]) -> bool:
+    """Whether it is called with a trial. A parameter with a default and another name is not one."""
+    signature = inspect.signature(function)
+    try:
+        second = list(signature.bind("config", "trial").arguments)[-1]
+    except TypeError:
+        signature.bind("config")
+        return False
+    return second == "trial" or signature.parameters[second].default is inspect.Parameter.empty
+
+
+def check_trainable(trainable: Any) -> None:
+    if isinstance(trainable, type) and issubclass(trainable, Trainable):
+        if not defines(trainable, "step"):
+            raise TypeError(f"{trainable.__name__} must define step()")
+        payload.dump(trainable, f"the class {trainable.__name__}")
+        return
+    if isinstance(trainable, type | Trainable) or not callable(trainable):
+        raise TypeError(
+            f"the trainable must be a function or a subclass of Trainable, not {trainable!r}"
+        )
+    name = name_of(trainable)
+    kinds = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
+    if any(is_kind(trainable) for is_kind in kinds):
+        raise TypeError(
+            f"{name} must be a plain function, which calls trial.report() for each step"
+        )
+    try:
+        takes_trial(trainable)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must take (config, trial) or (config): {error}") from None
+    payload.dump(trainable, f"the function {name}")
+
+
+def lacks_checkpoints(trainable: Objective) -> str | None:
     """What keeps the trainable from being paused, if anything."""
+    if not isinstance(trainable, type):
+        return None if takes_trial(trainable) else f"{name_of(trainable)} takes no trial"
     missing = [f"{method}()" for method in ("save", "load") if not defines(trainable, method)]
     return f"{trainable.__name__} does not define {' and '.join(missing)}" if missing else None
-
-
-class TrainableActor:
-    """Runs one trial after another, on one instance of the trainable where it can."""
-
-    def __init__(self, trainable: type[Trainable], gang: Gang, reuse: bool) -> None:
-        self._class = trainable
-        self._gang = gang
-        self._reuse = reuse
-        self._instance: Trainable | None = None
-        self._notices: dict[str, str] = {}
-
-    def begin(self, config: dict[str, Any], state: bytes | None) -> dict[str, str]:
-        """Get ready for a trial's next step. Return what the user should hear, by topic."""
-        if self._instance is None or not (self._reuse and self._reset(self._instance, config)):
-            self._drop()
-            instance = self._class()
-            instance.config, instance.gang = config, self._gang
-            self._instance = instance
-            instance.setup(config)
-        if state is not None:
-            self._instance.load(pickle.loads(state))
-        notices, self._notices = self._notices, {}
-        return notices
-
-    def step(self) -> dict[str, Any]:
-        assert self._instance is not None
-        result = self._instance.step()
-        if not isinstance(result, Mapping):
-            raise TypeError(
-                f"{self._class.__name__}.step() must return a dict of metrics, "
-                f"not {type(result).__name__}"
-            )
-        # A "done" that has no truth value must fail its trial here, not the runner later.
-        bool(result.get("done"))
-        return dict(result)
-
-    def save(self) -> bytes:
-        assert self._instance is not None
-        return payload.dump(self._instance.save(), f"what {self._class.__name__}.save() returned")
-
-    def close(self) -> dict[str, str]:
-        self._drop()
-        return self._notices
-
-    def _reset(self, instance: Trainable, config: dict[str, Any]) -> bool:
-        previous, instance.config = instance.config, config
-        try:
-            answer = instance.reset(config)
-        except Exception as error:
-            why = f"raised {payload.describe_error(error)}"
-        else:
-            if answer is None or answer:
-                return True
-            why = "returned False" if defines(self._class, "reset") else "is not defined"
-        instance.config = previous
-        self._notices["reset"] = (
-            f"{self._class.__name__}.reset() {why}, so the trial gets a fresh actor and a new "
-            "setup(). If that is what you want, pass reuse_actors=False."
-        )
-        return False
-
-    def _drop(self) -> None:
-        instance, self._instance = self._instance, None
-        if instance is not None:
-            try:
-                instance.cleanup()
-            except Exception as error:
-                self._notices["cleanup"] = (
-                    f"{self._class.__name__}.cleanup() raised {payload.describe_error(error)}"
-                )

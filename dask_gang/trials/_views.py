@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from heapq import nsmallest
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from dask_gang._text import plural, printable
 from dask_gang.trials import _metrics
+from dask_gang.trials._best import ranked
 from dask_gang.trials._extras import require
 from dask_gang.trials._states import ERROR, TERMINATED
 from dask_gang.trials._trial import Settings, Trial
@@ -21,16 +21,6 @@ _COLOURS = {"best": "#d9480f", "finished": "#1c7ed6", "unfinished": "#2f9e44"}
 _COLOURS |= {"stopped early": "#9aa3ad", "failed": "#862e9c"}
 
 
-def ranked(trials: Iterable[Trial], most: int) -> list[Trial]:
-    """The best trials by their last result, without those that failed or have no score."""
-    costs = (
-        (trial._settings.cost(trial.results[-1]), trial.id, trial)
-        for trial in trials
-        if trial.results and trial.status is not ERROR
-    )
-    return [entry[2] for entry in nsmallest(most, (c for c in costs if not math.isnan(c[0])))]
-
-
 def dataframe(trials: Sequence[Trial], all_steps: bool) -> DataFrame:
     pandas = require("pandas", "to_dataframe()")
     fixed = ["trial", "status", "step"] if all_steps else ["trial", "status", "steps", "error"]
@@ -38,10 +28,11 @@ def dataframe(trials: Sequence[Trial], all_steps: bool) -> DataFrame:
     metrics: dict[object, None] = {}
     parameters: dict[str, None] = {}
     for trial in trials:
-        config = {f"config/{key}": _metrics.plain(value) for key, value in trial.config.items()}
-        parameters.update(dict.fromkeys(config))
         results = list(enumerate(trial.results, 1))
         for step, result in results if all_steps else results[-1:] or [(0, {})]:
+            used, result = _split(trial, result)
+            config = {f"config/{key}": _metrics.plain(value) for key, value in used.items()}
+            parameters.update(dict.fromkeys(config))
             row = {
                 f"result/{key}" if key in fixed or key in config else key: _metrics.plain(value)
                 for key, value in _metrics.columns(result).items()
@@ -52,6 +43,14 @@ def dataframe(trials: Sequence[Trial], all_steps: bool) -> DataFrame:
     columns = [*fixed[:3], *metrics, *parameters, *fixed[3:]]
     frame = pandas.DataFrame(rows, columns=list(dict.fromkeys(columns)))
     return frame if all_steps else frame.set_index("trial")
+
+
+def _split(trial: Trial, result: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The configuration that a step ran with, which PBT records in its result, and the metrics."""
+    recorded = result.get("config")
+    if isinstance(recorded, dict) and recorded.keys() == trial.config.keys():
+        return recorded, {key: value for key, value in result.items() if key != "config"}
+    return trial.config, result
 
 
 def plot(trials: Sequence[Trial], settings: Settings, ax: Axes | None) -> Axes:

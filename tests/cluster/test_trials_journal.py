@@ -18,15 +18,15 @@ import pytest
 import trainables
 from clusters import other_client, python, until
 from distributed import Client
-from journals import ends_of_records, files, summary
-from trainables import Scripted, Walk, is_free, notices, seeds, step_to, step_until, walk
+from journals import ends_of_records, files, kept, summary
+from trainables import Scripted, Walk, is_free, notices, seeds, step_to, step_until, walk, walking
 
 from dask_gang import GangError
 from dask_gang._storage import checkpoints
-from dask_gang.trials import ASHA, SuccessiveHalving, TrialRunner
+from dask_gang.trials import ASHA, PBT, SuccessiveHalving, TrialRunner
 from dask_gang.trials._storage import journal
 
-sample = journals.sample
+sample, sample_2 = journals.sample, journals.sample_2
 lab = trainables.lab
 
 
@@ -57,7 +57,27 @@ def test_the_version_1_sample_opens_whole_and_continues(client, lab, sample):
     runner.run()
     assert [t.results for t in (paused, running, pending)] == [walk(n, 6) for n in (2, 3, 5)]
     assert (lab.count("step", 2), lab.count("step", 3), stopped.results) == (3, 4, [])
-    assert len(runner.trials) == 6 and not list((sample / "checkpoints").iterdir())
+    assert len(runner.trials) == 6 and kept(sample) == [(3, 6)]
+    migrated = TrialRunner.restore(sample, Walk)
+    assert summary(migrated)[1:] == summary(runner)[1:]
+    assert migrated.best.checkpoint[1:] == (6, runner.best.score)
+
+
+def test_the_version_2_sample_opens_whole_and_continues(client, lab, sample_2):
+    runner = TrialRunner.restore(sample_2, walking)
+    returned, failed, heir, infeasible, cut = runner.trials
+    states = ["TERMINATED", "ERROR", "TERMINATED", "TERMINATED", "TERMINATED"]
+    assert [t.status for t in runner.trials] == states and runner.finished
+    assert [len(t.results) for t in runner.trials] == [3, 0, 4, 4, 3]
+    assert (returned.results[-1]["loss"], str(failed.error)) == (walk(0, 3)[-1]["loss"], "diverged")
+    assert heir.lineage == ((2, 3, heir.config),) and heir.results[-1]["config"] == heir.config
+    assert runner.best is heir and "infeasible" in runner._repr_html_()
+    assert (heir.checkpoint[1], cut.checkpoint[1], infeasible.checkpoint) == (4, 3, None)
+    runner.close()
+    runner = TrialRunner.restore(sample_2, walking, time_budget="1h", retry_errors=True)
+    runner.run()
+    assert [len(t.results) for t in runner.trials] == [3, 4, 4, 4, 4]
+    assert (lab.count("step", 1), lab.count("step")) == (4, 5)
 
 
 def test_a_second_runner_is_refused(client, lab, tmp_path):
@@ -215,7 +235,14 @@ def test_a_client_that_closes_between_steps_lets_go_of_the_journal(client, lab, 
     assert restored.best.results == walk(0, 2)
 
 
-@pytest.mark.parametrize("policy", [lambda: SuccessiveHalving(1, 2), lambda: ASHA(1, 2)])
+@pytest.mark.parametrize(
+    "policy",
+    [
+        lambda: SuccessiveHalving(1, 2),
+        lambda: ASHA(1, 2),
+        lambda: PBT(2, {"seed": (0, 99)}, 0.5, 0),
+    ],
+)
 def test_a_crash_after_any_record_changes_no_outcome(client, lab, tmp_path, monkeypatch, policy):
     whole = tmp_path / "whole"
     options = {"max_steps": 4, "checkpoint_every": 2, "workers_per_trial": 4}
@@ -232,6 +259,8 @@ def test_a_crash_after_any_record_changes_no_outcome(client, lab, tmp_path, monk
         runner = TrialRunner.restore(path, Walk, policy=policy(), search=seeds(4))
         runner.run()
         assert summary(runner) == summary(first), end
+        assert runner.best.checkpoint[1:] == first.best.checkpoint[1:], end
+        assert [t.lineage for t in runner.trials] == [t.lineage for t in first.trials], end
         assert summary(TrialRunner.restore(path, Walk)) == summary(first), end
 
 
@@ -279,7 +308,7 @@ def test_kill_and_ctrl_c_at_random_moments(client, lab, tmp_path):
     runner.run()
     assert summary(runner) == [("TERMINATED", {"seed": n}, walk(n, 10), 0) for n in range(60)]
     assert lab.count("step") <= 600 + 4 * 4 * 4  # Interruptions, workers, steps since a checkpoint.
-    assert not list((path / "checkpoints").iterdir())
+    assert kept(path) == [(runner.best.id, 10)]
 
 
 class Tangled(Walk):

@@ -4,6 +4,7 @@ import random
 
 import pytest
 import trainables
+from journals import kept
 from trainables import Walk, is_free, walk
 
 from dask_gang.trials import Decision, TrialRunner
@@ -54,4 +55,4 @@ def test_no_order_of_calls_corrupts_a_trial(client, lab, tmp_path, seed):
     for trial in runner.trials:
         assert trial.status == "TERMINATED"
         assert trial.results == walk(trial.id, stopped.get(trial.id, STEPS))
-    assert is_free(client) and not list((tmp_path / "checkpoints").iterdir())
+    assert is_free(client) and len(kept(tmp_path)) == 1

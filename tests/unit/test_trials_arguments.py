@@ -6,7 +6,7 @@ import threading
 import pytest
 from trainables import Bare, Walk
 
-from dask_gang.trials import ASHA, OptunaSearch, SuccessiveHalving, Trainable, TrialRunner
+from dask_gang.trials import ASHA, PBT, OptunaSearch, SuccessiveHalving, Trainable, TrialRunner
 
 
 @pytest.mark.parametrize(
@@ -14,6 +14,16 @@ from dask_gang.trials import ASHA, OptunaSearch, SuccessiveHalving, Trainable, T
     [
         ({"trainable": Walk()}, TypeError, "subclass of Trainable"),
         ({"trainable": Trainable}, TypeError, "must define step"),
+        ({"trainable": dict}, TypeError, "a function or a subclass"),
+        ({"trainable": lambda: 1}, TypeError, r"must take \(config, trial\)"),
+        ({"trainable": lambda config: (yield)}, TypeError, "plain function"),
+        ({"trainable": lambda config: 1, "checkpoint_every": 1}, TypeError, "takes no trial"),
+        ({"keep_best": -1}, ValueError, "keep_best"),
+        ({"best_of": "done"}, ValueError, "'all' or 'finished'"),
+        ({"time_budget": "soon"}, ValueError, "time_budget"),
+        ({"max_concurrent": 0}, ValueError, "max_concurrent"),
+        ({"priority": "high"}, TypeError, "priority"),
+        ({"env": {"A": "1"}}, ValueError, "env needs isolation"),
         ({"metric": None}, TypeError, "metric"),
         ({"mode": "minimize"}, ValueError, "'min' or 'max'"),
         ({"max_steps": 0}, ValueError, "max_steps"),
@@ -35,6 +45,22 @@ def test_bad_arguments_change_nothing(options, error, message, tmp_path):
     with pytest.raises(error, match=message):
         TrialRunner(**{"trainable": Walk, "metric": "loss", "path": tmp_path / "x", **options})
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((0, {}), "interval"),
+        ((1, ["lr"]), "must be a dict"),
+        ((1, {"lr": 0.1}), "list of choices"),
+        ((1, {"lr": []}), "no choices"),
+        ((1, {"lr": (1, 0)}), r"\(low, high\)"),
+        ((1, {}, 0.6), "quantile"),
+    ],
+)
+def test_bad_arguments_of_pbt(arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        PBT(*arguments)
 
 
 def test_bad_trials_are_not_added():

@@ -35,6 +35,19 @@ def test_any_msgpack_reader_can_read_it(sample):
     assert first[3]["settings"]["metric"] == "loss"
 
 
+def test_the_first_write_to_version_1_changes_only_its_header(sample, monkeypatch):
+    path = sample / "journal.msgpack"
+    before = path.read_bytes()
+    with TrialRunner.restore(sample, Walk) as runner:
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr("os.replace", lambda *_: 1 / 0)
+            runner.add_trial({"seed": 6})
+        assert path.read_bytes() == before
+        runner.add_trial({"seed": 6})
+    assert path.read_bytes().startswith(before.replace(b"version\x01", b"version\x02", 1))
+    assert summary(TrialRunner.restore(sample, Walk))[1:] == summary(runner)[1:]
+
+
 def test_a_cut_at_any_byte_keeps_the_whole_records(sample):
     path = sample / "journal.msgpack"
     data = path.read_bytes()
@@ -87,9 +100,9 @@ def test_a_record_that_makes_no_sense_is_refused(sample, record):
 
 def test_newer_existing_and_absent_experiments_are_refused(sample, tmp_path):
     path = sample / "journal.msgpack"
-    path.write_bytes(path.read_bytes().replace(b"version\x01", b"version\x02", 1))
+    path.write_bytes(path.read_bytes().replace(b"version\x01", b"version\x03", 1))
     before = files(sample)
-    with pytest.raises(GangError, match="format version 2, from a newer dask-gang"):
+    with pytest.raises(GangError, match="format version 3, from a newer dask-gang"):
         TrialRunner.restore(sample, Walk)
     with pytest.raises(FileExistsError, match=r"TrialRunner\.restore"):
         TrialRunner(Walk, metric="loss", path=sample)

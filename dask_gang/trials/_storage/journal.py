@@ -22,8 +22,9 @@ from dask_gang.trials._storage import values
 
 FORMAT = "dask-gang-trials"
 #: Raise it with any change that an older release would misread, and go on reading the old ones.
-VERSION = 1
+VERSION = 2
 FILE = "journal.msgpack"
+_HEADER: bytes = msgpack.packb({"format": FORMAT, "version": VERSION})
 
 # This is the msgpack for the start of [length, checksum of the length, checksum of the body, body].
 _PREFIX = struct.Struct(">BBIBIBI")
@@ -72,13 +73,15 @@ class Journal:
         self._lock: Any = None
         self._abandoned = False
         self._file: io.FileIO | None = None
+        #: The length of the header, for as long as that names an older version.
+        self._old_header: int | None = None
         #: Where a torn last record starts, until it is cut off.
         self._torn_at: int | None = None
         #: The size and the last bytes of the file, as we have read or written it.
         self._expected: tuple[int, bytes] | None = None
 
     def create(self, first: Mapping[str, object]) -> None:
-        data = msgpack.packb({"format": FORMAT, "version": VERSION}) + frame(first)
+        data = _HEADER + frame(first)
         self._refuse_existing()
         self.folder.mkdir(parents=True, exist_ok=True)
         try:
@@ -118,6 +121,8 @@ class Journal:
         with self._guard:
             self.hold()
             self.check()
+            if self._old_header is not None:
+                self._upgrade(self._old_header)
             if self._file is None:
                 self._file = io.FileIO(os.open(self.path, os.O_WRONLY | os.O_APPEND), "a")
             try:
@@ -186,6 +191,15 @@ class Journal:
             "is out of date. Get a new one from TrialRunner.restore."
         )
 
+    def _upgrade(self, header: int) -> None:
+        """The records of version 1 are valid as they are, so only the header changes.
+
+        That keeps an older release from reading the new records, some of which it would misread.
+        """
+        data = _HEADER + self.path.read_bytes()[header : self._torn_at]
+        write_atomically(self.path, data)
+        self._old_header, self._torn_at, self._expected = None, None, (len(data), data[-_TAIL:])
+
     def _write(self, file: io.FileIO, data: bytes) -> None:
         if self._torn_at is not None:
             file.truncate(self._torn_at)
@@ -249,6 +263,7 @@ class Journal:
                 f"{self.path} has format version {version}, from a newer dask-gang. This one "
                 f"reads up to version {VERSION}: upgrade it. The file was left as it is."
             )
+        self._old_header = unpacker.tell() if version < VERSION else None
         return int(unpacker.tell())
 
     def _body_at(self, data: bytes, offset: int) -> bytes | None:

@@ -1,0 +1,159 @@
+"""Turns one call of a function into steps. Everything here runs on a worker."""
+
+from __future__ import annotations
+
+import pickle
+import threading
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from numbers import Real
+from queue import SimpleQueue
+from typing import Any, NoReturn
+
+from dask_gang._gangs.client.gang import Gang
+from dask_gang._hosting.host import Host
+from dask_gang._runtime import payload
+from dask_gang._runtime.scope import current_block, current_scope
+from dask_gang.trials import _metrics
+from dask_gang.trials._trainable import name_of, takes_trial
+
+#: A result, the checkpoint that came with it, and whether the function has returned.
+Report = tuple[dict[str, Any] | None, bytes | None, bool]
+
+
+class TrialStopped(BaseException):
+    """Unwinds the function of an ended or paused trial. ``except Exception`` lets it by."""
+
+
+class TrialHandle:
+    """What a function gets beside its configuration.
+
+    Attributes
+    ----------
+    id : int
+        The trial's place in ``runner.trials``.
+    gang : Gang
+        The trial's workers. Whatever the function submits to Dask runs on them.
+    """
+
+    def __init__(self, call: FunctionCall, id: int, gang: Gang, state: bytes | None) -> None:
+        self.id = id
+        self.gang = gang
+        self._call = call
+        self._state = state
+
+    @cached_property
+    def checkpoint(self) -> Any:
+        """The checkpoint to go on from, or None when the trial starts from the beginning."""
+        return None if self._state is None else pickle.loads(self._state)
+
+    def report(self, metrics: Mapping[str, Any] | float, *, checkpoint: Any = None) -> None:
+        """End a step. If the trial ends or is paused with it, this raises out of the function.
+
+        Parameters
+        ----------
+        metrics : dict or number
+            A number is the value of the runner's ``metric``.
+        checkpoint : optional
+            Anything that pickles. The function gets the latest when it resumes or restarts.
+        """
+        self._call.report(metrics, checkpoint)
+
+    def __repr__(self) -> str:
+        return f"<TrialHandle of trial {self.id}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a trial reports from its own function: send trial.id or trial.checkpoint instead, "
+            "and report what comes back"
+        )
+
+
+class FunctionCall(Host[bool]):
+    """The function has a thread of its own, which runs only while the actor's thread waits for it.
+
+    So its worker counts as occupied for as long as it runs. The inbox gets True for each step.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        id: int,
+        config: dict[str, Any],
+        state: bytes | None,
+        gang: Gang,
+        metric: str,
+    ) -> None:
+        self._name = name_of(function)
+        super().__init__(f"dask-gang: {self._name} of trial {id}")
+        handle = TrialHandle(self, id, gang, state)
+        self._arguments = (config, handle) if takes_trial(function) else (config,)
+        self._function = function
+        self._metric = metric
+        self._has_steps = state is not None
+        self._outbox: SimpleQueue[Report | BaseException] = SimpleQueue()
+        #: Libraries may call back, and so report, on threads of their own.
+        self._reporting = threading.Lock()
+        self._is_stopped = False
+        self._scope, self._block = current_scope(), current_block.get()
+
+    def advance(self) -> Report:
+        """Let the function run until it reports, returns or raises."""
+        if self.thread.ident is None:
+            if self._scope is not None:
+                self._scope.on_end(self._stop)  # The actor may be abandoned without a word.
+            self.start()
+        else:
+            self.inbox.put(True)
+        if isinstance(outcome := self._outbox.get(), BaseException):
+            raise outcome
+        return outcome
+
+    def stop(self) -> BaseException | None:
+        """Unwind the function, and return what it raised on the way out."""
+        self._stop()
+        if self._scope is not None:
+            self._scope.forget(self._stop)
+        last = None if self._outbox.empty() else self._outbox.get()
+        return last if isinstance(last, Exception) else None
+
+    def report(self, metrics: object, checkpoint: object) -> None:
+        result = self._as_result(metrics, "report() takes")
+        state = None if checkpoint is None else payload.dump(checkpoint, "the checkpoint")
+        with self._reporting:
+            if not self._is_stopped:
+                self._has_steps = True
+                self._outbox.put((result, state, False))
+                if self.inbox.get():
+                    return
+            raise TrialStopped
+
+    def _stop(self) -> None:
+        self._is_stopped = True
+        self.inbox.put(None)
+        if self.thread.ident is not None:
+            self.thread.join()
+
+    def _serve(self) -> None:
+        if self._scope is not None:
+            self._scope.enter(self._block)
+        try:
+            value = self._function(*self._arguments)
+            if self._is_stopped:
+                return
+            if value is None and self._has_steps:
+                self._outbox.put((None, None, True))
+            else:
+                must = f"{self._name} must return nothing after trial.report(), or else"
+                self._outbox.put((self._as_result(value, must), None, True))
+        except BaseException as error:
+            self._outbox.put(error)
+        finally:
+            self._arguments = ({},)  # The handle refers to this call, and may hold a large model.
+
+    def _as_result(self, value: object, who: str) -> dict[str, Any]:
+        if isinstance(value, Mapping):
+            return dict(value)
+        if isinstance(number := _metrics.plain(value), Real):
+            return {self._metric: number}
+        raise TypeError(f"{who} a dict of metrics or a number, not {type(value).__name__}")

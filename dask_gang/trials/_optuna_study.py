@@ -1,0 +1,188 @@
+"""Stores and rebuilds the trials of a study, and knows when a sampler has run out.
+
+Optuna's private names are all here: a study's storage and ids, and a ``GridSampler``'s grid.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from dask_gang.trials._extras import require
+from dask_gang.trials._storage import values
+from dask_gang.trials._trial import Origin
+
+if TYPE_CHECKING:
+    import optuna
+
+Space = Mapping[str, Any] | Callable[["optuna.Trial"], Mapping[str, Any] | None]
+
+_JSON_TYPES = (type(None), bool, int, float, str)
+
+
+class Study:
+    """A study with its space."""
+
+    def __init__(self, study: optuna.Study, space: Space) -> None:
+        self._optuna = require("optuna", "OptunaSearch")
+        self._states = self._optuna.trial.TrialState
+        self._study = study
+        self._space = space
+        sampler = study.sampler
+        self._grid: Any = (
+            sampler if isinstance(sampler, self._optuna.samplers.GridSampler) else None
+        )
+        self._was_stopped = False
+
+    def ask(self) -> optuna.Trial | None:
+        """The next trial, or None if the sampler has nothing new."""
+        if self._study.get_trials(deepcopy=False, states=[self._states.WAITING]):
+            return self._study.ask()
+        if self._grid is not None:
+            return self._ask_grid()
+        if isinstance(self._study.sampler, self._optuna.samplers.BruteForceSampler):
+            # It says that it has run out only when a trial ends, and repeats itself until then.
+            for last in self._study.get_trials(deepcopy=False)[-1:]:
+                with self._hearing_stop():
+                    self._study.sampler.after_trial(self._study, last, self._states.FAIL, None)
+        return None if self._was_stopped else self._study.ask()
+
+    def suggest(self, asked: optuna.Trial) -> Mapping[str, Any]:
+        """The configuration of a trial."""
+        if not isinstance(self._space, Mapping):
+            config = self._space(asked)
+            return asked.params if config is None else config
+        # This is what Study.ask does with distributions, but it suits a reopened trial as well.
+        return {
+            name: asked._suggest(name, entry) if self._is_distribution(entry) else entry
+            for name, entry in self._space.items()
+        }
+
+    def tell(self, asked: optuna.Trial, value: float | None, state: Any) -> None:
+        with self._hearing_stop():
+            self._study.tell(asked, value, state, skip_if_finished=True)
+
+    def reopen(self, known: optuna.trial.FrozenTrial) -> optuna.Trial:
+        asked: optuna.Trial = self._optuna.Trial(self._study, known._trial_id)
+        return asked
+
+    def frozen(self, asked: optuna.Trial) -> optuna.trial.FrozenTrial:
+        return self._study._storage.get_trial(asked._trial_id)
+
+    def origin(self, key: str, asked: optuna.Trial) -> Origin:
+        """What `add` needs. A choice that JSON would change is stored as its index."""
+        known = self.frozen(asked)
+        params: dict[str, Any] = {}
+        distributions: dict[str, str | None] = {}
+        for name, distribution in known.distributions.items():
+            if _has_objects(distribution):
+                params[name] = int(distribution.to_internal_repr(known.params[name]))
+                distributions[name] = None
+            else:
+                params[name] = known.params[name]
+                distributions[name] = self._optuna.distributions.distribution_to_json(distribution)
+        system_attrs = {k: v for k, v in known.system_attrs.items() if k != "search_space"}
+        return {
+            "key": key,
+            "params": params,
+            "distributions": distributions,
+            "user_attrs": _storable(known.user_attrs),
+            "system_attrs": _storable(system_attrs),
+            "feasible": is_feasible(known),
+        }
+
+    def add(self, origin: Origin, user_attrs: dict[str, Any], number: int) -> None:
+        """Add a running trial to a study that lacks it. It was our ``number``-th."""
+        from_json = self._optuna.distributions.json_to_distribution
+        params, stored = dict(origin["params"]), origin["distributions"]
+        distributions: dict[str, Any] = {
+            name: text and from_json(text) for name, text in stored.items()
+        }
+        if lacking := [name for name, d in distributions.items() if not d or _has_objects(d)]:
+            indexed = {name for name in lacking if stored[name] is None}
+            live = self._live_distributions(params, indexed, number)
+            distributions.update({name: live[name] for name in lacking})
+        system_attrs = dict(origin.get("system_attrs", {}))
+        if self._grid is not None:
+            if "system_attrs" not in origin:  # Version 1 has none, and a grid goes by number.
+                system_attrs["grid_id"] = number
+            system_attrs["search_space"] = self._grid._search_space
+        # Study.add_trial would copy the choices, and most objects equal only themselves.
+        storage = self._study._storage
+        id = storage.create_new_trial(self._study._study_id)
+        for name, distribution in distributions.items():
+            storage.set_trial_param(
+                id, name, distribution.to_internal_repr(params[name]), distribution
+            )
+        for name, value in system_attrs.items():
+            storage.set_trial_system_attr(id, name, value)
+        for name, value in {**origin.get("user_attrs", {}), **user_attrs}.items():
+            storage.set_trial_user_attr(id, name, value)
+
+    def _live_distributions(
+        self, params: dict[str, Any], indexed: set[str], number: int
+    ) -> Mapping[str, Any]:
+        """The space's own distributions. It replaces the indices in ``params`` by choices."""
+        if isinstance(self._space, Mapping):
+            params.update({name: self._space[name].choices[params[name]] for name in indexed})
+            return self._space
+
+        class Replay(self._optuna.trial.FixedTrial):  # type: ignore[misc,name-defined]
+            def suggest_categorical(self, name: str, choices: Sequence[Any]) -> Any:
+                if name in indexed:
+                    indexed.remove(name)
+                    params[name] = choices[params[name]]
+                return super().suggest_categorical(name, choices)
+
+        self._space(replay := Replay(params, number))
+        return dict(replay.distributions)
+
+    def _ask_grid(self) -> optuna.Trial | None:
+        taken = {
+            known.system_attrs["grid_id"]
+            for known in self._study.get_trials(deepcopy=False)
+            if "grid_id" in known.system_attrs
+            and self._grid._same_search_space(known.system_attrs["search_space"])
+        }
+        while len(taken) < math.prod(map(len, self._grid._search_space.values())):
+            asked = self._study.ask()
+            if self.frozen(asked).system_attrs.get("grid_id") not in taken:
+                return asked
+            # The sampler goes by the number of a trial, which a rebuilt study may have changed.
+            self.tell(asked, None, self._states.FAIL)
+        return None
+
+    def _is_distribution(self, entry: object) -> bool:
+        return isinstance(entry, self._optuna.distributions.BaseDistribution)
+
+    @contextmanager
+    def _hearing_stop(self) -> Iterator[None]:
+        """Samplers that have run out call Study.stop, which raises outside Study.optimize."""
+        try:
+            yield
+        except RuntimeError as error:
+            if "Study.stop" not in str(error):
+                raise
+            self._was_stopped = True
+
+
+def is_feasible(known: optuna.trial.FrozenTrial) -> bool:
+    if hasattr(known, "constraints"):  # Optuna 4 has only those of a sampler's constraints_func.
+        return all(value <= 0 for value in known.constraints.values())
+    return all(value <= 0 for value in known.system_attrs.get("constraints") or ())
+
+
+def _has_objects(distribution: object) -> bool:
+    return any(type(choice) not in _JSON_TYPES for choice in getattr(distribution, "choices", ()))
+
+
+def _storable(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """A study in memory takes any attribute, and one that cannot be kept must end no search."""
+    kept = {}
+    for name, value in attributes.items():
+        with suppress(values.UnstorableValue):
+            values.pack([[[value]]])  # It lies as deep as this in its record.
+            kept[name] = value
+    return kept
