@@ -32,6 +32,12 @@ def scheduler_of(client: Client) -> Any:
     return client.scheduler
 
 
+def cluster_of(client: Client) -> str | None:
+    """The id of the client's scheduler, however its address is spelled. None if not connected."""
+    id: str | None = client._scheduler_identity.get("id")
+    return id
+
+
 def address_of(client: Client) -> str:
     """Where the client's scheduler is."""
     return str(getattr(client.scheduler, "address", "its address"))

@@ -67,6 +67,8 @@ class Name(Enum):
     SUBMIT_GRAPH = "distributed:Client._graph_to_futures", _F.GANGS
     TAKE_GRAPH = "distributed:Scheduler._create_taskstate_from_graph", _F.GANGS
     LOCK_ACQUIRE = "distributed:MultiLock.acquire", _F.GANGS
+    LOCK_RELEASE = "distributed:MultiLock.release", _F.GANGS
+    LOCK_LOCKED = "distributed:MultiLock.locked", _F.GANGS
     LOCK_ENTER = "distributed:MultiLock.__enter__", _F.GANGS
     LOCK_EXIT = "distributed:MultiLock.__exit__", _F.GANGS
     LOCK_AENTER = "distributed:MultiLock.__aenter__", _F.GANGS

@@ -73,15 +73,18 @@ def is_shuffle_output(task: TaskState) -> bool:
     return _BEFORE_SHUFFLE in (task.annotations or ())
 
 
-def has_seceded(task: TaskState) -> bool:
-    return task.processing_on is not None and task in task.processing_on.long_running
-
-
 def wanted_by_tasks(scheduler: Scheduler) -> Iterator[TaskState]:
-    """All that running tasks have futures of. Dask does not keep which of them has which."""
+    """All that running tasks have submitted or have futures of. Dask does not keep which has which.
+
+    A worker in a client's process uses that client. There only the priority tells: Dask counts
+    graphs in whole numbers, and gives one that a task submits a fraction.
+    """
     for id, client in scheduler.clients.items():
         if id.startswith("Client-worker-"):
             yield from client.wants_what
+    for task in scheduler.tasks.values():
+        if task.who_wants and task.priority and isinstance(task.priority[1], float):
+            yield task
 
 
 def _stimulus() -> str:

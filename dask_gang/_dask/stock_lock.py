@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from contextvars import ContextVar
 from typing import Any
 
 from distributed import MultiLock, Scheduler
@@ -74,49 +75,113 @@ class StockExtension:
         return bool(await self._extension.acquire(list(names), id, timeout, count))
 
 
-def redirecting(substitute: Callable[[MultiLock, Any], Any]) -> AbstractContextManager[None]:
+#: The lock whose ``with`` block is being left, the method that does it, and its arguments.
+_leaving: ContextVar[tuple[MultiLock, str, tuple[object, ...]] | None] = ContextVar(
+    "dask_gang.leaving", default=None
+)
+
+
+def _is_plain(stock: MultiLock) -> bool:
+    """Whether the methods that ``with`` calls are Dask's own, and not those of a subclass."""
+    methods = "acquire", "release", "locked"
+    return all(getattr(type(stock), name) is getattr(MultiLock, name) for name in methods)
+
+
+def redirecting(
+    substitute: Callable[[MultiLock, Any], Any], open_block: Callable[[Any], object]
+) -> AbstractContextManager[None]:
     """Let another lock do the work of each ``distributed.MultiLock`` in this process.
 
     Whenever one is taken, ``substitute(stock, its last substitute)`` gives the lock to take
-    instead, or None to leave it to Dask.
+    instead, or None to leave it to Dask. The ``with`` statement of a subclass has to go through
+    that subclass's methods, so there ``open_block(substitute)`` follows the ``acquire``.
     """
 
     def choose(stock: MultiLock) -> Any:
         own = vars(stock)
         ours = substitute(stock, own.get("_dask_gang"))
         if ours is None:
-            for name in ("_dask_gang", "release", "locked"):
+            for name in ("_dask_gang", "release", "locked") if "_dask_gang" in own else ():
                 own.pop(name, None)
-        elif own.setdefault("_dask_gang", ours) is not ours:
+            return None
+        if own.setdefault("_dask_gang", ours) is not ours:
             # Another thread may have just put an equal one there, and be waiting with it.
             ours = substitute(stock, own["_dask_gang"])
-        if ours is not None:
+        own["_dask_gang"] = ours
+        if _is_plain(stock):
             # These go on the object, so that it can be released after the patches are gone.
-            own.update(_dask_gang=ours, release=ours.release, locked=ours.locked)
+            own.update(release=ours.release, locked=ours.locked)
         return ours
 
-    def acquire(original: Callable[..., Any], stock: MultiLock, *args: Any, **kw: Any) -> Any:
-        ours = choose(stock)
-        return original(stock, *args, **kw) if ours is None else ours.acquire(*args, **kw)
+    def acquire(
+        original: Callable[..., Any],
+        stock: MultiLock,
+        blocking: bool = True,
+        timeout: Any = None,
+        num_locks: int | None = None,
+    ) -> Any:
+        if (ours := choose(stock)) is None:
+            return original(stock, blocking, timeout, num_locks)
+        # For Dask, 0 locks means all of them.
+        return ours.acquire(blocking, timeout, num_locks or None)
+
+    def release(original: Callable[..., Any], stock: MultiLock) -> Any:
+        if (ours := vars(stock).get("_dask_gang")) is None:
+            return original(stock)
+        leaving = _leaving.get()
+        if leaving is not None and leaving[0] is stock:
+            return getattr(ours, leaving[1])(*leaving[2])
+        return ours.release()
+
+    def locked(original: Callable[..., Any], stock: MultiLock) -> Any:
+        ours = vars(stock).get("_dask_gang")
+        return original(stock) if ours is None else ours.locked()
+
+    def acquired(stock: MultiLock) -> None:
+        if (ours := vars(stock).get("_dask_gang")) is not None and ours.locked():
+            open_block(ours)
 
     def enter(original: Callable[..., Any], stock: MultiLock) -> MultiLock:
-        original(stock) if (ours := choose(stock)) is None else ours.__enter__()
+        if _is_plain(stock) and (ours := choose(stock)) is not None:
+            ours.__enter__()
+        else:
+            original(stock)
+            acquired(stock)
         return stock
 
     async def aenter(original: Callable[..., Any], stock: MultiLock) -> MultiLock:
-        await (original(stock) if (ours := choose(stock)) is None else ours.__aenter__())
+        if _is_plain(stock) and (ours := choose(stock)) is not None:
+            await ours.__aenter__()
+        else:
+            await original(stock)
+            acquired(stock)
         return stock
 
     def leave(original: Callable[..., Any], stock: MultiLock, *exc_info: object) -> Any:
-        if (ours := vars(stock).get("_dask_gang")) is None:
+        if _is_plain(stock) and (ours := vars(stock).get("_dask_gang")) is not None:
+            return ours.__exit__(*exc_info)
+        token = _leaving.set((stock, "__exit__", exc_info))
+        try:
             return original(stock, *exc_info)
-        return getattr(ours, original.__name__)(*exc_info)
+        finally:
+            _leaving.reset(token)
+
+    async def aleave(original: Callable[..., Any], stock: MultiLock, *exc_info: object) -> Any:
+        if _is_plain(stock) and (ours := vars(stock).get("_dask_gang")) is not None:
+            return await ours.__aexit__(*exc_info)
+        token = _leaving.set((stock, "__aexit__", exc_info))
+        try:
+            return await original(stock, *exc_info)
+        finally:
+            _leaving.reset(token)
 
     wrappers: dict[Name, Wrapper] = {
         Name.LOCK_ACQUIRE: acquire,
+        Name.LOCK_RELEASE: release,
+        Name.LOCK_LOCKED: locked,
         Name.LOCK_ENTER: enter,
         Name.LOCK_AENTER: aenter,
         Name.LOCK_EXIT: leave,
-        Name.LOCK_AEXIT: leave,
+        Name.LOCK_AEXIT: aleave,
     }
     return patched(Feature.GANGS, wrappers)

@@ -24,7 +24,7 @@ from dask_gang._dask.worker import current_worker
 from dask_gang._errors import GangError
 from dask_gang._runtime import clients
 from dask_gang._runtime.loops import post
-from dask_gang._runtime.scope import current_block
+from dask_gang._runtime.scope import block_for, current_block
 
 
 class Awaited(Message):
@@ -54,7 +54,7 @@ def noting_waits() -> AbstractContextManager[None]:
 
 def note_wait(client: Client, key: Key) -> None:
     """The caller, on any thread, is about to wait for this future of ``client``."""
-    if (gang := current_block.get().gang) is None:
+    if (gang := block_for(client).gang) is None:
         return
     worker = current_worker()
     if worker is not None and open_channel_of(client) is None and (agent := agent_of(worker)):

@@ -22,7 +22,7 @@ from dask_gang._leases.allocator import Name
 from dask_gang._runtime import clients
 from dask_gang._runtime.future import Work
 from dask_gang._runtime.loops import Callback, run_logged
-from dask_gang._runtime.scope import current_block, current_scope
+from dask_gang._runtime.scope import block_for, current_scope
 
 logger = logging.getLogger("dask_gang")
 
@@ -45,7 +45,7 @@ class ClientLease(Receiver):
     def __init__(self, client: Client, kind: str) -> None:
         self.client = client
         self.id = f"{kind}-{os.urandom(6).hex()}"
-        self.block = current_block.get()
+        self.block = block_for(client)
         self.scope = current_scope()
         self.state: Literal["new", "starting", "waiting", "held", "ended"] = "new"
         self.names: tuple[Name, ...] = ()

@@ -14,3 +14,5 @@ class AcquireLock(Acquire):
     #: A turn without names is for all the members of its gang.
     names: Sequence[Name]
     count: int
+    #: The ``id`` of a ``distributed.MultiLock``, by which anybody may release it.
+    stock_id: str | None = None

@@ -60,6 +60,8 @@ class MultiLock:
     """
 
     _kind: Kind = "lock"
+    #: The ``id`` of the ``distributed.MultiLock`` whose work this lock does.
+    _stock_id: str | None = None
 
     def __init__(
         self,
@@ -204,6 +206,7 @@ class MultiLock:
             try:
                 request = AcquireLock(self._kind, self.names, count or len(self.names))
                 request.timeout, request.priority, request.ttl = timeout, self.priority, self.ttl
+                request.stock_id = self._stock_id
                 await lease.acquire(request, STOCK_LOCK)
             except (WaitTimeoutError, DeadlockError) as error:
                 if isinstance(error, DeadlockError) and timeout != 0:
@@ -233,7 +236,7 @@ class MultiLock:
 
     def _enter(self, lease: ClientLease) -> MultiLock:
         self._entered.add(lease.id)
-        scope.enter_block(lease.id, turn=self._kind == "turn")
+        scope.enter_block(lease.id, turn=self._kind == "turn", client=lease.client)
         return self
 
     def _leave(self) -> ClientLease:
@@ -300,15 +303,22 @@ def _substitute(stock: distributed.MultiLock, last: MultiLock | None) -> MultiLo
     caller = scope.current_scope()
     has_agent = caller is not None and agent_of(caller.worker) is not None
     if stock.names and (has_agent or open_channel_of(stock.client) is not None):
-        kind = _OwnedLock if scope.current_block.get().gang is None else Turn
+        kind = _OwnedLock if scope.block_for(stock.client).gang is None else Turn
         with suppress(TypeError, ValueError):  # Dask also takes names that we do not.
             new = kind(list(stock.names), stock.client)
             # Other threads may be waiting with the last one.
-            return last if type(last) is kind and last.names == new.names else new
+            lock = last if type(last) is kind and last.names == new.names else new
+            lock._stock_id = stock.id if isinstance(stock.id, str) else None
+            return lock
     return None
 
 
-STOCK_LOCK = SharedPatches(functools.partial(redirecting, _substitute))
+def _open_block(lock: MultiLock) -> None:
+    if (lease := lock._own()) is not None:
+        lock._enter(lease)
+
+
+STOCK_LOCK = SharedPatches(functools.partial(redirecting, _substitute, _open_block))
 
 
 def _show(names: Iterable[Name]) -> str:

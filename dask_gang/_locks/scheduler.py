@@ -11,7 +11,7 @@ from collections.abc import Hashable, Sequence
 
 from distributed.comm import Comm
 
-from dask_gang._channel.messages import to_error
+from dask_gang._channel.messages import to_error, to_problem
 from dask_gang._channel.scheduler import Hub, Peer, Service
 from dask_gang._dask.patches import Feature, handling, is_available
 from dask_gang._dask.stock_lock import StockExtension, Wake
@@ -26,10 +26,20 @@ from dask_gang._text import listing
 _NOT_HELD = "this MultiLock is not held: it timed out or was taken away"
 
 
-class LockService(Service):
+class LockService(Service, LeaseObserver):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         self._leases = hub.service(LeaseService)
+        #: The ``id`` of each ``distributed.MultiLock`` whose request came through our channel.
+        self._stock_ids: dict[Lease, Hashable] = {}
+        self._leases.observers.append(self)
+
+    def held_as(self, stock_id: Hashable) -> Lease | None:
+        leases = (lease for lease, id in self._stock_ids.items() if id == stock_id)
+        return next((lease for lease in leases if lease.held), None)
+
+    def lease_ended(self, lease: Lease) -> None:
+        self._stock_ids.pop(lease, None)
 
     @handles_request(AcquireLock)
     def _lock(self, request: AcquireLock, peer: Peer) -> None:
@@ -43,7 +53,10 @@ class LockService(Service):
             count = count or len(names)
             if gang is None or set(gang.names).isdisjoint(names):
                 kind = "stock"
-        self._leases.open(self._leases.new_lease(request, peer, kind, names, count), request)
+        lease = self._leases.new_lease(request, peer, kind, names, count)
+        self._leases.open(lease, request)
+        if request.stock_id is not None and (lease.waiting or lease.held):
+            self._stock_ids[lease] = request.stock_id
 
     def _check_members(self, gang: Lease, names: Sequence[Name]) -> None:
         members = set(gang.names)
@@ -141,9 +154,14 @@ class StockService(Service, LeaseObserver):
                     self._leases.release(lease)
 
     def _release(self, id: Hashable) -> None:
-        if id not in self._by_id:
+        """Whoever knows the ``id`` of a stock lock may release it, also one that has an owner."""
+        if id in self._by_id:
+            self._release_if_any(id)
+        elif lease := self.hub.service(LockService).held_as(id):
+            error = LeaseLostError("this MultiLock was released from elsewhere, by its id")
+            self._leases.revoke(lease, to_problem(error))
+        else:
             raise LeaseLostError(_NOT_HELD)
-        self._release_if_any(id)
 
     def _release_if_any(self, id: Hashable) -> None:
         if id in self._by_id:

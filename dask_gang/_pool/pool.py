@@ -17,6 +17,7 @@ from dask_gang._pool.supervisor import Options, Supervisor
 from dask_gang._runtime import settings
 from dask_gang._runtime.clients import Later, LaterList, find_client, is_asynchronous
 from dask_gang._runtime.future import Future
+from dask_gang._runtime.scope import block_for
 from dask_gang._text import plural, printable
 
 
@@ -71,6 +72,7 @@ class Pool:
             buffer=_arguments.whole_number(buffer, "buffer", minimum=1),
             retries=_arguments.whole_number(retries, "retries", minimum=0),
             constructor=pack(cls, init_args, init_kwargs, f"{name} or one of its arguments"),
+            gang=block_for(find_client(client)).gang,
         )
         self._client = find_client(client)
         supervisor = self._supervisor = Supervisor(self._client, options)

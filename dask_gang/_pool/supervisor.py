@@ -22,7 +22,7 @@ from dask_gang._pool.dispatcher import Dispatcher, Item
 from dask_gang._runtime import clients, settings
 from dask_gang._runtime.future import Future
 from dask_gang._runtime.loops import Callback, post, start_task
-from dask_gang._runtime.scope import current_block, current_scope
+from dask_gang._runtime.scope import block_for, current_scope
 
 logger = logging.getLogger("dask_gang")
 
@@ -41,8 +41,8 @@ class Options:
     size: int | None
     buffer: int
     retries: int
-    # These are read on the caller's thread, in its blocks and under its settings.
-    gang: str | None = field(default_factory=lambda: current_block.get().gang)
+    gang: str | None
+    # These are read on the caller's thread, under its settings.
     worker_timeout: float | None = field(default_factory=settings.POOL_WORKER_TIMEOUT.get)
     adaptive_timeout: float | None = field(default_factory=settings.POOL_ADAPTIVE_TIMEOUT.get)
 
@@ -95,7 +95,7 @@ class Supervisor(Receiver):
         return self.closed() if self._closing else self.error
 
     def add(self, items: Sequence[Item]) -> None:
-        posted = post(self.loop, partial(self._add, items, current_block.get().gang))
+        posted = post(self.loop, partial(self._add, items, block_for(self._client).gang))
         # A closing client stops the pool and then its loop, maybe before that job has run.
         if not posted or self.error is not None:
             for item in items:

@@ -14,6 +14,7 @@ from distributed.actor import ActorFuture
 from dask_gang._dask import futures as internals
 from dask_gang._dask.patches import Feature, require
 from dask_gang._errors import GangError
+from dask_gang._hosting.awaited import note_wait
 from dask_gang._readiness.nests import AnyFuture, futures_in
 from dask_gang._runtime.clients import attachment_of
 from dask_gang._runtime.future import Waitable
@@ -93,6 +94,7 @@ class Watch:
             if internals.cancel_if_client_closes(future):
                 self()
             else:
+                note_wait(future.client, future.key)
                 self._listen_on(internals.loop_of_future(future), future)
         elif isinstance(future, Waitable):
             # The same one may be in a nest twice, so each time it gets a callback of its own.

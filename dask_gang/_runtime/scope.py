@@ -10,10 +10,10 @@ from functools import partial
 from typing import Any
 
 from dask.typing import Key
-from distributed import Worker
+from distributed import Client, Worker
 
 from dask_gang._dask import worker as internals
-from dask_gang._dask.client import loop_of
+from dask_gang._dask.client import cluster_of, loop_of
 from dask_gang._dask.patches import Feature, Name, SharedPatches, patched, require
 from dask_gang._runtime.loops import post, run_logged
 
@@ -34,6 +34,20 @@ class Block:
     #: The sub-lease of the trainer that is running here, within `gang`.
     turn: str | None = None
     outer: Block | None = field(default=None, repr=False)
+    #: The cluster of the innermost block's lease, if that is known.
+    cluster: str | None = field(default=None, repr=False)
+
+    def on(self, cluster: str) -> Block:
+        """The same blocks, without those of other clusters."""
+        outer = self.outer and self.outer.on(cluster)
+        if self.cluster not in (None, cluster):
+            return outer or NO_BLOCK
+        if outer is None or self.outer is None or outer is self.outer:
+            return self
+        if self.gang != self.outer.gang:
+            return replace(self, outer=outer)
+        turn = self.turn if self.turn == self.lease else outer.turn
+        return replace(self, gang=outer.gang, turn=turn, outer=outer)
 
     def gangs(self) -> list[str | None]:
         return [self.gang, *(self.outer.gangs() if self.outer else ())]
@@ -47,12 +61,21 @@ NO_BLOCK = Block()
 current_block: ContextVar[Block] = ContextVar("dask_gang.block", default=NO_BLOCK)
 
 
-def enter_block(lease: str, *, gang: str | None = None, turn: bool = False) -> None:
-    outer = current_block.get()
+def block_for(client: Client) -> Block:
+    """The blocks around the calling code that count on the cluster of ``client``."""
+    block = current_block.get()
+    cluster = None if block.outer is None else cluster_of(client)
+    return block if cluster is None else block.on(cluster)
+
+
+def enter_block(
+    lease: str, *, gang: str | None = None, turn: bool = False, client: Client | None = None
+) -> None:
+    outer, cluster = current_block.get(), None if client is None else cluster_of(client)
     if gang is not None:
-        current_block.set(Block(lease, gang, None, outer))
+        current_block.set(Block(lease, gang, None, outer, cluster))
     else:
-        current_block.set(Block(lease, outer.gang, lease if turn else outer.turn, outer))
+        current_block.set(Block(lease, outer.gang, lease if turn else outer.turn, outer, cluster))
 
 
 def leave_block(leases: Container[str]) -> str | None:

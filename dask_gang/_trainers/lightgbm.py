@@ -10,7 +10,9 @@ from typing import Any
 from distributed import Client
 
 from dask_gang._dask.patches import Name, patched
-from dask_gang._runtime.scope import current_block
+from dask_gang._runtime.scope import block_for, current_block
+
+MODULE = Name.LIGHTGBM_TRAIN.holder.rstrip(":")
 
 
 def own_message(error: BaseException) -> str | None:
@@ -20,7 +22,7 @@ def own_message(error: BaseException) -> str | None:
 
 def lacks_turns() -> bool:
     """Whether the user has imported LightGBM, and `taking_turns` is not yet in force."""
-    train = getattr(sys.modules.get("lightgbm.dask"), Name.LIGHTGBM_TRAIN.attribute, None)
+    train = getattr(sys.modules.get(MODULE), Name.LIGHTGBM_TRAIN.attribute, None)
     return train is not None and not hasattr(train, "__wrapped__")
 
 
@@ -30,10 +32,12 @@ def taking_turns(
     """Within the block, a training in a gang runs inside ``turn(client)``."""
 
     def train(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        block = current_block.get()
+        client = kwargs.get("client")
+        block = current_block.get() if client is None else block_for(client)
         if block.gang is None or block.turn is not None:
             return original(*args, **kwargs)
-        with turn(kwargs.get("client")):
+        with turn(client):
             return original(*args, **kwargs)
 
-    return patched(None, {Name.LIGHTGBM_TRAIN: train})
+    # Looking it up by its name would wait for another thread that is still importing LightGBM.
+    return patched(None, {Name.LIGHTGBM_TRAIN: train}, on=sys.modules[MODULE])

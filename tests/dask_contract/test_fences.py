@@ -1,16 +1,24 @@
 """An exclusive gang beside Dask's shuffles and timeouts, its own waits, and other such gangs."""
 
+import asyncio
+
+import dask
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
 from clusters import PATIENCE, addresses, until, until_async, with_async_client
-from distributed import Event, secede, wait
+from distributed import Event, as_completed, get_client, secede, wait, worker_client
 from distributed.scheduler import NoValidWorkerError
 from leases import where
 
+import dask_gang
 from dask_gang import reserve, status
+
+
+def after(event, value):
+    return Event(event).wait() and value
 
 
 def pass_on(part):
@@ -83,3 +91,46 @@ def test_exclusive_gangs_that_need_each_others_workers_both_finish(client, threa
     runs.append(run(2))
     assert [future.result(PATIENCE) for future in runs] == [[w] for w in workers[1:] + workers[:1]]
     assert not unrelated.done()
+
+
+def test_exclusive_gang_lets_in_what_its_block_waits_for(client):
+    def parent():
+        with worker_client() as client:
+            return client.submit(abs, client.submit(after, "child", -7)).result()
+
+    def in_task(key):
+        return get_client().get_dataset(key).result()
+
+    nested = client.submit(parent)
+    until(lambda: len(client.cluster.scheduler.tasks) == 3)
+    gang = reserve(exclusive=True).acquire()
+    Event("child").set()
+    chain = client.compute(dask.delayed(abs)(dask.delayed(abs)(-1)))
+    many = client.map(abs, range(-40, -10))
+    waited, completed, watched, shared, unrelated = (client.submit(abs, -i) for i in range(2, 7))
+    client.publish_dataset(shared=shared)
+    with gang.use():
+        assert chain.result(PATIENCE) == 1 and nested.result(PATIENCE) == 7
+        assert client.gather(many) == list(range(40, 10, -1))
+        wait(waited, timeout=PATIENCE)
+        assert list(as_completed([completed], timeout=PATIENCE)) == [completed]
+        assert dask_gang.on_done(watched, lambda _: "done").result(PATIENCE) == "done"
+        assert client.submit(in_task, "shared").result(PATIENCE) == 5
+    assert not unrelated.done()
+
+
+@with_async_client(2)
+async def test_awaited_tasks_get_onto_members_only_as_a_last_resort(client):
+    scheduler = client.cluster.scheduler
+    member, outsider = scheduler.workers
+    gang = await reserve(workers=[member], exclusive=True).acquire()
+    first = client.map(where, range(12))
+    with gang.use():
+        assert set(await client.gather(first)) == {outsider}
+    second = client.map(lambda _: after("b", where()), range(12))
+    with gang.use():
+        waiting = asyncio.ensure_future(client.gather(second))
+        await until_async(lambda: scheduler.workers[outsider].processing)
+        await scheduler.remove_worker(outsider, stimulus_id="evict", close=False, expected=True)
+        await Event("b").set()
+        assert set(await waiting) == {member}

@@ -1,14 +1,17 @@
 """Dask as it is deployed: batch jobs, reapers, blocked handlers, actors and several clusters."""
 
 import asyncio
+import sys
 
+import distributed
 import pytest
-from clusters import PATIENCE, until, until_async, with_async_client
+from clusters import PATIENCE, addresses, start_cluster, until, until_async, with_async_client
 from distributed import Client, Event, Scheduler, SpecCluster, Worker, get_client, worker_client
 from distributed.deploy.spec import ProcessInterface
-from leases import where
+from leases import is_empty, where
 
-from dask_gang import GangError, GangPlugin, LeaseLostError, reserve, status
+from dask_gang import GangError, GangPlugin, LeaseLostError, MultiLock, Pool, reserve, status
+from dask_gang._runtime.imports import after_import
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
@@ -124,6 +127,56 @@ def test_blocked_handlers(preload, blocked, refusal):
     main()
 
 
+class Audited(distributed.MultiLock):
+    def __init__(self, names):
+        super().__init__(names)
+        self.calls = []
+
+    def acquire(self):
+        self.calls.append("acquire")
+        return super().acquire(timeout=PATIENCE)
+
+    def release(self):
+        self.calls.append("release")
+        return super().release()
+
+
+def test_stock_lock_keeps_its_subclasses_its_id_and_its_arguments(client):
+    with reserve(1) as gang:
+        turn = Audited(gang.workers)
+        with turn:
+            assert turn.locked() and [entry.kind for entry in status().holders] == ["gang", "turn"]
+            future = client.submit(int)
+            future.result()
+            assert "gang-turn" in client.cluster.scheduler.tasks[future.key].annotations
+        assert turn.calls == ["acquire", "release"] and not turn.locked()
+
+    lock = Audited(["a"])
+    with pytest.raises(ZeroDivisionError), lock:
+        assert status().holders[0].owner is not None
+        raise ZeroDivisionError
+    lock.acquire()
+    lock.release()
+    assert lock.calls == ["acquire", "release"] * 2 and is_empty()
+
+    lock = distributed.MultiLock(["a", "b"])
+    assert lock.acquire(num_locks=0) and sorted(status().holders[0].names) == ["a", "b"]
+    assert not distributed.MultiLock(["a"]).acquire(timeout=0)
+    client.sync(client.scheduler.multi_lock_release, id=lock.id)
+    assert is_empty()
+    until(lambda: not lock.locked())
+    with pytest.raises(LeaseLostError, match="by its id"):
+        lock.release()
+
+
+@with_async_client(1)
+async def test_subclass_of_the_stock_lock_with_an_asynchronous_client(client):
+    async with reserve(1) as gang:
+        async with (lock := Audited(gang.workers)):
+            assert lock.locked()
+        assert lock.calls == ["acquire", "release"] and len((await status()).holders) == 1
+
+
 class Driver:
     def places(self):
         with worker_client() as client:
@@ -153,3 +206,38 @@ def test_dask_actor_is_in_its_gang_for_as_long_as_that_lasts(client):
             return False
 
     until(is_outside)
+
+
+class Place:
+    where = staticmethod(where)
+
+
+def test_gangs_on_two_clusters_nest(client):
+    def places(client):
+        return set(client.gather(client.map(where, range(12), pure=False)))
+
+    with start_cluster(2) as cluster, Client(cluster, set_as_default=False) as other:
+        with reserve(2, client=client) as here, reserve(1, client=other) as there:
+            assert places(client) <= set(here.workers) and places(other) == set(there.workers)
+            with distributed.MultiLock(here.workers, client):
+                assert [entry.kind for entry in status(client).holders] == ["gang", "turn"]
+                assert places(other) == set(there.workers)
+            with MultiLock("a", other), reserve(client=client, timeout=PATIENCE) as inner:
+                assert inner.workers == here.workers == inner.run(where)
+                assert there.run(where) == there.workers
+            with Pool(Place, client=client) as pool:
+                assert set(pool.map("where", range(8))) <= set(here.workers)
+        with reserve(1, client=client), Pool(Place, client=other) as pool:
+            assert pool.submit("where").result(PATIENCE) in addresses(other)
+        assert not status(client).holders and not status(other).holders
+
+
+def test_import_hook_runs_before_the_importer_goes_on(tmp_path, monkeypatch):
+    (tmp_path / "late_module.py").write_text("value = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    finders, seen = list(sys.meta_path), []
+    with after_import("late_module", lambda: seen.append(sys.modules["late_module"].value)):
+        import late_module
+    del sys.modules["late_module"]
+    assert seen == [1] and sys.meta_path == finders
+    assert type(late_module.__loader__).__name__ == "SourceFileLoader"

@@ -20,17 +20,19 @@ from dask_gang._dask.client import runs_on, scheduler_of
 from dask_gang._dask.patches import Feature, Name, SharedPatches, patched
 from dask_gang._errors import GangError
 from dask_gang._gangs.annotations import GANG, TURN
+from dask_gang._hosting.awaited import noting_waits
 from dask_gang._leases.client import GANGS
 from dask_gang._leases.messages import CheckHeld
 from dask_gang._locks.multilock import STOCK_LOCK, TURNS, Turn
 from dask_gang._runtime import clients
+from dask_gang._runtime.imports import after_import
 from dask_gang._runtime.loops import running_loop
-from dask_gang._runtime.scope import current_block
+from dask_gang._runtime.scope import block_for
 from dask_gang._trainers import lightgbm
 
 
 def _submit(original: Callable[..., Any], client: Client, *args: Any, **kwargs: Any) -> Any:
-    block = current_block.get()
+    block = block_for(client)
     if block.gang is None:
         return original(client, *args, **kwargs)
     lease = GANGS.get(block.gang)
@@ -78,5 +80,7 @@ def _lightgbm_turns() -> AbstractContextManager[None]:
 SUBMISSIONS = SharedPatches(
     lambda: STOCK_LOCK,
     partial(patched, Feature.GANGS, {Name.SUBMIT_GRAPH: _submit}),
+    noting_waits,
+    partial(after_import, lightgbm.MODULE, give_lightgbm_turns),
     _lightgbm_turns,
 )

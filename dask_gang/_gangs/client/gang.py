@@ -424,9 +424,10 @@ class _Use:
         SUBMISSIONS.__enter__()
         give_lightgbm_turns()
         scope.step_aside()
-        parent = scope.current_block.get().parent_within(id)
+        client = self._gang._find_client()
+        parent = scope.block_for(client).parent_within(id)
         self._ids.append(parent)
-        scope.enter_block(parent, gang=id)
+        scope.enter_block(parent, gang=id, client=client)
         return self._gang
 
     def leave(self) -> None:

@@ -58,6 +58,8 @@ class _Fence:
     awaited: _Tasks = field(default_factory=_Tasks)
     #: The other fences that let through what this gang needs, if it can run nowhere else.
     may_pass: WeakSet[_Fence] = field(default_factory=WeakSet)
+    #: Whether `awaited` has all that tasks have submitted so far.
+    knows_subtasks: bool = False
 
     def needs(self, task: TaskState) -> bool:
         return task in self.admitted.known or task in self.awaited.known
@@ -173,8 +175,9 @@ class ExclusionService(Service, LeaseObserver):
 
     def _add(self, fence: _Fence, group: _Tasks, tasks: Iterable[TaskState]) -> None:
         new = group.add(tasks)
-        if any(map(steering.has_seceded, new)):
+        if not fence.knows_subtasks and any(map(_runs_outside_gangs, new)):
             # It may be waiting for tasks that it submitted before the gang came to need it.
+            fence.knows_subtasks = True
             new += fence.awaited.add(steering.wanted_by_tasks(self.scheduler))
         self.hub.loop.call_soon(self._reconsider, new)
 
@@ -218,6 +221,8 @@ class ExclusionService(Service, LeaseObserver):
         own = self._around(graph.annotations.get(GANG))
         submitter = self.scheduler.tasks.get(graph.submitter or "")
         for fence in self._fences.values():
+            if submitter is not None and not fence.needs(submitter):
+                fence.knows_subtasks = False
             for group in (fence.admitted, fence.awaited):
                 self._add_expected(fence, group)
                 is_own = group is fence.admitted and fence in own
@@ -229,6 +234,10 @@ class ExclusionService(Service, LeaseObserver):
 
     def worker_lost(self, address: str, how: str) -> None:
         self._reconsider_awaited()
+
+
+def _runs_outside_gangs(task: TaskState) -> bool:
+    return task.state == "processing" and GANG not in (task.annotations or ())
 
 
 def _members(fences: Iterable[_Fence]) -> set[str]:
