@@ -31,6 +31,7 @@ __all__ = [
     "Timeline",
     "WaitTimeoutError",
     "WorkerLostError",
+    "actor_index",
     "as_completed",
     "dask_setup",
     "force_release",
@@ -66,7 +67,7 @@ if TYPE_CHECKING:
     from dask_gang._gangs.worker.rank import Rank
     from dask_gang._locks.multilock import MultiLock
     from dask_gang._plugin import GangPlugin, dask_setup
-    from dask_gang._pool import Pool, schedule
+    from dask_gang._pool import Pool, actor_index, schedule
     from dask_gang._readiness import is_ready, on_done, ready
     from dask_gang._tasks import (
         Handle,
@@ -98,7 +99,7 @@ else:
         "_gangs.client.submit": ("submit_gang",),
         "_locks.multilock": ("MultiLock",),
         "_plugin": ("GangPlugin", "dask_setup"),
-        "_pool": ("Pool", "schedule"),
+        "_pool": ("Pool", "actor_index", "schedule"),
         "_readiness": ("is_ready", "on_done", "ready"),
         "_tasks": (
             "Handle",

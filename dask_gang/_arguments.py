@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from numbers import Integral, Real
 
@@ -93,6 +93,26 @@ def resource_amounts(value: object) -> dict[str, float]:
         if amount <= 0:
             raise ValueError(f"resources[{name!r}] must be above zero, not {shown(value[name])}")
     return amounts
+
+
+def workers(value: object, for_a_number: str) -> tuple[str | int, ...]:
+    """Check a ``workers=`` argument. ``for_a_number`` is what to use for a number of workers."""
+    if isinstance(value, str):
+        value = [value]
+    if not isinstance(value, Iterable):
+        raise TypeError(
+            f"workers must be a list of addresses or names, not {shown(value)}. "
+            f"For a number of workers, use {for_a_number}."
+        )
+    workers = list(value)
+    for worker in workers:
+        if not isinstance(worker, str | Integral) or isinstance(worker, bool):
+            raise TypeError(f"a worker must be an address or a name, not {shown(worker)}")
+        if not isinstance(worker, str):
+            whole_number(worker, "a name in workers", minimum=-(2**63))
+    if not workers:
+        raise ValueError("workers is empty")
+    return tuple(dict.fromkeys(w if isinstance(w, str) else int(w) for w in workers))
 
 
 def function(value: object, argument: str) -> None:

@@ -16,6 +16,7 @@ from dask_gang._gangs.scheduler.runs import RunService
 from dask_gang._gangs.worker.dask_actors import DaskActorService
 from dask_gang._gangs.worker.host import RankService
 from dask_gang._gangs.worker.pinned import PinnedTaskService
+from dask_gang._hosting.links import LinkService
 from dask_gang._hosting.processes.scheduler import IsolationService
 from dask_gang._hosting.processes.worker import ProcessService
 from dask_gang._hosting.scheduler import HostingService
@@ -48,6 +49,7 @@ _SERVICES = (
 )
 _WORKER_SERVICES = (
     HostService,
+    LinkService,
     PinnedTaskService,
     DaskActorService,
     RankService,

@@ -58,7 +58,13 @@ class Agent(Router[WorkerService]):
         self.in_child = False
         #: A message from the scheduler whose ``id`` is here goes to that function, for a child.
         self.relays: dict[str, Callable[[Any], object]] = {}
+        #: The streams that come straight from the owners of hosts, by the host's id.
+        self.links: dict[str, Stream] = {}
         self._closed = False
+
+    def stream_for(self, id: str) -> Stream:
+        """The shortest way to the owner of a host. Any thread may call this."""
+        return self.links.get(id, self.stream)
 
     def route(self, message: Message, *args: object) -> object:
         if self.relays and (relay := self.relays.get(getattr(message, "id", ""))):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import uuid
-from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -14,23 +14,28 @@ from distributed import Client
 
 from dask_gang._channel.client import Channel, channel_of
 from dask_gang._channel.messages import Ended, Receiver, handles, to_error
+from dask_gang._channel.stream import Stream
 from dask_gang._errors import GangError, RankExitError
 from dask_gang._hosting import messages
 from dask_gang._hosting.call import Call, pack, read_reply, wait_for_inputs
+from dask_gang._hosting.links import BROKEN, open_link
 from dask_gang._hosting.processes.messages import Printed
 from dask_gang._hosting.processes.printing import Printer
 from dask_gang._runtime import payload
-from dask_gang._runtime.loops import run_logged
+from dask_gang._runtime.loops import run_logged, start_task
 
 #: It gets a call's result and None, or None and its exception.
 OnReply = Callable[[Any, Exception | None], object]
 
 #: For how many seconds closing waits for an idle actor to stop. Its worker may be frozen.
 _CLOSE_PATIENCE = 5
+#: An actor with a link tells the scheduler that it is idle after about this many seconds.
+_LINGER = 0.1
+_PLAIN = messages.Manner()
 
 
 class Actor(Receiver):
-    """An object on one worker, whose methods run there one at a time, in the order of the calls.
+    """An object on one worker, whose methods start there in the order of the calls.
 
     Use `create`, or else make one and `send` it the call of its factory first.
     """
@@ -43,6 +48,7 @@ class Actor(Receiver):
         gang: str | None,
         isolation: str | None = None,
         env: Mapping[str, str] | None = None,
+        manner: messages.Manner = _PLAIN,
     ) -> None:
         """Without ``isolation``, it has that of its gang. Closing it kills its process, if any."""
         self.id = f"actor-{uuid.uuid4().hex}"
@@ -56,14 +62,22 @@ class Actor(Receiver):
         self._gang = gang
         self.printer = Printer()
         self._sent = 0
-        self._inputs: asyncio.Task[None] | None = None
-        self._waiting: deque[tuple[Call, OnReply]] = deque()
+        #: The unanswered calls by their numbers, and the waits for the inputs of some.
+        self._waiting: dict[int, tuple[Call, OnReply]] = {}
+        self._inputs: dict[int, asyncio.Task[None]] = {}
+        self._link: Stream | None = None
+        #: Whether the scheduler takes it for busy, which it has to before the link carries calls.
+        self._busy = False
+        #: What waits to be sent until the scheduler has confirmed that.
+        self._held: list[messages.RunCall | messages.SkipCall] = []
+        self._confirmation: asyncio.Future[None] | None = None
+        self._sent_before_break = math.inf
         self._on_lost: list[Callable[[Exception], object]] | None = []
         if channel.problem:
             self.error = to_error(channel.problem)
         else:
             channel.listeners[self.id] = self.receive
-            channel.send(messages.OpenActor(self.id, address, label, gang, isolation, env))
+            channel.send(messages.OpenActor(self.id, address, label, gang, isolation, env, manner))
 
     def __repr__(self) -> str:
         return f"<Actor {self.label!r} on {self.address}{', ended' if self.error else ''}>"
@@ -103,18 +117,37 @@ class Actor(Receiver):
         """
         return await self._ask(pack(method, args, kwargs, f"an argument of {method}()"))
 
-    def send(self, call: Call, reply: OnReply) -> int:
+    def send(self, call: Call, reply: OnReply, barrier: bool = False) -> int:
         """Start a call on a live actor, and return its number. ``reply`` is called once."""
         assert self.error is None
-        self._channel.send(messages.RunCall(self.id, call.data, list(call.inputs)))
-        self._waiting.append((call, reply))
+        self._transmit(messages.RunCall(self.id, call.data, list(call.inputs), barrier))
+        self._waiting[self._sent] = call, reply
         self._sent += 1
         return self._sent - 1
 
     def skip(self, number: int) -> None:
         """Keep a call from running, unless it has started. It still gets a reply."""
-        if self.error is None and number >= self._sent - len(self._waiting):
-            self._channel.send(messages.SkipCall(self.id, number))
+        if self.error is None and number in self._waiting:
+            self._transmit(messages.SkipCall(self.id, number))
+
+    async def connect(self) -> None:
+        """From now on call it directly, if its worker can be reached. It must have been built."""
+        link = await open_link(self._channel.client, self.address, self.id, self.receive)
+        if link is None:
+            return
+        start_task(asyncio.get_running_loop(), self._serve_link(link))
+        if self.error is None:
+            self._link = link
+        else:
+            link.close(BROKEN)
+
+    async def close_object(self) -> Exception | None:
+        """Call its object's ``close()``, and return the exception of that."""
+        try:
+            await self._ask(pack(None, (), None, "close"))
+        except Exception as error:
+            return None if error is self.error else error
+        return None
 
     def on_lost(self, callback: Callable[[Exception], object]) -> None:
         """Call ``callback(error)`` if the actor ends, or has ended, other than by being closed.
@@ -153,6 +186,39 @@ class Actor(Receiver):
             finally:
                 self._channel.listeners.pop(self.id, None)
 
+    def _transmit(self, message: messages.RunCall | messages.SkipCall) -> None:
+        if self._link is not None and not self._busy:
+            self._become_busy()
+        if self._confirmation is not None:
+            self._held.append(message)
+        else:
+            (self._link or self._channel).send(message)
+
+    def _become_busy(self) -> None:
+        self._busy = True
+        self._confirmation = self._channel.ask(messages.ActorBusy(self.id))
+        self._confirmation.add_done_callback(self._confirmed)
+
+    def _confirmed(self, answer: asyncio.Future[None]) -> None:
+        if answer.exception() is None and self.error is None:
+            self._confirmation, held, self._held = None, self._held, []
+            for message in held:
+                self._transmit(message)
+            self._rest_if_idle(None)
+
+    def _rest_if_idle(self, sent_before: int | None) -> None:
+        if self.error is None and (self._waiting or self._sent != sent_before):
+            asyncio.get_running_loop().call_later(_LINGER / 2, self._rest_if_idle, self._sent)
+        elif self.error is None:
+            self._busy = False
+            self._channel.send(messages.ActorIdle(self.id))
+
+    async def _serve_link(self, link: Stream) -> None:
+        await link.serve(BROKEN)
+        if self.error is None:
+            self._sent_before_break = self._sent
+            self._channel.send(messages.LinkBroke(self.id))
+
     async def _ask(self, call: Call) -> Any:
         if self.error is not None:
             raise self.error.with_traceback(None)
@@ -174,13 +240,21 @@ class Actor(Receiver):
 
     @handles(messages.Replies)
     def _on_replies(self, message: messages.Replies) -> None:
-        for reply in message.replies:
-            if self.error is None:  # A reply's callback may close the actor.
-                self._answer(*read_reply(reply))
+        for number, reply in zip(message.numbers, message.replies, strict=True):
+            if number in self._waiting:  # A reply's callback may close the actor.
+                self._answer(number, *read_reply(reply))
 
     @handles(messages.ActorLost)
     def _on_actor_lost(self, message: messages.ActorLost) -> None:
+        if message.overdue in self._waiting:
+            # The cause is known, so it is this call alone that fails, and no other is to blame.
+            self._end(to_error(message.problem), message.overdue)
+            return
         self.delivered = message.delivered
+        if self._link is not None:
+            held = sum(isinstance(one, messages.RunCall) for one in self._held)
+            left = min(self._sent - held, self._sent_before_break)
+            self.delivered = sum(number < left for number in self._waiting)
         if isinstance(error := to_error(message.problem), RankExitError):
             error.returncode = message.returncode
         self._end(error)
@@ -196,33 +270,40 @@ class Actor(Receiver):
 
     @handles(messages.AwaitInputs)
     def _on_await_inputs(self, message: messages.AwaitInputs) -> Awaitable[bytes | None] | None:
-        return self._await_inputs(self._waiting[0][0]) if self._waiting else None
+        for number, (call, _) in self._waiting.items():
+            if call.inputs.keys() >= set(message.keys):
+                return self._await_inputs(number, call)
+        return None
 
-    async def _await_inputs(self, call: Call) -> bytes | None:
-        """Wait for the futures of the running call. If one has no value, return the reason."""
-        if not self._waiting or self._waiting[0][0] is not call:
+    async def _await_inputs(self, number: int, call: Call) -> bytes | None:
+        """Wait for the futures of a call. If one has no value, return the reason."""
+        if number not in self._waiting:
             return None
         inputs = call.inputs.values()
-        self._inputs = asyncio.create_task(
+        waiting = self._inputs[number] = asyncio.create_task(
             wait_for_inputs(self._channel.client, inputs, self._gang)
         )
-        await asyncio.wait([waiting := self._inputs])
+        await asyncio.wait([waiting])
         error = None if waiting.cancelled() else waiting.exception()
         for future in inputs:
             if future.cancelled():
                 error = GangError(f"the argument {future.key!r} was cancelled")
         return None if error is None else payload.dump_error(error)
 
-    def _answer(self, value: Any, error: Exception | None) -> None:
-        if self._inputs is not None:
-            self._inputs.cancel()
-            self._inputs = None
-        self._waiting.popleft()[1](value, error)
+    def _answer(self, number: int, value: Any, error: Exception | None) -> None:
+        if number in self._inputs:
+            self._inputs.pop(number).cancel()
+        self._waiting.pop(number)[1](value, error)
 
-    def _end(self, error: Exception) -> None:
+    def _end(self, error: Exception, overdue: int | None = None) -> None:
         self.error = error
+        self._held = []
         self._channel.listeners.pop(self.id, None)
+        if self._link is not None:
+            self._link.close(BROKEN)
+        if overdue is not None:
+            self._answer(overdue, None, type(error)(*error.args))
         while self._on_lost:
             run_logged(partial(self._on_lost.pop(0), error))
         while self._waiting:
-            self._answer(None, error)
+            self._answer(next(iter(self._waiting)), None, error)

@@ -18,7 +18,6 @@ from typing import Any, Generic, TypeVar
 from dask.typing import Key
 
 from dask_gang._channel.messages import Problem, to_error, to_problem
-from dask_gang._channel.stream import Stream
 from dask_gang._channel.worker import Agent
 from dask_gang._errors import GangError
 from dask_gang._hosting import call
@@ -37,6 +36,8 @@ Fetch = Callable[[Sequence[Key], dict[Key, Any]], Coroutine[Any, Any, bytes | No
 #: The seconds for which, and the bytes below which, a reply may wait for others.
 _GATHERING, _SMALL = 0.003, 2**16
 _CANCELLED = "the call was cancelled"
+#: In place of a result: the call goes on, and is replied to when it ends.
+LATER = object()
 
 
 class Host(Generic[T]):
@@ -86,7 +87,7 @@ class CallHost(Host[RunCall]):
         #: It is called on the loop, like `fetch_inputs`. A child asks its worker instead.
         self.fetch: Fetch = partial(fetch_inputs, agent, id)
         self._agent = agent
-        self._replies = _ReplyBuffer(self.stream, id)
+        self._replies = _ReplyBuffer(agent, id)
         self._number = -1
         self._skipped: set[int] = set()
         #: What the hosted code waits for, each with the number of its call.
@@ -123,7 +124,7 @@ class CallHost(Host[RunCall]):
         self._waits[future] = self._number
         try:
             self.check()
-            block_thread(future._when_done)
+            self._block(future)
         finally:
             del self._waits[future]
             future.cancel()
@@ -143,11 +144,17 @@ class CallHost(Host[RunCall]):
         """Run one call, and return its result."""
         raise NotImplementedError
 
+    def _next_call(self) -> RunCall | None:
+        return self.inbox.get()
+
+    def _block(self, future: Future[Any]) -> None:
+        block_thread(future._when_done)
+
     def _unpack(self, message: RunCall, keys: Sequence[Key]) -> tuple[Any, Mapping[Key, Any]]:
         """The call with its inputs in place, and the values of ``keys``, which include those."""
         values: dict[Key, Any] = {}
         if keys:
-            self._replies.flush()  # The owner takes the oldest unanswered call for the running one.
+            self._replies.flush()  # The inputs may be waiting for what the owner does with those.
             if (failure := self.run_on_loop(lambda: self.fetch(keys, values))) is not None:
                 raise payload.load_error(failure)
         self.check()
@@ -157,14 +164,17 @@ class CallHost(Host[RunCall]):
         """If ``result`` comes from an ``async def``, run it on the host's own loop."""
         if not inspect.iscoroutine(result):
             return result
+        self.scope.asynchronous = True
+        try:
+            return self._own_loop().run_until_complete(result)
+        finally:
+            self.scope.asynchronous = False
+
+    def _own_loop(self) -> asyncio.AbstractEventLoop:
         if self._loop is None:
             self._loop = asyncio.new_event_loop()
             asyncio.set_event_loop(self._loop)
-        self.scope.asynchronous = True
-        try:
-            return self._loop.run_until_complete(result)
-        finally:
-            self.scope.asynchronous = False
+        return self._loop
 
     def _wind_down(self) -> None:
         """Give back all that the hosted code has taken. Repeating it does nothing."""
@@ -178,7 +188,7 @@ class CallHost(Host[RunCall]):
         self.scope.enter(self.block)
         try:
             for self._number in itertools.count():
-                message = self.inbox.get()
+                message = self._next_call()
                 if message is None or self.problem is not None:
                     break
                 self._answer(message)
@@ -190,13 +200,25 @@ class CallHost(Host[RunCall]):
 
     def _answer(self, message: RunCall) -> None:
         try:
-            reply = payload.dump(self._execute(message), self._result_name), ""
+            if (result := self._execute(message)) is LATER:
+                return
+            reply = self._pack_result(result)
+            del result  # Whoever gets the reply may count on its being released here.
         except BaseException as error:
-            if not self._agent.in_child:
-                explain_thread_limit(error)
-            reply = payload.dump_error(error), payload.describe_error(error)[:1000]
-        self._skipped.discard(self._number)
-        self._replies.add(reply, more=not self.inbox.empty())
+            reply = self._pack_error(error)
+        self._reply(self._number, reply, more=not self.inbox.empty())
+
+    def _pack_result(self, result: object) -> Reply:
+        return payload.dump(result, self._result_name), ""
+
+    def _pack_error(self, error: BaseException) -> Reply:
+        if not self._agent.in_child:
+            explain_thread_limit(error)
+        return payload.dump_error(error), payload.describe_error(error)[:1000]
+
+    def _reply(self, number: int, reply: Reply, more: bool) -> None:
+        self._skipped.discard(number)
+        self._replies.add(number, reply, more)
 
 
 def _close(loop: asyncio.AbstractEventLoop) -> None:
@@ -216,11 +238,11 @@ class _ReplyBuffer:
     for the next one. A timer on the loop ends that moment, in case the next call is slow.
     """
 
-    def __init__(self, stream: Stream, id: str) -> None:
-        self._stream = stream
+    def __init__(self, agent: Agent, id: str) -> None:
+        self._agent = agent
         self._id = id
         self._lock = threading.Lock()
-        self._held: list[Reply] = []
+        self._held: dict[int, Reply] = {}
         self._gathering = False
 
     def gather(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -228,17 +250,18 @@ class _ReplyBuffer:
             self._gathering = True
             loop.call_later(_GATHERING, self._stop_gathering)
 
-    def add(self, reply: Reply, more: bool) -> None:
+    def add(self, number: int, reply: Reply, more: bool) -> None:
         with self._lock:
-            self._held.append(reply)
+            self._held[number] = reply
         if not (more and self._gathering and len(reply[0]) < _SMALL):
             self.flush()
 
     def flush(self) -> None:
         with self._lock:
             if self._held:
-                self._stream.send(Replies(self._id, self._held))
-                self._held = []
+                replies = Replies(self._id, list(self._held.values()), list(self._held))
+                self._agent.stream_for(self._id).send(replies)
+                self._held = {}
 
     def _stop_gathering(self) -> None:
         self._gathering = False

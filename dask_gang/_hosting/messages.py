@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from dask.typing import Key
 
@@ -11,7 +12,19 @@ from dask_gang._channel.messages import Addressed, Ended, Message, Problem, Ques
 #: A pickled result and "", or a pickled exception and its description.
 Reply = tuple[bytes, str]
 
-# From the owner, through the scheduler, to the worker
+
+class Manner(NamedTuple):
+    """How an actor runs its calls. In a message it arrives as a plain tuple."""
+
+    #: What `actor_index` gives.
+    number: int | None = None
+    concurrency: int = 1
+    timeout: float | None = None
+    #: Whether its object's ``close()`` is called at the end.
+    closes: bool = False
+
+
+# From the owner, through the scheduler or on a link, to the worker
 
 
 class OpenActor(Message):
@@ -22,6 +35,7 @@ class OpenActor(Message):
     #: None stands for that of its gang, and outside a gang for a thread.
     isolation: str | None = None
     env: Mapping[str, str] | None = None
+    manner: Manner = Manner()
 
 
 class RunCall(Message):
@@ -29,6 +43,8 @@ class RunCall(Message):
     data: bytes
     #: The keys of the Dask futures whose values it needs.
     keys: Sequence[Key]
+    #: Whether later calls wait for its end, even on an actor that runs several at once.
+    barrier: bool = False
 
 
 class SkipCall(Message):
@@ -55,6 +71,8 @@ class GetStack(Question[str]):
 
 class Replies(Addressed):
     replies: Sequence[Reply]
+    #: The calls that they answer. A host counts its calls from 0, in the order of their arrival.
+    numbers: Sequence[int] = (0,)
 
 
 class HostStopped(Addressed):
@@ -72,14 +90,37 @@ class FindInputs(Question[tuple[bytes | None, Mapping[Key, Sequence[str]]]]):
 
 
 class AwaitInputs(Addressed, Question[bytes | None]):
-    """The answer waits for the futures of the running call. It is the error of one of them."""
+    """The answer waits for the futures of the call with these. It is the error of one of them."""
+
+    keys: Sequence[Key]
+
+
+class ActorBusy(Question[None]):
+    """After the answer and until `ActorIdle`, the owner may send calls on its link.
+
+    Meanwhile the scheduler takes the actor to be in a call.
+    """
+
+    id: str
+
+
+class ActorIdle(Message):
+    id: str
+
+
+class LinkBroke(Message):
+    """Calls or replies may be missing, so the actor is lost, whether or not its worker is."""
+
+    id: str
 
 
 class ActorLost(Ended):
-    #: How many of the unanswered calls may have reached the actor.
+    #: How many of the unanswered calls that went through the scheduler may have reached the actor.
     delivered: int
     #: That of its process, if the problem is that this has ended.
     returncode: int | None = None
+    #: The number of the call for whose timeout its process was killed.
+    overdue: int | None = None
 
 
 class Admit(Message):

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 
 from dask.typing import Key
 
 from dask_gang._channel.messages import Problem, Question, handles, to_problem
 from dask_gang._channel.scheduler import Hub, Peer, Service
+from dask_gang._channel.stream import Ping
 from dask_gang._errors import (
     GangError,
     InfeasibleError,
     LeaseLostError,
     RankExitError,
+    WaitTimeoutError,
     WorkerLostError,
 )
 from dask_gang._hosting import messages
@@ -70,6 +73,8 @@ class HostedActor(Hosted):
         self.owner = owner
         #: Its latest calls, which wait to see whether an adaptive cluster retires the worker.
         self.deferred: list[messages.RunCall] = []
+        #: Whether its owner may be sending calls on a link. That counts as one call more.
+        self.linked = False
 
     def replied(self, message: messages.Replies) -> None:
         self.owner.send(message)
@@ -81,9 +86,12 @@ class HostedActor(Hosted):
         self.owner.send(messages.HostStopped(self.id))
 
     def exited(self, message: HostExited) -> None:
-        self.lose(to_problem(RankExitError(message.text)), message.returncode)
+        kind = RankExitError if message.overdue is None else WaitTimeoutError
+        self.lose(to_problem(kind(message.text)), message.returncode, message.overdue)
 
-    def lose(self, problem: Problem | None, returncode: int | None = None) -> None:
+    def lose(
+        self, problem: Problem | None, returncode: int | None = None, overdue: int | None = None
+    ) -> None:
         """Tell it to stop and, if there is a ``problem``, tell its owner."""
         if not self.stopping:
             self.stopping = True
@@ -91,10 +99,12 @@ class HostedActor(Hosted):
             self.calls -= len(self.deferred)
             self.deferred.clear()
             if problem is not None:
-                self.owner.send(messages.ActorLost(self.id, problem, self.calls, returncode))
+                delivered = self.calls - self.linked
+                lost = messages.ActorLost(self.id, problem, delivered, returncode, overdue)
+                self.owner.send(lost)
 
     async def wait_for_inputs(self, keys: Sequence[Key]) -> bytes | None:
-        return await self.owner.ask(messages.AwaitInputs(self.id))
+        return await self.owner.ask(messages.AwaitInputs(self.id, keys))
 
 
 class HostingService(Service, LeaseObserver):
@@ -164,6 +174,37 @@ class HostingService(Service, LeaseObserver):
                 actor.deferred.append(message)
             else:
                 actor.worker.send(message)
+
+    @handles(messages.ActorBusy)
+    async def _busy(self, message: messages.ActorBusy, peer: Peer) -> None:
+        if actor := self._live_actor(message.id):
+            actor.linked = True
+            self.count_call(actor, f"a call of {actor.label}")
+            while actor.worker.id in self.hub.surplus and not actor.stopping:
+                await asyncio.sleep(0.05)
+            if actor.calls > 1:  # A call on the link must not overtake one that was relayed.
+                await actor.worker.ask(Ping())
+        # Its owner has been told why, so this answer only has to keep the calls from being sent.
+        if actor is None or actor.stopping:
+            raise GangError("the actor has ended")
+
+    @handles(messages.ActorIdle)
+    def _idle(self, message: messages.ActorIdle, peer: Peer) -> None:
+        if (actor := self._live_actor(message.id)) and actor.linked:
+            # Calls that were relayed may have been answered on the link.
+            actor.linked, actor.calls = False, 0
+            self.hub.touch()
+            actor.rest()
+
+    @handles(messages.LinkBroke)
+    async def _link_broke(self, message: messages.LinkBroke, peer: Peer) -> None:
+        if actor := self._live_actor(message.id):
+            # If its worker has died, that is the cause to name, and `worker_lost` does so.
+            with suppress(GangError):
+                await actor.worker.ask(Ping())
+                worker = self.hub.describe_worker(actor.worker.id)
+                text = f"the connection to worker {worker}, which hosted {actor.label}, broke"
+                actor.lose(to_problem(WorkerLostError(text)))
 
     @handles(messages.SkipCall)
     def _skip(self, message: messages.SkipCall, peer: Peer) -> None:

@@ -1,38 +1,15 @@
-"""A worker's hosts, and the kind of host that keeps an actor."""
+"""A worker's hosts."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from dask_gang._channel.messages import Problem, handles
 from dask_gang._channel.worker import Agent, WorkerService
-from dask_gang._errors import GangError
 from dask_gang._hosting import messages, stacks
+from dask_gang._hosting.actor_host import ActorHost, ConcurrentActorHost
 from dask_gang._hosting.host import CallHost
 from dask_gang._runtime import payload
-from dask_gang._runtime.scope import Block
-
-_NOTHING = object()
-
-
-class ActorHost(CallHost):
-    """Its first call builds an object, and the others are methods of that."""
-
-    _object: Any = _NOTHING
-
-    def _execute(self, message: messages.RunCall) -> Any:
-        (target, args, kwargs), _ = self._unpack(message, message.keys)
-        if self._number == 0:
-            self._object = target(*args, **kwargs)
-            return None
-        if self._object is _NOTHING:
-            raise GangError(f"{self.scope.label} could not be constructed")
-        return self._finish(getattr(self._object, target)(*args, **kwargs))
-
-    def _wind_down(self) -> None:
-        self._object = _NOTHING
-        super()._wind_down()
 
 
 class HostService(WorkerService):
@@ -57,8 +34,10 @@ class HostService(WorkerService):
 
     @handles(messages.OpenActor)
     def _open_actor(self, message: messages.OpenActor) -> None:
-        block = Block(message.gang, message.gang)
-        self.open(ActorHost(self.agent, message.id, message.label, block))
+        kind = (
+            ConcurrentActorHost if messages.Manner(*message.manner).concurrency > 1 else ActorHost
+        )
+        self.open(kind(self.agent, message))
 
     @handles(messages.RunCall)
     def _run(self, message: messages.RunCall) -> None:

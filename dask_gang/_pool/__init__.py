@@ -1,11 +1,12 @@
 """Load balancing: `schedule` for anything that gives futures, and `Pool` for actors.
 
 Both choose workers with `balancer`. Users call `pool` from any thread, and `batches` collects the
-results of many items for it. On the client's loop, `supervisor` keeps the actors up and
-`dispatcher` deals the items out to them.
+results of many items for it. On the client's loop, `supervisor` keeps the actors up,
+`dispatcher` deals the items out to them, and `broadcasts` calls them all.
 """
 
+from dask_gang._hosting.actor_host import actor_index
 from dask_gang._pool.pool import Pool
 from dask_gang._pool.scheduling import schedule
 
-__all__ = ["Pool", "schedule"]
+__all__ = ["Pool", "actor_index", "schedule"]

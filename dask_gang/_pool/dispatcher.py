@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from dask_gang._errors import WorkerLostError
+from dask_gang._errors import RankExitError, WorkerLostError
 from dask_gang._hosting.actor import Actor, OnReply
 from dask_gang._hosting.call import Call
 from dask_gang._pool.balancer import Balancer
@@ -92,8 +92,8 @@ class Dispatcher:
             item.losses += 1
             if item.losses > self._retries:
                 lost = plural(item.losses, "lost actor")
-                why = f"{error}. This item was in flight on {lost}, and retries={self._retries}"
-                item.finish(None, WorkerLostError(why))
+                why = f"This item was in flight on {lost}, and retries={self._retries}"
+                item.finish(None, _given_up(error, why))
         for item in reversed(items):
             del self._sent[item]
             if item.call is not None:
@@ -124,3 +124,11 @@ class Dispatcher:
             self.balancer.give_back_paced(actor, self._weight(item), len(self.backlog))
             item.finish(value, error)
             self.dispatch()
+
+
+def _given_up(cause: Exception, why: str) -> Exception:
+    if not isinstance(cause, RankExitError):
+        return WorkerLostError(f"{cause}. {why}")
+    error = RankExitError(f"{cause}\n{why}")
+    error.returncode = cause.returncode
+    return error

@@ -13,10 +13,19 @@ class OpenPool(Addressed, Question[None]):
     name: str
     size: int | None
     gang: str | None
+    per_worker: int
+    workers: Sequence[str | int] | None
+    resources: Mapping[str, float]
+    #: The argument that needs processes, if it takes its isolation from its gang.
+    needs_processes: str | None
+
+
+class AskForWorkers(Addressed):
+    """An actor was lost, and its worker may still be fit for another."""
 
 
 class PoolState(Addressed):
-    #: The workers of its actors, and how many of those are still in their constructors.
+    #: The worker of each actor, and how many of those are still in their constructors.
     addresses: Sequence[str] = ()
     building: int = 0
     backlog: int = 0

@@ -12,17 +12,19 @@ from distributed import Client
 from dask_gang import _arguments
 from dask_gang._hosting.call import Call, pack
 from dask_gang._pool.batches import Feed, Ordered, Progress, ProgressLine, Unordered
+from dask_gang._pool.broadcasts import Broadcast
 from dask_gang._pool.dispatcher import Item
-from dask_gang._pool.supervisor import Options, Supervisor
+from dask_gang._pool.options import check_options
+from dask_gang._pool.supervisor import Supervisor
 from dask_gang._runtime import settings
 from dask_gang._runtime.clients import Later, LaterList, find_client, is_asynchronous
 from dask_gang._runtime.future import Future
-from dask_gang._runtime.scope import block_for
+from dask_gang._runtime.scope import block_for, current_block
 from dask_gang._text import plural, printable
 
 
 class Pool:
-    """Stateful actors, one per worker, each of which gets more items as it finishes what it has.
+    """Stateful actors on the workers, each of which gets more items as it finishes what it has.
 
     A synchronous caller gets the pool once the actors on the present workers are built, or else
     the constructor's exception. An asynchronous caller uses ``async with`` or ``await``. Inside
@@ -35,12 +37,26 @@ class Pool:
     *init_args, init_kwargs
         Its arguments. Dask futures among them, as among those of methods, arrive as their values.
     size
-        The most actors to have. By default one on every worker, including those that join later.
+        The most actors to have. By default it fills every worker, including those that join later.
     buffer
         How many items each actor has in flight: one that runs, and the others next in line.
     retries
         How often an item is sent to another actor after its own has died. So an item runs at
         least once, and may run more than once. Items that raise are not retried.
+    per_worker
+        The most actors on one worker. `actor_index` tells each which one it is.
+    workers, resources
+        Use only these workers, by address or name, and only those that declare these resources.
+    concurrency
+        How many calls of ``async def`` methods an actor runs at once.
+    timeout
+        The longest that one call may run. Its item then fails with `WaitTimeoutError`, and the
+        actor is killed and built again. It needs processes.
+    isolation, env
+        With ``"process"``, each actor has a process of its own, with these variables. By default
+        it is as in the enclosing gang, or else as the setting ``gang.isolation`` says.
+    close_actors
+        Whether to call each actor's ``close()`` method, if it has one, when the pool ends.
     client
         By default the current client.
 
@@ -59,6 +75,14 @@ class Pool:
         size: int | None = None,
         buffer: int = 2,
         retries: int = 2,
+        per_worker: int = 1,
+        workers: Iterable[str | int] | str | None = None,
+        resources: Mapping[str, float] | None = None,
+        concurrency: int = 1,
+        timeout: _arguments.Duration | None = None,
+        isolation: str | None = None,
+        env: Mapping[str, str] | None = None,
+        close_actors: bool = False,
         client: Client | None = None,
     ) -> None:
         _arguments.function(cls, "cls")
@@ -66,13 +90,21 @@ class Pool:
             raise TypeError(f"init_kwargs must be a dict, not {init_kwargs!r}")
         name = printable(getattr(cls, "__name__", type(cls).__name__))
         settings.check()
-        options = Options(
-            name=f"Pool({name})",
-            size=None if size is None else _arguments.whole_number(size, "size", minimum=1),
-            buffer=_arguments.whole_number(buffer, "buffer", minimum=1),
-            retries=_arguments.whole_number(retries, "retries", minimum=0),
-            constructor=pack(cls, init_args, init_kwargs, f"{name} or one of its arguments"),
-            gang=block_for(find_client(client)).gang,
+        options = check_options(
+            f"Pool({name})",
+            pack(cls, init_args, init_kwargs, f"{name} or one of its arguments"),
+            block_for(find_client(client)).gang if current_block.get().gang else None,
+            size=size,
+            buffer=buffer,
+            retries=retries,
+            per_worker=per_worker,
+            workers=workers,
+            resources=resources,
+            concurrency=concurrency,
+            timeout=timeout,
+            isolation=isolation,
+            env=env,
+            close_actors=close_actors,
         )
         self._client = find_client(client)
         supervisor = self._supervisor = Supervisor(self._client, options)
@@ -110,6 +142,30 @@ class Pool:
         supervisor = self._supervisor  # The future must not keep a dropped pool alive.
         future.add_done_callback(lambda _: supervisor.withdraw([item]))
         supervisor.add([item])
+        return future
+
+    def broadcast(
+        self, method: str, /, *args: object, replay: bool = True, **kwargs: object
+    ) -> Future[list[Any]]:
+        """Call ``method(*args, **kwargs)`` on every actor, before any item that is submitted later.
+
+        Parameters
+        ----------
+        replay
+            Whether an actor that is built later gets the latest broadcast of this method first.
+
+        Returns
+        -------
+        concurrent.futures.Future
+            Of one result for each actor, in the order of `actor_index`, or of the first exception.
+            It can also be awaited. Cancelling it only drops the results.
+        """
+        self._check(method)
+        if replay not in (True, False):
+            raise TypeError(f"replay must be True or False, not {replay!r}")
+        future: Future[list[Any]] = Future()
+        call = self._pack(method, *args, **kwargs)
+        self._supervisor.broadcast(Broadcast(method, call, bool(replay), future._settle))
         return future
 
     def map(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from dask.typing import Key
@@ -14,7 +14,9 @@ from dask_gang._channel.messages import Ended, Problem, handles, to_problem
 from dask_gang._channel.scheduler import Hub, Peer, Service
 from dask_gang._dask.futures import departed_worker_needed
 from dask_gang._errors import InfeasibleError, LeaseLostError
+from dask_gang._gangs.scheduler import candidates
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
+from dask_gang._hosting.processes.scheduler import IsolationService
 from dask_gang._hosting.scheduler import HostingService
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
@@ -33,18 +35,22 @@ class PoolRecord:
     gang: Lease | None
     #: What the owner has last reported.
     state: messages.PoolState
+    per_worker: int
+    #: The names of the workers that it may use, which outlast a restart. None stands for any.
+    workers: frozenset[object] | None
+    resources: Mapping[str, float]
     #: The live gangs in whose blocks it has been given items.
     used_in: set[Lease] = field(default_factory=set)
     #: The members of the other exclusive gangs.
     excluded: frozenset[str] = frozenset()
 
     def demand(self) -> int:
-        if self.gang is not None or not (self.size or self.state.backlog):
+        if self.gang is not None or self.workers or not (self.size or self.state.backlog):
             return 0
         # Nothing is known of how long items take, so it doubles for as long as some have to wait.
         actors = len(self.state.addresses)
         doubled = max(1, 2 * (actors - self.state.building), actors)
-        return self.size or min(actors + self.state.backlog, doubled)
+        return -(-(self.size or min(actors + self.state.backlog, doubled)) // self.per_worker)
 
     def reason(self) -> str | None:
         """What it waits for, to follow the word "it"."""
@@ -55,7 +61,10 @@ class PoolRecord:
             return None
         if self.excluded and self.excluded.issuperset(state.addresses):
             return "waits for an exclusive gang to end"
-        return "waits for a free actor" if state.addresses else "waits for a worker to join"
+        if state.addresses:
+            return "waits for a free actor"
+        needs = f" with {candidates.describe(self.resources)}" if self.resources else ""
+        return f"waits for {'one of its workers' if self.workers else 'a worker'}{needs} to join"
 
     def entry(self) -> dict[str, object]:
         return {
@@ -86,11 +95,35 @@ class PoolService(Service, LeaseObserver):
     def _open(self, message: messages.OpenPool, peer: Peer) -> None:
         id, name, size = message.id, printable(message.name), message.size
         gang = None if message.gang is None else self._hosting.gang_of(name, message.gang)
-        if gang is not None and size is not None and size > len(gang.names):
-            members = plural(len(gang.names), "member")
-            raise InfeasibleError(f"{name} has size={size}, and its gang has {members}")
-        pool = self.pools[id] = PoolRecord(name, peer, size, gang, messages.PoolState(id))
+        if message.needs_processes and self.hub.service(IsolationService).of(gang).kind == "thread":
+            raise ValueError(f'{message.needs_processes} needs isolation="process"')
+        candidates.check_resource_names(self.scheduler, message.resources)
+        workers = None
+        if message.workers is not None:
+            addresses = candidates.resolve(self.scheduler, message.workers)
+            workers = frozenset(self.scheduler.workers[address].name for address in addresses)
+        state, per_worker = messages.PoolState(id), message.per_worker
+        pool = PoolRecord(name, peer, size, gang, state, per_worker, workers, message.resources)
+        if gang is not None:
+            fit = self._fit_for(pool, map(str, gang.names))
+            if (size or 1) > len(fit) * per_worker:
+                members = plural(len(fit), "member")
+                members += "" if len(fit) == len(gang.names) else " that it may use"
+                raise InfeasibleError(f"{name} has size={size}, and its gang has {members}")
+        elif workers is not None and not self._fit_for(pool, self.scheduler.workers):
+            needs = candidates.describe(message.resources)
+            raise InfeasibleError(f"{name} needs {needs}, and none of its workers has that")
+        self.pools[id] = pool
         self._offer([pool])
+
+    def _fit_for(self, pool: PoolRecord, addresses: Iterable[str]) -> list[str]:
+        fit = candidates.offering(self.scheduler, addresses, pool.resources)
+        chosen = pool.workers
+        return [a for a in fit if chosen is None or self.scheduler.workers[a].name in chosen]
+
+    @handles(messages.AskForWorkers)
+    def _offer_again(self, message: messages.AskForWorkers, peer: Peer) -> None:
+        self._offer_soon()
 
     @handles(messages.PoolState)
     def _note_state(self, message: messages.PoolState, peer: Peer) -> None:
@@ -156,7 +189,7 @@ class PoolService(Service, LeaseObserver):
                 free = [address for address in usable if address not in pool.excluded]
             else:
                 free = [str(name) for name in pool.gang.names]
-            free.sort(key=actors.__getitem__)
+            free = sorted(self._fit_for(pool, free), key=actors.__getitem__)
             pool.owner.send(messages.PoolWorkers(pool.state.id, free, list(pool.excluded), unfit))
 
     def worker_changed(self, address: str) -> None:

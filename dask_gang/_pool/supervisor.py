@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import logging
 import uuid
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 
 from distributed import Client
@@ -14,12 +15,14 @@ from distributed import Client
 from dask_gang._channel.client import Channel, channel_of
 from dask_gang._channel.messages import Ended, Message, Receiver, handles, to_error
 from dask_gang._dask.client import loop_of
-from dask_gang._errors import GangError, WorkerLostError, add_note
+from dask_gang._errors import GangError, RankExitError, WaitTimeoutError, WorkerLostError, add_note
 from dask_gang._hosting.actor import Actor
-from dask_gang._hosting.call import Call
+from dask_gang._hosting.messages import Manner
 from dask_gang._pool import messages
+from dask_gang._pool.broadcasts import Broadcast, Broadcasts
 from dask_gang._pool.dispatcher import Dispatcher, Item
-from dask_gang._runtime import clients, settings
+from dask_gang._pool.options import Options
+from dask_gang._runtime import clients
 from dask_gang._runtime.future import Future
 from dask_gang._runtime.loops import Callback, post, start_task
 from dask_gang._runtime.scope import block_for, current_scope
@@ -34,26 +37,14 @@ _BUILD_PAUSE = 60
 _REPORT_INTERVAL = 0.1
 
 
-@dataclass(frozen=True)
-class Options:
-    name: str
-    constructor: Call
-    size: int | None
-    buffer: int
-    retries: int
-    gang: str | None
-    # These are read on the caller's thread, under its settings.
-    worker_timeout: float | None = field(default_factory=settings.POOL_WORKER_TIMEOUT.get)
-    adaptive_timeout: float | None = field(default_factory=settings.POOL_ADAPTIVE_TIMEOUT.get)
-
-
 class Supervisor(Receiver):
     """Any thread may call the public methods. The others run on the client's loop."""
 
     def __init__(self, client: Client, options: Options) -> None:
         self.options = options
         self.loop = loop_of(client)
-        self.dispatcher = Dispatcher(options.buffer, options.retries, self._changed)
+        in_flight = options.concurrency + options.buffer - 1
+        self.dispatcher = Dispatcher(in_flight, options.retries, self._changed)
         #: Why the pool has stopped. None until then.
         self.error: Exception | None = None
         #: The latest reason for being short of actors.
@@ -66,15 +57,19 @@ class Supervisor(Receiver):
         self._channel: Channel | None = None
         self._starting = True
         self._closing = False
-        #: The actors by their workers' addresses, and those whose constructors have returned.
-        self._actors: dict[str, Actor] = {}
+        #: The actors with their indexes, and those that are ready for items.
+        self._actors: dict[Actor, int] = {}
         self._built: list[Actor] = []
+        self._broadcasts = Broadcasts(self._changed)
+        #: The broadcasts that wait for the first actors.
+        self._early: list[Broadcast] = []
         #: The workers that may get an actor, the best first. The values are the exceptions that
         #: the constructor has raised there, if any.
         self._offered: dict[str, Exception | None] = {}
         #: The members of exclusive gangs, which get neither new actors nor items.
         self._excluded: frozenset[str] = frozenset()
         self._fatal_builds = 0
+        self._last_fatal_worker: str | None = None
         self._build_pause: asyncio.TimerHandle | None = None
         self._last_gang = options.gang
         self._change = asyncio.Event()
@@ -100,6 +95,10 @@ class Supervisor(Receiver):
         if not posted or self.error is not None:
             for item in items:
                 item.finish(None, self.error or self.closed())
+
+    def broadcast(self, broadcast: Broadcast) -> None:
+        if not post(self.loop, partial(self._broadcast, broadcast)) or self.error is not None:
+            broadcast.reply(None, self.error or self.closed())
 
     def withdraw(self, items: Sequence[Item]) -> None:
         """Skip the items that have not started, and drop the results of those that have."""
@@ -138,29 +137,50 @@ class Supervisor(Receiver):
             if self.error is None:
                 self._channel = channel
                 channel.listeners[self._id] = self.receive
-                name, size, gang = self.options.name, self.options.size, self.options.gang
-                await channel.ask(messages.OpenPool(self._id, name, size, gang))
+                await channel.ask(self._opening())
             await self._until(lambda: len(self._built) == len(self._actors))
         except Exception as error:
             self._stop(error)
         if self.error is not None:
             raise self.error
         self._starting = False
+        while self._early:
+            self._broadcast(self._early.pop(0))
         self._update_actors()
 
+    def _opening(self) -> messages.OpenPool:
+        options = self.options
+        need = "timeout" if options.timeout else "env" if options.env else None
+        return messages.OpenPool(
+            self._id,
+            options.name,
+            options.size,
+            options.gang,
+            options.per_worker,
+            options.workers,
+            options.resources,
+            need if options.isolation is None else None,
+        )
+
     async def _close(self, wait: bool, closed: Future[None]) -> None:
-        dispatcher = self.dispatcher
-        actors: dict[str, Actor] = {}
+        actors: dict[Actor, int] = {}
+        errors: list[Exception | None] = []
         try:
-            await self._until(lambda: not (wait and (dispatcher.backlog or dispatcher.in_flight)))
+            await self._until(lambda: not (wait and self._has_work()))
+            if wait and self.options.close_actors:
+                errors = await asyncio.gather(*(actor.close_object() for actor in self._built))
             # They are kept from `_stop`, which would not wait for them to let go of their objects.
             actors, self._actors = self._actors, {}
             self._stop(self.closed())
-            await asyncio.gather(*(actor.close() for actor in actors.values()))
+            await asyncio.gather(*(actor.close() for actor in actors))
         finally:
-            for actor in actors.values():
+            for actor in actors:
                 actor.abandon()
-            closed._settle()
+            closed._settle(error=next(filter(None, errors), None))
+
+    def _has_work(self) -> bool:
+        broadcasts = self._early or self._broadcasts.pending
+        return bool(broadcasts or self.dispatcher.backlog or self.dispatcher.in_flight)
 
     def _stop(self, error: Exception) -> None:
         if self.error is not None:
@@ -173,7 +193,10 @@ class Supervisor(Receiver):
             self._build_pause.cancel()
         actors, self._actors, self._built, self._offered = self._actors, {}, [], {}
         self.dispatcher.clear(error)
-        for actor in actors.values():
+        self._broadcasts.clear(error)
+        while self._early:
+            self._early.pop().reply(None, error)
+        for actor in actors:
             actor.abandon()
         self._changed()
         if self._scope is not None:
@@ -196,6 +219,15 @@ class Supervisor(Receiver):
             self.dispatcher.fail_backlog(self.error)
         self.dispatcher.dispatch()
 
+    def _broadcast(self, broadcast: Broadcast) -> None:
+        if self.error is not None:
+            broadcast.reply(None, self.error)
+        elif self._starting:
+            self._early.append(broadcast)
+        else:
+            self._broadcasts.start(broadcast, self._actors)
+            self._changed()
+
     def _send(self, message: Message) -> None:
         if self._channel is not None and self.error is None:
             self._channel.send(message)
@@ -215,7 +247,9 @@ class Supervisor(Receiver):
         """Tell the scheduler what has changed, at most once in each interval."""
         building = len(self._actors) - len(self._built)
         backlog, in_flight = len(self.dispatcher.backlog), self.dispatcher.in_flight
-        state = messages.PoolState(self._id, list(self._actors), building, backlog, in_flight)
+        in_flight += sum(broadcast.unanswered for broadcast in self._broadcasts.pending)
+        addresses = [actor.address for actor in self._actors]
+        state = messages.PoolState(self._id, addresses, building, backlog, in_flight)
         self._report_is_due = True
         if state != self._reported and self._channel is not None and self.error is None:
             self._reported, self._report_is_due = state, False
@@ -240,14 +274,15 @@ class Supervisor(Receiver):
         """Build the actors that are missing, and give items to those that may have some."""
         options, channel = self.options, self._channel
         assert channel is not None
-        for address, failure in self._offered.items():
+        present = Counter(actor.address for actor in self._actors)
+        # A new actor takes the index of a lost one, and with that its seed or shard.
+        indexes = itertools.filterfalse(set(self._actors.values()).__contains__, itertools.count())
+        for level, address in itertools.product(range(options.per_worker), self._offered):
             if self._build_pause or channel.problem or len(self._actors) == options.size:
                 break
-            if address not in self._actors and failure is None:
-                actor = Actor(channel, address, f"an actor of {options.name}", options.gang)
-                self._actors[address] = actor
-                actor.on_lost(partial(self._lost, actor))
-                actor.send(options.constructor, partial(self._constructed, actor))
+            if present[address] == level and self._offered[address] is None:
+                present[address] += 1
+                self._build(channel, address, next(indexes))
         # No item is sent during the start, since a failing constructor still fails the whole pool.
         for actor in self._built:
             suspended = self._starting or actor.address in self._excluded
@@ -256,45 +291,70 @@ class Supervisor(Receiver):
         for callback in self.on_actors_changed.copy():
             callback()
 
+    def _build(self, channel: Channel, address: str, index: int) -> None:
+        options = self.options
+        label = f"an actor of {options.name}"
+        manner = Manner(index, options.concurrency, options.timeout, options.close_actors)
+        actor = Actor(channel, address, label, options.gang, options.isolation, options.env, manner)
+        self._actors[actor] = index
+        actor.on_lost(partial(self._lost, actor))
+        constructed = partial(self._constructed, actor)
+        self._broadcasts.catch_up(actor, index, options.constructor, constructed)
+
     def _constructed(self, actor: Actor, value: None, error: Exception | None) -> None:
         name, address = self.options.name, actor.address
-        if self._actors.get(address) is not actor:
+        if actor not in self._actors:
             return
         if error is None:
             self._fatal_builds = 0
-            self._built.append(actor)
-            self.dispatcher.balancer.add(actor)
+            start_task(self.loop, self._connect(actor))
+            return
+        add_note(error, f"Raised by the constructor of {name} on worker {address}.")
+        del self._actors[actor]
+        actor.abandon()
+        self.last_failure = error
+        if address in self._offered:
+            self._offered[address] = error
+        if self._starting:
+            self._stop(error)
         else:
-            add_note(error, f"Raised by the constructor of {name} on worker {address}.")
-            self._actors.pop(address).abandon()
-            self.last_failure = error
-            if address in self._offered:
-                self._offered[address] = error
-            if self._starting:
-                self._stop(error)
-            else:
-                logger.warning("%s goes without worker %s", name, address, exc_info=error)
+            logger.warning("%s goes without worker %s", name, address, exc_info=error)
         self._update_actors()
 
+    async def _connect(self, actor: Actor) -> None:
+        await actor.connect()
+        if actor in self._actors:
+            self._built.append(actor)
+            self.dispatcher.balancer.add(actor)
+            self._update_actors()
+
     def _lost(self, actor: Actor, error: Exception) -> None:
-        if self._actors.get(actor.address) is not actor:
+        if actor not in self._actors:
             return
-        if not isinstance(error, WorkerLostError) or self.options.gang is not None:
-            self._stop(error)
-            return
-        del self._actors[actor.address]
-        self._offered.pop(actor.address, None)
+        only_the_process = isinstance(error, RankExitError | WaitTimeoutError)
+        if not only_the_process:
+            if not isinstance(error, WorkerLostError) or self.options.gang is not None:
+                self._stop(error)
+                return
+            self._offered.pop(actor.address, None)
+            self._send(messages.AskForWorkers(self._id))
+        del self._actors[actor]
         self.last_failure = error
         if actor in self._built:
             self._built.remove(actor)
             self.dispatcher.remove_actor(actor, error, actor.delivered)
-        elif actor.delivered:
+        elif only_the_process or (actor.delivered and actor.address != self._last_fatal_worker):
+            # The death of one worker counts once, however many actors were being built there.
+            self._last_fatal_worker = actor.address
             self._lost_in_constructor(error)
         self._update_actors()
 
     def _lost_in_constructor(self, cause: Exception) -> None:
         self._fatal_builds += 1
-        error = self.last_failure = WorkerLostError(f"{cause}, while the constructor ran")
+        error: Exception = WorkerLostError(f"{cause}, while the constructor ran")
+        if not isinstance(cause, WorkerLostError):
+            add_note(error := cause, f"This ended the constructor of {self.options.name}.")
+        self.last_failure = error
         if self._fatal_builds < _FATAL_BUILDS and (self._actors or not self._starting):
             return
         if not self._built:

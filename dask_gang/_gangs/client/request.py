@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from numbers import Integral
 
 from dask_gang import _arguments
 from dask_gang._arguments import shown
@@ -50,7 +49,7 @@ def check_request(
     if size is not None:
         size = _arguments.whole_number(size, "size", minimum=1)
     if workers is not None:
-        workers = _check_workers(workers)
+        workers = _arguments.workers(workers, "reserve(size)")
         if size is not None and size > len(workers):
             raise ValueError(f"size is {size}, but workers has only {len(workers)} distinct ones")
     if not isinstance(strategy, str) or strategy not in STRATEGIES:
@@ -90,22 +89,3 @@ def check_training(request: Request, min_size: object, stall_timeout: object) ->
     if (stall_timeout := _arguments.duration(stall_timeout, "stall_timeout")) == 0:
         raise ValueError("stall_timeout must be above zero, or None for no limit")
     return replace(request, min_size=min_size, stall_timeout=stall_timeout)
-
-
-def _check_workers(workers: object) -> tuple[str | int, ...]:
-    if isinstance(workers, str):
-        workers = [workers]
-    if not isinstance(workers, Iterable):
-        raise TypeError(
-            f"workers must be a list of addresses or names, not {shown(workers)}. "
-            "For a number of workers, use reserve(size)."
-        )
-    workers = list(workers)
-    for worker in workers:
-        if not isinstance(worker, str | Integral) or isinstance(worker, bool):
-            raise TypeError(f"a worker must be an address or a name, not {shown(worker)}")
-        if not isinstance(worker, str):
-            _arguments.whole_number(worker, "a name in workers", minimum=-(2**63))
-    if not workers:
-        raise ValueError("workers is empty")
-    return tuple(dict.fromkeys(w if isinstance(w, str) else int(w) for w in workers))

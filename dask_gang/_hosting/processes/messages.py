@@ -57,6 +57,8 @@ class HostExited(Message):
     id: str
     returncode: int | None
     text: str
+    #: The number of the call for whose timeout it was killed.
+    overdue: int | None = None
 
 
 class Printed(Addressed):
@@ -101,6 +103,16 @@ class GetInputs(Question[tuple[bytes | None, Parcel]], ForWorker):
     keys: Sequence[Key]
     #: Those that it has kept from its last run.
     kept: Sequence[Key]
+
+
+class LimitCall(Question[None], ForWorker):
+    """This call starts now. Unless it is answered in time, the child is killed."""
+
+    id: str
+    number: int
+    #: None stands for ``close``.
+    method: str | None
+    seconds: float
 
 
 class LogEvent(Message, ForWorker):

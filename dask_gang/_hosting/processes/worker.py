@@ -28,6 +28,7 @@ from dask_gang._hosting.processes.messages import Isolate
 from dask_gang._hosting.processes.parcels import Parcel
 from dask_gang._hosting.processes.process import Process
 from dask_gang._runtime import payload
+from dask_gang._text import printable
 
 logger = logging.getLogger("dask_gang")
 
@@ -87,7 +88,9 @@ class Child:
 
     def _printed(self, lines: list[str], stderr: bool) -> None:
         latest = self.latest
-        self._agent.stream.send(messages.Printed(latest.listener, latest.mark, lines, stderr))
+        # On the link they arrive before the reply of the call that has printed them.
+        stream = self._agent.stream_for(latest.listener)
+        stream.send(messages.Printed(latest.listener, latest.mark, lines, stderr))
 
 
 class RemoteHost:
@@ -104,6 +107,9 @@ class RemoteHost:
         self._spec = spec
         self._report = report
         self._timers: list[asyncio.TimerHandle] = []
+        #: For each running call with a timeout, what kills the process when that has passed.
+        self._limits: dict[int, asyncio.Task[None]] = {}
+        self._overdue: tuple[int, str] | None = None
         child.hosts[self.id] = self
         agent.relays[self.id] = self.relay
 
@@ -129,9 +135,33 @@ class RemoteHost:
         answer.add_done_callback(lambda done: done.cancelled() or done.exception())
         return answer
 
+    def limit(self, call: messages.LimitCall) -> Awaitable[object] | None:
+        """Start the clock of a call. In a process that is being killed, it never starts."""
+        if self._overdue is not None:
+            return asyncio.shield(self.child.process.gone)
+        self._limits[call.number] = self._agent.background.start(self._enforce(call))
+        return None
+
+    async def _enforce(self, call: messages.LimitCall) -> None:
+        await asyncio.sleep(call.seconds)
+        where = f"{self._spec.label} on worker {self._agent.worker.address}"
+        text = (
+            f"{printable(call.method or 'close')}() of {where} timed out after {call.seconds:g} s, "
+            "so its process was killed"
+        )
+        if self._overdue is None:
+            # The signal that asks for the stack may end a system call early, and with it the call.
+            self._overdue = call.number, text
+            self._overdue = call.number, f"{text}. It was here:\n{await self._stack()}"
+            self.child.process.kill()
+
     def heard(self, message: Replies | HostStopped) -> None:
         child, process = self.child, self.child.process
         if isinstance(message, Replies):
+            if self._overdue is not None:
+                return
+            for number in self._limits.keys() & message.numbers:
+                self._limits.pop(number).cancel()
             is_rank = self._spec.rank is not None
             self.returned = is_rank and not self._timers and not message.replies[0][1]
             self._report(message)
@@ -147,10 +177,13 @@ class RemoteHost:
         if not process.ending and not self.returned:
             where = f"{self._spec.label} on worker {self._agent.worker.address}"
             text = f"the process of {where} {process.describe_end()}"
-            self._report(messages.HostExited(self.id, process.returncode, text))
+            overdue, text = self._overdue or (None, text)
+            self._report(messages.HostExited(self.id, process.returncode, text, overdue))
         self._end()
 
     def _end(self) -> None:
+        for limit in self._limits.values():
+            limit.cancel()
         for timer in self._timers:
             timer.cancel()
         del self.child.hosts[self.id], self._agent.relays[self.id]
@@ -271,7 +304,9 @@ class ProcessService(WorkerService):
     def _tell_scheduler(self, message: Message) -> None:
         if isinstance(message, Replies):
             self._list_new()
-        self.agent.stream.send(message)
+            self.agent.stream_for(message.id).send(message)
+        else:
+            self.agent.stream.send(message)
 
     def _list_new(self) -> None:
         """Whoever has had a reply from a process finds it in `status`."""
@@ -307,6 +342,10 @@ class ProcessService(WorkerService):
             return None, await child.process.pipe.pack(values, f"the data of {child.latest.label}")
         except Exception as error:
             return payload.dump_error(error), b""
+
+    @handles(messages.LimitCall)
+    def _limit(self, message: messages.LimitCall, child: Child) -> object:
+        return child.hosts[message.id].limit(message)
 
     @handles(messages.LogEvent)
     def _log_event(self, message: messages.LogEvent, child: Child) -> None:

@@ -1,0 +1,295 @@
+"""What simulators need of a pool: broadcasts, indexes, placement, concurrency and timeouts."""
+
+import asyncio
+import ctypes
+import os
+import signal
+import threading
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from clusters import PATIENCE, addresses, start_cluster, until, with_async_client
+from distributed import Client, Event, Worker, get_worker
+from waitables import gated, results
+
+from dask_gang import (
+    GangError,
+    InfeasibleError,
+    Pool,
+    RankExitError,
+    WaitTimeoutError,
+    WorkerLostError,
+    actor_index,
+    reserve,
+    status,
+)
+
+
+class Simulator:
+    def __init__(self, folder=None):
+        self.index = actor_index()
+        self.log = []
+        self.folder = folder
+
+    def load(self, weights):
+        if weights == "bad":
+            raise ValueError("bad weights")
+        self.log.append(weights)
+        return self.index
+
+    def tune(self, rate):
+        self.log.append(rate)
+
+    def history(self, _=None):
+        return list(self.log)
+
+    def where(self, _=None):
+        return get_worker().address
+
+    def pid(self, _=None):
+        return os.getpid()
+
+    def hold(self, name):
+        Event(f"{name} started").set()
+        return gated(self.index, name)
+
+    def die_if(self, index):
+        if self.index == index:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def freeze(self, frozen):
+        if frozen:
+            ctypes.PyDLL(None).sleep(1000)  # A PyDLL keeps the GIL.
+        return frozen
+
+    def close(self):
+        if self.folder is None:
+            raise KeyError("no folder")
+        with open(self.folder / str(self.index), "a") as file:
+            file.write("closed")
+
+
+@pytest.fixture(scope="module")
+def shared():
+    with start_cluster(2) as cluster, Client(cluster) as client:
+        yield client
+
+
+def test_a_broadcast_precedes_later_items_and_is_replayed(client):
+    with Pool(Simulator, size=2) as pool:
+        for version in range(20):
+            pool.broadcast("load", version)
+            assert {log[-1] for log in pool.map("history", range(6))} == {version}
+        pool.broadcast("tune", "slow")
+        assert pool.broadcast("load", client.submit(abs, -20)).result(PATIENCE) == [0, 1]
+        pool.broadcast("tune", "once", replay=False)
+        with pytest.raises(ValueError, match="bad weights"):
+            pool.broadcast("load", "bad").result(PATIENCE)
+
+        def workers():
+            return pool.broadcast("where", replay=False).result(PATIENCE)
+
+        first, second = workers()
+        client.retire_workers([first])
+        until(lambda: first not in status().pools[0].actors)
+        assert workers()[1] == second
+        rebuilt, kept = pool.broadcast("history", replay=False).result(PATIENCE)
+    assert rebuilt == ["slow", 20] and kept == [*range(20), "slow", 20, "once"]
+
+
+@with_async_client(2)
+async def test_a_broadcast_before_the_start_reaches_the_first_actors(client):
+    pool = Pool(Simulator)
+    loaded, item = pool.broadcast("load", 1), pool.submit("history")
+    assert await loaded == [0, 1] and await item == [1]
+    await pool.close()
+    with pytest.raises(GangError, match="closed"):
+        pool.broadcast("load", 2)
+
+
+def test_several_actors_on_chosen_workers(shared):
+    first, second = addresses(shared)
+    with Pool(Simulator, workers=[second]) as pool:
+        assert pool.broadcast("where").result(PATIENCE) == [second]
+    with Pool(Simulator, per_worker=3, size=4) as pool:
+        assert Counter(pool.broadcast("where").result(PATIENCE)) == {first: 2, second: 2}
+        assert pool.broadcast("load", 0).result(PATIENCE) == [0, 1, 2, 3]
+    with reserve(workers=[first]):
+        with Pool(Simulator, per_worker=2, size=2) as pool:
+            assert pool.broadcast("where").result(PATIENCE) == [first, first]
+        with pytest.raises(InfeasibleError, match="0 members that it may use"):
+            Pool(Simulator, workers=[second])
+        with pytest.raises(ValueError, match='timeout needs isolation="process"'):
+            Pool(Simulator, timeout=1)
+    with pytest.raises(ValueError, match="there is no worker 'nobody'"):
+        Pool(Simulator, workers="nobody")
+    with pytest.raises(GangError, match="only in the constructor and methods"):
+        actor_index()
+
+
+@with_async_client(1)
+async def test_resources_choose_workers(client):
+    options = {"host": "127.0.0.1", "resources": {"GPU": 1}, "dashboard_address": "127.0.0.1:0"}
+    async with Worker(client.scheduler.address, **options) as worker:
+        async with Pool(Simulator, resources={"GPU": 1}, per_worker=2) as pool:
+            assert await pool.broadcast("where") == [worker.address] * 2
+        with pytest.raises(ValueError, match="no worker has the resource 'gpu'"):
+            await Pool(Simulator, resources={"gpu": 1})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"per_worker": 0}, "per_worker must be at least 1"),
+        ({"per_worker": 10**6}, "per_worker may be at most"),
+        ({"concurrency": 1.5}, "concurrency must be an integer"),
+        ({"timeout": "1 s"}, 'timeout needs isolation="process"'),
+        ({"timeout": 0, "isolation": "process"}, "above zero"),
+        ({"isolation": "fork"}, "isolation must be"),
+        ({"workers": 2}, "workers must be a list"),
+        ({"resources": ["GPU"]}, "resources must map"),
+        ({"close_actors": "no"}, "close_actors must be True or False"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        Pool(Simulator, **options)
+
+
+class Server:
+    def __init__(self):
+        self.gates = {name: asyncio.Event() for name in "abc"}
+        self.running = self.most = self.version = 0
+
+    async def wait_for(self, name):
+        self.running += 1
+        self.most = max(self.most, self.running)
+        await self.gates[name].wait()
+        self.running -= 1
+        return name
+
+    async def load(self, version):
+        await asyncio.sleep(0.05)
+        self.version = version
+
+    async def fail(self):
+        raise SystemExit(3)
+
+    def open(self, name):
+        self.gates[name].set()
+
+    async def get(self, name):
+        return getattr(self, name)
+
+
+@pytest.mark.parametrize("isolation", ["thread", "process"])
+def test_concurrent_calls(shared, isolation):
+    with Pool(Server, size=1, concurrency=3, buffer=4, isolation=isolation) as pool:
+        a, b = pool.submit("wait_for", "a"), pool.submit("wait_for", "b")
+        pool.broadcast("load", 7)
+        assert pool.submit("get", "version").result(PATIENCE) == 7
+        pool.submit("open", "b")
+        # The running calls go on while a later one waits for its argument.
+        late = pool.submit("open", shared.submit(gated, "a", isolation))
+        assert b.result(PATIENCE) == "b" and not a.done()
+        Event(isolation).set()
+        assert results([late, a]) == [None, "a"]
+        with pytest.raises(GangError, match="SystemExit"):
+            pool.submit("fail").result(PATIENCE)
+        assert pool.map("wait_for", "ab" * 10) == list("ab" * 10)
+        assert pool.submit("get", "most").result(PATIENCE) == 2
+        stuck = [pool.submit("wait_for", "c") for _ in range(3)]
+        with pytest.raises(TimeoutError):
+            pool.submit("open", "c").result(0.1)
+        pool.close(wait=False)
+    assert all(isinstance(future.exception(PATIENCE), GangError) for future in stuck)
+    until(lambda: not any("Pool(Server)" in thread.name for thread in threading.enumerate()))
+
+
+def test_a_timeout_kills_and_rebuilds_only_the_stuck_actor(shared):
+    with Pool(Simulator, size=1, buffer=4, retries=0, timeout="2s", isolation="process") as pool:
+        pool.broadcast("load", "weights")
+        before = pool.submit("pid").result(PATIENCE)
+        quick, stuck, later = pool.map("freeze", [0, 1, 0], return_exceptions=True)
+        assert quick == later == 0 and isinstance(stuck, WaitTimeoutError)
+        assert "freeze() of an actor" in str(stuck) and "in freeze" in str(stuck)
+        assert pool.submit("history").result(PATIENCE) == ["weights"]
+        assert pool.submit("pid").result(PATIENCE) != before
+        assert not Path(f"/proc/{before}").exists()
+
+
+def test_a_crash_costs_the_process_and_not_the_gang(shared):
+    with reserve(2, isolation="process"), Pool(Simulator, retries=1) as pool:
+        assert pool.broadcast("load", 1).result(PATIENCE) == [0, 1]
+        with pytest.raises(RankExitError, match="SIGKILL"):
+            pool.broadcast("die_if", 1, replay=False).result(PATIENCE)
+        assert pool.broadcast("history", replay=False).result(PATIENCE) == [[1], [1]]
+    with Pool(Simulator, size=1, retries=1, isolation="process") as pool:
+        with pytest.raises(RankExitError, match="2 lost actors") as caught:
+            pool.submit("die_if", 0).result(PATIENCE)
+        assert caught.value.returncode == -signal.SIGKILL
+
+
+def test_close_is_called_once_and_only_on_request(shared, tmp_path):
+    def closed():
+        return sorted(file.read_text() for file in tmp_path.iterdir())
+
+    with Pool(Simulator, tmp_path):
+        pass
+    assert closed() == []
+    with Pool(Simulator, tmp_path, close_actors=True):
+        pass
+    assert closed() == ["closed"] * 2
+    Pool(Simulator, tmp_path, close_actors=True).close(wait=False)
+    until(lambda: closed() == ["closed" * 2] * 2)
+    with pytest.raises(KeyError, match="no folder"), Pool(Simulator, close_actors=True):
+        pass
+
+
+def count_relayed_calls(client, monkeypatch):
+    hub = client.cluster.scheduler.plugins["dask-gang"]
+    kinds, route = Counter(), hub.route
+
+    def counting(message, *args):
+        kinds[type(message).__name__] += 1
+        return route(message, *args)
+
+    monkeypatch.setattr(hub, "route", counting)
+    return kinds
+
+
+@pytest.mark.parametrize("direct", [None, False])
+def test_calls_pass_the_scheduler_only_if_they_must(shared, monkeypatch, direct):
+    monkeypatch.setattr(shared, "direct_to_workers", direct)
+    with Pool(Simulator) as pool:
+        kinds = count_relayed_calls(shared, monkeypatch)
+        assert len(pool.map("where", range(500))) == 500
+        assert kinds["RunCall"] == (500 if direct is False else 0)
+        assert bool(kinds["Replies"]) == (direct is False)
+
+
+def test_a_direct_call_keeps_its_worker_from_the_next_gang(shared):
+    first, _ = addresses(shared)
+    with reserve(workers=[first]):
+        pool = Pool(Simulator)
+        held = pool.submit("hold", "drain")
+        assert Event("drain started").wait(PATIENCE)
+    with pytest.raises(WaitTimeoutError, match="a call of an actor"):
+        reserve(workers=[first], timeout=0.3).acquire()
+    Event("drain").set()
+    with reserve(workers=[first], timeout=PATIENCE):
+        assert isinstance(held.exception(PATIENCE), GangError)
+
+
+def test_a_broken_link_loses_the_actor_by_name_and_another_is_built(shared):
+    with Pool(Simulator, size=1, retries=0) as pool:
+        held = pool.submit("hold", "link")
+        assert Event("link started").wait(PATIENCE)
+        for worker in shared.cluster.workers.values():
+            for link in worker.extensions["dask-gang"].links.values():
+                worker.loop.add_callback(link.close, ("GangError", "cut"))
+        with pytest.raises(WorkerLostError, match=r"the connection to worker .* broke"):
+            held.result(PATIENCE)
+        assert pool.submit("load", 1).result(PATIENCE) == 0
+        Event("link").set()
