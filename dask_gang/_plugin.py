@@ -13,9 +13,11 @@ from dask_gang._gangs.scheduler.exclusion import ExclusionService
 from dask_gang._gangs.scheduler.reservations import ReservationService
 from dask_gang._gangs.scheduler.retries import RetryService
 from dask_gang._gangs.scheduler.runs import RunService
+from dask_gang._gangs.scheduler.stacks import StackService
 from dask_gang._gangs.worker.dask_actors import DaskActorService
 from dask_gang._gangs.worker.host import RankService
 from dask_gang._gangs.worker.pinned import PinnedTaskService
+from dask_gang._gangs.worker.trainer import TrainerService
 from dask_gang._hosting.links import LinkService
 from dask_gang._hosting.processes.scheduler import IsolationService
 from dask_gang._hosting.processes.worker import ProcessService
@@ -43,6 +45,7 @@ _SERVICES = (
     ReportService,
     RunService,
     RetryService,
+    StackService,
     TaskService,
     PoolService,
     InspectionService,
@@ -50,6 +53,7 @@ _SERVICES = (
 _WORKER_SERVICES = (
     HostService,
     LinkService,
+    TrainerService,
     PinnedTaskService,
     DaskActorService,
     RankService,

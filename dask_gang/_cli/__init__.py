@@ -5,7 +5,9 @@ Every ``dask`` command imports this module, so `commands` is imported only when 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
+from typing import Any
 
 import click
 
@@ -34,7 +36,7 @@ def _connection_options(command: Callable[..., None]) -> Callable[..., None]:
 
 @click.group()
 def gang() -> None:
-    """See and release the locks and gangs of a cluster."""
+    """See and release the locks and gangs of a cluster, and run programs on gangs."""
 
 
 @gang.command(epilog=_EXIT_CODES)
@@ -75,6 +77,72 @@ def release(arguments: tuple[str, ...], **options: str) -> None:
 
     address = arguments[0] if len(arguments) == 2 else None
     commands.release(commands.Connection(address, **options), arguments[-1])
+
+
+@gang.command(epilog=_EXIT_CODES)
+@click.argument("arguments", nargs=-1, metavar="[ADDRESS] GANG")
+@_connection_options
+def stacks(arguments: tuple[str, ...], **options: str) -> None:
+    """Show where each rank of a gang is.
+
+    GANG is its name, or the ID that 'dask gang status' lists.
+    """
+    if not 1 <= len(arguments) <= 2 or "://" in arguments[-1]:
+        raise click.UsageError("Give the scheduler's ADDRESS and one GANG.")
+    from dask_gang._cli import commands
+
+    address = arguments[0] if len(arguments) == 2 else None
+    commands.stacks(commands.Connection(address, **options), arguments[-1])
+
+
+def _pairs(context: click.Context, option: click.Parameter, words: tuple[str, ...]) -> Any:
+    for word in words:
+        if "=" not in word:
+            raise click.BadParameter(f"expected {option.metavar}, not {word!r}")
+    return dict(word.split("=", 1) for word in words)
+
+
+@gang.command(
+    epilog="Exits with the code of the first rank to fail, or 128 plus the number of the signal "
+    "that killed it, and with 130 after Ctrl-C. Otherwise with 0 if done, 1 if refused, 2 on bad "
+    "usage, 3 if no scheduler answers."
+)
+@click.argument("arguments", nargs=-1, metavar="[ADDRESS] -- COMMAND...")
+@click.option("--size", type=click.IntRange(min=1), help="How many workers.  [default: all]")
+@click.option(
+    "--ranks-per-worker", type=click.IntRange(min=1), default=1, help="Processes on each worker."
+)
+@click.option(
+    "--env", multiple=True, metavar="NAME=VALUE", callback=_pairs, help="Set this for the ranks."
+)
+@click.option(
+    "--resources",
+    multiple=True,
+    metavar="NAME=AMOUNT",
+    callback=_pairs,
+    help="Only workers that have this, such as GPU=1.",
+)
+@click.option("--cwd", metavar="DIRECTORY", help="Where to run.  [default: here, if they have it]")
+@click.option("--name", help="What 'dask gang status' calls the gang.")
+@click.option("--priority", type=float, default=0, help="Higher goes first.")
+@click.option("--exclusive", is_flag=True, help="Keep other tasks off the workers.")
+@click.option("--wait", metavar="TIME", help="Give up if the workers are not free by then.")
+@_connection_options
+def run(arguments: tuple[str, ...], cwd: str | None, wait: str | None, **options: Any) -> None:
+    """Reserve workers and run COMMAND once for each rank, as torchrun would.
+
+    \b
+    dask gang run tcp://scheduler:8786 --size 4 -- python train.py --epochs 3
+    """
+    has_address = bool(arguments and re.fullmatch(r"\w+://.*|[^/\s]+:\d+", arguments[0]))
+    if not (command := arguments[has_address:]):
+        raise click.UsageError("Give a COMMAND after --, such as: -- python train.py")
+    from dask_gang._cli import commands, launching
+
+    names = ("size", "ranks_per_worker", "env", "resources", "name", "priority", "exclusive")
+    request = {name: options.pop(name) for name in names}
+    connection = commands.Connection(arguments[0] if has_address else None, **options)
+    launching.run(connection, command, cwd, {**request, "timeout": wait})
 
 
 @gang.command(epilog=_EXIT_CODES)

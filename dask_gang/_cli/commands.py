@@ -28,6 +28,7 @@ from dask_gang._channel.client import ask_scheduler
 from dask_gang._channel.messages import Question
 from dask_gang._display import live
 from dask_gang._errors import GangError, LeaseLostError
+from dask_gang._gangs.messages import GetStacks
 from dask_gang._leases.messages import ForceRelease
 from dask_gang._runtime import clients
 from dask_gang._text import printable
@@ -138,7 +139,7 @@ def status(
     pause = _seconds(interval, "--interval")
     if limit is None and not as_json:
         limit = model.ROWS
-    _silence_dask()
+    silence_dask()
     is_terminal = sys.stdout.isatty()
 
     def show(answer: object) -> None:
@@ -161,13 +162,20 @@ def status(
 
 
 def release(connection: Connection, id: str) -> None:
-    _silence_dask()
+    silence_dask()
     with connection.client() as client:
         connection.ask(client, ForceRelease(id))
         _echo(f"Released {printable(id)}.")
         for row in msgspec.convert(connection.ask(client, GetStatus(0)), model.Status).draining:
             if row.lease == id:
                 _echo(f"{row.worker} is not free yet: {printable(row.reason)}")
+
+
+def stacks(connection: Connection, gang: str) -> None:
+    silence_dask()
+    with connection.client() as client:
+        for stack in connection.ask(client, GetStacks(gang)):
+            _echo(stack)
 
 
 def demo(connection: Connection) -> None:
@@ -194,7 +202,7 @@ def _echo(line: str) -> None:
     live.write(sys.stdout, line + "\n")
 
 
-def _silence_dask() -> None:
+def silence_dask() -> None:
     """Dask would log, with a traceback, each failure that the command reports in one line."""
     for name in ("distributed", "distributed.client", "tornado", "asyncio"):
         logging.getLogger(name).setLevel(logging.CRITICAL + 1)

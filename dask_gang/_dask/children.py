@@ -102,20 +102,25 @@ def memory_limit(worker: Worker) -> int:
 
 
 class WrappingExecutor(Executor):
-    """An executor for a worker that calls ``run(key, task, inputs)`` in place of each task."""
+    """An executor for a worker that has its tasks run elsewhere.
 
-    def __init__(self, run: Callable[[Key, Any, Mapping[Key, Any]], Any]) -> None:
-        self._run = run
+    ``start(key, task, inputs)`` is called on the loop, and returns a function that waits for the
+    task's result.
+    """
+
+    def __init__(self, start: Callable[[Key, Any, Mapping[Key, Any]], Callable[[], Any]]) -> None:
+        self._start = start
 
     def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """The worker passes a function that calls a task with its inputs, and notes the outcome."""
-        task, *rest = args
+        task, inputs = args[:2]
+        result = self._start(task.key, task, inputs)
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()
 
         def work() -> None:
             try:
-                future.set_result(fn(lambda data: self._run(task.key, task, data), *rest, **kwargs))
+                future.set_result(fn(lambda _: result(), *args[1:], **kwargs))
             except BaseException as error:
                 future.set_exception(error)
 

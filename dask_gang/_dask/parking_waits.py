@@ -18,6 +18,8 @@ from dask_gang._dask.patches import Feature, Name, Wrapper, patched
 T = TypeVar("T")
 #: Runs a coroutine function on a loop of another thread.
 _Runner = Callable[[asyncio.AbstractEventLoop, Callable[[], Coroutine[Any, Any, Any]]], T]
+#: The coroutines behind the methods of a future, ``Client.gather``, ``compute`` and ``wait``.
+_WAITS_FOR_FUTURES = ("_result", "_exception", "_traceback", "_gather", "_wait")
 
 
 async def _call(call: Callable[[], Awaitable[T]], seconds: float | None) -> T:
@@ -34,6 +36,38 @@ def _run(runner: _Runner[T], loop: Any, call: Callable[[], Any], timeout: Any = 
     if loop.asyncio_loop.is_closed():
         raise RuntimeError("IOLoop is closed")
     return runner(loop.asyncio_loop, partial(_call, call, parse_timedelta(timeout, "s")))
+
+
+def _next_completed(
+    applies: Callable[[], bool], blocking: _Runner[Any], original: Wrapper, self: Any
+) -> Any:
+    async def arrival() -> None:
+        async with self.condition:
+            await self.condition.wait_for(lambda: self.has_ready() or not self.futures)
+
+    if applies() and not self.has_ready():
+        _run(blocking, self.loop, arrival, self._deadline.remaining)
+    return original(self)
+
+
+def install_for_futures(
+    applies: Callable[[], bool], blocking: _Runner[Any]
+) -> AbstractContextManager[None]:
+    """Like `install`, but only for plain code that waits for the futures of tasks."""
+
+    def sync_method(original: Wrapper, self: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        waits = applies() and getattr(func, "__name__", None) in _WAITS_FOR_FUTURES
+        if not waits or kwargs.get("asynchronous") or self.asynchronous:
+            return original(self, func, *args, **kwargs)
+        kwargs.pop("asynchronous", None)
+        timeout = kwargs.pop("callback_timeout", None)
+        return _run(blocking, self.loop, partial(func, *args, **kwargs), timeout)
+
+    wrappers: dict[Name, Wrapper] = {
+        Name.SYNC_METHOD: sync_method,
+        Name.NEXT_COMPLETED: partial(_next_completed, applies, blocking),
+    }
+    return patched(None, {name: wrapper for name, wrapper in wrappers.items() if name.exists()})
 
 
 def install(
@@ -68,21 +102,12 @@ def install(
     def anext_completed(original: Wrapper, self: Any) -> Any:
         return await_on(self.loop, lambda: original(self)) if can_park() else original(self)
 
-    def next_completed(original: Wrapper, self: Any) -> Any:
-        async def arrival() -> None:
-            async with self.condition:
-                await self.condition.wait_for(lambda: self.has_ready() or not self.futures)
-
-        if can_park() and not self.has_ready():
-            park_on(self.loop, arrival, self._deadline.remaining)
-        return original(self)
-
     wrappers: dict[Name, Wrapper] = {
         Name.SYNC_METHOD: sync_method,
         Name.ACTOR_SYNC: sync_function,
         Name.AWAIT_FUTURE: await_future,
         Name.AWAIT_ACTOR_FUTURE: await_actor_future,
-        Name.NEXT_COMPLETED: next_completed,
+        Name.NEXT_COMPLETED: partial(_next_completed, can_park, blocking),
         Name.ANEXT_COMPLETED: anext_completed,
     }
     return patched(Feature.TASKS, wrappers)

@@ -10,3 +10,7 @@ TURN = "gang-turn"
 HOME = "gang-home"
 #: Set by the scheduler on a task that is pinned to one member: the lease that drains it.
 PINNED = "gang-pinned"
+#: Set by the scheduler on a trainer's rank that is to run in a child: the fields of its `Isolate`.
+PROCESS = "gang-process"
+#: The name of the executor that such a task has in Dask's own annotation, "executor".
+EXECUTOR = "dask-gang"

@@ -49,6 +49,13 @@ class Run(Acquire):
     stall_timeout: float | None = None
     #: It ends at a checkpoint, with `Growing`, once more workers have been free for this long.
     grow_after: float | None = None
+    #: Whether it is a ``launch``, whose ranks are processes in any gang.
+    program: bool = False
+
+
+class GetStacks(Question[Sequence[str]]):
+    #: An id or a name.
+    gang: str
 
 
 class Stalled(Addressed):
@@ -136,6 +143,12 @@ class LeaveTorch(Question[bool]):
     """The answer is whether the peers left soon too. If not, they may wait for it in torch."""
 
     id: str
+
+
+class GetPinnedStack(Question[str]):
+    """The answer is the stack of a trainer's rank under one of these leases, or else empty."""
+
+    turns: Sequence[str]
 
 
 class Drained(Message):

@@ -24,11 +24,12 @@ from dask_gang._hosting import call
 from dask_gang._hosting.inputs import fetch_inputs
 from dask_gang._hosting.isolation import explain_thread_limit
 from dask_gang._hosting.messages import HostStopped, Replies, Reply, RunCall
+from dask_gang._hosting.waking import Waker
 from dask_gang._runtime import payload
 from dask_gang._runtime.future import Future, Work
 from dask_gang._runtime.loops import Callback, run_logged
 from dask_gang._runtime.scope import Block, Scope
-from dask_gang._runtime.waiting import block_thread
+from dask_gang._runtime.waiting import block_thread, this_thread
 
 T = TypeVar("T")
 Fetch = Callable[[Sequence[Key], dict[Key, Any]], Coroutine[Any, Any, bytes | None]]
@@ -86,7 +87,10 @@ class CallHost(Host[RunCall]):
         self.on_stop: Callback = lambda: None
         #: It is called on the loop, like `fetch_inputs`. A child asks its worker instead.
         self.fetch: Fetch = partial(fetch_inputs, agent, id)
+        #: In a child it ends the process, as the hosted code has asked to.
+        self.exit: Callable[[SystemExit], None] = lambda request: None
         self._agent = agent
+        self._waker = Waker()
         self._replies = _ReplyBuffer(agent, id)
         self._number = -1
         self._skipped: set[int] = set()
@@ -109,6 +113,7 @@ class CallHost(Host[RunCall]):
     def stop(self, problem: Problem | None) -> None:
         self.problem = self.problem or problem or to_problem(GangError(_CANCELLED))
         self.inbox.put(None)
+        self._waker.stop(self.problem)
         for future in list(self._waits):
             future.cancel()
 
@@ -186,6 +191,7 @@ class CallHost(Host[RunCall]):
 
     def _serve(self) -> None:
         self.scope.enter(self.block)
+        this_thread.blocker = self._waker.block
         try:
             for self._number in itertools.count():
                 message = self._next_call()
@@ -195,6 +201,7 @@ class CallHost(Host[RunCall]):
                 del message  # An idle host must not keep the arguments of its last call.
         finally:
             run_logged(self._wind_down)
+            this_thread.blocker = None
             self.on_stop()
             self.stream.send(HostStopped(self.id))
 
@@ -212,6 +219,8 @@ class CallHost(Host[RunCall]):
         return payload.dump(result, self._result_name), ""
 
     def _pack_error(self, error: BaseException) -> Reply:
+        if isinstance(error, SystemExit):
+            self.exit(error)
         if not self._agent.in_child:
             explain_thread_limit(error)
         return payload.dump_error(error), payload.describe_error(error)[:1000]

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import re
-import signal
 import sys
 import traceback
-from collections.abc import Iterable
+from pathlib import Path
 
-#: On this signal `faulthandler` writes a process's stacks, even while native code holds the GIL.
-#: A process that has no handler for it ignores it. Windows has no such signal.
-DUMP_SIGNAL = getattr(signal, "SIGURG", 0)
+from dask_gang._text import printable
+
 NOT_RUNNING = "  It runs no code at present.\n"
 
+_PACKAGE = str(Path(__file__).parents[1])
+#: These functions mark a child's own threads.
+_OURS = {"_run_dask_gang_loop", "_dask_gang_stacks"}
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 #: The file, line and function of each call, the outermost first.
 Frames = list[tuple[str, int, str]]
@@ -23,18 +24,30 @@ def of_thread(ident: int | None) -> str:
     if frame is None:
         return NOT_RUNNING
     calls = traceback.extract_stack(frame)
-    return _format((call.filename, call.lineno or 0, call.name) for call in calls)
+    return _format([(call.filename, call.lineno or 0, call.name) for call in calls])
 
 
-def threads_in(dump: str) -> list[Frames]:
+def of_dump(dump: str) -> str:
     """Read what `faulthandler` has written. It lists the newest thread and call first."""
-    threads = [_FRAME.findall(block)[::-1] for block in dump.split("\n\n")[::-1]]
-    return [[(file, int(line), name) for file, line, name in calls] for calls in threads if calls]
+    threads = [
+        [(file, int(line), name) for file, line, name in _FRAME.findall(block)[::-1]]
+        for block in dump.split("\n\n")[::-1]
+    ]
+    return "Another thread:\n".join(_format(calls) for calls in threads if _is_of_interest(calls))
 
 
-def of_threads(threads: list[Frames]) -> str:
-    return "Another thread:\n".join(map(_format, threads))
+def _is_of_interest(calls: Frames) -> bool:
+    if not calls or any(name in _OURS for _, _, name in calls):
+        return False
+    file, _, name = calls[-1]
+    return not (name == "_worker" and file.endswith("thread.py"))  # It is idle, in an executor.
 
 
-def _format(calls: Iterable[tuple[str, int, str]]) -> str:
-    return "".join(traceback.format_list([traceback.FrameSummary(*call) for call in calls]))
+def _format(calls: Frames) -> str:
+    """The calls that lead to the user's code are left out."""
+    for depth, (file, _, function) in enumerate(calls):
+        if function == "_execute" and file.startswith(_PACKAGE):
+            calls = calls[depth + 1 :] or calls
+            break
+    text = "".join(traceback.format_list([traceback.FrameSummary(*call) for call in calls]))
+    return "\n".join(map(printable, text.split("\n")))

@@ -9,6 +9,7 @@ from dask_gang._channel.worker import Agent, WorkerService
 from dask_gang._hosting import messages, stacks
 from dask_gang._hosting.actor_host import ActorHost, ConcurrentActorHost
 from dask_gang._hosting.host import CallHost
+from dask_gang._hosting.waking import WAKING
 from dask_gang._runtime import payload
 
 
@@ -20,6 +21,7 @@ class HostService(WorkerService):
         self.hosts: dict[str, CallHost] = {}
         #: A child replaces this, to run hosts on its main thread.
         self.start: Callable[[CallHost], None] = CallHost.start
+        agent.teardown.enter_context(WAKING)
 
     def open(self, host: CallHost) -> None:
         self.hosts[host.id] = host

@@ -24,7 +24,8 @@ from dask_gang._channel.client import open_channel_of
 from dask_gang._channel.worker import agent_of
 from dask_gang._dask.patches import SharedPatches
 from dask_gang._dask.stock_lock import redirecting
-from dask_gang._errors import DeadlockError, WaitTimeoutError
+from dask_gang._errors import DeadlockError, GangError, WaitTimeoutError
+from dask_gang._hosting.processes.printing import PrintingLease
 from dask_gang._leases.allocator import Name
 from dask_gang._leases.client import ClientLease
 from dask_gang._leases.lease import Kind
@@ -245,7 +246,7 @@ class MultiLock:
         return self._take(next((lease for lease in list(self._leases) if lease.id == id), None))
 
 
-class TurnLease(ClientLease):
+class TurnLease(PrintingLease):
     """If its training fails, it raises the cause instead of a peer's broken connection."""
 
     def __init__(self, client: Client) -> None:
@@ -254,6 +255,8 @@ class TurnLease(ClientLease):
         self.ranks: dict[Future[Any], str] = {}
         self._cause: BaseException | None = None
         TURNS[self.id] = self
+        if id(self.block) in _interrupted:
+            raise GangError("the training was interrupted")
 
     def raise_if_unheard(self, passing: BaseException | None, in_block: bool) -> None:
         cause, self._cause, self.ranks = self._cause, None, {}
@@ -269,6 +272,18 @@ class TurnLease(ClientLease):
 
 #: The turns of this process, by id.
 TURNS: WeakValueDictionary[str, TurnLease] = WeakValueDictionary()
+_interrupted: WeakValueDictionary[int, scope.Block] = WeakValueDictionary()
+
+
+def interrupt_turns(block: scope.Block) -> None:
+    """End the trainings that were begun in this very block, which Ctrl-C has left.
+
+    XGBoost trains in a coroutine on the client's loop, and Dask lets that go on.
+    """
+    _interrupted[id(block)] = block
+    for turn in list(TURNS.values()):
+        if turn.block is block:
+            turn.abandon()
 
 
 class Turn(MultiLock):

@@ -33,6 +33,8 @@ class Parker(Protocol):
 class _ThreadState(threading.local):
     #: The code that runs on this thread now. Unlike a context variable, no callback inherits it.
     parker: Parker | None = None
+    #: On the thread of a host it takes the place of `block_thread`, and raises if that is stopped.
+    blocker: Callable[[Subscribe, float | None], None] | None = None
 
 
 this_thread = _ThreadState()
@@ -44,7 +46,7 @@ def block(subscribe: Subscribe, timeout: float | None = None, for_children: bool
     if parker is not None and parker.parks(for_children):
         parker.park_until(subscribe, timeout, for_children)
     else:
-        block_thread(subscribe, timeout)
+        (this_thread.blocker or block_thread)(subscribe, timeout)
 
 
 def block_thread(subscribe: Subscribe, timeout: float | None = None) -> None:

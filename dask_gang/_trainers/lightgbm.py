@@ -15,6 +15,16 @@ from dask_gang._runtime.scope import block_for, current_block
 MODULE = Name.LIGHTGBM_TRAIN.holder.rstrip(":")
 
 
+def takes_port(key: object) -> bool:
+    """Whether this task binds the port of a rank. Its socket has to stay in the worker."""
+    return str(key).startswith("_acquire_port-")
+
+
+def holds_port(value: object) -> bool:
+    """Whether this input of a rank is that socket, on which the rank calls ``release()``."""
+    return type(value).__name__ == "_RemoteSocket"
+
+
 def own_message(error: BaseException) -> str | None:
     """The message of an error from LightGBM."""
     return str(error) if type(error).__name__ == "LightGBMError" else None

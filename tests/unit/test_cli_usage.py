@@ -39,6 +39,6 @@ def test_other_dask_commands_import_next_to_nothing():
     ],
 )
 def test_bad_usage(args, code, text, monkeypatch):
-    monkeypatch.setattr("dask_gang._cli.commands._silence_dask", lambda: None)
+    monkeypatch.setattr("dask_gang._cli.commands.silence_dask", lambda: None)
     result = CliRunner().invoke(gang, args)
     assert result.exit_code == code and text in result.output

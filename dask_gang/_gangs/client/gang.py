@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from os import PathLike
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
 from distributed import Client, Future
 
 from dask_gang._arguments import Duration
+from dask_gang._channel.client import ask_scheduler
 from dask_gang._channel.messages import handles
 from dask_gang._dask.patches import Feature, require
 from dask_gang._errors import GangError
@@ -21,13 +23,14 @@ from dask_gang._gangs.client.block import (
     check_copy_async,
     give_lightgbm_turns,
 )
+from dask_gang._gangs.client.launch import pack_launch
 from dask_gang._gangs.client.request import Request, check_request, check_training
 from dask_gang._gangs.client.run import RunLease, pack_ranks
 from dask_gang._hosting.call import Call, wait_for_inputs
 from dask_gang._hosting.isolation import check_isolation
 from dask_gang._hosting.processes.messages import IsolateGang
 from dask_gang._leases.client import GANGS, ClientLease
-from dask_gang._locks.multilock import STOCK_LOCK
+from dask_gang._locks.multilock import STOCK_LOCK, interrupt_turns
 from dask_gang._reports.callbacks import Callbacks, OnReport
 from dask_gang._reports.progress import Progress
 from dask_gang._runtime import clients, scope
@@ -202,6 +205,39 @@ class Gang:
                 await progress.catch_up()
 
         return cast("LaterList[T]", lease.call(work))
+
+    def launch(
+        self, command: Sequence[object], *, cwd: str | PathLike[str] | None = None
+    ) -> Later[None]:
+        """Run a program once for each rank, with the variables that torchrun sets.
+
+        "python" stands for each worker's own interpreter. The first rank to exit with a code other
+        than 0 raises `RankExitError`, and the others are stopped.
+
+        Parameters
+        ----------
+        command
+            Its words, such as ``["python", "train.py", "--epochs", "3"]``.
+        cwd
+            The directory to run in. By default the caller's, on workers that have it.
+        """
+        call = pack_launch(command, cwd, self._request.isolation.env)
+        lease = self._new_run(Progress(self._callbacks))
+        lease.program = True
+
+        async def work() -> None:
+            await self._run(lease, call)
+
+        return cast("Later[None]", lease.call(work))
+
+    def stacks(self) -> LaterList[str]:
+        """Where each rank of a run, program or trainer is now, as text, in rank order."""
+        client, question = self._find_client(), messages.GetStacks(self._held_id())
+
+        async def ask() -> list[str]:
+            return list(await ask_scheduler(client, question))
+
+        return cast("LaterList[str]", clients.call(client, ask))
 
     def distribute(self, *collections: Any, name: str | None = None) -> Any:
         """Spread arrays or dataframes evenly over the members, with their partitions aligned.
@@ -438,6 +474,8 @@ class _Use:
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        if isinstance(error, KeyboardInterrupt) and self._gang._request.isolation.kind == "process":
+            interrupt_turns(scope.current_block.get())
         self.leave()
         if self._gang._lease is not None:
             self._gang._lease.raise_if_unheard(error, in_block=True)

@@ -29,6 +29,9 @@ def pack_ranks(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str,
 
 
 class RunLease(PrintingLease):
+    #: Whether its ranks replace themselves with a program.
+    program = False
+
     def __init__(
         self, client: Client, gang: str, members: Sequence[str], progress: Progress
     ) -> None:
@@ -58,8 +61,9 @@ class RunLease(PrintingLease):
             list(call.inputs),
             as_datasets(data),
             self._attempt,
-            stall_timeout,
+            None if self.program else stall_timeout,  # A program has no way to report.
             self.grow_after,
+            self.program,
             name=name,
         )
         self.on_lost(lambda error: self._over.set())

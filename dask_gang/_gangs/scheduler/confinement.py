@@ -18,12 +18,14 @@ from dask_gang._channel.scheduler import Graph, Hub, Peer, Service
 from dask_gang._dask import steering
 from dask_gang._dask.steering import Restrictions
 from dask_gang._errors import GangError, InfeasibleError, WorkerLostError
-from dask_gang._gangs.annotations import GANG, HOME, PINNED, TURN
+from dask_gang._gangs.annotations import EXECUTOR, GANG, HOME, PINNED, PROCESS, TURN
 from dask_gang._gangs.messages import Drained
 from dask_gang._gangs.scheduler import candidates
+from dask_gang._hosting.processes.scheduler import IsolationService
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._text import listing, printable
+from dask_gang._trainers import lightgbm
 
 _NOWHERE = Restrictions({"gang://nowhere"}, None, False)
 
@@ -141,6 +143,13 @@ class ConfinementService(Service, LeaseObserver):
         task.annotations[PINNED] = lease.id
         if lease.kind == "turn":
             task.retries = 0
+            isolating = self.hub.service(IsolationService)
+            is_rank = not task.actor and not lightgbm.takes_port(task.key)
+            if is_rank and lease.gang is not None and isolating.of(lease).kind == "process":
+                index = lease.gang.names.index(address)
+                label = f"rank {index} of a training in {lease.gang.title}"
+                spec = isolating.for_rank("", label, lease, address, index)
+                task.annotations.update({PROCESS: vars(spec), "executor": EXECUTOR})
 
     def _refuse(self, task: TaskState, error: Exception) -> None:
         """Fail a new task, as soon as Dask has taken it in."""
@@ -157,6 +166,8 @@ class ConfinementService(Service, LeaseObserver):
                 steering.fail(self.scheduler, task, to_error(self._leases.aborts[lease.id]))
                 if lease.kind != "turn":
                     self._pinned_after_abort.add(task)
+            if task.annotations and task.annotations.pop(PROCESS, None):
+                del task.annotations["executor"]
             if lease.kind == "turn" and not steering.is_unfinished(task):
                 self._spent[task] = steering.restrictions_of(task)
                 steering.restrict(task, _NOWHERE)

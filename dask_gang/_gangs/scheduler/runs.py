@@ -69,8 +69,9 @@ class _Run:
             rank = self.running[index] = _Rank(self, index, self.hub.workers[address])
             hosting.hosts[rank.id] = rank
             hosting.count_call(rank, rank.label)
-            if kind == "process":
-                rank.worker.send(isolating.for_rank(rank.id, rank.label, lease, address, index))
+            if kind == "process" or request.program:
+                place = lease, address, index, request.program
+                rank.worker.send(isolating.for_rank(rank.id, rank.label, *place))
             share = (
                 _divide(shares[address], index % each, each),
                 request.attempt,

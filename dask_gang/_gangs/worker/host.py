@@ -88,9 +88,11 @@ class RankHost(CallHost):
             with pulsing(self._rank.stall_timeout, self._pulse):
                 result = self._finish(fn(rank, *args, **kwargs))
         except BaseException as error:
-            frames = error.__traceback__  # They keep the rank's objects alive until it is stopped.
-            self.cleanups.append(lambda: traceback.clear_frames(frames))
-            raise
+            if not (self._agent.in_child and isinstance(error, SystemExit) and not error.code):
+                frames = error.__traceback__  # They keep its objects alive until it is stopped.
+                self.cleanups.append(lambda: traceback.clear_frames(frames))
+                raise
+            result = None  # As in a script, ``sys.exit(0)`` is a way to finish.
         finally:
             self.reports.flush()
         self._wind_down()

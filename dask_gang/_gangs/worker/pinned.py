@@ -4,25 +4,41 @@ from __future__ import annotations
 
 import asyncio
 
+from dask_gang._channel.messages import handles
 from dask_gang._channel.worker import Agent, WorkerService
 from dask_gang._dask import worker as internals
 from dask_gang._dask.patches import handling
 from dask_gang._gangs.annotations import PINNED
 from dask_gang._gangs.client.block import SUBMISSIONS
-from dask_gang._gangs.messages import Drained
+from dask_gang._gangs.messages import Drained, GetPinnedStack
+from dask_gang._gangs.worker.trainer import TrainerService
+from dask_gang._hosting import stacks
 
 
 class PinnedTaskService(WorkerService):
-    """Tells the scheduler when the cancelled ranks of a trainer have really stopped."""
+    """Stops the cancelled ranks of a trainer if it can, and says when they have stopped."""
 
     def __init__(self, agent: Agent) -> None:
         super().__init__(agent)
+        self._trainers = agent.service(TrainerService)
         agent.teardown.enter_context(SUBMISSIONS)
         agent.teardown.enter_context(
             handling(self.worker.stream_handlers, "gang-drain", self._drain)
         )
 
+    @handles(GetPinnedStack)
+    async def _stack(self, message: GetPinnedStack) -> str:
+        for turn in message.turns:
+            for rank in self._trainers.ranks_of(turn):
+                return await rank.host.stack()
+        for thread, key in list(self.worker.active_threads.items()):
+            if internals.annotations_of(self.worker, key).get(PINNED) in message.turns:
+                return stacks.of_thread(thread)
+        return ""
+
     def _drain(self, lease: str) -> None:
+        for rank in self._trainers.ranks_of(lease):
+            rank.host.stop(None)
         executions = [
             internals.execution(self.worker, key)
             for key in internals.cancelled_tasks(self.worker)

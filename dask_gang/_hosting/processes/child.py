@@ -30,21 +30,19 @@ from dask_gang._channel.worker import Agent, WorkerService
 from dask_gang._dask.children import StandIn
 from dask_gang._errors import GangError
 from dask_gang._hosting.host import CallHost
-from dask_gang._hosting.processes import messages
+from dask_gang._hosting.processes import messages, program
 from dask_gang._hosting.processes.monitor import Descriptors
 from dask_gang._hosting.processes.parcels import unpack
 from dask_gang._hosting.processes.pipe import Pipe
-from dask_gang._hosting.stacks import DUMP_SIGNAL
+from dask_gang._hosting.processes.startup.sitecustomize import answer_with_stacks
 from dask_gang._hosting.worker import HostService
-
-#: This function's name marks the thread that is left out of a child's stacks.
-LOOP_FUNCTION = "_run_dask_gang_loop"
 
 
 def main(descriptors: Descriptors) -> None:
     _forget_template()
     faulthandler.enable()
-    faulthandler.register(DUMP_SIGNAL, descriptors.stacks)
+    answer_with_stacks(descriptors.stacks)
+    program.stacks_descriptor = descriptors.stacks
     signal.signal(signal.SIGINT, _interrupt)
     if logging.lastResort is not None:  # A logger that was given a level needs no handler too.
         logging.lastResort.setLevel(logging.NOTSET)
@@ -106,6 +104,16 @@ class _Child:
             self._agent.teardown.close()
             cast(StandIn, self._agent.worker).close_client()
 
+    def _exit(self, request: SystemExit) -> None:
+        """Do what ``sys.exit`` does in a script. The worker tells the owner of the exit."""
+        code = request.code
+        try:
+            if code is not None and not isinstance(code, int):
+                print(code, file=sys.stderr)
+            self.end()
+        finally:
+            os._exit(code & 255 if isinstance(code, int) else int(code is not None))
+
     def _receive(self, message: Any) -> object:
         if self._agent is not None:
             return self._agent.route(message)
@@ -129,6 +137,7 @@ class _Child:
 
     def _start(self, service: _ChildService, host: CallHost) -> None:
         host.fetch = partial(service.fetch, host)
+        host.exit = self._exit
         self.hosts.put(host)
 
 

@@ -37,6 +37,8 @@ class Isolate(Message):
     #: A rank's gang, which keeps the process for its next run, and the rank's index there.
     gang: str | None = None
     rank: int | None = None
+    #: Whether the child is going to replace itself with a program.
+    program: bool = False
 
 
 class EndProcesses(Message):
@@ -67,6 +69,12 @@ class Printed(Addressed):
     mark: str
     lines: Sequence[str]
     stderr: bool
+
+
+class Printing(Addressed):
+    """Tells the owner of a lease that children may print under it from now on, or no longer."""
+
+    on: bool
 
 
 class ProcessList(Message):

@@ -9,8 +9,8 @@ from typing import Any
 
 from distributed import Client
 
-from dask_gang._channel.messages import handles
-from dask_gang._hosting.processes.messages import Printed
+from dask_gang._channel.messages import Addressed, handles
+from dask_gang._hosting.processes.messages import Printed, Printing
 from dask_gang._hosting.processes.output import as_text
 from dask_gang._leases.client import ClientLease
 
@@ -36,12 +36,31 @@ class Printer:
 
 
 class PrintingLease(ClientLease):
-    """A lease under which ranks may run in children."""
+    """A lease under which ranks may run in children.
+
+    What they print while they are being stopped is shown too, though the lease has ended here.
+    """
 
     def __init__(self, client: Client, kind: str) -> None:
         super().__init__(client, kind)
         self._printer = Printer()
+        self._printing = False
+
+    def finish(self) -> None:
+        super().finish()
+        if self._printing and not self.channel.problem:
+            self.channel.listeners[self.id] = self._hear_rest
+
+    def _hear_rest(self, message: Addressed) -> None:
+        if isinstance(message, Printed | Printing):
+            self.receive(message)
 
     @handles(Printed)
     def _on_printed(self, message: Printed) -> None:
         self._printer.show(message)
+
+    @handles(Printing)
+    def _on_printing(self, message: Printing) -> None:
+        self._printing = message.on
+        if not message.on and self.channel.listeners.get(self.id) == self._hear_rest:
+            del self.channel.listeners[self.id]

@@ -16,7 +16,6 @@ import psutil
 from dask_gang._channel.messages import to_problem
 from dask_gang._errors import GangError
 from dask_gang._hosting import stacks
-from dask_gang._hosting.processes.child import LOOP_FUNCTION
 from dask_gang._hosting.processes.launcher import Launcher
 from dask_gang._hosting.processes.monitor import Descriptors
 from dask_gang._hosting.processes.output import Output
@@ -74,6 +73,21 @@ class Process:
         self.ending = True
         self._signal(signal.SIGINT)
 
+    def signal_group(self, number: int) -> None:
+        """Signal a program as a terminal would, which also reaches what a shell has started."""
+        self.ending = True
+        if self.pid is not None and not self.gone.done():
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, number)
+
+    def interpreter(self) -> int | None:
+        """The process id of a launched program if it is Python, or else of its first Python."""
+        with suppress(psutil.Error):
+            for one in [psutil.Process(self.pid), *self.descendants()] if self.pid else []:
+                if "python" in os.path.basename(one.exe()).lower():
+                    return one.pid
+        return None
+
     def kill(self) -> None:
         """Kill it and all that it has started."""
         with suppress(OSError):
@@ -106,17 +120,17 @@ class Process:
                 return "  Its process is starting.\n" if self.pid is None else stacks.NOT_RUNNING
             self._stacks.seek(0)  # The child has the same position.
             self._stacks.truncate()
-            self._signal(stacks.DUMP_SIGNAL, pid)
             size = 0
-            for _ in range(40):
-                await asyncio.sleep(0.025)
+            for step in range(80):
+                if not size and step in (0, 30):  # See `sitecustomize.answer_with_stacks`.
+                    self._signal(signal.SIGURG if step else signal.SIGWINCH, pid)
+                await asyncio.sleep(0.02)
                 if self.gone.done():
                     return stacks.NOT_RUNNING
                 if size == (size := self._stacks.tell()) > 0:
                     break
             dump = os.pread(self._stacks.fileno(), size, 0).decode(errors="replace")
-        threads = stacks.threads_in(dump)
-        return stacks.of_threads([t for t in threads if all(c[2] != LOOP_FUNCTION for c in t)])
+        return stacks.of_dump(dump)
 
     def describe_end(self) -> str:
         """It completes the sentence "The process ...", and adds the last output."""

@@ -35,16 +35,21 @@ class IsolationService(Service, LeaseObserver):
         return THREADS if gang is None else self._isolated.get(gang, THREADS)
 
     def for_rank(
-        self, id: str, label: str, lease: Lease, address: str, index: int
+        self, id: str, label: str, lease: Lease, address: str, index: int, program: bool = False
     ) -> messages.Isolate:
-        """What puts a rank of a run or turn in the process that its gang has for that index."""
+        """What puts a rank of a run or turn in the process that its gang has for that index.
+
+        A ``program`` replaces its process, so it gets one of its own.
+        """
         gang = gang_around(lease)
         if gang is not None:
+            if lease not in self._users:
+                lease.tell(messages.Printing(lease.id, True))
             self._users[gang] = self._users[lease] = gang
         env = self._env(gang, address)
-        kept_by = None if gang is None else gang.id
+        kept_by = None if gang is None or program else gang.id
         return messages.Isolate(
-            id, label, env, self._grace, lease.id, f"rank {index}", kept_by, index
+            id, label, env, self._grace, lease.id, f"rank {index}", kept_by, index, program
         )
 
     def for_actor(
@@ -89,8 +94,10 @@ class IsolationService(Service, LeaseObserver):
         self._isolated.pop(lease, None)
         # A trainer's task travels on Dask's stream, so it may have arrived after its gang's end.
         gang = self._users.pop(lease, None)
-        if gang is not None and gang is not lease and not gang.held:
-            self._end_processes(gang)
+        if gang is not None and gang is not lease:
+            lease.tell(messages.Printing(lease.id, False))
+            if not gang.held:
+                self._end_processes(gang)
 
     def worker_lost(self, address: str, how: str) -> None:
         if address not in self.hub.workers:

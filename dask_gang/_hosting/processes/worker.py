@@ -6,6 +6,7 @@ import asyncio
 import logging
 import os
 import pickle
+import signal
 import sys
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -20,6 +21,7 @@ from dask_gang._channel.messages import Message, Problem, Question, handles
 from dask_gang._channel.stream import Stream
 from dask_gang._channel.worker import Agent, WorkerService
 from dask_gang._dask import children as internals
+from dask_gang._errors import LeaseLostError
 from dask_gang._hosting.inputs import fetch_inputs
 from dask_gang._hosting.messages import GetStack, HostStopped, Replies, RunCall, StopHost
 from dask_gang._hosting.processes import messages
@@ -118,7 +120,7 @@ class RemoteHost:
         if isinstance(message, StopHost):
             return self._confirm(self.stop(message.problem))
         if isinstance(message, GetStack):
-            return self._stack()
+            return self.stack()
         if isinstance(message, RunCall):
             self.child.share_imports()
         return _pass_on(message, self.child.process.pipe)
@@ -127,10 +129,13 @@ class RemoteHost:
         """Ask it to stop, then interrupt it, and then kill it. Returns the child's answer."""
         process, grace, loop = self.child.process, self._spec.grace, self._agent.loop
         if not self._timers and not self.returned:
-            self._timers = [
-                loop.call_later(grace * _UNDISTURBED, process.interrupt),
-                loop.call_later(grace, process.kill),
-            ]
+            self._timers = [loop.call_later(grace, process.kill)]
+            if self._spec.program and process.pipe.problem:
+                # As torchrun does, pass on Ctrl-C, which ends the lease, and else terminate.
+                interrupted = problem is not None and problem[0] == LeaseLostError.__name__
+                process.signal_group(signal.SIGINT if interrupted else signal.SIGTERM)
+            else:
+                self._timers.append(loop.call_later(grace * _UNDISTURBED, process.interrupt))
         answer = process.pipe.ask(StopHost(self.id, problem))
         answer.add_done_callback(lambda done: done.cancelled() or done.exception())
         return answer
@@ -152,7 +157,7 @@ class RemoteHost:
         if self._overdue is None:
             # The signal that asks for the stack may end a system call early, and with it the call.
             self._overdue = call.number, text
-            self._overdue = call.number, f"{text}. It was here:\n{await self._stack()}"
+            self._overdue = call.number, f"{text}. It was here:\n{await self.stack()}"
             self.child.process.kill()
 
     def heard(self, message: Replies | HostStopped) -> None:
@@ -174,7 +179,9 @@ class RemoteHost:
 
     def process_gone(self) -> None:
         process = self.child.process
-        if not process.ending and not self.returned:
+        if self._spec.program and process.returncode == 0 and not self._timers:
+            self._report(Replies(self.id, [(pickle.dumps(None), "")], [0]))
+        elif not process.ending and not self.returned:
             where = f"{self._spec.label} on worker {self._agent.worker.address}"
             text = f"the process of {where} {process.describe_end()}"
             overdue, text = self._overdue or (None, text)
@@ -195,8 +202,12 @@ class RemoteHost:
         if answer.done() and answer.exception():
             await asyncio.wait([self.child.process.gone], timeout=0.55)
 
-    async def _stack(self) -> str:
-        return await self.child.process.stack() or "  Its process does not answer.\n"
+    async def stack(self) -> str:
+        process = self.child.process
+        pid = process.interpreter() if self._spec.program else process.pid
+        if pid is None and process.pid is not None:
+            return "  Its program is not Python.\n"
+        return await process.stack(pid) or "  Its process does not answer.\n"
 
 
 def _pass_on(message: Message, stream: Stream) -> object:

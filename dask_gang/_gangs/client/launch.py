@@ -1,0 +1,33 @@
+"""The arguments of ``gang.launch``, checked and packed."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from numbers import Real
+
+from dask_gang._arguments import shown
+from dask_gang._gangs.worker.launch import launch
+from dask_gang._hosting.call import Call, pack
+
+
+def pack_launch(command: object, cwd: object, env: Mapping[str, str]) -> Call:
+    if isinstance(command, str):
+        raise TypeError(f"command must be a list of words, such as {shlex.split(command)!r}")
+    if not isinstance(command, Sequence) or isinstance(command, bytes):
+        raise TypeError(f"command must be a list of words, not {shown(command)}")
+    if not command:
+        raise ValueError("command is empty")
+    words = [_word(word, "each word of command") for word in command]
+    directory = os.getcwd() if cwd is None else _word(cwd, "cwd")
+    return pack(launch, (words, directory, cwd is not None, "PATH" not in env), None, "command")
+
+
+def _word(value: object, what: str) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | os.PathLike | Real):
+        raise TypeError(f"{what} must be a string, a number or a path, not {shown(value)}")
+    word = os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
+    if "\0" in word:
+        raise ValueError(f"{shown(word)} contains a null character")
+    return word

@@ -1,0 +1,1 @@
+"""This directory comes first in the ``PYTHONPATH`` of a launched program."""
