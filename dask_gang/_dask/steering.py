@@ -73,18 +73,19 @@ def is_shuffle_output(task: TaskState) -> bool:
     return _BEFORE_SHUFFLE in (task.annotations or ())
 
 
-def wanted_by_tasks(scheduler: Scheduler) -> Iterator[TaskState]:
-    """All that running tasks have submitted or have futures of. Dask does not keep which has which.
+def processing(scheduler: Scheduler) -> Iterator[TaskState]:
+    return (task for worker in scheduler.workers.values() for task in worker.processing)
+
+
+def is_subtask(task: TaskState) -> bool:
+    """Whether some task has submitted it or has a future of it. Dask does not keep which.
 
     A worker in a client's process uses that client. There only the priority tells: Dask counts
     graphs in whole numbers, and gives one that a task submits a fraction.
     """
-    for id, client in scheduler.clients.items():
-        if id.startswith("Client-worker-"):
-            yield from client.wants_what
-    for task in scheduler.tasks.values():
-        if task.who_wants and task.priority and isinstance(task.priority[1], float):
-            yield task
+    is_nested = task.priority is not None and isinstance(task.priority[1], float)
+    clients = task.who_wants or ()
+    return any(is_nested or one.client_key.startswith("Client-worker-") for one in clients)
 
 
 def _stimulus() -> str:

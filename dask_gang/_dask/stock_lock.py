@@ -123,11 +123,15 @@ def redirecting(
         if (ours := choose(stock)) is None:
             return original(stock, blocking, timeout, num_locks)
         # For Dask, 0 locks means all of them.
-        return ours.acquire(blocking, timeout, num_locks or None)
+        acquired = ours.acquire(blocking, timeout, num_locks or None)
+        if not _is_plain(stock):
+            stock._locked = bool(acquired)  # A subclass may look at this.
+        return acquired
 
     def release(original: Callable[..., Any], stock: MultiLock) -> Any:
         if (ours := vars(stock).get("_dask_gang")) is None:
             return original(stock)
+        stock._locked = False
         leaving = _leaving.get()
         if leaving is not None and leaving[0] is stock:
             return getattr(ours, leaving[1])(*leaving[2])
@@ -137,7 +141,7 @@ def redirecting(
         ours = vars(stock).get("_dask_gang")
         return original(stock) if ours is None else ours.locked()
 
-    def acquired(stock: MultiLock) -> None:
+    def entered(stock: MultiLock) -> None:
         if (ours := vars(stock).get("_dask_gang")) is not None and ours.locked():
             open_block(ours)
 
@@ -146,7 +150,7 @@ def redirecting(
             ours.__enter__()
         else:
             original(stock)
-            acquired(stock)
+            entered(stock)
         return stock
 
     async def aenter(original: Callable[..., Any], stock: MultiLock) -> MultiLock:
@@ -154,7 +158,7 @@ def redirecting(
             await ours.__aenter__()
         else:
             await original(stock)
-            acquired(stock)
+            entered(stock)
         return stock
 
     def leave(original: Callable[..., Any], stock: MultiLock, *exc_info: object) -> Any:

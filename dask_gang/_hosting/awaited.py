@@ -54,14 +54,17 @@ def noting_waits() -> AbstractContextManager[None]:
 
 def note_wait(client: Client, key: Key) -> None:
     """The caller, on any thread, is about to wait for this future of ``client``."""
-    if (gang := block_for(client).gang) is None:
+    block = block_for(client)
+    if block.gang is None:
         return
     worker = current_worker()
-    if worker is not None and open_channel_of(client) is None and (agent := agent_of(worker)):
-        # A task's client may belong to another cluster, which must not get the plugin for this.
-        post(loop_of(worker), lambda: agent.stream.send(Awaited(gang, [key])))
-    else:
-        clients.soon(client, partial(_add, client, gang, key))
+    # A task's client may belong to another cluster, which must not get the plugin for this.
+    agent = agent_of(worker) if worker is not None and open_channel_of(client) is None else None
+    for gang in set(filter(None, block.gangs())):
+        if agent is None:
+            clients.soon(client, partial(_add, client, gang, key))
+        else:
+            agent.stream.send(Awaited(gang, [key]))
 
 
 def _add(client: Client, gang: str, key: Key) -> None:

@@ -1,10 +1,12 @@
 """An exclusive gang beside Dask's shuffles and timeouts, its own waits, and other such gangs."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 import dask
 import dask.array as da
 import dask.dataframe as dd
+import distributed
 import numpy as np
 import pandas as pd
 import pytest
@@ -117,6 +119,26 @@ def test_exclusive_gang_lets_in_what_its_block_waits_for(client):
         assert dask_gang.on_done(watched, lambda _: "done").result(PATIENCE) == "done"
         assert client.submit(in_task, "shared").result(PATIENCE) == 5
     assert not unrelated.done()
+
+
+def test_awaited_task_may_submit_from_a_thread(process_client):
+    def parent():
+        Event("started").set()
+        Event("go").wait()
+        client = get_client()
+        with ThreadPoolExecutor(1) as pool:
+            child = pool.submit(client.submit, abs, -9).result()
+        secede()
+        return child.result()
+
+    earlier = process_client.submit(parent)
+    Event("started").wait()
+    with reserve(exclusive=True):
+        with pytest.raises(distributed.TimeoutError):
+            earlier.result(0.1)
+        status()  # Its answer comes after the scheduler has heard of that wait.
+        Event("go").set()
+        assert earlier.result(PATIENCE) == 9
 
 
 @with_async_client(2)

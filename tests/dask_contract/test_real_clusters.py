@@ -138,6 +138,7 @@ class Audited(distributed.MultiLock):
 
     def release(self):
         self.calls.append("release")
+        assert self._locked
         return super().release()
 
 

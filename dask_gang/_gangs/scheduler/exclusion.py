@@ -178,7 +178,7 @@ class ExclusionService(Service, LeaseObserver):
         if not fence.knows_subtasks and any(map(_runs_outside_gangs, new)):
             # It may be waiting for tasks that it submitted before the gang came to need it.
             fence.knows_subtasks = True
-            new += fence.awaited.add(steering.wanted_by_tasks(self.scheduler))
+            new += fence.awaited.add(filter(steering.is_subtask, self.scheduler.tasks.values()))
         self.hub.loop.call_soon(self._reconsider, new)
 
     def _reconsider(self, tasks: Iterable[TaskState]) -> None:
@@ -220,14 +220,21 @@ class ExclusionService(Service, LeaseObserver):
             return
         own = self._around(graph.annotations.get(GANG))
         submitter = self.scheduler.tasks.get(graph.submitter or "")
+        tasks = [self.scheduler.tasks[key] for key in graph.keys]
         for fence in self._fences.values():
-            if submitter is not None and not fence.needs(submitter):
-                fence.knows_subtasks = False
             for group in (fence.admitted, fence.awaited):
                 self._add_expected(fence, group)
-                is_own = group is fence.admitted and fence in own
-                if is_own or (submitter is not None and submitter in group.known):
-                    self._add(fence, group, (self.scheduler.tasks[key] for key in graph.keys))
+            if fence in own or submitter in fence.admitted.known:
+                self._add(fence, fence.admitted, tasks)
+            elif submitter in fence.awaited.known:
+                self._add(fence, fence.awaited, tasks)
+            elif subtasks := list(filter(steering.is_subtask, tasks)):
+                # What a task submits from another thread comes without its key.
+                running = filter(_runs_outside_gangs, steering.processing(self.scheduler))
+                if submitter is None and any(map(fence.needs, running)):
+                    self._add(fence, fence.awaited, subtasks)
+                else:
+                    fence.knows_subtasks = False
 
     def worker_changed(self, address: str) -> None:
         self._reconsider_awaited()
