@@ -10,6 +10,7 @@ from dask_gang._channel.scheduler import Hub
 from dask_gang._channel.worker import Agent
 from dask_gang._gangs.scheduler.confinement import ConfinementService
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
+from dask_gang._gangs.scheduler.lineage import LineageService
 from dask_gang._gangs.scheduler.reservations import ReservationService
 from dask_gang._gangs.scheduler.retries import RetryService
 from dask_gang._gangs.scheduler.runs import RunService
@@ -46,6 +47,7 @@ _SERVICES = (
     RunService,
     RetryService,
     StackService,
+    LineageService,
     TaskService,
     PoolService,
     InspectionService,

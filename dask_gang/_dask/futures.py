@@ -111,7 +111,8 @@ def persisted_futures(collection: Any) -> list[Future[Any]] | None:
     """The futures of a collection's partitions, or None if one of them is yet to be computed."""
     # Building the graph of a lazy DataFrame may compute, for instance to find its divisions.
     expression = getattr(collection, "_expr", None) if hasattr(type(collection), "expr") else None
-    if expression is not None and type(expression).__name__ != "FromGraph":
+    kind = type(expression).__name__
+    if expression is not None and kind not in ("FromGraph", "HeldPartitions"):
         return None
     graph = collection.__dask_graph__()
     if graph is None:
@@ -120,7 +121,11 @@ def persisted_futures(collection: Any) -> list[Future[Any]] | None:
         return None
     graph = dict(graph)
     futures = []
-    for key in flatten(collection.__dask_keys__()):
+    keys = flatten(collection.__dask_keys__())
+    if kind == "FromGraph" and hasattr(collection, "divisions"):
+        # If planning has joined partitions, ``client.persist`` leaves the frame its old count.
+        keys = collection.expr.operand("keys")
+    for key in keys:
         if (future := _follow_aliases(graph, key)) is None:
             return None
         futures.append(future)

@@ -112,6 +112,8 @@ class Name(Enum):
 
     #: This one is LightGBM's, and `_trainers.lightgbm` checks for it.
     LIGHTGBM_TRAIN = ("lightgbm.dask:_train",)
+    #: Looking this one up imports pandas, so only `_trainers.xgboost` does.
+    KNOWN_CATEGORIES = ("dask.dataframe.dask_expr._categorical:CategoricalAccessor.as_known",)
 
     def __init__(self, path: str, *features: Feature) -> None:
         self.features = features

@@ -11,6 +11,7 @@ from distributed import Client
 
 from dask_gang._dask.patches import Name, patched
 from dask_gang._runtime.scope import block_for, current_block
+from dask_gang._text import listing
 
 MODULE = Name.LIGHTGBM_TRAIN.holder.rstrip(":")
 
@@ -44,6 +45,8 @@ def taking_turns(
     def train(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         client = kwargs.get("client")
         block = current_block.get() if client is None else block_for(client)
+        if block.gang is not None and client is not None and _classifies(kwargs):
+            kwargs["client"] = _CheckingClasses(client)
         if block.gang is None or block.turn is not None:
             return original(*args, **kwargs)
         with turn(client):
@@ -51,3 +54,45 @@ def taking_turns(
 
     # Looking it up by its name would wait for another thread that is still importing LightGBM.
     return patched(None, {Name.LIGHTGBM_TRAIN: train}, on=sys.modules[MODULE])
+
+
+def _classifies(arguments: dict[str, Any]) -> bool:
+    classifier = sys.modules["lightgbm.sklearn"].LGBMClassifier
+    return issubclass(arguments.get("model_factory", object), classifier)
+
+
+class _CheckingClasses:
+    """A client that refuses a training in which a worker lacks a class.
+
+    Each of LightGBM's ranks numbers the classes that it sees, so ranks that see different ones
+    train a wrong model. Which rank gets which rows is settled when LightGBM asks ``who_has``.
+    """
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._client, name)
+
+    def who_has(self, parts: list[Any]) -> Any:
+        holders = self._client.who_has(parts)
+        found = self._client.gather(self._client.map(_classes_of, parts))
+        classes: dict[str, set[Any]] = {}
+        for part, own in zip(parts, found, strict=True):
+            classes.setdefault(next(iter(holders[part.key])), set()).update(own)
+        every = set().union(*classes.values())
+        for worker, own in sorted(classes.items()):
+            if lacking := sorted(map(repr, every - own)):
+                raise ValueError(
+                    f"LightGBM needs every class on every worker, but the rows on {worker} have no "
+                    f"{listing(lacking)}. Mix them with gang.distribute(X, y, shuffle=True). "
+                    "If a class has very few rows, reserve fewer workers."
+                )
+        return holders
+
+
+def _classes_of(part: dict[str, Any]) -> set[Any]:
+    import numpy as np
+
+    # A missing label is for LightGBM to report.
+    return {label for label in set(np.ravel(part["label"]).tolist()) if (label == label) is True}

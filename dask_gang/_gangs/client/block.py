@@ -28,7 +28,7 @@ from dask_gang._runtime import clients
 from dask_gang._runtime.imports import after_import
 from dask_gang._runtime.loops import running_loop
 from dask_gang._runtime.scope import block_for
-from dask_gang._trainers import lightgbm
+from dask_gang._trainers import lightgbm, xgboost
 
 
 def _submit(original: Callable[..., Any], client: Client, *args: Any, **kwargs: Any) -> Any:
@@ -77,10 +77,12 @@ def _lightgbm_turns() -> AbstractContextManager[None]:
     return lightgbm.taking_turns(partial(Turn, [])) if lightgbm.lacks_turns() else nullcontext()
 
 
-SUBMISSIONS = SharedPatches(
+SUBMISSIONS: SharedPatches = SharedPatches(
     lambda: STOCK_LOCK,
     partial(patched, Feature.GANGS, {Name.SUBMIT_GRAPH: _submit}),
     noting_waits,
     partial(after_import, lightgbm.MODULE, give_lightgbm_turns),
     _lightgbm_turns,
+    partial(after_import, xgboost.MODULE, lambda: SUBMISSIONS.add(xgboost.ranking_few_groups)),
+    xgboost.ranking_few_groups,
 )

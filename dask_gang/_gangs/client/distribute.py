@@ -1,94 +1,169 @@
-"""Cuts collections into aligned partitions of equal length, and spreads them over workers."""
+"""Cuts collections into aligned partitions, and spreads them over a gang's members."""
 
 from __future__ import annotations
 
 import asyncio
 import bisect
 import itertools
-import sys
-import threading
+import secrets
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from operator import getitem
+from typing import Any, cast
 
 import dask
 from dask.typing import Key
 from distributed import Client, Future
 
+from dask_gang import _arguments
+from dask_gang._channel.client import ask_scheduler
+from dask_gang._dask.graphs import array_from_futures
 from dask_gang._gangs.annotations import HOME
-from dask_gang._gangs.client.data import parts_of
+from dask_gang._gangs.client import mixing, pairing, rows, sources
+from dask_gang._gangs.client.data import Parts, parts_of
+from dask_gang._gangs.client.rows import Labels
+from dask_gang._gangs.client.sources import Source
+from dask_gang._gangs.lineage import TraceRows
 from dask_gang._hosting.call import wait_for_inputs
 from dask_gang._runtime.scope import current_block
 
-_config_lock = threading.Lock()
+#: One collection's partitions.
+Column = Sequence[Future[Any]]
 
 
-def as_collection(data: Any) -> Any:
-    """A Dask array that is partitioned by rows alone, or a Dask dataframe or series."""
-    if _is(data, "numpy", "ndarray") and data.ndim:
-        import dask.array
+@dataclass(frozen=True)
+class Order:
+    """The arguments of ``distribute``, checked."""
 
-        return dask.array.from_array(data, chunks=("auto", *data.shape[1:]), name=False)
-    if _is(data, "pandas", "DataFrame", "Series"):
-        import dask.dataframe
+    #: The collections, and then the ids of the groups unless they are one of those.
+    inputs: list[Any]
+    wanted: int
+    #: None if the rows keep their order.
+    seed: int | None
+    #: The position of the groups' ids among the inputs.
+    groups: int | None
+    drop_remainder: bool
 
-        with _objects_stay():
-            return dask.dataframe.from_pandas(data, npartitions=1, sort=False)
-    if _is(data, "dask.array", "Array") and data.ndim:
-        split = {axis: -1 for axis in range(1, data.ndim) if data.numblocks[axis] > 1}
-        return data.rechunk(split) if split else data
-    if _is(data, "dask.dataframe", "DataFrame", "Series") and not _is(
-        data, "dask.dataframe", "Index"
-    ):
-        return data
-    raise TypeError(
-        f"distribute takes arrays, dataframes and series that have rows, not {type(data).__name__}"
+
+def check_order(
+    collections: Sequence[Any], shuffle: object, seed: object, groups: Any, drop_remainder: object
+) -> Order:
+    if not collections:
+        raise TypeError("distribute needs at least one array or dataframe")
+    for argument, flag in (("shuffle", shuffle), ("drop_remainder", drop_remainder)):
+        if flag not in (True, False):
+            raise TypeError(f"{argument} must be True or False, not {flag!r}")
+    number = (
+        secrets.randbits(63) if seed is None else _arguments.whole_number(seed, "seed", minimum=0)
+    )
+    inputs = [sources.check(collection) for collection in collections]
+    position = None
+    if groups is not None:
+        position = next((i for i, c in enumerate(collections) if c is groups), len(inputs))
+        if position == len(inputs):
+            inputs.append(sources.check(groups, "groups"))
+    return Order(
+        inputs, len(collections), number if shuffle else None, position, bool(drop_remainder)
     )
 
 
-def persist_together(client: Client, collections: list[Any]) -> list[Any]:
-    """Apart, each would compute a shared source anew, and a random one differently."""
-    persisted = list(collections)
-    for arrays in (True, False):
-        same = [i for i, c in enumerate(collections) if _is(c, "dask.array", "Array") is arrays]
-        if same:
-            for i, result in zip(same, client.persist([collections[i] for i in same]), strict=True):
-                persisted[i] = result
-    return persisted
+def check_ids(ids: Any) -> Any:
+    if not dask.is_dask_collection(ids):
+        raise TypeError(
+            f"group_sizes takes the ids that distribute returned, not a {type(ids).__name__}: "
+            "X, y, qid = gang.distribute(X, y, qid, groups=qid)"
+        )
+    return sources.check(ids, "group_sizes")
 
 
-def homes(members: Sequence[str], count: int) -> tuple[str, ...]:
-    """The member of each of ``count`` partitions."""
-    return tuple(member for member in members for _ in range(count // len(members)))
+async def distribute(
+    client: Client, members: Sequence[str], order: Order, loaded: Sequence[Source]
+) -> tuple[list[Any], Parts]:
+    """Return the collections, and their partitions for the ranks. Call it in the gang's block.
 
-
-async def distribute(client: Client, members: Sequence[str], sources: list[Any]) -> list[Any]:
-    """Call it in the gang's block, with persisted collections."""
-    gang = current_block.get().gang
-    pieces = [parts_of(source).futures for source in sources]
-    lengths = [await _lengths(client, *pair) for pair in zip(sources, pieces, strict=True)]
-    rows = _common_length(lengths, len(members))
-
+    A worker that has several ranks is among the ``members`` once for each.
+    """
+    lengths, indexes = await _measure(client, order, loaded)
+    total = _common_length(lengths, len(members))
     # As many partitions as before, rounded up to the same number for each member.
-    each = min(-(-max(map(len, pieces)) // len(members)), rows // len(members))
+    each = min(-(-max(map(len, lengths)) // len(members)), total // len(members))
     count = each * len(members)
-    bounds = [rows * index // count for index in range(count + 1)]
-    places = homes(members, count)
+    kept = total - total % len(members) if order.drop_remainder else total
+    tasks = _Tasks(client, members)
+
+    def recut(position: int, bounds: Sequence[int]) -> Column:
+        return tasks.recut(loaded[position], lengths[position], bounds)
+
+    bounds, even = _even(kept, count), _even(total, count)
+    in_place = order.seed is None
+    if order.groups is not None:
+        ids = recut(order.groups, even)
+        planned = tasks.plan_groups(ids, each, order)
+        bounds, in_place = await _fetch(client, client.submit(getitem, planned, 0))
+    columns = [recut(index, bounds if in_place else even) for index in range(order.wanted)]
+    alignments = tasks.align(columns, indexes)
+    if not in_place and order.groups is not None:
+        columns = tasks.group(columns, ids, planned, bounds)
+    elif not in_place:
+        columns, bounds = tasks.shuffle(columns, even, kept, order.seed)
+
+    sizes = tuple(high - low for low, high in itertools.pairwise(bounds))
     results = [
-        _assemble(client, source, _repartition(client, futures, sizes, bounds, places), bounds)
-        for source, futures, sizes in zip(sources, pieces, lengths, strict=True)
+        tasks.assemble(*arguments, sizes)
+        for arguments in zip(loaded[: order.wanted], columns, alignments, strict=True)
     ]
-    await wait_for_inputs(client, parts_of(results).futures, gang)
-    return results
+    futures = tuple(future for column in columns for future in column)
+    await wait_for_inputs(client, [*futures, *parts_of(results).futures], current_block.get().gang)
+    keys = tuple(tuple(future.key for future in part) for part in zip(*columns, strict=True))
+    return results, Parts(keys, order.wanted > 1, tasks.homes(len(sizes)), futures)
 
 
-async def _lengths(client: Client, source: Any, futures: Sequence[Future[Any]]) -> list[int]:
-    known: Any = source.chunks[0] if _is(source, "dask.array", "Array") else [None]
-    if all(isinstance(length, int) for length in known):
-        return list(known)
+async def group_sizes(client: Client, ids: Source) -> Any:
+    """Call it in the gang's block."""
+    import numpy as np
+
+    stretches = client.map(mixing.runs, ids.futures, pure=False)
+    counts = await _fetch(client, client.submit(mixing.check_whole, *stretches))
+    name = f"group_sizes-{uuid.uuid4().hex}"
+    graph = {(name, index): (getitem, runs, 1) for index, runs in enumerate(stretches)}
+    futures = client.get(graph, list(graph), sync=False)
+    await wait_for_inputs(client, futures, current_block.get().gang)
+    return array_from_futures(futures, (tuple(counts),), np.empty(0, "int64"))
+
+
+async def _fetch(client: Client, futures: Any) -> Any:
     # Cancelling a gather can cancel a fetch that the client shares with its other callers.
-    return list(await asyncio.shield(client.gather(client.map(_length, futures))))
+    return await asyncio.shield(client.gather(futures))
+
+
+async def _measure(
+    client: Client, order: Order, loaded: Sequence[Source]
+) -> tuple[list[list[int]], list[Labels | None]]:
+    """The lengths of the partitions, and the indexes, of collections whose rows belong together.
+
+    An array's own ``chunks`` will not do: they may have been counted in an earlier computation.
+    """
+    several = sum(source.shape is None for source in loaded) > 1
+    measuring = [
+        client.map(rows.measure, source.futures, with_index=several and source.shape is None)
+        for source in loaded
+    ]
+    measures = await _fetch(client, measuring)
+    lengths = [[length for length, _ in each] for each in measures]
+    indexes = [pairing.index_of(each) for each in measures]
+    remote = [index for index, source in enumerate(loaded) if not source.local]
+    if len(remote) > 1:
+        question = TraceRows([[future.key for future in loaded[i].futures] for i in remote])
+        lineages = await ask_scheduler(client, question)
+        titles = [*(f"argument {index + 1}" for index in range(order.wanted)), "groups"]
+        pairing.check(
+            [
+                pairing.History(titles[i], lineage, loaded[i].origins, lengths[i], indexes[i])
+                for i, lineage in zip(remote, lineages, strict=True)
+            ]
+        )
+    return lengths, indexes
 
 
 def _common_length(lengths: list[list[int]], members: int) -> int:
@@ -100,30 +175,8 @@ def _common_length(lengths: list[list[int]], members: int) -> int:
     return totals[0]
 
 
-def _repartition(
-    client: Client,
-    futures: Sequence[Future[Any]],
-    sizes: list[int],
-    bounds: list[int],
-    places: Sequence[str],
-) -> list[Future[Any]]:
-    """Slices are cut where their source lies, so that only they travel."""
-    token = uuid.uuid4().hex
-    starts = [0, *itertools.accumulate(sizes)]
-    graph: dict[Key, Any] = {}
-    placed: dict[Key, str] = {}
-    for index, (low, high) in enumerate(itertools.pairwise(bounds)):
-        inputs: list[Any] = []
-        for source, start, stop in _overlaps(starts, low, high):
-            if stop - start == sizes[source]:
-                inputs.append(futures[source])
-            else:
-                inputs.append((f"distribute_slice-{token}", index, source))
-                graph[inputs[-1]] = (_slice, futures[source], start, stop)
-        key = (f"distribute-{token}", index)
-        graph[key], placed[key] = (_join, *inputs), places[index]
-    with dask.annotate(**{HOME: placed.get}):
-        return list(client.get(graph, list(placed), sync=False))
+def _even(total: int, count: int) -> list[int]:
+    return [total * index // count for index in range(count + 1)]
 
 
 def _overlaps(starts: list[int], low: int, high: int) -> Iterator[tuple[int, int, int]]:
@@ -134,53 +187,139 @@ def _overlaps(starts: list[int], low: int, high: int) -> Iterator[tuple[int, int
             yield source, start - starts[source], stop - starts[source]
 
 
-def _assemble(client: Client, like: Any, futures: list[Future[Any]], bounds: list[int]) -> Any:
-    if _is(like, "dask.array", "Array"):
-        import dask.array
-        from dask.array.utils import meta_from_array
-
-        name = f"distributed-{uuid.uuid4().hex}"
-        graph = {(name, i, *[0] * (like.ndim - 1)): future for i, future in enumerate(futures)}
-        rows = tuple(high - low for low, high in itertools.pairwise(bounds))
-        result = dask.array.Array(graph, name, (rows, *like.chunks[1:]), meta=meta_from_array(like))
-    else:
-        import dask.dataframe
-        from dask.dataframe.utils import make_meta
-
-        with _objects_stay():
-            result = dask.dataframe.from_delayed(futures, meta=make_meta(like), verify_meta=False)
-    return client.persist(result)
+def _name(step: str) -> str:
+    return f"{step}-{uuid.uuid4().hex}"
 
 
-@contextmanager
-def _objects_stay() -> Iterator[None]:
-    """By default, Dask turns each column of Python objects into strings."""
-    with _config_lock, dask.config.set({"dataframe.convert-string": False}):
-        yield
+class _Tasks:
+    """Submits the steps. A task that is given no member runs where its input lies."""
 
+    def __init__(self, client: Client, members: Sequence[str]) -> None:
+        self._client = client
+        self._members = members
 
-def _is(value: Any, module: str, *classes: str) -> bool:
-    """``isinstance`` for the classes of an optional package, without importing it."""
-    loaded = sys.modules.get(module)
-    return loaded is not None and isinstance(value, tuple(getattr(loaded, c) for c in classes))
+    def homes(self, count: int) -> tuple[str, ...]:
+        """The member of each of ``count`` partitions."""
+        each = count // len(self._members)
+        return tuple(member for member in self._members for _ in range(each))
 
+    def _submit(
+        self, tasks: Sequence[Any], step: str, inner: dict[Key, Any] | None = None, axes: int = 1
+    ) -> Column:
+        """Run the same number of ``tasks`` on each member, after the ``inner`` ones.
 
-def _length(partition: Any) -> int:
-    return int(partition.shape[0])
+        Their keys can be those of the blocks of an array with so many ``axes``.
+        """
+        name, zeros = _name(step), [0] * (axes - 1)
+        graph: dict[Key, Any] = {(name, index, *zeros): task for index, task in enumerate(tasks)}
+        homes = dict(zip(graph, self.homes(len(graph)), strict=True))
+        with dask.annotate(**{HOME: homes.get}):
+            return list(self._client.get({**graph, **(inner or {})}, list(graph), sync=False))
 
+    def recut(self, source: Source, sizes: list[int], bounds: Sequence[int]) -> Column:
+        """Slices are cut where their source lies, so that only they travel."""
+        name, starts = _name("distribute_slice"), [0, *itertools.accumulate(sizes)]
+        slices: dict[Key, Any] = {}
+        joins = []
+        for index, (low, high) in enumerate(itertools.pairwise(bounds)):
+            pieces: list[Any] = []
+            for old, start, stop in _overlaps(starts, low, high):
+                if stop - start == sizes[old]:
+                    pieces.append(source.futures[old])
+                else:
+                    pieces.append((name, index, old))
+                    slices[name, index, old] = (rows.cut, source.futures[old], start, stop)
+            joins.append((rows.join, *pieces))
+        return self._submit(joins, "distribute", slices, 1 + len(source.shape or ()))
 
-def _slice(partition: Any, start: int, stop: int) -> Any:
-    # A view would keep the whole source alive.
-    return getattr(partition, "iloc", partition)[start:stop].copy()
+    def align(self, columns: list[Column], indexes: Sequence[Labels | None]) -> list[str]:
+        """Return a name for each column, which frames share if they have the same index.
 
+        pandas pairs by index, and we by position. So that these agree, a frame whose index merely
+        counts its rows is given that of another.
+        """
+        frames = {i: index for i, index in enumerate(indexes[: len(columns)]) if index is not None}
+        first = min(frames, key=lambda i: frames[i].counts_from is not None, default=0)
+        token = uuid.uuid4().hex
+        names = [f"{token}-{position}" for position in range(len(columns))]
+        for position, index in frames.items():
+            if index.counts_from is not None and not pairing.same_index(index, frames[first]):
+                pairs = zip(columns[position], columns[first], strict=True)
+                tasks = [(rows.with_index_of, *pair) for pair in pairs]
+                columns[position], index = self._submit(tasks, "distribute"), frames[first]
+            names[position] = f"{token}-{index.members}-{index.order}"
+        return names
 
-def _join(*pieces: Any) -> Any:
-    if len(pieces) == 1:
-        return pieces[0]
-    if hasattr(pieces[0], "iloc"):
-        from dask.dataframe.dispatch import concat
+    def shuffle(
+        self, columns: list[Column], even: list[int], kept: int, seed: int | None
+    ) -> tuple[list[Column], list[int]]:
+        size, each = len(self._members), (len(even) - 1) // len(self._members)
+        deals = [
+            (mixing.deal_shuffled, seed, start, size, *partitions)
+            for start, *partitions in zip(even[:-1], *columns, strict=True)
+        ]
+        bounds = [0]
+        for member in range(size):
+            start = bounds[-1]
+            bounds += [start + cut for cut in _even(len(range(member, kept, size)), each)[1:]]
+        return self._exchange(deals, columns, bounds), bounds
 
-        return concat(list(pieces))
-    from dask.array.dispatch import concatenate_lookup
+    def plan_groups(self, ids: Column, each: int, order: Order) -> Future[Any]:
+        tallies = self._submit([(mixing.tally, part) for part in ids], "distribute_tally")
+        options = len(self._members), each, order.seed, order.drop_remainder
+        planned: Future[Any] = self._client.submit(mixing.plan_groups, *options, *tallies)
+        return planned
 
-    return concatenate_lookup.dispatch(type(pieces[0]))(list(pieces), axis=0)
+    def group(
+        self, columns: list[Column], ids: Column, planned: Future[Any], bounds: list[int]
+    ) -> list[Column]:
+        each = (len(bounds) - 1) // len(self._members)
+        name = _name("distribute_starts")
+        starts: dict[Key, Any] = {
+            (name, index): (mixing.pick, planned, 1, index) for index in range(len(ids))
+        }
+        deals = [
+            (mixing.deal_groups, (mixing.targets_of, key, part), bounds[each::each], *partitions)
+            for key, part, *partitions in zip(starts, ids, *columns, strict=True)
+        ]
+        return self._exchange(deals, columns, bounds, starts)
+
+    def _exchange(
+        self,
+        deals: list[Any],
+        columns: list[Column],
+        bounds: list[int],
+        inner: dict[Key, Any] | None = None,
+    ) -> list[Column]:
+        dealt, name = self._submit(deals, "distribute_deal", inner), _name("distribute_hand")
+        each = (len(bounds) - 1) // len(self._members)
+        hands: dict[Key, Any] = {}
+        collects = []
+        for member in range(len(self._members)):
+            own = {(name, member, i): (getitem, deal, member) for i, deal in enumerate(dealt)}
+            cuts = bounds[member * each : (member + 1) * each + 1]
+            collects.append((mixing.collect, [cut - cuts[0] for cut in cuts], *own))
+            hands.update(own.items())
+        shares = self._submit(collects, "distribute_collect", hands)
+        return [
+            self._submit(
+                [(mixing.pick, share, position, i) for share in shares for i in range(each)],
+                "distribute",
+                axes=len(cast("tuple[Key, ...]", column[0].key)) - 1,
+            )
+            for position, column in enumerate(columns)
+        ]
+
+    def assemble(
+        self, source: Source, column: Column, alignment: str, sizes: tuple[int, ...]
+    ) -> Any:
+        meta = source.meta
+        if source.shape is None:
+            from dask_gang._dask import frames
+
+            return frames.from_futures(column, meta, alignment)
+        if source.local and type(meta := rows.for_dask(meta)) is not type(source.meta):
+            # Ranks get the caller's own type, and the collection a view of the same memory.
+            tasks = [(rows.for_dask, partition) for partition in column]
+            column = self._submit(tasks, "distribute", axes=1 + len(source.shape))
+        return array_from_futures(column, (sizes, *((size,) for size in source.shape)), meta)

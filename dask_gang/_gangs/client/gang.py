@@ -16,7 +16,7 @@ from dask_gang._channel.messages import handles
 from dask_gang._dask.patches import Feature, require
 from dask_gang._errors import GangError
 from dask_gang._gangs import messages
-from dask_gang._gangs.client import data, distribute
+from dask_gang._gangs.client import data, distribute, sources
 from dask_gang._gangs.client.block import (
     SUBMISSIONS,
     check_copy,
@@ -239,33 +239,66 @@ class Gang:
 
         return cast("LaterList[str]", clients.call(client, ask))
 
-    def distribute(self, *collections: Any, name: str | None = None) -> Any:
+    def distribute(
+        self,
+        *collections: Any,
+        shuffle: bool = False,
+        seed: int | None = None,
+        groups: Any = None,
+        drop_remainder: bool = False,
+        name: str | None = None,
+    ) -> Any:
         """Spread arrays or dataframes evenly over the members, with their partitions aligned.
 
-        Returns them persisted: one alone, several as a tuple. The rows keep their order. If the
-        gang was reserved without ``data``, the latest of these become ``rank.parts``.
+        Returns them persisted: one alone, several as a tuple. Rows belong together by position, and
+        keep their order. If Dask may have ordered them differently for two of the collections, it
+        raises a ``ValueError`` that shows what to call instead.
+
+        Parameters
+        ----------
+        shuffle, seed
+            Mix the rows over all members, the same way for every collection. The same ``seed``
+            gives the same mix of the same partitions on a gang of the same size.
+        groups
+            An id for each row. A group stays in one piece, within one partition, and ``shuffle``
+            mixes whole groups.
+        drop_remainder
+            Drop the last few rows, so that every member has the same number.
+        name
+            Ranks get them as ``rank.datasets[name]``. Without a name they become ``rank.parts``,
+            unless the gang was reserved with ``data``.
         """
-        if not collections:
-            raise TypeError("distribute needs at least one array or dataframe")
+        order = distribute.check_order(collections, shuffle, seed, groups, drop_remainder)
         if name is not None and not isinstance(name, str):
             raise TypeError(f"name must be a string, not {name!r}")
-        sources = [distribute.as_collection(collection) for collection in collections]
         client = self._find_client()
-        # Here, not on the client's loop: optimising a dataframe may compute parts of it.
         with self.use():
-            sources = distribute.persist_together(client, sources)
+            loaded = sources.load(client, self._ranks(), order.inputs)
 
         async def work() -> Any:
             with self.use():
-                spread = await self._while_held(
-                    distribute.distribute(client, self.workers, sources)
+                spread, parts = await self._while_held(
+                    distribute.distribute(client, self._ranks(), order, loaded)
                 )
-            result = spread[0] if len(spread) == 1 else tuple(spread)
             if name is not None or not self._request.parts.keys:
-                parts = data.parts_of(result)
-                homes = distribute.homes(self.workers, len(parts.keys))
-                self._data[name] = dataclasses.replace(parts, homes=homes)
-            return result
+                self._data[name] = parts
+            return spread[0] if len(spread) == 1 else tuple(spread)
+
+        return clients.call(client, work)
+
+    def group_sizes(self, ids: Any) -> Any:
+        """The number of rows of each group, as ``DaskLGBMRanker.fit`` takes them for ``group``.
+
+        ``ids`` is a result of ``distribute(..., groups=...)``. The array has the same partitions.
+        """
+        checked = distribute.check_ids(ids)
+        client = self._find_client()
+        with self.use():
+            (loaded,) = sources.load(client, self.workers, [checked])
+
+        async def work() -> Any:
+            with self.use():
+                return await self._while_held(distribute.group_sizes(client, loaded))
 
         return clients.call(client, work)
 
@@ -389,9 +422,12 @@ class Gang:
     def _new_run(self, progress: Progress) -> RunLease:
         id = self._held_id()
         scope.step_aside()
+        return RunLease(self._find_client(), id, self._ranks(), progress)
+
+    def _ranks(self) -> list[str]:
+        """The member of each rank."""
         each = self._request.isolation.ranks_per_worker
-        members = [address for address in self.workers for _ in range(each)]
-        return RunLease(self._find_client(), id, members, progress)
+        return [address for address in self.workers for _ in range(each)]
 
     async def _run(self, lease: RunLease, call: Call) -> list[Any]:
         if inputs := call.inputs.values():

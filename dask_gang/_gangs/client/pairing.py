@@ -1,0 +1,102 @@
+"""Decides whether the rows of collections still belong together, position by position.
+
+They do if every step that could reorder them was run once for all of them. Where a step was run for
+one alone, only equal indexes can show that it did no harm. Without such proof they are refused.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dask_gang._gangs.client.rows import Labels, Measure
+from dask_gang._gangs.lineage import Effect, Lineage
+
+_REORDERING = (
+    Effect.SORT,
+    Effect.MERGE,
+    Effect.SAMPLE,
+    Effect.DEDUPLICATION,
+    Effect.LOOKUP,
+    Effect.SHUFFLE,
+)
+
+
+@dataclass(frozen=True)
+class History:
+    """What is known of one collection."""
+
+    title: str
+    lineage: Lineage
+    #: What it is read from, if that is known.
+    origins: frozenset[str] | None
+    lengths: Sequence[int]
+    index: Labels | None
+
+
+def index_of(measures: Sequence[Measure]) -> Labels | None:
+    """The summary of a whole index. It is the same wherever the partitions are cut."""
+    members = order = offset = 0
+    counting, tied = True, False
+    for length, labels in measures:
+        if labels is None:
+            return None
+        members += labels.members
+        order += labels.order + offset * labels.members
+        counting &= not length or labels.counts_from in (0, offset)
+        tied |= labels.tied
+        offset += length
+    return Labels(members % 2**64, order % 2**64, 0 if counting else None, tied)
+
+
+def same_index(one: Labels | None, other: Labels | None) -> bool:
+    return one is not None and other is not None and one[:2] == other[:2]
+
+
+def check(histories: Sequence[History]) -> None:
+    for one, other in itertools.combinations(histories, 2):
+        if doubt := _doubt(one, other):
+            raise ValueError(
+                f"the rows of {one.title} and {other.title} may no longer belong together: "
+                f"{doubt}. Select them from one dataframe, and convert them afterwards:\n"
+                "    X, y = gang.distribute(frame[features], frame[label])\n"
+                "    X, y = X.to_dask_array(), y.to_dask_array()\n"
+                "or call frame = frame.persist() before you select, convert or persist them."
+            )
+
+
+def _doubt(one: History, other: History) -> str | None:
+    surely_related = bool(
+        one.lineage.keys() & other.lineage.keys()
+        or (one.origins or set()) & (other.origins or set())
+    )
+    hidden = one.origins is None or other.origins is None
+    if not surely_related and not (hidden and _from_frames(one) and _from_frames(other)):
+        return None
+    own, others = _own_effects(one, other), _own_effects(other, one)
+    moves = [effect for effect in _REORDERING if effect in own | others]
+    twice = sorted(effect for effect in own & others if effect.startswith(Effect.FUNCTION))
+    if moves == [Effect.LOOKUP] and Effect.LOOKUP in own & others and one.lengths == other.lengths:
+        moves = []  # It gives the same order for the same partitions.
+
+    if one.index is not None and other.index is not None:
+        if same_index(one.index, other.index):
+            if not moves or not (Effect.NEW_INDEX in own | others or one.index.tied):
+                return None
+        elif one.index.members == other.index.members and surely_related and not moves:
+            return "they have the same index, in different orders"
+    if moves:
+        whom = "each of them apart" if moves[0] in own & others else "only one of them"
+        return f"Dask runs {moves[0]} for {whom}"
+    return f"Dask runs {twice[0]} for each of them apart" if twice else None
+
+
+def _from_frames(history: History) -> bool:
+    effects = history.lineage.values()
+    return history.index is not None or any(Effect.FRAME in each for each in effects)
+
+
+def _own_effects(one: History, other: History) -> set[str]:
+    own = one.lineage.keys() - other.lineage.keys()
+    return {effect for group in own for effect in one.lineage[group]}

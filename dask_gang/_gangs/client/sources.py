@@ -1,0 +1,124 @@
+"""Turns what ``distribute`` is given into partitions on the cluster."""
+
+from __future__ import annotations
+
+import sys
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dask
+from dask.core import flatten
+from dask.sizeof import sizeof
+from dask.typing import Key
+from distributed import Client, Future
+
+from dask_gang._dask import graphs
+from dask_gang._gangs.annotations import HOME
+from dask_gang._gangs.client import rows
+from dask_gang._gangs.client.data import parts_of
+from dask_gang._gangs.client.rows import is_a
+
+#: Local data is cut into partitions of at most this size, which is that of Dask's arrays.
+_PARTITION_BYTES = 2**27
+
+
+@dataclass(frozen=True)
+class Source:
+    futures: Sequence[Future[Any]]
+    #: A partition without rows.
+    meta: Any
+    #: For an array, its shape without the rows. None for a dataframe or series.
+    shape: tuple[Any, ...] | None
+    #: Whether it came from the caller's own memory.
+    local: bool = False
+    #: What it is read from, if that is known.
+    origins: frozenset[str] | None = None
+
+
+def check(data: Any, what: str = "distribute") -> Any:
+    """A local value that can be cut, or a Dask collection that is partitioned by rows alone."""
+    if is_a(data, "pandas", "Index") or is_a(data, "pandas.api.extensions", "ExtensionArray"):
+        return data.to_numpy()
+    if rows.is_sparse(data):
+        return data.tocsr() if data.ndim == 2 else data.toarray()
+    if rows.is_tensor(data) and data.ndim:
+        if data.layout != sys.modules["torch"].strided:
+            raise TypeError(f"{what} takes no sparse tensor: pass a SciPy matrix, or to_dense()")
+        # Dask sends a tensor as a NumPy array, which cannot have the type bfloat16.
+        return (data.float() if "bfloat" in str(data.dtype) else data).detach().cpu()
+    if is_a(data, "pandas", "DataFrame", "Series") or _is_frame(data):
+        return data
+    if is_a(data, "numpy", "ndarray") and data.ndim:
+        return data
+    if is_a(data, "dask.array", "Array") and data.ndim:
+        split = {axis: -1 for axis in range(1, data.ndim) if data.numblocks[axis] > 1}
+        return data.rechunk(split) if split else data
+    raise TypeError(
+        f"{what} takes arrays, dataframes and series that have rows, not {type(data).__name__}"
+    )
+
+
+def load(client: Client, members: Sequence[str], inputs: Sequence[Any]) -> list[Source]:
+    """Start computing checked inputs. Call it in the gang's block, and not on the client's loop.
+
+    Planning a dataframe may compute parts of it.
+    """
+    lazy = {index: data for index, data in enumerate(inputs) if dask.is_dask_collection(data)}
+    origins = {}
+    if planned := {index: data for index, data in lazy.items() if _is_frame(data)}:
+        from dask_gang._dask import frames
+
+        origins = {index: frames.origins(frame) for index, frame in planned.items()}
+        plans = frames.plan_together(list(planned.values()), lambda f: _start(client, [f])[0])
+        lazy.update(zip(planned, plans, strict=True))
+    futures = dict(zip(lazy, _start(client, list(lazy.values())), strict=True))
+    return [
+        Source(futures[index], *_layout(data), origins=origins.get(index))
+        if index in lazy
+        else _send(client, members, data)
+        for index, data in enumerate(inputs)
+    ]
+
+
+def _is_frame(data: Any) -> bool:
+    frame = is_a(data, "dask.dataframe", "DataFrame", "Series")
+    return frame and not is_a(data, "dask.dataframe", "Index")
+
+
+def _layout(collection: Any) -> tuple[Any, tuple[Any, ...] | None]:
+    if _is_frame(collection):
+        from dask.dataframe.utils import make_meta
+
+        return make_meta(collection), None
+    from dask.array.utils import meta_from_array
+
+    return meta_from_array(collection), tuple(collection.shape[1:])
+
+
+def _start(client: Client, collections: Sequence[Any]) -> list[list[Future[Any]]]:
+    """They go in one graph. Apart, each would compute a shared source anew."""
+    if not collections:
+        return []
+    each = [collection.__dask_graph__() for collection in collections]
+    if not any(map(_is_frame, collections)) and not any(map(graphs.has_fused_tasks, each)):
+        return [list(parts_of(array).futures) for array in client.persist(list(collections))]
+    keys = [list(flatten(collection.__dask_keys__())) for collection in collections]
+    return list(client.get(graphs.merge(each), keys, sync=False))
+
+
+def _send(client: Client, members: Sequence[str], data: Any) -> Source:
+    """The rows travel in a graph, so that Dask can compute them again if a worker is lost."""
+    length, name = rows.count(data), f"distribute_input-{uuid.uuid4().hex}"
+    each = -(-sizeof(data) // (_PARTITION_BYTES * len(members))) or 1
+    count = each * len(members)
+    graph: dict[Key, Any] = {}
+    for index in range(count):
+        start, stop = length * index // count, length * (index + 1) // count
+        graph[name, index] = (rows.join, rows.cut(data, start, stop))
+    homes = {key: members[index // each] for index, key in enumerate(graph)}
+    with dask.annotate(**{HOME: homes.get}):
+        futures = client.get(graph, list(graph), sync=False)
+    shape = None if hasattr(data, "iloc") else tuple(data.shape[1:])
+    return Source(futures, rows.cut(data, 0, 0), shape, local=True)
