@@ -24,25 +24,24 @@ from dask_gang._dask.children import StandIn
 from dask_gang._dask.patches import Feature, require
 from dask_gang._dask.worker import client_of
 from dask_gang._errors import GangError
-from dask_gang._runtime import clients, nests
+from dask_gang._runtime import clients
 from dask_gang._runtime.scope import Scope, TaskScope, current_block, current_scope
+from dask_gang._tasks.arguments import SCALARS, Shared, survey
 from dask_gang._tasks.dask_wait import WAITING_FOR_HANDLES
 from dask_gang._tasks.engine import Engine
 from dask_gang._tasks.handle import Handle
-from dask_gang._tasks.job import Arguments, Inherited, Job, countdown, current_job
+from dask_gang._tasks.inherited import Inherited
+from dask_gang._tasks.job import Arguments, Job, current_job
 from dask_gang._tasks.loans import Loan
 from dask_gang._tasks.marks import MARK, Mark, mark_of
 from dask_gang._tasks.trees import DirectTree, JobScope, WorkerTree
-from dask_gang._tasks.waiters import on_worker_loop
+from dask_gang._tasks.waiters import on_worker_loop, waits_outside_jobs
 from dask_gang._tasks.waiting import RESOLVED, direct_call
 from dask_gang._tasks.worker import TaskRuntime
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
-#: The annotations that count as options of a child. Its own children do not inherit them, or else
-#: the retries of all levels would multiply.
-_OPTIONS = ("workers", "resources", "allow_other_workers", "retries")
 #: How many seconds a worker may take to get the plugin.
 _ROLLOUT = 30
 
@@ -164,7 +163,8 @@ def _continue_in_job(scope: Scope, fn: Any, arguments: Arguments, keep: bool) ->
     assert parent is not None and isinstance(parent.tree, WorkerTree)
     job = Job(parent.tree, parent, fn, arguments)
     job.pinned, job.keeping = True, keep
-    job.inherited, job.context = Inherited(current_block.get()), contextvars.copy_context()
+    job.context = contextvars.copy_context()
+    job.inherited = Inherited(current_block.get())
     if isinstance(scope, TaskScope) and (dask_task := parking.task_of(scope.worker, scope.key)):
         job.loan = Loan(parent.tree.loans, dask_task)
         job.when_done(job.loan.end)
@@ -285,28 +285,28 @@ class Spawn:
     @overload
     def __call__(self, fn: Callable[..., T], /, *args: object, **kwargs: object) -> Handle[T]: ...
     def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        _arguments.function(fn, "the first argument of spawn")
+        if not callable(fn):
+            _arguments.function(fn, "the first argument of spawn")
         parent = current_job() or _find_parent()
         if parent is None:
             return self._submit(fn, args, kwargs)
         job = Job(parent.tree, parent, fn, (args, kwargs))
-        options, annotations = self._options, dask.get_annotations()
-        if annotations:
-            options = {**{k: v for k, v in annotations.items() if k in _OPTIONS}, **options}
-            annotations = {k: v for k, v in annotations.items() if k not in _OPTIONS}
-        job.inherited = Inherited(current_block.get(), annotations)
-        if options:
-            job.options, job.priority = options, options.get("priority", 0)
+        job.counted = True
+        block, annotations = current_block.get(), dask.get_annotations()
+        inherited = parent.passed_on or parent.inherited
+        if not inherited.matches(block, annotations):
+            inherited = parent.passed_on = Inherited(block, annotations)
+        job.inherited = inherited
+        if self._options or inherited.options:
+            job.options = options = {**inherited.options, **self._options}
+            job.priority = options.get("priority", 0)
             job.retries = _retries(options.get("retries") or 0, job)
-        futures = nests.find((*args, *kwargs.values()), RESOLVED)
+        inputs = None
+        if kwargs or not SCALARS.issuperset(map(type, args)):
+            inputs = _note_arguments(job, parent, (*args, *kwargs.values()))
         parent.adopt(job)
-        job.has_futures = bool(futures)
-        if futures and (inputs := {x._job for x in futures if isinstance(x, Handle)}):
-            job.awaits = inputs
-            # If one of them has failed, the job fails as it starts.
-            one_done = countdown(len(inputs), functools.partial(job.tree.start, job))
-            for other in inputs:
-                job.when_done(other.when_done(one_done))
+        if inputs:
+            job.tree.start_after(job, inputs)
         else:
             job.tree.start(job)
         return Handle(job)
@@ -331,11 +331,29 @@ def _apply(fn: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> A
     return fn(*args, **kwargs)
 
 
+def _note_arguments(job: Job, parent: Job, values: tuple[Any, ...]) -> set[Job]:
+    """Return the jobs whose handles are among the arguments, as far as a quick look finds them."""
+
+    def share(value: object) -> Shared:
+        return parent.sharing().share(value)
+
+    futures, job.shared = survey(values, RESOLVED, share)
+    if not futures:
+        return set()
+    job.has_futures = True
+    job.shared = [*job.shared, *(share(x) for x in futures if not isinstance(x, Handle))]
+    return {x._job for x in futures if isinstance(x, Handle)}
+
+
 def _find_parent() -> Job | None:
     if (scope := _scope_with_runtime()) is not None:
-        return _parent_in(scope)
-    call = direct_call.get()
-    return None if call is None else call[0]
+        parent = _parent_in(scope)
+    else:
+        parent = None if (call := direct_call.get()) is None else call[0]
+    if parent is not None and parent.waits_seen != (waits := waits_outside_jobs()):
+        parent.waits_seen = waits
+        parent.forget_sharing()
+    return parent
 
 
 def _retries(retries: object, job: Job | None = None) -> int:

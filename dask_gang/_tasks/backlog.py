@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import islice
 
-from dask_gang._tasks.carrier import Fiber, State
+from dask_gang._tasks.carrier import QUEUED, RUNNING, Fiber, State
 
 #: Only this many of the oldest parents offer a child to move, which keeps the search short.
 _SEARCH = 100
@@ -29,20 +29,20 @@ class Backlog:
         self._asked_for: list[Fiber] = []
         self._pinned: list[Fiber] = []
 
-    def add(self, fiber: Fiber, backwards: bool) -> None:
-        """With ``backwards``, it goes before its older siblings of the same priority."""
-        fiber.state = State.QUEUED
+    def add(self, fiber: Fiber) -> None:
+        fiber.state = QUEUED
         self.size += 1
         self.added += 1
         if fiber.pinned or fiber.parent is None:
             self._pinned.append(fiber)
         else:
-            entry = (-fiber.priority, -self.added if backwards else self.added, fiber)
+            first = fiber.backwards or fiber.frees_inputs
+            entry = (-fiber.priority, -self.added if first else self.added, fiber)
             heapq.heappush(self._families.setdefault(fiber.parent, []), entry)
 
     def ask_for(self, fiber: Fiber) -> None:
         """Make ``fiber`` the next to run, because somebody is about to wait for it alone."""
-        if fiber.state is State.QUEUED:
+        if fiber.state is QUEUED:
             self._asked_for.append(fiber)
 
     def remove(self, fiber: Fiber, state: State) -> Fiber:
@@ -63,13 +63,13 @@ class Backlog:
                 fiber = self._pop(next(reversed(self._families)))
             else:
                 fiber = self._pinned.pop()
-            if fiber.state is State.QUEUED:
-                return self.remove(fiber, State.RUNNING)
+            if fiber.state is QUEUED:
+                return self.remove(fiber, RUNNING)
 
     def oldest(self, among: int) -> Iterator[Fiber]:
         """The next child of each old parent, if it is ``among`` the first that were added."""
         for parent, siblings in list(islice(self._families.items(), _SEARCH)):
-            while siblings and (siblings[0][2].state is not State.QUEUED or siblings[0][2].pinned):
+            while siblings and (siblings[0][2].state is not QUEUED or siblings[0][2].pinned):
                 self._pop(parent)
             if siblings and abs(siblings[0][1]) <= among:
                 yield siblings[0][2]

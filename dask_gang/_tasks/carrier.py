@@ -37,11 +37,17 @@ class State(enum.Enum):
     STOPPED = "stopped"
 
 
+# Looking a member up on its class is slow enough to show in the cost of a child.
+OUTSIDE, QUEUED, RUNNING, PARKED, READY, STOPPED = State
+
+
 class Pace:
     """What has been seen of the calls of one function in one tree."""
 
     #: How many steps in a row were so short that no other fiber would mind waiting for them.
     quick_steps = 0
+    #: How many seconds the latest step took.
+    step = 0.0
 
 
 class Fiber:
@@ -52,14 +58,18 @@ class Fiber:
 
     thread_state: ThreadState
     pace = Pace()
-    state = State.OUTSIDE
+    state = OUTSIDE
     #: Whether it has an outcome. A cancelled one has that at once, though its body may still run.
     done = False
     parent: Fiber | None = None
     priority: float = 0
     #: Whether it must not move to another worker.
     pinned = False
-    #: The context variables that its body starts with. By default there are none.
+    #: Whether the youngest of it and its siblings runs first.
+    backwards = False
+    #: Whether it takes other children's results. It then goes first, so that those can be freed.
+    frees_inputs = False
+    #: The context variables that its body starts with, if not those that it inherits.
     context: Context | None = None
     #: What its Dask task gives up while it is parked.
     loan: Loan | None = None
@@ -79,6 +89,9 @@ class Fiber:
     #: Whether its body has called Dask's ``secede``, and how many reviews have found it running so.
     seceded = False
     reviews_seceded = 0
+
+    def first_context(self) -> Context:
+        raise NotImplementedError
 
     def has_children(self) -> bool:
         raise NotImplementedError
@@ -136,17 +149,19 @@ class Carrier(Host[Fiber]):
         if timeout is not None:
             timer = (time.monotonic() + timeout, id(fiber), fiber)
             bisect.insort(self._timers, timer)
-        # asyncio keeps these two per thread, and the next fiber must not see them.
-        loop = asyncio._get_running_loop()
-        hooks = sys.get_asyncgen_hooks()
-        asyncio._set_running_loop(None)
-        sys.set_asyncgen_hooks(None, None)
         fiber.suspended = getcurrent()
-        try:
+        if (loop := asyncio._get_running_loop()) is None and sys.get_asyncgen_hooks()[0] is None:
             self._main.switch(None)
-        finally:
-            asyncio._set_running_loop(loop)
-            sys.set_asyncgen_hooks(*hooks)
+        else:
+            # asyncio keeps these two per thread, and the next fiber must not see them.
+            hooks = sys.get_asyncgen_hooks()
+            asyncio._set_running_loop(None)
+            sys.set_asyncgen_hooks(None, None)
+            try:
+                self._main.switch(None)
+            finally:
+                asyncio._set_running_loop(loop)
+                sys.set_asyncgen_hooks(*hooks)
         if timeout is not None:
             index = bisect.bisect_left(self._timers, timer)
             if timer in self._timers[index : index + 1]:
@@ -173,19 +188,21 @@ class Carrier(Host[Fiber]):
             return True
         if fiber is None:
             return False
-        self._use(fiber.thread_state)
+        if fiber.thread_state is not self._thread_state:
+            self._use(fiber.thread_state)
         runner = fiber.suspended
         if runner is None:
             runner = self._spare.pop() if self._spare else greenlet(self._run_fibers)
-            runner.gr_context, fiber.context = fiber.context or Context(), None
+            runner.gr_context = fiber.first_context()
         if stopped := runner.switch():
             fiber.suspended = runner.gr_context = None
             if len(self._spare) < _SPARE_GREENLETS:
                 self._spare.append(runner)
             else:
                 runner.throw()
-        self._fire_timers()
-        self._on_step(self, fiber, State.STOPPED if stopped else State.PARKED)
+        if self._timers:
+            self._fire_timers()
+        self._on_step(self, fiber, STOPPED if stopped else PARKED)
         return True
 
     def _run_fibers(self) -> None:

@@ -27,7 +27,17 @@ from collections.abc import Callable, Collection, Hashable
 
 from dask_gang._runtime.loops import Callback
 from dask_gang._tasks.backlog import Backlog
-from dask_gang._tasks.carrier import Carrier, Fiber, State
+from dask_gang._tasks.carrier import (
+    OUTSIDE,
+    PARKED,
+    QUEUED,
+    READY,
+    RUNNING,
+    STOPPED,
+    Carrier,
+    Fiber,
+    State,
+)
 
 #: This many more carriers may be started while drivers or watchful fibers occupy the others.
 _EXTRA_CARRIERS = 3
@@ -74,10 +84,10 @@ class Engine:
         #: The watchful fibers that have children.
         self._watchers: set[Fiber] = set()
 
-    def add_child(self, fiber: Fiber, backwards: bool = False) -> None:
+    def add_child(self, fiber: Fiber) -> None:
         with self.lock:
             if not fiber.done:
-                self.backlog.add(fiber, backwards)
+                self.backlog.add(fiber)
                 if self.running < self.slots:
                     self._dispatch()
                 if self.backlog.size <= 1:
@@ -93,7 +103,8 @@ class Engine:
         """End the present or the next time that ``fiber`` parks."""
         with self.lock:
             self._wake(fiber)
-            self._dispatch()
+            if self.running < self.slots:
+                self._dispatch()
 
     def _time_is_up(self, fiber: Fiber) -> None:
         with self.lock:
@@ -104,9 +115,9 @@ class Engine:
     def withdraw(self, cancelled: list[Fiber]) -> None:
         """Drop those that have not started, and wake the others. Call it under the lock."""
         for fiber in reversed(cancelled):
-            if fiber.state is State.QUEUED:
-                self.backlog.remove(fiber, State.STOPPED)
-            elif fiber.state is State.OUTSIDE and fiber.on_stop is not None:
+            if fiber.state is QUEUED:
+                self.backlog.remove(fiber, STOPPED)
+            elif fiber.state is OUTSIDE and fiber.on_stop is not None:
                 self._roots = [root for root in self._roots if root[1] is not fiber]
                 fiber.on_stop()
             else:
@@ -195,10 +206,10 @@ class Engine:
             carrier.fiber = None
             fiber.state = state
             pace = fiber.pace
-            quick = time.monotonic() - carrier.since < _QUICK
-            pace.quick_steps = pace.quick_steps + 1 if quick else 0
+            pace.step = time.monotonic() - carrier.since
+            pace.quick_steps = pace.quick_steps + 1 if pace.step < _QUICK else 0
             self._idle.append(carrier)
-            if state is State.STOPPED:
+            if state is STOPPED:
                 self.started -= 1
                 carrier.load -= 1
                 carrier.drivers.discard(fiber)
@@ -245,10 +256,10 @@ class Engine:
         return bool(self._resumable) or self._has_new()
 
     def _wake(self, fiber: Fiber) -> None:
-        if fiber.state is State.RUNNING:
+        if fiber.state is RUNNING:
             fiber.woken = True
-        elif fiber.state is State.PARKED:
-            fiber.state = State.READY
+        elif fiber.state is PARKED:
+            fiber.state = READY
             if not (fiber.loan and fiber.loan.take_back(functools.partial(self._repaid, fiber))):
                 self._make_ready(fiber)
 
@@ -265,7 +276,7 @@ class Engine:
 
     def _resume_without_slot(self, fiber: Fiber) -> None:
         carrier = fiber.carrier
-        if fiber.state is State.READY and carrier is not None and fiber in carrier.ready:
+        if fiber.state is READY and carrier is not None and fiber in carrier.ready:
             carrier.ready.remove(fiber)
             if carrier.fiber is None:
                 self._assign(carrier, fiber, slot=False)
@@ -273,7 +284,7 @@ class Engine:
                 carrier.ready_at_once.append(fiber)
 
     def _make_ready(self, fiber: Fiber) -> None:
-        fiber.state = State.READY
+        fiber.state = READY
         carrier = fiber.carrier
         assert carrier is not None
         if fiber.is_driver is None or not fiber.is_driver():
@@ -291,7 +302,7 @@ class Engine:
             task = next(iter(self._ordinary_waiting))
             self._ordinary[task] = None
             self._ordinary_waiting.pop(task)()
-        while self._free() > 0:
+        while self.running + len(self._ordinary) < self.slots:
             root_is_next = self._roots and (
                 self._roots[0][0] <= time.monotonic() or not (self._resumable or self.backlog.size)
             )
@@ -344,7 +355,7 @@ class Engine:
         elif fiber.watchful:
             carrier.watchers -= 1
             self._watchers.discard(fiber)
-        fiber.state = State.RUNNING
+        fiber.state = RUNNING
         self._idle.remove(carrier)
         self._resumable.pop(carrier, None)
         if slot:

@@ -11,6 +11,7 @@ from dask_gang._errors import WaitTimeoutError
 from dask_gang._runtime.future import Waitable
 from dask_gang._runtime.loops import Callback
 from dask_gang._tasks.job import Job, current_job
+from dask_gang._tasks.loop import join_on_loop
 from dask_gang._tasks.waiters import await_all, wait_for_all, wait_for_children
 from dask_gang._text import printable
 
@@ -84,7 +85,7 @@ class Handle(Waitable[T]):
         return self._job.cancelled
 
     def __await__(self) -> Generator[Any, None, T]:
-        if not self._job.done:
+        if not self._job.done and not join_on_loop((self._job,)):
             yield from await_all((self._job,), self._job.when_done).__await__()
         return self._job.outcome()  # type: ignore[no-any-return]
 
@@ -110,7 +111,8 @@ class Handle(Waitable[T]):
             if seconds is None:
                 with job.engine.lock:
                     job.engine.backlog.ask_for(job)
-                wait_for_all((job,), job.when_done)
+                if not ((caller := current_job()) and caller.join((job,))):
+                    wait_for_all((job,), job.when_done)
             else:
                 wait_for_children(job.when_done, seconds)
         if not job.done:

@@ -7,21 +7,24 @@ import concurrent.futures
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
+from contextvars import Context
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from dask.utils import funcname
 
 from dask_gang._errors import GangError
 from dask_gang._runtime.loops import Callback, run_logged
-from dask_gang._runtime.scope import NO_BLOCK, Block, Scope
+from dask_gang._runtime.scope import Scope
 from dask_gang._runtime.waiting import Subscribe, this_thread
 from dask_gang._tasks import thread_locals
+from dask_gang._tasks.arguments import Shared, Sharing
 from dask_gang._tasks.carrier import Fiber, Pace, ThreadState
 from dask_gang._tasks.engine import Engine
 from dask_gang._tasks.failures import shortened
+from dask_gang._tasks.inherited import NOTHING, Inherited
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -31,18 +34,9 @@ def current_job() -> Job | None:
     return this_thread.parker  # type: ignore[return-value]  # Only jobs can park.
 
 
-class Inherited(NamedTuple):
-    """What a child takes over from the place of its ``spawn``, wherever it runs."""
-
-    block: Block = NO_BLOCK
-    annotations: Mapping[str, Any] = {}
-
-
 class Tree:
     """What the jobs under one Dask task, rank, actor or direct call share."""
 
-    #: Whether the youngest of several siblings runs first.
-    backwards = False
     #: Whether its jobs park in every wait, and not only while they wait for children.
     always_parks = True
 
@@ -50,10 +44,24 @@ class Tree:
         self.engine = engine
         self.thread_state = thread_state
         self.paces: defaultdict[str, Pace] = defaultdict(Pace)
+        #: How many children have been spawned on this worker, and how many of those have ended.
+        self.spawned = self.ended = 0
 
     def start(self, job: Job) -> None:
         """Queue a child whose arguments are ready."""
-        self.engine.add_child(job, self.backwards)
+        self.engine.add_child(job)
+
+    def start_after(self, job: Job, inputs: Collection[Job]) -> None:
+        """Queue a child once its ``inputs`` have ended. If one failed, it fails as it starts."""
+        job.awaits, job.frees_inputs = inputs, True
+
+        def start() -> None:
+            job.awaits = ()
+            self.start(job)
+
+        one_done = countdown(len(inputs), start)
+        for other in inputs:
+            job.when_done(other.when_done(one_done))
 
     def enter_scope(self, job: Job) -> Scope | None:
         """Give the body of ``job`` a new scope, if it is on a worker. The caller ends it."""
@@ -71,7 +79,24 @@ class Job(Fiber):
     cancelled = False
     value: Any = None
     error: BaseException | None = None
-    inherited = Inherited()
+    inherited = NOTHING
+    #: What its latest child has inherited, if that was something else.
+    passed_on: Inherited | None = None
+    #: Its arguments that may be large, and where they and those of its next children are noted.
+    shared: Sequence[Shared] = ()
+    noted_in: Sharing | None = None
+    _sharing: Sharing | None = None
+    #: For the parent of what other code spawns: `waits_outside_jobs` at its latest spawn.
+    waits_seen = 0
+    #: Stands for its place in the tree, which is the same if the tree runs again.
+    path = 0
+    #: How many children it has spawned.
+    spawned = 0
+    #: Whether it counts among the children of its tree, unlike a root or another worker's child.
+    counted = False
+    #: The job that `join` has parked for it, and for how many more jobs it is parked itself.
+    _joiner: Job | None = None
+    _missing = 0
     #: Its ``spawn.options``, which are arguments of ``Client.submit``.
     options: Mapping[str, object] = {}
     #: The jobs that it is waiting for, if it needs them all and has no timeout.
@@ -99,7 +124,7 @@ class Job(Fiber):
         self.tree, self.engine, self.thread_state = tree, tree.engine, tree.thread_state
         self.parent = parent
         self.fn = fn
-        self.pace = tree.paces[self.name]
+        self.pace = tree.paces[getattr(fn, "__name__", None) or _unnamed(fn)]
         #: They are dropped as soon as there is an outcome, because they may be large.
         self.arguments: Arguments | None = arguments
         #: Its children that have no outcome yet.
@@ -122,12 +147,29 @@ class Job(Fiber):
     def has_children(self) -> bool:
         return bool(self._children)
 
+    def first_context(self) -> Context:
+        context, self.context = self.context, None
+        return self.inherited.context.copy() if context is None else context
+
+    def sharing(self) -> Sharing:
+        if self._sharing is None:
+            self._sharing = Sharing(self.shared)
+        return self._sharing
+
+    def forget_sharing(self) -> None:
+        """Its code is about to wait, and may afterwards change what it has given to children."""
+        self._sharing = None
+
     def adopt(self, child: Job) -> None:
         """Make ``child`` end with this job. If that is too late, stop the caller or the child."""
         with self.engine.lock:
             if not self.done:
                 self._children[child] = None
+                self.spawned += 1
+                child.path, child.backwards = hash((self.path, self.spawned)), self.backwards
+                self.tree.spawned += child.counted
                 return
+        child.counted = False
         if (caller := current_job()) is not None:
             caller.take_interruption()
             raise asyncio.CancelledError
@@ -162,6 +204,7 @@ class Job(Fiber):
         callbacks: list[Callback] = []
         # Users' objects must outlive the lock, because their finalizers may do anything.
         dropped = []
+        joiners = []
         with self.engine.lock:
             if self.done:
                 return
@@ -173,15 +216,26 @@ class Job(Fiber):
             for job in jobs:
                 job.cancelled = job.interrupted = cancelled or job is not self
                 job.done = True
-                dropped.append(job.arguments)
-                job.parent = job.arguments = None
-                job.awaits = ()
-                jobs += job._children
-                callbacks += job._callbacks.copy()  # They are withdrawn without the lock.
-                job._children.clear()
-                job._callbacks.clear()
+                dropped.append((job.arguments, job.shared))
+                job.parent = job.arguments = job.noted_in = None
+                job.awaits = job.shared = ()
+                job.tree.ended += job.counted
+                if job._children:
+                    jobs += job._children
+                    job._children.clear()
+                if job._callbacks:
+                    callbacks += job._callbacks.copy()  # They are withdrawn without the lock.
+                    job._callbacks.clear()
+                if (joiner := job._joiner) is not None:
+                    job._joiner = None
+                    failed = job.cancelled or error is not None
+                    joiner._missing = 0 if failed else joiner._missing - 1
+                    if not joiner._missing:
+                        joiners.append(joiner)
             if cancelled or len(jobs) > 1:
                 self.engine.withdraw([job for job in jobs if job.cancelled])
+            for joiner in joiners:
+                self.engine.wake(joiner)
         for callback in callbacks:
             run_logged(callback)
 
@@ -203,7 +257,7 @@ class Job(Fiber):
                 value = self.tree.run(self)
             finally:
                 thread_locals.set_aside()
-            self.finish(value)
+            self._settle(value, None, False)
         except BaseException as error:
             self.finish(error=error)
         this_thread.parker = None
@@ -213,11 +267,53 @@ class Job(Fiber):
         assert self.carrier is not None
         self.watchful = watchful
         changed = thread_locals.set_aside()
-        self.polling_since = this_thread.parker = None
+        self.polling_since = self._sharing = this_thread.parker = None
         self.carrier.park(self, timeout)
         this_thread.parker = self
         if changed:
             thread_locals.restore(changed)
+
+    def join(self, jobs: Sequence[Job], until: Callable[[], object] | None = None) -> bool:
+        """Park until all the ``jobs`` have succeeded, and return whether they have.
+
+        This is a short cut for the commonest wait. It gives up at anything unusual, such as a
+        failure, a shared handle or ``until()``. The general way then takes over.
+        """
+        # As in `begin_wait`, this comes before the look at what the others wait for.
+        self.awaits = jobs
+        try:
+            with self.engine.lock:
+                missing = []
+                for job in jobs:
+                    if job.done:
+                        if job.cancelled or job.error is not None:
+                            return False
+                    elif job.parent is not self or job._joiner or job.awaits:
+                        return False
+                    else:
+                        missing.append(job)
+                self._missing = 0
+                for job in missing:
+                    self._missing += job._joiner is None  # A list may have it twice.
+                    job._joiner = self
+            return not missing or self._park_for(missing, until)
+        finally:
+            self.awaits = ()
+
+    def _park_for(self, jobs: list[Job], until: Callable[[], object] | None) -> bool:
+        succeeded = True
+        try:
+            while self._missing > 0 and not self.interrupted and not (until and until()):
+                self.park(None)
+        finally:
+            with self.engine.lock:
+                for job in jobs:
+                    job._joiner = None
+                    if not job.done or job.cancelled or job.error is not None:
+                        succeeded = False
+        if self.interrupted and self.take_interruption():
+            raise asyncio.CancelledError
+        return succeeded
 
     def parks(self, for_children: bool) -> bool:
         return for_children or self.tree.always_parks
@@ -271,6 +367,10 @@ class Job(Fiber):
         """Let a job that wants this one's slot or thread go first."""
         if self.engine.has_waiting():
             self.park(0.001, watchful)
+
+
+def _unnamed(fn: object) -> str:
+    return getattr(getattr(fn, "func", None), "__name__", None) or type(fn).__name__
 
 
 def countdown(count: int, callback: Callback) -> Callable[..., object]:

@@ -1,19 +1,23 @@
 """The event loop of an ``async def`` job: asyncio's own, except that being idle parks the job.
 
 With a loop each, a job and all the asyncio tasks that it starts take one slot between them, and a
-blocking call in one job holds up no other.
+blocking call in one job holds up no other. Most such jobs only ever await their children, so a loop
+stays *bare*, without a selector or timers, until something needs those.
 """
 
 from __future__ import annotations
 
 import asyncio
 import selectors
+import sys
+import threading
 import time
-from collections.abc import Coroutine
+from collections import deque
+from collections.abc import Coroutine, Sequence
 from types import CoroutineType
 from typing import Any
 
-from dask_gang._tasks.job import Job
+from dask_gang._tasks.job import Job, current_job
 
 #: A loop that is never idle lets other jobs run after this many seconds.
 _TURN = 0.02
@@ -33,6 +37,14 @@ def run_coroutine(job: Job, value: Any) -> Any:
     finally:
         job.loop = None
         loop.close()
+
+
+def join_on_loop(jobs: Sequence[Job]) -> bool:
+    """`Job.join` for a coroutine, if there is nothing else on its loop that could be held up."""
+    loop = asyncio._get_running_loop()
+    if type(loop) is not _Loop or not loop.bare or loop._job is not current_job():
+        return False
+    return loop._job.join(jobs, loop._ready.__len__)
 
 
 class _Selector(_BaseSelector):  # type: ignore[misc, valid-type]
@@ -69,26 +81,74 @@ class _Selector(_BaseSelector):  # type: ignore[misc, valid-type]
 
 
 class _Loop(asyncio.SelectorEventLoop):
+    bare = True
+    # These are all that asyncio reads to run a task that awaits none of its futures.
+    _closed = _debug = False
+    _thread_id: int | None = None
+
     def __init__(self, job: Job) -> None:
         self._job = job
+        self._ready: deque[asyncio.Handle] = deque()
+
+    def __getattr__(self, name: str) -> Any:
+        """Set the whole loop up when asyncio first misses a part of it."""
+        if not self.bare:
+            raise AttributeError(name)
+        self.bare = False
+        present = dict(vars(self))
         self._unfinished: set[asyncio.Task[Any]] = set()
-        super().__init__(_Selector(job))
+        # It is set up aside, because other threads may be adding to our queue of callbacks.
+        whole = object.__new__(_Loop)
+        whole.bare = False
+        asyncio.SelectorEventLoop.__init__(whole, _Selector(self._job))
+        vars(self).update({k: v for k, v in vars(whole).items() if k not in present})
+        whole._closed = True
+        return getattr(self, name)
 
     def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         """Run it and then clean up, as `asyncio.run` does."""
-        main = self._job.main = super().create_task(coroutine)
+        main = self._job.main = asyncio.Task(coroutine, loop=self)
         try:
-            return self.run_until_complete(main)
+            self._run_first_step()
+            return (
+                main.result()
+                if main.done() and self.bare and not self._ready
+                else self.run_until_complete(main)
+            )
         finally:
             self._job.main = None
-            if not main.done():
-                self._unfinished.add(main)
-            if self._unfinished:
-                for task in self._unfinished:
-                    task.cancel()
-                self.run_until_complete(asyncio.gather(*self._unfinished, return_exceptions=True))
-            if getattr(self, "_asyncgens", True):
-                self.run_until_complete(self.shutdown_asyncgens())
+            if main.done() and not main.cancelled():
+                main.exception()  # Or asyncio would log a SystemExit as never retrieved.
+            if not (self.bare and main.done()):
+                self._clean_up(main)
+
+    def _run_first_step(self) -> None:
+        outer, hooks = asyncio._get_running_loop(), sys.get_asyncgen_hooks()
+        self._thread_id = threading.get_ident()
+        sys.set_asyncgen_hooks(self._asyncgen_firstiter_hook, self._asyncgen_finalizer_hook)
+        asyncio._set_running_loop(self)
+        try:
+            self._ready.popleft()._run()
+        finally:
+            self._thread_id = None
+            asyncio._set_running_loop(outer)
+            sys.set_asyncgen_hooks(*hooks)
+
+    def _clean_up(self, main: asyncio.Task[Any]) -> None:
+        if not main.done():
+            self._unfinished.add(main)
+        if self._unfinished:
+            for task in self._unfinished:
+                task.cancel()
+            self.run_until_complete(asyncio.gather(*self._unfinished, return_exceptions=True))
+        if getattr(self, "_asyncgens", True):
+            self.run_until_complete(self.shutdown_asyncgens())
+
+    def close(self) -> None:
+        if self.bare:
+            self._closed = True
+        else:
+            super().close()
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
         # The loop keeps its own set, as asyncio.all_tasks looks through those of every parked job.

@@ -6,6 +6,7 @@ import pickle
 import time
 from typing import Any, Literal, NamedTuple
 
+import dask
 from dask.typing import Key
 from distributed import Future, get_worker
 
@@ -14,6 +15,7 @@ from dask_gang._dask.worker import client_of
 from dask_gang._errors import GangError
 from dask_gang._hosting import call
 from dask_gang._runtime import nests, payload
+from dask_gang._runtime.scope import current_block
 from dask_gang._tasks.handle import Handle
 from dask_gang._tasks.job import Job, current_job
 from dask_gang._tasks.marks import MARK, Mark
@@ -50,7 +52,7 @@ def pack(job: Job) -> Parcel:
     arguments = nests.replace(job.arguments, RESOLVED, substitute)
     # A subtree runs its siblings in the opposite order to the one that it was left over from.
     # So a long spine, whichever side it is on, moves once and is then unrolled in place.
-    packed = (job.fn, arguments, job.inherited, job.retries, not job.tree.backwards)
+    packed = (job.fn, arguments, job.inherited, job.retries, not job.backwards)
     data, inner = call.dump(packed, f"the call of {job.name}")
     return Parcel(data, inputs, list(inner))
 
@@ -63,12 +65,14 @@ def run_moved(data: bytes, values: dict[Key, Any], inner_keys: list[Key]) -> Out
     try:
         futures = {key: parking.future_for(client_of(get_worker()), key) for key in inner_keys}
         packed = call.load(data, values | futures)
-        job.fn, arguments, job.inherited, job.retries, job.tree.backwards = packed
+        job.fn, arguments, job.inherited, job.retries, job.backwards = packed
     except Exception as error:
         return "unfit", f"the call cannot be unpickled: {payload.describe_error(error)}", 0
     job.tree.gang = job.inherited.block.gang
     try:
-        value = run_body(job, arguments)
+        current_block.set(job.inherited.block)
+        with dask.annotate(**job.inherited.annotations):
+            value = run_body(job, arguments)
     except BaseException as error:
         return "error", (payload.dump_error(error), type(error).__name__), time.monotonic() - start
     seconds = time.monotonic() - start

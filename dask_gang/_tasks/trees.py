@@ -6,11 +6,10 @@ import asyncio
 import contextvars
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
+from types import CoroutineType
 from typing import Any
 
-import dask
 from dask.typing import Key
 from distributed import Worker
 
@@ -23,8 +22,6 @@ from dask_gang._tasks.job import Arguments, Job, Tree, current_job
 from dask_gang._tasks.loans import Loans
 from dask_gang._tasks.loop import run_coroutine
 from dask_gang._tasks.waiting import RESOLVED, Gathering
-
-_NO_ANNOTATIONS = nullcontext()
 
 
 def thread_state_for(worker: Worker, key: Key, shown_as: Key | None) -> ThreadState:
@@ -69,12 +66,12 @@ class WorkerTree(Tree):
 
     def can_run(self, job: Job) -> bool:
         """Whether the child may run in place."""
-        placed = "workers" in job.options or "resources" in job.options
+        placed = job.options and ("workers" in job.options or "resources" in job.options)
         return not placed and job.inherited.block.gang == self.gang
 
     def start(self, job: Job) -> None:
         if job.pinned or self.can_run(job):
-            self.engine.add_child(job, self.backwards)
+            self.engine.add_child(job)
         else:
             self._send(job)
 
@@ -92,21 +89,27 @@ class WorkerTree(Tree):
 
 
 def run_body(job: Job, arguments: Arguments | None) -> Any:
-    """Call the function of the running ``job``, in the blocks and annotations that it inherits."""
+    """Call the function of the running ``job``."""
     if arguments is None:
         raise asyncio.CancelledError  # It was cancelled after the engine had started it.
-    block, annotations = job.inherited
-    current_block.set(block)
-    with dask.annotate(**annotations) if annotations else _NO_ANNOTATIONS:
-        args, kwargs = Gathering(arguments, RESOLVED).wait() if job.has_futures else arguments
-        while job.retries:
-            try:
-                return contextvars.copy_context().run(_attempt, job, args, kwargs)
-            except Exception:
-                if job.done:
-                    raise
-            job.retries -= 1
-        return run_coroutine(job, job.fn(*args, **kwargs))
+    if job.has_futures or (job.shared and finds_futures(job)):
+        arguments = Gathering(arguments, RESOLVED, shared=job.shared).wait()
+    args, kwargs = arguments
+    while job.retries:
+        try:
+            return contextvars.copy_context().run(_attempt, job, args, kwargs)
+        except Exception:
+            if job.done:
+                raise
+        job.retries -= 1
+    value = job.fn(*args, **kwargs)
+    return run_coroutine(job, value) if type(value) is CoroutineType else value
+
+
+def finds_futures(job: Job) -> bool:
+    """Search the long containers among its arguments, which `spawn` has left for later."""
+    job.has_futures = job.has_futures or any(x.has_futures(RESOLVED) for x in job.shared)
+    return job.has_futures
 
 
 def _attempt(job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

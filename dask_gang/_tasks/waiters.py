@@ -39,6 +39,14 @@ class Waiters:
 waiters: WeakKeyDictionary[Worker, Waiters] = WeakKeyDictionary()
 
 
+#: Its ``count`` grows whenever code that is not a job waits for children on the thread.
+_waits = threading.local()
+
+
+def waits_outside_jobs() -> int:
+    return getattr(_waits, "count", 0)
+
+
 def on_worker_loop(scope: Scope) -> bool:
     return asyncio._get_running_loop() is loop_of(scope.worker)
 
@@ -66,6 +74,7 @@ async def await_all(jobs: Collection[Job], subscribe: Subscribe) -> None:
 
 
 def wait_for_children(subscribe: Subscribe, timeout: float | None = None) -> None:
+    _waits.count = waits_outside_jobs() + 1
     scope = None if current_job() else current_scope()
     if scope is not None and on_worker_loop(scope):
         raise TypeError("this would block the worker's event loop: use 'await'")
@@ -82,6 +91,7 @@ def wait_for_children(subscribe: Subscribe, timeout: float | None = None) -> Non
 
 
 def await_children(subscribe: Subscribe, timeout: float | None = None) -> Awaitable[None]:
+    _waits.count = waits_outside_jobs() + 1
     if current_job() is None and isinstance(scope := current_scope(), TaskScope):
         _secede(scope)
     return until(subscribe, timeout, for_children=True)

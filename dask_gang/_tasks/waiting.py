@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import asyncio
+import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping, Set, ValuesView
 from contextlib import suppress
 from contextvars import ContextVar
@@ -22,8 +23,10 @@ from dask_gang._runtime import clients, nests
 from dask_gang._runtime.future import Future
 from dask_gang._runtime.loops import Callback
 from dask_gang._runtime.scope import current_scope
+from dask_gang._tasks.arguments import Shared
 from dask_gang._tasks.handle import Handle
 from dask_gang._tasks.job import Job, countdown, current_job
+from dask_gang._tasks.loop import join_on_loop
 from dask_gang._tasks.waiters import await_all, wait_for_all
 
 #: Among the arguments of `spawn`, these arrive as their results.
@@ -93,6 +96,13 @@ def gather(futures: Any, /, return_exceptions: bool = False) -> Any:
         That of the first to fail, without waiting for the others. They go on until their parent
         ends.
     """
+    if type(futures) is list and return_exceptions is False and (caller := current_job()):
+        jobs = [x._job for x in futures if type(x) is Handle]
+        if len(jobs) == len(futures):
+            if asyncio._get_running_loop() is not None:
+                return _await_list(jobs)
+            if caller.join(jobs):
+                return [job.value for job in jobs]
     if not isinstance(return_exceptions, bool):
         raise TypeError(
             f"return_exceptions must be True or False, not {_arguments.shown(return_exceptions)}. "
@@ -102,6 +112,12 @@ def gather(futures: Any, /, return_exceptions: bool = False) -> Any:
         futures = list(futures)
     gathering = Gathering(futures, (*RESOLVED, Future), return_exceptions)
     return gathering.wait_async() if gathering.is_awaited() else gathering.wait()
+
+
+async def _await_list(jobs: list[Job]) -> Any:
+    if join_on_loop(jobs):
+        return [job.value for job in jobs]
+    return await Gathering([*map(Handle, jobs)], RESOLVED).wait_async()
 
 
 def caller_awaits(owners: Collection[Client], other_futures: bool) -> bool:
@@ -124,6 +140,16 @@ def caller_awaits(owners: Collection[Client], other_futures: bool) -> bool:
 async def _fetch(client: Client, futures: list[distributed.Future[Any]]) -> dict[object, Any]:
     values = await cancel_safely(client.gather(futures, asynchronous=True))
     return dict(zip(futures, values, strict=True))
+
+
+def _fetch_once(shared: Shared) -> Future[dict[object, Any]]:
+    if (fetch := shared.fetch) is None:
+        future = shared.value
+        fetch = shared.fetch = clients.start(
+            future.client, partial(_fetch, future.client, [future])
+        )
+        weakref.finalize(shared, fetch.cancel)
+    return fetch  # type: ignore[no-any-return]
 
 
 async def _fetch_outcomes(
@@ -150,17 +176,28 @@ async def _fetch_outcomes(
 class Gathering:
     """One wait for the futures of these ``kinds`` in a nest."""
 
-    def __init__(self, nest: object, kinds: tuple[type, ...], tolerant: bool = False) -> None:
+    def __init__(
+        self,
+        nest: object,
+        kinds: tuple[type, ...],
+        tolerant: bool = False,
+        shared: Iterable[Shared] = (),
+    ) -> None:
+        """A Dask future that is ``shared`` with other children is fetched once for them all."""
         self._nest, self._kinds, self._tolerant = nest, kinds, tolerant
         self._ours: list[Handle[object] | Future[Any]] = []
         self._by_client: dict[Client, list[distributed.Future[Any]]] = {}
         self._fetches: list[Future[dict[object, Any]]] = []
         self._failed: list[Handle[object] | Future[Any]] = []
+        self._common: list[Future[dict[object, Any]]] = []
+        common = {id(x.value): x for x in shared if x.uses > 1}
         for future in nests.find((nest,), kinds):
             if isinstance(future, (Handle, Future)):
                 self._ours.append(future)
             elif future.client is None:
                 raise ValueError(f"{future!r} belongs to no client, so it cannot be gathered")
+            elif id(future) in common:
+                self._common.append(_fetch_once(common[id(future)]))
             else:
                 self._by_client.setdefault(future.client, []).append(future)
 
@@ -181,7 +218,9 @@ class Gathering:
         return [future._job for future in self._ours if isinstance(future, Handle)]
 
     def _must_wait(self) -> bool:
-        return bool(self._by_client) or not all(future.done() for future in self._ours)
+        return bool(self._by_client or self._common) or not all(
+            future.done() for future in self._ours
+        )
 
     def _subscribe(self, callback: Callback) -> Callback:
         """Call ``callback`` when all have finished or one has failed."""
@@ -191,7 +230,7 @@ class Gathering:
             )
             for client, futures in self._by_client.items()
         ]
-        futures = [*self._ours, *self._fetches]
+        futures = [*self._ours, *self._fetches, *self._common]
         once = countdown(1, callback)
         one_done = countdown(len(futures), once)
 
@@ -208,7 +247,8 @@ class Gathering:
     def _results(self) -> Any:
         if self._failed:
             self._failed[0].result()
-        values = {key: value for fetch in self._fetches for key, value in fetch.result().items()}
+        fetches = self._fetches + self._common
+        values = {key: value for fetch in fetches for key, value in fetch.result().items()}
 
         def result_of(future: Any) -> Any:
             if isinstance(future, Handle):

@@ -31,7 +31,8 @@ from dask_gang._runtime.waiting import block
 from dask_gang._tasks.dask_wait import WAITING_FOR_HANDLES
 from dask_gang._tasks.engine import Engine
 from dask_gang._tasks.failures import is_too_deep
-from dask_gang._tasks.job import Inherited, Job, current_job
+from dask_gang._tasks.inherited import Inherited
+from dask_gang._tasks.job import Job, current_job
 from dask_gang._tasks.loans import Loan, Loans
 from dask_gang._tasks.marks import Mark, mark_of
 from dask_gang._tasks.messages import EngineReport, GiveChildren

@@ -7,6 +7,7 @@ import functools
 import pickle
 import threading
 import traceback
+import weakref
 
 import dask
 import pytest
@@ -385,3 +386,61 @@ def test_a_task_refuses_if_dask_lacks_a_name_that_parking_needs(monkeypatch):
             with pytest.raises(GangError, match=r"distributed 20.*no distributed\.actor\.sync"):
                 client.submit(function, 1).result()
         assert client.submit(add, 1).result() == 1
+
+
+@pytest.mark.parametrize("place", [0, 5000, -1])
+def test_a_handle_anywhere_in_a_long_list_arrives_as_its_result(run, place):
+    def parent():
+        values = [1] * 10_000
+        assert spawn(sum, values).result() == 10_000
+        values[place] = spawn(add, 2)
+        return gather([spawn(sum, values), spawn(lambda x: sum(x["a"]), {"a": values})])
+
+    assert run(parent) == [10_001] * 2
+
+
+def test_a_long_argument_is_not_searched_by_spawn_and_once_for_all_children(single):
+    class Counting(list):
+        items_read = 0
+
+        def __iter__(self):
+            for item in super().__iter__():
+                self.items_read += 1
+                yield item
+
+    @task
+    def parent():
+        values = Counting(range(10_000))
+        children = [spawn(len, values) for _ in range(50)]
+        return values.items_read, sum(gather(children)), values.items_read
+
+    assert single.submit(parent).result() == (50, 500_000, 10_050)
+
+
+class Part:
+    alive = weakref.WeakSet()  # noqa: RUF012
+
+    def __init__(self):
+        self.alive.add(self)
+
+
+def test_each_loaded_part_is_freed_once_it_is_reduced(run):
+    def parent():
+        return max(gather([spawn(lambda part: len(Part.alive), spawn(Part)) for _ in range(50)]))
+
+    assert run(parent) <= 3
+
+
+def test_a_coroutine_that_awaits_a_child_still_serves_its_loop(run):
+    async def parent():
+        loop, served = asyncio.get_running_loop(), threading.Event()
+
+        async def child():
+            loop.call_soon_threadsafe(served.set)
+            while not served.is_set():
+                await asyncio.sleep(0.001)
+            return True
+
+        return await gather([spawn(child)])
+
+    assert run(parent) == [True]

@@ -1,0 +1,94 @@
+"""What `spawn` notes about a child's arguments, in a time that does not depend on their size."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+from weakref import WeakValueDictionary
+
+from dask_gang._runtime import nests
+
+SCALARS = frozenset({int, float, bool, type(None)})
+#: A value of this many bytes is worth sending by itself, once for all the children that get it.
+LARGE = 2**16
+#: `spawn` looks at no more than this many items of containers. It leaves longer ones for later.
+_ITEMS = 256
+_CONTAINERS = (list, tuple, dict)
+
+
+class Shared:
+    """An argument that may be large. It lives as long as some child that was given it.
+
+    What is found out about it holds for all of those children, since none may change it.
+    """
+
+    #: How many children have been given it.
+    uses = 0
+    #: Whether it is a container with handles or futures in it, once that is known.
+    _has_futures: bool | None = None
+    #: For a Dask future: the one fetch of its value.
+    fetch: Any = None
+    #: Its name among the workers, once it has moved. It is empty if it travels within calls.
+    name: str | None = None
+    #: Its pickle, and the objects in it that other arguments may refer to.
+    frames: list[Any] | None = None
+    members: list[object] | tuple[()] = ()
+    member_indexes: dict[int, int] | None = None
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.length = len(value) if isinstance(value, _CONTAINERS) else None
+
+    def has_futures(self, kinds: tuple[type, ...]) -> bool:
+        if self._has_futures is None:
+            # The collector does not track numbers, text, arrays and tuples of those.
+            items = [] if self.length is None else [*filter(gc.is_tracked, _contents(self.value))]
+            self._has_futures = bool(nests.find(items, kinds))
+        return self._has_futures
+
+
+class Sharing:
+    """The arguments of the children that one job spawns between two of its waits.
+
+    The job may change an object while it waits for nothing, so it starts afresh after each wait.
+    """
+
+    def __init__(self, own: Iterable[Shared] = ()) -> None:
+        self._known = WeakValueDictionary({id(shared.value): shared for shared in own})
+
+    def share(self, value: object) -> Shared:
+        shared = self._known.get(id(value))
+        if shared is None or (shared.length is not None and shared.length != len(shared.value)):
+            shared = self._known[id(value)] = Shared(value)
+        shared.uses += 1
+        return shared
+
+
+def survey(
+    values: Collection[Any], kinds: tuple[type, ...], share: Callable[[object], Shared]
+) -> tuple[list[Any], list[Shared]]:
+    """The instances of ``kinds`` that are quick to find, and what else may be large."""
+    found, shared = [], []
+    groups, allowance = [values], _ITEMS
+    for group in groups:
+        for value in group:
+            kind = type(value)
+            if kind in SCALARS or ((kind is str or kind is bytes) and len(value) < LARGE):
+                continue
+            if isinstance(value, kinds):
+                found.append(value)
+            elif not isinstance(value, _CONTAINERS):
+                shared.append(share(value))
+            elif len(value) <= allowance:
+                allowance -= len(value)
+                groups.append(list(_contents(value)))
+            elif isinstance(next(iter(_contents(value))), kinds):
+                found += nests.find((value,), kinds)
+            else:
+                shared.append(share(value))
+    return found, shared
+
+
+def _contents(container: Any) -> Collection[Any]:
+    return container.values() if isinstance(container, dict) else container
