@@ -29,7 +29,7 @@ from dask_gang._hosting.call import wait_for_inputs
 from dask_gang._runtime.scope import current_block
 
 #: One collection's partitions.
-Column = Sequence[Future[Any]]
+Column = Sequence["Future[Any]"]
 
 
 @dataclass(frozen=True)
