@@ -21,6 +21,7 @@ from dask_gang._runtime.future import Background
 from dask_gang._runtime.loops import run_logged
 
 _EXTENSION = "dask-gang"
+_IN_CHILD = "dask-gang in a child"
 
 
 class WorkerService(Receiver):
@@ -78,6 +79,7 @@ class Agent(Router[WorkerService]):
     def attach(self, stream: Stream, services: Iterable[type[WorkerService]]) -> None:
         """What a child calls in place of `start`."""
         self.stream, self.in_child = stream, True
+        self.worker.extensions[_IN_CHILD] = self
         for service in services:
             self.add(service(self))
 
@@ -137,3 +139,8 @@ def agent_of(worker: Worker) -> Agent | None:
     """The worker's agent, if the plugin is set up there."""
     agent: Agent | None = worker.extensions.get(_EXTENSION)
     return agent
+
+
+def nearest_agent(worker: Worker) -> Agent | None:
+    """Like `agent_of`, but in a child process it is the child's own, with its fewer services."""
+    return agent_of(worker) or worker.extensions.get(_IN_CHILD)

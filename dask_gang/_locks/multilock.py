@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import threading
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from types import TracebackType
 from typing import Any, cast
@@ -253,6 +253,8 @@ class TurnLease(PrintingLease):
         super().__init__(client, "turn")
         #: The tasks that the trainer has pinned during its turn, and the worker of each.
         self.ranks: dict[Future[Any], str] = {}
+        #: They are called on the client's loop when the turn is over.
+        self.cleanups: list[Callable[[], None]] = []
         self._cause: BaseException | None = None
         TURNS[self.id] = self
         if id(self.block) in _interrupted:
@@ -263,6 +265,11 @@ class TurnLease(PrintingLease):
         super().raise_if_unheard(passing, in_block)
         if cause is not None:
             raise cause
+
+    def finish(self) -> None:
+        super().finish()
+        while self.cleanups:
+            self.cleanups.pop()()
 
     async def _release_after(self, passing: BaseException | None) -> None:
         if self.ranks:

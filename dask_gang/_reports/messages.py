@@ -40,6 +40,16 @@ class CommitCheckpoint(ToOwner):
     count: int
 
 
+class EndRound(ToOwner):
+    """One of the ``size`` workers of a trainer's fit waits to hear whether it is to go on."""
+
+    size: int
+    round: int
+    metrics: Mapping[str, float]
+    #: Whether it has just sent one.
+    has_checkpoint: bool
+
+
 class PutPiece(ToOwner):
     offset: int
     data: bytes

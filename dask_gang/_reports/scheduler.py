@@ -13,6 +13,7 @@ from dask_gang._channel.scheduler import Hub, Peer, Service
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._reports import messages
+from dask_gang._reports.values import summarize
 
 
 @dataclass
@@ -35,6 +36,11 @@ class Activity:
     #: It is called when a checkpoint has been committed, before its rank hears of that.
     on_checkpoint: Callable[[], object] | None = None
 
+    def note_report(self, rank: int, count: int, latest: messages.Summary) -> None:
+        self.counts[rank], self.heard[rank] = count, time.monotonic()
+        if rank == min(self.counts):
+            self.latest, self.reported = latest, self.heard[rank]
+
 
 class ReportService(Service, LeaseObserver):
     def __init__(self, hub: Hub) -> None:
@@ -51,10 +57,7 @@ class ReportService(Service, LeaseObserver):
     def _reports(self, message: messages.Reports, peer: Peer) -> None:
         if (lease := self._leases.held(message.lease)) is None:
             return
-        activity, now = self.activity(lease), time.monotonic()
-        activity.counts[message.rank], activity.heard[message.rank] = message.count, now
-        if message.rank == min(activity.counts):
-            activity.latest, activity.reported = message.latest, now
+        self.activity(lease).note_report(message.rank, message.count, message.latest)
         if message.rows:
             lease.tell(message)
 
@@ -64,7 +67,17 @@ class ReportService(Service, LeaseObserver):
 
     @handles(messages.CommitCheckpoint)
     def _commit(self, message: messages.CommitCheckpoint, peer: Peer) -> Awaitable[object] | None:
-        return self._relay(message)
+        return self._relay(message, commits=True)
+
+    @handles(messages.EndRound)
+    def _end_round(self, message: messages.EndRound, peer: Peer) -> Awaitable[object] | None:
+        if message.metrics or message.rank == 0:
+            if (lease := self._leases.held(message.lease)) is None:
+                return None
+            latest = summarize({"round": message.round, **message.metrics})
+            activity = self.activity(lease)
+            activity.note_report(message.rank, activity.counts.get(message.rank, 0) + 1, latest)
+        return self._relay(message, message.has_checkpoint)
 
     @handles(messages.GetPiece)
     def _get_piece(self, message: messages.GetPiece, peer: Peer) -> Awaitable[object] | None:
@@ -74,12 +87,12 @@ class ReportService(Service, LeaseObserver):
     def _put_piece(self, message: messages.PutPiece, peer: Peer) -> Awaitable[object] | None:
         return self._relay(message)
 
-    def _relay(self, message: messages.ToOwner) -> Awaitable[object] | None:
+    def _relay(self, message: messages.ToOwner, commits: bool = False) -> Awaitable[object] | None:
         """It is no coroutine, so that the question keeps its place among the rank's reports."""
         lease, rank = self._leases.held(message.lease), message.rank
         if lease is None or lease.peer is None:
             return None
-        activity, commits = self.activity(lease), isinstance(message, messages.CommitCheckpoint)
+        activity = self.activity(lease)
 
         def answered(answer: asyncio.Future[bytes | None]) -> None:
             activity.asking.remove(rank)

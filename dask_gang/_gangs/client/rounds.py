@@ -1,0 +1,104 @@
+"""What the callbacks of XGBoost and LightGBM share: taking each round to where it is reported.
+
+Their Dask interfaces pickle a callback and run its copies on the workers. Pickling it during a
+trainer's turn therefore opens a relay, and the copies send their rounds back through that.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from typing_extensions import Self
+
+from dask_gang import _arguments
+from dask_gang._errors import GangError
+from dask_gang._gangs.worker.rank import Rank
+from dask_gang._locks.multilock import TURNS
+from dask_gang._reports import rounds
+from dask_gang._runtime.scope import current_block
+
+
+class Reportee(Protocol):
+    """A rank or a trial."""
+
+    @property
+    def checkpoint(self) -> Any: ...
+    def report(self, metrics: Mapping[str, Any], checkpoint: Any = None) -> None: ...
+
+
+class RoundReporter:
+    def __init__(
+        self,
+        to: Reportee | None = None,
+        *,
+        checkpoint_every: int | None = 10,
+        on_report: Callable[[dict[str, Any]], object] | None = None,
+    ) -> None:
+        if to is not None and not callable(getattr(to, "report", None)):
+            raise TypeError(f"to must be a rank, a trial or None, not {_arguments.shown(to)}")
+        if on_report is not None:
+            _arguments.function(on_report, "on_report")
+        if checkpoint_every is not None:
+            checkpoint_every = _arguments.whole_number(
+                checkpoint_every, "checkpoint_every", minimum=1
+            )
+        #: The metrics of each round. A round that is trained again replaces the earlier one.
+        self.reports: list[dict[str, Any]] = []
+        self._to = to
+        self._every = checkpoint_every
+        self._on_report = on_report
+        self._latest: Any = None
+        #: A pickled copy has the ids of its relay and of the turn, if there was one.
+        self._is_copy = False
+        self._route: tuple[str, str] | None = None
+
+    @property
+    def checkpoint(self) -> Any:
+        """The latest checkpoint, as a booster, or None."""
+        return self._latest if self._to is None else self._to.checkpoint
+
+    def _end_round(
+        self, round: int, metrics: dict[str, float], booster: Callable[[], Any], place: rounds.Place
+    ) -> bool:
+        """Return whether the training has to stop. ``booster()`` makes a checkpoint."""
+        is_first = self._to.index == 0 if isinstance(self._to, Rank) else place.rank == 0
+        is_due = self._every is not None and (
+            round % self._every == 0 or getattr(self._to, "preempted", False)
+        )
+        checkpoint = booster() if is_first and is_due else None
+        if not self._is_copy:
+            self._report({"round": round, **metrics}, checkpoint)
+            return False
+        if self._route is None:
+            raise GangError(
+                "this ReportCallback is a copy, and cannot reach its original. Make it in the "
+                "process that trains or, for a Dask fit, call fit inside 'with reserve(...)'."
+            )
+        return rounds.send_round(self._route, place, round, metrics, checkpoint)
+
+    def _report(self, metrics: dict[str, Any], checkpoint: Any) -> None:
+        while self.reports and self.reports[-1]["round"] >= metrics["round"]:
+            self.reports.pop()
+        if metrics["round"] == 1:
+            self._latest = None
+        if self._to is None and checkpoint is not None:
+            self._latest = pickle.loads(pickle.dumps(checkpoint))
+        self.reports.append(metrics)
+        if self._on_report is not None:
+            self._on_report(dict(metrics))
+        if self._to is not None:
+            self._to.report(metrics, checkpoint=checkpoint)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # The clone of an estimator reports to the same place.
+
+    def __getstate__(self) -> dict[str, Any]:
+        route, turn = self._route, TURNS.get(current_block.get().turn or "")
+        if not self._is_copy and turn is not None and turn.held:
+            route = f"{turn.id}/{id(self)}", turn.id
+            if route[0] not in turn.channel.listeners:
+                turn.cleanups.append(rounds.Relay(turn.channel, route[0], self._report).close)
+        own: dict[str, Any] = {"reports": [], "_to": None, "_on_report": None, "_latest": None}
+        return {**vars(self), **own, "_is_copy": True, "_route": route}

@@ -1,0 +1,117 @@
+"""Carries the rounds of a Dask fit of XGBoost or LightGBM to the process that called it.
+
+Every worker waits for the answer to each round, so that they all stop after the same one.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import pickle
+from collections import defaultdict
+from collections.abc import Callable
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from distributed import get_worker
+
+from dask_gang._channel.client import Channel
+from dask_gang._channel.messages import Ended, Receiver, handles
+from dask_gang._channel.worker import nearest_agent
+from dask_gang._errors import GangError
+from dask_gang._reports import messages, transfer, values
+from dask_gang._runtime import payload
+from dask_gang._runtime.waiting import block_thread
+
+_STOP = b"stop"
+
+
+class Place(NamedTuple):
+    """One of the ``size`` workers of a fit."""
+
+    rank: int
+    size: int
+
+
+def send_round(
+    route: tuple[str, str], place: Place, round: int, metrics: dict[str, float], checkpoint: Any
+) -> bool:
+    """Call it on each worker. It returns whether the fit has to stop."""
+    agent, origin = nearest_agent(get_worker()), (*route, place.rank)
+
+    def ask(question: messages.ToOwner) -> bytes:
+        async def work() -> bytes | None:
+            assert agent is not None
+            return await agent.stream.ask(question)
+
+        if agent is not None:
+            answer = contextvars.Context().run(agent.background.submit, work)
+            block_thread(answer._when_done)  # The trainer keeps its slot.
+        if agent is None or (data := answer.result()) is None:
+            raise GangError("this fit has ended, so its reports and checkpoints are refused")
+        return data
+
+    if checkpoint is not None:
+        transfer.send(ask, origin, values.dump_checkpoint(checkpoint), transfer.piece_bytes(1))
+    outcome = ask(messages.EndRound(*origin, place.size, round, metrics, checkpoint is not None))
+    if outcome not in (b"", _STOP):
+        raise payload.load_error(outcome)
+    return outcome == _STOP
+
+
+class Relay(Receiver):
+    """Until `close`, it calls ``report(metrics, checkpoint)`` on a thread for each round."""
+
+    def __init__(
+        self, channel: Channel, id: str, report: Callable[[dict[str, Any], Any], object]
+    ) -> None:
+        self._channel = channel
+        self._id = id
+        self._report = report
+        self._depot = transfer.Depot()
+        self._arrived: list[messages.EndRound] = []
+        self._outcome: asyncio.Future[bytes | None] | None = None
+        channel.listeners[id] = self.receive
+
+    def close(self) -> None:
+        """Workers that wait for a lost peer's round raise, and so are free again."""
+        self._channel.listeners.pop(self._id, None)
+        if self._outcome is not None:
+            self._outcome.set_result(None)
+            self._outcome = None
+
+    @handles(Ended)
+    def _on_ended(self, message: Ended) -> None:
+        self.close()
+
+    @handles(messages.PutPiece)
+    def _on_put_piece(self, message: messages.PutPiece) -> bytes:
+        self._depot.put(message)
+        return b""
+
+    @handles(messages.EndRound)
+    async def _on_end_round(self, message: messages.EndRound) -> bytes | None:
+        if self._id not in self._channel.listeners:
+            return None
+        outcome = self._outcome = self._outcome or asyncio.get_running_loop().create_future()
+        self._arrived.append(message)
+        if len(self._arrived) == message.size:
+            arrived, self._arrived, self._outcome = self._arrived, [], None
+            outcome.set_result(await asyncio.to_thread(self._take, arrived))
+        return await asyncio.shield(outcome)
+
+    def _take(self, arrived: list[messages.EndRound]) -> bytes:
+        found, checkpoint = defaultdict(list), None
+        try:
+            for message in sorted(arrived, key=lambda message: message.rank):
+                for name, value in message.metrics.items():
+                    found[name].append(value)
+                if message.has_checkpoint:
+                    checkpoint = pickle.loads(self._depot.take(message.rank))
+            means = {name: fmean(values) for name, values in found.items()}
+            self._report({"round": arrived[0].round, **means}, checkpoint)
+        except Exception as error:
+            return payload.dump_error(error)
+        except BaseException:
+            return _STOP  # That is how a trial ends. The trainers could not pass it on.
+        return b""
