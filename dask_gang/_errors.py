@@ -18,6 +18,10 @@ class LeaseLostError(GangError):
     """A lock or gang was taken away from its holder."""
 
 
+class PreemptedError(LeaseLostError):
+    """A preemptible gang has had to give way to a request of a higher priority."""
+
+
 class DeadlockError(GangError):
     """The request would wait, through others, for the block that it was made in."""
 

@@ -10,14 +10,17 @@ from dask_gang._channel.scheduler import Hub
 from dask_gang._channel.worker import Agent
 from dask_gang._gangs.scheduler.confinement import ConfinementService
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
+from dask_gang._gangs.scheduler.idleness import IdlenessService
 from dask_gang._gangs.scheduler.lineage import LineageService
 from dask_gang._gangs.scheduler.reservations import ReservationService
+from dask_gang._gangs.scheduler.resources import ResourceService
 from dask_gang._gangs.scheduler.retries import RetryService
 from dask_gang._gangs.scheduler.runs import RunService
 from dask_gang._gangs.scheduler.stacks import StackService
 from dask_gang._gangs.worker.dask_actors import DaskActorService
 from dask_gang._gangs.worker.host import RankService
 from dask_gang._gangs.worker.pinned import PinnedTaskService
+from dask_gang._gangs.worker.resources import WithholdingService
 from dask_gang._gangs.worker.trainer import TrainerService
 from dask_gang._hosting.links import LinkService
 from dask_gang._hosting.processes.scheduler import IsolationService
@@ -42,7 +45,9 @@ _SERVICES = (
     HostingService,
     ConfinementService,
     ExclusionService,
+    ResourceService,
     ReservationService,
+    IdlenessService,
     ReportService,
     RunService,
     RetryService,
@@ -57,6 +62,7 @@ _WORKER_SERVICES = (
     LinkService,
     TrainerService,
     PinnedTaskService,
+    WithholdingService,
     DaskActorService,
     RankService,
     ProcessService,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from itertools import islice
 
 
@@ -49,3 +49,7 @@ def age(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def amounts(resources: Mapping[str, float]) -> str:
+    return " and ".join(f"{name}={amount:g}" for name, amount in sorted(resources.items()))

@@ -6,6 +6,15 @@ gang:
   log-after: 30s  # a wait this long logs its reason once; null for never
   grow-after: 5s  # how long more workers are free before a run with min_size takes them; read by its client
   isolation: thread  # or process: where ranks and actors run unless a call says; read by the caller
+  order: arrival  # within a priority; or fair, where the account that has lately used least is first
+  idle-timeout: null  # a gang that is idle for this long ends if somebody waits for its workers
+
+  fair:
+    half-life: 6h  # of an account's past usage; null for never
+    weights: {}  # by account, such as {research: 2}; any other has 1
+
+  preemption:
+    grace: 30s  # how long a preempted gang may go on; null for until it gives way by itself
 
   processes:  # for isolation: process
     grace: 1s  # how long a cancelled rank may clean up before it is killed; half of drain.grace at most

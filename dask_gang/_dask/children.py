@@ -23,7 +23,7 @@ from dask_gang._errors import GangError
 class StandIn:
     """What ``get_worker()`` returns in a child: the facts that Dask and the trainers ask for."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, threads: int | None = None) -> None:
         self.address = worker.address
         self.contact_address = worker.contact_address
         self.name = worker.name
@@ -33,7 +33,8 @@ class StandIn:
         self.security = worker.security
         self.scheduler = SimpleNamespace(address=worker.scheduler.address)
         resources = dict(worker.state.total_resources)
-        self.state = SimpleNamespace(nthreads=worker.state.nthreads, total_resources=resources)
+        threads = threads or worker.state.nthreads
+        self.state = SimpleNamespace(nthreads=threads, total_resources=resources)
         self.extensions: dict[str, Any] = {}
         self._client: Client | None = None
 

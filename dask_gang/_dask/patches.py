@@ -34,6 +34,7 @@ class Feature(Enum):
     SECEDING = "Waiting inside an ordinary task"
     GANGS = "Reserving a gang"
     EXCLUSIVE = "Reserving an exclusive gang"
+    SHARES = "Using a part of a worker's resources"
     TASKS = "Running a @task on a worker"
     ACTOR_FUTURES = "Watching the future of a Dask actor"
     STOCK_LOCKS = "Sharing names with distributed.MultiLock"
@@ -82,6 +83,10 @@ class Name(Enum):
     SHUFFLE_OUTPUTS = f"{_SHUFFLES}._calculate_worker_for", _F.EXCLUSIVE
     WAIT_FOR_FUTURE = "distributed.client:FutureState.wait", _F.EXCLUSIVE
 
+    VALID_WORKERS = "distributed:Scheduler.valid_workers", _F.SHARES
+    RESCHEDULE = "distributed:Scheduler._reschedule", _F.SHARES
+    NEXT_TASK = "distributed.worker_state_machine:WorkerState._next_ready_task", _F.SHARES
+
     CALL_ACTOR = "distributed:Worker.actor_execute", _F.DASK_ACTORS
     TO_THREAD = "distributed.threadpoolexecutor:ThreadPoolExecutor.submit", _F.DASK_ACTORS
 
@@ -93,7 +98,7 @@ class Name(Enum):
     ANEXT_COMPLETED = "distributed:as_completed.__anext__", _F.TASKS
     FREE_KEYS = "distributed:Worker.stream_handlers[free-keys]", _F.TASKS
     RESCHEDULE_EVENT = "distributed.worker_state_machine:RescheduleEvent", _F.TASKS
-    UNPAUSE_EVENT = "distributed.worker_state_machine:UnpauseEvent", _F.TASKS
+    UNPAUSE_EVENT = "distributed.worker_state_machine:UnpauseEvent", _F.TASKS, _F.SHARES
     ACTOR_ERROR = "distributed.actor:_Error", _F.ACTOR_FUTURES
 
     STOCK_ACQUIRE = "distributed:Scheduler.handlers[multi_lock_acquire]", _F.STOCK_LOCKS

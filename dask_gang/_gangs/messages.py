@@ -12,6 +12,7 @@ from dask_gang._hosting.messages import Reply
 from dask_gang._hosting.processes.messages import ForWorker
 from dask_gang._hosting.processes.parcels import Parcel
 from dask_gang._leases.messages import Acquire
+from dask_gang._leases.share import SentShare
 
 #: Partitions for ranks: their name, which is None for ``rank.parts``; the member and the keys of
 #: each; and whether a rank gets each as a tuple.
@@ -31,6 +32,10 @@ class Reserve(Acquire):
     fail_fast: bool
     #: With this, it takes as many workers as are free, from ``min_size`` to ``size``.
     min_size: int | None = None
+    uses: Mapping[str, float] | None = None
+    preemptible: bool = False
+    idle_timeout: float | None = None
+    account: str | None = None
 
 
 class Homes(Addressed):
@@ -107,6 +112,9 @@ class OpenRank(Message):
     datasets: Sequence[Dataset]
     attempt: int
     stall_timeout: float | None
+    #: What its gang has of this worker, unless that is all of it.
+    share: SentShare | None = None
+    preempted: bool = False
 
     @property
     def id(self) -> str:

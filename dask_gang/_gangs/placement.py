@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from distributed.comm import get_address_host
@@ -21,6 +21,8 @@ class ByHost:
     strategy: str
     #: How many of the gang's partitions each worker holds.
     partitions: Mapping[str, int]
+    #: Whether the gang would have to wait on a worker, for tasks that have its resources.
+    is_crowded: Callable[[str], bool] | None = None
 
     def capacity(self, names: Collection[str]) -> int:
         """The size of the largest gang that these workers allow."""
@@ -34,6 +36,9 @@ class ByHost:
         return self.capacity(names) >= count
 
     def choose(self, names: Sequence[str], count: int, begun: Container[str]) -> Sequence[str]:
+        if self.is_crowded is not None:
+            clear = [name for name in names if not self.is_crowded(name)]
+            names = clear if self.fits(clear, count) else names
         best_first = sorted(names, key=lambda name: -self.partitions.get(name, 0))
         if self.strategy in ("spread", "strict_spread"):
             in_turns = itertools.chain.from_iterable(itertools.zip_longest(*_by_host(best_first)))

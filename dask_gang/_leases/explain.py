@@ -12,10 +12,11 @@ from typing import TypeVar
 from dask_gang._channel.scheduler import Hub
 from dask_gang._leases.allocator import Allocator, Deadlocked, Name
 from dask_gang._leases.lease import Lease, LeaseObserver
+from dask_gang._leases.life import State
 from dask_gang._leases.messages import SlowWait
 from dask_gang._leases.recovery import Recovery
 from dask_gang._runtime import settings
-from dask_gang._text import age, listing, printable
+from dask_gang._text import age, amounts, listing, printable
 
 logger = logging.getLogger("dask_gang")
 
@@ -62,7 +63,15 @@ class Explainer:
     def cycle(self, deadlock: Deadlocked) -> str:
         return _or_else("deadlock: a cycle that cannot be shown", self._cycle, deadlock)
 
+    def preemptor(self, gang: Lease) -> str:
+        id = self._allocator.claimant_of(gang.id)
+        if id is None or (lease := self._leases.get(id)) is None:
+            return "a request of a higher priority"
+        return f"{lease.title}, whose priority is {lease.priority:g}"
+
     def _reason(self, lease: Lease) -> str:
+        if not lease.queued:
+            return self._described(lease)
         wait = self._allocator.explain(lease.id, _NAMES + 1)
         if wait.infeasible:
             return self._described(lease)
@@ -110,7 +119,7 @@ class Explainer:
         elif lease.owner is None:
             reason = "has no known owner: only its release or force_release ends it"
         else:
-            reason = self._described(lease) or None
+            reason = "; ".join(filter(None, [self._notice(lease), self._described(lease)])) or None
         return {
             "id": lease.id,
             "name": lease.name,
@@ -124,6 +133,11 @@ class Explainer:
             "token": lease.token,
             "gang": None if lease.gang is None else lease.gang.id,
             "reason": reason,
+            "uses": lease.uses and dict(lease.uses),
+            "account": lease.account,
+            "preemptible": lease.preemptible,
+            "preempted": lease.life.state is State.YIELDING,
+            "idle": lease.idle_for(now),
         }
 
     def draining(self, now: float) -> list[dict[str, object]]:
@@ -148,7 +162,24 @@ class Explainer:
         elapsed = age(time.monotonic() - holder.since)
         if holder.draining:
             return f"{self._stuck(holder, name)} ({holder.title} ended {elapsed} ago)"
-        return f"held by {holder.title} for {elapsed}"
+        text = f"held by {holder.title} for {elapsed}"
+        if holder.uses is not None:
+            text += f" with {printable(amounts(holder.uses))}"
+        if holder.life.state is State.YIELDING:
+            return f"{text}, which is giving way"
+        # Every gang is idle for a moment between two calls.
+        idle = holder.idle_for(time.monotonic())
+        if idle and idle >= min(1, (holder.idle_timeout or 4) / 4):
+            text += f", idle for {age(idle)}"
+        return text
+
+    def _notice(self, lease: Lease) -> str:
+        if lease.life.state is not State.YIELDING:
+            return ""
+        text = f"is preempted by {self.preemptor(lease)}"
+        if lease.notice is None:
+            return text
+        return f"{text}, and ends within {age(max(lease.notice.when() - self._hub.loop.time(), 0))}"
 
     def _stuck(self, lease: Lease, address: str) -> str:
         what = listing(list(lease.life.occupants.get(address, {}).values()), 2)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from dask_gang._channel.messages import Addressed, Problem
 from dask_gang._channel.scheduler import Peer
 from dask_gang._leases.allocator import Name
-from dask_gang._leases.life import Life, State
+from dask_gang._leases.life import NOT_YET_HELD, STILL_HELD, Life, State
+from dask_gang._leases.share import Share
 from dask_gang._text import printable
 
 #: A "stock" lock is a ``distributed.MultiLock``. A "turn" is one inside a gang, as a trainer takes.
@@ -33,6 +34,16 @@ class Lease:
     #: What a gang asks for, in words, if that is more than a number of workers.
     needs: str | None = None
 
+    #: The terms on which a gang shares the cluster, as `reserve` has them.
+    uses: Mapping[str, float] | None = None
+    preemptible: bool = False
+    account: str | None = None
+    idle_timeout: float | None = None
+    #: What it has of each worker, if it or a gang around it has only a share.
+    shares: Mapping[str, Share] | None = None
+    #: Whether Dask's tasks have to leave its resources to it before it is granted.
+    clears: bool = False
+
     #: The owner's description and stream. A stock lock that Dask itself sent has neither.
     owner: str | None = None
     peer: Peer | None = None
@@ -45,26 +56,46 @@ class Lease:
     life: Life = field(default_factory=Life)
     #: When it began to wait, to be held or to drain.
     since: float = field(default_factory=time.monotonic)
+    #: When anything last happened in a gang, and whether Dask tasks of it may be unfinished.
+    active_at: float = 0
+    has_tasks: bool = False
     token: int | None = None
     #: Why it was revoked.
     problem: Problem | None = None
     #: Its timeout, its ttl or its grace, whichever applies in its state.
     timer: asyncio.TimerHandle | None = None
+    #: What ends it when it has been preempted.
+    notice: asyncio.TimerHandle | None = None
     #: Questions to workers whose answers the owner's ``release`` waits for, briefly.
     probes: tuple[asyncio.Future[None], ...] = ()
 
     @property
     def waiting(self) -> bool:
+        return self.life.state in NOT_YET_HELD
+
+    @property
+    def queued(self) -> bool:
+        """Whether it waits for the allocator."""
         return self.life.state is State.WAITING
 
     @property
     def held(self) -> bool:
-        return self.life.state is State.HELD
+        return self.life.state in STILL_HELD
 
     @property
     def draining(self) -> bool:
         """Whether it has ended, while code may still run under it on some of its workers."""
-        return self.life.state not in (State.WAITING, State.HELD, State.FREED)
+        return not (self.waiting or self.held or self.life.state is State.FREED)
+
+    @property
+    def yielding(self) -> Lease | None:
+        """The outermost gang that has been preempted, of itself and those around it."""
+        outer = self.gang and self.gang.yielding
+        return outer or (self if self.life.state is State.YIELDING else None)
+
+    @property
+    def preempted(self) -> bool:
+        return self.yielding is not None
 
     @property
     def phase(self) -> str:
@@ -80,9 +111,25 @@ class Lease:
     def title(self) -> str:
         return self.id if not self.name else f"'{printable(self.name)}'"
 
+    def share(self, address: str) -> Share | None:
+        """What it has of a worker. None stands for all of it."""
+        return None if self.shares is None else self.shares.get(address)
+
+    def idle_for(self, now: float) -> float | None:
+        """For how long a held gang has had no task, rank, actor's call or lease inside it."""
+        if self.kind != "gang" or not self.held:
+            return None
+        busy = self.has_tasks or self.inner or self.life.occupants
+        return 0 if busy else now - max(self.since, self.active_at)
+
     def tell(self, message: Addressed) -> None:
         if self.peer is not None:
             self.peer.send(message)
+
+    def cancel_notice(self) -> None:
+        if self.notice is not None:
+            self.notice.cancel()
+            self.notice = None
 
     def set_timer(self, timer: asyncio.TimerHandle | None) -> None:
         if self.timer is not None:
@@ -100,14 +147,23 @@ class LeaseObserver:
     def lease_requested(self, lease: Lease) -> None:
         """It has joined the queue."""
 
+    def lease_assigned(self, lease: Lease) -> None:
+        """A lease that `clears` has its names. Whoever set that calls `LeaseService.grant`."""
+
     def lease_granted(self, lease: Lease) -> None:
         """It holds its names. The owner hears of that afterwards."""
+
+    def preemption_changed(self, gang: Lease) -> None:
+        """It has been preempted, or spared."""
 
     def lease_ended(self, lease: Lease) -> None:
         """It has stopped waiting or being held. This is the last chance to occupy its workers."""
 
     def lease_vacated(self, lease: Lease) -> None:
         """One of the workers of a draining lease has become idle."""
+
+    def lease_shrinking(self, lease: Lease, names: Sequence[Name]) -> None:
+        """A draining lease is about to give these names up, and keeps others."""
 
     def lease_freed(self, lease: Lease) -> None:
         """The scheduler forgets it."""

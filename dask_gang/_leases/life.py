@@ -10,6 +10,10 @@ The rules:
 4. It is freed as soon as it has settled and nothing occupies it, and never before.
 5. After a release, code may take as long as it likes. After an abort or a revocation it has a
    grace in which to stop. Once that is over, its workers are recovered.
+6. A request may be *assigned* its names before it is granted, while Dask's tasks clear out of the
+   resources that it uses. To its owner it is still waiting.
+7. A held lease that is *preempted* goes on as before, but has notice. Unless it is *spared* or
+   ends before the notice is over, it is revoked.
 
 An event that has no row in the table raises ValueError and changes nothing.
 """
@@ -21,7 +25,9 @@ from enum import IntEnum, auto
 
 class State(IntEnum):
     WAITING = auto()
+    CLEARING = auto()
     HELD = auto()
+    YIELDING = auto()
     #: These two last only while the effects of its end are carried out.
     RELEASING = auto()
     ABORTING = auto()
@@ -32,8 +38,11 @@ class State(IntEnum):
 
 
 class Event(IntEnum):
+    ASSIGN = auto()
     GRANT = auto()
     RENEW = auto()
+    PREEMPT = auto()
+    SPARE = auto()
     RELEASE = auto()
     ABORT = auto()
     REVOKE = auto()
@@ -47,7 +56,10 @@ class Effect(IntEnum):
     """What the scheduler has to do. `LeaseService` has a method for each."""
 
     START_TTL = auto()
+    ANNOUNCE_ASSIGNMENT = auto()
     ANNOUNCE_GRANT = auto()
+    GIVE_NOTICE = auto()
+    WITHDRAW_NOTICE = auto()
     DETACH = auto()
     TELL_OWNER = auto()
     ABORT_INNER = auto()
@@ -63,18 +75,37 @@ Effects = tuple[Effect, ...]
 
 _S, _E, _DO = State, Event, Effect
 _ABORT = (_DO.ABORT_INNER, _DO.ANNOUNCE_END, _DO.SETTLE)
+_Rows = dict[tuple[State, Event], tuple[State, Effects]]
 
-TABLE: dict[tuple[State, Event], tuple[State, Effects]] = {
-    (_S.WAITING, _E.GRANT): (_S.HELD, (_DO.START_TTL, _DO.ANNOUNCE_GRANT)),
-    (_S.WAITING, _E.RELEASE): (_S.FREED, (_DO.DETACH, _DO.ANNOUNCE_END, _DO.FREE)),
-    (_S.WAITING, _E.ABORT): (_S.FREED, (_DO.DETACH, _DO.ANNOUNCE_END, _DO.FREE)),
-    (_S.WAITING, _E.REVOKE): (_S.FREED, (_DO.DETACH, _DO.TELL_OWNER, _DO.ANNOUNCE_END, _DO.FREE)),
-    (_S.HELD, _E.RENEW): (_S.HELD, (_DO.START_TTL,)),
-    (_S.HELD, _E.OCCUPY): (_S.HELD, ()),
-    (_S.HELD, _E.VACATE): (_S.HELD, ()),
-    (_S.HELD, _E.RELEASE): (_S.RELEASING, (_DO.DETACH, _DO.ANNOUNCE_END, _DO.SETTLE)),
-    (_S.HELD, _E.ABORT): (_S.ABORTING, (_DO.DETACH, *_ABORT)),
-    (_S.HELD, _E.REVOKE): (_S.ABORTING, (_DO.DETACH, _DO.TELL_OWNER, *_ABORT)),
+
+def _while_waiting(state: State) -> _Rows:
+    return {
+        (state, _E.GRANT): (_S.HELD, (_DO.START_TTL, _DO.ANNOUNCE_GRANT)),
+        (state, _E.RELEASE): (_S.FREED, (_DO.DETACH, _DO.ANNOUNCE_END, _DO.FREE)),
+        (state, _E.ABORT): (_S.FREED, (_DO.DETACH, _DO.ANNOUNCE_END, _DO.FREE)),
+        (state, _E.REVOKE): (_S.FREED, (_DO.DETACH, _DO.TELL_OWNER, _DO.ANNOUNCE_END, _DO.FREE)),
+    }
+
+
+def _while_held(state: State) -> _Rows:
+    return {
+        (state, _E.RENEW): (state, (_DO.START_TTL,)),
+        (state, _E.OCCUPY): (state, ()),
+        (state, _E.VACATE): (state, ()),
+        (state, _E.RELEASE): (_S.RELEASING, (_DO.DETACH, _DO.ANNOUNCE_END, _DO.SETTLE)),
+        (state, _E.ABORT): (_S.ABORTING, (_DO.DETACH, *_ABORT)),
+        (state, _E.REVOKE): (_S.ABORTING, (_DO.DETACH, _DO.TELL_OWNER, *_ABORT)),
+    }
+
+
+TABLE: _Rows = {
+    **_while_waiting(_S.WAITING),
+    (_S.WAITING, _E.ASSIGN): (_S.CLEARING, (_DO.ANNOUNCE_ASSIGNMENT,)),
+    **_while_waiting(_S.CLEARING),
+    **_while_held(_S.HELD),
+    (_S.HELD, _E.PREEMPT): (_S.YIELDING, (_DO.GIVE_NOTICE,)),
+    **_while_held(_S.YIELDING),
+    (_S.YIELDING, _E.SPARE): (_S.HELD, (_DO.WITHDRAW_NOTICE,)),
     (_S.RELEASING, _E.OCCUPY): (_S.RELEASING, ()),
     (_S.RELEASING, _E.VACATE): (_S.RELEASING, ()),
     (_S.RELEASING, _E.SETTLE): (_S.DRAINING, (_DO.FREE_IDLE_NAMES,)),
@@ -89,6 +120,8 @@ TABLE: dict[tuple[State, Event], tuple[State, Effects]] = {
     (_S.STUCK, _E.VACATE): (_S.STUCK, (_DO.FREE_IDLE_NAMES,)),
 }
 
+NOT_YET_HELD = frozenset({_S.WAITING, _S.CLEARING})
+STILL_HELD = frozenset({_S.HELD, _S.YIELDING})
 #: By rule 4, a row that leads to one of these frees the lease instead if nothing occupies it.
 SETTLED = frozenset({_S.DRAINING, _S.STOPPING, _S.STUCK})
 

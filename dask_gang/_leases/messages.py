@@ -79,6 +79,12 @@ class Wanted(Addressed):
     """Another request waits for one of the lease's names."""
 
 
+class Preempting(Addressed):
+    """A higher priority needs the workers of the gang around this lease or host, or no longer."""
+
+    preempted: bool
+
+
 class SlowWait(Addressed):
     text: str
 

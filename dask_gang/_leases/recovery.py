@@ -6,13 +6,13 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from dask_gang._channel.scheduler import Hub
 from dask_gang._dask import retiring
 from dask_gang._leases.lease import Lease
 from dask_gang._runtime import settings
-from dask_gang._text import plural
+from dask_gang._text import listing, plural
 
 logger = logging.getLogger("dask_gang")
 
@@ -24,12 +24,17 @@ class Recovery:
         self,
         hub: Hub,
         occupy: Callable[[Lease, str, str], Callable[[], None]],
+        neighbours: Callable[[str], list[str]],
         on_change: Callable[[str], None],
     ) -> None:
-        """``on_change`` gets a worker whose quarantine began or ended."""
+        """``neighbours`` names the gangs that still work on shares of a worker.
+
+        ``on_change`` gets a worker whose quarantine began or ended.
+        """
         self.grace = settings.DRAIN_GRACE.get()
         self._hub = hub
         self._occupy = occupy
+        self._neighbours = neighbours
         self._on_change = on_change
         self._copy_timeout = settings.DRAIN_COPY_TIMEOUT.get()
         self._may_restart = settings.DRAIN_RESTART.get()
@@ -41,6 +46,8 @@ class Recovery:
         self._stuck: dict[str, set[Lease]] = {}
         #: For each worker whose data could not be copied, the workers that were there then.
         self._no_room: dict[str, set[str]] = {}
+        #: The workers whose restart waits for the other gangs on them.
+        self._shared: set[str] = set()
         # Workers restart one at a time, so that two stuck ones can keep each other's data.
         self._one_at_a_time = asyncio.Lock()
 
@@ -63,6 +70,7 @@ class Recovery:
             if not leases:
                 del self._stuck[address]
                 self._no_room.pop(address, None)
+                self._shared.discard(address)
                 if self.quarantined.pop(address, None) is not None:
                     self._on_change(address)
 
@@ -74,6 +82,13 @@ class Recovery:
                 if leases := self._stuck.get(stuck):
                     self._hub.background.start(self._recover(stuck, next(iter(leases)).title))
 
+    def neighbour_left(self, addresses: Iterable[str]) -> None:
+        for address in self._shared.intersection(addresses):
+            self._shared.remove(address)
+            self._hub.background.start(
+                self._recover(address, next(iter(self._stuck[address])).title)
+            )
+
     async def _recover(self, address: str, title: str) -> None:
         worker = self._hub.scheduler.workers.get(address)
         if worker is None:
@@ -84,6 +99,9 @@ class Recovery:
             why = "gang.drain.restart is off"
         elif not worker.nanny:
             why = "it has no nanny to restart it"
+        elif address in self._stuck and (neighbours := self._neighbours(address)):
+            why = f"a restart would also end {listing(neighbours, 3)}"
+            self._shared.add(address)
         else:
             async with self._one_at_a_time:
                 if address not in self._stuck:

@@ -16,16 +16,28 @@ from dask_gang._errors import (
     DeadlockError,
     GangError,
     LeaseLostError,
+    PreemptedError,
     WaitTimeoutError,
     WorkerLostError,
 )
 from dask_gang._leases import messages
-from dask_gang._leases.allocator import Allocator, Deadlocked, Decision, Granted, Name, Placement
+from dask_gang._leases.allocator import (
+    Allocator,
+    Deadlocked,
+    Decision,
+    Fairness,
+    Granted,
+    Name,
+    Placement,
+    Preempted,
+)
+from dask_gang._leases.allocator.shares import THREADS
 from dask_gang._leases.explain import Explainer, SlowWaits
 from dask_gang._leases.lease import Kind, Lease, LeaseObserver
-from dask_gang._leases.life import SETTLED, Effect, Effects, Event
+from dask_gang._leases.life import SETTLED, Effect, Effects, Event, State
 from dask_gang._leases.messages import Acquire
 from dask_gang._leases.recovery import Recovery
+from dask_gang._leases.share import as_share
 from dask_gang._runtime import settings
 from dask_gang._runtime.loops import run_logged
 
@@ -39,6 +51,13 @@ _REMEMBERED_ABORTS = 1000
 #: Plain code raises the second when it asks a cancelled future for its result.
 _FAILURES = (Exception, asyncio.CancelledError)
 _OBSTACLES = 1000
+#: The seconds in which workers may say that they are clear, however short a gang's timeout is.
+_ROUND_TRIP = 0.5
+#: The seconds between two looks at whether fair order has changed by the mere passing of time.
+_FAIR_INTERVAL = 1
+
+#: A group without names, for requests that are only to be seen while they wait for something else.
+NOWHERE = "nowhere"
 
 
 def handles_request(kind: type[A]) -> Callable[[_Handler[S, A]], _Handler[S, A]]:
@@ -64,14 +83,22 @@ class LeaseService(Service):
         super().__init__(hub)
         self._max_names = settings.MAX_NAMES.get()
         self._max_requests = settings.MAX_REQUESTS.get()
+        self._fairness = _fairness()
         # Tokens start from the clock, so that they also grow from one scheduler to the next.
-        self.allocator = Allocator(settings.MAX_OVERTAKES.get(), time.time_ns() // 1000)
+        self._allocator = Allocator(
+            settings.MAX_OVERTAKES.get(), time.time_ns() // 1000, self._fairness
+        )
+        self._allocator.set_group(NOWHERE, ())
+        self._notice = settings.PREEMPTION_GRACE.get()
         self.leases: dict[str, Lease] = {}
         self.observers: list[LeaseObserver] = []
         #: Why the latest aborted gangs, runs and turns ended, for their work that is on its way.
         self.aborts: dict[str, Problem] = {}
         self.recovery = Recovery(
-            hub, self.occupy, functools.partial(self._notify, "quarantine_changed")
+            hub,
+            self.occupy,
+            self._neighbours,
+            functools.partial(self._notify, "quarantine_changed"),
         )
         self.explainer = Explainer(hub, self.allocator, self.leases, self.recovery, self.observers)
         self._slow = SlowWaits(hub, self.explainer)
@@ -80,8 +107,21 @@ class LeaseService(Service):
         self._decisions: deque[Decision] = deque()
         self._applying = False
         self._effects = {effect: getattr(self, f"_{effect.name.lower()}") for effect in Effect}
+        self._ticking: asyncio.Task[None] | None = None
 
     # For the other services
+
+    @property
+    def allocator(self) -> Allocator:
+        """It has no clock of its own, so it is told the time before every use."""
+        if self._fairness is not None:
+            self._allocator.set_time(time.monotonic())
+        return self._allocator
+
+    def queue(self) -> list[str]:
+        """The ids of the waiters, in the order in which they are served."""
+        clearing = [id for id, lease in self.leases.items() if lease.life.state is State.CLEARING]
+        return clearing + self.allocator.waiters()
 
     def held(self, id: str | None) -> Lease | None:
         lease = self.leases.get(id) if id is not None else None
@@ -123,7 +163,7 @@ class LeaseService(Service):
         most: int | None = None,
     ) -> None:
         """Queue a request, for its own names, for those of a group, or for those in both."""
-        parent = self.held(request.parent) or lease.gang
+        parent = None if group is NOWHERE else self.held(request.parent) or lease.gang
         decisions = self.allocator.request(
             lease.id,
             lease.names,
@@ -134,6 +174,9 @@ class LeaseService(Service):
             parent=None if parent is None else parent.id,
             lends=lease.kind in ("gang", "run"),
             placement=placement,
+            uses=lease.uses,
+            preemptible=lease.preemptible,
+            account=lease.account or "",
         )
         self.leases[lease.id] = lease
         if lease.peer is not None:
@@ -144,14 +187,27 @@ class LeaseService(Service):
         self.apply(decisions)
         if not lease.waiting:
             return
-        if (timeout := request.timeout) == 0:
+        if (timeout := request.timeout) == 0 and lease.queued:
             return self._time_out(lease, 0)
         if timeout is not None:
-            lease.set_timer(self.hub.loop.call_later(timeout, self._time_out, lease, timeout))
+            delay = timeout if lease.queued else max(timeout, _ROUND_TRIP)
+            lease.set_timer(self.hub.loop.call_later(delay, self._time_out, lease, timeout))
+        if self._fairness is not None and (self._ticking is None or self._ticking.done()):
+            self._ticking = self.hub.background.start(self._tick())
         if request.tell_queued:
             lease.tell(messages.Queued(lease.id))
         self._slow.add(lease)
         self.tell_wanted()
+
+    def grant(self, lease: Lease) -> None:
+        """The resources of a lease that `Lease.clears` are clear."""
+        if lease.life.state is State.CLEARING:
+            self._handle(lease, Event.GRANT)
+
+    def give_way(self, lease: Lease) -> None:
+        """If this lease or a gang around it has been preempted, end that gang now."""
+        if (gang := lease.yielding) is not None:
+            self._preempt(gang)
 
     def release(self, lease: Lease, *, aborted: bool = False) -> None:
         """End a lease on its owner's behalf, unless it has ended."""
@@ -191,15 +247,8 @@ class LeaseService(Service):
         try:
             while self._decisions:
                 decision = self._decisions.popleft()
-                lease = self.leases.get(decision.id)
-                if lease is None or not lease.waiting:
-                    continue
-                if isinstance(decision, Granted):
-                    lease.names, lease.token = decision.names, decision.token
-                    lease.count = len(lease.names)
-                    self._handle(lease, Event.GRANT)
-                elif isinstance(decision, Deadlocked):
-                    self.revoke(lease, to_problem(DeadlockError(self.explainer.cycle(decision))))
+                if (lease := self.leases.get(decision.id)) is not None:
+                    self._decide(lease, decision)
         finally:
             self._applying = False
 
@@ -216,6 +265,50 @@ class LeaseService(Service):
         return lease.problem
 
     # Events
+
+    def _decide(self, lease: Lease, decision: Decision) -> None:
+        state = lease.life.state
+        if isinstance(decision, Granted):
+            if state is State.WAITING:
+                lease.names, lease.token = decision.names, decision.token
+                lease.count = len(lease.names)
+                self._note_shares(lease)
+                self._handle(lease, Event.ASSIGN if lease.clears else Event.GRANT)
+        elif isinstance(decision, Deadlocked):
+            if state is State.WAITING:
+                self.revoke(lease, to_problem(DeadlockError(self.explainer.cycle(decision))))
+        elif not isinstance(decision, Preempted):
+            if state is State.YIELDING:
+                self._handle(lease, Event.SPARE)
+        elif state is State.HELD:
+            self._handle(lease, Event.PREEMPT)
+        elif state is State.CLEARING:
+            self._preempt(lease)  # It has no work to save.
+
+    def _note_shares(self, lease: Lease) -> None:
+        if lease.uses is not None:
+            workers, stock = self.scheduler.workers, self.allocator.share
+            lease.shares = {
+                address: as_share(stock(lease.id, address), lease.uses, workers[address].resources)
+                for address in lease.names
+                if address in workers
+            }
+        elif lease.gang is not None:
+            lease.shares = lease.gang.shares
+
+    def _preempt(self, gang: Lease) -> None:
+        why = f"{gang.title} was preempted by {self.explainer.preemptor(gang)}"
+        self.revoke(gang, to_problem(PreemptedError(why)))
+
+    def _neighbours(self, address: str) -> list[str]:
+        """The titles of the gangs that are at work on a share of this worker."""
+        leases = (self.leases.get(id) for id in self.allocator.holders(address))
+        return [one.title for one in leases if one is not None and one.held and one.shares]
+
+    async def _tick(self) -> None:
+        while self.leases:
+            await asyncio.sleep(_FAIR_INTERVAL)
+            self.apply(self.allocator.tick())
 
     def _handle(self, lease: Lease, event: Event) -> None:
         self._carry_out(lease, lease.life.handle(event))
@@ -240,6 +333,7 @@ class LeaseService(Service):
     def _vacate(self, lease: Lease, address: str) -> None:
         settled = lease.life.state in SETTLED
         effects = lease.life.vacate(address)
+        lease.active_at = time.monotonic()
         if settled:
             self._notify("lease_vacated", lease)
             run_logged(functools.partial(self.recovery.vacated, lease, address))
@@ -265,19 +359,43 @@ class LeaseService(Service):
         ttl, loop = lease.ttl, self.hub.loop
         lease.set_timer(None if ttl is None else loop.call_later(ttl, self._expire, lease, ttl))
 
+    def _announce_assignment(self, lease: Lease) -> None:
+        self._notify("lease_assigned", lease)
+
     def _announce_grant(self, lease: Lease) -> None:
         assert lease.token is not None
         lease.since = time.monotonic()
         self._slow.discard(lease)
         self._notify("lease_granted", lease)
         lease.tell(messages.LeaseGranted(lease.id, lease.names, lease.token))
+        if lease.gang is not None and lease.kind == "gang" and lease.preempted:
+            lease.tell(messages.Preempting(lease.id, True))
+
+    def _give_notice(self, lease: Lease) -> None:
+        if self._notice is not None:
+            lease.notice = self.hub.loop.call_later(self._notice, self._preempt, lease)
+        self._announce_preemption(lease)
+
+    def _withdraw_notice(self, lease: Lease) -> None:
+        lease.cancel_notice()
+        self._announce_preemption(lease)
+
+    def _announce_preemption(self, lease: Lease) -> None:
+        if lease.kind == "gang":
+            lease.tell(messages.Preempting(lease.id, lease.preempted))
+            self._notify("preemption_changed", lease)
+        for inner in list(lease.inner):
+            if inner.held:
+                self._announce_preemption(inner)
 
     def _detach(self, lease: Lease) -> None:
         lease.set_timer(None)
+        lease.cancel_notice()
         self._slow.discard(lease)
         self._watched.pop(lease, None)
         if lease.gang is not None:
             del lease.gang.inner[lease]
+            lease.gang.active_at = time.monotonic()
         if lease.peer is not None:
             del self._by_peer[lease.peer][lease]
             if not self._by_peer[lease.peer]:
@@ -315,6 +433,7 @@ class LeaseService(Service):
 
     def _free_idle_names(self, lease: Lease) -> None:
         idle = [name for name in self.allocator.held(lease.id) if name not in lease.life.occupants]
+        self._notify("lease_shrinking", lease, idle)
         self.apply(self.allocator.shrink(lease.id, idle))
 
     def _recover(self, lease: Lease) -> None:
@@ -326,6 +445,8 @@ class LeaseService(Service):
         self._notify("lease_freed", lease)
         if lease.id in self.allocator.requests:  # The allocator drops a deadlocked one itself.
             self.apply(self.allocator.release(lease.id))
+        if lease.shares:
+            self.recovery.neighbour_left(lease.names)
 
     # Messages
 
@@ -354,7 +475,7 @@ class LeaseService(Service):
 
     @handles(messages.InTheWay)
     def _on_in_the_way(self, message: messages.InTheWay, peer: Peer) -> list[str]:
-        if (lease := self.leases.get(message.id)) is None or not lease.waiting:
+        if (lease := self.leases.get(message.id)) is None or not lease.queued:
             return []
         return [id for _, id in self.allocator.explain(lease.id, _OBSTACLES).held]
 
@@ -378,6 +499,9 @@ class LeaseService(Service):
         self.revoke_all(self._by_peer.get(peer, ()), problem)
 
     def worker_changed(self, address: str) -> None:
+        if (worker := self.scheduler.workers.get(address)) is not None:
+            capacity = {**worker.resources, THREADS: worker.nthreads}
+            self.apply(self.allocator.set_capacity(address, capacity))
         self.recovery.worker_changed(address)
 
     def worker_lost(self, address: str, how: str) -> None:
@@ -387,6 +511,7 @@ class LeaseService(Service):
         leases = list(self.leases.values())
         self.revoke_all((lease for lease in leases if self._needs(lease, address)), problem)
         if address not in self.scheduler.workers:
+            self.allocator.set_capacity(address, None)
             self.revoke_all((lease for lease in leases if lease.worker == address), problem)
         for lease in leases:
             if address in lease.life.occupants:
@@ -397,6 +522,12 @@ class LeaseService(Service):
 
     def reset(self, problem: Problem) -> None:
         self.revoke_all(self.leases.values(), problem)
+
+    def report(self) -> dict[str, object]:
+        fields = ("name", "weight", "usage", "holds", "waiters")
+        return {
+            "accounts": [dict(zip(fields, row, strict=True)) for row in self.allocator.accounts()]
+        }
 
     def busy(self) -> bool:
         """A gang that waits for workers counts, as a task that waits for them does."""
@@ -411,3 +542,12 @@ class LeaseService(Service):
         """A waiter that chooses from a group may do without it, which `worker_leaving` decides."""
         named = lease.on_workers and lease.id in self.leases and address in lease.names
         return named and not self.allocator.draws_on_group(lease.id)
+
+
+def _fairness() -> Fairness | None:
+    if settings.ORDER.get() != "fair":
+        return None
+    weights = settings.FAIR_WEIGHTS.get()
+    return Fairness(
+        lambda account: weights.get(settings.as_key(account), 1), settings.FAIR_HALF_LIFE.get()
+    )

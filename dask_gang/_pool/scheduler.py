@@ -21,7 +21,7 @@ from dask_gang._hosting.scheduler import HostingService
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._pool import messages
-from dask_gang._text import plural, printable
+from dask_gang._text import amounts, plural, printable
 
 #: An adaptive cluster asks for the demand every second by default. After this long, it is gone.
 _ADAPTIVE_SILENCE = 60
@@ -63,7 +63,7 @@ class PoolRecord:
             return "waits for an exclusive gang to end"
         if state.addresses:
             return "waits for a free actor"
-        needs = f" with {candidates.describe(self.resources)}" if self.resources else ""
+        needs = f" with {amounts(self.resources)}" if self.resources else ""
         return f"waits for {'one of its workers' if self.workers else 'a worker'}{needs} to join"
 
     def entry(self) -> dict[str, object]:
@@ -111,7 +111,7 @@ class PoolService(Service, LeaseObserver):
                 members += "" if len(fit) == len(gang.names) else " that it may use"
                 raise InfeasibleError(f"{name} has size={size}, and its gang has {members}")
         elif workers is not None and not self._fit_for(pool, self.scheduler.workers):
-            needs = candidates.describe(message.resources)
+            needs = amounts(message.resources)
             raise InfeasibleError(f"{name} needs {needs}, and none of its workers has that")
         self.pools[id] = pool
         self._offer([pool])

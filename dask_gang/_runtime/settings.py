@@ -124,6 +124,34 @@ def _words(value: object, name: str) -> tuple[str, ...]:
     return tuple(map(str, words))
 
 
+def as_key(name: object) -> str:
+    """Dask changes the case and the hyphens of a key on its way from a variable to a setting."""
+    return str(name).strip().casefold().replace("-", "_")
+
+
+def _weights(value: object, name: str) -> dict[str, float]:
+    if value is not None and not isinstance(value, Mapping):
+        raise TypeError(f"{name} must map accounts to numbers, not {_arguments.shown(value)}")
+    weights = {}
+    for account, weight in (value or {}).items():
+        key, where = as_key(account), f"{name}.{account}"
+        if isinstance(weight, Mapping):  # Dask has split a name such as ada.lovelace.
+            weights.update({f"{key}.{rest}": w for rest, w in _weights(weight, where).items()})
+            continue
+        with suppress(ValueError):
+            weight = float(weight) if isinstance(weight, str) else weight
+        weights[key] = _arguments.finite_number(weight, where)
+        if weights[key] <= 0:
+            raise ValueError(f"{where} must be above zero, not {weight!r}")
+    return weights
+
+
+def _half_life(value: object, name: str) -> float | None:
+    if (seconds := _duration(value, name)) == 0:
+        raise ValueError(f"{name} must be above zero, not {value!r}")
+    return seconds
+
+
 MAX_OVERTAKES = Setting("gang.max-overtakes", partial(_count, 0))
 MAX_NAMES = Setting("gang.max-names", partial(_count, 1))
 MAX_REQUESTS = Setting("gang.max-requests", partial(_count, 1))
@@ -145,3 +173,8 @@ PROCESSES_GRACE = Setting("gang.processes.grace", _arguments.duration)
 PROCESSES_FORK = Setting("gang.processes.fork", _flag, only_workers=True)
 PROCESSES_PRELOAD = Setting("gang.processes.preload", _words, only_workers=True)
 GROW_AFTER = Setting("gang.grow-after", _duration)
+ORDER = Setting("gang.order", partial(_choice, ("arrival", "fair")))
+FAIR_WEIGHTS = Setting("gang.fair.weights", _weights)
+FAIR_HALF_LIFE = Setting("gang.fair.half-life", _half_life)
+PREEMPTION_GRACE = Setting("gang.preemption.grace", _duration)
+IDLE_TIMEOUT = Setting("gang.idle-timeout", _duration)

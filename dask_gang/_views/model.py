@@ -15,7 +15,7 @@ from typing import Any
 
 from dask_gang._display.report import Column, Report, Table
 from dask_gang._reports.view import cell
-from dask_gang._text import age, clip, plural, printable
+from dask_gang._text import age, amounts, clip, plural, printable
 from dask_gang._views import chart
 
 #: How many rows of a table are shown, unless the reader asks for another number.
@@ -52,6 +52,14 @@ class Entry:
     reason: str | None
     #: A waiter's place in the queue, from 1.
     position: int | None = None
+    #: A gang's share of each member, or None for all of it, and who is charged for it.
+    uses: dict[str, float] | None = None
+    account: str | None = None
+    #: Whether a gang gives way to a higher priority, and whether it has been told to.
+    preemptible: bool = False
+    preempted: bool = False
+    #: For how many seconds a held gang has done nothing. It is 0 while it is at work.
+    idle: float | None = None
 
 
 @dataclass(frozen=True)
@@ -105,6 +113,19 @@ class RunEntry:
     reason: str | None
 
 
+@dataclass(frozen=True)
+class AccountEntry:
+    """An account under ``gang.order: fair``. The one without a name is for locks on workers."""
+
+    name: str
+    weight: float
+    #: Workers times seconds, faded by ``gang.fair.half-life``.
+    usage: float
+    #: How many workers it holds. A share counts as its largest part of one.
+    holds: float
+    waiters: int
+
+
 @dataclass(frozen=True, repr=False)
 class Status:
     """What `status` returns. It prints as tables, and shows as HTML in Jupyter.
@@ -126,6 +147,8 @@ class Status:
         How many ``"holders"`` and ``"waiters"`` there are.
     unfit
         What is wrong with each worker that could not set the plugin up, by address.
+    accounts
+        With fair order, each account's ``name``, ``weight``, ``usage``, ``holds`` and ``waiters``.
     runs
         The runs that have reported, each with ``id``, ``name``, ``attempt``, its latest
         ``metrics``, their ``age``, ``checkpoint_age`` and ``late_rank``.
@@ -140,9 +163,12 @@ class Status:
     totals: dict[str, int]
     unfit: dict[str, str] = field(default_factory=dict)
     runs: list[RunEntry] = field(default_factory=list)
+    accounts: list[AccountEntry] = field(default_factory=list)
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update({"unfit": {}, "runs": [], **state})  # The pickles of 0.1.0 lack these.
+        vars(self).update(
+            {"unfit": {}, "accounts": [], "runs": [], **state}
+        )  # The pickles of 0.1.0 lack these.
 
     def __repr__(self) -> str:
         return status_report(self, ROWS).text(_terminal_width())
@@ -230,14 +256,20 @@ def status_report(status: Status, most: int | None, colours: Mapping[str, str] =
         return Column("ID", [printable(id) for id in ids], "id", dots)
 
     def leases(entries: list[Entry], verb: str, remark: str) -> list[Column]:
-        priorities = [e.priority if e.state == "waiting" else 0 for e in entries]
+        priorities = [e.priority if e.state == "waiting" or e.preemptible else 0 for e in entries]
+        accounts = [clip(e.account or "", 40) if status.accounts else "" for e in entries]
         return [
             Column("#", [str(e.position or "") for e in entries], "number"),
             ids([e.id for e in entries]),
             Column("NAME", [clip(e.name or "", 40) for e in entries], "name"),
             Column(verb, [_names(e, status.workers) for e in entries], "list"),
+            Column("USES", [clip(amounts(e.uses or {}), 60) for e in entries], "list"),
             Column("FOR", [age(e.age) for e in entries], "number"),
+            Column(
+                "IDLE", [age(e.idle) if e.idle and e.idle >= 1 else "" for e in entries], "number"
+            ),
             Column("PRIORITY", [f"{p:g}" if p else "" for p in priorities], "number"),
+            Column("ACCOUNT", accounts, "name"),
             Column("OWNER", [_owner(e.owner) for e in entries], "minor"),
             Column(remark, [clip(_remark(e), 1000) for e in entries], "sentence"),
         ]
@@ -280,11 +312,20 @@ def status_report(status: Status, most: int | None, colours: Mapping[str, str] =
         Column("CHECKPOINT", [_ago(r.checkpoint_age) for r in runs], "number"),
         Column("METRICS", [_metrics(r.metrics) for r in runs], "sentence"),
     ]
+    charged = sorted(status.accounts, key=lambda account: account.usage / account.weight)[:most]
+    account_columns = [
+        Column("ACCOUNT", [clip(a.name or "(locks)", 40) for a in charged], "name"),
+        Column("WEIGHT", [f"{a.weight:g}" for a in charged], "number"),
+        Column("USAGE", [age(a.usage) for a in charged], "number"),
+        Column("HOLDS", [f"{a.holds:g}" for a in charged], "number"),
+        Column("WAITERS", [f"{a.waiters:,}" for a in charged], "number"),
+    ]
     tables = []
     for title, total, columns in [
         ("Holders", status.totals["holders"], leases(status.holders[:most], "HOLDS", "NOTE")),
         ("Waiters", status.totals["waiters"], leases(status.waiters[:most], "WANTS", "REASON")),
         ("Runs", sum(bool(r.reports) for r in status.runs), run_columns),
+        ("Accounts", len(status.accounts), account_columns),
         ("Draining workers", len(status.draining), draining_columns),
         ("Unfit workers", len(status.unfit), unfit_columns),
         ("Parked tasks", len(status.parked), parked_columns),
@@ -333,7 +374,8 @@ def _names(entry: Entry, workers: Mapping[str, str]) -> str:
 def _remark(entry: Entry) -> str:
     if entry.state in ("draining", "quarantined"):
         return f"has ended, but is {entry.state}: see the draining workers"
-    return "; ".join(filter(None, [entry.reason, entry.gang and f"inside {entry.gang}"]))
+    terms = "preemptible" if entry.preemptible and not entry.preempted else ""
+    return "; ".join(filter(None, [entry.reason, terms, entry.gang and f"inside {entry.gang}"]))
 
 
 def _ago(seconds: float | None) -> str:

@@ -73,6 +73,7 @@ USES = {
     Feature.SECEDING: (lambda client: client.submit(lock_in_task), (Feature.CLIENT,)),
     Feature.GANGS: (use_gang, (Feature.CLIENT,)),
     Feature.EXCLUSIVE: (lambda c: use_gang(c, exclusive=True), (Feature.CLIENT, Feature.GANGS)),
+    Feature.SHARES: (lambda c: use_gang(c, uses={"GPU": 1}), (Feature.CLIENT, Feature.GANGS)),
     Feature.TASKS: (lambda client: client.submit(parent), ()),
     Feature.ACTOR_FUTURES: (use_actor_future, ()),
 }
@@ -85,7 +86,7 @@ def test_only_the_features_that_need_a_name_refuse(name, monkeypatch, caplog):
     refusal = f"distributed {distributed.__version__}, which has no {name.title}"
     monkeypatch.setattr(logging.getLogger("dask_gang"), "propagate", True)
 
-    @with_async_client(1)
+    @with_async_client(1, resources={"GPU": 1})
     async def use_all(client):
         await client.register_plugin(dask_gang.GangPlugin())
         await until_async(lambda: client.cluster.scheduler.plugins["dask-gang"].workers)

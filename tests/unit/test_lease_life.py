@@ -14,7 +14,7 @@ STEPS = [(event, None) for event in PLAIN]
 STEPS += [(event, worker) for event in (Event.OCCUPY, Event.VACATE) for worker in WORKERS]
 ENDINGS = {Event.RELEASE, Event.ABORT, Event.REVOKE}
 #: These may happen any number of times. Every other effect may happen once.
-REPEATABLE = {Effect.START_TTL, Effect.FREE_IDLE_NAMES}
+REPEATABLE = {Effect.START_TTL, Effect.FREE_IDLE_NAMES, Effect.GIVE_NOTICE, Effect.WITHDRAW_NOTICE}
 
 
 @dataclass
@@ -26,10 +26,13 @@ class World:
     effects: frozenset = frozenset()
     names: frozenset = frozenset()
     busy: frozenset = frozenset()
+    #: Whether it has been preempted and not spared since, and whether its owner thinks so.
+    preempted: bool = False
+    told: bool = False
 
     def key(self):
         life = self.life.state, self.life.aborted, frozenset(self.life.occupants)
-        return life, self.events, self.effects, self.names, self.busy
+        return life, self.events, self.effects, self.names, self.busy, self.preempted, self.told
 
     def step(self, event, worker):
         if event is Event.OCCUPY:
@@ -44,12 +47,16 @@ class World:
         self.events |= {event}
         if event is Event.GRANT:
             self.names = frozenset(WORKERS)
+        if event in (Event.PREEMPT, Event.SPARE):
+            self.preempted = event is Event.PREEMPT
         for effect in effects:
             assert Effect.FREE not in self.effects, "something happened after it was freed"
             assert effect in REPEATABLE or effect not in self.effects, f"{effect} came twice"
             self.effects |= {effect}
             if effect is Effect.FREE_IDLE_NAMES:
                 self.names &= self.busy
+            elif effect in (Effect.GIVE_NOTICE, Effect.WITHDRAW_NOTICE):
+                self.told = effect is Effect.GIVE_NOTICE
             elif effect is Effect.FREE:
                 self.names = frozenset()
 
@@ -61,7 +68,10 @@ class World:
         assert self.busy <= self.names, "a worker was handed on while code ran on it"
         assert not settled or self.names == self.busy, "an idle worker is held"
         assert self.life.aborted == aborted
+        assert did(Effect.ANNOUNCE_ASSIGNMENT) == (Event.ASSIGN in self.events)
         assert did(Effect.ANNOUNCE_GRANT) == granted
+        assert self.told == self.preempted
+        assert (state is State.YIELDING) == (self.preempted and not ended)
         assert did(Effect.DETACH) == did(Effect.ANNOUNCE_END) == ended
         assert did(Effect.TELL_OWNER) == (Event.REVOKE in self.events)
         assert did(Effect.ABORT_INNER) == (granted and aborted)

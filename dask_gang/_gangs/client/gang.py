@@ -26,10 +26,12 @@ from dask_gang._gangs.client.block import (
 from dask_gang._gangs.client.launch import pack_launch
 from dask_gang._gangs.client.request import Request, check_request, check_training
 from dask_gang._gangs.client.run import RunLease, pack_ranks
+from dask_gang._gangs.client.terms import with_terms
 from dask_gang._hosting.call import Call, wait_for_inputs
 from dask_gang._hosting.isolation import check_isolation
 from dask_gang._hosting.processes.messages import IsolateGang
 from dask_gang._leases.client import GANGS, ClientLease
+from dask_gang._leases.messages import Preempting
 from dask_gang._locks.multilock import STOCK_LOCK, interrupt_turns
 from dask_gang._reports.callbacks import Callbacks, OnReport
 from dask_gang._reports.progress import Progress
@@ -59,6 +61,10 @@ def reserve(
     min_size: int | None = None,
     stall_timeout: Duration | None = None,
     on_report: OnReport | None = None,
+    uses: Mapping[str, float] | None = None,
+    preemptible: bool = False,
+    idle_timeout: Duration | None = None,
+    account: str | None = None,
 ) -> Gang:
     """Describe a set of workers, which ``with`` or `Gang.acquire` then takes all at once.
 
@@ -103,6 +109,17 @@ def reserve(
         long.
     on_report
         It is called with each `Rank.report` of rank 0, in order and on a thread of its own.
+    uses
+        Take only this much of each member's threads and declared resources, such as
+        ``{"threads": 2, "GPU": 1}``. Gangs whose shares fit run on a worker together.
+    preemptible
+        Give way to a higher priority: `Gang.preempted` turns true, and after
+        ``gang.preemption.grace`` the gang ends with `PreemptedError`.
+    idle_timeout
+        End the gang if it has done nothing for this long while somebody waits for its workers.
+        By default the scheduler's setting ``gang.idle-timeout``.
+    account
+        Who is charged under ``gang.order: fair``. By default the user's login name.
 
     Examples
     --------
@@ -115,6 +132,7 @@ def reserve(
     request = dataclasses.replace(
         request, isolation=check_isolation(isolation, env, ranks_per_worker)
     )
+    request = with_terms(request, uses, preemptible, idle_timeout, account)
     gang = Gang(check_training(request, min_size, stall_timeout), clients.check_client(client))
     gang._callbacks = None if on_report is None else Callbacks(on_report)
     return gang
@@ -163,6 +181,11 @@ class Gang:
     def checkpoint(self) -> Any:
         """A copy of the last checkpoint of the latest `run`, or None."""
         return None if self._progress is None else self._progress.checkpoint
+
+    @property
+    def preempted(self) -> bool:
+        """Whether it has to give way soon, or has had to. Only its owner knows, and its ranks."""
+        return self._lease is not None and self._lease.preempted
 
     def acquire(self) -> _LaterGang:
         """Wait for the workers, and return the gang. `use` and `release` go with it."""
@@ -392,6 +415,10 @@ class Gang:
                 request.exclusive,
                 request.fail_fast,
                 min_size=request.min_size,
+                uses=request.uses,
+                preemptible=request.preemptible,
+                idle_timeout=request.idle_timeout,
+                account=request.account,
                 name=request.name,
                 priority=request.priority,
                 timeout=await data.wait_at_most(lease, futures, request.timeout),
@@ -473,6 +500,11 @@ class _LaterGang(Later[Gang], Gang):
 
 class _GangLease(ClientLease):
     homes: Sequence[str] = ()
+    preempted = False
+
+    @handles(Preempting)
+    def _on_preempting(self, message: Preempting) -> None:
+        self.preempted = message.preempted
 
     @handles(messages.Homes)
     def _on_homes(self, message: messages.Homes) -> None:

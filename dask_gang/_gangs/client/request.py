@@ -30,6 +30,11 @@ class Request:
     isolation: Isolation = THREADS
     min_size: int | None = None
     stall_timeout: float | None = None
+    uses: Mapping[str, float] | None = None
+    preemptible: bool = False
+    #: None leaves it to the scheduler's setting.
+    idle_timeout: float | None = None
+    account: str | None = None
 
 
 def check_request(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -9,7 +10,8 @@ from dask.typing import Key
 from distributed import Scheduler
 from distributed.core import Status
 
-from dask_gang._text import listing
+from dask_gang._leases.allocator.shares import THREADS
+from dask_gang._text import amounts, listing
 
 
 def present(scheduler: Scheduler) -> list[str]:
@@ -19,15 +21,40 @@ def present(scheduler: Scheduler) -> list[str]:
 
 
 def offering(
-    scheduler: Scheduler, addresses: Iterable[str], resources: Mapping[str, float]
+    scheduler: Scheduler,
+    addresses: Iterable[str],
+    resources: Mapping[str, float],
+    uses: Mapping[str, float] | None = None,
 ) -> list[str]:
-    """Those of the workers that have the resources."""
+    """Those of the workers that have the resources, and are large enough for a share."""
+    threads = (uses or {}).get(THREADS, 0)
+    needed = [*resources.items(), *declared(uses).items()]
     workers = (scheduler.workers[address] for address in addresses if address in scheduler.workers)
     return [
         worker.address
         for worker in workers
-        if all(worker.resources.get(name, 0) >= amount for name, amount in resources.items())
+        if worker.nthreads >= threads
+        and all(worker.resources.get(name, 0) >= amount for name, amount in needed)
     ]
+
+
+def declared(uses: Mapping[str, float] | None) -> dict[str, float]:
+    """The part of a share that is counted against the resources that a worker declares."""
+    return {name: amount for name, amount in (uses or {}).items() if name != THREADS}
+
+
+def workers_for(
+    scheduler: Scheduler, gangs: Iterable[tuple[int, Mapping[str, float] | None]]
+) -> int:
+    """How many workers like the present ones it takes for gangs of these sizes and shares."""
+    sample = next(iter(scheduler.workers.values()), None)
+    capacity = {} if sample is None else {**sample.resources, THREADS: sample.nthreads}
+    total, largest = 0.0, 0
+    for size, uses in gangs:
+        parts = (amount / (capacity.get(name) or amount) for name, amount in (uses or {}).items())
+        total += size / max(int(1 / max(parts, default=1)), 1)
+        largest = max(largest, size)
+    return max(math.ceil(round(total, 6)), largest)
 
 
 def resolve(scheduler: Scheduler, workers: Sequence[str | int]) -> list[str]:
@@ -53,17 +80,13 @@ def check_resource_names(scheduler: Scheduler, resources: Mapping[str, float]) -
     """A cluster that has no resources at all may yet get some, so there nothing is unknown."""
     if not resources:
         return
-    shapes = {describe(worker.resources) for worker in scheduler.workers.values()} - {""}
+    shapes = {amounts(worker.resources) for worker in scheduler.workers.values()} - {""}
     known = {name for worker in scheduler.workers.values() for name in worker.resources}
     if known and (unknown := [repr(name) for name in resources if name not in known]):
         raise ValueError(
             f"no worker has the resource {listing(unknown)}. "
             f"The workers offer: {listing(sorted(shapes), 20)}"
         )
-
-
-def describe(resources: Mapping[str, float]) -> str:
-    return " and ".join(f"{name}={amount:g}" for name, amount in sorted(resources.items()))
 
 
 def holders(scheduler: Scheduler, key: Key) -> list[str]:

@@ -24,7 +24,7 @@ from dask_gang._gangs.scheduler import candidates
 from dask_gang._hosting.processes.scheduler import IsolationService
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
-from dask_gang._text import listing, printable
+from dask_gang._text import amounts, listing, printable
 from dask_gang._trainers import lightgbm
 
 _NOWHERE = Restrictions({"gang://nowhere"}, None, False)
@@ -124,7 +124,7 @@ class ConfinementService(Service, LeaseObserver):
             allowed = set(candidates.offering(self.scheduler, allowed, resources))
             if not allowed:
                 raise InfeasibleError(
-                    f"task {printable(task.key)} needs {printable(candidates.describe(resources))}"
+                    f"task {printable(task.key)} needs {printable(amounts(resources))}"
                     f", which none of its workers in the gang {gang.title} has"
                 )
         return allowed

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from dask_gang._channel.messages import to_problem
 from dask_gang._channel.scheduler import Hub, Peer, Service
@@ -14,10 +15,12 @@ from dask_gang._gangs.messages import Homes, Reserve
 from dask_gang._gangs.placement import ByHost
 from dask_gang._gangs.scheduler import candidates, sharing
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
+from dask_gang._gangs.scheduler.resources import ResourceService
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.messages import Warn
 from dask_gang._leases.scheduler import LeaseService, handles_request
-from dask_gang._text import listing, plural, printable
+from dask_gang._runtime import settings
+from dask_gang._text import amounts, listing, plural, printable
 
 _STRICT = {"strict_pack": " on one host", "strict_spread": " on different hosts"}
 #: For how many seconds a group outlives its waiters. Making one takes a look at every worker.
@@ -29,6 +32,7 @@ class _Group:
     """The workers that suit some waiting gangs: one group of the allocator."""
 
     resources: Mapping[str, float]
+    uses: Mapping[str, float] | None
     #: Those that qualify, and those of them that can be granted now.
     present: dict[str, None] = field(default_factory=dict)
     usable: dict[str, None] = field(default_factory=dict)
@@ -37,7 +41,7 @@ class _Group:
 
     @property
     def key(self) -> Hashable:
-        return frozenset(self.resources.items())
+        return frozenset(self.resources.items()), frozenset((self.uses or {}).items())
 
 
 @dataclass
@@ -61,6 +65,8 @@ class ReservationService(Service, LeaseObserver):
         self._groups: dict[Hashable, _Group] = {}
         self._waiters: dict[Lease, _Waiter] = {}
         self._elastic: dict[Lease, _Waiter] = {}
+        self._resources = hub.service(ResourceService)
+        self._idle_timeout = settings.IDLE_TIMEOUT.get()
         self._leases.observers.append(self)
 
     def room_to_grow(self, gang: Lease) -> int:
@@ -71,7 +77,7 @@ class ReservationService(Service, LeaseObserver):
         if (waiter := self._elastic.get(gang)) is None:
             return 0
         usable = filter(self.hub.is_usable, waiter.asked or self.scheduler.workers)
-        offering = candidates.offering(self.scheduler, usable, waiter.request.resources)
+        offering = self._suitable(usable, waiter.request)
         spare = waiter.placement.capacity(self._leases.allocator.unwanted(gang.id, offering))
         return max(min(spare, waiter.request.size or spare) - gang.count, 0)
 
@@ -80,29 +86,38 @@ class ReservationService(Service, LeaseObserver):
 
     @handles_request(Reserve)
     def _reserve(self, request: Reserve, peer: Peer) -> None:
-        outer, resources = self._leases.enclosing(request.gang), request.resources
+        outer, declared = self._leases.enclosing(request.gang), candidates.declared(request.uses)
         require(Feature.GANGS)
         if request.exclusive:
             require(Feature.EXCLUSIVE)
+        if declared:
+            require(Feature.SHARES)
         if not request.fail_fast:
-            candidates.check_resource_names(self.scheduler, resources)
+            candidates.check_resource_names(self.scheduler, {**request.resources, **declared})
         partitions = candidates.count_partitions(self.scheduler, request.parts)
         if request.parts and not partitions and not sharing.is_coming(self.scheduler, request):
             raise GangError("no worker holds the data any more: it was lost or released")
-        placement = ByHost(request.strategy, partitions)
+        clears = bool(declared) and (outer is None or outer.shares is None)
+        is_crowded = partial(self._resources.is_crowded, declared) if clears else None
+        placement = ByHost(request.strategy, partitions, is_crowded)
         names = self._names(request, placement, outer)
         most = request.size or len(names or ()) or 1
         count = min(request.min_size or most, most)
         if names is not None:
-            names = self._qualified(names, count, resources, placement, outer)
+            names = self._qualified(names, count, request, placement, outer)
 
         lease = self._leases.new_lease(request, peer, "gang", names or (), count)
-        if resources or request.strategy in _STRICT:
-            lease.needs = _describe(count, resources, placement)
+        lease.uses, lease.clears = request.uses, clears
+        lease.preemptible, lease.account = request.preemptible, request.account
+        lease.idle_timeout = request.idle_timeout
+        if request.idle_timeout is None and outer is None:
+            lease.idle_timeout = self._idle_timeout
+        if request.resources or request.uses or request.strategy in _STRICT:
+            lease.needs = _describe(count, request)
         waiter = self._waiters[lease] = _Waiter(request, names, placement)
         try:
             if outer is None:
-                group = waiter.group = self._group(resources)
+                group = waiter.group = self._group(request)
                 group.waiters[lease] = waiter
                 if error := self._verdict(lease, waiter, group):
                     raise error
@@ -111,11 +126,14 @@ class ReservationService(Service, LeaseObserver):
             self.lease_freed(lease)
             raise
 
-    def _group(self, resources: Mapping[str, float]) -> _Group:
-        group = _Group(resources)
+    def _group(self, request: Reserve) -> _Group:
+        group = _Group(request.resources, request.uses)
         if self._groups.setdefault(group.key, group) is group:
             self._refresh(group)
         return self._groups[group.key]
+
+    def _suitable(self, addresses: Iterable[str], needs: Reserve | _Group) -> list[str]:
+        return candidates.offering(self.scheduler, addresses, needs.resources, needs.uses)
 
     def _names(self, request: Reserve, placement: ByHost, outer: Lease | None) -> list[str] | None:
         """The workers that it asks for or chooses from. None stands for any."""
@@ -128,7 +146,7 @@ class ReservationService(Service, LeaseObserver):
         if size is not None:
             return None if outer is None else list(outer.names)
         everyone = candidates.present(self.scheduler) if outer is None else outer.names
-        names = sorted(candidates.offering(self.scheduler, everyone, request.resources))
+        names = sorted(self._suitable(everyone, request))
         names = [name for name in names if name in placement.partitions] or names
         return names if names or outer is not None else None
 
@@ -136,7 +154,7 @@ class ReservationService(Service, LeaseObserver):
         self,
         names: list[str],
         count: int,
-        resources: Mapping[str, float],
+        request: Reserve,
         placement: ByHost,
         outer: Lease | None,
     ) -> list[str]:
@@ -146,8 +164,10 @@ class ReservationService(Service, LeaseObserver):
         if retiring and len(names) - len(retiring) < count:
             raise WorkerLostError(f"worker {self.hub.describe_worker(retiring[0])} is retiring")
         members = staying if outer is None else set(outer.names)
-        offering = candidates.offering(self.scheduler, names, resources)
-        qualified = [name for name in offering if name in members]
+        qualified = [name for name in self._suitable(names, request) if name in members]
+        if outer is not None and request.uses is not None:
+            has_room = partial(self._leases.allocator.could_lend, outer.id, request.uses)
+            qualified = list(filter(has_room, qualified))
         if not placement.fits(qualified, count):
             among = "the chosen workers have"
             if outer is not None:
@@ -155,7 +175,7 @@ class ReservationService(Service, LeaseObserver):
                 among = f"the enclosing gang {outer.title} has"
                 among = f"{listing(outside)} are not members, so {among}" if outside else among
             raise InfeasibleError(
-                f"the gang needs {_describe(count, resources, placement)}; "
+                f"the gang needs {_describe(count, request)}; "
                 f"{among} {placement.capacity(qualified)}"
             )
         usable = [name for name in qualified if self.hub.is_usable(name)]
@@ -183,7 +203,9 @@ class ReservationService(Service, LeaseObserver):
 
     def describe_lease(self, lease: Lease) -> str:
         waiter = self._waiters.get(lease)
-        return self._shortfall(lease, waiter, waiter.group) if waiter and waiter.group else ""
+        if waiter is None or waiter.group is None or not lease.queued:
+            return ""
+        return self._shortfall(lease, waiter, waiter.group)
 
     def _drop_if_unused(self, group: _Group) -> None:
         group.expiry = None
@@ -192,13 +214,12 @@ class ReservationService(Service, LeaseObserver):
             self._leases.allocator.drop_group(group.key)
 
     def _refresh(self, group: _Group) -> None:
-        present = candidates.present(self.scheduler)
-        offering = candidates.offering(self.scheduler, present, group.resources)
+        offering = self._suitable(candidates.present(self.scheduler), group)
         group.present = {address: None for address in offering if address not in self.hub.unfit}
         quarantined = self._leases.recovery.quarantined
         usable = filter(self.hub.is_usable, group.present)
         group.usable = {address: None for address in usable if address not in quarantined}
-        self._leases.apply(self._leases.allocator.set_group(group.key, group.usable))
+        self._leases.apply(self._leases.allocator.set_group(group.key, group.usable, group.uses))
 
     def _verdict(
         self, lease: Lease, waiter: _Waiter, group: _Group, lost: str = ""
@@ -206,8 +227,7 @@ class ReservationService(Service, LeaseObserver):
         """Warn a waiter that the cluster cannot meet, or return the error that ends it."""
         if waiter.placement.fits(waiter.among(group.present), lease.count):
             return None
-        unfit = candidates.offering(self.scheduler, waiter.among(self.hub.unfit), group.resources)
-        if unfit:
+        if unfit := self._suitable(waiter.among(self.hub.unfit), group):
             return GangError(self.hub.unfit[unfit[0]])
         if waiter.asked is not None and lost:
             return WorkerLostError(lost)
@@ -221,7 +241,7 @@ class ReservationService(Service, LeaseObserver):
 
     def _shortfall(self, lease: Lease, waiter: _Waiter, group: _Group) -> str:
         placement, present = waiter.placement, waiter.among(group.present)
-        text = f"needs {_describe(lease.count, group.resources, placement)}"
+        text = f"needs {_describe(lease.count, waiter.request)}"
         text += f", the cluster has {placement.capacity(present)}"
         if not placement.fits(present, lease.count):
             return text
@@ -252,7 +272,7 @@ class ReservationService(Service, LeaseObserver):
             self._refresh(group)
             if len(group.present) < before or address in self.hub.unfit:
                 for lease, waiter in list(group.waiters.items()):
-                    concerned = lease.waiting and (waiter.asked is None or address in waiter.asked)
+                    concerned = lease.queued and (waiter.asked is None or address in waiter.asked)
                     if concerned and (error := self._verdict(lease, waiter, group, lost)):
                         self._leases.revoke(lease, to_problem(error))
         self._leases.tell_wanted()
@@ -260,14 +280,15 @@ class ReservationService(Service, LeaseObserver):
     def demand(self) -> int:
         """The workers that are held, asked for by name or of no use, and room for the others."""
         taken = set(self._leases.needed_workers())
-        wanted = sum(lease.count for lease in self._waiters if not lease.names)
+        shapes = (lease for lease in self._waiters if not lease.names)
+        wanted = candidates.workers_for(self.scheduler, [(one.count, one.uses) for one in shapes])
         if wanted:
             taken.update(a for a in self.hub.workers if not self.hub.is_usable(a))
         return len(taken) + wanted + bool(self.hub.service(ExclusionService).kept_waiting())
 
 
-def _describe(count: int, resources: Mapping[str, float], placement: ByHost) -> str:
+def _describe(count: int, request: Reserve) -> str:
     text = plural(count, "worker")
-    if resources:
-        text += f" with {printable(candidates.describe(resources))}"
-    return text + _STRICT.get(placement.strategy, "")
+    if needs := {**request.resources, **(request.uses or {})}:
+        text += f" with {printable(amounts(needs))}"
+    return text + _STRICT.get(request.strategy, "")

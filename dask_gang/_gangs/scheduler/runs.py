@@ -23,6 +23,7 @@ from dask_gang._hosting.processes.messages import HostExited
 from dask_gang._hosting.processes.scheduler import IsolationService
 from dask_gang._hosting.scheduler import Hosted, HostingService
 from dask_gang._leases.lease import Lease, LeaseObserver
+from dask_gang._leases.messages import Preempting
 from dask_gang._leases.scheduler import LeaseService, handles_request
 from dask_gang._runtime import payload
 from dask_gang._text import listing
@@ -78,7 +79,16 @@ class _Run:
                 request.stall_timeout,
             )
             rank.worker.send(
-                messages.OpenRank(lease.id, index, self.members, rank.label, gang, *share)
+                messages.OpenRank(
+                    lease.id,
+                    index,
+                    self.members,
+                    rank.label,
+                    gang,
+                    *share,
+                    lease.share(address),
+                    lease.preempted,
+                )
             )
             rank.worker.send(RunCall(rank.id, request.data, request.keys))
         self.watch = Watch(self, request)
@@ -270,6 +280,11 @@ class RunService(Service, LeaseObserver):
             run.start()
             if lease.gang is not None and self.hub.service(IsolationService).of(lease) is THREADS:
                 self._with_state.add(lease.gang)
+
+    def preemption_changed(self, gang: Lease) -> None:
+        for lease in gang.inner:
+            for rank in self._runs[lease].running.values() if lease in self._runs else ():
+                rank.worker.send(Preempting(rank.id, lease.preempted))
 
     def lease_ended(self, lease: Lease) -> None:
         if run := self._runs.get(lease):

@@ -18,6 +18,7 @@ from distributed.protocol import to_serialize
 
 from dask_gang._channel.messages import Problem, handles, to_problem
 from dask_gang._channel.worker import Agent, WorkerService
+from dask_gang._dask import resources
 from dask_gang._dask.patches import handling
 from dask_gang._errors import GangError, WorkerLostError
 from dask_gang._gangs import messages
@@ -31,6 +32,8 @@ from dask_gang._hosting.processes.parcels import Parcel, unpack
 from dask_gang._hosting.processes.pipe import Pipe
 from dask_gang._hosting.processes.worker import Child, ProcessService
 from dask_gang._hosting.worker import HostService
+from dask_gang._leases.messages import Preempting
+from dask_gang._leases.share import all_units, received
 from dask_gang._reports.worker import Sender
 from dask_gang._runtime.future import Future
 from dask_gang._runtime.scope import Block
@@ -51,6 +54,8 @@ class RankHost(CallHost):
         super().__init__(agent, rank.id, rank.label, block)
         self.index = rank.index
         self.members = rank.members
+        self.share = received(rank.share)
+        self.preempted = rank.preempted
         self.offers: dict[int, Frames] = {}
         self.meeting: Future[Sequence[Any]] = Future()
         self._rank = rank
@@ -73,6 +78,15 @@ class RankHost(CallHost):
             return await asyncio.gather(*(self._pull(index, part) for index in indexes))
 
         return self.run_on_loop(pull_all)
+
+    def units(self) -> dict[str, list[int]]:
+        if self.share is None:
+            return all_units(resources.declared(self.worker))
+        return {resource: list(units) for resource, units in self.share.units.items()}
+
+    def shares_its_process(self) -> bool:
+        """Whether the ranks of other gangs may run in this process at the same time."""
+        return self.share is not None and not self._agent.in_child
 
     def leave_torch(self) -> bool:
         async def leave() -> bool:
@@ -156,6 +170,11 @@ class RankService(WorkerService):
     @handles(messages.ForgetState)
     def _forget_state(self, message: messages.ForgetState) -> None:
         self._states.pop(message.gang, None)
+
+    @handles(Preempting)
+    def _preempting(self, message: Preempting) -> None:
+        if isinstance(host := self._hosts.hosts.get(message.id), RankHost):
+            host.preempted = message.preempted
 
     @handles(messages.Met)
     def _met(self, message: messages.Met) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from distributed.comm import get_address_host
 
 from dask_gang import _arguments
+from dask_gang._errors import GangError
 from dask_gang._gangs.worker import collectives
 from dask_gang._gangs.worker.reduction import OPS
 from dask_gang._reports.worker import Sender
@@ -20,8 +21,11 @@ class Link(collectives.Link, Protocol):
     """What a rank needs of its host."""
 
     reports: Sender
+    preempted: bool
 
     def check(self) -> None: ...
+    def units(self) -> dict[str, list[int]]: ...
+    def shares_its_process(self) -> bool: ...
 
 
 class Rank:
@@ -75,6 +79,20 @@ class Rank:
     def cancelled(self) -> bool:
         """Whether the run has failed or been cancelled. A long loop should then return."""
         return self._link.problem is not None
+
+    @property
+    def preempted(self) -> bool:
+        """Whether its gang has to give way soon. Now is the time to report a checkpoint.
+
+        The ranks hear of it at slightly different times, and it turns false again if the more
+        urgent request is withdrawn.
+        """
+        return self._link.preempted
+
+    @property
+    def units(self) -> dict[str, list[int]]:
+        """Which of its worker's GPUs and other countable resources its gang has, from 0."""
+        return self._link.units()
 
     @property
     def checkpoint(self) -> Any:
@@ -133,6 +151,11 @@ class Rank:
 
         ``options``, such as ``timeout``, go to ``init_process_group``.
         """
+        if self._link.shares_its_process():
+            raise GangError(
+                'torch_group() in a gang with uses= needs isolation="process": torch has one '
+                "default group in a process, and this one may have other gangs' ranks."
+            )
         return torch_group(self._link, backend, options)
 
     def __repr__(self) -> str:

@@ -8,6 +8,7 @@ from dask.typing import Key
 
 from dask_gang._channel.messages import Addressed, Message, Question
 from dask_gang._hosting.processes.parcels import Parcel
+from dask_gang._leases.share import SentShare
 
 # From the owner of a gang
 
@@ -39,6 +40,8 @@ class Isolate(Message):
     rank: int | None = None
     #: Whether the child is going to replace itself with a program.
     program: bool = False
+    #: What the child may use of the worker, unless that is all of it.
+    share: SentShare | None = None
 
 
 class EndProcesses(Message):

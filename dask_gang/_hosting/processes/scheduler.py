@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from dask_gang._channel.messages import handles
 from dask_gang._channel.scheduler import Hub, Peer, Service
@@ -16,8 +16,6 @@ from dask_gang._runtime import settings
 class IsolationService(Service, LeaseObserver):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
-        #: Each gives the variables that the children of a gang get on the member with this address.
-        self.environments: list[Callable[[Lease, str], Mapping[str, str]]] = []
         #: What each worker has last said of its children.
         self.listed: dict[str, messages.ProcessList] = {}
         self._leases = hub.service(LeaseService)
@@ -46,25 +44,21 @@ class IsolationService(Service, LeaseObserver):
             if lease not in self._users:
                 lease.tell(messages.Printing(lease.id, True))
             self._users[gang] = self._users[lease] = gang
-        env = self._env(gang, address)
+        _, env, ranks = self.of(gang)
         kept_by = None if gang is None or program else gang.id
+        if (share := lease.share(address)) is not None and lease.kind == "run":
+            share = share._replace(threads=max(share.threads // ranks, 1))
         return messages.Isolate(
-            id, label, env, self._grace, lease.id, f"rank {index}", kept_by, index, program
+            id, label, env, self._grace, lease.id, f"rank {index}", kept_by, index, program, share
         )
 
     def for_actor(
         self, id: str, label: str, gang: Lease | None, address: str, env: Mapping[str, str]
     ) -> messages.Isolate:
-        env = {**self._env(gang_around(gang), address), **env}
+        env = {**self.of(gang).env, **env}
         mark = f"{label.removeprefix('an actor of ')} on {address}"
-        return messages.Isolate(id, label, env, self._grace, id, mark)
-
-    def _env(self, gang: Lease | None, address: str) -> dict[str, str]:
-        env: dict[str, str] = {}
-        if gang is not None:
-            for environment in self.environments:
-                env.update(environment(gang, address))
-        return {**env, **self.of(gang).env}
+        share = None if gang is None else gang.share(address)
+        return messages.Isolate(id, label, env, self._grace, id, mark, share=share)
 
     def _end_processes(self, gang: Lease) -> None:
         for address in gang.names:

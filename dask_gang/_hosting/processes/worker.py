@@ -21,14 +21,16 @@ from dask_gang._channel.messages import Message, Problem, Question, handles
 from dask_gang._channel.stream import Stream
 from dask_gang._channel.worker import Agent, WorkerService
 from dask_gang._dask import children as internals
+from dask_gang._dask import resources
 from dask_gang._errors import LeaseLostError
 from dask_gang._hosting.inputs import fetch_inputs
 from dask_gang._hosting.messages import GetStack, HostStopped, Replies, RunCall, StopHost
-from dask_gang._hosting.processes import messages
+from dask_gang._hosting.processes import messages, shares
 from dask_gang._hosting.processes.launcher import Launcher, check_system
 from dask_gang._hosting.processes.messages import Isolate
 from dask_gang._hosting.processes.parcels import Parcel
 from dask_gang._hosting.processes.process import Process
+from dask_gang._leases.share import received
 from dask_gang._runtime import payload
 from dask_gang._text import printable
 
@@ -54,9 +56,12 @@ class Child:
         self._agent = service.agent
         self._plugins = -1
         self._uploads = set(internals.uploads(service.worker))
-        env = {**os.environ, **first.env}
+        share = received(first.share)
+        limits = shares.environment(share, resources.declared(service.worker))
+        env = {**os.environ, **limits, **first.env}
         config = dask.config.merge(dask.config.config, dask.config.collect_env(first.env))
-        data = cloudpickle.dumps((config, internals.StandIn(service.worker), service.shared))
+        stand_in = internals.StandIn(service.worker, share.threads if share else None)
+        data = cloudpickle.dumps((config, stand_in, service.shared))
         self.process = Process(service.launcher, env, self._receive, self._printed)
         self.process.pipe.send(messages.SetUp(env, os.getcwd(), data))
 

@@ -165,6 +165,12 @@ class Allocator:
         request = self.requests[id]
         return (request.held or {})[name].holders[request].share
 
+    def could_lend(self, id: str, uses: Mapping[str, float], name: Name) -> bool:
+        """Whether what a holder has of a name is enough for such a share inside it."""
+        entry = (self.requests[id].held or {})[name]
+        capacity, wants = self.share(id, name) or entry.capacity, shares.as_uses(uses)
+        return capacity is None or wants is None or shares.carve(capacity, wants) is not None
+
     def holders(self, name: Name) -> list[str]:
         entry = self.books.entries.get((None, name))
         return [] if entry is None else [holder.id for holder in entry.holders]

@@ -29,7 +29,7 @@ async def snapshot(hub: Hub, limit: int | None = None, find: str = "") -> dict[s
         return not find or find in f"{lease.id} {lease.name or ''} {lease.owner}".casefold()
 
     def queue() -> tuple[list[tuple[int, Lease]], int]:
-        ids = service.allocator.waiters()
+        ids = service.queue()
         places = enumerate(map(service.leases.__getitem__, ids if find else ids[:limit]), 1)
         return [place for place in places if matches(place[1])][:limit], len(ids)
 

@@ -1,0 +1,85 @@
+"""Notices when a gang has nothing to do, and ends it if it keeps others waiting for too long."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+
+from dask.typing import Key
+
+from dask_gang._channel.messages import to_problem
+from dask_gang._channel.scheduler import Graph, Hub, Service
+from dask_gang._dask import steering
+from dask_gang._errors import LeaseLostError
+from dask_gang._gangs.annotations import GANG
+from dask_gang._leases.lease import Lease, LeaseObserver
+from dask_gang._leases.scheduler import LeaseService
+from dask_gang._text import age
+
+#: The seconds between two looks. A hook on the end of every task would slow other people's tasks.
+_INTERVAL = 0.1
+
+
+class IdlenessService(Service, LeaseObserver):
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self._leases = hub.service(LeaseService)
+        self._leases.observers.append(self)
+        #: For each gang, the tasks that have not been seen to finish.
+        self._tasks: dict[Lease, list[Key]] = {}
+        self._limited: dict[Lease, float] = {}
+        self._watching: asyncio.Task[None] | None = None
+
+    def graph_added(self, graph: Graph) -> None:
+        id = graph.annotations.get(GANG)
+        if isinstance(id, str) and (lease := self._leases.held(id)):
+            self._add_tasks(lease, graph.keys)
+
+    def lease_granted(self, lease: Lease) -> None:
+        if lease.idle_timeout is not None:
+            self._limited[lease] = lease.idle_timeout
+            self._keep_watching()
+
+    def lease_ended(self, lease: Lease) -> None:
+        self._limited.pop(lease, None)
+        if (keys := self._tasks.pop(lease, None)) and lease.gang is not None and lease.gang.held:
+            self._add_tasks(lease.gang, keys)
+
+    def _add_tasks(self, lease: Lease, keys: list[Key]) -> None:
+        self._tasks.setdefault(lease, []).extend(keys)
+        lease.has_tasks = True
+        self._keep_watching()
+
+    def _keep_watching(self) -> None:
+        if self._watching is None or self._watching.done():
+            self._watching = self.hub.background.start(self._watch())
+
+    async def _watch(self) -> None:
+        while self._tasks or self._limited:
+            await asyncio.sleep(_INTERVAL)
+            now = time.monotonic()
+            for lease, keys in list(self._tasks.items()):
+                while keys and not self._is_unfinished(keys[-1]):
+                    keys.pop()
+                if not keys:
+                    del self._tasks[lease]
+                    lease.has_tasks, lease.active_at = False, now
+            idle = {gang: gang.idle_for(now) or 0 for gang in self._limited}
+            overdue = [gang for gang, limit in self._limited.items() if idle[gang] > limit]
+            # Each end may be enough for the waiters, so the longest idle goes first.
+            for gang in sorted(overdue, key=idle.__getitem__, reverse=True):
+                if gang.held:
+                    self._end_if_wanted(gang, idle[gang])
+
+    def _is_unfinished(self, key: Key) -> bool:
+        task = self.scheduler.tasks.get(key)
+        return task is not None and steering.is_unfinished(task)
+
+    def _end_if_wanted(self, gang: Lease, idle: float) -> None:
+        if (id := next(self._leases.allocator.waiters_for(gang.id), None)) is not None:
+            why = (
+                f"{gang.title} was ended after being idle for {age(idle)}, because "
+                f"{self._leases.leases[id].title} waited for its workers "
+                f"(its idle_timeout is {self._limited[gang]:g} s)"
+            )
+            self._leases.revoke(gang, to_problem(LeaseLostError(why)))

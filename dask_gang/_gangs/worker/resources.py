@@ -1,0 +1,93 @@
+"""Keeps a worker's other tasks off the resources that its gangs use."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping
+
+from dask.typing import Key
+
+from dask_gang._channel.worker import Agent, WorkerService
+from dask_gang._dask import parking, resources
+from dask_gang._dask.patches import handling
+from dask_gang._dask.resources import Task
+from dask_gang._gangs.withholding import SLACK, WITHHOLD, HeldBack, TasksInTheWay, Withheld, gang_of
+
+#: The seconds between two looks at the tasks, while a gang waits for some and while none does.
+_SOON, _LATER = 0.02, 0.5
+_MOST_KEYS = 1000
+
+
+class WithholdingService(WorkerService):
+    def __init__(self, agent: Agent) -> None:
+        super().__init__(agent)
+        self._withheld: dict[str, Mapping[str, float]] = {}
+        #: What the scheduler last heard was in the way of each gang that is not yet clear.
+        self._unclear: dict[str, list[Key] | None] = {}
+        self._held_back = False
+        self._timer: asyncio.TimerHandle | None = None
+        agent.teardown.callback(self._stop)
+        agent.teardown.enter_context(handling(self.worker.stream_handlers, WITHHOLD, self._set))
+
+    def _set(self, gang: str, amounts: Mapping[str, float] | None) -> None:
+        if amounts is None:
+            self._withheld.pop(gang, None)
+            self._unclear.pop(gang, None)
+        else:
+            self._withheld[gang], self._unclear[gang] = amounts, None
+        resources.set_guard(self.worker, self._may_take if self._withheld else None)
+        parking.start_tasks(self.worker)
+        self._report()
+
+    def _stop(self) -> None:
+        self._set_timer(None)
+        if self._withheld:
+            resources.set_guard(self.worker, None)
+            parking.start_tasks(self.worker)
+
+    def _set_timer(self, delay: float | None) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = None if delay is None else self.agent.loop.call_later(delay, self._report)
+
+    def _report(self) -> None:
+        earlier: dict[str, Mapping[str, float]] = {}
+        for gang, amounts in self._withheld.items():
+            earlier[gang] = amounts
+            if gang in self._unclear:
+                short = {name for name in amounts if not self._fits(name, earlier)}
+                keys = [
+                    task.key
+                    for task in resources.running(self.worker)
+                    if short.intersection(task.resource_restrictions or ())
+                ]
+                if keys != self._unclear[gang]:
+                    self._unclear[gang] = keys
+                    self.agent.stream.send(TasksInTheWay(gang, keys))
+                if not keys:
+                    del self._unclear[gang]
+        ready = itertools.islice(resources.ready(self.worker), _MOST_KEYS)
+        keys = [t.key for t in ready if not self._may_take(t, t.resource_restrictions or {})]
+        if keys or self._held_back:
+            self._held_back = bool(keys)
+            self.agent.stream.send(HeldBack(keys))
+        self._set_timer(_SOON if self._unclear else _LATER if self._withheld else None)
+
+    def _may_take(self, task: Task, amounts: Mapping[str, float]) -> bool:
+        """Dask itself sees to the resources of which no gang uses any."""
+        return all(
+            self._fits(name, self._withheld, gang_of(task), amount)
+            for name, amount in amounts.items()
+            if any(name in uses for uses in self._withheld.values())
+        )
+
+    def _fits(self, name: str, withheld: Withheld, gang: object = None, more: float = 0) -> bool:
+        """A gang's own tasks draw on what it uses first, and then on what is left for all."""
+        taken: defaultdict[object, float] = defaultdict(float, {gang: more})
+        for task in resources.running(self.worker):
+            taken[gang_of(task)] += (task.resource_restrictions or {}).get(name, 0)
+        for id, amounts in withheld.items():
+            taken[id] = max(taken[id], amounts.get(name, 0))
+        return sum(taken.values()) <= resources.declared(self.worker).get(name, 0) + SLACK

@@ -1,0 +1,210 @@
+"""Preemption, idle gangs and fair order."""
+
+import getpass
+import time
+from contextlib import contextmanager
+
+import dask
+import pytest
+from clusters import start_cluster, until
+from distributed import Client, Event
+from leases import is_empty, queue_up, where
+
+from dask_gang import (
+    GangPlugin,
+    LeaseLostError,
+    MultiLock,
+    Pool,
+    PreemptedError,
+    reserve,
+    status,
+    submit_gang,
+)
+
+
+@contextmanager
+def cluster_with(workers, settings, **options):
+    config = dask.config.set({f"gang.{name}": value for name, value in settings.items()})
+    with config, start_cluster(workers, **options) as cluster, Client(cluster) as client:
+        client.register_plugin(GangPlugin())
+        yield client
+
+
+@pytest.fixture
+def patient():
+    """A preempted gang stays until it gives way by itself."""
+    with cluster_with(4, {"preemption.grace": None}) as client:
+        yield client
+
+
+def preempted():
+    return {entry.name for entry in status().holders if entry.preempted}
+
+
+def victim(name, size, priority=0, **options):
+    return reserve(size, name=name, priority=priority, preemptible=True, **options).acquire()
+
+
+# Preemption
+
+
+@pytest.mark.parametrize("isolation", ["thread", "process"])
+def test_ranks_are_told_and_then_the_gang_ends(isolation, threads):
+    def work(rank, started, told):
+        assert not rank.preempted
+        started.set()
+        until(lambda: rank.preempted)
+        told.set()
+        until(lambda: rank.cancelled)
+
+    with cluster_with(1, {"preemption.grace": "1s"}):
+        gang, started, told = victim("search", 1, isolation=isolation), Event(), Event()
+        running = threads.submit(gang.run, work, started, told)
+        assert started.wait(30)
+        urgent = queue_up(threads, reserve(1, priority=5, name="urgent").acquire)
+        assert "is preempted by 'urgent'" in status().holders[0].reason
+        assert "which is giving way" in status().waiters[0].reason
+        assert told.wait(30)
+        assert gang.preempted
+        with pytest.raises(PreemptedError, match=r"'search' was preempted by 'urgent', .* is 5"):
+            running.result()
+        urgent.result().release()
+
+
+def test_nobody_is_preempted_in_vain(patient, threads):
+    firm, low = reserve(2).acquire(), victim("low", 2, priority=1)
+    for options in [{"size": 3, "priority": 9}, {"size": 1, "priority": 1}]:
+        with pytest.raises(TimeoutError):
+            reserve(timeout=0.1, **options).acquire()
+        assert not low.preempted
+    waiting = queue_up(threads, reserve(3, priority=9).acquire)
+    assert not preempted()
+    firm.release()
+    assert preempted() == {"low"}
+    low.release()
+    waiting.result().release()
+
+
+def test_the_fewest_go_and_then_the_lowest(patient):
+    gangs = [victim("pair", 2, priority=2), victim("low", 1), victim("middle", 1, priority=1)]
+    for size, expected in [(1, {"low"}), (2, {"pair"}), (3, {"pair", "low"})]:
+        future = submit_gang(where, size=size, priority=5)
+        assert until(preempted) == expected
+        future.cancel()
+        until(lambda: not any(gang.preempted for gang in gangs) and not status().waiters)
+
+
+def test_the_freed_workers_go_to_the_request_that_caused_it(patient, threads):
+    first, second = victim("first", 2), victim("second", 2)
+    older = queue_up(threads, reserve(1).acquire)
+    urgent = queue_up(threads, reserve(4, priority=1, name="urgent").acquire)
+    first.release()
+    assert "kept for 'urgent'" in status().waiters[1].reason
+    second.release()
+    urgent.result().release()
+    older.result().release()
+
+
+def test_a_withdrawn_request_preempts_nobody():
+    with cluster_with(1, {"preemption.grace": "500ms"}):
+        gang = victim("search", 1)
+        with pytest.raises(TimeoutError, match="giving way"):
+            reserve(1, priority=1, timeout=0.05).acquire()
+        time.sleep(0.7)
+        assert not gang.preempted
+        assert gang.run(lambda rank: rank.preempted) == [False]
+        gang.release()
+
+
+def test_a_victim_is_spared_when_other_workers_come_free(patient, threads):
+    firm, gang = reserve(2).acquire(), victim("search", 2)
+    lock = queue_up(threads, lambda: MultiLock(gang.workers, priority=1).acquire(timeout=0.5))
+    assert preempted() == {"search"}
+    assert not lock.result()
+    urgent = queue_up(threads, reserve(2, priority=1).acquire)
+    assert preempted() == {"search"}
+    firm.release()
+    assert urgent.result().workers == firm.workers
+    assert not preempted()
+
+
+# Idle gangs
+
+
+class Sleeper:
+    def wait(self, event):
+        return event.wait(30)
+
+
+def test_an_idle_gang_ends_only_when_somebody_waits(threads):
+    with cluster_with(3, {"idle-timeout": "200ms"}):
+        oldest, other = (reserve(1, name=name).acquire() for name in ("lunch", "other"))
+        reserve(1, name="never", idle_timeout=float("inf")).acquire()
+        until(lambda: status().holders[0].idle > 1.1)
+        assert "IDLE" in repr(status())
+        with pytest.raises(TimeoutError, match=r"held by 'never' for .*, idle for 1"):
+            reserve(workers=status().holders[2].names, timeout=0.3).acquire()
+        with reserve(1, name="team") as gang:
+            assert gang.workers == oldest.workers
+        with pytest.raises(LeaseLostError, match=r"'lunch' .* idle for .* 'team' .*idle_timeout"):
+            oldest.run(where)
+        assert other.run(where) == other.workers
+
+
+@pytest.mark.parametrize("work", ["task", "rank", "actor", "lease"])
+def test_a_gang_at_work_is_not_idle(client, threads, work):
+    gang, go = reserve(idle_timeout="400ms").acquire(), Event()
+
+    def stay_busy():
+        with gang.use():
+            if work == "task":
+                return client.submit(go.wait, 30).result()
+            if work == "rank":
+                return all(gang.run(lambda rank: go.wait(30)))
+            if work == "actor":
+                with Pool(Sleeper) as pool:
+                    return pool.submit("wait", go).result()
+            with reserve(1):
+                return go.wait(30)
+
+    busy = threads.submit(stay_busy)
+    until(lambda: status().holders[0].idle == 0)
+    waiting = queue_up(threads, reserve(1).acquire)
+    time.sleep(0.8)
+    assert not waiting.done()
+    go.set()
+    assert busy.result()
+    waiting.result().release()
+    until(is_empty)
+
+
+# Fair order
+
+
+def test_a_newcomer_goes_before_a_long_queue_and_is_not_passed():
+    with cluster_with(2, {"order": "fair", "fair.weights": {"Big-Lab": 3}}):
+        held = [reserve(1, account="big-lab").acquire() for _ in range(2)]
+        queue = [submit_gang(where, size=1, account="big-lab") for _ in range(30)]
+        until(lambda: len(status().waiters) == 30)
+        go = Event()
+        first = submit_gang(lambda rank: go.wait(30), size=2)
+        until(lambda: len(status().waiters) == 31)
+        now = status()
+        assert now.waiters[0].account == getpass.getuser()
+        assert [(a.weight, a.holds, a.waiters) for a in now.accounts] == [(3, 2, 30), (1, 0, 1)]
+        assert "big-lab" in repr(now)
+        for gang in held:
+            gang.release()
+        assert len(status().waiters) == 30
+        go.set()
+        assert all(future.result() for future in [first, *queue])
+
+
+def test_in_the_order_of_arrival_accounts_make_no_difference(client, threads):
+    held = reserve(account="ann").acquire()
+    waiting = [queue_up(threads, reserve(account=name).acquire) for name in ("ann", "bob")]
+    assert [entry.account for entry in status().waiters] == ["ann", "bob"]
+    assert not status().accounts
+    held.release()
+    for future in waiting:
+        future.result().release()
