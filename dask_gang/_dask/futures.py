@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from dask._task_spec import Alias, DataNode
+import dask
+from dask._task_spec import Alias, DataNode, GraphNode
 from dask.core import flatten
 from dask.typing import Key
 from distributed import Client, Future, Scheduler, actor
@@ -144,3 +145,23 @@ def _follow_aliases(graph: Mapping[Any, Any], key: Any) -> Future[Any] | None:
             return node
         key = node.target if isinstance(node, Alias) else node
     return None
+
+
+def has_future(client: Client, key: Key) -> bool:
+    return key in client.futures
+
+
+def keys_behind(data: Any) -> set[Key]:
+    """The keys of the futures in a list, or all that a collection's graph refers to."""
+    if isinstance(data, Future):
+        return {data.key}
+    if isinstance(data, list | tuple):
+        return {key for item in data for key in keys_behind(item)}
+    if isinstance(data, Mapping):
+        # Optimising a graph can move its futures into the arguments of its tasks.
+        tasks = (task for task in data.values() if isinstance(task, GraphNode))
+        return {*data, *(key for task in tasks for key in task.dependencies)}
+    if hasattr(type(data), "expr"):  # Building the graph of a lazy DataFrame may compute.
+        operands = (operand for node in data.expr.walk() for operand in node.operands)
+        return keys_behind([one for one in operands if not hasattr(type(one), "walk")])
+    return keys_behind(data.__dask_graph__()) if dask.is_dask_collection(data) else set()

@@ -119,6 +119,9 @@ class Name(Enum):
     LIGHTGBM_TRAIN = ("lightgbm.dask:_train",)
     #: Looking this one up imports pandas, so only `_trainers.xgboost` does.
     KNOWN_CATEGORIES = ("dask.dataframe.dask_expr._categorical:CategoricalAccessor.as_known",)
+    #: These are XGBoost's, and `_trainers.xgboost` checks for them.
+    XGBOOST_TRAIN = ("xgboost.dask:_train_async",)
+    XGBOOST_MATRIX = ("xgboost.dask:DaskDMatrix._map_local_data",)
 
     def __init__(self, path: str, *features: Feature) -> None:
         self.features = features

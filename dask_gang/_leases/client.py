@@ -6,7 +6,7 @@ import asyncio
 import logging
 import os
 import warnings
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -17,7 +17,7 @@ from distributed import Client
 from dask_gang._channel.client import Channel, channel_of, no_answer, open_channel_of
 from dask_gang._channel.messages import Ended, Receiver, handles, to_error
 from dask_gang._errors import GangError, LeaseLostError, WaitTimeoutError
-from dask_gang._leases import messages
+from dask_gang._leases import messages, own_gangs
 from dask_gang._leases.allocator import Name
 from dask_gang._runtime import clients
 from dask_gang._runtime.future import Work
@@ -167,7 +167,7 @@ class ClientLease(Receiver):
                 limit = request.timeout + _SCHEDULER_SLACK
                 self._set_timer(limit, partial(self._give_up, limit))
             request.id, request.parent, request.gang = self.id, self.block.lease, self.block.gang
-            request.tell_queued = self.on_queued is not None
+            request.tell_queued = self.on_queued is not None or bool(own_gangs.OWN_GANGS)
             self._channel.send(request)
             await granted
         except BaseException:
@@ -225,6 +225,7 @@ class ClientLease(Receiver):
         self.state = "ended"
         self._set_timer(None)
         self._on_lost = {}
+        own_gangs.OWN_GANGS.pop(self.id, None)
         if self._channel is not None:
             self._channel.listeners.pop(self.id, None)
         if self.scope is not None:
@@ -296,6 +297,12 @@ class ClientLease(Receiver):
     def _on_queued(self, message: messages.Queued) -> None:
         if self.on_queued is not None:
             self.on_queued()
+        if own_gangs.suspects(self):
+            self.channel.ask(messages.InTheWay(self.id)).add_done_callback(self._on_in_the_way)
+
+    def _on_in_the_way(self, answer: asyncio.Future[Sequence[str]]) -> None:
+        if answer.exception() is None:
+            own_gangs.warn(self, answer.result())
 
     @handles(messages.Wanted)
     def _on_wanted(self, message: messages.Wanted) -> None:

@@ -324,8 +324,9 @@ def _substitute(stock: distributed.MultiLock, last: MultiLock | None) -> MultiLo
         return last
     caller = scope.current_scope()
     has_agent = caller is not None and agent_of(caller.worker) is not None
-    if stock.names and (has_agent or open_channel_of(stock.client) is not None):
-        kind = _OwnedLock if scope.block_for(stock.client).gang is None else Turn
+    in_gang = scope.block_for(stock.client).gang is not None
+    if stock.names and (has_agent or in_gang or open_channel_of(stock.client) is not None):
+        kind = Turn if in_gang else _OwnedLock
         with suppress(TypeError, ValueError):  # Dask also takes names that we do not.
             new = kind(list(stock.names), stock.client)
             # Other threads may be waiting with the last one.

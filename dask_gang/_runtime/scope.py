@@ -117,6 +117,10 @@ class Scope:
         """Names the code in messages, such as "rank 2 of 'fit'"."""
         return self._label
 
+    @property
+    def ended(self) -> bool:
+        return self._callbacks is None
+
     def enter(self, block: Block) -> None:
         internals.set_current_worker(self.worker)
         _scope.set(self)

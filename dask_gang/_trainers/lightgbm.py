@@ -39,10 +39,18 @@ def lacks_turns() -> bool:
 
 def taking_turns(
     turn: Callable[[Client | None], AbstractContextManager[object]],
+    joining: Callable[[Client | None, object], AbstractContextManager[object]],
 ) -> AbstractContextManager[None]:
-    """Within the block, a training in a gang runs inside ``turn(client)``."""
+    """Within the block, a training in a gang runs inside ``turn(client)``.
+
+    Around that is ``joining(client, data)``, which may put it in a gang.
+    """
 
     def train(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with joining(kwargs.get("client"), kwargs.get("data")):
+            return train_in_turn(original, *args, **kwargs)
+
+    def train_in_turn(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         client = kwargs.get("client")
         block = current_block.get() if client is None else block_for(client)
         if block.gang is not None and client is not None and _classifies(kwargs):

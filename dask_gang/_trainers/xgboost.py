@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import dask
+from distributed import Client
 
 from dask_gang._dask.patches import Name, patched
 from dask_gang._runtime.scope import current_block
@@ -38,3 +39,34 @@ def ranking_few_groups() -> AbstractContextManager[None]:
     if MODULE not in sys.modules or not Name.KNOWN_CATEGORIES.exists():
         return nullcontext()
     return patched(None, {Name.KNOWN_CATEGORIES: as_known})
+
+
+def lacks_joining() -> bool:
+    """Whether the user has imported XGBoost's Dask module, and `joining_gangs` is not in force."""
+    module = sys.modules.get(MODULE)
+    train = getattr(module, Name.XGBOOST_TRAIN.attribute, None)
+    has_matrix = hasattr(getattr(module, "DaskDMatrix", None), Name.XGBOOST_MATRIX.attribute)
+    return has_matrix and train is not None and not hasattr(train, "__wrapped__")
+
+
+@contextmanager
+def joining_gangs(
+    joining: Callable[[Client | None, object], AbstractContextManager[object]],
+) -> Iterator[None]:
+    """Within the block, matrices are built and trained on inside ``joining(client, data)``."""
+
+    async def build(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with joining(kwargs.get("client"), kwargs.get("data")):
+            return await original(*args, **kwargs)
+
+    async def train(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        parts = getattr(kwargs.get("dtrain"), "worker_map", {})
+        with joining(kwargs.get("client"), list(parts.values())):
+            return await original(*args, **kwargs)
+
+    module = sys.modules[MODULE]
+    with (
+        patched(None, {Name.XGBOOST_MATRIX: build}, on=module.DaskDMatrix),
+        patched(None, {Name.XGBOOST_TRAIN: train}, on=module),
+    ):
+        yield

@@ -7,8 +7,8 @@ to the lazy collections that are built in it.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from dask_gang._dask.client import runs_on, scheduler_of
 from dask_gang._dask.patches import Feature, Name, SharedPatches, patched
 from dask_gang._errors import GangError
 from dask_gang._gangs.annotations import GANG, TURN
+from dask_gang._gangs.client import origins
 from dask_gang._hosting.awaited import noting_waits
 from dask_gang._leases.client import GANGS
 from dask_gang._leases.messages import CheckHeld
@@ -42,6 +43,7 @@ def _submit(original: Callable[..., Any], client: Client, *args: Any, **kwargs: 
     marks = {GANG: block.gang} if block.turn is None else {GANG: block.gang, TURN: block.turn}
     with dask.annotate(**marks):
         futures = original(client, *args, **kwargs)
+    origins.remember(client, futures.keys(), block.gangs())
     turn, workers = TURNS.get(block.turn or ""), kwargs.get("workers")
     if turn is not None and isinstance(workers, list) and len(workers) == 1:
         turn.ranks.update(dict.fromkeys(futures.values(), workers[0]))
@@ -74,7 +76,16 @@ def give_lightgbm_turns() -> None:
 
 
 def _lightgbm_turns() -> AbstractContextManager[None]:
-    return lightgbm.taking_turns(partial(Turn, [])) if lightgbm.lacks_turns() else nullcontext()
+    if not lightgbm.lacks_turns():
+        return nullcontext()
+    return lightgbm.taking_turns(partial(Turn, []), origins.joining)
+
+
+@contextmanager
+def _xgboost_patches() -> Iterator[None]:
+    joining = xgboost.joining_gangs(origins.joining) if xgboost.lacks_joining() else nullcontext()
+    with joining, xgboost.ranking_few_groups():
+        yield
 
 
 SUBMISSIONS: SharedPatches = SharedPatches(
@@ -83,6 +94,6 @@ SUBMISSIONS: SharedPatches = SharedPatches(
     noting_waits,
     partial(after_import, lightgbm.MODULE, give_lightgbm_turns),
     _lightgbm_turns,
-    partial(after_import, xgboost.MODULE, lambda: SUBMISSIONS.add(xgboost.ranking_few_groups)),
-    xgboost.ranking_few_groups,
+    partial(after_import, xgboost.MODULE, lambda: SUBMISSIONS.add(_xgboost_patches)),
+    _xgboost_patches,
 )

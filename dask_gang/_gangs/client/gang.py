@@ -16,7 +16,7 @@ from dask_gang._channel.messages import handles
 from dask_gang._dask.patches import Feature, require
 from dask_gang._errors import GangError
 from dask_gang._gangs import messages
-from dask_gang._gangs.client import data, distribute, sources
+from dask_gang._gangs.client import data, distribute, origins, sources
 from dask_gang._gangs.client.block import (
     SUBMISSIONS,
     check_copy,
@@ -32,6 +32,7 @@ from dask_gang._hosting.isolation import check_isolation
 from dask_gang._hosting.processes.messages import IsolateGang
 from dask_gang._leases.client import GANGS, ClientLease
 from dask_gang._leases.messages import Preempting
+from dask_gang._leases.own_gangs import OWN_GANGS, OwnGang
 from dask_gang._locks.multilock import STOCK_LOCK, interrupt_turns
 from dask_gang._reports.callbacks import Callbacks, OnReport
 from dask_gang._reports.progress import Progress
@@ -190,7 +191,7 @@ class Gang:
     def acquire(self) -> _LaterGang:
         """Wait for the workers, and return the gang. `use` and `release` go with it."""
         lease = self._new_lease()
-        return cast("_LaterGang", lease.call(lambda: self._acquire(lease)))
+        return cast("_LaterGang", lease.call(lambda: self._hold(lease, in_block=False)))
 
     def release(self) -> Later[None]:
         """Give the workers back. Raises why the gang was lost, unless a call has said so."""
@@ -329,7 +330,7 @@ class Gang:
         lease = self._new_lease() if self._id is None else None
         try:
             if lease is not None:
-                lease.call_sync(lambda: self._acquire(lease))
+                lease.call_sync(lambda: self._hold(lease, in_block=True))
             (block := _Use(self)).__enter__()
             self._blocks.append(block)
             return self
@@ -341,7 +342,7 @@ class Gang:
         lease = self._new_lease() if self._id is None else None
         try:
             if lease is not None:
-                await lease.call_async(lambda: self._acquire(lease))
+                await lease.call_async(lambda: self._hold(lease, in_block=True))
             await (block := _Use(self)).__aenter__()
             self._blocks.append(block)
             return self
@@ -391,6 +392,15 @@ class Gang:
         scope.step_aside()
         self._lease = _GangLease(clients.find_client(self._client), "gang")
         return self._lease
+
+    async def _hold(self, lease: _GangLease, *, in_block: bool) -> Gang:
+        """`_acquire` for the user's own code, which may wait for something before it releases."""
+        await self._acquire(lease)
+        if lease.held:
+            OWN_GANGS[lease.id] = OwnGang(lease, self.name, in_block)
+            keys = [future.key for future in self._request.parts.futures]
+            origins.remember(lease.client, keys, [lease.id])
+        return self
 
     async def _acquire(
         self,

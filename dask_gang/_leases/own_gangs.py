@@ -1,0 +1,84 @@
+"""Warns a client that waits for a gang which its own code holds.
+
+The scheduler cannot call that a deadlock: it sees blocks, but not who started which thread, and
+the holder may be about to end. Gangs that end by themselves, as those of trials, do not count.
+"""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from distributed import Client
+
+from dask_gang._runtime.scope import Block, Scope
+
+logger = logging.getLogger("dask_gang")
+
+
+class Request(Protocol):
+    id: str
+    client: Client
+    block: Block
+    scope: Scope | None
+
+    @property
+    def pending(self) -> bool: ...
+
+
+@dataclass
+class OwnGang:
+    lease: Request
+    name: str | None
+    #: Whether a ``with`` statement holds it. Otherwise it came from ``acquire()``.
+    in_block: bool
+    #: While this one still waits, the requests behind it get no warning of their own.
+    warned: Request | None = None
+
+    def advice(self) -> str:
+        # Without ids, Python shows it only once to threads that merely take turns with their gangs.
+        gang = "a gang" if self.name is None else f"the gang {self.name!r}"
+        if self.in_block:
+            return (
+                f"This request waits for {gang} that the same client holds in a 'with' block. If "
+                "that block waits for the request, as for a thread that it started, neither ends. "
+                "To work inside the gang, enter 'with gang.use():' in the thread."
+            )
+        return (
+            f"This request waits for {gang} that the same client has acquired and not released, "
+            "as when a cell is run twice. To work inside that gang, enter 'with gang.use():'. To "
+            "give it back, interrupt this call and call gang.release(), or "
+            f"dask_gang.force_release({self.lease.id!r})."
+        )
+
+
+#: The gangs that users' code in this process holds, by id.
+OWN_GANGS: dict[str, OwnGang] = {}
+
+
+def suspects(request: Request) -> list[OwnGang]:
+    """The gangs that ``request`` should be warned of, if they prove to be in its way."""
+    return [
+        own
+        for own in list(OWN_GANGS.values())
+        if own.lease.client is request.client
+        # The tasks of a worker share its client, and do not wait for each other for that.
+        and request.scope in (None, own.lease.scope)
+        # Within a gang, it is usual that requests wait for each other.
+        and (request.block.gang is None or request.block.gang != own.lease.block.gang)
+        and not (own.warned is not None and own.warned.pending)
+    ]
+
+
+def warn(request: Request, in_the_way: Iterable[str]) -> None:
+    holders = set(in_the_way)
+    own = next((own for own in suspects(request) if own.lease.id in holders), None)
+    if own is not None and request.pending:
+        own.warned = request
+        try:
+            warnings.warn(own.advice(), UserWarning, stacklevel=1)
+        except UserWarning:  # Warnings are errors here, but the wait may well be harmless.
+            logger.warning("%s", own.advice())
