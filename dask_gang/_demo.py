@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import os
+import sys
 import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
@@ -60,15 +62,7 @@ def run(client: Client | None) -> None:
                 silence_logs=logging.ERROR,
             )
             client = stack.enter_context(Client(stack.enter_context(cluster)))
-            client.run(_mute)
         _Demo(client).run()
-
-
-def _mute() -> None:
-    """Silence a worker, because the trainers' native code prints as it connects."""
-    nowhere = os.open(os.devnull, os.O_WRONLY)
-    os.dup2(nowhere, 1)
-    os.dup2(nowhere, 2)
 
 
 def _import_trainers(where: str) -> None:
@@ -89,6 +83,7 @@ class _Demo:
         self.zero = time.monotonic()
         self.names: dict[str, str] = {}
         self._printing = threading.Lock()
+        self._out = sys.stdout
 
     def run(self) -> None:
         if not self.client.nthreads():
@@ -106,6 +101,9 @@ class _Demo:
         ]
         _import_trainers("here")
         self.client.gather(imports)
+        # The processes of later gangs start with what these have imported.
+        with self.reserve(workers, "imports") as gang:
+            gang.run(lambda rank: _import_trainers("in a rank"))
         workers.sort(key=self.names.__getitem__)
         half = max(len(workers) // 2, 1)
         left, right = workers[:half], workers[half:] or workers
@@ -125,17 +123,22 @@ class _Demo:
         self.zero = time.monotonic()
         threads = ThreadPoolExecutor(len(trainings))
         try:
-            list(threads.map(self.train, trainings))
+            # The trainers' native code prints as it connects, and ranks' output is shown here.
+            with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+                list(threads.map(self.train, trainings))
         finally:
             threads.shutdown(wait=False)
         self.report(trainings)
 
+    def reserve(self, workers: list[str], name: str) -> dask_gang.Gang:
+        isolation = "process" if os.name == "posix" else "thread"
+        return dask_gang.reserve(
+            workers=workers, name=name, isolation=isolation, client=self.client
+        )
+
     def train(self, training: _Training) -> None:
         self.say(training, f"asks for {self.show(training.workers)}")
-        reservation = dask_gang.reserve(
-            workers=training.workers, name=training.name, client=self.client
-        )
-        with reservation as gang:
+        with self.reserve(training.workers, training.name) as gang:
             training.start = self.say(training, "has its workers, and trains")
             model = self.model(training, distributed=True).fit(*gang.distribute(self.x, self.y))
             training.end = self.say(training, "is done")
@@ -171,7 +174,7 @@ class _Demo:
     def say(self, training: _Training, text: str) -> float:
         with self._printing:
             now = time.monotonic() - self.zero
-            print(f"{now:6.1f} s  {training.name:<13}{text}", flush=True)
+            print(f"{now:6.1f} s  {training.name:<13}{text}", file=self._out, flush=True)
         return now
 
     def show(self, workers: list[str]) -> str:

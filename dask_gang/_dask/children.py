@@ -35,6 +35,8 @@ class StandIn:
         resources = dict(worker.state.total_resources)
         threads = threads or worker.state.nthreads
         self.state = SimpleNamespace(nthreads=threads, total_resources=resources)
+        #: ``Client.gather`` looks for results here first.
+        self.data: dict[Key, Any] = {}
         self.extensions: dict[str, Any] = {}
         self._client: Client | None = None
 

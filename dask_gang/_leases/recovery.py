@@ -17,6 +17,7 @@ from dask_gang._text import listing, plural
 logger = logging.getLogger("dask_gang")
 
 _SLOW_BYTES_A_SECOND = 1e6
+_ADVICE = 'With isolation="process", a rank is killed without its worker.'
 
 
 class Recovery:
@@ -106,8 +107,12 @@ class Recovery:
             async with self._one_at_a_time:
                 if address not in self._stuck:
                     return
-                logger.warning("%s after the grace of %g s. Restarting it.", stuck, self.grace)
-                self.restarting[address] = f"is being restarted, because {title} did not stop"
+                logger.warning(
+                    "%s after the grace of %g s. Restarting it. %s", stuck, self.grace, _ADVICE
+                )
+                self.restarting[address] = (
+                    f"is being restarted, because {title} did not stop. {_ADVICE}"
+                )
                 # Should the rank stop after all, the next gang must not get a doomed worker.
                 holds = [self._occupy(one, address, "its restart") for one in self._stuck[address]]
                 try:
@@ -118,7 +123,7 @@ class Recovery:
                     for done in holds:
                         done()
         if why is not None and address in self._stuck:
-            logger.warning("%s. It is quarantined until that ends: %s.", stuck, why)
+            logger.warning("%s. It is quarantined until that ends: %s. %s", stuck, why, _ADVICE)
             self.quarantined[address] = why
             self._on_change(address)
             for other in list(self._hub.workers):

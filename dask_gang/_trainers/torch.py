@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import gc
+import os
 import socket
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, Protocol
 
+import psutil
 from distributed import Worker
 from distributed.comm import get_address_host
 
@@ -23,7 +26,9 @@ class Link(Protocol):
     members: Sequence[str]
     worker: Worker
     cleanups: list[Callback]
+    on_interrupt: Callback | None
 
+    def check(self) -> None: ...
     def clean_up(self) -> None: ...
     def meet(self, call: str, value: Any) -> Sequence[Any]: ...
     def leave_torch(self) -> bool: ...
@@ -65,13 +70,27 @@ def torch_group(link: Link, backend: str, options: dict[str, Any]) -> Iterator[A
     dist.distributed_c10d._world.group_count = 0
     store = _store(dist, link)
     size = len(link.members)
-    dist.init_process_group(backend, store=store, rank=link.index, world_size=size, **options)
+    # If a peer fails to start, this rank would wait for it in the store until torch's timeout.
+    link.on_interrupt = partial(_hang_up, store.port)
+    try:
+        link.check()
+        dist.init_process_group(backend, store=store, rank=link.index, world_size=size, **options)
+    finally:
+        link.on_interrupt = None
     yield dist.group.WORLD
     # A peer may still be reading what this rank has sent. But one that waits for more must wake.
     if not link.leave_torch():
         link.cleanups.append(gc.collect)
     link.cleanups.remove(tear_down_after_error)
     tear_down()
+
+
+def _hang_up(port: int) -> None:
+    """Shut this process's connection to the store down, which wakes the thread that reads it."""
+    for connection in psutil.Process().net_connections("tcp"):
+        if connection.raddr and connection.raddr.port == port:
+            with suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as duplicate:
+                duplicate.shutdown(socket.SHUT_RDWR)
 
 
 def _store(dist: Any, link: Link) -> Any:

@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from dask.utils import format_bytes
+
 from dask_gang._display.report import Column, Report, Table
 from dask_gang._reports.view import cell
 from dask_gang._text import age, amounts, clip, plural, printable
@@ -126,6 +128,18 @@ class AccountEntry:
     waiters: int
 
 
+@dataclass(frozen=True)
+class ProcessEntry:
+    """A child process of a worker, for ``isolation="process"``."""
+
+    worker: str
+    #: The rank or actor that it runs, or ran last.
+    label: str
+    pid: int
+    #: Its resident bytes, including those that it shares with other processes.
+    memory: int
+
+
 @dataclass(frozen=True, repr=False)
 class Status:
     """What `status` returns. It prints as tables, and shows as HTML in Jupyter.
@@ -152,6 +166,8 @@ class Status:
     runs
         The runs that have reported, each with ``id``, ``name``, ``attempt``, its latest
         ``metrics``, their ``age``, ``checkpoint_age`` and ``late_rank``.
+    processes
+        The workers' child processes, each with ``worker``, ``label``, ``pid`` and ``memory``.
     """
 
     holders: list[Entry]
@@ -164,11 +180,11 @@ class Status:
     unfit: dict[str, str] = field(default_factory=dict)
     runs: list[RunEntry] = field(default_factory=list)
     accounts: list[AccountEntry] = field(default_factory=list)
+    processes: list[ProcessEntry] = field(default_factory=list)
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(
-            {"unfit": {}, "accounts": [], "runs": [], **state}
-        )  # The pickles of 0.1.0 lack these.
+        # The pickles of 0.1.0 lack these.
+        vars(self).update({"unfit": {}, "accounts": [], "runs": [], "processes": [], **state})
 
     def __repr__(self) -> str:
         return status_report(self, ROWS).text(_terminal_width())
@@ -320,6 +336,13 @@ def status_report(status: Status, most: int | None, colours: Mapping[str, str] =
         Column("HOLDS", [f"{a.holds:g}" for a in charged], "number"),
         Column("WAITERS", [f"{a.waiters:,}" for a in charged], "number"),
     ]
+    processes = status.processes[:most]
+    process_columns = [
+        Column("WORKER", [worker(p.worker) for p in processes]),
+        Column("PID", [str(p.pid) for p in processes], "number"),
+        Column("MEMORY", [format_bytes(p.memory) for p in processes], "number"),
+        Column("RUNS", [clip(p.label, 1000) for p in processes], "sentence"),
+    ]
     tables = []
     for title, total, columns in [
         ("Holders", status.totals["holders"], leases(status.holders[:most], "HOLDS", "NOTE")),
@@ -330,6 +353,7 @@ def status_report(status: Status, most: int | None, colours: Mapping[str, str] =
         ("Unfit workers", len(status.unfit), unfit_columns),
         ("Parked tasks", len(status.parked), parked_columns),
         ("Pools", len(status.pools), pool_columns),
+        ("Processes", len(status.processes), process_columns),
     ]:
         if total:
             hidden = total - len(columns[0].cells)

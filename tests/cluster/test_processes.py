@@ -1,15 +1,32 @@
 """Ranks and actors in child processes: what works there, and what lasts."""
 
+import logging
 import os
+import re
+import signal
 import sys
+from pathlib import Path
 
+import dask
 import numpy as np
+import psutil
 import pytest
 from clusters import addresses, start_cluster, until
-from distributed import Client, get_worker
-from processes import is_gone
+from distributed import Client, Event, as_completed, get_client, get_worker, wait
+from leases import is_empty
+from processes import hold_gil, is_gone
 
-from dask_gang import GangError, RankExitError, reserve, submit_gang
+from dask_gang import (
+    GangError,
+    MultiLock,
+    RankExitError,
+    gather,
+    reserve,
+    spawn,
+    status,
+    submit_gang,
+    task,
+)
 from dask_gang._hosting.actor import Actor
 from dask_gang._hosting.call import pack
 
@@ -118,3 +135,146 @@ def test_a_result_that_cannot_be_unpickled_names_its_rank(client):
 
     with reserve(2) as gang, pytest.raises(GangError, match=r"result of rank 1 on .* cannot"):
         gang.run(lambda rank: Broken() if rank.index else None)
+
+
+def test_dask_and_our_own_calls_work_in_a_child(client, tmp_path):
+    @task
+    def total(n):
+        return n + gather(spawn(total, n - 1)) if n else 0
+
+    def work(rank):
+        import uploaded
+
+        with MultiLock(["shared"]):
+            holders = [entry.owner for entry in status().holders if entry.kind == "lock"]
+        where = get_client().submit(lambda: get_worker().address, pure=False).result()
+        return uploaded.VALUE, holders[0][:6], where, gather(spawn(total, 3)), total(2)
+
+    with reserve(1, isolation="process") as gang:
+        for value in (1, 22):
+            (tmp_path / "uploaded.py").write_text(f"VALUE = {value}")
+            client.upload_file(str(tmp_path / "uploaded.py"))
+            assert gang.run(work) == [(value, "rank 0", gang.workers[0], 6, 3)]
+
+
+def test_signals_and_exit_work_in_a_child_and_threads_name_the_option(client):
+    def handle(rank):
+        signal.signal(signal.SIGUSR1, lambda *_: rank.state.update(heard=True))
+        signal.raise_signal(signal.SIGUSR1)
+        return rank.state
+
+    with reserve(1, isolation="process") as gang:
+        assert gang.run(handle) == [{"heard": True}]
+        assert gang.run(lambda rank: sys.exit(0)) == [None]
+        with pytest.raises(RankExitError, match=r"(?s)code 1.*no such file"):
+            gang.run(lambda rank: sys.exit("no such file"))
+    with reserve(1) as gang:
+        for function in (handle, lambda rank: sys.exit(0)):
+            with pytest.raises(Exception, match='isolation="process"'):
+                gang.run(function)
+
+
+def test_output_is_marked_and_bounded(client, capsys):
+    def chatter(rank):
+        logging.getLogger("model").warning("logged")
+        os.write(1, b"native \xff\rbar\n")
+        print("\n".join(map(str, range(50_000))))
+
+    with reserve(1, isolation="process") as gang:
+        gang.run(chatter)
+    out, err = (text.splitlines() for text in capsys.readouterr())
+    assert out[:3] == ["[rank 0] native \\xff", "[rank 0] bar", "[rank 0] 0"]
+    assert "[rank 0] logged" in err
+    dropped = sum(int(n) for n in re.findall(r"dropped (\d+) line", "\n".join(err)))
+    assert len(out) + dropped == 50_002
+    assert dropped > 40_000
+
+
+def test_status_shows_the_memory_of_children(client):
+    with reserve(1, isolation="process", name="big") as gang:
+        [pid] = gang.run(lambda rank: rank.state.update(x=np.ones(2**25)) or os.getpid())
+        until(lambda: any(p.pid == pid and p.memory > 2**28 for p in status().processes))
+        assert re.search(rf"{pid} +[\d.]+ MiB +rank 0 of 'big'", repr(status()))
+    until(lambda: not status().processes)
+
+
+def test_partitions_are_mapped_and_not_copied_again(client):
+    def private_bytes(rank):
+        total = sum(part.sum() for part in rank.parts)
+        return total, int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    with reserve(1, isolation="process") as gang:
+        [(_, empty)] = gang.run(private_bytes)
+    part = client.submit(np.ones, 2**24)
+    with reserve(data=[part], isolation="process") as gang:
+        [(total, full)] = gang.run(private_bytes)
+    assert total == 2**24
+    assert (full - empty) * 1024 < 2**27 / 4
+
+
+def test_data_on_a_gpu_is_refused(client):
+    class DeviceArray:
+        __cuda_array_interface__ = None
+
+    with reserve(data=[client.submit(DeviceArray)], isolation="process") as gang:
+        with pytest.raises(GangError, match="DeviceArray, which lives on a GPU"):
+            gang.run(lambda rank: None)
+
+
+def test_without_fork_each_child_is_a_new_interpreter(client):
+    def work(rank):
+        parent = psutil.Process().parent().ppid()
+        return rank.allreduce(np.ones(10_000)).sum(), os.environ["A"], parent
+
+    with dask.config.set({"gang.processes.fork": "off", "gang.isolation": "process"}):
+        with reserve(2, env={"A": "b"}) as gang:
+            assert gang.run(work) == [(20_000, "b", os.getpid())] * 2
+            with pytest.raises(RankExitError, match="SIGABRT"):
+                gang.run(lambda rank: os.abort() if rank.index else hold_gil())
+        until(is_empty)
+
+
+@pytest.mark.parametrize(
+    "blocked",
+    [
+        lambda future: future.result(),
+        lambda future: wait([future]),
+        lambda future: next(as_completed([future])),
+        lambda future: gather([future]),
+        lambda future: MultiLock(["taken"]).acquire(),
+    ],
+    ids=["result", "wait", "as_completed", "gather", "lock"],
+)
+def test_a_rank_on_a_thread_wakes_from_its_wait_when_its_run_fails(client, threads, blocked):
+    def work(rank):
+        if rank.index == 0:
+            return blocked(get_client().get_dataset("never"))
+        Event("fail").wait()
+        raise ArithmeticError
+
+    client.publish_dataset(never=client.submit(int, resources={"nobody has it": 1}), override=True)
+    (lock := MultiLock(["taken"])).acquire()
+    with reserve(2) as gang:
+        running = threads.submit(gang.run, work)
+        until(lambda: re.search(r"in <lambda>(?s:.*)waking.py", gang.stacks()[0]))
+        Event("fail").set()
+        assert isinstance(running.exception(), ArithmeticError)
+        Event("fail").clear()
+    until(lambda: len(status().holders) == 1)
+    lock.release()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"isolation": "fork"}, '"thread" or "process"'),
+        ({"env": {"A": "b"}}, 'env needs isolation="process"'),
+        ({"ranks_per_worker": 2}, 'needs isolation="process"'),
+        ({"isolation": "process", "ranks_per_worker": 0}, "ranks_per_worker"),
+        ({"isolation": "process", "env": {"A": None}}, "must be a string"),
+        ({"isolation": "process", "env": {"A=": "b"}}, "cannot be the name"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        reserve(1, **options)

@@ -98,3 +98,20 @@ def test_ranks_that_share_a_process():
             submit_gang(work, 0).result()
         until(is_empty)
         assert submit_gang(work, 0, size=1).result() == [pytest.approx(train(0))]
+
+
+def test_a_failed_start_on_one_rank_leaves_its_peers_and_its_worker_usable(client):
+    def start(rank, culprit):
+        with rank.torch_group("no-such-backend" if rank.index == culprit else "gloo"):
+            pass
+
+    client.wait_for_workers(4)
+    workers = sorted(client.nthreads())[:2]
+    for culprit in (0, 1):
+        with pytest.raises(Exception, match=r"(?i)backend"):
+            submit_gang(start, culprit, workers=workers).result()
+        until(is_empty)
+    # Its keys are named by a count that a failed start raises. This has raised it on one worker.
+    with pytest.raises(RuntimeError, match="NCCL"):
+        submit_gang(lambda rank: rank.torch_group("nccl").__enter__(), workers=workers[0]).result()
+    assert submit_gang(work, 0, workers=workers).result() == [pytest.approx(train(0))] * 2

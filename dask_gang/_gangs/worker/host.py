@@ -36,6 +36,7 @@ from dask_gang._leases.messages import Preempting
 from dask_gang._leases.share import all_units, received
 from dask_gang._reports.worker import Sender
 from dask_gang._runtime.future import Future
+from dask_gang._runtime.loops import Callback, run_logged
 from dask_gang._runtime.scope import Block
 
 
@@ -58,11 +59,18 @@ class RankHost(CallHost):
         self.preempted = rank.preempted
         self.offers: dict[int, Frames] = {}
         self.meeting: Future[Sequence[Any]] = Future()
+        #: It is called on the loop if the rank is stopped, to wake it from native code.
+        self.on_interrupt: Callback | None = None
         self._rank = rank
         self._state = state
         origin = rank.run, rank.run, rank.index
         self.reports = Sender(self.stream, agent.loop, self.run_on_loop, origin, len(rank.members))
         self._result_name = f"the result of {rank.label}"
+
+    def stop(self, problem: Problem | None) -> None:
+        super().stop(problem)
+        if (wake := self.on_interrupt) is not None:
+            run_logged(wake)
 
     def meet(self, call: str, value: Any) -> Sequence[Any]:
         """Wait until every rank has made this call, and return the plain ``value`` of each."""

@@ -40,7 +40,7 @@ from dask_gang._hosting.worker import HostService
 
 def main(descriptors: Descriptors) -> None:
     _forget_template()
-    faulthandler.enable()
+    faulthandler.enable(all_threads=False)
     answer_with_stacks(descriptors.stacks)
     program.stacks_descriptor = descriptors.stacks
     signal.signal(signal.SIGINT, _interrupt)

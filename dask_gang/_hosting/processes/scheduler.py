@@ -17,7 +17,7 @@ class IsolationService(Service, LeaseObserver):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         #: What each worker has last said of its children.
-        self.listed: dict[str, messages.ProcessList] = {}
+        self._listed: dict[str, messages.ProcessList] = {}
         self._leases = hub.service(LeaseService)
         self._leases.observers.append(self)
         # A process has to be gone before its worker would be restarted for it.
@@ -78,7 +78,7 @@ class IsolationService(Service, LeaseObserver):
 
     @handles(messages.ProcessList)
     def _list(self, message: messages.ProcessList, peer: Peer) -> None:
-        self.listed[peer.id] = message
+        self._listed[peer.id] = message
 
     def lease_ended(self, lease: Lease) -> None:
         if self._users.get(lease) is lease:
@@ -93,9 +93,17 @@ class IsolationService(Service, LeaseObserver):
             if not gang.held:
                 self._end_processes(gang)
 
+    def report(self) -> dict[str, object]:
+        rows = [
+            {"worker": address, "label": label, "pid": pid, "memory": memory}
+            for address, listed in self._listed.items()
+            for label, pid, memory in listed.rows
+        ]
+        return {"processes": rows}
+
     def worker_lost(self, address: str, how: str) -> None:
         if address not in self.hub.workers:
-            self.listed.pop(address, None)
+            self._listed.pop(address, None)
 
 
 def gang_around(lease: Lease | None) -> Lease | None:

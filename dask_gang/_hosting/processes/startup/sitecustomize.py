@@ -37,7 +37,7 @@ def _start() -> None:
     rest = [entry for entry in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if entry != here]
     if rest:
         os.environ["PYTHONPATH"] = os.pathsep.join(rest)
-    faulthandler.enable()
+    faulthandler.enable(all_threads=False)
     with suppress(OSError, ValueError):
         descriptor, inode = map(int, os.environ.pop("_DASK_GANG_STACKS", "").split())
         if os.fstat(descriptor).st_ino == inode:  # A wrapper may have closed it.
