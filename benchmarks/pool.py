@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from common import cluster_client, median_seconds, report
+from common import median_seconds, report, scheduler_seconds, separate_client
 from distributed import get_worker
 
 from dask_gang import Pool
@@ -41,31 +41,40 @@ async def call_actors(actors, in_flight):
     await asyncio.gather(*(feed(actor) for actor in actors for _ in range(in_flight)))
 
 
-def compare(work, pool, stock, target, repeats):
-    ours, theirs = median_seconds(lambda: pool.map("nothing", range(CALLS)), stock, repeats=repeats)
-    measured = f"{theirs / ours:.1f}x ({CALLS / ours:,.0f}/s against {CALLS / theirs:,.0f}/s)"
+def compare(client, work, pool, stock, target, repeats):
+    def calls():
+        pool.map("nothing", range(CALLS))
+
+    ours, theirs = median_seconds(calls, stock, repeats=repeats)
+    cpu = [scheduler_seconds(client, one) for one in (calls, stock)]
+    measured = (
+        f"{theirs / ours:.1f}x ({CALLS / ours:,.0f}/s against {CALLS / theirs:,.0f}/s); "
+        f"scheduler {cpu[0]:.2f} s against {cpu[1]:.2f} s"
+    )
     report(work, measured, f"at least {target}x the rate", theirs / ours >= target)
 
 
 def main(repeats=3):
-    with cluster_client(WORKERS) as client:
+    with separate_client(WORKERS) as client:
         addresses = sorted(client.nthreads())
         with Pool(Empty, buffer=16) as pool:
             compare(
+                client,
                 f"`Pool.map` of {CALLS:,} empty calls, `buffer=16`, against `client.map`",
                 pool,
                 lambda: client.gather(client.map(nothing, range(CALLS), pure=False)),
-                8,
+                30,
                 repeats,
             )
         hosts = [client.submit(Empty, actor=True, workers=[a], pure=False) for a in addresses]
         actors = client.gather(hosts)
         with Pool(Empty, buffer=2) as pool:
             compare(
+                client,
                 "The same at `buffer=2`, against Dask actor calls, two in flight each",
                 pool,
                 lambda: client.sync(call_actors, actors, 2),
-                2,
+                5,
                 repeats,
             )
         with Pool(Uneven, addresses[0]) as pool:

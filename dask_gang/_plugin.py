@@ -5,6 +5,8 @@ from __future__ import annotations
 from distributed import Scheduler, SchedulerPlugin, Worker
 from distributed.protocol.pickle import dumps
 
+from dask_gang._bulk.scheduler import BulkService
+from dask_gang._bulk.worker import PieceService
 from dask_gang._channel.bootstrap import PLUGIN_NAME, Recipe
 from dask_gang._channel.scheduler import Hub
 from dask_gang._channel.worker import Agent
@@ -23,6 +25,7 @@ from dask_gang._gangs.worker.pinned import PinnedTaskService
 from dask_gang._gangs.worker.resources import WithholdingService
 from dask_gang._gangs.worker.trainer import TrainerService
 from dask_gang._hosting.links import LinkService
+from dask_gang._hosting.processes.pieces import PieceRelay
 from dask_gang._hosting.processes.scheduler import IsolationService
 from dask_gang._hosting.processes.worker import ProcessService
 from dask_gang._hosting.scheduler import HostingService
@@ -42,6 +45,7 @@ _SERVICES = (
     LockService,
     StockService,
     IsolationService,
+    BulkService,
     HostingService,
     ConfinementService,
     ExclusionService,
@@ -58,6 +62,8 @@ _SERVICES = (
     InspectionService,
 )
 _WORKER_SERVICES = (
+    PieceService,
+    PieceRelay,
     HostService,
     LinkService,
     TrainerService,

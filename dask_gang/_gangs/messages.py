@@ -7,6 +7,7 @@ from typing import Any
 
 from dask.typing import Key
 
+from dask_gang._bulk.packing import Packed
 from dask_gang._channel.messages import Addressed, Message, Question
 from dask_gang._hosting.messages import Reply
 from dask_gang._hosting.processes.messages import ForWorker
@@ -47,7 +48,7 @@ class Homes(Addressed):
 class Run(Acquire):
     """A lease on all the members of the enclosing gang, whose grant starts the ranks."""
 
-    data: bytes
+    data: Packed
     keys: Sequence[Key]
     datasets: Sequence[Dataset]
     attempt: int

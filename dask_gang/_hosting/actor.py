@@ -12,6 +12,8 @@ from typing import Any
 
 from distributed import Client
 
+from dask_gang._bulk.client import Transfers
+from dask_gang._bulk.messages import Collect, Supply
 from dask_gang._channel.client import Channel, channel_of
 from dask_gang._channel.messages import Ended, Receiver, handles, to_error
 from dask_gang._channel.stream import Stream
@@ -61,6 +63,7 @@ class Actor(Receiver):
         self._channel = channel
         self._gang = gang
         self.printer = Printer()
+        self._transfers = Transfers(channel.client)
         self._sent = 0
         #: The unanswered calls by their numbers, and the waits for the inputs of some.
         self._waiting: dict[int, tuple[Call, OnReply]] = {}
@@ -120,7 +123,7 @@ class Actor(Receiver):
     def send(self, call: Call, reply: OnReply, barrier: bool = False) -> int:
         """Start a call on a live actor, and return its number. ``reply`` is called once."""
         assert self.error is None
-        self._transmit(messages.RunCall(self.id, call.data, list(call.inputs), barrier))
+        self._transmit(messages.RunCall(self.id, call.packed, list(call.inputs), barrier))
         self._waiting[self._sent] = call, reply
         self._sent += 1
         return self._sent - 1
@@ -242,7 +245,7 @@ class Actor(Receiver):
     def _on_replies(self, message: messages.Replies) -> None:
         for number, reply in zip(message.numbers, message.replies, strict=True):
             if number in self._waiting:  # A reply's callback may close the actor.
-                self._answer(number, *read_reply(reply))
+                self._answer(number, *read_reply(reply, transfers=self._transfers))
 
     @handles(messages.ActorLost)
     def _on_actor_lost(self, message: messages.ActorLost) -> None:
@@ -258,6 +261,14 @@ class Actor(Receiver):
         if isinstance(error := to_error(message.problem), RankExitError):
             error.returncode = message.returncode
         self._end(error)
+
+    @handles(Supply)
+    def _on_supply(self, message: Supply) -> object:
+        return self._transfers.supply(message)
+
+    @handles(Collect)
+    def _on_collect(self, message: Collect) -> object:
+        return self._transfers.collect(message)
 
     @handles(Printed)
     def _on_printed(self, message: Printed) -> None:
@@ -298,6 +309,7 @@ class Actor(Receiver):
     def _end(self, error: Exception, overdue: int | None = None) -> None:
         self.error = error
         self._held = []
+        self._transfers.close()
         self._channel.listeners.pop(self.id, None)
         if self._link is not None:
             self._link.close(BROKEN)

@@ -8,11 +8,13 @@ from collections.abc import Awaitable
 from contextvars import ContextVar
 from typing import Any
 
+from dask_gang._bulk.packing import Bulk, Writer
 from dask_gang._channel.messages import Problem
 from dask_gang._channel.worker import Agent
+from dask_gang._dask.buffers import copy_of
 from dask_gang._errors import GangError
 from dask_gang._hosting.host import LATER, CallHost
-from dask_gang._hosting.messages import Manner, OpenActor, RunCall
+from dask_gang._hosting.messages import Manner, OpenActor, Reply, RunCall
 from dask_gang._hosting.processes.messages import LimitCall
 from dask_gang._runtime.future import Future
 from dask_gang._runtime.loops import post, run_logged
@@ -127,13 +129,19 @@ class ConcurrentActorHost(ActorHost):
 
     async def _run(self, number: int, call: Awaitable[object]) -> None:
         try:
-            reply = self._pack_result(await call)
+            data = Writer(snapshot=False).dump(await call, self._result_name)
+            reply: Reply = data if isinstance(data, bytes) else await self._deliver(data), ""
         except BaseException as error:
             reply = self._pack_error(error)
         del self._running[number]
         if self.problem is None:
             self._reply(number, reply, more=False)
         self._changed.set()
+
+    def _deliver(self, result: Bulk) -> Future[str]:
+        for piece in result.pieces:  # The other calls go on meanwhile, and may change its arrays.
+            piece.data = copy_of(piece.data)
+        return super()._deliver(result)
 
     def _run_until_changed(self) -> None:
         CallHost._finish(self, self._changed.wait())

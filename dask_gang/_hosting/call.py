@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import io
 import pickle
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +12,12 @@ import cloudpickle
 from dask.typing import Key
 from distributed import Client, Future
 
+from dask_gang._bulk import packing
+from dask_gang._bulk.client import Transfers
+from dask_gang._bulk.packing import Bulk, Packed, Reference, Writer
+from dask_gang._bulk.worker import Received
 from dask_gang._channel.client import channel_of
+from dask_gang._dask.buffers import copy_of
 from dask_gang._dask.client import settled
 from dask_gang._hosting.isolation import NEEDS_PROCESS
 from dask_gang._hosting.messages import Admit, Reply
@@ -26,11 +30,23 @@ _values: ContextVar[Mapping[Key, Any]] = ContextVar("dask_gang.values")
 
 class Call(NamedTuple):
     #: `load` turns it into the target, the arguments and the keyword arguments.
-    data: bytes
+    data: bytes | Bulk
     #: The Dask futures whose values the call gets.
     inputs: Futures
     #: All the Dask futures inside it, such as those of collections, which must outlive the call.
     kept: Futures
+
+    @property
+    def packed(self) -> Packed:
+        """For a message. The call has to be kept until that has been answered."""
+        return self.data if isinstance(self.data, bytes) else self.data.reference
+
+
+class Prefix(NamedTuple):
+    """Large objects that are pickled once for several calls, and the pickler's memory of them."""
+
+    bulk: Bulk
+    memo: object
 
 
 def pack(
@@ -40,21 +56,47 @@ def pack(
     what: str,
     *,
     anywhere: bool = False,
+    snapshot: bool = True,
+    many: bool = False,
+    prefix: Prefix | None = None,
 ) -> Call:
     """Pack a call of ``target``, which is a function or the name of a method.
 
     Dask futures among the arguments, also in lists, tuples and dicts, arrive as their values, and
     collections arrive as collections. With ``anywhere``, every future arrives as its value,
-    whatever object it is in.
+    whatever object it is in. Without ``snapshot``, large arrays are not copied, so the caller must
+    not go on until the call has ended. ``many`` says that several workers will get the call.
     """
+
+    def write(value: object, pickler: Callable[..., Any]) -> bytes | Bulk:
+        writer = Writer(snapshot, pickler)
+        if prefix is None:
+            return writer.dump(value, what)
+        writer.pickler.memo = prefix.memo
+        return writer.dump(value, what, after=prefix.bulk)
+
     call = (target, tuple(args), dict(kwargs or {}))
-    data, futures = dump(call, what)
-    if anywhere or not futures:
-        return Call(data, futures, futures)
-    inputs = {future.key: future for future in nests.find(call, (Future,))}
-    return Call(
-        payload.dump(nests.replace(call, (Future,), lambda x: Gap(x.key)), what), inputs, futures
-    )
+    futures: Futures = {}
+    data, inputs = write(call, partial(_FutureFinder, futures)), futures
+    if futures and not anywhere:
+        inputs = {future.key: future for future in nests.find(call, (Future,))}
+        del data  # Its pieces must not count as used twice.
+        data = write(nests.replace(call, (Future,), lambda x: Gap(x.key)), cloudpickle.Pickler)
+    if many and isinstance(data, Bulk):
+        for piece in data.pieces:
+            piece.is_for_many = True
+    return Call(data, inputs, futures)
+
+
+def pack_prefix(objects: Sequence[object]) -> Prefix | None:
+    """None if they are small, or hold futures, or cannot be pickled, which `pack` will then say."""
+    futures: Futures = {}
+    writer = Writer(True, partial(_FutureFinder, futures))
+    try:
+        data = writer.dump(objects, "an argument")
+    except TypeError:
+        return None
+    return None if futures or isinstance(data, bytes) else Prefix(data, writer.pickler.memo)
 
 
 def dump(value: Any, what: str) -> tuple[bytes, Futures]:
@@ -63,25 +105,40 @@ def dump(value: Any, what: str) -> tuple[bytes, Futures]:
     return payload.dump(value, what, partial(_FutureFinder, futures)), futures
 
 
-def load(data: bytes, values: Mapping[Key, Any]) -> Any:
+def load(data: Packed, values: Mapping[Key, Any], pieces: Sequence[Received] = ()) -> Any:
     """Unpickle, and fill the gap of each future with what ``values`` has for its key."""
     token = _values.set(values)
     try:
-        return pickle.loads(data)
+        if isinstance(data, bytes):
+            return pickle.loads(data)
+        reference = Reference(*data)
+        # The pickle is only read, while the arrays that come out of it may be changed.
+        first_buffer = len(pieces) - len(reference.buffers)
+        views = [
+            copy_of(view) if shared and index >= first_buffer else view
+            for index, (view, shared) in enumerate(pieces)
+        ]
+        return packing.load(reference, views)
     finally:
         _values.reset(token)
 
 
-def read_reply(reply: Reply, who: str = "the call") -> tuple[Any, Exception | None]:
+def read_reply(
+    reply: Reply, who: str = "the call", transfers: Transfers | None = None
+) -> tuple[Any, Exception | None]:
     """The call's result and None, or None and its exception."""
     data, failure = reply
     if failure:
+        assert isinstance(data, bytes)
         error = payload.raisable(cause := payload.load_error(data), who)
         if error is not cause and NEEDS_PROCESS in getattr(cause, "__notes__", ()):
             error.args = (f"{error}. {NEEDS_PROCESS}",)
         return None, error
     try:
-        return pickle.loads(data), None
+        if isinstance(data, bytes):
+            return pickle.loads(data), None
+        assert transfers is not None
+        return transfers.load(data), None
     except Exception as unreadable:
         return None, payload.caused_by(unreadable, f"the result of {who} cannot be unpickled here:")
 
@@ -113,8 +170,8 @@ class Gap:
 
 
 class _FutureFinder(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, futures: Futures, file: io.BytesIO, protocol: int) -> None:
-        super().__init__(file, protocol=protocol)
+    def __init__(self, futures: Futures, file: object, **options: object) -> None:
+        super().__init__(file, **options)
         self._futures = futures
 
     def reducer_override(self, obj: object) -> object:

@@ -10,6 +10,7 @@ import contextvars
 import inspect
 import itertools
 import threading
+from collections import deque
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
 from queue import SimpleQueue
@@ -17,6 +18,8 @@ from typing import Any, Generic, TypeVar
 
 from dask.typing import Key
 
+from dask_gang._bulk.packing import Bulk, Reference, Writer
+from dask_gang._bulk.worker import Pieces, Received
 from dask_gang._channel.messages import Problem, to_error, to_problem
 from dask_gang._channel.worker import Agent
 from dask_gang._errors import GangError
@@ -92,6 +95,9 @@ class CallHost(Host[RunCall]):
         self._agent = agent
         self._waker = Waker()
         self._replies = _ReplyBuffer(agent, id)
+        self._pieces = agent.service(Pieces)
+        #: The large arguments of the calls in the inbox, which travel while earlier calls run.
+        self._arrivals: deque[Future[list[Received]]] = deque()
         self._number = -1
         self._skipped: set[int] = set()
         #: What the hosted code waits for, each with the number of its call.
@@ -99,6 +105,9 @@ class CallHost(Host[RunCall]):
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def put(self, message: RunCall) -> None:
+        if not isinstance(message.data, bytes) and self.problem is None:
+            receive = partial(self._pieces.receive_pieces, self.id, Reference(*message.data))
+            self._arrivals.append(self._agent.background.submit(receive))
         if not self.inbox.empty():
             self._replies.gather(self._agent.loop)
         self.inbox.put(message)
@@ -114,7 +123,7 @@ class CallHost(Host[RunCall]):
         self.problem = self.problem or problem or to_problem(GangError(_CANCELLED))
         self.inbox.put(None)
         self._waker.stop(self.problem)
-        for future in list(self._waits):
+        for future in (*self._waits, *self._arrivals):
             future.cancel()
 
     def check(self) -> None:
@@ -157,13 +166,14 @@ class CallHost(Host[RunCall]):
 
     def _unpack(self, message: RunCall, keys: Sequence[Key]) -> tuple[Any, Mapping[Key, Any]]:
         """The call with its inputs in place, and the values of ``keys``, which include those."""
+        pieces = () if isinstance(message.data, bytes) else self.wait(self._arrivals.popleft())
         values: dict[Key, Any] = {}
         if keys:
             self._replies.flush()  # The inputs may be waiting for what the owner does with those.
             if (failure := self.run_on_loop(lambda: self.fetch(keys, values))) is not None:
                 raise payload.load_error(failure)
         self.check()
-        return call.load(message.data, values), values
+        return call.load(message.data, values, pieces), values
 
     def _finish(self, result: Any) -> Any:
         """If ``result`` comes from an ``async def``, run it on the host's own loop."""
@@ -216,7 +226,15 @@ class CallHost(Host[RunCall]):
         self._reply(self._number, reply, more=not self.inbox.empty())
 
     def _pack_result(self, result: object) -> Reply:
-        return payload.dump(result, self._result_name), ""
+        """A large result is not copied, so the next call waits until the owner has it."""
+        data = Writer(snapshot=False).dump(result, self._result_name)
+        return data if isinstance(data, bytes) else self.wait(self._deliver(data)), ""
+
+    def _deliver(self, result: Bulk) -> Future[str]:
+        self._replies.flush()
+        views = [piece.data for piece in result.pieces]
+        deliver = partial(self._pieces.deliver, self.id, result.reference, views)
+        return contextvars.Context().run(self._agent.background.submit, deliver)
 
     def _pack_error(self, error: BaseException) -> Reply:
         if isinstance(error, SystemExit):

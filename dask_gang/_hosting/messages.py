@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from dask.typing import Key
 
+from dask_gang._bulk.packing import Packed
 from dask_gang._channel.messages import Addressed, Ended, Message, Problem, Question
 
-#: A pickled result and "", or a pickled exception and its description.
-Reply = tuple[bytes, str]
+#: A pickled result and "", or a pickled exception and its description. In place of a large result
+#: there is the ticket under which the owner has collected it.
+Reply = tuple[bytes | str, str]
 
 
 class Manner(NamedTuple):
@@ -40,7 +42,7 @@ class OpenActor(Message):
 
 class RunCall(Message):
     id: str
-    data: bytes
+    data: Packed
     #: The keys of the Dask futures whose values it needs.
     keys: Sequence[Key]
     #: Whether later calls wait for its end, even on an actor that runs several at once.

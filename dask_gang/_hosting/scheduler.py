@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from typing import cast
 
 from dask.typing import Key
 
+from dask_gang._bulk.messages import Collect, Supply
 from dask_gang._channel.messages import Problem, Question, handles, to_problem
 from dask_gang._channel.scheduler import Hub, Peer, Service
 from dask_gang._channel.stream import Ping
@@ -42,6 +44,8 @@ class Hosted:
         self.calls = 0
         #: Whether it has been told to stop.
         self.stopping = False
+        #: What is on its way between it and its owner, if that is large.
+        self.moving: str | None = None
         self._vacate: Callable[[], None] | None = None
 
     def rest(self) -> None:
@@ -236,6 +240,28 @@ class HostingService(Service, LeaseObserver):
         if (host := self.hosts.get(message.id)) is None or host.stopping:
             raise GangError("the call was cancelled")
         return await host.wait_for_inputs(message.keys), self.scheduler.get_who_has(message.keys)
+
+    @handles(Supply)
+    def _supply(self, message: Supply, peer: Peer) -> Awaitable[object]:
+        return self._ask_owner(message, "its arguments")
+
+    @handles(Collect)
+    def _collect(self, message: Collect, peer: Peer) -> Awaitable[object]:
+        return self._ask_owner(message, "its result")
+
+    async def _ask_owner(self, message: Supply | Collect, what: str) -> object:
+        if (host := self.hosts.get(message.id)) is None or host.stopping:
+            raise GangError("the call was cancelled")
+        if isinstance(host, HostedActor):
+            owner = host.owner
+        else:
+            assert host.lease is not None and host.lease.peer is not None
+            owner, message.id = host.lease.peer, host.lease.id
+        host.moving = what
+        try:
+            return await owner.ask(cast("Question[object]", message))
+        finally:
+            host.moving = None
 
     @handles(HostExited)
     def _exited(self, message: HostExited, peer: Peer) -> None:

@@ -15,6 +15,7 @@ from dask_gang._pool.batches import Feed, Ordered, Progress, ProgressLine, Unord
 from dask_gang._pool.broadcasts import Broadcast
 from dask_gang._pool.dispatcher import Item
 from dask_gang._pool.options import check_options
+from dask_gang._pool.repeats import Repeats
 from dask_gang._pool.supervisor import Supervisor
 from dask_gang._runtime import settings
 from dask_gang._runtime.clients import Later, LaterList, find_client, is_asynchronous
@@ -92,7 +93,7 @@ class Pool:
         settings.check()
         options = check_options(
             f"Pool({name})",
-            pack(cls, init_args, init_kwargs, f"{name} or one of its arguments"),
+            pack(cls, init_args, init_kwargs, f"{name} or one of its arguments", many=True),
             block_for(find_client(client)).gang if current_block.get().gang else None,
             size=size,
             buffer=buffer,
@@ -164,7 +165,7 @@ class Pool:
         if replay not in (True, False):
             raise TypeError(f"replay must be True or False, not {replay!r}")
         future: Future[list[Any]] = Future()
-        call = self._pack(method, *args, **kwargs)
+        call = pack(method, args, kwargs, f"an argument of {method}()", many=True)
         self._supervisor.broadcast(Broadcast(method, call, bool(replay), future._settle))
         return future
 
@@ -193,15 +194,16 @@ class Pool:
         if not isinstance(progress, bool):
             _arguments.function(progress, "progress")
         calls: list[Call | Exception] = []
+        repeats, what = Repeats(items), f"an argument of {method}()"
         for item in _iterator(items):
             try:
-                calls.append(self._pack(method, item))
+                calls.append(pack(method, (item,), None, what, prefix=repeats.prefix_for(item)))
             except (TypeError, ValueError) as error:
                 if not return_exceptions:
                     raise
                 calls.append(error)
         batch = Ordered(self._supervisor, calls, return_exceptions)
-        del calls  # Each item lets go of its arguments when it ends.
+        del calls, repeats  # Each item lets go of its arguments when it ends.
         show = ProgressLine(printable(method)) if progress is True else progress or None
         run = batch.run_async if is_asynchronous(self._client) else batch.run
         return cast("LaterList[Any]", run(show))

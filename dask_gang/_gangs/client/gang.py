@@ -217,7 +217,9 @@ class Gang:
         Dask futures among the arguments arrive as their values. The first exception of any `Rank`
         is raised here, and cancels the others.
         """
-        call = pack_ranks(fn, args, kwargs)
+        # A caller that blocks until the end cannot change the arguments, so they need no copy.
+        blocks = self._lease is not None and not clients.is_asynchronous(self._lease.client)
+        call = pack_ranks(fn, args, kwargs, snapshot=not blocks)
         progress = Progress(self._callbacks)
         progress.begin()
         lease, self._progress = self._new_run(progress), progress

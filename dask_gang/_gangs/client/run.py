@@ -9,6 +9,8 @@ from typing import Any
 from distributed import Client
 
 from dask_gang import _arguments
+from dask_gang._bulk.client import Transfers
+from dask_gang._bulk.messages import Collect, Supply
 from dask_gang._channel.messages import Message, handles
 from dask_gang._errors import StalledError, add_note
 from dask_gang._gangs import messages
@@ -22,10 +24,13 @@ from dask_gang._reports.progress import Progress
 from dask_gang._runtime.scope import Block
 
 
-def pack_ranks(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+def pack_ranks(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], snapshot: bool = True
+) -> Call:
     """Call it in the caller, so that mistakes show there."""
     _arguments.function(fn, "fn")
-    return pack(fn, args, kwargs, "fn or one of its arguments", anywhere=True)
+    what = "fn or one of its arguments"
+    return pack(fn, args, kwargs, what, anywhere=True, snapshot=snapshot, many=True)
 
 
 class RunLease(PrintingLease):
@@ -42,6 +47,7 @@ class RunLease(PrintingLease):
         self.grow_after: float | None = None
         self.is_growing = False
         self._members = members
+        self._transfers = Transfers(client)
         self._attempt = progress.attempt
         self._inbox = Inbox(progress, self._lose)
         self._stall: messages.Stalled | None = None
@@ -57,7 +63,7 @@ class RunLease(PrintingLease):
     ) -> list[Any]:
         """Take the lease, which starts the ranks, and return their results."""
         request = messages.Run(
-            call.data,
+            call.packed,
             list(call.inputs),
             as_datasets(data),
             self._attempt,
@@ -78,16 +84,21 @@ class RunLease(PrintingLease):
             self.abandon()
             self.mark_reported()
             raise
-        return [self._read(self._ended.pop(index)) for index in sorted(self._ended)]
+        else:
+            return [self._read(self._ended.pop(index)) for index in sorted(self._ended)]
+        finally:
+            self._transfers.close()
 
     def receive(self, message: Message, *args: object) -> Any:
         if isinstance(message, FromRank):
             return self._inbox.receive(message)
+        if isinstance(message, Supply | Collect):
+            return self._transfers.receive(message)
         return super().receive(message, *args)
 
     def _read(self, ended: messages.RankEnded) -> Any:
         where = f"rank {ended.index} on worker {self._members[ended.index]}"
-        value, error = read_reply(ended.reply, where)
+        value, error = read_reply(ended.reply, where, self._transfers)
         if error is None:
             return value
         for note in filter(None, [f"Raised by {where}.", ended.note]):

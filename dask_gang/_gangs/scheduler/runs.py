@@ -156,6 +156,8 @@ class _Run:
 
     def describe(self) -> str:
         for index, rank in self.running.items():
+            if rank.moving:
+                return f"{self.ranks([index])} waits for the transfer of {rank.moving}"
             if rank.missing:
                 return f"{self.ranks([index])} waits for its input {listing(rank.missing, 3)}"
         late = self.running.keys() - self.meeting.keys()

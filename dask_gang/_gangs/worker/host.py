@@ -27,7 +27,7 @@ from dask_gang._gangs.worker.collectives import Frames
 from dask_gang._gangs.worker.pulse import pulsing
 from dask_gang._gangs.worker.rank import Rank
 from dask_gang._hosting.host import CallHost
-from dask_gang._hosting.messages import RunCall
+from dask_gang._hosting.messages import Reply, RunCall
 from dask_gang._hosting.processes.parcels import Parcel, unpack
 from dask_gang._hosting.processes.pipe import Pipe
 from dask_gang._hosting.processes.worker import Child, ProcessService
@@ -118,8 +118,12 @@ class RankHost(CallHost):
         finally:
             self.reports.flush()
         self._wind_down()
-        self.stop(to_problem(GangError("this rank has returned")))
         return result
+
+    def _pack_result(self, result: object) -> Reply:
+        reply = super()._pack_result(result)
+        self.stop(to_problem(GangError("this rank has returned")))
+        return reply
 
     def _pulse(self, torch_collectives: int) -> None:
         self.stream.send(messages.Pulse(self.id, torch_collectives))

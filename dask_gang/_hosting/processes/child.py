@@ -33,6 +33,7 @@ from dask_gang._hosting.host import CallHost
 from dask_gang._hosting.processes import messages, program
 from dask_gang._hosting.processes.monitor import Descriptors
 from dask_gang._hosting.processes.parcels import unpack
+from dask_gang._hosting.processes.pieces import ChildPieces
 from dask_gang._hosting.processes.pipe import Pipe
 from dask_gang._hosting.processes.startup.sitecustomize import answer_with_stacks
 from dask_gang._hosting.worker import HostService
@@ -132,7 +133,7 @@ class _Child:
         dask.config.update(dask.config.config, config)
         worker.start(lambda *event: self._pipe.send(messages.LogEvent(cloudpickle.dumps(event))))
         agent = self._agent = Agent(worker)
-        agent.attach(self._pipe, [*services, _ChildService])
+        agent.attach(self._pipe, [*services, _ChildService, ChildPieces])
         agent.service(HostService).start = partial(self._start, agent.service(_ChildService))
 
     def _start(self, service: _ChildService, host: CallHost) -> None:

@@ -1,0 +1,152 @@
+"""Large arguments and results: their rate, and what they cost the scheduler, on both routes."""
+
+import asyncio
+import threading
+import time
+from contextlib import contextmanager
+
+import numpy as np
+import psutil
+from common import median_seconds, report, scheduler_seconds, separate_client
+from distributed import Client
+
+from dask_gang import Pool, reserve
+
+MB = 10**6
+ITEMS = 40
+
+
+class Mover:
+    def __init__(self):
+        self.array = np.ones(10 * MB, "u1")
+
+    def take(self, array):
+        pass
+
+    def give(self, _):
+        return self.array
+
+    def echo(self, array):
+        return array
+
+
+def start_timing_the_loop(dask_scheduler):
+    async def tick():
+        while True:
+            start = time.perf_counter()
+            await asyncio.sleep(0.002)
+            dask_scheduler.pause = max(dask_scheduler.pause, time.perf_counter() - start)
+
+    dask_scheduler.pause = 0
+    dask_scheduler.ticking = asyncio.ensure_future(tick())
+
+
+def longest_pause(dask_scheduler):
+    dask_scheduler.ticking.cancel()
+    return dask_scheduler.pause
+
+
+@contextmanager
+def growth_of(process):
+    """Yields a list, whose one number ends as the most bytes that the process has gained."""
+    before, most, done = process.memory_info().rss, [0], threading.Event()
+
+    def watch():
+        while not done.wait(0.005):
+            most[0] = max(most[0], process.memory_info().rss - before)
+
+    (thread := threading.Thread(target=watch)).start()
+    yield most
+    done.set()
+    thread.join()
+
+
+def cpu_seconds(work):
+    """The CPU time of this process, the scheduler and the workers together."""
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    start = sum(sum(process.cpu_times()[:2]) for process in processes)
+    work()
+    return sum(sum(process.cpu_times()[:2]) for process in processes) - start
+
+
+def load_on_the_scheduler(client, route):
+    scheduler = psutil.Process(client.run_on_scheduler(lambda: psutil.Process().pid))
+    array = np.ones(1000 * MB, "u1")
+    with reserve(2) as gang:
+        gang.run(lambda rank: None)
+        client.run_on_scheduler(start_timing_the_loop)
+        with growth_of(scheduler) as grown:
+            cpu = scheduler_seconds(client, lambda: gang.run(lambda rank, x: x, array))
+        pause = client.run_on_scheduler(longest_pause)
+    report(
+        f"1 GB to two ranks and back, {route}",
+        f"scheduler: +{grown[0] / MB:.0f} MB, longest pause {pause * 1000:.0f} ms, {cpu:.2f} s CPU",
+        "under 100 MB and 50 ms",
+        grown[0] < 100 * MB and pause < 0.05,
+    )
+
+
+def echo(client, pool, route):
+    array = np.ones(100 * MB, "u1")
+
+    def ours():
+        for _ in range(5):
+            pool.submit("echo", array).result()
+
+    def stock():
+        for _ in range(5):
+            client.gather(client.scatter(array, hash=False))
+
+    ours(), stock()
+    ratio = cpu_seconds(ours) / cpu_seconds(stock)
+    cpu = scheduler_seconds(client, ours) / 5
+    report(
+        f"CPU of a pool's echo of 100 MB, {route}, against `scatter` and `gather`",
+        f"{ratio:.2f}x; scheduler {cpu * 1000:.0f} ms",
+        "at most 1.5x",
+        ratio <= 1.5,
+    )
+
+
+def rates(client, pool, route):
+    # They all differ, since equal arguments would be sent once.
+    arrays = [np.full(10 * MB, n, "u1") for n in range(ITEMS)]
+    futures = client.scatter(arrays, hash=False)
+    for what, ours, stock, name in (
+        (
+            "arguments",
+            lambda: pool.map("take", arrays),
+            lambda: client.scatter(arrays, hash=False),
+            "scatter",
+        ),
+        (
+            "results",
+            lambda: pool.map("give", range(ITEMS)),
+            lambda: client.gather(futures),
+            "gather",
+        ),
+    ):
+        rate, theirs = (10 * ITEMS / taken for taken in median_seconds(ours, stock, repeats=3))
+        cpu = scheduler_seconds(client, ours)
+        report(
+            f"A pool with {ITEMS} {what} of 10 MB, {route}, against `{name}`",
+            f"{rate / theirs:.1f}x ({rate:,.0f} against {theirs:,.0f} MB/s); "
+            f"scheduler {cpu * 1000:.0f} ms",
+            "800 MB/s if direct",
+            rate >= 800 or route != "direct",
+        )
+
+
+def main():
+    with separate_client(4) as first:
+        # A client that says nothing tries to go direct, while Dask's own calls then do not.
+        for route, direct in (("direct", None), ("relayed", False)):
+            with Client(first.scheduler.address, direct_to_workers=direct) as client:
+                load_on_the_scheduler(client, route)
+                with Pool(Mover) as pool:
+                    echo(client, pool, route)
+                    rates(client, pool, route)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""Sends buffers over Dask's comms without copying them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from distributed.protocol import to_serialize
+from distributed.protocol.utils import host_array
+
+
+def empty_buffer(size: int) -> memoryview:
+    """Unlike a ``bytearray``, it is not filled with zeros first, if NumPy is installed."""
+    return host_array(size)
+
+
+def copy_of(view: memoryview) -> memoryview:
+    copy = empty_buffer(len(view))
+    copy[:] = view
+    return copy
+
+
+def as_frames(views: Sequence[memoryview]) -> list[object]:
+    return [to_serialize(view) for view in views]
+
+
+def own_frames(frames: Sequence[memoryview], address: str) -> list[memoryview]:
+    """Frames that have come over a comm, as buffers that the receiver may change."""
+    # Within one process, a comm hands over the sender's own objects.
+    in_process = address.startswith("inproc://")
+    return [copy_of(f) if in_process or f.readonly else f for f in frames]
