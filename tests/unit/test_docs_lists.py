@@ -10,7 +10,7 @@ ROOT = TESTS.parent
 
 
 def test_reference_has_every_public_name():
-    listed = set(re.findall(r"^::: dask_gang\.(\w+)", (ROOT / "docs/api.md").read_text(), re.M))
+    listed = set(re.findall(r"^::: dask_gang\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.M))
     assert listed == {*dask_gang.__all__, "trials"} - {"dask_setup"}
 
 
