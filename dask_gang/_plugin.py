@@ -13,6 +13,7 @@ from dask_gang._channel.worker import Agent
 from dask_gang._gangs.scheduler.confinement import ConfinementService
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
 from dask_gang._gangs.scheduler.idleness import IdlenessService
+from dask_gang._gangs.scheduler.inputs import InputService
 from dask_gang._gangs.scheduler.lineage import LineageService
 from dask_gang._gangs.scheduler.reservations import ReservationService
 from dask_gang._gangs.scheduler.resources import ResourceService
@@ -52,6 +53,7 @@ _SERVICES = (
     ResourceService,
     ReservationService,
     IdlenessService,
+    InputService,
     ReportService,
     RunService,
     RetryService,

@@ -19,6 +19,7 @@ from distributed import Client, Future, Worker, threadpoolexecutor, worker_state
 from distributed.utils import thread_state
 from distributed.worker_state_machine import TaskState
 
+from dask_gang._dask import resources
 from dask_gang._dask.patches import handling
 
 
@@ -108,6 +109,8 @@ def release_resources(worker: Worker, task: TaskState) -> dict[str, float]:
     amounts, task.resource_restrictions = task.resource_restrictions or {}, {}
     for name, amount in amounts.items():
         worker.state.available_resources[name] += amount
+    if amounts:
+        resources.LENT[task] = amounts
     return amounts
 
 
@@ -116,6 +119,9 @@ def acquire_resources(worker: Worker, task: TaskState, amounts: dict[str, float]
     available = worker.state.available_resources
     if any(available[name] < amount - 1e-9 for name, amount in amounts.items()):
         return False
+    if not resources.may_take(worker, task, amounts):
+        return False
+    resources.LENT.pop(task, None)
     for name, amount in amounts.items():
         available[name] -= amount
     task.resource_restrictions = amounts

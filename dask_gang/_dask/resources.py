@@ -64,9 +64,11 @@ def move_if_possible(scheduler: Scheduler, key: Key, address: str) -> None:
 
 # On a worker
 
-#: For the state of each worker that has one, what says whether a task may take these amounts now.
+#: For each worker with gangs, what says whether a task may take these amounts now.
 _GUARDS: WeakKeyDictionary[Worker, Callable[[Task, Mapping[str, float]], bool]]
 _GUARDS = WeakKeyDictionary()
+#: What each parked task has lent to other tasks, and is going to need again.
+LENT: WeakKeyDictionary[Any, Mapping[str, float]] = WeakKeyDictionary()
 
 
 def _next_task(original: Callable[..., Any], state: Any) -> Any:
@@ -106,9 +108,20 @@ def declared(worker: Worker) -> Mapping[str, float]:
     return worker.state.total_resources
 
 
-def running(worker: Worker) -> list[Task]:
-    """The tasks that have resources at this moment, cancelled ones included."""
-    return [task for task in worker.state.all_running_tasks if task.resource_restrictions]
+def running(worker: Worker, *, with_lent: bool) -> list[tuple[Task, Mapping[str, float]]]:
+    """The tasks that have resources at this moment, cancelled ones included, and their amounts."""
+    return [
+        (task, amounts)
+        for task in worker.state.all_running_tasks
+        if (amounts := task.resource_restrictions or (LENT.get(task) if with_lent else None))
+    ]
+
+
+def may_wait_for_others(worker: Worker) -> bool:
+    """Whether a task that has resources, or has lent them, has seceded or is parked."""
+    state = worker.state
+    lends = any(task in LENT for task in state.all_running_tasks)
+    return lends or any(task.resource_restrictions for task in state.long_running)
 
 
 def ready(worker: Worker) -> Iterable[Task]:

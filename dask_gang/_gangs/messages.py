@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from dask.typing import Key
 
@@ -36,6 +36,16 @@ class Reserve(Acquire):
     uses: Mapping[str, float] | None = None
     preemptible: bool = False
     idle_timeout: float | None = None
+    account: str | None = None
+
+
+class Prepare(Acquire):
+    """It is never granted. It stands in the queue for a gang or run whose inputs are not done."""
+
+    kind: Literal["gang", "run"]
+    count: int
+    keys: Sequence[Key] = ()
+    uses: Mapping[str, float] | None = None
     account: str | None = None
 
 

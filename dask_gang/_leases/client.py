@@ -50,6 +50,7 @@ class ClientLease(Receiver):
         self.state: Literal["new", "starting", "waiting", "held", "ended"] = "new"
         self.names: tuple[Name, ...] = ()
         self.token: int | None = None
+        self.threads: int | None = None
         #: Why it was taken away, and whether the owner has been shown that.
         self.error: Exception | None = None
         self.reported = False
@@ -285,6 +286,7 @@ class ClientLease(Receiver):
     @handles(messages.LeaseGranted)
     def _on_granted(self, message: messages.LeaseGranted) -> None:
         self.names, self.token, self.state = tuple(message.names), message.token, "held"
+        self.threads = message.threads
         self._set_timer(None)
         if self._granted is not None and not self._granted.done():
             self._granted.set_result(None)

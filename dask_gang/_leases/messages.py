@@ -69,6 +69,8 @@ class ForceRelease(Question[None]):
 class LeaseGranted(Addressed):
     names: Sequence[Name]
     token: int
+    #: How many threads of each worker it has, unless that is all of them.
+    threads: int | None = None
 
 
 class Queued(Addressed):

@@ -367,7 +367,9 @@ class LeaseService(Service):
         lease.since = time.monotonic()
         self._slow.discard(lease)
         self._notify("lease_granted", lease)
-        lease.tell(messages.LeaseGranted(lease.id, lease.names, lease.token))
+        share = next(iter(lease.shares.values()), None) if lease.shares else None
+        threads = None if share is None else share.threads
+        lease.tell(messages.LeaseGranted(lease.id, lease.names, lease.token, threads))
         if lease.gang is not None and lease.kind == "gang" and lease.preempted:
             lease.tell(messages.Preempting(lease.id, True))
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from distributed import Client
 
 from dask_gang._dask.patches import Name, patched
-from dask_gang._runtime.scope import block_for, current_block
+from dask_gang._runtime.scope import Block, block_for, current_block
 from dask_gang._text import listing
 
 MODULE = Name.LIGHTGBM_TRAIN.holder.rstrip(":")
@@ -40,6 +40,7 @@ def lacks_turns() -> bool:
 def taking_turns(
     turn: Callable[[Client | None], AbstractContextManager[object]],
     joining: Callable[[Client | None, object], AbstractContextManager[object]],
+    threads_of: Callable[[Block], int | None],
 ) -> AbstractContextManager[None]:
     """Within the block, a training in a gang runs inside ``turn(client)``.
 
@@ -55,9 +56,11 @@ def taking_turns(
         block = current_block.get() if client is None else block_for(client)
         if block.gang is not None and client is not None and _classifies(kwargs):
             kwargs["client"] = _CheckingClasses(client)
-        if block.gang is None or block.turn is not None:
+        if block.gang is None:
             return original(*args, **kwargs)
-        with turn(client):
+        with turn(client) if block.turn is None else nullcontext():
+            if client is not None and (threads := threads_of(block_for(client))):
+                kwargs["client"] = _WithThreads(kwargs["client"], threads)
             return original(*args, **kwargs)
 
     # Looking it up by its name would wait for another thread that is still importing LightGBM.
@@ -67,6 +70,20 @@ def taking_turns(
 def _classifies(arguments: dict[str, Any]) -> bool:
     classifier = sys.modules["lightgbm.sklearn"].LGBMClassifier
     return issubclass(arguments.get("model_factory", object), classifier)
+
+
+class _WithThreads:
+    """A client whose workers have only a gang's share of their threads."""
+
+    def __init__(self, client: Client, threads: int) -> None:
+        self._client = client
+        self._threads = threads
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._client, name)
+
+    def ncores(self) -> dict[str, int]:
+        return dict.fromkeys(self._client.nthreads(), self._threads)
 
 
 class _CheckingClasses:

@@ -11,9 +11,10 @@ import dask
 from distributed import Client
 
 from dask_gang._dask.patches import Name, patched
-from dask_gang._runtime.scope import current_block
+from dask_gang._runtime.scope import Block, current_block
 
 MODULE = "xgboost.dask"
+_THREADS = ("nthread", "n_jobs")
 
 
 def own_message(error: BaseException) -> str | None:
@@ -52,8 +53,12 @@ def lacks_joining() -> bool:
 @contextmanager
 def joining_gangs(
     joining: Callable[[Client | None, object], AbstractContextManager[object]],
+    threads_of: Callable[[Block], int | None],
 ) -> Iterator[None]:
-    """Within the block, matrices are built and trained on inside ``joining(client, data)``."""
+    """Within the block, matrices are built and trained on inside ``joining(client, data)``.
+
+    A training that would take all of a worker's threads takes its gang's share of them.
+    """
 
     async def build(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with joining(kwargs.get("client"), kwargs.get("data")):
@@ -62,6 +67,9 @@ def joining_gangs(
     async def train(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         parts = getattr(kwargs.get("dtrain"), "worker_map", {})
         with joining(kwargs.get("client"), list(parts.values())):
+            params, threads = dict(kwargs.get("params") or {}), threads_of(current_block.get())
+            if threads and all(params.get(name) in (None, 0, -1) for name in _THREADS):
+                kwargs["params"] = params | dict.fromkeys(_THREADS, threads)
             return await original(*args, **kwargs)
 
     module = sys.modules[MODULE]

@@ -1,4 +1,4 @@
-"""Preemption, idle gangs and fair order."""
+"""Preemption, idle gangs, fair order, and gangs that wait for their inputs."""
 
 import getpass
 import time
@@ -16,6 +16,7 @@ from dask_gang import (
     MultiLock,
     Pool,
     PreemptedError,
+    force_release,
     reserve,
     status,
     submit_gang,
@@ -208,3 +209,36 @@ def test_in_the_order_of_arrival_accounts_make_no_difference(client, threads):
     held.release()
     for future in waiting:
         future.result().release()
+
+
+# Waiting for inputs
+
+
+def test_a_gang_that_waits_for_its_inputs_is_seen_and_holds_nobody_up(client):
+    go = Event()
+    slow = client.submit(go.wait, 30, key="loading")
+    forced = submit_gang(where, data=[slow], name="forced", priority=9)
+    future = submit_gang(lambda rank, value: value, slow, size=4, name="training")
+    until(lambda: len(status().waiters) == 2)
+    first, second = status().waiters
+    assert (second.name, second.kind, second.count) == ("training", "gang", 4)
+    assert second.reason == "needs its data or arguments, which are still being computed (loading)"
+    reserve(timeout=0).acquire().release()
+    force_release(first.id)
+    with pytest.raises(LeaseLostError, match="force_release"):
+        forced.result()
+    go.set()
+    assert future.result() == [True] * 4
+    assert is_empty()
+
+
+def test_a_run_that_waits_for_its_arguments_is_seen_and_not_idle(client, threads):
+    go = Event()
+    slow = client.submit(go.wait, 30, key="loading")
+    with reserve(1) as gang:
+        running = queue_up(threads, lambda: gang.run(lambda rank, value: value, slow))
+        now = status()
+        assert (now.waiters[0].gang, now.holders[0].idle) == (now.holders[0].id, 0)
+        assert "(loading)" in now.waiters[0].reason
+        go.set()
+        assert running.result() == [True]

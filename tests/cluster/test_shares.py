@@ -6,10 +6,10 @@ import threading
 import dask
 import pytest
 from clusters import addresses, start_cluster, until
-from distributed import Client, Event, get_worker, wait
+from distributed import Client, Event, get_client, get_worker, wait
 from leases import is_empty, queue_up, where
 
-from dask_gang import GangError, InfeasibleError, MultiLock, reserve, status, submit_gang
+from dask_gang import GangError, InfeasibleError, MultiLock, reserve, status, submit_gang, task
 
 ONE_THREAD, ONE_GPU = {"threads": 1}, {"GPU": 1}
 
@@ -163,6 +163,23 @@ def test_a_gang_waits_for_the_tasks_that_have_its_resources(client, threads):
     assert behind.result() == running.result() == busy
 
 
+@task
+def parent(started, go):
+    blocked(started, go)
+    return get_client().submit(where, resources=ONE_GPU, workers=[where()], pure=False).result()
+
+
+def test_a_gang_lets_the_task_that_it_waits_for_have_its_children(client, threads):
+    started, go, options = Event(), Event(), {"workers": addresses(client)[:1]}
+    future = client.submit(parent, started, go, resources={"GPU": 2}, **options)
+    assert started.wait(30)
+    waiting = queue_up(threads, reserve(uses={"GPU": 2}, **options).acquire)
+    go.set()
+    gang = waiting.result()
+    assert [future.result()] == gang.workers
+    gang.release()
+
+
 def test_resources_stay_withheld_while_a_rank_drains(client):
     started, go = Event(), Event()
     options = {"workers": addresses(client)[:1]}
@@ -170,11 +187,11 @@ def test_resources_stay_withheld_while_a_rank_drains(client):
     assert started.wait(30)
     future.cancel()
     until(lambda: status().draining)
-    task = client.submit(where, resources=ONE_GPU, pure=False, **options)
+    other = client.submit(where, resources=ONE_GPU, pure=False, **options)
     with pytest.raises(TimeoutError):
-        task.result(timeout=0.3)
+        other.result(timeout=0.3)
     go.set()
-    task.result()
+    other.result()
 
 
 def test_torch_group_says_that_it_needs_a_process(client):

@@ -28,7 +28,7 @@ from dask_gang._locks.multilock import STOCK_LOCK, TURNS, Turn
 from dask_gang._runtime import clients
 from dask_gang._runtime.imports import after_import
 from dask_gang._runtime.loops import running_loop
-from dask_gang._runtime.scope import block_for
+from dask_gang._runtime.scope import Block, block_for
 from dask_gang._trainers import lightgbm, xgboost
 
 
@@ -78,12 +78,19 @@ def give_lightgbm_turns() -> None:
 def _lightgbm_turns() -> AbstractContextManager[None]:
     if not lightgbm.lacks_turns():
         return nullcontext()
-    return lightgbm.taking_turns(partial(Turn, []), origins.joining)
+    return lightgbm.taking_turns(partial(Turn, []), origins.joining, _threads_of)
+
+
+def _threads_of(block: Block) -> int | None:
+    lease = TURNS.get(block.turn or "") or GANGS.get(block.gang or "")
+    return None if lease is None else lease.threads
 
 
 @contextmanager
 def _xgboost_patches() -> Iterator[None]:
-    joining = xgboost.joining_gangs(origins.joining) if xgboost.lacks_joining() else nullcontext()
+    joining: AbstractContextManager[None] = nullcontext()
+    if xgboost.lacks_joining():
+        joining = xgboost.joining_gangs(origins.joining, _threads_of)
     with joining, xgboost.ranking_few_groups():
         yield
 

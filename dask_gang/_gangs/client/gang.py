@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from os import PathLike
 from types import TracebackType
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 from distributed import Client, Future
 
@@ -27,7 +27,7 @@ from dask_gang._gangs.client.launch import pack_launch
 from dask_gang._gangs.client.request import Request, check_request, check_training
 from dask_gang._gangs.client.run import RunLease, pack_ranks
 from dask_gang._gangs.client.terms import with_terms
-from dask_gang._hosting.call import Call, wait_for_inputs
+from dask_gang._hosting.call import Call
 from dask_gang._hosting.isolation import check_isolation
 from dask_gang._hosting.processes.messages import IsolateGang
 from dask_gang._leases.client import GANGS, ClientLease
@@ -433,7 +433,9 @@ class Gang:
                 account=request.account,
                 name=request.name,
                 priority=request.priority,
-                timeout=await data.wait_at_most(lease, futures, request.timeout),
+                timeout=await data.wait_at_most(
+                    lease, futures, self._prepare("gang"), request.timeout
+                ),
             )
             await lease.acquire(message, STOCK_LOCK)
             if request.isolation.kind == "process":
@@ -469,9 +471,24 @@ class Gang:
         return [address for address in self.workers for _ in range(each)]
 
     async def _run(self, lease: RunLease, call: Call) -> list[Any]:
-        if inputs := call.inputs.values():
-            await self._while_held(wait_for_inputs(lease.client, inputs, lease.block.gang))
+        if inputs := list(call.inputs.values()):
+            await self._while_held(data.wait_at_most(lease, inputs, self._prepare("run"), None))
         return await lease.run(call, self._data, self.name, self._request.stall_timeout)
+
+    def _prepare(self, kind: Literal["gang", "run"]) -> messages.Prepare:
+        request = self._request
+        if kind == "run":
+            return messages.Prepare(kind, len(self.workers), name=request.name)
+        count = request.size or len(request.workers or ()) or 1
+        return messages.Prepare(
+            kind,
+            count,
+            (),
+            request.uses,
+            request.account,
+            name=self.name,
+            priority=request.priority,
+        )
 
     async def _while_held(self, work: Coroutine[Any, Any, T]) -> T:
         return await (work if self._lease is None else self._lease.while_held(work))

@@ -49,6 +49,8 @@ def _check_uses(uses: object) -> dict[str, float]:
             raise ValueError(f"{argument} must be a whole number above zero, not {shown(value)}")
         if amount < 0:
             raise ValueError(f"{argument} must be zero or more, not {shown(value)}")
+        if amount >= 2**63:
+            raise ValueError(f"{argument} is too large: {shown(value)}")
         if amount:
             share[name] = amount
     if not share:

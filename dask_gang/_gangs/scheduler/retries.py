@@ -11,11 +11,9 @@ from dask_gang._channel.scheduler import Hub, Peer, Service
 from dask_gang._gangs import messages
 from dask_gang._gangs.scheduler import candidates
 from dask_gang._leases.lease import Lease, LeaseObserver
-from dask_gang._leases.scheduler import LeaseService, handles_request
+from dask_gang._leases.scheduler import NOWHERE, LeaseService, handles_request
 from dask_gang._text import listing
 
-#: A group of the allocator that has no workers. Its waiters are seen, time out, and hold nobody up.
-_NOBODY = "workers that have left"
 _REMEMBERED_NAMES = 100_000
 #: For how many seconds an attempt waits for the ranks of the last, if their grace has no end.
 _DRAINING = 10
@@ -50,8 +48,7 @@ class RetryService(Service, LeaseObserver):
         lease = self._leases.new_lease(request, peer, "gang", (), request.count)
         self._waiters[lease] = request
         try:
-            self._leases.apply(self._leases.allocator.set_group(_NOBODY, ()))
-            self._leases.open(lease, request, _NOBODY)
+            self._leases.open(lease, request, NOWHERE)
         except BaseException:
             self.lease_freed(lease)
             raise
@@ -75,8 +72,7 @@ class RetryService(Service, LeaseObserver):
                 self._leases.release(lease)
 
     def lease_freed(self, lease: Lease) -> None:
-        if self._waiters.pop(lease, None):
-            self.hub.loop.call_soon(self._drop_group)
+        self._waiters.pop(lease, None)
         if drained := self._drained.pop(lease, None):
             drained.set()
 
@@ -91,7 +87,3 @@ class RetryService(Service, LeaseObserver):
 
     def _addresses(self, request: messages.AwaitWorkers) -> list[str]:
         return list(dict.fromkeys(self.find(request.workers).values()))
-
-    def _drop_group(self) -> None:
-        if not self._waiters and _NOBODY in self._leases.allocator.groups:
-            self._leases.allocator.drop_group(_NOBODY)

@@ -57,12 +57,10 @@ class WithholdingService(WorkerService):
         for gang, amounts in self._withheld.items():
             earlier[gang] = amounts
             if gang in self._unclear:
-                short = {name for name in amounts if not self._fits(name, earlier)}
-                keys = [
-                    task.key
-                    for task in resources.running(self.worker)
-                    if short.intersection(task.resource_restrictions or ())
-                ]
+                # A parked task counts, or it could not resume while the gang lasts.
+                running = resources.running(self.worker, with_lent=True)
+                short = {name for name in amounts if not self._fits(name, earlier, running)}
+                keys = [task.key for task, has in running if short.intersection(has)]
                 if keys != self._unclear[gang]:
                     self._unclear[gang] = keys
                     self.agent.stream.send(TasksInTheWay(gang, keys))
@@ -77,17 +75,24 @@ class WithholdingService(WorkerService):
 
     def _may_take(self, task: Task, amounts: Mapping[str, float]) -> bool:
         """Dask itself sees to the resources of which no gang uses any."""
+        running = [*resources.running(self.worker, with_lent=False), (task, amounts)]
+        withheld = self._withheld
+        if self._unclear and resources.may_wait_for_others(self.worker):
+            # The gang waits for a task that may in turn wait for this one.
+            withheld = {id: uses for id, uses in withheld.items() if id not in self._unclear}
         return all(
-            self._fits(name, self._withheld, gang_of(task), amount)
-            for name, amount in amounts.items()
-            if any(name in uses for uses in self._withheld.values())
+            self._fits(name, withheld, running)
+            for name in amounts
+            if any(name in uses for uses in withheld.values())
         )
 
-    def _fits(self, name: str, withheld: Withheld, gang: object = None, more: float = 0) -> bool:
+    def _fits(
+        self, name: str, withheld: Withheld, running: list[tuple[Task, Mapping[str, float]]]
+    ) -> bool:
         """A gang's own tasks draw on what it uses first, and then on what is left for all."""
-        taken: defaultdict[object, float] = defaultdict(float, {gang: more})
-        for task in resources.running(self.worker):
-            taken[gang_of(task)] += (task.resource_restrictions or {}).get(name, 0)
+        taken: defaultdict[object, float] = defaultdict(float)
+        for task, amounts in running:
+            taken[gang_of(task)] += amounts.get(name, 0)
         for id, amounts in withheld.items():
             taken[id] = max(taken[id], amounts.get(name, 0))
         return sum(taken.values()) <= resources.declared(self.worker).get(name, 0) + SLACK

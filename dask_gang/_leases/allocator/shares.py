@@ -14,6 +14,8 @@ ONE = 1_000_000
 THREADS = "threads"
 #: More than this many of a resource are taken to be a quantity, such as bytes, and not things.
 MOST_UNITS = 64
+#: A worker may declare an infinite amount.
+_PLENTY = 2**100
 
 #: What a request wants of each name.
 Uses = tuple[tuple[str, int], ...]
@@ -32,7 +34,9 @@ def as_uses(amounts: Mapping[str, float] | None) -> Uses | None:
 
 def as_stock(amounts: Mapping[str, float]) -> Stock:
     return {
-        name: (ONE,) * int(amount) if has_units(name, amount) else (int(amount * ONE),)
+        name: (ONE,) * int(amount)
+        if has_units(name, amount)
+        else (int(min(amount, _PLENTY) * ONE),)
         for name, amount in amounts.items()
     }
 
