@@ -100,7 +100,8 @@ class ReportService(Service, LeaseObserver):
             failed = answer.cancelled() or answer.exception() or answer.result() != b""
             if commits and not failed and lease.held:
                 activity.checkpointed = now
-                if activity.on_checkpoint is not None:
+                self._leases.give_way(lease)
+                if lease.held and activity.on_checkpoint is not None:
                     activity.on_checkpoint()
 
         activity.asking.append(rank)

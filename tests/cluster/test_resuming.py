@@ -10,7 +10,7 @@ from clusters import until
 from distributed import Event, Worker
 from leases import is_empty
 
-from dask_gang import StalledError, WorkerLostError, reserve, status, submit_gang
+from dask_gang import PreemptedError, StalledError, WorkerLostError, reserve, status, submit_gang
 
 
 def add_worker(client, name):
@@ -177,3 +177,50 @@ def test_status_names_a_rank_that_is_always_late(client):
     assert now.runs[0].reason.startswith("rank 2 on ")
     assert any("is slow" in (holder.reason or "") for holder in now.holders)
     future.cancel()
+
+
+def test_a_preempted_run_gives_way_at_its_checkpoint_and_loses_no_step(client):
+    def work(rank):
+        step = rank.checkpoint or 0
+        while not rank.broadcast(rank.index == 0 and Event("enough").is_set()):
+            step += 1
+            is_due = rank.index == 0 and rank.preempted
+            rank.report({"step": step, "size": rank.size}, checkpoint=step if is_due else None)
+        return rank.attempt
+
+    seen = []
+    with dask.config.set({"gang.preemption.grace": "1h"}):
+        future = submit_gang(work, size=4, preemptible=True, on_report=seen.append)
+        latest(future, 4)
+    with reserve(2, priority=1, timeout=30):
+        assert future.checkpoint == len(future.reports)
+        until(lambda: status().waiters)
+    until(lambda: len(future.reports) > future.checkpoint)
+    Event("enough").set()
+    assert future.result() == [1] * 4
+    until(lambda: seen == future.reports)
+    assert [report["step"] for report in seen] == list(range(1, len(seen) + 1))
+
+
+def test_a_run_without_checkpoints_starts_again_after_its_grace(client):
+    def work(rank):
+        rank.report({"size": rank.size})
+        if rank.attempt == 0:
+            hang_here(rank)
+        return rank.attempt
+
+    with dask.config.set({"gang.preemption.grace": "50ms"}):
+        future = submit_gang(work, size=4, preemptible=True)
+        latest(future, 4)
+    with reserve(1, priority=1, timeout=30):
+        pass
+    assert (future.result(), len(future.reports)) == ([1] * 4, 1)
+
+
+def test_a_run_inside_a_preempted_gang_ends_with_it(client):
+    gang = reserve(4, preemptible=True).acquire()
+    with gang.use():
+        future = submit_gang(until_told, size=2)
+    latest(future, 2)
+    with reserve(1, priority=1, timeout=30), pytest.raises(PreemptedError):
+        future.result()

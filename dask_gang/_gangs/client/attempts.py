@@ -11,7 +11,13 @@ from distributed import Client
 
 from dask_gang._channel.client import channel_of
 from dask_gang._channel.messages import handles
-from dask_gang._errors import GangError, LeaseLostError, WaitTimeoutError, WorkerLostError
+from dask_gang._errors import (
+    GangError,
+    LeaseLostError,
+    PreemptedError,
+    WaitTimeoutError,
+    WorkerLostError,
+)
 from dask_gang._gangs import messages
 from dask_gang._gangs.client.gang import Gang
 from dask_gang._gangs.client.run import RunLease
@@ -127,6 +133,10 @@ class Attempts:
 
     def _was_asked_to_stop(self) -> bool:
         """Whether the attempt has made room, for more workers or for a more urgent gang."""
+        lease = self._gang._lease
+        if lease is not None and isinstance(lease.error, PreemptedError):
+            # A request in a gang is also refused like this once that gang has been preempted.
+            return lease.token is not None or lease.block.gang is None
         return self._run is not None and self._run.is_growing
 
     def _may_retry(self, error: Exception) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from typing import Any, TypeVar
 
 from distributed import Client
@@ -62,10 +63,11 @@ class GangFuture(Future[list[T]]):
         display = open_display(None)
         if not isinstance(display, Notebook):
             print(self._view().text())
-        elif self.done():
-            display.draw(self._view(), last=True)
-        else:
-            clients.start(self._client, lambda: self._show(display))
+            return
+        display.draw(self._view())
+        if not self.done():
+            # Without this cell's context, updates count as output of whichever cell runs then.
+            contextvars.Context().run(clients.start, self._client, lambda: self._show(display))
 
     async def _show(self, display: Display) -> None:
         with showing(display, self._view):
