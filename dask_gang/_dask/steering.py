@@ -62,6 +62,10 @@ def unplaced(scheduler: Scheduler) -> Collection[TaskState]:
     return scheduler.unrunnable.keys()
 
 
+def queued(scheduler: Scheduler) -> Iterable[TaskState]:
+    return scheduler.queued
+
+
 def eligible(scheduler: Scheduler, task: TaskState) -> set[str]:
     """The workers that could run the task now, if there were no fences."""
     valid = None if task.loose_restrictions else scheduler.valid_workers(task)

@@ -1,6 +1,7 @@
 """Tells the scheduler which Dask futures a gang's block waits for.
 
 Otherwise an exclusive gang would keep their tasks off its members, and so might wait for itself.
+An owner that waits outside the block for a task which its gang keeps out is warned instead.
 """
 
 from __future__ import annotations
@@ -15,16 +16,17 @@ from dask.typing import Key
 from distributed import Client
 
 from dask_gang._channel.client import channel_of, open_channel_of
-from dask_gang._channel.messages import Message
+from dask_gang._channel.messages import Message, Question
 from dask_gang._channel.worker import agent_of
 from dask_gang._dask.client import loop_of
 from dask_gang._dask.futures import clients_on
 from dask_gang._dask.patches import Feature, Name, patched
 from dask_gang._dask.worker import current_worker
 from dask_gang._errors import GangError
+from dask_gang._leases.own_gangs import OWN_GANGS, OwnGang
 from dask_gang._runtime import clients
 from dask_gang._runtime.loops import post
-from dask_gang._runtime.scope import block_for, current_block
+from dask_gang._runtime.scope import block_for, current_block, current_scope
 
 
 class Awaited(Message):
@@ -34,6 +36,15 @@ class Awaited(Message):
     keys: Sequence[Key]
 
 
+class KeptOut(Question[bool]):
+    """Whether one of these tasks, or one that it waits for, cannot start because of this gang."""
+
+    gang: str
+    keys: Sequence[Key]
+
+
+#: The keys that the owner of each exclusive gang waits for outside its block.
+_outside: dict[str, set[Key]] = {}
 #: The keys that each client will send for each gang in the next turn of its loop.
 _batches: dict[tuple[Client, str], list[Key]] = {}
 
@@ -42,7 +53,7 @@ def noting_waits() -> AbstractContextManager[None]:
     """Note Dask's own waits. They all end up in one method, in a copy of the caller's context."""
 
     def wait(original: Callable[..., Any], state: Any, *args: Any, **kwargs: Any) -> Any:
-        if current_block.get().gang is not None and not state.done():
+        if (OWN_GANGS or current_block.get().gang is not None) and not state.done():
             key = state.key
             for client in clients_on(asyncio.get_running_loop()):
                 if client.futures.get(key) is state:
@@ -55,6 +66,10 @@ def noting_waits() -> AbstractContextManager[None]:
 def note_wait(client: Client, key: Key) -> None:
     """The caller, on any thread, is about to wait for this future of ``client``."""
     block = block_for(client)
+    for own in list(OWN_GANGS.values()) if OWN_GANGS else ():
+        is_owner = own.lease.client is client and current_scope() in (None, own.lease.scope)
+        if own.keeps_tasks_out and is_owner and own.lease.id not in block.gangs():
+            clients.soon(client, partial(_add_outside, own, key))
     if block.gang is None:
         return
     worker = current_worker()
@@ -81,3 +96,29 @@ def _flush(client: Client, gang: str) -> None:
 
     with suppress(GangError):  # The client has closed, which ends the wait too.
         clients.start(client, send)
+
+
+def _add_outside(own: OwnGang, key: Key) -> None:
+    if own.lease.id not in _outside:
+        try:
+            clients.start(own.lease.client, partial(_warn_if_kept_out, own))
+        except GangError:  # The client has closed.
+            return
+    _outside.setdefault(own.lease.id, set()).add(key)
+
+
+async def _warn_if_kept_out(own: OwnGang) -> None:
+    """Ask now and then, because a graph may get stuck long after the wait for it began."""
+    client, gang, pause = own.lease.client, own.lease.id, 0.1
+    try:
+        while gang in OWN_GANGS:
+            await asyncio.sleep(pause := min(2 * pause, 2))
+            states = filter(None, map(client.futures.get, _outside[gang]))
+            keys = _outside[gang] = {state.key for state in states if not state.done()}
+            if not keys:
+                return
+            if await (await channel_of(client)).ask(KeptOut(gang, list(keys))):
+                own.keeps_tasks_out = False
+                return own.warn("A task that this client needs")
+    finally:
+        _outside.pop(gang, None)

@@ -35,24 +35,32 @@ class OwnGang:
     name: str | None
     #: Whether a ``with`` statement holds it. Otherwise it came from ``acquire()``.
     in_block: bool
+    #: Whether it keeps tasks out, and its owner has yet to be warned of waiting for such a task.
+    keeps_tasks_out: bool
     #: While this one still waits, the requests behind it get no warning of their own.
     warned: Request | None = None
 
-    def advice(self) -> str:
+    def advice(self, subject: str) -> str:
         # Without ids, Python shows it only once to threads that merely take turns with their gangs.
         gang = "a gang" if self.name is None else f"the gang {self.name!r}"
         if self.in_block:
             return (
-                f"This request waits for {gang} that the same client holds in a 'with' block. If "
-                "that block waits for the request, as for a thread that it started, neither ends. "
-                "To work inside the gang, enter 'with gang.use():' in the thread."
+                f"{subject} waits for {gang} that the same client holds in a 'with' block. If that "
+                "block waits for it, as for a thread that it started, neither ends. To work inside "
+                "the gang, enter 'with gang.use():' in the thread."
             )
         return (
-            f"This request waits for {gang} that the same client has acquired and not released, "
+            f"{subject} waits for {gang} that the same client has acquired and not released, "
             "as when a cell is run twice. To work inside that gang, enter 'with gang.use():'. To "
             "give it back, interrupt this call and call gang.release(), or "
             f"dask_gang.force_release({self.lease.id!r})."
         )
+
+    def warn(self, subject: str) -> None:
+        try:
+            warnings.warn(self.advice(subject), UserWarning, stacklevel=1)
+        except UserWarning:  # Warnings are errors here, but the wait may well be harmless.
+            logger.warning("%s", self.advice(subject))
 
 
 #: The gangs that users' code in this process holds, by id.
@@ -78,7 +86,4 @@ def warn(request: Request, in_the_way: Iterable[str]) -> None:
     own = next((own for own in suspects(request) if own.lease.id in holders), None)
     if own is not None and request.pending:
         own.warned = request
-        try:
-            warnings.warn(own.advice(), UserWarning, stacklevel=1)
-        except UserWarning:  # Warnings are errors here, but the wait may well be harmless.
-            logger.warning("%s", own.advice())
+        own.warn("This request")

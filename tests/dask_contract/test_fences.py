@@ -17,6 +17,7 @@ from leases import where
 
 import dask_gang
 from dask_gang import reserve, status
+from dask_gang._hosting.awaited import KeptOut
 
 
 def after(event, value):
@@ -119,6 +120,32 @@ def test_exclusive_gang_lets_in_what_its_block_waits_for(client):
         assert dask_gang.on_done(watched, lambda _: "done").result(PATIENCE) == "done"
         assert client.submit(in_task, "shared").result(PATIENCE) == 5
     assert not unrelated.done()
+
+
+@pytest.mark.parametrize("count", [1, 40], ids=["without a worker", "in the queue"])
+def test_owner_that_waits_outside_the_block_is_warned(client, threads, recwarn, count):
+    def advice():
+        return [str(w.message) for w in recwarn if "gang.use()" in str(w.message)]
+
+    with reserve(exclusive=True, name="mine"):
+        outside = threads.submit(lambda: client.submit(sum, client.map(abs, range(count))).result())
+        (text,) = until(advice)
+        assert "task that this client needs waits for the gang 'mine'" in text
+    assert outside.result(PATIENCE) == sum(range(count))
+
+
+@with_async_client(2)
+async def test_only_what_a_fence_shuts_out_counts_as_kept_out(client):
+    member, outsider = client.cluster.scheduler.workers
+    gang = await reserve(workers=[member], exclusive=True).acquire()
+    running = client.submit(after, "go", 1)
+    impossible = client.submit(abs, -1, resources={"none": 1})
+    shut_out = client.submit(abs, client.submit(abs, -2, workers=[member]), workers=[outsider])
+    await until_async(lambda: len(client.cluster.scheduler.unrunnable) == 2)
+    ask = gang._lease.channel.ask
+    assert not await ask(KeptOut(gang._id, [running.key, impossible.key, "unknown"]))
+    assert await ask(KeptOut(gang._id, [shut_out.key]))
+    await Event("go").set()
 
 
 def test_awaited_task_may_submit_from_a_thread(process_client):

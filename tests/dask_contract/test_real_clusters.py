@@ -10,7 +10,16 @@ from distributed import Client, Event, Scheduler, SpecCluster, Worker, get_clien
 from distributed.deploy.spec import ProcessInterface
 from leases import is_empty, where
 
-from dask_gang import GangError, GangPlugin, LeaseLostError, MultiLock, Pool, reserve, status
+from dask_gang import (
+    GangError,
+    GangPlugin,
+    LeaseLostError,
+    MultiLock,
+    Pool,
+    WorkerLostError,
+    reserve,
+    status,
+)
 from dask_gang._runtime.imports import after_import
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
@@ -242,3 +251,19 @@ def test_import_hook_runs_before_the_importer_goes_on(tmp_path, monkeypatch):
     del sys.modules["late_module"]
     assert seen == [1] and sys.meta_path == finders
     assert type(late_module.__loader__).__name__ == "SourceFileLoader"
+
+
+@with_async_client(2)
+async def test_pinned_task_fails_if_it_is_needed_again_after_its_member_left(client):
+    scheduler = client.cluster.scheduler
+    first, second = scheduler.workers
+    gang = await reserve(workers=[first]).acquire()
+    with gang.use():
+        pinned = client.submit(abs, -1, workers=[first])
+    await pinned
+    await client.retire_workers([first], close_workers=True)
+    assert await pinned == 1, "the result has moved to the other worker"
+    await scheduler.remove_worker(second, stimulus_id="evict")
+    await until_async(lambda: pinned.status == "error")
+    with pytest.raises(WorkerLostError, match=first):
+        await pinned

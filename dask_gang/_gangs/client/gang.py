@@ -399,7 +399,7 @@ class Gang:
         """`_acquire` for the user's own code, which may wait for something before it releases."""
         await self._acquire(lease)
         if lease.held:
-            OWN_GANGS[lease.id] = OwnGang(lease, self.name, in_block)
+            OWN_GANGS[lease.id] = OwnGang(lease, self.name, in_block, self._request.exclusive)
             keys = [future.key for future in self._request.parts.futures]
             origins.remember(lease.client, keys, [lease.id])
         return self

@@ -228,9 +228,12 @@ class ConfinementService(Service, LeaseObserver):
             )
             steering.fail(self.scheduler, task, error)
         for task in list(self._pinned_after_abort):
-            if _pin(task, in_turn=False) == address:
+            # A task whose member left earlier may be needed again for what is lost now.
+            pin = _pin(task, in_turn=False)
+            if pin is not None and (pin == address or pin not in self.scheduler.workers):
                 error = WorkerLostError(
-                    f"worker {address} {how}, and task {printable(task.key)} can run nowhere else"
+                    f"worker {pin} {how if pin == address else 'left the cluster'}, "
+                    f"and task {printable(task.key)} can run nowhere else"
                 )
                 steering.fail(self.scheduler, task, error)
 

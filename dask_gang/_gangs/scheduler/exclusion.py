@@ -22,7 +22,7 @@ from dask_gang._channel.messages import handles
 from dask_gang._channel.scheduler import Graph, Hub, Peer, Service
 from dask_gang._dask import steering
 from dask_gang._gangs.annotations import GANG
-from dask_gang._hosting.awaited import Awaited
+from dask_gang._hosting.awaited import Awaited, KeptOut
 from dask_gang._hosting.messages import Admit
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
@@ -152,10 +152,11 @@ class ExclusionService(Service, LeaseObserver):
         """Each task without a worker that a gang needs, with each other fence in its way."""
         for task in steering.unplaced(self.scheduler) if len(self._fences) > 1 else ():
             if fence.needs(task):
-                eligible = steering.eligible(self.scheduler, task)
-                for other in self._closed_to(task):
-                    if not other.members.isdisjoint(eligible):
-                        yield task, other
+                yield from ((task, other) for other in self._in_way_of(task))
+
+    def _in_way_of(self, task: TaskState) -> list[_Fence]:
+        eligible = steering.eligible(self.scheduler, task)
+        return [fence for fence in self._closed_to(task) if not fence.members.isdisjoint(eligible)]
 
     def _open_cycles(self) -> None:
         """Let gangs that wait for each other through each other's fences, for as long as both last.
@@ -214,6 +215,17 @@ class ExclusionService(Service, LeaseObserver):
     def _on_awaited(self, message: Awaited, peer: Peer) -> None:
         for fence in self._around(message.gang):
             self._expect(fence, fence.awaited, message.keys)
+
+    @handles(KeptOut)
+    def _is_kept_out(self, question: KeptOut, peer: Peer) -> bool:
+        gang = self._leases.held(question.gang)
+        if gang is None or (fence := self._fences.get(gang)) is None:
+            return False
+        stuck = {t for t in steering.unplaced(self.scheduler) if fence in self._in_way_of(t)}
+        if self._all_are_fenced():
+            stuck.update(steering.queued(self.scheduler))
+        tasks = filter(None, map(self.scheduler.tasks.get, question.keys))
+        return bool(stuck) and not stuck.isdisjoint(_Tasks().add(tasks))
 
     def graph_added(self, graph: Graph) -> None:
         if not self._fences:
