@@ -206,16 +206,9 @@ def test_dask_actor_is_in_its_gang_for_as_long_as_that_lasts(client):
         with reserve(1, exclusive=True) as inner:
             driver = client.submit(Driver, actor=True).result()
             assert driver.places().result() == driver.places_async().result() == set(inner.workers)
-        until(lambda: driver.gang_size().result() == 3)
+        assert driver.gang_size().result(PATIENCE) == 3
         raise ZeroDivisionError
-
-    def is_outside():
-        try:
-            return driver.gang_size().result() == 4
-        except LeaseLostError:  # The news of the gang's end is on its way to the worker.
-            return False
-
-    until(is_outside)
+    assert driver.gang_size().result(PATIENCE) == 4
 
 
 class Place:

@@ -181,20 +181,23 @@ class ConfinementService(Service, LeaseObserver):
             elif steering.unrestrict(task, given, asked) and outer is not None:
                 task.annotations[GANG] = outer.id
                 self._confine(task, outer, None)
-            if task.actor:
-                self._move_actor(task)
+        # The release waits for their answers, so the owner's next call finds its actor moved.
+        to_ask = {address for task, _ in tasks if task.actor for address in self._move_actor(task)}
         steering.reconsider(self.scheduler, (task for task, _ in tasks))
         if lease.life.aborted or lease.kind != "turn":  # A trainer returns after all of its ranks.
-            for address in work.pinned_to & self.hub.workers.keys():
-                self._drain(lease, address)
+            to_ask |= work.pinned_to & self.hub.workers.keys()
+        for address in to_ask:
+            self._drain(lease, address)
 
-    def _move_actor(self, task: TaskState) -> None:
-        """A Dask actor outlives its gang. The news goes on Dask's stream, after the task itself."""
+    def _move_actor(self, task: TaskState) -> set[str]:
+        """A Dask actor outlives its gang. Tell its worker, on Dask's stream, and return that."""
         gang = (task.annotations or {}).get(GANG)
-        for worker in filter(None, [task.processing_on, *(task.who_has or ())]):
+        workers = filter(None, [task.processing_on, *(task.who_has or ())])
+        addresses = {worker.address for worker in workers} & self.hub.workers.keys()
+        for address in addresses:
             message = {"op": "gang-move-actor", "key": task.key, "gang": gang}
-            if worker.address in self.hub.workers:
-                self.scheduler.worker_send(worker.address, message)
+            self.scheduler.worker_send(address, message)
+        return addresses
 
     def _drain(self, lease: Lease, address: str) -> None:
         """Ask a worker about cancelled ranks, on Dask's stream, after the cancellations."""
