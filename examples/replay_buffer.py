@@ -1,109 +1,92 @@
-"""Q-learning with a replay buffer: one coroutine fills it from simulators while another trains.
+"""Q-learning with a replay buffer: simulators on the cluster, and a learner in JAX on the client.
 
-Neither polls. The simulators are a `Pool`, and the learner's updates are Dask tasks. Experience
-passes through the client, where the buffer is. The learner's table stays on the cluster: `ready`
-says when an update has finished, and the simulators read the table from the worker that has it.
+JAX returns an update's arrays before it has computed them. So the loop takes in episodes for as
+long as `is_ready` says that the update is under way, and then `broadcast` gives the new table to
+every simulator, before its next episode. A simulator that is rebuilt gets the latest one too.
 
+    pip install jax
     python examples/replay_buffer.py
 """
 
-import asyncio
 import itertools
-import random
 from collections import deque
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from distributed import Client, LocalCluster
 
-from dask_gang import Pool, ready
+from dask_gang import Pool, actor_index, is_ready
 
 SIDE = 5  # The agent walks on a grid, from one corner to the opposite one.
 MOVES = [(0, -1), (-1, 0), (0, 1), (1, 0)]
-START, GOAL = (0, 0), (SIDE - 1, SIDE - 1)
+START, GOAL = 0, SIDE * SIDE - 1
 MAX_STEPS = 50
-UPDATES, BATCH = 60, 256
+UPDATES, BATCH, SWEEPS = 30, 512, 200
 
 
 class Simulator:
-    """Lives on a worker, and keeps its random numbers from call to call."""
+    """Lives on a worker, and keeps its table and its random numbers from call to call."""
 
     def __init__(self):
-        self.random = random.Random()
+        self.random = np.random.default_rng(actor_index())
 
-    def play(self, table, exploration=0.3):
+    def load(self, table):
+        self.table = table
+
+    def play(self, exploration):
         """One episode, as a list of (state, move, next state)."""
         state, episode = START, []
         while state != GOAL and len(episode) < MAX_STEPS:
-            values = table[state]
-            best = [move for move, value in enumerate(values) if value == max(values)]
-            move = self.random.choice(range(4) if self.random.random() < exploration else best)
-            after = tuple(
-                min(max(a + b, 0), SIDE - 1) for a, b in zip(state, MOVES[move], strict=True)
-            )
-            episode.append((state, move, after))
+            best = np.flatnonzero(self.table[state] == self.table[state].max())
+            explores = self.random.random() < exploration
+            move = int(self.random.choice(len(MOVES) if explores else best))
+            row, column = np.clip(np.add(divmod(state, SIDE), MOVES[move]), 0, SIDE - 1)
+            episode.append((state, move, after := int(row * SIDE + column)))
             state = after
         return episode
 
 
-def new_table():
-    return {state: [0.0] * 4 for state in itertools.product(range(SIDE), repeat=2)}
-
-
+@jax.jit
 def update(table, batch):
     """Every step costs 1, so a value is minus the number of steps that remain."""
-    table = {state: list(values) for state, values in table.items()}
-    for state, move, after in batch:
-        table[state][move] = -1 + (0 if after == GOAL else max(table[after]))
-    return table
+    state, move, after = batch.T
+
+    def sweep(_, table):
+        rest = jnp.where(after == GOAL, 0, table[after].max(axis=1))
+        return table.at[state, move].set(jnp.maximum(rest - 1, -MAX_STEPS))
+
+    return jax.lax.fori_loop(0, SWEEPS, sweep, table)
 
 
-class Agent:
-    def __init__(self, client, pool):
-        self.client = client
-        self.pool = pool
-        self.table = client.submit(new_table)  # A future, always of a finished update.
-        self.buffer = deque(maxlen=5_000)
-        self.fresh = asyncio.Event()
-
-    async def fill(self):
-        latest_tables = (self.table for _ in itertools.count())
-        async for episode in self.pool.imap_unordered("play", latest_tables):
-            self.buffer.extend(episode)
-            self.fresh.set()
-
-    async def train(self):
-        for _ in range(UPDATES):
-            await self.fresh.wait()
-            self.fresh.clear()
-            batch = random.choices(self.buffer, k=BATCH)
-            self.table = await ready(self.client.submit(update, self.table, batch))
-
-    async def score(self):
-        """The mean length of an episode, without exploration."""
-        games = [self.pool.submit("play", self.table, exploration=0) for _ in range(20)]
-        return sum(map(len, await asyncio.gather(*games))) / len(games)
+def score(pool):
+    """The mean length of an episode, without exploration."""
+    return np.mean([len(episode) for episode in pool.map("play", [0] * 20)])
 
 
-async def learn(client):
-    async with Pool(Simulator, client=client) as pool:
-        agent = Agent(client, pool)
-        before = await agent.score()
-        # Filling never ends by itself, so the first to finish is the training, or a failure.
-        both = [asyncio.create_task(agent.fill()), asyncio.create_task(agent.train())]
-        done, pending = await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
-        for task in pending:
-            task.cancel()
-        for task in done:
-            task.result()
-        return before, await agent.score()
+def learn(pool):
+    random, buffer = np.random.default_rng(0), deque(maxlen=5_000)
+    table = jnp.zeros((SIDE * SIDE, len(MOVES)))
+    pool.broadcast("load", np.asarray(table))
+    before, updates = score(pool), 0
+    for episode in pool.imap_unordered("play", itertools.repeat(0.3)):
+        buffer.extend(episode)
+        if is_ready(table):
+            pool.broadcast("load", np.asarray(table))
+            if (updates := updates + 1) > UPDATES:
+                break
+            table = update(table, random.choice(np.array(buffer), BATCH))
+    return before, score(pool)
 
 
 def main():
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with (
         LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
-        Client(cluster) as client,
+        Client(cluster),
+        Pool(Simulator, per_worker=2) as pool,
     ):
-        before, after = asyncio.run(learn(client))
+        before, after = learn(pool)
     print(f"Steps to the goal: {before:.1f} before training, {after:.1f} after.")
     print(f"The shortest path has {2 * (SIDE - 1)}.")
 
