@@ -25,6 +25,7 @@ from dask_gang._gangs.worker.host import RankService
 from dask_gang._gangs.worker.pinned import PinnedTaskService
 from dask_gang._gangs.worker.resources import WithholdingService
 from dask_gang._gangs.worker.trainer import TrainerService
+from dask_gang._gangs.worker.wiring import WiringService
 from dask_gang._hosting.links import LinkService
 from dask_gang._hosting.processes.pieces import PieceRelay
 from dask_gang._hosting.processes.scheduler import IsolationService
@@ -72,6 +73,7 @@ _WORKER_SERVICES = (
     PinnedTaskService,
     WithholdingService,
     DaskActorService,
+    WiringService,
     RankService,
     ProcessService,
     TaskRuntime,

@@ -11,7 +11,6 @@ from dask_gang._bulk.packing import Packed
 from dask_gang._channel.messages import Addressed, Message, Question
 from dask_gang._hosting.messages import Reply
 from dask_gang._hosting.processes.messages import ForWorker
-from dask_gang._hosting.processes.parcels import Parcel
 from dask_gang._leases.messages import Acquire
 from dask_gang._leases.share import SentShare
 
@@ -126,6 +125,8 @@ class OpenRank(Message):
     #: What its gang has of this worker, unless that is all of it.
     share: SentShare | None = None
     preempted: bool = False
+    #: Ranks use the connections of their gang's last run again if this is the same.
+    mesh: str = ""
 
     @property
     def id(self) -> str:
@@ -139,18 +140,39 @@ class ForgetState(Message):
 
 
 class Pulse(Message):
-    """With a ``stall_timeout``: the rank has begun, and has entered so many torch collectives."""
+    """With a ``stall_timeout``: the rank has begun, and has entered so many collectives."""
 
     id: str
-    torch_collectives: int
+    collectives: int
 
 
-class Meet(Message):
-    """The rank has reached a collective, and waits for `Met`."""
+class Waiting(Message):
+    """The rank has waited for a moment in a collective. It counts those from 1."""
 
     id: str
+    number: int
     call: str
+
+
+class Meet(Waiting):
+    """The rank exchanges a value through the scheduler, and waits for `Met`."""
+
     value: Any
+
+
+class Left(Message):
+    """The rank has finished so many collectives, and waits in none."""
+
+    id: str
+    count: int
+    #: Whether the next one has ended with an error, after which its connections are of no use.
+    broken: bool = False
+
+
+class LateRank(Message):
+    id: str
+    #: A `pace.Late`, or None if no rank is late any more.
+    late: tuple[int, int, int, float] | None
 
 
 class Met(Message):
@@ -180,17 +202,14 @@ class Drained(Message):
 # Between a rank in a child and its worker
 
 
-class Pull(Question[tuple[None, Parcel]], ForWorker):
-    """The answer is what the rank with this id, on that worker, offers."""
+class Connect(Question[tuple[int, bytes]], ForWorker):
+    """The answer is the number of a socket to the peer, and what has been read from it already."""
 
     id: str
+    run: str
+    own: int
+    peer: int
     address: str
-    part: int
-
-
-class GetOffer(Question[tuple[None, Parcel]]):
-    id: str
-    part: int
 
 
 def host_id(run: str, index: int) -> str:

@@ -46,7 +46,7 @@ class Sign(NamedTuple):
     """What is known of a rank that does not wait in one of our collectives."""
 
     silent_seconds: float
-    torch_collectives: int
+    collectives: int
     reports: int
 
 
@@ -62,7 +62,7 @@ def stalled_ranks(signs: Mapping[int, Sign], timeout: float) -> list[int]:
     all_report = all(sign.reports for sign in silent.values())
 
     def position(rank: int) -> tuple[int, int]:
-        return silent[rank].torch_collectives, silent[rank].reports if all_report else 0
+        return silent[rank].collectives, silent[rank].reports if all_report else 0
 
     hindmost = min(map(position, silent))
     return sorted(rank for rank in silent if position(rank) == hindmost)

@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from typing import cast
 
 from dask.typing import Key
 
@@ -16,6 +17,7 @@ from dask_gang._errors import GangError, LeaseLostError, RankExitError
 from dask_gang._gangs import messages
 from dask_gang._gangs.scheduler import candidates, sharing
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
+from dask_gang._gangs.scheduler.pace import Late
 from dask_gang._gangs.scheduler.watch import Watch
 from dask_gang._hosting.isolation import THREADS
 from dask_gang._hosting.messages import Replies, Reply, RunCall, StopHost
@@ -46,7 +48,11 @@ class _Run:
         #: The ranks that have not returned, by index.
         self.running: dict[int, _Rank] = {}
         #: The collective that each waiting rank is in.
-        self.meeting: dict[int, messages.Meet] = {}
+        self.meeting: dict[int, messages.Waiting] = {}
+        #: How many collectives each rank is known to have finished.
+        self._finished = defaultdict[int, int](int)
+        #: The id of its ranks' connections, or None once a later run must not use those.
+        self.mesh: str | None = None
         self._leases = hub.service(LeaseService)
         self._request: messages.Run | None = request
         #: The ranks that have left ``torch_group()`` before the others, and when the last does.
@@ -57,7 +63,8 @@ class _Run:
         #: The first rank whose process has ended unasked, and the error that says so.
         self._exit: tuple[int, Reply] | None = None
 
-    def start(self) -> None:
+    def start(self, mesh: str) -> None:
+        self.mesh = mesh
         request, self._request = self._request, None  # Its pickle may be large.
         assert request is not None
         hosting, lease = self.hub.service(HostingService), self.lease
@@ -88,6 +95,7 @@ class _Run:
                     *share,
                     lease.share(address),
                     lease.preempted,
+                    mesh,
                 )
             )
             rank.worker.send(RunCall(rank.id, request.data, request.keys))
@@ -105,18 +113,26 @@ class _Run:
             probe.add_done_callback(asyncio.Future.exception)
             self.lease.probes += (probe,)
 
-    def meet(self, index: int, message: messages.Meet) -> None:
+    def waits(self, index: int, message: messages.Waiting) -> None:
         self.meeting[index] = message
-        self.watch.arrived(index)
-        if next(iter(self.meeting.values())).call != message.call:
+        # Another rank may not yet have said that it has left the collective before.
+        together = [one for one in self.meeting.values() if one.number == message.number]
+        if any(one.call != message.call for one in together):
             self._fail(f"the ranks called different collectives: {self._calls()}")
-        elif len(self.meeting) == len(self.running) == len(self.members):
-            meeting, self.meeting = self.meeting, {}
-            values = [meeting[index].value for index in range(len(meeting))]
+        elif isinstance(message, messages.Meet) and len(together) == len(self.members):
+            values = [cast("messages.Meet", self.meeting[i]).value for i in range(len(together))]
             for rank in self.running.values():
+                self.left(rank.index, messages.Left(rank.id, message.number))
                 rank.worker.send(messages.Met(rank.id, values))
         else:
             self._check_nobody_left()
+
+    def left(self, index: int, message: messages.Left) -> None:
+        self.meeting.pop(index, None)
+        self._finished[index] = message.count
+        self.watch.heard(index)
+        if message.broken:
+            self.mesh = None
 
     async def leave_torch(self, index: int) -> bool:
         all_left = self._all_left_torch
@@ -161,7 +177,8 @@ class _Run:
             if rank.missing:
                 return f"{self.ranks([index])} waits for its input {listing(rank.missing, 3)}"
         late = self.running.keys() - self.meeting.keys()
-        return f"{self._calls()}, waiting for {self.ranks(late)}" if self.meeting else ""
+        whom = f", waiting for {self.ranks(late)}" if late else ""
+        return self._calls() + whom if self.meeting else ""
 
     async def _report(self, index: int, reply: Reply) -> None:
         """A rank's error may be a mere echo of the death of a peer."""
@@ -174,8 +191,12 @@ class _Run:
             self.lease.tell(messages.RankEnded(self.lease.id, index, reply, note))
 
     def _check_nobody_left(self) -> None:
-        if self.meeting and len(self.running) < len(self.members):
-            left = set(range(len(self.members))) - self.running.keys()
+        if not self.meeting or len(self.running) == len(self.members):
+            return
+        # A rank may have done its part of a collective and returned while its peers still read.
+        number = max(message.number for message in self.meeting.values())
+        returned = set(range(len(self.members))) - self.running.keys()
+        if left := [index for index in returned if self._finished[index] < number]:
             self._fail(f"{self.ranks(left)} returned and left peers waiting: {self._calls()}")
 
     def _fail(self, text: str) -> None:
@@ -243,6 +264,8 @@ class RunService(Service, LeaseObserver):
         self._runs: dict[Lease, _Run] = {}
         #: The gangs whose ranks may have left a ``rank.state`` on threads.
         self._with_state: set[Lease] = set()
+        #: For each gang whose last run has ended well, the id of its ranks' connections.
+        self._meshes: dict[Lease | None, str] = {}
         self._leases.observers.append(self)
 
     @handles_request(messages.Run)
@@ -258,15 +281,29 @@ class RunService(Service, LeaseObserver):
             self.lease_freed(lease)
             raise
 
+    @handles(messages.Waiting)
+    def _waiting(self, message: messages.Waiting, peer: Peer) -> None:
+        if rank := self._live(message.id):
+            rank.run.waits(rank.index, message)
+
     @handles(messages.Meet)
     def _meet(self, message: messages.Meet, peer: Peer) -> None:
+        self._waiting(message, peer)
+
+    @handles(messages.Left)
+    def _left(self, message: messages.Left, peer: Peer) -> None:
         if rank := self._live(message.id):
-            rank.run.meet(rank.index, message)
+            rank.run.left(rank.index, message)
+
+    @handles(messages.LateRank)
+    def _late_rank(self, message: messages.LateRank, peer: Peer) -> None:
+        if rank := self._live(message.id):
+            rank.run.watch.note_late(message.late and Late(*message.late))
 
     @handles(messages.Pulse)
     def _pulse(self, message: messages.Pulse, peer: Peer) -> None:
         if rank := self._live(message.id):
-            rank.run.watch.pulse(rank.index, message.torch_collectives)
+            rank.run.watch.pulse(rank.index, message.collectives)
 
     @handles(messages.LeaveTorch)
     async def _leave_torch(self, message: messages.LeaveTorch, peer: Peer) -> bool:
@@ -279,7 +316,7 @@ class RunService(Service, LeaseObserver):
 
     def lease_granted(self, lease: Lease) -> None:
         if run := self._runs.get(lease):
-            run.start()
+            run.start(self._meshes.pop(lease.gang, lease.id))
             if lease.gang is not None and self.hub.service(IsolationService).of(lease) is THREADS:
                 self._with_state.add(lease.gang)
 
@@ -290,7 +327,12 @@ class RunService(Service, LeaseObserver):
 
     def lease_ended(self, lease: Lease) -> None:
         if run := self._runs.get(lease):
+            # The ranks of a run within a run do not always get the same processes.
+            gang = lease.gang
+            if run.mesh and not run.running and gang and gang.held and gang.kind == "gang":
+                self._meshes[gang] = run.mesh
             run.stop()
+        self._meshes.pop(lease, None)
         if lease in self._with_state:
             self._with_state.remove(lease)
             for address in lease.names:

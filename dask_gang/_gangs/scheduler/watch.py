@@ -49,12 +49,10 @@ class Watch:
         self._run = run
         self._leases = run.hub.service(LeaseService)
         self._size = len(run.running)
-        self._lateness = pace.Lateness()
-        self._last_arrival = 0.0
-        #: The last time at which all the ranks met, or had a good reason to be silent.
+        #: The last time at which the ranks had a good reason to be silent.
         self._excused = time.monotonic()
-        #: For each rank that has begun, how many collectives it has entered in torch.
-        self._in_torch: dict[int, int] = {}
+        #: For each rank that has begun, how many collectives it has entered, torch's included.
+        self._entered: dict[int, int] = {}
         self._tasks: list[asyncio.Task[None]] = []
         if request.stall_timeout is not None:
             self._tasks.append(run.hub.background.start(self._end_stall(request.stall_timeout)))
@@ -65,26 +63,23 @@ class Watch:
         for task in self._tasks:
             task.cancel()
 
-    def pulse(self, index: int, torch_collectives: int) -> None:
-        self._in_torch[index] = torch_collectives
+    def pulse(self, index: int, collectives: int) -> None:
+        self._entered[index] = collectives
+        self.heard(index)
+
+    def heard(self, index: int) -> None:
         self.activity.heard[index] = time.monotonic()
 
-    def arrived(self, index: int) -> None:
-        """The rank has joined those that meet in a collective."""
-        now, before = time.monotonic(), self._last_arrival
-        self._last_arrival = now
-        if len(self._run.meeting) < self._size:
-            return
-        self._excused, activity = now, self.activity
-        if self._size > 1 and (self._lateness.add(index, now - before) or activity.note):
-            activity.late_rank = activity.note = None
-            if late := self._lateness.late():
-                activity.late_rank = late.rank
-                activity.note = (
-                    f"{self._run.ranks([late.rank])} is slow: it was the last to reach "
-                    f"{late.times} of the latest {late.out_of} collectives, "
-                    f"by {late.mean_seconds:.2g} s on average"
-                )
+    def note_late(self, late: pace.Late | None) -> None:
+        activity = self.activity
+        activity.late_rank = activity.note = None
+        if late is not None:
+            activity.late_rank = late.rank
+            activity.note = (
+                f"{self._run.ranks([late.rank])} is slow: it was the last to reach "
+                f"{late.times} of the latest {late.out_of} collectives, "
+                f"by {late.mean_seconds:.2g} s on average"
+            )
 
     async def _end_stall(self, timeout: float) -> None:
         run, step, stalled = self._run, min(max(timeout / 8, 0.01), 1), list[int]()
@@ -110,11 +105,11 @@ class Watch:
     def _signs(self, now: float) -> dict[int, pace.Sign]:
         heard, counts = self.activity.heard, self.activity.counts
         # A rank that has begun may be waiting for one that has not.
-        grace = _STARTING if any(i not in self._in_torch for i in self._run.running) else 0
+        grace = _STARTING if any(i not in self._entered for i in self._run.running) else 0
         return {
             index: pace.Sign(
                 now - max(heard.get(index, 0), self._excused) - grace,
-                self._in_torch.get(index, -1),
+                self._entered.get(index, -1),
                 counts.get(index, 0),
             )
             for index in self._run.running

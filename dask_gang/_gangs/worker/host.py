@@ -1,43 +1,57 @@
-"""The host of a rank, which also links it with its peers.
-
-Ranks *meet* at the scheduler, which can therefore see who waits for whom. Small values ride along.
-Large ones are *offered*, and the peers *pull* them from worker to worker, on Dask's own comms.
-A rank in a child process has its worker pull for it, and hands its offers over as parcels.
-"""
+"""The host of a rank, and what a gang keeps from one run to the next."""
 
 from __future__ import annotations
 
-import asyncio
-import pickle
 import traceback
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import partial
 from typing import Any
-
-from distributed.protocol import to_serialize
 
 from dask_gang._channel.messages import Problem, handles, to_problem
 from dask_gang._channel.worker import Agent, WorkerService
 from dask_gang._dask import resources
-from dask_gang._dask.patches import handling
-from dask_gang._errors import GangError, WorkerLostError
+from dask_gang._errors import GangError
 from dask_gang._gangs import messages
 from dask_gang._gangs.worker import datasets
-from dask_gang._gangs.worker.collectives import Frames
+from dask_gang._gangs.worker.mesh import Mesh
+from dask_gang._gangs.worker.peers import Peers
 from dask_gang._gangs.worker.pulse import pulsing
 from dask_gang._gangs.worker.rank import Rank
+from dask_gang._gangs.worker.wiring import WiringService
 from dask_gang._hosting.host import CallHost
 from dask_gang._hosting.messages import Reply, RunCall
-from dask_gang._hosting.processes.parcels import Parcel, unpack
-from dask_gang._hosting.processes.pipe import Pipe
-from dask_gang._hosting.processes.worker import Child, ProcessService
 from dask_gang._hosting.worker import HostService
 from dask_gang._leases.messages import Preempting
 from dask_gang._leases.share import all_units, received
 from dask_gang._reports.worker import Sender
-from dask_gang._runtime.future import Future
-from dask_gang._runtime.loops import Callback, run_logged
+from dask_gang._runtime.loops import Callback, post, run_logged
 from dask_gang._runtime.scope import Block
+
+
+class Kept:
+    """What a gang's rank in this process leaves for the next. It is used on the loop."""
+
+    def __init__(self) -> None:
+        self.state: dict[Any, Any] = {}
+        self._mesh: Mesh | None = None
+        self._has_ended = False
+
+    def take_mesh(self, id: str) -> Mesh | None:
+        if self._mesh is not None and self._mesh.id != id:
+            self.keep_mesh(None)
+        mesh, self._mesh = self._mesh, None
+        return mesh
+
+    def keep_mesh(self, mesh: Mesh | None) -> None:
+        old, self._mesh = self._mesh, mesh
+        if old is not None:
+            old.close()
+        if mesh is not None and self._has_ended:
+            self.keep_mesh(None)
+
+    def end(self) -> None:
+        self._has_ended = True
+        self.keep_mesh(None)
 
 
 class RankHost(CallHost):
@@ -49,7 +63,7 @@ class RankHost(CallHost):
 
     keeps_inputs = True
 
-    def __init__(self, agent: Agent, rank: messages.OpenRank, state: dict[Any, Any]) -> None:
+    def __init__(self, agent: Agent, rank: messages.OpenRank, kept: Kept) -> None:
         # The run lends its workers as a gang does, so the rank's own requests do not wait for it.
         block = Block(rank.run, rank.run, outer=Block(rank.gang, rank.gang))
         super().__init__(agent, rank.id, rank.label, block)
@@ -57,12 +71,11 @@ class RankHost(CallHost):
         self.members = rank.members
         self.share = received(rank.share)
         self.preempted = rank.preempted
-        self.offers: dict[int, Frames] = {}
-        self.meeting: Future[Sequence[Any]] = Future()
+        self.peers = Peers(self, rank, agent.service(WiringService), kept.take_mesh(rank.mesh))
         #: It is called on the loop if the rank is stopped, to wake it from native code.
         self.on_interrupt: Callback | None = None
         self._rank = rank
-        self._state = state
+        self._kept = kept
         origin = rank.run, rank.run, rank.index
         self.reports = Sender(self.stream, agent.loop, self.run_on_loop, origin, len(rank.members))
         self._result_name = f"the result of {rank.label}"
@@ -74,18 +87,7 @@ class RankHost(CallHost):
 
     def meet(self, call: str, value: Any) -> Sequence[Any]:
         """Wait until every rank has made this call, and return the plain ``value`` of each."""
-        self.check()
-        self.meeting = Future()
-        self.stream.send(messages.Meet(self.id, call, value))
-        return self.wait(self.meeting)
-
-    def pull(self, indexes: Sequence[int], part: int) -> list[Frames]:
-        """What each of these ranks offers under the number ``part``."""
-
-        async def pull_all() -> list[Frames]:
-            return await asyncio.gather(*(self._pull(index, part) for index in indexes))
-
-        return self.run_on_loop(pull_all)
+        return self.peers.meet(call, value)
 
     def units(self) -> dict[str, list[int]]:
         if self.share is None:
@@ -105,9 +107,9 @@ class RankHost(CallHost):
     def _execute(self, message: RunCall) -> Any:
         keys = {*message.keys, *datasets.keys_of(self._rank)}
         (fn, args, kwargs), values = self._unpack(message, list(keys))
-        rank = Rank(self, self._rank.attempt, *datasets.fill(self._rank, values), self._state)
+        rank = Rank(self, self._rank.attempt, *datasets.fill(self._rank, values), self._kept.state)
         try:
-            with pulsing(self._rank.stall_timeout, self._pulse):
+            with pulsing(self._rank.stall_timeout, lambda: self.peers.count, self._pulse):
                 result = self._finish(fn(rank, *args, **kwargs))
         except BaseException as error:
             if not (self._agent.in_child and isinstance(error, SystemExit) and not error.code):
@@ -118,32 +120,23 @@ class RankHost(CallHost):
         finally:
             self.reports.flush()
         self._wind_down()
+        if self.peers.count:
+            self.peers.tell_count()
         return result
+
+    def _wind_down(self) -> None:
+        super()._wind_down()
+        mesh, self.peers.mesh = self.peers.mesh, None
+        if mesh is not None:
+            post(self._agent.loop, partial(self._kept.keep_mesh, mesh))
 
     def _pack_result(self, result: object) -> Reply:
         reply = super()._pack_result(result)
         self.stop(to_problem(GangError("this rank has returned")))
         return reply
 
-    def _pulse(self, torch_collectives: int) -> None:
-        self.stream.send(messages.Pulse(self.id, torch_collectives))
-
-    async def _pull(self, index: int, part: int) -> Frames:
-        if index == self.index:
-            return self.offers[part]
-        address, id = self.members[index], messages.host_id(self._rank.run, index)
-        try:
-            if isinstance(self.stream, Pipe):
-                _, parcel = await self.stream.ask_parcel(messages.Pull(id, address, part))
-                frames: Frames | None = unpack(parcel)
-            else:
-                frames = await self._agent.service(RankService).pull(id, address, part)
-        except (OSError, WorkerLostError) as error:
-            raise WorkerLostError(f"cannot reach rank {index} on {address}: {error}") from error
-        while frames is None:
-            # The peer has failed, so this rank is about to be stopped.
-            await asyncio.Event().wait()
-        return frames
+    def _pulse(self, collectives: int) -> None:
+        self.stream.send(messages.Pulse(self.id, collectives))
 
 
 class RankService(WorkerService):
@@ -152,36 +145,17 @@ class RankService(WorkerService):
     def __init__(self, agent: Agent) -> None:
         super().__init__(agent)
         self._hosts = agent.service(HostService)
-        #: The ``rank.state`` of each gang. A process has one rank of a gang at most.
-        self._states: dict[str | None, dict[Any, Any]] = {}
-        if not agent.in_child:
-            agent.teardown.enter_context(handling(self.worker.handlers, "gang_pull", self._serve))
-
-    async def pull(self, id: str, address: str, part: int) -> Frames | None:
-        """What the rank with this id offers, or None if it has stopped. Only a worker can pull."""
-        frames: Frames | None = await self.worker.rpc(address).gang_pull(id=id, part=part)
-        return frames
-
-    async def _serve(self, id: str, part: int) -> list[object] | None:
-        frames = self._offer(id, part)
-        if remote := self.agent.service(ProcessService).host(id):
-            with suppress(GangError):  # Its process has ended.
-                pipe = remote.child.process.pipe
-                frames = unpack((await pipe.ask_parcel(messages.GetOffer(id, part)))[1])
-        return None if frames is None else [to_serialize(frame) for frame in frames]
-
-    def _offer(self, id: str, part: int) -> Frames | None:
-        host = self._hosts.hosts.get(id)
-        return host.offers.get(part) if isinstance(host, RankHost) else None
+        #: By gang. A process has one rank of a gang at most.
+        self._kept: dict[str | None, Kept] = {}
 
     @handles(messages.OpenRank)
     def _open(self, message: messages.OpenRank) -> None:
-        state = {} if message.gang is None else self._states.setdefault(message.gang, {})
-        self._hosts.open(RankHost(self.agent, message, state))
+        self._hosts.open(RankHost(self.agent, message, self._kept.setdefault(message.gang, Kept())))
 
     @handles(messages.ForgetState)
     def _forget_state(self, message: messages.ForgetState) -> None:
-        self._states.pop(message.gang, None)
+        if kept := self._kept.pop(message.gang, None):
+            kept.end()
 
     @handles(Preempting)
     def _preempting(self, message: Preempting) -> None:
@@ -191,25 +165,8 @@ class RankService(WorkerService):
     @handles(messages.Met)
     def _met(self, message: messages.Met) -> None:
         if isinstance(host := self._hosts.hosts.get(message.id), RankHost):
-            host.meeting._settle(message.values)
-
-    @handles(messages.Pull)
-    async def _pull_for(self, message: messages.Pull, child: Child) -> tuple[None, Parcel]:
-        try:
-            frames = await self.pull(message.id, message.address, message.part)
-        except OSError as error:
-            raise WorkerLostError(str(error)) from error
-        return None, await _pack(child.process.pipe, frames)
-
-    @handles(messages.GetOffer)
-    async def _get_offer(self, message: messages.GetOffer) -> tuple[None, Parcel]:
-        assert isinstance(self.agent.stream, Pipe)
-        return None, await _pack(self.agent.stream, self._offer(message.id, message.part))
+            host.peers.met._settle(message.values)
 
     def disconnected(self, problem: Problem) -> None:
-        self._states.clear()
-
-
-async def _pack(pipe: Pipe, frames: Frames | None) -> Parcel:
-    buffers = None if frames is None else [pickle.PickleBuffer(frame) for frame in frames]
-    return await pipe.pack(buffers, "the value of a collective")
+        while self._kept:
+            self._kept.popitem()[1].end()

@@ -1,4 +1,4 @@
-"""Tells the scheduler that a rank has begun, and that it still makes collectives in torch."""
+"""Tells the scheduler that a rank has begun, and that it still makes collectives."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ from dask_gang._trainers.torch_activity import count_collectives
 
 
 @contextmanager
-def pulsing(stall_timeout: float | None, send: Callable[[int], object]) -> Iterator[None]:
-    """Call ``send`` with how many of torch's collectives have begun: at once, and if it changes."""
+def pulsing(
+    stall_timeout: float | None, ours: Callable[[], int], send: Callable[[int], object]
+) -> Iterator[None]:
+    """Call ``send`` with how many collectives have begun, torch's included, whenever it changes."""
     if stall_timeout is None:
         yield
         return
@@ -20,7 +22,7 @@ def pulsing(stall_timeout: float | None, send: Callable[[int], object]) -> Itera
     def watch() -> None:
         last = 0
         while not left.wait(interval):
-            if (count := count_collectives()) != last:
+            if (count := ours() + count_collectives()) != last:
                 send(last := count)
 
     send(0)

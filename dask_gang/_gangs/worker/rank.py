@@ -10,16 +10,20 @@ from typing import Any, Protocol
 from distributed.comm import get_address_host
 
 from dask_gang import _arguments
+from dask_gang._channel.messages import Problem
 from dask_gang._errors import GangError
 from dask_gang._gangs.worker import collectives
+from dask_gang._gangs.worker.peers import Peers
 from dask_gang._gangs.worker.reduction import OPS
 from dask_gang._reports.worker import Sender
-from dask_gang._trainers.torch import torch_group
+from dask_gang._trainers import torch
 
 
-class Link(collectives.Link, Protocol):
+class Link(torch.Link, Protocol):
     """What a rank needs of its host."""
 
+    peers: Peers
+    problem: Problem | None
     reports: Sender
     preempted: bool
 
@@ -119,7 +123,7 @@ class Rank:
     def barrier(self) -> None:
         """Wait until every rank has called it."""
         with self._one_at_a_time:
-            self._link.meet("barrier()", None)
+            collectives.barrier(self._link.peers)
 
     def broadcast(self, value: Any = None, root: int = 0) -> Any:
         """Return the ``value`` of rank ``root``."""
@@ -127,12 +131,12 @@ class Rank:
         if root >= self.size:
             raise ValueError(f"root is {root}, but the ranks are 0 to {self.size - 1}")
         with self._one_at_a_time:
-            return collectives.broadcast(self._link, value, root)
+            return collectives.broadcast(self._link.peers, value, root)
 
     def allgather(self, value: Any) -> list[Any]:
         """Return every rank's ``value``, in rank order."""
         with self._one_at_a_time:
-            return collectives.allgather(self._link, value)
+            return collectives.allgather(self._link.peers, value)
 
     def allreduce(self, value: Any, op: str | Callable[[Any, Any], Any] = "sum") -> Any:
         """Combine every rank's ``value``, and give all of them the result.
@@ -144,7 +148,7 @@ class Rank:
         if not callable(op) and (not isinstance(op, str) or op not in OPS):
             raise ValueError(f"op must be a function or one of {list(OPS)}, not {op!r}")
         with self._one_at_a_time:
-            return collectives.allreduce(self._link, value, op)
+            return collectives.allreduce(self._link.peers, value, op)
 
     def torch_group(self, backend: str = "gloo", **options: Any) -> AbstractContextManager[Any]:
         """Make the ranks the default process group of ``torch.distributed`` within a block.
@@ -156,7 +160,7 @@ class Rank:
                 'torch_group() in a gang with uses= needs isolation="process": torch has one '
                 "default group in a process, and this one may have other gangs' ranks."
             )
-        return torch_group(self._link, backend, options)
+        return torch.torch_group(self._link, backend, options)
 
     def __repr__(self) -> str:
         return f"<Rank {self.index} of {self.size} on {self._link.members[self.index]}>"

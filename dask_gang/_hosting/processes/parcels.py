@@ -52,19 +52,26 @@ class Parcels:
         with _nameless_file() as file:
             spans = [_append(file, part) for part in (stream.getbuffer(), *pickler.buffers)]
             file.flush()
-            number = next(self._numbers)
-            socket.send_fds(self._carrier, [b"%d" % number], [file.fileno()])
-        return number, spans
+            return self.send_descriptor(file.fileno()), spans
+
+    def send_descriptor(self, descriptor: int) -> int:
+        """Give the other process a copy, and return the number under which it can claim that."""
+        number = next(self._numbers)
+        socket.send_fds(self._carrier, [b"%d" % number], [descriptor])
+        return number
+
+    def claim_descriptor(self, number: int) -> int:
+        while number not in self._arrived:  # It was sent before the message that names it.
+            text, (descriptor,), *_ = socket.recv_fds(self._carrier, 32, 1)
+            self._arrived[int(text)] = descriptor
+        return self._arrived.pop(number)
 
     def claim(self, parcel: Parcel) -> list[memoryview]:
         """What `unpack` takes. Call it on the loop, for each parcel that arrives."""
         if isinstance(parcel, bytes):
             return [memoryview(parcel)]
         number, spans = parcel
-        while number not in self._arrived:  # It was sent before the message that names it.
-            text, (descriptor,), *_ = socket.recv_fds(self._carrier, 32, 1)
-            self._arrived[int(text)] = descriptor
-        with open(self._arrived.pop(number), "rb") as file:
+        with open(self.claim_descriptor(number), "rb") as file:
             memory = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
         return [memory[start:end] for start, end in spans]
 
