@@ -132,8 +132,8 @@ def rates(client, pool, route):
             f"A pool with {ITEMS} {what} of 10 MB, {route}, against `{name}`",
             f"{rate / theirs:.1f}x ({rate:,.0f} against {theirs:,.0f} MB/s); "
             f"scheduler {cpu * 1000:.0f} ms",
-            "800 MB/s if direct",
-            rate >= 800 or route != "direct",
+            "800 MB/s",
+            rate >= 800,
         )
 
 
@@ -145,7 +145,8 @@ def main():
                 load_on_the_scheduler(client, route)
                 with Pool(Mover) as pool:
                     echo(client, pool, route)
-                    rates(client, pool, route)
+                    if direct is None:
+                        rates(client, pool, route)
 
 
 if __name__ == "__main__":

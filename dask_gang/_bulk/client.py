@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -17,13 +17,15 @@ from dask_gang._channel.client import Channel, open_channel_of
 from dask_gang._channel.messages import Receiver, handles
 from dask_gang._channel.reach import try_directly
 from dask_gang._dask.buffers import as_frames, empty_buffer, own_frames
-from dask_gang._errors import GangError
+from dask_gang._dask.client import scheduler_of
+from dask_gang._errors import GangError, WorkerLostError
 from dask_gang._runtime.loops import Callback, post
 
 T = TypeVar("T")
 
 #: A client has at most this many chunks of this many bytes on their way through the scheduler.
-_WINDOW, _CHUNK = 8, 2**19
+_WINDOW, _CHUNK = 3, 2**22
+_CAUSE_PATIENCE = 5
 
 _windows: weakref.WeakKeyDictionary[Channel, asyncio.Semaphore] = weakref.WeakKeyDictionary()
 #: The channels whose scheduler knows that workers keep pieces for them.
@@ -117,15 +119,18 @@ class Transfers(Receiver):
                 if first[1] == address:
                     break
                 if keeper is not None:
-                    await self._channel.ask(messages.WriteChunk(address, piece.id, 0, b"", keeper))
+                    await self._relayed(address, keepers={piece.id: keeper})
                 return first[1]
         mine = self._channel, address, asyncio.Event()
         if keeper is not None or piece.is_for_many:
             keeper, _firsts[piece] = keeper or self._keeper(piece, address), mine
 
-        async def write(offset: int) -> None:
-            data = piece.data[offset : offset + _CHUNK]
-            await self._channel.ask(messages.WriteChunk(address, piece.id, offset, data, keeper))
+        async def write(start: int) -> None:
+            chunk, keepers = (start, start + _CHUNK), {piece.id: keeper} if keeper else {}
+            frames = as_frames([piece.data[slice(*chunk)]])
+            await self._relayed(
+                address, write=[piece.id], frames=frames, chunk=chunk, keepers=keepers
+            )
 
         try:
             await self._in_chunks(len(piece.data), write)
@@ -152,12 +157,21 @@ class Transfers(Receiver):
     async def _read(self, address: str, piece: str, size: int) -> memoryview:
         view = empty_buffer(size)
 
-        async def read(offset: int) -> None:
-            data = await self._channel.ask(messages.ReadChunk(address, piece, offset, _CHUNK))
-            view[offset : offset + _CHUNK] = data
+        async def read(start: int) -> None:
+            chunk = start, start + _CHUNK
+            (view[slice(*chunk)],) = await self._relayed(address, read=[piece], chunk=chunk)
 
         await self._in_chunks(size, read)
         return view
+
+    async def _relayed(self, address: str, **request: object) -> Sequence[memoryview]:
+        frames: Sequence[memoryview] | None
+        frames = await scheduler_of(self._client).gang_bulk(address=address, request=request)
+        if frames is None:
+            # If it has died, that ends the call with a better error, and this transfer with it.
+            await asyncio.sleep(_CAUSE_PATIENCE)
+            raise WorkerLostError(f"the scheduler cannot reach worker {address}")
+        return frames
 
     async def _in_chunks(self, size: int, move: Callable[[int], Awaitable[None]]) -> None:
         window = _windows.setdefault(self._channel, asyncio.Semaphore(_WINDOW))

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from dask_gang._bulk.packing import Label, Reference
 from dask_gang._channel.messages import Addressed, Message, Question
 
-#: The operation of a worker that a client or another worker calls directly.
+#: The operation that moves pieces. It is one of Dask's own kind, whose buffers are never copied.
+#: A worker serves it, and the scheduler passes it on.
 HANDLER = "gang_bulk"
 
 # From a host to its owner. ``id`` is the host's, and from the scheduler on that of the listener.
@@ -34,25 +35,8 @@ class Collect(Addressed, Question[bool | None]):
 # From a client, through the scheduler, to a worker
 
 
-class ForAddress(Message):
+class DropPiece(Message):
     address: str
-
-
-class WriteChunk(ForAddress, Question[None]):
-    piece: str
-    offset: int
-    data: bytes | memoryview
-    #: The client for which the worker is to keep the piece, if any.
-    keeper: str | None
-
-
-class ReadChunk(ForAddress, Question[bytes | memoryview]):
-    piece: str
-    offset: int
-    size: int
-
-
-class DropPiece(ForAddress):
     piece: str
 
 

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from dask_gang._dask.buffers import copy_of
+
 #: A pickle with fewer bytes travels inside its message.
 SMALL = 2**18
 #: A buffer with fewer bytes stays in its pickle, and a rest of a pickle stays in the reference.
@@ -113,12 +115,19 @@ class Writer:
         view = memoryview(data)
         sample = hash((len(view), bytes(view[:256]), bytes(view[:: len(view) // 256])))
         known = _copies.get(sample)
-        if known is not None and len(known.data) == len(view):
-            copy = known.data.obj
-            if copy is data or (isinstance(copy, bytes) and copy.startswith(view)):
-                return known
-        piece = _copies[sample] = Piece(memoryview(bytes(data)))
-        return piece
+        if known is None or not _equal(known.data, view):
+            known = _copies[sample] = Piece(view if isinstance(data, bytes) else copy_of(view))
+        return known
+
+
+def _equal(one: memoryview, other: memoryview) -> bool:
+    if len(one) != len(other):
+        return False
+    if one.obj is other.obj:
+        return True
+    # Views compare themselves byte by byte, which is ten times slower than this.
+    starts = range(0, len(one), SMALL)
+    return all(bytes(one[i : i + SMALL]).startswith(other[i : i + SMALL]) for i in starts)
 
 
 def _inline(parts: Sequence[bytes | bytearray], buffers: Sequence[memoryview]) -> bytes:

@@ -136,26 +136,23 @@ class PieceService(Pieces):
         write: Sequence[str] = (),
         frames: Sequence[memoryview] = (),
         keepers: Mapping[str, str] | None = None,
+        chunk: Sequence[int] | None = None,
     ) -> object:
-        """Dask's handler. ``knows`` asks whether this is the worker that has or wants a piece."""
+        """Dask's handler. ``chunk`` has the start and end, if it is not about whole pieces.
+
+        ``knows`` only asks whether this is the worker that has or wants a piece.
+        """
         if knows:
             return knows in self.entries
         for id, keeper in (keepers or {}).items():
             self._keep(id, keeper)
-        self._store(write, frames)
-        return as_frames([self._data(id) for id in read])
-
-    @handles(messages.WriteChunk)
-    def _write(self, chunk: messages.WriteChunk) -> None:
-        if (entry := self.entries.get(chunk.piece)) and not entry.complete:
-            self._keep(chunk.piece, chunk.keeper)
-            if chunk.data:
-                entry.data = entry.data or empty_buffer(entry.size)
-                entry.data[chunk.offset : chunk.offset + len(chunk.data)] = chunk.data
-
-    @handles(messages.ReadChunk)
-    def _read(self, chunk: messages.ReadChunk) -> memoryview:
-        return self._data(chunk.piece)[chunk.offset : chunk.offset + chunk.size]
+        span = slice(*chunk or [None])
+        if chunk is None:
+            self._store(write, frames)
+        elif write and (entry := self.entries.get(write[0])) and not entry.complete:
+            entry.data = entry.data or empty_buffer(entry.size)
+            entry.data[span] = frames[0]
+        return as_frames([self._data(id)[span] for id in read])
 
     @handles(messages.DropPiece)
     def _drop(self, message: messages.DropPiece) -> None:

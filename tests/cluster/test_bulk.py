@@ -14,7 +14,7 @@ from dask_gang import GangError, Pool, reserve, status, submit_gang
 from dask_gang._bulk import client as bulk_client
 from dask_gang._bulk.worker import PieceService
 
-SIZE = 3 * 2**20 + 5
+SIZE = 5 * 2**20 + 5
 
 
 @pytest.fixture(scope="module")
@@ -37,22 +37,19 @@ def kept(cluster):
 
 @pytest.fixture
 def traffic(client, monkeypatch):
-    """The bytes that the scheduler has relayed to workers, and that workers have been sent."""
-    with reserve(1):
-        hub = client.cluster.scheduler.plugins["dask-gang"]
-    counts, route, store = Counter(), hub.route, PieceService._store
+    """The bytes that the client has sent to workers, on each route."""
+    counts = Counter()
 
-    def relaying(message, *args):
-        if isinstance(data := getattr(message, "data", None), bytes):
-            counts["relayed"] += len(data)
-        return route(message, *args)
+    def count(handler):
+        def counting(frames=(), chunk=None, **request):
+            counts["relayed" if chunk else "direct"] += sum(map(len, frames))
+            return handler(frames=frames, chunk=chunk, **request)
 
-    def storing(self, ids, frames):
-        counts["direct"] += sum(map(len, frames))
-        return store(self, ids, frames)
+        return counting
 
-    monkeypatch.setattr(hub, "route", relaying)
-    monkeypatch.setattr(PieceService, "_store", storing)
+    with reserve(3):
+        for worker in client.cluster.workers.values():
+            monkeypatch.setitem(worker.handlers, "gang_bulk", count(worker.handlers["gang_bulk"]))
     return counts
 
 
@@ -106,7 +103,7 @@ def test_values_of_every_shape_come_back_equal(client, isolation):
         np.asfortranarray(np.arange(2**18).reshape(2**9, -1)),
         noise().tobytes(),
         bytearray(noise()),
-        "é" * SIZE,
+        "é" * 10**6,
         list(range(500_000)),
         pd.DataFrame({"a": np.arange(100_000), "b": ["x"] * 100_000}),
     ]
@@ -174,7 +171,9 @@ def test_one_object_for_many_items_is_pickled_once_and_sent_once_to_each(client,
     first = int(shared.array[0])
     with Pool(Actor, per_worker=2) as pool:
         assert pool.map("spoil", [(shared, n) for n in range(30)]) == [first + n for n in range(30)]
-        assert Counted.pickled == 1 and traffic.total() // SIZE == 3
+        assert Counted.pickled == 1 and traffic.total() // SIZE == (
+            3 if client.direct_to_workers else 1
+        )
         until(lambda: not kept(client.cluster))
 
 

@@ -36,12 +36,12 @@ CLIENT = """
         size = int(sys.argv[2])
         with reserve(2) as gang:
             def count(dask_scheduler):
-                hub = dask_scheduler.plugins["dask-gang"]
-                route, dask_scheduler.relayed = hub.route, 0
-                def counting(message, *args):
-                    dask_scheduler.relayed += len(getattr(message, "data", b""))
-                    return route(message, *args)
-                hub.route = counting
+                relay, dask_scheduler.relayed = dask_scheduler.handlers["gang_bulk"], 0
+                def counting(address, request):
+                    for frame in request.get("frames", ()):
+                        dask_scheduler.relayed += sum(map(len, frame.frames))
+                    return relay(address, request)
+                dask_scheduler.handlers["gang_bulk"] = counting
             client.run_on_scheduler(count)
             before = client.run_on_scheduler(peak)
             array = np.resize(np.arange(251, dtype="u1"), size)

@@ -18,7 +18,7 @@ import cloudpickle
 
 from dask_gang._dask.buffers import copy_of, empty_buffer
 from dask_gang._gangs.worker.peers import Peers
-from dask_gang._gangs.worker.reduction import combine
+from dask_gang._gangs.worker.reduction import combine, combine_into
 
 #: A pickle and its out-of-band buffers.
 Frames = Sequence[memoryview]
@@ -28,7 +28,7 @@ _Path = tuple[object, ...]
 #: A value of more bytes is not sent until its receiver is known to be reading.
 _SMALL = 2**15
 #: An array is reduced in slices of at most this many bytes, which bounds the extra memory.
-_SLICE = 2**21
+_SLICE = 2**22
 
 
 def barrier(peers: Peers) -> None:
@@ -126,7 +126,7 @@ def _reduce(peers: Peers, array: Any, op: str) -> Any:
         parts = {peer: buffer[: len(own)] for peer, buffer in arriving.items()}
         peers.exchange(views({i: flat[cut] for i, cut in cuts.items()}), views(parts))
         results = {i: result[cut] for i, cut in cuts.items()}
-        results[peers.index][:] = combine([parts.get(i, own) for i in range(size)], op)
+        combine_into(results[peers.index], [parts.get(i, own) for i in range(size)], op)
         peers.exchange(views(dict.fromkeys(cuts, results[peers.index])), views(results))
     return result.reshape(array.shape)
 

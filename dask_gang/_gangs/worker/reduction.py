@@ -25,6 +25,19 @@ def combine(values: Sequence[Any], op: str) -> Any:
     return _combine(values, op, ())
 
 
+def combine_into(target: Any, arrays: Sequence[Any], op: str) -> None:
+    """`combine` for NumPy arrays of one shape and type, without a new array for each rank."""
+    function = getattr(sys.modules["numpy"], _UFUNCS[op])
+    if len(arrays) < 2 or target.dtype != arrays[0].dtype:
+        target[:] = combine(arrays, op)
+        return
+    function(arrays[0], arrays[1], out=target)
+    for array in arrays[2:]:
+        function(target, array, out=target)
+    if op == "mean":
+        target /= len(arrays)
+
+
 def _combine(values: Sequence[Any], op: str, path: _Path) -> Any:
     if any(isinstance(value, dict) for value in values):
         return _combine_dicts(values, op, path)
@@ -160,3 +173,4 @@ OPS: dict[str, Callable[[Any, Any], Any]] = {
     "min": _extreme("minimum", min),
     "max": _extreme("maximum", max),
 }
+_UFUNCS = {"sum": "add", "mean": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
