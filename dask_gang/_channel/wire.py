@@ -49,6 +49,8 @@ class Wire:
             post(self._loop, self._wake_from_afar)
         elif not self._flush_follows:
             self._wake()
+        elif len(self._outbox) >= _BURST:
+            self._write_now()
 
     def close(self) -> None:
         """Hang up after what has been put."""
@@ -64,6 +66,9 @@ class Wire:
 
     def _wake_from_afar(self) -> None:
         self._wake()
+
+    def _write_now(self) -> None:
+        """Write the outbox, if this kind of wire can do that without a coroutine."""
 
     def _next_batch(self) -> list[bytes]:
         parts, size = [b""], 0
@@ -157,11 +162,6 @@ class SocketWire(Wire, asyncio.BufferedProtocol):
         finally:
             (self._socket.close if self._transport is None else self._transport.abort)()
 
-    def put(self, packed: bytes) -> None:
-        super().put(packed)
-        if len(self._outbox) >= _BURST and threading.get_ident() == self._thread:
-            self._write()
-
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast("asyncio.Transport", transport)
         self.buffer_updated(0)
@@ -205,9 +205,9 @@ class SocketWire(Wire, asyncio.BufferedProtocol):
 
     def _flush(self) -> None:
         self._flush_follows = False
-        self._write()
+        self._write_now()
 
-    def _write(self) -> None:
+    def _write_now(self) -> None:
         if (transport := self._transport) is None:
             return
         while self._outbox and not transport.is_closing():

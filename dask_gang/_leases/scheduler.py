@@ -92,6 +92,9 @@ class LeaseService(Service):
         self._notice = settings.PREEMPTION_GRACE.get()
         self.leases: dict[str, Lease] = {}
         self.observers: list[LeaseObserver] = []
+        #: Those that have each hook, and the observers for which that was worked out.
+        self._listening: dict[str, list[LeaseObserver]] = {}
+        self._indexed: list[LeaseObserver] = []
         #: Why the latest aborted gangs, runs and turns ended, for their work that is on its way.
         self.aborts: dict[str, Problem] = {}
         self.recovery = Recovery(
@@ -324,7 +327,14 @@ class LeaseService(Service):
                 self.hub.loop.call_soon(self.revoke, lease, to_problem(why))
 
     def _notify(self, hook: str, *args: object) -> None:
-        for observer in self.observers:
+        if self._indexed != self.observers:
+            self._indexed, self._listening = list(self.observers), {}
+        if (listening := self._listening.get(hook)) is None:
+            # Most observers have one or two hooks, and calling the empty ones would slow each lock.
+            empty = getattr(LeaseObserver, hook)
+            listening = [o for o in self.observers if getattr(type(o), hook, None) is not empty]
+            self._listening[hook] = listening
+        for observer in listening:
             try:
                 getattr(observer, hook)(*args)
             except _FAILURES:

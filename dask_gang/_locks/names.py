@@ -14,26 +14,23 @@ MAX_DEPTH = 100
 
 def plain(name: object) -> Name:
     """Check a name, and return it as it will come back from the scheduler."""
-    room = MAX_NAME_SIZE
+    return _convert(name, 0, MAX_NAME_SIZE)[0]
 
-    def convert(part: object, depth: int) -> Name:
-        nonlocal room
-        # Counting on the way also ends the walk of a small tuple that repeats itself a lot.
-        room -= max(len(part), 1) if isinstance(part, str | bytes) else 1
-        if room < 0:
-            raise ValueError(
-                f"a lock's name may have {MAX_NAME_SIZE:,} characters, bytes and items, "
-                f"and this one has more: {shown(name)}"
-            )
-        if not isinstance(part, tuple):
-            return _scalar(part)
-        if depth == MAX_DEPTH:
-            raise ValueError(
-                f"a lock's name may be nested {MAX_DEPTH} deep, and this one is deeper"
-            )
-        return tuple([convert(inner, depth + 1) for inner in part])
 
-    return convert(name, 0)
+def _convert(part: object, depth: int, room: int) -> tuple[Name, int]:
+    """Also return the room that is left. That ends the walk of a tuple that repeats itself."""
+    room -= max(len(part), 1) if isinstance(part, str | bytes) else 1
+    if room < 0:
+        raise ValueError(f"a lock's name may have {MAX_NAME_SIZE:,} characters, bytes and items")
+    if not isinstance(part, tuple):
+        return _scalar(part), room
+    if depth == MAX_DEPTH:
+        raise ValueError(f"a lock's name may be nested {MAX_DEPTH} deep, and this one is deeper")
+    items = []
+    for inner in part:
+        item, room = _convert(inner, depth + 1, room)
+        items.append(item)
+    return tuple(items), room
 
 
 def _scalar(name: object) -> Name:

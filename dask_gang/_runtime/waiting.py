@@ -42,6 +42,8 @@ this_thread = _ThreadState()
 
 def block(subscribe: Subscribe, timeout: float | None = None, for_children: bool = False) -> None:
     """Return after the event, or when ``timeout`` seconds have passed."""
+    if timeout is not None:  # Timers overflow beyond it.
+        timeout = min(max(timeout, 0), threading.TIMEOUT_MAX)
     parker = this_thread.parker
     if parker is not None and parker.parks(for_children):
         parker.park_until(subscribe, timeout, for_children)

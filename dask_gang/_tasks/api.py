@@ -370,6 +370,9 @@ def _worker_names(workers: str | int | Iterable[str | int]) -> list[str | int]:
         raise TypeError(f"workers must be addresses or names of workers, not {workers!r}")
     if not names:
         raise ValueError("workers must name at least one worker")
+    for name in names:
+        if not isinstance(name, str):
+            _arguments.whole_number(name, "a name in workers", minimum=-(2**63))
     return names
 
 

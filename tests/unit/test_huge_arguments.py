@@ -5,12 +5,13 @@ from functools import reduce
 
 import pytest
 
-from dask_gang import MultiLock, Pool, reserve, submit_gang, timeline
+from dask_gang import MultiLock, Pool, reserve, spawn, submit_gang, timeline
 from dask_gang.trials import ASHA
 
 CALLS = {
     "size": lambda n: reserve(n),
     "workers": lambda n: reserve(workers=[n]),
+    "name in workers": lambda n: spawn.options(workers=n),
     "priority": lambda n: reserve(1, priority=Fraction(n)),
     "timeout": lambda n: MultiLock("a").acquire(timeout=n),
     "resources": lambda n: reserve(1, resources={"GPU": n}),
