@@ -1,14 +1,19 @@
 """Tasks that wait on tasks: speed, memory, spreading and threads.
 
-``python benchmarks/tasks.py`` runs every part; name some to run only those.
+``python benchmarks/tasks.py`` runs every part; name some to run only those. The scheduler has a
+process of its own, and its CPU time stands beside each figure.
 """
 
+import os
+import statistics
 import sys
 import threading
 import time
 
+import dask
+import numpy as np
 import psutil
-from common import cluster_client, median_seconds, report, seconds
+from common import report, scheduler_seconds, seconds, separate_client
 from distributed import Event, worker_client
 
 import dask_gang
@@ -51,6 +56,72 @@ def sleepers(leaves, share):
     return sum(gather([spawn(sleepers, first, share), spawn(sleepers, leaves - first, share)]))
 
 
+def compute(duration):
+    """Keep a core and the GIL busy for this much CPU time."""
+    end = time.thread_time() + duration
+    while time.thread_time() < end:
+        sum(range(200))
+    return 1
+
+
+def sleep(duration):
+    time.sleep(duration)
+    return 1
+
+
+@task
+def fan_out(count, leaf, duration, rounds=1):
+    each = range(count // rounds)
+    return sum(sum(gather([spawn(leaf, duration) for _ in each])) for _ in range(rounds))
+
+
+class Counted:
+    """An array that counts, in its own process, how often it has been pickled and unpickled."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __getstate__(self):
+        os.environ["PICKLED"] = str(int(os.environ.get("PICKLED", 0)) + 1)
+        return self.array
+
+    def __setstate__(self, array):
+        os.environ["COPIED"] = str(int(os.environ.get("COPIED", 0)) + 1)
+        self.array = array
+
+
+@task
+def with_argument(leaves, data=None):
+    data = data or Counted(np.ones(190_000_000 // 8))
+    if leaves == 1:
+        return sleep(LEAF)
+    return sum(gather([spawn(with_argument, leaves // 2, data) for _ in range(2)]))
+
+
+@task
+def time_spawns(length):
+    """The median time of a spawn, and the time for each child until all have finished."""
+    values, children = [(i, i) for i in range(length)], []
+    start = time.perf_counter()
+    times = []
+    for _ in range(1000):
+        before = time.perf_counter()
+        children.append(spawn(len, values))
+        times.append(time.perf_counter() - before)
+    gather(children)
+    return statistics.median(times), (time.perf_counter() - start) / 1000
+
+
+def load(i):
+    time.sleep(LEAF)
+    return np.full(20_000_000 // 8, float(i))
+
+
+@task
+def load_and_reduce(count):
+    return len(gather([spawn(np.sum, spawn(load, i)) for i in range(count)]))
+
+
 @task
 def wait_for_event(name):
     return Event(name).wait()
@@ -70,19 +141,42 @@ def runner(client, function, size, *args):
     return run
 
 
+def measure(client, work, repeats=1):
+    """The median time of ``work``, and a note of the scheduler's CPU time for one run."""
+    times = []
+    cpu = scheduler_seconds(client, lambda: times.extend(seconds(work) for _ in range(repeats)))
+    return statistics.median(times), f"scheduler {cpu / repeats:.3f} s"
+
+
+def warm_up(client):
+    """Register the plugin, and let every worker import what it needs."""
+    runner(client, fan_out, 20 * len(client.nthreads()), sleep, 0.02)()
+
+
+def report_efficiency(work, ideal, measured, target):
+    took, cpu = measured
+    text = f"{ideal / took:.0%} ({took:.2f} s; {cpu})"
+    report(work, text, f"{target:.0%} of the ideal speed-up", ideal / took >= target)
+
+
 class Peaks:
     """Samples the threads and memory of the workers from outside, and keeps each one's peak."""
 
     def __init__(self, client):
-        self.processes = [psutil.Process(w.pid) for w in client.cluster.workers.values()]
+        self.processes = [psutil.Process(pid) for pid in client.run(os.getpid).values()]
+        self.before = [process.memory_info().rss for process in self.processes]
         self.threads = self.memory = [0] * len(self.processes)
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._sample)
 
     def _sample(self):
-        while not self._stop.wait(0.05):
+        while not self._stop.wait(0.01):
             self.threads = list(map(max, self.threads, (p.num_threads() for p in self.processes)))
             self.memory = list(map(max, self.memory, (p.memory_info().rss for p in self.processes)))
+
+    def growth(self):
+        """In MB, over all workers."""
+        return (sum(self.memory) - sum(self.before)) / 1e6
 
     def __enter__(self):
         self._thread.start()
@@ -94,29 +188,95 @@ class Peaks:
 
 
 def speed():
-    with cluster_client(2) as client:
-        stock = seconds(runner(client, stock_tree, 2047))
-    with cluster_client(2) as client:
-        times = median_seconds(runner(client, tree, 2047), runner(client, async_tree, 2047))
-    for kind, ours in zip(("def", "async def"), times, strict=True):
-        report(
-            f"Tree of 2,047 empty tasks, `{kind}`",
-            f"{stock / ours:.0f}x ({ours:.2f} s against {stock:.1f} s)",
-            "50x `worker_client()`",
-            stock / ours >= 50,
-        )
+    with separate_client(2) as client:
+        stock, stock_cpu = measure(client, runner(client, stock_tree, 2047))
+    with separate_client(2) as client:
+        for kind, function, target in (("def", tree, 200), ("async def", async_tree, 100)):
+            runner(client, function, 2047)()
+            ours, cpu = measure(client, runner(client, function, 2047), 9)
+            report(
+                f"Tree of 2,047 empty tasks, `{kind}`",
+                f"{stock / ours:.0f}x ({ours:.3f} s; {cpu}, against {stock:.1f} s; {stock_cpu})",
+                f"{target}x `worker_client()`",
+                stock / ours >= target,
+            )
+
+
+def flat():
+    cores = len(os.sched_getaffinity(0))
+    with separate_client(cores) as client:
+        warm_up(client)
+        measured = measure(client, runner(client, fan_out, 100_000, compute, 0.001))
+    report_efficiency(f"100,000 children of 1 ms on {cores} cores", 100 / cores, measured, 0.85)
+
+
+def rounds():
+    for leaf, workers in ((compute, len(os.sched_getaffinity(0))), (sleep, 4)):
+        with separate_client(workers) as client:
+            warm_up(client)
+            measured = measure(client, runner(client, fan_out, 40 * 36, leaf, 0.005, 40), 3)
+        work = f"40 rounds of 36 children that {leaf.__name__} 5 ms, on {workers} workers"
+        report_efficiency(work, 40 * 36 * 0.005 / workers, measured, 0.75)
+
+
+def workers():
+    before = 0
+    for count in (2, 8, 32):
+        with separate_client(count) as client:
+            warm_up(client)
+            took, cpu = measure(client, runner(client, fan_out, 500 * count, sleep, 0.01))
+        rate = 500 * count / took
+        text = f"{rate:,.0f}/s, {5 / took:.0%} of the ideal ({cpu})"
+        report(f"Children that sleep 10 ms, on {count} workers", text, "grows", rate > before)
+        before = rate
+
+
+def arguments():
+    def total(name):
+        return sum(client.run(lambda: int(os.environ.get(name, 0))).values())
+
+    with separate_client(4) as client:
+        warm_up(client)
+        took, cpu = measure(client, runner(client, with_argument, 256))
+        copies = total("COPIED")
+        text = f"{copies} copies, pickled {total('PICKLED')} times ({took:.2f} s; {cpu})"
+        report("A tree with a 190 MB argument on four workers", text, "3 copies", copies <= 3)
+        short, long = (client.submit(time_spawns, n).result() for n in (1000, 1_000_000))
+    report(
+        "`spawn` with a list of 1,000,000 pairs, against 1,000",
+        f"{long[0] * 1e6:.0f} against {short[0] * 1e6:.0f} µs "
+        f"({long[1] * 1e6:.0f} against {short[1] * 1e6:.0f} µs for each finished child)",
+        "the same",
+        long[0] < 2 * short[0],
+    )
+
+
+def memory():
+    def stock():
+        dask.compute([dask.delayed(np.sum)(dask.delayed(load)(i)) for i in range(64)])
+
+    figures = []
+    for is_ours in (True, False):
+        with separate_client(2) as client:
+            warm_up(client)
+            with Peaks(client) as peaks:
+                _, cpu = measure(client, runner(client, load_and_reduce, 64) if is_ours else stock)
+        figures.append((peaks.growth(), cpu))
+    text = " against Dask's ".join(f"{growth:.0f} MB ({cpu})" for growth, cpu in figures)
+    work = "64 parts of 20 MB, loaded and reduced on two workers"
+    report(work, text, "a small part of their 1,280 MB", figures[0][0] < 320)
 
 
 def scale():
-    with cluster_client(2) as client:
+    with separate_client(2) as client:
         runner(client, tree, 20_000)()
         with Peaks(client) as small:
-            short = seconds(runner(client, tree, 100_000))
+            short, _ = measure(client, runner(client, tree, 100_000))
         with Peaks(client) as large:
-            long = seconds(runner(client, tree, 1_000_000))
+            long, cpu = measure(client, runner(client, tree, 1_000_000))
     work = "A million tasks against 100,000"
     ratio = long / short
-    report(f"{work}, time", f"{ratio:.1f}x ({long:.1f} s, {short:.1f} s)", "under 15x", ratio < 15)
+    report(f"{work}, time", f"{ratio:.1f}x ({long:.1f} s; {cpu})", "under 15x", ratio < 15)
     same = large.threads == small.threads
     report(f"{work}, threads", f"{large.threads} and {small.threads}", "the same", same)
     more = max(a - b for a, b in zip(large.memory, small.memory, strict=True)) / 1e6
@@ -131,17 +291,12 @@ def spread():
         "one leaf, then the rest": 0,
         "the rest, then one leaf": 1,
     }
-    with cluster_client(4) as client:
-        runner(client, sleepers, 64, 0.5)()
+    with separate_client(4) as client:
+        warm_up(client)
         for name, share in shapes.items():
-            times = sorted(seconds(runner(client, sleepers, 512, share)) for _ in range(3))
-            efficiency = 512 * LEAF / 4 / times[1]
-            report(
-                f"512 leaves of 20 ms on four workers, {name}",
-                f"{efficiency:.0%} ({times[1]:.2f} s)",
-                "85% of the ideal speed-up",
-                efficiency >= 0.85,
-            )
+            measured = measure(client, runner(client, sleepers, 512, share), 3)
+            work = f"512 leaves of 20 ms on four workers, {name}"
+            report_efficiency(work, 512 * LEAF / 4, measured, 0.85)
 
 
 def parked():
@@ -149,7 +304,7 @@ def parked():
         return sum(dask_scheduler.plugins["dask-gang"].report()["parked"].values())
 
     threads = []
-    with cluster_client(1) as client:
+    with separate_client(1) as client:
         client.register_plugin(dask_gang.GangPlugin())
         for count in (10, 10_000):
             future = client.submit(park_many, count, f"go-{count}")
@@ -167,7 +322,7 @@ def parked():
 
 
 def main(*names):
-    for part in (speed, scale, spread, parked):
+    for part in (speed, flat, rounds, spread, workers, arguments, memory, scale, parked):
         if not names or part.__name__ in names:
             part()
 

@@ -37,6 +37,7 @@ from dask_gang._locks.scheduler import LockService, StockService
 from dask_gang._pool.scheduler import PoolService
 from dask_gang._reports.scheduler import ReportService
 from dask_gang._runtime import settings
+from dask_gang._tasks.census import CensusService
 from dask_gang._tasks.scheduler import TaskService
 from dask_gang._tasks.worker import TaskRuntime
 from dask_gang._views.scheduler.service import InspectionService
@@ -60,6 +61,7 @@ _SERVICES = (
     RetryService,
     StackService,
     LineageService,
+    CensusService,
     TaskService,
     PoolService,
     InspectionService,

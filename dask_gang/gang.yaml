@@ -30,6 +30,7 @@ gang:
   tasks:  # each worker reads these when it gets the plugin
     patience: 2s  # how long a @task and an ordinary task wait for each other's slot
     blocked-warning: 5s  # log a body that keeps ready tasks off its thread for this long
+    retire-timeout: 1m  # on the scheduler: how long retiring a worker waits for the trees at work on it
 
   readiness:
     threads: 16  # on_done callbacks that may run at once in a process; read at the first on_done

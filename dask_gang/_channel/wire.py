@@ -95,7 +95,11 @@ class CommWire(Wire):
         try:
             with suppress(OSError):
                 while not self._closing:
-                    taken += self._take(take, await self._comm.read())
+                    try:
+                        batch = await self._comm.read()
+                    except TypeError:
+                        return  # Dask's websocket raises it if a connection ends within a message.
+                    taken += self._take(take, batch)
                     if self._outbox:
                         await self._flush()
                     # A read of data that has arrived does not yield, so a flood would stall us.

@@ -15,7 +15,7 @@ from typing import Any
 
 from dask.typing import Key
 from dask.utils import apply
-from distributed import Client, Future, Worker, threadpoolexecutor, worker_state_machine
+from distributed import Client, Future, Scheduler, Worker, threadpoolexecutor, worker_state_machine
 from distributed.utils import thread_state
 from distributed.worker_state_machine import TaskState
 
@@ -189,3 +189,32 @@ def future_for(client: Client, key: Key) -> Future[Any]:
 def unseceded_tasks(worker: Any) -> int:
     """On the scheduler: how many tasks run on, or are assigned to, the slots of ``worker``."""
     return len(worker.processing) - len(worker.long_running)
+
+
+def is_unfinished(scheduler: Scheduler, key: Key | None) -> bool:
+    task = None if key is None else scheduler.tasks.get(key)
+    return task is not None and task.state in ("waiting", "queued", "no-worker", "processing")
+
+
+def annotate_running(scheduler: Scheduler, key: Key | None, name: str, value: object) -> None:
+    """Give a task an annotation, which its worker gets if the task has to run again."""
+    if key is not None and is_unfinished(scheduler, key):
+        task = scheduler.tasks[key]
+        task.annotations = {**(task.annotations or {}), name: value}
+
+
+def before_retiring(
+    scheduler: Scheduler, hook: Callable[[list[str]], Awaitable[None]]
+) -> AbstractContextManager[None]:
+    """Await ``hook`` with the workers that a client, a cluster or the worker itself retires."""
+    if (original := scheduler.handlers.get("retire_workers")) is None:
+        return contextlib.nullcontext()
+
+    async def retire_workers(**message: Any) -> Any:
+        addresses = set(message.get("workers") or ())
+        names = set(map(str, message.get("names") or ()))
+        workers = scheduler.workers.values()
+        await hook([w.address for w in workers if w.address in addresses or str(w.name) in names])
+        return await original(**message)
+
+    return handling(scheduler.handlers, "retire_workers", retire_workers)

@@ -3,7 +3,7 @@
 Users call `api` and `waiting`. Each call becomes a `job` in one of the `trees`, and the `engine`
 runs it on a greenlet of a `carrier` thread, which is free for others while the job is *parked*.
 `worker` ties an engine to Dask's tasks and slots. When `scheduler` finds an idle slot elsewhere,
-`mover` turns children from the `backlog` into Dask tasks.
+children from the `backlog` go there by way of `moving`. `reporting` and `census` keep count.
 """
 
 from dask_gang._tasks.api import spawn, task

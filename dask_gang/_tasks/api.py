@@ -26,7 +26,7 @@ from dask_gang._dask.worker import client_of
 from dask_gang._errors import GangError
 from dask_gang._runtime import clients
 from dask_gang._runtime.scope import Scope, TaskScope, current_block, current_scope
-from dask_gang._tasks.arguments import SCALARS, Shared, survey
+from dask_gang._tasks.arguments import SCALARS, survey
 from dask_gang._tasks.dask_wait import WAITING_FOR_HANDLES
 from dask_gang._tasks.engine import Engine
 from dask_gang._tasks.handle import Handle
@@ -34,7 +34,7 @@ from dask_gang._tasks.inherited import Inherited
 from dask_gang._tasks.job import Arguments, Job, current_job
 from dask_gang._tasks.loans import Loan
 from dask_gang._tasks.marks import MARK, Mark, mark_of
-from dask_gang._tasks.trees import DirectTree, JobScope, WorkerTree
+from dask_gang._tasks.trees import DirectTree, JobScope, WorkerTree, waits_for_inputs
 from dask_gang._tasks.waiters import on_worker_loop, waits_outside_jobs
 from dask_gang._tasks.waiting import RESOLVED, direct_call
 from dask_gang._tasks.worker import TaskRuntime
@@ -231,8 +231,8 @@ def _parent_in(scope: Scope) -> Job | None:
 class Spawn:
     """Start ``fn(*args, **kwargs)`` as a child: ``spawn(fn, *args, **kwargs)``.
 
-    The child runs in place while the cluster is busy, and becomes a Dask task when a thread
-    elsewhere is idle. ``fn`` is any function, plain or ``async def``, and may wait in turn. Handles
+    The child runs in place while the cluster is busy, and moves to another worker when a thread
+    there is idle. ``fn`` is any function, plain or ``async def``, and may wait in turn. Handles
     and Dask futures among the arguments, also in lists, tuples and dicts, arrive as their results.
 
     As with any Dask task, a child may run more than once and must not change its arguments. A
@@ -301,13 +301,12 @@ class Spawn:
             job.options = options = {**inherited.options, **self._options}
             job.priority = options.get("priority", 0)
             job.retries = _retries(options.get("retries") or 0, job)
-        inputs = None
+        job.noted_in = sharing = parent.sharing()
+        futures = None
         if kwargs or not SCALARS.issuperset(map(type, args)):
-            inputs = _note_arguments(job, parent, (*args, *kwargs.values()))
+            futures, job.shared = survey((*args, *kwargs.values()), RESOLVED, sharing.share)
         parent.adopt(job)
-        if inputs:
-            job.tree.start_after(job, inputs)
-        else:
+        if not (futures and waits_for_inputs(job, futures)):
             job.tree.start(job)
         return Handle(job)
 
@@ -329,20 +328,6 @@ class Spawn:
 @task
 def _apply(fn: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
     return fn(*args, **kwargs)
-
-
-def _note_arguments(job: Job, parent: Job, values: tuple[Any, ...]) -> set[Job]:
-    """Return the jobs whose handles are among the arguments, as far as a quick look finds them."""
-
-    def share(value: object) -> Shared:
-        return parent.sharing().share(value)
-
-    futures, job.shared = survey(values, RESOLVED, share)
-    if not futures:
-        return set()
-    job.has_futures = True
-    job.shared = [*job.shared, *(share(x) for x in futures if not isinstance(x, Handle))]
-    return {x._job for x in futures if isinstance(x, Handle)}
 
 
 def _find_parent() -> Job | None:

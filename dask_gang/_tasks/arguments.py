@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import gc
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -32,13 +33,26 @@ class Shared:
     #: Its name among the workers, once it has moved. It is empty if it travels within calls.
     name: str | None = None
     #: Its pickle, and the objects in it that other arguments may refer to.
-    frames: list[Any] | None = None
-    members: list[object] | tuple[()] = ()
+    frames: list[memoryview] | None = None
+    members: Sequence[object] = ()
     member_indexes: dict[int, int] | None = None
+    #: If it comes from another worker: this is done once it is here, or has the reason why not.
+    arrival: asyncio.Future[Exception | None] | None = None
 
     def __init__(self, value: Any) -> None:
         self.value = value
         self.length = len(value) if isinstance(value, _CONTAINERS) else None
+
+    def is_current(self) -> bool:
+        return self.length is None or self.length == len(self.value)
+
+    def arrive(self, value: object) -> None:
+        self.value, self.uses, self._has_futures = value, 2, False
+        self.length = len(value) if isinstance(value, _CONTAINERS) else None
+
+    def set_members(self, members: Sequence[object]) -> None:
+        self.members = members
+        self.member_indexes = {id(member): index for index, member in enumerate(members)}
 
     def has_futures(self, kinds: tuple[type, ...]) -> bool:
         if self._has_futures is None:
@@ -51,16 +65,36 @@ class Shared:
 class Sharing:
     """The arguments of the children that one job spawns between two of its waits.
 
-    The job may change an object while it waits for nothing, so it starts afresh after each wait.
+    After a wait the job may have changed an object for its next children, so it starts afresh.
+    It must not change its ``own`` arguments, or what was noted in the ``outer`` one at its spawn.
     """
 
-    def __init__(self, own: Iterable[Shared] = ()) -> None:
-        self._known = WeakValueDictionary({id(shared.value): shared for shared in own})
+    _known: WeakValueDictionary[int, Shared] | None = None
+
+    def __init__(self, own: Sequence[Shared] = (), outer: Sharing | None = None) -> None:
+        self._outer = outer
+        if own:
+            self._known = WeakValueDictionary({id(shared.value): shared for shared in own})
 
     def share(self, value: object) -> Shared:
+        if self._known is None:
+            self._known = WeakValueDictionary()
         shared = self._known.get(id(value))
-        if shared is None or (shared.length is not None and shared.length != len(shared.value)):
+        if shared is None or not shared.is_current():
             shared = self._known[id(value)] = Shared(value)
+        shared.uses += 1
+        return shared
+
+    def share_inner(self, value: object) -> Shared:
+        """For what is inside an argument or a function, which an ancestor may have shared."""
+        sharing: Sharing | None = self
+        while sharing is not None:
+            shared = sharing._known and sharing._known.get(id(value))
+            if shared and shared.is_current():
+                break
+            sharing = sharing._outer
+        else:
+            shared = self.share(value)
         shared.uses += 1
         return shared
 

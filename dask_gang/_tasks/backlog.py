@@ -7,10 +7,14 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import islice
 
-from dask_gang._tasks.carrier import QUEUED, RUNNING, Fiber, State
+from dask_gang._tasks.carrier import QUEUED, RUNNING, Fiber, Pace, State
 
 #: Only this many of the oldest parents offer a child to move, which keeps the search short.
 _SEARCH = 100
+
+
+#: The children of one parent, as a heap.
+Family = list[tuple[float, int, Fiber]]
 
 
 class Backlog:
@@ -25,7 +29,9 @@ class Backlog:
         #: How many children were ever added.
         self.added = 0
         self.size = 0
-        self._families: OrderedDict[Fiber, list[tuple[float, int, Fiber]]] = OrderedDict()
+        #: That of the child that was added last.
+        self.latest = Pace()
+        self._families: OrderedDict[Fiber, Family] = OrderedDict()
         self._asked_for: list[Fiber] = []
         self._pinned: list[Fiber] = []
 
@@ -33,6 +39,7 @@ class Backlog:
         fiber.state = QUEUED
         self.size += 1
         self.added += 1
+        self.latest = fiber.pace
         if fiber.pinned or fiber.parent is None:
             self._pinned.append(fiber)
         else:
@@ -60,7 +67,12 @@ class Backlog:
             if self._asked_for:
                 fiber = self._asked_for.pop()
             elif self._families:
-                fiber = self._pop(next(reversed(self._families)))
+                parent, family = next(reversed(self._families.items()))
+                if len(family) <= 1:
+                    del self._families[parent]
+                if not family:
+                    continue
+                fiber = heapq.heappop(family)[2]
             else:
                 fiber = self._pinned.pop()
             if fiber.state is QUEUED:
@@ -68,15 +80,14 @@ class Backlog:
 
     def oldest(self, among: int) -> Iterator[Fiber]:
         """The next child of each old parent, if it is ``among`` the first that were added."""
-        for parent, siblings in list(islice(self._families.items(), _SEARCH)):
-            while siblings and (siblings[0][2].state is not QUEUED or siblings[0][2].pinned):
-                self._pop(parent)
-            if siblings and abs(siblings[0][1]) <= among:
-                yield siblings[0][2]
+        return filter(None, (self.first_of(family, among) for family in self.oldest_families()))
 
-    def _pop(self, parent: Fiber) -> Fiber:
-        siblings = self._families[parent]
-        fiber = heapq.heappop(siblings)[2]
-        if not siblings:
-            del self._families[parent]
-        return fiber
+    def oldest_families(self) -> list[Family]:
+        while self._families and not self.first_of(next(iter(self._families.values())), self.added):
+            self._families.popitem(last=False)
+        return list(islice(self._families.values(), _SEARCH))
+
+    def first_of(self, family: Family, among: int) -> Fiber | None:
+        while family and (family[0][2].state is not QUEUED or family[0][2].pinned):
+            heapq.heappop(family)
+        return family[0][2] if family and abs(family[0][1]) <= among else None

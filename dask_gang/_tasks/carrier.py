@@ -48,6 +48,12 @@ class Pace:
     quick_steps = 0
     #: How many seconds the latest step took.
     step = 0.0
+    #: It turns false when a call has come back from another worker undone.
+    movable = True
+    #: Of the latest call that moved: how long it and its descendants took, and what it was like.
+    seconds: float | None = None
+    has_children = True
+    result_bytes = 0
 
 
 class Fiber:

@@ -71,7 +71,9 @@ class Engine:
         self._wanted_carriers = carriers
         self._most_carriers = carriers + _EXTRA_CARRIERS
         self._patience = patience
-        self._changed = changed
+        self.changed = changed
+        #: A carrier calls it without the lock, before it runs its next fiber.
+        self.after_step: Callback | None = None
         self._idle: list[Carrier] = []
         #: The idle carriers that have a fiber to resume.
         self._resumable: dict[Carrier, None] = {}
@@ -91,7 +93,7 @@ class Engine:
                 if self.running < self.slots:
                     self._dispatch()
                 if self.backlog.size <= 1:
-                    self._changed()
+                    self.changed()
 
     def add_root(self, fiber: Fiber, *, urgent: bool) -> None:
         with self.lock:
@@ -145,6 +147,17 @@ class Engine:
             if self._ordinary_waiting or self._wants_slot():
                 return self.slots
             return self.running and self.running + len(self._ordinary)
+
+    def idle_slots(self) -> int:
+        with self.lock:
+            return 0 if self.has_other_work() or self._wants_slot() else max(self._free(), 0)
+
+    def has_other_work(self) -> bool:
+        """Whether Dask's tasks wait for a slot."""
+        return bool(self._ordinary_waiting or self._roots)
+
+    def is_full_of_ordinary_tasks(self) -> bool:
+        return len(self._ordinary) >= self.slots
 
     def close(self, problem: str | None = None) -> None:
         """Let the threads end once their fibers have stopped. The caller cancels those."""
@@ -237,7 +250,9 @@ class Engine:
             if self.closed:
                 self._dismiss_carriers()
             if self.running < self.slots:
-                self._changed()
+                self.changed()
+        if (after_step := self.after_step) is not None:
+            after_step()
 
     def _repaid(self, fiber: Fiber) -> None:
         with self.lock:

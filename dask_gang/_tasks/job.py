@@ -51,17 +51,23 @@ class Tree:
         """Queue a child whose arguments are ready."""
         self.engine.add_child(job)
 
-    def start_after(self, job: Job, inputs: Collection[Job]) -> None:
-        """Queue a child once its ``inputs`` have ended. If one failed, it fails as it starts."""
+    def start_after(
+        self, job: Job, inputs: Collection[Job], others: Sequence[Subscribe] = ()
+    ) -> None:
+        """Queue a child once its ``inputs`` have ended, and the ``others`` have happened.
+
+        If one of them has failed, the child fails as it starts.
+        """
         job.awaits, job.frees_inputs = inputs, True
 
         def start() -> None:
             job.awaits = ()
             self.start(job)
 
-        one_done = countdown(len(inputs), start)
-        for other in inputs:
-            job.when_done(other.when_done(one_done))
+        events = [*(other.when_done for other in inputs), *others]
+        one_done = countdown(len(events), start)
+        for subscribe in events:
+            job.when_done(subscribe(one_done))
 
     def enter_scope(self, job: Job) -> Scope | None:
         """Give the body of ``job`` a new scope, if it is on a worker. The caller ends it."""
@@ -101,6 +107,8 @@ class Job(Fiber):
     options: Mapping[str, object] = {}
     #: The jobs that it is waiting for, if it needs them all and has no timeout.
     awaits: Collection[Job] = ()
+    #: How often a worker has died while it had this child.
+    losses = 0
     #: How many more times its function is called if it raises.
     retries = 0
     #: Whether its arguments contain handles or futures.
@@ -153,7 +161,7 @@ class Job(Fiber):
 
     def sharing(self) -> Sharing:
         if self._sharing is None:
-            self._sharing = Sharing(self.shared)
+            self._sharing = Sharing(self.shared, self.noted_in)
         return self._sharing
 
     def forget_sharing(self) -> None:

@@ -1,6 +1,46 @@
-"""What workers and the scheduler tell each other in order to move children to idle slots."""
+"""What workers tell the scheduler about their jobs, and what it tells them to do."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dask.typing import Key
 
 from dask_gang._channel.messages import Message
+
+#: The annotation of a root's Dask task that says where to look for what an earlier run has left.
+SALVAGE_ANNOTATION = "gang-salvage"
+
+
+class Remains(NamedTuple):
+    """An earlier run of a tree: its id, and the workers that took children of it."""
+
+    id: str
+    holders: Sequence[str]
+
+
+class Origin(NamedTuple):
+    """What every worker knows of a tree. Like the other named tuples, it arrives as a plain one."""
+
+    id: str
+    label: str
+    #: The address of the root's worker, and the key of the Dask task there, if it is one.
+    home: str
+    key: Key | None
+    gang: str | None
+    #: Whether a second run of that task would take over what this one has left.
+    salvageable: bool = False
+    remains: Remains | None = None
+
+
+class Counts(NamedTuple):
+    """One worker's part of a tree."""
+
+    #: The children that were spawned there, wherever they run.
+    finished: int
+    unfinished: int
+    #: The children that have a thread there, and whether the root has one.
+    running: int
+    root_runs: bool
 
 
 class EngineReport(Message):
@@ -17,22 +57,33 @@ class EngineReport(Message):
     spare: int
 
 
-class GiveChildren(Message):
-    """To a worker: move children of these gangs, and end the first one's key with the ticket."""
+class TreeReport(Message):
+    origin: Origin
+    #: How many seconds ago the root started, or None if this part is not the root's.
+    age: float | None
+    counts: Counts
 
-    taker: str
-    ticket: str
+
+class TreeOver(Message):
+    """From the root's worker to the scheduler, and from there to the others that took part."""
+
+    tree: str
+
+
+class TakeFrom(Message):
+    """To an idle worker: it may ask this giver for children of these gangs, until `StopTaking`."""
+
+    giver: str
     gangs: list[str]
-    #: How many threads the cluster has.
+    #: How many threads could run those children.
     threads: int
 
 
-class NothingToGive(Message):
-    ticket: str
+class StopTaking(Message):
+    """To a worker: ask for no more children, and give back those that have not started."""
 
 
-class BatchRunningOut(Message):
-    """From a giver: the taker has only a few children of its batch left."""
+class GiverOrTakerLost(Message):
+    """The scheduler has given this worker up, which may be frozen with its connections open."""
 
-    taker: str
-    left: int
+    address: str

@@ -1,7 +1,7 @@
-"""Pairs idle slots with workers that have children to spare.
+"""Introduces idle workers, the *takers*, to workers that have children to spare, the *givers*.
 
-The scheduler asks a *giver* to move children to a *taker*, and keeps the taker's slot promised
-until the giver declines, or a task arrives whose key ends with the ticket of the request.
+A taker then asks its giver directly for as long as there are children. So the scheduler has no work
+for each child or batch, and only keeps checking that the taker may still run them.
 """
 
 from __future__ import annotations
@@ -9,26 +9,24 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-import uuid
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from dask_gang._channel.messages import Problem, handles
-from dask_gang._channel.scheduler import Graph, Hub, Peer, Service
+from dask_gang._channel.scheduler import Hub, Peer, Service
 from dask_gang._dask.parking import unseceded_tasks
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
 from dask_gang._leases.scheduler import LeaseService
-from dask_gang._tasks.messages import BatchRunningOut, EngineReport, GiveChildren, NothingToGive
+from dask_gang._tasks.census import CensusService
+from dask_gang._tasks.messages import EngineReport, GiverOrTakerLost, StopTaking, TakeFrom
 
 #: While children wait, idle slots are searched for at intervals of this many seconds.
 _SEARCH = 0.02
-#: A slot stays promised to a worker that does not answer for this many seconds.
-_PROMISE = 5
+#: A taker that stays idle is introduced again after this many seconds.
+_AGAIN = 0.05
 #: Children that have waited this long ask an adaptive cluster for more workers.
 _BACKLOG = 1
-_TICKET_LENGTH = 32
 
 
 @dataclass
@@ -37,21 +35,22 @@ class _State:
 
     report: EngineReport = field(default_factory=lambda: EngineReport(False, 0, (), 0, 0))
     offering_since: float = 0
-    #: After a refusal, it is not asked again before this time.
-    rests_until: float = 0
 
 
-class _Promise(NamedTuple):
-    giver: str
-    taker: str
-    expires: float
+@dataclass
+class _Taker:
+    #: The gangs whose children it has been allowed to take.
+    gangs: set[str] = field(default_factory=set)
+    #: When it was last introduced to each giver, since it was last busy.
+    introduced: dict[str, float] = field(default_factory=dict)
 
 
 class TaskService(Service):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         self._states: dict[str, _State] = {}
-        self._promises: dict[str, _Promise] = {}
+        self._takers: dict[str, _Taker] = {}
+        self._census = hub.service(CensusService)
         self._timer: asyncio.TimerHandle | None = None
         self._leases = hub.service(LeaseService)
         self._exclusion = hub.service(ExclusionService)
@@ -64,26 +63,11 @@ class TaskService(Service):
             state.offering_since = time.monotonic()
         if report.active:
             self._states[peer.id] = state
-        if report.load < before.load or (report.gangs and report.gangs != before.gangs):
+        if report.load > before.load and peer.id in self._takers:
+            self._takers[peer.id].introduced.clear()
+        has_more = report.gangs != before.gangs or report.spare > before.spare
+        if report.load < before.load or (report.gangs and has_more):
             self._search_in(0)
-
-    @handles(NothingToGive)
-    def _declined(self, refusal: NothingToGive, peer: Peer) -> None:
-        self._promises.pop(refusal.ticket, None)
-        if state := self._states.get(peer.id):
-            state.rests_until = time.monotonic() + _SEARCH
-        self._search_in(0)
-
-    @handles(BatchRunningOut)
-    def _running_out(self, batch: BatchRunningOut, peer: Peer) -> None:
-        """Ask for the next batch at once, unless the taker has other work."""
-        taker = batch.taker
-        if peer.id not in self._states or not self.hub.is_usable(taker) or self.scheduler.queued:
-            return
-        has_tasks = unseceded_tasks(self.scheduler.workers[taker]) > batch.left
-        has_children = taker in self._states and self._states[taker].report.spare
-        if not has_tasks and not has_children and (gangs := self._offer(peer.id, taker)):
-            self._ask(peer.id, taker, gangs)
 
     def _search_in(self, delay: float) -> None:
         if self._timer is not None:
@@ -94,41 +78,69 @@ class TaskService(Service):
 
     def _search(self) -> None:
         self._timer = None
-        now = time.monotonic()
-        self._promises = {key: p for key, p in self._promises.items() if p.expires > now}
+        self._check_takers()
         givers = {address: state for address, state in self._states.items() if state.report.gangs}
         if not givers:
+            if self._takers:
+                self._search_in(5 * _SEARCH)
             return
         # Polling finds the slots that ordinary tasks leave idle, without slowing those tasks down.
         self._search_in(_SEARCH)
-        asked = Counter(promise.giver for promise in self._promises.values())
-        promised = Counter(promise.taker for promise in self._promises.values())
-        for taker in self.hub.workers:
-            for _ in range(self._idle_slots(taker) - promised[taker]):
-                offers = {
-                    address: gangs
-                    for address, state in givers.items()
-                    if address != taker and asked[address] < state.report.spare
-                    if state.rests_until < now and (gangs := self._offer(address, taker))
-                }
-                if not offers:
-                    break
+        now = time.monotonic()
+        asked = Counter(
+            giver
+            for taker in self._takers.values()
+            for giver, when in taker.introduced.items()
+            if now - when < _SEARCH
+        )
+        for address in self.hub.workers:
+            if self._idle_slots(address) <= 0:
+                continue
+            taker = self._takers.get(address) or _Taker()
+            if now - max(taker.introduced.values(), default=-math.inf) < _AGAIN:
+                continue
+            offers = {
+                giver: gangs
+                for giver, state in givers.items()
+                if giver != address and asked[giver] < state.report.spare
+                if (gangs := self._offer(giver, address))
+            }
+            if offers:
                 # Whoever has offered longest is likely to have the largest subtrees.
-                giver = min(offers, key=lambda a: (asked[a], givers[a].offering_since))
+                giver = min(
+                    offers,
+                    key=lambda a: (
+                        taker.introduced.get(a, 0),
+                        asked[a] / givers[a].report.spare,
+                        givers[a].offering_since,
+                    ),
+                )
                 asked[giver] += 1
-                self._ask(giver, taker, offers[giver])
+                self._takers[address], taker.introduced[giver] = taker, now
+                taker.gangs.update(gangs := offers[giver])
+                self.hub.workers[address].send(TakeFrom(giver, gangs, self._threads(gangs[0])))
 
-    def _ask(self, giver: str, taker: str, gangs: list[str]) -> None:
-        ticket = uuid.uuid4().hex
-        self._promises[ticket] = _Promise(giver, taker, time.monotonic() + _PROMISE)
-        request = GiveChildren(taker, ticket, gangs, self.scheduler.total_nthreads)
-        self.hub.workers[giver].send(request)
+    def _check_takers(self) -> None:
+        for address, taker in list(self._takers.items()):
+            may_go_on = all(self._may_run(gang, address) for gang in taker.gangs)
+            if not (self._states and may_go_on and self._is_usable(address)):
+                del self._takers[address]
+                self.hub.workers[address].send(StopTaking())
+
+    def _is_usable(self, address: str) -> bool:
+        return self.hub.is_usable(address) and address not in self._census.retiring
+
+    def _threads(self, gang: str) -> int:
+        if record := self._leases.held(gang):
+            members = self.scheduler.workers.keys() & record.names
+            return sum(self.scheduler.workers[address].nthreads for address in members)
+        return self.scheduler.total_nthreads
 
     def _offer(self, giver: str, taker: str) -> list[str]:
         return [gang for gang in self._states[giver].report.gangs if self._may_run(gang, taker)]
 
     def _idle_slots(self, address: str) -> int:
-        if not self.hub.is_usable(address):
+        if not self._is_usable(address):
             return 0
         worker = self.scheduler.workers[address]
         state = self._states.get(address)
@@ -140,24 +152,16 @@ class TaskService(Service):
             return address in record.names
         return not self._exclusion.is_fenced(address)
 
-    def graph_added(self, graph: Graph) -> None:
-        if self._promises:
-            for key in graph.keys[:100]:
-                if isinstance(key, str):
-                    self._promises.pop(key[-_TICKET_LENGTH:], None)
-
     def worker_lost(self, address: str, how: str) -> None:
         if address not in self.hub.workers:
             self._states.pop(address, None)
-        self._promises = {
-            ticket: promise
-            for ticket, promise in self._promises.items()
-            if address not in (promise.giver, promise.taker)
-        }
+            self._takers.pop(address, None)
+            for other in self.hub.workers.keys() & {*self._states, *self._takers}:
+                self.hub.workers[other].send(GiverOrTakerLost(address))
 
     def reset(self, problem: Problem) -> None:
         self._states.clear()
-        self._promises.clear()
+        self._takers.clear()
 
     def needed_workers(self) -> Iterable[str]:
         return self._states

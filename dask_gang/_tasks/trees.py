@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import CoroutineType
 from typing import Any
@@ -14,13 +14,17 @@ from dask.typing import Key
 from distributed import Worker
 
 from dask_gang._dask import parking
-from dask_gang._runtime.scope import Scope, current_block
+from dask_gang._readiness.watch import Watch
+from dask_gang._runtime import nests
+from dask_gang._runtime.scope import Scope
 from dask_gang._tasks import thread_locals
 from dask_gang._tasks.carrier import ThreadState
 from dask_gang._tasks.engine import Engine
+from dask_gang._tasks.handle import Handle
 from dask_gang._tasks.job import Arguments, Job, Tree, current_job
 from dask_gang._tasks.loans import Loans
 from dask_gang._tasks.loop import run_coroutine
+from dask_gang._tasks.messages import Counts, Origin
 from dask_gang._tasks.waiting import RESOLVED, Gathering
 
 
@@ -46,34 +50,47 @@ class DirectTree(Tree):
 
 
 class WorkerTree(Tree):
-    """The jobs under one Dask task, rank or actor. ``send`` makes a Dask task of a child."""
+    """One worker's jobs under one Dask task, rank or actor. ``place`` makes a child a Dask task."""
+
+    #: When its root started, or None if that is on another worker.
+    started: float | None = None
+    is_over = False
+    #: What the scheduler was last told of it.
+    reported: Counts | None = None
 
     def __init__(
-        self, engine: Engine, loans: Loans, send: Callable[[Job], None], label: str, key: Key | None
+        self, engine: Engine, loans: Loans, place: Callable[[Job], None], origin: Origin
     ) -> None:
         # Children get a key that the worker does not know, because a `secede` in one of them
         # must not reach a task that has ended.
-        super().__init__(engine, thread_state_for(loans.worker, f"child-of-{key or label}", key))
+        key = f"child-of-{origin.key or origin.label}"
+        super().__init__(engine, thread_state_for(loans.worker, key, origin.key))
         self.loans = loans
-        self.label = label
-        #: The gang that the code was started in, which is that of the outermost block.
-        self.gang = current_block.get().gangs()[-1]
-        #: The functions whose calls have come back from another worker undone.
-        self.unmovable: set[str] = set()
-        #: How long the latest moved call of each function took.
-        self.seconds: dict[str, float] = {}
-        self._send = send
+        self.origin = origin
+        #: For the path of each child that an earlier run left somewhere: a function to claim it.
+        self.orphans: dict[int, Callable[[Job], None]] = {}
+        self._place = place
 
     def can_run(self, job: Job) -> bool:
         """Whether the child may run in place."""
         placed = job.options and ("workers" in job.options or "resources" in job.options)
-        return not placed and job.inherited.block.gang == self.gang
+        return not placed and job.inherited.block.gang == self.origin.gang
 
     def start(self, job: Job) -> None:
-        if job.pinned or self.can_run(job):
-            self.engine.add_child(job)
+        if not (job.pinned or self.can_run(job)):
+            self._place(job)
+        elif self.orphans and not job.pinned and (claim := self.orphans.pop(job.path, None)):
+            claim(job)
         else:
-            self._send(job)
+            self.engine.add_child(job)
+
+    def take_back(self, job: Job, error: BaseException) -> None:
+        """Run a child in place after moving it has failed, or fail it if it cannot run here."""
+        if self.can_run(job):
+            job.pinned = True
+            self.start(job)
+        else:
+            job.finish(error=error)
 
     def enter_scope(self, job: Job) -> Scope:
         scope = JobScope(self, job)
@@ -86,6 +103,39 @@ class WorkerTree(Tree):
             return run_body(job, job.arguments)
         finally:
             scope.end()
+
+
+def tree_of(job: Job) -> WorkerTree:
+    assert isinstance(job.tree, WorkerTree)
+    return job.tree
+
+
+def waits_for_inputs(job: Job, futures: Sequence[Any]) -> bool:
+    """Note the handles and Dask futures among its arguments. Return True if it starts after them.
+
+    If it started now and parked, it could no longer move.
+    """
+    job.has_futures = True
+    inputs, others = set(), []
+    for future in futures:
+        if isinstance(future, Handle):
+            inputs.add(future._job)
+        else:
+            others.append(future)
+    if others and (sharing := job.noted_in) is not None:
+        job.shared = [*job.shared, *map(sharing.share, others)]
+    pending = [future for future in others if future.client is not None and not future.done()]
+    if inputs or pending:
+        events = [lambda callback: Watch(pending, callback).cancel] if pending else []
+        job.tree.start_after(job, inputs, events)
+    return bool(inputs or pending)
+
+
+def waits_for_hidden_inputs(job: Job) -> bool:
+    """`waits_for_inputs` for a child that is about to move, and has futures in long containers."""
+    if job.has_futures or not finds_futures(job):
+        return False
+    return waits_for_inputs(job, nests.find((job.arguments,), RESOLVED))
 
 
 def run_body(job: Job, arguments: Arguments | None) -> Any:
@@ -126,7 +176,7 @@ def _attempt(job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 class JobScope(Scope):
     def __init__(self, tree: WorkerTree, job: Job) -> None:
-        super().__init__(tree.loans.worker, tree.label)
+        super().__init__(tree.loans.worker, tree.origin.label)
         self.job = job
 
     @property

@@ -23,6 +23,7 @@ from dask_gang._runtime import clients, nests
 from dask_gang._runtime.future import Future
 from dask_gang._runtime.loops import Callback
 from dask_gang._runtime.scope import current_scope
+from dask_gang._runtime.waiting import block_thread
 from dask_gang._tasks.arguments import Shared
 from dask_gang._tasks.handle import Handle
 from dask_gang._tasks.job import Job, countdown, current_job
@@ -31,6 +32,9 @@ from dask_gang._tasks.waiters import await_all, wait_for_all
 
 #: Among the arguments of `spawn`, these arrive as their results.
 RESOLVED = (Handle, distributed.Future)
+
+#: A child keeps its slot for this many seconds while it fetches what its siblings need too.
+_FETCHING = 1
 
 #: In a `task` that was called outside any worker: the parent of its children, and whether the
 #: function is an ``async def``.
@@ -205,6 +209,9 @@ class Gathering:
         return caller_awaits(self._by_client, bool(self._ours))
 
     def wait(self) -> Any:
+        for fetch in self._common:
+            # If it parked now, all of its siblings would start too, and none of them could move.
+            block_thread(fetch._when_done, _FETCHING)
         if self._must_wait():
             wait_for_all(self._jobs(), self._subscribe)
         return self._results()

@@ -7,8 +7,9 @@ import contextvars
 import logging
 import math
 import time
+import uuid
 import weakref
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from dask_gang._channel.messages import handles
 from dask_gang._channel.worker import Agent, WorkerService
 from dask_gang._dask import parking, parking_waits
 from dask_gang._dask.patches import Feature, Name, SharedPatches, is_available, patched
+from dask_gang._dask.worker import annotations_of
 from dask_gang._errors import GangError
 from dask_gang._runtime import settings
 from dask_gang._runtime.clients import CLOSED
@@ -35,9 +37,18 @@ from dask_gang._tasks.inherited import Inherited
 from dask_gang._tasks.job import Job, current_job
 from dask_gang._tasks.loans import Loan, Loans
 from dask_gang._tasks.marks import Mark, mark_of
-from dask_gang._tasks.messages import EngineReport, GiveChildren
-from dask_gang._tasks.mover import Mover
-from dask_gang._tasks.trees import WorkerTree, thread_state_for
+from dask_gang._tasks.messages import (
+    SALVAGE_ANNOTATION,
+    GiverOrTakerLost,
+    Origin,
+    Remains,
+    StopTaking,
+    TakeFrom,
+    TreeOver,
+)
+from dask_gang._tasks.moving.exchange import Exchange
+from dask_gang._tasks.reporting import COUNTS, Reporter
+from dask_gang._tasks.trees import WorkerTree, thread_state_for, tree_of
 from dask_gang._tasks.waiters import Waiters, waiters
 from dask_gang._text import age, printable
 
@@ -47,8 +58,6 @@ logger = logging.getLogger("dask_gang")
 _TICK = 0.025
 #: A change is reviewed after this many seconds, since a slot that is refilled at once is no news.
 _SETTLE = 0.002
-#: Reports to the scheduler in which only counts have changed are this many seconds apart.
-_COUNTS = 0.2
 
 
 def _can_park() -> bool:
@@ -82,9 +91,9 @@ class TaskRuntime(WorkerService):
         self.engine = Engine(
             slots, carriers=slots + 1, patience=self._patience, changed=self._review_soon
         )
-        self.mover = Mover(agent, self.engine)
         self.loans = Loans(self.worker)
-        self._new_tree = partial(WorkerTree, self.engine, self.loans, self.mover.send)
+        self._reporter = Reporter(agent, self.engine)
+        self._exchange = Exchange(agent, self.engine, self._tree_for, self._reporter.announce)
         self._roots: dict[Key, Job] = {}
         #: The parents of what other code has spawned, by the key of its task or else its scope.
         self._parents: dict[Key | Scope, Job] = {}
@@ -92,9 +101,6 @@ class TaskRuntime(WorkerService):
         self._abandoned: weakref.WeakSet[TaskState] = weakref.WeakSet()
         self._timer: asyncio.TimerHandle | None = None
         self._review_due = False
-        self._reported: object = None
-        self._counts = (0, 0)
-        self._counts_due = 0.0
         self._warned_of: set[str] = set()
         for task in parking.tasks_with_slots(self.worker):
             self.engine.enter(task, force=True)
@@ -108,9 +114,33 @@ class TaskRuntime(WorkerService):
             agent.teardown.enter_context(parking.after_free_keys(self.worker, self._cancel_roots))
         agent.teardown.callback(self._close)
 
-    @handles(GiveChildren)
-    def _give(self, request: GiveChildren) -> None:
-        self.mover.give(request)
+    @handles(TakeFrom)
+    async def _take_from(self, order: TakeFrom) -> None:
+        # The engine learns that an ordinary task has seceded only when it is reviewed.
+        self.engine.review(parking.tasks_with_slots(self.worker))
+        await self._exchange.take_from(order)
+
+    @handles(StopTaking)
+    def _stop_taking(self, order: StopTaking) -> None:
+        self._exchange.stop_taking()
+
+    @handles(GiverOrTakerLost)
+    def _worker_lost(self, message: GiverOrTakerLost) -> None:
+        self._exchange.worker_lost(message.address)
+
+    @handles(TreeOver)
+    def _tree_over(self, message: TreeOver) -> None:
+        self._exchange.tree_over(message.tree)
+
+    def _tree_for(self, origin: Origin) -> WorkerTree:
+        return WorkerTree(self.engine, self.loans, self._exchange.place, origin)
+
+    def _new_tree(self, label: str, key: Key | None) -> WorkerTree:
+        # Its gang is the one that the code was started in, which is that of the outermost block.
+        gang = current_block.get().gangs()[-1]
+        tree = self._tree_for(Origin(uuid.uuid4().hex, label, self._exchange.address, key, gang))
+        tree.started = time.monotonic()
+        return tree
 
     def parent_for(self, scope: Scope) -> Job:
         """The parent of children spawned by an ordinary task, a rank or an actor."""
@@ -119,7 +149,8 @@ class TaskRuntime(WorkerService):
         with self.engine.lock:
             if (parent := self._parents.get(owner)) is not None:
                 return parent
-            parent = self._parents[owner] = Job(self._new_tree(scope.label, key))
+            parent = self._parents[owner] = Job(tree := self._new_tree(scope.label, key))
+        parent.when_done(partial(self._reporter.tree_over, tree))
         parent.when_done(lambda: self._parents.pop(owner, None))
         scope.on_end(parent.finish)
         if self.engine.closed:
@@ -162,7 +193,10 @@ class TaskRuntime(WorkerService):
 
     async def _run_root(self, task: TaskState, mark: Mark, spec: Any, data: Any) -> Any:
         key, loop = task.key, self.agent.loop
-        job = Job(self._new_tree(f"task {key!r}", key), None, spec, ((data,), {}))
+        tree = self._new_tree(f"task {key!r}", key)
+        remains = annotations_of(self.worker, key).get(SALVAGE_ANNOTATION)
+        tree.origin = tree.origin._replace(salvageable=tree.origin.gang is None, remains=remains)
+        job = Job(tree, None, spec, ((data,), {}))
         job.thread_state = thread_state_for(self.worker, key, key)
         job.inherited, job.context = Inherited(current_block.get()), contextvars.copy_context()
         job.loan = Loan(self.loans, task)
@@ -172,14 +206,18 @@ class TaskRuntime(WorkerService):
         job.when_done(job.loan.end)
         self._roots[key] = job
         try:
-            if parking.is_cancelled(task) or self.engine.closed:
+            if remains is not None:
+                await self._exchange.salvage.prepare(tree, Remains(*remains))
+            if job.done or parking.is_cancelled(task) or self.engine.closed:
                 raise Reschedule
-            self.engine.add_root(job, urgent=mark is Mark.MOVED)
+            self.engine.add_root(job, urgent=mark is Mark.MOVED or remains is not None)
             self._review_in(_TICK)
             await asyncio.wait([stopped])
         finally:
             del self._roots[key]
             job.cancel()
+            if self.worker.status != Status.closing:  # Otherwise it is about to run elsewhere.
+                self._reporter.tree_over(tree)
         if job.cancelled and self.engine.problem is None:
             # Dask drops a cancelled task, and runs one that has been asked for again.
             raise Reschedule
@@ -206,12 +244,16 @@ class TaskRuntime(WorkerService):
     def _close(self) -> None:
         stays = self.worker.status in (Status.running, Status.paused)
         self.engine.close("the dask-gang plugin was unregistered" if stays else None)
-        for job in [*self._roots.values(), *self._parents.copy().values()]:
+        # This comes first, so that the children on other workers are not cancelled, but orphaned.
+        self._exchange.close()
+        for job in self._tops():
             job.cancel()
-        self.mover.close()
         self._waiters.on_secede = None
         if self._timer is not None:
             self._timer.cancel()
+
+    def _tops(self) -> list[Job]:
+        return [*self._roots.values(), *self._parents.copy().values()]
 
     # Reviews
 
@@ -236,20 +278,20 @@ class TaskRuntime(WorkerService):
         self.loans.repay()
         if self._blocked_warning is not None:
             self._log_blocked_carriers(self._blocked_warning)
-        self._report()
-        if self.engine.is_active():
-            self._review_in(_TICK)
-
-    def _report(self) -> None:
-        engine = self.engine
+        engine, exchange = self.engine, self._exchange
+        exchange.review()
         with engine.lock:
-            state = engine.is_active(), engine.load(), self.mover.offer()
-            on_carriers = sum(carrier.fiber is not None for carrier in engine.carriers)
-            counts = engine.started - on_carriers, engine.backlog.size
-        stream, now = self.agent.stream, time.monotonic()
-        if self._reported != (stream, state) or (counts != self._counts and now > self._counts_due):
-            self._reported, self._counts, self._counts_due = (stream, state), counts, now + _COUNTS
-            stream.send(EngineReport(*state, *counts))
+            active = engine.is_active() or exchange.is_receiving()
+            load = engine.slots if exchange.is_receiving() else engine.load()
+            self._reporter.report_engine(active, load, exchange.offer())
+        if active:
+            self._review_in(_SETTLE if exchange.is_awaited() else _TICK)
+        if not self._reporter.report_trees(self._trees()):
+            self._review_in(COUNTS)
+
+    def _trees(self) -> Iterator[WorkerTree]:
+        yield from map(tree_of, self._tops())
+        yield from (branch.tree for branch in self._exchange.branches.values())
 
     def _log_blocked_carriers(self, limit: float) -> None:
         carriers = self.engine.carriers

@@ -140,6 +140,24 @@ class ProcessEntry:
     memory: int
 
 
+@dataclass(frozen=True)
+class TreeEntry:
+    """A task, rank or actor that has spawned children, with the counts of all its descendants."""
+
+    name: str
+    #: The address of its worker.
+    worker: str
+    #: Seconds since it started.
+    age: float
+    #: How many have returned, failed or been cancelled.
+    finished: int
+    running: int
+    #: How many are parked or have not started.
+    waiting: int
+    #: Whether the retirement of its worker is waiting for it.
+    retiring: bool
+
+
 @dataclass(frozen=True, repr=False)
 class Status:
     """What `status` returns. It prints as tables, and shows as HTML in Jupyter.
@@ -163,6 +181,9 @@ class Status:
         What is wrong with each worker that could not set the plugin up, by address.
     accounts
         With fair order, each account's ``name``, ``weight``, ``usage``, ``holds`` and ``waiters``.
+    trees
+        The tasks that have children, each with ``name``, ``worker``, ``age`` and how many of its
+        descendants are ``finished``, ``running`` and ``waiting``.
     runs
         The runs that have reported, each with ``id``, ``name``, ``attempt``, its latest
         ``metrics``, their ``age``, ``checkpoint_age`` and ``late_rank``.
@@ -179,12 +200,15 @@ class Status:
     totals: dict[str, int]
     unfit: dict[str, str] = field(default_factory=dict)
     runs: list[RunEntry] = field(default_factory=list)
+    trees: list[TreeEntry] = field(default_factory=list)
     accounts: list[AccountEntry] = field(default_factory=list)
     processes: list[ProcessEntry] = field(default_factory=list)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         # The pickles of 0.1.0 lack these.
-        vars(self).update({"unfit": {}, "accounts": [], "runs": [], "processes": [], **state})
+        vars(self).update(
+            {"unfit": {}, "accounts": [], "runs": [], "trees": [], "processes": [], **state}
+        )
 
     def __repr__(self) -> str:
         return status_report(self, ROWS).text(_terminal_width())
@@ -304,6 +328,16 @@ def status_report(status: Status, most: int | None, colours: Mapping[str, str] =
         Column("WORKER", [worker(address) for address, _ in parked]),
         Column("PARKED", [f"{count:,}" for _, count in parked], "number"),
     ]
+    trees = status.trees[:most]
+    tree_columns = [
+        Column("NAME", [clip(t.name, 60) for t in trees], "name"),
+        Column("WORKER", [worker(t.worker) for t in trees]),
+        Column("FOR", [age(t.age) for t in trees], "number"),
+        Column("FINISHED", [f"{t.finished:,}" for t in trees], "number"),
+        Column("RUNNING", [f"{t.running:,}" for t in trees], "number"),
+        Column("WAITING", [f"{t.waiting:,}" for t in trees], "number"),
+        Column("NOTE", ["its worker retires after it" * t.retiring for t in trees], "sentence"),
+    ]
     actors = [str(len(p.actors)) + ("" if p.size is None else f" of {p.size}") for p in pools]
     pool_columns = [
         Column("NAME", [clip(p.name, 40) for p in pools], "name"),
@@ -351,6 +385,7 @@ def status_report(status: Status, most: int | None, colours: Mapping[str, str] =
         ("Accounts", len(status.accounts), account_columns),
         ("Draining workers", len(status.draining), draining_columns),
         ("Unfit workers", len(status.unfit), unfit_columns),
+        ("Trees", len(status.trees), tree_columns),
         ("Parked tasks", len(status.parked), parked_columns),
         ("Pools", len(status.pools), pool_columns),
         ("Processes", len(status.processes), process_columns),

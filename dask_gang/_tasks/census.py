@@ -1,0 +1,154 @@
+"""What the scheduler knows of the running trees, and a retirement that waits for them."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from dask_gang._channel.messages import Problem, handles
+from dask_gang._channel.scheduler import Hub, Peer, Service
+from dask_gang._dask import parking
+from dask_gang._runtime import settings
+from dask_gang._tasks.messages import (
+    SALVAGE_ANNOTATION,
+    Counts,
+    Origin,
+    Remains,
+    TreeOver,
+    TreeReport,
+)
+from dask_gang._text import printable
+
+logger = logging.getLogger("dask_gang")
+
+#: A tree that has shown no sign of work for this many seconds is only waiting.
+_QUIET = 1.0
+#: A tree whose root's worker has not told of it within this many seconds was over already.
+_UNCONFIRMED = 5.0
+
+
+@dataclass(eq=False)
+class _Tree:
+    origin: Origin
+    started: float
+    changed: float = 0
+    #: The latest from each worker, with True in the key of the root's own part.
+    counts: dict[tuple[str, bool], Counts] = field(default_factory=dict)
+    #: Whether its root's worker is gone, so that it is kept only for its orphans.
+    is_lost: bool = False
+
+    def has_root(self) -> bool:
+        return (self.origin.home, True) in self.counts
+
+    def is_at_work(self, now: float) -> bool:
+        runs = any(part.running or part.root_runs for part in self.counts.values())
+        return runs or now - self.changed < _QUIET
+
+    def holders(self) -> list[str]:
+        return [address for address, is_root in self.counts if not is_root]
+
+
+class CensusService(Service):
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self._trees: dict[str, _Tree] = {}
+        #: The workers whose retirement is waiting, once for each such retirement.
+        self.retiring: list[str] = []
+        self._retire_timeout = settings.TASKS_RETIRE_TIMEOUT.get()
+        hub.teardown.enter_context(parking.before_retiring(self.scheduler, self._let_finish))
+
+    @handles(TreeReport)
+    def _update(self, report: TreeReport, peer: Peer) -> None:
+        origin, now = Origin(*report.origin), time.monotonic()
+        if (tree := self._trees.get(origin.id)) is None:
+            tree = self._trees[origin.id] = _Tree(origin, now)
+            if report.age is None:
+                self.hub.loop.call_later(_UNCONFIRMED, self._end_if_rootless, tree)
+        place = peer.id, report.age is not None
+        is_new = place not in tree.counts
+        tree.counts[place], tree.changed = Counts(*report.counts), now
+        if report.age is not None:
+            tree.started = now - report.age
+        elif is_new and origin.salvageable:
+            remains = tuple(Remains(origin.id, tree.holders()))
+            parking.annotate_running(self.scheduler, origin.key, SALVAGE_ANNOTATION, remains)
+
+    @handles(TreeOver)
+    def _over(self, message: TreeOver, peer: Peer) -> None:
+        self._end(message.tree)
+
+    def _end(self, id: str) -> None:
+        if (tree := self._trees.pop(id, None)) is not None:
+            for address in self.hub.workers.keys() & tree.holders():
+                self.hub.workers[address].send(TreeOver(id))
+
+    def _end_if_rootless(self, tree: _Tree) -> None:
+        if self._trees.get(tree.origin.id) is not tree or (tree.has_root() and not tree.is_lost):
+            return
+        if tree.is_lost and parking.is_unfinished(self.scheduler, tree.origin.key):
+            self.hub.loop.call_later(0.1, self._end_if_rootless, tree)
+        else:
+            self._end(tree.origin.id)
+
+    def worker_lost(self, address: str, how: str) -> None:
+        if address in self.hub.workers:
+            return
+        for tree in list(self._trees.values()):
+            if (part := tree.counts.get((address, False))) is not None:
+                tree.counts[address, False] = Counts(part.finished, 0, 0, False)
+            if tree.origin.home == address and not tree.is_lost:
+                tree.is_lost = tree.origin.salvageable
+                self._end_if_rootless(tree) if tree.is_lost else self._end(tree.origin.id)
+
+    def reset(self, problem: Problem) -> None:
+        self._trees.clear()
+
+    async def _let_finish(self, addresses: Collection[str]) -> None:
+        """Wait for the trees that would lose work with these workers, while they are at work."""
+
+        def holds_up(tree: _Tree) -> bool:
+            if tree.is_lost or not tree.is_at_work(time.monotonic()):
+                return False
+            if tree.origin.id not in self._trees:
+                # Its result is on its way, and must be known before the worker's data is copied.
+                key = tree.origin.key
+                return tree.origin.home in addresses and parking.is_unfinished(self.scheduler, key)
+            return any(
+                address in addresses and (is_root or part.unfinished or part.running)
+                for (address, is_root), part in tree.counts.items()
+            )
+
+        if not (trees := list(filter(holds_up, self._trees.values()))):
+            return
+        labels = ", ".join(printable(tree.origin.label) for tree in trees[:3])
+        logger.info("Retiring %s waits for the children of %s", ", ".join(addresses), labels)
+        start, limit = time.monotonic(), self._retire_timeout
+        self.retiring += addresses
+        try:
+            while any(map(holds_up, trees)) and (limit is None or time.monotonic() < start + limit):
+                await asyncio.sleep(0.05)
+        finally:
+            for address in addresses:
+                self.retiring.remove(address)
+
+    def report(self) -> dict[str, object]:
+        now, trees = time.monotonic(), []
+        for tree in self._trees.values():
+            finished, unfinished, running, _ = map(sum, zip(*tree.counts.values(), strict=True))
+            # That of an actor lasts as long as the actor.
+            if tree.has_root() and not tree.is_lost and (unfinished or tree.origin.key is not None):
+                trees.append(
+                    {
+                        "name": tree.origin.label,
+                        "worker": tree.origin.home,
+                        "age": now - tree.started,
+                        "finished": finished,
+                        "running": running,
+                        "waiting": max(unfinished - running, 0),
+                        "retiring": tree.origin.home in self.retiring,
+                    }
+                )
+        return {"trees": trees}

@@ -1,0 +1,238 @@
+"""A worker's links to other workers, and all that happens on them. It lives on its loop."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from weakref import WeakValueDictionary
+
+from distributed.comm import Comm, connect
+from distributed.core import Status
+
+from dask_gang._channel.messages import Receiver, handles, to_problem
+from dask_gang._channel.stream import greet, welcome
+from dask_gang._channel.worker import Agent
+from dask_gang._dask.buffers import as_frames
+from dask_gang._dask.patches import handling
+from dask_gang._errors import GangError, WorkerLostError
+from dask_gang._tasks.arguments import Shared
+from dask_gang._tasks.engine import Engine
+from dask_gang._tasks.job import Job
+from dask_gang._tasks.messages import Origin, Remains, TakeFrom
+from dask_gang._tasks.moving import link as messages
+from dask_gang._tasks.moving import parcels, placed
+from dask_gang._tasks.moving.giver import Giver
+from dask_gang._tasks.moving.link import Link, Mover
+from dask_gang._tasks.moving.salvage import Salvage, cancel_unclaimed
+from dask_gang._tasks.moving.taker import Branch, Taker
+from dask_gang._tasks.trees import WorkerTree
+
+_HANDLER = "gang_children"
+_DIED = to_problem(WorkerLostError("the other worker has died"))
+_HUNG_UP = to_problem(GangError("the other worker has hung up"))
+#: A worker hangs up on all others when it has had no job for this many seconds.
+_UNUSED = 60
+
+
+class Exchange(Receiver):
+    """``new_tree`` makes a tree, and ``announce`` makes one known to the scheduler."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        engine: Engine,
+        new_tree: Callable[[Origin], WorkerTree],
+        announce: Callable[[WorkerTree], None],
+    ) -> None:
+        self.address: str = agent.worker.contact_address or agent.worker.address
+        self.branches: dict[str, Branch] = {}
+        self._agent, self._engine = agent, engine
+        self._new_tree, self._announce = new_tree, announce
+        self._links: set[Link] = set()
+        self._dialled: dict[str, asyncio.Task[Link | None]] = {}
+        self._hang_up_timer: asyncio.TimerHandle | None = None
+        #: The large arguments that have travelled, for as long as anything here needs them.
+        self._names: WeakValueDictionary[str, Shared] = WeakValueDictionary()
+        self._mover = Mover(agent)
+        self._giver = Giver(agent, engine, self._mover, self._names, announce)
+        self._taker = Taker(agent, engine, self._mover, self._names, self._branch_for)
+        self.salvage = Salvage(self._mover, self._giver, self._taker, self._names, self._link_to)
+        agent.teardown.enter_context(handling(agent.worker.handlers, _HANDLER, self._answer))
+        agent.teardown.enter_context(handling(agent.worker.handlers, "gang_shared", self._share))
+
+    def close(self) -> None:
+        self._hang_up()
+        for link in list(self._links):
+            self._link_ended(link)
+        for id in list(self.branches):
+            self.tree_over(id)
+        if self._hang_up_timer is not None:
+            self._hang_up_timer.cancel()
+        self._mover.close()
+
+    def place(self, job: Job) -> None:
+        """Make a Dask task of a child that cannot run in place. Any thread may call it."""
+        self._mover.later(placed.submit, self._mover, job)
+
+    def offer(self) -> tuple[str, ...]:
+        return self._giver.offer()
+
+    def is_awaited(self) -> bool:
+        """Whether a taker waits for children that are here, and too new to be given."""
+        return bool(self._giver.wishes and self._engine.backlog.size)
+
+    def is_receiving(self) -> bool:
+        return bool(self._taker.arriving)
+
+    def review(self) -> None:
+        self._taker.review()
+        if not self._engine.backlog.size:
+            for link in self._links:
+                if not link.given:
+                    link.last_sent = ()
+        if self._hang_up_timer is not None:
+            self._hang_up_timer.cancel()
+            self._hang_up_timer = None
+        if self._links and not self._engine.is_active() and not self.is_receiving():
+            self._hang_up_timer = self._agent.loop.call_later(_UNUSED, self._hang_up_if_unused)
+
+    def after_step(self) -> None:
+        if self._giver.wishes:
+            self._giver.after_step()
+        self._mover.make_way()
+
+    # The scheduler's orders
+
+    async def take_from(self, order: TakeFrom) -> None:
+        with suppress(OSError):
+            link = await self._link_to(order.giver)
+            if link.gangs != order.gangs:
+                link.wanted_until = 0
+            link.gangs, link.threads = order.gangs, order.threads
+            self._taker.ask(link)
+
+    def stop_taking(self) -> None:
+        self._taker.stop(self._links)
+
+    def worker_lost(self, address: str) -> None:
+        for link in [link for link in self._links if link.address == address]:
+            link.close(_DIED)
+            self._link_ended(link)
+
+    def tree_over(self, id: str) -> None:
+        if (branch := self.branches.pop(id, None)) is not None:
+            cancel_unclaimed(branch.orphans)
+            branch.orphans.clear()
+
+    def _branch_for(self, origin: Origin) -> Branch:
+        if (branch := self.branches.get(origin.id)) is None:
+            branch = self.branches[origin.id] = Branch(self._new_tree(origin))
+            self._announce(branch.tree)
+            if origin.remains is not None:
+                preparing = self.salvage.prepare(branch.tree, Remains(*origin.remains))
+                branch.prepared = self._agent.background.start(preparing)
+        return branch
+
+    # Links
+
+    async def _link_to(self, address: str) -> Link:
+        if address not in self._dialled:
+            self._dialled[address] = self._agent.background.start(self._dial(address))
+        if (link := await asyncio.shield(self._dialled[address])) is None:
+            raise OSError(f"worker {address} cannot be reached")
+        return link
+
+    async def _dial(self, address: str) -> Link | None:
+        try:
+            comm = await connect(address, **self._agent.worker.connection_args)
+            wire = await greet(comm, "worker", self.address, self.address, handler=_HANDLER)
+        except (OSError, GangError):
+            del self._dialled[address]
+            return None
+        link = Link(wire, address, self.receive)
+        self._links.add(link)
+        serving = self._agent.background.start(self._serve(link))
+        serving.add_done_callback(lambda _: self._dialled.pop(address))
+        return link
+
+    async def _answer(self, comm: Comm, role: str, id: str, label: str, plain_tcp: bool) -> Status:
+        link = Link(await welcome(comm, plain_tcp), id, self.receive)
+        self._links.add(link)
+        if self._engine.closed:
+            link.close(_HUNG_UP)
+        await self._serve(link)
+        return Status.dont_reply
+
+    async def _serve(self, link: Link) -> None:
+        self._engine.after_step = self.after_step
+        try:
+            await link.serve(_DIED)
+        finally:
+            self._link_ended(link)
+
+    def _link_ended(self, link: Link) -> None:
+        if link in self._links:
+            self._links.remove(link)
+            self.salvage.link_ended(link, self._taker.link_ended(link), [*self.branches.values()])
+            link.kept.clear()
+            self._mover.later(self._giver.link_ended, link, link.problem == _DIED)
+        if not self._links:
+            self._engine.after_step = None
+
+    def _hang_up_if_unused(self) -> None:
+        if not self._engine.is_active():
+            self._hang_up()
+
+    def _hang_up(self) -> None:
+        for link in self._links:
+            link.close(_HUNG_UP)
+
+    async def _share(self, name: str) -> object:
+        if (shared := self._names.get(name)) is None:
+            raise OSError("no child needs that argument any more")
+        if (frames := shared.frames) is None:
+            frames = await asyncio.wrap_future(self._mover.submit(parcels.frames_of, shared))
+        return as_frames(frames)
+
+    # Messages from other workers
+
+    @handles(messages.WantChildren)
+    def _want(self, message: messages.WantChildren, link: Link) -> None:
+        self._giver.wish(link, message)
+
+    @handles(messages.WantNoChildren)
+    def _want_none(self, message: messages.WantNoChildren, link: Link) -> None:
+        self._giver.withdraw(link)
+
+    @handles(messages.Outcomes)
+    def _outcomes(self, message: messages.Outcomes, link: Link) -> None:
+        self._mover.later(self._giver.receive, link, message)
+
+    @handles(messages.Children)
+    def _children(self, message: messages.Children, link: Link) -> None:
+        if (unpacking := self._taker.receive(link, message)) is not None:
+            self._agent.background.start(unpacking)
+
+    @handles(messages.CancelChildren)
+    def _cancel(self, message: messages.CancelChildren, link: Link) -> None:
+        self._taker.cancel(link, message.numbers)
+
+    @handles(messages.ForgetShared)
+    def _forget(self, message: messages.ForgetShared, link: Link) -> None:
+        link.kept.pop(message.name, None)
+
+    @handles(messages.ListOrphans)
+    async def _list_orphans(
+        self, question: messages.ListOrphans, link: Link
+    ) -> Sequence[tuple[int, bytes]]:
+        if (branch := self.branches.get(question.tree)) is None:
+            return ()
+        if branch.tree.origin.home != link.address:
+            self.worker_lost(branch.tree.origin.home)  # The news may not have come yet.
+        self._mover.later(self._taker.send_outcomes)
+        return await asyncio.wrap_future(self._mover.submit(self.salvage.list_orphans, branch))
+
+    @handles(messages.ClaimOrphans)
+    def _claim(self, message: messages.ClaimOrphans, link: Link) -> None:
+        self._mover.later(self.salvage.hand_over, self.branches.get(message.tree), link, message)

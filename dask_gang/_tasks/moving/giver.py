@@ -1,0 +1,246 @@
+"""The side of a worker that gives its oldest children away, and receives their outcomes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+import weakref
+from collections.abc import Callable, MutableMapping, Sequence
+from functools import partial
+
+from dask_gang._channel.worker import Agent
+from dask_gang._errors import GangError
+from dask_gang._runtime.loops import post
+from dask_gang._tasks.arguments import Shared
+from dask_gang._tasks.carrier import OUTSIDE, Fiber, Pace
+from dask_gang._tasks.engine import Engine
+from dask_gang._tasks.job import Job
+from dask_gang._tasks.moving import parcels, placed
+from dask_gang._tasks.moving.link import (
+    CancelChildren,
+    Children,
+    ForgetShared,
+    Link,
+    Mover,
+    Outcomes,
+    WantChildren,
+)
+from dask_gang._tasks.moving.taker import STANDS, Visitor
+from dask_gang._tasks.trees import WorkerTree, tree_of, waits_for_hidden_inputs
+
+#: For each of the taker's threads, a batch has at most this many seconds of work and children.
+_SECONDS, _MOST = 0.25, 1000
+#: It has this many of a function that has not moved yet, since their results may be large.
+_UNKNOWN = 4
+#: Its calls have about this many bytes at most, and so have its results.
+_BYTES = 2**23
+#: New children move at once if they are at least this many seconds of work together.
+_WORTH_IT = 0.003
+
+
+class Giver:
+    """``announce`` makes a tree known to the scheduler. The engine's lock guards the wishes."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        engine: Engine,
+        mover: Mover,
+        names: MutableMapping[str, Shared],
+        announce: Callable[[WorkerTree], None],
+    ) -> None:
+        self._loop = agent.loop
+        self._engine, self._mover = engine, mover
+        self._names, self._announce = names, announce
+        #: What takers have asked for, and until when that stands.
+        self.wishes: dict[Link, tuple[WantChildren, float]] = {}
+        self._numbers = itertools.count()
+        #: So many children had been added at the latest review. A newer one is likely to be asked
+        #: for at once by its parent, which is far cheaper than moving it.
+        self._aged = 0
+        self._giving = False
+
+    def offer(self) -> tuple[str, ...]:
+        """The gangs of the children that could move, with "" for none. Call it under the lock."""
+        backlog, now = self._engine.backlog, time.monotonic()
+        self.wishes = {link: wish for link, wish in self.wishes.items() if wish[1] > now}
+        if self.wishes and any(backlog.oldest(self._aged)):
+            self._give_soon(self._aged)
+        self._aged = backlog.added
+        oldest = backlog.oldest(self._aged)
+        return tuple(sorted({_gang(job) for job in oldest if job.pace.movable}))
+
+    def after_step(self) -> None:
+        """A carrier calls it, while there are wishes, before it runs its next job."""
+        if self._is_worth_it():
+            self._give_soon(self._engine.backlog.added)
+
+    def wish(self, link: Link, want: WantChildren) -> None:
+        with self._engine.lock:
+            self.wishes[link] = want, time.monotonic() + STANDS
+            if backlog := self._engine.backlog.size:
+                self._give_soon(self._engine.backlog.added if self._is_worth_it() else self._aged)
+            if not backlog and not want.idle:
+                del self.wishes[link]
+
+    def withdraw(self, link: Link) -> None:
+        with self._engine.lock:
+            self.wishes.pop(link, None)
+
+    def _is_worth_it(self) -> bool:
+        backlog = self._engine.backlog
+        return backlog.size * backlog.latest.step > _WORTH_IT and backlog.latest.movable
+
+    def _give_soon(self, among: int) -> None:
+        if not self._giving:
+            self._giving = True
+            self._mover.urgently(partial(self._give, among))
+
+    # The rest runs on the mover's thread.
+
+    def _give(self, among: int) -> None:
+        engine, batches = self._engine, []
+        with engine.lock:
+            self._giving = False
+            work = engine.backlog.size + engine.running
+            for link, (want, _) in list(self.wishes.items()):
+                # Every thread is to end at the same time, also those of takers that ask later.
+                fraction = want.slots / max(want.threads, want.slots + engine.slots)
+                share = max(int((work + want.left) * fraction) - want.left, want.idle)
+                jobs = self._choose(want, among, share, fraction)
+                if jobs or not want.idle:
+                    del self.wishes[link]
+                batches.append((link, jobs))
+        for link, jobs in batches:
+            if jobs and not self._send(link, jobs):
+                link.send(Children(tree_of(jobs[0]).origin, (), b"", ()))  # So that it asks again.
+
+    def _choose(self, want: WantChildren, among: int, share: int, fraction: float) -> list[Job]:
+        """Take children of one tree out of the backlog."""
+        backlog = self._engine.backlog
+        jobs: list[Job] = []
+        room = float(want.slots)
+        for family in backlog.oldest_families():
+            # Older parents have larger subtrees, so a count of those says little about the work.
+            quota = math.ceil(len(family) * fraction) + len(jobs)
+            while (job := backlog.first_of(family, among)) and job.pace.movable:
+                assert isinstance(job, Job)
+                if job.tree is not jobs[0].tree if jobs else _gang(job) not in want.gangs:
+                    break
+                room -= _weight(job.pace)
+                is_enough = room < 0 or (job.pace.has_children and len(jobs) >= quota)
+                if len(jobs) >= share or (is_enough and len(jobs) >= max(want.idle, 1)):
+                    return jobs
+                jobs.append(job)
+                backlog.remove(job, OUTSIDE)
+            if len(jobs) >= max(want.idle, 1) and jobs[-1].pace.has_children:
+                break
+        return jobs
+
+    def _send(self, link: Link, chosen: Sequence[Job]) -> bool:
+        """Return whether any of the children has left."""
+        tree, jobs = tree_of(chosen[0]), []
+        for job in chosen:
+            if isinstance(job, Visitor) and job.link is link:
+                job.go_back()
+            elif link.problem:
+                tree.start(job)
+            elif not waits_for_hidden_inputs(job):
+                jobs.append(job)
+        if (pickler := self._pack(link, jobs)) is None:
+            return False
+        self._announce(tree)
+        for name, shared in pickler.shared.items():
+            if name not in link.sent:
+                link.sent.add(name)
+                weakref.finalize(shared, post, self._loop, partial(_forget, link, name))
+        link.last_sent = list(pickler.shared.values())
+        numbers = [self.register(link, job) for job in jobs]
+        link.send(Children(tree.origin, numbers, pickler.file.getvalue(), list(pickler.shared)))
+        self.watch(link, numbers)
+        return True
+
+    def _pack(self, link: Link, jobs: list[Job]) -> parcels.BatchPickler | None:
+        """Pickle as many as fit. The others leave the list, and are queued again."""
+        while jobs:
+            pickler = parcels.BatchPickler(self._names)
+            for count, job in enumerate(jobs, 1):
+                try:
+                    pickler.add(job)
+                    size = pickler.size(without=link.sent)
+                except BaseException as error:
+                    tree_of(job).take_back(jobs.pop(count - 1), error)
+                    break
+                if size > _BYTES or count == len(jobs):
+                    for other in jobs[count:]:
+                        other.tree.start(other)
+                    del jobs[count:]
+                    return pickler
+        return None
+
+    def register(self, link: Link, job: Job) -> int:
+        link.given[number := next(self._numbers)] = job
+        return number
+
+    def watch(self, link: Link, numbers: Sequence[int]) -> None:
+        """Pass on the cancellation of these children. It must not overtake their message."""
+        for number in numbers:
+            link.given[number].when_done(partial(self._ended, link, number))
+
+    def _ended(self, link: Link, number: int) -> None:
+        if link.given.pop(number, None) is not None:
+            link.cancelled.append(number)
+            post(self._loop, partial(_cancel, link))
+
+    def receive(self, link: Link, message: Outcomes) -> None:
+        for number, outcome in message.outcomes:
+            if (job := link.given.pop(number, None)) is None:
+                continue
+            kind, data, seconds, has_children = outcome
+            if kind == "returned":
+                job.tree.start(job)
+                continue
+            pace = job.pace
+            pace.seconds, pace.has_children, pace.result_bytes = seconds, has_children, len(data)
+            if isinstance(job, Visitor):
+                job.seconds, job.spawned = seconds, has_children
+            try:
+                job.finish(*parcels.unpack_outcome(outcome, exact=True))
+            except GangError as error:
+                pace.movable = False
+                tree_of(job).take_back(job, error)
+
+    def link_ended(self, link: Link, died: bool) -> None:
+        self.withdraw(link)
+        link.last_sent = ()
+        for number in list(link.given):
+            if (job := link.given.pop(number, None)) is not None:
+                job.losses += died
+                if job.losses < 2:
+                    job.tree.start(job)
+                else:
+                    # It may be what kills workers. Dask keeps count of that, and gives up in time.
+                    placed.submit(self._mover, job)
+
+
+def _gang(job: Fiber) -> str:
+    assert isinstance(job, Job)
+    return tree_of(job).origin.gang or ""
+
+
+def _weight(pace: Pace) -> float:
+    """How much of a batch for one thread a call takes up."""
+    if pace.seconds is None:
+        return 1 / _UNKNOWN
+    return max(pace.seconds / _SECONDS, pace.result_bytes / _BYTES, 1 / _MOST)
+
+
+def _cancel(link: Link) -> None:
+    if numbers := [link.cancelled.popleft() for _ in range(len(link.cancelled))]:
+        link.send(CancelChildren(numbers))
+
+
+def _forget(link: Link, name: str) -> None:
+    link.sent.discard(name)
+    link.send(ForgetShared(name))

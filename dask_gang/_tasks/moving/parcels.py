@@ -1,0 +1,268 @@
+"""How calls and outcomes travel. A large argument travels by itself, and calls have its name."""
+
+from __future__ import annotations
+
+import gc
+import io
+import pickle
+import uuid
+from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping, Sequence
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, Literal, NamedTuple
+
+import cloudpickle
+from distributed import Future, get_worker
+
+from dask_gang._dask import parking
+from dask_gang._dask.worker import client_of
+from dask_gang._errors import GangError
+from dask_gang._hosting import call
+from dask_gang._runtime import nests, payload
+from dask_gang._tasks.arguments import LARGE, SCALARS, Shared, Sharing, survey
+from dask_gang._tasks.handle import Handle
+from dask_gang._tasks.inherited import Inherited
+from dask_gang._tasks.job import Arguments, Job
+from dask_gang._tasks.waiting import RESOLVED
+
+#: A kind, what goes with it, the seconds that the call took, and whether it had children. "unfit"
+#: means that the call or its outcome could not travel, and "returned" that it is still to be run.
+Outcome = tuple[Literal["value", "error", "unfit", "returned"], Any, float, bool]
+RETURNED: Outcome = ("returned", None, 0, False)
+
+_ARRAY_LIBRARIES = frozenset({"numpy", "pandas", "pyarrow", "torch"})
+_CODE = (type, FunctionType, BuiltinFunctionType, ModuleType)
+
+
+class Call(NamedTuple):
+    fn: Callable[..., Any]
+    arguments: Arguments
+    inherited: Inherited
+    retries: int
+    priority: float
+    backwards: bool
+    path: int
+
+
+def arguments_of(job: Job) -> Arguments:
+    """With results in the place of handles. Raises if one has failed or has not finished."""
+
+    def result_of(handle: Handle[object]) -> object:
+        if not handle._job.done:
+            raise TypeError(f"{handle!r} has not finished")
+        return handle._job.outcome()
+
+    if (arguments := job.arguments) is None:
+        raise GangError("the call was cancelled")
+    return nests.replace(arguments, (Handle,), result_of) if job.has_futures else arguments
+
+
+def is_large_array(value: Any) -> bool:
+    """Whether it is large, and holds no objects whose identity could matter to anything else."""
+    kind = type(value)
+    if kind is bytes or kind is str:
+        return len(value) >= LARGE
+    if kind is list or kind is tuple:
+        return len(value) >= LARGE // 8 and not any(map(gc.is_tracked, value))
+    if kind.__module__.partition(".")[0] not in _ARRAY_LIBRARIES or not hasattr(kind, "__array__"):
+        return False
+    return int(value.nbytes if hasattr(kind, "nbytes") else 8 * getattr(value, "size", 0)) >= LARGE
+
+
+class BatchPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Packs calls one after another, so that what they have in common is in the pickle once.
+
+    It enters what is to travel by itself in ``names``. After a failure it is of no further use.
+    """
+
+    def __init__(self, names: MutableMapping[str, Shared]) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file, protocol=5)
+        self.shared: dict[str, Shared] = {}
+        self._names = names
+        self._own: dict[int, Shared] = {}
+        self._used: list[Shared] = []
+        self._sharing = Sharing()
+
+    def add(self, job: Job) -> None:
+        arguments = arguments_of(job)
+        self._sharing = job.noted_in or Sharing()
+        own = list(job.shared)
+        if job.has_futures:
+            own += survey(arguments, RESOLVED, self._sharing.share)[1]
+        if type(job.fn) is not FunctionType:
+            own += survey(_parts_of(job.fn), RESOLVED, self._sharing.share_inner)[1]
+        self._own = {id(x.value): x for x in own if self._travels_alone(x)}
+        # A subtree runs its siblings in the opposite order to the one that it was left over from.
+        # So a long spine, whichever side it is on, moves once and is then unrolled in place.
+        rest = job.inherited, job.retries, job.priority, not job.backwards, job.path
+        self._used = own
+        self.dump((job.fn, arguments, *rest))
+        with job.engine.lock:
+            job.shared = () if job.done else own
+
+    def size(self, without: Container[str]) -> int:
+        """The bytes so far, with those of the large arguments that are not in ``without``."""
+        if (size := self.file.tell()) > payload.MAX_BYTES:
+            raise ValueError("the call is too large for a message")
+        new = (shared for name, shared in self.shared.items() if name not in without)
+        return size + sum(len(frame) for shared in new for frame in shared.frames or ())
+
+    def persistent_id(self, value: object) -> tuple[str, int] | None:
+        if type(value) in SCALARS:
+            return None
+        shared, index = self._own.get(id(value)), -1
+        if shared is None:
+            for whole in self._own.values():
+                if whole.member_indexes and id(value) in whole.member_indexes:
+                    shared, index = whole, whole.member_indexes[id(value)]
+                    break
+            else:
+                if not (isinstance(value, Future) or is_large_array(value)):
+                    return None
+                self._used.append(shared := self._sharing.share_inner(value))
+                if not self._travels_alone(shared):
+                    return None
+        assert shared.name
+        self.shared[shared.name] = shared
+        return shared.name, index
+
+    def _travels_alone(self, shared: Shared) -> bool:
+        if isinstance(value := shared.value, Future):
+            _check_movable(value)
+        elif shared.name is None:
+            if shared.uses < 2 and not is_large_array(value):
+                return False
+            if isinstance(value, _CODE) or shared.has_futures(RESOLVED) or not _freeze(shared):
+                shared.name = ""
+        if shared.name is None:
+            shared.name = uuid.uuid4().hex
+            self._names[shared.name] = shared
+        return bool(shared.name)
+
+
+def _parts_of(fn: object) -> tuple[object, ...]:
+    if isinstance(fn, partial):
+        return *_parts_of(fn.func), *fn.args, *fn.keywords.values()
+    return (fn.__self__ if isinstance(fn, MethodType) else fn,)
+
+
+def _check_movable(future: Future[Any]) -> None:
+    # The scheduler may not even know the key of a pending one yet.
+    if future.client is not None and future.status != "finished":
+        raise TypeError(f"{future!r} has no result")
+    clients = future.client, client_of(get_worker())
+    if len({client.scheduler.address for client in clients if client and client.scheduler}) > 1:
+        raise TypeError(f"{future!r} belongs to another cluster")
+
+
+class _SharedPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Notes the objects that are known by their identity, such as the nodes of a graph."""
+
+    def __init__(self, write: Callable[[Any], object], buffers: list[Any]) -> None:
+        super().__init__(SimpleNamespace(write=write), protocol=5, buffer_callback=buffers.append)
+        self.members: list[object] = []
+        self.has_futures = False
+
+    def reducer_override(self, value: object) -> object:
+        if isinstance(value, Future):
+            self.has_futures = True
+            return int, ()
+        if type(value).__hash__ is object.__hash__ and not isinstance(value, _CODE):
+            self.members.append(value)
+        return super().reducer_override(value)
+
+
+def _freeze(shared: Shared) -> bool:
+    """Pickle it, and return whether it is fit and large enough to travel by itself."""
+    parts: list[bytes] = []
+    buffers: list[pickle.PickleBuffer] = []
+    pickler = _SharedPickler(parts.append, buffers)
+    pickler.dump(shared.value)
+    members = list(shared.members or pickler.members)
+    pickler.dump(members)
+    frames = [memoryview(b"".join(parts)), *(buffer.raw() for buffer in buffers)]
+    if pickler.has_futures or (not shared.name and sum(map(len, frames)) < LARGE):
+        return False
+    shared.frames = frames
+    shared.set_members(members)
+    return True
+
+
+def frames_of(shared: Shared) -> list[memoryview]:
+    """The pickle of an argument that has a name. One that came from elsewhere is pickled anew."""
+    if isinstance(shared.value, Future):
+        return [memoryview(pickle.dumps(_FutureOf(shared.value.key)) + pickle.dumps([]))]
+    if shared.frames is None:
+        _freeze(shared)
+    assert shared.frames is not None
+    return shared.frames
+
+
+class _FutureOf(NamedTuple):
+    key: Any
+
+
+def thaw(shared: Shared, frames: Sequence[memoryview]) -> None:
+    """Undo `frames_of`. Arrays are views of the frames."""
+    unpickler = pickle.Unpickler(io.BytesIO(frames[0]), buffers=frames[1:])
+    value = unpickler.load()
+    if type(value) is _FutureOf:
+        value = parking.future_for(client_of(get_worker()), value.key)
+    else:
+        shared.set_members(unpickler.load())
+    shared.arrive(value)
+
+
+class _BatchUnpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, names: Mapping[str, Shared]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._names = names
+        self.used: list[Shared] = []
+
+    def persistent_load(self, reference: tuple[str, int]) -> object:
+        self.used.append(shared := self._names[reference[0]])
+        return shared.value if reference[1] < 0 else shared.members[reference[1]]
+
+
+def unpack_calls(
+    data: bytes, count: int, names: Mapping[str, Shared]
+) -> Iterator[tuple[Call, list[Shared]]]:
+    """Each call of a batch, with the arguments of it that travelled by themselves."""
+    unpickler = _BatchUnpickler(data, names)
+    for _ in range(count):
+        unpickler.used = []
+        yield Call(*unpickler.load()), unpickler.used
+
+
+def pack_outcome(value: Any, error: BaseException | None, seconds: float, parent: bool) -> Outcome:
+    if error is not None:
+        return "error", (payload.dump_error(error), type(error).__name__), seconds, parent
+    if type(value) in SCALARS:
+        return "value", pickle.dumps(value), seconds, parent
+    try:
+        data, futures = call.dump(value, "its result")
+    except (TypeError, ValueError) as problem:
+        return "unfit", str(problem), seconds, parent
+    if futures:
+        return "unfit", "its result holds futures, which end with the task", seconds, parent
+    return "value", data, seconds, parent
+
+
+def unpack_outcome(outcome: Outcome, *, exact: bool) -> tuple[Any, BaseException | None]:
+    """The child's result and exception. Raises `GangError` if they did not arrive intact.
+
+    Without ``exact``, an exception that could not be pickled comes as a stand-in with its text.
+    """
+    kind, data = outcome[:2]
+    if kind == "unfit":
+        raise GangError(data)
+    if kind == "error":
+        error = payload.load_error(data[0])
+        if exact and type(error).__name__ != data[1]:
+            raise GangError("its exception cannot be pickled")
+        return None, error
+    try:
+        return pickle.loads(data), None
+    except Exception as error:
+        raise GangError(f"its result cannot be unpickled: {error}") from error

@@ -1,0 +1,339 @@
+"""The side of a worker that asks for other workers' children, runs them and reports back."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Coroutine, Iterable, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import distributed
+from distributed.core import Status
+
+from dask_gang._channel.worker import Agent
+from dask_gang._dask.buffers import own_frames
+from dask_gang._runtime import payload
+from dask_gang._runtime.loops import post
+from dask_gang._tasks.arguments import Shared, Sharing
+from dask_gang._tasks.carrier import OUTSIDE, QUEUED
+from dask_gang._tasks.engine import Engine
+from dask_gang._tasks.job import Job
+from dask_gang._tasks.messages import Origin
+from dask_gang._tasks.moving import parcels
+from dask_gang._tasks.moving.link import (
+    Children,
+    Link,
+    Mover,
+    Outcomes,
+    WantChildren,
+    WantNoChildren,
+)
+from dask_gang._tasks.moving.parcels import RETURNED, Outcome
+from dask_gang._tasks.trees import WorkerTree
+
+#: An idle worker's wish for children stands for this many seconds.
+STANDS = 1.0
+#: It asks for the next batch when this many seconds of work are left.
+_AHEAD = 0.06
+#: The outcome of a call that took this many seconds is sent at once. Others wait for a review.
+_WORTH_A_MESSAGE = 0.01
+#: Outcomes leave in messages of about this many bytes.
+_MESSAGE_BYTES = 2**23
+#: Of each tree, calls and results of so many bytes are kept in case its root's worker dies.
+_KEPT_BYTES, _KEPT_RESULT, _OVERHEAD = 2**25, 2**20, 200
+
+
+@dataclass(eq=False)
+class Receipt:
+    """A batch from the root's worker, with the results so far by their place in it."""
+
+    message: Children
+    results: dict[int, Outcome] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Branch:
+    """This worker's part in a tree that has its root elsewhere."""
+
+    tree: WorkerTree
+    #: It is done when the tree knows of the orphans of its earlier run.
+    prepared: asyncio.Future[None] | None = None
+    receipts: list[Receipt] = field(default_factory=list)
+    kept_bytes: int = 0
+    #: After the root's worker has died: the visitors that go on, and the large arguments.
+    orphans: list[Visitor] = field(default_factory=list)
+    rescued: list[Shared] = field(default_factory=list)
+    #: Where the orphan of each path is, once the new run has asked for them.
+    listed: dict[int, tuple[Receipt, int]] = field(default_factory=dict)
+
+
+class Visitor(Job):
+    """Another worker's child."""
+
+    link: Link
+    number: int
+    branch: Branch
+    #: Where its result is to be kept.
+    receipt: tuple[Receipt, int] | None = None
+    seconds = 0.0
+    #: Whether the taker has seen its end, and whether its outcome has been packed.
+    has_ended = reported = False
+    _began: float | None = None
+
+    def run(self) -> None:
+        self._began = time.monotonic()
+        super().run()
+
+    def go_back(self) -> None:
+        """Its giver runs a visitor that is cancelled here."""
+        self.cancel()
+
+    def note_end(self) -> None:
+        if self._began is not None:
+            self.seconds = time.monotonic() - self._began
+
+
+class Taker:
+    """``branch_for`` finds or makes the branch of a tree. It lives on the worker's loop."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        engine: Engine,
+        mover: Mover,
+        names: MutableMapping[str, Shared],
+        branch_for: Callable[[Origin], Branch],
+    ) -> None:
+        self._agent, self._engine, self._mover = agent, engine, mover
+        self._names, self._branch_for = names, branch_for
+        #: The links on which a wish may stand.
+        self._asked: set[Link] = set()
+        #: Where the latest batch came from, and how many batches are being unpacked.
+        self._source: Link | None = None
+        self.arriving = 0
+        #: The visitors whose outcomes are to be sent. Any thread may add to it.
+        self._ended: deque[Visitor] = deque()
+
+    # Asking
+
+    def review(self) -> None:
+        if self._ended:
+            self._mover.later(self.send_outcomes)
+        if not self._idle_slots():
+            self._withdraw()
+        elif (link := self._source) is not None:
+            self._source = None  # If it has no more, the scheduler finds another giver.
+            self.ask(link)
+
+    def ask(self, link: Link) -> None:
+        """Ask for children if a slot is idle and no wish stands there."""
+        now = time.monotonic()
+        if link.gangs and link.wanted_until < now and (idle := self._idle_slots()):
+            link.wanted_until = now + STANDS / 2
+            self._asked.add(link)
+            link.send(WantChildren(link.gangs, link.threads, self._engine.slots, idle, 0))
+
+    def stop(self, links: Iterable[Link]) -> None:
+        self._withdraw()
+        for link in links:
+            link.gangs = ()
+            for visitor in self._unstarted(link):
+                visitor.go_back()
+
+    def _idle_slots(self) -> int:
+        if self.arriving or self._agent.worker.status != Status.running:
+            return 0
+        return self._engine.idle_slots()
+
+    def _withdraw(self) -> None:
+        while self._asked:
+            link = self._asked.pop()
+            if link.wanted_until:
+                link.wanted_until = 0
+                link.send(WantNoChildren())
+
+    def _unstarted(self, link: Link) -> list[Visitor]:
+        """Take those out of the backlog."""
+        with self._engine.lock:
+            queued = [job for job in visitors_from(link) if job.state is QUEUED]
+            for job in queued:
+                self._engine.backlog.remove(job, OUTSIDE)
+        return queued
+
+    # Receiving
+
+    def receive(self, link: Link, message: Children) -> Coroutine[None, None, None] | None:
+        link.wanted_until, link.asked_ahead, self._source = 0, False, link
+        if not message.numbers:
+            self.ask(link)
+            return None
+        if not link.gangs or self._engine.is_full_of_ordinary_tasks():
+            link.send(Outcomes([(number, RETURNED) for number in message.numbers]))
+            return None
+        self._withdraw()
+        link.visitors.update(dict.fromkeys(message.numbers))
+        shared = {name: self._shared(link, name) for name in message.shared}
+        self.arriving += 1
+        return self._unpack(link, message, self._branch_for(Origin(*message.origin)), shared)
+
+    def _shared(self, link: Link, name: str) -> Shared:
+        if (shared := self._names.get(name)) is None:
+            # Only the link that brings it keeps it, or two workers could keep it for each other.
+            shared = self._names[name] = link.kept[name] = Shared(None)
+            shared.name = name
+            shared.arrival = self._agent.background.start(self._read(link, shared))
+        return shared
+
+    async def _read(self, link: Link, shared: Shared) -> Exception | None:
+        try:
+            frames = await self._agent.worker.rpc(link.address).gang_shared(name=shared.name)
+            frames = own_frames(frames, link.address)
+            await asyncio.wrap_future(self._mover.submit(parcels.thaw, shared, frames))
+        except Exception as error:
+            self._names.pop(shared.name or "", None)
+            return error.with_traceback(None)
+        return None
+
+    async def _unpack(
+        self, link: Link, message: Children, branch: Branch, shared: dict[str, Shared]
+    ) -> None:
+        try:
+            if branch.prepared is not None:
+                await asyncio.shield(branch.prepared)
+            for argument in shared.values():
+                if argument.arrival and (error := await asyncio.shield(argument.arrival)):
+                    raise error
+            await asyncio.wrap_future(
+                self._mover.submit(self._start, link, message, branch, shared)
+            )
+        except Exception as error:
+            # A giver that could not be read from may still be there, and is to try again.
+            unfit = (
+                "unfit",
+                f"the call cannot be unpickled: {payload.describe_error(error)}",
+                0,
+                False,
+            )
+            outcome: Outcome = RETURNED if isinstance(error, OSError) else unfit  # type: ignore[assignment]
+            link.send(Outcomes([(number, outcome) for number in message.numbers]))
+            for number in message.numbers:
+                link.visitors.pop(number, None)
+        finally:
+            self.arriving -= 1
+            self._engine.changed()
+
+    def _start(
+        self, link: Link, message: Children, branch: Branch, shared: dict[str, Shared]
+    ) -> None:
+        tree, visitors = branch.tree, []
+        parent, sharing = Job(tree), Sharing(list(shared.values()))
+        receipt = Receipt(message) if self._keeps(link, branch, len(message.data)) else None
+        calls = parcels.unpack_calls(message.data, len(message.numbers), shared)
+        for index, (number, (call, used)) in enumerate(zip(message.numbers, calls, strict=True)):
+            job = Visitor(tree, parent, call.fn, call.arguments)
+            _, _, job.inherited, job.retries, job.priority, job.backwards, job.path = call
+            job.link, job.number, job.branch = link, number, branch
+            job.shared, job.noted_in = used, sharing
+            if used:
+                job.has_futures = any(isinstance(x.value, distributed.Future) for x in used)
+            if receipt is not None:
+                job.receipt = receipt, index
+            job.when_done(partial(self._visitor_ended, job))
+            visitors.append(job)
+        if receipt is not None:
+            branch.receipts.append(receipt)
+        with self._engine.lock:
+            for job in visitors:
+                # Its cancellation, or the end of the link, may have come meanwhile.
+                if job.number in link.visitors and not self._engine.closed:
+                    link.visitors[job.number] = job
+                    tree.start(job)
+
+    def _keeps(self, link: Link, branch: Branch, size: int) -> bool:
+        origin = branch.tree.origin
+        if not origin.salvageable or link.address != origin.home or size > _KEPT_RESULT:
+            return False
+        branch.kept_bytes += size + _OVERHEAD
+        return branch.kept_bytes < _KEPT_BYTES
+
+    def cancel(self, link: Link, numbers: Sequence[int]) -> None:
+        with self._engine.lock:
+            jobs = [link.visitors.pop(number, None) for number in numbers]
+        for job in filter(None, jobs):
+            job.cancel()
+
+    def reattach(self, job: Visitor, link: Link, number: int) -> None:
+        """Send the outcome of an orphan, which has not been packed yet, to a new giver."""
+        with self._engine.lock:
+            job.link, job.number = link, number
+            if not job.has_ended:
+                link.visitors[number] = job
+
+    # Reporting
+
+    def _visitor_ended(self, job: Visitor) -> None:
+        """Any thread calls it."""
+        job.note_end()
+        with (engine := self._engine).lock:
+            link, job.has_ended = job.link, True
+            if link.visitors.pop(job.number, None) is None and not link.problem:
+                return
+            self._ended.append(job)
+        left = len(link.visitors)
+        runs_out = left * job.seconds < _AHEAD * engine.slots and not link.asked_ahead
+        if job.cancelled or link.problem:
+            self._mover.later(self.send_outcomes)
+        elif left < engine.slots or (runs_out and job.seconds):
+            link.asked_ahead = True
+            self._mover.urgently(partial(self._run_out, link))
+        elif job.seconds > _WORTH_A_MESSAGE or job.error is not None:
+            self._mover.later(self.send_outcomes)
+
+    def _run_out(self, link: Link) -> None:
+        engine, left = self._engine, len(link.visitors)
+        if left and link.gangs and engine.backlog.size <= left and not engine.has_other_work():
+            link.send(WantChildren(link.gangs, link.threads, engine.slots, 0, left))
+        self.send_outcomes()
+        post(self._agent.loop, partial(self.ask, link))
+
+    def send_outcomes(self) -> None:
+        """Call it on the mover's thread."""
+        outcomes: defaultdict[Link, list[tuple[int, Outcome]]] = defaultdict(list)
+        size = 0
+        while self._ended and size < _MESSAGE_BYTES:
+            job = self._ended.popleft()
+            outcome = RETURNED
+            if not job.cancelled:
+                outcome = parcels.pack_outcome(job.value, job.error, job.seconds, job.spawned > 0)
+                size += len(outcome[1])
+                self._keep(job, outcome)
+            job.value = job.error = None
+            job.reported = True
+            outcomes[job.link].append((job.number, outcome))
+        for link, some in outcomes.items():
+            link.send(Outcomes(some))
+        if size >= _MESSAGE_BYTES:
+            self._mover.later(self.send_outcomes)
+
+    def _keep(self, job: Visitor, outcome: Outcome) -> None:
+        if job.receipt is not None and outcome[0] == "value" and len(outcome[1]) <= _KEPT_RESULT:
+            job.branch.kept_bytes += len(outcome[1]) + _OVERHEAD
+            if job.branch.kept_bytes < _KEPT_BYTES:
+                job.receipt[0].results[job.receipt[1]] = outcome
+
+    def link_ended(self, link: Link) -> list[Visitor]:
+        """Return the visitors that have started. The others are cancelled."""
+        self._asked.discard(link)
+        link.gangs = ()
+        for job in self._unstarted(link):
+            job.cancel()
+        with self._engine.lock:
+            started = visitors_from(link)
+            link.visitors.clear()
+        return started
+
+
+def visitors_from(link: Link) -> list[Visitor]:
+    return [job for job in list(link.visitors.values()) if isinstance(job, Visitor)]
