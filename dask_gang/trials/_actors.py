@@ -51,14 +51,14 @@ class TrialActor:
         self._begin(id, config, state)
         return self.step(most if self._quick_steps >= _MANY else 0)
 
-    def step(self, most: int) -> Progress:
+    def step(self, most: int, preempted: bool = False) -> Progress:
         """Take a step, or up to ``most`` if they are quick."""
         replies: list[Reply] = []
         step, began = Step(None), time.monotonic()
         for _ in range(most):
             start = time.monotonic()
             try:
-                step = self._step()
+                step = self._step(preempted)
                 if step.result is None:
                     break
                 # A "done" that has no truth value must fail its trial here, not the runner later.
@@ -85,7 +85,7 @@ class TrialActor:
     def _begin(self, id: int, config: dict[str, Any], state: bytes | None) -> None:
         raise NotImplementedError
 
-    def _step(self) -> Step:
+    def _step(self, preempted: bool) -> Step:
         raise NotImplementedError
 
     def _drop(self) -> None:
@@ -117,7 +117,7 @@ class ClassActor(TrialActor):
         if state is not None:
             self._instance.load(pickle.loads(state))
 
-    def _step(self) -> Step:
+    def _step(self, preempted: bool) -> Step:
         assert self._instance is not None
         result = self._instance.step()
         if not isinstance(result, Mapping):
@@ -177,8 +177,9 @@ class FunctionActor(TrialActor):
         self._drop()
         self._call = FunctionCall(self._function, id, config, state, self._gang, self._metric)
 
-    def _step(self) -> Step:
+    def _step(self, preempted: bool) -> Step:
         assert self._call is not None
+        self._call.is_preempted = preempted
         return Step(*self._call.advance())
 
     def _drop(self) -> None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from dask_gang._errors import GangError, WorkerLostError
+from dask_gang._errors import GangError, PreemptedError, WorkerLostError
 from dask_gang._hosting.actor import Actor
 from dask_gang._hosting.call import read_reply
 from dask_gang._runtime import payload
@@ -24,7 +24,7 @@ from dask_gang.trials._placement import Placement, TrialGang
 from dask_gang.trials._policies import CheckedPolicy
 from dask_gang.trials._states import PAUSED, RUNNING
 from dask_gang.trials._storage.values import UnstorableValue
-from dask_gang.trials._trainable import Objective, defines, name_of
+from dask_gang.trials._trainable import Objective, defines, lacks_checkpoints, name_of
 from dask_gang.trials._trial import Trial, Verdict
 
 
@@ -80,6 +80,7 @@ class Executor:
         self.free_runs = 0
         self._trainable = trainable
         self._can_save = defines(trainable, "save")
+        self._can_resume = lacks_checkpoints(trainable) is None
         self._experiment = experiment
         self._policy = policy
         self._changed = changed
@@ -129,11 +130,16 @@ class Executor:
         if error is not None:
             return self._fail(run, error)
         every = self._experiment.settings.checkpoint_every
-        is_due = trial.status is PAUSED or (every is not None and run.steps % every == 0)
+        is_preempted = run.gang.gang.preempted
+        is_leaving = trial.status is PAUSED or (is_preempted and self._can_resume)
+        is_due = is_leaving or (every is not None and run.steps % every == 0)
         is_due = is_due and self._can_save and run.steps > trial._saved_steps and not trial._over
         assert run.gang.actor is not None
         if run.unsaved is not None or is_due:
             self._call(run, self._save(run, run.gang.actor))
+        elif trial.status is RUNNING and is_preempted and run.steps == trial._saved_steps:
+            self._experiment.move(trial, "restart")  # It gives way now, which costs it no step.
+            self.leave(trial)
         elif trial.status is RUNNING:
             self._call(run, self._step(run, run.gang.actor))
         else:
@@ -168,11 +174,14 @@ class Executor:
         return None
 
     def _needs_state(self, trial: Trial, result: dict[str, Any], verdict: Verdict) -> bool:
-        """Whether the trial may end as one of the best with this result.
+        """Whether the trial may be preempted after this result, or end with it as one of the best.
 
-        The time budget can end it in the middle of any step, when it is too late to save.
+        Preemption and the time budget come in the middle of a step, when it is too late to save.
         """
-        may_end = verdict in ("stop", "done") or self._experiment.settings.time_budget is not None
+        settings, is_last = self._experiment.settings, verdict in ("stop", "done")
+        if settings.is_preemptible and not settings.checkpoint_every and not is_last:
+            return self._can_save and self._can_resume
+        may_end = is_last or settings.time_budget is not None
         podium = self._experiment.podium
         return self._can_save and may_end and podium.has_room_for(trial, result, verdict)
 
@@ -180,7 +189,8 @@ class Executor:
         assert run.unsaved is not None
         (result, verdict), run.unsaved = run.unsaved, None
         if isinstance(outcome, BaseException):
-            if run.gang.is_broken and self._experiment.can_retry(run.trial):
+            can_retry = run.gang.is_broken and self._experiment.can_retry(run.trial)
+            if can_retry or self._is_preemption(outcome):
                 return outcome
             # Nobody asked for this save, so it is no reason to fail a trial that has its result.
             text = payload.describe_error(outcome)
@@ -205,10 +215,17 @@ class Executor:
         self.handled += 1
         self._changed()
 
+    def _is_preemption(self, error: BaseException) -> bool:
+        """The trial's own code may hear of it before the lease does."""
+        return isinstance(error, PreemptedError) and self._experiment.settings.is_preemptible
+
     def _fail(self, run: Run, error: BaseException) -> None:
         self.placement.release(self.runs.pop(run.trial).gang, aborted=True)
         is_false_start = isinstance(error, WorkerLostError) and not run.begun
-        if is_false_start and self._false_starts < _MOST_FALSE_STARTS:
+        if self._is_preemption(error):
+            if not run.trial._held:
+                self._experiment.move(run.trial, "restart")
+        elif is_false_start and self._false_starts < _MOST_FALSE_STARTS:
             self._false_starts += 1
             if run.trial.status is RUNNING:
                 self._experiment.move(run.trial, "restart")
@@ -237,7 +254,8 @@ class Executor:
     def _burst(self, run: Run) -> int:
         """How many steps the trial can take before anybody may have something to say."""
         settings = self._experiment.settings
-        if not self.free_runs or self._policy.exists or settings.time_budget is not None:
+        may_be_cut = settings.time_budget is not None or settings.is_preemptible
+        if not self.free_runs or self._policy.exists or may_be_cut:
             return 0
         every = settings.checkpoint_every or _LONGEST_BURST
         left = (settings.max_steps or run.steps + _LONGEST_BURST) - run.steps
@@ -266,7 +284,8 @@ class Executor:
         return await self._stored(run, progress)
 
     async def _step(self, run: Run, actor: Actor) -> Steps:
-        return await self._stored(run, await actor.call("step", self._burst(run) or 1))
+        progress = await actor.call("step", self._burst(run) or 1, run.gang.gang.preempted)
+        return await self._stored(run, progress)
 
     async def _save(self, run: Run, actor: Actor) -> Checkpoint | None:
         return await self._write(run, run.steps, await actor.call("save"))

@@ -47,6 +47,11 @@ class TrialHandle:
         """The checkpoint to go on from, or None when the trial starts from the beginning."""
         return None if self._state is None else pickle.loads(self._state)
 
+    @property
+    def preempted(self) -> bool:
+        """Whether its gang had to give way when this step began. A checkpoint lets it do so."""
+        return self._call.is_preempted
+
     def report(self, metrics: Mapping[str, Any] | float, *, checkpoint: Any = None) -> None:
         """End a step. If the trial ends or is paused with it, this raises out of the function.
 
@@ -88,6 +93,7 @@ class FunctionCall(Host[bool]):
         super().__init__(f"dask-gang: {self._name} of trial {id}")
         handle = TrialHandle(self, id, gang, state)
         self._arguments = (config, handle) if takes_trial(function) else (config,)
+        self.is_preempted = False
         self._function = function
         self._metric = metric
         self._has_steps = state is not None

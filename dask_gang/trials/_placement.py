@@ -13,7 +13,7 @@ from functools import cached_property
 
 from distributed import Client
 
-from dask_gang._errors import GangError
+from dask_gang._errors import GangError, PreemptedError
 from dask_gang._gangs.client.gang import Gang, reserve
 from dask_gang._hosting.actor import Actor
 from dask_gang._leases.messages import Watch
@@ -45,7 +45,11 @@ class TrialGang:
 
     @property
     def must_go(self) -> bool:
-        return self.is_broken or (self.wanted is not None and self.wanted.done())
+        return (
+            self.is_broken
+            or self.gang.preempted
+            or (self.wanted is not None and self.wanted.done())
+        )
 
     def abandon_actor(self) -> None:
         if self.actor is not None:
@@ -148,6 +152,9 @@ class Placement:
         requests = self._requests[gang.shape]
         try:
             await gang.gang._acquire(gang.lease, on_queued=gang.answered.set)
+        except PreemptedError:  # It was granted and taken again at once, so ask anew.
+            requests.pop(gang, None)
+            self._changed()
         except Exception as error:
             if requests.pop(gang, None):
                 self._crashed(error)

@@ -83,7 +83,7 @@ class TrialRunner:
         With "finished", a trial that was stopped early or is still running is never the best.
     max_concurrent : int, optional
         The most trials that run at a time.
-    priority, isolation, env
+    priority, isolation, env, uses, preemptible, account
         Those of each trial's gang, as in `reserve`.
     path : str or os.PathLike, optional
         A folder on this machine for the journal and the checkpoints, which `restore` reads.
@@ -113,6 +113,9 @@ class TrialRunner:
         priority: float = 0,
         isolation: str | None = None,
         env: Mapping[str, object] | None = None,
+        uses: Mapping[str, float] | None = None,
+        preemptible: bool = False,
+        account: str | None = None,
         path: str | os.PathLike[str] | None = None,
         client: Client | None = None,
     ) -> None:
@@ -132,7 +135,14 @@ class TrialRunner:
             keep_best=keep_best,
             best_of=best_of,
             max_concurrent=max_concurrent,
-            reserve=_reserve_options(priority=priority, isolation=isolation, env=env),
+            reserve=_reserve_options(
+                priority=priority,
+                isolation=isolation,
+                env=env,
+                uses=uses,
+                preemptible=preemptible,
+                account=account,
+            ),
         )
         if num_trials is not None and search is None:
             raise ValueError("num_trials counts the configurations from search, so it needs one")
@@ -406,6 +416,9 @@ def _reserve_options(**given: Any) -> dict[str, Any]:
         "priority": request.priority,
         "isolation": request.isolation.kind,
         "env": dict(request.isolation.env),
+        "uses": None if request.uses is None else dict(request.uses),
+        "preemptible": request.preemptible,
+        "account": None if given["account"] is None else request.account,
     }
 
 

@@ -109,6 +109,10 @@ class Settings:
     def shape(self) -> Shape:
         return Shape.of(self.workers_per_trial, self.resources)
 
+    @property
+    def is_preemptible(self) -> bool:
+        return bool(self.reserve and self.reserve.get("preemptible"))
+
     def score(self, result: Mapping[str, Any]) -> float:
         """The metric of a result: NaN if it is missing or no number."""
         value = _metrics.plain(_metrics.find(result, self.metric))

@@ -28,7 +28,7 @@ from dask_gang._locks.multilock import STOCK_LOCK, TURNS, Turn
 from dask_gang._runtime import clients
 from dask_gang._runtime.imports import after_import
 from dask_gang._runtime.loops import running_loop
-from dask_gang._runtime.scope import Block, block_for
+from dask_gang._runtime.scope import Block, block_for, current_block, step_aside
 from dask_gang._trainers import lightgbm, xgboost
 
 
@@ -48,6 +48,17 @@ def _submit(original: Callable[..., Any], client: Client, *args: Any, **kwargs: 
     if turn is not None and isinstance(workers, list) and len(workers) == 1:
         turn.ranks.update(dict.fromkeys(futures.values(), workers[0]))
     return futures
+
+
+def _sync(original: Callable[..., Any], waiter: object, /, *args: Any, **kwargs: Any) -> Any:
+    """A gang's task gives up its slot when it waits for the cluster.
+
+    Its work may run only on the members, so a few such tasks could otherwise hold all the slots
+    that it needs. joblib's Dask backend makes just those from a search over distributed fits.
+    """
+    if current_block.get().gang is not None and isinstance(waiter, Client):
+        step_aside()
+    return original(waiter, *args, **kwargs)
 
 
 def check_copy(client: Client, gang: str) -> None:
@@ -98,6 +109,7 @@ def _xgboost_patches() -> Iterator[None]:
 SUBMISSIONS: SharedPatches = SharedPatches(
     lambda: STOCK_LOCK,
     partial(patched, Feature.GANGS, {Name.SUBMIT_GRAPH: _submit}),
+    lambda: patched(None, {Name.SYNC_METHOD: _sync} if Name.SYNC_METHOD.exists() else {}),
     noting_waits,
     partial(after_import, lightgbm.MODULE, give_lightgbm_turns),
     _lightgbm_turns,

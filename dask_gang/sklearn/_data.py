@@ -1,0 +1,198 @@
+"""The data of a search: readied once on the client, and placed once on each gang."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import dask
+import dask.array as da
+import numpy as np
+from dask.base import is_dask_collection
+from dask.delayed import delayed
+from dask.sizeof import sizeof
+from distributed import Client
+from scipy import sparse
+from sklearn.utils import _safe_indexing, get_tags, indexable
+
+from dask_gang._gangs.client import sources
+from dask_gang._gangs.client.gang import Gang
+from dask_gang._gangs.client.rows import join
+from dask_gang._runtime import clients
+
+#: Smaller data goes to each gang from the client, and so outlives any worker. Larger is scattered.
+_SMALL = 2**27
+_DISTRIBUTED_PACKAGES = ("xgboost.dask", "lightgbm.dask", "dask_ml")
+
+
+class Rows(NamedTuple):
+    """The arguments of one call of ``fit`` or of a scorer."""
+
+    X: Any
+    y: Any
+    params: dict[str, Any]
+
+
+def takes_collections(estimator: Any) -> bool:
+    """Whether it, or an estimator within it, trains on Dask's arrays and dataframes."""
+    parts = [estimator, *estimator.get_params(deep=True).values()]
+    modules = (kind.__module__ for part in parts for kind in type(part).__mro__)
+    return any(module.startswith(_DISTRIBUTED_PACKAGES) for module in modules)
+
+
+def count_rows(value: Any) -> int | None:
+    """None for what has no rows, such as a number or a dict."""
+    if shape := getattr(value, "shape", None):
+        return int(shape[0])
+    return len(value) if isinstance(value, list | tuple) else None
+
+
+def as_collection(X: Any, partitions: int) -> Any:
+    if is_dask_collection(X):
+        return X
+    if hasattr(X, "iloc"):
+        import dask.dataframe as dd
+
+        return dd.from_pandas(X, npartitions=partitions, sort=False)
+    X = X.tocsr() if sparse.issparse(X) else np.asarray(X)
+    chunks = (max(1, math.ceil(X.shape[0] / partitions)), *X.shape[1:])
+    return da.from_array(X, chunks=chunks, asarray=False)
+
+
+class Partitions:
+    """A collection on the cluster."""
+
+    def __init__(self, source: sources.Source, client: Client) -> None:
+        self.pieces = [delayed(future, traverse=False) for future in source.futures]
+        self.lengths = compute(*map(delayed(count_rows), self.pieces), client=client)
+        self.meta, self.shape = source.meta, source.shape
+
+    def gather(self, client: Client | None = None) -> Any:
+        return join(*compute(*self.pieces, client=client))
+
+
+def load(
+    X: Any, y: Any, params: Mapping[str, Any], client: Client
+) -> tuple[Any, Any, dict[str, Any]]:
+    """Make `Partitions` of a lazy ``X``, and fetch whatever else is lazy.
+
+    They are computed together, since a shuffle or a sort that runs twice may give two orders.
+    """
+    values = [X, y, *params.values()]
+    lazy = {n: sources.check(v, "fit") for n, v in enumerate(values) if is_dask_collection(v)}
+    for n, source in zip(lazy, sources.load(client, [], list(lazy.values())), strict=True):
+        partitions = Partitions(source, client)
+        values[n] = partitions.gather(client) if n else partitions
+    return values[0], values[1], dict(zip(params, values[2:], strict=True))
+
+
+class LocalData:
+    """For an ordinary estimator: all rows are on the first worker of each gang."""
+
+    def __init__(self, X: Any, estimator: Any, client: Client) -> None:
+        self._is_pairwise = get_tags(estimator).input_tags.pairwise
+        self._X: Any = X
+        if isinstance(X, Partitions):
+            self.rows = sum(X.lengths)
+        else:
+            (X,) = indexable(X)
+            self._X, self.rows = ship(X, client), count_rows(X) or 0
+
+    def place(self) -> None:
+        self._X = self._X.gather() if isinstance(self._X, Partitions) else compute(self._X)[0]
+
+    def cut(self, rows: Rows, chosen: Any, train: Any, gang: Gang, for_fit: bool) -> Rows:
+        """Each fit gets a copy, because an estimator may write to its input."""
+        X = _safe_indexing(self._X, chosen)
+        if self._is_pairwise:
+            X = _safe_indexing(X, train, axis=1)
+        return _cut(rows._replace(X=X), chosen, self.rows)
+
+
+class SpreadData:
+    """For a distributed estimator: each fold is spread over the members of each gang."""
+
+    def __init__(self, X: Partitions) -> None:
+        self._X = X
+        self._offsets = np.cumsum([0, *X.lengths])
+        self.rows = sum(X.lengths)
+
+    def place(self) -> None:
+        """Only the folds are placed."""
+
+    def cut(self, rows: Rows, chosen: Any, train: Any, gang: Gang, for_fit: bool) -> Rows:
+        """The rows keep their order. A scorer gets its labels and weights in memory."""
+        chosen = np.sort(chosen)
+        X, counts = self._take(chosen)
+        _, y, params = _cut(rows, chosen, self.rows)
+        if not for_fit:
+            return Rows(gang.distribute(X), y, params)
+        names = [name for name, value in rows.params.items() if count_rows(value) == self.rows]
+        columns = [np.asarray(v) for v in (y, *(params[name] for name in names)) if v is not None]
+        arrays = [da.from_array(column, chunks=(counts, *column.shape[1:])) for column in columns]
+        X, *arrays = gang.distribute(X, *arrays) if arrays else [gang.distribute(X)]
+        y = None if y is None else arrays.pop(0)
+        return Rows(X, y, {**params, **dict(zip(names, arrays, strict=True))})
+
+    def _take(self, chosen: Any) -> tuple[Any, tuple[int, ...]]:
+        """Cut each partition where it is, and leave out those of which nothing remains."""
+        pieces, counts = [], []
+        bounds = pairwise(np.searchsorted(chosen, self._offsets))
+        for piece, offset, (start, stop) in zip(
+            self._X.pieces, self._offsets, bounds, strict=False
+        ):
+            if start < stop:
+                pieces.append(delayed(_safe_indexing)(piece, chosen[start:stop] - offset))
+                counts.append(int(stop - start))
+        meta, rest = self._X.meta, self._X.shape
+        if rest is None:
+            import dask.dataframe as dd
+
+            return dd.from_delayed(pieces, meta=meta, verify_meta=False), tuple(counts)
+        arrays = (
+            da.from_delayed(p, (n, *rest), meta=meta) for p, n in zip(pieces, counts, strict=True)
+        )
+        return da.concatenate(list(arrays)), tuple(counts)
+
+
+@dataclass
+class Labels:
+    """All but ``X``, which is small beside it and is needed in memory to find the folds."""
+
+    y: Any
+    fit_params: dict[str, Any]
+    score_params: dict[str, Any]
+    #: The numbers of the training and the test rows of each fold.
+    splits: list[tuple[Any, Any]]
+
+
+def ship(value: Any, client: Client) -> Any:
+    """Something small that `compute` turns into ``value`` on a worker."""
+    if sizeof(vars(value) if isinstance(value, Labels) else value) < _SMALL:
+        return value
+    return delayed(client.scatter([value], hash=False)[0])
+
+
+def compute(*values: Any, client: Client | None = None) -> tuple[Any, ...]:
+    if not any(map(is_dask_collection, values)):
+        return values
+    client = clients.find_client(client)
+    computed: tuple[Any, ...] = dask.compute(*values, traverse=False, scheduler=client)
+    return computed
+
+
+def check_rows(rows: int, y: Any, params: Mapping[str, Any]) -> None:
+    given = {"y": y, "sample_weight": params.get("sample_weight"), "groups": params.get("groups")}
+    for name, value in given.items():
+        if (count := count_rows(value)) not in (None, rows):
+            raise ValueError(f"X has {rows:,} rows, and {name} has {count:,}")
+
+
+def _cut(rows: Rows, chosen: Any, total: int) -> Rows:
+    def cut(value: Any) -> Any:
+        return _safe_indexing(value, chosen) if count_rows(value) == total else value
+
+    return Rows(rows.X, cut(rows.y), {name: cut(value) for name, value in rows.params.items()})

@@ -1,0 +1,281 @@
+"""GangSearchCV, against scikit-learn's own search."""
+
+import asyncio
+import pickle
+
+import dask.array as da
+import dask.dataframe as dd
+import joblib
+import numpy as np
+import pandas as pd
+import pytest
+from clusters import PATIENCE, start_cluster, until
+from distributed import Client
+from scipy import sparse
+from sklearn.base import clone, is_classifier
+from sklearn.cluster import KMeans
+from sklearn.exceptions import FitFailedWarning
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, ShuffleSplit, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
+from trainables import is_free
+from trainers import tracker
+
+import dask_gang
+from dask_gang.sklearn import GangSearchCV, _data
+from dask_gang.trials import ASHA, OptunaSearch
+
+chance = np.random.default_rng(0)
+X = chance.random((240, 4))
+X = X[np.argsort(X @ [4, 3, 2, 1])]  # So the rows are sorted by label.
+Y = X @ [4, 3, 2, 1] + chance.normal(0, 0.1, 240)
+CLASSES = np.repeat([0, 1, 2], [120, 80, 40])
+NAMES = np.array(["low", "middle", "high"])[CLASSES]
+WEIGHTS, GROUPS = chance.random(240) + 0.5, chance.integers(0, 12, 240)
+FRAME = pd.DataFrame(X, columns=list("abcd"), index=chance.permutation(240))
+ALPHAS = {"alpha": [10, 0.01, 1]}
+
+
+@pytest.fixture(scope="module")
+def client():
+    with start_cluster(4, processes=True) as cluster, Client(cluster) as client:
+        yield client
+
+
+def assert_same(ours, theirs, tolerance=1e-9):
+    assert ours.cv_results_.keys() == theirs.cv_results_.keys()
+    for key, expected in theirs.cv_results_.items():
+        if "_test_" in key or "_train_" in key:
+            np.testing.assert_allclose(ours.cv_results_[key], expected, atol=tolerance, err_msg=key)
+    assert ours.cv_results_["params"] == theirs.cv_results_["params"]
+    assert (ours.best_params_, ours.best_index_) == (theirs.best_params_, theirs.best_index_)
+
+
+SEVERAL = {"scoring": ["r2", "neg_mean_absolute_error"], "refit": "r2", "return_train_score": True}
+ORDINARY = {
+    "weights and groups": (
+        (Ridge(), ALPHAS, {"cv": GroupKFold(3)}),
+        (X, Y, {"sample_weight": WEIGHTS, "groups": GROUPS}),
+    ),
+    "stratified names": (
+        (LogisticRegression(), {"C": [0.1, 10]}, {"scoring": "neg_log_loss"}),
+        (FRAME, pd.Series(NAMES, index=FRAME.index), {}),
+    ),
+    "sparse, several scores": ((Ridge(), ALPHAS, SEVERAL), (sparse.coo_matrix(X), Y, {})),
+    "lists": (
+        (Ridge(), ALPHAS, {"cv": ShuffleSplit(2, random_state=0)}),
+        (X.tolist(), Y.tolist(), {}),
+    ),
+    "writes to its input": (
+        (make_pipeline(StandardScaler(copy=False), Ridge()), {"ridge__alpha": [1, 9]}, {}),
+        (X.copy(), Y, {"ridge__sample_weight": WEIGHTS}),
+    ),
+    "kernel": ((SVC(kernel="precomputed"), {"C": [0.1, 9]}, {}), (X @ X.T, CLASSES, {})),
+    "no labels": ((KMeans(random_state=0), {"n_clusters": [2, 3]}, {"cv": 2}), (X, None, {})),
+}
+
+
+@pytest.mark.parametrize("case", ORDINARY)
+def test_an_ordinary_estimator_scores_as_in_grid_search(client, case):
+    (estimator, grid, options), (x, y, params) = ORDINARY[case]
+    ours = GangSearchCV(estimator, grid, **options).fit(x, y, **params)
+    theirs = GridSearchCV(estimator, grid, **options).fit(x, y, **params)
+    assert_same(ours, theirs)
+    assert ours.score(*pickle.loads(pickle.dumps((x, y)))) == pytest.approx(
+        theirs.score(*pickle.loads(pickle.dumps((x, y))))
+    )
+    assert hasattr(ours, "predict_proba") == hasattr(theirs, "predict_proba")
+    assert is_classifier(ours) == is_classifier(theirs) and is_free(client)
+
+
+@pytest.mark.parametrize("given_as", ["array", "parquet", "scattered"])
+def test_an_ordinary_estimator_takes_collections_and_large_data(
+    client, given_as, tmp_path, monkeypatch
+):
+    x, y, weights = X, Y, WEIGHTS
+    if given_as == "array":
+        x, y, weights = da.from_array(X, (70, 2)), da.from_array(Y, 50), da.from_array(WEIGHTS, 99)
+    elif given_as == "parquet":
+        dd.from_pandas(FRAME.assign(y=Y), 3, sort=False).to_parquet(tmp_path)
+        table = dd.read_parquet(tmp_path)
+        x, y = table[list("abcd")], table["y"]
+    else:
+        monkeypatch.setattr(_data, "_SMALL", 0)
+    ours = GangSearchCV(Ridge(), ALPHAS).fit(x, y, sample_weight=weights)
+    assert_same(ours, GridSearchCV(Ridge(), ALPHAS).fit(X, Y, sample_weight=WEIGHTS))
+
+
+def test_rows_that_come_in_no_fixed_order_stay_with_their_labels(client):
+    table = dd.from_pandas(FRAME.assign(y=Y), 3, sort=False)
+    table = table.map_partitions(lambda part: part.sample(frac=1))
+    search = GangSearchCV(Ridge(), {"alpha": [0.01]}, cv=ShuffleSplit(2))
+    assert search.fit(table[list("abcd")], table["y"]).best_score_ > 0.95
+
+
+def pair(trainer, classifier):
+    """A distributed estimator, and the ordinary one that gives the same model on one worker."""
+    if trainer == "xgboost":
+        import xgboost
+        import xgboost.dask
+
+        kind, options = "XGBClassifier" if classifier else "XGBRegressor", {"n_estimators": 3}
+        distributed = getattr(xgboost.dask, f"Dask{kind}")(coll_cfg=tracker(), **options)
+        return distributed, getattr(xgboost, kind)(n_jobs=1, **options)
+    import lightgbm
+
+    kind = "LGBMClassifier" if classifier else "LGBMRegressor"
+    options = {"n_estimators": 3, "verbose": -1, "min_child_samples": 5}
+    return getattr(lightgbm, f"Dask{kind}")(**options), getattr(lightgbm, kind)(n_jobs=1, **options)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("trainer", "y", "scoring", "given_as"),
+    [
+        ("xgboost", Y, None, "array"),
+        ("xgboost", CLASSES, "neg_log_loss", "frame"),
+        ("xgboost", Y, "neg_mean_squared_error", "sparse"),
+        ("lightgbm", NAMES, "roc_auc_ovr", "pandas"),
+        ("lightgbm", CLASSES.clip(0, 1), None, "frame"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_distributed_estimator_scores_as_its_local_twin(client, trainer, y, scoring, given_as):
+    distributed, local = pair(trainer, classifier=y is not Y)
+    x, plain = {
+        "array": (da.from_array(X, (70, 2)), X),
+        "frame": (dd.from_pandas(FRAME, 3, sort=False), FRAME),
+        "pandas": (FRAME, FRAME),
+        "sparse": (sparse.csr_matrix(X), sparse.csr_matrix(X)),
+    }[given_as]
+    if trainer == "lightgbm":
+        distributed.set_params(client=client)
+    grid, options = {"learning_rate": [0.01, 0.5]}, {"cv": 2, "scoring": scoring}
+    ours = GangSearchCV(distributed, grid, **options).fit(x, y, sample_weight=WEIGHTS)
+    theirs = GridSearchCV(local, grid, **options).fit(plain, y, sample_weight=WEIGHTS)
+    assert_same(ours, theirs, tolerance=1e-4)
+    assert type(ours.best_estimator_) is type(distributed)
+    expected = theirs.predict(plain)
+    for predicted in (ours.predict(plain), np.asarray(ours.predict(x))):
+        assert (
+            predicted == pytest.approx(expected, abs=1e-4)
+            if y is Y
+            else (predicted == expected).all()
+        )
+    assert ours.score(x, y) == pytest.approx(theirs.score(plain, y), abs=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("trainer", ["xgboost", "lightgbm"])
+def test_gangs_fit_side_by_side_and_place_each_fold_once(client, trainer, tmp_path):
+    log = tmp_path / "log"
+
+    def scorer(model, x, y):
+        from distributed import get_worker
+
+        with open(log, "a") as file:
+            file.write(f"{get_worker().address} {x.name}\n")
+        # It goes on only once the other gang has got this far too.
+        until(lambda: len({line.split()[0] for line in log.read_text().splitlines()}) == 2)
+        return -float(np.mean((model.predict(x) - y) ** 2))
+
+    grid = {"learning_rate": [0.01, 0.02, 0.03, 0.04, 0.05, 0.5]}
+    search = GangSearchCV(
+        pair(trainer, False)[0],
+        grid,
+        cv=ShuffleSplit(2, random_state=0),
+        scoring=scorer,
+        workers_per_fit=2,
+    )
+    search.fit(da.from_array(X, (60, 4)), da.from_array(Y, 60))
+    lines = log.read_text().splitlines()
+    assert (len(lines), len(set(lines)), search.best_index_) == (12, 4, 5)
+
+
+def test_failed_fits_score_nan_or_raise(client):
+    grid = {"alpha": [-1, 1]}
+    with pytest.warns(FitFailedWarning, match="(?s)2 fits failed.*alpha"):
+        search = GangSearchCV(Ridge(), grid, cv=2).fit(X, Y)
+    assert list(search.cv_results_["rank_test_score"]) == [2, 1]
+    with pytest.raises(ValueError, match="'alpha' parameter of Ridge"):
+        GangSearchCV(Ridge(), grid, error_score="raise").fit(X, Y)
+    with pytest.raises(ValueError, match="All the fits failed"):
+        GangSearchCV(Ridge(), {"alpha": [-1]}).fit(X, Y)
+
+
+@pytest.mark.parametrize(
+    ("options", "y", "message"),
+    [
+        ({}, Y, "either param_grid or search"),
+        ({"param_grid": {"alfa": [1]}}, Y, "Invalid parameter 'alfa'"),
+        ({"param_grid": ALPHAS, "n_jobs": 2}, Y, "takes no 'n_jobs'"),
+        ({"param_grid": ALPHAS, "workers_per_fit": 0}, Y, "workers_per_fit"),
+        ({"param_grid": ALPHAS, "scoring": "best"}, Y, "scoring"),
+        ({"param_grid": ALPHAS}, Y[1:], "X has 240 rows, and y has 239"),
+        ({"param_grid": ALPHAS, "time_budget": 0}, Y, "no candidate got through"),
+    ],
+)
+def test_bad_arguments_are_named(client, options, y, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        GangSearchCV(Ridge(), **options).fit(X, y)
+
+
+def test_it_is_an_estimator_like_any_other(client):
+    search = GangSearchCV(Ridge(), ALPHAS, cv=2, client=client, max_concurrent=1)
+    copy = clone(search).set_params(max_concurrent=2, estimator__tol=0.5)
+    assert (copy.get_params()["max_concurrent"], search.get_params()["max_concurrent"]) == (2, 1)
+    expected = cross_val_score(GridSearchCV(Ridge(), ALPHAS, cv=2), X, Y, cv=2)
+    assert cross_val_score(search, X, Y, cv=2) == pytest.approx(expected)
+    loaded = pickle.loads(pickle.dumps(search.fit(X, Y)))
+    assert (loaded.predict(X) == search.predict(X)).all() and "Ridge" in loaded._repr_html_()
+
+
+def test_optuna_and_a_policy_that_stops_between_folds(client):
+    optuna = pytest.importorskip("optuna")
+    study = optuna.create_study(direction="maximize")
+    for alpha in (0.01, 1000):
+        study.enqueue_trial({"alpha": alpha})
+    space = {"alpha": optuna.distributions.FloatDistribution(0.01, 1000)}
+    options = {"num_trials": 2, "policy": ASHA(), "max_concurrent": 1}
+    search = GangSearchCV(Ridge(), search=OptunaSearch(study, space), **options).fit(X, Y)
+    assert [trial.state.name for trial in study.trials] == ["COMPLETE", "PRUNED"]
+    assert search.best_score_ == pytest.approx(study.best_value)
+    assert np.isnan(search.cv_results_["split1_test_score"]).tolist() == [False, True]
+
+
+def test_a_path_spares_the_fits_of_the_same_search_only(client, tmp_path):
+    search = GangSearchCV(Ridge(), ALPHAS, path=tmp_path)
+    first, again, other = (search.fit(X, y).cv_results_ for y in (Y, Y, Y**2))
+    assert (first["mean_fit_time"] == again["mean_fit_time"]).all()
+    assert (first["mean_test_score"] != other["mean_test_score"]).all()
+
+
+def best_alpha():
+    return GangSearchCV(Ridge(), ALPHAS).fit(da.from_array(X, 60), Y).best_params_["alpha"]
+
+
+def test_in_a_task_in_a_gang_in_processes_and_from_an_asynchronous_client(client):
+    async def asynchronously():
+        async with Client(
+            client.scheduler.address, asynchronous=True, set_as_default=False
+        ) as other:
+            search = GangSearchCV(Ridge(), ALPHAS, client=other)
+            return await search.fit(da.from_array(X, 60), da.from_array(Y, 60))
+
+    assert client.submit(best_alpha).result(PATIENCE) == 0.01
+    with dask_gang.reserve(2):
+        assert best_alpha() == 0.01
+    assert asyncio.run(asynchronously()).best_params_ == {"alpha": 0.01}
+    search = GangSearchCV(Ridge(), ALPHAS, isolation="process", max_concurrent=1)
+    assert search.fit(da.from_array(X, 60), Y).best_params_ == {"alpha": 0.01}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_grid_search_itself_ends_on_the_dask_backend_in_a_gang(client):
+    search = GridSearchCV(pair("xgboost", False)[0], {"learning_rate": [0.01, 0.5]}, n_jobs=2)
+    search.set_params(cv=KFold(2, shuffle=True, random_state=0), error_score="raise")
+    with dask_gang.reserve(2) as gang, joblib.parallel_config("dask"):
+        search.fit(*gang.distribute(X, Y))
+    assert search.best_params_ == {"learning_rate": 0.5}
