@@ -165,13 +165,12 @@ class Transfers(Receiver):
         return view
 
     async def _relayed(self, address: str, **request: object) -> Sequence[memoryview]:
-        frames: Sequence[memoryview] | None
         frames = await scheduler_of(self._client).gang_bulk(address=address, request=request)
         if frames is None:
             # If it has died, that ends the call with a better error, and this transfer with it.
             await asyncio.sleep(_CAUSE_PATIENCE)
             raise WorkerLostError(f"the scheduler cannot reach worker {address}")
-        return frames
+        return list(frames)
 
     async def _in_chunks(self, size: int, move: Callable[[int], Awaitable[None]]) -> None:
         window = _windows.setdefault(self._channel, asyncio.Semaphore(_WINDOW))

@@ -146,7 +146,7 @@ class PieceService(Pieces):
             return knows in self.entries
         for id, keeper in (keepers or {}).items():
             self._keep(id, keeper)
-        span = slice(*chunk or [None])
+        span = slice(None) if chunk is None else slice(*chunk)
         if chunk is None:
             self._store(write, frames)
         elif write and (entry := self.entries.get(write[0])) and not entry.complete:
