@@ -59,6 +59,10 @@ class Transfers(Receiver):
         """The result that was collected for this ticket."""
         return packing.load(*self._collected.pop(ticket))
 
+    def take(self, ticket: str) -> list[memoryview]:
+        """The pieces that were collected for this ticket, in place of `load`."""
+        return self._collected.pop(ticket)[1]
+
     def close(self) -> None:
         self._closed = True
         self._collected.clear()

@@ -243,13 +243,17 @@ class HostingService(Service, LeaseObserver):
 
     @handles(Supply)
     def _supply(self, message: Supply, peer: Peer) -> Awaitable[object]:
-        return self._ask_owner(message, "its arguments")
+        return self._ask_owner(message, "its arguments or checkpoint")
 
     @handles(Collect)
     def _collect(self, message: Collect, peer: Peer) -> Awaitable[object]:
-        return self._ask_owner(message, "its result")
+        return self._ask_owner(message, "its result or checkpoint")
 
     async def _ask_owner(self, message: Supply | Collect, what: str) -> object:
+        # A trainer's rank is a Dask task and has no host here, so its id starts with its turn's.
+        turn = self._leases.held(message.id.partition("/")[0])
+        if turn is not None and turn.kind == "turn" and turn.peer is not None:
+            return await turn.peer.ask(cast("Question[object]", message))
         if (host := self.hosts.get(message.id)) is None or host.stopping:
             raise GangError("the call was cancelled")
         if isinstance(host, HostedActor):

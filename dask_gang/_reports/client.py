@@ -8,11 +8,12 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
+from dask_gang._bulk.client import Transfers
+from dask_gang._bulk.packing import Packed
 from dask_gang._channel.messages import Receiver, handles
 from dask_gang._errors import GangError
-from dask_gang._reports import messages
+from dask_gang._reports import messages, transfer
 from dask_gang._reports.progress import Progress
-from dask_gang._reports.transfer import Depot
 from dask_gang._runtime import payload
 
 #: For how many seconds another rank's checkpoint waits for the report of rank 0 that goes with it.
@@ -25,14 +26,18 @@ class Inbox(Receiver):
     ``fail`` is called if a report cannot be taken, since its rank waits for no answer.
     """
 
-    def __init__(self, progress: Progress, fail: Callable[[GangError], object]) -> None:
+    def __init__(
+        self, progress: Progress, transfers: Transfers, fail: Callable[[GangError], object]
+    ) -> None:
         self._progress = progress
+        self._transfers = transfers
         self._fail = fail
         self._attempt = progress.attempt
         self._base = len(progress.reports)
         #: Every rank starts from this one, even if a quicker rank has replaced it by then.
-        self._start = progress.data
-        self._depot = Depot()
+        self._start = transfer.offer(progress.data)
+        #: The later ones that ranks may be fetching.
+        self._offers: dict[int, object] = {}
         self._arrived = asyncio.Event()
         #: Whether rank 0 seems to report as often as the ranks that give checkpoints.
         self._in_step = True
@@ -51,18 +56,18 @@ class Inbox(Receiver):
     def _on_acknowledge(self, message: messages.Acknowledge) -> bytes | Awaitable[bytes]:
         return b""
 
-    @handles(messages.GetPiece)
-    def _on_get_piece(self, message: messages.GetPiece) -> bytes:
-        return self._depot.get(message, self._progress.data if message.latest else self._start)
-
-    @handles(messages.PutPiece)
-    def _on_put_piece(self, message: messages.PutPiece) -> bytes:
-        self._depot.put(message)
-        return b""
+    @handles(messages.GetCheckpoint)
+    def _on_get(self, message: messages.GetCheckpoint) -> Packed:
+        offered = self._start
+        if message.latest:
+            offered = self._offers[message.rank] = transfer.offer(self._progress.data)
+        return offered if isinstance(offered, bytes) else offered.reference
 
     @handles(messages.CommitCheckpoint)
     async def _on_commit(self, message: messages.CommitCheckpoint) -> bytes:
-        data, covered = self._depot.take(message.rank), self._base + message.count
+        self._offers.pop(message.rank, None)
+        data = await transfer.receive(self._transfers, message.checkpoint)
+        covered = self._base + message.count
         if self._in_step and len(self._progress.reports) < covered:
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._reach(covered), _LAG)

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from dask_gang._bulk.packing import Packed
 from dask_gang._channel.messages import Addressed, Question
 
 #: What `status` shows of a report.
 Summary = Mapping[str, bool | int | float | str | None]
+#: A checkpoint's pickle or, if it is large, the ticket under which the owner has collected it.
+Sent = bytes | str
 
 
 class FromRank(Addressed):
@@ -25,40 +28,32 @@ class Reports(FromRank):
     latest: Summary
 
 
-class ToOwner(FromRank, Question[bytes | None]):
-    """The answer is None if the lease has ended, or if the owner listens no more."""
+# The answer to each question is None if the lease has ended, or if the owner listens no more.
 
 
-class Acknowledge(ToOwner):
+class Acknowledge(FromRank, Question[bytes | None]):
     """The answer, empty or a pickled error, comes when the owner has all that was sent before."""
 
 
-class CommitCheckpoint(ToOwner):
-    """Keep the checkpoint that the rank has just sent. The answer is empty or a pickled error."""
+class CommitCheckpoint(FromRank, Question[bytes | None]):
+    """The answer is empty or a pickled error."""
 
-    #: The checkpoint came with this report of the rank, counted from 1.
+    checkpoint: Sent
+    #: It came with this report of the rank, counted from 1.
     count: int
 
 
-class EndRound(ToOwner):
+class GetCheckpoint(FromRank, Question[Packed | None]):
+    """The answer is empty if there is none."""
+
+    #: Whether it wants the latest checkpoint, and not the one from which the attempt started.
+    latest: bool
+
+
+class EndRound(FromRank, Question[bytes | None]):
     """One of the ``size`` workers of a trainer's fit waits to hear whether it is to go on."""
 
     size: int
     round: int
     metrics: Mapping[str, float]
-    #: Whether it has just sent one.
-    has_checkpoint: bool
-
-
-class PutPiece(ToOwner):
-    offset: int
-    data: bytes
-
-
-class GetPiece(ToOwner):
-    """The answer is a piece of a checkpoint. One that is shorter than ``size`` is the last."""
-
-    #: Whether it wants the latest checkpoint, and not the one from which the attempt started.
-    latest: bool
-    offset: int
-    size: int
+    checkpoint: Sent | None

@@ -25,7 +25,7 @@ class Progress:
     ) -> None:
         self.reports: list[dict[str, Any]] = []
         #: The pickle of the latest checkpoint. It is replaced, and never changed.
-        self.data: bytes | bytearray | None = None
+        self.data: bytes | memoryview | None = None
         self.attempt = -1
         #: For each attempt that went on from earlier reports, how many of them there were.
         self.resumptions: list[int] = []
@@ -66,7 +66,7 @@ class Progress:
         if self._callbacks is not None:
             self._callbacks.put(reports)
 
-    def commit(self, attempt: int, data: bytes | bytearray, covered: int) -> None:
+    def commit(self, attempt: int, data: bytes | memoryview, covered: int) -> None:
         with self._lock:
             if self._closed or attempt != self.attempt:
                 raise GangError("this attempt has ended, so its checkpoint is refused")

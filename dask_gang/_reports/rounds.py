@@ -9,18 +9,21 @@ import asyncio
 import contextvars
 import pickle
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from distributed import get_worker
 
+from dask_gang._bulk.client import Transfers
+from dask_gang._bulk.messages import Collect
 from dask_gang._channel.client import Channel
 from dask_gang._channel.messages import Ended, Receiver, handles
 from dask_gang._channel.worker import nearest_agent
 from dask_gang._errors import GangError
-from dask_gang._reports import messages, transfer, values
+from dask_gang._reports import messages, transfer
 from dask_gang._runtime import payload
+from dask_gang._runtime.future import Work
 from dask_gang._runtime.waiting import block_thread
 
 _STOP = b"stop"
@@ -37,23 +40,17 @@ def send_round(
     route: tuple[str, str], place: Place, round: int, metrics: dict[str, float], checkpoint: Any
 ) -> bool:
     """Call it on each worker. It returns whether the fit has to stop."""
-    agent, origin = nearest_agent(get_worker()), (*route, place.rank)
+    if (agent := nearest_agent(get_worker())) is None:
+        raise GangError("this worker no longer has the dask-gang plugin")
 
-    def ask(question: messages.ToOwner) -> bytes:
-        async def work() -> bytes | None:
-            assert agent is not None
-            return await agent.stream.ask(question)
+    def run(work: Work[Any]) -> Any:
+        future = contextvars.Context().run(agent.background.submit, work)
+        block_thread(future._when_done)  # Unlike with `result`, the trainer keeps its slot.
+        return future.result()
 
-        if agent is not None:
-            answer = contextvars.Context().run(agent.background.submit, work)
-            block_thread(answer._when_done)  # The trainer keeps its slot.
-        if agent is None or (data := answer.result()) is None:
-            raise GangError("this fit has ended, so its reports and checkpoints are refused")
-        return data
-
-    if checkpoint is not None:
-        transfer.send(ask, origin, values.dump_checkpoint(checkpoint), transfer.piece_bytes(1))
-    outcome = ask(messages.EndRound(*origin, place.size, round, metrics, checkpoint is not None))
+    courier = transfer.Courier(agent, route[0], run)
+    sent = None if checkpoint is None else courier.send(transfer.dump(checkpoint))
+    outcome = courier.ask(messages.EndRound(*route, *place, round, metrics, sent))
     if outcome not in (b"", _STOP):
         raise payload.load_error(outcome)
     return outcome == _STOP
@@ -68,14 +65,16 @@ class Relay(Receiver):
         self._channel = channel
         self._id = id
         self._report = report
-        self._depot = transfer.Depot()
+        self._transfers = Transfers(channel.client)
         self._arrived: list[messages.EndRound] = []
+        self._checkpoint: bytes | memoryview | None = None
         self._outcome: asyncio.Future[bytes | None] | None = None
         channel.listeners[id] = self.receive
 
     def close(self) -> None:
         """Workers that wait for a lost peer's round raise, and so are free again."""
         self._channel.listeners.pop(self._id, None)
+        self._transfers.close()
         if self._outcome is not None:
             self._outcome.set_result(None)
             self._outcome = None
@@ -84,13 +83,14 @@ class Relay(Receiver):
     def _on_ended(self, message: Ended) -> None:
         self.close()
 
-    @handles(messages.PutPiece)
-    def _on_put_piece(self, message: messages.PutPiece) -> bytes:
-        self._depot.put(message)
-        return b""
+    @handles(Collect)
+    def _on_collect(self, message: Collect) -> Awaitable[bool]:
+        return self._transfers.collect(message)
 
     @handles(messages.EndRound)
     async def _on_end_round(self, message: messages.EndRound) -> bytes | None:
+        if message.checkpoint is not None and self._id in self._channel.listeners:
+            self._checkpoint = await transfer.receive(self._transfers, message.checkpoint)
         if self._id not in self._channel.listeners:
             return None
         outcome = self._outcome = self._outcome or asyncio.get_running_loop().create_future()
@@ -101,13 +101,12 @@ class Relay(Receiver):
         return await asyncio.shield(outcome)
 
     def _take(self, arrived: list[messages.EndRound]) -> bytes:
-        found, checkpoint = defaultdict(list), None
+        found, data, self._checkpoint = defaultdict(list), self._checkpoint, None
         try:
             for message in sorted(arrived, key=lambda message: message.rank):
                 for name, value in message.metrics.items():
                     found[name].append(value)
-                if message.has_checkpoint:
-                    checkpoint = pickle.loads(self._depot.take(message.rank))
+            checkpoint = None if data is None else pickle.loads(data)
             means = {name: fmean(values) for name, values in found.items()}
             self._report({"round": arrived[0].round, **means}, checkpoint)
         except Exception as error:

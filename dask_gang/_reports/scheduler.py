@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from dask_gang._channel.messages import handles
+from dask_gang._channel.messages import Question, handles
 from dask_gang._channel.scheduler import Hub, Peer, Service
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
@@ -77,24 +77,21 @@ class ReportService(Service, LeaseObserver):
             latest = summarize({"round": message.round, **message.metrics})
             activity = self.activity(lease)
             activity.note_report(message.rank, activity.counts.get(message.rank, 0) + 1, latest)
-        return self._relay(message, message.has_checkpoint)
+        return self._relay(message, commits=message.checkpoint is not None)
 
-    @handles(messages.GetPiece)
-    def _get_piece(self, message: messages.GetPiece, peer: Peer) -> Awaitable[object] | None:
+    @handles(messages.GetCheckpoint)
+    def _get(self, message: messages.GetCheckpoint, peer: Peer) -> Awaitable[object] | None:
         return self._relay(message)
 
-    @handles(messages.PutPiece)
-    def _put_piece(self, message: messages.PutPiece, peer: Peer) -> Awaitable[object] | None:
-        return self._relay(message)
-
-    def _relay(self, message: messages.ToOwner, commits: bool = False) -> Awaitable[object] | None:
+    def _relay(self, message: messages.FromRank, commits: bool = False) -> Awaitable[object] | None:
         """It is no coroutine, so that the question keeps its place among the rank's reports."""
+        assert isinstance(message, Question)
         lease, rank = self._leases.held(message.lease), message.rank
         if lease is None or lease.peer is None:
             return None
         activity = self.activity(lease)
 
-        def answered(answer: asyncio.Future[bytes | None]) -> None:
+        def answered(answer: asyncio.Future[object]) -> None:
             activity.asking.remove(rank)
             activity.heard[rank] = now = time.monotonic()
             failed = answer.cancelled() or answer.exception() or answer.result() != b""

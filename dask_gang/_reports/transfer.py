@@ -1,75 +1,113 @@
-"""Moves the bytes of checkpoints between a rank and its owner. Nothing else knows their route.
+"""Moves checkpoints between code on a worker and its owner: large ones as `_bulk` does results.
 
-They pass through the scheduler in pieces. A rank has one piece under way at a time, so however
-large a checkpoint is, the scheduler holds little of it and never spends long on one message.
+A checkpoint is one ordinary pickle, without out-of-band buffers, so that it can be stored as it is.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import asyncio
+import pickle
+from collections.abc import Callable
+from functools import partial
+from itertools import groupby
+from typing import Any, TypeVar
 
-from dask_gang._reports import messages
+import cloudpickle
 
-#: It asks the owner a question, and waits for the answer.
-Ask = Callable[[messages.ToOwner], bytes]
-#: The first fields of every message: the listener, the lease and the rank.
-Origin = tuple[str, str, int]
+from dask_gang._bulk.client import Transfers
+from dask_gang._bulk.packing import SMALL, Bulk, Packed, Piece, Reference
+from dask_gang._bulk.worker import Pieces
+from dask_gang._channel.messages import Question
+from dask_gang._channel.worker import Agent
+from dask_gang._dask.buffers import empty_buffer
+from dask_gang._errors import GangError
+from dask_gang._reports.messages import Sent
+from dask_gang._runtime.future import Work
 
+T = TypeVar("T")
 
-def piece_bytes(ranks: int) -> int:
-    """All the ranks of a run may move a checkpoint at once, so they share 8 MiB."""
-    return max(min(2**23 // ranks, 2**21), 2**16)
-
-
-def send(ask: Ask, origin: Origin, frames: Sequence[memoryview], size: int) -> None:
-    """Give the owner the joined ``frames``, which it gets from `Depot.take`."""
-    offset = 0
-    for piece in _pieces(frames, size):
-        ask(messages.PutPiece(*origin, offset, piece))
-        offset += len(piece)
+#: A copy holds the GIL, so the owner copies this many bytes at a time.
+_SLICE = 2**22
 
 
-def fetch(ask: Ask, origin: Origin, latest: bool, size: int) -> bytearray:
-    """The pickle of the owner's checkpoint. It is empty if there is none."""
-    data = bytearray()
-    while True:
-        data += (piece := ask(messages.GetPiece(*origin, latest, len(data), size)))
-        if len(piece) < size:
+def dump(checkpoint: Any) -> bytes | Bulk:
+    """A `Bulk` has views of the caller's arrays. It has to be sent before the caller goes on."""
+    frames = _Frames()
+    try:
+        cloudpickle.Pickler(frames, protocol=5).dump(checkpoint)
+    except Exception as error:
+        raise TypeError(f"the checkpoint cannot be pickled: {error}") from error
+    if sum(map(len, frames)) < SMALL:
+        return b"".join(frames)
+    views: list[memoryview] = []
+    for is_small, group in groupby(frames, lambda frame: len(frame) < SMALL):
+        same = list(group)
+        views += [memoryview(b"".join(same))] if is_small else same
+    return Bulk([Piece(view) for view in views], [])
+
+
+class _Frames(list[memoryview]):
+    """The pickler hands a large buffer over as it is."""
+
+    def write(self, frame: bytes | bytearray | pickle.PickleBuffer) -> None:
+        self.append(pickle.PickleBuffer(frame).raw())
+
+
+class Courier:
+    """The worker's end. ``run(work)`` runs a coroutine on the agent's loop and waits for it.
+
+    ``id`` is that of the host, by which the scheduler finds the owner.
+    """
+
+    def __init__(self, agent: Agent, id: str, run: Callable[[Work[Any]], Any]) -> None:
+        self.stream = agent.stream
+        self.loop = agent.loop
+        self._pieces = agent.service(Pieces)
+        self._id = id
+        self._run = run
+
+    def ask(self, question: Question[T | None]) -> T:
+        async def ask() -> T | None:
+            return await self.stream.ask(question)
+
+        answer: T | None = self._run(ask)
+        if answer is None:
+            raise GangError("this attempt has ended, so its reports and checkpoints are refused")
+        return answer
+
+    def send(self, data: bytes | Bulk) -> Sent:
+        if isinstance(data, bytes):
             return data
+        views = [piece.data for piece in data.pieces]
+        return str(self._run(partial(self._pieces.deliver, self._id, data.reference, views)))
+
+    def load(self, offered: Packed) -> Any:
+        """The checkpoint of which the owner has made an `offer`."""
+        if isinstance(offered, bytes):
+            return pickle.loads(offered) if offered else None
+        (piece,) = self._run(partial(self._pieces.receive_pieces, self._id, Reference(*offered)))
+        return pickle.loads(piece.view)
 
 
-def _pieces(frames: Sequence[memoryview], size: int) -> Iterator[bytes]:
-    parts: list[memoryview] = []
-    room = size
-    for frame in frames:
-        while len(frame) > room:
-            yield b"".join([*parts, frame[:room]])
-            frame, parts, room = frame[room:], [], size
-        parts.append(frame)
-        room -= len(frame)
-    yield b"".join(parts)
+def offer(data: bytes | memoryview | None) -> bytes | Bulk:
+    """On the owner's side. Ranks can fetch a `Bulk` for as long as it is kept."""
+    if data is None or len(data) < SMALL:
+        return bytes(data or b"")
+    piece = Piece(memoryview(data))
+    piece.is_for_many = True
+    return Bulk([piece], [])
 
 
-class Depot:
-    """The owner's end, with what each rank is in the middle of sending or fetching."""
+async def receive(transfers: Transfers, sent: Sent) -> bytes | memoryview:
+    """The pickle that a `Courier` has sent."""
+    return sent if isinstance(sent, bytes) else await asyncio.to_thread(_join, transfers.take(sent))
 
-    def __init__(self) -> None:
-        self._arriving: dict[int, bytearray] = {}
-        self._leaving: dict[int, memoryview] = {}
 
-    def put(self, message: messages.PutPiece) -> None:
-        if message.offset == 0:
-            self._arriving[message.rank] = bytearray()
-        self._arriving[message.rank] += message.data
-
-    def take(self, rank: int) -> bytearray:
-        return self._arriving.pop(rank)
-
-    def get(self, message: messages.GetPiece, data: bytes | bytearray | None) -> bytes:
-        """Only the first piece reads ``data``, since a newer one may replace it meanwhile."""
-        if message.offset == 0:
-            self._leaving[message.rank] = memoryview(data or b"")
-        piece = bytes(self._leaving[message.rank][message.offset :][: message.size])
-        if len(piece) < message.size:
-            del self._leaving[message.rank]
-        return piece
+def _join(views: list[memoryview]) -> memoryview:
+    joined, end = empty_buffer(sum(map(len, views))), 0
+    for view in views:
+        for offset in range(0, len(view), _SLICE):
+            part = view[offset : offset + _SLICE]
+            joined[end : end + len(part)] = part
+            end += len(part)
+    return joined

@@ -1,4 +1,4 @@
-"""Turns users' metrics and checkpoints into what messages can carry."""
+"""Turns users' metrics into what messages can carry."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ import pickle
 from collections.abc import Mapping
 from itertools import islice
 from typing import Any
-
-import cloudpickle
 
 from dask_gang._reports.messages import Summary
 from dask_gang._runtime import payload
@@ -59,22 +57,3 @@ def _shown(value: Any) -> bool | int | float | str | None:
     if type(value) not in _SCALARS or (type(value) is int and value.bit_length() > 63):
         return f"<{type(value).__name__}>"
     return clip(value, 40) if type(value) is str else value
-
-
-def dump_checkpoint(checkpoint: Any) -> list[memoryview]:
-    """Its pickle, as the frames that protocol 5 writes. Joined, they are an ordinary pickle.
-
-    The pickler hands a large buffer over as it is, so the frames are views of the caller's arrays
-    and take no memory of their own. They have to be sent before the caller goes on.
-    """
-    frames = _Frames()
-    try:
-        cloudpickle.Pickler(frames, protocol=5).dump(checkpoint)
-    except Exception as error:
-        raise TypeError(f"the checkpoint cannot be pickled: {error}") from error
-    return frames
-
-
-class _Frames(list[memoryview]):
-    def write(self, frame: bytes | bytearray | pickle.PickleBuffer) -> None:
-        self.append(pickle.PickleBuffer(frame).raw())

@@ -1,48 +1,34 @@
-"""The sending end, which a rank or a trainer's callback has."""
+"""The sending end, which each rank has."""
 
 from __future__ import annotations
 
-import asyncio
-import pickle
 import threading
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from dask_gang._channel.stream import Stream
-from dask_gang._errors import GangError
+from dask_gang._channel.messages import Question
 from dask_gang._reports import messages, transfer, values
 from dask_gang._runtime import payload
-from dask_gang._runtime.future import Work
 from dask_gang._runtime.loops import post
 
 #: For how many seconds a report waits for others, since a message costs far more than a report.
 _GATHERING = 0.01
+#: Waking the loop also costs more than a report. So for `_ALERT` seconds after the last one, the
+#: loop looks for the next by itself, at this interval.
+_LOOKING, _ALERT = 0.04, 5
 #: After this many bytes of reports the rank waits for the owner, or they might pile up on the way.
 _WINDOW = 2**20
 
 
 class Sender:
-    """Any thread may call it, except that of the worker's ``loop``.
+    """Any thread may call it, except that of the worker's loop."""
 
-    ``run(work)`` runs a coroutine on that loop and waits for it. ``origin`` says where the reports
-    go and for how long they are taken, and ``ranks`` how many senders there are.
-    """
-
-    def __init__(
-        self,
-        stream: Stream,
-        loop: asyncio.AbstractEventLoop,
-        run: Callable[[Work[Any]], Any],
-        origin: transfer.Origin,
-        ranks: int,
-    ) -> None:
-        self._stream = stream
-        self._loop = loop
-        self._run = run
-        self._origin = origin
-        self._keeps_rows = origin[2] == 0
-        self._piece_bytes = transfer.piece_bytes(ranks)
+    def __init__(self, courier: transfer.Courier, run: str, rank: int) -> None:
+        self._courier = courier
+        self._origin = run, run, rank
+        self._keeps_rows = rank == 0
         #: It keeps each checkpoint together with its report, and guards the next four.
         self._one_at_a_time = threading.RLock()
         self._unacknowledged = 0
@@ -54,60 +40,66 @@ class Sender:
         self._count = 0
         self._rows: list[bytes] = []
         self._latest: dict[str, Any] | None = None
+        self._is_watched = self._is_closed = False
 
     def report(self, metrics: Mapping[str, Any], checkpoint: Any = None) -> None:
         """With a checkpoint, it returns when the owner has committed that."""
         latest = values.plain_metrics(metrics)
         rows = [values.dump_metrics(latest)] if self._keeps_rows else []
-        frames = None if checkpoint is None else values.dump_checkpoint(checkpoint)
+        data = None if checkpoint is None else transfer.dump(checkpoint)
         with self._one_at_a_time:
             with self._lock:
-                is_first = self._latest is None
+                was_watched, self._is_watched = self._is_watched, True
                 self._rows += rows
                 self._latest = latest
                 self._count += 1
-            if is_first:
-                post(self._loop, partial(self._loop.call_later, _GATHERING, self.flush))
+            if not was_watched:
+                post(self._courier.loop, partial(self._look, time.monotonic()))
             self._unacknowledged += sum(map(len, rows))
-            if frames is not None:
-                transfer.send(self._ask, self._origin, frames, self._piece_bytes)
-                self._tell(messages.CommitCheckpoint(*self._origin, self._count))
+            if data is not None:
+                sent = self._courier.send(data)
+                self._tell(messages.CommitCheckpoint(*self._origin, sent, self._count))
                 self._has_committed, self._has_fetched, self._fetched = True, False, None
             elif self._unacknowledged > _WINDOW:
-                self.wait_for_owner()
-
-    def flush(self) -> None:
-        """Send the reports that wait for others. The loop may call this one."""
-        with self._lock:
-            if self._latest is not None:
-                summary = values.summarize(self._latest)
-                self._stream.send(messages.Reports(*self._origin, self._rows, self._count, summary))
-                self._rows, self._latest = [], None
-
-    def wait_for_owner(self) -> None:
-        self._tell(messages.Acknowledge(*self._origin))
+                self._tell(messages.Acknowledge(*self._origin))
 
     def checkpoint(self) -> Any:
         """The one from which the attempt started or, once this rank has given one, the latest."""
         with self._one_at_a_time:
             if not self._has_fetched:
-                latest = self._has_committed
-                data = transfer.fetch(self._ask, self._origin, latest, self._piece_bytes)
-                self._fetched, self._has_fetched = pickle.loads(data) if data else None, True
+                question = messages.GetCheckpoint(*self._origin, self._has_committed)
+                self._fetched = self._courier.load(self._courier.ask(question))
+                self._has_fetched = True
             return self._fetched
 
-    def _tell(self, question: messages.ToOwner) -> None:
-        self.flush()
-        failure = self._ask(question)
+    def close(self) -> None:
+        """Send the last reports."""
+        self._is_closed, self._has_fetched, self._fetched = True, False, None
+        self._flush()
+
+    def _look(self, last_found: float) -> None:
+        now, found = time.monotonic(), self._flush()
+        with self._lock:
+            if self._latest is None and (self._is_closed or now - last_found > _ALERT):
+                self._is_watched = False
+                return
+        again = partial(self._look, now if found else last_found)
+        self._courier.loop.call_later(_GATHERING if found else _LOOKING, again)
+
+    def _flush(self) -> bool:
+        """Send the reports that wait, and return whether there were any."""
+        with self._lock:
+            if self._latest is None:
+                return False
+            summary = values.summarize(self._latest)
+            message = messages.Reports(*self._origin, self._rows, self._count, summary)
+            self._courier.stream.send(message)
+            self._rows, self._latest = [], None
+            return True
+
+    def _tell(self, question: Question[bytes | None]) -> None:
+        self._flush()
+        failure = self._courier.ask(question)
         self._unacknowledged = 0
         if failure:
             raise payload.load_error(failure)
-
-    def _ask(self, question: messages.ToOwner) -> bytes:
-        async def ask() -> bytes | None:
-            return await self._stream.ask(question)
-
-        answer: bytes | None = self._run(ask)
-        if answer is None:
-            raise GangError("this attempt has ended, so its reports and checkpoints are refused")
-        return answer

@@ -72,7 +72,7 @@ class Checkpoints:
             raise GangError(f"the checkpoint {path} is damaged")
         return data
 
-    def write_file(self, number: int, step: int, data: bytes | bytearray) -> Checkpoint:
+    def write_file(self, number: int, step: int, data: bytes | memoryview) -> Checkpoint:
         name = f"{self._kind}-{number}-step-{step}-{uuid.uuid4().hex[:8]}.pickle"
         self._folder.mkdir(exist_ok=True)
         write_atomically(self._folder / name, data)

@@ -9,7 +9,7 @@ from pathlib import Path
 PARTIAL = ".partial"
 
 
-def write_atomically(path: Path, data: bytes | bytearray) -> None:
+def write_atomically(path: Path, data: bytes | memoryview) -> None:
     partial = path.with_name(path.name + PARTIAL)
     try:
         with open(partial, "wb") as file:

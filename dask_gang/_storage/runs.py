@@ -79,7 +79,7 @@ class RunFolder:
             raise self._refusal(str(error)) from error
 
     def commit(
-        self, attempt: int, data: bytes | bytearray, kept: int, reports: list[dict[str, Any]]
+        self, attempt: int, data: bytes | memoryview, kept: int, reports: list[dict[str, Any]]
     ) -> None:
         """Replace the checkpoint, and all but the first ``kept`` reports, or change nothing."""
         entry, last = cloudpickle.dumps((kept, reports)), self._last

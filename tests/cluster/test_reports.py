@@ -75,7 +75,9 @@ def test_a_failed_run_keeps_what_it_has_reported(client):
     assert "failed with FloatingPointError" in future._view().text()
 
 
-def test_a_checkpoint_is_a_snapshot(client):
+@pytest.mark.parametrize("direct", [True, False])
+@pytest.mark.parametrize("isolation", ["thread", "process"])
+def test_a_checkpoint_is_a_snapshot(client, tmp_path, direct, isolation):
     def work(rank):
         if rank.attempt:
             return rank.checkpoint["weights"].sum()
@@ -87,8 +89,11 @@ def test_a_checkpoint_is_a_snapshot(client):
             assert rank.checkpoint["list"] == [1]
             raise KeyError
 
-    future = submit_gang(work, size=2, retries=1)
-    assert future.result() == [2**20] * 2
+    address = client.scheduler.address
+    with Client(address, direct_to_workers=direct, set_as_default=False) as owner:
+        options = {"isolation": isolation, "path": tmp_path, "client": owner}
+        future = submit_gang(work, size=2, retries=1, **options)
+        assert future.result() == [2**20] * 2
     future.checkpoint["list"].clear()
     assert future.checkpoint["list"] == [1]
 

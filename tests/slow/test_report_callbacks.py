@@ -33,8 +33,14 @@ def callback_of(trainer, *args, **options):
     return import_module(f"dask_gang.{trainer}").ReportCallback(*args, **options)
 
 
+def coarse():
+    """With few distinct values, LightGBM's bins do not depend on which worker makes them."""
+    x, y = dataset()
+    return (x * 4).round(), y
+
+
 def dask_fit(trainer, gang, callback, rounds, rate=0.3):
-    x, y = gang.distribute(*dataset())
+    x, y = gang.distribute(*coarse())
     options = {"n_estimators": rounds - callback.rounds, "learning_rate": rate}
     if trainer == "xgboost":
         from xgboost.dask import DaskXGBRegressor
@@ -50,7 +56,7 @@ def dask_fit(trainer, gang, callback, rounds, rate=0.3):
 
 
 def predict(booster):
-    x = dataset()[0].compute()
+    x = coarse()[0].compute()
     return getattr(booster, "inplace_predict", booster.predict)(x)
 
 
@@ -165,6 +171,19 @@ def test_a_fit_that_is_resumed_equals_an_undisturbed_one(client, trainer):
         resumed = dask_fit(trainer, gang, callback, 12)
         undisturbed = dask_fit(trainer, gang, callback_of(trainer), 12)
     np.testing.assert_allclose(predict(resumed), predict(undisturbed), atol=1e-4)
+
+
+@pytest.mark.parametrize("isolation", ["thread", "process"])
+def test_a_large_booster(client, isolation):
+    from xgboost.dask import DaskXGBRegressor
+
+    callback = callback_of("xgboost", checkpoint_every=3)
+    options = {"max_depth": 14, "reg_lambda": 0, "coll_cfg": tracker()}
+    model = DaskXGBRegressor(n_estimators=3, callbacks=[callback], **options)
+    with reserve(2, isolation=isolation) as gang:
+        model.fit(*gang.distribute(*dataset(8000, 4000)))
+    assert len(callback.checkpoint.save_raw()) > 2**18
+    np.testing.assert_array_equal(predict(callback.checkpoint), predict(model.get_booster()))
 
 
 def test_a_copy_that_cannot_report_says_so():

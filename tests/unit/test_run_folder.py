@@ -11,7 +11,7 @@ from clusters import TESTS, python
 
 from dask_gang import CheckpointError
 from dask_gang._gangs.scheduler.pace import Lateness, Sign, stalled_ranks
-from dask_gang._reports import transfer, values, view
+from dask_gang._reports import transfer, view
 from dask_gang._reports.progress import Progress
 
 SAMPLE = TESTS / "samples/run-v1"
@@ -108,19 +108,12 @@ def test_the_lock_is_across_processes_and_ends_with_its_holder(path):
     assert stored(path) == OLD
 
 
-@pytest.mark.parametrize("size", [1000, 2**16, 2**21])
-def test_a_checkpoint_arrives_whole_in_pieces_of_any_size(size):
-    value = [np.arange(40_000).reshape(200, 200).T, np.arange(90_000)[::3], bytearray(2**17), "x"]
-    depot, origin = transfer.Depot(), ("listener", "lease", 0)
-
-    def put(message):
-        assert len(message.data) <= size
-        depot.put(message)
-
-    transfer.send(put, origin, values.dump_checkpoint(value), size)
-    data = depot.take(0)
-    fetched = transfer.fetch(lambda message: depot.get(message, data), origin, False, size)
-    np.testing.assert_equal(pickle.loads(fetched), value)
+def test_the_pieces_of_a_large_checkpoint_are_views_and_join_to_one_pickle():
+    large = np.arange(90_000).reshape(300, 300)
+    value = [large.T, np.arange(300_000)[::3], bytearray(2**19), list(range(100_000))]
+    views = [piece.data for piece in transfer.dump(value).pieces]
+    assert any(np.shares_memory(np.frombuffer(view, "u1"), large) for view in views)
+    np.testing.assert_equal(pickle.loads(b"".join(views)), value)
 
 
 def test_the_view_takes_any_metrics():

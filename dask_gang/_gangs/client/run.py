@@ -49,7 +49,7 @@ class RunLease(PrintingLease):
         self._members = members
         self._transfers = Transfers(client)
         self._attempt = progress.attempt
-        self._inbox = Inbox(progress, self._lose)
+        self._inbox = Inbox(progress, self._transfers, self._lose)
         self._stall: messages.Stalled | None = None
         self._ended: dict[int, messages.RankEnded] = {}
         self._over = asyncio.Event()

@@ -87,7 +87,8 @@ class Watch:
             before = time.monotonic()
             await asyncio.sleep(step)
             now = time.monotonic()
-            if self.activity.asking or run.waits_for_inputs():
+            is_moving = any(host.moving for host in run.running.values())
+            if is_moving or self.activity.asking or run.waits_for_inputs():
                 self._excused = now  # Its peers may be waiting for it where we cannot see that.
             elif now - before <= 2 * step + 0.1:  # Or signs of life may lie unread.
                 stalled = pace.stalled_ranks(self._signs(now), timeout)

@@ -23,6 +23,7 @@ from dask_gang._hosting.messages import Reply, RunCall
 from dask_gang._hosting.worker import HostService
 from dask_gang._leases.messages import Preempting
 from dask_gang._leases.share import all_units, received
+from dask_gang._reports.transfer import Courier
 from dask_gang._reports.worker import Sender
 from dask_gang._runtime.loops import Callback, post, run_logged
 from dask_gang._runtime.scope import Block
@@ -76,8 +77,7 @@ class RankHost(CallHost):
         self.on_interrupt: Callback | None = None
         self._rank = rank
         self._kept = kept
-        origin = rank.run, rank.run, rank.index
-        self.reports = Sender(self.stream, agent.loop, self.run_on_loop, origin, len(rank.members))
+        self.reports = Sender(Courier(agent, self.id, self.run_on_loop), rank.run, rank.index)
         self._result_name = f"the result of {rank.label}"
 
     def stop(self, problem: Problem | None) -> None:
@@ -118,7 +118,7 @@ class RankHost(CallHost):
                 raise
             result = None  # As in a script, ``sys.exit(0)`` is a way to finish.
         finally:
-            self.reports.flush()
+            self.reports.close()
         self._wind_down()
         if self.peers.count:
             self.peers.tell_count()

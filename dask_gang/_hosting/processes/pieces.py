@@ -50,7 +50,7 @@ class PieceRelay(WorkerService):
 
     @handles(PutPieces)
     def _put(self, message: PutPieces, child: Any) -> Awaitable[str]:
-        views = unpack(child.process.pipe.parcels.claim(message.parcel))
+        views = list(map(memoryview, unpack(child.process.pipe.parcels.claim(message.parcel))))
         return self.agent.service(Pieces).deliver(message.id, Reference(*message.reference), views)
 
 
