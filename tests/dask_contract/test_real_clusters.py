@@ -32,9 +32,12 @@ async def has_waiters():
 class Job(ProcessInterface):
     """Two workers that start and stop together, as with dask-jobqueue's ``processes=2``."""
 
+    arrived = "01"
+
     def __init__(self, scheduler, name):
         super().__init__()
-        self.workers = [Worker(scheduler, name=f"{name}-{i}", nthreads=1, **LOOPBACK) for i in "01"]
+        names = [f"{name}-{i}" for i in self.arrived]
+        self.workers = [Worker(scheduler, name=name, nthreads=1, **LOOPBACK) for name in names]
 
     async def start(self):
         await asyncio.gather(*self.workers)
@@ -45,14 +48,21 @@ class Job(ProcessInterface):
         await super().close()
 
 
+class SlowJob(Job):
+    """Its second worker has yet to arrive."""
+
+    arrived = "0"
+
+
+def job_cluster(cls):
+    scheduler = {"cls": Scheduler, "options": {"dashboard": False, **LOOPBACK}}
+    job = {"cls": cls, "options": {}, "group": ["-0", "-1"]}
+    return SpecCluster(scheduler=scheduler, worker=job, asynchronous=True)
+
+
 def test_adaptive_cluster_keeps_the_whole_job_of_a_member():
     async def main():
-        scheduler = {"cls": Scheduler, "options": {"dashboard": False, **LOOPBACK}}
-        job = {"cls": Job, "options": {}, "group": ["-0", "-1"]}
-        async with (
-            SpecCluster(scheduler=scheduler, worker=job, asynchronous=True) as cluster,
-            Client(cluster, asynchronous=True) as client,
-        ):
+        async with job_cluster(Job) as cluster, Client(cluster, asynchronous=True) as client:
             cluster.scale(2)
             await client.wait_for_workers(4)
             adaptive = cluster.adapt(maximum=8, interval="1h", wait_count=1)
@@ -67,6 +77,19 @@ def test_adaptive_cluster_keeps_the_whole_job_of_a_member():
             await until_async(has_waiters)
             assert await adaptive.target() == 4, "half a job would be cancelled while it is queued"
             waiting.cancel()
+
+    asyncio.run(main())
+
+
+def test_adaptive_cluster_does_not_cancel_a_members_sibling_that_is_late():
+    async def main():
+        async with job_cluster(SlowJob) as cluster, Client(cluster, asynchronous=True) as client:
+            cluster.scale(2)
+            await client.wait_for_workers(2)
+            adaptive = cluster.adapt(maximum=8, interval="1h", wait_count=1)
+            async with reserve(workers=["0-0"]) as gang:
+                await adaptive.adapt()
+                assert await gang.run(where) == gang.workers and "0-0" in cluster.plan
 
     asyncio.run(main())
 
