@@ -5,6 +5,7 @@ jobs and the sequence of faults, but not how they interleave.
 """
 
 import argparse
+import fcntl
 import gc
 import json
 import logging
@@ -25,12 +26,16 @@ from pathlib import Path
 from unittest import mock
 
 import dask
+import psutil
 from common import cluster_client
 from distributed import Client, get_worker, wait
 
 import dask_gang
 from dask_gang._leases.allocator import Allocator, Granted
+from dask_gang._leases.recovery import Recovery
 
+#: The variable by which the processes of one run are told from all others.
+MARK = "CHAOS_LOG"
 WORKERS = 6
 CLIENTS = 3
 FAULTS = ["interrupt"] * 4 + ["kill worker", "kill client", "freeze worker", "freeze client"]
@@ -55,21 +60,31 @@ def read(log):
 
 def work(rank, log, job, seconds, manner):
     """It takes no notice of a cancellation until its sleep is over, as native code does."""
-    note(log, "start", job=job, worker=get_worker().address)
+    # A rank that is killed cannot note its stop, but the system lets go of its lock on this file.
+    turnstile = os.open(f"{log}.{get_worker().id}", os.O_WRONLY | os.O_CREAT)
+    alone = False
+    with suppress(BlockingIOError):
+        fcntl.flock(turnstile, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        alone = True
+    note(log, "start", job=job, worker=get_worker().address, pid=os.getpid(), alone=alone)
     try:
+        if manner == "sticks" and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
         time.sleep(3600 if manner == "sticks" and rank.index == 0 else seconds)
         if manner == "raises" and rank.index == rank.size - 1:
             raise ArithmeticError("on purpose")
         return 1 if rank is None else rank.allreduce(1)
     finally:
         note(log, "stop", job=job, worker=get_worker().address)
+        os.close(turnstile)
 
 
 # In the client processes
 
 
 class Customer:
-    def __init__(self, address, log, seed, jobs):
+    def __init__(self, address, log, seed, jobs, isolation):
+        dask.config.set({"gang.isolation": isolation})
         self.client = Client(address)
         self.log, self.seed, self.jobs = log, seed, jobs
         self.tickets = os.open(f"{log}.tickets", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
@@ -172,7 +187,8 @@ class Controller:
         self.customers = [self.start_customer() for _ in range(CLIENTS)]
 
     def start_customer(self):
-        arguments = json.dumps([self.client.scheduler.address, self.log, self.seed, self.jobs])
+        address, isolation = self.client.scheduler.address, dask.config.get("gang.isolation")
+        arguments = json.dumps([address, self.log, self.seed, self.jobs, isolation])
         command = [sys.executable, __file__, "--customer", arguments]
         return subprocess.Popen(command, stdin=subprocess.PIPE)
 
@@ -225,9 +241,19 @@ class Controller:
             customer.communicate()
             self.customers[self.customers.index(customer)] = self.start_customer()
 
+    def strays(self):
+        """What this cluster's workers have started, apart from the templates of live ones."""
+        workers = {worker.pid for worker in list(self.client.cluster.scheduler.workers.values())}
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                is_child = "dask_gang._hosting" in " ".join(process.cmdline())
+                is_ours = is_child and process.environ().get(MARK) == self.log
+                if is_ours and process.ppid() not in workers:
+                    yield process
+
     def leftovers(self):
         def ranks():
-            return [t.name for t in threading.enumerate() if t.name.startswith("dask-gang-rank")]
+            return [t.name for t in threading.enumerate() if t.name.startswith("dask-gang: rank")]
 
         deadline = time.monotonic() + 60
         while True:
@@ -236,6 +262,7 @@ class Controller:
             left = [
                 *(f"lease {entry.id}" for entry in [*now.holders, *now.waiters]),
                 *(f"thread {name}" for names in threads for name in names),
+                *(f"process {process.pid}" for process in [*now.processes, *self.strays()]),
                 *(repr(task) for task in list(self.client.cluster.scheduler.tasks.values())),
             ]
             if not left or time.monotonic() > deadline:
@@ -249,11 +276,14 @@ def judge(entries):
     for entry in entries:
         event, job, worker = entry["event"], entry.get("job"), entry.get("worker")
         if event == "start":
-            if running.setdefault(worker, set()):
-                violations.append(f"{worker} ran job {job} during {sorted(running[worker])}")
-            running[worker].add(job)
+            others = running.setdefault(worker, {})
+            if not entry["alone"] or entry["pid"] in others.values():
+                violations.append(f"{worker} ran job {job} during {sorted(others)}")
+            others[job] = entry["pid"]
         elif event == "stop":
-            running[worker].discard(job)
+            running[worker].pop(job, None)
+        elif event == "restart":
+            violations.append(f"{worker} was restarted or quarantined for a rank")
         elif event == "begin":
             owners[job] = entry["client"]
         elif event == "kill worker":
@@ -274,12 +304,28 @@ def judge(entries):
     return Counter(outcomes.values()), violations, delays
 
 
-def chaos(jobs=1000, seed=0, jobs_per_fault=10, exclusion=True):
+def noting_restarts(log):
+    recover = Recovery.recover
+
+    def note_and_recover(self, lease):
+        for address in lease.life.occupants:
+            note(log, "restart", worker=address)
+        recover(self, lease)
+
+    return mock.patch.object(Recovery, "recover", note_and_recover)
+
+
+def chaos(jobs=1000, seed=0, jobs_per_fault=10, exclusion=True, isolation="thread"):
     """Print a summary, and return the violations."""
     with ExitStack() as stack:
         log = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "log")
         Path(log).touch()
-        stack.enter_context(dask.config.set({"gang.drain.grace": "2s"}))
+        stack.enter_context(
+            dask.config.set({"gang.drain.grace": "2s", "gang.isolation": isolation})
+        )
+        stack.enter_context(mock.patch.dict(os.environ, {MARK: log}))
+        if isolation == "process":
+            stack.enter_context(noting_restarts(log))
         # Or LocalCluster closes a nanny that is between two workers 15 s after an earlier death.
         stack.enter_context(dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}))
         if not exclusion:
@@ -312,14 +358,16 @@ def main(arguments=()):
     parser.add_argument("--jobs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs-per-fault", type=int, default=10)
+    parser.add_argument("--isolation", choices=["thread", "process"], default="thread")
     parser.add_argument("--no-exclusion", action="store_true", help="show that the checker fails")
     parser.add_argument("--customer", help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
-    warnings.filterwarnings("ignore", ".*waits for workers to join")
+    warnings.filterwarnings("ignore", ".*waits for (workers to join|a gang that the same client)")
     logging.getLogger("dask_gang").setLevel(logging.ERROR)
     if options.customer:
         return Customer(*json.loads(options.customer)).run()
-    return bool(chaos(options.jobs, options.seed, options.jobs_per_fault, not options.no_exclusion))
+    sizes = options.jobs, options.seed, options.jobs_per_fault
+    return bool(chaos(*sizes, not options.no_exclusion, options.isolation))
 
 
 if __name__ == "__main__":

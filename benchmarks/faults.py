@@ -1,11 +1,13 @@
-"""What a fault does to a two-worker training, on stock Dask and inside a gang.
+"""What a fault does to a two-worker training, on stock Dask and in gangs of each isolation.
 
 Each cell has a process and a cluster of its own, with default settings. It shows what the caller
-gets and how long after the fault, and then when a healthy training has finished.
+gets and how long after the fault, and then when a healthy training has finished. Arguments choose
+among the trainers, faults and columns, as in ``faults.py XGBoost process``.
 """
 
 import logging
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -18,13 +20,20 @@ from pathlib import Path
 
 import dask.array as da
 import numpy as np
-from common import cluster_client
+from common import cluster_client, seconds
 from distributed import get_worker, wait
 
 import dask_gang
 
 TRAINERS = ["XGBoost", "LightGBM", "PyTorch"]
-FAULTS = ["a rank raises", "a worker dies", "a worker dies before the rendezvous", "Ctrl-C"]
+FAULTS = [
+    "a rank raises",
+    "a rank crashes",
+    "a worker dies",
+    "a worker dies before the rendezvous",
+    "Ctrl-C",
+]
+COLUMNS = {"stock": "Stock Dask", "thread": "A gang on threads", "process": "A gang in processes"}
 LIMIT = 45
 
 
@@ -32,15 +41,19 @@ class Hang(BaseException):
     pass
 
 
-def strike(fault, folder, caller):
+def strike(fault, folder, caller, worker):
     """Runs on the victim, inside the training."""
     marker = Path(folder, "struck")
     if not marker.exists():
         marker.write_text(str(time.time()))
         if fault == "a rank raises":
             raise ArithmeticError("on purpose")
+        if fault == "a rank crashes":
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            signal.raise_signal(signal.SIGSEGV)
         if fault != "Ctrl-C":
-            signal.raise_signal(signal.SIGKILL)
+            os.kill(worker, signal.SIGKILL)
+            threading.Event().wait()
         os.kill(caller, signal.SIGINT)
 
 
@@ -99,10 +112,10 @@ def torch_task(index, store, before, *args):
         dist.destroy_process_group()
 
 
-def train(client, trainer, in_gang, folder, rounds=5, before=int, each_round=int):
+def train(client, trainer, isolation, folder, rounds=5, before=int, each_round=int):
     x = np.random.default_rng(0).random((400, 4))
-    if in_gang:
-        with dask_gang.reserve(2) as gang:
+    if isolation != "stock":
+        with dask_gang.reserve(2, isolation=isolation) as gang:
             if trainer == "PyTorch":
                 return gang.run(torch_rank, before, each_round, rounds)
             return boost(trainer, *gang.distribute(x, x.sum(axis=1)), each_round, rounds)
@@ -136,12 +149,14 @@ def limited():
         signal.alarm(0)
 
 
-def cell(trainer, fault, in_gang, folder):
+def cell(trainer, fault, isolation, folder):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     logging.disable(logging.CRITICAL)
     with cluster_client(2) as client:
-        train(client, trainer, in_gang, folder)
-        victim, args = max(client.nthreads()), (fault, folder, os.getpid())
+        train(client, trainer, isolation, folder)
+        healthy = seconds(lambda: train(client, trainer, isolation, folder))
+        victim = max(client.nthreads())
+        args = fault, folder, os.getpid(), client.run(os.getpid)[victim]
         early = "before" in fault
 
         def on_victim():
@@ -155,7 +170,7 @@ def cell(trainer, fault, in_gang, folder):
         def attempt(**options):
             try:
                 with limited():
-                    train(client, trainer, in_gang, folder, **options)
+                    train(client, trainer, isolation, folder, **options)
                 outcome = "finishes"
             except Hang:
                 return f"**hangs** ({LIMIT} s)"
@@ -168,14 +183,14 @@ def cell(trainer, fault, in_gang, folder):
         first = attempt(
             rounds=3000, **({"before": on_victim} if early else {"each_round": each_round})
         )
-        print(f"\ncell: {first}; next: {attempt()}", flush=True)
+        print(f"\ncell: {first}; next: {attempt()} (alone {healthy:.1f} s)", flush=True)
         threading.Event().wait()  # A cluster with stuck ranks closes slowly: wait to be killed.
 
 
-def measure(trainer, fault, in_gang):
+def measure(trainer, fault, isolation):
     with tempfile.TemporaryDirectory() as folder:
         process = subprocess.Popen(
-            [sys.executable, __file__, trainer, fault, "gang" if in_gang else "", folder],
+            [sys.executable, __file__, "--cell", trainer, fault, isolation, folder],
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             text=True,
@@ -191,13 +206,15 @@ def measure(trainer, fault, in_gang):
                     os.killpg(process.pid, signal.SIGKILL)
 
 
-def main():
-    print("| Trainer | Fault | Stock Dask | In a gang |\n|---|---|---|---|")
-    for trainer in TRAINERS:
-        for fault in FAULTS:
-            stock, ours = (measure(trainer, fault, in_gang) for in_gang in (False, True))
-            print(f"| {trainer} | {fault} | {stock} | {ours} |", flush=True)
+def main(chosen):
+    columns = [column for column in COLUMNS if column in chosen] or list(COLUMNS)
+    print(f"| Trainer | Fault | {' | '.join(COLUMNS[column] for column in columns)} |")
+    print("|---" * (len(columns) + 2) + "|")
+    for trainer in [trainer for trainer in TRAINERS if trainer in chosen] or TRAINERS:
+        for fault in [fault for fault in FAULTS if fault in chosen] or FAULTS:
+            cells = " | ".join(measure(trainer, fault, column) for column in columns)
+            print(f"| {trainer} | {fault} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":
-    cell(*sys.argv[1:]) if sys.argv[1:] else main()
+    cell(*sys.argv[2:]) if sys.argv[1:2] == ["--cell"] else main(sys.argv[1:])

@@ -181,7 +181,8 @@ class _Demo:
         return "workers " + ", ".join(self.names[worker] for worker in workers)
 
     def report(self, trainings: list[_Training]) -> None:
-        print(f"\nWho trained where and when\n\n{dask_gang.timeline(client=self.client)}\n")
+        timeline = dask_gang.timeline(self.client, last=time.monotonic() - self.zero)
+        print(f"\nWho trained where and when\n\n{timeline}\n")
         rows = sorted(trainings, key=lambda training: training.start)
         local_models = [self.model(t, distributed=False).fit(self.x, self.y) for t in rows]
         alone = map(self.accuracy, rows, local_models)

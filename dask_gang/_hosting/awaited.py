@@ -17,7 +17,7 @@ from distributed import Client
 
 from dask_gang._channel.client import channel_of, open_channel_of
 from dask_gang._channel.messages import Message, Question
-from dask_gang._channel.worker import agent_of
+from dask_gang._channel.worker import nearest_agent
 from dask_gang._dask.client import loop_of
 from dask_gang._dask.futures import clients_on
 from dask_gang._dask.patches import Feature, Name, patched
@@ -74,7 +74,9 @@ def note_wait(client: Client, key: Key) -> None:
         return
     worker = current_worker()
     # A task's client may belong to another cluster, which must not get the plugin for this.
-    agent = agent_of(worker) if worker is not None and open_channel_of(client) is None else None
+    agent = (
+        nearest_agent(worker) if worker is not None and open_channel_of(client) is None else None
+    )
     for gang in set(filter(None, block.gangs())):
         if agent is None:
             clients.soon(client, partial(_add, client, gang, key))

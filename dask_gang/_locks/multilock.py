@@ -21,7 +21,7 @@ from distributed import Client, Future
 from dask_gang import _arguments
 from dask_gang._arguments import Duration
 from dask_gang._channel.client import open_channel_of
-from dask_gang._channel.worker import agent_of
+from dask_gang._channel.worker import nearest_agent
 from dask_gang._dask.patches import SharedPatches
 from dask_gang._dask.stock_lock import redirecting
 from dask_gang._errors import DeadlockError, GangError, WaitTimeoutError
@@ -323,7 +323,7 @@ def _substitute(stock: distributed.MultiLock, last: MultiLock | None) -> MultiLo
     if last is not None and last.locked():
         return last
     caller = scope.current_scope()
-    has_agent = caller is not None and agent_of(caller.worker) is not None
+    has_agent = caller is not None and nearest_agent(caller.worker) is not None
     in_gang = scope.block_for(stock.client).gang is not None
     if stock.names and (has_agent or in_gang or open_channel_of(stock.client) is not None):
         kind = Turn if in_gang else _OwnedLock

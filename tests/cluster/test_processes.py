@@ -138,6 +138,8 @@ def test_a_result_that_cannot_be_unpickled_names_its_rank(client):
 
 
 def test_dask_and_our_own_calls_work_in_a_child(client, tmp_path):
+    cluster_pid = os.getpid()
+
     @task
     def total(n):
         return n + gather(spawn(total, n - 1)) if n else 0
@@ -145,9 +147,11 @@ def test_dask_and_our_own_calls_work_in_a_child(client, tmp_path):
     def work(rank):
         import uploaded
 
+        assert dask.delayed(os.getpid)().compute() == cluster_pid
         with MultiLock(["shared"]):
             holders = [entry.owner for entry in status().holders if entry.kind == "lock"]
-        where = get_client().submit(lambda: get_worker().address, pure=False).result()
+        futures = get_client().map(lambda _: get_worker().address, range(8), pure=False)
+        [where] = set(gather(futures))
         return uploaded.VALUE, holders[0][:6], where, gather(spawn(total, 3)), total(2)
 
     with reserve(1, isolation="process") as gang:

@@ -14,8 +14,9 @@ def chaos(*arguments):
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
-def test_gangs_survive_every_kind_of_fault():
-    run = chaos("--jobs", "100", "--jobs-per-fault", "6")
+@pytest.mark.parametrize("isolation", ["thread", "process"])
+def test_gangs_survive_every_kind_of_fault(isolation):
+    run = chaos("--jobs", "100", "--jobs-per-fault", "6", "--isolation", isolation)
     assert run.returncode == 0, run.stdout + run.stderr
     for fault in ("interrupt", "kill worker", "kill client", "freeze worker", "freeze client"):
         assert fault in run.stdout

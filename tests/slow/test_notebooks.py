@@ -4,6 +4,7 @@ import os
 
 import pytest
 from clusters import TESTS, until
+from processes import is_gone
 
 from dask_gang import reserve, status
 
@@ -81,6 +82,34 @@ def test_interrupting_reserve_and_reserving_again(client):
         manager.interrupt_kernel()
         assert reply()["ename"] == "KeyboardInterrupt"
         until(lambda: not status().holders)
+    finally:
+        kernel.stop_channels()
+        manager.shutdown_kernel(now=True)
+
+
+def test_ranks_print_to_their_cell_and_an_interruption_kills_them(client):
+    from jupyter_client.manager import start_new_kernel
+
+    manager, kernel = start_new_kernel()
+    try:
+        kernel.execute(
+            "import dask_gang, distributed, os\n"
+            f"client = distributed.Client({client.scheduler.address!r})\n"
+            "gang = dask_gang.reserve(2, isolation='process').acquire()"
+        )
+        cell = kernel.execute("gang.run(lambda rank: print(os.getpid()) or sum(range(10**15)))")
+        printed = ""
+        while printed.count("\n") < 2:
+            message = kernel.get_iopub_msg(timeout=90)
+            if message["msg_type"] == "stream" and message["content"]["name"] == "stdout":
+                assert message["parent_header"]["msg_id"] == cell
+                printed += message["content"]["text"]
+        marks, pids = zip(
+            *sorted(line.rsplit(" ", 1) for line in printed.splitlines()), strict=True
+        )
+        assert marks == ("[rank 0]", "[rank 1]")
+        manager.interrupt_kernel()
+        until(lambda: all(is_gone(int(pid)) for pid in pids))
     finally:
         kernel.stop_channels()
         manager.shutdown_kernel(now=True)

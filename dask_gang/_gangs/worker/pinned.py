@@ -18,13 +18,16 @@ from dask_gang._hosting import stacks
 class PinnedTaskService(WorkerService):
     """Stops the cancelled ranks of a trainer if it can, and says when they have stopped."""
 
+    # What a child submits has to be marked as its gang's, as what a task submits is.
+    in_children = True
+
     def __init__(self, agent: Agent) -> None:
         super().__init__(agent)
         self._trainers = agent.service(TrainerService)
         agent.teardown.enter_context(SUBMISSIONS)
-        agent.teardown.enter_context(
-            handling(self.worker.stream_handlers, "gang-drain", self._drain)
-        )
+        if not agent.in_child:
+            handlers = self.worker.stream_handlers
+            agent.teardown.enter_context(handling(handlers, "gang-drain", self._drain))
 
     @handles(GetPinnedStack)
     async def _stack(self, message: GetPinnedStack) -> str:

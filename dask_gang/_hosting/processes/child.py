@@ -130,6 +130,8 @@ class _Child:
         os.environ.update(message.env)
         os.chdir(message.directory)
         config, worker, services = pickle.loads(message.data)
+        if config.get("scheduler") == "dask.distributed":
+            del config["scheduler"]  # The worker's client has set it, and a child has none yet.
         dask.config.update(dask.config.config, config)
         worker.start(lambda *event: self._pipe.send(messages.LogEvent(cloudpickle.dumps(event))))
         agent = self._agent = Agent(worker)
