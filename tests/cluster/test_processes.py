@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import dask
+import distributed
 import numpy as np
 import psutil
 import pytest
@@ -159,6 +160,18 @@ def test_dask_and_our_own_calls_work_in_a_child(client, tmp_path):
             (tmp_path / "uploaded.py").write_text(f"VALUE = {value}")
             client.upload_file(str(tmp_path / "uploaded.py"))
             assert gang.run(work) == [(value, "rank 0", gang.workers[0], 6, 3)]
+
+
+def test_large_results_of_runs_and_of_a_trainers_tasks_arrive(client):
+    def large(*_):
+        return os.getpid(), np.ones(2**21)
+
+    with reserve(1, isolation="process") as gang:
+        [(child, of_run)] = gang.run(large)
+        with distributed.MultiLock(gang.workers):
+            pid, of_task = client.submit(large, workers=gang.workers).result()
+    assert pid == child != os.getpid()
+    assert of_run.sum() == of_task.sum() == 2**21
 
 
 def test_signals_and_exit_work_in_a_child_and_threads_name_the_option(client):

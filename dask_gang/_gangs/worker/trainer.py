@@ -22,12 +22,13 @@ from dask_gang._errors import GangError, RankExitError
 from dask_gang._gangs.annotations import EXECUTOR, PROCESS
 from dask_gang._hosting.call import read_reply
 from dask_gang._hosting.host import CallHost
-from dask_gang._hosting.messages import HostStopped, Replies, RunCall
+from dask_gang._hosting.messages import HostStopped, Replies, Reply, RunCall
 from dask_gang._hosting.processes.messages import ForWorker, HostExited, Isolate
 from dask_gang._hosting.processes.parcels import Parcel, unpack
 from dask_gang._hosting.processes.pipe import Pipe
 from dask_gang._hosting.processes.worker import Child, ProcessService
 from dask_gang._hosting.worker import HostService
+from dask_gang._runtime import payload
 from dask_gang._runtime.future import Future
 from dask_gang._runtime.scope import Block
 from dask_gang._trainers import lightgbm
@@ -69,6 +70,10 @@ class _TrainerHost(CallHost):
         result = task({**inputs, **dict.fromkeys(ports, self)})
         self.stop(to_problem(GangError("this rank has returned")))
         return result
+
+    def _pack_result(self, result: object) -> Reply:
+        """However large it is, it goes to the worker, as the result of the task."""
+        return payload.dump(result, f"the result of {self.scope.label}"), ""
 
 
 class _TrainerRank:
