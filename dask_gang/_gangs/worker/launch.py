@@ -22,7 +22,9 @@ def launch(rank: Rank, command: Sequence[str], cwd: str, strict: bool, own_pytho
     if own_python and command[0] in ("python", "python3"):
         command = [sys.executable, *command[1:]]
     hosts = [get_address_host(address).strip("[]") for address in rank._link.members]
-    port, run = rank.broadcast((_reserve_port(), os.urandom(8).hex()) if rank.index == 0 else None)
+    # They meet at the scheduler, because a program could not tell it that it has left a collective.
+    chosen = (_reserve_port(), os.urandom(8).hex()) if rank.index == 0 else None
+    port, run = rank._link.meet("launch()", chosen)[0]
     groups = list(dict.fromkeys(hosts))
     variables = {
         "RANK": rank.index,
