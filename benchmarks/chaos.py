@@ -90,6 +90,10 @@ class Customer:
         self.tickets = os.open(f"{log}.tickets", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         self.ticket_lock = threading.Lock()
         self.interruptible = False
+        # These are imported on first use. If that is interrupted, Python gives the half-imported
+        # module to the other thread.
+        for name in ("reserve", "submit_gang"):
+            getattr(dask_gang, name)
         signal.signal(signal.SIGINT, self.interrupt)
 
     def interrupt(self, *args):
