@@ -32,6 +32,8 @@ class Reserve(Acquire):
     fail_fast: bool
     #: With this, it takes as many workers as are free, from ``min_size`` to ``size``.
     min_size: int | None = None
+    #: All the workers that were asked for, if ``workers`` lacks lost ones which may come back.
+    wanted: Sequence[str | int] = ()
     uses: Mapping[str, float] | None = None
     preemptible: bool = False
     idle_timeout: float | None = None

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from clusters import start_cluster, until, with_async_client
 from distributed import Client, Event, Queue
+from pages import fetch
 
 from dask_gang import CheckpointError, GangError, reserve, status, submit_gang
 
@@ -51,7 +52,7 @@ def test_reports_arrive_while_the_run_goes_on(client):
     for text in (repr(now), future._view().text()):
         assert "0.5" in text
         assert "\x1b" not in text
-    for html in (now._repr_html_(), future._repr_html_()):
+    for html in (now._repr_html_(), future._repr_html_(), fetch(client, "/gang")[1]):
         assert "&lt;b&gt;" in html
     assert "<polyline" in future._repr_html_()
     Event("seen").set()

@@ -111,13 +111,17 @@ def test_a_named_worker_that_stays_away(client):
     until(is_empty)
 
 
-def test_a_retry_goes_on_with_enough_of_the_named_workers(client):
-    future = submit_gang(until_told, workers=[0, 1, 2], min_size=2, retries=1)
+@pytest.mark.parametrize("size", [None, 3])
+def test_a_retry_goes_on_with_enough_of_the_named_workers_until_all_are_back(client, size):
+    with dask.config.set({"gang.grow-after": "100ms"}):
+        future = submit_gang(until_told, workers=[0, 1, 2], size=size, min_size=2, retries=1)
     latest(future, 3)
     remove_worker(client, 1)
     latest(future, 2)
+    add_worker(client, 1)
+    latest(future, 3)
     Event("enough").set()
-    assert future.result() == [1, 1]
+    assert future.result() == [2] * 3
 
 
 def hang_here(rank):
@@ -217,10 +221,10 @@ def test_a_run_without_checkpoints_starts_again_after_its_grace(client):
     assert (future.result(), len(future.reports)) == ([1] * 4, 1)
 
 
-def test_a_run_inside_a_preempted_gang_ends_with_it(client):
-    gang = reserve(4, preemptible=True).acquire()
-    with gang.use():
+def test_a_run_inside_a_preempted_gang_ends_with_it(client, threads):
+    with pytest.raises(PreemptedError), reserve(4, preemptible=True):
         future = submit_gang(until_told, size=2)
-    latest(future, 2)
-    with reserve(1, priority=1, timeout=30), pytest.raises(PreemptedError):
-        future.result()
+        latest(future, 2)
+        urgent = threads.submit(lambda: submit_gang(lambda rank: 1, size=1, priority=1).result())
+        assert isinstance(future.exception(), PreemptedError)
+    assert urgent.result() == [1]

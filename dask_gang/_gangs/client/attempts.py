@@ -91,9 +91,8 @@ class Attempts:
             await (await channel_of(self._client)).ask(messages.AwaitDrained(previous.id))
         if request.workers is not None:
             found = tuple(await self._named_workers(request.workers, last))
-            size = request.size and min(request.size, len(found))
             gang._request = replace(
-                request, workers=found or request.workers, size=size or request.size
+                request, workers=found or request.workers, wanted=request.workers
             )
         elif gang.workers and request.min_size is None:
             # "All present workers" may be fewer just now.

@@ -427,6 +427,7 @@ class Gang:
                 request.exclusive,
                 request.fail_fast,
                 min_size=request.min_size,
+                wanted=request.wanted,
                 uses=request.uses,
                 preemptible=request.preemptible,
                 idle_timeout=request.idle_timeout,

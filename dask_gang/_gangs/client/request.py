@@ -29,6 +29,8 @@ class Request:
     name: str | None
     isolation: Isolation = THREADS
     min_size: int | None = None
+    #: What ``workers`` was before a retry left the lost ones out.
+    wanted: tuple[str | int, ...] = ()
     stall_timeout: float | None = None
     uses: Mapping[str, float] | None = None
     preemptible: bool = False

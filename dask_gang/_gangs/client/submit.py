@@ -69,10 +69,10 @@ def submit_gang(
     record = Progress(gang._callbacks, path)
     future: GangFuture[T] = GangFuture(client, gang.name, record)
 
-    async def work() -> list[T]:
+    async def work(attempts: Attempts) -> list[T]:
         with showing(display, future._view):
             try:
-                results = await Attempts(gang, call, retries, record, future._set_doing).run()
+                results = await attempts.run()
             except BaseException as error:
                 future._set_outcome(error)
                 raise
@@ -84,7 +84,8 @@ def submit_gang(
                 await record.catch_up()
 
     try:
-        clients.start(client, work, future)
+        attempts = Attempts(gang, call, retries, record, future._set_doing)
+        clients.start(client, lambda: work(attempts), future)
     except BaseException:
         record.close()
         raise

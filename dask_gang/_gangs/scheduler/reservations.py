@@ -16,6 +16,7 @@ from dask_gang._gangs.placement import ByHost
 from dask_gang._gangs.scheduler import candidates, sharing
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
 from dask_gang._gangs.scheduler.resources import ResourceService
+from dask_gang._gangs.scheduler.retries import RetryService
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.messages import Warn
 from dask_gang._leases.scheduler import LeaseService, handles_request
@@ -76,7 +77,8 @@ class ReservationService(Service, LeaseObserver):
         """
         if (waiter := self._elastic.get(gang)) is None:
             return 0
-        usable = filter(self.hub.is_usable, waiter.asked or self.scheduler.workers)
+        back = set(self.hub.service(RetryService).find(waiter.request.wanted).values())
+        usable = filter(self.hub.is_usable, back or waiter.asked or self.scheduler.workers)
         offering = self._suitable(usable, waiter.request)
         spare = waiter.placement.capacity(self._leases.allocator.unwanted(gang.id, offering))
         return max(min(spare, waiter.request.size or spare) - gang.count, 0)
