@@ -61,8 +61,8 @@ def overhead(client):
     report(
         "200 trials of 5 empty steps on 4 workers, against `client.map` of 1,000 empty tasks",
         f"{ours / theirs:.2f}x ({ours:.2f} s against {theirs:.2f} s)",
-        "at most 1.25x",
-        ours / theirs <= 1.25,
+        "at most 0.4x",
+        ours / theirs <= 0.4,
     )
 
 

@@ -84,6 +84,7 @@ def tune(num_trials, max_steps, path):
             workers_per_trial=2,
             checkpoint_every=2,
             max_failures=1,
+            best_of="finished",
             path=path,
             **options,
         )
@@ -110,6 +111,7 @@ def main():
     if runner.best is None:
         raise SystemExit("No trial gave a result.")
     print(f"Best: rmse {runner.best.score:.3f} with {runner.best.config}")
+    print(f"Its booster has {runner.best.checkpoint.num_boosted_rounds()} rounds.")
     if arguments.plot:
         runner.plot().figure.savefig(arguments.plot, dpi=150)
 

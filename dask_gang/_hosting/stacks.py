@@ -18,9 +18,12 @@ _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 #: The file, line and function of each call, the outermost first.
 Frames = list[tuple[str, int, str]]
 
+#: For a host's thread that only waits for another to run its code, the ident of that other.
+DELEGATES: dict[int, int] = {}
+
 
 def of_thread(ident: int | None) -> str:
-    frame = sys._current_frames().get(ident or 0)
+    frame = sys._current_frames().get(DELEGATES.get(ident or 0, ident or 0))
     if frame is None:
         return NOT_RUNNING
     calls = traceback.extract_stack(frame)

@@ -10,10 +10,13 @@ from numbers import Real
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
+from dask_gang._errors import GangError
 from dask_gang._gangs.client.gang import Gang
+from dask_gang._hosting import stacks
 from dask_gang._hosting.host import Host
 from dask_gang._runtime import payload
 from dask_gang._runtime.scope import current_block, current_scope
+from dask_gang._runtime.waiting import this_thread
 from dask_gang.trials import _metrics
 from dask_gang.trials._trainable import name_of, takes_trial
 
@@ -44,7 +47,7 @@ class TrialHandle:
 
     @cached_property
     def checkpoint(self) -> Any:
-        """The checkpoint to go on from, or None when the trial starts from the beginning."""
+        """The trial's latest checkpoint, or None if it has given none yet."""
         return None if self._state is None else pickle.loads(self._state)
 
     @property
@@ -62,7 +65,11 @@ class TrialHandle:
         checkpoint : optional
             Anything that pickles. The function gets the latest when it resumes or restarts.
         """
-        self._call.report(metrics, checkpoint)
+        state = None if checkpoint is None else payload.dump(checkpoint, "the checkpoint")
+        self._call.report(metrics, state)
+        if state is not None:
+            self._state = state
+            vars(self).pop("checkpoint", None)
 
     def __repr__(self) -> str:
         return f"<TrialHandle of trial {self.id}>"
@@ -102,6 +109,7 @@ class FunctionCall(Host[bool]):
         self._reporting = threading.Lock()
         self._is_stopped = False
         self._scope, self._block = current_scope(), current_block.get()
+        self._actor, self._blocker = threading.get_ident(), this_thread.blocker
 
     def advance(self) -> Report:
         """Let the function run until it reports, returns or raises."""
@@ -123,9 +131,8 @@ class FunctionCall(Host[bool]):
         last = None if self._outbox.empty() else self._outbox.get()
         return last if isinstance(last, Exception) else None
 
-    def report(self, metrics: object, checkpoint: object) -> None:
+    def report(self, metrics: object, state: bytes | None) -> None:
         result = self._as_result(metrics, "report() takes")
-        state = None if checkpoint is None else payload.dump(checkpoint, "the checkpoint")
         with self._reporting:
             if not self._is_stopped:
                 self._has_steps = True
@@ -141,10 +148,13 @@ class FunctionCall(Host[bool]):
             self.thread.join()
 
     def _serve(self) -> None:
+        # It stands in for the actor's thread: its waits end with the actor, and its stack is shown.
         if self._scope is not None:
             self._scope.enter(self._block)
+        this_thread.blocker = self._blocker
+        stacks.DELEGATES[self._actor] = threading.get_ident()
         try:
-            value = self._function(*self._arguments)
+            value = self._execute()
             if self._is_stopped:
                 return
             if value is None and self._has_steps:
@@ -155,7 +165,19 @@ class FunctionCall(Host[bool]):
         except BaseException as error:
             self._outbox.put(error)
         finally:
+            del stacks.DELEGATES[self._actor]
             self._arguments = ({},)  # The handle refers to this call, and may hold a large model.
+
+    def _execute(self) -> Any:
+        try:
+            return self._function(*self._arguments)
+        except ValueError as error:
+            if "only works in main thread" not in str(error):
+                raise
+            raise GangError(
+                f"{self._name} needs the main thread, which a trial's function never has. "
+                'Write it as a Trainable, and pass isolation="process".'
+            ) from error
 
     def _as_result(self, value: object, who: str) -> dict[str, Any]:
         if isinstance(value, Mapping):

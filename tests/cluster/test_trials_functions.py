@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,6 +15,7 @@ from distributed import get_client, get_worker
 from journals import summary
 from trainables import is_free, notices, seeds, step_to, step_until, walk, walking
 
+from dask_gang import MultiLock, status
 from dask_gang.trials import ASHA, PBT, SuccessiveHalving, Trainable, TrialRunner
 
 lab = trainables.lab
@@ -51,9 +53,10 @@ def test_reports_are_steps_until_a_return_or_a_stop(client, lab):
 
 def test_a_return_after_reports_is_the_last_result(client):
     def objective(config, trial):
+        before = trial.checkpoint
         with ThreadPoolExecutor() as pool:
             pool.submit(trial.report, 3, checkpoint="model").result()
-        return 1
+        return 1 if (before, trial.checkpoint) == (None, "model") else 2
 
     runner = TrialRunner(objective, metric="loss", search=[{}])
     runner.run()
@@ -67,6 +70,7 @@ def test_a_return_after_reports_is_the_last_result(client):
         (lambda config, trial: trial.report("low"), "report() takes a dict"),
         (lambda config, trial: trial.report(1, checkpoint=threading.Lock()), "the checkpoint"),
         (lambda config: exit(3), "SystemExit"),
+        (lambda config: signal.signal(signal.SIGALRM, print), "Write it as a Trainable"),
     ],
 )
 def test_a_misuse_fails_its_trial_by_name(client, function, message):
@@ -126,6 +130,24 @@ def test_an_abandoned_function_ends_at_its_next_report(client, lab):
     gate.open()
     until(lambda: lab.count("left") and not threads_of_trials() and is_free(client))
     assert lab.count("step") == 2
+
+
+def test_a_function_s_wait_can_be_seen_and_ends_with_its_trial(client, lab):
+    def waits_for_ever(config, trial):
+        trial.report(1)
+        trainables.current.gang = trial.gang
+        with MultiLock(["taken"]):
+            pass
+
+    lock = MultiLock(["taken"])
+    lock.acquire()
+    runner = TrialRunner(waits_for_ever, metric="loss", search=[{}])
+    step_until(runner, lambda: runner.best)
+    until(lambda: status(client).waiters)
+    assert "in waits_for_ever" in lab.gang.stacks()[0]
+    runner.close()
+    until(lambda: not threads_of_trials())
+    lock.release()
 
 
 def test_a_function_s_work_runs_on_its_gang(client):
