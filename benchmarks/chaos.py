@@ -1,5 +1,6 @@
 """Gangs of mixed sizes from several client processes, while workers and clients are maltreated.
 
+Some take a share of each worker, some are preemptible and some are urgent, in fair order.
 The verdict rests on the log that the ranks and the clients write themselves. The seed fixes the
 jobs and the sequence of faults, but not how they interleave.
 """
@@ -7,6 +8,7 @@ jobs and the sequence of faults, but not how they interleave.
 import argparse
 import fcntl
 import gc
+import itertools
 import json
 import logging
 import os
@@ -19,7 +21,7 @@ import tempfile
 import threading
 import time
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -31,15 +33,24 @@ from common import cluster_client
 from distributed import Client, get_worker, wait
 
 import dask_gang
+from dask_gang import reserve, submit_gang  # Here, so that no Ctrl-C falls into their import.
 from dask_gang._leases.allocator import Allocator, Granted
 from dask_gang._leases.recovery import Recovery
 
 #: The variable by which the processes of one run are told from all others.
 MARK = "CHAOS_LOG"
-WORKERS = 6
+WORKERS, THREADS, GPUS = 6, 2, 2
 CLIENTS = 3
 FAULTS = ["interrupt"] * 4 + ["kill worker", "kill client", "freeze worker", "freeze client"]
-EXPECTED = {"ok", "cancelled", "interrupted", "client killed", "WorkerLostError", "rank raised"}
+EXPECTED = {
+    "ok",
+    "cancelled",
+    "interrupted",
+    "client killed",
+    "WorkerLostError",
+    "rank raised",
+    "preempted",
+}
 
 
 def note(log, event, **fields):
@@ -51,22 +62,46 @@ def note(log, event, **fields):
     os.close(descriptor)
 
 
-def read(log):
-    return [json.loads(line) for line in Path(log).read_text().split("\n")[:-1]]
+class Reader:
+    """Keeps the entries of a log that is still being written."""
+
+    def __init__(self, log):
+        self.log, self.offset, self.entries = log, 0, []
+        self.by_event = defaultdict(list)
+
+    def catch_up(self):
+        with open(self.log, "rb") as file:
+            file.seek(self.offset)
+            lines = file.read().split(b"\n")[:-1]
+        for line in lines:
+            self.offset += len(line) + 1
+            self.entries.append(json.loads(line))
+            self.by_event[self.entries[-1]["event"]].append(self.entries[-1])
+        return self
 
 
 # On the workers
 
 
-def work(rank, log, job, seconds, manner):
+def work(rank, log, job, uses, seconds, manner):
     """It takes no notice of a cancellation until its sleep is over, as native code does."""
-    # A rank that is killed cannot note its stop, but the system lets go of its lock on this file.
-    turnstile = os.open(f"{log}.{get_worker().id}", os.O_WRONLY | os.O_CREAT)
-    alone = False
-    with suppress(BlockingIOError):
-        fcntl.flock(turnstile, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        alone = True
-    note(log, "start", job=job, worker=get_worker().address, pid=os.getpid(), alone=alone)
+    # A rank that is killed cannot note its stop, but the system lets go of its locks on files.
+    held = ExitStack()
+
+    def take(thing):
+        file = held.enter_context(open(f"{log}.{get_worker().id}.{thing}", "w"))  # noqa: SIM115
+        with suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        return False
+
+    wanted = uses["threads"] if uses else THREADS
+    threads = list(itertools.islice(filter(take, range(THREADS)), wanted))
+    gpus = [] if rank is None else rank.units.get("GPU", [])
+    fits = len(threads) == wanted and all(take(f"GPU {gpu}") for gpu in gpus)
+    if rank is not None and rank.attempt and not rank.index:
+        note(log, "resumed", job=job)
+    note(log, "start", job=job, worker=get_worker().address, fits=fits, beside=0 not in threads)
     try:
         if manner == "sticks" and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -76,7 +111,7 @@ def work(rank, log, job, seconds, manner):
         return 1 if rank is None else rank.allreduce(1)
     finally:
         note(log, "stop", job=job, worker=get_worker().address)
-        os.close(turnstile)
+        held.close()
 
 
 # In the client processes
@@ -121,9 +156,19 @@ class Customer:
             note(self.log, "begin", job=job, client=os.getpid())
             rng = random.Random(f"{self.seed}-{job}")
             size = rng.choice([1, 1, 2, 2, 2, 3, 3, 4, 6])
+            terms = {
+                "uses": rng.choice([None, None, None, {"threads": 1}, {"threads": 1, "GPU": 1}]),
+                "preemptible": rng.random() < 0.3,
+                "priority": rng.choices([0, 1, 2], [7, 2, 1])[0],
+                "account": rng.choice(["ann", "bob", "cat"]),
+            }
             text = ""
             try:
-                outcome = "ok" if how(job, size, rng) else "wrong result"
+                outcome = "ok" if how(job, size, terms, rng) else "wrong result"
+            except dask_gang.PreemptedError:
+                # submit_gang queues again by itself.
+                may_be = terms["preemptible"] and how == self.block
+                outcome = "preempted" if may_be else "wrongly preempted"
             except CancelledError:
                 outcome = "cancelled"
             except KeyboardInterrupt:
@@ -134,19 +179,20 @@ class Customer:
                 outcome, text = type(error).__name__, str(error)
             note(self.log, "end", job=job, outcome=outcome, text=text)
 
-    def submit(self, job, size, rng):
+    def submit(self, job, size, terms, rng):
         manner = rng.choices(["works", "raises", "is cancelled", "sticks"], [80, 6, 13, 1])[0]
-        seconds = rng.uniform(0, 0.1)
-        future = dask_gang.submit_gang(work, self.log, job, seconds, manner, size=size)
+        args = (self.log, job, terms["uses"], rng.uniform(0, 0.1), manner)
+        future = submit_gang(work, *args, size=size, **terms)
         if manner in ("is cancelled", "sticks"):
             threading.Timer(rng.uniform(0, 0.5), future.cancel).start()
         return future.result() == [size] * size
 
-    def block(self, job, size, rng):
-        args = (self.log, job, rng.uniform(0, 0.1), "works")
+    def block(self, job, size, terms, rng):
+        args = (self.log, job, terms["uses"], rng.uniform(0, 0.1), "works")
+        exclusive = rng.random() < 0.3 and not terms["uses"]
         try:
             self.interruptible = True
-            with dask_gang.reserve(size, exclusive=rng.random() < 0.2) as gang:
+            with reserve(size, exclusive=exclusive, **terms) as gang:
                 if rng.random() < 0.7:
                     return gang.run(work, *args) == [size] * size
                 # As the trainers do it: one Dask task pinned to each member.
@@ -179,6 +225,9 @@ class NoExclusion(Allocator):
             Granted(id, tuple(random.sample(names or list(self.groups[group].entries), count)), 0)
         ]
 
+    def share(self, id, name):
+        return {}
+
     def shrink(self, id, names):
         return []
 
@@ -188,6 +237,7 @@ class Controller:
         self.client, self.log, self.seed, self.jobs = client, log, seed, jobs
         self.rng = random.Random(seed)
         self.faults = Counter()
+        self.reader = Reader(log)
         self.customers = [self.start_customer() for _ in range(CLIENTS)]
 
     def start_customer(self):
@@ -202,13 +252,13 @@ class Controller:
                 customer.kill()
 
     def pids(self, event):
-        return {entry["client"] for entry in read(self.log) if entry["event"] == event}
+        return {entry["client"] for entry in self.reader.catch_up().by_event[event]}
 
     def run(self, jobs_per_fault):
         ended, progress, due = 0, time.monotonic(), jobs_per_fault
         while not self.pids("finished") >= {customer.pid for customer in self.customers}:
             time.sleep(0.1)
-            now = sum(entry["event"] == "end" for entry in read(self.log))
+            now = len(self.reader.by_event["end"])
             if now > ended:
                 ended, progress = now, time.monotonic()
             elif time.monotonic() > progress + 90:
@@ -280,12 +330,12 @@ def judge(entries):
     for entry in entries:
         event, job, worker = entry["event"], entry.get("job"), entry.get("worker")
         if event == "start":
-            others = running.setdefault(worker, {})
-            if not entry["alone"] or entry["pid"] in others.values():
+            others = running.setdefault(worker, set())
+            if not entry["fits"]:
                 violations.append(f"{worker} ran job {job} during {sorted(others)}")
-            others[job] = entry["pid"]
+            others.add(job)
         elif event == "stop":
-            running[worker].pop(job, None)
+            running[worker].discard(job)
         elif event == "restart":
             violations.append(f"{worker} was restarted or quarantined for a rank")
         elif event == "begin":
@@ -324,9 +374,9 @@ def chaos(jobs=1000, seed=0, jobs_per_fault=10, exclusion=True, isolation="threa
     with ExitStack() as stack:
         log = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "log")
         Path(log).touch()
-        stack.enter_context(
-            dask.config.set({"gang.drain.grace": "2s", "gang.isolation": isolation})
-        )
+        settings = {"drain.grace": "2s", "preemption.grace": "20ms", "order": "fair"}
+        settings["isolation"] = isolation
+        stack.enter_context(dask.config.set({f"gang.{k}": v for k, v in settings.items()}))
         stack.enter_context(mock.patch.dict(os.environ, {MARK: log}))
         if isolation == "process":
             stack.enter_context(noting_restarts(log))
@@ -334,19 +384,21 @@ def chaos(jobs=1000, seed=0, jobs_per_fault=10, exclusion=True, isolation="threa
         stack.enter_context(dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}))
         if not exclusion:
             stack.enter_context(mock.patch("dask_gang._leases.scheduler.Allocator", NoExclusion))
-        client = stack.enter_context(cluster_client(WORKERS))
+        client = stack.enter_context(cluster_client(WORKERS, THREADS, resources={"GPU": GPUS}))
         client.register_plugin(dask_gang.GangPlugin())
         controller = Controller(client, log, seed, jobs)
         stack.callback(controller.close)
         start = time.monotonic()
         controller.run(jobs_per_fault if exclusion else jobs + 1)
         leftovers = controller.leftovers()
-        entries = read(log)
+        entries = controller.reader.catch_up().entries
         elapsed = time.monotonic() - start
     outcomes, violations, delays = judge(entries)
     violations += [f"{item} was left over" for item in leftovers]
     ranks = sum(entry["event"] == "start" for entry in entries)
     print(f"{outcomes.total()} gangs, {ranks} ranks, seed {seed}, {elapsed:.0f} s")
+    print(f"{sum(entry.get('beside', 0) for entry in entries)} ranks began beside others")
+    print(f"{len(controller.reader.by_event['resumed'])} preempted gangs started again")
     print(f"faults: {dict(controller.faults)}\noutcomes: {dict(outcomes)}")
     if delays:
         print(

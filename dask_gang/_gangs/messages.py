@@ -194,6 +194,13 @@ class GetPinnedStack(Question[str]):
     turns: Sequence[str]
 
 
+class ActorsAtWork(Message):
+    """Whether the Dask actors of a gang on this worker are being called."""
+
+    gang: str
+    at_work: bool
+
+
 class Drained(Message):
     """Whether cancelled tasks that were pinned under this lease still run on the worker."""
 

@@ -56,7 +56,7 @@ class Lease:
     life: Life = field(default_factory=Life)
     #: When it began to wait, to be held or to drain.
     since: float = field(default_factory=time.monotonic)
-    #: When anything last happened in a gang, and whether Dask tasks of it may be unfinished.
+    #: When anything last happened in a gang, and whether its Dask tasks or actors may be at work.
     active_at: float = 0
     has_tasks: bool = False
     token: int | None = None

@@ -25,17 +25,17 @@ class Recovery:
         self,
         hub: Hub,
         occupy: Callable[[Lease, str, str], Callable[[], None]],
-        neighbours: Callable[[str], list[str]],
+        sharers: Callable[[str], list[Lease]],
         on_change: Callable[[str], None],
     ) -> None:
-        """``neighbours`` names the gangs that still work on shares of a worker.
+        """``sharers`` gives the gangs that still work on shares of a worker.
 
         ``on_change`` gets a worker whose quarantine began or ended.
         """
         self.grace = settings.DRAIN_GRACE.get()
         self._hub = hub
         self._occupy = occupy
-        self._neighbours = neighbours
+        self._sharers = sharers
         self._on_change = on_change
         self._copy_timeout = settings.DRAIN_COPY_TIMEOUT.get()
         self._may_restart = settings.DRAIN_RESTART.get()
@@ -63,6 +63,7 @@ class Recovery:
             if address not in self._stuck:
                 self._hub.background.start(self._recover(address, lease.title))
             self._stuck.setdefault(address, set()).add(lease)
+        self.neighbour_left(lease.life.occupants)
 
     def vacated(self, lease: Lease, address: str) -> None:
         leases = self._stuck.get(address)
@@ -90,6 +91,16 @@ class Recovery:
                 self._recover(address, next(iter(self._stuck[address])).title)
             )
 
+    def _neighbours(self, address: str) -> list[str]:
+        """A gang whose own run is stuck is none, since it cannot go on without the restart."""
+        stuck: set[Lease] = set()
+        lease: Lease | None
+        for lease in self._stuck.get(address, ()):
+            while lease is not None:
+                stuck.add(lease)
+                lease = lease.gang
+        return [gang.title for gang in self._sharers(address) if stuck and gang not in stuck]
+
     async def _recover(self, address: str, title: str) -> None:
         worker = self._hub.scheduler.workers.get(address)
         if worker is None:
@@ -100,7 +111,7 @@ class Recovery:
             why = "gang.drain.restart is off"
         elif not worker.nanny:
             why = "it has no nanny to restart it"
-        elif address in self._stuck and (neighbours := self._neighbours(address)):
+        elif neighbours := self._neighbours(address):
             why = f"a restart would also end {listing(neighbours, 3)}"
             self._shared.add(address)
         else:

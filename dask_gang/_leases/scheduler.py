@@ -100,7 +100,7 @@ class LeaseService(Service):
         self.recovery = Recovery(
             hub,
             self.occupy,
-            self._neighbours,
+            self._sharers,
             functools.partial(self._notify, "quarantine_changed"),
         )
         self.explainer = Explainer(hub, self.allocator, self.leases, self.recovery, self.observers)
@@ -303,10 +303,10 @@ class LeaseService(Service):
         why = f"{gang.title} was preempted by {self.explainer.preemptor(gang)}"
         self.revoke(gang, to_problem(PreemptedError(why)))
 
-    def _neighbours(self, address: str) -> list[str]:
-        """The titles of the gangs that are at work on a share of this worker."""
+    def _sharers(self, address: str) -> list[Lease]:
+        """The gangs that are at work on a share of this worker."""
         leases = (self.leases.get(id) for id in self.allocator.holders(address))
-        return [one.title for one in leases if one is not None and one.held and one.shares]
+        return [one for one in leases if one is not None and one.held and one.shares]
 
     async def _tick(self) -> None:
         while self.leases:

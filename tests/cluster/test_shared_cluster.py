@@ -22,6 +22,8 @@ from dask_gang import (
     submit_gang,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*that the same client")
+
 
 @contextmanager
 def cluster_with(workers, settings, **options):
@@ -152,7 +154,7 @@ def test_an_idle_gang_ends_only_when_somebody_waits(threads):
         assert other.run(where) == other.workers
 
 
-@pytest.mark.parametrize("work", ["task", "rank", "actor", "lease"])
+@pytest.mark.parametrize("work", ["task", "rank", "actor", "Dask actor", "lease"])
 def test_a_gang_at_work_is_not_idle(client, threads, work):
     gang, go = reserve(idle_timeout="400ms").acquire(), Event()
 
@@ -165,6 +167,8 @@ def test_a_gang_at_work_is_not_idle(client, threads, work):
             if work == "actor":
                 with Pool(Sleeper) as pool:
                     return pool.submit("wait", go).result()
+            if work == "Dask actor":
+                return client.submit(Sleeper, actor=True).result().wait(go).result()
             with reserve(1):
                 return go.wait(30)
 

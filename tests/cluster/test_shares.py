@@ -9,7 +9,18 @@ from clusters import addresses, start_cluster, until
 from distributed import Client, Event, get_client, get_worker, wait
 from leases import is_empty, queue_up, where
 
-from dask_gang import GangError, InfeasibleError, MultiLock, reserve, status, submit_gang, task
+from dask_gang import (
+    GangError,
+    InfeasibleError,
+    MultiLock,
+    WorkerLostError,
+    reserve,
+    status,
+    submit_gang,
+    task,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*that the same client")
 
 ONE_THREAD, ONE_GPU = {"threads": 1}, {"GPU": 1}
 
@@ -224,18 +235,16 @@ def test_a_child_gets_its_share_of_devices_and_threads(monkeypatch):
 
 
 def test_a_stuck_rank_does_not_take_its_neighbours_with_it():
-    def stick(rank, started):
-        started.set()
-        threading.Event().wait()
-
     config = dask.config.set({"gang.drain.grace": "100ms"})
     with config, start_cluster(1, processes=True, threads_per_worker=2) as cluster, Client(cluster):
         neighbour = reserve(1, uses=ONE_THREAD, name="neighbour").acquire()
-        future = submit_gang(stick, started := Event(), size=1, uses=ONE_THREAD)
-        assert started.wait(30)
-        future.cancel()
+        own = reserve(1, uses=ONE_THREAD, stall_timeout="200ms").acquire()
+        with pytest.raises(GangError, match="rank 0"):
+            own.run(lambda rank: threading.Event().wait())
         until(lambda: any("would also end 'neighbour'" in row.reason for row in status().draining))
         before = neighbour.run(where)
         neighbour.release()
+        with pytest.raises(WorkerLostError, match="restarted"):
+            own.run(where)
         with reserve(1, timeout=60) as gang:
             assert gang.run(where) != before

@@ -15,12 +15,14 @@ from xgboost.collective import Config
 from dask_gang import reserve
 
 HALF = {"threads": 2}
+#: The workers have more threads than a small machine has cores, and OpenMP would spin on them.
+ENV = {"OMP_WAIT_POLICY": "passive"}
 
 
 @pytest.fixture(scope="module")
 def client():
     with (
-        start_cluster(2, processes=True, threads_per_worker=4) as cluster,
+        start_cluster(2, processes=True, threads_per_worker=4, env=ENV) as cluster,
         Client(cluster) as client,
     ):
         yield client

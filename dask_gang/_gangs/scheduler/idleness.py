@@ -7,11 +7,12 @@ import time
 
 from dask.typing import Key
 
-from dask_gang._channel.messages import to_problem
-from dask_gang._channel.scheduler import Graph, Hub, Service
+from dask_gang._channel.messages import handles, to_problem
+from dask_gang._channel.scheduler import Graph, Hub, Peer, Service
 from dask_gang._dask import steering
 from dask_gang._errors import LeaseLostError
 from dask_gang._gangs.annotations import GANG
+from dask_gang._gangs.messages import ActorsAtWork
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._text import age
@@ -27,6 +28,8 @@ class IdlenessService(Service, LeaseObserver):
         self._leases.observers.append(self)
         #: For each gang, the tasks that have not been seen to finish.
         self._tasks: dict[Lease, list[Key]] = {}
+        #: For each gang, the workers on which its Dask actors are being called.
+        self._actors: dict[Lease, set[str]] = {}
         self._limited: dict[Lease, float] = {}
         self._watching: asyncio.Task[None] | None = None
 
@@ -35,6 +38,13 @@ class IdlenessService(Service, LeaseObserver):
         if isinstance(id, str) and (lease := self._leases.held(id)):
             self._add_tasks(lease, graph.keys)
 
+    @handles(ActorsAtWork)
+    def _actors_at_work(self, message: ActorsAtWork, peer: Peer) -> None:
+        if lease := self._leases.held(message.gang):
+            workers = self._actors.setdefault(lease, set())
+            (workers.add if message.at_work else workers.discard)(peer.id)
+            self._add_tasks(lease, [])
+
     def lease_granted(self, lease: Lease) -> None:
         if lease.idle_timeout is not None:
             self._limited[lease] = lease.idle_timeout
@@ -42,6 +52,7 @@ class IdlenessService(Service, LeaseObserver):
 
     def lease_ended(self, lease: Lease) -> None:
         self._limited.pop(lease, None)
+        self._actors.pop(lease, None)
         if (keys := self._tasks.pop(lease, None)) and lease.gang is not None and lease.gang.held:
             self._add_tasks(lease.gang, keys)
 
@@ -61,7 +72,7 @@ class IdlenessService(Service, LeaseObserver):
             for lease, keys in list(self._tasks.items()):
                 while keys and not self._is_unfinished(keys[-1]):
                     keys.pop()
-                if not keys:
+                if not keys and not self._actors.get(lease):
                     del self._tasks[lease]
                     lease.has_tasks, lease.active_at = False, now
             idle = {gang: gang.idle_for(now) or 0 for gang in self._limited}

@@ -11,7 +11,11 @@ from dask_gang._channel.worker import Agent, WorkerService
 from dask_gang._dask import worker as internals
 from dask_gang._dask.patches import Feature, Name, handling, patched, patched_handler
 from dask_gang._gangs.annotations import GANG
+from dask_gang._gangs.messages import ActorsAtWork
 from dask_gang._runtime.scope import NO_BLOCK, Block, current_block
+
+#: A call counts for this many seconds more, so that a quick series of them needs no messages.
+_LINGER = 0.1
 
 
 class DaskActorService(WorkerService):
@@ -20,6 +24,8 @@ class DaskActorService(WorkerService):
     def __init__(self, agent: Agent) -> None:
         super().__init__(agent)
         worker = self.worker
+        #: For each gang that the scheduler knows to be at work here, its calls that count as that.
+        self._calls: dict[str, int] = {}
         for patch in (
             patched_handler(Feature.DASK_ACTORS, Name.CALL_ACTOR, self._call, worker),
             patched(Feature.DASK_ACTORS, {Name.TO_THREAD: _submit}, on=worker.executors["actor"]),
@@ -31,10 +37,21 @@ class DaskActorService(WorkerService):
         gang = internals.annotations_of(self.worker, actor).get(GANG)
         # One connection's calls share a context, whichever actors they are for.
         token = current_block.set(Block(gang, gang) if isinstance(gang, str) else NO_BLOCK)
+        if isinstance(gang, str):
+            self._count(gang, 1)
         try:
             return await original(actor=actor, **call)
         finally:
             current_block.reset(token)
+            if isinstance(gang, str):
+                self.agent.loop.call_later(_LINGER, self._count, gang, -1)
+
+    def _count(self, gang: str, change: int) -> None:
+        before = self._calls.pop(gang, 0)
+        if now := before + change:
+            self._calls[gang] = now
+        if not (before and now):
+            self.agent.stream.send(ActorsAtWork(gang, bool(now)))
 
     def _move(self, key: Key, gang: str | None) -> None:
         """The actor's gang has ended. From now on it is in the enclosing one, or in none."""

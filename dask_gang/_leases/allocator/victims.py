@@ -66,15 +66,26 @@ class _Choice:
             sizes = range(1, len(self.blocks) + 1)
             every = (set(c) for size in sizes for c in itertools.combinations(self.blocks, size))
             return (victims for victims in every if self.request.fits(self._opened(victims)))
-        missing = 1000 * max(self.request.count - len(self.ready), 1)
+        fewest = self._fewest_with(set())
+        # Another that does as well may take the place of one of them.
+        for victim in (
+            sorted(fewest, key=self._worth)[:_TRY_EVERY_CHOICE] if len(fewest) > 1 else ()
+        ):
+            fewest = min(fewest, self._fewest_with(fewest - {victim}), key=self._cost)
+        return [fewest, self._spare(sorted(self.blocks, key=self._worth))]
 
-        def lowest(victim: Request) -> tuple[float, ...]:
-            return -_harm(victim), -victim.priority, -self.gains[victim], victim.order[2]
+    def _fewest_with(self, chosen: set[Request]) -> set[Request]:
+        missing = 1000 * max(self.request.count - len(self._opened(chosen)), 1)
 
-        def fewest(victim: Request) -> tuple[float, ...]:
-            return -_harm(victim), min(self.gains[victim], missing), *lowest(victim)
+        def key(victim: Request) -> tuple[float, ...]:
+            gain = min(self.gains[victim], missing)
+            return victim in chosen, -_harm(victim), gain, *self._worth(victim)
 
-        return [self._spare(sorted(self.blocks, key=key)) for key in (fewest, lowest)]
+        return self._spare(sorted(self.blocks, key=key))
+
+    def _worth(self, victim: Request) -> tuple[float, ...]:
+        """Those that are most worth sparing come first."""
+        return -_harm(victim), -victim.priority, -self.gains[victim], victim.order[2]
 
     def _spare(self, order: list[Request]) -> set[Request]:
         """Begin with all as victims, and spare each in turn if the rest will do."""
