@@ -5,6 +5,7 @@ A field may hold what msgpack carries, and lists arrive as tuples. Users' object
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
@@ -48,8 +49,11 @@ class Message:
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if _KINDS.setdefault(cls.__name__, cls) is not cls:
-            raise TypeError(f"there are two messages with the name {cls.__name__}")
+        # An import that Ctrl-C has cut short leaves classes behind whose module is gone.
+        other = _KINDS.get(name := cls.__name__)
+        if other is not None and getattr(sys.modules.get(other.__module__), name, None) is other:
+            raise TypeError(f"there are two messages with the name {name}")
+        _KINDS[name] = cls
         dataclass(cls)
 
 

@@ -220,6 +220,15 @@ async def test_a_broken_wire_fails_open_questions(pair):
         await waiting
 
 
+def test_a_module_of_messages_can_be_imported_again_after_an_interrupt(tmp_path, monkeypatch):
+    source = f"from {Message.__module__} import Message\nclass Halfway(Message): ...\n"
+    (tmp_path / "cut_short.py").write_text(source + "raise KeyboardInterrupt")
+    monkeypatch.syspath_prepend(tmp_path)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            __import__("cut_short")
+
+
 def test_two_messages_cannot_share_a_name():
     with pytest.raises(TypeError, match="two messages with the name Note"):
         type("Note", (Message,), {})
