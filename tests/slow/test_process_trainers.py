@@ -4,7 +4,6 @@ import os
 import signal
 import time
 
-import lightgbm.dask  # noqa: F401
 import numpy as np
 import pytest
 from clusters import addresses, other_client, start_cluster, until
