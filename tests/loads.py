@@ -93,7 +93,7 @@ STEPS = {**IN_ORDER, **REORDERING}
 KINDS = {
     "frame": lambda selection: selection,
     "array": lambda selection: selection.to_dask_array(),
-    "array with lengths": lambda selection: selection.to_dask_array(lengths=True),
+    "array with lengths": lambda selection: selection.values.compute_chunk_sizes(),
     "computed array": lambda selection: (selection + 0).values.astype("float64"),
     "persisted frame": lambda selection: selection.persist(),
     "persisted array": lambda selection: selection.values.persist(),

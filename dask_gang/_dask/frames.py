@@ -18,7 +18,13 @@ from typing import Any
 
 from dask._task_spec import Alias
 from dask.dataframe.dask_expr import new_collection
-from dask.dataframe.dask_expr._expr import Elemwise, Expr, Filter, Projection
+from dask.dataframe.dask_expr._expr import (
+    Elemwise,
+    Expr,
+    Filter,
+    Projection,
+    optimize_blockwise_fusion,
+)
 from dask.dataframe.dask_expr._shuffle import BaseSetIndexSortValues
 from dask.dataframe.dask_expr._util import _tokenize_partial
 from dask.dataframe.dask_expr.io.io import IO, FromGraph, FromPandas
@@ -102,7 +108,7 @@ def _plan(node: Any) -> Any:
     # this one's partitions. But a sort chooses its method by looking at files that are joined so.
     if any(isinstance(step, BaseSetIndexSortValues) for step in node.walk()):
         return new_collection(node.optimize())
-    return new_collection(node.simplify().lower_completely().simplify().fuse())
+    return new_collection(optimize_blockwise_fusion(node.simplify().lower_completely().simplify()))
 
 
 def _with_true_counts(root: Any) -> Any:
@@ -128,9 +134,9 @@ def _shared(roots: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
                 parents[child._name].append(node)
     varies: dict[str, bool] = {}
     for name, node in steps.items():
-        varies[name] = _may_vary(node) or any(varies[c._name] for c in node.dependencies())
+        varies[name] = may_vary(node) or any(varies[c._name] for c in node.dependencies())
         fork = any(parent is None or users[parent._name] != users[name] for parent in parents[name])
-        if len(users[name]) > 1 and fork and varies[name] and _has_rows(node):
+        if len(users[name]) > 1 and fork and varies[name] and has_rows(node):
             yield node, _needed(node, parents[name])
 
 
@@ -145,14 +151,15 @@ def _inputs_first(root: Any) -> Iterator[Any]:
             stack += [(node, True), *((child, False) for child in node.dependencies())]
 
 
-def _may_vary(node: Any) -> bool:
+def may_vary(node: Any) -> bool:
+    """Whether running this step twice might give other rows, or another order."""
     if isinstance(node, FromPandas | ReadParquet | FromGraph | HeldPartitions | Filter):
         return False
     functions = (o for o in node.operands if callable(o) and not isinstance(o, type | Expr))
     return not isinstance(node, Elemwise) or any(functions)
 
 
-def _has_rows(node: Any) -> bool:
+def has_rows(node: Any) -> bool:
     try:
         return bool(is_dataframe_like(node._meta) or is_series_like(node._meta))
     except NotImplementedError:  # It wraps delayed values.

@@ -8,32 +8,43 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from dask._task_spec import Alias, DataNode, Task, _execute_subgraph
+from dask._task_spec import Alias, DataNode, GraphNode, Task, _execute_subgraph
+from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.typing import Key
 from distributed import Future
 
 
-def calls_in(task: Any) -> Iterator[tuple[Any, Mapping[str, Any]]]:
-    """Each function that a task calls or passes on, with its keyword arguments if they show."""
+def contents(task: Any) -> Iterator[Any]:
+    """The task, and all the tasks and values within it."""
     stack = [task]
     while stack:
-        item = stack.pop()
-        if isinstance(item, Task | functools.partial):
-            options = item.kwargs if isinstance(item, Task) else item.keywords
-            yield item.func, options
-            stack += [*item.args, *options.values()]
-            if isinstance(item.func, functools.partial):
-                stack.append(item.func)
+        yield (item := stack.pop())
+        if isinstance(item, Task):
+            stack += [item.func, *item.args, item.kwargs]
+        elif isinstance(item, functools.partial):
+            stack += [item.func, *item.args, item.keywords]
         elif isinstance(item, DataNode):
             stack.append(item.value)
-        elif isinstance(item, dict):
-            yield None, item
-            stack += item.values()
-        elif isinstance(item, list | tuple):
-            stack += item
-        elif callable(item) and not isinstance(item, type | Alias):
-            yield item, {}
+        elif isinstance(item, dict | list | tuple):
+            stack += item.values() if isinstance(item, dict) else item
+
+
+def functions_in(task: Any) -> Iterator[Any]:
+    """Each function that a task calls or passes on."""
+    for item in contents(task):
+        if callable(item) and not isinstance(item, type | GraphNode | functools.partial):
+            yield item
+
+
+def samples(array: Any) -> list[Any]:
+    """One task of each kind from an array that is made of a dataframe and nothing more."""
+    layers = _planned_layers(array.__dask_graph__())
+    if len(layers) != 1 or len(_layered(array.__dask_graph__()).layers) != 1:
+        return []
+    pairs = ((key, task) for key, task in layers[0].items() if isinstance(key, tuple))
+    tasks = {key[0]: task for key, task in pairs if isinstance(task, Task | tuple)}
+    return list(tasks.values())
 
 
 def has_fused_tasks(graph: Any) -> bool:
@@ -41,13 +52,13 @@ def has_fused_tasks(graph: Any) -> bool:
     return any(_steps(task) for layer in _planned_layers(graph) for task in layer.values())
 
 
-def merge(graphs: Sequence[Any]) -> HighLevelGraph:
+def merge(graphs: Sequence[Any], keys: Sequence[Any]) -> HighLevelGraph:
     """One graph, in which a step that Dask has fused into several tasks is computed only once."""
     merged = HighLevelGraph.merge(*map(_layered, graphs))
     hosts = defaultdict(set)
     for layer in _planned_layers(merged):
         for key, task in layer.items():
-            for step in _steps(task) or [key]:
+            for step in () if isinstance(task, Alias) else _steps(task) or [key]:
                 hosts[step].add(key)
     layers = dict(merged.layers)
     for name, layer in merged.layers.items():
@@ -58,7 +69,9 @@ def merge(graphs: Sequence[Any]) -> HighLevelGraph:
                     opened.update({**_steps(task), key: Alias(key, task.args[1])})
             if opened:
                 layers[name] = MaterializedLayer({**layer, **opened}, layer.annotations)
-    return HighLevelGraph(layers, merged.dependencies)
+    # The scheduler may know a task that is no longer needed, and would add its new dependencies to
+    # its old ones. That can make a circle.
+    return HighLevelGraph(layers, merged.dependencies).cull(set(flatten(keys)))
 
 
 def _layered(graph: Any) -> HighLevelGraph:

@@ -117,8 +117,9 @@ class Name(Enum):
 
     #: This one is LightGBM's, and `_trainers.lightgbm` checks for it.
     LIGHTGBM_TRAIN = ("lightgbm.dask:_train",)
-    #: Looking this one up imports pandas, so only `_trainers.xgboost` does.
+    #: Looking these up imports pandas, so only the code that wraps them does.
     KNOWN_CATEGORIES = ("dask.dataframe.dask_expr._categorical:CategoricalAccessor.as_known",)
+    COMPUTE_DIVISIONS = ("dask.dataframe.dask_expr._shuffle:_calculate_divisions",)
     #: These are XGBoost's, and `_trainers.xgboost` checks for them.
     XGBOOST_TRAIN = ("xgboost.dask:_train_async",)
     XGBOOST_MATRIX = ("xgboost.dask:DaskDMatrix._map_local_data",)

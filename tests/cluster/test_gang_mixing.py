@@ -169,6 +169,7 @@ async def test_asynchronous_client(client):
 
 
 def test_arrays_under_query_planning():
+    pytest.importorskip("dask.array._array_expr")
     source = """
         import dask
         dask.config.set({"array.query-planning": True})

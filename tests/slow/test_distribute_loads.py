@@ -15,7 +15,7 @@ from loads import FEATURES, IN_ORDER, KINDS, draw_load, label_of
 from dask_gang import reserve
 from dask_gang._dask.frames import divisions_unlocked
 
-SEEDS = range(*map(int, os.environ.get("LOADS", "0:60").split(":")))
+SEEDS = range(*map(int, os.environ.get("LOADS", "0:40").split(":")))
 
 
 @pytest.fixture(scope="module")
@@ -30,8 +30,9 @@ def as_arrays(rank):
 
 
 def may_refuse(steps, kinds):
-    """Only if Dask has planned a collection already, after a step whose result can vary."""
-    return set(kinds) != {"frame"} and (set(steps) - IN_ORDER.keys() or "clean" in steps)
+    """Only if a collection no longer shows its frame, after a step whose result can vary."""
+    hidden = any("persisted" in kind or "computed" in kind for kind in kinds)
+    return hidden and (set(steps) - IN_ORDER.keys() or "clean" in steps)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

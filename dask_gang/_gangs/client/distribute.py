@@ -134,7 +134,9 @@ async def group_sizes(client: Client, ids: Source) -> Any:
 
 async def _fetch(client: Client, futures: Any) -> Any:
     # Cancelling a gather can cancel a fetch that the client shares with its other callers.
-    return await asyncio.shield(client.gather(futures))
+    fetching = asyncio.ensure_future(client.gather(futures))
+    fetching.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return await asyncio.shield(fetching)
 
 
 async def _measure(

@@ -19,6 +19,7 @@ from dask_gang._gangs.annotations import HOME
 from dask_gang._gangs.client import rows
 from dask_gang._gangs.client.data import parts_of
 from dask_gang._gangs.client.rows import is_a
+from dask_gang._gangs.lineage import Effect, effects_of
 
 #: Local data is cut into partitions of at most this size, which is that of Dask's arrays.
 _PARTITION_BYTES = 2**27
@@ -66,6 +67,8 @@ def load(client: Client, members: Sequence[str], inputs: Sequence[Any]) -> list[
     Planning a dataframe may compute parts of it.
     """
     lazy = {index: data for index, data in enumerate(inputs) if dask.is_dask_collection(data)}
+    converted = _frames_behind(lazy)
+    lazy.update(converted)
     origins = {}
     if planned := {index: data for index, data in lazy.items() if _is_frame(data)}:
         from dask_gang._dask import frames
@@ -74,12 +77,42 @@ def load(client: Client, members: Sequence[str], inputs: Sequence[Any]) -> list[
         plans = frames.plan_together(list(planned.values()), lambda f: _start(client, [f])[0])
         lazy.update(zip(planned, plans, strict=True))
     futures = dict(zip(lazy, _start(client, list(lazy.values())), strict=True))
+    for index in converted:
+        futures[index] = _values(client, futures[index])
     return [
         Source(futures[index], *_layout(data), origins=origins.get(index))
         if index in lazy
         else _send(client, members, data)
         for index, data in enumerate(inputs)
     ]
+
+
+def _frames_behind(lazy: dict[int, Any]) -> dict[int, Any]:
+    """The frames of the arrays that Dask has planned apart, if their rows could differ for that."""
+    arrays = {index: data for index, data in lazy.items() if not _is_frame(data)}
+    if len(lazy) < 2 or "dask.dataframe" not in sys.modules:
+        return {}
+    harmless = {Effect.FRAME, Effect.NEW_INDEX}
+    doubtful = {
+        index: array
+        for index, array in arrays.items()
+        if any(effects_of(task) - harmless for task in graphs.samples(array))
+    }
+    if not doubtful:
+        return {}
+    # Another array may share a step with these by its name, which would change.
+    if any(graphs.has_fused_tasks(arrays[i].__dask_graph__()) for i in arrays.keys() - doubtful):
+        return {}
+    from dask_gang._dask.conversions import frames_of
+
+    found = frames_of(list(doubtful.values()), list(filter(_is_frame, lazy.values())))
+    return dict(zip(doubtful, found, strict=True)) if found else {}
+
+
+def _values(client: Client, futures: Sequence[Future[Any]]) -> list[Future[Any]]:
+    from dask.dataframe.methods import values
+
+    return list(client.map(values, futures))
 
 
 def _is_frame(data: Any) -> bool:
@@ -105,7 +138,7 @@ def _start(client: Client, collections: Sequence[Any]) -> list[list[Future[Any]]
     if not any(map(_is_frame, collections)) and not any(map(graphs.has_fused_tasks, each)):
         return [list(parts_of(array).futures) for array in client.persist(list(collections))]
     keys = [list(flatten(collection.__dask_keys__())) for collection in collections]
-    return list(client.get(graphs.merge(each), keys, sync=False))
+    return list(client.get(graphs.merge(each, keys), keys, sync=False))
 
 
 def _send(client: Client, members: Sequence[str], data: Any) -> Source:

@@ -1,0 +1,111 @@
+"""Rows keep their labels in ``distribute``, or it refuses. tests/slow has the random loads."""
+
+import gc
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from clusters import start_cluster
+from distributed import Client
+from loads import FEATURES, REORDERING, ROWS, SOURCES, label_of, table
+
+from dask_gang import reserve
+
+REMEDY = r"may no longer belong together(.|\n)*frame\.persist\(\)"
+
+
+@pytest.fixture(scope="module")
+def client():
+    with start_cluster(2) as cluster, Client(cluster) as client:
+        yield client
+
+
+@pytest.fixture
+def gang(client):
+    with reserve(2) as gang:
+        yield gang
+
+
+@pytest.fixture(scope="module")
+def frame(client, tmp_path_factory):
+    return SOURCES["parquet"](table(), 7, tmp_path_factory.mktemp("parquet"))
+
+
+def paired_ids(x, y):
+    ids = np.asarray(x.compute())[:, 0].astype(int)
+    np.testing.assert_array_equal(y.compute(), label_of(ids))
+    return list(ids)
+
+
+@pytest.mark.parametrize("step", ["sort", "merge", "scramble", "drop_duplicates"])
+def test_a_shared_step_runs_once_for_frames_and_arrays(gang, frame, step):
+    frame = REORDERING[step](frame)
+    x, y, ids = gang.distribute(frame[FEATURES].to_dask_array(), frame.y.values, frame[["id"]])
+    assert isinstance(x.compute(), np.ndarray)
+    assert paired_ids(x, y) == paired_ids(ids, y)
+    assert sorted(paired_ids(x, y)) == list(range(ROWS))
+
+
+@pytest.mark.parametrize("step", ["scramble", "sample"])
+def test_a_random_step_runs_once_for_arrays_that_were_computed_further(gang, frame, step):
+    frame = REORDERING[step](frame)
+    paired_ids(*gang.distribute(frame[FEATURES].values * 1, (frame.y + 0).values))
+
+
+@pytest.mark.parametrize("step", ["sort", "shuffle", "merge", "sample", "drop_duplicates"])
+def test_what_was_planned_apart_is_refused(gang, frame, step):
+    """This fails if Dask renames the functions by which we know these steps."""
+    frame = REORDERING[step](frame)
+    with pytest.raises(ValueError, match=REMEDY):
+        gang.distribute(frame[FEATURES].values.persist(), frame.y.values.persist())
+    frame = frame.persist()
+    paired_ids(*gang.distribute(frame[FEATURES].values * 1, frame.y.values * 1))
+
+
+@pytest.mark.parametrize("step", ["sort", "scramble"])
+def test_frames_that_were_persisted_apart_or_reordered_alone_are_refused(gang, frame, step):
+    moved = REORDERING[step](frame)
+    with pytest.raises(ValueError, match=REMEDY):
+        gang.distribute(moved[FEATURES].persist(), moved.y.persist())
+    with pytest.raises(ValueError, match=REMEDY):
+        gang.distribute(moved[FEATURES], frame.y)
+
+
+def test_an_equal_index_proves_the_order(gang, frame):
+    moved = frame.assign(i=-frame.id).set_index("i")
+    x, y = gang.distribute(moved[FEATURES].persist(), moved.y.persist())
+    assert paired_ids(x, y) == list(range(ROWS))[::-1]
+
+
+def test_other_sources_are_paired_as_they_come(gang):
+    x = dd.from_pandas(table()[FEATURES][::-1], 3, sort=False).sort_values("id")
+    y = dd.from_pandas(pd.Series(label_of(np.arange(ROWS)), index=np.arange(ROWS) + 5), 2)
+    assert paired_ids(*gang.distribute(x, y)) == list(range(ROWS))
+
+
+def test_few_columns_of_parquet_files(client, gang, frame):
+    lazy = [frame[FEATURES], frame.y]
+    for x, y in (lazy, client.persist(lazy)):
+        assert paired_ids(*gang.distribute(x, y)) == list(range(ROWS))
+    with reserve(2, data=x) as inner:
+        assert sum(inner.run(lambda rank: sum(map(len, rank.parts)))) == ROWS
+
+
+def test_looking_for_an_arrays_frame_reads_no_other(gang, frame, tmp_path):
+    def read(part):
+        (tmp_path / "read").touch()
+        return part
+
+    def arrays():
+        gone = frame.sort_values("key")
+        return gone[FEATURES].values, gone.y.values
+
+    other = frame.map_partitions(read, meta=frame).sort_values("day")
+    x, y = arrays()
+    gc.collect()
+    with pytest.raises(ValueError, match=REMEDY):
+        gang.distribute(x, y)
+    assert not (tmp_path / "read").exists()
+    assert len(other.compute()) == ROWS
+    assert (tmp_path / "read").exists()
