@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Collection, Mapping
+from datetime import datetime, tzinfo
 from itertools import islice
+
+#: Control characters, what else can end a line, what overrides the direction of text, and halves of
+#: a surrogate pair. Joiners and unusual spaces are parts of ordinary writing.
+_MISLEADING = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: object) -> str:
-    """Make users' text safe for one line of a log or terminal, by escaping control characters."""
-    text = str(text)
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    """Make users' text safe for one line of a log or terminal, by escaping what can mislead."""
+    return _MISLEADING.sub(lambda found: repr(found[0])[1:-1], str(text))
 
 
 def clip(text: object, most: int) -> str:
@@ -21,11 +24,17 @@ def clip(text: object, most: int) -> str:
     return shown if len(shown) <= most else shown[: most - 3] + "..."
 
 
+def clip_name(name: object, most: int) -> str:
+    """Like `clip`, but it keeps the end too, which is where the names of a series differ."""
+    shown, tail = printable(name), most // 3
+    return shown if len(shown) <= most else f"{shown[: most - tail - 3]}...{shown[-tail:]}"
+
+
 def display_width(text: str) -> int:
     """How many columns of a terminal the text takes."""
     if text.isascii():
         return len(text)
-    spacing = (c for c in text if not unicodedata.combining(c))
+    spacing = (c for c in text if unicodedata.category(c) not in ("Mn", "Me", "Cf"))
     return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)
 
 
@@ -53,3 +62,9 @@ def age(seconds: float) -> str:
 
 def amounts(resources: Mapping[str, float]) -> str:
     return " and ".join(f"{name}={amount:g}" for name, amount in sorted(resources.items()))
+
+
+def clock(moment: float, zone: tzinfo | None = None) -> str:
+    """A Unix time by the clock, with its date unless that is today."""
+    then = datetime.fromtimestamp(moment, zone)
+    return f"{then:%H:%M:%S}" if then.date() == datetime.now(zone).date() else f"{then:%F %H:%M:%S}"

@@ -12,13 +12,14 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import TypeVar
+from urllib.parse import urlencode, urljoin
 
 from distributed import Client
 from distributed.comm import connect
 from distributed.protocol.pickle import dumps
 
 from dask_gang._channel.bootstrap import PLUGIN_NAME, Recipe
-from dask_gang._channel.messages import Addressed, Ended, Problem, Question, to_problem
+from dask_gang._channel.messages import Addressed, Ended, PagePath, Problem, Question, to_problem
 from dask_gang._channel.stream import Ping, Stream, greet
 from dask_gang._channel.wire import Wire
 from dask_gang._dask.client import address_of, is_reconnecting, scheduler_of, stream_of, timeout_of
@@ -48,6 +49,7 @@ class Channel(Stream):
         #: Each gets the messages with its id. A message to an id that has ended is dropped.
         self.listeners: dict[str, Callable[[Addressed], object]] = {}
         self._patches: set[AbstractContextManager[None]] = set()
+        self._page_path: str | None = None
         self._teardown = ExitStack()
         self.use(SECEDING)
 
@@ -83,7 +85,24 @@ class Channel(Stream):
                     _log_silence(self.client, patience)
                     await asyncio.wait([answer])
 
-    def _route(self, message: Addressed) -> object:
+    def page(self, id: str | None = None) -> str | None:
+        """The address of the live page, or of one lease on it, as this client's user reaches it."""
+        try:
+            dashboard = self._page_path and self.client.dashboard_link
+        except (AttributeError, KeyError):  # The client has closed, or knows of no dashboard.
+            return None
+        if not dashboard or not self._page_path:
+            return None
+        # Dask's own link lacks the prefix, unless the user has configured that link.
+        address = urljoin(dashboard, "gang")
+        if not address.endswith(self._page_path):
+            address = address.removesuffix("/gang") + self._page_path
+        return address if id is None else f"{address}?{urlencode({'id': id}, errors='replace')}"
+
+    def _route(self, message: Addressed | PagePath) -> object:
+        if isinstance(message, PagePath):
+            self._page_path = message.path
+            return None
         listener = self.listeners.get(message.id)
         return None if listener is None else listener(message)
 

@@ -73,6 +73,12 @@ class Ended(Addressed):
     problem: Problem
 
 
+class PagePath(Message):
+    """The first thing that a client hears, if the scheduler serves the live page."""
+
+    path: str
+
+
 def decode(kind: str, fields: dict[str, object]) -> Message:
     if kind not in _KINDS:
         raise GangError(f"unknown message {kind!r}")

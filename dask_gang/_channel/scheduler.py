@@ -15,7 +15,7 @@ from distributed.core import Status
 from distributed.scheduler import WorkerState
 
 from dask_gang._channel.bootstrap import PLUGIN_NAME
-from dask_gang._channel.messages import Problem, Receiver, Router, to_problem
+from dask_gang._channel.messages import PagePath, Problem, Receiver, Router, to_problem
 from dask_gang._channel.stream import PLUGIN_REMOVED, Stream, welcome
 from dask_gang._channel.wire import Wire
 from dask_gang._dask import scheduler as internals
@@ -116,6 +116,8 @@ class Hub(Router[Service], SchedulerPlugin):
         self.unfit: dict[str, str] = {}
         #: The workers that an adaptive cluster may be retiring at this moment.
         self.surplus: dict[str, asyncio.TimerHandle] = {}
+        #: The path of the live page on the scheduler's HTTP server, if it has one.
+        self.page: str | None = None
         self.background = Background(self.loop)
         #: It is unwound when the plugin is unregistered or the scheduler closes.
         self.teardown = ExitStack()
@@ -225,6 +227,8 @@ class Hub(Router[Service], SchedulerPlugin):
             if role == "worker":
                 self.unfit.pop(id, None)
                 self._notify("worker_changed", id)
+            elif self.page is not None:
+                peer.send(PagePath(self.page))
         else:
             peer.close(to_problem(GangError(f"the scheduler does not know the {role} {id}")))
         try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import dask.config
@@ -39,6 +39,22 @@ def serving(scheduler: Scheduler, routes: Iterable[tuple[str, Any, Any]]) -> Ite
         yield
     finally:
         applications.remove(application)
+
+
+@contextmanager
+def in_dashboard_menu(scheduler: Scheduler, page: str) -> Iterator[None]:
+    """Within the block, the bar at the top of the dashboard links to ``page``."""
+    pages: list[str] = []
+    for server in scheduler.http_application.applications:
+        # Only Bokeh's application has these, and the page does not depend on the link.
+        with suppress(AttributeError, LookupError):
+            context = next(iter(server._applications.values()))
+            pages = context.application.handlers[0]._func.args[1]["pages"]
+    pages.append(page)
+    try:
+        yield
+    finally:
+        pages.remove(page)
 
 
 def is_scraped(scheduler: Scheduler) -> bool:

@@ -24,6 +24,9 @@ class Column(NamedTuple):
     style: Literal["text", "number", "id", "name", "list", "minor", "sentence"] = "text"
     #: In HTML, the colour of a dot in front of each cell.
     dots: Sequence[str] = ()
+    #: In HTML, where each cell leads, and the whole text of each that has been cut short.
+    links: Sequence[str] = ()
+    wholes: Sequence[str] = ()
 
 
 class Table:
@@ -42,6 +45,8 @@ class Table:
     ) -> None:
         self.columns = [column for column in columns if any(column.cells)]
         self.title, self.total, self.footer, self.highlight = title, total, footer, highlight
+        #: In HTML, where the rows are that are not shown.
+        self.more = ""
 
     def lines(self, width: int = sys.maxsize) -> Iterator[str]:
         indent = "  " if self.title else ""
@@ -77,6 +82,9 @@ class Report:
     shares: Sequence[Share] = ()
     remaining: int = 0
     curves: Sequence[Curve] = ()
+    #: In HTML, sentences under the heading, and the address of the live page.
+    notes: Sequence[str] = ()
+    page: str | None = None
 
     @property
     def counts(self) -> str:

@@ -115,6 +115,8 @@ class HostingService(Service, LeaseObserver):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         self.hosts: dict[str, Hosted] = {}
+        #: It gets the lease under which a child has printed, the child's mark and its lines.
+        self.on_output: Callable[[Lease, str, Sequence[str]], object] | None = None
         self._leases = hub.service(LeaseService)
         self._leases.observers.append(self)
 
@@ -276,8 +278,11 @@ class HostingService(Service, LeaseObserver):
     def _printed(self, message: Printed, peer: Peer) -> None:
         if isinstance(actor := self.hosts.get(message.id), HostedActor):
             actor.owner.send(message)
+            lease = actor.lease
         elif lease := self._leases.leases.get(message.id):
             lease.tell(message)
+        if lease is not None and self.on_output is not None:
+            self.on_output(lease, message.mark, message.lines)
 
     @handles(messages.HostStopped)
     def _stopped(self, message: messages.HostStopped, peer: Peer) -> None:

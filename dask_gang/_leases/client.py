@@ -313,7 +313,8 @@ class ClientLease(Receiver):
     @handles(messages.SlowWait)
     def _on_slow_wait(self, message: messages.SlowWait) -> None:
         if self.logs_wait:
-            logger.warning("%s", message.text)
+            page = self.channel.page()
+            logger.warning("%s%s", message.text, f". See {page}" if page else "")
 
     @handles(messages.Warn)
     def _on_warn(self, message: messages.Warn) -> None:

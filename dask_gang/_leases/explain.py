@@ -125,7 +125,7 @@ class Explainer:
             "name": lease.name,
             "kind": lease.kind,
             "state": state,
-            "owner": lease.owner,
+            "owner": lease.owner or lease.submitter,
             "names": names,
             "count": lease.count,
             "age": now - lease.since,

@@ -47,6 +47,8 @@ class Lease:
     #: The owner's description and stream. A stock lock that Dask itself sent has neither.
     owner: str | None = None
     peer: Peer | None = None
+    #: For a stock lock without an owner: the client that has submitted its training.
+    submitter: str | None = None
     #: The worker on which the owner runs, if it is a task.
     worker: str | None = None
     #: The enclosing gang, and the requests that this one encloses.

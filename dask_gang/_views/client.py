@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TypeVar, cast
 
 import msgspec
 from distributed import Client
 
 from dask_gang import _arguments
-from dask_gang._channel.client import ask_scheduler
+from dask_gang._channel.client import ask_scheduler, open_channel_of
 from dask_gang._channel.messages import Question
 from dask_gang._leases.messages import ForceRelease
 from dask_gang._runtime import clients
@@ -71,6 +72,9 @@ def _call(client: Client | None, question: Question[T], kind: type[object] | Non
     found = clients.find_client(client)
 
     async def work() -> object:
-        return msgspec.convert(await ask_scheduler(found, question), kind)
+        answer = msgspec.convert(await ask_scheduler(found, question), kind)
+        if isinstance(answer, Status) and (channel := open_channel_of(found)):
+            return replace(answer, page=channel.page())
+        return answer
 
     return clients.call(found, work)

@@ -8,8 +8,9 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import tzinfo
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from dask.utils import format_bytes
 
 from dask_gang._display.report import Column, Report, Table
 from dask_gang._reports.view import cell
-from dask_gang._text import age, amounts, clip, plural, printable
+from dask_gang._text import age, amounts, clip, clip_name, clock, plural, printable
 from dask_gang._views import chart
 
 #: How many rows of a table are shown, unless the reader asks for another number.
@@ -189,6 +190,8 @@ class Status:
         ``metrics``, their ``age``, ``checkpoint_age`` and ``late_rank``.
     processes
         The workers' child processes, each with ``worker``, ``label``, ``pid`` and ``memory``.
+    page
+        The address of the live page, if the scheduler serves one.
     """
 
     holders: list[Entry]
@@ -203,6 +206,7 @@ class Status:
     trees: list[TreeEntry] = field(default_factory=list)
     accounts: list[AccountEntry] = field(default_factory=list)
     processes: list[ProcessEntry] = field(default_factory=list)
+    page: str | None = None
 
     def __setstate__(self, state: dict[str, object]) -> None:
         # The pickles of 0.1.0 lack these.
@@ -239,6 +243,15 @@ class Span:
     number: int
     #: Why the lease was taken away, if it was.
     error: str | None
+    owner: str | None = None
+    #: "released", "ended by an error", "preempted" or "lost". None while it lasts.
+    outcome: str | None = None
+    #: The member with whose loss it was lost, if that was the cause.
+    lost_worker: str | None = None
+    #: Its share, priority and account, and whether it is preemptible, in words.
+    terms: str = ""
+    #: Whether it had only a share of each worker.
+    shared: bool = False
 
 
 @dataclass(frozen=True, repr=False)
@@ -249,13 +262,18 @@ class Timeline:
     ----------
     spans
         The bars in order of their start, each with ``id``, ``name``, ``kind``, ``state``,
-        ``workers``, ``start``, ``end`` (None while it lasts) and ``waited``.
+        ``workers``, ``start``, ``end`` (None while it lasts), ``waited``, ``owner`` and
+        ``outcome``.
     workers
         The name of each worker, by address, with those that have left but still have a bar.
     start, end
         The ends of the time axis, as Unix times.
     queue
         How many requests waited for workers, in equal steps from start to end.
+    absences
+        For each time that a worker was gone: its name, when it left, and when it was back or None.
+    omitted
+        How many older spans the scheduler has, but has left out.
     """
 
     spans: list[Span]
@@ -263,6 +281,8 @@ class Timeline:
     start: float
     end: float
     queue: tuple[int, ...]
+    absences: tuple[tuple[str, float, float | None], ...] = ()
+    omitted: int = 0
 
     def to_svg(self) -> str:
         """Return the picture as an SVG document."""
@@ -285,15 +305,26 @@ class Timeline:
         return self.to_svg()
 
 
-def status_report(status: Status, most: int | None, colours: Mapping[str, str] = {}) -> Report:
-    """The first ``most`` rows of each table. ``colours`` gives some ids their bar's colour."""
+def status_report(
+    status: Status,
+    most: int | None,
+    colours: Mapping[str, str] = {},
+    link: Callable[[str], str] | None = None,
+) -> Report:
+    """The first ``most`` rows of each table. An id may have its bar's colour, and a ``link``."""
 
     def worker(address: str) -> str:
-        return clip(status.workers.get(address, address), 40)
+        return clip_name(status.workers.get(address, address), 40)
 
     def ids(ids: list[str]) -> Column:
         dots = [colours.get(id, "#8884") for id in ids] if colours else ()
-        return Column("ID", [printable(id) for id in ids], "id", dots)
+        return Column(
+            "ID",
+            [printable(id) for id in ids],
+            "id",
+            dots,
+            [link(id) for id in ids] if link else (),
+        )
 
     def leases(entries: list[Entry], verb: str, remark: str) -> list[Column]:
         priorities = [e.priority if e.state == "waiting" or e.preemptible else 0 for e in entries]
@@ -301,7 +332,7 @@ def status_report(status: Status, most: int | None, colours: Mapping[str, str] =
         return [
             Column("#", [str(e.position or "") for e in entries], "number"),
             ids([e.id for e in entries]),
-            Column("NAME", [clip(e.name or "", 40) for e in entries], "name"),
+            name_column("NAME", [e.name or "" for e in entries]),
             Column(verb, [_names(e, status.workers) for e in entries], "list"),
             Column("USES", [clip(amounts(e.uses or {}), 60) for e in entries], "list"),
             Column("FOR", [age(e.age) for e in entries], "number"),
@@ -310,7 +341,7 @@ def status_report(status: Status, most: int | None, colours: Mapping[str, str] =
             ),
             Column("PRIORITY", [f"{p:g}" if p else "" for p in priorities], "number"),
             Column("ACCOUNT", accounts, "name"),
-            Column("OWNER", [_owner(e.owner) for e in entries], "minor"),
+            Column("OWNER", [short_owner(e.owner) for e in entries], "minor"),
             Column(remark, [clip(_remark(e), 1000) for e in entries], "sentence"),
         ]
 
@@ -330,7 +361,7 @@ def status_report(status: Status, most: int | None, colours: Mapping[str, str] =
     ]
     trees = status.trees[:most]
     tree_columns = [
-        Column("NAME", [clip(t.name, 60) for t in trees], "name"),
+        name_column("NAME", [t.name for t in trees]),
         Column("WORKER", [worker(t.worker) for t in trees]),
         Column("FOR", [age(t.age) for t in trees], "number"),
         Column("FINISHED", [f"{t.finished:,}" for t in trees], "number"),
@@ -340,11 +371,11 @@ def status_report(status: Status, most: int | None, colours: Mapping[str, str] =
     ]
     actors = [str(len(p.actors)) + ("" if p.size is None else f" of {p.size}") for p in pools]
     pool_columns = [
-        Column("NAME", [clip(p.name, 40) for p in pools], "name"),
+        name_column("NAME", [p.name for p in pools]),
         Column("ACTORS", actors, "number"),
         Column("IN FLIGHT", [f"{p.in_flight:,}" for p in pools], "number"),
         Column("BACKLOG", [f"{p.backlog:,}" for p in pools], "number"),
-        Column("OWNER", [_owner(p.owner) for p in pools], "minor"),
+        Column("OWNER", [short_owner(p.owner) for p in pools], "minor"),
         Column("REASON", [clip(p.reason or "", 1000) for p in pools], "sentence"),
     ]
     unfit = list(status.unfit.items())[:most]
@@ -355,7 +386,7 @@ def status_report(status: Status, most: int | None, colours: Mapping[str, str] =
     runs = [run for run in status.runs if run.reports][:most]
     run_columns = [
         ids([r.id for r in runs]),
-        Column("NAME", [clip(r.name or "", 40) for r in runs], "name"),
+        name_column("NAME", [r.name or "" for r in runs]),
         Column("ATTEMPT", [str(r.attempt or "") for r in runs], "number"),
         Column("REPORTS", [f"{r.reports:,}" for r in runs], "number"),
         Column("REPORTED", [_ago(r.age) for r in runs], "number"),
@@ -364,7 +395,7 @@ def status_report(status: Status, most: int | None, colours: Mapping[str, str] =
     ]
     charged = sorted(status.accounts, key=lambda account: account.usage / account.weight)[:most]
     account_columns = [
-        Column("ACCOUNT", [clip(a.name or "(locks)", 40) for a in charged], "name"),
+        name_column("ACCOUNT", [a.name or "(locks)" for a in charged]),
         Column("WEIGHT", [f"{a.weight:g}" for a in charged], "number"),
         Column("USAGE", [age(a.usage) for a in charged], "number"),
         Column("HOLDS", [f"{a.holds:g}" for a in charged], "number"),
@@ -393,7 +424,12 @@ def status_report(status: Status, most: int | None, colours: Mapping[str, str] =
         if total:
             hidden = total - len(columns[0].cells)
             tables.append(Table(columns, title, total, f"({hidden:,} not shown)" if hidden else ""))
-    return Report(_summary(status), tables)
+    return Report(_summary(status), tables, page=status.page)
+
+
+def name_column(title: str, names: Sequence[str]) -> Column:
+    cells, wholes = [clip_name(name, 50) for name in names], [clip(name, 1000) for name in names]
+    return Column(title, cells, "name", wholes=wholes)
 
 
 def _summary(status: Status) -> str:
@@ -419,10 +455,12 @@ def _names(entry: Entry, workers: Mapping[str, str]) -> str:
         return plural(entry.count, "worker")
     first, count = entry.names[:4], len(entry.names)
     if count > 1 and all(name in workers for name in first):
-        text = "workers " + ", ".join(clip(workers[name], 40) for name in first)
+        text = "workers " + ", ".join(clip_name(workers[name], 40) for name in first)
     else:
         text = ", ".join(
-            f"worker {clip(workers[name], 40)}" if name in workers else clip(repr(name), 40)
+            f"worker {clip_name(workers[name], 40)}"
+            if name in workers
+            else clip_name(repr(name), 40)
             for name in first
         )
     if count > 4:
@@ -434,7 +472,10 @@ def _remark(entry: Entry) -> str:
     if entry.state in ("draining", "quarantined"):
         return f"has ended, but is {entry.state}: see the draining workers"
     terms = "preemptible" if entry.preemptible and not entry.preempted else ""
-    return "; ".join(filter(None, [entry.reason, terms, entry.gang and f"inside {entry.gang}"]))
+    kind = "a distributed.MultiLock" if entry.kind == "stock" else ""
+    return "; ".join(
+        filter(None, [entry.reason, kind, terms, entry.gang and f"inside {entry.gang}"])
+    )
 
 
 def _ago(seconds: float | None) -> str:
@@ -445,31 +486,43 @@ def _metrics(metrics: Mapping[str, object]) -> str:
     return ", ".join(f"{clip(key, 40)}={cell(value)}" for key, value in metrics.items())
 
 
-def _owner(owner: str | None) -> str:
+def short_owner(owner: str | None) -> str:
     return "unknown" if owner is None else clip(_CLIENT_ID_TAIL.sub("", owner), 80)
 
 
-def timeline_chart(timeline: Timeline) -> chart.Chart:
+def timeline_chart(timeline: Timeline, zone: tzinfo | None = None) -> chart.Chart:
+    """With a ``zone``, the axis goes by the clock."""
     seconds = timeline.end - timeline.start
+
+    def places(start: float, end: float | None) -> tuple[float, float]:
+        left, right = start - timeline.start, (end or timeline.end) - timeline.start
+        return max(left / seconds, 0), min(right / seconds, 1)
 
     def bar(span: Span) -> chart.Bar:
         end = timeline.end if span.end is None else span.end
-        label = clip(span.name or span.id, 60)
-        tooltip = f"{label} ({clip(span.id, 60)})" if span.name else label
+        label = clip_name(span.name or ("MultiLock" if span.kind == "stock" else span.id), 60)
+        tooltip = clip(span.id, 60)
+        tooltip = f"{clip(span.name, 1000)} ({tooltip})" if span.name else tooltip
         tooltip += f": {span.state} {plural(len(span.workers), 'worker')}"
         tooltip += f" for {age(end - span.start)}{' so far' if span.end is None else ''}"
         if span.waited >= 0.05:
             tooltip += f", after a wait of {age(span.waited)}"
+        tooltip += f", from {clock(span.start, zone)}"
         if span.error:
             tooltip += f". Lost: {clip(span.error, 200)}"
         kind = "inner" if span.state == "held" and span.gang is not None else span.state
-        left, right = (span.start - timeline.start) / seconds, (end - timeline.start) / seconds
-        colour, lost = chart.colour(span.number), kind == "held" and bool(span.error)
+        marked = (span.lost_worker,) if span.lost_worker else span.workers if span.error else ()
+        colour, key = chart.colour(span.number), clip(span.id, 100)
+        left, right = places(span.start, span.end)
+        sharer = span.number if span.shared else None
         return chart.Bar(
-            kind, span.workers, max(left, 0), min(right, 1), label, tooltip, colour, lost
+            kind, span.workers, left, right, label, tooltip, colour, marked, key, sharer
         )
 
-    return chart.Chart([bar(s) for s in timeline.spans], timeline.workers, seconds, timeline.queue)
+    gaps = [chart.Gap(name, *places(left, back)) for name, left, back in timeline.absences]
+    origin = None if zone is None else (timeline.start, zone)
+    bars = [bar(span) for span in timeline.spans if span.workers]
+    return chart.Chart(bars, timeline.workers, seconds, timeline.queue, gaps, origin)
 
 
 def _terminal_width() -> int:

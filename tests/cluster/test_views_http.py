@@ -57,7 +57,8 @@ def test_the_page_and_its_twin(client, threads):
     html = fetch(client, "/gang?find=%22%3E%3Cscript%3E")[1] + fetch(client, "/gang")[1]
     assert html.count("<script") == 2  # The page's own.
     assert any(text.startswith(ESCAPED[:30]) for text in Parsed(html).texts)
-    assert set(re.findall(r'(?:src|href)="(.*?)"', html)) == {"data:,", "gang.json"}
+    targets = {link.partition("?")[0] for link in re.findall(r'(?:src|href)="(.*?)"', html)}
+    assert targets == {"data:,", "gang", "gang.json"}
     assert "url(" not in html
 
     text = fetch(client, "/gang.json")[1]

@@ -20,3 +20,13 @@ def test_the_drawing_in_characters(monkeypatch):
         "           0 s       5 s",
         "x: draining",
     ]
+
+
+def test_a_name_that_does_not_fit_gets_a_letter(monkeypatch):
+    from dask_gang._views.model import Span, Timeline
+
+    spans = [Span("id", "xgb-shallow", "gang", "held", ("a",), 0, 2.5, 0, None, 0, None)]
+    monkeypatch.setenv("COLUMNS", "32")
+    lines = str(Timeline(spans, {"a": "1"}, 0, 10, (), (("1", 5, None),))).split("\n")
+    assert lines[0] == "worker 1 |[A==]     ...........|"
+    assert lines[2:] == [".: the worker was gone", "A: xgb-shallow"]

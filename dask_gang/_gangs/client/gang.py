@@ -11,9 +11,10 @@ from typing import Any, Literal, TypeVar, cast
 from distributed import Client, Future
 
 from dask_gang._arguments import Duration
-from dask_gang._channel.client import ask_scheduler
+from dask_gang._channel.client import ask_scheduler, open_channel_of
 from dask_gang._channel.messages import handles
 from dask_gang._dask.patches import Feature, require
+from dask_gang._display.report import Report
 from dask_gang._errors import GangError
 from dask_gang._gangs import messages
 from dask_gang._gangs.client import data, distribute, origins, sources
@@ -379,6 +380,11 @@ class Gang:
         if self._id is None:
             return f"<{title}: {'released' if self.workers else 'not acquired'}>"
         return f"<{title} on {plural(len(self.workers), 'worker')}: {listing(self.workers)}>"
+
+    def _repr_html_(self) -> str:
+        channel = self._lease and open_channel_of(self._lease.client)
+        page = channel.page(self._lease.id) if channel and self._lease else None
+        return Report(repr(self)[1:-1], [], page=page).html()
 
     # Taking
 

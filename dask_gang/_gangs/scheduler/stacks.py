@@ -22,7 +22,7 @@ class StackService(Service):
         self._hosting = hub.service(HostingService)
 
     @handles(GetStacks)
-    async def _stacks(self, message: GetStacks, peer: Peer) -> list[str]:
+    async def stacks(self, message: GetStacks, peer: Peer | None = None) -> list[str]:
         gang = self._find(message.gang)
         each = self.hub.service(IsolationService).of(gang).ranks_per_worker
         members = [str(address) for address in gang.names for _ in range(each)]

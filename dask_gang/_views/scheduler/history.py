@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from distributed import Scheduler
 
+from dask_gang._errors import PreemptedError, WorkerLostError
 from dask_gang._leases.lease import Lease
+from dask_gang._text import amounts, clip
 from dask_gang._views.model import Span
+from dask_gang._views.page import Past
 
 #: The length of the queue is sampled at this many times.
 _STEPS = 600
 #: After a normal end, draining gets a bar only if it lasts for more than this many seconds.
 _BRIEF_DRAIN = 1
+#: So many lines of output are kept, for each of so many gangs.
+_LINES, _PRINTERS = 100, 100
 
 
 class History:
@@ -37,6 +43,14 @@ class History:
         #: The past spans count against `_size` once for each of their workers.
         self._weight = 0
         self._forgot = False
+        self._forgotten_gangs = 0
+        #: The worker whose loss is ending its leases at this moment.
+        self._leaving: str | None = None
+        #: Each has a worker's name, when it left, and when one of that name joined again.
+        self._absences: deque[tuple[str, float, float | None]] = deque(maxlen=size)
+        self._present: set[str] = set()
+        #: The latest lines of the gangs that have printed last.
+        self._output: dict[str, deque[str]] = {}
         self._numbers = itertools.count()
         self._prune_at = 1000
         for address in scheduler.workers:
@@ -44,10 +58,37 @@ class History:
 
     def note_worker(self, address: str) -> None:
         if (worker := self._scheduler.workers.get(address)) is not None:
-            self._names[address] = str(worker.name)
+            name = self._names[address] = str(worker.name)
+            if address not in self._present:
+                self._present.add(address)
+                for index, (absent, left, back) in enumerate(list(self._absences)):
+                    if absent == name and back is None:
+                        self._absences[index] = name, left, time.monotonic()
         if len(self._names) > self._prune_at:
             self._names = self._names_for([*self._past, *self._open.values()])
             self._prune_at = 2 * len(self._names) + 1000
+
+    def worker_leaving(self, address: str) -> None:
+        self._leaving = address
+
+    def worker_lost(self, address: str) -> None:
+        if address in self._present and address not in self._scheduler.workers:
+            self._present.remove(address)
+            name = self._names.get(address, address)
+            # A nanny's new worker may have joined before the old one is known to be gone.
+            if name not in map(self._names.get, self._present):
+                self._absences.append((name, time.monotonic(), None))
+
+    def printed(self, lease: Lease, mark: str, lines: Sequence[str]) -> None:
+        while lease.gang is not None:
+            lease = lease.gang
+        kept = self._output[lease.id] = self._output.pop(lease.id, deque(maxlen=_LINES))
+        kept.extend(clip(f"[{mark}] {line}".expandtabs(), 500) for line in lines[-_LINES:])
+        if len(self._output) > _PRINTERS:
+            del self._output[next(iter(self._output))]
+
+    def output(self, id: str) -> Sequence[str]:
+        return self._output.get(id, ())
 
     def requested(self, lease: Lease) -> None:
         if lease.on_workers or not self._names.keys().isdisjoint(lease.names):
@@ -64,7 +105,10 @@ class History:
     def ended(self, lease: Lease) -> None:
         if (span := self._open.pop(lease, None)) is not None:
             now = time.monotonic()
-            self._keep(replace(span, end=now, error=lease.problem and lease.problem[1]))
+            span = _described(span, lease)
+            died = lease.problem and lease.problem[0] == WorkerLostError.__name__
+            lost = self._leaving if died and self._leaving in span.workers else None
+            self._keep(replace(_ended(span, lease, now), lost_worker=lost))
             if busy := tuple(
                 address for address in span.workers if address in lease.life.occupants
             ):
@@ -74,7 +118,7 @@ class History:
         elif (asked := self._waiting.pop(lease, None)) is not None:
             now = time.monotonic()
             if now - asked > 0.01:  # Otherwise a caller who polls would fill the history.
-                self._keep(replace(self._span(lease, "waiting", (), asked, now), end=now))
+                self._keep(_ended(self._span(lease, "waiting", (), asked, now), lease, now))
 
     def vacated(self, lease: Lease) -> None:
         if (span := self._open.pop(lease, None)) is None:
@@ -86,38 +130,73 @@ class History:
         if busy := tuple(address for address in span.workers if address in lease.life.occupants):
             self._open[lease] = replace(span, workers=busy)
 
-    def report(self, last: float | None, most: int | None = None) -> dict[str, object]:
-        """The fields of `model.Timeline`: the open spans, and the latest ``most`` past ones."""
+    def past(self, last: float | None, most: int | None, find: str) -> Past:
+        """The ended leases that are in no gang, with Unix times."""
+        spans = [s for s in self._recent(last) if _is_listed(s) and _matches(s, find)]
+        shift = time.time() - time.monotonic()
+        return Past(
+            [_shifted(span, shift) for span in spans[:most]], len(spans), self._forgotten_gangs
+        )
+
+    def report(
+        self, last: float | None, most: int | None = None, find: str = "", id: str = ""
+    ) -> dict[str, object]:
+        """The fields of `model.Timeline`: the open spans, and the latest ``most`` past ones.
+
+        With ``find`` or ``id``, it has only the leases that match and those inside them.
+        """
         now = time.monotonic()
-        recent: Iterator[Span] = reversed(self._past)
-        if last is not None:
-            recent = itertools.takewhile(lambda span: (span.end or now) > now - last, recent)
-        past = list(itertools.islice(recent, most))
-        spans = sorted([*past, *self._open.values()], key=lambda span: span.start)
+        recent = list(self._recent(last))
+        current = [_described(span, lease) for lease, span in self._open.items()]
+        waiting = self._waiting
+        if find or id:
+            both = (*recent, *current)
+            ids = {s.id for s in both if _matches(s, find)} if find else {id}
+            recent, current = (
+                [s for s in part if s.id in ids or s.gang in ids] for part in (recent, current)
+            )
+            waiting = {}
+        past = recent[:most]
+        spans = sorted([*past, *current], key=lambda span: span.start)
         waits = [(s.start - s.waited, s.start) for s in spans if s.waited and s.gang is None]
-        waits += [(asked, now) for lease, asked in self._waiting.items() if lease.gang is None]
+        waits += [(asked, now) for lease, asked in waiting.items() if lease.gang is None]
 
         start = min(itertools.chain([now], (s.start for s in spans), (w[0] for w in waits)))
-        end = now if self._open or self._waiting or not past else past[0].end or now
+        end = now if current or waiting or not past else past[0].end or now
+        if self._absences and not (find or id):
+            # The loss of a worker is often the last event, and its absence has to show.
+            _, left, back = self._absences[-1]
+            end = max(end, min(back or now, left + (left - start) / 10)) if left > start else end
         if last is not None:
             start, end = now - last, now
-        if past and (next(recent, None) is not None or (last is None and self._forgot)):
+        if past and (
+            len(recent) > len(past) or (last is None and self._forgot and not (find or id))
+        ):
             # Older spans are missing, so before this time busy workers would look idle.
             start = max(start, min(past[-1].end or now, end - 0.01))
         end = max(end, start + 0.01)
 
         shift = time.time() - now
         return {
-            "spans": [
-                {**vars(span), "start": span.start + shift, "end": span.end and span.end + shift}
-                for span in spans
-                if span.workers
-            ],
+            "spans": [vars(_shifted(span, shift)) for span in spans if span.workers or id],
             "workers": self._names_for(spans),
             "start": start + shift,
             "end": end + shift,
             "queue": _queue(waits, start, end),
+            "absences": [
+                (name, left + shift, back and back + shift)
+                for name, left, back in self._absences
+                if left < end and (back or now) > start
+            ],
+            "omitted": len(recent) - len(past),
         }
+
+    def names(self) -> dict[str, str]:
+        return self._names
+
+    def _recent(self, last: float | None) -> Iterator[Span]:
+        since = -math.inf if last is None else time.monotonic() - last
+        return itertools.takewhile(lambda span: (span.end or 0) > since, reversed(self._past))
 
     def _span(
         self, lease: Lease, state: str, workers: tuple[str, ...], asked: float, start: float
@@ -128,18 +207,57 @@ class History:
         number = outer.number if outer else next(self._numbers) if workers else 0
         gang = None if outer is None else outer.id
         identity = lease.id, lease.name, lease.kind
-        return Span(*identity, state, workers, start, None, start - asked, gang, number, None)
+        span = Span(*identity, state, workers, start, None, start - asked, gang, number, None)
+        return _described(span, lease) if state == "waiting" else span
 
     def _keep(self, span: Span) -> None:
         self._past.append(span)
         self._weight += len(span.workers) or 1
         while self._weight > self._size:
-            self._weight -= len(self._past.popleft().workers) or 1
+            oldest = self._past.popleft()
+            self._weight -= len(oldest.workers) or 1
+            self._forgotten_gangs += _is_listed(oldest)
             self._forgot = True
 
     def _names_for(self, spans: Iterable[Span]) -> dict[str, str]:
         wanted = set(self._scheduler.workers).union(*(span.workers for span in spans))
         return {address: name for address, name in self._names.items() if address in wanted}
+
+
+def _described(span: Span, lease: Lease) -> Span:
+    """Whose training a stock lock is for becomes known only after its grant."""
+    terms = [
+        lease.uses and f"uses {amounts(lease.uses)}",
+        lease.priority and f"priority {lease.priority:g}",
+        lease.preemptible and "preemptible",
+        lease.account and f"account {clip(lease.account, 100)}",
+    ]
+    owner, words = lease.owner or lease.submitter, ", ".join(str(term) for term in terms if term)
+    known = {"name": lease.name, "owner": owner, "terms": words, "shared": bool(lease.shares)}
+    return Span(**{**vars(span), **known})
+
+
+def _ended(span: Span, lease: Lease, now: float) -> Span:
+    kind, error = lease.problem or (None, None)
+    if not span.workers:
+        outcome = "failed while it waited" if kind else "withdrawn while it waited"
+    elif kind is None:
+        outcome = "ended by an error" if lease.life.aborted else "released"
+    else:
+        outcome = "preempted" if kind == PreemptedError.__name__ else "lost"
+    return replace(span, end=now, error=error, outcome=outcome)
+
+
+def _shifted(span: Span, shift: float) -> Span:
+    return Span(**{**vars(span), "start": span.start + shift, "end": span.end and span.end + shift})
+
+
+def _is_listed(span: Span) -> bool:
+    return span.gang is None and span.state != "draining"
+
+
+def _matches(span: Span, find: str) -> bool:
+    return find.casefold() in f"{span.id} {span.name or ''} {span.owner or ''}".casefold()
 
 
 def _queue(waits: Iterable[tuple[float, float]], start: float, end: float) -> tuple[int, ...]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import time
 
 from dask_gang._channel.messages import handles
-from dask_gang._channel.scheduler import Hub, Peer, Service
+from dask_gang._channel.scheduler import Graph, Hub, Peer, Service
+from dask_gang._hosting.scheduler import HostingService
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._runtime import settings
@@ -16,6 +17,7 @@ from dask_gang._views.scheduler.events import Events
 from dask_gang._views.scheduler.history import History
 from dask_gang._views.scheduler.metrics import Metrics
 from dask_gang._views.scheduler.snapshot import snapshot
+from dask_gang._views.scheduler.stock import name_trainings
 
 
 class InspectionService(Service, LeaseObserver):
@@ -30,7 +32,10 @@ class InspectionService(Service, LeaseObserver):
         #: When each waiter arrived. The lease cannot tell, because a grant resets its time.
         self._asked: dict[Lease, float] = {}
         self._draining: set[Lease] = set()
+        #: The stock locks that are held.
+        self._stock: set[Lease] = set()
         self._leases.observers.append(self)
+        hub.service(HostingService).on_output = self._history.printed
         self._metrics.expose()
         if settings.INSPECTION_PAGE.get():
             routes.serve(hub, self._history)
@@ -51,6 +56,8 @@ class InspectionService(Service, LeaseObserver):
     def lease_granted(self, lease: Lease) -> None:
         waited = lease.since - self._asked.pop(lease, lease.since)
         self._history.granted(lease)
+        if lease.kind == "stock":
+            self._stock.add(lease)
         self._metrics.granted(lease.kind, waited)
         self._events.lease("granted", lease, waited=waited)
 
@@ -66,7 +73,19 @@ class InspectionService(Service, LeaseObserver):
     def worker_changed(self, address: str) -> None:
         self._history.note_worker(address)
 
+    def worker_leaving(self, address: str, why: str) -> None:
+        self._history.worker_leaving(address)
+
+    def worker_lost(self, address: str, how: str) -> None:
+        # Its stream may break a moment before Dask removes it, and then this is called again.
+        self._history.worker_lost(address)
+
+    def graph_added(self, graph: Graph) -> None:
+        if self._stock:
+            name_trainings(self.scheduler, self._stock, graph.keys)
+
     def lease_ended(self, lease: Lease) -> None:
+        self._stock.discard(lease)
         if lease.token is None:
             self._asked.pop(lease, None)
             outcome = "withdrawn" if lease.problem is None else "failed"

@@ -15,8 +15,12 @@ from dask_gang._leases.scheduler import LeaseService
 _SLICE = 0.01
 
 
-async def snapshot(hub: Hub, limit: int | None = None, find: str = "") -> dict[str, Any]:
+async def snapshot(
+    hub: Hub, limit: int | None = None, find: str = "", id: str = ""
+) -> dict[str, Any]:
     """The first ``limit`` holders and waiters with ``find`` in their id, name or owner.
+
+    With ``id``, it has only that lease and those inside it.
 
     The reasons of a long queue are worked out in slices. Who holds and who waits is then read in
     one go, so a request that was granted meanwhile is listed once, as a holder.
@@ -26,11 +30,14 @@ async def snapshot(hub: Hub, limit: int | None = None, find: str = "") -> dict[s
     find = find.casefold()
 
     def matches(lease: Lease) -> bool:
-        return not find or find in f"{lease.id} {lease.name or ''} {lease.owner}".casefold()
+        if id:
+            return id in (lease.id, lease.gang and lease.gang.id)
+        owner = lease.owner or lease.submitter or ""
+        return not find or find in f"{lease.id} {lease.name or ''} {owner}".casefold()
 
     def queue() -> tuple[list[tuple[int, Lease]], int]:
         ids = service.queue()
-        places = enumerate(map(service.leases.__getitem__, ids if find else ids[:limit]), 1)
+        places = enumerate(map(service.leases.__getitem__, ids if find or id else ids[:limit]), 1)
         return [place for place in places if matches(place[1])][:limit], len(ids)
 
     waiters, waiting = queue()
