@@ -9,8 +9,8 @@ import sys
 import threading
 import time
 import warnings
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
@@ -25,6 +25,7 @@ from dask_gang._text import listing, plural, printable
 
 _NEEDS = ("xgboost", "lightgbm", "sklearn", "pandas", "pyarrow")
 _ROUNDS = 12
+_HAS_PROCESSES = os.name == "posix"
 
 
 @dataclass
@@ -33,6 +34,7 @@ class _Training:
     library: str
     depth: int
     workers: list[str]
+    rounds: int = _ROUNDS
     start: float = 0
     end: float = 0
     score: float = 0
@@ -54,12 +56,16 @@ def run(client: Client | None) -> None:
         warnings.filterwarnings("ignore", module="lightgbm|sklearn")
         if client is None:
             print("Starting a local cluster of 4 workers.", flush=True)
+            # The ranks have processes of their own, so the workers can share this one's imports.
             cluster = LocalCluster(
                 n_workers=4,
                 threads_per_worker=1,
+                processes=not _HAS_PROCESSES,
+                protocol="tcp://",
                 host="127.0.0.1",
                 dashboard_address="127.0.0.1:0",
-                silence_logs=logging.ERROR,
+                memory_limit=0,
+                silence_logs=logging.CRITICAL,
             )
             client = stack.enter_context(Client(stack.enter_context(cluster)))
         _Demo(client).run()
@@ -107,31 +113,61 @@ class _Demo:
         workers.sort(key=self.names.__getitem__)
         half = max(len(workers) // 2, 1)
         left, right = workers[:half], workers[half:] or workers
-        trainings = [
-            _Training("xgb-shallow", "XGBoost", 3, left),
-            _Training("lgbm-shallow", "LightGBM", 3, right),
-            _Training("xgb-wide", "XGBoost", 4, workers),
-            _Training("lgbm-deep", "LightGBM", 6, left),
-            _Training("xgb-deep", "XGBoost", 6, right),
+        first = _Training("xgb-1", "XGBoost", 3, left)
+        runaway = _Training("runaway", "LightGBM", 12, right, rounds=10**6)
+        later = [
+            _Training("next", "LightGBM", 3, right),
+            _Training("wide", "XGBoost", 4, workers),
+            _Training("lgbm-2", "LightGBM", 6, left),
+            _Training("xgb-2", "XGBoost", 6, right),
         ]
         print(
-            f"{len(trainings)} trainings on scikit-learn's digits data ({len(self.x)} rows, "
-            f"{len(self.x_test)} held out) ask for their share of "
-            f"{plural(len(workers), 'worker')} at once.\n",
+            f"Trainings on scikit-learn's digits data ({len(self.x)} rows, {len(self.x_test)} held "
+            f"out) share {plural(len(workers), 'worker')}.\n",
             flush=True,
         )
         self.zero = time.monotonic()
-        threads = ThreadPoolExecutor(len(trainings))
+        threads = ThreadPoolExecutor(2 + len(later))
         try:
             # The trainers' native code prints as it connects, and ranks' output is shown here.
             with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-                list(threads.map(self.train, trainings))
+                running = [self.start(threads, first)]
+                stopped = self.start(threads, runaway) if _HAS_PROCESSES else None
+                running.append(self.start(threads, later[0]))
+                running[0].result()
+                if stopped is not None:
+                    self.interrupt(runaway, stopped)
+                running += [self.start(threads, training) for training in later[1:]]
+                for future in running:
+                    future.result()
         finally:
             threads.shutdown(wait=False)
-        self.report(trainings)
+        self.report([first, *later])
+
+    def start(self, threads: ThreadPoolExecutor, training: _Training) -> Future[None]:
+        """Return once it is in the queue, so that the trainings keep their order."""
+        future = threads.submit(self.train, training)
+        while not (future.done() or self.entry(training)):
+            time.sleep(0.01)
+        return future
+
+    def entry(self, training: _Training) -> str | None:
+        now = dask_gang.status(self.client)
+        ours = (e for e in (*now.holders, *now.waiters) if self.client.id in (e.owner or ""))
+        return next((e.id for e in ours if e.kind == "gang" and e.name == training.name), None)
+
+    def interrupt(self, training: _Training, future: Future[None]) -> None:
+        """End it from outside. Its ranks are stopped just as they are after Ctrl-C."""
+        while not (training.start or future.done()):
+            time.sleep(0.01)
+        if id := self.entry(training):
+            self.say(training, f"would run for {training.rounds:,} rounds, and is interrupted")
+            dask_gang.force_release(id, self.client)
+        with suppress(dask_gang.LeaseLostError):
+            future.result()
 
     def reserve(self, workers: list[str], name: str) -> dask_gang.Gang:
-        isolation = "process" if os.name == "posix" else "thread"
+        isolation = "process" if _HAS_PROCESSES else "thread"
         return dask_gang.reserve(
             workers=workers, name=name, isolation=isolation, client=self.client
         )
@@ -149,7 +185,7 @@ class _Demo:
         import xgboost.dask
         from xgboost.collective import Config
 
-        options: dict[str, Any] = {"n_estimators": _ROUNDS, "max_depth": training.depth}
+        options: dict[str, Any] = {"n_estimators": training.rounds, "max_depth": training.depth}
         if training.library == "LightGBM":
             options.update(learning_rate=0.3, verbose=-1)
             if distributed:
@@ -174,7 +210,7 @@ class _Demo:
     def say(self, training: _Training, text: str) -> float:
         with self._printing:
             now = time.monotonic() - self.zero
-            print(f"{now:6.1f} s  {training.name:<13}{text}", file=self._out, flush=True)
+            print(f"{now:6.1f} s  {training.name:<9}{text}", file=self._out, flush=True)
         return now
 
     def show(self, workers: list[str]) -> str:

@@ -23,3 +23,6 @@ def test_demo_on_a_local_cluster():
             assert not (together and workers & others)
             side_by_side += together
     assert side_by_side
+    story = output[output.index("is interrupted") :]
+    assert "next     has its workers" in story
+    assert "~" not in output and "[LightGBM]" not in output
