@@ -1,0 +1,138 @@
+"""The rows of a `Status`. The pickles of 0.1.0 look for them in `model`, which imports them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A holder or a waiter."""
+
+    #: What `force_release` takes.
+    id: str
+    #: The name given to `reserve`, if any.
+    name: str | None
+    #: "lock", "stock" (a ``distributed.MultiLock``), "gang", "run" or "turn" (a trainer's).
+    kind: str
+    #: "waiting", "held", "draining" or "quarantined".
+    state: str
+    #: The client or task. None for a stock lock with no known owner.
+    owner: str | None
+    #: What it holds or asks for. Empty for a gang that waits for any workers.
+    names: tuple[Any, ...]
+    #: How many names it asked for.
+    count: int
+    #: Seconds in this state.
+    age: float
+    priority: float
+    token: int | None
+    #: The id of the enclosing gang.
+    gang: str | None
+    #: Why it waits, or what is special about a holder.
+    reason: str | None
+    #: A waiter's place in the queue, from 1.
+    position: int | None = None
+    #: A gang's share of each member, or None for all of it, and who is charged for it.
+    uses: dict[str, float] | None = None
+    account: str | None = None
+    #: Whether a gang gives way to a higher priority, and whether it has been told to.
+    preemptible: bool = False
+    preempted: bool = False
+    #: For how many seconds a held gang has done nothing. It is 0 while it is at work.
+    idle: float | None = None
+
+
+@dataclass(frozen=True)
+class DrainingWorker:
+    """A worker on which code of an ended lease has not stopped."""
+
+    worker: str
+    #: The id of that lease.
+    lease: str
+    #: "draining", "copying its data", "restarting" or "quarantined".
+    state: str
+    #: Seconds since the lease ended.
+    age: float
+    reason: str
+
+
+@dataclass(frozen=True)
+class PoolEntry:
+    """An open `Pool`, as its owner last reported it."""
+
+    id: str
+    name: str
+    owner: str
+    #: None if it follows the size of the cluster.
+    size: int | None
+    #: The address of each actor.
+    actors: tuple[str, ...]
+    #: How many items no actor has taken yet.
+    backlog: int
+    in_flight: int
+    #: What it waits for, if anything.
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class RunEntry:
+    """A run or a trainer's fit that has reported, or that has a slow rank."""
+
+    #: The id of its entry among the holders.
+    id: str
+    name: str | None
+    attempt: int
+    #: How many reports rank 0 has made in this attempt, and the first 20 values of the last one.
+    reports: int
+    metrics: dict[str, Any]
+    #: Seconds since that report, and since the latest checkpoint.
+    age: float | None
+    checkpoint_age: float | None
+    #: The rank that is persistently the last to reach collectives, and that in words.
+    late_rank: int | None
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class AccountEntry:
+    """An account under ``gang.order: fair``. The one without a name is for locks on workers."""
+
+    name: str
+    weight: float
+    #: Workers times seconds, faded by ``gang.fair.half-life``.
+    usage: float
+    #: How many workers it holds. A share counts as its largest part of one.
+    holds: float
+    waiters: int
+
+
+@dataclass(frozen=True)
+class ProcessEntry:
+    """A child process of a worker, for ``isolation="process"``."""
+
+    worker: str
+    #: The rank or actor that it runs, or ran last.
+    label: str
+    pid: int
+    #: Its resident bytes, including those that it shares with other processes.
+    memory: int
+
+
+@dataclass(frozen=True)
+class TreeEntry:
+    """A task, rank or actor that has spawned children, with the counts of all its descendants."""
+
+    name: str
+    #: The address of its worker.
+    worker: str
+    #: Seconds since it started.
+    age: float
+    #: How many have returned, failed or been cancelled.
+    finished: int
+    running: int
+    #: How many are parked or have not started.
+    waiting: int
+    #: Whether the retirement of its worker is waiting for it.
+    retiring: bool
