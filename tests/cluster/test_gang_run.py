@@ -45,7 +45,7 @@ def test_futures_among_the_arguments_are_resolved(client):
     future = submit_gang(
         lambda rank, a, *, b: a[0] + int(b["x"].sum()), [late], kwargs={"b": {"x": scattered}}
     )
-    assert is_empty(), "it holds no workers until its arguments exist"
+    assert not until(lambda: (now := status()).waiters and now).holders, "its arguments come first"
     Event("go").set()
     assert future.result() == [10] * 4
     with reserve(1) as gang, pytest.raises(ZeroDivisionError):
