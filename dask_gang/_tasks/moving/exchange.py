@@ -211,6 +211,7 @@ class Exchange(Receiver):
 
     @handles(messages.Children)
     def _children(self, message: messages.Children, link: Link) -> None:
+        self._giver.withdraw(link)  # A worker with children to spare wants none.
         if (unpacking := self._taker.receive(link, message)) is not None:
             self._agent.background.start(unpacking)
 

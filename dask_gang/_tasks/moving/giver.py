@@ -108,7 +108,8 @@ class Giver:
                 # Every thread is to end at the same time, also those of takers that ask later.
                 fraction = want.slots / max(want.threads, want.slots + engine.slots)
                 share = max(int((work + want.left) * fraction) - want.left, want.idle)
-                jobs = self._choose(want, among, share, fraction)
+                # One more child for a taker that is still busy would only be even by chance.
+                jobs = self._choose(want, among, share, fraction) if want.idle or share > 1 else []
                 if jobs or not want.idle:
                     del self.wishes[link]
                 batches.append((link, jobs))

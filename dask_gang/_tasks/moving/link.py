@@ -25,7 +25,7 @@ from dask_gang._tasks.moving.parcels import Outcome
 T = TypeVar("T")
 
 #: A carrier waits this many seconds at most for urgent work of the mover.
-_MAKE_WAY = 0.003
+_MAKE_WAY = 0.005
 
 
 class WantChildren(Message):
@@ -101,9 +101,10 @@ class Link(Stream):
         #: The gangs whose children the scheduler lets us take, and the threads that could run them.
         self.gangs: Sequence[str] = ()
         self.threads = 1
-        #: Until when our latest wish for children stands, and whether we have asked ahead.
+        #: Until when our latest wish for children stands.
         self.wanted_until = 0.0
-        self.asked_ahead = False
+        #: We may ask ahead, once, when no more than this many visitors are left.
+        self.low_mark = 0
 
 
 class Mover:

@@ -165,7 +165,7 @@ class Taker:
     # Receiving
 
     def receive(self, link: Link, message: Children) -> Coroutine[None, None, None] | None:
-        link.wanted_until, link.asked_ahead, self._source = 0, False, link
+        link.wanted_until, link.low_mark, self._source = 0, len(message.numbers) // 2, link
         if not message.numbers:
             self.ask(link)
             return None
@@ -282,11 +282,11 @@ class Taker:
                 return
             self._ended.append(job)
         left = len(link.visitors)
-        runs_out = left * job.seconds < _AHEAD * engine.slots and not link.asked_ahead
+        runs_out = left * job.seconds < _AHEAD * engine.slots and left <= link.low_mark
         if job.cancelled or link.problem:
             self._mover.later(self.send_outcomes)
         elif left < engine.slots or (runs_out and job.seconds):
-            link.asked_ahead = True
+            link.low_mark = 0
             self._mover.urgently(partial(self._run_out, link))
         elif job.seconds > _WORTH_A_MESSAGE or job.error is not None:
             self._mover.later(self.send_outcomes)
