@@ -36,7 +36,8 @@ def frames_of(arrays: Sequence[Any], known: Sequence[Any]) -> list[Any] | None:
     """
     if not Name.COMPUTE_DIVISIONS.exists():
         return None
-    thread, found = threading.get_ident(), []
+    thread = threading.get_ident()
+    found: list[Any] = []
 
     def compute(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # Dask remembers the divisions of the right frame. A wrong guess must not read any data.
@@ -61,7 +62,8 @@ def frames_of(arrays: Sequence[Any], known: Sequence[Any]) -> list[Any] | None:
 
 def _alive() -> list[Any]:
     """The expressions whose rows may vary, those with the most steps first."""
-    classes, nodes = [Expr], {}
+    classes = [Expr]
+    nodes: dict[str, Any] = {}
     for kind in classes:
         classes += kind.__subclasses__()
         nodes.update(getattr(kind, "_instances", {}).copy())
