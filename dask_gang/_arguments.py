@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import reprlib
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
@@ -41,7 +42,8 @@ def duration(value: object, argument: str) -> float | None:
     expected = f"{argument} must be seconds, a timedelta or a string such as '200ms'"
     if isinstance(value, str):
         try:
-            seconds = float(parse_timedelta(value))
+            # Dask puts a 1 before text that starts with no digit, and would read ".5s" as 1.5 s.
+            seconds = float(parse_timedelta(re.sub(r"^\s*\.(?=\d)", "0.", value)))
         except (KeyError, IndexError, OverflowError, ValueError):
             raise ValueError(f"{expected}, not {shown(value)}") from None
     elif isinstance(value, timedelta):

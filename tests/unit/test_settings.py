@@ -29,6 +29,8 @@ def test_every_default_has_a_parser_that_takes_it():
         (settings.INSPECTION_PAGE, ["on", "yes", "True", 1], True),
         (settings.DRAIN_GRACE, ["10s", "10 s", "10", 10, "10 seconds", "10000ms"], 10),
         (settings.TASKS_PATIENCE, ["off", False, None, "null", "never", float("inf")], None),
+        (settings.DRAIN_GRACE, [".5s", " .5 s", ".5", "0.5s", 0.5], 0.5),
+        (settings.PROCESSES_GRACE, ["off", False, None, "never"], None),
         (settings.MAX_NAMES, [1000, "1000", " 1000", 1e3, "1e3", "1_000"], 1000),
     ],
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 from dask_gang._channel.messages import handles
@@ -21,8 +22,10 @@ class IsolationService(Service, LeaseObserver):
         self._leases = hub.service(LeaseService)
         self._leases.observers.append(self)
         # A process has to be gone before its worker would be restarted for it.
-        limits = settings.PROCESSES_GRACE.get(), self._leases.recovery.grace
-        self._grace = min(limits[0] or 0, (limits[1] or float("inf")) / 2)
+        own, drain = settings.PROCESSES_GRACE.get(), self._leases.recovery.grace
+        self._grace = min(
+            math.inf if own is None else own, math.inf if drain is None else drain / 2
+        )
         self._isolated: dict[Lease, Isolation] = {}
         #: For each gang that has had processes, and each lease whose ranks are in those, that gang.
         self._users: dict[Lease, Lease] = {}
