@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from distributed import Client, Future
 
@@ -52,6 +54,17 @@ def is_reconnecting(client: Client) -> bool:
     """Whether the client has lost its scheduler. It closes unless that is soon back."""
     start = getattr(client, "_started", None)  # A synchronous client starts in its constructor.
     return client.status == "connecting" and (start is None or start.done())
+
+
+#: The clients that were made before a fork, of which this process is the child.
+_inherited: WeakSet[Client] = WeakSet()
+if hasattr(os, "register_at_fork"):  # Windows does not fork.
+    os.register_at_fork(after_in_child=lambda: _inherited.update(Client._instances))
+
+
+def is_inherited(client: Client) -> bool:
+    """Whether a fork has copied the client, without the thread that runs its loop."""
+    return client in _inherited
 
 
 def timeout_of(client: Client) -> float:

@@ -13,7 +13,14 @@ from typing import Any, TypeVar
 
 from distributed import Client, get_client
 
-from dask_gang._dask.client import address_of, before_close, is_reconnecting, loop_of, runs_on
+from dask_gang._dask.client import (
+    address_of,
+    before_close,
+    is_inherited,
+    is_reconnecting,
+    loop_of,
+    runs_on,
+)
 from dask_gang._dask.patches import Feature, require
 from dask_gang._dask.worker import client_of
 from dask_gang._errors import GangError
@@ -135,6 +142,11 @@ _lock = threading.Lock()
 
 
 def attachment_of(client: Client) -> Attachment:
+    if is_inherited(client):
+        raise GangError(
+            "this client belongs to the process from which this one was forked, and does not work "
+            f"here. Make a new one, with Client({address_of(client)!r})."
+        )
     with _lock:
         if client not in _attachments:
             if _is_closed(client):

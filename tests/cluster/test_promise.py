@@ -113,6 +113,27 @@ def test_a_forked_child_does_not_keep_its_parent_in_the_cluster(client):
             os.kill(child, signal.SIGKILL)
 
 
+def test_a_forked_child_is_told_to_make_a_client_of_its_own(client):
+    source = """
+        import os
+        from dask_gang import GangError, MultiLock
+        MultiLock("a").acquire()
+        if os.fork() == 0:
+            signal.alarm(20)
+            try:
+                MultiLock("b").acquire(timeout=1)
+            except GangError as error:
+                print(error)
+            own = distributed.Client(sys.argv[1])
+            print([MultiLock(name).acquire(blocking=False) for name in "ab"])
+            os._exit(0)
+        os.wait()
+    """
+    with other_client(client, source) as owner:
+        assert "forked" in owner.stdout.readline()
+        assert owner.stdout.readline() == "[False, True]\n"
+
+
 @pytest.mark.parametrize("hook", ["lease_ended", "lease_freed", "describe_lease"])
 def test_an_observer_that_raises_frees_the_names(client, threads, logged_errors, hook):
     observers = leases_of(client).observers
