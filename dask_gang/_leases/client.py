@@ -16,6 +16,7 @@ from distributed import Client
 
 from dask_gang._channel.client import Channel, channel_of, no_answer, open_channel_of
 from dask_gang._channel.messages import Ended, Receiver, handles, to_error
+from dask_gang._dask.client import address_of
 from dask_gang._errors import GangError, LeaseLostError, WaitTimeoutError
 from dask_gang._leases import messages, own_gangs
 from dask_gang._leases.allocator import Name
@@ -160,6 +161,7 @@ class ClientLease(Receiver):
             if (scope := self.scope) is not None:
                 scope.on_end(self.abandon)
                 request.worker, request.task = scope.worker.contact_address, scope.label
+                request.may_be_foreign = address_of(self.client) != scope.worker.scheduler.address
             if self.abandoned:
                 raise GangError("the task that made this request has ended")
             self.state = "waiting"

@@ -27,6 +27,8 @@ class Acquire(Message):
     #: Where the owner runs and what it is called, if it is code on a worker.
     worker: str | None = None
     task: str | None = None
+    #: Whether that worker knows its scheduler by another address, and so may be of another cluster.
+    may_be_foreign: bool = False
     tell_queued: bool = False
 
 

@@ -150,7 +150,11 @@ class LeaseService(Service):
                 "which is the limit (gang.max-requests)"
             )
         worker = request.worker
-        if worker is not None and worker not in self.scheduler.workers:
+        if (
+            worker is not None
+            and worker not in self.scheduler.workers
+            and not request.may_be_foreign
+        ):
             raise WorkerLostError(f"worker {worker}, on which this code runs, left the cluster")
         lease = Lease(request.id, kind, names, count, request.name, request.priority, request.ttl)
         lease.owner = peer.label if worker is None else f"{request.task} on {worker}"
