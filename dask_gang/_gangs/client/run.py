@@ -12,7 +12,7 @@ from dask_gang import _arguments
 from dask_gang._bulk.client import Transfers
 from dask_gang._bulk.messages import Collect, Supply
 from dask_gang._channel.messages import Message, handles
-from dask_gang._errors import StalledError, add_note
+from dask_gang._errors import LeaseLostError, StalledError, add_note
 from dask_gang._gangs import messages
 from dask_gang._gangs.client.data import Parts, as_datasets
 from dask_gang._hosting.call import Call, pack, read_reply
@@ -72,7 +72,6 @@ class RunLease(PrintingLease):
             self.program,
             name=name,
         )
-        self.on_lost(lambda error: self._over.set())
         try:
             await self.acquire(request, STOCK_LOCK)
             await self._over.wait()
@@ -80,6 +79,9 @@ class RunLease(PrintingLease):
                 raise StalledError(str(self.error), self._stall.ranks, self._stall.stacks)
             if self.error is not None:
                 raise self.error
+            if not self._has_outcome():
+                owner = "its owner" if self.scope is None else f"its owner, {self.scope.label},"
+                raise LeaseLostError(f"the run was stopped, because {owner} has ended")
         except BaseException:
             self.abandon()
             self.mark_reported()
@@ -88,6 +90,15 @@ class RunLease(PrintingLease):
             return [self._read(self._ended.pop(index)) for index in sorted(self._ended)]
         finally:
             self._transfers.close()
+
+    def finish(self) -> None:
+        super().finish()
+        self._over.set()
+
+    def _has_outcome(self) -> bool:
+        """Whether every rank has returned, or one has failed."""
+        ended = self._ended.values()
+        return len(ended) == len(self._members) or any(one.reply[1] for one in ended)
 
     def receive(self, message: Message, *args: object) -> Any:
         if isinstance(message, FromRank):
@@ -119,5 +130,4 @@ class RunLease(PrintingLease):
             self._ended.clear()
         self._ended[message.index] = message
         if failed or len(self._ended) == len(self._members):
-            self._over.set()
             self.finish()
