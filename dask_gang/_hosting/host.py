@@ -201,7 +201,7 @@ class CallHost(Host[RunCall]):
 
     def _serve(self) -> None:
         self.scope.enter(self.block)
-        this_thread.blocker = self._waker.block
+        this_thread.blocker, this_thread.awaiter = self._waker.block, self._waker.until
         try:
             for self._number in itertools.count():
                 message = self._next_call()
@@ -211,7 +211,7 @@ class CallHost(Host[RunCall]):
                 del message  # An idle host must not keep the arguments of its last call.
         finally:
             run_logged(self._wind_down)
-            this_thread.blocker = None
+            this_thread.blocker = this_thread.awaiter = None
             self.on_stop()
             self.stream.send(HostStopped(self.id))
 

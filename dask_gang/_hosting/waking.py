@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import asyncio
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,8 +18,8 @@ from dask_gang._dask import parking_waits
 from dask_gang._dask.patches import SharedPatches
 from dask_gang._runtime.clients import CLOSED
 from dask_gang._runtime.future import Background, Work
-from dask_gang._runtime.loops import running_loop
-from dask_gang._runtime.waiting import Subscribe, block, this_thread
+from dask_gang._runtime.loops import Callback
+from dask_gang._runtime.waiting import Subscribe, block, this_thread, until_on_loop
 
 #: For how many seconds a wait may last that begins after the stop, as in a ``finally`` clause.
 _CLEANING_UP = 2.0
@@ -26,35 +28,61 @@ _CLEANING_UP = 2.0
 class Waker:
     def __init__(self) -> None:
         self._problem: Problem | None = None
-        self._wake: threading.Event | None = None
+        #: One for each wait that is under way. Coroutines can have several at once.
+        self._wakes: set[Callback] = set()
 
     def stop(self, problem: Problem) -> None:
         self._problem = problem
-        if (wake := self._wake) is not None:
-            wake.set()
+        for wake in list(self._wakes):
+            wake()
 
     def block(self, subscribe: Subscribe, timeout: float | None) -> None:
         """What `waiting.block` does on the host's thread."""
-        happened, wake = [], threading.Event()
+        with self._stoppable(subscribe, timeout) as (event_or_stop, limit):
+            woken = threading.Event()
+            withdraw = event_or_stop(woken.set)
+            try:
+                woken.wait(limit)
+            finally:
+                withdraw()
 
-        def happen() -> None:
-            happened.append(True)
-            wake.set()
+    async def until(self, subscribe: Subscribe, timeout: float | None) -> None:
+        """What `waiting.until` does on the host's thread."""
+        with self._stoppable(subscribe, timeout) as (event_or_stop, limit):
+            await until_on_loop(event_or_stop, limit)
 
-        self._wake = wake
-        limit = threading.TIMEOUT_MAX if self._problem is None else _CLEANING_UP
-        withdraw = subscribe(happen)
+    @contextmanager
+    def _stoppable(
+        self, subscribe: Subscribe, timeout: float | None
+    ) -> Iterator[tuple[Subscribe, float | None]]:
+        """What to wait for, and how long. It raises afterwards if the stop has ended the wait."""
+        is_late = self._problem is not None
+        is_cut_short = is_late and (timeout is None or timeout > _CLEANING_UP)
+        happened: list[bool] = []
+        wakes: list[Callback] = []
+
+        def event_or_stop(wake: Callback) -> Callback:
+            def happen() -> None:
+                happened.append(True)
+                wake()
+
+            if not is_late:
+                wakes.append(wake)
+                self._wakes.add(wake)
+                if self._problem is not None:  # The stop has come just now.
+                    wake()
+            return subscribe(happen)
+
         try:
-            woken = wake.wait(limit if timeout is None else min(timeout, limit))
+            yield event_or_stop, _CLEANING_UP if is_cut_short else timeout
         finally:
-            withdraw()
-        timed_out = not woken and timeout is not None and timeout <= limit
-        if self._problem is not None and not happened and not timed_out:
+            self._wakes.difference_update(wakes)
+        if self._problem is not None and not happened and (is_cut_short or not is_late):
             raise to_error(self._problem)
 
 
 def _can_wake() -> bool:
-    return this_thread.blocker is not None and running_loop() is None
+    return this_thread.blocker is not None
 
 
 def _wait_on(loop: asyncio.AbstractEventLoop, work: Work[Any]) -> Any:

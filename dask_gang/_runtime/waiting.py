@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from dask_gang._runtime.loops import Callback, post
@@ -35,6 +35,8 @@ class _ThreadState(threading.local):
     parker: Parker | None = None
     #: On the thread of a host it takes the place of `block_thread`, and raises if that is stopped.
     blocker: Callable[[Subscribe, float | None], None] | None = None
+    #: The same for `until_on_loop`.
+    awaiter: Callable[[Subscribe, float | None], Awaitable[None]] | None = None
 
 
 this_thread = _ThreadState()
@@ -71,6 +73,11 @@ async def until(
     if parker is not None and parker.parks(for_children) and not parker.can_await():
         # The task runs a loop of its own making, which would block the thread when it is idle.
         return parker.park_until(subscribe, timeout, for_children)
+    await (this_thread.awaiter or until_on_loop)(subscribe, timeout)
+
+
+async def until_on_loop(subscribe: Subscribe, timeout: float | None = None) -> None:
+    """`until`, by suspending only the calling coroutine. Its callback may be called repeatedly."""
     loop = asyncio.get_running_loop()
     happened = loop.create_future()
 
