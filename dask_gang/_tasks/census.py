@@ -72,8 +72,13 @@ class CensusService(Service):
         tree.counts[place], tree.changed = Counts(*report.counts), now
         if report.age is not None:
             tree.started = now - report.age
-        elif is_new and origin.salvageable:
-            remains = tuple(Remains(origin.id, tree.holders()))
+        elif is_new:
+            self._note_holders(tree)
+
+    def _note_holders(self, tree: _Tree) -> None:
+        origin, holders = tree.origin, list(self.hub.workers.keys() & tree.holders())
+        if origin.salvageable:
+            remains = tuple(Remains(origin.id, holders))
             parking.annotate_running(self.scheduler, origin.key, SALVAGE_ANNOTATION, remains)
 
     @handles(TreeOver)
@@ -99,6 +104,8 @@ class CensusService(Service):
         for tree in list(self._trees.values()):
             if (part := tree.counts.get((address, False))) is not None:
                 tree.counts[address, False] = Counts(part.finished, 0, 0, False)
+                if not tree.is_lost:
+                    self._note_holders(tree)
             if tree.origin.home == address and not tree.is_lost:
                 tree.is_lost = tree.origin.salvageable
                 self._end_if_rootless(tree) if tree.is_lost else self._end(tree.origin.id)

@@ -274,6 +274,9 @@ class TaskRuntime(WorkerService):
         self._timer = None
         if self.engine.closed:
             return
+        if not hasattr(self.agent, "stream"):
+            # A task has started while the agent is still connecting.
+            return self._review_in(_TICK)
         self.engine.review(parking.tasks_with_slots(self.worker))
         self.loans.repay()
         if self._blocked_warning is not None:
@@ -281,7 +284,7 @@ class TaskRuntime(WorkerService):
         engine, exchange = self.engine, self._exchange
         exchange.review()
         with engine.lock:
-            active = engine.is_active() or exchange.is_receiving()
+            active = exchange.is_active()
             load = engine.slots if exchange.is_receiving() else engine.load()
             self._reporter.report_engine(active, load, exchange.offer())
         if active:

@@ -223,6 +223,24 @@ def test_a_worker_that_is_fenced_gives_its_waiting_visitors_back(trio):
         assert future.result().count(fenced) == 1
 
 
+def count_runs():
+    counts["runs"] += 1
+    flag("started").set()
+    time.sleep(0.5)
+    return counts["runs"]
+
+
+def test_a_worker_whose_children_have_all_moved_keeps_its_links(trio, monkeypatch):
+    monkeypatch.setattr("dask_gang._tasks.moving.exchange._UNUSED", 0.05)
+
+    def undecorated():
+        handle = spawn(count_runs)
+        assert flag("started").wait(60)
+        return handle.result()
+
+    assert trio.submit(undecorated).result() == 1
+
+
 def test_status_counts_the_children_of_each_tree(trio):
     def middle():
         gather([spawn(where) for _ in range(20)])

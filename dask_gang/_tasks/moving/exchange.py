@@ -85,6 +85,11 @@ class Exchange(Receiver):
     def is_receiving(self) -> bool:
         return bool(self._taker.arriving)
 
+    def is_active(self) -> bool:
+        """Whether there are jobs here, on their way here, or given to others."""
+        has_given = any(link.given for link in self._links)
+        return self._engine.is_active() or self.is_receiving() or has_given
+
     def review(self) -> None:
         self._taker.review()
         if not self._engine.backlog.size:
@@ -94,7 +99,7 @@ class Exchange(Receiver):
         if self._hang_up_timer is not None:
             self._hang_up_timer.cancel()
             self._hang_up_timer = None
-        if self._links and not self._engine.is_active() and not self.is_receiving():
+        if self._links and not self.is_active():
             self._hang_up_timer = self._agent.loop.call_later(_UNUSED, self._hang_up_if_unused)
 
     def after_step(self) -> None:
@@ -181,7 +186,7 @@ class Exchange(Receiver):
             self._engine.after_step = None
 
     def _hang_up_if_unused(self) -> None:
-        if not self._engine.is_active():
+        if not self.is_active():
             self._hang_up()
 
     def _hang_up(self) -> None:

@@ -93,7 +93,7 @@ class Salvage:
     ) -> None:
         for job in started:
             # One that was spawned in the block of a lease would go on without that lease.
-            if job.receipt is not None and job.inherited.block == NO_BLOCK:
+            if job.receipt and job.branch in branches and job.inherited.block == NO_BLOCK:
                 job.branch.orphans.append(job)
             else:
                 job.cancel()

@@ -45,6 +45,10 @@ _MESSAGE_BYTES = 2**23
 _KEPT_BYTES, _KEPT_RESULT, _OVERHEAD = 2**25, 2**20, 200
 
 
+class _Unread(Exception):
+    """A large argument did not arrive, through no fault of its own."""
+
+
 @dataclass(eq=False)
 class Receipt:
     """A batch from the root's worker, with the results so far by their place in it."""
@@ -188,7 +192,10 @@ class Taker:
 
     async def _read(self, link: Link, shared: Shared) -> Exception | None:
         try:
-            frames = await self._agent.worker.rpc(link.address).gang_shared(name=shared.name)
+            try:
+                frames = await self._agent.worker.rpc(link.address).gang_shared(name=shared.name)
+            except OSError as error:
+                raise _Unread from error
             frames = own_frames(frames, link.address)
             await asyncio.wrap_future(self._mover.submit(parcels.thaw, shared, frames))
         except Exception as error:
@@ -216,7 +223,7 @@ class Taker:
                 0,
                 False,
             )
-            outcome: Outcome = RETURNED if isinstance(error, OSError) else unfit  # type: ignore[assignment]
+            outcome: Outcome = RETURNED if isinstance(error, _Unread) else unfit  # type: ignore[assignment]
             link.send(Outcomes([(number, outcome) for number in message.numbers]))
             for number in message.numbers:
                 link.visitors.pop(number, None)
