@@ -50,7 +50,8 @@ class PieceRelay(WorkerService):
 
     @handles(PutPieces)
     def _put(self, message: PutPieces, child: Any) -> Awaitable[str]:
-        views = list(map(memoryview, unpack(child.process.pipe.parcels.claim(message.parcel))))
+        buffers = unpack(child.process.pipe.parcels.claim(message.parcel))
+        views = [memoryview(buffer) for buffer in buffers]
         return self.agent.service(Pieces).deliver(message.id, Reference(*message.reference), views)
 
 
