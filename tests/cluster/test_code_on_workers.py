@@ -41,7 +41,7 @@ async def wait_or_fail(rank, wait):
     if rank.index:
         assert shared["waits"].wait(20)
         raise ArithmeticError
-    future = get_client().submit(int, resources={"nobody has it": 1})
+    future = get_client().get_dataset("never")
     shared["waits"].set()
     try:
         await wait(future)
@@ -55,12 +55,13 @@ async def wait_or_fail(rank, wait):
 @pytest.mark.parametrize("wait", [for_a_lock, for_two_locks, for_gather, for_a_result])
 def test_an_async_rank_wakes_from_its_wait_when_its_run_fails(client, wait):
     shared.update({"waits": threading.Event(), "cleaned up": threading.Event(), "woken by": None})
+    client.publish_dataset(never=client.submit(int, resources={"nobody has it": 1}), override=True)
     (lock := MultiLock("taken")).acquire()
     try:
         with pytest.raises(ArithmeticError):
             submit_gang(wait_or_fail, wait, size=2, timeout=5).result()
         assert shared["cleaned up"].wait(8)
-        assert shared["woken by"] is not None
+        assert "ArithmeticError" in str(shared["woken by"])
         until(lambda: len(status().holders) == 1 and not status().waiters)
     finally:
         lock.release()
