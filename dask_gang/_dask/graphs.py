@@ -37,6 +37,12 @@ def functions_in(task: Any) -> Iterator[Any]:
             yield item
 
 
+def fused_groups(task: Any) -> set[str]:
+    """The groups of the tasks that Dask has fused into this one."""
+    keys = (key for item in contents(task) for key in _steps(item))
+    return {key[0] for key in keys if isinstance(key, tuple) and isinstance(key[0], str)}
+
+
 def samples(array: Any) -> list[Any]:
     """One task of each kind from an array that is made of a dataframe and nothing more."""
     layers = _planned_layers(array.__dask_graph__())

@@ -5,12 +5,15 @@ Only the scheduler knows that of a collection that is persisted, and of what was
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from dask.typing import Key
+from distributed.scheduler import TaskState
 
 from dask_gang._channel.messages import handles
 from dask_gang._channel.scheduler import Peer, Service
+from dask_gang._dask import graphs
 from dask_gang._gangs.lineage import Lineage, TraceRows, effects_of
 
 
@@ -23,6 +26,7 @@ class LineageService(Service):
         stack = [task for task in map(self.scheduler.tasks.get, keys) if task is not None]
         seen = set(stack)
         groups: dict[str, list[str]] = {}
+        fused: set[str] = set()
         examined = set()
         while stack:
             task = stack.pop()
@@ -32,6 +36,29 @@ class LineageService(Service):
             if isinstance(task.key, tuple) and sort not in examined:
                 examined.add(sort)
                 groups.setdefault(task.group.name, []).extend(effects_of(task.run_spec))
+                fused |= graphs.fused_groups(task.run_spec)
             stack += (new := task.dependencies - seen)
             seen |= new
-        return groups
+        # Two runs of a group are two steps. The bare names show which collections are related.
+        runs: Counter[str] = Counter()
+        for task in _run_again(seen):
+            runs[task.group.name] += task.run_id or 0
+        lineage = {f"{name} run {runs[name]}": effects for name, effects in groups.items()}
+        return {**dict.fromkeys([*groups, *fused], ()), **lineage}
+
+
+def _run_again(tasks: Iterable[TaskState]) -> set[TaskState]:
+    """The inputs of these tasks, near or far, that Dask has run once more since they were used.
+
+    That happens when collections are persisted one by one. The scheduler numbers all runs in order.
+    """
+    again: set[TaskState] = set()
+    ran = (task for task in tasks if task.run_id is not None)
+    for user in sorted(ran, key=lambda task: task.run_id or 0):
+        stack = [user]
+        while stack:
+            inputs = stack.pop().dependencies - again
+            later = [task for task in inputs if (task.run_id or 0) > (user.run_id or 0)]
+            again.update(later)
+            stack += later
+    return again
