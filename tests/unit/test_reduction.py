@@ -1,7 +1,8 @@
 """What allreduce makes of the ranks' values."""
 
 import itertools
-from collections import Counter, namedtuple
+from array import array
+from collections import Counter, deque, namedtuple
 
 import numpy as np
 import pandas as pd
@@ -29,6 +30,11 @@ def test_agrees_with_numpy_whichever_rank_has_which_value(op, column):
         np.testing.assert_allclose(combine(values, op), expected)
         nested = combine([{"a": [value, (value,)]} for value in values], op)
         np.testing.assert_allclose([nested["a"][0], nested["a"][1][0]], [expected] * 2)
+
+
+def test_other_sequences_are_not_joined():
+    assert combine([deque([1, 2]), deque([3, 4])], "sum") == [4, 6]
+    assert combine([array("d", [1, 4]), array("d", [2, 3])], "max") == [2, 4]
 
 
 def test_nests_keep_their_types():

@@ -10,7 +10,8 @@ import copy
 import functools
 import operator
 import sys
-from collections import Counter
+from array import ArrayType
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,6 +40,8 @@ def combine_into(target: Any, arrays: Sequence[Any], op: str) -> None:
 
 
 def _combine(values: Sequence[Any], op: str, path: _Path) -> Any:
+    # Adding these would join them, as it would lists.
+    values = [list(value) if isinstance(value, deque | ArrayType) else value for value in values]
     if any(isinstance(value, dict) for value in values):
         return _combine_dicts(values, op, path)
     if any(isinstance(value, list | tuple) for value in values):
