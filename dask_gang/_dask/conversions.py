@@ -19,6 +19,7 @@ from dask._task_spec import List, Task
 from dask.dataframe import methods
 from dask.dataframe.dask_expr import new_collection
 from dask.dataframe.dask_expr._expr import Expr
+from dask.dataframe.io.parquet.core import ParquetFunctionWrapper
 from dask.dataframe.utils import is_dataframe_like
 
 from dask_gang._dask import graphs
@@ -97,6 +98,12 @@ def _selections(array: Any, nodes: Sequence[Any]) -> Iterator[Any]:
             for columns in guesses if frame.ndim == 2 else ():
                 if set(columns) <= set(frame.columns):
                     yield frame[list(columns) if array.ndim == 2 else columns[0]]
+    # If a merge is given just the columns that are wanted, no task names them all.
+    for node in nodes:
+        with suppress(Exception):
+            if has_rows(node) and node.ndim == 2 and array.shape[1:] == (len(node.columns) - 1,):
+                for label in reversed(node.columns):
+                    yield new_collection(node)[[c for c in node.columns if c != label]]
 
 
 def _columns(array: Any) -> Iterator[tuple[Any, ...]]:
@@ -109,6 +116,8 @@ def _columns(array: Any) -> Iterator[tuple[Any, ...]]:
                 columns = columns if isinstance(columns, list | tuple) else [columns]
             elif is_dataframe_like(item) and not isinstance(item, type):
                 columns = item.columns
+            elif isinstance(item, ParquetFunctionWrapper):
+                columns = item.columns or ()
             fits = len(columns) == (*array.shape, 1)[1]
             if fits and all(isinstance(column, str | int | tuple) for column in columns):
                 yield tuple(columns)

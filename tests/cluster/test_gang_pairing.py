@@ -2,12 +2,14 @@
 
 import gc
 
+import dask
+import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
 from clusters import start_cluster
-from distributed import Client
+from distributed import Client, wait
 from loads import FEATURES, REORDERING, ROWS, SOURCES, label_of, table
 
 from dask_gang import reserve
@@ -66,10 +68,57 @@ def test_what_was_planned_apart_is_refused(gang, frame, step):
 @pytest.mark.parametrize("step", ["sort", "scramble"])
 def test_frames_that_were_persisted_apart_or_reordered_alone_are_refused(gang, frame, step):
     moved = REORDERING[step](frame)
-    with pytest.raises(ValueError, match=REMEDY):
-        gang.distribute(moved[FEATURES].persist(), moved.y.persist())
+    x, y = moved[FEATURES].persist(), moved.y.persist()
+    if x.compute().index.equals(y.compute().index):  # Two sorts can order their ties alike.
+        paired_ids(*gang.distribute(x, y))
+    else:
+        with pytest.raises(ValueError, match=REMEDY):
+            gang.distribute(x, y)
     with pytest.raises(ValueError, match=REMEDY):
         gang.distribute(moved[FEATURES], frame.y)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_arrays_that_were_persisted_from_two_runs_of_one_step_are_refused(client, gang, fused):
+    def scramble(block):
+        return np.random.default_rng().permutation(block)
+
+    ids = np.arange(ROWS)
+    whole = da.from_array(np.stack([ids, label_of(ids)], axis=1), (ROWS // 2, 2), name=False)
+    whole = whole.map_blocks(scramble, dtype=whole.dtype)
+    x = client.persist(whole[:, :1], optimize_graph=fused)
+    wait(x)
+    y = client.persist(whole[:, 1], optimize_graph=fused)
+    with pytest.raises(ValueError, match=REMEDY):
+        gang.distribute(x, y)
+
+    # These come from one run, although it is no longer the latest.
+    whole = whole.map_blocks(scramble, dtype=whole.dtype)
+    x, y = dask.persist(whole[:, :1], whole[:, 1], optimize_graph=False)
+    wait([x, y])
+    whole.sum().compute(optimize_graph=False)
+    paired_ids(*gang.distribute(x, y))
+
+
+@pytest.mark.parametrize("step", ["sort", "merge"])
+def test_arrays_of_columns_in_the_order_of_the_files(gang, frame, step):
+    """Dask then reads just these columns, and no task selects them."""
+    if step == "sort":
+        frame = frame.sort_values("day")
+        features = [column for column in frame.columns if column in ("id", "day")]
+    else:
+        days = dd.from_pandas(pd.DataFrame({"day": table().day.unique(), "w": 1}), 2)
+        frame = frame[["id", "day", "y"]].merge(days, on="day", broadcast=False)
+        features = ["id", "day", "w"]
+    x, y = gang.distribute(frame[features].values, frame.y.values)
+    assert sorted(paired_ids(x, y)) == list(range(ROWS))
+
+
+def test_an_index_gives_the_groups(gang, frame):
+    frame = frame.set_index("day")
+    paired_ids(*gang.distribute(frame[["id"]], frame.y, groups=frame.index))
+    days = gang.run(lambda rank: [day for x, _ in rank.parts for day in x.index.unique()])
+    assert sorted(days[0] + days[1]) == sorted(table().day.unique())
 
 
 def test_an_equal_index_proves_the_order(gang, frame):

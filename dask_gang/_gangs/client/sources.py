@@ -42,6 +42,8 @@ def check(data: Any, what: str = "distribute") -> Any:
     """A local value that can be cut, or a Dask collection that is partitioned by rows alone."""
     if is_a(data, "pandas", "Index") or is_a(data, "pandas.api.extensions", "ExtensionArray"):
         return data.to_numpy()
+    if is_a(data, "dask.dataframe", "Index"):
+        return data.to_series()
     if rows.is_sparse(data):
         return data.tocsr() if data.ndim == 2 else data.toarray()
     if rows.is_tensor(data) and data.ndim:
