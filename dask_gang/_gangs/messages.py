@@ -142,7 +142,7 @@ class ForgetState(Message):
 
 
 class Pulse(Message):
-    """With a ``stall_timeout``: the rank has begun, and has entered so many collectives."""
+    """With a ``stall_timeout``: the rank is alive, and has entered so many collectives."""
 
     id: str
     collectives: int

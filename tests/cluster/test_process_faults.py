@@ -17,6 +17,7 @@ from processes import hold_gil, is_gone
 from dask_gang import (
     LeaseLostError,
     RankExitError,
+    StalledError,
     WorkerLostError,
     force_release,
     reserve,
@@ -152,3 +153,27 @@ def test_nothing_outlives_a_killed_worker(client, tmp_path):
         future.result()
     assert len(family) >= 4
     until(lambda: are_gone() and all(map(is_gone, family)))
+
+
+def test_a_rank_that_freezes_while_it_waits_in_a_collective_is_a_stall(
+    client, workers_stay, tmp_path
+):
+    def work(rank):
+        pids = rank.allgather(os.getpid())
+        while rank.index == 0 and not (tmp_path / "frozen").exists():
+            rank.report({"peer": pids[1]})
+            time.sleep(0.05)
+        rank.barrier()
+        rank.barrier()
+
+    future = submit_gang(work, size=2, isolation="process", stall_timeout=2)
+    until(lambda: any("in barrier()" in (holder.reason or "") for holder in status().holders))
+    os.kill(pid := until(lambda: future.reports)[0]["peer"], signal.SIGSTOP)
+    (tmp_path / "frozen").touch()
+    try:
+        with pytest.raises(StalledError, match=r"^rank 1 on ") as caught:
+            future.result(15)
+    finally:
+        future.cancel()
+    assert caught.value.ranks == [1]
+    until(lambda: is_gone(pid))

@@ -43,7 +43,7 @@ class Lateness:
 
 
 class Sign(NamedTuple):
-    """What is known of a rank that does not wait in one of our collectives."""
+    """What is known of a rank. One that waits in a collective of ours is silent only if frozen."""
 
     silent_seconds: float
     collectives: int

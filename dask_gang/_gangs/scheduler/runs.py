@@ -115,6 +115,7 @@ class _Run:
 
     def waits(self, index: int, message: messages.Waiting) -> None:
         self.meeting[index] = message
+        self.watch.heard(index)
         # Another rank may not yet have said that it has left the collective before.
         together = [one for one in self.meeting.values() if one.number == message.number]
         if any(one.call != message.call for one in together):

@@ -64,8 +64,10 @@ class Watch:
             task.cancel()
 
     def pulse(self, index: int, collectives: int) -> None:
+        """Waiting for peers is no silence, as long as the rank's process has not frozen."""
+        if collectives != self._entered.get(index) or index in self._run.meeting:
+            self.heard(index)
         self._entered[index] = collectives
-        self.heard(index)
 
     def heard(self, index: int) -> None:
         self.activity.heard[index] = time.monotonic()
@@ -114,7 +116,6 @@ class Watch:
                 counts.get(index, 0),
             )
             for index in self._run.running
-            if index not in self._run.meeting
         }
 
     async def _seek_room(self, after: float) -> None:
