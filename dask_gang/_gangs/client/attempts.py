@@ -76,6 +76,7 @@ class Attempts:
     async def _reserve(self, last: Exception | None) -> None:
         self._show("waits for workers")
         previous, self._run = self._run, None
+        self._gang._lease = None  # Its preemption must not excuse an error of this attempt.
         if last is not None:
             await self._prepare_again(previous, last)
         try:
