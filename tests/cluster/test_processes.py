@@ -30,6 +30,7 @@ from dask_gang import (
 )
 from dask_gang._hosting.actor import Actor
 from dask_gang._hosting.call import pack
+from dask_gang._hosting.processes.launcher import Launcher
 
 
 @pytest.fixture(scope="module")
@@ -295,3 +296,25 @@ def test_a_rank_on_a_thread_wakes_from_its_wait_when_its_run_fails(client, threa
 def test_bad_arguments(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         reserve(1, **options)
+
+
+def test_files_that_a_rank_leaves_open_are_flushed(client, tmp_path):
+    def work(rank):
+        rank.state["log"] = (tmp_path / "log").open("w")
+        rank.state["log"].write("loss 0.5")
+
+    with reserve(1, isolation="process") as gang:
+        gang.run(work)
+    until(lambda: (tmp_path / "log").read_text() == "loss 0.5")
+
+
+def test_a_worker_whose_directory_is_gone_leaves_no_process(client, tmp_path, monkeypatch):
+    launched = []
+    with monkeypatch.context() as patch:
+        patch.setattr(Launcher, "launch", lambda *args: launched.append(args))
+        (gone := tmp_path / "gone").mkdir()
+        patch.chdir(gone)
+        gone.rmdir()
+        error = submit_gang(count_runs, size=1, isolation="process").exception()
+    assert "cannot start a process" in str(error)
+    assert not launched

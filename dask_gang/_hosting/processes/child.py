@@ -5,12 +5,15 @@ from __future__ import annotations
 import asyncio
 import atexit
 import faulthandler
+import gc
 import importlib
+import io
 import logging
 import os
 import pickle
 import signal
 import socket
+import stat
 import sys
 import threading
 from collections.abc import Sequence
@@ -76,6 +79,15 @@ def _forget_template() -> None:
     atexit._clear()  # What the template has made is not this child's to remove.
 
 
+def _flush_files() -> None:
+    """A script that leaves a file open loses nothing that it has written, and nor may a rank."""
+    for one in gc.get_objects():
+        if issubclass(type(one), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
+            with suppress(Exception):  # It is closed, or cannot be written.
+                if stat.S_ISREG(os.fstat(one.fileno()).st_mode):  # A pipe might block.
+                    one.flush()
+
+
 def _interrupt(number: int, frame: object) -> None:
     """The child is about to be killed. Code that has a handler for SIGTERM expects it now."""
     if callable(signal.getsignal(signal.SIGTERM)):
@@ -101,6 +113,7 @@ class _Child:
         """Do what matters of an interpreter's exit. All of it takes long with torch imported."""
         atexit._run_exitfuncs()
         logging.shutdown()
+        _flush_files()
         if self._agent is not None:
             self._agent.teardown.close()
             cast(StandIn, self._agent.worker).close_client()

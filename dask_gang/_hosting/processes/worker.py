@@ -62,8 +62,9 @@ class Child:
         config = dask.config.merge(dask.config.config, dask.config.collect_env(first.env))
         stand_in = internals.StandIn(service.worker, share.threads if share else None)
         data = cloudpickle.dumps((config, stand_in, service.shared))
+        set_up = messages.SetUp(env, os.getcwd(), data)  # If this fails, nothing has started.
         self.process = Process(service.launcher, env, self._receive, self._printed)
-        self.process.pipe.send(messages.SetUp(env, os.getcwd(), data))
+        self.process.pipe.send(set_up)
 
     @property
     def idle(self) -> bool:
