@@ -145,7 +145,8 @@ class Pulse(Message):
     """With a ``stall_timeout``: the rank is alive, and has entered so many collectives."""
 
     id: str
-    collectives: int
+    #: None while it imports libraries, which is a part of starting.
+    collectives: int | None
 
 
 class Waiting(Message):

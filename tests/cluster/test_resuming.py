@@ -158,6 +158,20 @@ def test_a_stall_is_retried_and_activity_is_no_stall(client):
     assert submit_gang(work, size=2, retries=1, stall_timeout=1).result() == [1, 1]
 
 
+def test_a_slow_import_is_no_stall_even_for_the_peers(client, tmp_path, monkeypatch):
+    (tmp_path / "slow_library.py").write_text("import time; time.sleep(2.5)")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def work(rank):
+        if rank.index == 0:
+            __import__("slow_library")
+            time.sleep(0.4)
+            (tmp_path / "ready").touch()
+        until((tmp_path / "ready").exists)
+
+    assert submit_gang(work, size=2, stall_timeout=1.5).result() == [None, None]
+
+
 def test_a_slow_checkpoint_is_no_stall(client, tmp_path, monkeypatch):
     from dask_gang._storage.runs import RunFolder
 

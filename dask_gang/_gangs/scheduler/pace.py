@@ -6,6 +6,8 @@ from collections import Counter, deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
+#: How many seconds more than its ``stall_timeout`` a rank has to start, import and read its inputs.
+STARTING = 60
 #: How many of the latest collectives are looked at.
 _WINDOW = 50
 #: A rank is late if it has kept all its peers waiting for this many seconds, this many times, and

@@ -19,8 +19,6 @@ from dask_gang._leases.scheduler import LeaseService
 from dask_gang._reports.scheduler import ReportService
 from dask_gang._text import plural
 
-#: How many seconds more than its ``stall_timeout`` a rank has to start, import and read its inputs.
-_STARTING = 60
 #: How many stacks the message of a `StalledError` shows. Its attribute has all of them.
 _STACKS_SHOWN = 3
 
@@ -63,8 +61,13 @@ class Watch:
         for task in self._tasks:
             task.cancel()
 
-    def pulse(self, index: int, collectives: int) -> None:
+    def pulse(self, index: int, collectives: int | None) -> None:
         """Waiting for peers is no silence, as long as the rank's process has not frozen."""
+        if collectives is None:
+            self._entered.pop(index, None)
+            return
+        if index not in self._entered:
+            self._excused = time.monotonic()  # Its peers may have been waiting for it to start.
         if collectives != self._entered.get(index) or index in self._run.meeting:
             self.heard(index)
         self._entered[index] = collectives
@@ -108,7 +111,7 @@ class Watch:
     def _signs(self, now: float) -> dict[int, pace.Sign]:
         heard, counts = self.activity.heard, self.activity.counts
         # A rank that has begun may be waiting for one that has not.
-        grace = _STARTING if any(i not in self._entered for i in self._run.running) else 0
+        grace = pace.STARTING if any(i not in self._entered for i in self._run.running) else 0
         return {
             index: pace.Sign(
                 now - max(heard.get(index, 0), self._excused) - grace,

@@ -135,7 +135,7 @@ class RankHost(CallHost):
         self.stop(to_problem(GangError("this rank has returned")))
         return reply
 
-    def _pulse(self, collectives: int) -> None:
+    def _pulse(self, collectives: int | None) -> None:
         self.stream.send(messages.Pulse(self.id, collectives))
 
 
