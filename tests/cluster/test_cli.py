@@ -102,7 +102,7 @@ def test_watch_reports_a_client_that_closed_between_two_rounds(client, monkeypat
         return clients[0]
 
     monkeypatch.setattr(commands, "Client", connect)
-    monkeypatch.setattr(commands, "_silence_dask", lambda: None)
+    monkeypatch.setattr(commands, "silence_dask", lambda: None)
     monkeypatch.setattr(commands.live, "write", lambda stream, text: clients[0].close())
     args = ["status", client.scheduler.address, "--watch", "--interval", "1ms", *PATIENT]
     result = CliRunner().invoke(gang, args)

@@ -38,6 +38,7 @@ def test_a_thread_that_waits_for_its_block_is_warned(client, threads, advice, ki
 @with_async_client(1)
 async def test_a_cell_that_is_run_twice_says_how_to_release_the_first(client):
     with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
         await reserve(1).acquire()
         second = asyncio.ensure_future(reserve(1).acquire())
         text = str((await until_async(lambda: caught))[0].message)

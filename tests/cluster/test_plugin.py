@@ -81,7 +81,7 @@ def test_import_wraps_nothing_and_every_export_exists():
     before = wrappable()
     assert all(getattr(dask_gang, name) for name in dask_gang.__all__)
     assert wrappable() == before
-    assert not any("dask_gang" in function.__code__.co_filename for function in before)
+    assert not [function for function in before if "dask_gang" in function.__code__.co_filename]
 
 
 @pytest.mark.parametrize(

@@ -174,7 +174,7 @@ class Server:
         self.version = version
 
     async def fail(self):
-        raise SystemExit(3)
+        raise GeneratorExit
 
     def open(self, name):
         self.gates[name].set()
@@ -195,7 +195,7 @@ def test_concurrent_calls(shared, isolation):
         assert b.result(PATIENCE) == "b" and not a.done()
         Event(isolation).set()
         assert results([late, a]) == [None, "a"]
-        with pytest.raises(GangError, match="SystemExit"):
+        with pytest.raises(GangError, match="GeneratorExit"):
             pool.submit("fail").result(PATIENCE)
         assert pool.map("wait_for", "ab" * 10) == list("ab" * 10)
         assert pool.submit("get", "most").result(PATIENCE) == 2
@@ -266,7 +266,8 @@ def test_calls_pass_the_scheduler_only_if_they_must(shared, monkeypatch, direct)
         kinds = count_relayed_calls(shared, monkeypatch)
         assert len(pool.map("where", range(500))) == 500
         assert kinds["RunCall"] == (500 if direct is False else 0)
-        assert bool(kinds["Replies"]) == (direct is False)
+        # A call of an earlier pool may still be answered.
+        assert (kinds["Replies"] > 10) == (direct is False)
 
 
 def test_a_direct_call_keeps_its_worker_from_the_next_gang(shared):

@@ -63,7 +63,7 @@ def test_a_stock_lock_is_named_after_the_training_that_it_is_for(client):
     # This is the request of a client that has never loaded dask-gang.
     request = {"locks": [first], "id": "plain", "timeout": None, "num_locks": 1}
     assert client.sync(client.scheduler.multi_lock_acquire, **request)
-    assert "a distributed.MultiLock" in str(status()) and status().holders[0].name is None
+    assert "a distributed.MultiLock" in status()._repr_html_() and status().holders[0].name is None
     distributed.wait(client.submit(dispatched_train, workers=[second], pure=False))
     assert status().holders[0].name is None
     distributed.wait(client.submit(dispatched_train, workers=[first], pure=False))

@@ -124,7 +124,6 @@ class Peers:
             self._await_verdict(
                 WorkerLostError(f"lost the connection to {where}: {lost.__cause__}")
             )
-        self._host.check()
 
     def _waiting(self) -> None:
         self._host.check()
