@@ -12,7 +12,7 @@ import weakref
 import dask
 import pytest
 from clusters import addresses, start_cluster, until
-from distributed import Client, Event, get_client, get_worker, span, wait
+from distributed import Client, Event, get_client, get_worker, profile, span, wait
 
 from dask_gang import GangError, GangPlugin, gather, spawn, task
 
@@ -88,7 +88,8 @@ class Big:
 
 def descend(depth, argument=None):
     if depth == 0:
-        return len(alive)
+        with profile.lock:  # Dask's profiler keeps the frames that it samples for a moment.
+            return len(alive)
     return max(gather([spawn(descend, depth - 1, Big()) for _ in range(2)]))
 
 
