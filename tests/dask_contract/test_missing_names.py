@@ -29,7 +29,10 @@ def test_importing_needs_none_of_them():
                 bases = getattr(holder, "__mro__", [holder])
                 delattr(next(b for b in bases if name.attribute in vars(b)), name.attribute)
         for module in pkgutil.walk_packages(dask_gang.__path__, "dask_gang."):
-            importlib.import_module(module.name)
+            try:
+                importlib.import_module(module.name)
+            except ImportError as error:  # Some modules need one of our extras.
+                assert "pip install 'dask-gang[" in str(error), error
         print("imported")
     """
     with python(source) as process:
