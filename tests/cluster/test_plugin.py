@@ -78,10 +78,11 @@ def test_unregistering_undoes_everything(client):
 
 
 def test_import_wraps_nothing_and_every_export_exists():
+    # The threads of an earlier test's hosts may still be ending.
+    until(lambda: not any("dask_gang" in one.__code__.co_filename for one in wrappable()))
     before = wrappable()
     assert all(getattr(dask_gang, name) for name in dask_gang.__all__)
     assert wrappable() == before
-    assert not [function for function in before if "dask_gang" in function.__code__.co_filename]
 
 
 @pytest.mark.parametrize(

@@ -142,6 +142,7 @@ async def test_only_what_a_fence_shuts_out_counts_as_kept_out(client):
     impossible = client.submit(abs, -1, resources={"none": 1})
     shut_out = client.submit(abs, client.submit(abs, -2, workers=[member]), workers=[outsider])
     await until_async(lambda: len(client.cluster.scheduler.unrunnable) == 2)
+    await until_async(lambda: shut_out.key in client.cluster.scheduler.tasks)
     ask = gang._lease.channel.ask
     assert not await ask(KeptOut(gang._id, [running.key, impossible.key, "unknown"]))
     assert await ask(KeptOut(gang._id, [shut_out.key]))
