@@ -5,6 +5,7 @@ The three names that it takes from the installed package must stay where they ar
 
 from __future__ import annotations
 
+import asyncio
 import sys
 from typing import Any
 
@@ -34,22 +35,31 @@ def scheduler_plugin(version: str, protocol: int) -> Any:
 
 def worker_plugin(version: str, protocol: int) -> WorkerPlugin:
     class GangWorkerPlugin(WorkerPlugin):
-        agent: Any = None
+        starting: Any = None
 
         async def setup(self, worker: Worker) -> None:
             where = f"worker {worker.address}"
             if worker.name not in (None, worker.address):
                 where = f"worker {worker.name} ({worker.address})"
             try:
-                self.agent = await _load(where, version, protocol).start_agent(worker)
+                start = _load(where, version, protocol).start_agent
+                self.starting = asyncio.ensure_future(start(worker))
+                await asyncio.wait([self.starting])
+                if not self.starting.cancelled():
+                    self.starting.result()
             except Exception as error:
                 problem = str(error)
                 if where not in problem:
                     problem = f"{where} cannot set dask-gang up: {type(error).__name__}: {error}"
                 worker.log_event("gang-unfit", {"problem": problem})
 
-        def teardown(self, worker: Worker) -> None:
-            if self.agent is not None:
-                self.agent.stop()
+        async def teardown(self, worker: Worker) -> None:
+            if (starting := self.starting) is None:
+                return
+            # Dask may remove or replace a plugin that is still connecting.
+            if starting.cancel():
+                await asyncio.wait([starting])
+            if not starting.cancelled() and starting.exception() is None:
+                starting.result().stop()
 
     return GangWorkerPlugin()

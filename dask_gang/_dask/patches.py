@@ -197,6 +197,10 @@ def patched_handler(
         yield
 
 
+#: The attribute of a wrapper that is no longer active: itself, and what it had replaced.
+_UNDONE = "_dask_gang_undone"
+
+
 @contextmanager
 def _wrapped(target: object, name: str, wrapper: Wrapper) -> Iterator[None]:
     original = getattr(target, name)
@@ -213,7 +217,11 @@ def _wrapped(target: object, name: str, wrapper: Wrapper) -> Iterator[None]:
     finally:
         # If somebody has wrapped it again, theirs must stay, so ours passes calls straight on.
         active = False
+        vars(replacement)[_UNDONE] = replacement, own
         if vars(target).get(name) is replacement:
+            # A wrapper of ours beneath this one may have been waiting for its turn to go.
+            while (undone := getattr(own, _UNDONE, None)) and undone[0] is own:
+                own = undone[1]
             if own is None:
                 delattr(target, name)
             else:

@@ -1,15 +1,18 @@
 """Faults that must end in an error with their cause, and leave nothing held."""
 
+import asyncio
 import os
 import pickle
 import signal
 import threading
 from functools import reduce
+from unittest import mock
 
 import dask
 import pytest
 from clusters import addresses, other_client, start_cluster, until, with_async_client
 from distributed import Client, WorkerPlugin
+from distributed.protocol.pickle import dumps
 from leases import is_empty, queue_up, where
 
 from dask_gang import (
@@ -20,6 +23,8 @@ from dask_gang import (
     reserve,
     status,
 )
+from dask_gang._channel.bootstrap import Recipe
+from dask_gang._channel.worker import Agent
 from dask_gang._leases.lease import LeaseObserver
 from dask_gang._leases.life import Effect
 from dask_gang._leases.scheduler import LeaseService
@@ -66,6 +71,24 @@ def test_unregistering_from_the_workers_unregisters_all_of_it(client):
         client.unregister_worker_plugin("dask-gang")
     with reserve() as gang:
         assert gang.run(where) == addresses(client)
+
+
+@with_async_client(1)
+async def test_a_plugin_that_is_removed_while_it_connects_leaves_nothing(client):
+    connecting = asyncio.Event()
+
+    async def connect(agent):
+        connecting.set()
+        await asyncio.Event().wait()
+
+    (worker,) = client.cluster.workers.values()
+    before, plugin = set(worker.handlers), dumps(Recipe("worker_plugin"))
+    with mock.patch.object(Agent, "_connect", connect):
+        adding = asyncio.ensure_future(worker.plugin_add(plugin, "dask-gang"))
+        await connecting.wait()
+    assert set(worker.handlers) > before
+    await worker.plugin_remove("dask-gang")
+    assert set(worker.handlers) == before and await adding == {"status": "OK"}
 
 
 def test_a_worker_whose_plugin_is_replaced_is_unfit(client):
