@@ -6,20 +6,17 @@ until that is restarted.
 
 from __future__ import annotations
 
-import asyncio
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 from dask_gang._channel.messages import Problem, to_error
 from dask_gang._dask import parking_waits
 from dask_gang._dask.patches import SharedPatches
-from dask_gang._runtime.clients import CLOSED
-from dask_gang._runtime.future import Background, Work
+from dask_gang._runtime.clients import wait_on
 from dask_gang._runtime.loops import Callback
-from dask_gang._runtime.waiting import Subscribe, block, this_thread, until_on_loop
+from dask_gang._runtime.waiting import Subscribe, this_thread, until_on_loop
 
 #: For how many seconds a wait may last that begins after the stop, as in a ``finally`` clause.
 _CLEANING_UP = 2.0
@@ -85,13 +82,4 @@ def _can_wake() -> bool:
     return this_thread.blocker is not None
 
 
-def _wait_on(loop: asyncio.AbstractEventLoop, work: Work[Any]) -> Any:
-    future = Background(loop, CLOSED).submit(work)
-    try:
-        block(future._when_done)
-    finally:
-        future.cancel()
-    return future.result()
-
-
-WAKING = SharedPatches(partial(parking_waits.install_for_futures, _can_wake, _wait_on))
+WAKING = SharedPatches(partial(parking_waits.install_for_futures, _can_wake, wait_on))

@@ -90,6 +90,16 @@ def call_sync(client: Client, work: Work[T]) -> T:
     return future.result()
 
 
+def wait_on(loop: asyncio.AbstractEventLoop, work: Work[T]) -> T:
+    """Run one of Dask's own calls on ``loop``, and wait in our way, which can park or be woken."""
+    future = Background(loop, CLOSED).submit(work)
+    try:
+        block(future._when_done)
+    finally:
+        future.cancel()
+    return future.result()
+
+
 async def call_async(client: Client, work: Work[T]) -> T:
     return await (work() if runs_on(client, running_loop()) else start(client, work)._outcome())
 

@@ -25,11 +25,10 @@ from dask_gang._dask.patches import Feature, Name, SharedPatches, is_available, 
 from dask_gang._dask.worker import annotations_of
 from dask_gang._errors import GangError
 from dask_gang._runtime import settings
-from dask_gang._runtime.clients import CLOSED
+from dask_gang._runtime.clients import CLOSED, wait_on
 from dask_gang._runtime.future import Background, Work
 from dask_gang._runtime.loops import post
 from dask_gang._runtime.scope import Scope, TaskScope, current_block
-from dask_gang._runtime.waiting import block
 from dask_gang._tasks.dask_wait import WAITING_FOR_HANDLES
 from dask_gang._tasks.engine import Engine
 from dask_gang._tasks.failures import is_too_deep
@@ -64,20 +63,11 @@ def _can_park() -> bool:
     return (job := current_job()) is not None and job.tree.always_parks
 
 
-def _park_on(loop: asyncio.AbstractEventLoop, work: Work[Any]) -> Any:
-    future = Background(loop, CLOSED).submit(work)
-    try:
-        block(future._when_done)
-    finally:
-        future.cancel()
-    return future.result()
-
-
 async def _await_on(loop: asyncio.AbstractEventLoop, work: Work[Any]) -> Any:
     return await Background(loop, CLOSED).submit(work)._outcome()
 
 
-PARKING = SharedPatches(partial(parking_waits.install, _can_park, _park_on, _await_on))
+PARKING = SharedPatches(partial(parking_waits.install, _can_park, wait_on, _await_on))
 
 
 class TaskRuntime(WorkerService):
