@@ -58,9 +58,10 @@ def test_first_exception_reaches_the_caller(client):
         raise KeyError("the cause")
 
     def work(rank):
-        if rank.index == 1:
-            fail_deep_down()
         try:
+            rank.barrier()  # A rank that has not begun when its peer fails is never called.
+            if rank.index == 1:
+                fail_deep_down()
             rank.barrier()
         except GangError as error:
             Queue("peers").put([rank.cancelled, str(error)])
