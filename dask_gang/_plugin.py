@@ -32,6 +32,7 @@ from dask_gang._hosting.processes.scheduler import IsolationService
 from dask_gang._hosting.processes.worker import ProcessService
 from dask_gang._hosting.scheduler import HostingService
 from dask_gang._hosting.worker import HostService
+from dask_gang._leases.requests import RequestService
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._locks.scheduler import LockService, StockService
 from dask_gang._pool.scheduler import PoolService
@@ -45,6 +46,7 @@ from dask_gang._views.scheduler.service import InspectionService
 #: Hooks are called in this order, and a service can look up those before it when it is made.
 _SERVICES = (
     LeaseService,
+    RequestService,
     LockService,
     StockService,
     IsolationService,

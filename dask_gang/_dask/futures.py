@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +16,9 @@ from distributed import Client, Future, Scheduler, actor
 from distributed.actor import ActorFuture, BaseActorFuture
 
 from dask_gang._dask.client import locals_of, loop_of, runs_on
+
+#: A dict, because popping from one is atomic and it keeps their order.
+Listeners = dict[Callable[[], object], bool]
 
 
 def loop_of_future(future: Future[Any] | ActorFuture[Any]) -> asyncio.AbstractEventLoop:
@@ -33,6 +36,38 @@ def event_of(future: Future[Any] | ActorFuture[Any]) -> asyncio.Event:
     assert future._state is not None
     event: asyncio.Event = future._state._get_event()
     return event
+
+
+def listeners_of(future: Future[Any] | ActorFuture[Any]) -> Listeners:
+    """The callbacks that a pending future calls when it is done. Call it on the future's loop."""
+    event: Any = event_of(future)
+    if not isinstance(event.set, _SetAndTell):
+        event.set = _SetAndTell()
+        event.set.event = event
+    return event.set
+
+
+def call_listeners(listeners: Listeners, *_: object) -> None:
+    """Call each listener once, in order, even if several threads do this at the same time."""
+    for listener in listeners.copy():
+        if listeners.pop(listener, False):
+            listener()
+
+
+class _SetAndTell(Listeners):
+    """The listeners of a Dask future, which stand in for the ``set`` of its event until it is done.
+
+    A task that waited for the event would need further turns of the loop, which a closing client
+    does not promise.
+    """
+
+    __slots__ = ("event",)
+    event: asyncio.Event
+
+    def __call__(self) -> None:
+        del self.event.set
+        self.event.set()
+        call_listeners(self)
 
 
 def cancel_if_client_closes(future: Future[Any]) -> bool:

@@ -36,6 +36,7 @@ class Feature(Enum):
     EXCLUSIVE = "Reserving an exclusive gang"
     SHARES = "Using a part of a worker's resources"
     TASKS = "Running a @task on a worker"
+    FUTURES = "Watching a Dask future"
     ACTOR_FUTURES = "Watching the future of a Dask actor"
     STOCK_LOCKS = "Sharing names with distributed.MultiLock"
     ADAPTIVE = "Asking an adaptive cluster for workers"
@@ -99,6 +100,8 @@ class Name(Enum):
     FREE_KEYS = "distributed:Worker.stream_handlers[free-keys]", _F.TASKS
     RESCHEDULE_EVENT = "distributed.worker_state_machine:RescheduleEvent", _F.TASKS
     UNPAUSE_EVENT = "distributed.worker_state_machine:UnpauseEvent", _F.TASKS, _F.SHARES
+
+    FUTURE_EVENT = "distributed.client:FutureState._get_event", _F.FUTURES
     ACTOR_ERROR = "distributed.actor:_Error", _F.ACTOR_FUTURES
 
     STOCK_ACQUIRE = "distributed:Scheduler.handlers[multi_lock_acquire]", _F.STOCK_LOCKS

@@ -14,7 +14,7 @@ from typing import TextIO
 
 from dask_gang._display.report import Report
 from dask_gang._runtime.scope import current_scope
-from dask_gang._text import clip
+from dask_gang._text import age, clip
 
 logger = logging.getLogger("dask_gang")
 
@@ -99,6 +99,27 @@ class Notebook(Display):
         if bundle != self._shown:
             self._shown = bundle
             self._output.update(bundle, raw=True)
+
+
+class ProgressLine:
+    """Shows progress on one line of standard error, in a terminal or a notebook."""
+
+    def __init__(self, title: str) -> None:
+        self._title = title
+        self._start = time.monotonic()
+        self._width = 0
+
+    def __call__(self, done: int, total: int) -> None:
+        elapsed = time.monotonic() - self._start
+        filled = 20 * done // total if total else 20
+        line = f"{self._title} [{'#' * filled:<20}] {done:,}/{total:,} in {age(elapsed)}"
+        if 0 < done < total:
+            line += f", {age(elapsed / done * (total - done))} left"
+        self._width = max(self._width, len(line))
+        print(f"\r{line:<{self._width}}", end="", file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        print(file=sys.stderr)
 
 
 def open_display(progress: bool | None) -> Display | None:

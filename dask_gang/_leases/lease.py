@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,11 @@ from dask_gang._leases.allocator import Name
 from dask_gang._leases.life import NOT_YET_HELD, STILL_HELD, Life, State
 from dask_gang._leases.share import Share
 from dask_gang._text import printable
+
+logger = logging.getLogger("dask_gang")
+
+#: Plain code raises the second when it asks a cancelled future for its result.
+FAILURES = (Exception, asyncio.CancelledError)
 
 #: A "stock" lock is a ``distributed.MultiLock``. A "turn" is one inside a gang, as a trainer takes.
 Kind = Literal["lock", "stock", "gang", "run", "turn"]
@@ -179,3 +185,26 @@ class LeaseObserver:
 
     def quarantine_changed(self, address: str) -> None:
         """A worker's quarantine has begun or ended."""
+
+
+class Observers(list[LeaseObserver]):
+    """Most observers have one or two hooks, and calling their empty ones would slow each lock."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: Those that have each hook, and the observers for which that was worked out.
+        self._listening: dict[str, list[LeaseObserver]] = {}
+        self._indexed: list[LeaseObserver] = []
+
+    def notify(self, hook: str, *args: object) -> None:
+        if self._indexed != self:
+            self._indexed, self._listening = list(self), {}
+        if (listening := self._listening.get(hook)) is None:
+            empty = getattr(LeaseObserver, hook)
+            listening = [one for one in self if getattr(type(one), hook, None) is not empty]
+            self._listening[hook] = listening
+        for observer in listening:
+            try:
+                getattr(observer, hook)(*args)
+            except FAILURES:
+                logger.exception("%s.%s failed", type(observer).__name__, hook)

@@ -7,10 +7,9 @@ import functools
 import logging
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from dask_gang._channel.messages import Ended, Problem, handles, to_error, to_problem
+from dask_gang._channel.messages import Ended, Problem, to_error, to_problem
 from dask_gang._channel.scheduler import Hub, Peer, Service
 from dask_gang._errors import (
     DeadlockError,
@@ -33,7 +32,7 @@ from dask_gang._leases.allocator import (
 )
 from dask_gang._leases.allocator.shares import THREADS
 from dask_gang._leases.explain import Explainer, SlowWaits
-from dask_gang._leases.lease import Kind, Lease, LeaseObserver
+from dask_gang._leases.lease import FAILURES, Kind, Lease, Observers
 from dask_gang._leases.life import SETTLED, Effect, Effects, Event, State
 from dask_gang._leases.messages import Acquire
 from dask_gang._leases.recovery import Recovery
@@ -43,14 +42,7 @@ from dask_gang._runtime.loops import run_logged
 
 logger = logging.getLogger("dask_gang")
 
-S = TypeVar("S")
-A = TypeVar("A", bound=Acquire)
-_Handler = Callable[[S, A, Peer], None]
-
 _REMEMBERED_ABORTS = 1000
-#: Plain code raises the second when it asks a cancelled future for its result.
-_FAILURES = (Exception, asyncio.CancelledError)
-_OBSTACLES = 1000
 #: The seconds in which workers may say that they are clear, however short a gang's timeout is.
 _ROUND_TRIP = 0.5
 #: The seconds between two looks at whether fair order has changed by the mere passing of time.
@@ -58,24 +50,6 @@ _FAIR_INTERVAL = 1
 
 #: A group without names, for requests that are only to be seen while they wait for something else.
 NOWHERE = "nowhere"
-
-
-def handles_request(kind: type[A]) -> Callable[[_Handler[S, A]], _Handler[S, A]]:
-    """Like `handles`, for a kind of `Acquire`. What the handler raises goes to the owner."""
-
-    def mark(handler: _Handler[S, A]) -> _Handler[S, A]:
-        @functools.wraps(handler)
-        def handle(service: S, request: A, peer: Peer) -> None:
-            try:
-                handler(service, request, peer)
-            except Exception as error:
-                peer.send(Ended(request.id, to_problem(error)))
-                if not isinstance(error, GangError | ValueError):
-                    raise
-
-        return handles(kind)(handle)
-
-    return mark
 
 
 class LeaseService(Service):
@@ -91,17 +65,14 @@ class LeaseService(Service):
         self._allocator.set_group(NOWHERE, ())
         self._notice = settings.PREEMPTION_GRACE.get()
         self.leases: dict[str, Lease] = {}
-        self.observers: list[LeaseObserver] = []
-        #: Those that have each hook, and the observers for which that was worked out.
-        self._listening: dict[str, list[LeaseObserver]] = {}
-        self._indexed: list[LeaseObserver] = []
+        self.observers = Observers()
         #: Why the latest aborted gangs, runs and turns ended, for their work that is on its way.
         self.aborts: dict[str, Problem] = {}
         self.recovery = Recovery(
             hub,
             self.occupy,
             self._sharers,
-            functools.partial(self._notify, "quarantine_changed"),
+            functools.partial(self.observers.notify, "quarantine_changed"),
         )
         self.explainer = Explainer(hub, self.allocator, self.leases, self.recovery, self.observers)
         self._slow = SlowWaits(hub, self.explainer)
@@ -190,7 +161,7 @@ class LeaseService(Service):
             self._by_peer.setdefault(lease.peer, {})[lease] = None
         if lease.gang is not None:
             lease.gang.inner[lease] = None
-        self._notify("lease_requested", lease)
+        self.observers.notify("lease_requested", lease)
         self.apply(decisions)
         if not lease.waiting:
             return
@@ -210,6 +181,14 @@ class LeaseService(Service):
         """The resources of a lease that `Lease.clears` are clear."""
         if lease.life.state is State.CLEARING:
             self._handle(lease, Event.GRANT)
+
+    def renew(self, lease: Lease) -> None:
+        self._handle(lease, Event.RENEW)
+
+    def watch(self, lease: Lease) -> None:
+        """Tell its owner, once, when somebody else waits for its names."""
+        self._watched[lease] = None
+        self.tell_wanted()
 
     def give_way(self, lease: Lease) -> None:
         """If this lease or a gang around it has been preempted, end that gang now."""
@@ -232,6 +211,11 @@ class LeaseService(Service):
         leases = list(leases)
         for lease in [lease for lease in reversed(leases) if lease.waiting] + leases:
             self.revoke(lease, problem)
+
+    def stop_draining(self, lease: Lease) -> None:
+        """Free the workers of a lease that has ended, whatever still runs on them."""
+        for address in list(lease.life.occupants):
+            self._vacate(lease, address)
 
     def occupy(self, lease: Lease, address: str, what: str) -> Callable[[], None]:
         """Keep a worker from the next gang, even after the lease ends, until ``done()``."""
@@ -324,32 +308,18 @@ class LeaseService(Service):
         for effect in effects:
             try:
                 self._effects[effect](lease)
-            except _FAILURES as error:
+            except FAILURES as error:
                 # The effects behind it are those that free the names, so they must still run.
                 logger.exception("Failed to carry out %s for %s", effect.name, lease.id)
                 why = GangError(f"the scheduler failed to serve {lease.title}: {error!r}")
                 self.hub.loop.call_soon(self.revoke, lease, to_problem(why))
-
-    def _notify(self, hook: str, *args: object) -> None:
-        if self._indexed != self.observers:
-            self._indexed, self._listening = list(self.observers), {}
-        if (listening := self._listening.get(hook)) is None:
-            # Most observers have one or two hooks, and calling the empty ones would slow each lock.
-            empty = getattr(LeaseObserver, hook)
-            listening = [o for o in self.observers if getattr(type(o), hook, None) is not empty]
-            self._listening[hook] = listening
-        for observer in listening:
-            try:
-                getattr(observer, hook)(*args)
-            except _FAILURES:
-                logger.exception("%s.%s failed", type(observer).__name__, hook)
 
     def _vacate(self, lease: Lease, address: str) -> None:
         settled = lease.life.state in SETTLED
         effects = lease.life.vacate(address)
         lease.active_at = time.monotonic()
         if settled:
-            self._notify("lease_vacated", lease)
+            self.observers.notify("lease_vacated", lease)
             run_logged(functools.partial(self.recovery.vacated, lease, address))
         self._carry_out(lease, effects)
 
@@ -374,13 +344,13 @@ class LeaseService(Service):
         lease.set_timer(None if ttl is None else loop.call_later(ttl, self._expire, lease, ttl))
 
     def _announce_assignment(self, lease: Lease) -> None:
-        self._notify("lease_assigned", lease)
+        self.observers.notify("lease_assigned", lease)
 
     def _announce_grant(self, lease: Lease) -> None:
         assert lease.token is not None
         lease.since = time.monotonic()
         self._slow.discard(lease)
-        self._notify("lease_granted", lease)
+        self.observers.notify("lease_granted", lease)
         share = next(iter(lease.shares.values()), None) if lease.shares else None
         threads = None if share is None else share.threads
         lease.tell(messages.LeaseGranted(lease.id, lease.names, lease.token, threads))
@@ -399,7 +369,7 @@ class LeaseService(Service):
     def _announce_preemption(self, lease: Lease) -> None:
         if lease.kind == "gang":
             lease.tell(messages.Preempting(lease.id, lease.preempted))
-            self._notify("preemption_changed", lease)
+            self.observers.notify("preemption_changed", lease)
         for inner in list(lease.inner):
             if inner.held:
                 self._announce_preemption(inner)
@@ -437,7 +407,7 @@ class LeaseService(Service):
             if lease.gang is not None:
                 lease.gang.inner[inner] = None
         lease.inner.clear()
-        self._notify("lease_ended", lease)
+        self.observers.notify("lease_ended", lease)
 
     def _settle(self, lease: Lease) -> None:
         lease.since = time.monotonic()
@@ -449,7 +419,7 @@ class LeaseService(Service):
 
     def _free_idle_names(self, lease: Lease) -> None:
         idle = [name for name in self.allocator.held(lease.id) if name not in lease.life.occupants]
-        self._notify("lease_shrinking", lease, idle)
+        self.observers.notify("lease_shrinking", lease, idle)
         self.apply(self.allocator.shrink(lease.id, idle))
 
     def _recover(self, lease: Lease) -> None:
@@ -458,55 +428,11 @@ class LeaseService(Service):
     def _free(self, lease: Lease) -> None:
         lease.set_timer(None)
         del self.leases[lease.id]
-        self._notify("lease_freed", lease)
+        self.observers.notify("lease_freed", lease)
         if lease.id in self.allocator.requests:  # The allocator drops a deadlocked one itself.
             self.apply(self.allocator.release(lease.id))
         if lease.shares:
             self.recovery.neighbour_left(lease.names)
-
-    # Messages
-
-    @handles(messages.Release)
-    def _on_release(self, message: messages.Release, peer: Peer) -> Awaitable[object] | None:
-        if (lease := self.leases.get(message.id)) is None:
-            return None
-        self.release(lease, aborted=message.aborted)
-        return self.after_probes(lease) if lease.probes else None
-
-    @handles(messages.Renew)
-    def _on_renew(self, message: messages.Renew, peer: Peer) -> None:
-        if lease := self.held(message.id):
-            self._handle(lease, Event.RENEW)
-
-    @handles(messages.Watch)
-    def _on_watch(self, message: messages.Watch, peer: Peer) -> None:
-        if lease := self.held(message.id):
-            self._watched[lease] = None
-            self.tell_wanted()
-
-    @handles(messages.CheckHeld)
-    def _on_check_held(self, message: messages.CheckHeld, peer: Peer) -> None:
-        if self.enclosing(message.id) is None:
-            raise LeaseLostError(f"the gang {message.id} has ended: its owner has released it")
-
-    @handles(messages.InTheWay)
-    def _on_in_the_way(self, message: messages.InTheWay, peer: Peer) -> list[str]:
-        if (lease := self.leases.get(message.id)) is None or not lease.queued:
-            return []
-        return [id for _, id in self.allocator.explain(lease.id, _OBSTACLES).held]
-
-    @handles(messages.ForceRelease)
-    def _on_force_release(self, message: messages.ForceRelease, peer: Peer) -> None:
-        if (lease := self.leases.get(message.id)) is None:
-            raise ValueError(
-                f"there is no lease or request with the id {message.id!r}; see status()"
-            )
-        if lease.draining:
-            for address in list(lease.life.occupants):
-                self._vacate(lease, address)
-        else:
-            why = f"{lease.title} was ended with force_release by {peer.label}"
-            self.revoke(lease, to_problem(LeaseLostError(why)))
 
     # The hub's hooks
 
@@ -523,7 +449,7 @@ class LeaseService(Service):
     def worker_lost(self, address: str, how: str) -> None:
         how = self.recovery.restarting.get(address, how)
         problem = to_problem(WorkerLostError(f"worker {self.hub.describe_worker(address)} {how}"))
-        self._notify("worker_leaving", address, problem[1])
+        self.observers.notify("worker_leaving", address, problem[1])
         leases = list(self.leases.values())
         self.revoke_all((lease for lease in leases if self._needs(lease, address)), problem)
         if address not in self.scheduler.workers:

@@ -19,7 +19,8 @@ from dask_gang._errors import GangError, LeaseLostError, WaitTimeoutError
 from dask_gang._leases.allocator import Name
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.messages import Acquire
-from dask_gang._leases.scheduler import LeaseService, handles_request
+from dask_gang._leases.requests import handles_request
+from dask_gang._leases.scheduler import LeaseService
 from dask_gang._locks.messages import AcquireLock
 from dask_gang._text import listing
 

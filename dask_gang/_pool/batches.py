@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import sys
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -11,16 +10,17 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from dask_gang._dask.futures import call_listeners
+from dask_gang._display.live import ProgressLine
 from dask_gang._errors import GangError
 from dask_gang._hosting.call import Call
 from dask_gang._pool.dispatcher import Item
 from dask_gang._pool.supervisor import Supervisor
-from dask_gang._readiness.watch import call_listeners, ready
+from dask_gang._readiness.watch import ready
 from dask_gang._runtime.future import Future
 from dask_gang._runtime.loops import Callback, post, running_loop, start_task
 from dask_gang._runtime.scope import step_aside
 from dask_gang._runtime.waiting import block, until
-from dask_gang._text import age
 
 Progress = Callable[[int, int], object]
 
@@ -28,24 +28,6 @@ Progress = Callable[[int, int], object]
 _PROGRESS_INTERVAL = 0.2
 #: Seconds for which an iterator goes on reading a slow source while it has a result to give.
 _READING = 0.05
-
-
-class ProgressLine:
-    """Shows progress on one line of standard error, in a terminal or a notebook."""
-
-    def __init__(self, title: str) -> None:
-        self._title = title
-        self._start = time.monotonic()
-        self._width = 0
-
-    def __call__(self, done: int, total: int) -> None:
-        elapsed = time.monotonic() - self._start
-        filled = 20 * done // total if total else 20
-        line = f"{self._title} [{'#' * filled:<20}] {done:,}/{total:,} in {age(elapsed)}"
-        if 0 < done < total:
-            line += f", {age(elapsed / done * (total - done))} left"
-        self._width = max(self._width, len(line))
-        print(f"\r{line:<{self._width}}", end="", file=sys.stderr, flush=True)
 
 
 class Ordered:
@@ -97,7 +79,7 @@ class Ordered:
             if progress is not None:
                 self._show(progress)
             if isinstance(progress, ProgressLine):
-                print(file=sys.stderr)
+                progress.close()
 
     def _reply(self, index: int, value: object, error: Exception | None) -> None:
         if error is not None and not self._return_exceptions:

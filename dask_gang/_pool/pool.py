@@ -10,8 +10,9 @@ from typing import Any, NoReturn, cast
 from distributed import Client
 
 from dask_gang import _arguments
+from dask_gang._display.live import ProgressLine
 from dask_gang._hosting.call import Call, pack
-from dask_gang._pool.batches import Feed, Ordered, Progress, ProgressLine, Unordered
+from dask_gang._pool.batches import Feed, Ordered, Progress, Unordered
 from dask_gang._pool.broadcasts import Broadcast
 from dask_gang._pool.dispatcher import Item
 from dask_gang._pool.options import check_options

@@ -91,6 +91,7 @@ class Watch:
 
     def _subscribe(self, future: AnyFuture) -> None:
         if isinstance(future, Future):
+            require(Feature.FUTURES)
             if internals.cancel_if_client_closes(future):
                 self()
             else:
@@ -124,7 +125,7 @@ class Watch:
         listeners[self] = True
         self._keep(partial(listeners.pop, self, None))
         if future.done():  # Another thread has completed it meanwhile.
-            call_listeners(listeners)
+            internals.call_listeners(listeners)
 
     def _keep(self, unsubscribe: Callback) -> None:
         self._unsubscribes.append(unsubscribe)
@@ -151,36 +152,9 @@ def _fail_actor_calls(client: Client) -> None:
 def _listeners_of(future: Any) -> dict[Callback, bool]:
     """The callbacks that a pending future calls when it is done. Call it on the future's loop."""
     if isinstance(future, (Future, ActorFuture)):
-        event: Any = internals.event_of(future)
-        if not isinstance(event.set, _SetAndTell):
-            event.set = _SetAndTell()
-            event.set.event = event
-        return event.set
+        return internals.listeners_of(future)
     # One done-callback serves all listeners, because concurrent.futures cannot remove any.
     if (listeners := getattr(future, "_dask_gang_listeners", None)) is None:
         listeners = future._dask_gang_listeners = {}
-        future.add_done_callback(partial(call_listeners, listeners))
+        future.add_done_callback(partial(internals.call_listeners, listeners))
     return listeners
-
-
-def call_listeners(listeners: dict[Callback, bool], *_: object) -> None:
-    """Call each listener once, in order, even if several threads do this at the same time."""
-    for listener in listeners.copy():
-        if listeners.pop(listener, False):
-            listener()
-
-
-class _SetAndTell(dict[Callback, bool]):
-    """The listeners of a Dask future, which stand in for the ``set`` of its event until it is done.
-
-    A task that waited for the event would need further turns of the loop, which a closing client
-    does not promise.
-    """
-
-    __slots__ = ("event",)
-    event: asyncio.Event
-
-    def __call__(self) -> None:
-        del self.event.set
-        self.event.set()
-        call_listeners(self)

@@ -64,6 +64,11 @@ async def use_gang(client, **options):
         return await gang.run(lambda rank: rank.size) == [1]
 
 
+async def use_future(client):
+    future = client.submit(abs, -2, pure=False)  # It stays pending until this coroutine waits.
+    return (await dask_gang.ready(future)).done()
+
+
 async def use_actor_future(client):
     future = (await client.submit(Counter, actor=True)).one()
     await dask_gang.ready(future)
@@ -78,6 +83,7 @@ USES = {
     Feature.EXCLUSIVE: (lambda c: use_gang(c, exclusive=True), (Feature.CLIENT, Feature.GANGS)),
     Feature.SHARES: (lambda c: use_gang(c, uses={"GPU": 1}), (Feature.CLIENT, Feature.GANGS)),
     Feature.TASKS: (lambda client: client.submit(parent), ()),
+    Feature.FUTURES: (use_future, ()),
     Feature.ACTOR_FUTURES: (use_actor_future, ()),
 }
 

@@ -10,7 +10,8 @@ from dask_gang._channel.scheduler import Hub, Peer, Service
 from dask_gang._gangs.messages import Prepare
 from dask_gang._gangs.scheduler import candidates
 from dask_gang._leases.lease import Lease, LeaseObserver
-from dask_gang._leases.scheduler import NOWHERE, LeaseService, handles_request
+from dask_gang._leases.requests import handles_request
+from dask_gang._leases.scheduler import NOWHERE, LeaseService
 from dask_gang._text import listing
 
 

@@ -19,7 +19,8 @@ from dask_gang._gangs.scheduler.resources import ResourceService
 from dask_gang._gangs.scheduler.retries import RetryService
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.messages import Warn
-from dask_gang._leases.scheduler import LeaseService, handles_request
+from dask_gang._leases.requests import handles_request
+from dask_gang._leases.scheduler import LeaseService
 from dask_gang._runtime import settings
 from dask_gang._text import amounts, listing, plural, printable
 

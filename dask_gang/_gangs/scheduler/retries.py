@@ -11,7 +11,8 @@ from dask_gang._channel.scheduler import Hub, Peer, Service
 from dask_gang._gangs import messages
 from dask_gang._gangs.scheduler import candidates
 from dask_gang._leases.lease import Lease, LeaseObserver
-from dask_gang._leases.scheduler import NOWHERE, LeaseService, handles_request
+from dask_gang._leases.requests import handles_request
+from dask_gang._leases.scheduler import NOWHERE, LeaseService
 from dask_gang._text import listing
 
 _REMEMBERED_NAMES = 100_000

@@ -26,7 +26,8 @@ from dask_gang._hosting.processes.scheduler import IsolationService
 from dask_gang._hosting.scheduler import Hosted, HostingService
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.messages import Preempting
-from dask_gang._leases.scheduler import LeaseService, handles_request
+from dask_gang._leases.requests import handles_request
+from dask_gang._leases.scheduler import LeaseService
 from dask_gang._runtime import payload
 from dask_gang._text import listing
 

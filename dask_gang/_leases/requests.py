@@ -1,0 +1,86 @@
+"""Answers what clients say about leases, on the scheduler."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from dask_gang._channel.messages import Ended, handles, to_problem
+from dask_gang._channel.scheduler import Hub, Peer, Service
+from dask_gang._errors import GangError, LeaseLostError
+from dask_gang._leases import messages
+from dask_gang._leases.scheduler import LeaseService
+
+S = TypeVar("S")
+A = TypeVar("A", bound=messages.Acquire)
+_Handler = Callable[[S, A, Peer], None]
+
+#: How many of the leases in a waiter's way are named at most.
+_OBSTACLES = 1000
+
+
+def handles_request(kind: type[A]) -> Callable[[_Handler[S, A]], _Handler[S, A]]:
+    """Like `handles`, for a kind of `Acquire`. What the handler raises goes to the owner."""
+
+    def mark(handler: _Handler[S, A]) -> _Handler[S, A]:
+        @functools.wraps(handler)
+        def handle(service: S, request: A, peer: Peer) -> None:
+            try:
+                handler(service, request, peer)
+            except Exception as error:
+                peer.send(Ended(request.id, to_problem(error)))
+                if not isinstance(error, GangError | ValueError):
+                    raise
+
+        return handles(kind)(handle)
+
+    return mark
+
+
+class RequestService(Service):
+    """The messages that are the same for every kind of lease. Each feature opens its own."""
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self._service = hub.service(LeaseService)
+
+    @handles(messages.Release)
+    def _on_release(self, message: messages.Release, peer: Peer) -> Awaitable[object] | None:
+        if (lease := self._service.leases.get(message.id)) is None:
+            return None
+        self._service.release(lease, aborted=message.aborted)
+        return self._service.after_probes(lease) if lease.probes else None
+
+    @handles(messages.Renew)
+    def _on_renew(self, message: messages.Renew, peer: Peer) -> None:
+        if lease := self._service.held(message.id):
+            self._service.renew(lease)
+
+    @handles(messages.Watch)
+    def _on_watch(self, message: messages.Watch, peer: Peer) -> None:
+        if lease := self._service.held(message.id):
+            self._service.watch(lease)
+
+    @handles(messages.CheckHeld)
+    def _on_check_held(self, message: messages.CheckHeld, peer: Peer) -> None:
+        if self._service.enclosing(message.id) is None:
+            raise LeaseLostError(f"the gang {message.id} has ended: its owner has released it")
+
+    @handles(messages.InTheWay)
+    def _on_in_the_way(self, message: messages.InTheWay, peer: Peer) -> list[str]:
+        if (lease := self._service.leases.get(message.id)) is None or not lease.queued:
+            return []
+        return [id for _, id in self._service.allocator.explain(lease.id, _OBSTACLES).held]
+
+    @handles(messages.ForceRelease)
+    def _on_force_release(self, message: messages.ForceRelease, peer: Peer) -> None:
+        if (lease := self._service.leases.get(message.id)) is None:
+            raise ValueError(
+                f"there is no lease or request with the id {message.id!r}; see status()"
+            )
+        if lease.draining:
+            self._service.stop_draining(lease)
+        else:
+            why = f"{lease.title} was ended with force_release by {peer.label}"
+            self._service.revoke(lease, to_problem(LeaseLostError(why)))
