@@ -183,6 +183,22 @@ def test_a_slow_checkpoint_is_no_stall(client, tmp_path, monkeypatch):
     assert future.result() == [None]
 
 
+def test_a_rank_that_checkpoints_all_the_time_hides_no_stall(client, tmp_path, monkeypatch):
+    from dask_gang._storage.runs import RunFolder
+
+    def work(rank):
+        if rank.index == 1:
+            hang_here(rank)
+        while not rank.cancelled:
+            rank.report({}, checkpoint=1)
+
+    commit = RunFolder.commit
+    monkeypatch.setattr(RunFolder, "commit", lambda *a: (threading.Event().wait(0.1), commit(*a)))
+    with pytest.raises(StalledError) as caught:
+        submit_gang(work, size=2, stall_timeout=1, path=tmp_path).result(timeout=60)
+    assert caught.value.ranks == [1]
+
+
 def test_status_names_a_rank_that_is_always_late(client):
     def work(rank):
         while not rank.cancelled:

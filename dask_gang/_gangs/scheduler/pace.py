@@ -44,6 +44,28 @@ class Lateness:
         return Late(rank, times, len(self._delays), own / times)
 
 
+class Transfers:
+    """The times in which ranks stored checkpoints or moved data, while their peers may have waited.
+
+    A silent rank is excused for the longest one only. Otherwise a rank that checkpoints all the
+    time would hide a peer that hangs.
+    """
+
+    def __init__(self) -> None:
+        self._spans: dict[tuple[int, float], tuple[float, float]] = {}
+
+    def add(self, rank: int, heard: float, start: float, end: float) -> None:
+        """What a rank moves before it is heard of again is one transfer, in however many pieces."""
+        start, _ = self._spans.get((rank, heard), (start, end))
+        self._spans[rank, heard] = start, end
+
+    def longest(self, since: float) -> float:
+        return max([0, *(end - max(start, since) for start, end in self._spans.values())])
+
+    def forget(self, before: float) -> None:
+        self._spans = {key: span for key, span in self._spans.items() if span[1] >= before}
+
+
 class Sign(NamedTuple):
     """What is known of a rank. One that waits in a collective of ours is silent only if frozen."""
 

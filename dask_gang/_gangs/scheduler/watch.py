@@ -49,6 +49,7 @@ class Watch:
         self._size = len(run.running)
         #: The last time at which the ranks had a good reason to be silent.
         self._excused = time.monotonic()
+        self._transfers = pace.Transfers()
         #: For each rank that has begun, how many collectives it has entered, torch's included.
         self._entered: dict[int, int] = {}
         self._tasks: list[asyncio.Task[None]] = []
@@ -92,9 +93,11 @@ class Watch:
             before = time.monotonic()
             await asyncio.sleep(step)
             now = time.monotonic()
-            is_moving = any(host.moving for host in run.running.values())
-            if is_moving or self.activity.asking or run.waits_for_inputs():
-                self._excused = now  # Its peers may be waiting for it where we cannot see that.
+            for index, host in run.running.items():
+                if host.moving or index in self.activity.asking:
+                    self._transfers.add(index, self.activity.heard.get(index, 0), before, now)
+            if run.waits_for_inputs():
+                self._excused = now
             elif now - before <= 2 * step + 0.1:  # Or signs of life may lie unread.
                 stalled = pace.stalled_ranks(self._signs(now), timeout)
         text = f"{run.ranks(stalled)} made no report and no collective for {timeout:g} s"
@@ -112,13 +115,15 @@ class Watch:
         heard, counts = self.activity.heard, self.activity.counts
         # A rank that has begun may be waiting for one that has not.
         grace = pace.STARTING if any(i not in self._entered for i in self._run.running) else 0
+        since = {index: max(heard.get(index, 0), self._excused) for index in self._run.running}
+        self._transfers.forget(min(since.values(), default=now))
         return {
             index: pace.Sign(
-                now - max(heard.get(index, 0), self._excused) - grace,
+                now - start - self._transfers.longest(start) - grace,
                 self._entered.get(index, -1),
                 counts.get(index, 0),
             )
-            for index in self._run.running
+            for index, start in since.items()
         }
 
     async def _seek_room(self, after: float) -> None:
