@@ -152,9 +152,10 @@ class Stream:
         if kind in ("answer", "refusal"):
             answer = self._questions.pop(number, None)
             if answer is not None and not answer.done():
-                answer.set_result(body) if kind == "answer" else answer.set_exception(
-                    to_error(body)
-                )
+                if kind == "answer":
+                    answer.set_result(body)
+                else:
+                    answer.set_exception(to_error(body))
         elif kind == "close":
             self.close(body)
         elif kind == Ping.__name__:
@@ -174,6 +175,10 @@ class Stream:
             value = await pending
             if number:
                 self._put("answer", number, value)
+        except asyncio.CancelledError:
+            if number:  # If the stream goes on, the other side would wait for ever.
+                self._refuse(kind, number, GangError(f"the work for {kind!r} was cancelled"))
+            raise
         except Exception as error:
             self._refuse(kind, number, error)
 

@@ -105,6 +105,16 @@ async def test_a_burst_leaves_in_few_batches_and_in_order(pair):
 
 
 @with_pair
+async def test_a_question_whose_work_is_cancelled_is_refused(pair):
+    work = asyncio.get_running_loop().create_future()
+    pair.go.wait = lambda: work
+    work.cancel()
+    with pytest.raises(GangError, match="the work for 'Echo' was cancelled"):
+        await pair.near.ask(Echo(1, wait=True))
+    assert await pair.near.ask(Echo(2)) == 2
+
+
+@with_pair
 async def test_messages_of_any_size_arrive_whole_and_in_order(pair):
     rng = random.Random(0)
     sizes = [*range(2**15 - 60, 2**15), *(int(2 ** rng.uniform(0, 18)) for _ in range(300)), 2**25]
