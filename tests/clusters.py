@@ -11,8 +11,11 @@ import traceback
 from contextlib import contextmanager
 from pathlib import Path
 
+import dask
 from distributed import Client, LocalCluster, Worker
 from distributed.core import Status
+
+from dask_gang import GangPlugin
 
 TESTS = Path(__file__).parent
 PATIENCE = 60
@@ -57,6 +60,18 @@ def start_cluster(n_workers, *, processes=False, threads_per_worker=1, **options
         host="127.0.0.1",
         **options,
     )
+
+
+@contextmanager
+def single_slot():
+    """A client of one thread with no limit on patience: a wait that keeps its slot never ends."""
+    with (
+        dask.config.set({"gang.tasks.patience": None}),
+        start_cluster(1) as cluster,
+        Client(cluster) as client,
+    ):
+        client.register_plugin(GangPlugin())
+        yield client
 
 
 def with_async_client(n_workers, **options):

@@ -4,14 +4,13 @@ import asyncio
 import threading
 import time
 
-import dask
 import distributed
 import pytest
-from clusters import addresses, start_cluster, until
-from distributed import Client, Event, get_client
+from clusters import addresses, single_slot, until
+from distributed import Event, get_client
 from leases import is_empty, where
 
-from dask_gang import GangPlugin, MultiLock, gather, reserve, spawn, status, submit_gang, task
+from dask_gang import MultiLock, gather, reserve, spawn, status, submit_gang, task
 
 # In-process workers import this module, so its globals are shared with the tasks.
 flags = {}
@@ -28,13 +27,7 @@ def _fresh_state():
 
 @pytest.fixture
 def single():
-    """One thread, and no limit on patience: a wait that keeps its slot never ends."""
-    with (
-        dask.config.set({"gang.tasks.patience": None}),
-        start_cluster(1) as cluster,
-        Client(cluster) as client,
-    ):
-        client.register_plugin(GangPlugin())
+    with single_slot() as client:
         yield client
 
 

@@ -9,11 +9,11 @@ import time
 import dask
 import distributed
 import pytest
-from clusters import start_cluster
+from clusters import single_slot, start_cluster
 from distributed import Client, get_client, secede, worker_client
 
 import dask_gang
-from dask_gang import DeadlockError, GangPlugin, MultiLock, gather, spawn, task
+from dask_gang import DeadlockError, MultiLock, gather, spawn, task
 
 # In-process workers import this module, so its globals are shared with the tasks.
 flags = {}
@@ -33,13 +33,7 @@ def _fresh_state():
 
 @pytest.fixture(scope="module")
 def single():
-    """One thread, and no limit on patience: a wait that keeps its slot never ends."""
-    with (
-        dask.config.set({"gang.tasks.patience": None}),
-        start_cluster(1) as cluster,
-        Client(cluster) as client,
-    ):
-        client.register_plugin(GangPlugin())
+    with single_slot() as client:
         yield client
 
 

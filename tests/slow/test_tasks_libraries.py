@@ -3,25 +3,18 @@
 import asyncio
 from contextlib import nullcontext
 
-import dask
 import joblib
 import pytest
 import sklearn
 import torch
-from clusters import start_cluster
-from distributed import Client
+from clusters import single_slot
 
-from dask_gang import GangPlugin, gather, spawn, task
+from dask_gang import gather, spawn, task
 
 
 @pytest.fixture(scope="module")
 def single():
-    with (
-        dask.config.set({"gang.tasks.patience": None}),
-        start_cluster(1) as cluster,
-        Client(cluster) as client,
-    ):
-        client.register_plugin(GangPlugin())
+    with single_slot() as client:
         yield client
 
 
