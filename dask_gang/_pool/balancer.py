@@ -15,8 +15,10 @@ _SLOW = 3
 class Balancer(Generic[W]):
     """Lets each worker hold ``buffer`` items. The emptiest goes first, and equals take turns."""
 
-    def __init__(self, buffer: int) -> None:
+    def __init__(self, buffer: int, concurrency: int = 1) -> None:
         self.buffer = buffer
+        #: How many of its items a worker runs at once. However slow it is, it may hold that many.
+        self.concurrency = concurrency
         self._loads: dict[W, int] = {}
         #: How many items each worker may hold for now. It is zero while the worker is suspended.
         self._limits: dict[W, int] = {}
@@ -67,7 +69,8 @@ class Balancer(Generic[W]):
         load = self._unlist(worker) - weight
         slow = others > _SLOW * (len(self._loads) - 1)
         if self._limits[worker]:
-            self._limits[worker] = min(self.buffer, 1 + backlog // others) if slow else self.buffer
+            limit = self.concurrency + backlog // others if slow else self.buffer
+            self._limits[worker] = min(self.buffer, limit)
         self._set_load(worker, load)
 
     def _unlist(self, worker: W) -> int:

@@ -5,9 +5,11 @@ Like the dispatcher, it uses no loop or clock, and only ``send`` and ``error`` o
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from dask_gang._hosting.actor import Actor, OnReply
 from dask_gang._hosting.call import Call
@@ -19,85 +21,145 @@ class Broadcast:
     call: Call
     replay: bool
     reply: OnReply
-    unanswered: int = 0
-    #: The result of each actor, by its index.
+    unanswered: set[Actor] = field(default_factory=set)
+    #: The result or the exception of each actor, by its index.
     results: dict[int, object] = field(default_factory=dict)
-    #: The first exception of the method, and the first loss of an actor.
-    error: Exception | None = None
+    errors: dict[int, Exception] = field(default_factory=dict)
+    #: The first loss of an actor that had not answered.
     loss: Exception | None = None
 
 
-class Broadcasts:
-    """Calls ``changed()`` whenever a broadcast has ended."""
+class Step(NamedTuple):
+    """A call without which a new actor is of no use."""
 
-    def __init__(self, changed: Callable[[], object]) -> None:
+    #: The method of a replay, or None for the constructor.
+    method: str | None
+    call: Call
+
+    def __str__(self) -> str:
+        return "the constructor" if self.method is None else f"the replay of {self.method}()"
+
+
+@dataclass
+class _Newcomer:
+    """An actor that catches up. It gets one call at a time, so that a death has a known cause."""
+
+    index: int
+    #: The first of them is under way.
+    steps: deque[Step | Broadcast]
+    built: OnReply
+
+
+class Broadcasts:
+    """Calls ``ended(broadcast, error)`` whenever one has ended."""
+
+    def __init__(self, ended: Callable[[Broadcast, Exception | None], object]) -> None:
         #: Those that are under way, the oldest first.
         self.pending: list[Broadcast] = []
-        #: The last call of each method that has succeeded and is to be replayed, the oldest first.
-        self._latest: dict[str, Call] = {}
-        self._changed = changed
+        #: The last call of each method that is to be replayed, the oldest first. An index at which
+        #: one has failed has a table of its own, and the others share that of None.
+        self._latest: dict[int | None, dict[str, Call]] = {None: {}}
+        self._newcomers: dict[Actor, _Newcomer] = {}
+        self._ended = ended
 
     def start(self, broadcast: Broadcast, actors: Mapping[Actor, int]) -> None:
         """Send it to these actors, each of which comes with its index."""
         self.pending.append(broadcast)
+        broadcast.unanswered.update(actors)
         for actor, index in actors.items():
-            self._send(broadcast, actor, index)
-        self._end_finished()
+            if actor not in self._newcomers:
+                self._send(broadcast, actor, index)
+        self.end_finished()
 
     def catch_up(self, actor: Actor, index: int, constructor: Call, built: OnReply) -> None:
         """Send a new actor its constructor, and all that it has missed.
 
-        ``built`` gets the first failure of the constructor or a replay, or else the last success.
+        ``built`` gets the `Step` that has failed and its exception, or else None twice.
         """
-        calls = [constructor, *self._latest.values()]
-        left = len(calls)
-
-        def answered(value: object, error: Exception | None) -> None:
-            nonlocal left
-            if left:
-                left = left - 1 if error is None else 0
-                if not left:
-                    built(None, error)
-
-        for call in calls:
-            actor.send(call, answered, barrier=True)
+        replays = self._latest.get(index, self._latest[None])
+        steps: deque[Step | Broadcast] = deque([Step(None, constructor)])
+        steps.extend(Step(*replay) for replay in replays.items())
         for broadcast in self.pending:
-            if broadcast.replay:
-                self._send(broadcast, actor, index)
+            if broadcast.replay and index not in broadcast.errors:
+                broadcast.unanswered.add(actor)
+                steps.append(broadcast)
+        self._newcomers[actor] = _Newcomer(index, steps, built)
+        actor.send(constructor, partial(self._stepped, actor), barrier=True)
+
+    def remove_actor(self, actor: Actor, error: Exception, is_cause: bool) -> Step | None:
+        """Forget an actor. If the call that it was catching up on is the cause, blame that.
+
+        A broadcast under way then fails, and a step is returned. The caller builds the successor
+        before it calls `end_finished`, so that the successor can still answer.
+        """
+        for broadcast in self.pending:
+            if actor in broadcast.unanswered:
+                broadcast.unanswered.remove(actor)
+                broadcast.loss = broadcast.loss or error
+        if (newcomer := self._newcomers.pop(actor, None)) is None or not is_cause:
+            return None
+        if isinstance(step := newcomer.steps[0], Step):
+            return step
+        step.errors.setdefault(newcomer.index, error)
+        return None
+
+    def end_finished(self) -> None:
+        # They end in order, so that no replay can overtake an earlier one.
+        while self.pending and not self.pending[0].unanswered:
+            broadcast = self.pending.pop(0)
+            results, error = broadcast.results, next(iter(broadcast.errors.values()), None)
+            if not broadcast.replay:
+                error = error or broadcast.loss
+            elif results or error is None:
+                self._keep(broadcast)
+            self._ended(broadcast, error)
+            broadcast.reply([results[index] for index in sorted(results)], error)
 
     def clear(self, error: Exception) -> None:
-        pending, self.pending, self._latest = self.pending, [], {}
+        pending, self.pending, self._latest, self._newcomers = self.pending, [], {None: {}}, {}
         for broadcast in pending:
+            broadcast.unanswered.clear()
             broadcast.reply(None, error)
+
+    def _keep(self, broadcast: Broadcast) -> None:
+        for failed in broadcast.errors:
+            self._latest.setdefault(failed, self._latest[None].copy())
+        for index, replays in self._latest.items():
+            if index not in broadcast.errors:
+                replays.pop(broadcast.method, None)
+                replays[broadcast.method] = broadcast.call
+
+    def _stepped(self, actor: Actor, value: object, error: Exception | None) -> None:
+        if (newcomer := self._newcomers.get(actor)) is None:
+            return
+        if isinstance(step := newcomer.steps[0], Broadcast):
+            self._answered(step, actor, newcomer.index, value, error)
+        elif error is not None:
+            newcomer.built(step, error)
+        if actor.error is not None:
+            return
+        newcomer.steps.popleft()
+        if newcomer.steps:
+            actor.send(newcomer.steps[0].call, partial(self._stepped, actor), barrier=True)
+            return
+        del self._newcomers[actor]
+        for broadcast in self.pending:
+            if actor in broadcast.unanswered:
+                self._send(broadcast, actor, newcomer.index)
+        newcomer.built(None, None)
 
     def _send(self, broadcast: Broadcast, actor: Actor, index: int) -> None:
         if actor.error is None:
-            broadcast.unanswered += 1
             answered = partial(self._answered, broadcast, actor, index)
             actor.send(broadcast.call, answered, barrier=True)
 
     def _answered(
         self, broadcast: Broadcast, actor: Actor, index: int, value: object, error: Exception | None
     ) -> None:
-        broadcast.unanswered -= 1
-        if error is None:
-            broadcast.results[index] = value
-        elif error is actor.error:
-            broadcast.loss = broadcast.loss or error
-        else:
-            broadcast.error = broadcast.error or error
-        self._end_finished()
-
-    def _end_finished(self) -> None:
-        # They end in order, so that no replay can overtake an earlier one.
-        while self.pending and not self.pending[0].unanswered:
-            broadcast = self.pending.pop(0)
-            results, error = broadcast.results, broadcast.error
-            # The successor of a lost actor gets the replay. If all are lost, this may be the cause.
-            if not (broadcast.replay and results):
-                error = error or broadcast.loss
-            if broadcast.replay and (results or error is None):
-                self._latest.pop(broadcast.method, None)
-                self._latest[broadcast.method] = broadcast.call
-            broadcast.reply([results[index] for index in sorted(results)], error)
-            self._changed()
+        if actor in broadcast.unanswered:
+            broadcast.unanswered.remove(actor)
+            if error is None:
+                broadcast.results[index] = value
+            else:
+                broadcast.errors.setdefault(index, error)
+            self.end_finished()

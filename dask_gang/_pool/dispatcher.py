@@ -44,9 +44,11 @@ class Dispatcher:
     The other methods send no items, so that the caller can make several changes first.
     """
 
-    def __init__(self, buffer: int, retries: int, changed: Callable[[], object]) -> None:
+    def __init__(
+        self, buffer: int, retries: int, changed: Callable[[], object], concurrency: int = 1
+    ) -> None:
         #: Holds the actors that take items.
-        self.balancer: Balancer[Actor] = Balancer(buffer)
+        self.balancer: Balancer[Actor] = Balancer(concurrency + buffer - 1, concurrency)
         self.backlog: OrderedDict[Item, None] = OrderedDict()
         #: The actor and the call's number for each unanswered item, the oldest first.
         self._sent: dict[Item, tuple[Actor, int]] = {}
@@ -106,7 +108,7 @@ class Dispatcher:
 
     def clear(self, error: Exception) -> None:
         """Fail every item, and forget the actors."""
-        self.balancer = Balancer(self.balancer.buffer)
+        self.balancer = Balancer(self.balancer.buffer, self.balancer.concurrency)
         sent, self._sent = self._sent, {}
         for item in sent:
             item.finish(None, error)
@@ -123,7 +125,9 @@ class Dispatcher:
             del self._sent[item]
             self.balancer.give_back_paced(actor, self._weight(item), len(self.backlog))
             item.finish(value, error)
-            self.dispatch()
+            # A call that has timed out is answered just before its actor is reported lost.
+            if actor.error is None:
+                self.dispatch()
 
 
 def _given_up(cause: Exception, why: str) -> Exception:

@@ -19,7 +19,7 @@ from dask_gang._errors import GangError, RankExitError, WaitTimeoutError, Worker
 from dask_gang._hosting.actor import Actor
 from dask_gang._hosting.messages import Manner
 from dask_gang._pool import messages
-from dask_gang._pool.broadcasts import Broadcast, Broadcasts
+from dask_gang._pool.broadcasts import Broadcast, Broadcasts, Step
 from dask_gang._pool.dispatcher import Dispatcher, Item
 from dask_gang._pool.options import Options
 from dask_gang._runtime import clients
@@ -43,8 +43,9 @@ class Supervisor(Receiver):
     def __init__(self, client: Client, options: Options) -> None:
         self.options = options
         self.loop = loop_of(client)
-        in_flight = options.concurrency + options.buffer - 1
-        self.dispatcher = Dispatcher(in_flight, options.retries, self._changed)
+        self.dispatcher = Dispatcher(
+            options.buffer, options.retries, self._changed, options.concurrency
+        )
         #: Why the pool has stopped. None until then.
         self.error: Exception | None = None
         #: The latest reason for being short of actors.
@@ -60,12 +61,14 @@ class Supervisor(Receiver):
         #: The actors with their indexes, and those that are ready for items.
         self._actors: dict[Actor, int] = {}
         self._built: list[Actor] = []
-        self._broadcasts = Broadcasts(self._changed)
+        self._broadcasts = Broadcasts(self._broadcast_ended)
         #: The broadcasts that wait for the first actors.
         self._early: list[Broadcast] = []
         #: The workers that may get an actor, the best first. The values are the exceptions that
-        #: the constructor has raised there, if any.
+        #: the constructor or a replay has raised there, if any.
         self._offered: dict[str, Exception | None] = {}
+        #: For the workers on which a replay has raised, its method.
+        self._failed_replays: dict[str, str] = {}
         #: The members of exclusive gangs, which get neither new actors nor items.
         self._excluded: frozenset[str] = frozenset()
         self._fatal_builds = 0
@@ -228,6 +231,19 @@ class Supervisor(Receiver):
             self._broadcasts.start(broadcast, self._actors)
             self._changed()
 
+    def _broadcast_ended(self, broadcast: Broadcast, error: Exception | None) -> None:
+        method = broadcast.method
+        if broadcast.replay and error is not None:
+            # Nobody has to wait for it, and the items go on without what it was to load.
+            name = self.options.name
+            logger.warning("The broadcast of %s() to %s has failed", method, name, exc_info=error)
+        elif broadcast.replay:
+            for address in [a for a, failed in self._failed_replays.items() if failed == method]:
+                del self._failed_replays[address]
+                self._offered.pop(address, None)
+                self._send(messages.AskForWorkers(self._id))
+        self._changed()
+
     def _send(self, message: Message) -> None:
         if self._channel is not None and self.error is None:
             self._channel.send(message)
@@ -247,7 +263,7 @@ class Supervisor(Receiver):
         """Tell the scheduler what has changed, at most once in each interval."""
         building = len(self._actors) - len(self._built)
         backlog, in_flight = len(self.dispatcher.backlog), self.dispatcher.in_flight
-        in_flight += sum(broadcast.unanswered for broadcast in self._broadcasts.pending)
+        in_flight += sum(len(broadcast.unanswered) for broadcast in self._broadcasts.pending)
         addresses = [actor.address for actor in self._actors]
         state = messages.PoolState(self._id, addresses, building, backlog, in_flight)
         self._report_is_due = True
@@ -283,6 +299,7 @@ class Supervisor(Receiver):
             if present[address] == level and self._offered[address] is None:
                 present[address] += 1
                 self._build(channel, address, next(indexes))
+        self._broadcasts.end_finished()
         # No item is sent during the start, since a failing constructor still fails the whole pool.
         for actor in self._built:
             suspended = self._starting or actor.address in self._excluded
@@ -301,7 +318,7 @@ class Supervisor(Receiver):
         constructed = partial(self._constructed, actor)
         self._broadcasts.catch_up(actor, index, options.constructor, constructed)
 
-    def _constructed(self, actor: Actor, value: None, error: Exception | None) -> None:
+    def _constructed(self, actor: Actor, step: Step, error: Exception | None) -> None:
         name, address = self.options.name, actor.address
         if actor not in self._actors:
             return
@@ -309,12 +326,15 @@ class Supervisor(Receiver):
             self._fatal_builds = 0
             start_task(self.loop, self._connect(actor))
             return
-        add_note(error, f"Raised by the constructor of {name} on worker {address}.")
+        add_note(error, f"Raised by {step} of {name} on worker {address}.")
         del self._actors[actor]
+        self._broadcasts.remove_actor(actor, error, is_cause=False)
         actor.abandon()
         self.last_failure = error
         if address in self._offered:
             self._offered[address] = error
+            if step.method is not None:
+                self._failed_replays[address] = step.method
         if self._starting:
             self._stop(error)
         else:
@@ -340,20 +360,30 @@ class Supervisor(Receiver):
             self._send(messages.AskForWorkers(self._id))
         del self._actors[actor]
         self.last_failure = error
+        # The death of one worker counts once, however many actors were being built there.
+        is_news = bool(actor.delivered) and actor.address != self._last_fatal_worker
+        step = self._broadcasts.remove_actor(actor, error, only_the_process or is_news)
         if actor in self._built:
             self._built.remove(actor)
-            self.dispatcher.remove_actor(actor, error, actor.delivered)
-        elif only_the_process or (actor.delivered and actor.address != self._last_fatal_worker):
-            # The death of one worker counts once, however many actors were being built there.
+            self.dispatcher.remove_actor(actor, error, self._suspects(actor, error))
+        elif step is not None:
             self._last_fatal_worker = actor.address
-            self._lost_in_constructor(error)
+            self._lost_in(step, error)
         self._update_actors()
 
-    def _lost_in_constructor(self, cause: Exception) -> None:
+    def _suspects(self, actor: Actor, error: Exception) -> int:
+        """How many items of a lost actor use up a retry."""
+        # Those beside a call that timed out are innocent, but without retries none may run twice.
+        may_have_started = isinstance(error, WaitTimeoutError) and self.options.concurrency > 1
+        return (
+            actor.unanswered if may_have_started and not self.options.retries else actor.delivered
+        )
+
+    def _lost_in(self, step: Step, cause: Exception) -> None:
         self._fatal_builds += 1
-        error: Exception = WorkerLostError(f"{cause}, while the constructor ran")
+        error: Exception = WorkerLostError(f"{cause}, while {step} ran")
         if not isinstance(cause, WorkerLostError):
-            add_note(error := cause, f"This ended the constructor of {self.options.name}.")
+            add_note(error := cause, f"This ended {step} of {self.options.name}.")
         self.last_failure = error
         if self._fatal_builds < _FATAL_BUILDS and (self._actors or not self._starting):
             return

@@ -41,6 +41,12 @@ class Simulator:
     def tune(self, rate):
         self.log.append(rate)
 
+    def load_except(self, index, weights):
+        return self.load("bad" if self.index == index else weights)
+
+    def load_file(self, path):
+        self.log.append(path.read_text())
+
     def history(self, _=None):
         return list(self.log)
 
@@ -211,12 +217,89 @@ def test_a_timeout_kills_and_rebuilds_only_the_stuck_actor(shared):
     with Pool(Simulator, size=1, buffer=4, retries=0, timeout="2s", isolation="process") as pool:
         pool.broadcast("load", "weights")
         before = pool.submit("pid").result(PATIENCE)
-        quick, stuck, later = pool.map("freeze", [0, 1, 0], return_exceptions=True)
-        assert quick == later == 0 and isinstance(stuck, WaitTimeoutError)
+        # Some of the later items are in the actor's buffer, and the others in the backlog.
+        quick, stuck, *later = pool.map("freeze", [0, 1, *[0] * 6], return_exceptions=True)
+        assert [quick, *later] == [0] * 7 and isinstance(stuck, WaitTimeoutError)
         assert "freeze() of an actor" in str(stuck) and "in freeze" in str(stuck)
         assert pool.submit("history").result(PATIENCE) == ["weights"]
         assert pool.submit("pid").result(PATIENCE) != before
         assert not Path(f"/proc/{before}").exists()
+
+
+def test_without_retries_a_call_beside_one_that_times_out_does_not_run_again(shared):
+    options = {"size": 1, "concurrency": 2, "retries": 0, "timeout": 1, "isolation": "process"}
+    with Pool(Server, **options) as pool:
+        errors = pool.map("wait_for", "ab", return_exceptions=True)
+    assert Counter(map(type, errors)) == {WaitTimeoutError: 1, WorkerLostError: 1}
+    assert all("timed out" in str(error) for error in errors)
+
+
+def test_a_broadcast_that_kills_fails_and_leaves_the_pool_working(shared, caplog):
+    with Pool(Simulator, size=1, isolation="process") as pool:
+        pool.broadcast("load", 1)
+        fatal, later = pool.broadcast("die_if", 0), pool.broadcast("tune", 2)
+        assert isinstance(fatal.exception(PATIENCE), RankExitError)
+        assert later.result(PATIENCE) == [None]
+        assert pool.submit("history").result(PATIENCE) == [1, 2]
+    assert "The broadcast of die_if() to Pool(Simulator) has failed" in caplog.text
+
+
+def test_a_broadcast_that_times_out_is_not_sent_to_the_successors(shared):
+    with Pool(Simulator, size=2, timeout=2, isolation="process") as pool:
+        assert isinstance(pool.broadcast("freeze", True).exception(PATIENCE), WaitTimeoutError)
+        assert pool.broadcast("history", replay=False).result(PATIENCE) == [[], []]
+
+
+def lose_first_actor(client, pool):
+    first = pool.broadcast("where", replay=False).result(PATIENCE)[0]
+    client.retire_workers([first])
+    until(lambda: first not in status().pools[0].actors)
+
+
+def test_a_broadcast_is_not_replayed_where_it_has_failed(client):
+    with Pool(Simulator, size=2) as pool:
+        pool.broadcast("load_except", None, "old")
+        with pytest.raises(ValueError, match="bad weights"):
+            pool.broadcast("load_except", 0, "new").result(PATIENCE)
+        lose_first_actor(client, pool)
+        until(lambda: len(status().pools[0].actors) == 2)
+        histories = pool.broadcast("history", replay=False).result(PATIENCE)
+        assert histories == [["old"], ["old", "new"]]
+
+
+def test_a_replay_that_raises_is_named_and_the_next_broadcast_mends_it(client, tmp_path):
+    with Pool(Simulator, size=1) as pool:
+        (old := tmp_path / "old").write_text("old")
+        pool.broadcast("load_file", old).result(PATIENCE)
+        new = old.rename(tmp_path / "new")
+        lose_first_actor(client, pool)
+        error = pool.submit("history").exception(PATIENCE)
+        assert "Raised by the replay of load_file() of Pool(Simulator)" in error.__notes__[0]
+        pool.broadcast("load_file", new)
+        assert pool.submit("history").result(PATIENCE) == ["old"]
+
+
+def test_a_broadcast_whose_only_actor_is_lost_reaches_the_next(client):
+    with Pool(Simulator, size=1, workers=addresses(client)[:1]) as pool:
+        (address,) = pool.broadcast("where", replay=False).result(PATIENCE)
+        held = pool.submit("hold", "lost")
+        assert Event("lost started").wait(PATIENCE)
+        loaded = pool.broadcast("load", 1)
+        (worker,) = (w for w in client.cluster.workers.values() if w.address == address)
+        client.retire_workers([address], close_workers=False)
+        assert loaded.result(PATIENCE) == []
+        Event("lost").set()
+        client.cluster.sync(worker.close)
+
+        async def replace():
+            return await Worker(client.scheduler.address, name=worker.name, host="127.0.0.1")
+
+        successor = client.cluster.sync(replace)
+        try:
+            assert held.result(PATIENCE) == 0
+            assert pool.submit("history").result(PATIENCE) == [1]
+        finally:
+            client.cluster.sync(successor.close)
 
 
 def test_a_crash_costs_the_process_and_not_the_gang(shared):

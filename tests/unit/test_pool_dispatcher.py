@@ -11,6 +11,8 @@ from dask_gang._pool.dispatcher import Dispatcher, Item
 
 
 class FakeActor:
+    error = None
+
     def __init__(self):
         self.unanswered, self.skipped, self.sent = [], [], 0
 
@@ -200,3 +202,14 @@ def test_every_wanted_item_ends_exactly_once(buffer, retries, steps):
         busy[0].answer()
     assert sorted(n for n, _ in bench.outcomes) == sorted({*range(len(bench.items))} - withdrawn)
     assert all(got == n or isinstance(got, WorkerLostError) for n, got in bench.outcomes)
+
+
+def test_a_slow_actor_keeps_room_for_all_its_concurrent_calls():
+    balancer = Dispatcher(2, 0, lambda: None, concurrency=5).balancer
+    balancer.add("slow")
+    balancer.add("fast")
+    assert balancer.take() == "slow"
+    for _ in range(10):
+        balancer.give_back_paced(balancer.take(), 1, 0)
+    balancer.give_back_paced("slow", 1, 0)
+    assert list(iter(balancer.take, None)).count("slow") == 5
