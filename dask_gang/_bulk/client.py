@@ -5,14 +5,14 @@ from __future__ import annotations
 import asyncio
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from distributed import Client
 
-from dask_gang._bulk import messages, packing
-from dask_gang._bulk.packing import Piece, Reference
+from dask_gang._bulk import chunks, messages, packing
+from dask_gang._bulk.chunks import Chunk
+from dask_gang._bulk.packing import Label, Piece, Reference
 from dask_gang._channel.client import Channel, open_channel_of
 from dask_gang._channel.messages import Receiver, handles
 from dask_gang._channel.reach import try_directly
@@ -23,16 +23,24 @@ from dask_gang._runtime.loops import Callback, post
 
 T = TypeVar("T")
 
-#: A client has at most this many chunks of this many bytes on their way through the scheduler.
-_WINDOW, _CHUNK = 3, 2**22
+#: A client has at most this many chunks on their way through the scheduler. One transfer has
+#: fewer, so that a worker that does not answer leaves room for the others.
+_WINDOW, _WINDOW_OF_ONE = 3, 2
 _CAUSE_PATIENCE = 5
+
+
+class _First(NamedTuple):
+    """The worker to which a piece was relayed, and from which others get it once that is done."""
+
+    channel: Channel
+    address: str
+    done: asyncio.Event
+
 
 _windows: weakref.WeakKeyDictionary[Channel, asyncio.Semaphore] = weakref.WeakKeyDictionary()
 #: The channels whose scheduler knows that workers keep pieces for them.
 _keepers: weakref.WeakSet[Channel] = weakref.WeakSet()
-#: For each piece that was relayed and is kept: the first worker to get it, and when it has it.
-_firsts: weakref.WeakKeyDictionary[Piece, tuple[Channel, str, asyncio.Event]]
-_firsts = weakref.WeakKeyDictionary()
+_firsts: weakref.WeakKeyDictionary[Piece, _First] = weakref.WeakKeyDictionary()
 
 
 class Transfers(Receiver):
@@ -45,6 +53,8 @@ class Transfers(Receiver):
         #: For each piece that workers keep, what makes each of them drop it.
         self._kept: weakref.WeakKeyDictionary[Piece, dict[str, Callback]]
         self._kept = weakref.WeakKeyDictionary()
+        #: The workers to which the last transfer went directly.
+        self._reached: set[str] = set()
         self._closed = False
 
     @handles(messages.Supply)
@@ -68,7 +78,7 @@ class Transfers(Receiver):
         self._collected.clear()
         while self._kept:
             piece, drops = self._kept.popitem()
-            if piece in _firsts and _firsts[piece][1] in drops:
+            if piece in _firsts and _firsts[piece].address in drops:
                 del _firsts[piece]
             for drop in drops.values():
                 drop()
@@ -103,70 +113,76 @@ class Transfers(Receiver):
             raise GangError("the call was cancelled")
         if await self._reaches(address, wanted[0].id):
             keepers = {p.id: self._keeper(p, address) for p in wanted if p.uses > 1}
-            frames = as_frames([piece.data for piece in wanted])
-            with suppress(OSError):
-                ids = [piece.id for piece in wanted]
-                await self._rpc(address).gang_bulk(write=ids, frames=frames, keepers=keepers)
+            ids, frames = [p.id for p in wanted], as_frames([p.data for p in wanted])
+            answer = await self._directly(address, write=ids, frames=frames, keepers=keepers)
+            if answer is not None:
                 return {}
-        holders = {}
-        for piece in wanted:
-            if holder := await self._relay(piece, address, message.may_refer):
-                holders[piece.id] = holder
-        return holders
+        return await self._relay(wanted, address, message.may_refer)
 
-    async def _relay(self, piece: Piece, address: str, may_refer: bool) -> str | None:
-        """Write a piece in chunks, or return the address of a worker that has it."""
-        keeper = self._keeper(piece, address) if piece.uses > 1 else None
-        while may_refer and (first := _firsts.get(piece)) and first[0] is self._channel:
-            await first[2].wait()
-            if _firsts.get(piece) is first:
-                if first[1] == address:
-                    break
-                if keeper is not None:
-                    await self._relayed(address, keepers={piece.id: keeper})
-                return first[1]
-        mine = self._channel, address, asyncio.Event()
-        if keeper is not None or piece.is_for_many:
-            keeper, _firsts[piece] = keeper or self._keeper(piece, address), mine
+    async def _relay(
+        self, wanted: Sequence[Piece], address: str, may_refer: bool
+    ) -> Mapping[str, str]:
+        """Write pieces in chunks, except those for which it returns a worker that has them."""
 
-        async def write(start: int) -> None:
-            chunk, keepers = (start, start + _CHUNK), {piece.id: keeper} if keeper else {}
-            frames = as_frames([piece.data[slice(*chunk)]])
-            await self._relayed(
-                address, write=[piece.id], frames=frames, chunk=chunk, keepers=keepers
-            )
+        def firsts() -> dict[str, _First]:
+            found = ((piece.id, _firsts.get(piece)) for piece in wanted if may_refer)
+            return {id: one for id, one in found if one and one.channel is self._channel}
+
+        while coming := [one.done for one in firsts().values() if not one.done.is_set()]:
+            await coming[0].wait()
+        holders = {id: one.address for id, one in firsts().items() if one.address != address}
+        own = {piece.id: piece for piece in wanted if piece.id not in holders}
+        kept = [p for p in wanted if p.uses > 1 or (p.is_for_many and p.id in own)]
+        keepers = {piece.id: self._keeper(piece, address) for piece in kept}
+        mine = _First(self._channel, address, asyncio.Event())
+        _firsts.update({piece: mine for piece in kept if piece.id in own})
+
+        async def write(chunk: Chunk) -> None:
+            frame = chunks.join([own[id].data[start:end] for id, start, end in chunk])
+            await self._relayed(address, chunk=chunk, frames=as_frames([frame]))
 
         try:
-            await self._in_chunks(len(piece.data), write)
+            if keepers:
+                await self._relayed(address, keepers=keepers)
+            await self._in_chunks([(id, len(piece.data)) for id, piece in own.items()], write)
         except BaseException:
-            if _firsts.get(piece) is mine:
-                del _firsts[piece]
+            for piece in kept:
+                if _firsts.get(piece) is mine:
+                    del _firsts[piece]
             raise
         finally:
-            mine[2].set()
-        return None
+            mine.done.set()
+        return holders
 
     async def _collect(self, message: messages.Collect) -> bool:
         address, reference = message.address, Reference(*message.reference)
-        labels, views = reference.labels(), None
-        if not labels or await self._reaches(address, labels[0][0]):
-            with suppress(OSError):
-                frames = await self._rpc(address).gang_bulk(read=[id for id, _ in labels])
-                views = own_frames(frames, address)
-        if views is None:
-            views = [await self._read(address, *label) for label in labels]
+        ids, frames = [id for id, _ in reference.labels()], None
+        if ids and await self._reaches(address, ids[0]):
+            frames = await self._directly(address, read=ids)
+        views = own_frames(frames, address) if frames else await self._read(address, reference)
         self._collected[message.ticket] = reference, views
         return True
 
-    async def _read(self, address: str, piece: str, size: int) -> memoryview:
-        view = empty_buffer(size)
+    async def _read(self, address: str, reference: Reference) -> list[memoryview]:
+        views = {id: empty_buffer(size) for id, size in reference.labels()}
 
-        async def read(start: int) -> None:
-            chunk = start, start + _CHUNK
-            (view[slice(*chunk)],) = await self._relayed(address, read=[piece], chunk=chunk)
+        async def read(chunk: Chunk) -> None:
+            frames = own_frames(await self._relayed(address, chunk=chunk), address)
+            for id, start, part in chunks.split(chunk, *frames):
+                views[id][start : start + len(part)] = part
 
-        await self._in_chunks(size, read)
-        return view
+        await self._in_chunks(reference.labels(), read)
+        return list(views.values())
+
+    async def _directly(self, address: str, **request: object) -> Sequence[memoryview] | None:
+        """The worker's answer, or None if the connection has failed."""
+        try:
+            frames = await self._rpc(address).gang_bulk(**request)
+        except OSError:
+            self._reached.discard(address)
+            return None
+        self._reached.add(address)
+        return list(frames)
 
     async def _relayed(self, address: str, **request: object) -> Sequence[memoryview]:
         frames = await scheduler_of(self._client).gang_bulk(address=address, request=request)
@@ -176,16 +192,18 @@ class Transfers(Receiver):
             raise WorkerLostError(f"the scheduler cannot reach worker {address}")
         return list(frames)
 
-    async def _in_chunks(self, size: int, move: Callable[[int], Awaitable[None]]) -> None:
+    async def _in_chunks(
+        self, labels: Sequence[Label], move: Callable[[Chunk], Awaitable[None]]
+    ) -> None:
         window = _windows.setdefault(self._channel, asyncio.Semaphore(_WINDOW))
-        offsets = iter(range(0, size, _CHUNK))
+        rest = chunks.cut(labels)
 
         async def work() -> None:
-            for offset in offsets:
+            for chunk in rest:
                 async with window:
-                    await move(offset)
+                    await move(chunk)
 
-        tasks = [asyncio.ensure_future(work()) for _ in range(min(_WINDOW, size // _CHUNK + 1))]
+        tasks = [asyncio.ensure_future(work()) for _ in range(_WINDOW_OF_ONE)]
         try:
             await asyncio.gather(*tasks)
         finally:
@@ -193,6 +211,8 @@ class Transfers(Receiver):
                 task.cancel()
 
     async def _reaches(self, address: str, piece: str) -> bool:
+        if address in self._reached:
+            return True
         # Behind a gateway, the same address may be that of a worker in another cluster.
         probe = partial(self._rpc(address).gang_bulk, knows=piece)
         return await try_directly(self._client, address, probe) is True

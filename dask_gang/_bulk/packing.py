@@ -57,8 +57,9 @@ class Piece:
 
 #: The pieces of this process by their ids, for as long as a `Bulk` has them.
 pieces: weakref.WeakValueDictionary[str, Piece] = weakref.WeakValueDictionary()
-#: Those that are copies, by a sample of their content.
-_copies: weakref.WeakValueDictionary[int, Piece] = weakref.WeakValueDictionary()
+#: Pieces that do not change, by a sample of their content.
+Known = weakref.WeakValueDictionary[int, Piece]
+_copies = Known()
 
 
 class Bulk:
@@ -77,10 +78,19 @@ class Bulk:
 
 
 class Writer:
-    """Pickles values. ``snapshot`` says whether they may change before they have been sent."""
+    """Pickles values. ``snapshot`` says whether they may change before they have been sent.
 
-    def __init__(self, snapshot: bool, pickler: Callable[..., Any] = cloudpickle.Pickler) -> None:
+    Writers that take no snapshots find the pieces that they have in common through ``known``.
+    """
+
+    def __init__(
+        self,
+        snapshot: bool,
+        pickler: Callable[..., Any] = cloudpickle.Pickler,
+        known: Known | None = None,
+    ) -> None:
         self._snapshot = snapshot
+        self._known = _copies if snapshot else known
         self._parts: list[bytes | bytearray] = []
         self._buffers: list[memoryview] = []
         # Neither function may refer to this object, or a cycle would keep the values alive.
@@ -108,15 +118,16 @@ class Writer:
         return Bulk([*before.stream, *stream], [*before.buffers, *own])
 
     def _piece(self, data: bytes | memoryview) -> Piece:
-        if not self._snapshot:
+        if self._known is None:
             return Piece(memoryview(data))
         # Comparing is several times as quick as copying, and the object may have changed since
         # it was last packed, so it is the content that tells whether a piece is the same.
         view = memoryview(data)
         sample = hash((len(view), bytes(view[:256]), bytes(view[:: len(view) // 256])))
-        known = _copies.get(sample)
+        known = self._known.get(sample)
         if known is None or not _equal(known.data, view):
-            known = _copies[sample] = Piece(view if isinstance(data, bytes) else copy_of(view))
+            may_change = self._snapshot and not isinstance(data, bytes)
+            known = self._known[sample] = Piece(copy_of(view) if may_change else view)
         return known
 
 

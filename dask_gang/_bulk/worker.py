@@ -7,11 +7,12 @@ import uuid
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from dask_gang._bulk import messages
+from dask_gang._bulk.chunks import Chunk, join, split
 from dask_gang._bulk.packing import Label, Reference
 from dask_gang._channel.messages import Problem, handles
 from dask_gang._channel.worker import Agent, WorkerService
@@ -40,6 +41,18 @@ class _Entry:
     #: The client that will say when it is no longer needed.
     keeper: str | None = None
     dropped: bool = False
+    #: Where the spans start that chunks have brought, and how many bytes those have.
+    starts: set[int] = field(default_factory=set)
+    arrived: int = 0
+
+    def add(self, start: int, part: memoryview) -> None:
+        """A span may come twice, since the transfer for a cancelled call goes on."""
+        if not self.complete and start not in self.starts:
+            self.data = self.data or empty_buffer(self.size)
+            self.data[start : start + len(part)] = part
+            self.starts.add(start)
+            self.arrived += len(part)
+            self.complete = self.arrived == self.size
 
 
 class Pieces(WorkerService):
@@ -74,7 +87,7 @@ class PieceService(Pieces):
                 for may_refer in (True, False):
                     if missing := [one for one in dict.fromkeys(labels) if self._lacks(one)]:
                         await self._request(host, missing, may_refer)
-            return [Received(e.data or memoryview(b""), e.shared) for e in entries]
+            return [Received(self._data(id), self.entries[id].shared) for id, _ in labels]
         finally:
             for (id, _), entry in zip(labels, entries, strict=True):
                 entry.takers -= 1
@@ -101,11 +114,8 @@ class PieceService(Pieces):
         if holders is None:
             raise GangError(_GONE)
         elsewhere = defaultdict(list)
-        for id, _ in labels:
-            if id in holders:
-                elsewhere[holders[id]].append(id)
-            else:
-                self.entries[id].complete = True
+        for id, holder in holders.items():
+            elsewhere[holder].append(id)
         for holder, ids in elsewhere.items():
             with suppress(OSError, GangError):  # The owner is asked again.
                 self._store(ids, await self.worker.rpc(holder).gang_bulk(read=ids))
@@ -125,8 +135,9 @@ class PieceService(Pieces):
             del self.entries[id]
 
     def _data(self, id: str) -> memoryview:
-        if (entry := self.entries.get(id)) is None or entry.data is None:
+        if (entry := self.entries.get(id)) is None or not entry.complete:
             raise GangError(f"worker {self._address} no longer has the data")
+        assert entry.data is not None
         return entry.data
 
     def _serve(
@@ -136,23 +147,29 @@ class PieceService(Pieces):
         write: Sequence[str] = (),
         frames: Sequence[memoryview] = (),
         keepers: Mapping[str, str] | None = None,
-        chunk: Sequence[int] | None = None,
+        chunk: Chunk | None = None,
     ) -> object:
-        """Dask's handler. ``chunk`` has the start and end, if it is not about whole pieces.
+        """Dask's handler. ``read`` and ``write`` name whole pieces.
 
-        ``knows`` only asks whether this is the worker that has or wants a piece.
+        A ``chunk`` is written if it comes with its frame, and else read. ``knows`` only asks
+        whether this is the worker that has or wants a piece.
         """
         if knows:
             return knows in self.entries
         for id, keeper in (keepers or {}).items():
             self._keep(id, keeper)
-        span = slice(None) if chunk is None else slice(*chunk)
-        if chunk is None:
-            self._store(write, frames)
-        elif write and (entry := self.entries.get(write[0])) and not entry.complete:
-            entry.data = entry.data or empty_buffer(entry.size)
-            entry.data[span] = frames[0]
-        return as_frames([self._data(id)[span] for id in read])
+        if chunk and not frames:
+            return as_frames([join([self._data(id)[start:end] for id, start, end in chunk])])
+        if chunk:
+            for id, start, part in split(chunk, *own_frames(frames, self._address)):
+                if entry := self.entries.get(id):
+                    entry.add(start, part)
+            return ()
+        self._store(write, frames)
+        views = [self._data(id) for id in read]
+        for id in read:  # They are sent from this memory, after a call here may have begun.
+            self.entries[id].shared = True
+        return as_frames(views)
 
     @handles(messages.DropPiece)
     def _drop(self, message: messages.DropPiece) -> None:

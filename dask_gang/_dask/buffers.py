@@ -20,11 +20,14 @@ def copy_of(view: memoryview) -> memoryview:
 
 
 def as_frames(views: Sequence[memoryview]) -> list[object]:
-    return [to_serialize(view) for view in views]
+    """For a message, whose receiver calls `own_frames`."""
+    # Dask reads the first buffer into the memory behind its header, where an array would not be
+    # aligned. So the first is one byte that means nothing.
+    return [to_serialize(view) for view in (memoryview(bytearray(1)), *views)]
 
 
 def own_frames(frames: Sequence[memoryview], address: str) -> list[memoryview]:
     """Frames that have come over a comm, as buffers that the receiver may change."""
     # Within one process, a comm hands over the sender's own objects.
     in_process = address.startswith("inproc://")
-    return [copy_of(f) if in_process or f.readonly else f for f in frames]
+    return [copy_of(f) if in_process or f.readonly else f for f in frames[1:]]

@@ -15,7 +15,7 @@ from distributed import Client
 from dask_gang._bulk.client import Transfers
 from dask_gang._bulk.messages import Collect, Supply
 from dask_gang._channel.client import Channel, channel_of
-from dask_gang._channel.messages import Ended, Receiver, handles, to_error
+from dask_gang._channel.messages import Ended, Message, Receiver, handles, to_error
 from dask_gang._channel.stream import Stream
 from dask_gang._errors import GangError, RankExitError
 from dask_gang._hosting import messages
@@ -141,6 +141,7 @@ class Actor(Receiver):
         start_task(asyncio.get_running_loop(), self._serve_link(link))
         if self.error is None:
             self._link = link
+            self._channel.listeners[self.id] = partial(self._receive_relayed, link, self._sent)
         else:
             link.close(BROKEN)
 
@@ -188,6 +189,13 @@ class Actor(Receiver):
                     await asyncio.wait_for(stopped.wait(), _CLOSE_PATIENCE)
             finally:
                 self._channel.listeners.pop(self.id, None)
+
+    def _receive_relayed(self, link: Stream, first_on_link: int, message: Message) -> object:
+        """A worker whose link has broken replies this way, maybe with an error that this caused."""
+        if isinstance(message, messages.Replies) and max(message.numbers) >= first_on_link:
+            link.close(BROKEN)
+            return None
+        return self.receive(message)
 
     def _transmit(self, message: messages.RunCall | messages.SkipCall) -> None:
         if self._link is not None and not self._busy:

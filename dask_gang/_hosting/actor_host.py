@@ -63,6 +63,11 @@ class ActorHost(CallHost):
             return self._close_object()
         return self._finish(getattr(self._object, target)(*args, **kwargs))
 
+    def _reply(self, number: int, reply: Reply, more: bool) -> None:
+        # On a link, an error that the stop has caused could overtake the news of the actor's loss.
+        if self.problem is None:
+            super()._reply(number, reply, more)
+
     def _start_clock(self, limit: LimitCall) -> None:
         # The call may keep the GIL for ever, so the earlier replies have to have left by then.
         async def ask() -> None:
@@ -134,8 +139,7 @@ class ConcurrentActorHost(ActorHost):
         except BaseException as error:
             reply = self._pack_error(error)
         del self._running[number]
-        if self.problem is None:
-            self._reply(number, reply, more=False)
+        self._reply(number, reply, more=False)
         self._changed.set()
 
     def _deliver(self, result: Bulk) -> Future[str]:

@@ -14,7 +14,7 @@ from distributed import Client, Future
 
 from dask_gang._bulk import packing
 from dask_gang._bulk.client import Transfers
-from dask_gang._bulk.packing import Bulk, Packed, Reference, Writer
+from dask_gang._bulk.packing import Bulk, Known, Packed, Reference, Writer
 from dask_gang._bulk.worker import Received
 from dask_gang._channel.client import channel_of
 from dask_gang._dask.buffers import copy_of
@@ -57,6 +57,7 @@ def pack(
     *,
     anywhere: bool = False,
     snapshot: bool = True,
+    known: Known | None = None,
     many: bool = False,
     prefix: Prefix | None = None,
 ) -> Call:
@@ -65,11 +66,12 @@ def pack(
     Dask futures among the arguments, also in lists, tuples and dicts, arrive as their values, and
     collections arrive as collections. With ``anywhere``, every future arrives as its value,
     whatever object it is in. Without ``snapshot``, large arrays are not copied, so the caller must
-    not go on until the call has ended. ``many`` says that several workers will get the call.
+    not go on until the call has ended, and calls with the same ``known`` share equal pieces.
+    ``many`` says that several workers will get the call.
     """
 
     def write(value: object, pickler: Callable[..., Any]) -> bytes | Bulk:
-        writer = Writer(snapshot, pickler)
+        writer = Writer(snapshot, pickler, known)
         if prefix is None:
             return writer.dump(value, what)
         writer.pickler.memo = prefix.memo
@@ -88,10 +90,10 @@ def pack(
     return Call(data, inputs, futures)
 
 
-def pack_prefix(objects: Sequence[object]) -> Prefix | None:
+def pack_prefix(objects: Sequence[object], snapshot: bool, known: Known) -> Prefix | None:
     """None if they are small, or hold futures, or cannot be pickled, which `pack` will then say."""
     futures: Futures = {}
-    writer = Writer(True, partial(_FutureFinder, futures))
+    writer = Writer(snapshot, partial(_FutureFinder, futures), known)
     try:
         data = writer.dump(objects, "an argument")
     except TypeError:

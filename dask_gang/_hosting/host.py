@@ -100,8 +100,8 @@ class CallHost(Host[RunCall]):
         self._arrivals: deque[Future[list[Received]]] = deque()
         self._number = -1
         self._skipped: set[int] = set()
-        #: What the hosted code waits for, each with the number of its call.
-        self._waits: dict[Future[Any], int] = {}
+        #: What the hosted code waits for, each with the call whose skipping ends the wait.
+        self._waits: dict[Future[Any], int | None] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def put(self, message: RunCall) -> None:
@@ -133,11 +133,12 @@ class CallHost(Host[RunCall]):
         if self._number in self._skipped:
             raise GangError(_CANCELLED)
 
-    def wait(self, future: Future[T]) -> T:
+    def wait(self, future: Future[T], skippable: bool = True) -> T:
         """The result of ``future``, unless the running call is told not to go on first."""
-        self._waits[future] = self._number
+        self._waits[future] = self._number if skippable else None
         try:
-            self.check()
+            if skippable or self.problem is not None:
+                self.check()
             self._block(future)
         finally:
             del self._waits[future]
@@ -210,6 +211,7 @@ class CallHost(Host[RunCall]):
                 self._answer(message)
                 del message  # An idle host must not keep the arguments of its last call.
         finally:
+            self._arrivals.clear()
             run_logged(self._wind_down)
             this_thread.blocker = this_thread.awaiter = None
             self.on_stop()
@@ -228,7 +230,11 @@ class CallHost(Host[RunCall]):
     def _pack_result(self, result: object) -> Reply:
         """A large result is not copied, so the next call waits until the owner has it."""
         data = Writer(snapshot=False).dump(result, self._result_name)
-        return data if isinstance(data, bytes) else self.wait(self._deliver(data)), ""
+        if isinstance(data, bytes):
+            return data, ""
+        self.check()
+        # The owner keeps what it has collected until a reply brings the ticket.
+        return self.wait(self._deliver(data), skippable=False), ""
 
     def _deliver(self, result: Bulk) -> Future[str]:
         self._replies.flush()

@@ -195,10 +195,11 @@ class Pool:
         if not isinstance(progress, bool):
             _arguments.function(progress, "progress")
         calls: list[Call | Exception] = []
-        repeats, what = Repeats(items), f"an argument of {method}()"
+        is_async = is_asynchronous(self._client)
+        repeats = Repeats(method, items, blocks=not is_async and isinstance(progress, bool))
         for item in _iterator(items):
             try:
-                calls.append(pack(method, (item,), None, what, prefix=repeats.prefix_for(item)))
+                calls.append(repeats.pack(item))
             except (TypeError, ValueError) as error:
                 if not return_exceptions:
                     raise
@@ -206,7 +207,7 @@ class Pool:
         batch = Ordered(self._supervisor, calls, return_exceptions)
         del calls, repeats  # Each item lets go of its arguments when it ends.
         show = ProgressLine(printable(method)) if progress is True else progress or None
-        run = batch.run_async if is_asynchronous(self._client) else batch.run
+        run = batch.run_async if is_async else batch.run
         return cast("LaterList[Any]", run(show))
 
     def imap_unordered(

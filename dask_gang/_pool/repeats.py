@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 
-from dask_gang._hosting.call import Prefix, pack_prefix
+from dask_gang._bulk.packing import Known
+from dask_gang._hosting.call import Call, Prefix, pack, pack_prefix
 
 #: Looking into a longer item would cost about as much as pickling it.
 _FEW = 32
@@ -15,21 +17,29 @@ _NEVER_LARGE = frozenset({int, float, bool, type(None)})
 class Repeats:
     """It looks only at a list or tuple, whose objects cannot change between one item and the next.
 
-    A generator may fill the same array anew for each item.
+    A generator may fill the same array anew for each item. ``blocks`` says that the caller does
+    nothing else until the items have ended, so that the arrays in a list need no snapshot.
     """
 
-    def __init__(self, items: Iterable[object]) -> None:
+    def __init__(self, method: str, items: Iterable[object], blocks: bool) -> None:
+        snapshot, known = not (blocks and isinstance(items, list | tuple)), Known()
+        self._pack_prefix = partial(pack_prefix, snapshot=snapshot, known=known)
+        what = f"an argument of {method}()"
+        self._pack = partial(pack, method, kwargs=None, what=what, snapshot=snapshot, known=known)
         self._counts: Counter[int] = Counter()
         if isinstance(items, list | tuple) and not _NEVER_LARGE.issuperset(map(type, items)):
             self._counts.update(id(part) for item in items for part in _parts(item))
         self._prefixes: dict[tuple[int, ...], Prefix | None] = {}
 
-    def prefix_for(self, item: object) -> Prefix | None:
+    def pack(self, item: object) -> Call:
+        return self._pack((item,), prefix=self._prefix_for(item))
+
+    def _prefix_for(self, item: object) -> Prefix | None:
         if not self._counts:
             return None
         repeated = [part for part in _parts(item) if self._counts[id(part)] > 1]
         if (key := tuple(map(id, repeated))) not in self._prefixes:
-            self._prefixes[key] = pack_prefix(repeated) if repeated else None
+            self._prefixes[key] = self._pack_prefix(repeated) if repeated else None
         return self._prefixes[key]
 
 

@@ -1,18 +1,24 @@
 """Large arguments and results, on both routes."""
 
 import asyncio
+import threading
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
-from clusters import PATIENCE, other_client, start_cluster, until
+from clusters import PATIENCE, other_client, start_cluster, until, until_async
 from distributed import Client, Event
 from waitables import results
 
 from dask_gang import GangError, Pool, reserve, status, submit_gang
 from dask_gang._bulk import client as bulk_client
+from dask_gang._bulk.packing import pieces
 from dask_gang._bulk.worker import PieceService
+from dask_gang._channel.stream import Ping
+from dask_gang._hosting.scheduler import HostingService
+from dask_gang._hosting.worker import HostService
 
 SIZE = 5 * 2**20 + 5
 
@@ -30,9 +36,17 @@ def client(cluster, request):
         until(lambda: not kept(cluster))
 
 
+def agents(cluster):
+    return filter(None, (w.extensions.get("dask-gang") for w in cluster.workers.values()))
+
+
+def host_of(client, actor):
+    (agent,) = (one for one in agents(client.cluster) if one.worker.address == actor.address)
+    return agent.service(HostService).hosts[actor.id]
+
+
 def kept(cluster):
-    agents = filter(None, (w.extensions.get("dask-gang") for w in cluster.workers.values()))
-    return sum(len(agent.service(PieceService).entries) for agent in agents)
+    return sum(len(agent.service(PieceService).entries) for agent in agents(cluster))
 
 
 @pytest.fixture
@@ -43,6 +57,7 @@ def traffic(client, monkeypatch):
     def count(handler):
         def counting(frames=(), chunk=None, **request):
             counts["relayed" if chunk else "direct"] += sum(map(len, frames))
+            counts["chunks"] += bool(chunk)
             return handler(frames=frames, chunk=chunk, **request)
 
         return counting
@@ -79,6 +94,9 @@ class Actor:
         await asyncio.sleep(0)
         return self.fill(n)
 
+    def wait(self, name):
+        return Event(name).wait(PATIENCE)
+
     def total(self, _):
         return int(self.table.sum())
 
@@ -87,7 +105,7 @@ def same(a, b):
     if isinstance(a, pd.DataFrame):
         return a.equals(b)
     if isinstance(a, np.ndarray):
-        return np.array_equal(a, b) and a.flags.writeable == b.flags.writeable
+        return np.array_equal(a, b) and a.flags.writeable == b.flags.writeable and b.flags.aligned
     return type(a) is type(b) and a == b
 
 
@@ -100,6 +118,7 @@ def test_values_of_every_shape_come_back_equal(client, isolation):
         frozen,
         noise()[:30_000],
         noise()[::2],
+        np.arange(2**17, dtype=float),
         np.asfortranarray(np.arange(2**18).reshape(2**9, -1)),
         noise().tobytes(),
         bytearray(noise()),
@@ -205,6 +224,122 @@ def test_a_transfer_is_seen_and_can_be_cancelled(client, monkeypatch):
             assert future.cancel()
             with reserve(3, timeout=PATIENCE):
                 until(lambda: not kept(client.cluster))
+
+
+def test_many_small_arrays_share_their_chunks(client, traffic):
+    arrays = [np.full(2500 + n, n) for n in range(300)]
+    with reserve(3) as gang:
+        for echoed in gang.run(lambda rank, x: x, arrays):
+            assert len(echoed) == len(arrays) and all(map(same, arrays, echoed))
+    assert traffic["chunks"] <= 8
+
+
+def test_a_blocking_map_sends_a_list_from_its_own_memory(client, traffic, monkeypatch):
+    array, own = noise(), []
+    supply = bulk_client.Transfers._supply
+
+    def looking(self, message):
+        own.extend(np.shares_memory(pieces[id].data, array) for id, _ in message.labels)
+        return supply(self, message)
+
+    monkeypatch.setattr(bulk_client.Transfers, "_supply", looking)
+    with Pool(Actor, size=1) as pool:
+        for first in (1, 2):
+            array[0] = first
+            items = [(SimpleNamespace(array=array), n) for n in range(4)]
+            assert pool.map("spoil", items) == [first + n for n in range(4)]
+    assert own == [True, True]
+
+
+def hold_up_arguments(monkeypatch):
+    """Returns the event that a transfer has begun, and the one for which it waits."""
+    reached, may_go = threading.Event(), threading.Event()
+    original = bulk_client.Transfers._supply
+
+    async def waiting(self, message):
+        reached.set()
+        await until_async(may_go.is_set)
+        return await original(self, message)
+
+    monkeypatch.setattr(bulk_client.Transfers, "_supply", waiting)
+    return reached, may_go
+
+
+def test_a_result_that_is_cancelled_on_its_way_is_not_kept(client, monkeypatch):
+    collect, futures = bulk_client.Transfers._collect, []
+
+    async def cancelling(self, message):
+        await collect(self, message)
+        await until_async(lambda: futures)
+        futures[0].cancel()
+        await until_async(lambda: host._skipped or 1 not in actor._waiting)
+        return True
+
+    monkeypatch.setattr(bulk_client.Transfers, "_collect", cancelling)
+    with Pool(Actor, size=1) as pool:
+        (actor,) = pool._supervisor._actors
+        host = host_of(client, actor)
+        futures.append(pool.submit("fill", 1))
+        assert pool.submit("echo", 2).result(PATIENCE) == 2
+        assert futures[0].cancelled() and not actor._transfers._collected
+
+
+def test_a_closed_actor_lets_go_of_the_arguments_that_it_has_not_used(client):
+    Event("unused").clear()
+    pool = Pool(Actor, size=1)
+    host = host_of(client, *pool._supervisor._actors)
+    pool.submit("wait", "unused"), pool.submit("echo", noise())
+    until(lambda: host._arrivals and host._arrivals[0].done())
+    pool.close(wait=False)
+    Event("unused").set()
+    host.thread.join(PATIENCE)
+    assert not host._arrivals
+
+
+@pytest.mark.parametrize("client", [True], indirect=True)
+def test_an_item_is_retried_if_its_link_breaks_during_a_transfer(client, monkeypatch):
+    reached, may_go = hold_up_arguments(monkeypatch)
+    Event("cut").clear()
+    with Pool(Actor, size=1) as pool:
+        first, second = pool.submit("wait", "cut"), pool.submit("echo", noise())
+        assert reached.wait(PATIENCE)
+        (actor,) = pool._supervisor._actors
+        # Only the worker notices, so that it replies before the actor is known to be lost.
+        client.sync(stop_reading, actor._link)
+        for agent in agents(client.cluster):
+            for link in list(agent.links.values()):
+                agent.loop.call_soon_threadsafe(link.close, ("GangError", "cut"))
+        until(lambda: not any(agent.links for agent in agents(client.cluster)))
+        may_go.set()
+        Event("cut").set()
+        assert first.result(PATIENCE) and same(noise(), second.result(PATIENCE))
+
+
+async def stop_reading(link):
+    link._wire._transport.pause_reading()
+
+
+@pytest.mark.parametrize("client", [True], indirect=True)
+def test_an_item_is_retried_if_its_actor_is_stopped_before_the_pool_hears(client, monkeypatch):
+    reached, may_go = hold_up_arguments(monkeypatch)
+    with Pool(Actor, size=1) as pool:
+        future = pool.submit("echo", noise())
+        assert reached.wait(PATIENCE)
+        (actor,) = pool._supervisor._actors
+        news = []
+        actor._channel.listeners[actor.id] = news.append
+
+        def lose(dask_scheduler):
+            hosting = dask_scheduler.plugins["dask-gang"].service(HostingService)
+            hosting.hosts[actor.id].lose(("WorkerLostError", "its worker retires"))
+
+        client.loop.add_callback(lose, client.cluster.scheduler)
+        until(lambda: len(news) == 2)  # These are its loss, and the end of its thread.
+        client.sync(lambda: actor._link.ask(Ping()))
+        client.loop.add_callback(actor.receive, news[0])
+        until(lambda: actor.error)
+        may_go.set()
+        assert same(noise(), future.result(PATIENCE))
 
 
 def test_a_result_that_cannot_be_unpickled_names_its_rank(client):
