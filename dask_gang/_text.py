@@ -18,6 +18,13 @@ def printable(text: object) -> str:
     return _MISLEADING.sub(lambda found: repr(found[0])[1:-1], str(text))
 
 
+def quoted(name: object) -> str:
+    """Like `repr`, which however escapes the joiners and spaces of ordinary writing."""
+    if isinstance(name, str) and not name.isprintable():
+        return f"'{printable(name)}'"
+    return repr(name)
+
+
 def clip(text: object, most: int) -> str:
     """Like `printable`, but text of more than ``most`` characters is cut short with dots."""
     shown = printable(str(text)[: most + 1])

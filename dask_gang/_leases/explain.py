@@ -16,7 +16,7 @@ from dask_gang._leases.life import State
 from dask_gang._leases.messages import SlowWait
 from dask_gang._leases.recovery import Recovery
 from dask_gang._runtime import settings
-from dask_gang._text import age, amounts, listing, printable
+from dask_gang._text import age, amounts, listing, printable, quoted
 
 logger = logging.getLogger("dask_gang")
 
@@ -191,7 +191,7 @@ class Explainer:
     def _name(self, name: Name) -> str:
         if name in self._hub.scheduler.workers:
             return f"worker {self._hub.describe_worker(name)}"
-        text = repr(name)
+        text = quoted(name)
         text = printable(text if len(text) <= _LETTERS else text[: _LETTERS - 3] + "...")
         # "needs 3" would read as a count.
         return f"the name {text}" if isinstance(name, int | float) else text

@@ -15,6 +15,7 @@ from typing import Protocol
 from distributed import Client
 
 from dask_gang._runtime.scope import Block, Scope
+from dask_gang._text import quoted
 
 logger = logging.getLogger("dask_gang")
 
@@ -42,7 +43,7 @@ class OwnGang:
 
     def advice(self, subject: str) -> str:
         # Without ids, Python shows it only once to threads that merely take turns with their gangs.
-        gang = "a gang" if self.name is None else f"the gang {self.name!r}"
+        gang = "a gang" if self.name is None else f"the gang {quoted(self.name)}"
         if self.in_block:
             return (
                 f"{subject} waits for {gang} that the same client holds in a 'with' block. If that "

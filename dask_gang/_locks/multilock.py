@@ -33,7 +33,7 @@ from dask_gang._locks.messages import AcquireLock
 from dask_gang._locks.names import plain
 from dask_gang._runtime import clients, scope
 from dask_gang._runtime.future import Work
-from dask_gang._text import listing
+from dask_gang._text import listing, quoted
 from dask_gang._trainers.failures import find_cause
 
 
@@ -345,7 +345,7 @@ STOCK_LOCK = SharedPatches(functools.partial(redirecting, _substitute, _open_blo
 
 
 def _show(names: Iterable[Name]) -> str:
-    return listing([repr(name) for name in names])
+    return listing([quoted(name) for name in names])
 
 
 def _caller() -> Hashable:

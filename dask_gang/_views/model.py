@@ -17,7 +17,7 @@ from dask.utils import format_bytes
 
 from dask_gang._display.report import Column, Report, Table
 from dask_gang._reports.view import cell
-from dask_gang._text import age, amounts, clip, clip_name, clock, plural, printable
+from dask_gang._text import age, amounts, clip, clip_name, clock, plural, printable, quoted
 from dask_gang._views import chart
 from dask_gang._views.entries import (
     AccountEntry,
@@ -300,7 +300,7 @@ def status_report(
         if total:
             hidden = total - len(columns[0].cells)
             tables.append(Table(columns, title, total, f"({hidden:,} not shown)" if hidden else ""))
-    return Report(_summary(status), tables, page=status.page)
+    return Report(summary(status), tables, page=status.page)
 
 
 def name_column(title: str, names: Sequence[str]) -> Column:
@@ -308,7 +308,7 @@ def name_column(title: str, names: Sequence[str]) -> Column:
     return Column(title, cells, "name", wholes=wholes)
 
 
-def _summary(status: Status) -> str:
+def summary(status: Status) -> str:
     parts = [plural(len(status.workers), "worker")]
     parts += [plural(status.totals[f"{noun}s"], noun) for noun in ("holder", "waiter")]
     is_quarantined = {row.worker: row.state == "quarantined" for row in status.draining}
@@ -336,7 +336,7 @@ def _names(entry: Entry, workers: Mapping[str, str]) -> str:
         text = ", ".join(
             f"worker {clip_name(workers[name], 40)}"
             if name in workers
-            else clip_name(repr(name), 40)
+            else clip_name(quoted(name), 40)
             for name in first
         )
     if count > 4:

@@ -8,7 +8,7 @@ from datetime import tzinfo
 from urllib.parse import urlencode
 
 from dask_gang._display.report import Column, Report, Table
-from dask_gang._text import age, clip, clock, listing, plural, printable
+from dask_gang._text import age, clip, clock, listing, printable
 from dask_gang._views import chart, model
 from dask_gang._views.model import Span, Status
 
@@ -37,22 +37,20 @@ class Past:
     """Ended gangs and locks on workers, the latest first."""
 
     spans: Sequence[Span]
-    #: How many match, and how many older ones the scheduler has forgotten.
+    #: How many match.
     total: int
-    forgotten: int
+    #: The Unix time up to which the scheduler has forgotten, if that is in the time asked for.
+    forgotten: float | None
 
 
 def overview(
-    status: Status, past: Past, picture: model.Timeline, query: Query, zone: tzinfo
+    heading: str, status: Status, past: Past, picture: model.Timeline, query: Query, zone: tzinfo
 ) -> Report:
-    report = _tables(status, picture, query)
-    tables, notes = list(report.tables), []
+    """``status`` lists and counts only what matches the query."""
+    tables, notes = _tables(status, picture, query), []
     if past.total:
         tables.append(_spans("Past gangs", past.spans, past.total, picture.workers, zone))
-    more = replace(query, limit=max(4 * query.rows, model.ROWS)).link()
-    for table in tables:
-        table.more = more if table.footer else ""
-    if query.find and not (status.holders or status.waiters or past.total):
+    if query.find and not tables:
         notes.append(
             f"No gang, lock or request has “{clip(query.find, 100)}” in its id, name or owner."
         )
@@ -60,15 +58,14 @@ def overview(
         notes.append(
             f"The picture leaves out {picture.omitted:,} older bars. The search covers them too."
         )
-    if past.forgotten and not query.last:
-        notes.append(
-            f"The scheduler has forgotten {plural(past.forgotten, 'older gang')}. "
-            "The setting gang.inspection.history says how much it keeps."
-        )
-    return replace(report, tables=tables, notes=notes)
+    if past.forgotten:
+        notes.append(_forgotten(past.forgotten, zone))
+    return Report(heading, _with_more(tables, query), notes=notes)
 
 
-def one_gang(status: Status, picture: model.Timeline, query: Query, zone: tzinfo) -> Report:
+def one_gang(
+    status: Status, past: Past, picture: model.Timeline, query: Query, zone: tzinfo
+) -> Report:
     """``status`` and ``picture`` have only that gang and what is inside it."""
     own = [span for span in picture.spans if span.id == query.id and span.state != "draining"]
     entries = [entry for entry in (*status.holders, *status.waiters) if entry.id == query.id]
@@ -77,34 +74,45 @@ def one_gang(status: Status, picture: model.Timeline, query: Query, zone: tzinfo
             f"The scheduler knows no gang {clip(query.id, 100)}, or has forgotten it.", []
         )
     name = own[0].name if own else entries[0].name
-    ids = {entry.id for entry in status.holders}
-    live = replace(
-        status,
-        runs=[run for run in status.runs if run.id in ids],
-        totals={"holders": len(status.holders), "waiters": len(status.waiters)},
-    )
-    tables = [t for t in _tables(live, picture, query).tables if t.title in _OF_ONE_GANG]
+    tables, notes = _tables(status, picture, query), []
     if own:
         tables.insert(0, _facts(own[0], picture.workers, zone))
     if inner := [span for span in reversed(picture.spans) if span not in own and span.end]:
         tables.append(_spans("Ended in it", inner[: query.rows], len(inner), picture.workers, zone))
-        tables[-1].more = replace(query, limit=len(inner)).link() if tables[-1].footer else ""
-    return Report(printable(name or query.id), tables)
+    if picture.omitted:
+        notes.append(f"This leaves out the first {picture.omitted:,} that ended in it.")
+    if own and past.forgotten and past.forgotten > own[0].start:
+        notes.append(_forgotten(past.forgotten, zone))
+    return Report(printable(name or query.id), _with_more(tables, query), notes=notes)
 
 
-_OF_ONE_GANG = ("Holders", "Waiters", "Runs")
-
-
-def _tables(status: Status, picture: model.Timeline, query: Query) -> Report:
+def _tables(status: Status, picture: model.Timeline, query: Query) -> list[Table]:
+    """A search leaves out the tables that it cannot narrow."""
     colours = {span.id: chart.colour(span.number) for span in picture.spans if span.end is None}
-    return model.status_report(status, query.rows, colours, lambda id: Query(id=id).link())
+    report = model.status_report(status, query.rows, colours, lambda id: Query(id=id).link())
+    is_search = query.find or query.id
+    return [t for t in report.tables if not is_search or t.title in ("Holders", "Waiters", "Runs")]
+
+
+def _with_more(tables: list[Table], query: Query) -> list[Table]:
+    more = replace(query, limit=max(4 * query.rows, model.ROWS)).link()
+    for table in tables:
+        table.more = more if table.footer else ""
+    return tables
+
+
+def _forgotten(until: float, zone: tzinfo) -> str:
+    return (
+        f"The scheduler has forgotten what ended by {clock(until, zone)}. "
+        "The setting gang.inspection.history says how much it keeps."
+    )
 
 
 def _facts(span: Span, workers: Mapping[str, str], zone: tzinfo) -> Table:
     facts = {
         "Id": printable(span.id),
         "Owner": printable(span.owner or "unknown"),
-        "Workers": ", ".join(f"{printable(workers.get(a, a))} ({a})" for a in span.workers),
+        "Workers": ", ".join(f"worker {printable(workers.get(a, a))} ({a})" for a in span.workers),
         "Terms": span.terms,
         "Waited": age(span.waited),
         "Start": clock(span.start, zone) if span.workers else "",

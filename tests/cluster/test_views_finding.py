@@ -1,5 +1,6 @@
 """The ways to the live page, and what it says of things that it cannot show or name."""
 
+import json
 import re
 
 import dask
@@ -9,7 +10,7 @@ from distributed import Client
 from leases import queue_up
 from pages import fetch, url
 
-from dask_gang import reserve, status, timeline
+from dask_gang import MultiLock, reserve, status, timeline
 from dask_gang._views.scheduler import routes
 
 
@@ -45,13 +46,41 @@ def test_it_says_what_it_leaves_out(monkeypatch):
         for number in range(9):
             reserve(1, name=f"job-{number}").acquire().release()
         html = fetch(client, "/gang")[1]
-        assert "leaves out 2 older bars" in html and "has forgotten 4 older gangs" in html
+        assert "leaves out 2 older bars" in html and "has forgotten what ended by" in html
+        assert "has forgotten" in fetch(client, "/gang?last=1h")[1]
+        assert "has forgotten" not in fetch(client, "/gang?last=0")[1]
         assert "<title>job-4 " not in html
         assert "<title>job-4 " in fetch(client, "/gang?find=job-4")[1]
         assert "knows no gang" in fetch(client, "/gang?id=gang-0")[1]
         assert fetch(client, "/gang.txt?id=gang-0")[0] == 404
         for query in ("width=wide", "zone=5000"):
             assert fetch(client, f"/gang?{query}")[0] == 400
+        with reserve(1) as gang:
+            for _ in range(6):
+                gang.run(lambda rank: None)
+            until(lambda: len(status().holders) == 1)
+            html = fetch(client, f"/gang?id={status().holders[0].id}")[1]
+        assert "leaves out the first 2 " in html and "has forgotten what ended by" in html
+
+
+def test_a_search_counts_and_draws_only_what_it_finds(client):
+    for name in ("fit-1", "fit-2", "other"):
+        reserve(1, name=name).acquire()
+    html = fetch(client, "/gang?find=fit")[1]
+    assert "3 holders" in html and "Holders <span>2<" in html and "not shown" not in html
+    assert "(1 not shown)" in fetch(client, "/gang?find=fit&limit=1")[1]
+    html = fetch(client, "/gang?find=nothing")[1]
+    assert "No gang, lock or request has" in html and "<table" not in html
+    report = json.loads(fetch(client, "/gang.json?find=other")[1])
+    assert [span["name"] for span in report["timeline"]["spans"]] == ["other"]
+
+
+def test_the_name_of_a_lock_keeps_its_joiners_and_spaces(client, threads):
+    writing = "👩‍🔬\u00a0x"
+    with MultiLock([f"{writing}\u202e"]):
+        queue_up(threads, MultiLock([f"{writing}\u202e"]).acquire)
+        # The holder and the waiter list it, and so does the waiter's reason.
+        assert fetch(client, "/gang")[1].count(f"{writing}\\u202e") == 3
 
 
 def test_a_stock_lock_is_named_after_the_training_that_it_is_for(client):

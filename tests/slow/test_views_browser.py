@@ -82,6 +82,7 @@ def test_looking_back(page, client):
     expect(past).to_contain_text("200 not shown")
     past.get_by_text("Show more").click()
     expect(past.locator("tbody tr")).to_have_count(300)
+    expect(past.locator("tbody tr").nth(99)).to_be_in_viewport()
 
     page.get_by_role("searchbox").fill("no such thing")
     expect(page.locator("main")).to_contain_text("No gang, lock or request has “no such thing”")
@@ -141,19 +142,63 @@ def test_a_refresh_on_a_phone_keeps_scroll_focus_selection_and_tooltip(page, cli
     expect(page.locator("#state")).to_be_in_viewport()
 
 
+def test_what_comes_and_goes_disturbs_nothing_else(page, client, threads):
+    reserve(1, name="past").acquire().release()
+    holder = reserve(4).acquire()
+    waiter = queue_up(threads, reserve(2, name="waiter").acquire)
+    page.set_viewport_size({"width": 400, "height": 800})
+    page.goto(url(client, "/gang"))
+    refreshes(page)
+    past = table(page, "Past gangs")
+    past.evaluate("table => table.scrollLeft = 200")
+    id = status().waiters[0].id
+    page.get_by_role("link", name=id).focus()
+    # A bar that is taken out and put back has lost its tooltip.
+    page.locator("svg").evaluate(
+        """svg => {
+            window.removed = [];
+            const note = (changes) => removed.push(...changes.flatMap((c) => [...c.removedNodes]));
+            new MutationObserver(note).observe(svg, { childList: true });
+        }"""
+    )
+    holder.release()
+    waiter.result(PATIENCE)
+    expect(table(page, "Waiters")).to_have_count(0)
+    assert past.evaluate("table => table.scrollLeft") == 200
+    expect(table(page, "Holders").get_by_role("link", name=id)).to_be_focused()
+    page.set_viewport_size({"width": 280, "height": 800})  # The axis loses some of its lines.
+    expect(page.locator("svg")).to_have_attribute("width", "280")
+    assert not page.evaluate("removed.some((node) => node.dataset?.key)")
+
+
+def test_a_paused_page_catches_up_with_a_search_that_failed(page, client):
+    for name in ("first", "second"):
+        reserve(1, name=name).acquire()
+    page.goto(url(client, "/gang"))
+    page.click("#pause")
+    page.route("**/gang?*", lambda route: route.abort())
+    with page.expect_event("requestfailed", lambda request: "find=second" in request.url):
+        page.get_by_role("searchbox").fill("second")
+    expect(page.locator("#state")).to_contain_text("does not answer")
+    page.unroute("**/gang?*")
+    expect(page.locator("td.gang-name")).to_have_text(["second"])
+    expect(page.locator("#state")).to_have_text("paused")
+
+
 @pytest.mark.parametrize("still", ["paused", "selecting"])
 def test_a_hung_scheduler_shows_while_the_page_stands_still(page, client, still):
     status()
     page.goto(url(client, "/gang"))
     refreshes(page, 1)
     page.click("#pause") if still == "paused" else page.locator(".gang-heading").select_text()
-    expect(page.locator("#state")).to_have_text("paused")
+    label = "paused" if still == "paused" else "paused while text is selected"
+    expect(page.locator("#state")).to_have_text(label)
     client.cluster.scheduler.loop.add_callback((thaw := threading.Event()).wait, PATIENCE)
     try:
         expect(page.locator("#state")).to_contain_text("does not answer", timeout=8000)
     finally:
         thaw.set()
-    expect(page.locator("#state")).to_have_text("paused")
+    expect(page.locator("#state")).to_have_text(label)
 
 
 def test_a_killed_worker_is_told_from_its_peer(page, process_client):

@@ -42,8 +42,8 @@ class History:
         self._past: deque[Span] = deque()
         #: The past spans count against `_size` once for each of their workers.
         self._weight = 0
-        self._forgot = False
-        self._forgotten_gangs = 0
+        #: The end of the latest span that has been dropped.
+        self._forgot_until = -math.inf
         #: The worker whose loss is ending its leases at this moment.
         self._leaving: str | None = None
         #: Each has a worker's name, when it left, and when one of that name joined again.
@@ -134,9 +134,8 @@ class History:
         """The ended leases that are in no gang, with Unix times."""
         spans = [s for s in self._recent(last) if _is_listed(s) and _matches(s, find)]
         shift = time.time() - time.monotonic()
-        return Past(
-            [_shifted(span, shift) for span in spans[:most]], len(spans), self._forgotten_gangs
-        )
+        forgotten = self._forgot_until + shift if self._has_forgotten(last) else None
+        return Past([_shifted(span, shift) for span in spans[:most]], len(spans), forgotten)
 
     def report(
         self, last: float | None, most: int | None = None, find: str = "", id: str = ""
@@ -169,9 +168,7 @@ class History:
             end = max(end, min(back or now, left + (left - start) / 10)) if left > start else end
         if last is not None:
             start, end = now - last, now
-        if past and (
-            len(recent) > len(past) or (last is None and self._forgot and not (find or id))
-        ):
+        if past and (len(recent) > len(past) or (self._has_forgotten(last) and not (find or id))):
             # Older spans are missing, so before this time busy workers would look idle.
             start = max(start, min(past[-1].end or now, end - 0.01))
         end = max(end, start + 0.01)
@@ -195,8 +192,11 @@ class History:
         return self._names
 
     def _recent(self, last: float | None) -> Iterator[Span]:
-        since = -math.inf if last is None else time.monotonic() - last
+        since = _ago(last)
         return itertools.takewhile(lambda span: (span.end or 0) > since, reversed(self._past))
+
+    def _has_forgotten(self, last: float | None) -> bool:
+        return self._forgot_until > _ago(last)
 
     def _span(
         self, lease: Lease, state: str, workers: tuple[str, ...], asked: float, start: float
@@ -216,12 +216,15 @@ class History:
         while self._weight > self._size:
             oldest = self._past.popleft()
             self._weight -= len(oldest.workers) or 1
-            self._forgotten_gangs += _is_listed(oldest)
-            self._forgot = True
+            self._forgot_until = oldest.end or 0
 
     def _names_for(self, spans: Iterable[Span]) -> dict[str, str]:
         wanted = set(self._scheduler.workers).union(*(span.workers for span in spans))
         return {address: name for address, name in self._names.items() if address in wanted}
+
+
+def _ago(seconds: float | None) -> float:
+    return -math.inf if seconds is None else time.monotonic() - seconds
 
 
 def _described(span: Span, lease: Lease) -> Span:

@@ -90,12 +90,13 @@ class _Page(_Handler):
         timeline = msgspec.convert(
             history.report(self._last, _SPANS, query.find, query.id), model.Timeline
         )
+        past = history.past(self._last, query.rows, query.find)
+        found = replace(status, totals=now.get("matches", status.totals))
         if query.id:
-            report = page.one_gang(status, timeline, query, zone)
+            report = page.one_gang(found, past, timeline, query, zone)
         else:
-            past = history.past(self._last, query.rows, query.find)
             named = replace(timeline, workers=history.names())
-            report = page.overview(status, past, named, query, zone)
+            report = page.overview(model.summary(status), found, past, named, query, zone)
         picture = ""
         if any(span.workers for span in timeline.spans) or not (query.find or query.id):
             picture = model.timeline_chart(timeline, zone).svg(standalone=False, width=self._width)
@@ -124,7 +125,7 @@ class _Json(_Handler):
     async def get(self) -> None:
         query, history = self._query, self._history
         report = await snapshot(self._hub, query.limit, query.find, query.id)
-        report["timeline"] = history.report(self._last, _SPANS, id=query.id)
+        report["timeline"] = history.report(self._last, _SPANS, query.find, query.id)
         past = history.past(self._last, query.limit, query.id or query.find)
         report["past"] = [vars(span) for span in past.spans]
         self.set_header("Content-Type", "application/json")

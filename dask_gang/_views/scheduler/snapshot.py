@@ -20,7 +20,8 @@ async def snapshot(
 ) -> dict[str, Any]:
     """The first ``limit`` holders and waiters with ``find`` in their id, name or owner.
 
-    With ``id``, it has only that lease and those inside it.
+    With ``id``, it has only that lease and those inside it. With either, ``matches`` counts them
+    as ``totals`` counts all, and only their runs are listed.
 
     The reasons of a long queue are worked out in slices. Who holds and who waits is then read in
     one go, so a request that was granted meanwhile is listed once, as a holder.
@@ -38,12 +39,12 @@ async def snapshot(
     def queue() -> tuple[list[tuple[int, Lease]], int]:
         ids = service.queue()
         places = enumerate(map(service.leases.__getitem__, ids if find or id else ids[:limit]), 1)
-        return [place for place in places if matches(place[1])][:limit], len(ids)
+        return [place for place in places if matches(place[1])], len(ids)
 
     waiters, waiting = queue()
     entries: dict[Lease, dict[str, Any]] = {}
     began = resumed = time.monotonic()
-    for _, lease in waiters:
+    for _, lease in waiters[:limit]:
         if time.monotonic() > resumed + _SLICE:
             await asyncio.sleep(0.001)
             resumed = time.monotonic()
@@ -54,17 +55,23 @@ async def snapshot(
 
     now = time.monotonic()
     holders = [lease for lease in service.leases.values() if not lease.waiting]
-    return {
-        "holders": [explainer.entry(r, now) for r in list(filter(matches, holders))[:limit]],
+    found = list(filter(matches, holders))
+    report: dict[str, Any] = {
+        "holders": [explainer.entry(lease, now) for lease in found[:limit]],
         "waiters": [
             {**(entries.get(lease) or explainer.entry(lease, now)), "position": position}
-            for position, lease in waiters
+            for position, lease in waiters[:limit]
         ],
         "draining": explainer.draining(now),
         **hub.report(),
         "workers": {address: str(w.name) for address, w in hub.scheduler.workers.items()},
         "totals": {"holders": len(holders), "waiters": waiting},
     }
+    if find or id:
+        ids = {lease.id for lease in found}
+        report["runs"] = [run for run in report["runs"] if run["id"] in ids]
+        report["matches"] = {"holders": len(found), "waiters": len(waiters)}
+    return report
 
 
 def to_json(report: object, indent: int | None = None) -> str:

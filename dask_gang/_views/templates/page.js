@@ -10,6 +10,8 @@ let paused = false;
 let updated = new Date();
 let timer;
 let latest = 0;
+// The filters that the tables show. Until they are those of the address, nothing stands still.
+let filters;
 
 function show(kind, text) {
   state.className = kind;
@@ -18,6 +20,10 @@ function show(kind, text) {
 
 function stale(why) {
   show("stale", `${why}; this is from ${updated.toLocaleTimeString()}`);
+}
+
+function hasKey(node) {
+  return node?.dataset?.key !== undefined;
 }
 
 function identity(node) {
@@ -49,22 +55,40 @@ function update(old, fresh) {
   let next = old.firstChild;
   for (const [kept, node] of pairs) {
     if (kept) update(kept, node);
+    // What has no key, such as white space or a line of the axis, makes way for what has one.
+    while (hasKey(kept) && !hasKey(next)) next = next.nextSibling;
     if (kept && kept === next) next = next.nextSibling;
     else old.insertBefore(kept ?? node, next);
   }
 }
 
-function standsStill() {
-  const selection = getSelection();
-  return paused || (!selection.isCollapsed && selection.containsNode(main, true));
+function draw(fresh) {
+  const link = main.querySelector("a:focus");
+  update(main, fresh);
+  updated = new Date();
+  filters = location.search;
+  // A row may have changed its place in the queue, or have gone to another table.
+  if (link && !link.matches(":focus")) {
+    [...main.querySelectorAll("a")].find((a) => a.href === link.href)?.focus({ preventScroll: true });
+  }
 }
 
-async function load(turn, asked) {
+function whyStill() {
+  if (paused) return "paused";
+  const selection = getSelection();
+  return !selection.isCollapsed && selection.containsNode(main, true) && "paused while text is selected";
+}
+
+function standsStill() {
+  return filters === location.search && whyStill();
+}
+
+async function load(turn) {
   const address = new URL(location.href);
   address.searchParams.set("width", main.clientWidth);
   address.searchParams.set("zone", -new Date().getTimezoneOffset());
   // A page that stands still only asks whether the scheduler is there.
-  const onlyAsks = !asked && standsStill();
+  const onlyAsks = standsStill();
   if (onlyAsks) address.search = "limit=0&last=0";
   const response = await fetch(address, { signal: AbortSignal.timeout(30000) });
   if (response.status === 404) throw new Error("the plugin is not registered");
@@ -72,21 +96,18 @@ async function load(turn, asked) {
   if (!response.ok) throw new Error(`the scheduler does not answer (${response.status})`);
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   if (turn !== latest) return;
-  if (asked || !(onlyAsks || standsStill())) {
-    update(main, page.querySelector("main"));
-    updated = new Date();
-  }
-  show(...(standsStill() ? ["", "paused"] : ["live", "live"]));
+  if (!onlyAsks && !standsStill()) draw(page.querySelector("main"));
+  show(...(whyStill() ? ["", whyStill()] : ["live", "live"]));
 }
 
-async function refresh(asked) {
+async function refresh() {
   clearTimeout(timer);
   const turn = ++latest;
   const start = performance.now();
-  if (asked || !document.hidden) {
+  if (!document.hidden) {
     const late = setTimeout(() => turn === latest && stale("the scheduler does not answer"), PATIENCE);
     try {
-      await load(turn, asked);
+      await load(turn);
     } catch (error) {
       if (turn === latest) stale(error.name === "Error" ? error.message : "the scheduler does not answer");
     }
@@ -100,23 +121,32 @@ async function refresh(asked) {
 function refreshSoon() {
   clearTimeout(timer);
   latest++;
-  timer = setTimeout(refresh, 150, true);
+  timer = setTimeout(refresh, 150);
 }
 
-form.addEventListener("submit", (event) => event.preventDefault());
-form.addEventListener("input", () => {
+function filter() {
   const query = "?" + new URLSearchParams([...new FormData(form)].filter(([, value]) => value));
   history.replaceState(null, "", query);
   document.getElementById("json").href = "gang.json" + query;
   refreshSoon();
+}
+
+form.addEventListener("submit", (event) => event.preventDefault());
+form.addEventListener("input", filter);
+// Following "Show more" as a link would scroll to the top and end a pause.
+main.addEventListener("click", (event) => {
+  if (!event.target.matches(".gang-footer a")) return;
+  event.preventDefault();
+  form.elements.limit.value = new URL(event.target.href).searchParams.get("limit");
+  filter();
 });
 pause.addEventListener("click", () => {
   paused = !paused;
   pause.textContent = paused ? "Resume" : "Pause";
-  refresh(!paused);
+  refresh();
 });
-addEventListener("resize", () => standsStill() || refreshSoon());
-document.addEventListener("visibilitychange", () => refresh(false));
+addEventListener("resize", refreshSoon);
+document.addEventListener("visibilitychange", refresh);
 show("live", "live");
 // Only the browser knows its width and its time zone.
-refresh(false);
+refresh();
