@@ -77,7 +77,7 @@ class Name(Enum):
     LOCK_AEXIT = "distributed:MultiLock.__aexit__", _F.GANGS
 
     CHECK_IDLE = "distributed:Scheduler.check_idle_saturated", _F.EXCLUSIVE
-    DECIDE = "distributed:Scheduler.decide_worker_non_rootish", _F.EXCLUSIVE
+    DECIDE = "distributed:Scheduler.decide_worker_non_rootish", _F.EXCLUSIVE, _F.SHARES
     DECIDE_ROOT = "distributed:Scheduler.decide_worker_rootish_queuing_disabled", _F.EXCLUSIVE
     IS_ROOTISH = "distributed:Scheduler.is_rootish", _F.EXCLUSIVE
     TIME_OUT_TASKS = "distributed:Scheduler._check_unrunnable_task_timeouts", _F.EXCLUSIVE

@@ -58,7 +58,8 @@ def move_if_possible(scheduler: Scheduler, key: Key, address: str) -> None:
     task = scheduler.tasks.get(key)
     if task is not None and (worker := task.processing_on) and worker.address == address:
         valid = scheduler.valid_workers(task)
-        if valid and worker not in valid:
+        # The best may be closed to it by an exclusive gang, and then it would come straight back.
+        if valid and worker not in valid and scheduler.decide_worker_non_rootish(task) in valid:
             scheduler._reschedule(key, address, stimulus_id=f"gang-{time.time()}")
 
 

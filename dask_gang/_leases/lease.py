@@ -12,6 +12,7 @@ from typing import Literal
 from dask_gang._channel.messages import Addressed, Problem
 from dask_gang._channel.scheduler import Peer
 from dask_gang._leases.allocator import Name
+from dask_gang._leases.allocator.shares import THREADS
 from dask_gang._leases.life import NOT_YET_HELD, STILL_HELD, Life, State
 from dask_gang._leases.share import Share
 from dask_gang._text import printable
@@ -47,8 +48,6 @@ class Lease:
     idle_timeout: float | None = None
     #: What it has of each worker, if it or a gang around it has only a share.
     shares: Mapping[str, Share] | None = None
-    #: Whether Dask's tasks have to leave its resources to it before it is granted.
-    clears: bool = False
 
     #: The owner's description and stream. A stock lock that Dask itself sent has neither.
     owner: str | None = None
@@ -116,6 +115,16 @@ class Lease:
         return self.kind in ("gang", "run", "turn")
 
     @property
+    def clears(self) -> bool:
+        """Whether Dask's tasks have to leave its resources to it before it is granted.
+
+        A share around it has seen to that, but may end while this one waits.
+        """
+        if self.uses is None or self.uses.keys() == {THREADS}:
+            return False
+        return self.gang is None or self.gang.shares is None
+
+    @property
     def title(self) -> str:
         return self.id if not self.name else f"'{printable(self.name)}'"
 
@@ -156,7 +165,7 @@ class LeaseObserver:
         """It has joined the queue."""
 
     def lease_assigned(self, lease: Lease) -> None:
-        """A lease that `clears` has its names. Whoever set that calls `LeaseService.grant`."""
+        """A lease that `clears` has its names. Whoever clears them calls `LeaseService.grant`."""
 
     def lease_granted(self, lease: Lease) -> None:
         """It holds its names. The owner hears of that afterwards."""

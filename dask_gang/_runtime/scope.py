@@ -148,6 +148,10 @@ class Scope:
         """Give up the code's slot, if it has one, because it waits for something or holds it."""
 
 
+def task_label(key: Key) -> str:
+    return f"task {key!r}"
+
+
 class TaskScope(Scope):
     """The scope of an ordinary Dask task."""
 
@@ -159,7 +163,7 @@ class TaskScope(Scope):
 
     @property
     def label(self) -> str:
-        return f"task {self.key!r}"
+        return task_label(self.key)
 
     def step_aside(self) -> None:
         if self._callbacks is None:

@@ -154,6 +154,15 @@ def test_an_idle_gang_ends_only_when_somebody_waits(threads):
         assert other.run(where) == other.workers
 
 
+@pytest.mark.parametrize("terms", [{"exclusive": True}, {"uses": {"GPU": 1}}])
+def test_an_idle_gang_ends_for_the_tasks_that_it_keeps_out(terms):
+    with cluster_with(1, {"idle-timeout": "50ms"}, resources={"GPU": 1}) as client:
+        gang = reserve(1, **terms).acquire()
+        assert client.submit(abs, -1, resources={"GPU": 1}).result(30) == 1
+        with pytest.raises(LeaseLostError, match="because other tasks waited"):
+            gang.run(where)
+
+
 @pytest.mark.parametrize("work", ["task", "rank", "actor", "Dask actor", "lease"])
 def test_a_gang_at_work_is_not_idle(client, threads, work):
     gang, go = reserve(idle_timeout="400ms").acquire(), Event()

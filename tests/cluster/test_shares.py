@@ -7,9 +7,11 @@ import dask
 import pytest
 from clusters import addresses, start_cluster, until
 from distributed import Client, Event, get_client, get_worker, wait
+from distributed.core import Status
 from leases import is_empty, queue_up, where
 
 from dask_gang import (
+    DeadlockError,
     GangError,
     InfeasibleError,
     MultiLock,
@@ -189,6 +191,54 @@ def test_a_gang_lets_the_task_that_it_waits_for_have_its_children(client, thread
     gang = waiting.result()
     assert [future.result()] == gang.workers
     gang.release()
+
+
+def test_a_gang_does_not_wait_for_the_task_that_asked_for_it(client):
+    def owner(gpus):
+        with reserve(2, uses={"GPU": gpus}) as gang:
+            return len(gang.workers)
+
+    assert client.submit(owner, 1, resources=ONE_GPU).result() == 2
+    with pytest.raises(DeadlockError, match=r"needs GPU=2 .* asked for it holds GPU=1"):
+        client.submit(owner, 2, resources=ONE_GPU).result()
+
+
+def test_a_gang_that_outlives_the_share_around_it_keeps_tasks_off_too(client, threads):
+    outer = reserve(2, uses={"GPU": 2}).acquire()
+
+    def inner():
+        with outer.use():
+            return reserve(2, uses={"GPU": 2}).acquire()
+
+    first, waiting = inner(), queue_up(threads, inner)
+    outer.release()
+    first.release()
+    second = waiting.result()
+    outsider = client.submit(where, resources=ONE_GPU, pure=False)
+    until(lambda: "1 task cannot start" in (status().holders[0].reason or ""))
+    second.release()
+    outsider.result()
+
+
+def test_an_exclusive_gang_cannot_shut_out_the_neighbours_of_a_share(client):
+    with reserve(1, uses=ONE_THREAD), pytest.raises(ValueError, match="exclusive inside"):
+        reserve(1, exclusive=True).acquire()
+
+
+def test_a_task_between_a_share_and_an_exclusive_gang_waits_at_the_share(client, cluster):
+    share, exclusive = reserve(1, uses={"GPU": 2}).acquire(), reserve(1, exclusive=True).acquire()
+    scheduler, (address,) = cluster.scheduler, share.workers
+    worker = next(one for one in cluster.workers.values() if one.address == address)
+    worker.loop.add_callback(setattr, worker, "status", Status.paused)
+    until(lambda: len(scheduler.running) == 1)
+    future = client.submit(where, resources=ONE_GPU, pure=False)
+    until(lambda: scheduler.unrunnable)
+    worker.loop.add_callback(setattr, worker, "status", Status.running)
+    until(lambda: "1 task cannot start" in (status().holders[0].reason or ""))
+    assert ("processing", "released") not in [step[1:3] for step in scheduler.story(future.key)]
+    share.release()
+    assert future.result() == address
+    exclusive.release()
 
 
 def test_resources_stay_withheld_while_a_rank_drains(client):

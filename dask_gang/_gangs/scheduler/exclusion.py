@@ -87,6 +87,13 @@ class ExclusionService(Service, LeaseObserver):
         """How many tasks have no worker while there is a fence."""
         return steering.without_worker(self.scheduler) if self._fences else 0
 
+    def kept_out(self, gang: Lease) -> Iterator[TaskState]:
+        """The tasks that have no worker because this gang is exclusive."""
+        if (fence := self._fences.get(gang)) is not None:
+            if self._all_are_fenced():
+                yield from steering.queued(self.scheduler)
+            yield from (t for t in steering.unplaced(self.scheduler) if fence in self._in_way_of(t))
+
     def describe_lease(self, lease: Lease) -> str:
         if (fence := self._fences.get(lease)) is None:
             return ""
@@ -219,11 +226,7 @@ class ExclusionService(Service, LeaseObserver):
     @handles(KeptOut)
     def _is_kept_out(self, question: KeptOut, peer: Peer) -> bool:
         gang = self._leases.held(question.gang)
-        if gang is None or (fence := self._fences.get(gang)) is None:
-            return False
-        stuck = {t for t in steering.unplaced(self.scheduler) if fence in self._in_way_of(t)}
-        if self._all_are_fenced():
-            stuck.update(steering.queued(self.scheduler))
+        stuck = set(() if gang is None else self.kept_out(gang))
         tasks = filter(None, map(self.scheduler.tasks.get, question.keys))
         return bool(stuck) and not stuck.isdisjoint(_Tasks().add(tasks))
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections import deque
+from collections.abc import Iterable
 
 from dask.typing import Key
 
@@ -13,6 +15,8 @@ from dask_gang._dask import steering
 from dask_gang._errors import LeaseLostError
 from dask_gang._gangs.annotations import GANG
 from dask_gang._gangs.messages import ActorsAtWork
+from dask_gang._gangs.scheduler.exclusion import ExclusionService
+from dask_gang._gangs.scheduler.resources import ResourceService
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._text import age
@@ -27,7 +31,7 @@ class IdlenessService(Service, LeaseObserver):
         self._leases = hub.service(LeaseService)
         self._leases.observers.append(self)
         #: For each gang, the tasks that have not been seen to finish.
-        self._tasks: dict[Lease, list[Key]] = {}
+        self._tasks: dict[Lease, deque[Key]] = {}
         #: For each gang, the workers on which its Dask actors are being called.
         self._actors: dict[Lease, set[str]] = {}
         self._limited: dict[Lease, float] = {}
@@ -56,8 +60,8 @@ class IdlenessService(Service, LeaseObserver):
         if (keys := self._tasks.pop(lease, None)) and lease.gang is not None and lease.gang.held:
             self._add_tasks(lease.gang, keys)
 
-    def _add_tasks(self, lease: Lease, keys: list[Key]) -> None:
-        self._tasks.setdefault(lease, []).extend(keys)
+    def _add_tasks(self, lease: Lease, keys: Iterable[Key]) -> None:
+        self._tasks.setdefault(lease, deque()).extend(keys)
         lease.has_tasks = True
         self._keep_watching()
 
@@ -70,8 +74,11 @@ class IdlenessService(Service, LeaseObserver):
             await asyncio.sleep(_INTERVAL)
             now = time.monotonic()
             for lease, keys in list(self._tasks.items()):
+                # Both ends, or the keys of a gang that always has a new task would pile up.
                 while keys and not self._is_unfinished(keys[-1]):
                     keys.pop()
+                while keys and not self._is_unfinished(keys[0]):
+                    keys.popleft()
                 if not keys and not self._actors.get(lease):
                     del self._tasks[lease]
                     lease.has_tasks, lease.active_at = False, now
@@ -86,11 +93,19 @@ class IdlenessService(Service, LeaseObserver):
         task = self.scheduler.tasks.get(key)
         return task is not None and steering.is_unfinished(task)
 
-    def _end_if_wanted(self, gang: Lease, idle: float) -> None:
+    def _waiter_for(self, gang: Lease) -> str | None:
         if (id := next(self._leases.allocator.waiters_for(gang.id), None)) is not None:
+            return self._leases.leases[id].title
+        kept_out = next(self.hub.service(ExclusionService).kept_out(gang), None)
+        if kept_out is not None or self.hub.service(ResourceService).holds_back(gang):
+            return "other tasks"
+        return None
+
+    def _end_if_wanted(self, gang: Lease, idle: float) -> None:
+        if (waiter := self._waiter_for(gang)) is not None:
             why = (
                 f"{gang.title} was ended after being idle for {age(idle)}, because "
-                f"{self._leases.leases[id].title} waited for its workers "
+                f"{waiter} waited for its workers "
                 f"(its idle_timeout is {self._limited[gang]:g} s)"
             )
             self._leases.revoke(gang, to_problem(LeaseLostError(why)))

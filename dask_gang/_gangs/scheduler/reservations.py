@@ -91,8 +91,11 @@ class ReservationService(Service, LeaseObserver):
     def _reserve(self, request: Reserve, peer: Peer) -> None:
         outer, declared = self._leases.enclosing(request.gang), candidates.declared(request.uses)
         require(Feature.GANGS)
+        in_share = outer is not None and outer.shares is not None
         if request.exclusive:
             require(Feature.EXCLUSIVE)
+            if in_share:
+                raise ValueError("a gang cannot be exclusive inside one that shares its workers")
         if declared:
             require(Feature.SHARES)
         if not request.fail_fast:
@@ -100,8 +103,9 @@ class ReservationService(Service, LeaseObserver):
         partitions = candidates.count_partitions(self.scheduler, request.parts)
         if request.parts and not partitions and not sharing.is_coming(self.scheduler, request):
             raise GangError("no worker holds the data any more: it was lost or released")
-        clears = bool(declared) and (outer is None or outer.shares is None)
-        is_crowded = partial(self._resources.is_crowded, declared) if clears else None
+        is_crowded = None
+        if declared and not in_share:
+            is_crowded = partial(self._resources.is_crowded, declared)
         placement = ByHost(request.strategy, partitions, is_crowded)
         names = self._names(request, placement, outer)
         most = request.size or len(names or ()) or 1
@@ -110,7 +114,7 @@ class ReservationService(Service, LeaseObserver):
             names = self._qualified(names, count, request, placement, outer)
 
         lease = self._leases.new_lease(request, peer, "gang", names or (), count)
-        lease.uses, lease.clears = request.uses, clears
+        lease.uses = request.uses
         lease.preemptible, lease.account = request.preemptible, request.account
         lease.idle_timeout = request.idle_timeout
         if request.idle_timeout is None and outer is None:

@@ -12,15 +12,17 @@ from contextlib import ExitStack
 from dask.typing import Key
 from distributed.scheduler import TaskState
 
-from dask_gang._channel.messages import handles
+from dask_gang._channel.messages import handles, to_problem
 from dask_gang._channel.scheduler import Graph, Hub, Peer, Service
-from dask_gang._dask import resources
+from dask_gang._dask import resources, steering
+from dask_gang._errors import DeadlockError
 from dask_gang._gangs import withholding
 from dask_gang._gangs.annotations import GANG
 from dask_gang._gangs.scheduler import candidates
 from dask_gang._gangs.withholding import DRAWS_ON, SLACK, WITHHOLD
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
+from dask_gang._runtime.scope import task_label
 from dask_gang._text import amounts, listing, plural, printable
 
 
@@ -108,6 +110,8 @@ class ResourceService(Service, LeaseObserver):
     def _in_the_way(self, message: withholding.TasksInTheWay, peer: Peer) -> None:
         if (gang := self._leases.leases.get(message.gang)) is None or gang not in self._unclear:
             return
+        if (error := self._waits_for_owner(gang, peer.id, message.keys)) is not None:
+            return self._leases.revoke(gang, to_problem(error))
         unclear = self._unclear[gang]
         unclear[peer.id] = message.keys
         if not message.keys:
@@ -115,6 +119,20 @@ class ResourceService(Service, LeaseObserver):
         if not unclear:
             del self._unclear[gang]
             self._leases.grant(gang)
+
+    def _waits_for_owner(self, gang: Lease, address: str, keys: Sequence[Key]) -> Exception | None:
+        """A task keeps its resources until it ends, and its gangs end with it."""
+        own = (key for key in keys if gang.owner == f"{task_label(key)} on {address}")
+        for task in filter(None, map(self.scheduler.tasks.get, own)):
+            has, uses = task.resource_restrictions or {}, candidates.declared(gang.uses)
+            total = self.scheduler.workers[address].resources
+            if any(has.get(name, 0) + uses[name] > total.get(name, 0) + SLACK for name in uses):
+                return DeadlockError(
+                    f"deadlock: {gang.title} needs {printable(amounts(uses))} on worker "
+                    f"{self.hub.describe_worker(address)}, where the task that asked for it holds "
+                    f"{printable(amounts(has))}. Submit that task without resources."
+                )
+        return None
 
     @handles(withholding.HeldBack)
     def _on_held_back(self, message: withholding.HeldBack, peer: Peer) -> None:
@@ -131,6 +149,17 @@ class ResourceService(Service, LeaseObserver):
                 if task.resource_restrictions:
                     task.annotations = {**(task.annotations or {}), DRAWS_ON: gang.id}
 
+    def worker_changed(self, address: str) -> None:
+        """Dask offers a worker that has resumed only those tasks that would prefer it."""
+        if address in self._withheld:
+            steering.reconsider(self.scheduler, steering.unplaced(self.scheduler))
+
+    def holds_back(self, gang: Lease) -> int:
+        """How many tasks cannot start on its members for want of resources that gangs use."""
+        if self._gangs.get(gang) is not gang:
+            return 0
+        return sum(self._held_back.get(address, 0) for address in gang.names)
+
     def describe_lease(self, lease: Lease) -> str:
         if self._gangs.get(lease) is not lease:
             return ""
@@ -142,5 +171,5 @@ class ResourceService(Service, LeaseObserver):
                 for address, keys in unclear.items()
             ]
             return f"needs {uses} on {listing(places, 3)}"
-        count = sum(self._held_back.get(address, 0) for address in lease.names)
+        count = self.holds_back(lease)
         return f"uses {uses}, while {plural(count, 'task')} cannot start" if count else ""

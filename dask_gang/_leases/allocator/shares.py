@@ -36,7 +36,7 @@ def as_stock(amounts: Mapping[str, float]) -> Stock:
     return {
         name: (ONE,) * int(amount)
         if has_units(name, amount)
-        else (int(min(amount, _PLENTY) * ONE),)
+        else (round(min(amount, _PLENTY) * ONE),)
         for name, amount in amounts.items()
     }
 
