@@ -65,6 +65,8 @@ def _validate_queue(books, queue, waiting) -> None:
     lanes = {r.kind: [other for other in own if other.kind == r.kind] for r in own}
     assert {kind: lane.waiters for kind, lane in queue.lanes.items()} == lanes
     starved = [request for request in own if books.is_starved(request)]
+    heads = [some[0].order for some in queue.starved.values()]
+    assert queue.kept_after in heads if heads else all(r.order < queue.kept_after for r in own)
     assert queue.starved == {
         r.account: [s for s in starved if s.account is r.account] for r in starved
     }

@@ -9,7 +9,6 @@ import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass, field
-from fractions import Fraction
 
 
 @dataclass(eq=False)
@@ -123,7 +122,7 @@ class NaiveAllocator:
             own, all = (
                 sum(v for k, v in s.items() if k[0] == resource) for s in (share, self.capacity)
             )
-            yield Fraction(own) / all
+            yield own / all
 
     def order(self, entry):
         standing = 0
@@ -133,6 +132,8 @@ class NaiveAllocator:
         return -entry.priority, standing, entry.arrival
 
     def precedes(self, one, other):
+        if one.priority != other.priority or one.account == other.account:
+            return (-one.priority, one.arrival) < (-other.priority, other.arrival)
         return self.order(one) < self.order(other)
 
     def is_starved(self, entry):
@@ -145,7 +146,10 @@ class NaiveAllocator:
 
     def copy(self, entry, name):
         """The name as ``entry`` sees it: its nearest lender's copy, or the name itself."""
-        return next((a for a in self.ancestors(entry) if a.lends and name in a.held), None), name
+        lender = entry.parent
+        while lender and not (lender.lends and name in lender.held):
+            lender = lender.parent
+        return lender, name
 
     def capacity_of(self, copy):
         lender, name = copy
@@ -153,14 +157,18 @@ class NaiveAllocator:
             return self.capacity
         return lender.held[name] or self.capacity_of(self.copy(lender, name))
 
+    def names(self, entry):
+        if entry.group is None:
+            return entry.names
+        group = self.groups[entry.group]
+        return [name for name in group if name in entry.names] if entry.names else group
+
     def wants(self, entry):
-        names = entry.names
-        if entry.group is not None:
-            names = [name for name in self.groups[entry.group] if not names or name in names]
-        return [self.copy(entry, name) for name in names]
+        return [self.copy(entry, name) for name in self.names(entry)]
 
     def holders(self, copy):
-        return [e for e in self.entries.values() for n in e.held or () if self.copy(e, n) == copy]
+        held = (e for e in self.entries.values() if e.held and copy[1] in e.held)
+        return [e for e in held if self.copy(e, copy[1]) == copy]
 
     def left(self, copy, taken):
         return self.capacity_of(copy) - sum(taken, Counter())
@@ -186,15 +194,18 @@ class NaiveAllocator:
     def waiters(self):
         """Without those that their group cannot meet."""
         return [
-            e for e in self.entries.values() if e.held is None and len(self.wants(e)) >= e.count
+            e for e in self.entries.values() if e.held is None and len(self.names(e)) >= e.count
         ]
 
-    def starved_for(self, entry, copy):
-        return [
+    def starved_for(self, entry, copies):
+        """The starved waiters before it that want one of these."""
+        return (
             other
             for other in self.waiters()
-            if self.is_starved(other) and copy in self.wants(other) and self.precedes(other, entry)
-        ]
+            if self.is_starved(other)
+            and self.precedes(other, entry)
+            and any(copy in copies for copy in self.wants(other))
+        )
 
     def awaited_by(self, entry):
         found, todo = set(), [entry]
@@ -205,23 +216,25 @@ class NaiveAllocator:
             found.add(entry)
             if entry.held is None:
                 for copy in self.wants(entry):
-                    todo += self.holders(copy) + self.starved_for(entry, copy)
+                    todo += self.holders(copy)
+                todo += self.starved_for(entry, self.wants(entry))
             else:
                 todo += [w for w in self.waiters() if entry in self.ancestors(w)]
         return found
 
     def respects(self, entry, starved):
-        if entry.parent is starved.parent:
+        if entry.parent is None or entry.parent is starved.parent:
             return True
         return self.awaited_by(starved).isdisjoint(self.ancestors(entry))
 
     def available(self, entry, gone=()):
-        return [
-            copy[1]
-            for copy in self.wants(entry)
-            if self.fits_beside(entry, copy, self.in_the_way(entry, copy, gone))
-            and not any(self.respects(entry, starved) for starved in self.starved_for(entry, copy))
-        ]
+        wanted = self.wants(entry)
+        left = [c for c in wanted if self.fits_beside(entry, c, self.in_the_way(entry, c, gone))]
+        for starved in self.starved_for(entry, left) if left else ():
+            if self.respects(entry, starved):
+                kept = self.wants(starved)
+                left[:] = [copy for copy in left if copy not in kept]
+        return [name for _, name in left]
 
     def grantable(self):
         ready = [entry for entry in self.waiters() if len(self.available(entry)) >= entry.count]

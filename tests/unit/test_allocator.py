@@ -42,6 +42,15 @@ def test_names_are_kept_as_they_come_free():
     assert allocator.release("waiter") == ["second"]
 
 
+def test_a_name_that_a_starved_waiter_leaves_goes_to_the_first_that_it_was_kept_from():
+    allocator = Checked(0)
+    allocator.request("holder", "abc")
+    allocator.request("urgent", "az", priority=2)
+    allocator.request("starved", "bc", 1)
+    allocator.request("next", "bc", 1)
+    assert allocator.release("holder") == ["urgent", "starved", "next"]
+
+
 def test_child_does_not_count_as_passing():
     allocator = Checked(1)
     allocator.request("holder", "b")

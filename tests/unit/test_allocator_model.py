@@ -2,7 +2,6 @@
 
 import itertools
 from collections import Counter
-from fractions import Fraction
 
 import pytest
 from allocator_checks import validate
@@ -29,7 +28,7 @@ from dask_gang._leases.allocator import (
 
 NAMES = "abcde"
 CAPACITY = {"threads": 4, "GPU": 2}
-#: What the waiters of each group use.
+#: What the waiters of each group use. Floats hold all sums of these amounts exactly.
 USES = {
     "g": None,
     "h": None,
@@ -51,7 +50,7 @@ def pick(items, index):
 def plain(share):
     """A share as the naive allocator has it."""
     amounts = {
-        (resource, unit): Fraction(amount, shares.ONE)
+        (resource, unit): amount / shares.ONE
         for resource, units in share.items()
         for unit, amount in enumerate(units)
         if amount

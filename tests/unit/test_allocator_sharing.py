@@ -71,6 +71,13 @@ def test_among_many_holders_the_fewest_and_lowest_are_preempted(size, expected):
     assert decisions == list(map(Preempted, expected))
 
 
+def test_amounts_that_floats_do_not_hold_exactly_still_add_up():
+    allocator = Allocator(8)
+    allocator.set_capacity("worker", {"memory": 4.1})
+    for id, amount in [("large", 4), ("small", 0.1)]:
+        assert allocator.request(id, ["worker"], uses={"memory": amount})
+
+
 def test_urgent_shares_make_do_with_one_victim():
     allocator = cluster(4)
     for index in range(4):

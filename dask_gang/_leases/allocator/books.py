@@ -139,6 +139,23 @@ class Books:
         if self.is_starved(request):
             self.starve(request)
 
+    def count_passes(self, granted: Request, entries: Iterable[Entry]) -> None:
+        passed: set[Request] = set()
+        groups: set[Group] = set()
+        for entry in entries:
+            if entry.length:
+                entry.collect_before(granted.order, passed)
+            if entry.groups:
+                groups.update(entry.groups)
+        for group in groups:
+            group.collect_before(granted.order, passed)
+        parent, most = granted.parent, self.max_overtakes
+        for waiter in passed:
+            if waiter.passes < most and (parent is None or parent is waiter.parent):
+                waiter.passes += 1
+                if waiter.passes == most:
+                    self.starve(waiter)
+
     def starve(self, request: Request) -> None:
         for queue in request.queues:
             queue.keep_for(request)

@@ -12,8 +12,6 @@ from dask_gang._leases.allocator.books import Books
 from dask_gang._leases.allocator.model import ANY_PARENT, Entry, Group, Lane, Order, Request
 from dask_gang._leases.allocator.shares import WHOLE
 
-_STRIDE = 64
-
 
 class Decider:
     def __init__(self, books: Books, first_token: int) -> None:
@@ -23,7 +21,7 @@ class Decider:
         self._serials = itertools.count()
         # The work of the current event: a cursor into each lane that needs another look.
         self._cursors: list[tuple[Order, int, Request, Lane]] = []
-        self._scanning: set[Lane] = set()
+        self._scanning: dict[Lane, Request] = {}
         self._decisions: list[Decision] = []
 
     def admit(self, request: Request) -> None:
@@ -105,12 +103,7 @@ class Decider:
         request.entries, request.names, request.group, request.placement = (), (), None, None
         self._decisions.append(Granted(request.id, tuple(request.held), next(self._tokens)))
 
-        queues = {queue for entry in entries for queue in entry.queues if queue.length}
-        for waiter in {waiter for queue in queues for waiter in queue.before(request.order)}:
-            if request.parent in (None, waiter.parent) and not books.is_starved(waiter):
-                waiter.passes += 1
-                if books.is_starved(waiter):
-                    books.starve(waiter)
+        books.count_passes(request, entries)
 
     def _urgent(self, request: Request) -> bool:
         return -request.order[0] > self.books.lowest
@@ -145,7 +138,9 @@ class Decider:
         last = None
         while self._cursors:
             order, _, request, lane = heapq.heappop(self._cursors)
-            self._scanning.discard(lane)
+            if self._scanning.get(lane) is not request:
+                continue  # The cursor was put back, and has gone its own way since.
+            del self._scanning[lane]
             if request is not last and request.held is None:
                 if not self._may_gain(lane, request):
                     continue
@@ -156,10 +151,8 @@ class Decider:
                         return self._close_cursors()
                     # What was kept for it matters only to those behind it.
                     self._open_cursors(order)
-            if request.held is not None or request.claim:
+            if request.held is not None or request.claim or not self._is_spent(lane, request):
                 self._advance(lane, order)
-            elif not self._is_spent(lane, request):
-                self._advance(lane, self._skip(lane, request).order)
 
     def _open_cursors(self, order: Order | None) -> None:
         dirty, self.books.dirty = self.books.dirty, {}
@@ -173,10 +166,17 @@ class Decider:
         self._scanning.clear()
 
     def _advance(self, lane: Lane, order: Order | None) -> None:
-        for request in () if lane in self._scanning else lane.after(order, 1):
-            if self._may_gain(lane, request):
-                self._scanning.add(lane)
-                heapq.heappush(self._cursors, (request.order, next(self._serials), request, lane))
+        """Put the lane's cursor on the first waiter behind ``order`` that may gain."""
+        index = 0 if order is None else lane.index_after(order)
+        if index == len(lane.waiters):
+            return
+        request: Request | None = lane.waiters[index]
+        assert request is not None
+        if request.entries and lane.kind.parent is None and not self._urgent(request):
+            request = lane.first_with_a_chance(index, self.books.open)
+        if request and self._scanning.get(lane) is not request and self._may_gain(lane, request):
+            self._scanning[lane] = request
+            heapq.heappush(self._cursors, (request.order, next(self._serials), request, lane))
 
     def _may_gain(self, lane: Lane, request: Request) -> bool:
         """False if it is plain that neither this waiter nor one behind it can gain in this lane."""
@@ -206,20 +206,6 @@ class Decider:
             return False
         lane.misses = 0
         return self._within_reach(books.open | others, request) < request.count
-
-    def _skip(self, lane: Lane, tried: Request) -> Request:
-        """Pass quickly over the next few waiters whose names are held or kept. Return the last."""
-        last = tried
-        if tried.entries and lane.kind.parent is None and not self._urgent(tried):
-            is_open, order = self.books.open.__contains__, tried.order
-            for behind in lane.after(order, _STRIDE):
-                free = list(filter(is_open, behind.entries))
-                if len(free) >= tried.count:
-                    kept = sum(entry.keeps_from(order) for entry in free)
-                    if len(free) - kept >= tried.count:
-                        break
-                last = behind
-        return last
 
     def _within_reach(self, entries: Collection[Entry], request: Request) -> int:
         gone = victims.eligible(request, entries) if self._urgent(request) else ()

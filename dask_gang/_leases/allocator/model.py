@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Collection, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from dask_gang._leases.allocator.shares import WHOLE, Stock, Uses
 Order = tuple[float, list[float], int]
 
 _order = attrgetter("order")
+_LAST: Order = (math.inf, [], 0)
 
 
 class Placement(Protocol):
@@ -159,19 +161,50 @@ class Lane:
         #: How many have been tried in vain since the free names were last counted.
         self.misses = 0
 
-    def after(self, order: Order | None, most: int) -> list[Request]:
-        index = 0 if order is None else bisect_right(self.waiters, order, key=_order)
-        return self.waiters[index : index + most]
+    def index_after(self, order: Order) -> int:
+        return bisect_right(self.waiters, order, key=_order)
+
+    def first_with_a_chance(self, start: int, open: Collection[Entry]) -> Request | None:
+        """The first from ``start`` on of whose names enough are ``open`` and not plainly kept.
+
+        It is for waiters that name their names, and neither have a parent nor may preempt. Most of
+        the time of a long queue is spent here, so the loop calls no function.
+        """
+        queue, waiters, count = self.queue, self.waiters, self.kind.size
+        if queue not in open or len(open) < count:
+            return None
+        count_at = start + len(open)
+        for index in range(start, len(waiters)):
+            waiter = waiters[index]
+            order = waiter.order
+            if queue.kept_after < order:
+                break
+            spare = len(waiter.entries) - count
+            for entry in waiter.entries:
+                if entry not in open or entry.kept_after < order:
+                    if not spare:
+                        break
+                    spare -= 1
+            else:
+                return waiter
+            # Counting what is left for those behind is worth it after as many misses.
+            if index == count_at:
+                if len([entry for entry in open if entry.kept_after > order]) < count:
+                    break
+                count_at += len(open)
+        return None
 
 
 class Queue:
-    __slots__ = ("lanes", "length", "starved")
+    __slots__ = ("kept_after", "lanes", "length", "starved")
 
     def __init__(self) -> None:
         self.lanes: dict[Kind, Lane] = {}
         self.length = 0
         #: The starved ones among the waiters, for which names are kept, in order for each account.
         self.starved: dict[Account, list[Request]] = {}
+        #: The order of the first of those. A change of fair order may put another before it.
+        self.kept_after = _LAST
 
     def waiters(self) -> Iterator[Request]:
         for lane in self.lanes.values():
@@ -185,18 +218,25 @@ class Queue:
 
     def keep_for(self, request: Request) -> None:
         insort(self.starved.setdefault(request.account, []), request, key=_order)
+        if request.order < self.kept_after:
+            self.kept_after = request.order
 
     def remove(self, request: Request, kind: Kind, starved: bool) -> None:
         if not _remove(self.lanes[kind].waiters, request):
             del self.lanes[kind]
-        if starved and not _remove(self.starved[request.account], request):
-            del self.starved[request.account]
+        if starved:
+            if not _remove(self.starved[request.account], request):
+                del self.starved[request.account]
+            self.kept_after = _LAST
+            for requests in self.starved.values():
+                if requests[0].order < self.kept_after:
+                    self.kept_after = requests[0].order
         self.length -= 1
 
-    def before(self, order: Order) -> Iterator[Request]:
+    def collect_before(self, order: Order, found: set[Request]) -> None:
         for lane in self.lanes.values():
             if lane.waiters[0].order < order:
-                yield from lane.waiters[: bisect_left(lane.waiters, order, key=_order)]
+                found.update(lane.waiters[: bisect_left(lane.waiters, order, key=_order)])
 
     def keeps_from(self, order: Order) -> bool:
         for starved in self.starved.values():  # noqa: SIM110 (this is three times as fast)
