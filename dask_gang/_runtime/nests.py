@@ -19,14 +19,16 @@ def find(
     values: Collection[Any],
     kinds: tuple[type, ...],
     inside: Callable[[Any], Collection[Any]] = _contents,
+    skip: Collection[int] = (),
 ) -> list[Any]:
     """The instances of ``kinds`` among ``values`` and inside them.
 
     ``inside(value)`` says what a value contains. By default only lists, tuples and the values of
-    dicts are looked into, because those are what `replace` can rebuild.
+    dicts are looked into, because those are what `replace` can rebuild. The containers whose ids
+    are in ``skip`` are passed over.
     """
     found = []
-    seen = set()
+    seen = set(skip)
     groups = [values]
     for group in groups:
         if _PLAIN.issuperset(map(type, group)):
@@ -40,18 +42,20 @@ def find(
     return found
 
 
-def replace(nest: Any, kinds: tuple[type, ...], substitute: Callable[[Any], Any]) -> Any:
+def replace(
+    nest: Any, kinds: tuple[type, ...], substitute: Callable[[Any], Any], skip: Collection[int] = ()
+) -> Any:
     """``nest`` with ``substitute(x)`` for each x of ``kinds``. What has none is not copied."""
     if isinstance(nest, kinds):
         return substitute(nest)
-    if not isinstance(nest, _CONTAINERS) or not find((nest,), kinds):
+    if not isinstance(nest, _CONTAINERS) or not find((nest,), kinds, skip=skip):
         return nest
     if isinstance(nest, dict):
         copy = nest.copy()
         for key, value in nest.items():
-            copy[key] = replace(value, kinds, substitute)
+            copy[key] = replace(value, kinds, substitute, skip)
         return copy
-    items = [replace(value, kinds, substitute) for value in nest]
+    items = [replace(value, kinds, substitute, skip) for value in nest]
     if isinstance(nest, list):
         return items
     return nest._make(items) if hasattr(nest, "_make") else tuple(items)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import gc
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -28,6 +28,9 @@ class Shared:
     uses = 0
     #: Whether it is a container with handles or futures in it, once that is known.
     _has_futures: bool | None = None
+    #: Whether pickling it has failed, and whether it is large and flat, once that is known.
+    is_unpicklable = False
+    is_flat: bool | None = None
     #: For a Dask future: the one fetch of its value.
     fetch: Any = None
     #: Its name among the workers, once it has moved. It is empty if it travels within calls.
@@ -122,6 +125,11 @@ def survey(
             else:
                 shared.append(share(value))
     return found, shared
+
+
+def without_futures(shared: Iterable[Shared], kinds: tuple[type, ...]) -> set[int]:
+    """The ids of the arguments that need not be searched again for each child."""
+    return {id(x.value) for x in shared if not x.has_futures(kinds)}
 
 
 def _contents(container: Any) -> Collection[Any]:

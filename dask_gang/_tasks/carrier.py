@@ -50,6 +50,8 @@ class Pace:
     step = 0.0
     #: It turns false when a call has come back from another worker undone.
     movable = True
+    #: It turns false when a call has had to stay after it had taken its followers along.
+    takes_followers = True
     #: Of the latest call that moved: how long it and its descendants took, and what it was like.
     seconds: float | None = None
     has_children = True

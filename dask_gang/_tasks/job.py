@@ -62,7 +62,8 @@ class Tree:
 
         def start() -> None:
             job.awaits = ()
-            self.start(job)
+            if not job.is_carried:
+                self.start(job)
 
         events = [*(other.when_done for other in inputs), *others]
         one_done = countdown(len(events), start)
@@ -113,6 +114,9 @@ class Job(Fiber):
     retries = 0
     #: Whether its arguments contain handles or futures.
     has_futures = False
+    #: The `Follower` that may go along if it moves, and whether its own call has gone with another.
+    follower: Any = None
+    is_carried = False
     #: Whether it has been cancelled and its body has yet to see that.
     interrupted = False
     #: While it runs a coroutine: its own event loop, and the task that its cancellation goes to.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextvars
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,8 +16,9 @@ from dask_gang._dask import parking
 from dask_gang._readiness.watch import Watch
 from dask_gang._runtime import nests
 from dask_gang._runtime.scope import Scope
-from dask_gang._tasks import thread_locals
+from dask_gang._tasks.attempts import attempt
 from dask_gang._tasks.carrier import ThreadState
+from dask_gang._tasks.chains import Chain, note_follower
 from dask_gang._tasks.engine import Engine
 from dask_gang._tasks.handle import Handle
 from dask_gang._tasks.job import Arguments, Job, Tree, current_job
@@ -88,6 +88,8 @@ class WorkerTree(Tree):
         """Run a child in place after moving it has failed, or fail it if it cannot run here."""
         if self.can_run(job):
             job.pinned = True
+            if isinstance(job.fn, Chain):
+                job.pace.takes_followers = False
             self.start(job)
         else:
             job.finish(error=error)
@@ -128,6 +130,8 @@ def waits_for_inputs(job: Job, futures: Sequence[Any]) -> bool:
     if inputs or pending:
         events = [lambda callback: Watch(pending, callback).cancel] if pending else []
         job.tree.start_after(job, inputs, events)
+        if inputs and len(futures) == 1:
+            note_follower(job, futures[0])
     return bool(inputs or pending)
 
 
@@ -147,7 +151,7 @@ def run_body(job: Job, arguments: Arguments | None) -> Any:
     args, kwargs = arguments
     while job.retries:
         try:
-            return contextvars.copy_context().run(_attempt, job, args, kwargs)
+            return attempt(job, job.fn, (args, kwargs))
         except Exception:
             if job.done:
                 raise
@@ -160,18 +164,6 @@ def finds_futures(job: Job) -> bool:
     """Search the long containers among its arguments, which `spawn` has left for later."""
     job.has_futures = job.has_futures or any(x.has_futures(RESOLVED) for x in job.shared)
     return job.has_futures
-
-
-def _attempt(job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A call that leaves no children, leases or settings behind for the next attempt."""
-    scope = job.tree.enter_scope(job)
-    try:
-        return run_coroutine(job, job.fn(*args, **kwargs))
-    finally:
-        job.cancel_children()
-        thread_locals.set_aside()
-        if scope is not None:
-            scope.end()
 
 
 class JobScope(Scope):

@@ -24,7 +24,7 @@ from dask_gang._runtime.future import Future
 from dask_gang._runtime.loops import Callback
 from dask_gang._runtime.scope import current_scope
 from dask_gang._runtime.waiting import block_thread
-from dask_gang._tasks.arguments import Shared
+from dask_gang._tasks.arguments import Shared, without_futures
 from dask_gang._tasks.handle import Handle
 from dask_gang._tasks.job import Job, countdown, current_job
 from dask_gang._tasks.loop import join_on_loop
@@ -104,7 +104,7 @@ def gather(futures: Any, /, return_exceptions: bool = False) -> Any:
         jobs = [x._job for x in futures if type(x) is Handle]
         if len(jobs) == len(futures):
             if asyncio._get_running_loop() is not None:
-                return _await_list(jobs)
+                return _await_list(futures[:], jobs)
             if caller.join(jobs):
                 return [job.value for job in jobs]
     if not isinstance(return_exceptions, bool):
@@ -118,10 +118,10 @@ def gather(futures: Any, /, return_exceptions: bool = False) -> Any:
     return gathering.wait_async() if gathering.is_awaited() else gathering.wait()
 
 
-async def _await_list(jobs: list[Job]) -> Any:
+async def _await_list(handles: list[Handle[object]], jobs: list[Job]) -> Any:
     if join_on_loop(jobs):
         return [job.value for job in jobs]
-    return await Gathering([*map(Handle, jobs)], RESOLVED).wait_async()
+    return await Gathering(handles, RESOLVED).wait_async()
 
 
 def caller_awaits(owners: Collection[Client], other_futures: bool) -> bool:
@@ -185,7 +185,7 @@ class Gathering:
         nest: object,
         kinds: tuple[type, ...],
         tolerant: bool = False,
-        shared: Iterable[Shared] = (),
+        shared: Collection[Shared] = (),
     ) -> None:
         """A Dask future that is ``shared`` with other children is fetched once for them all."""
         self._nest, self._kinds, self._tolerant = nest, kinds, tolerant
@@ -195,7 +195,8 @@ class Gathering:
         self._failed: list[Handle[object] | Future[Any]] = []
         self._common: list[Future[dict[object, Any]]] = []
         common = {id(x.value): x for x in shared if x.uses > 1}
-        for future in nests.find((nest,), kinds):
+        self._skip = without_futures(shared, kinds)
+        for future in nests.find((nest,), kinds, skip=self._skip):
             if isinstance(future, (Handle, Future)):
                 self._ours.append(future)
             elif future.client is None:
@@ -271,4 +272,5 @@ class Gathering:
                     return error
                 raise
 
-        return nests.replace(self._nest, self._kinds, outcome_of if self._tolerant else result_of)
+        substitute = outcome_of if self._tolerant else result_of
+        return nests.replace(self._nest, self._kinds, substitute, self._skip)

@@ -105,10 +105,10 @@ class TaskRuntime(WorkerService):
         agent.teardown.callback(self._close)
 
     @handles(TakeFrom)
-    async def _take_from(self, order: TakeFrom) -> None:
+    def _take_from(self, order: TakeFrom) -> Awaitable[None]:
         # The engine learns that an ordinary task has seceded only when it is reviewed.
         self.engine.review(parking.tasks_with_slots(self.worker))
-        await self._exchange.take_from(order)
+        return self._exchange.take_from(order)
 
     @handles(StopTaking)
     def _stop_taking(self, order: StopTaking) -> None:
@@ -272,12 +272,12 @@ class TaskRuntime(WorkerService):
         if self._blocked_warning is not None:
             self._log_blocked_carriers(self._blocked_warning)
         engine, exchange = self.engine, self._exchange
-        exchange.review()
+        was_active = exchange.review()
         with engine.lock:
             active = exchange.is_active()
             load = engine.slots if exchange.is_receiving() else engine.load()
             self._reporter.report_engine(active, load, exchange.offer())
-        if active:
+        if active or was_active:
             self._review_in(_SETTLE if exchange.is_awaited() else _TICK)
         if not self._reporter.report_trees(self._trees()):
             self._review_in(COUNTS)

@@ -1,5 +1,6 @@
 """Children that move in batches, their large arguments, and trees that lose a worker."""
 
+import asyncio
 import collections
 import functools
 import gc
@@ -16,6 +17,8 @@ from clusters import start_cluster, until
 from distributed import Client, Event, get_client, get_worker
 
 from dask_gang import GangPlugin, gather, reserve, spawn, status, task
+from dask_gang._tasks.moving.exchange import Exchange
+from dask_gang._tasks.moving.taker import Taker
 
 # In-process workers import this module, so its globals are shared with the tasks.
 flags = {}
@@ -195,6 +198,204 @@ def test_loaded_parts_do_not_pile_up_when_they_move(trio):
 
     until(lambda: gc.collect() is not None and not alive)
     assert max(trio.submit(task(parent)).result()) <= 20
+
+
+def made_elsewhere():
+    flag("made").set()
+    return Heavy()
+
+
+def size_and_place(heavy, extra=0):
+    return len(heavy.data) + extra, where()
+
+
+def behind_a_visitor(spawn_some):
+    """Spawn while both other workers are blocked, and return once the first child has moved."""
+
+    def block(name):
+        flag(name).set()
+        assert flag("spawned").wait(60)
+
+    blockers = []
+    for name in "ab":
+        blockers.append(spawn(block, name))
+        assert flag(name).wait(60)
+    handles = spawn_some()
+    flag("spawned").set()
+    assert flag("made").wait(60)
+    return handles
+
+
+def test_a_result_that_only_one_child_needs_does_not_travel(trio):
+    async def first_of(pair):
+        return pair[0]
+
+    def chain():
+        return spawn(first_of, spawn(size_and_place, extra=1, heavy=spawn(made_elsewhere)))
+
+    assert trio.submit(task(lambda: behind_a_visitor(chain).result())).result() == 1_000_001
+    assert not counts["pickled"]
+
+
+@pytest.mark.parametrize("other_use", ["kept", "sibling", "twice"])
+def test_a_result_that_has_another_use_comes_back(trio, other_use):
+    def both():
+        part = spawn(made_elsewhere)
+        if other_use == "twice":
+            return spawn(lambda a, b: [(len(a.data), ""), b], part, part)
+        return [spawn(size_and_place, part), part if other_use == "kept" else spawn(same, part)]
+
+    def same(value):
+        return value
+
+    def parent():
+        (size, _), heavy = gather(behind_a_visitor(both))
+        return size, len(heavy.data)
+
+    assert trio.submit(task(parent)).result() == (1_000_000, 1_000_000)
+
+
+def stage(name, failing, *_):
+    flag("made").set()
+    counts[name] += 1
+    if name == failing:
+        raise KeyError(name)
+
+
+@pytest.mark.parametrize("failing", ["first", "second"])
+def test_a_failure_in_a_chain_reaches_its_last_handle(trio, failing):
+    def chain():
+        return spawn(stage, "second", failing, spawn(stage, "first", failing))
+
+    error = trio.submit(task(lambda: behind_a_visitor(chain).exception())).result()
+    assert repr(error) == repr(KeyError(failing))
+    assert counts["second"] == (failing == "second")
+
+
+def test_cancelling_the_end_of_a_chain_stops_it(trio):
+    def first():
+        flag("made").set()
+        try:
+            Event("never set").wait()
+        finally:
+            flag("stopped").set()
+
+    def parent():
+        assert behind_a_visitor(lambda: spawn(count_runs_of, spawn(first))).cancel()
+        return flag("stopped").wait(60)
+
+    assert trio.submit(task(parent)).result()
+    assert not counts["runs"]
+
+
+def count_runs_of(_):
+    counts["runs"] += 1
+
+
+def test_children_still_move_if_their_followers_cannot(trio):
+    def parent():
+        lock = threading.Lock()
+        return spread(lambda: [spawn(lambda x: (x, lock)[:1], spawn(where)) for _ in range(60)])
+
+    assert len(set(trio.submit(task(parent)).result())) == 3
+
+
+class Searched(list):
+    def __iter__(self):
+        yield from super().__iter__()
+        counts["searched"] += 1
+
+
+def test_a_long_argument_beside_a_handle_is_not_searched_for_each_child(trio):
+    def parent():
+        values, handle = Searched([i] for i in range(20_000)), spawn(int)
+        return gather([spawn(where, values, handle) for _ in range(300)])
+
+    assert len(trio.submit(task(parent)).result()) == 300
+    assert counts["searched"] < 20
+
+
+class Unpicklable:
+    def __reduce__(self):
+        counts["pickled"] += 1
+        raise TypeError("no")
+
+
+def test_a_shared_argument_that_cannot_be_pickled_is_tried_once(trio):
+    def parent():
+        values = [*range(20_000), Unpicklable()]
+        return gather([spawn(where, values) for _ in range(100)])
+
+    assert len(set(trio.submit(task(parent)).result())) == 1
+    assert counts["pickled"] <= 1
+
+
+def test_a_long_collection_in_a_closure_reaches_each_worker_once(trio):
+    def parent():
+        table = dict.fromkeys(range(20_000), Heavy(10))
+        return gather([spawn(lambda: where(table)) for _ in range(512)])
+
+    assert len(set(trio.submit(task(parent)).result())) == 3
+    assert (counts["pickled"], counts["loaded"]) == (1, 2)
+
+
+class SlowToLoad:
+    def __reduce__(self):
+        return load_slowly, ()
+
+
+def load_slowly():
+    flag("loading").set()
+    assert flag("load").wait(60)
+
+
+def test_a_worker_that_is_fenced_while_a_batch_arrives_gives_it_back(monkeypatch):
+    def stop(self, links):
+        original(self, links)
+        flag("told to stop").set()
+
+    @task
+    def parent():
+        child = spawn(where, SlowToLoad())
+        assert flag("load").wait(60)
+        return child.result()
+
+    original = Taker.stop
+    monkeypatch.setattr(Taker, "stop", stop)
+    with start_cluster(2) as cluster, Client(cluster) as client:
+        home, fenced = sorted(client.nthreads())
+        future = client.submit(parent, workers=[home])
+        assert flag("loading").wait(60)
+        flag("told to stop").clear()
+        with reserve(workers=[fenced], exclusive=True):
+            assert flag("told to stop").wait(60)
+            flag("load").set()
+            assert future.result() == home
+
+
+def test_a_worker_that_is_fenced_while_it_dials_a_giver_takes_nothing(monkeypatch):
+    async def dial(self, address):
+        flag("dialling").set()
+        while not self._stops:
+            await asyncio.sleep(0.01)
+        link = await original(self, address)
+        flag("dialled").set()
+        return link
+
+    @task
+    def parent():
+        children = [spawn(where) for _ in range(100)]
+        assert flag("dialled").wait(60)
+        return set(gather(children))
+
+    original = Exchange._dial
+    monkeypatch.setattr(Exchange, "_dial", dial)
+    with start_cluster(2) as cluster, Client(cluster) as client:
+        home, fenced = sorted(client.nthreads())
+        future = client.submit(parent, workers=[home])
+        assert flag("dialling").wait(60)
+        with reserve(workers=[fenced], exclusive=True):
+            assert future.result() == {home}
 
 
 def blocked_on(address):

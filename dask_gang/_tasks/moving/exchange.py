@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
@@ -51,6 +51,8 @@ class Exchange(Receiver):
         self._new_tree, self._announce = new_tree, announce
         self._links: set[Link] = set()
         self._dialled: dict[str, asyncio.Task[Link | None]] = {}
+        #: How often the scheduler has said to stop taking children.
+        self._stops = 0
         self._hang_up_timer: asyncio.TimerHandle | None = None
         #: The large arguments that have travelled, for as long as anything here needs them.
         self._names: WeakValueDictionary[str, Shared] = WeakValueDictionary()
@@ -87,10 +89,12 @@ class Exchange(Receiver):
 
     def is_active(self) -> bool:
         """Whether there are jobs here, on their way here, or given to others."""
-        has_given = any(link.given for link in self._links)
+        has_given = self._giver.is_packing or any(link.given for link in self._links)
         return self._engine.is_active() or self.is_receiving() or has_given
 
-    def review(self) -> None:
+    def review(self) -> bool:
+        """Return whether it was active, in which case another review has to follow."""
+        active = self.is_active()
         self._taker.review()
         if not self._engine.backlog.size:
             for link in self._links:
@@ -99,8 +103,9 @@ class Exchange(Receiver):
         if self._hang_up_timer is not None:
             self._hang_up_timer.cancel()
             self._hang_up_timer = None
-        if self._links and not self.is_active():
+        if self._links and not active:
             self._hang_up_timer = self._agent.loop.call_later(_UNUSED, self._hang_up_if_unused)
+        return active
 
     def after_step(self) -> None:
         if self._giver.wishes:
@@ -109,15 +114,21 @@ class Exchange(Receiver):
 
     # The scheduler's orders
 
-    async def take_from(self, order: TakeFrom) -> None:
+    def take_from(self, order: TakeFrom) -> Awaitable[None]:
+        return self._take_from(order, self._stops)
+
+    async def _take_from(self, order: TakeFrom, stops: int) -> None:
         with suppress(OSError):
             link = await self._link_to(order.giver)
+            if stops != self._stops:
+                return  # It was told to stop while it dialled.
             if link.gangs != order.gangs:
                 link.wanted_until = 0
             link.gangs, link.threads = order.gangs, order.threads
             self._taker.ask(link)
 
     def stop_taking(self) -> None:
+        self._stops += 1
         self._taker.stop(self._links)
 
     def worker_lost(self, address: str) -> None:

@@ -14,6 +14,7 @@ from dask_gang._errors import GangError
 from dask_gang._runtime.loops import post
 from dask_gang._tasks.arguments import Shared
 from dask_gang._tasks.carrier import OUTSIDE, Fiber, Pace
+from dask_gang._tasks.chains import Chain, take_followers_along
 from dask_gang._tasks.engine import Engine
 from dask_gang._tasks.job import Job
 from dask_gang._tasks.moving import parcels, placed
@@ -60,6 +61,8 @@ class Giver:
         #: for at once by its parent, which is far cheaper than moving it.
         self._aged = 0
         self._giving = False
+        #: Whether some children are neither in the backlog nor given, as they are being packed.
+        self.is_packing = False
 
     def offer(self) -> tuple[str, ...]:
         """The gangs of the children that could move, with "" for none. Call it under the lock."""
@@ -102,7 +105,7 @@ class Giver:
     def _give(self, among: int) -> None:
         engine, batches = self._engine, []
         with engine.lock:
-            self._giving = False
+            self._giving, self.is_packing = False, True
             work = engine.backlog.size + engine.running
             for link, (want, _) in list(self.wishes.items()):
                 # Every thread is to end at the same time, also those of takers that ask later.
@@ -116,6 +119,7 @@ class Giver:
         for link, jobs in batches:
             if jobs and not self._send(link, jobs):
                 link.send(Children(tree_of(jobs[0]).origin, (), b"", ()))  # So that it asks again.
+        self.is_packing = False
 
     def _choose(self, want: WantChildren, among: int, share: int, fraction: float) -> list[Job]:
         """Take children of one tree out of the backlog."""
@@ -147,7 +151,7 @@ class Giver:
                 job.go_back()
             elif link.problem:
                 tree.start(job)
-            elif not waits_for_hidden_inputs(job):
+            elif _is_ready(job):
                 jobs.append(job)
         if (pickler := self._pack(link, jobs)) is None:
             return False
@@ -209,7 +213,8 @@ class Giver:
             try:
                 job.finish(*parcels.unpack_outcome(outcome, exact=True))
             except GangError as error:
-                pace.movable = False
+                if not isinstance(job.fn, Chain):
+                    pace.movable = False
                 tree_of(job).take_back(job, error)
 
     def link_ended(self, link: Link, died: bool) -> None:
@@ -223,6 +228,18 @@ class Giver:
                 else:
                     # It may be what kills workers. Dask keeps count of that, and gives up in time.
                     placed.submit(self._mover, job)
+
+
+def _is_ready(job: Job) -> bool:
+    """Whether a chosen child can be packed now. If not, something else will start it."""
+    try:
+        if job.shared and waits_for_hidden_inputs(job):
+            return False
+        take_followers_along(job)
+    except Exception as error:  # Its parent may be changing an argument while that is searched.
+        tree_of(job).take_back(job, error)
+        return False
+    return True
 
 
 def _gang(job: Fiber) -> str:

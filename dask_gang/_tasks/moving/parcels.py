@@ -8,6 +8,7 @@ import pickle
 import uuid
 from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping, Sequence
 from functools import partial
+from itertools import chain
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
@@ -19,7 +20,8 @@ from dask_gang._dask.worker import client_of
 from dask_gang._errors import GangError
 from dask_gang._hosting import call
 from dask_gang._runtime import nests, payload
-from dask_gang._tasks.arguments import LARGE, SCALARS, Shared, Sharing, survey
+from dask_gang._tasks.arguments import LARGE, SCALARS, Shared, Sharing, survey, without_futures
+from dask_gang._tasks.chains import Chain
 from dask_gang._tasks.handle import Handle
 from dask_gang._tasks.inherited import Inherited
 from dask_gang._tasks.job import Arguments, Job
@@ -31,6 +33,7 @@ Outcome = tuple[Literal["value", "error", "unfit", "returned"], Any, float, bool
 RETURNED: Outcome = ("returned", None, 0, False)
 
 _ARRAY_LIBRARIES = frozenset({"numpy", "pandas", "pyarrow", "torch"})
+_COLLECTIONS = frozenset({list, tuple, dict, set, frozenset})
 _CODE = (type, FunctionType, BuiltinFunctionType, ModuleType)
 
 
@@ -54,16 +57,39 @@ def arguments_of(job: Job) -> Arguments:
 
     if (arguments := job.arguments) is None:
         raise GangError("the call was cancelled")
-    return nests.replace(arguments, (Handle,), result_of) if job.has_futures else arguments
+    if not job.has_futures:
+        return arguments
+    skip = without_futures(job.shared, RESOLVED)
+    return nests.replace(arguments, (Handle,), result_of, skip)  # type: ignore[no-any-return]
 
 
-def is_large_array(value: Any) -> bool:
-    """Whether it is large, and holds no objects whose identity could matter to anything else."""
+def _is_long(value: Any) -> bool:
+    return type(value) in _COLLECTIONS and len(value) >= LARGE // 8
+
+
+def _is_flat(shared: Shared) -> bool:
+    """Whether a collection holds no objects whose identity could matter to anything else."""
+    if shared.is_flat is None:
+        value = shared.value
+        items = chain(value, value.values()) if type(value) is dict else value
+        shared.is_flat = not any(map(gc.is_tracked, items))
+    return shared.is_flat
+
+
+def _is_variable_of(fn: object, value: object) -> bool:
+    if isinstance(fn, Chain):
+        return any(_is_variable_of(part, value) for part in fn.functions())
+    if not isinstance(fn, FunctionType):
+        return False
+    return id(value) in map(
+        id, [*gc.get_referents(*fn.__closure__ or ()), *fn.__globals__.values()]
+    )
+
+
+def _is_large_array(value: Any) -> bool:
     kind = type(value)
     if kind is bytes or kind is str:
         return len(value) >= LARGE
-    if kind is list or kind is tuple:
-        return len(value) >= LARGE // 8 and not any(map(gc.is_tracked, value))
     if kind.__module__.partition(".")[0] not in _ARRAY_LIBRARIES or not hasattr(kind, "__array__"):
         return False
     return int(value.nbytes if hasattr(kind, "nbytes") else 8 * getattr(value, "size", 0)) >= LARGE
@@ -83,6 +109,7 @@ class BatchPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._own: dict[int, Shared] = {}
         self._used: list[Shared] = []
         self._sharing = Sharing()
+        self._fn: object = None
 
     def add(self, job: Job) -> None:
         arguments = arguments_of(job)
@@ -96,7 +123,7 @@ class BatchPickler(cloudpickle.Pickler):  # type: ignore[misc]
         # A subtree runs its siblings in the opposite order to the one that it was left over from.
         # So a long spine, whichever side it is on, moves once and is then unrolled in place.
         rest = job.inherited, job.retries, job.priority, not job.backwards, job.path
-        self._used = own
+        self._used, self._fn = own, job.fn
         self.dump((job.fn, arguments, *rest))
         with job.engine.lock:
             job.shared = () if job.done else own
@@ -108,19 +135,28 @@ class BatchPickler(cloudpickle.Pickler):  # type: ignore[misc]
         new = (shared for name, shared in self.shared.items() if name not in without)
         return size + sum(len(frame) for shared in new for frame in shared.frames or ())
 
-    def persistent_id(self, value: object) -> tuple[str, int] | None:
-        if type(value) in SCALARS:
+    def persistent_id(self, value: Any) -> tuple[str, int] | None:
+        if (kind := type(value)) in SCALARS:
             return None
         shared, index = self._own.get(id(value)), -1
         if shared is None:
+            if kind in _COLLECTIONS and len(value) < LARGE // 8:
+                return None
             for whole in self._own.values():
                 if whole.member_indexes and id(value) in whole.member_indexes:
                     shared, index = whole, whole.member_indexes[id(value)]
                     break
             else:
-                if not (isinstance(value, Future) or is_large_array(value)):
+                if not (
+                    kind in _COLLECTIONS or isinstance(value, Future) or _is_large_array(value)
+                ):
                     return None
                 self._used.append(shared := self._sharing.share_inner(value))
+                # What is deep inside an object may refer back to it, and must not be cut off.
+                if kind in _COLLECTIONS and not (
+                    _is_variable_of(self._fn, value) or _is_flat(shared)
+                ):
+                    return None
                 if not self._travels_alone(shared):
                     return None
         assert shared.name
@@ -130,8 +166,10 @@ class BatchPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _travels_alone(self, shared: Shared) -> bool:
         if isinstance(value := shared.value, Future):
             _check_movable(value)
+        elif shared.is_unpicklable:
+            raise TypeError("an argument cannot be pickled")
         elif shared.name is None:
-            if shared.uses < 2 and not is_large_array(value):
+            if shared.uses < 2 and not (_is_long(value) or _is_large_array(value)):
                 return False
             if isinstance(value, _CODE) or shared.has_futures(RESOLVED) or not _freeze(shared):
                 shared.name = ""
@@ -142,6 +180,8 @@ class BatchPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _parts_of(fn: object) -> tuple[object, ...]:
+    if isinstance(fn, Chain):
+        return tuple(part for function in fn.functions() for part in _parts_of(function))
     if isinstance(fn, partial):
         return *_parts_of(fn.func), *fn.args, *fn.keywords.values()
     return (fn.__self__ if isinstance(fn, MethodType) else fn,)
@@ -178,7 +218,11 @@ def _freeze(shared: Shared) -> bool:
     parts: list[bytes] = []
     buffers: list[pickle.PickleBuffer] = []
     pickler = _SharedPickler(parts.append, buffers)
-    pickler.dump(shared.value)
+    try:
+        pickler.dump(shared.value)
+    except Exception:
+        shared.is_unpicklable = True
+        raise
     members = list(shared.members or pickler.members)
     pickler.dump(members)
     frames = [memoryview(b"".join(parts)), *(buffer.raw() for buffer in buffers)]

@@ -23,19 +23,21 @@ from dask_gang._hosting import call
 from dask_gang._runtime import clients, nests, payload
 from dask_gang._runtime.future import Future
 from dask_gang._runtime.scope import current_block
+from dask_gang._tasks.arguments import without_futures
 from dask_gang._tasks.job import Job, current_job
 from dask_gang._tasks.marks import MARK, Mark
 from dask_gang._tasks.moving import parcels
 from dask_gang._tasks.moving.link import Mover
 from dask_gang._tasks.moving.parcels import Outcome
 from dask_gang._tasks.trees import WorkerTree, run_body, tree_of, waits_for_hidden_inputs
+from dask_gang._tasks.waiting import RESOLVED
 
 
 def submit(mover: Mover, job: Job) -> None:
     """Call it on the mover's thread."""
-    if waits_for_hidden_inputs(job):
-        return
     try:
+        if waits_for_hidden_inputs(job):
+            return
         client = client_of(get_worker())
         current_block.set(job.inherited.block)
         key = f"{job.name}-{uuid.uuid4().hex}"
@@ -60,7 +62,8 @@ def _pack(job: Job) -> tuple[bytes, call.Futures, list[Key]]:
 
     arguments = parcels.arguments_of(job)
     if job.has_futures:
-        arguments = nests.replace(arguments, (distributed.Future,), gap)
+        skip = without_futures(job.shared, RESOLVED)
+        arguments = nests.replace(arguments, (distributed.Future,), gap, skip)
     packed = job.fn, arguments, job.inherited, job.retries
     # Futures inside other objects, such as a persisted collection, stay futures.
     data, inner = call.dump(packed, f"the call of {job.name}")

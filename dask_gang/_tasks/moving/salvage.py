@@ -23,6 +23,7 @@ from distributed import Future
 from dask_gang._errors import GangError
 from dask_gang._runtime.scope import NO_BLOCK
 from dask_gang._tasks.arguments import SCALARS, Shared
+from dask_gang._tasks.chains import take_followers_along
 from dask_gang._tasks.job import Arguments, Job
 from dask_gang._tasks.messages import Remains
 from dask_gang._tasks.moving import parcels
@@ -77,7 +78,9 @@ class Salvage:
             is_same = False
             with suppress(Exception):
                 finds_futures(job)
-                is_same = fingerprints.of_call(job.fn, parcels.arguments_of(job)) == fingerprint
+                is_same = fingerprints.of_job(job) == fingerprint or (
+                    take_followers_along(job) and fingerprints.of_job(job) == fingerprint
+                )
             if is_same and not link.problem:
                 claims[link, tree].append((job.path, self._giver.register(link, job)))
             else:
@@ -150,6 +153,9 @@ class _Fingerprints:
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[object, bytes]] = {}
+
+    def of_job(self, job: Job) -> bytes:
+        return self.of_call(job.fn, parcels.arguments_of(job))
 
     def of_call(self, fn: object, arguments: Arguments) -> bytes:
         args, kwargs = arguments

@@ -234,7 +234,7 @@ class Taker:
     def _start(
         self, link: Link, message: Children, branch: Branch, shared: dict[str, Shared]
     ) -> None:
-        tree, visitors = branch.tree, []
+        tree, visitors, refused = branch.tree, [], []
         parent, sharing = Job(tree), Sharing(list(shared.values()))
         receipt = Receipt(message) if self._keeps(link, branch, len(message.data)) else None
         calls = parcels.unpack_calls(message.data, len(message.numbers), shared)
@@ -256,7 +256,12 @@ class Taker:
                 # Its cancellation, or the end of the link, may have come meanwhile.
                 if job.number in link.visitors and not self._engine.closed:
                     link.visitors[job.number] = job
-                    tree.start(job)
+                    if link.gangs:  # So may the order to stop taking children.
+                        tree.start(job)
+                        continue
+                refused.append(job)
+        for job in refused:
+            job.go_back()
 
     def _keeps(self, link: Link, branch: Branch, size: int) -> bool:
         origin = branch.tree.origin
