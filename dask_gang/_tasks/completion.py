@@ -9,22 +9,32 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from itertools import chain
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from distributed import Future
 
 from dask_gang import _arguments
 from dask_gang._dask.futures import clients_on
-from dask_gang._errors import WaitTimeoutError
+from dask_gang._errors import DeadlockError, WaitTimeoutError
 from dask_gang._readiness.nests import AnyFuture, futures_in, is_one_future
 from dask_gang._readiness.watch import Watch
 from dask_gang._runtime.loops import Callback, running_loop
 from dask_gang._runtime.waiting import Subscribe
-from dask_gang._tasks.waiters import await_children, wait_for_children
+from dask_gang._tasks.cycles import circles
+from dask_gang._tasks.handle import Handle
+from dask_gang._tasks.job import Job, current_job
+from dask_gang._tasks.waiters import await_all, await_children, wait_for_all, wait_for_children
 from dask_gang._tasks.waiting import caller_awaits
 from dask_gang._text import plural
 
 T = TypeVar("T")
+
+
+class _Wait(NamedTuple):
+    event: Subscribe
+    timeout: float | None
+    #: The children without which the event cannot happen.
+    needs: Sequence[Job]
 
 
 class Outcome(tuple[list[T], list[T]]):
@@ -86,12 +96,15 @@ def wait(
             both[not all(future.done() for future in inside)].append(item)
         return both
 
-    def waits() -> Generator[tuple[Subscribe, float | None], None, Outcome[T]]:
+    def waits() -> Generator[_Wait, None, Outcome[T]]:
         # A Dask future becomes pending again if its result is lost, so the wait may be repeated.
         clock = _Deadline(seconds)
         while len((now := outcome()).done) < needed and clock.left() != 0:
+            if len(stuck := _stuck(futures, seconds)) > len(listed) - needed:
+                raise stuck.popitem()[1]
+            needs = _jobs(chain(*futures)) if needed == len(listed) else ()
             with closing(_Arrivals(futures)) as arrivals:
-                yield partial(arrivals.when, needed), clock.left()
+                yield _Wait(partial(arrivals.when, needed), clock.left(), needs)
         return now
 
     return cast("Outcome[T]", _run_async(waits()) if _is_awaited(futures) else _run(waits()))
@@ -129,6 +142,7 @@ class Completions(Generic[T]):
         self._clock = _Deadline(seconds)
         self._total = len(items)
         self._items = dict(enumerate(items))
+        self._stuck = _stuck(futures, seconds)
         self._arrivals = _Arrivals(futures)
 
     def __del__(self) -> None:
@@ -151,7 +165,7 @@ class Completions(Generic[T]):
             return item
         raise StopAsyncIteration
 
-    def _next(self, blocks: bool) -> Generator[tuple[Subscribe, float | None], None, list[T]]:
+    def _next(self, blocks: bool) -> Generator[_Wait, None, list[T]]:
         """The waits for the next item, and then that item in a list, which is empty at the end."""
         while True:
             # It is read first, so that what arrives from here on ends the wait below.
@@ -167,7 +181,10 @@ class Completions(Generic[T]):
                 )
             if blocks and (loop := running_loop()) and (loop in self._loops or clients_on(loop)):
                 raise TypeError("this would block the event loop of the items: use 'async for'")
-            yield partial(self._arrivals.when, arrived + 1), left
+            if self._stuck and self._items.keys() <= self._stuck.keys():
+                raise next(iter(self._stuck.values()))
+            needs = _jobs(futures_in([*self._items.values()])) if len(self._items) == 1 else ()
+            yield _Wait(partial(self._arrivals.when, arrived + 1), left, needs)
 
 
 class _Arrivals:
@@ -220,23 +237,48 @@ class _Deadline:
         return max(0, self.seconds - (time.monotonic() - self._start))
 
 
-def _run(waits: Generator[tuple[Subscribe, float | None], None, T]) -> T:
+def _run(waits: Generator[_Wait, None, T]) -> T:
     """Do each wait that the generator asks for, and return its value."""
     with closing(waits):
         try:
             while True:
-                wait_for_children(*next(waits))
+                event, timeout, needs = next(waits)
+                if needs and timeout is None:
+                    wait_for_all(needs, event)
+                else:
+                    wait_for_children(event, timeout)
         except StopIteration as end:
             return cast("T", end.value)
 
 
-async def _run_async(waits: Generator[tuple[Subscribe, float | None], None, T]) -> T:
+async def _run_async(waits: Generator[_Wait, None, T]) -> T:
     with closing(waits):
         try:
             while True:
-                await await_children(*next(waits))
+                event, timeout, needs = next(waits)
+                if needs and timeout is None:
+                    await await_all(needs, event)
+                else:
+                    await await_children(event, timeout)
         except StopIteration as end:
             return cast("T", end.value)
+
+
+def _jobs(futures: Iterable[AnyFuture]) -> list[Job]:
+    return [future._job for future in futures if isinstance(future, Handle)]
+
+
+def _stuck(futures: Sequence[list[AnyFuture]], seconds: float | None) -> dict[int, DeadlockError]:
+    """The items that wait for the calling task, so that its wait for them would never end."""
+    job = current_job()
+    # Only a job's main coroutine holds it up for certain.
+    if (
+        job is None
+        or seconds is not None
+        or (job.can_await() and job.main is not asyncio.current_task())
+    ):
+        return {}
+    return circles(job, [_jobs(inside) for inside in futures])
 
 
 def _listed(items: Iterable[T]) -> list[T]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from dask_gang._errors import DeadlockError
 from dask_gang._tasks.job import Job
@@ -19,15 +19,37 @@ def begin_wait(job: Job, others: Collection[Job]) -> None:
     """
     # This comes first, so that of two jobs that close a circle at once, at least one sees it.
     job.awaits = others
+    try:
+        _refuse_circle(job, others)
+    except DeadlockError:
+        job.awaits = ()
+        raise
+
+
+def circles(job: Job, items: Sequence[Collection[Job]]) -> dict[int, DeadlockError]:
+    """For a wait that needs only some of the items: those that wait for ``job``, by index."""
+
+    def circle(others: Collection[Job]) -> DeadlockError | None:
+        try:
+            _refuse_circle(job, others)
+        except DeadlockError as error:
+            return error
+        return None
+
+    if circle([other for item in items for other in item]) is None:
+        return {}
+    return {index: error for index, item in enumerate(items) if (error := circle(item))}
+
+
+def _refuse_circle(job: Job, others: Collection[Job]) -> None:
     waiter_of = {}
     waiters = [job]
     for waiter in waiters:
-        for other in waiter.awaits:
-            if other.awaits and not other.done and other not in waiter_of:
+        for other in others if waiter is job else waiter.awaits:
+            if (other.awaits or other is job) and not other.done and other not in waiter_of:
                 waiter_of[other] = waiter
                 waiters.append(other)
         if job in waiter_of:
-            job.awaits = ()
             raise DeadlockError(_describe(job, waiter_of))
 
 

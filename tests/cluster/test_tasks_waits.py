@@ -249,6 +249,47 @@ def test_siblings_that_wait_for_each_other_get_an_error(run):
         run(parent)
 
 
+WAITS = {
+    "all": dask_gang.wait,
+    "first": lambda handles: dask_gang.wait(handles, count=1),
+    "each": lambda handles: list(dask_gang.as_completed(handles)),
+    "dask": distributed.wait,
+}
+
+
+@pytest.mark.parametrize("how", WAITS)
+def test_every_wait_sees_a_circle(run, how):
+    def siblings():
+        handles = []
+
+        def sibling(other):
+            while len(handles) < 2:
+                dask_gang.wait([concurrent.futures.Future()], timeout=0.001)
+            WAITS[how]([handles[other]])
+
+        handles += [spawn(sibling, 1), spawn(sibling, 0)]
+        return gather(handles)
+
+    def ancestor():
+        handles = []
+
+        def child():
+            while not handles:
+                dask_gang.wait([concurrent.futures.Future()], timeout=0.001)
+            stuck = [spawn(len, handles), spawn(len, handles)]
+            free = spawn(int)
+            assert dask_gang.wait([*stuck, free], count=1).done == [free]
+            WAITS[how](stuck)
+
+        handles.append(spawn(child))
+        return handles[0].result()
+
+    with pytest.raises(DeadlockError, match="sibling -> sibling -> sibling"):
+        run(siblings)
+    with pytest.raises(DeadlockError, match="child -> len -> child"):
+        run(ancestor)
+
+
 def get_local():
     return getattr(local, "value", "default")
 
