@@ -170,11 +170,12 @@ class Decider:
         index = 0 if order is None else lane.index_after(order)
         if index == len(lane.waiters):
             return
-        request: Request | None = lane.waiters[index]
-        assert request is not None
-        if request.entries and lane.kind.parent is None and not self._urgent(request):
+        first = lane.waiters[index]
+        if first.entries and lane.kind.parent is None and not self._urgent(first):
             request = lane.first_with_a_chance(index, self.books.open)
-        if request and self._scanning.get(lane) is not request and self._may_gain(lane, request):
+        else:
+            request = first if self._may_gain(lane, first) else None
+        if request is not None and self._scanning.get(lane) is not request:
             self._scanning[lane] = request
             heapq.heappush(self._cursors, (request.order, next(self._serials), request, lane))
 

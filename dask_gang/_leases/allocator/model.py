@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Collection, Container, Hashable, Iterator, Sequence
+from collections.abc import Collection, Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple, Protocol
@@ -18,6 +19,7 @@ from dask_gang._leases.allocator.shares import WHOLE, Stock, Uses
 Order = tuple[float, list[float], int]
 
 _order = attrgetter("order")
+_entries = attrgetter("entries")
 _LAST: Order = (math.inf, [], 0)
 
 
@@ -83,6 +85,7 @@ class Request:
         return Kind(
             self.account,
             self.count,
+            self.count == len(self.entries),
             self.uses,
             None if self.placement is None else self.placement.strategy,
             parent if parent is None or parent.lends else ANY_PARENT,
@@ -140,6 +143,7 @@ ANY_PARENT = "any"
 class Kind(NamedTuple):
     account: Account
     size: int
+    needs_all: bool
     uses: Uses | None
     strategy: Hashable
     parent: Request | str | None
@@ -168,31 +172,35 @@ class Lane:
         """The first from ``start`` on of whose names enough are ``open`` and not plainly kept.
 
         It is for waiters that name their names, and neither have a parent nor may preempt. Most of
-        the time of a long queue is spent here, so the loop calls no function.
+        the time of a long queue is spent here, so no function is called for each waiter.
         """
-        queue, waiters, count = self.queue, self.waiters, self.kind.size
-        if queue not in open or len(open) < count:
+        waiters, count = self.waiters, self.kind.size
+        if self.queue not in open or len(open) < count:
             return None
-        count_at = start + len(open)
-        for index in range(start, len(waiters)):
-            waiter = waiters[index]
-            order = waiter.order
-            if queue.kept_after < order:
-                break
-            spare = len(waiter.entries) - count
-            for entry in waiter.entries:
-                if entry not in open or entry.kept_after < order:
-                    if not spare:
-                        break
-                    spare -= 1
-            else:
-                return waiter
-            # Counting what is left for those behind is worth it after as many misses.
-            if index == count_at:
-                if len([entry for entry in open if entry.kept_after > order]) < count:
-                    break
-                count_at += len(open)
-        return None
+        end = self.index_after(self.queue.kept_after) if self.queue.starved else len(waiters)
+        stop = min(start + len(open) // 4 + 8, end)
+        some: Iterable[Request] = waiters[start:stop]
+        while True:
+            for waiter in some:
+                order, spare = waiter.order, len(waiter.entries) - count
+                for entry in waiter.entries:
+                    if entry not in open or entry.kept_after < order:
+                        if not spare:
+                            break
+                        spare -= 1
+                else:
+                    return waiter
+            if stop == end:
+                return None
+            # After that many misses, it pays to work out which names are left for those behind.
+            order = waiters[stop].order
+            left = {entry for entry in open if entry.kept_after >= order}
+            if len(left) < count:
+                return None
+            start, stop = stop, min(stop + 4 * len(open), end)
+            some = waiters[start:stop]
+            if self.kind.needs_all:
+                some = itertools.compress(some, map(left.issuperset, map(_entries, some)))
 
 
 class Queue:
