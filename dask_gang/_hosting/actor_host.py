@@ -53,7 +53,7 @@ class ActorHost(CallHost):
         (target, args, kwargs), _ = self._unpack(message, message.keys)
         if self._number == 0:
             _index.set(self._manner.number)
-            self._object = target(*args, **kwargs)
+            self._object = CallHost._finish(self, target(*args, **kwargs))
             return None
         if self._object is _NOTHING:
             raise GangError(f"{self.scope.label} could not be constructed")

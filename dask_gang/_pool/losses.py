@@ -16,6 +16,7 @@ from dask_gang._dask.client import scheduler_of
 from dask_gang._dask.futures import is_lost_actor
 from dask_gang._errors import GangError
 from dask_gang._pool.messages import FindStranded
+from dask_gang._pool.pool import Pool
 
 #: Seconds between two looks at the tasks in flight.
 _INTERVAL = 0.5
@@ -28,7 +29,13 @@ def is_dead(worker: object, error: BaseException | None = None) -> bool:
         return is_lost_actor(worker, error)
     if isinstance(worker, Client):
         return worker.status in ("closing", "closed")
-    return isinstance(worker, Executor) and isinstance(error, BrokenExecutor)
+    if isinstance(worker, Pool):
+        # One that is closing still finishes the items that it has.
+        supervisor = worker._supervisor
+        return (supervisor.error if error is None else supervisor.refusal()) is not None
+    # Only the text tells that an executor has been shut down.
+    is_shut_down = isinstance(error, RuntimeError) and "cannot schedule new futures" in str(error)
+    return isinstance(worker, Executor) and (is_shut_down or isinstance(error, BrokenExecutor))
 
 
 async def look_out(

@@ -9,7 +9,7 @@ from clusters import PATIENCE, addresses, start_cluster, until, with_async_clien
 from distributed import Client, Event, get_worker
 from waitables import Echo, gated
 
-from dask_gang import WorkerLostError, as_completed, schedule, spawn, task, wait
+from dask_gang import Pool, WorkerLostError, as_completed, schedule, spawn, task, wait
 
 
 def test_dask_futures(client):
@@ -85,6 +85,18 @@ def test_schedule_gives_a_dead_address_no_more_items(client, chained):
         last.result(PATIENCE)
     assert given == [doomed] * 2
     Event("gate").set()
+
+
+def test_schedule_gives_a_closed_pool_no_items(client):
+    async def connect():
+        return Echo()
+
+    with Pool(Echo) as closed:
+        pass
+    with Pool(connect) as pool:
+        work = [lambda pool, n=n: pool.submit("double", n) for n in range(6)]
+        futures = schedule(work, [closed, pool])
+        assert [future.result(PATIENCE) for future in futures] == [0, 2, 4, 6, 8, 10]
 
 
 class Mortal(Echo):

@@ -164,6 +164,13 @@ def test_a_broken_executor_gets_no_more_items():
         schedule(work, [Broken()])[-1].result(PATIENCE)
 
 
+def test_an_executor_that_was_shut_down_gets_no_more_items():
+    work = [lambda executor, n=n: executor.submit(abs, n) for n in range(20)]
+    (ended := concurrent.futures.ThreadPoolExecutor(1)).shutdown()
+    with concurrent.futures.ThreadPoolExecutor(1) as healthy:
+        assert results(schedule(work, [ended, healthy])[1:]) == list(range(1, 20))
+
+
 def test_wait_gives_lists_in_order_and_raises_no_items_error():
     a, b, c = (concurrent.futures.Future() for _ in range(3))
     c.set_exception(KeyError())
