@@ -73,6 +73,12 @@ class Ended(Addressed):
     problem: Problem
 
 
+class ClusterId(Message):
+    """The first thing that a worker hears: the id of its scheduler, which Dask does not tell it."""
+
+    cluster: str
+
+
 class PagePath(Message):
     """The first thing that a client hears, if the scheduler serves the live page."""
 

@@ -15,7 +15,7 @@ from distributed.core import Status
 from distributed.scheduler import WorkerState
 
 from dask_gang._channel.bootstrap import PLUGIN_NAME
-from dask_gang._channel.messages import PagePath, Problem, Receiver, Router, to_problem
+from dask_gang._channel.messages import ClusterId, PagePath, Problem, Receiver, Router, to_problem
 from dask_gang._channel.stream import PLUGIN_REMOVED, Stream, welcome
 from dask_gang._channel.wire import Wire
 from dask_gang._dask import scheduler as internals
@@ -225,6 +225,7 @@ class Hub(Router[Service], SchedulerPlugin):
         if id in members:
             peers[id] = peer
             if role == "worker":
+                peer.send(ClusterId(str(self.scheduler.id)))
                 self.unfit.pop(id, None)
                 self._notify("worker_changed", id)
             elif self.page is not None:

@@ -13,8 +13,9 @@ from distributed import Worker
 from distributed.comm import connect
 from distributed.core import Status
 
-from dask_gang._channel.messages import Message, Problem, Receiver, Router, to_problem
+from dask_gang._channel.messages import ClusterId, Message, Problem, Receiver, Router, to_problem
 from dask_gang._channel.stream import PLUGIN_REMOVED, Stream, greet
+from dask_gang._dask.worker import CLUSTER
 from dask_gang._errors import GangError, WorkerLostError
 from dask_gang._runtime import scope
 from dask_gang._runtime.future import Background
@@ -68,6 +69,9 @@ class Agent(Router[WorkerService]):
         return self.links.get(id, self.stream)
 
     def route(self, message: Message, *args: object) -> object:
+        if type(message) is ClusterId:
+            self.worker.extensions[CLUSTER] = message.cluster
+            return None
         if self.relays and (relay := self.relays.get(getattr(message, "id", ""))):
             return relay(message)
         return super().route(message, *args)
@@ -102,6 +106,7 @@ class Agent(Router[WorkerService]):
     def stop(self) -> None:
         self._closed = True
         self.worker.extensions.pop(_EXTENSION, None)
+        self.worker.extensions.pop(CLUSTER, None)
         if self.stream.problem:
             self._serving.cancel()  # It is trying to connect again.
         closing = to_problem(WorkerLostError(f"worker {self.worker.address} is closing"))

@@ -17,6 +17,7 @@ from distributed import Client, Worker
 from distributed.diagnostics.plugin import UploadFile
 from tornado.ioloop import IOLoop
 
+from dask_gang._dask.worker import CLUSTER
 from dask_gang._errors import GangError
 
 
@@ -37,7 +38,7 @@ class StandIn:
         self.state = SimpleNamespace(nthreads=threads, total_resources=resources)
         #: ``Client.gather`` looks for results here first.
         self.data: dict[Key, Any] = {}
-        self.extensions: dict[str, Any] = {}
+        self.extensions: dict[str, Any] = {CLUSTER: worker.extensions.get(CLUSTER)}
         self._client: Client | None = None
 
     def start(self, log_event: Callable[[str, Any], None]) -> None:

@@ -19,6 +19,9 @@ from distributed.utils import in_async_call, thread_state
 from dask_gang._dask.patches import Feature, Name, patched
 from dask_gang._errors import GangError
 
+#: Among a worker's extensions: the id of its scheduler.
+CLUSTER = "dask-gang cluster"
+
 _RUNNING = ("executing", "cancelled", "resumed")
 _seceded = threading.local()
 

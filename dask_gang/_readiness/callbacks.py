@@ -22,7 +22,7 @@ from dask_gang._runtime import settings
 from dask_gang._runtime.future import Background, Future
 from dask_gang._runtime.loops import post, running_loop
 from dask_gang._runtime.payload import caused_by
-from dask_gang._runtime.scope import NO_BLOCK, Block, Scope, current_block, current_scope
+from dask_gang._runtime.scope import NO_BLOCK, Scope, current_block, current_scope
 from dask_gang._text import printable
 
 logger = logging.getLogger("dask_gang")
@@ -100,9 +100,9 @@ def context_for_callbacks() -> Context:
     scope, block, context = current_scope(), current_block.get(), copy_context()
     if scope is not None:
         beside = Scope(scope.worker, f"a callback of {scope.label}")
-        context.run(beside.enter, Block(block.gang, block.gang))
+        context.run(beside.enter, block.gang_only())
     elif block is not NO_BLOCK:
-        context.run(current_block.set, Block(block.gang, block.gang))
+        context.run(current_block.set, block.gang_only())
     return context
 
 

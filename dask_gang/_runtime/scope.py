@@ -34,13 +34,13 @@ class Block:
     #: The sub-lease of the trainer that is running here, within `gang`.
     turn: str | None = None
     outer: Block | None = field(default=None, repr=False)
-    #: The cluster of the innermost block's lease, if that is known.
+    #: The cluster of the innermost block's lease. None stands for the one that runs the code.
     cluster: str | None = field(default=None, repr=False)
 
-    def on(self, cluster: str) -> Block:
-        """The same blocks, without those of other clusters."""
-        outer = self.outer and self.outer.on(cluster)
-        if self.cluster not in (None, cluster):
+    def on(self, cluster: str, home: str | None) -> Block:
+        """The same blocks, without those of other clusters. ``home`` is that of the worker."""
+        outer = self.outer and self.outer.on(cluster, home)
+        if (self.cluster or home) not in (None, cluster):
             return outer or NO_BLOCK
         if outer is None or self.outer is None or outer is self.outer:
             return self
@@ -48,6 +48,12 @@ class Block:
             return replace(self, outer=outer)
         turn = self.turn if self.turn == self.lease else outer.turn
         return replace(self, gang=outer.gang, turn=turn, outer=outer)
+
+    def gang_only(self) -> Block:
+        """The block of the innermost gang, without any locks or outer gangs."""
+        if self.outer is not None and self.outer.gang == self.gang:
+            return self.outer.gang_only()
+        return Block(self.gang, self.gang, cluster=self.cluster)
 
     def gangs(self) -> list[str | None]:
         return [self.gang, *(self.outer.gangs() if self.outer else ())]
@@ -64,8 +70,10 @@ current_block: ContextVar[Block] = ContextVar("dask_gang.block", default=NO_BLOC
 def block_for(client: Client) -> Block:
     """The blocks around the calling code that count on the cluster of ``client``."""
     block = current_block.get()
-    cluster = None if block.outer is None else cluster_of(client)
-    return block if cluster is None else block.on(cluster)
+    if block.lease is None or (cluster := cluster_of(client)) is None:
+        return block
+    worker = internals.current_worker()
+    return block.on(cluster, None if worker is None else worker.extensions.get(internals.CLUSTER))
 
 
 def enter_block(

@@ -9,7 +9,7 @@ from clusters import start_cluster, until
 from distributed import Client, get_client
 from leases import is_empty, where
 
-from dask_gang import LeaseLostError, MultiLock, gather, reserve, status, submit_gang
+from dask_gang import LeaseLostError, MultiLock, Pool, gather, on_done, reserve, status, submit_gang
 
 #: The workers are in this process, so their code shares these with the tests.
 shared = {}
@@ -99,3 +99,30 @@ def test_code_on_a_worker_can_use_another_cluster(client):
         assert client.submit(use_cluster, address).result() == ([worker], worker)
         ranks = submit_gang(lambda rank: use_cluster(address), size=1)
         assert ranks.result() == [([worker], worker)]
+
+
+class Place:
+    def where(self):
+        return where()
+
+
+def use_pool(address):
+    with Client(address, set_as_default=False) as other, Pool(Place, client=other) as pool:
+        return pool.submit("where").result()
+
+
+@pytest.mark.parametrize("isolation", ["thread", "process"])
+def test_a_gang_does_not_count_on_another_cluster(client, isolation):
+    with start_cluster(1) as cluster, reserve(1, isolation=isolation) as gang:
+        address, (worker,) = cluster.scheduler_address, cluster.scheduler.workers
+        assert client.submit(use_pool, address).result() == worker
+        assert gang.run(lambda rank: use_pool(address)) == [worker]
+        assert on_done(address, use_pool).result() == worker
+        # Its own cluster is known however the address is spelled.
+        own = client.scheduler.address.replace("127.0.0.1", "localhost")
+        assert client.submit(pool_size, own).result() == 1
+
+
+def pool_size(address):
+    with Client(address, set_as_default=False) as own, Pool(Place, client=own) as pool:
+        return len(pool.broadcast("where", replay=False).result())
