@@ -288,8 +288,11 @@ class LeaseService(Service):
             lease.shares = lease.gang.shares
 
     def _preempt(self, gang: Lease) -> None:
+        self.revoke(gang, self._preemption(gang))
+
+    def _preemption(self, gang: Lease) -> Problem:
         why = f"{gang.title} was preempted by {self.explainer.preemptor(gang)}"
-        self.revoke(gang, to_problem(PreemptedError(why)))
+        return to_problem(PreemptedError(why))
 
     def _sharers(self, address: str) -> list[Lease]:
         """The gangs that are at work on a share of this worker."""
@@ -397,8 +400,14 @@ class LeaseService(Service):
             problem = self.aborts[lease.id] = lease.problem or to_problem(why)
             if len(self.aborts) > _REMEMBERED_ABORTS:
                 del self.aborts[next(iter(self.aborts))]
-            members = set(lease.names)
-            self.revoke_all((i for i in lease.inner if not members.isdisjoint(i.names)), problem)
+            self._revoke_inner(lease, problem)
+
+    def _preempt_inner(self, lease: Lease) -> None:
+        self._revoke_inner(lease, self._preemption(lease))
+
+    def _revoke_inner(self, lease: Lease, problem: Problem) -> None:
+        members = set(lease.names)
+        self.revoke_all((i for i in lease.inner if not members.isdisjoint(i.names)), problem)
 
     def _announce_end(self, lease: Lease) -> None:
         # What goes on inside it belongs to the next gang out from now on.

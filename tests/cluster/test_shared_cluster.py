@@ -131,6 +131,21 @@ def test_a_victim_is_spared_when_other_workers_come_free(patient, threads):
     assert not preempted()
 
 
+def test_a_victim_that_is_released_leaves_no_run_behind(patient, threads):
+    def work(rank, started):
+        started.set()
+        until(lambda: rank.cancelled)
+
+    gang, started = victim("search", 4), Event()
+    running = threads.submit(gang.run, work, started)
+    assert started.wait(30)
+    urgent = queue_up(threads, reserve(1, priority=1, name="urgent").acquire)
+    gang.release()
+    with pytest.raises(PreemptedError, match="'search' was preempted by 'urgent'"):
+        running.result()
+    urgent.result().release()
+
+
 # Idle gangs
 
 
@@ -156,9 +171,11 @@ def test_an_idle_gang_ends_only_when_somebody_waits(threads):
 
 @pytest.mark.parametrize("terms", [{"exclusive": True}, {"uses": {"GPU": 1}}])
 def test_an_idle_gang_ends_for_the_tasks_that_it_keeps_out(terms):
-    with cluster_with(1, {"idle-timeout": "50ms"}, resources={"GPU": 1}) as client:
+    with cluster_with(1, {"idle-timeout": "50ms"}, resources={"GPU": 1, "disk": 1}) as client:
+        bystanders = [reserve(1, uses={"disk": 1}).acquire()] if "uses" in terms else []
         gang = reserve(1, **terms).acquire()
         assert client.submit(abs, -1, resources={"GPU": 1}).result(30) == 1
+        assert all(other.run(where) for other in bystanders)
         with pytest.raises(LeaseLostError, match="because other tasks waited"):
             gang.run(where)
 

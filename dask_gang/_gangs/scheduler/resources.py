@@ -38,7 +38,7 @@ class ResourceService(Service, LeaseObserver):
         self._gangs: dict[Lease, Lease] = {}
         #: For each gang that is not yet granted, the tasks in its way on each member.
         self._unclear: dict[Lease, dict[str, Sequence[Key]]] = {}
-        self._held_back: dict[str, int] = {}
+        self._held_back: dict[str, Sequence[Key]] = {}
         self._patches = ExitStack()
         hub.teardown.callback(self._patches.close)
 
@@ -137,7 +137,7 @@ class ResourceService(Service, LeaseObserver):
     @handles(withholding.HeldBack)
     def _on_held_back(self, message: withholding.HeldBack, peer: Peer) -> None:
         if peer.id in self._withheld:
-            self._held_back[peer.id] = len(message.keys)
+            self._held_back[peer.id] = message.keys
             for key in message.keys:
                 resources.move_if_possible(self.scheduler, key, peer.id)
 
@@ -155,10 +155,13 @@ class ResourceService(Service, LeaseObserver):
             steering.reconsider(self.scheduler, steering.unplaced(self.scheduler))
 
     def holds_back(self, gang: Lease) -> int:
-        """How many tasks cannot start on its members for want of resources that gangs use."""
+        """How many tasks cannot start on its members for want of a resource that it uses."""
         if self._gangs.get(gang) is not gang:
             return 0
-        return sum(self._held_back.get(address, 0) for address in gang.names)
+        keys = (key for address in gang.names for key in self._held_back.get(address, ()))
+        tasks = filter(None, map(self.scheduler.tasks.get, keys))
+        used = (gang.uses or {}).keys()
+        return sum(not used.isdisjoint(task.resource_restrictions or ()) for task in tasks)
 
     def describe_lease(self, lease: Lease) -> str:
         if self._gangs.get(lease) is not lease:
