@@ -26,7 +26,8 @@ def standing(trial: Trial, result: Mapping[str, Any], verdict: Verdict) -> Stand
 
 def ranked(trials: Iterable[Trial], most: int) -> list[Trial]:
     """The best trials by their last result."""
-    entries = ((standing(t, t.results[-1], t._verdict), t) for t in trials if t.results)
+    scored = (t for t in trials if t.results and not t._has_just_inherited)
+    entries = ((standing(t, t.results[-1], t._verdict), t) for t in scored)
     best = nsmallest(most, (e for e in entries if e[0] is not None), key=lambda e: e[0] or ())
     return [trial for _, trial in best]
 

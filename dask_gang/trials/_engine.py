@@ -189,7 +189,7 @@ class Engine:
                 progressed = True
             if self.finished:
                 self._release_surplus()
-                if not (self._placement.returning or self.search.busy):
+                if not (self._placement.returning or self.search.owes_study):
                     break
             elif progressed:
                 return False

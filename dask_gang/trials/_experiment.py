@@ -217,7 +217,7 @@ class Experiment:
         """Keep the result of a step with its state, and pause or end the trial if that is due."""
         stored = None if checkpoint is None else store_checkpoint(checkpoint)
         self._write(Stepped(trial.id, step, result, verdict, stored))
-        trial.results[step - 1 :], trial._verdict = [result], verdict
+        trial._note_result(step, result, verdict)
         if checkpoint is not None:
             self._replace_checkpoint(trial, checkpoint)
         # A trial that the user has paused meanwhile stays paused, whatever the verdict.
@@ -338,7 +338,7 @@ class Experiment:
 
     def _is_last_state(self, trial: Trial) -> bool:
         """A function chooses when to give a state, but that of a class must be of its last step."""
-        if trial.lineage and trial.lineage[-1].step == len(trial.results):
+        if trial._has_just_inherited:
             return False
         return self._of_function or trial._saved_steps == len(trial.results)
 

@@ -160,7 +160,8 @@ class FunctionCall(Host[bool]):
             if value is None and self._has_steps:
                 self._outbox.put((None, None, True))
             else:
-                must = f"{self._name} must return nothing after trial.report(), or else"
+                first = "return nothing," if self._has_steps else "call trial.report(), or return"
+                must = f"{self._name} must {first}"
                 self._outbox.put((self._as_result(value, must), None, True))
         except BaseException as error:
             self._outbox.put(error)

@@ -231,7 +231,7 @@ def _change(record: Change, trial: Trial) -> None:
         case Stepped(step=step, result=result, verdict=verdict, checkpoint=checkpoint):
             if not 1 <= step <= len(trial.results) + 1:
                 raise ValueError(f"step {step} is out of order")
-            trial.results[step - 1 :], trial._verdict = [result], verdict
+            trial._note_result(step, result, verdict)
             if checkpoint is not None:
                 trial._checkpoint = _load_checkpoint(checkpoint, trial)
         case Saved(step=step, file=file, checksum=checksum):

@@ -79,6 +79,11 @@ class SearchReader:
         return not all(call.done() for call in self._calls)
 
     @property
+    def owes_study(self) -> bool:
+        """Whether a study has a call under way. An iterable that is late can just be left."""
+        return self._optuna is not None and self.busy
+
+    @property
     def telling(self) -> bool:
         return not all(call.done() or call is self._asking for call in self._calls)
 

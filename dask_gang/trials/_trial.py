@@ -240,6 +240,16 @@ class Trial:
         """Whether its last result leaves nothing to run."""
         return self._verdict in ("stop", "done")
 
+    @property
+    def _has_just_inherited(self) -> bool:
+        """Whether its configuration and checkpoint are newer than its last result."""
+        return bool(self.lineage) and self.lineage[-1].step == len(self.results)
+
+    def _note_result(self, step: int, result: dict[str, Any], verdict: Verdict) -> None:
+        self.results[step - 1 :], self._verdict = [result], verdict
+        if step == 1:
+            self.lineage = ()  # It has started afresh, and so has nothing of its parents' states.
+
     def _note_move(self, status: TrialStatus, cut: bool) -> None:
         """Remember what a move says beyond its status, before the trial takes that."""
         self._is_cut = cut

@@ -6,7 +6,7 @@ import time
 
 import pytest
 import trainables
-from clusters import until
+from clusters import PATIENCE, until
 from journals import files, kept, summary
 from trainables import Walk, is_free, notices, seeds, step_until, walk, walking
 
@@ -113,8 +113,10 @@ def test_the_budget_ends_steps_under_way_and_more_time_resumes_them(
     client, lab, tmp_path, trainable
 ):
     gates = [lab.gates["step", seed, 3] for seed in range(4)]
-    options = {"max_steps": 4, "time_budget": "1s", "path": tmp_path}
+    options = {"max_steps": 4, "time_budget": "1h", "path": tmp_path}
     runner = TrialRunner(trainable, metric="loss", search=seeds(6), **options)
+    step_until(runner, lambda: sum(len(trial.results) for trial in runner.trials) == 8)
+    runner._experiment.spend(3600)
     runner.run()  # It returns although no gate has opened.
     assert runner.finished and {trial.status for trial in runner.trials} == {"TERMINATED"}
     assert [len(trial.results) for trial in runner.trials] == [2, 2, 2, 2, 0, 0]
@@ -125,7 +127,7 @@ def test_the_budget_ends_steps_under_way_and_more_time_resumes_them(
     steps = lab.count("step")
     TrialRunner.restore(tmp_path, trainable, search=seeds(7)).run()
     assert lab.count("step") == steps
-    runner = TrialRunner.restore(tmp_path, trainable, search=seeds(7), time_budget="1h")
+    runner = TrialRunner.restore(tmp_path, trainable, search=seeds(7), time_budget="2h")
     runner.run()
     assert [trial.results for trial in runner.trials] == [walk(n, 4) for n in range(7)]
     assert lab.count("step", 0, 1) == 1
@@ -152,6 +154,21 @@ def test_the_budget_ends_a_wait_for_workers(client):
     runner.run()
     assert summary(runner) == [("TERMINATED", {"seed": 0}, [], 0)]
     until(lambda: is_free(client))
+
+
+def test_the_budget_ends_a_wait_for_the_search(client):
+    released, gave = threading.Event(), threading.Event()
+
+    def late():
+        released.wait(PATIENCE)
+        gave.set()
+        yield {"seed": 0}
+
+    try:
+        TrialRunner(Walk, metric="loss", search=late(), time_budget=0.1).run()
+        assert not gave.is_set()
+    finally:
+        released.set()
 
 
 @either_kind

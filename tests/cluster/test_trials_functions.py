@@ -66,7 +66,7 @@ def test_a_return_after_reports_is_the_last_result(client):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda config: None, "a dict of metrics or a number, not NoneType"),
+        (lambda config: None, "or return a dict of metrics or a number, not NoneType"),
         (lambda config, trial: trial.report("low"), "report() takes a dict"),
         (lambda config, trial: trial.report(1, checkpoint=threading.Lock()), "the checkpoint"),
         (lambda config: exit(3), "SystemExit"),
@@ -239,6 +239,35 @@ def test_pbt_s_lineage_explains_each_result_and_survives_a_restore(client, tmp_p
 
     for trial in runner.trials:
         assert trial.score == pytest.approx(1.2 - theta(trial, 8) @ theta(trial, 8))
+
+
+def worsening(config, trial):
+    step = trial.checkpoint or 0
+    while True:
+        step += 1
+        trial.report(config["start"] + step, checkpoint=step)
+
+
+def test_an_heir_is_not_the_best_by_a_result_of_its_old_configuration(client):
+    search = [{"start": 0}, {"start": 0.5}]
+    options = {"policy": PBT(1, {"start": [9]}), "max_concurrent": 1}
+    with TrialRunner(worsening, metric="loss", search=search, **options) as runner:
+        step_until(runner, lambda: runner.trials and len(runner.trials[0].results) == 2)
+    parent, heir = runner.trials
+    assert (parent.score, heir.score, heir.config) == (2, 1.5, {"start": 9})
+    assert runner.best is parent
+
+
+def test_a_trial_that_starts_afresh_has_no_lineage(client, tmp_path):
+    search = [{"start": 0}, {"start": 0.5}]
+    options = {"policy": PBT(1, {"start": [9]}), "max_steps": 2, "path": tmp_path}
+    runner = TrialRunner(worsening, metric="loss", search=search, **options)
+    runner.run()
+    assert runner.trials[1].lineage and runner.trials[1].checkpoint is None
+    runner = TrialRunner.restore(tmp_path, worsening, max_steps=3)
+    runner.run()
+    with TrialRunner.restore(tmp_path, worsening) as again:
+        assert runner.trials[1].lineage == again.trials[1].lineage == ()
 
 
 def test_pbt_names_what_it_lacks(client):
