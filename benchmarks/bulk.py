@@ -120,6 +120,12 @@ def rates(client, pool, route):
             "scatter",
         ),
         (
+            "submitted arguments",
+            lambda: [one.result() for one in [pool.submit("take", array) for array in arrays]],
+            lambda: client.scatter(arrays, hash=False),
+            "scatter",
+        ),
+        (
             "results",
             lambda: pool.map("give", range(ITEMS)),
             lambda: client.gather(futures),

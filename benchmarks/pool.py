@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from functools import partial
 
 from common import median_seconds, report, scheduler_seconds, separate_client
 from distributed import get_worker
@@ -78,11 +79,14 @@ def main(repeats=3):
                 repeats,
             )
         with Pool(Uneven, addresses[0]) as pool:
-            (taken,) = median_seconds(lambda: pool.map("work", range(ITEMS)), repeats=repeats)
+            work = partial(pool.map, "work", range(ITEMS))
+            (taken,) = median_seconds(work, repeats=repeats)
+            cpu = scheduler_seconds(client, work)
         ideal = ITEMS / ((WORKERS - 1) / FAST + 1 / SLOW)
         report(
             f"{ITEMS} items of {FAST * 1000:.0f} ms on four workers, one of them 10 times slower",
-            f"{taken / ideal - 1:.1%} over ({taken:.2f} s against {ideal:.2f} s)",
+            f"{taken / ideal - 1:.1%} over ({taken:.2f} s against {ideal:.2f} s); "
+            f"scheduler {cpu:.2f} s",
             "within 10% of the ideal time",
             taken <= 1.1 * ideal,
         )

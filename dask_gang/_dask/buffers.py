@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 
 from distributed.protocol import to_serialize
@@ -14,9 +15,9 @@ def empty_buffer(size: int) -> memoryview:
 
 
 def copy_of(view: memoryview) -> memoryview:
-    copy = empty_buffer(len(view))
-    copy[:] = view
-    return copy
+    """NumPy copies without the GIL, so the loop goes on sending meanwhile."""
+    numpy = sys.modules.get("numpy")
+    return memoryview(bytearray(view) if numpy is None else numpy.array(view))
 
 
 def as_frames(views: Sequence[memoryview]) -> list[object]:

@@ -27,8 +27,8 @@ _Path = tuple[object, ...]
 
 #: A value of more bytes is not sent until its receiver is known to be reading.
 _SMALL = 2**15
-#: An array is reduced in slices of at most this many bytes, which bounds the extra memory.
-_SLICE = 2**22
+#: An array is reduced in slices of at most this many bytes, which stay in the processor's cache.
+_SLICE = 2**20
 
 
 def barrier(peers: Peers) -> None:
