@@ -13,8 +13,7 @@ The rules:
 6. A request may be *assigned* its names before it is granted, while Dask's tasks clear out of the
    resources that it uses. To its owner it is still waiting.
 7. A held lease that is *preempted* goes on as before, but has notice. Unless it is *spared* or
-   ends before the notice is over, it is revoked. Its release also ends the leases inside it,
-   which would otherwise inherit its workers and have no notice.
+   ends before the notice is over, it is revoked.
 
 An event that has no row in the table raises ValueError and changes nothing.
 """
@@ -64,7 +63,6 @@ class Effect(IntEnum):
     DETACH = auto()
     TELL_OWNER = auto()
     ABORT_INNER = auto()
-    PREEMPT_INNER = auto()
     ANNOUNCE_END = auto()
     SETTLE = auto()
     START_GRACE = auto()
@@ -107,10 +105,6 @@ TABLE: _Rows = {
     **_while_held(_S.HELD),
     (_S.HELD, _E.PREEMPT): (_S.YIELDING, (_DO.GIVE_NOTICE,)),
     **_while_held(_S.YIELDING),
-    (_S.YIELDING, _E.RELEASE): (
-        _S.RELEASING,
-        (_DO.DETACH, _DO.PREEMPT_INNER, _DO.ANNOUNCE_END, _DO.SETTLE),
-    ),
     (_S.YIELDING, _E.SPARE): (_S.HELD, (_DO.WITHDRAW_NOTICE,)),
     (_S.RELEASING, _E.OCCUPY): (_S.RELEASING, ()),
     (_S.RELEASING, _E.VACATE): (_S.RELEASING, ()),

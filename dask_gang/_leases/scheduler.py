@@ -197,6 +197,9 @@ class LeaseService(Service):
 
     def release(self, lease: Lease, *, aborted: bool = False) -> None:
         """End a lease on its owner's behalf, unless it has ended."""
+        if lease.life.state is State.YIELDING:
+            # The leases inside it would inherit its workers, and have no notice.
+            self._revoke_inner(lease, self._preemption(lease))
         if lease.waiting or lease.held:
             self._handle(lease, Event.ABORT if aborted else Event.RELEASE)
 
@@ -401,9 +404,6 @@ class LeaseService(Service):
             if len(self.aborts) > _REMEMBERED_ABORTS:
                 del self.aborts[next(iter(self.aborts))]
             self._revoke_inner(lease, problem)
-
-    def _preempt_inner(self, lease: Lease) -> None:
-        self._revoke_inner(lease, self._preemption(lease))
 
     def _revoke_inner(self, lease: Lease, problem: Problem) -> None:
         members = set(lease.names)

@@ -75,7 +75,6 @@ class World:
         assert did(Effect.DETACH) == did(Effect.ANNOUNCE_END) == ended
         assert did(Effect.TELL_OWNER) == (Event.REVOKE in self.events)
         assert did(Effect.ABORT_INNER) == (granted and aborted)
-        assert did(Effect.PREEMPT_INNER) == (self.preempted and Event.RELEASE in self.events)
         assert did(Effect.SETTLE) == (granted and ended)
         assert did(Effect.FREE) == (state is State.FREED)
         assert did(Effect.FREE) == (ended and not self.busy and (settled or not granted))
