@@ -123,7 +123,8 @@ class _Demo:
         ]
         print(
             f"Trainings on scikit-learn's digits data ({len(self.x)} rows, {len(self.x_test)} held "
-            f"out) share {plural(len(workers), 'worker')}.\n",
+            f"out) share {plural(len(workers), 'worker')}.\n"
+            "Each gets all of its workers at once, or waits its turn and holds none.\n",
             flush=True,
         )
         self.zero = time.monotonic()
@@ -161,7 +162,8 @@ class _Demo:
         while not (training.start or future.done()):
             time.sleep(0.01)
         if id := self.entry(training):
-            self.say(training, f"would run for {training.rounds:,} rounds, and is interrupted")
+            story = f"would run for {training.rounds:,} rounds, and is interrupted"
+            self.say(training, f"{story}; its workers drain until it stops")
             dask_gang.force_release(id, self.client)
         with suppress(dask_gang.LeaseLostError):
             future.result()
