@@ -8,6 +8,7 @@ from typing import Any
 
 from dask.typing import Key
 from distributed import Scheduler
+from distributed.scheduler import TaskState
 
 from dask_gang._dask.patches import Feature, Name, handling, is_available, patched, patched_handler
 
@@ -25,6 +26,11 @@ def on_submission(
         return original(**graph)
 
     return patched(Feature.GANGS, {Name.TAKE_GRAPH: create}, on=scheduler)
+
+
+def module_of(task: TaskState) -> str | None:
+    """The module of the function that was submitted as this task."""
+    return getattr(getattr(task.run_spec, "func", None), "__module__", None)
 
 
 def reset_idle_clock(scheduler: Scheduler) -> None:

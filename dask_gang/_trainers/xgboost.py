@@ -14,8 +14,6 @@ from dask_gang._dask.patches import Name, patched
 from dask_gang._runtime.scope import Block, current_block
 
 MODULE = "xgboost.dask"
-#: The prefix of the keys of its ranks' tasks.
-RANK_TASK = "dispatched_train"
 _THREADS = ("nthread", "n_jobs")
 
 

@@ -84,18 +84,20 @@ def test_the_name_of_a_lock_keeps_its_joiners_and_spaces(client, threads):
 
 
 def test_a_stock_lock_is_named_after_the_training_that_it_is_for(client):
-    def dispatched_train():
+    def train():
         pass
 
+    train.__module__ = "xgboost.dask"
     status()
     first, second, *_ = addresses(client)
     # This is the request of a client that has never loaded dask-gang.
     request = {"locks": [first], "id": "plain", "timeout": None, "num_locks": 1}
     assert client.sync(client.scheduler.multi_lock_acquire, **request)
     assert "a distributed.MultiLock" in status()._repr_html_() and status().holders[0].name is None
-    distributed.wait(client.submit(dispatched_train, workers=[second], pure=False))
+    distributed.wait(client.submit(train, workers=[second], pure=False))
+    distributed.wait(client.submit(abs, 1, workers=[first], pure=False))
     assert status().holders[0].name is None
-    distributed.wait(client.submit(dispatched_train, workers=[first], pure=False))
+    distributed.wait(client.submit(train, workers=[first], pure=False))
     for seen in (status().holders[0], timeline().spans[0]):
         assert (seen.name, seen.owner) == ("XGBoost training", client.id)
 

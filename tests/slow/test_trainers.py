@@ -10,7 +10,7 @@ from distributed import Client, Event, wait
 from leases import is_empty
 from trainers import TRAINERS, dataset, error_of, model, record, recorded, tracker
 
-from dask_gang import GangError, reserve, status
+from dask_gang import GangError, reserve, status, timeline
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +109,13 @@ def test_disjoint_gangs_train_at_the_same_time(client, threads):
     a, b = Event(), Event()
     fits = [threads.submit(train, "xgboost", a, b), threads.submit(train, "lightgbm", b, a)]
     assert fits[0].result().isdisjoint(fits[1].result())
+
+
+def test_a_plain_fit_has_a_name_and_an_owner(client):
+    status()
+    model("xgboost").fit(*dataset())
+    span = timeline().spans[-1]
+    assert span.name == "XGBoost training" and client.id in span.owner
 
 
 def test_asynchronous_client(cluster, tmp_path):

@@ -5,21 +5,24 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from dask.typing import Key
-from dask.utils import key_split
 from distributed import Scheduler
 
+from dask_gang._dask.scheduler import module_of
 from dask_gang._leases.lease import Lease
-from dask_gang._trainers.xgboost import RANK_TASK
+from dask_gang._trainers import xgboost
 
 
 def name_trainings(scheduler: Scheduler, locks: Collection[Lease], keys: Collection[Key]) -> None:
-    """XGBoost submits one task for each of its workers as soon as it holds their addresses."""
-    if len(keys) != 1:
-        return
-    (key,) = keys
-    if key_split(key) != RANK_TASK or (task := scheduler.tasks.get(key)) is None:
-        return
+    """XGBoost submits one task for each of its workers as soon as it holds their addresses.
+
+    Those go by their function's module, because its name differs between releases.
+    """
     for lease in locks:
-        if lease.name is None and not set(task.worker_restrictions or ()).isdisjoint(lease.names):
-            lease.name = "XGBoost training"
-            lease.submitter = next((client.client_key for client in task.who_wants or ()), None)
+        if lease.name is not None or scheduler.workers.keys().isdisjoint(lease.names):
+            continue
+        for task in filter(None, map(scheduler.tasks.get, keys)):
+            where = task.worker_restrictions
+            if where and not where.isdisjoint(lease.names) and module_of(task) == xgboost.MODULE:
+                lease.name = "XGBoost training"
+                lease.submitter = next((c.client_key for c in task.who_wants or ()), None)
+                break
