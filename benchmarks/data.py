@@ -25,9 +25,8 @@ def write(folder, rows, files):
 
 def spread(gang, frame, options):
     gang.distribute(frame[FEATURES], frame.y, **options(frame))
-    gang.distribute(
-        np.arange(2)
-    )  # The gang lets go of the rows, so that the next round reads anew.
+    # The gang lets go of the rows, so that the next round reads anew.
+    gang.distribute(np.arange(2))
 
 
 def main():

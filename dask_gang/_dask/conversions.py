@@ -11,7 +11,7 @@ from __future__ import annotations
 import itertools
 import operator
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -28,11 +28,18 @@ from dask_gang._dask.patches import Name, patched
 
 #: How many selections are planned for one array, at some hundredths of a second each.
 _TRIES = 100
+#: Steps that do to a lazy frame what they do to a partition, and compute nothing.
+_OPERATORS = (operator.add, operator.sub, operator.mul, operator.truediv, operator.pow)
+_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+_METHODS = ("abs", "astype", "fillna", "round")
 
 
-def frames_of(arrays: Sequence[Any], known: Sequence[Any]) -> list[Any] | None:
-    """The dataframe or series of each array, or None unless all are found.
+def frames_of(
+    bases: Sequence[graphs.Base], shapes: Mapping[str, tuple[int, ...]], known: Sequence[Any]
+) -> list[Any] | None:
+    """The dataframe or series of each base, or None unless all are found.
 
+    ``shapes`` has the shape of one row, by the name of the base, where that is known.
     They are most likely to stem from the ``known`` frames, and from one another's.
     """
     if not Name.COMPUTE_DIVISIONS.exists():
@@ -48,12 +55,13 @@ def frames_of(arrays: Sequence[Any], known: Sequence[Any]) -> list[Any] | None:
 
     with patched(None, {Name.COMPUTE_DIVISIONS: compute}), divisions_unlocked():
         alive = _alive()
-        for array in arrays:
+        for base in bases:
             likely = [node for frame in (*known, *found) for node in frame.expr.walk()]
             nodes = {node._name: node for node in (*likely, *alive)}.values()
-            for frame in itertools.islice(_selections(array, list(nodes)), _TRIES):
+            selections = _selections(base, shapes.get(base.name), list(nodes))
+            for frame in _with_last_steps(base, itertools.islice(selections, _TRIES)):
                 with suppress(Exception):  # Another frame's files may be gone, for instance.
-                    if frame.map_partitions(methods.values).name == array.name:
+                    if frame.map_partitions(methods.values).name == base.name:
                         found.append(frame)
                         break
             else:
@@ -86,29 +94,53 @@ def _operand(step: Any, name: str) -> Any:
     return step.operand(name) if name in step._parameters else None
 
 
-def _selections(array: Any, nodes: Sequence[Any]) -> Iterator[Any]:
-    guesses = list(dict.fromkeys(_columns(array)))
+def _with_last_steps(base: graphs.Base, frames: Iterator[Any]) -> Iterator[Any]:
+    """In ``frame[columns].astype(float).values``, nobody holds the frame that was converted."""
+
+    def is_simple(task: Task) -> bool:
+        method = getattr(task.func, "method", None)
+        return task.func in (*_OPERATORS, *_COMPARISONS) or method in _METHODS
+
+    steps = list(itertools.takewhile(is_simple, itertools.islice(base.last_steps(), 1, None)))
+    for frame in frames:
+        yield frame
+        if steps:
+            with suppress(Exception):
+                for step in reversed(steps):
+                    frame = step(dict.fromkeys(step.dependencies, frame))
+                yield frame
+
+
+def _selections(
+    base: graphs.Base, shape: tuple[int, ...] | None, nodes: Sequence[Any]
+) -> Iterator[Any]:
+    axes = max(map(len, base.blocks()), default=0) - 1
+
+    def fits(width: int) -> bool:
+        return width == 1 if axes == 1 else axes == 2 and shape in (None, (width,))
+
+    guesses = [columns for columns in dict.fromkeys(_columns(base)) if fits(len(columns))]
     for node in nodes:
         with suppress(Exception):
             if not has_rows(node):
                 continue
             frame = new_collection(node)
-            if frame._meta.shape[1:] == array.shape[1:]:
+            if frame.ndim == axes and (axes == 1 or fits(len(frame.columns))):
                 yield frame
             for columns in guesses if frame.ndim == 2 else ():
                 if set(columns) <= set(frame.columns):
-                    yield frame[list(columns) if array.ndim == 2 else columns[0]]
+                    yield frame[list(columns) if axes == 2 else columns[0]]
     # If a merge is given just the columns that are wanted, no task names them all.
     for node in nodes:
         with suppress(Exception):
-            if has_rows(node) and node.ndim == 2 and array.shape[1:] == (len(node.columns) - 1,):
+            if has_rows(node) and node.ndim == axes == 2 and fits(len(node.columns) - 1):
                 for label in reversed(node.columns):
                     yield new_collection(node)[[c for c in node.columns if c != label]]
 
 
-def _columns(array: Any) -> Iterator[tuple[Any, ...]]:
-    """The selections of the array's width that its tasks mention, the last steps first."""
-    for task in graphs.samples(array):
+def _columns(base: graphs.Base) -> Iterator[tuple[Any, ...]]:
+    """The selections that its tasks mention, the last steps first."""
+    for task in base.samples():
         for item in graphs.contents(task):
             columns: Any = ()
             if isinstance(item, Task) and item.func is operator.getitem:
@@ -118,6 +150,5 @@ def _columns(array: Any) -> Iterator[tuple[Any, ...]]:
                 columns = item.columns
             elif isinstance(item, ParquetFunctionWrapper):
                 columns = item.columns or ()
-            fits = len(columns) == (*array.shape, 1)[1]
-            if fits and all(isinstance(column, str | int | tuple) for column in columns):
+            if len(columns) and all(isinstance(column, str | int | tuple) for column in columns):
                 yield tuple(columns)

@@ -4,11 +4,20 @@ from __future__ import annotations
 
 import functools
 import sys
+import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from dask._task_spec import Alias, DataNode, GraphNode, Task, _execute_subgraph
+from dask._task_spec import (
+    Alias,
+    DataNode,
+    GraphNode,
+    Task,
+    TaskRef,
+    _execute_subgraph,
+    convert_legacy_graph,
+)
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.typing import Key
@@ -30,11 +39,27 @@ def contents(task: Any) -> Iterator[Any]:
             stack += item.values() if isinstance(item, dict) else item
 
 
-def functions_in(task: Any) -> Iterator[Any]:
-    """Each function that a task calls or passes on."""
-    for item in contents(task):
+def functions_in(task: Any) -> Iterator[tuple[str, Any]]:
+    """Each function that a task calls or passes on, with the name of its step before fusion."""
+    for key, step in _steps(task).items():
+        for name, function in functions_in(step):
+            yield name if _steps(step) else _group(key), function
+    for item in contents(task.args[1:] if _steps(task) else task):
         if callable(item) and not isinstance(item, type | GraphNode | functools.partial):
-            yield item
+            yield _group(getattr(task, "key", "")), item
+
+
+def _group(key: Any) -> str:
+    return str(key[0] if isinstance(key, tuple) else key)
+
+
+def is_masking(item: Any) -> bool:
+    """Whether this part of a task indexes a value by the result of another task."""
+    if not isinstance(item, Task):
+        return False
+    function = item.kwargs.get("enforce_dtype_function", item.func)
+    by_task = any(isinstance(index, TaskRef | Alias) for index in item.args[1:])
+    return by_task and getattr(function, "__name__", "") == "getitem"
 
 
 def fused_groups(task: Any) -> set[str]:
@@ -43,14 +68,74 @@ def fused_groups(task: Any) -> set[str]:
     return {key[0] for key in keys if isinstance(key, tuple) and isinstance(key[0], str)}
 
 
-def samples(array: Any) -> list[Any]:
-    """One task of each kind from an array that is made of a dataframe and nothing more."""
-    layers = _planned_layers(array.__dask_graph__())
-    if len(layers) != 1 or len(_layered(array.__dask_graph__()).layers) != 1:
-        return []
-    pairs = ((key, task) for key, task in layers[0].items() if isinstance(key, tuple))
-    tasks = {key[0]: task for key, task in pairs if isinstance(task, Task | tuple)}
-    return list(tasks.values())
+class Base(NamedTuple):
+    """The tasks with which an array starts, such as those that convert a dataframe."""
+
+    name: str
+    tasks: Mapping[Key, Any]
+
+    def blocks(self) -> list[Any]:
+        """The keys of its blocks, in order. The frame's partitions may have the same name."""
+        keys = [key for key in self.tasks if isinstance(key, tuple) and key[0] == self.name]
+        longest = max(map(len, keys), default=0)
+        return sorted(key for key in keys if len(key) == longest)
+
+    def samples(self) -> list[Any]:
+        """One task of each kind."""
+        pairs = ((key, task) for key, task in self.tasks.items() if isinstance(key, tuple))
+        return list({key[0]: t for key, t in pairs if isinstance(t, Task | tuple)}.values())
+
+    def last_steps(self) -> Iterator[Task]:
+        """The steps that lead to the first block, from the last, while each has one input."""
+        graph = dict(self.tasks)
+        task = graph.get((self.name, 0))
+        while isinstance(task, GraphNode):
+            if isinstance(task, Task) and (steps := _steps(task)):
+                graph.update(steps)
+                task = steps[task.args[1]]
+            elif len(task.dependencies) == 1:
+                if isinstance(task, Task):
+                    yield task
+                task = graph.pop(next(iter(task.dependencies)), None)
+            else:
+                return
+
+
+def bases(array: Any) -> list[Base]:
+    graph = _layered(array.__dask_graph__())
+    return [
+        Base(name if len(graph.layers) > 1 else array.name, layer)
+        for name, layer in graph.layers.items()
+        if isinstance(layer, MaterializedLayer) and not graph.dependencies[name]
+    ]
+
+
+def can_rebase(array: Any) -> bool:
+    """The tasks of a P2P rechunk find each other by their names."""
+    return not any("p2p" in name for name in _layered(array.__dask_graph__()).layers)
+
+
+def rebase(arrays: Sequence[Any], blocks: Mapping[Any, Any]) -> tuple[dict[Key, Any], list[Any]]:
+    """A graph in which some bases' ``blocks`` have other tasks, and each array's keys in it.
+
+    All that depends on them gets new keys, since the scheduler may have results for the old ones.
+    """
+    merged = HighLevelGraph.merge(*(_layered(array.__dask_graph__()) for array in arrays))
+    replaced, token = {key[0] for key in blocks}, uuid.uuid4().hex
+    changed = set(replaced)
+    while more := {n for n, inputs in merged.dependencies.items() if inputs & changed} - changed:
+        changed |= more
+    later = {key: t for name in changed - replaced for key, t in merged.layers[name].items()}
+    keys: dict[Any, Any] = {
+        key: (f"{key[0]}-{token}", *key[1:]) if isinstance(key, tuple) else f"{key}-{token}"
+        for key in (*blocks, *later)
+    }
+    graph = {key: t for n in merged.layers.keys() - changed for key, t in merged.layers[n].items()}
+    for key, task in convert_legacy_graph(later, {*graph, *keys}).items():
+        inputs = {old: keys[old] for old in task.dependencies if old in keys}
+        graph[keys[key]] = task.substitute(inputs, key=keys[key])
+    graph.update({keys[key]: task for key, task in blocks.items()})
+    return graph, [[keys[key] for key in flatten(array.__dask_keys__())] for array in arrays]
 
 
 def has_fused_tasks(graph: Any) -> bool:

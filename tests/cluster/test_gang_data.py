@@ -2,11 +2,12 @@
 
 import os
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
-from clusters import addresses
-from distributed import wait
+from clusters import addresses, until
+from distributed import Event, futures_of, wait
 
 from dask_gang import reserve, submit_gang
 
@@ -39,6 +40,54 @@ def test_a_retry_shares_the_data_out_again(process_client, holders):
     shares = submit_gang(count, workers[0], size=2, data=x, retries=1).result(120)
     assert [len(share) for share in shares] == [50, 50]
     assert sorted(shares[0] + shares[1]) == list(range(100))
+
+
+def mixed(seed):
+    def mix(block):
+        return np.random.default_rng(seed).permutation(block)
+
+    return da.arange(100, chunks=100).map_blocks(mix, dtype=int)
+
+
+@pytest.mark.parametrize("seed", [0, None])
+def test_a_retry_refuses_labels_that_were_drawn_anew(client, seed):
+    def look(rank):
+        if rank.attempt == 0:
+            Event("started").set()
+            Event("lost").wait()
+            raise KeyError("once")
+        return all((x == -y).all() for x, y in rank.parts)
+
+    source = mixed(seed)
+    x, y = dask.persist(source + 0, -source, optimize_graph=False)
+    wait([x, y])
+    future = submit_gang(look, size=1, data=(x, y), retries=1)
+    Event("started").wait()
+    (key,) = (each.key for each in futures_of(y))
+
+    def forget(dask_scheduler):
+        dask_scheduler.transitions({key: "released"}, "lost")
+
+    client.run_on_scheduler(forget)
+    Event("lost").set()
+    if seed is None:
+        with pytest.raises(ValueError, match=r"got other rows.*seed"):
+            future.result()
+    else:
+        assert future.result() == [True]
+
+
+@pytest.mark.parametrize("seed", [0, None])
+def test_a_lost_partition_comes_back_with_its_rows_or_not_at_all(client, seed):
+    with reserve(2) as gang:
+        x = gang.distribute(mixed(seed))
+    until(lambda: sum(map(bool, client.who_has().values())) == 2)  # The source is gone.
+    client.sync(client.scheduler.unregister, address=gang.workers[1], stimulus_id="evict")
+    if seed is None:
+        with pytest.raises(ValueError, match=r"got other rows.*seed"):
+            x.compute()
+    else:
+        assert sorted(x.compute()) == list(range(100))
 
 
 def test_named_datasets_leave_the_parts_alone(client):

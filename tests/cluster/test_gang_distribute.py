@@ -74,8 +74,11 @@ def test_what_cannot_be_distributed(client):
             gang.distribute(da.ones(4), da.ones(5))
         with pytest.raises(ValueError, match="2 rows cannot be spread over 3"):
             gang.distribute(da.ones(2))
-        with pytest.raises(TypeError, match="not list"):
-            gang.distribute([1, 2, 3])
+        with pytest.raises(TypeError, match="not dict"):
+            gang.distribute({"a": 1})
+        for together in ([da.ones(4), da.ones(4)], (X, Y), [X, Y]):
+            with pytest.raises((TypeError, ValueError), match="each collection by itself"):
+                gang.distribute(together)
         with pytest.raises(TypeError, match="at least one"):
             gang.distribute()
         with pytest.raises(ZeroDivisionError):
@@ -97,6 +100,14 @@ def test_rows_from_one_random_source_stay_aligned(client):
     with reserve(2) as gang:
         x, y = gang.distribute(source[:, :1], source[:, 1])
     np.testing.assert_array_equal(x[:, 0].compute(), y.compute())
+
+
+def test_lists_become_arrays(client):
+    lists = [[1, 2], [3, 4], [5, 6]], [0.5, 1, 2], ["cat", 1, "dog"], ("a", "b", "c")
+    with reserve(2) as gang:
+        arrays = gang.distribute(*lists, groups=[7, 7, 8])
+    assert [array.compute().tolist() for array in arrays] == list(map(list, lists))
+    assert arrays[0].chunks == ((2, 1), (2,))
 
 
 def test_objects_stay_objects(client):

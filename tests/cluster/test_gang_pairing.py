@@ -12,7 +12,7 @@ from clusters import start_cluster
 from distributed import Client, wait
 from loads import FEATURES, REORDERING, ROWS, SOURCES, label_of, table
 
-from dask_gang import reserve
+from dask_gang import reserve, status, submit_gang
 
 REMEDY = r"may no longer belong together(.|\n)*frame\.persist\(\)"
 
@@ -80,8 +80,11 @@ def test_frames_that_were_persisted_apart_or_reordered_alone_are_refused(gang, f
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_arrays_that_were_persisted_from_two_runs_of_one_step_are_refused(client, gang, fused):
-    def scramble(block):
+    def mix(block):
         return np.random.default_rng().permutation(block)
+
+    def scramble(block):  # Its own code does not show that it is random.
+        return mix(block)
 
     ids = np.arange(ROWS)
     whole = da.from_array(np.stack([ids, label_of(ids)], axis=1), (ROWS // 2, 2), name=False)
@@ -158,3 +161,106 @@ def test_looking_for_an_arrays_frame_reads_no_other(gang, frame, tmp_path):
     assert not (tmp_path / "read").exists()
     assert len(other.compute()) == ROWS
     assert (tmp_path / "read").exists()
+
+
+def persisted_apart(*collections):
+    results = []
+    for collection in collections:
+        results.append(collection.persist())
+        wait(results[-1])
+    return tuple(results)
+
+
+FURTHER = {
+    "astype": lambda x, y: (x.values.astype("float32"), y),
+    "columns": lambda x, y: (x.values[:, :1] * 1, y.values),
+    "astype of frames": lambda x, y: ((x.fillna(0) * 1).values, y.astype("int32").values),
+    "random split": lambda *both: [
+        each.values.compute_chunk_sizes()[np.random.default_rng(0).permutation(ROWS)][:200]
+        for each in both
+    ],
+}
+
+
+@pytest.mark.parametrize("steps", FURTHER)
+def test_arrays_of_a_sorted_frame_may_have_further_steps(gang, frame, steps):
+    frame = frame.sort_values("day")
+    ids = paired_ids(*gang.distribute(*FURTHER[steps](frame[FEATURES], frame.y)))
+    assert len(set(ids)) == len(ids) == (200 if steps == "random split" else ROWS)
+
+
+def test_a_function_may_apply_one_mask_to_each_array(gang):
+    def take(block, mask):
+        return block[mask]
+
+    def take_any(block, mask):
+        return block[np.random.default_rng().permutation(mask)]
+
+    whole = da.from_array(table()[["id", "y"]].to_numpy(), (ROWS // 2, 2))
+    mask = da.random.default_rng(0).random(ROWS, chunks=ROWS // 2) < 0.8
+
+    def split(function):
+        x = da.blockwise(function, "ij", whole[:, :1], "ij", mask, "i", meta=np.empty((0, 0)))
+        return x, da.blockwise(function, "i", whole[:, 1], "i", mask, "i", meta=np.empty(0))
+
+    for x, y in (split(take), dask.persist(*split(take))):
+        assert len(paired_ids(*gang.distribute(x, y))) == mask.sum().compute()
+    with pytest.raises(ValueError, match=REMEDY):
+        gang.distribute(*split(take_any))
+
+
+def test_different_filters_are_refused(gang, frame):
+    held = dd.from_pandas(table(), 4)
+    whole = held[["id", "y"]].to_dask_array(lengths=True)
+    for x, y in [
+        (frame[frame.id < 200][FEATURES], frame[frame.id >= 40].y),
+        (held[FEATURES].where(held.id != 3).dropna(), held.y.where(held.id != 4).dropna()),
+        (held[held.id < 200][FEATURES].values, held[held.id >= 40].y.values),
+        (whole[whole[:, 0] < 200], whole[:, 1][whole[:, 0] >= 40]),
+    ]:
+        with pytest.raises(ValueError, match="filtered differently"):
+            gang.distribute(x, y)
+    held = held[held.a > 0.5]
+    paired_ids(*gang.distribute(held.assign(i=held.y).set_index("i", sorted=True), held.y))
+    paired_ids(*gang.distribute(held[FEATURES].repartition(npartitions=2).values, held.y))
+
+
+def test_a_shuffle_that_resets_the_index_proves_nothing(gang):
+    frame = dd.from_pandas(table(), 1)
+    reset = frame.map_partitions(lambda part: part.sample(frac=1, ignore_index=True))
+    rebuilt = frame.map_partitions(
+        lambda part: pd.DataFrame(np.random.default_rng().permutation(part), columns=part.columns)
+    )
+    paired_ids(*gang.distribute(reset[FEATURES], reset.y))
+    for x, y in [(reset[FEATURES], frame.y), persisted_apart(rebuilt[FEATURES], rebuilt.y)]:
+        with pytest.raises(ValueError, match=REMEDY):
+            gang.distribute(x, y)
+
+
+@pytest.mark.parametrize("step", ["sort", "scramble"])
+def test_data_that_was_persisted_apart_is_refused(client, frame, step):
+    frame = REORDERING[step](frame)
+    data = persisted_apart(frame[FEATURES].values, frame.y.values)
+    with pytest.raises(ValueError, match=REMEDY), reserve(data=data):
+        pass
+    with pytest.raises(ValueError, match=r"data\[0\] and data\[1\]"):
+        submit_gang(lambda rank: None, data=data, retries=1).result()
+    assert not status().holders
+    frame = frame.persist()
+    with reserve(data=persisted_apart(frame[FEATURES].values, frame.y.values)):
+        pass
+
+
+def test_ordinary_data_is_accepted(client):
+    frame = dd.from_pandas(table(), 2)
+    cleaned = frame[frame.a > 0.2].map_partitions(lambda part: part.fillna(0))
+    with reserve(2) as gang:
+        # Only the lazy frames show that these have different sources.
+        other = dd.from_pandas(table(1)[::-1], 2, sort=False).sort_values("id")
+        spread = gang.distribute(other[FEATURES], frame.y.rename(lambda i: i + 5))
+    for data in [
+        persisted_apart(cleaned[FEATURES].values, cleaned.y.values),
+        persisted_apart(*frame.random_split([0.8, 0.2], random_state=0)),
+        persisted_apart(*(each.values for each in spread)),
+    ]:
+        assert sum(submit_gang(lambda rank: len(rank.parts), data=data).result()) == 2

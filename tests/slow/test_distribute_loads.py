@@ -31,7 +31,7 @@ def as_arrays(rank):
 
 def may_refuse(steps, kinds):
     """Only if a collection no longer shows its frame, after a step whose result can vary."""
-    hidden = any("persisted" in kind or "computed" in kind for kind in kinds)
+    hidden = any("persisted" in kind for kind in kinds)
     return hidden and (set(steps) - IN_ORDER.keys() or "clean" in steps)
 
 

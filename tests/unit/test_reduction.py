@@ -32,6 +32,17 @@ def test_agrees_with_numpy_whichever_rank_has_which_value(op, column):
         np.testing.assert_allclose([nested["a"][0], nested["a"][1][0]], [expected] * 2)
 
 
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("dtype", ["Int32", "UInt8", "int8[pyarrow]"])
+def test_a_missing_integer_stays_missing(op, dtype):
+    values = [pd.Series([100, None, 1], dtype=dtype), pd.Series([100, 1, None], dtype=dtype)]
+    frames = [value.to_frame("a") for value in values]
+    for result in (combine(values, op), combine(frames, op)["a"]):
+        assert result[0] == getattr(np, op)([100, 100])
+        assert result.isna().tolist() == [False, True, True]
+    assert combine([1, pd.NA], op) is pd.NA
+
+
 def test_other_sequences_are_not_joined():
     assert combine([deque([1, 2]), deque([3, 4])], "sum") == [4, 6]
     assert combine([array("d", [1, 4]), array("d", [2, 3])], "max") == [2, 4]

@@ -20,6 +20,7 @@ from dask_gang._errors import (
 )
 from dask_gang._gangs import messages
 from dask_gang._gangs.client.gang import Gang
+from dask_gang._gangs.client.rows import RowsError
 from dask_gang._gangs.client.run import RunLease
 from dask_gang._hosting.call import Call
 from dask_gang._leases.client import ClientLease
@@ -81,9 +82,13 @@ class Attempts:
             await self._prepare_again(previous, last)
         try:
             await self._gang._acquire(inputs=self._call.inputs.values())
+        except RowsError:
+            raise
         except ValueError as error:
             # A retry names a worker that is gone: the loss is the cause.
             raise (last or error) from None
+        may_stop = self._request.preemptible or self._request.min_size is not None
+        await self._gang._check_data(may_repeat=may_stop or self._retries > 0)
 
     async def _prepare_again(self, previous: RunLease | None, last: Exception) -> None:
         gang, request = self._gang, self._request

@@ -11,10 +11,11 @@ from typing import Any
 
 import dask
 from dask.typing import Key
-from distributed import Future
+from distributed import Client, Future
 
 from dask_gang._dask.futures import persisted_futures
 from dask_gang._errors import WaitTimeoutError
+from dask_gang._gangs.client.rows import is_a
 from dask_gang._gangs.messages import Dataset, Prepare
 from dask_gang._hosting.call import wait_for_inputs
 from dask_gang._leases.client import ClientLease
@@ -36,6 +37,8 @@ class Parts:
     homes: tuple[str, ...] = ()
     #: Keeps the data alive.
     futures: tuple[Future[Any], ...] = ()
+    #: The positions of the collections whose partitions are stretches of rows.
+    tables: tuple[int, ...] = ()
 
     def __reduce__(self) -> tuple[object, ...]:
         return Parts, (self.keys, self.zipped, self.homes)
@@ -61,7 +64,15 @@ def parts_of(data: Any) -> Parts:
             "Align them, for example with gang.distribute(X, y)."
         )
     keys = tuple(tuple(future.key for future in part) for part in zip(*columns, strict=True))
-    return Parts(keys, several, (), tuple(future for column in columns for future in column))
+    futures = tuple(future for column in columns for future in column)
+    tables = tuple(i for i, item in enumerate(data if several else ()) if _is_table(item))
+    return Parts(keys, several, (), futures, tables)
+
+
+def _is_table(data: Any) -> bool:
+    if is_a(data, "dask.array", "Array"):
+        return data.ndim > 0 and all(count == 1 for count in data.numblocks[1:])
+    return is_a(data, "dask.dataframe", "DataFrame", "Series")
 
 
 def _futures(data: Any) -> list[Future[Any]]:
@@ -81,6 +92,13 @@ def _futures(data: Any) -> list[Future[Any]]:
         "data must be a persisted collection, futures, or a tuple of these, "
         f"not {type(data).__name__}"
     )
+
+
+async def fetch(client: Client, futures: Any) -> Any:
+    # Cancelling a gather can cancel a fetch that the client shares with its other callers.
+    fetching = asyncio.ensure_future(client.gather(futures))
+    fetching.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return await asyncio.shield(fetching)
 
 
 async def wait_at_most(

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
-import bisect
 import itertools
 import secrets
 import uuid
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from operator import getitem
 from typing import Any, cast
 
@@ -20,11 +18,11 @@ from dask_gang import _arguments
 from dask_gang._channel.client import ask_scheduler
 from dask_gang._dask.graphs import array_from_futures
 from dask_gang._gangs.annotations import HOME
-from dask_gang._gangs.client import mixing, pairing, rows, sources
-from dask_gang._gangs.client.data import Parts, parts_of
-from dask_gang._gangs.client.rows import Labels
+from dask_gang._gangs.client import further, mixing, pairing, rows, sources
+from dask_gang._gangs.client.data import Parts, fetch, parts_of
+from dask_gang._gangs.client.rows import Labels, Measure
 from dask_gang._gangs.client.sources import Source
-from dask_gang._gangs.lineage import TraceRows
+from dask_gang._gangs.lineage import PAIRED, TraceRows
 from dask_gang._hosting.call import wait_for_inputs
 from dask_gang._runtime.scope import current_block
 
@@ -84,7 +82,11 @@ async def distribute(
 
     A worker that has several ranks is among the ``members`` once for each.
     """
-    lengths, indexes = await _measure(client, order, loaded)
+    if arrays := {i: source.further for i, source in enumerate(loaded) if source.further}:
+        made = await further.submit(client, arrays)
+        loaded = [replace(each, futures=made.get(i, each.futures)) for i, each in enumerate(loaded)]
+    measures, indexes = await _measure(client, order, loaded)
+    lengths = [[measure.length for measure in each] for each in measures]
     total = _common_length(lengths, len(members))
     # As many partitions as before, rounded up to the same number for each member.
     each = min(-(-max(map(len, lengths)) // len(members)), total // len(members))
@@ -93,14 +95,14 @@ async def distribute(
     tasks = _Tasks(client, members)
 
     def recut(position: int, bounds: Sequence[int]) -> Column:
-        return tasks.recut(loaded[position], lengths[position], bounds)
+        return tasks.recut(loaded[position], measures[position], bounds)
 
     bounds, even = _even(kept, count), _even(total, count)
     in_place = order.seed is None
     if order.groups is not None:
         ids = recut(order.groups, even)
         planned = tasks.plan_groups(ids, each, order)
-        bounds, in_place = await _fetch(client, client.submit(getitem, planned, 0))
+        bounds, in_place = await fetch(client, client.submit(getitem, planned, 0))
     columns = [recut(index, bounds if in_place else even) for index in range(order.wanted)]
     alignments = tasks.align(columns, indexes)
     if not in_place and order.groups is not None:
@@ -124,7 +126,7 @@ async def group_sizes(client: Client, ids: Source) -> Any:
     import numpy as np
 
     stretches = client.map(mixing.runs, ids.futures, pure=False)
-    counts = await _fetch(client, client.submit(mixing.check_whole, *stretches))
+    counts = await fetch(client, client.submit(mixing.check_whole, *stretches))
     name = f"group_sizes-{uuid.uuid4().hex}"
     graph = {(name, index): (getitem, runs, 1) for index, runs in enumerate(stretches)}
     futures = client.get(graph, list(graph), sync=False)
@@ -132,17 +134,10 @@ async def group_sizes(client: Client, ids: Source) -> Any:
     return array_from_futures(futures, (tuple(counts),), np.empty(0, "int64"))
 
 
-async def _fetch(client: Client, futures: Any) -> Any:
-    # Cancelling a gather can cancel a fetch that the client shares with its other callers.
-    fetching = asyncio.ensure_future(client.gather(futures))
-    fetching.add_done_callback(lambda done: done.cancelled() or done.exception())
-    return await asyncio.shield(fetching)
-
-
 async def _measure(
     client: Client, order: Order, loaded: Sequence[Source]
-) -> tuple[list[list[int]], list[Labels | None]]:
-    """The lengths of the partitions, and the indexes, of collections whose rows belong together.
+) -> tuple[list[list[Measure]], list[Labels | None]]:
+    """The measures of the partitions, and the indexes, of collections whose rows belong together.
 
     An array's own ``chunks`` will not do: they may have been counted in an earlier computation.
     """
@@ -151,8 +146,8 @@ async def _measure(
         client.map(rows.measure, source.futures, with_index=several and source.shape is None)
         for source in loaded
     ]
-    measures = await _fetch(client, measuring)
-    lengths = [[length for length, _ in each] for each in measures]
+    measures = await fetch(client, measuring)
+    lengths = [[measure.length for measure in each] for each in measures]
     indexes = [pairing.index_of(each) for each in measures]
     remote = [index for index, source in enumerate(loaded) if not source.local]
     if len(remote) > 1:
@@ -165,7 +160,7 @@ async def _measure(
                 for i, lineage in zip(remote, lineages, strict=True)
             ]
         )
-    return lengths, indexes
+    return measures, indexes
 
 
 def _common_length(lengths: list[list[int]], members: int) -> int:
@@ -181,14 +176,6 @@ def _even(total: int, count: int) -> list[int]:
     return [total * index // count for index in range(count + 1)]
 
 
-def _overlaps(starts: list[int], low: int, high: int) -> Iterator[tuple[int, int, int]]:
-    """Each source partition that has some of the rows ``low:high``, and which of its own."""
-    for source in range(bisect.bisect_right(starts, low) - 1, bisect.bisect_left(starts, high)):
-        start, stop = max(low, starts[source]), min(high, starts[source + 1])
-        if start < stop:
-            yield source, start - starts[source], stop - starts[source]
-
-
 def _name(step: str) -> str:
     return f"{step}-{uuid.uuid4().hex}"
 
@@ -199,6 +186,8 @@ class _Tasks:
     def __init__(self, client: Client, members: Sequence[str]) -> None:
         self._client = client
         self._members = members
+        self._results = f"{PAIRED}-{uuid.uuid4().hex}"
+        self._numbers = itertools.count()
 
     def homes(self, count: int) -> tuple[str, ...]:
         """The member of each of ``count`` partitions."""
@@ -212,27 +201,36 @@ class _Tasks:
 
         Their keys can be those of the blocks of an array with so many ``axes``.
         """
-        name, zeros = _name(step), [0] * (axes - 1)
+        name = f"{self._results}-{next(self._numbers)}" if step == PAIRED else _name(step)
+        zeros = [0] * (axes - 1)
         graph: dict[Key, Any] = {(name, index, *zeros): task for index, task in enumerate(tasks)}
         homes = dict(zip(graph, self.homes(len(graph)), strict=True))
         with dask.annotate(**{HOME: homes.get}):
             return list(self._client.get({**graph, **(inner or {})}, list(graph), sync=False))
 
-    def recut(self, source: Source, sizes: list[int], bounds: Sequence[int]) -> Column:
-        """Slices are cut where their source lies, so that only they travel."""
+    def recut(self, source: Source, measures: Sequence[Measure], bounds: Sequence[int]) -> Column:
+        """Slices are cut where their source lies, so that only they travel.
+
+        If Dask computes a lost partition again, its rows must fit those that were not lost.
+        """
+        sizes = [measure.length for measure in measures]
+        partitions = [
+            future if source.local else (rows.unchanged, future, measure.fingerprint)
+            for future, measure in zip(source.futures, measures, strict=True)
+        ]
         name, starts = _name("distribute_slice"), [0, *itertools.accumulate(sizes)]
         slices: dict[Key, Any] = {}
         joins = []
         for index, (low, high) in enumerate(itertools.pairwise(bounds)):
             pieces: list[Any] = []
-            for old, start, stop in _overlaps(starts, low, high):
+            for old, start, stop in rows.overlaps(starts, low, high):
                 if stop - start == sizes[old]:
-                    pieces.append(source.futures[old])
+                    pieces.append(partitions[old])
                 else:
                     pieces.append((name, index, old))
-                    slices[name, index, old] = (rows.cut, source.futures[old], start, stop)
+                    slices[name, index, old] = (rows.cut, partitions[old], start, stop)
             joins.append((rows.join, *pieces))
-        return self._submit(joins, "distribute", slices, 1 + len(source.shape or ()))
+        return self._submit(joins, PAIRED, slices, 1 + len(source.shape or ()))
 
     def align(self, columns: list[Column], indexes: Sequence[Labels | None]) -> list[str]:
         """Return a name for each column, which frames share if they have the same index.
@@ -248,7 +246,7 @@ class _Tasks:
             if index.counts_from is not None and not pairing.same_index(index, frames[first]):
                 pairs = zip(columns[position], columns[first], strict=True)
                 tasks = [(rows.with_index_of, *pair) for pair in pairs]
-                columns[position], index = self._submit(tasks, "distribute"), frames[first]
+                columns[position], index = self._submit(tasks, PAIRED), frames[first]
             names[position] = f"{token}-{index.members}-{index.order}"
         return names
 
@@ -306,7 +304,7 @@ class _Tasks:
         return [
             self._submit(
                 [(mixing.pick, share, position, i) for share in shares for i in range(each)],
-                "distribute",
+                PAIRED,
                 axes=len(cast("tuple[Key, ...]", column[0].key)) - 1,
             )
             for position, column in enumerate(columns)
@@ -323,5 +321,5 @@ class _Tasks:
         if source.local and type(meta := rows.for_dask(meta)) is not type(source.meta):
             # Ranks get the caller's own type, and the collection a view of the same memory.
             tasks = [(rows.for_dask, partition) for partition in column]
-            column = self._submit(tasks, "distribute", axes=1 + len(source.shape))
+            column = self._submit(tasks, PAIRED, axes=1 + len(source.shape))
         return array_from_futures(column, (sizes, *((size,) for size in source.shape)), meta)

@@ -24,6 +24,7 @@ from dask_gang._gangs.client.block import (
     check_copy_async,
     give_lightgbm_turns,
 )
+from dask_gang._gangs.client.data_check import DataCheck
 from dask_gang._gangs.client.launch import pack_launch
 from dask_gang._gangs.client.request import Request, check_request, check_training
 from dask_gang._gangs.client.run import RunLease, pack_ranks
@@ -161,6 +162,7 @@ class Gang:
         self._client = client
         #: What the ranks get: ``rank.parts`` under None, and ``rank.datasets``.
         self._data: dict[str | None, data.Parts] = {}
+        self._data_check = DataCheck(request.parts)
         #: It is None unless the gang is held, or was lost and has not been released.
         self._id: str | None = None
         #: A copy has none.
@@ -404,6 +406,7 @@ class Gang:
     async def _hold(self, lease: _GangLease, *, in_block: bool) -> Gang:
         """`_acquire` for the user's own code, which may wait for something before it releases."""
         await self._acquire(lease)
+        await self._check_data(may_repeat=False)
         if lease.held:
             OWN_GANGS[lease.id] = OwnGang(lease, self.name, in_block, self._request.exclusive)
             keys = [future.key for future in self._request.parts.futures]
@@ -455,6 +458,17 @@ class Gang:
         self._data = {None: dataclasses.replace(request.parts, homes=tuple(lease.homes))}
         self.workers, self.token, self._id = list(lease.names), lease.token, lease.id
         return self
+
+    async def _check_data(self, *, may_repeat: bool) -> None:
+        """It follows the grant, since its tasks could wait for the gang that this one preempts."""
+        if len(self._request.parts.tables) < 2:
+            return
+        try:
+            with self.use():
+                await self._while_held(self._data_check.run(self._find_client(), may_repeat))
+        except BaseException:
+            await self._release()
+            raise
 
     # Using
 

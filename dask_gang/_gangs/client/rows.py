@@ -5,8 +5,24 @@ These functions run in tasks. None of the libraries is imported unless a value o
 
 from __future__ import annotations
 
+import bisect
+import numbers
 import sys
+import zlib
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+
+#: How many rows a fingerprint looks at, and how many values of each.
+_SAMPLED = 32
+CHANGED = (
+    "Dask has computed a lost partition again, and got other rows than the first time. Give the "
+    "random steps of its source a seed, as in part.sample(frac=1, random_state=0), or write the "
+    "data to files and read it from there."
+)
+
+
+class RowsError(ValueError):
+    """Rows may have lost their labels, or be there twice."""
 
 
 class Labels(NamedTuple):
@@ -21,8 +37,13 @@ class Labels(NamedTuple):
     tied: bool
 
 
-#: The length of a partition, and the summary of its index if that was asked for.
-Measure = tuple[int, Labels | None]
+class Measure(NamedTuple):
+    """The summary of a partition."""
+
+    length: int
+    #: Only if it was asked for.
+    labels: Labels | None
+    fingerprint: int
 
 
 def is_a(value: Any, module: str, *classes: str) -> bool:
@@ -45,7 +66,7 @@ def count(partition: Any) -> int:
 
 def measure(partition: Any, with_index: bool) -> Measure:
     if not with_index or not is_a(partition, "pandas", "DataFrame", "Series"):
-        return count(partition), None
+        return Measure(count(partition), None, fingerprint(partition))
     import numpy as np
     import pandas as pd
 
@@ -57,7 +78,42 @@ def measure(partition: Any, with_index: bool) -> Measure:
         first = int(index[0]) if (np.diff(index) == 1).all() else None
     in_order = index.is_monotonic_increasing or index.is_monotonic_decreasing
     tied = in_order and not index.is_unique
-    return len(index), Labels(int(hashes.sum()), int(order.sum()), first, tied)
+    labels = Labels(int(hashes.sum()), int(order.sum()), first, tied)
+    return Measure(len(index), labels, fingerprint(partition))
+
+
+def fingerprint(partition: Any) -> int:
+    """A hash of the length, and of the text and the leading digits in some of the rows."""
+    import numpy as np
+
+    length = count(partition)
+    known = is_a(partition, "pandas", "DataFrame", "Series") or isinstance(partition, np.ndarray)
+    if not length or not (known or is_sparse(partition)):
+        return length
+    some = view(partition, slice(None, None, -(-length // _SAMPLED)))
+    table = np.asarray(some.sum(axis=1) if is_sparse(some) else some)
+    values = table.ravel()[:: table[:1].size // _SAMPLED + 1].tolist()
+    # The text of any other object may have its address in it.
+    kept = [
+        f"{value:.4g}" if isinstance(value, float) else value
+        for value in values
+        if isinstance(value, str | bytes | float | numbers.Integral)
+    ]
+    return zlib.crc32(ascii((length, kept)).encode())
+
+
+def unchanged(partition: Any, expected: int) -> Any:
+    if fingerprint(partition) != expected:
+        raise RowsError(CHANGED)
+    return partition
+
+
+def overlaps(starts: Sequence[int], low: int, high: int) -> Iterator[tuple[int, int, int]]:
+    """Each source partition that has some of the rows ``low:high``, and which of its own."""
+    for source in range(bisect.bisect_right(starts, low) - 1, bisect.bisect_left(starts, high)):
+        start, stop = max(low, starts[source]), min(high, starts[source + 1])
+        if start < stop:
+            yield source, start - starts[source], stop - starts[source]
 
 
 def view(partition: Any, rows: Any) -> Any:

@@ -18,8 +18,9 @@ from dask_gang._dask import graphs
 from dask_gang._gangs.annotations import HOME
 from dask_gang._gangs.client import rows
 from dask_gang._gangs.client.data import parts_of
+from dask_gang._gangs.client.further import Further
 from dask_gang._gangs.client.rows import is_a
-from dask_gang._gangs.lineage import Effect, effects_of
+from dask_gang._gangs.lineage import HARMLESS, REORDERING, Effect, effects_of
 
 #: Local data is cut into partitions of at most this size, which is that of Dask's arrays.
 _PARTITION_BYTES = 2**27
@@ -36,10 +37,14 @@ class Source:
     local: bool = False
     #: What it is read from, if that is known.
     origins: frozenset[str] | None = None
+    #: An array whose ``futures`` are yet to be made by `further.submit`.
+    further: Further | None = None
 
 
 def check(data: Any, what: str = "distribute") -> Any:
     """A local value that can be cut, or a Dask collection that is partitioned by rows alone."""
+    if isinstance(data, list | tuple | range):
+        return _from_list(data, what)
     if is_a(data, "pandas", "Index") or is_a(data, "pandas.api.extensions", "ExtensionArray"):
         return data.to_numpy()
     if is_a(data, "dask.dataframe", "Index"):
@@ -63,52 +68,87 @@ def check(data: Any, what: str = "distribute") -> Any:
     )
 
 
+def _from_list(items: Sequence[Any], what: str) -> Any:
+    import numpy as np
+
+    first = items[0] if items else None
+    whole = dask.is_dask_collection(first) or isinstance(first, Future) or hasattr(first, "iloc")
+    if whole or (isinstance(items, tuple) and getattr(first, "ndim", 0) > 0):
+        raise TypeError(
+            f"{what} takes no {type(items).__name__} of {type(first).__name__}. "
+            "Pass each collection by itself: gang.distribute(X, y)"
+        )
+    try:
+        array = np.asarray(items)
+    except ValueError:
+        raise ValueError(
+            f"{what} takes a list only if its items are rows of one shape. Pass other rows as "
+            "pandas.Series(rows), and each collection by itself: gang.distribute(X, y)"
+        ) from None
+    # NumPy would turn the numbers among text into text too.
+    return np.array(items, dtype=object) if array.dtype.kind in "SU" else array
+
+
 def load(client: Client, members: Sequence[str], inputs: Sequence[Any]) -> list[Source]:
     """Start computing checked inputs. Call it in the gang's block, and not on the client's loop.
 
     Planning a dataframe may compute parts of it.
     """
-    lazy = {index: data for index, data in enumerate(inputs) if dask.is_dask_collection(data)}
-    converted = _frames_behind(lazy)
-    lazy.update(converted)
+    lazy: dict[Any, Any] = {
+        index: data for index, data in enumerate(inputs) if dask.is_dask_collection(data)
+    }
+    bases, converted = _frames_behind(lazy)
+    # The frame of each base, by its name, takes the place of the arrays that stem from it.
+    lazy = {**{key: data for key, data in lazy.items() if key not in bases}, **converted}
     origins = {}
-    if planned := {index: data for index, data in lazy.items() if _is_frame(data)}:
+    if planned := {key: data for key, data in lazy.items() if _is_frame(data)}:
         from dask_gang._dask import frames
 
-        origins = {index: frames.origins(frame) for index, frame in planned.items()}
+        origins = {key: frames.origins(frame) for key, frame in planned.items()}
         plans = frames.plan_together(list(planned.values()), lambda f: _start(client, [f])[0])
         lazy.update(zip(planned, plans, strict=True))
     futures = dict(zip(lazy, _start(client, list(lazy.values())), strict=True))
-    for index in converted:
-        futures[index] = _values(client, futures[index])
-    return [
-        Source(futures[index], *_layout(data), origins=origins.get(index))
-        if index in lazy
-        else _send(client, members, data)
-        for index, data in enumerate(inputs)
-    ]
+    futures.update({name: _values(client, futures[name]) for name in converted})
+
+    def source(index: int, data: Any) -> Source:
+        if not dask.is_dask_collection(data):
+            return _send(client, members, data)
+        key = data.name if index in bases else index
+        if key in futures:
+            return Source(futures[key], *_layout(data), origins=origins.get(key))
+        further = Further(data, [(base, futures[base.name]) for base in bases[index]])
+        return Source((), *_layout(data), further=further)
+
+    return [source(index, data) for index, data in enumerate(inputs)]
 
 
-def _frames_behind(lazy: dict[int, Any]) -> dict[int, Any]:
-    """The frames of the arrays that Dask has planned apart, if their rows could differ for that."""
+def _frames_behind(lazy: dict[Any, Any]) -> tuple[dict[int, list[graphs.Base]], dict[str, Any]]:
+    """Find the frames of arrays that Dask has planned apart, if their rows could differ for that.
+
+    Return the bases of each such array, and the frame of each base.
+    """
     arrays = {index: data for index, data in lazy.items() if not _is_frame(data)}
     if len(lazy) < 2 or "dask.dataframe" not in sys.modules:
-        return {}
-    harmless = {Effect.FRAME, Effect.NEW_INDEX}
-    doubtful = {
-        index: array
-        for index, array in arrays.items()
-        if any(effects_of(task) - harmless for task in graphs.samples(array))
-    }
-    if not doubtful:
-        return {}
-    # Another array may share a step with these by its name, which would change.
-    if any(graphs.has_fused_tasks(arrays[i].__dask_graph__()) for i in arrays.keys() - doubtful):
-        return {}
+        return {}, {}
+    bases: dict[int, list[graphs.Base]] = {}
+    effects: set[str] = set()
+    for index, array in arrays.items():
+        for base in graphs.bases(array):
+            own = {effect for task in base.samples() for effect in effects_of(task)}
+            if Effect.FRAME in own and own - HARMLESS - {Effect.FILTER}:
+                bases.setdefault(index, []).append(base)
+                effects |= own
+    distinct = {base.name: base for each in bases.values() for base in each}
+    further = [arrays[index] for index in bases if arrays[index].name not in distinct]
+    # Arrays share such steps by their names, which costs less than computing them anew.
+    shared = len(arrays) == len(lazy) and (len(distinct) < 2 or effects.isdisjoint(REORDERING))
+    if not bases or (further and shared) or not all(map(graphs.can_rebase, further)):
+        return {}, {}
     from dask_gang._dask.conversions import frames_of
 
-    found = frames_of(list(doubtful.values()), list(filter(_is_frame, lazy.values())))
-    return dict(zip(doubtful, found, strict=True)) if found else {}
+    shapes = {array.name: array.shape[1:] for array in arrays.values()}
+    found = frames_of(list(distinct.values()), shapes, list(filter(_is_frame, lazy.values())))
+    return (bases, dict(zip(distinct, found, strict=True))) if found else ({}, {})
 
 
 def _values(client: Client, futures: Sequence[Future[Any]]) -> list[Future[Any]]:

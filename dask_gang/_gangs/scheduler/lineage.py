@@ -6,7 +6,7 @@ Only the scheduler knows that of a collection that is persisted, and of what was
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from dask.typing import Key
 from distributed.scheduler import TaskState
@@ -14,15 +14,18 @@ from distributed.scheduler import TaskState
 from dask_gang._channel.messages import handles
 from dask_gang._channel.scheduler import Peer, Service
 from dask_gang._dask import graphs
-from dask_gang._gangs.lineage import Lineage, TraceRows, effects_of
+from dask_gang._gangs.lineage import PAIRED, Lineage, TraceRows, effects_of
 
 
 class LineageService(Service):
     @handles(TraceRows)
     def _trace(self, message: TraceRows, peer: Peer) -> list[Lineage]:
-        return [self._lineage(keys) for keys in message.collections]
+        lineages = [self._lineage(keys) for keys in message.collections]
+        calls = set.intersection(*(set(map(_call_of, each)) for each in lineages)) - {""}
+        return [self._lineage(keys, calls) for keys in message.collections] if calls else lineages
 
-    def _lineage(self, keys: Sequence[Key]) -> Lineage:
+    def _lineage(self, keys: Sequence[Key], calls: Collection[str] = ()) -> Lineage:
+        """What came before these ``calls`` of ``distribute`` is left out: they paired the rows."""
         stack = [task for task in map(self.scheduler.tasks.get, keys) if task is not None]
         seen = set(stack)
         groups: dict[str, list[str]] = {}
@@ -30,6 +33,9 @@ class LineageService(Service):
         examined = set()
         while stack:
             task = stack.pop()
+            if (call := _call_of(task.group.name)) in calls:
+                fused.add(call)
+                continue
             # The tasks of a group do the same, but for aliases. Only partitions have tuples as
             # keys, and the group of any other task has unrelated ones in it.
             sort = task.group.name, type(task.run_spec)
@@ -45,6 +51,10 @@ class LineageService(Service):
             runs[task.group.name] += task.run_id or 0
         lineage = {f"{name} run {runs[name]}": effects for name, effects in groups.items()}
         return {**dict.fromkeys([*groups, *fused], ()), **lineage}
+
+
+def _call_of(group: str) -> str:
+    return group.rpartition("-")[0] if group.startswith(f"{PAIRED}-") else ""
 
 
 def _run_again(tasks: Iterable[TaskState]) -> set[TaskState]:

@@ -142,6 +142,8 @@ def _widen(value: Any, op: str) -> Any:
     kind = getattr(dtype, "kind", None)
     if kind in ("b", "i", "u"):
         wide = "float64" if op == "mean" else "uint64" if kind == "u" else "int64"
+        if hasattr(dtype, "numpy_dtype"):  # NumPy's own types have no room for pandas.NA.
+            wide = {"float64": "Float64", "uint64": "UInt64", "int64": "Int64"}[wide]
         return value if dtype.itemsize == 8 and op != "mean" else value.astype(wide)
     if kind == "f" and op == "mean" and dtype.itemsize == 2:
         return value.astype("float32")

@@ -1,0 +1,47 @@
+"""Runs the further steps of arrays on the rows of a dataframe that was computed once for all.
+
+Those steps may count on the lengths of the blocks that Dask planned for each array by itself, as a
+slice or a mask does. So these blocks are counted, and the shared rows are cut to their lengths.
+"""
+
+from __future__ import annotations
+
+import itertools
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from distributed import Client, Future
+
+from dask_gang._dask import graphs
+from dask_gang._gangs.client import rows
+from dask_gang._gangs.client.data import fetch
+from dask_gang._gangs.client.pairing import SELECT_TOGETHER
+
+
+class Further(NamedTuple):
+    array: Any
+    #: The conversions of dataframes that it starts with, and the partitions that replace each.
+    bases: Sequence[tuple[graphs.Base, Sequence[Future[Any]]]]
+
+
+async def submit(client: Client, arrays: Mapping[int, Further]) -> dict[int, list[Future[Any]]]:
+    """The partitions of each of the arrays."""
+    bases = {base.name: (base, new) for each in arrays.values() for base, new in each.bases}
+    blocks: dict[Any, Any] = {}
+    for base, partitions in bases.values():
+        keys, name = base.blocks(), f"distribute_count-{uuid.uuid4().hex}"
+        counts = {(name, index): (rows.count, key) for index, key in enumerate(keys)}
+        planned = client.get({**base.tasks, **counts}, list(counts), sync=False)
+        lengths = await fetch(client, [planned, client.map(rows.count, partitions)])
+        bounds, starts = ([0, *itertools.accumulate(each)] for each in lengths)
+        if bounds[-1] != starts[-1]:
+            raise rows.RowsError(
+                "the dataframe of these arrays has another number of rows whenever it is computed. "
+                + SELECT_TOGETHER
+            )
+        for key, (low, high) in zip(keys, itertools.pairwise(bounds), strict=True):
+            pieces = list(rows.overlaps(starts, low, high)) or [(0, 0, 0)]
+            blocks[key] = (rows.join, *((rows.cut, partitions[i], *span) for i, *span in pieces))
+    graph, wanted = graphs.rebase([each.array for each in arrays.values()], blocks)
+    return dict(zip(arrays, client.get(graph, wanted, sync=False), strict=True))
