@@ -40,7 +40,8 @@ def separate_client(n_workers, threads_per_worker=1):
         ) as cluster,
         Client(cluster) as client,
     ):
-        client.wait_for_workers(n_workers)
+        if n_workers:
+            client.wait_for_workers(n_workers)
         yield client
 
 

@@ -4,17 +4,20 @@
 process of its own, and its CPU time stands beside each figure.
 """
 
+import asyncio
+import multiprocessing
 import os
 import statistics
 import sys
 import threading
 import time
+from contextlib import contextmanager
 
 import dask
 import numpy as np
 import psutil
 from common import report, scheduler_seconds, seconds, separate_client
-from distributed import Event, worker_client
+from distributed import Event, Worker, worker_client
 
 import dask_gang
 from dask_gang import gather, spawn, task
@@ -206,7 +209,11 @@ def flat():
     cores = len(os.sched_getaffinity(0))
     with separate_client(cores) as client:
         warm_up(client)
-        measured = measure(client, runner(client, fan_out, 100_000, compute, 0.001))
+        took, cpu = measure(client, runner(client, fan_out, 100_000, compute, 0.001))
+        # Dask's processes use some of the cores even when they have nothing to decide.
+        tasks = (client.submit(compute, 5, workers=[x], pure=False) for x in client.nthreads())
+        ceiling = 5 / seconds(lambda: client.gather(list(tasks)))
+    measured = took, f"{cpu}; one long Dask task on each worker gets {ceiling:.0%}"
     report_efficiency(f"100,000 children of 1 ms on {cores} cores", 100 / cores, measured, 0.85)
 
 
@@ -219,10 +226,41 @@ def rounds():
         report_efficiency(work, 40 * 36 * 0.005 / workers, measured, 0.75)
 
 
+def serve(address):
+    async def run():
+        options = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+        async with Worker(address, nthreads=1, silence_logs="CRITICAL", **options) as worker:
+            await worker.finished()
+
+    # With Dask's profiler and its check of the loop, 32 idle workers would fill more than a core.
+    quiet = {"worker.profile.enabled": False, "admin.tick.interval": "1s"}
+    with dask.config.set({f"distributed.{name}": value for name, value in quiet.items()}):
+        asyncio.run(run())
+
+
+@contextmanager
+def forked_client(count):
+    """Its workers have no nannies and are forked, since each new process imports for seconds."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["numpy", "distributed.http.routes", "dask_gang._plugin"])
+    with separate_client(0) as client:
+        address = client.scheduler.address
+        processes = [context.Process(target=serve, args=[address]) for _ in range(count)]
+        try:
+            for process in processes:
+                process.start()
+            client.wait_for_workers(count)
+            yield client
+        finally:
+            for process in [x for x in processes if x.is_alive()]:
+                process.kill()
+                process.join()
+
+
 def workers():
     before = 0
     for count in (2, 8, 32):
-        with separate_client(count) as client:
+        with forked_client(count) as client:
             warm_up(client)
             took, cpu = measure(client, runner(client, fan_out, 500 * count, sleep, 0.01))
         rate = 500 * count / took
@@ -264,7 +302,7 @@ def memory():
         figures.append((peaks.growth(), cpu))
     text = " against Dask's ".join(f"{growth:.0f} MB ({cpu})" for growth, cpu in figures)
     work = "64 parts of 20 MB, loaded and reduced on two workers"
-    report(work, text, "a small part of their 1,280 MB", figures[0][0] < 320)
+    report(work, text, "at most 107 MB", figures[0][0] <= 107)
 
 
 def scale():

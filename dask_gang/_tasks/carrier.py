@@ -116,12 +116,14 @@ class Fiber:
 class Carrier(Host[Fiber]):
     """A host that runs each fiber in its inbox until that parks or stops.
 
-    It then calls ``on_step``. It calls ``on_timeout`` with a parked fiber whose time is up.
+    It calls ``before_step`` and ``on_step`` around that, and ``on_timeout`` with a parked fiber
+    whose time is up.
     """
 
     def __init__(
         self,
         name: str,
+        before_step: Callback,
         on_step: Callable[[Carrier, Fiber, State], None],
         on_timeout: Callable[[Fiber], None],
     ) -> None:
@@ -140,7 +142,7 @@ class Carrier(Host[Fiber]):
         self.ready: deque[Fiber] = deque()
         self.ready_at_once: deque[Fiber] = deque()
 
-        self._on_step, self._on_timeout = on_step, on_timeout
+        self._before_step, self._on_step, self._on_timeout = before_step, on_step, on_timeout
         #: The deadlines of parked fibers, in order. The ids keep fibers from being compared.
         self._timers: list[tuple[float, int, Fiber]] = []
         self._spare: list[greenlet] = []
@@ -196,6 +198,7 @@ class Carrier(Host[Fiber]):
             return True
         if fiber is None:
             return False
+        self._before_step()
         if fiber.thread_state is not self._thread_state:
             self._use(fiber.thread_state)
         runner = fiber.suspended

@@ -73,7 +73,7 @@ class Engine:
         self._patience = patience
         self.changed = changed
         #: A carrier calls it without the lock, before it runs its next fiber.
-        self.after_step: Callback | None = None
+        self.before_step: Callback | None = None
         self._idle: list[Carrier] = []
         #: The idle carriers that have a fiber to resume.
         self._resumable: dict[Carrier, None] = {}
@@ -251,8 +251,10 @@ class Engine:
                 self._dismiss_carriers()
             if self.running < self.slots:
                 self.changed()
-        if (after_step := self.after_step) is not None:
-            after_step()
+
+    def _stepping(self) -> None:
+        if (before_step := self.before_step) is not None:
+            before_step()
 
     def _repaid(self, fiber: Fiber) -> None:
         with self.lock:
@@ -356,7 +358,7 @@ class Engine:
 
     def _add_carrier(self) -> Carrier:
         name = f"dask-gang-carrier-{len(self.carriers)}"
-        carrier = Carrier(name, self._stepped, self._time_is_up)
+        carrier = Carrier(name, self._stepping, self._stepped, self._time_is_up)
         carrier.start()
         self.carriers.append(carrier)
         self._idle.append(carrier)

@@ -85,7 +85,10 @@ class TaskService(Service):
                 self._search_in(5 * _SEARCH)
             return
         # Polling finds the slots that ordinary tasks leave idle, without slowing those tasks down.
-        self._search_in(_SEARCH)
+        # A worker that is full of children needs none of that, since it reports an idle slot.
+        workers, states = self.scheduler.workers, self._states
+        is_full = (a in states and states[a].report.load >= w.nthreads for a, w in workers.items())
+        self._search_in(5 * _SEARCH if all(is_full) else _SEARCH)
         now = time.monotonic()
         asked = Counter(
             giver

@@ -91,6 +91,8 @@ class TaskRuntime(WorkerService):
         self._abandoned: weakref.WeakSet[TaskState] = weakref.WeakSet()
         self._timer: asyncio.TimerHandle | None = None
         self._review_due = False
+        #: How many children had been added to the backlog at the latest review, and were left.
+        self._backlog_seen = 0, 0
         self._warned_of: set[str] = set()
         for task in parking.tasks_with_slots(self.worker):
             self.engine.enter(task, force=True)
@@ -278,9 +280,16 @@ class TaskRuntime(WorkerService):
             load = engine.slots if exchange.is_receiving() else engine.load()
             self._reporter.report_engine(active, load, exchange.offer())
         if active or was_active:
-            self._review_in(_SETTLE if exchange.is_awaited() else _TICK)
+            self._review_in(_SETTLE if exchange.is_awaited() else self._tick())
         if not self._reporter.report_trees(self._trees()):
             self._review_in(COUNTS)
+
+    def _tick(self) -> float:
+        """Reviews are rarer while the backlog only drains, as they would have nothing to tell."""
+        backlog = self.engine.backlog
+        (added, size), self._backlog_seen = self._backlog_seen, (backlog.added, backlog.size)
+        is_draining = backlog.added == added and 4 * self.engine.slots < backlog.size < size - 1
+        return 4 * _TICK if is_draining else _TICK
 
     def _trees(self) -> Iterator[WorkerTree]:
         yield from map(tree_of, self._tops())

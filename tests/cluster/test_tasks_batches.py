@@ -10,13 +10,14 @@ import signal
 import threading
 import time
 import weakref
+from itertools import islice
 
 import numpy as np
 import pytest
 from clusters import start_cluster, until
 from distributed import Client, Event, get_client, get_worker
 
-from dask_gang import GangPlugin, gather, reserve, spawn, status, task
+from dask_gang import GangPlugin, as_completed, gather, reserve, spawn, status, task
 from dask_gang._tasks.moving.exchange import Exchange
 from dask_gang._tasks.moving.taker import Taker
 
@@ -336,7 +337,30 @@ def test_a_long_collection_in_a_closure_reaches_each_worker_once(trio):
         return gather([spawn(lambda: where(table)) for _ in range(512)])
 
     assert len(set(trio.submit(task(parent)).result())) == 3
-    assert (counts["pickled"], counts["loaded"]) == (1, 2)
+    assert counts["pickled"] <= 2  # The third worker may get it from the second.
+    assert counts["loaded"] == 2
+
+
+def hold_up_the_taker(home, marker):
+    if get_worker().address != home:
+        flag("visitor started").set()
+        assert flag("go on").wait(60)
+        return None
+    return id(marker)
+
+
+def test_a_giver_takes_back_its_own_children_and_not_copies():
+    @task
+    def parent():
+        home, marker = get_worker().address, []
+        children = [spawn(hold_up_the_taker, home, marker) for _ in range(20)]
+        assert flag("visitor started").wait(60)
+        ids = {child.result() for child in islice(as_completed(children), 19)}
+        flag("go on").set()
+        return ids == {id(marker)}
+
+    with start_cluster(2) as cluster, Client(cluster) as client:
+        assert client.submit(parent).result()
 
 
 class SlowToLoad:

@@ -107,9 +107,9 @@ class Exchange(Receiver):
             self._hang_up_timer = self._agent.loop.call_later(_UNUSED, self._hang_up_if_unused)
         return active
 
-    def after_step(self) -> None:
+    def before_step(self) -> None:
         if self._giver.wishes:
-            self._giver.after_step()
+            self._giver.before_step()
         self._mover.make_way()
 
     # The scheduler's orders
@@ -181,7 +181,7 @@ class Exchange(Receiver):
         return Status.dont_reply
 
     async def _serve(self, link: Link) -> None:
-        self._engine.after_step = self.after_step
+        self._engine.before_step = self.before_step
         try:
             await link.serve(_DIED)
         finally:
@@ -194,7 +194,7 @@ class Exchange(Receiver):
             link.kept.clear()
             self._mover.later(self._giver.link_ended, link, link.problem == _DIED)
         if not self._links:
-            self._engine.after_step = None
+            self._engine.before_step = None
 
     def _hang_up_if_unused(self) -> None:
         if not self.is_active():

@@ -74,7 +74,7 @@ class Giver:
         oldest = backlog.oldest(self._aged)
         return tuple(sorted({_gang(job) for job in oldest if job.pace.movable}))
 
-    def after_step(self) -> None:
+    def before_step(self) -> None:
         """A carrier calls it, while there are wishes, before it runs its next job."""
         if self._is_worth_it():
             self._give_soon(self._engine.backlog.added)
@@ -89,7 +89,8 @@ class Giver:
 
     def withdraw(self, link: Link) -> None:
         with self._engine.lock:
-            self.wishes.pop(link, None)
+            # Two workers that have dialled each other have two links.
+            self.wishes = {k: wish for k, wish in self.wishes.items() if k.address != link.address}
 
     def _is_worth_it(self) -> bool:
         backlog = self._engine.backlog
@@ -103,9 +104,16 @@ class Giver:
     # The rest runs on the mover's thread.
 
     def _give(self, among: int) -> None:
+        self.is_packing = True
+        try:
+            self._serve_wishes(among)
+        finally:
+            self.is_packing = False
+
+    def _serve_wishes(self, among: int) -> None:
         engine, batches = self._engine, []
         with engine.lock:
-            self._giving, self.is_packing = False, True
+            self._giving = False
             work = engine.backlog.size + engine.running
             for link, (want, _) in list(self.wishes.items()):
                 # Every thread is to end at the same time, also those of takers that ask later.
@@ -115,11 +123,11 @@ class Giver:
                 jobs = self._choose(want, among, share, fraction) if want.idle or share > 1 else []
                 if jobs or not want.idle:
                     del self.wishes[link]
-                batches.append((link, jobs))
-        for link, jobs in batches:
-            if jobs and not self._send(link, jobs):
-                link.send(Children(tree_of(jobs[0]).origin, (), b"", ()))  # So that it asks again.
-        self.is_packing = False
+                batches.append((link, jobs, share))
+        for link, jobs, share in batches:
+            if jobs and not self._send(link, jobs, share):
+                # An empty batch makes it ask again.
+                link.send(Children(tree_of(jobs[0]).origin, (), b"", (), False))
 
     def _choose(self, want: WantChildren, among: int, share: int, fraction: float) -> list[Job]:
         """Take children of one tree out of the backlog."""
@@ -143,11 +151,11 @@ class Giver:
                 break
         return jobs
 
-    def _send(self, link: Link, chosen: Sequence[Job]) -> bool:
+    def _send(self, link: Link, chosen: Sequence[Job], share: int) -> bool:
         """Return whether any of the children has left."""
         tree, jobs = tree_of(chosen[0]), []
         for job in chosen:
-            if isinstance(job, Visitor) and job.link is link:
+            if isinstance(job, Visitor) and job.link.address == link.address:
                 job.go_back()
             elif link.problem:
                 tree.start(job)
@@ -162,7 +170,8 @@ class Giver:
                 weakref.finalize(shared, post, self._loop, partial(_forget, link, name))
         link.last_sent = list(pickler.shared.values())
         numbers = [self.register(link, job) for job in jobs]
-        link.send(Children(tree.origin, numbers, pickler.file.getvalue(), list(pickler.shared)))
+        data, names = pickler.file.getvalue(), list(pickler.shared)
+        link.send(Children(tree.origin, numbers, data, names, len(jobs) < share))
         self.watch(link, numbers)
         return True
 

@@ -51,6 +51,8 @@ class Children(Message):
     data: bytes
     #: The names of the large arguments, which the taker reads if it lacks them.
     shared: Sequence[str]
+    #: Whether this is less than the taker's share, so that asking ahead for more is worth it.
+    has_more: bool
 
 
 class Outcomes(Message):
@@ -128,7 +130,7 @@ class Mover:
             self.submit(run_logged, partial(function, *args))
 
     def urgently(self, function: Callable[[], object]) -> None:
-        """Like `later`, and the next `make_way` lasts until what it sends has been written."""
+        """Like `later`, and `make_way` lasts until what it sends has been written."""
         sent = self._urgent = threading.Event()
 
         def run() -> None:
@@ -142,5 +144,6 @@ class Mover:
     def make_way(self) -> None:
         """A carrier that computes costs the mover and the loop 5 ms each time they need the GIL."""
         if (sent := self._urgent) is not None:
-            self._urgent = None
             sent.wait(_MAKE_WAY)
+            if self._urgent is sent:
+                self._urgent = None

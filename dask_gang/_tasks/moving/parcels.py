@@ -34,6 +34,8 @@ RETURNED: Outcome = ("returned", None, 0, False)
 
 _ARRAY_LIBRARIES = frozenset({"numpy", "pandas", "pyarrow", "torch"})
 _COLLECTIONS = frozenset({list, tuple, dict, set, frozenset})
+#: Every call has some of these, and they never travel by themselves.
+_INLINE = SCALARS | {FunctionType, Inherited}
 _CODE = (type, FunctionType, BuiltinFunctionType, ModuleType)
 
 
@@ -136,7 +138,7 @@ class BatchPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return size + sum(len(frame) for shared in new for frame in shared.frames or ())
 
     def persistent_id(self, value: Any) -> tuple[str, int] | None:
-        if (kind := type(value)) in SCALARS:
+        if (kind := type(value)) in _INLINE:
             return None
         shared, index = self._own.get(id(value)), -1
         if shared is None:

@@ -37,8 +37,11 @@ from dask_gang._tasks.trees import WorkerTree
 STANDS = 1.0
 #: It asks for the next batch when this many seconds of work are left.
 _AHEAD = 0.06
-#: The outcome of a call that took this many seconds is sent at once. Others wait for a review.
-_WORTH_A_MESSAGE = 0.01
+#: The outcome of a call that took this many seconds is sent at once, if no more than so many
+#: visitors are left for each slot. Others wait for a review.
+_WORTH_A_MESSAGE, _FEW = 0.01, 3
+#: While more and more visitors end, their outcomes wait for each other for this many seconds.
+_HELD = 0.2
 #: Outcomes leave in messages of about this many bytes.
 _MESSAGE_BYTES = 2**23
 #: Of each tree, calls and results of so many bytes are kept in case its root's worker dies.
@@ -119,11 +122,15 @@ class Taker:
         self.arriving = 0
         #: The visitors whose outcomes are to be sent. Any thread may add to it.
         self._ended: deque[Visitor] = deque()
+        #: When outcomes were last sent, and how many have waited since the latest review.
+        self._sent_at, self._held = 0.0, 0
 
     # Asking
 
     def review(self) -> None:
-        if self._ended:
+        before, self._held = self._held, len(self._ended)
+        more_follow = self._held > before and self._engine.backlog.size
+        if self._ended and not (more_follow and time.monotonic() < self._sent_at + _HELD):
             self._mover.later(self.send_outcomes)
         if not self._idle_slots():
             self._withdraw()
@@ -169,7 +176,8 @@ class Taker:
     # Receiving
 
     def receive(self, link: Link, message: Children) -> Coroutine[None, None, None] | None:
-        link.wanted_until, link.low_mark, self._source = 0, len(message.numbers) // 2, link
+        link.wanted_until, self._source = 0, link
+        link.low_mark = len(message.numbers) // 2 if message.has_more else 0
         if not message.numbers:
             self.ask(link)
             return None
@@ -300,20 +308,23 @@ class Taker:
         elif left < engine.slots or (runs_out and job.seconds):
             link.low_mark = 0
             self._mover.urgently(partial(self._run_out, link))
-        elif job.seconds > _WORTH_A_MESSAGE or job.error is not None:
+        elif job.error is not None or (
+            job.seconds > _WORTH_A_MESSAGE and left <= _FEW * engine.slots
+        ):
             self._mover.later(self.send_outcomes)
 
     def _run_out(self, link: Link) -> None:
         engine, left = self._engine, len(link.visitors)
         if left and link.gangs and engine.backlog.size <= left and not engine.has_other_work():
             link.send(WantChildren(link.gangs, link.threads, engine.slots, 0, left))
-        self.send_outcomes()
+        # The wish goes first, so that it stands when these outcomes let a parent spawn again.
         post(self._agent.loop, partial(self.ask, link))
+        self.send_outcomes()
 
     def send_outcomes(self) -> None:
         """Call it on the mover's thread."""
         outcomes: defaultdict[Link, list[tuple[int, Outcome]]] = defaultdict(list)
-        size = 0
+        size, self._sent_at, self._held = 0, time.monotonic(), 0
         while self._ended and size < _MESSAGE_BYTES:
             job = self._ended.popleft()
             outcome = RETURNED
