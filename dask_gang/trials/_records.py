@@ -15,7 +15,7 @@ from dask_gang._errors import GangError, add_note
 from dask_gang._runtime import payload
 from dask_gang._storage.checkpoints import NAME, Checkpoint
 from dask_gang.trials._policies import Policy
-from dask_gang.trials._states import ERROR, PAUSED, PENDING, TrialStatus
+from dask_gang.trials._states import ERROR, PAUSED, PENDING, RUNNING, TrialStatus
 from dask_gang.trials._storage.journal import Journal
 from dask_gang.trials._trial import (
     CONFIGURATION,
@@ -232,6 +232,8 @@ def _change(record: Change, trial: Trial) -> None:
             if not 1 <= step <= len(trial.results) + 1:
                 raise ValueError(f"step {step} is out of order")
             trial._note_result(step, result, verdict)
+            if verdict == "pause" and trial.status is RUNNING:
+                trial._status = PAUSED  # A crash may have come before the record that says so.
             if checkpoint is not None:
                 trial._checkpoint = _load_checkpoint(checkpoint, trial)
         case Saved(step=step, file=file, checksum=checksum):

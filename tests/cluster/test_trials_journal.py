@@ -264,6 +264,19 @@ def test_a_crash_after_any_record_changes_no_outcome(client, lab, tmp_path, monk
         assert summary(TrialRunner.restore(path, Walk)) == summary(first), end
 
 
+def test_a_crash_right_after_a_result_does_not_skip_its_pause(client, lab, tmp_path):
+    options = {"policy": SuccessiveHalving(reduction_factor=2), "search": seeds(1)}
+    with TrialRunner(walking, metric="loss", max_steps=2, path=tmp_path, **options) as runner:
+        step_until(runner, lambda: runner.trials and runner.trials[0].results)
+    data = (tmp_path / "journal.msgpack").read_bytes()
+    end = min(end for end in ends_of_records(data) if b"verdict" in data[:end])
+    (tmp_path / "journal.msgpack").write_bytes(data[:end])
+    with TrialRunner.restore(tmp_path, walking, **options) as runner:
+        assert runner.trials[0].status == "PAUSED"
+        runner.run()
+    assert runner.best.results == walk(0, 2)
+
+
 TUNE = """
     import os, trainables
     from dask_gang.trials import TrialRunner
