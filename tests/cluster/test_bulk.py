@@ -251,6 +251,27 @@ def test_a_blocking_map_sends_a_list_from_its_own_memory(client, traffic, monkey
     assert own == [True, True]
 
 
+@pytest.mark.parametrize("client", [False], indirect=True)
+def test_a_worker_does_not_pass_on_a_piece_that_it_has_in_part(client, monkeypatch):
+    relayed, answers = bulk_client.Transfers._relayed, []
+
+    async def reading_early(self, address, chunk, frames):
+        ((piece, start, _),) = chunk
+        if start:
+            await until_async(lambda: answers)
+        else:
+            for _ in range(2):  # What comes twice must not count twice.
+                await relayed(self, address, chunk=chunk, frames=frames)
+            reading = self._rpc(address).gang_bulk(read=[piece])
+            answers.extend(await asyncio.gather(reading, return_exceptions=True))
+        return await relayed(self, address, chunk=chunk, frames=frames)
+
+    monkeypatch.setattr(bulk_client.Transfers, "_relayed", reading_early)
+    with Pool(Actor, size=1) as pool:
+        assert pool.submit("spoil", (noise(), 0)).result(PATIENCE) == noise()[0]
+    assert isinstance(answers[0], GangError)
+
+
 def hold_up_arguments(monkeypatch):
     """Returns the event that a transfer has begun, and the one for which it waits."""
     reached, may_go = threading.Event(), threading.Event()
