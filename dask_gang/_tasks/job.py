@@ -136,7 +136,8 @@ class Job(Fiber):
         self.tree, self.engine, self.thread_state = tree, tree.engine, tree.thread_state
         self.parent = parent
         self.fn = fn
-        self.pace = tree.paces[getattr(fn, "__name__", None) or _unnamed(fn)]
+        self._name = getattr(fn, "__name__", None) or _unnamed(fn)
+        self.pace = tree.paces[self._name]
         #: They are dropped as soon as there is an outcome, because they may be large.
         self.arguments: Arguments | None = arguments
         #: Its children that have no outcome yet.
@@ -145,7 +146,9 @@ class Job(Fiber):
 
     @property
     def name(self) -> str:
-        return str(funcname(getattr(self.fn, "func", self.fn)))
+        if (fn := self.fn) is object:
+            return str(self._name).strip("<>")
+        return str(funcname(getattr(fn, "func", fn)))
 
     def outranks(self, other: Fiber) -> bool:
         # A cancelled job has forgotten its parent.
@@ -215,12 +218,16 @@ class Job(Fiber):
     def _settle(self, value: Any, error: BaseException | None, cancelled: bool) -> None:
         callbacks: list[Callback] = []
         # Users' objects must outlive the lock, because their finalizers may do anything.
-        dropped = []
+        dropped: list[object] = []
         joiners = []
         with self.engine.lock:
             if self.done:
                 return
             self.value, self.error = value, error
+            if not cancelled:
+                # A closure or a bound method may hold as much as an argument does.
+                dropped.append(self.fn)
+                self.fn = object
             if self.parent is not None:
                 self.parent._children.pop(self, None)
             # This list grows as it is walked. Recursion would overflow the stack in a deep tree.

@@ -201,6 +201,16 @@ def test_loaded_parts_do_not_pile_up_when_they_move(trio):
     assert max(trio.submit(task(parent)).result()) <= 20
 
 
+def test_a_handle_does_not_keep_the_function_of_a_finished_child(trio):
+    def parent():
+        children = [spawn(Heavy().method) for _ in range(20)]
+        gather(children)
+        until(lambda: gc.collect() is not None and not alive)
+        return repr(children[0])
+
+    assert trio.submit(task(parent)).result() == "<Handle of method: finished>"
+
+
 def made_elsewhere():
     flag("made").set()
     return Heavy()
