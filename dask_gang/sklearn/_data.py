@@ -5,10 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, NamedTuple
 
-import dask
 import dask.array as da
 import numpy as np
 from dask.base import is_dask_collection
@@ -16,12 +14,12 @@ from dask.delayed import delayed
 from dask.sizeof import sizeof
 from distributed import Client
 from scipy import sparse
+from sklearn.base import is_classifier
 from sklearn.utils import _safe_indexing, get_tags, indexable
 
-from dask_gang._gangs.client import sources
 from dask_gang._gangs.client.gang import Gang
-from dask_gang._gangs.client.rows import join
-from dask_gang._runtime import clients
+from dask_gang._gangs.client.rows import for_dask
+from dask_gang.sklearn._partitions import Partitions, compute
 
 #: Smaller data goes to each gang from the client, and so outlives any worker. Larger is scattered.
 _SMALL = 2**27
@@ -57,36 +55,9 @@ def as_collection(X: Any, partitions: int) -> Any:
         import dask.dataframe as dd
 
         return dd.from_pandas(X, npartitions=partitions, sort=False)
-    X = X.tocsr() if sparse.issparse(X) else np.asarray(X)
+    X = for_dask(X) if sparse.issparse(X) else np.asarray(X)
     chunks = (max(1, math.ceil(X.shape[0] / partitions)), *X.shape[1:])
     return da.from_array(X, chunks=chunks, asarray=False)
-
-
-class Partitions:
-    """A collection on the cluster."""
-
-    def __init__(self, source: sources.Source, client: Client) -> None:
-        self.pieces = [delayed(future, traverse=False) for future in source.futures]
-        self.lengths = compute(*map(delayed(count_rows), self.pieces), client=client)
-        self.meta, self.shape = source.meta, source.shape
-
-    def gather(self, client: Client | None = None) -> Any:
-        return join(*compute(*self.pieces, client=client))
-
-
-def load(
-    X: Any, y: Any, params: Mapping[str, Any], client: Client
-) -> tuple[Any, Any, dict[str, Any]]:
-    """Make `Partitions` of a lazy ``X``, and fetch whatever else is lazy.
-
-    They are computed together, since a shuffle or a sort that runs twice may give two orders.
-    """
-    values = [X, y, *params.values()]
-    lazy = {n: sources.check(v, "fit") for n, v in enumerate(values) if is_dask_collection(v)}
-    for n, source in zip(lazy, sources.load(client, [], list(lazy.values())), strict=True):
-        partitions = Partitions(source, client)
-        values[n] = partitions.gather(client) if n else partitions
-    return values[0], values[1], dict(zip(params, values[2:], strict=True))
 
 
 class LocalData:
@@ -115,19 +86,20 @@ class LocalData:
 class SpreadData:
     """For a distributed estimator: each fold is spread over the members of each gang."""
 
-    def __init__(self, X: Partitions) -> None:
+    def __init__(self, X: Partitions, estimator: Any) -> None:
         self._X = X
-        self._offsets = np.cumsum([0, *X.lengths])
+        self._has_classes = is_classifier(estimator)
         self.rows = sum(X.lengths)
 
     def place(self) -> None:
         """Only the folds are placed."""
 
     def cut(self, rows: Rows, chosen: Any, train: Any, gang: Gang, for_fit: bool) -> Rows:
-        """The rows keep their order. A scorer gets its labels and weights in memory."""
+        """A scorer gets its labels and weights in memory."""
         chosen = np.sort(chosen)
-        X, counts = self._take(chosen)
-        _, y, params = _cut(rows, chosen, self.rows)
+        shares = self._deal(chosen, rows.y, len(gang.workers)) if for_fit else [chosen]
+        X, counts = self._X.take(shares)
+        _, y, params = _cut(rows, np.concatenate(shares), self.rows)
         if not for_fit:
             return Rows(gang.distribute(X), y, params)
         names = [name for name, value in rows.params.items() if count_rows(value) == self.rows]
@@ -137,25 +109,21 @@ class SpreadData:
         y = None if y is None else arrays.pop(0)
         return Rows(X, y, {**params, **dict(zip(names, arrays, strict=True))})
 
-    def _take(self, chosen: Any) -> tuple[Any, tuple[int, ...]]:
-        """Cut each partition where it is, and leave out those of which nothing remains."""
-        pieces, counts = [], []
-        bounds = pairwise(np.searchsorted(chosen, self._offsets))
-        for piece, offset, (start, stop) in zip(
-            self._X.pieces, self._offsets, bounds, strict=False
-        ):
-            if start < stop:
-                pieces.append(delayed(_safe_indexing)(piece, chosen[start:stop] - offset))
-                counts.append(int(stop - start))
-        meta, rest = self._X.meta, self._X.shape
-        if rest is None:
-            import dask.dataframe as dd
-
-            return dd.from_delayed(pieces, meta=meta, verify_meta=False), tuple(counts)
-        arrays = (
-            da.from_delayed(p, (n, *rest), meta=meta) for p, n in zip(pieces, counts, strict=True)
-        )
-        return da.concatenate(list(arrays)), tuple(counts)
+    def _deal(self, chosen: Any, y: Any, members: int) -> list[Any]:
+        """Each member's rows. LightGBM needs every class on every member."""
+        if not self._has_classes or members == 1:
+            return [chosen]
+        labels = np.ravel(_safe_indexing(y, chosen))
+        if len(labels) != len(chosen):  # A row has several labels.
+            return [chosen]
+        classes, codes = np.unique(labels, return_inverse=True)
+        bounds = np.arange(members + 1) * len(chosen) // members
+        if all(len(np.unique(share)) == len(classes) for share in np.split(codes, bounds[1:-1])):
+            return [chosen]
+        by_class = chosen[np.argsort(codes, kind="stable")]
+        # Those to whom `distribute` gives one more row than to the others are served first.
+        turns = np.argsort(np.argsort(-np.diff(bounds), kind="stable"))
+        return [np.sort(by_class[turn::members]) for turn in turns]
 
 
 @dataclass
@@ -174,14 +142,6 @@ def ship(value: Any, client: Client) -> Any:
     if sizeof(vars(value) if isinstance(value, Labels) else value) < _SMALL:
         return value
     return delayed(client.scatter([value], hash=False)[0])
-
-
-def compute(*values: Any, client: Client | None = None) -> tuple[Any, ...]:
-    if not any(map(is_dask_collection, values)):
-        return values
-    client = clients.find_client(client)
-    computed: tuple[Any, ...] = dask.compute(*values, traverse=False, scheduler=client)
-    return computed
 
 
 def check_rows(rows: int, y: Any, params: Mapping[str, Any]) -> None:

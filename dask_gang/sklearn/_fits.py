@@ -17,7 +17,8 @@ from sklearn.base import clone
 
 from dask_gang._errors import GangError
 from dask_gang._gangs.client.gang import Gang
-from dask_gang.sklearn._data import Labels, LocalData, Rows, SpreadData, as_collection, compute
+from dask_gang.sklearn._data import Labels, LocalData, Rows, SpreadData, as_collection
+from dask_gang.sklearn._partitions import compute
 from dask_gang.trials import TrialHandle
 
 METRIC = "score"

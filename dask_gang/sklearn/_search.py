@@ -7,8 +7,8 @@ import inspect
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from numbers import Real
+from collections.abc import Callable, Iterator, Mapping, Sized
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from dask.base import is_dask_collection, tokenize
 from distributed import Client
 from sklearn.base import clone, is_classifier
 from sklearn.exceptions import FitFailedWarning
-from sklearn.model_selection import ParameterGrid, check_cv
+from sklearn.model_selection import ParameterGrid, ParameterSampler, check_cv
 from sklearn.model_selection._search import BaseSearchCV
 from sklearn.utils.metaestimators import available_if
 
@@ -27,7 +27,8 @@ from dask_gang._runtime.scope import step_aside
 from dask_gang._text import plural
 from dask_gang.sklearn import _data
 from dask_gang.sklearn._fits import METRIC, CrossValidation, Refit, eager
-from dask_gang.trials import Trial, TrialRunner
+from dask_gang.sklearn._partitions import Partitions, load
+from dask_gang.trials import OptunaSearch, Trial, TrialRunner
 from dask_gang.trials._search import Search, check_search
 from dask_gang.trials._storage.journal import ExperimentExistsError
 
@@ -39,11 +40,11 @@ _NOT_FOR_REFIT = {"policy", "num_trials", "time_budget", "path", "best_of"}
 
 
 def _delegated(name: str) -> Any:
-    """A method of the best estimator. A distributed one takes data in memory too."""
+    """A method of the best estimator. It takes collections and data in memory, as `fit` does."""
 
     def method(self: GangSearchCV, X: Any) -> Any:
         search = self if is_dask_collection(X) else self._eager()
-        return getattr(super(GangSearchCV, search), name)(X)
+        return getattr(super(GangSearchCV, search), name)(self._for_best(X))
 
     method.__name__, method.__doc__ = name, f"Call ``{name}`` of ``best_estimator_``."
     return available_if(lambda self: hasattr(super(GangSearchCV, self), name))(method)
@@ -145,10 +146,22 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
 
     predict = _delegated("predict")
     predict_proba = _delegated("predict_proba")
+    predict_log_proba = _delegated("predict_log_proba")
+    decision_function = _delegated("decision_function")
+    transform = _delegated("transform")
 
     def score(self, X: Any, y: Any = None, **params: Any) -> Any:
         """The score of ``best_estimator_``, by ``scoring``."""
-        return BaseSearchCV.score(self._eager(), X, *_data.compute(y), **params)
+        if any(map(is_dask_collection, (y, *params.values()))):
+            client = clients.find_client(self._options.get("client"))
+            X, y, params = load(X, y, params, client)
+            if isinstance(X, Partitions):
+                X, _ = X.take([np.arange(sum(X.lengths))])
+        return BaseSearchCV.score(self._eager(), self._for_best(X), y, **params)
+
+    def _for_best(self, X: Any) -> Any:
+        needs_memory = is_dask_collection(X) and not _data.takes_collections(self.estimator)
+        return X.compute() if needs_memory else X
 
     def _eager(self) -> GangSearchCV:
         best = getattr(self, "best_estimator_", None)
@@ -182,33 +195,27 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         scorer, main_score = self._get_scorers()
         is_spread = _data.takes_collections(estimator)
         inputs = _data.as_collection(X, self.workers_per_fit) if is_spread else X
-        loaded, y, params = _data.load(inputs, y, params, client)
-        data = _data.SpreadData(loaded) if is_spread else _data.LocalData(loaded, estimator, client)
+        loaded, y, params = load(inputs, y, params, client, is_own=inputs is not X)
+        data: _data.SpreadData | _data.LocalData
+        if is_spread:
+            data = _data.SpreadData(loaded, estimator)
+        else:
+            data = _data.LocalData(loaded, estimator, client)
         labels = self._find_labels(X, y, params, data.rows)
         shipped = _data.ship(labels, client)
-        objective = CrossValidation(
-            estimator,
-            data,
-            shipped,
-            scorer,
+        scoring = (
             self.refit if isinstance(self.refit, str) else None,
             self.error_score,
             self.return_train_score,
         )
+        objective = CrossValidation(estimator, data, shipped, scorer, *scoring)
         options = {name: value for name, value in self._options.items() if name != "progress"}
         options.update(
             metric=METRIC, mode="max", workers_per_trial=self.workers_per_fit, client=client
         )
         if options.get("path") is not None:
-            facts = (
-                estimator,
-                self.param_grid,
-                self.scoring,
-                self.return_train_score,
-                X,
-                vars(labels),
-            )
-            options["path"] = Path(os.fspath(options["path"])) / tokenize(*facts)
+            facts = (estimator, _identity(candidates), self.scoring, scoring, self.workers_per_fit)
+            options["path"] = Path(os.fspath(options["path"])) / tokenize(*facts, X, vars(labels))
         runner = _open_runner(objective, candidates, len(labels.splits), options)
         yield runner
         self.n_splits_ = len(labels.splits)
@@ -317,6 +324,15 @@ def _without_client(estimator: Any) -> Any:
     return clone(estimator)
 
 
+def _identity(search: Search) -> object:
+    """What tells one search from another, as far as that is known without using it up."""
+    if isinstance(search, OptunaSearch):
+        return search.space if isinstance(search.space, Mapping) else None
+    if isinstance(search, ParameterSampler) and not isinstance(search.random_state, Integral):
+        return None
+    return list(search) if isinstance(search, Sized) else None
+
+
 def _open_runner(
     objective: CrossValidation, search: Search, folds: int, options: dict[str, Any]
 ) -> TrialRunner:
@@ -327,4 +343,6 @@ def _open_runner(
         again: dict[str, Any] = {
             name: options.get(name) for name in ("policy", "num_trials", "time_budget", "client")
         }
-        return TrialRunner.restore(options["path"], objective, search=search, **again)
+        return TrialRunner.restore(
+            options["path"], objective, search=search, retry_errors=True, **again
+        )

@@ -1,6 +1,7 @@
 """GangSearchCV, against scikit-learn's own search."""
 
 import asyncio
+import os
 import pickle
 
 import dask.array as da
@@ -14,11 +15,19 @@ from distributed import Client
 from scipy import sparse
 from sklearn.base import clone, is_classifier
 from sklearn.cluster import KMeans
+from sklearn.compose import make_column_transformer
 from sklearn.exceptions import FitFailedWarning
 from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, ShuffleSplit, cross_val_score
+from sklearn.model_selection import (
+    GridSearchCV,
+    GroupKFold,
+    KFold,
+    ShuffleSplit,
+    StratifiedKFold,
+    cross_val_score,
+)
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.svm import SVC
 from trainables import is_free
 from trainers import tracker
@@ -112,6 +121,35 @@ def test_rows_that_come_in_no_fixed_order_stay_with_their_labels(client):
     table = table.map_partitions(lambda part: part.sample(frac=1))
     search = GangSearchCV(Ridge(), {"alpha": [0.01]}, cv=ShuffleSplit(2))
     assert search.fit(table[list("abcd")], table["y"]).best_score_ > 0.95
+    assert search.score(table[list("abcd")], table["y"]) > 0.95
+
+
+def test_arrays_that_are_cut_from_one_sorted_frame_stay_paired(client):
+    table = dd.from_pandas(FRAME.assign(y=Y, key=GROUPS), 3, sort=False).sort_values("key")
+    x = table[[*"abcd", "key"]].to_dask_array()[:, :4]
+    search = GangSearchCV(Ridge(), {"alpha": [0.01]}, cv=2)
+    assert search.fit(x, table["y"]).best_score_ > 0.95
+
+
+def test_rows_that_may_not_belong_together_are_refused(client):
+    table = dd.from_pandas(FRAME.assign(y=Y), 3, sort=False)
+    x, y = table.sort_values("a")[list("abcd")], table["y"]
+    search = GangSearchCV(Ridge(), {"alpha": [1]}, cv=2)
+    with pytest.raises(ValueError, match="may no longer belong together"):
+        search.fit(x, y)
+    with pytest.raises(ValueError, match="may no longer belong together"):
+        search.fit(FRAME, Y).score(x, y)
+
+
+def test_a_pipeline_predicts_from_the_collection_that_it_was_fitted_on(client):
+    frame = FRAME.assign(name=NAMES)
+    table = dd.from_pandas(frame, 3, sort=False)
+    encoder = OneHotEncoder(handle_unknown="ignore")
+    model = make_pipeline(make_column_transformer((encoder, ["name"])), Ridge())
+    search = GangSearchCV(model, {"ridge__alpha": [1]}, cv=2).fit(table, Y)
+    expected = model.fit(frame, Y)
+    assert search.predict(table) == pytest.approx(expected.predict(frame))
+    assert search.score(table, Y) == pytest.approx(expected.score(frame, Y))
 
 
 def pair(trainer, classifier):
@@ -139,6 +177,7 @@ def pair(trainer, classifier):
         ("xgboost", Y, "neg_mean_squared_error", "sparse"),
         ("lightgbm", NAMES, "roc_auc_ovr", "pandas"),
         ("lightgbm", CLASSES.clip(0, 1), None, "frame"),
+        ("lightgbm", Y, None, "sparse"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -148,7 +187,7 @@ def test_a_distributed_estimator_scores_as_its_local_twin(client, trainer, y, sc
         "array": (da.from_array(X, (70, 2)), X),
         "frame": (dd.from_pandas(FRAME, 3, sort=False), FRAME),
         "pandas": (FRAME, FRAME),
-        "sparse": (sparse.csr_matrix(X), sparse.csr_matrix(X)),
+        "sparse": (sparse.csr_array(X), sparse.csr_matrix(X)),
     }[given_as]
     if trainer == "lightgbm":
         distributed.set_params(client=client)
@@ -192,6 +231,19 @@ def test_gangs_fit_side_by_side_and_place_each_fold_once(client, trainer, tmp_pa
     search.fit(da.from_array(X, (60, 4)), da.from_array(Y, 60))
     lines = log.read_text().splitlines()
     assert (len(lines), len(set(lines)), search.best_index_) == (12, 4, 5)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_every_member_gets_every_class_of_rows_that_are_sorted_by_label(client):
+    names = NAMES[1:].copy()
+    names[-6:] = "rare"  # A fold has just one of these for each member.
+    table = dd.from_pandas(FRAME[1:].assign(sum=Y[1:], name=names), 3, sort=False)
+    options = {"cv": StratifiedKFold(2, shuffle=True, random_state=0), "error_score": "raise"}
+    search = GangSearchCV(
+        pair("lightgbm", True)[0], {"learning_rate": [0.5]}, workers_per_fit=3, **options
+    )
+    assert search.fit(table[["sum"]], table["name"]).best_score_ > 0.85
+    assert set(search.classes_) == set(names)
 
 
 def test_failed_fits_score_nan_or_raise(client):
@@ -250,6 +302,9 @@ def test_a_path_spares_the_fits_of_the_same_search_only(client, tmp_path):
     first, again, other = (search.fit(X, y).cv_results_ for y in (Y, Y, Y**2))
     assert (first["mean_fit_time"] == again["mean_fit_time"]).all()
     assert (first["mean_test_score"] != other["mean_test_score"]).all()
+    for alpha in (1, 2):
+        search = GangSearchCV(Ridge(), search=[{"alpha": alpha}], cv=2, path=tmp_path)
+        assert search.fit(X, Y).best_params_ == {"alpha": alpha}
 
 
 def best_alpha():
@@ -273,9 +328,34 @@ def test_in_a_task_in_a_gang_in_processes_and_from_an_asynchronous_client(client
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_grid_search_itself_ends_on_the_dask_backend_in_a_gang(client):
+@pytest.mark.parametrize("backend", ["dask", "threading"])
+def test_grid_search_itself_ends_in_a_gang(client, backend):
     search = GridSearchCV(pair("xgboost", False)[0], {"learning_rate": [0.01, 0.5]}, n_jobs=2)
     search.set_params(cv=KFold(2, shuffle=True, random_state=0), error_score="raise")
-    with dask_gang.reserve(2) as gang, joblib.parallel_config("dask"):
+    with dask_gang.reserve(2) as gang, joblib.parallel_config(backend):
         search.fit(*gang.distribute(X, Y))
     assert search.best_params_ == {"learning_rate": 0.5}
+
+
+def test_a_lost_worker_costs_one_fold_and_never_the_pairing_of_rows(tmp_path):
+    def dying_once(mark):
+        def scorer(model, x, y):
+            if not mark.exists():
+                mark.touch()
+                os._exit(1)
+            return model.score(x, y)
+
+        return scorer
+
+    table = dd.from_pandas(FRAME.assign(y=Y), 3, sort=False)
+    with start_cluster(1, processes=True) as cluster, Client(cluster, set_as_default=False) as own:
+        options = {"cv": 2, "max_failures": 1, "error_score": "raise", "client": own}
+        search = GangSearchCV(Ridge(), ALPHAS, scoring=dying_once(tmp_path / "first"), **options)
+        search.fit(table[list("abcd")], table["y"])
+        assert_same(search, GridSearchCV(Ridge(), ALPHAS, cv=2).fit(X, Y))
+
+        table = table.map_partitions(lambda part: part.sample(frac=1))
+        search.set_params(scoring=dying_once(tmp_path / "second"))
+        with pytest.raises(ValueError, match="got other rows than the first time"):
+            search.fit(table[list("abcd")], table["y"])
+        assert (tmp_path / "first").exists() and (tmp_path / "second").exists()

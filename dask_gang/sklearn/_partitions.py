@@ -1,0 +1,107 @@
+"""Computes the collections of a search once, and sees to it that their rows stay paired."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+from dask.base import is_dask_collection
+from dask.delayed import delayed
+from distributed import Client
+from sklearn.utils import _safe_indexing
+
+from dask_gang._errors import add_note
+from dask_gang._gangs.client import distribute, further, rows, sources
+from dask_gang._runtime import clients
+
+
+class Partitions:
+    """A collection on the cluster.
+
+    Dask computes a lost partition again, and after a shuffle its rows may then come in another
+    order than the labels that were fetched before. So each use checks its fingerprint.
+    """
+
+    def __init__(self, source: sources.Source, measures: Sequence[rows.Measure]) -> None:
+        self.lengths = [measure.length for measure in measures]
+        self._pieces = [delayed(future, traverse=False) for future in source.futures]
+        self._prints = [measure.fingerprint for measure in measures]
+        self._meta, self._shape = source.meta, source.shape
+
+    def gather(self, client: Client | None = None) -> Any:
+        pieces = compute(*self._pieces, client=client)
+        return rows.join(*map(rows.unchanged, pieces, self._prints))
+
+    def take(self, shares: Sequence[Any]) -> tuple[Any, tuple[int, ...]]:
+        """A collection of the rows of each share in turn, and the lengths of its partitions.
+
+        A share has the numbers of its rows, in rising order.
+        """
+        pieces, counts = [], []
+        offsets = np.cumsum([0, *self.lengths])
+        for share in shares:
+            for n, (start, stop) in enumerate(pairwise(np.searchsorted(share, offsets))):
+                if start < stop:
+                    chosen = share[start:stop] - offsets[n]
+                    pieces.append(delayed(_select)(self._pieces[n], self._prints[n], chosen))
+                    counts.append(len(chosen))
+        if self._shape is None:
+            import dask.dataframe as dd
+
+            return dd.from_delayed(pieces, meta=self._meta, verify_meta=False), tuple(counts)
+        meta = rows.for_dask(self._meta)
+        arrays = [
+            da.from_delayed(piece, (count, *self._shape), meta=meta)
+            for piece, count in zip(pieces, counts, strict=True)
+        ]
+        return da.concatenate(arrays), tuple(counts)
+
+
+def load(
+    X: Any, y: Any, params: Mapping[str, Any], client: Client, *, is_own: bool = False
+) -> tuple[Any, Any, dict[str, Any]]:
+    """Make `Partitions` of a lazy ``X``, and fetch whatever else is lazy.
+
+    They are computed together and checked as by ``distribute``, since a shuffle or a sort that runs
+    twice may give two orders. ``is_own`` says that we have made ``X`` from data in memory.
+    """
+    names, values = ["X", "y", *params], [X, y, *params.values()]
+    lazy = {n: sources.check(v, names[n]) for n, v in enumerate(values) if is_dask_collection(v)}
+    if not lazy:
+        return X, y, dict(params)
+    order = distribute.check_order(list(lazy.values()), False, None, None, False)
+    loaded = sources.load(client, [], order.inputs)
+    loaded[0] = replace(loaded[0], local=is_own)
+
+    async def measure() -> list[Partitions]:
+        if arrays := {i: source.further for i, source in enumerate(loaded) if source.further}:
+            for i, futures in (await further.submit(client, arrays)).items():
+                loaded[i] = replace(loaded[i], futures=futures)
+        measures, _ = await distribute._measure(client, order, loaded)
+        return list(map(Partitions, loaded, measures))
+
+    try:
+        measured = clients.call_sync(client, measure)
+    except ValueError as error:
+        add_note(error, f"The collections given to the search: {', '.join(names[n] for n in lazy)}")
+        raise
+    for n, partitions in zip(lazy, measured, strict=True):
+        values[n] = partitions.gather(client) if n else partitions
+    return values[0], values[1], dict(zip(params, values[2:], strict=True))
+
+
+def compute(*values: Any, client: Client | None = None) -> tuple[Any, ...]:
+    if not any(map(is_dask_collection, values)):
+        return values
+    client = clients.find_client(client)
+    computed: tuple[Any, ...] = dask.compute(*values, traverse=False, scheduler=client)
+    return computed
+
+
+def _select(partition: Any, fingerprint: int, chosen: Any) -> Any:
+    return _safe_indexing(rows.for_dask(rows.unchanged(partition, fingerprint)), chosen)
