@@ -1,5 +1,6 @@
 """How the time of `distribute` grows with the rows, and what it adds to loading them."""
 
+import os
 import tempfile
 from functools import partial
 
@@ -13,13 +14,20 @@ from dask_gang import reserve
 
 ROWS = 200_000
 FEATURES = list("abcdefgh")
+CASES = {
+    "in order": lambda frame: {},
+    "`shuffle=True`": lambda frame: {"shuffle": True},
+    "`groups=`, scattered": lambda frame: {"groups": frame.qid},
+}
 
 
 def write(folder, rows, files):
     draw = np.random.default_rng(0)
     table = pd.DataFrame(draw.random((rows, 9)), columns=[*FEATURES, "y"])
     table["qid"] = draw.integers(0, rows // 20, rows)
-    dd.from_pandas(table, npartitions=files).to_parquet(folder)
+    os.mkdir(folder)
+    for index, start in enumerate(range(0, rows, rows // files)):
+        table[start : start + rows // files].to_parquet(f"{folder}/{index:02}.parquet")
     return dd.read_parquet(folder)
 
 
@@ -30,14 +38,9 @@ def spread(gang, frame, options):
 
 
 def main():
-    cases = {
-        "in order": lambda frame: {},
-        "`shuffle=True`": lambda frame: {"shuffle": True},
-        "`groups=`, scattered": lambda frame: {"groups": frame.qid},
-    }
     with tempfile.TemporaryDirectory() as folder, cluster_client(2), reserve(2) as gang:
         small, large = write(f"{folder}/s", ROWS, 4), write(f"{folder}/l", 10 * ROWS, 40)
-        for title, options in cases.items():
+        for title, options in CASES.items():
             few, many, stock = median_seconds(
                 partial(spread, gang, small, options),
                 partial(spread, gang, large, options),

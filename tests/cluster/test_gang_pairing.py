@@ -251,6 +251,16 @@ def test_data_that_was_persisted_apart_is_refused(client, frame, step):
         pass
 
 
+def test_the_index_of_data_shows_whether_it_is_paired(client, frame):
+    moved = REORDERING["scramble"](frame)
+    with pytest.raises(ValueError, match=REMEDY):
+        reserve(data=persisted_apart(moved[FEATURES], moved.y)).acquire()
+    moved = dd.from_pandas(table(), 2).sort_values("a")
+    with reserve(data=persisted_apart(moved[FEATURES], moved.y)) as gang:
+        shares = gang.run(lambda rank: [(label_of(x.id) == y).all() for x, y in rank.parts])
+    assert all(map(all, shares))
+
+
 def test_ordinary_data_is_accepted(client):
     frame = dd.from_pandas(table(), 2)
     cleaned = frame[frame.a > 0.2].map_partitions(lambda part: part.fillna(0))
