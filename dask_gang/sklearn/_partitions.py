@@ -82,7 +82,7 @@ def load(
         if arrays := {i: source.further for i, source in enumerate(loaded) if source.further}:
             for i, futures in (await further.submit(client, arrays)).items():
                 loaded[i] = replace(loaded[i], futures=futures)
-        measures, _ = await distribute._measure(client, order, loaded)
+        measures, _ = await distribute.measure_paired(client, order, loaded)
         return list(map(Partitions, loaded, measures))
 
     try:

@@ -12,6 +12,9 @@ from dask_gang._gangs.client import pairing, rows
 from dask_gang._gangs.client.data import Parts, fetch
 from dask_gang._gangs.lineage import HARMLESS, Effect, TraceRows
 
+#: The gang is held already, so its check must not queue behind its members' ordinary tasks.
+_FIRST = 2**31
+
 
 class DataCheck:
     def __init__(self, parts: Parts) -> None:
@@ -33,7 +36,10 @@ class DataCheck:
             doubt = False
         if not doubt and not may_repeat and self._first is None:
             return
-        measuring = [client.map(rows.measure, c, with_index=doubt, pure=False) for c in columns]
+        measuring = [
+            client.map(rows.measure, column, with_index=doubt, pure=False, priority=_FIRST)
+            for column in columns
+        ]
         measures = await fetch(client, measuring)
         if doubt:
             # Collections of different lengths, such as two splits, are not meant to be paired.

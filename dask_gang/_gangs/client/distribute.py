@@ -85,7 +85,7 @@ async def distribute(
     if arrays := {i: source.further for i, source in enumerate(loaded) if source.further}:
         made = await further.submit(client, arrays)
         loaded = [replace(each, futures=made.get(i, each.futures)) for i, each in enumerate(loaded)]
-    measures, indexes = await _measure(client, order, loaded)
+    measures, indexes = await measure_paired(client, order, loaded)
     lengths = [[measure.length for measure in each] for each in measures]
     total = _common_length(lengths, len(members))
     # As many partitions as before, rounded up to the same number for each member.
@@ -134,7 +134,7 @@ async def group_sizes(client: Client, ids: Source) -> Any:
     return array_from_futures(futures, (tuple(counts),), np.empty(0, "int64"))
 
 
-async def _measure(
+async def measure_paired(
     client: Client, order: Order, loaded: Sequence[Source]
 ) -> tuple[list[list[Measure]], list[Labels | None]]:
     """The measures of the partitions, and the indexes, of collections whose rows belong together.
