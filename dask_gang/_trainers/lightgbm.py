@@ -54,13 +54,12 @@ def taking_turns(
     def train_in_turn(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         client = kwargs.get("client")
         block = current_block.get() if client is None else block_for(client)
-        if block.gang is not None and client is not None and _classifies(kwargs):
-            kwargs["client"] = _CheckingClasses(client)
         if block.gang is None:
             return original(*args, **kwargs)
         with turn(client) if block.turn is None else nullcontext():
-            if client is not None and (threads := threads_of(block_for(client))):
-                kwargs["client"] = _WithThreads(kwargs["client"], threads)
+            if client is not None:
+                threads = threads_of(block_for(client))
+                kwargs["client"] = _GangClient(client, threads, _classifies(kwargs))
             return original(*args, **kwargs)
 
     # Looking it up by its name would wait for another thread that is still importing LightGBM.
@@ -72,35 +71,32 @@ def _classifies(arguments: dict[str, Any]) -> bool:
     return issubclass(arguments.get("model_factory", object), classifier)
 
 
-class _WithThreads:
-    """A client whose workers have only a gang's share of their threads."""
+class _GangClient:
+    """The client that LightGBM gets in a gang. ``threads`` is the gang's share, if it has one."""
 
-    def __init__(self, client: Client, threads: int) -> None:
+    def __init__(self, client: Client, threads: int | None, classifies: bool) -> None:
         self._client = client
         self._threads = threads
+        self._classifies = classifies
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._client, name)
 
     def ncores(self) -> dict[str, int]:
-        return dict.fromkeys(self._client.nthreads(), self._threads)
+        return {worker: self._threads or n for worker, n in self._client.nthreads().items()}
 
+    def who_has(self, parts: list[Any]) -> dict[Any, list[str]]:
+        """This answer settles which rank gets which rows, and in what order.
 
-class _CheckingClasses:
-    """A client that refuses a training in which a worker lacks a class.
-
-    Each of LightGBM's ranks numbers the classes that it sees, so ranks that see different ones
-    train a wrong model. Which rank gets which rows is settled when LightGBM asks ``who_has``.
-    """
-
-    def __init__(self, client: Client) -> None:
-        self._client = client
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._client, name)
-
-    def who_has(self, parts: list[Any]) -> Any:
+        Dask's own is in the order of a set, with which no seed would give the same model twice.
+        """
         holders = self._client.who_has(parts)
+        if self._classifies:
+            self._check_classes(parts, holders)
+        return {part.key: holders[part.key] for part in parts}
+
+    def _check_classes(self, parts: list[Any], holders: dict[Any, list[str]]) -> None:
+        """Each rank numbers the classes that it sees, so a missing one gives a wrong model."""
         found = self._client.gather(self._client.map(_classes_of, parts))
         classes: dict[str, set[Any]] = {}
         for part, own in zip(parts, found, strict=True):
@@ -113,7 +109,6 @@ class _CheckingClasses:
                     f"{listing(lacking)}. Mix them with gang.distribute(X, y, shuffle=True). "
                     "If a class has very few rows, reserve fewer workers."
                 )
-        return holders
 
 
 def _classes_of(part: dict[str, Any]) -> set[Any]:

@@ -60,6 +60,12 @@ class TestBoosting:
         assert workers.isdisjoint(int(line.split()[-1]) for line in lines)
         assert np.array_equal(in_children, predictions(trainer, "thread"))
 
+    def test_a_fit_gives_the_same_model_every_time(self, client, trainer):
+        with reserve(2) as gang:
+            x, y = gang.distribute(*dataset(chunks=50))
+            fits = {model(trainer).fit(x, y).predict(x).compute().tobytes() for _ in range(6)}
+        assert len(fits) == 1
+
     @pytest.mark.parametrize("error", [RankExitError, FloatingPointError])
     def test_a_failing_rank_is_the_cause(self, client, trainer, error):
         victim = addresses(client)[1]
