@@ -1,6 +1,7 @@
 """Large arguments and results: their rate, and what they cost the scheduler, on both routes."""
 
 import asyncio
+import statistics
 import threading
 import time
 from contextlib import contextmanager
@@ -98,11 +99,12 @@ def echo(client, pool, route):
             client.gather(client.scatter(array, hash=False))
 
     ours(), stock()
-    ratio = cpu_seconds(ours) / cpu_seconds(stock)
+    ratios = [cpu_seconds(ours) / cpu_seconds(stock) for _ in range(5)]
+    ratio = statistics.median(ratios)
     cpu = scheduler_seconds(client, ours) / 5
     report(
         f"CPU of a pool's echo of 100 MB, {route}, against `scatter` and `gather`",
-        f"{ratio:.2f}x; scheduler {cpu * 1000:.0f} ms",
+        f"{ratio:.2f}x ({min(ratios):.2f} to {max(ratios):.2f}); scheduler {cpu * 1000:.0f} ms",
         "at most 1.5x",
         ratio <= 1.5,
     )

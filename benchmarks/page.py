@@ -18,6 +18,7 @@ from distributed.versions import get_versions
 from tornado.httpclient import AsyncHTTPClient
 
 from dask_gang import GangPlugin, reserve, status
+from dask_gang._channel.stream import greet
 from dask_gang._leases.lease import Lease
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._views.scheduler.service import InspectionService
@@ -58,8 +59,7 @@ async def stand_in(scheduler, number, versions):
         }
     )
     await worker.read()
-    await agent.write({"op": "gang_channel", "role": "worker", "id": address, "label": address})
-    return worker, agent
+    return worker, agent, await greet(agent, "worker", address, address)
 
 
 async def timed(work):
@@ -145,7 +145,7 @@ async def measure():
         await asyncio.gather(*tasks, return_exceptions=True)
         await client.close()
         # Once they have left, the scheduler has no stand-in to call as it closes.
-        for worker, agent in comms:
+        for worker, agent, _ in comms:
             worker.abort()
             agent.abort()
         while scheduler.workers:
