@@ -9,7 +9,9 @@ from dask_gang._bulk.packing import Label
 #: For each span in it, the id of the piece and where in that it starts and ends.
 Chunk = Sequence[tuple[str, int, int]]
 
-_BYTES = 2**22
+#: Each chunk costs two of Dask's RPCs, which outweigh the bytes of a smaller one. A larger one
+#: would hold up the scheduler's loop for longer.
+_BYTES = 2**23
 
 
 def cut(labels: Iterable[Label]) -> Iterator[Chunk]:

@@ -20,7 +20,7 @@ from dask_gang._channel.stream import Ping
 from dask_gang._hosting.scheduler import HostingService
 from dask_gang._hosting.worker import HostService
 
-SIZE = 5 * 2**20 + 5
+SIZE = 9 * 2**20 + 5
 
 
 @pytest.fixture(scope="module")
