@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import base64
 import hashlib
 import re
@@ -98,8 +99,12 @@ class _Page(_Handler):
             named = replace(timeline, workers=history.names())
             report = page.overview(model.summary(status), found, past, named, query, zone)
         picture = ""
+        # The tables, the picture and the HTML each take long enough on a large cluster that other
+        # work should get a turn between them.
+        await asyncio.sleep(0)
         if any(span.workers for span in timeline.spans) or not (query.find or query.id):
             picture = model.timeline_chart(timeline, zone).svg(standalone=False, width=self._width)
+            await asyncio.sleep(0)
         has_ranks = any(entry.id == query.id and entry.kind in _RANKED for entry in status.holders)
         html = render(
             "_views/templates/page.html",
