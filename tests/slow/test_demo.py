@@ -15,14 +15,13 @@ def test_demo_on_a_local_cluster():
         for _, start, end, score, alone, where in re.findall(row, output, re.MULTILINE)
     ]
     assert len(trainings) == 5
-    side_by_side = 0
     for index, (start, end, score, alone, workers) in enumerate(trainings):
         assert score > 0.9 and abs(score - alone) < 0.03
         for other_start, other_end, _, _, others in trainings[:index]:
             together = max(start, other_start) < min(end, other_end)
             assert not (together and workers & others)
-            side_by_side += together
-    assert side_by_side
+    # Which of the later trainings overlap depends on their speed. The first two start together.
+    assert output.index("runaway  has its workers") < output.index("xgb-1    is done")
     story = output[output.index("is interrupted") :]
     assert "next     has its workers" in story
     assert "~" not in output and "[LightGBM]" not in output
