@@ -18,7 +18,7 @@ _SUMMARY_KEYS = 20
 
 def plain_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:
     """A copy in which the scalars of NumPy, PyTorch and their like are Python's own."""
-    if not isinstance(metrics, Mapping):
+    if type(metrics) is not dict and not isinstance(metrics, Mapping):
         raise TypeError(
             f"metrics must be a dict such as {{'loss': 0.5}}, not {type(metrics).__name__}"
         )
