@@ -136,7 +136,9 @@ def test_each_round_is_a_step_of_a_trial(client, trainer, on_gang):
         if on_gang:
             dask_fit(trainer, trial.gang, callback, 1000, config["rate"])
             return
-        x, y = (array.compute() for array in dataset())
+        # Workers inherit this process's settings. If another test's client has left itself as the
+        # scheduler there, Dask refuses a bare compute() on a worker that has no client yet.
+        x, y = (array.compute(scheduler="sync") for array in dataset())
         module = import_module(trainer)
         if trainer == "xgboost":
             model = module.XGBRegressor(learning_rate=config["rate"], callbacks=[callback])
