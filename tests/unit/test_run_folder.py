@@ -10,7 +10,7 @@ import pytest
 from clusters import TESTS, python
 
 from dask_gang import CheckpointError
-from dask_gang._gangs.scheduler.pace import Lateness, Sign, Transfers, stalled_ranks
+from dask_gang._gangs.scheduler.pace import Lateness, Sign, TransferTimes, stalled_ranks
 from dask_gang._reports import transfer, view
 from dask_gang._reports.progress import Progress
 
@@ -134,7 +134,7 @@ def test_the_stalled_rank_is_the_one_that_has_come_least_far():
 
 
 def test_silence_is_excused_for_the_longest_transfer_in_it():
-    transfers = Transfers()
+    transfers = TransferTimes()
     for heard, start, end in [(0, 1, 2), (0, 3, 5), (5, 6, 8)]:
         transfers.add(0, heard, start, end)
     assert [transfers.longest(since) for since in (0, 2, 4, 7, 9)] == [4, 3, 2, 1, 0]

@@ -44,7 +44,7 @@ class Lateness:
         return Late(rank, times, len(self._delays), own / times)
 
 
-class Transfers:
+class TransferTimes:
     """The times in which ranks stored checkpoints or moved data, while their peers may have waited.
 
     A silent rank is excused for the longest one only. Otherwise a rank that checkpoints all the

@@ -49,7 +49,7 @@ class Watch:
         self._size = len(run.running)
         #: The last time at which the ranks had a good reason to be silent.
         self._excused = time.monotonic()
-        self._transfers = pace.Transfers()
+        self._transfers = pace.TransferTimes()
         #: For each rank that has begun, how many collectives it has entered, torch's included.
         self._entered: dict[int, int] = {}
         self._tasks: list[asyncio.Task[None]] = []
