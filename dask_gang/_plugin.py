@@ -10,11 +10,11 @@ from dask_gang._bulk.worker import PieceService
 from dask_gang._channel.bootstrap import PLUGIN_NAME, Recipe
 from dask_gang._channel.scheduler import Hub
 from dask_gang._channel.worker import Agent
+from dask_gang._data.scheduler import LineageService
 from dask_gang._gangs.scheduler.confinement import ConfinementService
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
 from dask_gang._gangs.scheduler.idleness import IdlenessService
 from dask_gang._gangs.scheduler.inputs import InputService
-from dask_gang._gangs.scheduler.lineage import LineageService
 from dask_gang._gangs.scheduler.reservations import ReservationService
 from dask_gang._gangs.scheduler.resources import ResourceService
 from dask_gang._gangs.scheduler.retries import RetryService

@@ -9,14 +9,11 @@ from dask.typing import Key
 
 from dask_gang._bulk.packing import Packed
 from dask_gang._channel.messages import Addressed, Message, Question
+from dask_gang._data.parts import Dataset
 from dask_gang._hosting.messages import Reply
 from dask_gang._hosting.processes.messages import ForWorker
 from dask_gang._leases.messages import Acquire
 from dask_gang._leases.share import SentShare
-
-#: Partitions for ranks: their name, which is None for ``rank.parts``; the member and the keys of
-#: each; and whether a rank gets each as a tuple.
-Dataset = tuple[str | None, Sequence[tuple[str, Sequence[Key]]], bool]
 
 # Between the owner and the scheduler. ``id`` is the lease's.
 

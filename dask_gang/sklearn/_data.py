@@ -17,8 +17,8 @@ from scipy import sparse
 from sklearn.base import is_classifier
 from sklearn.utils import _safe_indexing, get_tags, indexable
 
+from dask_gang._data.rows import for_dask
 from dask_gang._gangs.client.gang import Gang
-from dask_gang._gangs.client.rows import for_dask
 from dask_gang.sklearn._partitions import Partitions, compute
 
 #: Smaller data goes to each gang from the client, and so outlives any worker. Larger is scattered.

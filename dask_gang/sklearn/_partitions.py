@@ -15,8 +15,8 @@ from dask.delayed import delayed
 from distributed import Client
 from sklearn.utils import _safe_indexing
 
+from dask_gang._data import distribute, further, rows, sources
 from dask_gang._errors import add_note
-from dask_gang._gangs.client import distribute, further, rows, sources
 from dask_gang._runtime import clients
 
 

@@ -18,7 +18,7 @@ from dask.dataframe.dask_expr._expr import Expr
 from distributed import Client, futures_of
 
 from dask_gang._dask import conversions, frames, graphs
-from dask_gang._gangs.lineage import HARMLESS, Effect, effects_of
+from dask_gang._data.lineage import HARMLESS, Effect, effects_of
 
 TABLE = pd.DataFrame({"a": range(12), "b": [2, 0, 1] * 4, "c": 0.5, "y": range(12)})
 

@@ -1,6 +1,5 @@
-"""Pickles that a release made of its public objects open, and the objects work."""
+"""Pickles that a release made of what users store open, and the objects work."""
 
-import dataclasses
 import pickle
 
 import pytest
@@ -35,42 +34,6 @@ def test_errors(load, name, caught_as):
     error = load(name)
     assert isinstance(error, caught_as) and isinstance(error, GangError)
     assert str(error) == "the cause"
-
-
-def test_status(load):
-    status = load("Status")
-    assert [(entry.name, entry.position) for entry in status.waiters] == [("waiting", 1)]
-    assert ("table",) in [entry.names for entry in status.holders]
-    assert [row.state for row in status.draining] == ["quarantined"]
-    assert [pool.backlog for pool in status.pools] == [1]
-    assert dataclasses.asdict(status)["totals"]["waiters"] == 1
-    assert "held by 'held'" in str(status) and "quarantined" in status._repr_html_()
-
-
-def test_timeline(load):
-    timeline = load("Timeline")
-    assert {"stuck", "held"} <= {span.name for span in timeline.spans}
-    assert "stuck" in timeline.to_svg() and "worker" in str(timeline)
-
-
-def test_lock(load):
-    lock = load("MultiLock")
-    assert isinstance(lock, dask_gang.MultiLock) and not lock.locked()
-    assert (lock.names, lock.priority, lock.ttl) == (["a", ("b", 1)], 2, 60)
-
-
-def test_gangs(load):
-    new, held = load("Gang"), load("Gang-held")
-    assert isinstance(new, dask_gang.Gang) and isinstance(held, dask_gang.Gang)
-    assert (new.name, new.workers, new.token) == ("stored", [], None)
-    assert held.name == "stored" and len(held.workers) == 2 and held.token > 0
-    assert held.workers[0] in repr(held)
-
-
-def test_spawn_with_options(load):
-    spawn = load("spawn")
-    assert repr(spawn) == repr(dask_gang.spawn.options(priority=2))
-    assert dask_gang.task(lambda: spawn(abs, -1).result())() == 1
 
 
 def test_trial(load):

@@ -11,6 +11,7 @@ from distributed import Client
 
 from dask_gang._channel.client import channel_of
 from dask_gang._channel.messages import handles
+from dask_gang._data.rows import RowsError
 from dask_gang._errors import (
     GangError,
     LeaseLostError,
@@ -20,7 +21,6 @@ from dask_gang._errors import (
 )
 from dask_gang._gangs import messages
 from dask_gang._gangs.client.gang import Gang
-from dask_gang._gangs.client.rows import RowsError
 from dask_gang._gangs.client.run import RunLease
 from dask_gang._hosting.call import Call
 from dask_gang._leases.client import ClientLease

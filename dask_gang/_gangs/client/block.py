@@ -19,13 +19,13 @@ from dask_gang._channel.client import ask_scheduler
 from dask_gang._dask.client import runs_on, scheduler_of
 from dask_gang._dask.patches import Feature, Name, SharedPatches, patched
 from dask_gang._errors import GangError
-from dask_gang._gangs.annotations import GANG, TURN
 from dask_gang._gangs.client import origins
 from dask_gang._hosting.awaited import noting_waits
 from dask_gang._leases.client import GANGS
 from dask_gang._leases.messages import CheckHeld
 from dask_gang._locks.multilock import STOCK_LOCK, TURNS, Turn
 from dask_gang._runtime import clients
+from dask_gang._runtime.annotations import GANG, TURN
 from dask_gang._runtime.imports import after_import
 from dask_gang._runtime.loops import running_loop
 from dask_gang._runtime.scope import Block, block_for, current_block, step_aside

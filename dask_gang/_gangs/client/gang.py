@@ -14,17 +14,20 @@ from dask_gang._arguments import Duration
 from dask_gang._channel.client import ask_scheduler, open_channel_of
 from dask_gang._channel.messages import handles
 from dask_gang._dask.patches import Feature, require
+from dask_gang._data import distribute, sources
+from dask_gang._data.check import DataCheck
+from dask_gang._data.parts import Parts
 from dask_gang._display.report import Report
 from dask_gang._errors import GangError
 from dask_gang._gangs import messages
-from dask_gang._gangs.client import data, distribute, origins, sources
+from dask_gang._gangs.client import origins
 from dask_gang._gangs.client.block import (
     SUBMISSIONS,
     check_copy,
     check_copy_async,
     give_lightgbm_turns,
 )
-from dask_gang._gangs.client.data_check import DataCheck
+from dask_gang._gangs.client.inputs import wait_at_most
 from dask_gang._gangs.client.launch import pack_launch
 from dask_gang._gangs.client.request import Request, check_request, check_training
 from dask_gang._gangs.client.run import RunLease, pack_ranks
@@ -161,7 +164,7 @@ class Gang:
         self._request = request
         self._client = client
         #: What the ranks get: ``rank.parts`` under None, and ``rank.datasets``.
-        self._data: dict[str | None, data.Parts] = {}
+        self._data: dict[str | None, Parts] = {}
         self._data_check = DataCheck(request.parts)
         #: It is None unless the gang is held, or was lost and has not been released.
         self._id: str | None = None
@@ -443,9 +446,7 @@ class Gang:
                 account=request.account,
                 name=request.name,
                 priority=request.priority,
-                timeout=await data.wait_at_most(
-                    lease, futures, self._prepare("gang"), request.timeout
-                ),
+                timeout=await wait_at_most(lease, futures, self._prepare("gang"), request.timeout),
             )
             await lease.acquire(message, STOCK_LOCK)
             if request.isolation.kind == "process":
@@ -493,7 +494,7 @@ class Gang:
 
     async def _run(self, lease: RunLease, call: Call) -> list[Any]:
         if inputs := list(call.inputs.values()):
-            await self._while_held(data.wait_at_most(lease, inputs, self._prepare("run"), None))
+            await self._while_held(wait_at_most(lease, inputs, self._prepare("run"), None))
         return await lease.run(call, self._data, self.name, self._request.stall_timeout)
 
     def _prepare(self, kind: Literal["gang", "run"]) -> messages.Prepare:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from dask_gang import _arguments
 from dask_gang._arguments import shown
-from dask_gang._gangs.client.data import Parts, parts_of
+from dask_gang._data.parts import Parts, parts_of
 from dask_gang._gangs.placement import STRATEGIES
 from dask_gang._hosting.isolation import THREADS, Isolation
 

@@ -12,9 +12,9 @@ from dask_gang import _arguments
 from dask_gang._bulk.client import Transfers
 from dask_gang._bulk.messages import Collect, Supply
 from dask_gang._channel.messages import Message, handles
+from dask_gang._data.parts import Parts, as_datasets
 from dask_gang._errors import LeaseLostError, StalledError, add_note
 from dask_gang._gangs import messages
-from dask_gang._gangs.client.data import Parts, as_datasets
 from dask_gang._hosting.call import Call, pack, read_reply
 from dask_gang._hosting.processes.printing import PrintingLease
 from dask_gang._locks.multilock import STOCK_LOCK

@@ -18,12 +18,12 @@ from dask_gang._channel.scheduler import Graph, Hub, Peer, Service
 from dask_gang._dask import steering
 from dask_gang._dask.steering import Restrictions
 from dask_gang._errors import GangError, InfeasibleError, WorkerLostError
-from dask_gang._gangs.annotations import EXECUTOR, GANG, HOME, PINNED, PROCESS, TURN
 from dask_gang._gangs.messages import Drained
 from dask_gang._gangs.scheduler import candidates
 from dask_gang._hosting.processes.scheduler import IsolationService
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
+from dask_gang._runtime.annotations import EXECUTOR, GANG, HOME, PINNED, PROCESS, TURN
 from dask_gang._text import amounts, listing, printable
 from dask_gang._trainers import lightgbm
 

@@ -21,11 +21,11 @@ from distributed.scheduler import TaskState
 from dask_gang._channel.messages import handles
 from dask_gang._channel.scheduler import Graph, Hub, Peer, Service
 from dask_gang._dask import steering
-from dask_gang._gangs.annotations import GANG
 from dask_gang._hosting.awaited import Awaited, KeptOut
 from dask_gang._hosting.messages import Admit
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
+from dask_gang._runtime.annotations import GANG
 from dask_gang._text import plural, printable
 
 

@@ -13,12 +13,12 @@ from dask_gang._channel.messages import handles, to_problem
 from dask_gang._channel.scheduler import Graph, Hub, Peer, Service
 from dask_gang._dask import steering
 from dask_gang._errors import LeaseLostError
-from dask_gang._gangs.annotations import GANG
 from dask_gang._gangs.messages import ActorsAtWork
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
 from dask_gang._gangs.scheduler.resources import ResourceService
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
+from dask_gang._runtime.annotations import GANG
 from dask_gang._text import age
 
 #: The seconds between two looks. A hook on the end of every task would slow other people's tasks.

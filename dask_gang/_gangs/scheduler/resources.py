@@ -17,11 +17,11 @@ from dask_gang._channel.scheduler import Graph, Hub, Peer, Service
 from dask_gang._dask import resources, steering
 from dask_gang._errors import DeadlockError
 from dask_gang._gangs import withholding
-from dask_gang._gangs.annotations import GANG
 from dask_gang._gangs.scheduler import candidates
 from dask_gang._gangs.withholding import DRAWS_ON, SLACK, WITHHOLD
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
+from dask_gang._runtime.annotations import GANG
 from dask_gang._runtime.scope import task_label
 from dask_gang._text import amounts, listing, plural, printable
 

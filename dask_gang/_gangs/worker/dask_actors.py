@@ -10,8 +10,8 @@ from dask.typing import Key
 from dask_gang._channel.worker import Agent, WorkerService
 from dask_gang._dask import worker as internals
 from dask_gang._dask.patches import Feature, Name, handling, patched, patched_handler
-from dask_gang._gangs.annotations import GANG
 from dask_gang._gangs.messages import ActorsAtWork
+from dask_gang._runtime.annotations import GANG
 from dask_gang._runtime.scope import NO_BLOCK, Block, current_block
 
 #: A call counts for this many seconds more, so that a quick series of them needs no messages.

@@ -8,11 +8,11 @@ from dask_gang._channel.messages import handles
 from dask_gang._channel.worker import Agent, WorkerService
 from dask_gang._dask import worker as internals
 from dask_gang._dask.patches import handling
-from dask_gang._gangs.annotations import PINNED
 from dask_gang._gangs.client.block import SUBMISSIONS
 from dask_gang._gangs.messages import Drained, GetPinnedStack
 from dask_gang._gangs.worker.trainer import TrainerService
 from dask_gang._hosting import stacks
+from dask_gang._runtime.annotations import PINNED
 
 
 class PinnedTaskService(WorkerService):

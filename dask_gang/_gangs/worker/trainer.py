@@ -19,7 +19,6 @@ from dask_gang._dask import worker as internals
 from dask_gang._dask.children import WrappingExecutor
 from dask_gang._dask.patches import handling
 from dask_gang._errors import GangError, RankExitError
-from dask_gang._gangs.annotations import EXECUTOR, PROCESS
 from dask_gang._hosting.call import read_reply
 from dask_gang._hosting.host import CallHost
 from dask_gang._hosting.messages import HostStopped, Replies, Reply, RunCall
@@ -29,6 +28,7 @@ from dask_gang._hosting.processes.pipe import Pipe
 from dask_gang._hosting.processes.worker import Child, ProcessService
 from dask_gang._hosting.worker import HostService
 from dask_gang._runtime import payload
+from dask_gang._runtime.annotations import EXECUTOR, PROCESS
 from dask_gang._runtime.future import Future
 from dask_gang._runtime.scope import Block
 from dask_gang._trainers import lightgbm

@@ -15,12 +15,12 @@ from dask.typing import Key
 from distributed import Client, Future
 
 from dask_gang._dask import graphs
-from dask_gang._gangs.annotations import HOME
-from dask_gang._gangs.client import rows
-from dask_gang._gangs.client.data import parts_of
-from dask_gang._gangs.client.further import Further
-from dask_gang._gangs.client.rows import is_a
-from dask_gang._gangs.lineage import HARMLESS, REORDERING, Effect, effects_of
+from dask_gang._data import rows
+from dask_gang._data.further import Further
+from dask_gang._data.lineage import HARMLESS, REORDERING, Effect, effects_of
+from dask_gang._data.parts import parts_of
+from dask_gang._data.rows import is_a
+from dask_gang._runtime.annotations import HOME
 
 #: Local data is cut into partitions of at most this size, which is that of Dask's arrays.
 _PARTITION_BYTES = 2**27

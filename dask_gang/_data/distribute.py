@@ -17,13 +17,13 @@ from distributed import Client, Future
 from dask_gang import _arguments
 from dask_gang._channel.client import ask_scheduler
 from dask_gang._dask.graphs import array_from_futures
-from dask_gang._gangs.annotations import HOME
-from dask_gang._gangs.client import further, mixing, pairing, rows, sources
-from dask_gang._gangs.client.data import Parts, fetch, parts_of
-from dask_gang._gangs.client.rows import Labels, Measure
-from dask_gang._gangs.client.sources import Source
-from dask_gang._gangs.lineage import PAIRED, TraceRows
+from dask_gang._data import further, mixing, pairing, rows, sources
+from dask_gang._data.lineage import PAIRED, TraceRows
+from dask_gang._data.parts import Parts, fetch, parts_of
+from dask_gang._data.rows import Labels, Measure
+from dask_gang._data.sources import Source
 from dask_gang._hosting.call import wait_for_inputs
+from dask_gang._runtime.annotations import HOME
 from dask_gang._runtime.scope import current_block
 
 #: One collection's partitions.

@@ -8,9 +8,9 @@ from collections import defaultdict
 from distributed import Client
 
 from dask_gang._channel.client import ask_scheduler
-from dask_gang._gangs.client import pairing, rows
-from dask_gang._gangs.client.data import Parts, fetch
-from dask_gang._gangs.lineage import HARMLESS, Effect, TraceRows
+from dask_gang._data import pairing, rows
+from dask_gang._data.lineage import HARMLESS, Effect, TraceRows
+from dask_gang._data.parts import Parts, fetch
 
 #: The gang is held already, so its check must not queue behind its members' ordinary tasks.
 _FIRST = 2**31

@@ -10,8 +10,8 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dask_gang._gangs.client.rows import Labels, Measure, RowsError
-from dask_gang._gangs.lineage import REORDERING, Effect, Lineage
+from dask_gang._data.lineage import REORDERING, Effect, Lineage
+from dask_gang._data.rows import Labels, Measure, RowsError
 
 SELECT_TOGETHER = (
     "Select them from one dataframe, and convert them afterwards:\n"

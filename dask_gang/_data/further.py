@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from distributed import Client, Future
 
 from dask_gang._dask import graphs
-from dask_gang._gangs.client import rows
-from dask_gang._gangs.client.data import fetch
-from dask_gang._gangs.client.pairing import SELECT_TOGETHER
+from dask_gang._data import rows
+from dask_gang._data.pairing import SELECT_TOGETHER
+from dask_gang._data.parts import fetch
 
 
 class Further(NamedTuple):

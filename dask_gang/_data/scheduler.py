@@ -14,7 +14,7 @@ from distributed.scheduler import TaskState
 from dask_gang._channel.messages import handles
 from dask_gang._channel.scheduler import Peer, Service
 from dask_gang._dask import graphs
-from dask_gang._gangs.lineage import PAIRED, Lineage, TraceRows, effects_of
+from dask_gang._data.lineage import PAIRED, Lineage, TraceRows, effects_of
 
 
 class LineageService(Service):

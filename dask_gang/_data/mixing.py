@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from dask_gang._gangs.client import rows
+from dask_gang._data import rows
 
 #: Some rows of every collection, and the key of each row.
 Hand = tuple[Any, list[Any]]

@@ -1,0 +1,1 @@
+"""Spreading collections over a gang, and keeping their rows paired."""
