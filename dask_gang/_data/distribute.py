@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 import secrets
 import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from operator import getitem
 from typing import Any, cast
 
@@ -15,15 +16,17 @@ from dask.typing import Key
 from distributed import Client, Future
 
 from dask_gang import _arguments
-from dask_gang._channel.client import ask_scheduler
-from dask_gang._dask.graphs import array_from_futures
-from dask_gang._data import further, mixing, pairing, rows, sources
-from dask_gang._data.lineage import PAIRED, TraceRows
+from dask_gang._data import categories, mixing, rows, sources
+from dask_gang._data._dask.graphs import array_from_futures
+from dask_gang._data.categories import Categories
+from dask_gang._data.lineage import PAIRED
+from dask_gang._data.measures import has_default_index, index_of
 from dask_gang._data.parts import Parts, fetch, parts_of
-from dask_gang._data.rows import Labels, Measure
 from dask_gang._data.sources import Source
+from dask_gang._data.tables import Table, measure_paired
 from dask_gang._hosting.call import wait_for_inputs
 from dask_gang._runtime.annotations import HOME
+from dask_gang._runtime.future import Work
 from dask_gang._runtime.scope import current_block
 
 #: One collection's partitions.
@@ -31,11 +34,10 @@ Column = Sequence["Future[Any]"]
 
 
 @dataclass(frozen=True)
-class Order:
+class _Options:
     """The arguments of ``distribute``, checked."""
 
-    #: The collections, and then the ids of the groups unless they are one of those.
-    inputs: list[Any]
+    #: How many collections there are. The ids of the groups follow, unless they are one of them.
     wanted: int
     #: None if the rows keep their order.
     seed: int | None
@@ -44,14 +46,31 @@ class Order:
     drop_remainder: bool
 
 
-def check_order(
-    collections: Sequence[Any], shuffle: object, seed: object, groups: Any, drop_remainder: object
-) -> Order:
+def start_distribute(
+    client: Client,
+    members: Sequence[str],
+    datasets: Mapping[str | None, Parts],
+    collections: Sequence[Any],
+    *,
+    shuffle: object,
+    seed: object,
+    groups: Any,
+    drop_remainder: object,
+    name: object,
+) -> Work[tuple[Any, Parts]]:
+    """Check the arguments of `Gang.distribute`, and start computing them.
+
+    Call this in the gang's block on the caller's thread, and the result in that block on the
+    client's loop. That gives what the user gets, and the partitions for the ranks. A worker is
+    among the ``members`` once for each of its ranks, and ``datasets`` is what these have so far.
+    """
     if not collections:
         raise TypeError("distribute needs at least one array or dataframe")
     for argument, flag in (("shuffle", shuffle), ("drop_remainder", drop_remainder)):
         if flag not in (True, False):
             raise TypeError(f"{argument} must be True or False, not {flag!r}")
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {name!r}")
     number = (
         secrets.randbits(63) if seed is None else _arguments.whole_number(seed, "seed", minimum=0)
     )
@@ -61,68 +80,70 @@ def check_order(
         position = next((i for i, c in enumerate(collections) if c is groups), len(inputs))
         if position == len(inputs):
             inputs.append(sources.check(groups, "groups"))
-    return Order(
-        inputs, len(collections), number if shuffle else None, position, bool(drop_remainder)
+    options = _Options(
+        len(collections), number if shuffle else None, position, bool(drop_remainder)
     )
+    beside = [parts.categories for other, parts in datasets.items() if other != name]
+    loaded = sources.load(client, members, inputs)
+    return partial(_distribute, client, members, options, loaded, categories.longest(beside))
 
 
-def check_ids(ids: Any) -> Any:
+def start_group_sizes(client: Client, members: Sequence[str], ids: Any) -> Work[Any]:
+    """The same as `start_distribute`, for `Gang.group_sizes`."""
     if not dask.is_dask_collection(ids):
         raise TypeError(
             f"group_sizes takes the ids that distribute returned, not a {type(ids).__name__}: "
             "X, y, qid = gang.distribute(X, y, qid, groups=qid)"
         )
-    return sources.check(ids, "group_sizes")
+    (loaded,) = sources.load(client, members, [sources.check(ids, "group_sizes")])
+    return partial(_group_sizes, client, loaded)
 
 
-async def distribute(
-    client: Client, members: Sequence[str], order: Order, loaded: Sequence[Source]
-) -> tuple[list[Any], Parts]:
-    """Return the collections, and their partitions for the ranks. Call it in the gang's block.
-
-    A worker that has several ranks is among the ``members`` once for each.
-    """
-    if arrays := {i: source.further for i, source in enumerate(loaded) if source.further}:
-        made = await further.submit(client, arrays)
-        loaded = [replace(each, futures=made.get(i, each.futures)) for i, each in enumerate(loaded)]
-    measures, indexes = await measure_paired(client, order, loaded)
-    lengths = [[measure.length for measure in each] for each in measures]
+async def _distribute(
+    client: Client,
+    members: Sequence[str],
+    options: _Options,
+    loaded: Sequence[Source],
+    earlier: Categories,
+) -> tuple[Any, Parts]:
+    titles = [*(f"argument {index + 1}" for index in range(options.wanted)), "groups"]
+    tables = await measure_paired(client, loaded, titles, earlier)
+    lengths = [table.lengths for table in tables]
     total = _common_length(lengths, len(members))
     # As many partitions as before, rounded up to the same number for each member.
     each = min(-(-max(map(len, lengths)) // len(members)), total // len(members))
     count = each * len(members)
-    kept = total - total % len(members) if order.drop_remainder else total
+    kept = total - total % len(members) if options.drop_remainder else total
     tasks = _Tasks(client, members)
 
-    def recut(position: int, bounds: Sequence[int]) -> Column:
-        return tasks.recut(loaded[position], measures[position], bounds)
-
     bounds, even = _even(kept, count), _even(total, count)
-    in_place = order.seed is None
-    if order.groups is not None:
-        ids = recut(order.groups, even)
-        planned = tasks.plan_groups(ids, each, order)
+    in_place = options.seed is None
+    if options.groups is not None:
+        ids = tasks.recut(tables[options.groups], even)
+        planned = tasks.plan_groups(ids, each, options)
         bounds, in_place = await fetch(client, client.submit(getitem, planned, 0))
-    columns = [recut(index, bounds if in_place else even) for index in range(order.wanted)]
-    alignments = tasks.align(columns, indexes)
-    if not in_place and order.groups is not None:
+    tables = tables[: options.wanted]
+    columns = [tasks.recut(table, bounds if in_place else even) for table in tables]
+    alignments = tasks.align(columns, tables)
+    if not in_place and options.groups is not None:
         columns = tasks.group(columns, ids, planned, bounds)
     elif not in_place:
-        columns, bounds = tasks.shuffle(columns, even, kept, order.seed)
+        columns, bounds = tasks.shuffle(columns, even, kept, options.seed)
 
     sizes = tuple(high - low for low, high in itertools.pairwise(bounds))
     results = [
         tasks.assemble(*arguments, sizes)
-        for arguments in zip(loaded[: order.wanted], columns, alignments, strict=True)
+        for arguments in zip(tables, columns, alignments, strict=True)
     ]
     futures = tuple(future for column in columns for future in column)
     await wait_for_inputs(client, [*futures, *parts_of(results).futures], current_block.get().gang)
     keys = tuple(tuple(future.key for future in part) for part in zip(*columns, strict=True))
-    return results, Parts(keys, order.wanted > 1, tasks.homes(len(sizes)), futures)
+    known = categories.longest([table.categories for table in tables])
+    parts = Parts(keys, options.wanted > 1, tasks.homes(len(sizes)), futures, categories=known)
+    return tuple(results) if parts.zipped else results[0], parts
 
 
-async def group_sizes(client: Client, ids: Source) -> Any:
-    """Call it in the gang's block."""
+async def _group_sizes(client: Client, ids: Source) -> Any:
     import numpy as np
 
     stretches = client.map(mixing.runs, ids.futures, pure=False)
@@ -132,35 +153,6 @@ async def group_sizes(client: Client, ids: Source) -> Any:
     futures = client.get(graph, list(graph), sync=False)
     await wait_for_inputs(client, futures, current_block.get().gang)
     return array_from_futures(futures, (tuple(counts),), np.empty(0, "int64"))
-
-
-async def measure_paired(
-    client: Client, order: Order, loaded: Sequence[Source]
-) -> tuple[list[list[Measure]], list[Labels | None]]:
-    """The measures of the partitions, and the indexes, of collections whose rows belong together.
-
-    An array's own ``chunks`` will not do: they may have been counted in an earlier computation.
-    """
-    several = sum(source.shape is None for source in loaded) > 1
-    measuring = [
-        client.map(rows.measure, source.futures, with_index=several and source.shape is None)
-        for source in loaded
-    ]
-    measures = await fetch(client, measuring)
-    lengths = [[measure.length for measure in each] for each in measures]
-    indexes = [pairing.index_of(each) for each in measures]
-    remote = [index for index, source in enumerate(loaded) if not source.local]
-    if len(remote) > 1:
-        question = TraceRows([[future.key for future in loaded[i].futures] for i in remote])
-        lineages = await ask_scheduler(client, question)
-        titles = [*(f"argument {index + 1}" for index in range(order.wanted)), "groups"]
-        pairing.check(
-            [
-                pairing.History(titles[i], lineage, loaded[i].origins, lengths[i], indexes[i])
-                for i, lineage in zip(remote, lineages, strict=True)
-            ]
-        )
-    return measures, indexes
 
 
 def _common_length(lengths: list[list[int]], members: int) -> int:
@@ -208,16 +200,11 @@ class _Tasks:
         with dask.annotate(**{HOME: homes.get}):
             return list(self._client.get({**graph, **(inner or {})}, list(graph), sync=False))
 
-    def recut(self, source: Source, measures: Sequence[Measure], bounds: Sequence[int]) -> Column:
-        """Slices are cut where their source lies, so that only they travel.
-
-        If Dask computes a lost partition again, its rows must fit those that were not lost.
-        """
-        sizes = [measure.length for measure in measures]
-        partitions = [
-            future if source.local else (rows.unchanged, future, measure.fingerprint)
-            for future, measure in zip(source.futures, measures, strict=True)
-        ]
+    def recut(self, table: Table, bounds: Sequence[int]) -> Column:
+        """Slices are cut where their source lies, so that only they travel."""
+        sizes, source = table.lengths, table.source
+        pairs = enumerate(zip(source.futures, table.measuring, strict=True))
+        partitions = [(table.reader(index), *pair) for index, pair in pairs]
         name, starts = _name("distribute_slice"), [0, *itertools.accumulate(sizes)]
         slices: dict[Key, Any] = {}
         joins = []
@@ -232,18 +219,19 @@ class _Tasks:
             joins.append((rows.join, *pieces))
         return self._submit(joins, PAIRED, slices, 1 + len(source.shape or ()))
 
-    def align(self, columns: list[Column], indexes: Sequence[Labels | None]) -> list[str]:
+    def align(self, columns: list[Column], tables: Sequence[Table]) -> list[str]:
         """Return a name for each column, which frames share if they have the same index.
 
         pandas pairs by index, and we by position. So that these agree, a frame whose index merely
         counts its rows is given that of another.
         """
-        frames = {i: index for i, index in enumerate(indexes[: len(columns)]) if index is not None}
-        first = min(frames, key=lambda i: frames[i].counts_from is not None, default=0)
+        frames = {i: index for i, each in enumerate(tables) if (index := index_of(each.measures))}
+        counting = {i for i in frames if has_default_index(tables[i].measures)}
+        first = min(frames, key=counting.__contains__, default=0)
         token = uuid.uuid4().hex
         names = [f"{token}-{position}" for position in range(len(columns))]
         for position, index in frames.items():
-            if index.counts_from is not None and not pairing.same_index(index, frames[first]):
+            if position in counting and index[:2] != frames[first][:2]:
                 pairs = zip(columns[position], columns[first], strict=True)
                 tasks = [(rows.with_index_of, *pair) for pair in pairs]
                 columns[position], index = self._submit(tasks, PAIRED), frames[first]
@@ -264,10 +252,10 @@ class _Tasks:
             bounds += [start + cut for cut in _even(len(range(member, kept, size)), each)[1:]]
         return self._exchange(deals, columns, bounds), bounds
 
-    def plan_groups(self, ids: Column, each: int, order: Order) -> Future[Any]:
+    def plan_groups(self, ids: Column, each: int, options: _Options) -> Future[Any]:
         tallies = self._submit([(mixing.tally, part) for part in ids], "distribute_tally")
-        options = len(self._members), each, order.seed, order.drop_remainder
-        planned: Future[Any] = self._client.submit(mixing.plan_groups, *options, *tallies)
+        terms = len(self._members), each, options.seed, options.drop_remainder
+        planned: Future[Any] = self._client.submit(mixing.plan_groups, *terms, *tallies)
         return planned
 
     def group(
@@ -310,12 +298,10 @@ class _Tasks:
             for position, column in enumerate(columns)
         ]
 
-    def assemble(
-        self, source: Source, column: Column, alignment: str, sizes: tuple[int, ...]
-    ) -> Any:
-        meta = source.meta
+    def assemble(self, table: Table, column: Column, alignment: str, sizes: tuple[int, ...]) -> Any:
+        source, meta = table.source, table.meta
         if source.shape is None:
-            from dask_gang._dask import frames
+            from dask_gang._data._dask import frames
 
             return frames.from_futures(column, meta, alignment)
         if source.local and type(meta := rows.for_dask(meta)) is not type(source.meta):

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 
 from distributed import Client, Future
 
-from dask_gang._dask import graphs
 from dask_gang._data import rows
+from dask_gang._data._dask import graphs
 from dask_gang._data.pairing import SELECT_TOGETHER
 from dask_gang._data.parts import fetch
+from dask_gang._errors import RowsError
 
 
 class Further(NamedTuple):
@@ -36,7 +37,7 @@ async def submit(client: Client, arrays: Mapping[int, Further]) -> dict[int, lis
         lengths = await fetch(client, [planned, client.map(rows.count, partitions)])
         bounds, starts = ([0, *itertools.accumulate(each)] for each in lengths)
         if bounds[-1] != starts[-1]:
-            raise rows.RowsError(
+            raise RowsError(
                 "the dataframe of these arrays has another number of rows whenever it is computed. "
                 + SELECT_TOGETHER
             )

@@ -1,17 +1,21 @@
-"""What tasks can do to the order of rows, and how ``distribute`` asks the scheduler about it."""
+"""Tells which of the steps that made a collection could have changed the order of its rows.
+
+Only the scheduler knows that of a collection that is persisted, and of what was really run. Dask's
+own steps are known by their names. A user's function is never looked into: it might do anything.
+"""
 
 from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from types import CodeType
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dask.typing import Key
+from distributed.scheduler import TaskState
 
-from dask_gang._channel.messages import Question
-from dask_gang._dask import graphs
+from dask_gang._data._dask import graphs
 
 
 class Effect:
@@ -24,22 +28,15 @@ class Effect:
     SHUFFLE = "a shuffle"
     #: An inner merge that needs no shuffle.
     LOOKUP = "an inner merge"
-    #: The name of a user's function follows. It might be random.
+    #: The name of a user's function follows.
     FUNCTION = "the function"
-    #: The same, for one whose code names a way to shuffle.
-    SHUFFLING = "the shuffling function"
-    FILTER = "a filter"
-    #: After this, the same rows may be in other partitions.
-    RECUT = "new partitions"
-    #: After this, the same rows may have another index, which still tells them apart.
-    RELABEL = "another index"
     #: After this, the index no longer tells which row is which.
     NEW_INDEX = "a new index"
     FRAME = "a step of a dataframe"
 
 
-#: Steps that keep all rows, in their order.
-HARMLESS = frozenset({Effect.FRAME, Effect.NEW_INDEX, Effect.RECUT, Effect.RELABEL})
+#: Steps that give the same rows in the same order whenever they run.
+HARMLESS = frozenset({Effect.FRAME, Effect.NEW_INDEX})
 REORDERING = (
     Effect.SORT,
     Effect.MERGE,
@@ -51,14 +48,9 @@ REORDERING = (
 #: The groups of the results of ``distribute`` start with this, and then with the same token.
 PAIRED = "distribute"
 
-#: The effects of each group of tasks that a collection stems from.
-Lineage = Mapping[str, Sequence[str]]
-
-
-class TraceRows(Question[Sequence[Lineage]]):
-    #: The keys of each collection's partitions.
-    collections: Sequence[Sequence[Key]]
-
+#: The effects of each step that a collection stems from. A step is a group of tasks and a number
+#: that tells its runs apart. With the number -1 it only shows which collections are related.
+Lineage = Mapping[tuple[str, int], Sequence[str]]
 
 _LIBRARIES = {
     *("dask", "distributed", "fsspec", "numpy", "pandas", "partd", "pyarrow", "scipy"),
@@ -72,19 +64,81 @@ _EFFECTS = {
     Effect.SAMPLE: re.compile(r"\bsample$|pd_split"),
     Effect.DEDUPLICATION: re.compile("drop_duplicates|DropDuplicates"),
     Effect.NEW_INDEX: re.compile("reset_index|merge_(chunk|unpack|asof)"),
-    Effect.FILTER: re.compile(r"\b(dropna|query|getitem_variadic)$"),
-    Effect.RECUT: re.compile("concat|_load_multiple_files|split_evenly|boundary_slice"),
-    Effect.RELABEL: re.compile("(set|assign)_index|SetIndex|rename|to_timestamp|shift"),
 }
-#: By the names in the code of a user's function.
-_SHUFFLES = re.compile(r"\b(sample|shuffle|permutation|permuted|randperm)\b")
-_RESETS = re.compile(r"\b(reset|ignore)_index\b")
-_DRAWS = re.compile("rand|rng|sample|shuffle|permut|choice")
+
+
+def trace(tasks: Mapping[Key, TaskState], collections: Sequence[Sequence[Key]]) -> list[Lineage]:
+    """The lineage of each collection, from the keys of its partitions and the scheduler's tasks."""
+    ends = [[tasks[key] for key in keys if key in tasks] for keys in collections]
+    pasts = [_past(each) for each in ends]
+    # What came before a call of distribute that all stem from is left out: it paired the rows.
+    calls = set.intersection(*({_call_of(task) for task in past} for past in pasts)) - {""}
+    if calls:
+        pasts = [_past(each, calls) for each in ends]
+    stale = [_run_again(past) for past in pasts]
+    repeated = set().union(*stale)
+    return [_lineage(past, own, repeated, calls) for past, own in zip(pasts, stale, strict=True)]
+
+
+def _past(ends: Sequence[TaskState], calls: Collection[str] = ()) -> set[TaskState]:
+    stack, seen = list(ends), set(ends)
+    while stack:
+        if _call_of(task := stack.pop()) not in calls:
+            stack += (new := task.dependencies - seen)
+            seen |= new
+    return seen
+
+
+def _call_of(task: TaskState) -> str:
+    name = task.group.name
+    return name.rpartition("-")[0] if name.startswith(f"{PAIRED}-") else ""
+
+
+def _run_again(tasks: Iterable[TaskState]) -> set[TaskState]:
+    """The inputs of these tasks, near or far, that Dask has run once more since they were used.
+
+    That happens when collections are persisted one by one. The scheduler numbers all runs in order.
+    """
+    again: set[TaskState] = set()
+    ran = (task for task in tasks if task.run_id is not None)
+    for user in sorted(ran, key=lambda task: task.run_id or 0):
+        stack = [user]
+        while stack:
+            inputs = stack.pop().dependencies - again
+            later = [task for task in inputs if (task.run_id or 0) > (user.run_id or 0)]
+            again.update(later)
+            stack += later
+    return again
+
+
+def _lineage(
+    past: set[TaskState], stale: set[TaskState], repeated: set[TaskState], calls: Collection[str]
+) -> Lineage:
+    """``stale`` has run again since this collection used it, and ``repeated`` since any did."""
+    related: set[str] = set()
+    effects: dict[str, set[str]] = {}
+    runs: Counter[str] = Counter()
+    examined = set()
+    for task in past:
+        if (call := _call_of(task)) in calls:
+            related.add(call)
+            continue
+        # Only partitions have tuples as keys. The group of any other task, such as a delayed call,
+        # has unrelated ones in it, so that task is a step by itself.
+        is_partition = isinstance(task.key, tuple)
+        name = task.group.name if is_partition else str(task.key)
+        runs[name] += (task.run_id or 0) if task in stale else 0
+        # The tasks of a group do the same, but for aliases.
+        if (is_partition or task in repeated) and (name, type(task.run_spec)) not in examined:
+            examined.add((name, type(task.run_spec)))
+            effects.setdefault(name, set()).update(effects_of(task.run_spec))
+            related |= {name, *graphs.fused_groups(task.run_spec)}
+    steps = {(name, runs[name]): sorted(each) for name, each in effects.items()}
+    return {**{(name, -1): () for name in related}, **steps}
 
 
 def effects_of(task: Any) -> set[str]:
-    items = list(graphs.contents(task))
-    options = [item for item in items if isinstance(item, dict)]
+    options = [item for item in graphs.contents(task) if isinstance(item, dict)]
     ways = {how for each in options if isinstance(how := each.get("how"), str)}
     effects: set[str] = set()
     users = []
@@ -96,56 +150,15 @@ def effects_of(task: Any) -> set[str]:
         if module.partition(".")[0] in _LIBRARIES and not module.startswith("numpy.random"):
             effects.update(_library_effects(module, name, ways))
         elif not module.startswith("dask_gang."):
-            users.append((f"{module}.{name}", getattr(function, "__code__", None), step))
-    for title, code, step in users:
-        effects.update(_user_effects(title, code, None if Effect.FRAME in effects else step))
+            code = getattr(function, "__code__", None)
+            line = f" (line {code.co_firstlineno})" if code else ""
+            users.append((f"{Effect.FUNCTION} {module}.{name}{line}", step))
+    # An array's step keeps its name in every plan, which that of a dataframe does not. With that
+    # name, a function that was applied to X and to y is not taken for one step that ran twice.
+    effects.update([title if Effect.FRAME in effects else f"{title} in {s}" for title, s in users])
     if any(each.get("ignore_index") is True for each in options):
         effects.add(Effect.NEW_INDEX)
-    if any(map(_filters, items)):
-        effects.add(Effect.FILTER)
-    if any(map(_slices_rows, items)):
-        effects.add(Effect.RECUT)
     return effects
-
-
-def _filters(item: Any) -> bool:
-    # Dask hands a filter on Parquet files to their reader.
-    options = getattr(item, "common_kwargs", item) if callable(item) else item
-    filters = options.get("filters") if isinstance(options, dict) else None
-    return filters is not None or graphs.is_masking(item)
-
-
-def _slices_rows(item: Any) -> bool:
-    first = item[0] if isinstance(item, tuple) and item else None
-    return isinstance(first, slice) and first != slice(None)
-
-
-def _user_effects(title: str, code: CodeType | None, step: str | None) -> Iterator[str]:
-    """An array's ``step`` keeps its name in every plan, which that of a dataframe does not.
-
-    With that name in the effect, a function that was applied to X and to y is not taken for one
-    step that ran twice. If it draws random numbers, that is just as bad.
-    """
-    words = " ".join(_names(code)) if code else title
-    title += f" (line {code.co_firstlineno})" if code else ""
-    if _SHUFFLES.search(words):
-        yield f"{Effect.SHUFFLING} {title}"
-        if _RESETS.search(words):
-            yield from (Effect.SHUFFLE, Effect.NEW_INDEX)
-    elif step and code and not _DRAWS.search(words):
-        yield f"{Effect.FUNCTION} {title} in {step}"
-    else:
-        yield f"{Effect.FUNCTION} {title}"
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    """The globals, attributes and keywords that the code uses."""
-    yield from (*code.co_names, *code.co_freevars)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
-        elif isinstance(constant, tuple) and "ignore_index" in constant:
-            yield "ignore_index"
 
 
 def _library_effects(module: str, name: str, ways: set[str]) -> Iterator[str]:

@@ -1,17 +1,20 @@
-"""Decides whether the rows of collections still belong together, position by position.
+"""The verdict on whether the rows of collections belong together. All of it is pure.
 
-They do if every step that could reorder them was run once for all of them. Where a step was run for
-one alone, only equal indexes can show that it did no harm. Without such proof they are refused.
+Rows pair as they would if the same code ran in pandas or NumPy. Dask can break that in two ways: it
+may run one step twice, once for each collection, and its sorts, merges and shuffles do not give
+pandas' order. After either, only an index that tells the rows apart can show that no harm was done.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from dask_gang._data.lineage import REORDERING, Effect, Lineage
-from dask_gang._data.rows import Labels, Measure, RowsError
+from dask_gang._data.measures import Labels, Measure, index_of
+from dask_gang._errors import RowsError
 
 SELECT_TOGETHER = (
     "Select them from one dataframe, and convert them afterwards:\n"
@@ -19,111 +22,100 @@ SELECT_TOGETHER = (
     "    X, y = X.to_dask_array(), y.to_dask_array()\n"
     "or call frame = frame.persist() before you select, convert or persist them."
 )
-_FILTER_TOGETHER = (
-    "Filter the dataframe before you select from it:\n"
-    "    frame = frame[[*features, label]].dropna()\n"
-    "    X, y = gang.distribute(frame[features], frame[label])"
-)
-_FUNCTIONS = (Effect.FUNCTION, Effect.SHUFFLING)
 
 
 @dataclass(frozen=True)
-class History:
+class Evidence:
     """What is known of one collection."""
 
     title: str
     lineage: Lineage
+    measures: Sequence[Measure]
     #: What it is read from, if that is known.
-    origins: frozenset[str] | None
-    lengths: Sequence[int]
-    index: Labels | None
+    origins: frozenset[str] | None = None
+    #: The steps that were planned with the other collections in view, so that none runs twice.
+    planned: Collection[str] = ()
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        return [measure.length for measure in self.measures]
+
+    @cached_property
+    def index(self) -> Labels | None:
+        return index_of(self.measures)
 
 
-def index_of(measures: Sequence[Measure]) -> Labels | None:
-    """The summary of a whole index. It is the same wherever the partitions are cut."""
-    members = order = offset = 0
-    counting, tied = True, False
-    for length, labels, _ in measures:
-        if labels is None:
-            return None
-        members += labels.members
-        order += labels.order + offset * labels.members
-        counting &= not length or labels.counts_from in (0, offset)
-        tied |= labels.tied
-        offset += length
-    return Labels(members % 2**64, order % 2**64, 0 if counting else None, tied)
+def check(collections: Sequence[Evidence]) -> None:
+    """For collections that are going to be cut at the same rows."""
+    for one, other in itertools.combinations(collections, 2):
+        if cause := doubt(one, other):
+            raise _refusal(one, other, cause)
 
 
-def same_index(one: Labels | None, other: Labels | None) -> bool:
-    return one is not None and other is not None and one[:2] == other[:2]
+def check_partitions(collections: Sequence[Evidence]) -> None:
+    """For collections whose partitions go to the ranks as they are."""
+    for one, other in itertools.combinations(collections, 2):
+        # Collections of different lengths, such as two splits, are not meant to be paired.
+        if sum(one.lengths) == sum(other.lengths):
+            check([one, other])
+            if one.lengths != other.lengths:
+                raise _refusal(one, other, "their partitions have different lengths")
+    for each in collections:
+        if len({measure.categories for measure in each.measures if measure.length}) > 1:
+            raise RowsError(
+                f"the partitions of {each.title} have different categories, so a code would mean "
+                "something else on each member. Reserve by size and call gang.distribute(X, y), "
+                "or call frame = frame.categorize() before you persist."
+            )
 
 
-def check(histories: Sequence[History], functions: tuple[str, ...] = _FUNCTIONS) -> None:
-    """``functions`` are the kinds of a user's functions that must not have run twice."""
-    for one, other in itertools.combinations(histories, 2):
-        surely_related = bool(
-            one.lineage.keys() & other.lineage.keys()
-            or (one.origins or set()) & (other.origins or set())
-        )
-        hidden = one.origins is None or other.origins is None
-        if not surely_related and not (hidden and _from_frames(one) and _from_frames(other)):
-            continue
-        if doubt := _doubt(one, other, surely_related, functions):
-            raise refusal(one, other, doubt, SELECT_TOGETHER)
-        if _filtered_apart(one, other, surely_related):
-            raise refusal(one, other, "they were filtered differently", _FILTER_TOGETHER)
-
-
-def refusal(one: History, other: History, cause: str, remedy: str) -> RowsError:
-    return RowsError(
-        f"the rows of {one.title} and {other.title} may no longer belong together: "
-        f"{cause}. {remedy}"
+def doubt(one: Evidence, other: Evidence) -> str | None:
+    """Why their rows may not belong together, or None if they do."""
+    related = bool(
+        one.lineage.keys() & other.lineage.keys()
+        or (one.origins or set()) & (other.origins or set())
     )
+    # Dask gives the reading of each selection of columns another name.
+    hidden = one.origins is None or other.origins is None
+    if not related and not (hidden and _is_from_frame(one) and _is_from_frame(other)):
+        return None
 
-
-def _filtered_apart(one: History, other: History, surely_related: bool) -> bool:
-    """Dask often runs one filter for each of them, so it takes a difference in the results."""
-    own, others = own_effects(one.lineage, other.lineage), own_effects(other.lineage, one.lineage)
-    either = own | others
-    if Effect.FILTER not in own & others or sum(one.lengths) != sum(other.lengths):
-        return False
-    if one.index is not None and other.index is not None and surely_related:
-        relabelled = (Effect.NEW_INDEX, Effect.RELABEL, *_FUNCTIONS)
-        if not any(effect.startswith(relabelled) for effect in either):
-            return one.index.members != other.index.members
-    same_cuts = len(one.lengths) == len(other.lengths) and Effect.RECUT not in either
-    return same_cuts and either.isdisjoint(REORDERING) and one.lengths != other.lengths
-
-
-def _doubt(
-    one: History, other: History, surely_related: bool, functions: tuple[str, ...]
-) -> str | None:
-    own, others = own_effects(one.lineage, other.lineage), own_effects(other.lineage, one.lineage)
+    own, others = _own_effects(one, other), _own_effects(other, one)
     moves = [effect for effect in REORDERING if effect in own | others]
-    twice = sorted(effect for effect in own & others if effect.startswith(functions))
     if moves == [Effect.LOOKUP] and Effect.LOOKUP in own & others and one.lengths == other.lengths:
         moves = []  # It gives the same order for the same partitions.
+    # A function that is only in planned steps was applied to each by the user, as in pandas.
+    unplanned = _own_effects(one, other, one.planned) | _own_effects(other, one, other.planned)
+    twice = sorted(e for e in own & others & unplanned if e.startswith(Effect.FUNCTION))
 
-    if one.index is not None and other.index is not None:
-        if same_index(one.index, other.index):
-            shuffles = any(effect.startswith(Effect.SHUFFLING) for effect in twice)
-            shuffles |= moves == [Effect.SHUFFLE]
-            renumbered = shuffles and one.index.counts_from is not None
-            blurred = moves and (Effect.NEW_INDEX in own | others or one.index.tied)
-            if not renumbered and not blurred:
-                return None
-        elif one.index.members == other.index.members and surely_related and not moves:
+    if (a := one.index) is not None and (b := other.index) is not None and a.members == b.members:
+        if a.order != b.order and related and not moves and not twice:
             return "they have the same index, in different orders"
+        # A named index that counts is a column of ids, unless a user's function may have made it.
+        is_ids = (
+            a.named and b.named and not any(e.startswith(Effect.FUNCTION) for e in own | others)
+        )
+        counts = (a.counts_from is not None or b.counts_from is not None) and not is_ids
+        blurred = counts or a.tied or b.tied or Effect.NEW_INDEX in own | others
+        if a.order == b.order and not blurred:
+            return None
     if moves:
         whom = "each of them apart" if moves[0] in own & others else "only one of them"
         return f"Dask runs {moves[0]} for {whom}"
     return f"Dask runs {twice[0]} for each of them apart" if twice else None
 
 
-def _from_frames(history: History) -> bool:
-    effects = history.lineage.values()
-    return history.index is not None or any(Effect.FRAME in each for each in effects)
+def _own_effects(one: Evidence, other: Evidence, without: Collection[str] = ()) -> set[str]:
+    steps = one.lineage.keys() - other.lineage.keys()
+    return {effect for step in steps if step[0] not in without for effect in one.lineage[step]}
 
 
-def own_effects(one: Lineage, other: Lineage) -> set[str]:
-    return {effect for group in one.keys() - other.keys() for effect in one[group]}
+def _is_from_frame(one: Evidence) -> bool:
+    return one.index is not None or any(Effect.FRAME in each for each in one.lineage.values())
+
+
+def _refusal(one: Evidence, other: Evidence, cause: str) -> RowsError:
+    return RowsError(
+        f"the rows of {one.title} and {other.title} may no longer belong together: "
+        f"{cause}. {SELECT_TOGETHER}"
+    )

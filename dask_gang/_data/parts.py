@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import dask
@@ -12,6 +12,7 @@ from dask.typing import Key
 from distributed import Client, Future
 
 from dask_gang._dask.futures import persisted_futures
+from dask_gang._data.categories import Categories
 from dask_gang._data.rows import is_a
 
 #: Partitions for ranks: their name, which is None for ``rank.parts``; the member and the keys of
@@ -31,6 +32,8 @@ class Parts:
     futures: tuple[Future[Any], ...] = ()
     #: The positions of the collections whose partitions are stretches of rows.
     tables: tuple[int, ...] = ()
+    #: The categories that ``distribute`` gave the columns.
+    categories: Categories = field(default_factory=dict, compare=False)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Parts, (self.keys, self.zipped, self.homes)
@@ -46,7 +49,8 @@ def as_datasets(data: Mapping[str | None, Parts]) -> list[Dataset]:
 def parts_of(data: Any) -> Parts:
     """Read a collection, futures, or a tuple or list of collections with the same partitions."""
     several = isinstance(data, list | tuple) and not any(isinstance(x, Future) for x in data)
-    columns = [_futures(item) for item in (data if several else [data])]
+    items = data if several else [data]
+    columns = [_futures(item) for item in items]
     lengths = [len(column) for column in columns]
     if not lengths or not all(lengths):
         raise ValueError("data is empty")
@@ -57,7 +61,7 @@ def parts_of(data: Any) -> Parts:
         )
     keys = tuple(tuple(future.key for future in part) for part in zip(*columns, strict=True))
     futures = tuple(future for column in columns for future in column)
-    tables = tuple(i for i, item in enumerate(data if several else ()) if _is_table(item))
+    tables = tuple(i for i, item in enumerate(items) if _is_table(item))
     return Parts(keys, several, (), futures, tables)
 
 

@@ -6,50 +6,19 @@ These functions run in tasks. None of the libraries is imported unless a value o
 from __future__ import annotations
 
 import bisect
-import numbers
 import sys
-import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
-
-#: How many rows a fingerprint looks at, and how many values of each.
-_SAMPLED = 32
-CHANGED = (
-    "Dask has computed a lost partition again, and got other rows than the first time. Give the "
-    "random steps of its source a seed, as in part.sample(frac=1, random_state=0), or write the "
-    "data to files and read it from there."
-)
-
-
-class RowsError(ValueError):
-    """Rows may have lost their labels, or be there twice."""
-
-
-class Labels(NamedTuple):
-    """The summary of an index, small enough for the client."""
-
-    #: Two sums of the labels' hashes. Only the second depends on their order.
-    members: int
-    order: int
-    #: The first label, if the index has no name and merely counts the rows.
-    counts_from: int | None
-    #: Whether it is sorted and has a label twice, so that ties may be in any order.
-    tied: bool
-
-
-class Measure(NamedTuple):
-    """The summary of a partition."""
-
-    length: int
-    #: Only if it was asked for.
-    labels: Labels | None
-    fingerprint: int
+from typing import Any
 
 
 def is_a(value: Any, module: str, *classes: str) -> bool:
     """``isinstance`` for the classes of an optional package, without importing it."""
     loaded = sys.modules.get(module)
     return loaded is not None and isinstance(value, tuple(getattr(loaded, c) for c in classes))
+
+
+def is_pandas(value: Any) -> bool:
+    return is_a(value, "pandas", "DataFrame", "Series")
 
 
 def is_sparse(value: Any) -> bool:
@@ -64,48 +33,17 @@ def count(partition: Any) -> int:
     return int(partition.shape[0])
 
 
-def measure(partition: Any, with_index: bool) -> Measure:
-    if not with_index or not is_a(partition, "pandas", "DataFrame", "Series"):
-        return Measure(count(partition), None, fingerprint(partition))
-    import numpy as np
-    import pandas as pd
-
-    index = partition.index
-    hashes = pd.util.hash_pandas_object(index, index=False).to_numpy()
-    order = hashes * np.arange(len(index), dtype="uint64")
-    first = None
-    if len(index) and index.name is None and index.dtype.kind == "i" and not index.hasnans:
-        first = int(index[0]) if (np.diff(index) == 1).all() else None
-    in_order = index.is_monotonic_increasing or index.is_monotonic_decreasing
-    tied = in_order and not index.is_unique
-    labels = Labels(int(hashes.sum()), int(order.sum()), first, tied)
-    return Measure(len(index), labels, fingerprint(partition))
-
-
-def fingerprint(partition: Any) -> int:
-    """A hash of the length, and of the text and the leading digits in some of the rows."""
+def counts_from(index: Any) -> int | None:
+    """The first label of an index that merely counts rows, perhaps from zero again and again."""
     import numpy as np
 
-    length = count(partition)
-    known = is_a(partition, "pandas", "DataFrame", "Series") or isinstance(partition, np.ndarray)
-    if not length or not (known or is_sparse(partition)):
-        return length
-    some = view(partition, slice(None, None, -(-length // _SAMPLED)))
-    table = np.asarray(some.sum(axis=1) if is_sparse(some) else some)
-    values = table.ravel()[:: table[:1].size // _SAMPLED + 1].tolist()
-    # The text of any other object may have its address in it.
-    kept = [
-        f"{value:.4g}" if isinstance(value, float) else value
-        for value in values
-        if isinstance(value, str | bytes | float | numbers.Integral)
-    ]
-    return zlib.crc32(ascii((length, kept)).encode())
-
-
-def unchanged(partition: Any, expected: int) -> Any:
-    if fingerprint(partition) != expected:
-        raise RowsError(CHANGED)
-    return partition
+    if not len(index):
+        return 0
+    if index.dtype.kind not in "iu" or index.hasnans:
+        return None
+    labels = index.to_numpy("int64")
+    steps = np.diff(labels)[labels[1:] != 0]
+    return int(labels[0]) if not len(steps) or steps.min() == steps.max() > 0 else None
 
 
 def overlaps(starts: Sequence[int], low: int, high: int) -> Iterator[tuple[int, int, int]]:

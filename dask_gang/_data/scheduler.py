@@ -1,74 +1,187 @@
-"""Tells which of the steps that made a collection could have changed the order of its rows.
+"""Checks a gang's ``data``: that its collections are paired, and that a retry has the same rows.
 
-Only the scheduler knows that of a collection that is persisted, and of what was really run.
+The workers do the measuring, so the scheduler sees only counts and hashes.
 """
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 from dask.typing import Key
 from distributed.scheduler import TaskState
 
-from dask_gang._channel.messages import handles
-from dask_gang._channel.scheduler import Peer, Service
-from dask_gang._dask import graphs
-from dask_gang._data.lineage import PAIRED, Lineage, TraceRows, effects_of
+from dask_gang._channel.messages import Question, handles
+from dask_gang._channel.scheduler import Hub, Peer, Service
+from dask_gang._data import lineage, pairing
+from dask_gang._data.measures import GIVE_A_SEED, Labels, Measure
+from dask_gang._data.messages import CheckData, FingerprintPieces, Holders, MeasurePiece, TraceRows
+from dask_gang._errors import GangError, RowsError, WorkerLostError
+from dask_gang._text import listing
+
+#: For how many seconds pieces that are said to exist may be unreadable.
+_PATIENCE = 60
 
 
-class LineageService(Service):
+class DataService(Service):
+    def new_check(self, keys: Sequence[Sequence[Key]], tables: Sequence[int]) -> DataCheck:
+        """``keys`` and ``tables`` are those of `Parts`. The service keeps no reference to it."""
+        return DataCheck(self.hub, keys, tables)
+
+    @handles(CheckData)
+    async def _check(self, message: CheckData, peer: Peer) -> None:
+        await self.new_check(message.keys, message.tables).run(may_repeat=False)
+
     @handles(TraceRows)
-    def _trace(self, message: TraceRows, peer: Peer) -> list[Lineage]:
-        lineages = [self._lineage(keys) for keys in message.collections]
-        calls = set.intersection(*(set(map(_call_of, each)) for each in lineages)) - {""}
-        return [self._lineage(keys, calls) for keys in message.collections] if calls else lineages
-
-    def _lineage(self, keys: Sequence[Key], calls: Collection[str] = ()) -> Lineage:
-        """What came before these ``calls`` of ``distribute`` is left out: they paired the rows."""
-        stack = [task for task in map(self.scheduler.tasks.get, keys) if task is not None]
-        seen = set(stack)
-        groups: dict[str, list[str]] = {}
-        fused: set[str] = set()
-        examined = set()
-        while stack:
-            task = stack.pop()
-            if (call := _call_of(task.group.name)) in calls:
-                fused.add(call)
-                continue
-            # The tasks of a group do the same, but for aliases. Only partitions have tuples as
-            # keys, and the group of any other task has unrelated ones in it.
-            sort = task.group.name, type(task.run_spec)
-            if isinstance(task.key, tuple) and sort not in examined:
-                examined.add(sort)
-                groups.setdefault(task.group.name, []).extend(effects_of(task.run_spec))
-                fused |= graphs.fused_groups(task.run_spec)
-            stack += (new := task.dependencies - seen)
-            seen |= new
-        # Two runs of a group are two steps. The bare names show which collections are related.
-        runs: Counter[str] = Counter()
-        for task in _run_again(seen):
-            runs[task.group.name] += task.run_id or 0
-        lineage = {f"{name} run {runs[name]}": effects for name, effects in groups.items()}
-        return {**dict.fromkeys([*groups, *fused], ()), **lineage}
+    def _trace(self, message: TraceRows, peer: Peer) -> list[lineage.Lineage]:
+        return lineage.trace(self.scheduler.tasks, message.collections)
 
 
-def _call_of(group: str) -> str:
-    return group.rpartition("-")[0] if group.startswith(f"{PAIRED}-") else ""
+class _Answer(NamedTuple):
+    value: Any
+    #: Dask's number of the run that made each of the pieces.
+    runs: list[int | None]
 
 
-def _run_again(tasks: Iterable[TaskState]) -> set[TaskState]:
-    """The inputs of these tasks, near or far, that Dask has run once more since they were used.
+class DataCheck:
+    """The check of one gang's data, through all its attempts."""
 
-    That happens when collections are persisted one by one. The scheduler numbers all runs in order.
-    """
-    again: set[TaskState] = set()
-    ran = (task for task in tasks if task.run_id is not None)
-    for user in sorted(ran, key=lambda task: task.run_id or 0):
-        stack = [user]
-        while stack:
-            inputs = stack.pop().dependencies - again
-            later = [task for task in inputs if (task.run_id or 0) > (user.run_id or 0)]
-            again.update(later)
-            stack += later
-    return again
+    def __init__(self, hub: Hub, keys: Sequence[Sequence[Key]], tables: Sequence[int]) -> None:
+        #: While `run` waits for Dask to compute lost pieces, this is called with their keys every
+        #: so often. An exclusive gang has to admit their tasks.
+        self.on_missing: Callable[[Sequence[Key]], object] = lambda keys: None
+        self._hub = hub
+        self._keys = keys
+        self._tables = tables
+        self._is_paired = len(tables) < 2
+        #: The fingerprint of each partition before the first attempt.
+        self._first: list[_Answer] | None = None
+
+    async def run(self, may_repeat: bool) -> None:
+        """Call it before the ranks of each attempt start. It may be cancelled and called again."""
+        if not self._is_paired:
+            await self._check_pairing()
+            self._is_paired = True
+        if not self._keys or (self._first is None and not may_repeat):
+            return
+        # Rows may change places, as they do when Dask repeats a shuffle, if their labels go along.
+        any_order = len(self._tables) == len(self._keys[0])
+        now = await self._ask(self._keys, partial(FingerprintPieces, any_order=any_order))
+        self._first = self._first or now
+        for index, (before, after) in enumerate(zip(self._first, now, strict=True)):
+            if change := _change(before, after):
+                keys = listing(list(self._keys[index]))
+                raise RowsError(
+                    f"the ranks cannot start again, because partition {index} of their data "
+                    f"({keys}) {change}"
+                )
+
+    async def _check_pairing(self) -> None:
+        columns = [[part[position] for part in self._keys] for position in self._tables]
+        pieces = [[key] for column in columns for key in column]
+        answers = await self._ask(pieces, partial(MeasurePiece, with_index=True))
+        measures = [
+            Measure(length, categories, labels and Labels(*labels))
+            for (length, categories, labels, _), _ in answers
+        ]
+        lineages, count = lineage.trace(self._hub.scheduler.tasks, columns), len(self._keys)
+        pairing.check_partitions(
+            [
+                pairing.Evidence(f"data[{position}]", lineages[i], measures[i * count :][:count])
+                for i, position in enumerate(self._tables)
+            ]
+        )
+
+    async def _ask(
+        self, groups: Sequence[Sequence[Key]], question: Callable[[Holders], Question[Any]]
+    ) -> list[_Answer]:
+        """Ask about each group of pieces, until there are answers for their present values."""
+        answers: dict[int, _Answer] = {}
+
+        async def ask_in_turn(worker: Peer, indexes: list[int]) -> None:
+            # One at a time, so that a worker never has to load all that it has spilled.
+            for index in indexes:
+                tasks = self._tasks(groups[index])
+                runs = [task.run_id for task in tasks]
+                holders = {t.key: [w.address for w in t.who_has or ()] for t in tasks}
+                try:
+                    if (value := await worker.ask(question(holders))) is not None:
+                        answers[index] = _Answer(value, runs)
+                except GangError:
+                    if worker.problem is None:
+                        raise
+                    return
+
+        pause, failing = 0.01, 0.0
+        while True:
+            missing: list[Key] = []
+            shares: dict[Peer, list[int]] = defaultdict(list)
+            for index, tasks in enumerate(map(self._tasks, groups)):
+                if lost := [task.key for task in tasks if not task.who_has]:
+                    missing += lost
+                elif index not in answers or answers[index].runs != [t.run_id for t in tasks]:
+                    shares[self._nearest_worker(tasks)].append(index)
+            if not missing and not shares:
+                return [answers[index] for index in range(len(groups))]
+            if missing:
+                self.on_missing(missing)
+            elif failing > _PATIENCE:
+                keys = [key for each in shares.values() for index in each for key in groups[index]]
+                raise WorkerLostError(f"no worker can read the gang's data ({listing(keys, 3)})")
+            known = len(answers)
+            asking = [asyncio.ensure_future(ask_in_turn(*share)) for share in shares.items()]
+            try:
+                await asyncio.gather(*asking)
+            finally:
+                for each in asking:
+                    each.cancel()
+            if len(answers) == known:
+                await asyncio.sleep(pause := min(2 * pause, 0.5))
+                failing = 0 if missing else failing + pause
+
+    def _tasks(self, keys: Sequence[Key]) -> list[TaskState]:
+        tasks = []
+        for key in keys:
+            task = self._hub.scheduler.tasks.get(key)
+            if task is None or task.state == "released":
+                raise GangError(f"the gang's data {key!r} was lost or cancelled")
+            if task.exception_blame is not None:
+                why = task.exception_blame.exception_text
+                raise GangError(f"the gang's data {key!r} could not be computed: {why}")
+            tasks.append(task)
+        return tasks
+
+    def _nearest_worker(self, tasks: Sequence[TaskState]) -> Peer:
+        """Of the workers with the plugin, the one that has the least of these pieces to fetch."""
+        workers = self._hub.workers
+        held: Counter[str] = Counter()
+        for task in tasks:
+            held.update({w.address: task.get_nbytes() for w in task.who_has or ()})
+        address = max(
+            [a for a in held if a in workers] or workers, key=held.__getitem__, default=""
+        )
+        if not address:
+            raise WorkerLostError("no worker is left that could read the gang's data")
+        return workers[address]
+
+
+def _change(before: _Answer, after: _Answer) -> str | None:
+    (old, _), (new, are_tables) = before.value, after.value
+    if before.runs == after.runs:
+        # Any other object may merely have filled a cache.
+        changed = are_tables and old != new
+        return "was changed in place. Let the ranks work on a copy." if changed else None
+    if old is None or new is None:
+        return (
+            "was lost and computed again, and cannot be compared with the first, as it cannot be "
+            "pickled. Pass arrays or dataframes, or let the ranks make these objects."
+        )
+    if old != new:
+        return (
+            "was lost. Dask has computed it again, and got other rows than the first time. "
+            f"{GIVE_A_SEED}"
+        )
+    return None

@@ -14,8 +14,8 @@ from dask.sizeof import sizeof
 from dask.typing import Key
 from distributed import Client, Future
 
-from dask_gang._dask import graphs
 from dask_gang._data import rows
+from dask_gang._data._dask import graphs
 from dask_gang._data.further import Further
 from dask_gang._data.lineage import HARMLESS, REORDERING, Effect, effects_of
 from dask_gang._data.parts import parts_of
@@ -37,6 +37,8 @@ class Source:
     local: bool = False
     #: What it is read from, if that is known.
     origins: frozenset[str] | None = None
+    #: The names of its steps that were planned together with the other collections.
+    planned: frozenset[str] = frozenset()
     #: An array whose ``futures`` are yet to be made by `further.submit`.
     further: Further | None = None
 
@@ -56,7 +58,7 @@ def check(data: Any, what: str = "distribute") -> Any:
             raise TypeError(f"{what} takes no sparse tensor: pass a SciPy matrix, or to_dense()")
         # Dask sends a tensor as a NumPy array, which cannot have the type bfloat16.
         return (data.float() if "bfloat" in str(data.dtype) else data).detach().cpu()
-    if is_a(data, "pandas", "DataFrame", "Series") or _is_frame(data):
+    if rows.is_pandas(data) or _is_frame(data):
         return data
     if is_a(data, "numpy", "ndarray") and data.ndim:
         return data
@@ -100,13 +102,14 @@ def load(client: Client, members: Sequence[str], inputs: Sequence[Any]) -> list[
     bases, converted = _frames_behind(lazy)
     # The frame of each base, by its name, takes the place of the arrays that stem from it.
     lazy = {**{key: data for key, data in lazy.items() if key not in bases}, **converted}
-    origins = {}
+    origins, steps = {}, {}
     if planned := {key: data for key, data in lazy.items() if _is_frame(data)}:
-        from dask_gang._dask import frames
+        from dask_gang._data._dask import frames
 
         origins = {key: frames.origins(frame) for key, frame in planned.items()}
         plans = frames.plan_together(list(planned.values()), lambda f: _start(client, [f])[0])
         lazy.update(zip(planned, plans, strict=True))
+        steps = {key: frames.planned_steps(frame, lazy[key]) for key, frame in planned.items()}
     futures = dict(zip(lazy, _start(client, list(lazy.values())), strict=True))
     futures.update({name: _values(client, futures[name]) for name in converted})
 
@@ -115,7 +118,8 @@ def load(client: Client, members: Sequence[str], inputs: Sequence[Any]) -> list[
             return _send(client, members, data)
         key = data.name if index in bases else index
         if key in futures:
-            return Source(futures[key], *_layout(data), origins=origins.get(key))
+            known = origins.get(key), steps.get(key, frozenset())
+            return Source(futures[key], *_layout(data), False, *known)
         further = Further(data, [(base, futures[base.name]) for base in bases[index]])
         return Source((), *_layout(data), further=further)
 
@@ -135,7 +139,7 @@ def _frames_behind(lazy: dict[Any, Any]) -> tuple[dict[int, list[graphs.Base]], 
     for index, array in arrays.items():
         for base in graphs.bases(array):
             own = {effect for task in base.samples() for effect in effects_of(task)}
-            if Effect.FRAME in own and own - HARMLESS - {Effect.FILTER}:
+            if Effect.FRAME in own and own - HARMLESS:
                 bases.setdefault(index, []).append(base)
                 effects |= own
     distinct = {base.name: base for each in bases.values() for base in each}
@@ -144,7 +148,7 @@ def _frames_behind(lazy: dict[Any, Any]) -> tuple[dict[int, list[graphs.Base]], 
     shared = len(arrays) == len(lazy) and (len(distinct) < 2 or effects.isdisjoint(REORDERING))
     if not bases or (further and shared) or not all(map(graphs.can_rebase, further)):
         return {}, {}
-    from dask_gang._dask.conversions import frames_of
+    from dask_gang._data._dask.conversions import frames_of
 
     shapes = {array.name: array.shape[1:] for array in arrays.values()}
     found = frames_of(list(distinct.values()), shapes, list(filter(_is_frame, lazy.values())))

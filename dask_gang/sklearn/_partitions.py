@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -15,8 +16,8 @@ from dask.delayed import delayed
 from distributed import Client
 from sklearn.utils import _safe_indexing
 
-from dask_gang._data import distribute, further, rows, sources
-from dask_gang._errors import add_note
+from dask_gang._data import rows, sources
+from dask_gang._data.tables import Table, measure_paired
 from dask_gang._runtime import clients
 
 
@@ -27,15 +28,15 @@ class Partitions:
     order than the labels that were fetched before. So each use checks its fingerprint.
     """
 
-    def __init__(self, source: sources.Source, measures: Sequence[rows.Measure]) -> None:
-        self.lengths = [measure.length for measure in measures]
-        self._pieces = [delayed(future, traverse=False) for future in source.futures]
-        self._prints = [measure.fingerprint for measure in measures]
-        self._meta, self._shape = source.meta, source.shape
+    def __init__(self, table: Table) -> None:
+        self.lengths = table.lengths
+        self._pieces = [delayed(future, traverse=False) for future in table.source.futures]
+        self._readers = [table.reader(n) for n in range(len(self._pieces))]
+        self._meta, self._shape = table.meta, table.source.shape
 
     def gather(self, client: Client | None = None) -> Any:
         pieces = compute(*self._pieces, client=client)
-        return rows.join(*map(rows.unchanged, pieces, self._prints))
+        return rows.join(*(read(each) for read, each in zip(self._readers, pieces, strict=True)))
 
     def take(self, shares: Sequence[Any]) -> tuple[Any, tuple[int, ...]]:
         """A collection of the rows of each share in turn, and the lengths of its partitions.
@@ -48,7 +49,7 @@ class Partitions:
             for n, (start, stop) in enumerate(pairwise(np.searchsorted(share, offsets))):
                 if start < stop:
                     chosen = share[start:stop] - offsets[n]
-                    pieces.append(delayed(_select)(self._pieces[n], self._prints[n], chosen))
+                    pieces.append(delayed(_select)(self._pieces[n], self._readers[n], chosen))
                     counts.append(len(chosen))
         if self._shape is None:
             import dask.dataframe as dd
@@ -74,22 +75,10 @@ def load(
     lazy = {n: sources.check(v, names[n]) for n, v in enumerate(values) if is_dask_collection(v)}
     if not lazy:
         return X, y, dict(params)
-    order = distribute.check_order(list(lazy.values()), False, None, None, False)
-    loaded = sources.load(client, [], order.inputs)
+    loaded = sources.load(client, [], list(lazy.values()))
     loaded[0] = replace(loaded[0], local=is_own)
-
-    async def measure() -> list[Partitions]:
-        if arrays := {i: source.further for i, source in enumerate(loaded) if source.further}:
-            for i, futures in (await further.submit(client, arrays)).items():
-                loaded[i] = replace(loaded[i], futures=futures)
-        measures, _ = await distribute.measure_paired(client, order, loaded)
-        return list(map(Partitions, loaded, measures))
-
-    try:
-        measured = clients.call_sync(client, measure)
-    except ValueError as error:
-        add_note(error, f"The collections given to the search: {', '.join(names[n] for n in lazy)}")
-        raise
+    measure = partial(measure_paired, client, loaded, [names[n] for n in lazy], {})
+    measured = map(Partitions, clients.call_sync(client, measure))
     for n, partitions in zip(lazy, measured, strict=True):
         values[n] = partitions.gather(client) if n else partitions
     return values[0], values[1], dict(zip(params, values[2:], strict=True))
@@ -103,5 +92,5 @@ def compute(*values: Any, client: Client | None = None) -> tuple[Any, ...]:
     return computed
 
 
-def _select(partition: Any, fingerprint: int, chosen: Any) -> Any:
-    return _safe_indexing(rows.for_dask(rows.unchanged(partition, fingerprint)), chosen)
+def _select(partition: Any, read: Callable[[Any], Any], chosen: Any) -> Any:
+    return _safe_indexing(rows.for_dask(read(partition)), chosen)

@@ -193,48 +193,72 @@ def test_a_function_may_apply_one_mask_to_each_array(gang):
     def take(block, mask):
         return block[mask]
 
-    def take_any(block, mask):
-        return block[np.random.default_rng().permutation(mask)]
-
     whole = da.from_array(table()[["id", "y"]].to_numpy(), (ROWS // 2, 2))
     mask = da.random.default_rng(0).random(ROWS, chunks=ROWS // 2) < 0.8
 
-    def split(function):
-        x = da.blockwise(function, "ij", whole[:, :1], "ij", mask, "i", meta=np.empty((0, 0)))
-        return x, da.blockwise(function, "i", whole[:, 1], "i", mask, "i", meta=np.empty(0))
-
-    for x, y in (split(take), dask.persist(*split(take))):
-        assert len(paired_ids(*gang.distribute(x, y))) == mask.sum().compute()
-    with pytest.raises(ValueError, match=REMEDY):
-        gang.distribute(*split(take_any))
+    x = da.blockwise(take, "ij", whole[:, :1], "ij", mask, "i", meta=np.empty((0, 0)))
+    y = da.blockwise(take, "i", whole[:, 1], "i", mask, "i", meta=np.empty(0))
+    for both in ((x, y), dask.persist(x, y)):
+        assert len(paired_ids(*gang.distribute(*both))) == mask.sum().compute()
 
 
-def test_different_filters_are_refused(gang, frame):
+@pytest.mark.parametrize("persisted", [False, True])
+def test_what_is_done_to_each_collection_pairs_as_in_pandas(gang, persisted):
+    def double(part):
+        return part * 2
+
+    def lagged(frame, apply):
+        return apply(frame[frame.id < 200][FEATURES]), apply(frame[frame.id >= 40].y)
+
+    frame = dd.from_pandas(table(), 4)
+    frame = frame.persist() if persisted else frame
+    results = gang.distribute(*lagged(frame, lambda each: each.map_partitions(double)))
+    for result, expected in zip(results, lagged(table(), double), strict=True):
+        np.testing.assert_array_equal(result.compute(), expected)
+
+
+def test_filters_and_new_partitions_keep_the_pairs(gang):
     held = dd.from_pandas(table(), 4)
-    whole = held[["id", "y"]].to_dask_array(lengths=True)
-    for x, y in [
-        (frame[frame.id < 200][FEATURES], frame[frame.id >= 40].y),
-        (held[FEATURES].where(held.id != 3).dropna(), held.y.where(held.id != 4).dropna()),
-        (held[held.id < 200][FEATURES].values, held[held.id >= 40].y.values),
-        (whole[whole[:, 0] < 200], whole[:, 1][whole[:, 0] >= 40]),
-    ]:
-        with pytest.raises(ValueError, match="filtered differently"):
-            gang.distribute(x, y)
     held = held[held.a > 0.5]
     paired_ids(*gang.distribute(held.assign(i=held.y).set_index("i", sorted=True), held.y))
     paired_ids(*gang.distribute(held[FEATURES].repartition(npartitions=2).values, held.y))
 
 
-def test_a_shuffle_that_resets_the_index_proves_nothing(gang):
-    frame = dd.from_pandas(table(), 1)
-    reset = frame.map_partitions(lambda part: part.sample(frac=1, ignore_index=True))
-    rebuilt = frame.map_partitions(
-        lambda part: pd.DataFrame(np.random.default_rng().permutation(part), columns=part.columns)
-    )
-    paired_ids(*gang.distribute(reset[FEATURES], reset.y))
-    for x, y in [(reset[FEATURES], frame.y), persisted_apart(rebuilt[FEATURES], rebuilt.y)]:
-        with pytest.raises(ValueError, match=REMEDY):
-            gang.distribute(x, y)
+def drawn(part):
+    return np.random.default_rng().random(len(part))
+
+
+RENUMBERING = {
+    "sample": lambda part: part.sample(frac=1, ignore_index=True),
+    "sort": lambda part: part.assign(a=drawn(part)).sort_values("a").reset_index(drop=True),
+    "old index": lambda part: part.iloc[drawn(part).argsort()].set_axis(part.index),
+    "named": lambda part: part.sample(frac=1, ignore_index=True).rename_axis("row"),
+    "every other": lambda part: part.sample(frac=1, ignore_index=True)[::2],
+}
+
+
+@pytest.mark.parametrize("step", RENUMBERING)
+def test_an_index_that_counts_rows_proves_nothing(client, step):
+    moved = dd.from_pandas(table(), 2).map_partitions(RENUMBERING[step])
+    with reserve(2) as gang:
+        paired_ids(*gang.distribute(moved[FEATURES], moved.y))
+        apart = persisted_apart(moved[FEATURES], moved.y)
+        for both in (apart, (moved[FEATURES], apart[1]), (moved[FEATURES].optimize(), moved.y)):
+            with pytest.raises(ValueError, match=REMEDY):
+                gang.distribute(*both)
+    with pytest.raises(ValueError, match=REMEDY):
+        reserve(data=apart).acquire()
+
+
+def test_a_delayed_loader_that_has_run_twice_is_refused(gang):
+    @dask.delayed
+    def load(start):
+        return table()[start : start + ROWS // 2].sample(frac=1, ignore_index=True)
+
+    frame = dd.from_delayed([load(0), load(ROWS // 2)], meta=table()[:0])
+    paired_ids(*gang.distribute(frame[FEATURES], frame.y))
+    with pytest.raises(ValueError, match=REMEDY):
+        gang.distribute(*persisted_apart(frame[FEATURES], frame.y))
 
 
 @pytest.mark.parametrize("step", ["sort", "scramble"])
@@ -261,15 +285,23 @@ def test_the_index_of_data_shows_whether_it_is_paired(client, frame):
     assert all(map(all, shares))
 
 
+def test_data_whose_partitions_are_cut_differently_is_refused(client):
+    x, y = dask.persist(da.arange(10, chunks=((3, 7),)), da.arange(10, chunks=5))
+    with pytest.raises(ValueError, match="partitions have different lengths"):
+        reserve(data=(x, y)).acquire()
+
+
 def test_ordinary_data_is_accepted(client):
     frame = dd.from_pandas(table(), 2)
-    cleaned = frame[frame.a > 0.2].map_partitions(lambda part: part.fillna(0))
+    kept = frame[frame.a > 0.2]
+    cleaned = kept.map_partitions(lambda part: part.fillna(0))
     with reserve(2) as gang:
         # Only the lazy frames show that these have different sources.
         other = dd.from_pandas(table(1)[::-1], 2, sort=False).sort_values("id")
         spread = gang.distribute(other[FEATURES], frame.y.rename(lambda i: i + 5))
     for data in [
-        persisted_apart(cleaned[FEATURES].values, cleaned.y.values),
+        persisted_apart(kept[FEATURES].values, kept.y.values),
+        persisted_apart(cleaned[FEATURES], cleaned.y),
         persisted_apart(*frame.random_split([0.8, 0.2], random_state=0)),
         persisted_apart(*(each.values for each in spread)),
     ]:

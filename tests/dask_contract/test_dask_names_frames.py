@@ -1,7 +1,7 @@
 """Each test fails when Dask moves a private name that ``distribute`` uses, or changes its meaning.
 
-They cover frames.py, conversions.py and graphs.py in dask_gang/_dask, and the names of the
-functions by which dask_gang/_gangs/lineage.py knows Dask's steps.
+They cover frames.py, conversions.py and graphs.py in dask_gang/_data/_dask, and the names of the
+functions by which dask_gang/_data/lineage.py knows Dask's steps.
 """
 
 import inspect
@@ -17,7 +17,7 @@ from clusters import start_cluster
 from dask.dataframe.dask_expr._expr import Expr
 from distributed import Client, futures_of
 
-from dask_gang._dask import conversions, frames, graphs
+from dask_gang._data._dask import conversions, frames, graphs
 from dask_gang._data.lineage import HARMLESS, Effect, effects_of
 
 TABLE = pd.DataFrame({"a": range(12), "b": [2, 0, 1] * 4, "c": 0.5, "y": range(12)})
@@ -105,14 +105,6 @@ STEPS = [
     (Effect.SAMPLE, lambda f: f.random_split([0.5, 0.5])[0]),
     (Effect.DEDUPLICATION, lambda f: f.drop_duplicates("a")),
     (Effect.NEW_INDEX, lambda f: f.reset_index(drop=True)),
-    (Effect.FILTER, lambda f: f[f.a > 1]),
-    (Effect.FILTER, lambda f: f[f.a > f.b]),
-    (Effect.FILTER, lambda f: f.dropna()),
-    (Effect.FILTER, lambda f: f.query("a > 1")),
-    (Effect.RECUT, lambda f: f[["a"]]),
-    (Effect.RECUT, lambda f: f.repartition(npartitions=2)),
-    (Effect.RECUT, lambda f: f.repartition(npartitions=8)),
-    (Effect.RELABEL, lambda f: f.set_index("a", sorted=True)),
 ]
 
 

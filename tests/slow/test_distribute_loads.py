@@ -13,7 +13,7 @@ from distributed import Client
 from loads import FEATURES, IN_ORDER, KINDS, draw_load, label_of
 
 from dask_gang import reserve
-from dask_gang._dask.frames import divisions_unlocked
+from dask_gang._data._dask.frames import divisions_unlocked
 
 SEEDS = range(*map(int, os.environ.get("LOADS", "0:40").split(":")))
 

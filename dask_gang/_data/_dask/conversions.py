@@ -22,9 +22,9 @@ from dask.dataframe.dask_expr._expr import Expr
 from dask.dataframe.io.parquet.core import ParquetFunctionWrapper
 from dask.dataframe.utils import is_dataframe_like
 
-from dask_gang._dask import graphs
-from dask_gang._dask.frames import divisions_unlocked, has_rows, may_vary
 from dask_gang._dask.patches import Name, patched
+from dask_gang._data._dask import graphs
+from dask_gang._data._dask.frames import divisions_unlocked, has_rows, may_vary
 
 #: How many selections are planned for one array, at some hundredths of a second each.
 _TRIES = 100

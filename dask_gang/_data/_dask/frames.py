@@ -22,6 +22,7 @@ from dask.dataframe.dask_expr._expr import (
     Elemwise,
     Expr,
     Filter,
+    Fused,
     Projection,
     optimize_blockwise_fusion,
 )
@@ -86,6 +87,16 @@ def plan_together(frames: Sequence[Any], start: Callable[[Any], list[Future[Any]
             held = from_futures(start(plan), needed._meta, uuid.uuid4().hex, plan.divisions)
             roots = [root.substitute(node, held.expr) for root in roots]
         return [_plan(root) for root in roots]
+
+
+def planned_steps(frame: Any, plan: Any) -> frozenset[str]:
+    """The groups of tasks in a result of `plan_together` that repeat no step of another frame."""
+    if any(isinstance(node, Fused) for node in frame.expr.walk()):
+        return frozenset()  # The user has optimized it, which hides the steps that it shares.
+    nodes = list(plan.expr.walk())
+    for node in nodes:  # The steps within a fused one may become tasks again.
+        nodes += node.exprs if isinstance(node, Fused) else ()
+    return frozenset(n._name for n in nodes if not isinstance(n, FromGraph | HeldPartitions))
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""The private names of Dask's dataframes, arrays and task graphs."""

@@ -1,0 +1,44 @@
+"""What client, scheduler and workers ask each other about data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dask.typing import Key
+
+from dask_gang._channel.messages import Question
+from dask_gang._data.lineage import Lineage
+
+#: The workers that hold each piece.
+Holders = Mapping[Key, Sequence[str]]
+
+
+class TraceRows(Question[Sequence[Lineage]]):
+    """To the scheduler, with the keys of each collection's partitions."""
+
+    collections: Sequence[Sequence[Key]]
+
+
+class CheckData(Question[None]):
+    """To the scheduler, with the fields of a gang's `Parts`."""
+
+    keys: Sequence[Sequence[Key]]
+    tables: Sequence[int]
+
+
+class MeasurePiece(Question[Any]):
+    """To a worker. The answer has the fields of a `Measure`, or is None if the piece is gone."""
+
+    holders: Holders
+    with_index: bool
+
+
+class FingerprintPieces(Question[Any]):
+    """To a worker. The answer is None if a piece is gone.
+
+    Otherwise it has the fingerprint of the pieces, and whether all of them are tables.
+    """
+
+    holders: Holders
+    any_order: bool
