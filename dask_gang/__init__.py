@@ -20,6 +20,7 @@ __all__ = [
     "GangPlugin",
     "Handle",
     "InfeasibleError",
+    "Job",
     "JournalError",
     "LeaseLostError",
     "MultiLock",
@@ -64,9 +65,11 @@ if TYPE_CHECKING:
         WaitTimeoutError,
         WorkerLostError,
     )
-    from dask_gang._gangs.client.gang import Gang, reserve
-    from dask_gang._gangs.client.submit import submit_gang
+    from dask_gang._gangs.client.gang import Gang
+    from dask_gang._gangs.client.reserve import reserve
     from dask_gang._gangs.worker.rank import Rank
+    from dask_gang._jobs.handle import Job
+    from dask_gang._jobs.submit import submit_gang
     from dask_gang._locks.multilock import MultiLock
     from dask_gang._plugin import GangPlugin, dask_setup
     from dask_gang._pool import Pool, actor_index, schedule
@@ -97,9 +100,11 @@ else:
             "WaitTimeoutError",
             "WorkerLostError",
         ),
-        "_gangs.client.gang": ("Gang", "reserve"),
+        "_gangs.client.gang": ("Gang",),
+        "_gangs.client.reserve": ("reserve",),
         "_gangs.worker.rank": ("Rank",),
-        "_gangs.client.submit": ("submit_gang",),
+        "_jobs.handle": ("Job",),
+        "_jobs.submit": ("submit_gang",),
         "_locks.multilock": ("MultiLock",),
         "_plugin": ("GangPlugin", "dask_setup"),
         "_pool": ("Pool", "actor_index", "schedule"),

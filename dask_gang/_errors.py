@@ -70,6 +70,10 @@ class CheckpointError(GangError, OSError):
     """The ``path`` of a run is in use, or cannot be read or written. What it had is kept."""
 
 
+class RowsError(ValueError):
+    """Rows may have lost their labels, or be there twice."""
+
+
 if sys.version_info >= (3, 11):
 
     class WaitTimeoutError(GangError, TimeoutError):
@@ -80,6 +84,10 @@ else:
 
     class WaitTimeoutError(GangError, TimeoutError, asyncio.TimeoutError):
         """A wait timed out. The message says what it was waiting for."""
+
+
+class WorkerNotBackError(WorkerLostError, WaitTimeoutError):
+    """A worker that a job has named was lost, and did not come back in time."""
 
 
 def add_note(error: BaseException, note: str) -> None:

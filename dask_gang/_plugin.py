@@ -10,14 +10,14 @@ from dask_gang._bulk.worker import PieceService
 from dask_gang._channel.bootstrap import PLUGIN_NAME, Recipe
 from dask_gang._channel.scheduler import Hub
 from dask_gang._channel.worker import Agent
-from dask_gang._data.scheduler import LineageService
+from dask_gang._data.scheduler import DataService
+from dask_gang._data.worker import MeasuringService
 from dask_gang._gangs.scheduler.confinement import ConfinementService
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
 from dask_gang._gangs.scheduler.idleness import IdlenessService
 from dask_gang._gangs.scheduler.inputs import InputService
 from dask_gang._gangs.scheduler.reservations import ReservationService
 from dask_gang._gangs.scheduler.resources import ResourceService
-from dask_gang._gangs.scheduler.retries import RetryService
 from dask_gang._gangs.scheduler.runs import RunService
 from dask_gang._gangs.scheduler.stacks import StackService
 from dask_gang._gangs.worker.dask_actors import DaskActorService
@@ -32,6 +32,7 @@ from dask_gang._hosting.processes.scheduler import IsolationService
 from dask_gang._hosting.processes.worker import ProcessService
 from dask_gang._hosting.scheduler import HostingService
 from dask_gang._hosting.worker import HostService
+from dask_gang._jobs.scheduler import JobService
 from dask_gang._leases.requests import RequestService
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._locks.scheduler import LockService, StockService
@@ -60,9 +61,9 @@ _SERVICES = (
     InputService,
     ReportService,
     RunService,
-    RetryService,
     StackService,
-    LineageService,
+    DataService,
+    JobService,
     CensusService,
     TaskService,
     PoolService,
@@ -77,6 +78,7 @@ _WORKER_SERVICES = (
     PinnedTaskService,
     WithholdingService,
     DaskActorService,
+    MeasuringService,
     WiringService,
     RankService,
     ProcessService,

@@ -6,7 +6,6 @@ Run ``python tests/record_release.py`` once for each release, and commit the new
 import pickle
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import public_api
 import public_api_live as live
@@ -44,22 +43,12 @@ def api(folder):
 
 
 def storable_objects(folder):
-    with start_cluster(4) as cluster, Client(cluster) as client:
-        with live.busy(client):
-            status, timeline = dask_gang.status(), dask_gang.timeline()
-        with dask_gang.reserve(2, name="stored") as gang:
-            held = pickle.loads(pickle.dumps(gang))
+    with start_cluster(4) as cluster, Client(cluster):
         experiment = live.experiment(folder)
         errors = [live.timeout_error(), *experiment.errors.values()]
     exported = [getattr(dask_gang, name) for name in dask_gang.__all__ if name.endswith("Error")]
     return {
         **{cls.__name__: cls("the cause") for cls in [*exported, *map(type, errors)]},
-        "Status": status,
-        "Timeline": timeline,
-        "MultiLock": dask_gang.MultiLock(["a", ("b", 1)], priority=2, ttl="1m"),
-        "Gang": dask_gang.reserve(2, name="stored", priority=3),
-        "Gang-held": held,
-        "spawn": dask_gang.spawn.options(priority=2),
         "Trial": experiment.trial,
         "TrialStatus": list(trials.TrialStatus),
         "Decision": list(trials.Decision),
@@ -85,11 +74,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         text = yaml.dump(api(Path(folder)), Dumper=Dumper, sort_keys=False, width=1000)
     (release / "api.yaml").write_text(HEADER.format(version=dask_gang.__version__) + text)
-    # A status names the host of each owner, which does not belong in the repository.
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch("socket.gethostname", return_value="localhost"),
-    ):
+    with tempfile.TemporaryDirectory() as folder:
         for name, thing in storable_objects(Path(folder)).items():
             (release / "pickles" / f"{name}.pickle").write_bytes(pickle.dumps(thing, protocol=5))
 

@@ -95,40 +95,30 @@ def stacks(arguments: tuple[str, ...], **options: str) -> None:
     commands.stacks(commands.Connection(address, **options), arguments[-1])
 
 
-def _pairs(context: click.Context, option: click.Parameter, words: tuple[str, ...]) -> Any:
-    for word in words:
-        if "=" not in word:
-            raise click.BadParameter(f"expected {option.metavar}, not {word!r}")
-    return dict(word.split("=", 1) for word in words)
+class _WithGangOptions(click.Command):
+    """It loads the options of a gang only when they are needed."""
+
+    @property
+    def params(self) -> list[click.Parameter]:
+        from dask_gang._cli.gang_options import FLAGS
+
+        return [*FLAGS, *self._own]
+
+    @params.setter
+    def params(self, own: list[click.Parameter]) -> None:
+        self._own = own
 
 
 @gang.command(
+    cls=_WithGangOptions,
     epilog="Exits with the code of the first rank to fail, or 128 plus the number of the signal "
     "that killed it, and with 130 after Ctrl-C. Otherwise with 0 if done, 1 if refused, 2 on bad "
-    "usage, 3 if no scheduler answers."
+    "usage, 3 if no scheduler answers.",
 )
 @click.argument("arguments", nargs=-1, metavar="[ADDRESS] -- COMMAND...")
-@click.option("--size", type=click.IntRange(min=1), help="How many workers.  [default: all]")
-@click.option(
-    "--ranks-per-worker", type=click.IntRange(min=1), default=1, help="Processes on each worker."
-)
-@click.option(
-    "--env", multiple=True, metavar="NAME=VALUE", callback=_pairs, help="Set this for the ranks."
-)
-@click.option(
-    "--resources",
-    multiple=True,
-    metavar="NAME=AMOUNT",
-    callback=_pairs,
-    help="Only workers that have this, such as GPU=1.",
-)
 @click.option("--cwd", metavar="DIRECTORY", help="Where to run.  [default: here, if they have it]")
-@click.option("--name", help="What 'dask gang status' calls the gang.")
-@click.option("--priority", type=float, default=0, help="Higher goes first.")
-@click.option("--exclusive", is_flag=True, help="Keep other tasks off the workers.")
-@click.option("--wait", metavar="TIME", help="Give up if the workers are not free by then.")
 @_connection_options
-def run(arguments: tuple[str, ...], cwd: str | None, wait: str | None, **options: Any) -> None:
+def run(arguments: tuple[str, ...], cwd: str | None, **options: Any) -> None:
     """Reserve workers and run COMMAND once for each rank, as torchrun would.
 
     \b
@@ -137,12 +127,11 @@ def run(arguments: tuple[str, ...], cwd: str | None, wait: str | None, **options
     has_address = bool(arguments and re.fullmatch(r"\w+://.*|[^/\s]+:\d+", arguments[0]))
     if not (command := arguments[has_address:]):
         raise click.UsageError("Give a COMMAND after --, such as: -- python train.py")
-    from dask_gang._cli import commands, launching
+    from dask_gang._cli import commands, gang_options, launching
 
-    names = ("size", "ranks_per_worker", "env", "resources", "name", "priority", "exclusive")
-    request = {name: options.pop(name) for name in names}
+    spec = gang_options.take(options)
     connection = commands.Connection(arguments[0] if has_address else None, **options)
-    launching.run(connection, command, cwd, {**request, "timeout": wait})
+    launching.run(connection, command, cwd, spec)
 
 
 @gang.command(epilog=_EXIT_CODES)

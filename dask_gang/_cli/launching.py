@@ -15,7 +15,7 @@ from distributed import Client
 from dask_gang._channel.client import open_channel_of
 from dask_gang._cli.commands import Connection, Unreachable, silence_dask
 from dask_gang._errors import GangError, RankExitError
-from dask_gang._gangs.client.gang import reserve
+from dask_gang._gangs.client.reserve import reserve
 from dask_gang._text import printable
 
 #: For how many seconds at most the command waits for its ranks to be gone.
@@ -26,7 +26,6 @@ def run(
     connection: Connection, command: Sequence[str], cwd: str | None, options: dict[str, Any]
 ) -> None:
     try:
-        options["resources"] = {name: float(x) for name, x in options["resources"].items()}
         gang = reserve(isolation="process", **options)
     except (TypeError, ValueError) as error:
         raise click.UsageError(str(error)) from None

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any
 
 from dask.typing import Key
 
@@ -14,37 +14,25 @@ from dask_gang._hosting.messages import Reply
 from dask_gang._hosting.processes.messages import ForWorker
 from dask_gang._leases.messages import Acquire
 from dask_gang._leases.share import SentShare
+from dask_gang._spec import GangSpec, seconds
 
 # Between the owner and the scheduler. ``id`` is the lease's.
 
 
 class Reserve(Acquire):
-    size: int | None
-    workers: Sequence[str | int] | None
+    spec: GangSpec
     #: For each partition of its data, the key of each collection's piece.
     parts: Sequence[Sequence[Key]]
-    resources: Mapping[str, float]
-    strategy: str
-    exclusive: bool
-    fail_fast: bool
-    #: With this, it takes as many workers as are free, from ``min_size`` to ``size``.
-    min_size: int | None = None
-    #: All the workers that were asked for, if ``workers`` lacks lost ones which may come back.
-    wanted: Sequence[str | int] = ()
-    uses: Mapping[str, float] | None = None
-    preemptible: bool = False
-    idle_timeout: float | None = None
-    account: str | None = None
+    #: Other futures that have to finish before it is queued.
+    inputs: Sequence[Key] = ()
 
+    def __post_init__(self) -> None:
+        self.name, self.priority = self.spec["name"], self.spec["priority"]
+        self.timeout = seconds(self.spec["timeout"])
 
-class Prepare(Acquire):
-    """It is never granted. It stands in the queue for a gang or run whose inputs are not done."""
-
-    kind: Literal["gang", "run"]
-    count: int
-    keys: Sequence[Key] = ()
-    uses: Mapping[str, float] | None = None
-    account: str | None = None
+    @property
+    def keys(self) -> list[Key]:
+        return [*(key for part in self.parts for key in part), *self.inputs]
 
 
 class Homes(Addressed):
@@ -53,18 +41,20 @@ class Homes(Addressed):
     homes: Sequence[str]
 
 
-class Run(Acquire):
+class RunRanks(Acquire):
     """A lease on all the members of the enclosing gang, whose grant starts the ranks."""
 
     data: Packed
     keys: Sequence[Key]
     datasets: Sequence[Dataset]
-    attempt: int
-    stall_timeout: float | None = None
-    #: It ends at a checkpoint, with `Growing`, once more workers have been free for this long.
-    grow_after: float | None = None
     #: Whether it is a ``launch``, whose ranks are processes in any gang.
     program: bool = False
+
+
+class QuietFor(Question[float]):
+    """The answer is for how many seconds this gang has had no task, and no lease inside it."""
+
+    gang: str
 
 
 class GetStacks(Question[Sequence[str]]):
@@ -79,32 +69,14 @@ class Stalled(Addressed):
     stacks: Sequence[str]
 
 
-class Growing(Addressed):
-    """The run is about to be ended, so that its owner can reserve more workers."""
-
-
-class AwaitDrained(Question[None]):
-    """The answer comes when the ranks of this run have stopped, or have had their grace."""
-
-    id: str
-
-
-class AwaitWorkers(Acquire):
-    """Waits until ``count`` of these are in the cluster. `WorkersFound` ends it, not a grant."""
-
-    workers: Sequence[str | int]
-    count: int
-
-
-class WorkersFound(Addressed):
-    addresses: Sequence[str]
-
-
 class RankEnded(Addressed):
     """A rank's result, or the one exception that has ended the run."""
 
     index: int
+    address: str
     reply: Reply
+    #: Whether all the other ranks have returned.
+    is_last: bool = False
     note: str = ""
 
 

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 
 from distributed.comm import get_address_host
 
-STRATEGIES = ("pack", "spread", "strict_pack", "strict_spread")
-
 _host = functools.lru_cache(maxsize=2**14)(get_address_host)
 
 

@@ -63,7 +63,7 @@ class Actor(Receiver):
         self._channel = channel
         self._gang = gang
         self.printer = Printer()
-        self._transfers = Transfers(channel.client)
+        self.transfers = Transfers(channel.client)
         self._sent = 0
         #: The unanswered calls by their numbers, and the waits for the inputs of some.
         self._waiting: dict[int, tuple[Call, OnReply]] = {}
@@ -253,7 +253,7 @@ class Actor(Receiver):
     def _on_replies(self, message: messages.Replies) -> None:
         for number, reply in zip(message.numbers, message.replies, strict=True):
             if number in self._waiting:  # A reply's callback may close the actor.
-                self._answer(number, *read_reply(reply, transfers=self._transfers))
+                self._answer(number, *read_reply(reply, transfers=self.transfers))
 
     @handles(messages.ActorLost)
     def _on_actor_lost(self, message: messages.ActorLost) -> None:
@@ -272,11 +272,11 @@ class Actor(Receiver):
 
     @handles(Supply)
     def _on_supply(self, message: Supply) -> object:
-        return self._transfers.supply(message)
+        return self.transfers.supply(message)
 
     @handles(Collect)
     def _on_collect(self, message: Collect) -> object:
-        return self._transfers.collect(message)
+        return self.transfers.collect(message)
 
     @handles(Printed)
     def _on_printed(self, message: Printed) -> None:
@@ -317,7 +317,7 @@ class Actor(Receiver):
     def _end(self, error: Exception, overdue: int | None = None) -> None:
         self.error = error
         self._held = []
-        self._transfers.close()
+        self.transfers.close()
         self._channel.listeners.pop(self.id, None)
         if self._link is not None:
             self._link.close(BROKEN)

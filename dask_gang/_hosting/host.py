@@ -42,6 +42,8 @@ _GATHERING, _SMALL = 0.003, 2**16
 _CANCELLED = "the call was cancelled"
 #: In place of a result: the call goes on, and is replied to when it ends.
 LATER = object()
+#: The host whose call is running.
+current_host: contextvars.ContextVar[CallHost] = contextvars.ContextVar("dask_gang.host")
 
 
 class Host(Generic[T]):
@@ -92,7 +94,7 @@ class CallHost(Host[RunCall]):
         self.fetch: Fetch = partial(fetch_inputs, agent, id)
         #: In a child it ends the process, as the hosted code has asked to.
         self.exit: Callable[[SystemExit], None] = lambda request: None
-        self._agent = agent
+        self.agent = agent
         self._waker = Waker()
         self._replies = _ReplyBuffer(agent, id)
         self._pieces = agent.service(Pieces)
@@ -107,9 +109,9 @@ class CallHost(Host[RunCall]):
     def put(self, message: RunCall) -> None:
         if not isinstance(message.data, bytes) and self.problem is None:
             receive = partial(self._pieces.receive_pieces, self.id, Reference(*message.data))
-            self._arrivals.append(self._agent.background.submit(receive))
+            self._arrivals.append(self.agent.background.submit(receive))
         if not self.inbox.empty():
-            self._replies.gather(self._agent.loop)
+            self._replies.gather(self.agent.loop)
         self.inbox.put(message)
 
     def skip(self, number: int) -> None:
@@ -149,7 +151,7 @@ class CallHost(Host[RunCall]):
 
     def run_on_loop(self, work: Work[T]) -> T:
         """Run ``work`` on the worker's loop, outside the host's scope, and `wait` for it."""
-        return self.wait(contextvars.Context().run(self._agent.background.submit, work))
+        return self.wait(contextvars.Context().run(self.agent.background.submit, work))
 
     def clean_up(self) -> None:
         while self.cleanups:
@@ -202,6 +204,7 @@ class CallHost(Host[RunCall]):
 
     def _serve(self) -> None:
         self.scope.enter(self.block)
+        current_host.set(self)
         this_thread.blocker, this_thread.awaiter = self._waker.block, self._waker.until
         try:
             for self._number in itertools.count():
@@ -240,12 +243,12 @@ class CallHost(Host[RunCall]):
         self._replies.flush()
         views = [piece.data for piece in result.pieces]
         deliver = partial(self._pieces.deliver, self.id, result.reference, views)
-        return contextvars.Context().run(self._agent.background.submit, deliver)
+        return contextvars.Context().run(self.agent.background.submit, deliver)
 
     def _pack_error(self, error: BaseException) -> Reply:
         if isinstance(error, SystemExit):
             self.exit(error)
-        if not self._agent.in_child:
+        if not self.agent.in_child:
             explain_thread_limit(error)
         return payload.dump_error(error), payload.describe_error(error)[:1000]
 

@@ -23,7 +23,7 @@ from dask_gang._errors import (
 )
 from dask_gang._hosting import messages
 from dask_gang._hosting.processes.messages import HostExited, Printed
-from dask_gang._hosting.processes.scheduler import IsolationService
+from dask_gang._hosting.processes.scheduler import IsolationService, in_processes
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._text import printable
@@ -167,7 +167,9 @@ class HostingService(Service, LeaseObserver):
             worker, message.label = self.hub.workers[address], label
             self.hosts[message.id] = HostedActor(message.id, label, worker, lease, peer)
             isolation = self.hub.service(IsolationService)
-            if (message.isolation or isolation.of(lease).kind) == "process":
+            if message.isolation == "process" or (
+                message.isolation is None and in_processes(lease)
+            ):
                 env = message.env or {}
                 worker.send(isolation.for_actor(message.id, label, lease, address, env))
             worker.send(message)
@@ -258,11 +260,12 @@ class HostingService(Service, LeaseObserver):
             return await turn.peer.ask(cast("Question[object]", message))
         if (host := self.hosts.get(message.id)) is None or host.stopping:
             raise GangError("the call was cancelled")
+        owner: Peer | Lease
         if isinstance(host, HostedActor):
             owner = host.owner
         else:
-            assert host.lease is not None and host.lease.peer is not None
-            owner, message.id = host.lease.peer, host.lease.id
+            assert host.lease is not None
+            owner, message.id = host.lease, host.lease.id
         host.moving = what
         try:
             return await owner.ask(cast("Question[object]", message))

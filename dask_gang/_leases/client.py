@@ -6,7 +6,7 @@ import asyncio
 import logging
 import os
 import warnings
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -15,12 +15,12 @@ from weakref import WeakValueDictionary
 from distributed import Client
 
 from dask_gang._channel.client import Channel, channel_of, no_answer, open_channel_of
-from dask_gang._channel.messages import Ended, Receiver, handles, to_error
+from dask_gang._channel.messages import Ended, Message, Receiver, handles, to_error
 from dask_gang._dask.client import address_of
 from dask_gang._errors import GangError, LeaseLostError, WaitTimeoutError
 from dask_gang._leases import messages, own_gangs
 from dask_gang._leases.allocator import Name
-from dask_gang._runtime import clients
+from dask_gang._runtime import clients, payload
 from dask_gang._runtime.future import Work
 from dask_gang._runtime.loops import Callback, run_logged
 from dask_gang._runtime.scope import block_for, current_scope
@@ -55,7 +55,7 @@ class ClientLease(Receiver):
         #: Why it was taken away, and whether the owner has been shown that.
         self.error: Exception | None = None
         self.reported = False
-        #: It is called if the scheduler has taken the request without granting it at once.
+        #: The lease calls it if the scheduler has queued the request, and not granted it at once.
         self.on_queued: Callback | None = None
         #: Whether a long wait is worth a line in the log.
         self.logs_wait = True
@@ -66,6 +66,7 @@ class ClientLease(Receiver):
         self._wanted: asyncio.Future[None] | None = None
         self._on_lost: dict[Callable[[Exception], object], None] = {}
         self._timer: asyncio.TimerHandle | None = None
+        self._preparing: asyncio.Task[None] | None = None
 
     @property
     def held(self) -> bool:
@@ -150,9 +151,15 @@ class ClientLease(Receiver):
     # On the client's loop
 
     async def acquire(
-        self, request: messages.Acquire, patches: AbstractContextManager[None] | None = None
+        self,
+        request: messages.Acquire,
+        patches: AbstractContextManager[None] | None = None,
+        inputs: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """Send a request and wait for the grant. ``patches`` last as long as the channel."""
+        """Send a request and wait for the grant. ``patches`` last as long as the channel.
+
+        If the request has ``pending`` futures, ``inputs()`` waits for them or raises their error.
+        """
         self._granted = granted = asyncio.get_running_loop().create_future()
         try:
             self._channel = open_channel_of(self.client) or await self._connect(request.timeout)
@@ -166,12 +173,12 @@ class ClientLease(Receiver):
                 raise GangError("the task that made this request has ended")
             self.state = "waiting"
             self._channel.listeners[self.id] = self.receive
-            if request.timeout is not None:
-                limit = request.timeout + _SCHEDULER_SLACK
-                self._set_timer(limit, partial(self._give_up, limit))
+            self._expect_answer(request.timeout)
             request.id, request.parent, request.gang = self.id, self.block.lease, self.block.gang
             request.tell_queued = self.on_queued is not None or bool(own_gangs.OWN_GANGS)
             self._channel.send(request)
+            if request.pending and inputs is not None:
+                self._preparing = asyncio.create_task(self._prepare(inputs))
             await granted
         except BaseException:
             self.abandon()
@@ -179,13 +186,13 @@ class ClientLease(Receiver):
         if request.ttl is not None and self.held:
             self._renew(request.ttl / 3)
 
-    async def release(self, *, aborted: bool = False) -> None:
-        """Give it back. Afterwards `error` says whether it had been taken away."""
+    async def release(self, *, aborted: bool = False, cause: BaseException | None = None) -> None:
+        """Give it back, maybe for the error ``cause``. Then `error` says if it had been lost."""
         if self.state != "held":
             return
         self.state = "ended"
         try:
-            if problem := await self.channel.ask(messages.Release(self.id, aborted)):
+            if problem := await self.channel.ask(messages.Release(self.id, aborted, _text(cause))):
                 self.error = self.error or to_error(problem)
         except GangError as error:
             self.error = self.error or error
@@ -218,7 +225,7 @@ class ClientLease(Receiver):
         if self._wanted is None or self._wanted.done():
             self._wanted = asyncio.get_running_loop().create_future()
             if self.state == "held":
-                self.channel.send(messages.Watch(self.id))
+                self.channel.send(messages.WatchWanted(self.id))
             else:
                 self._stop_watching()
         return self._wanted
@@ -228,6 +235,8 @@ class ClientLease(Receiver):
         self.state = "ended"
         self._set_timer(None)
         self._on_lost = {}
+        if self._preparing is not None:
+            self._preparing.cancel()
         own_gangs.OWN_GANGS.pop(self.id, None)
         if self._channel is not None:
             self._channel.listeners.pop(self.id, None)
@@ -239,7 +248,15 @@ class ClientLease(Receiver):
             self._granted.exception()  # Its waiter may have left, and asyncio would log that.
 
     async def _release_after(self, passing: BaseException | None) -> None:
-        await self.release(aborted=passing is not None)
+        await self.release(aborted=passing is not None, cause=passing)
+
+    async def _prepare(self, inputs: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await inputs()
+        except Exception as error:
+            self._lose(error)
+        else:
+            self.channel.send(messages.Ready(self.id))
 
     async def _connect(self, timeout: float | None) -> Channel:
         try:
@@ -249,6 +266,11 @@ class ClientLease(Receiver):
         except WaitTimeoutError as error:
             self._log_giving_up(error)
             raise
+
+    def _expect_answer(self, timeout: float | None) -> None:
+        """The scheduler ends a wait at its timeout, but it may have died or frozen."""
+        if timeout is not None:
+            self._set_timer(limit := timeout + _SCHEDULER_SLACK, partial(self._give_up, limit))
 
     def _give_up(self, waited: float) -> None:
         self._log_giving_up(error := no_answer(self.client, waited))
@@ -267,8 +289,11 @@ class ClientLease(Receiver):
 
     def _abandon(self) -> None:
         if self.state in ("waiting", "held"):
-            self.channel.send(messages.Release(self.id, aborted=True))
+            self.channel.send(self._withdrawal(_text(self.error)))
         self.finish()
+
+    def _withdrawal(self, failure: str | None) -> Message:
+        return messages.Release(self.id, True, failure)
 
     def _stop_watching(self) -> None:
         if self._wanted is not None and not self._wanted.done():
@@ -324,3 +349,7 @@ class ClientLease(Receiver):
             warnings.warn(message.text, UserWarning, stacklevel=1)
         except UserWarning as error:  # The user has turned warnings into errors.
             self._lose(error)
+
+
+def _text(error: BaseException | None) -> str | None:
+    return None if error is None else payload.describe_error(error)[:1000].removesuffix(": ")

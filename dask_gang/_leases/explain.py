@@ -121,7 +121,7 @@ class Explainer:
         else:
             reason = "; ".join(filter(None, [self._notice(lease), self._described(lease)])) or None
         return {
-            "id": lease.id,
+            "id": lease.shown_id,
             "name": lease.name,
             "kind": lease.kind,
             "state": state,
@@ -131,11 +131,11 @@ class Explainer:
             "age": now - lease.since,
             "priority": lease.priority,
             "token": lease.token,
-            "gang": None if lease.gang is None else lease.gang.id,
+            "gang": None if lease.gang is None else lease.gang.shown_id,
             "reason": reason,
             "uses": lease.uses and dict(lease.uses),
-            "account": lease.account,
-            "preemptible": lease.preemptible,
+            "account": lease.spec["account"],
+            "preemptible": lease.spec["preemptible"],
             "preempted": lease.life.state is State.YIELDING,
             "idle": lease.idle_for(now),
         }
@@ -144,7 +144,7 @@ class Explainer:
         return [
             {
                 "worker": address,
-                "lease": lease.id,
+                "lease": lease.shown_id,
                 "state": self._recovery.stage(address),
                 "age": now - lease.since,
                 "reason": self._stuck(lease, address),
@@ -169,7 +169,7 @@ class Explainer:
             return f"{text}, which is giving way"
         # Every gang is idle for a moment between two calls.
         idle = holder.idle_for(time.monotonic())
-        if idle and idle >= min(1, (holder.idle_timeout or 4) / 4):
+        if idle and idle >= min(1, (holder.idle_limit or 4) / 4):
             text += f", idle for {age(idle)}"
         return text
 

@@ -7,23 +7,32 @@ import logging
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol, TypeVar
 
-from dask_gang._channel.messages import Addressed, Problem
+from dask_gang._channel.messages import Addressed, Problem, Question
 from dask_gang._channel.scheduler import Peer
 from dask_gang._leases.allocator import Name
-from dask_gang._leases.allocator.shares import THREADS
 from dask_gang._leases.life import NOT_YET_HELD, STILL_HELD, Life, State
 from dask_gang._leases.share import Share
+from dask_gang._spec import DEFAULTS, THREADS, GangSpec
 from dask_gang._text import printable
 
 logger = logging.getLogger("dask_gang")
+
+T = TypeVar("T")
 
 #: Plain code raises the second when it asks a cancelled future for its result.
 FAILURES = (Exception, asyncio.CancelledError)
 
 #: A "stock" lock is a ``distributed.MultiLock``. A "turn" is one inside a gang, as a trainer takes.
 Kind = Literal["lock", "stock", "gang", "run", "turn"]
+
+
+class Owner(Protocol):
+    """Who is told of a lease: a client's stream or, for one attempt of a job, that job."""
+
+    def send(self, message: Addressed) -> None: ...
+    def ask(self, question: Question[T]) -> asyncio.Future[T]: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -41,17 +50,20 @@ class Lease:
     #: What a gang asks for, in words, if that is more than a number of workers.
     needs: str | None = None
 
-    #: The terms on which a gang shares the cluster, as `reserve` has them.
-    uses: Mapping[str, float] | None = None
-    preemptible: bool = False
-    account: str | None = None
-    idle_timeout: float | None = None
+    #: The options of a gang.
+    spec: GangSpec = field(default_factory=lambda: DEFAULTS)
+    #: After how many idle seconds it may be ended, by its spec or by the scheduler's setting.
+    idle_limit: float | None = None
     #: What it has of each worker, if it or a gang around it has only a share.
     shares: Mapping[str, Share] | None = None
 
     #: The owner's description and stream. A stock lock that Dask itself sent has neither.
     owner: str | None = None
     peer: Peer | None = None
+    #: The job that this is an attempt of. It hears of the lease in place of `peer`.
+    job: Owner | None = None
+    #: The id of that job, while this is its latest attempt. Users know the lease by it.
+    alias: str | None = None
     #: For a stock lock without an owner: the client that has submitted its training.
     submitter: str | None = None
     #: The worker on which the owner runs, if it is a task.
@@ -69,12 +81,33 @@ class Lease:
     token: int | None = None
     #: Why it was revoked.
     problem: Problem | None = None
+    #: The error with which its own work has ended it, as text.
+    failure: str | None = None
+    #: What became of a job's attempt, in the job's words.
+    outcome: str | None = None
     #: Its timeout, its ttl or its grace, whichever applies in its state.
     timer: asyncio.TimerHandle | None = None
     #: What ends it when it has been preempted.
     notice: asyncio.TimerHandle | None = None
     #: Questions to workers whose answers the owner's ``release`` waits for, briefly.
     probes: tuple[asyncio.Future[None], ...] = ()
+
+    @property
+    def shown_id(self) -> str:
+        return self.alias or self.id
+
+    @property
+    def uses(self) -> Mapping[str, float] | None:
+        return self.spec["uses"]
+
+    @property
+    def own_gang(self) -> Lease | None:
+        """The gang that it is, or is in. There may be runs between the two."""
+        return self if self.kind == "gang" else self.gang and self.gang.own_gang
+
+    @property
+    def deferred(self) -> bool:
+        return self.life.state is State.DEFERRED
 
     @property
     def waiting(self) -> bool:
@@ -126,7 +159,7 @@ class Lease:
 
     @property
     def title(self) -> str:
-        return self.id if not self.name else f"'{printable(self.name)}'"
+        return self.shown_id if not self.name else f"'{printable(self.name)}'"
 
     def share(self, address: str) -> Share | None:
         """What it has of a worker. None stands for all of it."""
@@ -136,12 +169,21 @@ class Lease:
         """For how long a held gang has had no task, rank, actor's call or lease inside it."""
         if self.kind != "gang" or not self.held:
             return None
-        busy = self.has_tasks or self.inner or self.life.occupants
-        return 0 if busy else now - max(self.since, self.active_at)
+        return 0 if self.life.occupants else self.quiet_for(now)
+
+    def quiet_for(self, now: float) -> float:
+        """`idle_for`, if its own ranks and actors did not count."""
+        return 0 if self.has_tasks or self.inner else now - max(self.since, self.active_at)
 
     def tell(self, message: Addressed) -> None:
-        if self.peer is not None:
-            self.peer.send(message)
+        if (owner := self.job or self.peer) is not None:
+            owner.send(message)
+
+    def ask(self, question: Question[T]) -> asyncio.Future[T]:
+        """Ask the owner, which a lease that runs users' code always has."""
+        owner = self.job or self.peer
+        assert owner is not None
+        return owner.ask(question)
 
     def cancel_notice(self) -> None:
         if self.notice is not None:
@@ -162,7 +204,7 @@ class LeaseObserver:
     """
 
     def lease_requested(self, lease: Lease) -> None:
-        """It has joined the queue."""
+        """It has arrived, and is queued or deferred."""
 
     def lease_assigned(self, lease: Lease) -> None:
         """A lease that `clears` has its names. Whoever clears them calls `LeaseService.grant`."""
@@ -175,6 +217,9 @@ class LeaseObserver:
 
     def lease_ended(self, lease: Lease) -> None:
         """It has stopped waiting or being held. This is the last chance to occupy its workers."""
+
+    def outcome_changed(self, lease: Lease) -> None:
+        """More is known of why it has ended. It may have been freed already."""
 
     def lease_vacated(self, lease: Lease) -> None:
         """One of the workers of a draining lease has become idle."""

@@ -12,7 +12,9 @@ The rules:
    grace in which to stop. Once that is over, its workers are recovered.
 6. A request may be *assigned* its names before it is granted, while Dask's tasks clear out of the
    resources that it uses. To its owner it is still waiting.
-7. A held lease that is *preempted* goes on as before, but has notice. Unless it is *spared* or
+7. A request is *deferred* while it needs something other than names first, such as its data. It is
+   seen, and it times out and ends like any other, but it has no place in the queue yet.
+8. A held lease that is *preempted* goes on as before, but has notice. Unless it is *spared* or
    ends before the notice is over, it is revoked.
 
 An event that has no row in the table raises ValueError and changes nothing.
@@ -24,6 +26,7 @@ from enum import IntEnum, auto
 
 
 class State(IntEnum):
+    DEFERRED = auto()
     WAITING = auto()
     CLEARING = auto()
     HELD = auto()
@@ -38,6 +41,8 @@ class State(IntEnum):
 
 
 class Event(IntEnum):
+    DEFER = auto()
+    QUEUE = auto()
     ASSIGN = auto()
     GRANT = auto()
     RENEW = auto()
@@ -74,13 +79,13 @@ class Effect(IntEnum):
 Effects = tuple[Effect, ...]
 
 _S, _E, _DO = State, Event, Effect
+_GRANT = _S.HELD, (_DO.START_TTL, _DO.ANNOUNCE_GRANT)
 _ABORT = (_DO.ABORT_INNER, _DO.ANNOUNCE_END, _DO.SETTLE)
 _Rows = dict[tuple[State, Event], tuple[State, Effects]]
 
 
 def _while_waiting(state: State) -> _Rows:
     return {
-        (state, _E.GRANT): (_S.HELD, (_DO.START_TTL, _DO.ANNOUNCE_GRANT)),
         (state, _E.RELEASE): (_S.FREED, (_DO.DETACH, _DO.ANNOUNCE_END, _DO.FREE)),
         (state, _E.ABORT): (_S.FREED, (_DO.DETACH, _DO.ANNOUNCE_END, _DO.FREE)),
         (state, _E.REVOKE): (_S.FREED, (_DO.DETACH, _DO.TELL_OWNER, _DO.ANNOUNCE_END, _DO.FREE)),
@@ -100,8 +105,13 @@ def _while_held(state: State) -> _Rows:
 
 TABLE: _Rows = {
     **_while_waiting(_S.WAITING),
+    (_S.WAITING, _E.GRANT): _GRANT,
+    (_S.WAITING, _E.DEFER): (_S.DEFERRED, ()),
+    **_while_waiting(_S.DEFERRED),
+    (_S.DEFERRED, _E.QUEUE): (_S.WAITING, ()),
     (_S.WAITING, _E.ASSIGN): (_S.CLEARING, (_DO.ANNOUNCE_ASSIGNMENT,)),
     **_while_waiting(_S.CLEARING),
+    (_S.CLEARING, _E.GRANT): _GRANT,
     **_while_held(_S.HELD),
     (_S.HELD, _E.PREEMPT): (_S.YIELDING, (_DO.GIVE_NOTICE,)),
     **_while_held(_S.YIELDING),
@@ -120,7 +130,7 @@ TABLE: _Rows = {
     (_S.STUCK, _E.VACATE): (_S.STUCK, (_DO.FREE_IDLE_NAMES,)),
 }
 
-NOT_YET_HELD = frozenset({_S.WAITING, _S.CLEARING})
+NOT_YET_HELD = frozenset({_S.DEFERRED, _S.WAITING, _S.CLEARING})
 STILL_HELD = frozenset({_S.HELD, _S.YIELDING})
 #: By rule 4, a row that leads to one of these frees the lease instead if nothing occupies it.
 SETTLED = frozenset({_S.DRAINING, _S.STOPPING, _S.STUCK})

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
 
+from dask.typing import Key
+
 from dask_gang._channel.messages import Addressed, Message, Problem, Question
 from dask_gang._leases.allocator import Name
 
@@ -30,6 +32,14 @@ class Acquire(Message):
     #: Whether that worker knows its scheduler by another address, and so may be of another cluster.
     may_be_foreign: bool = False
     tell_queued: bool = False
+    #: Some of the unfinished futures that it needs. It is deferred until the owner sends `Ready`.
+    pending: Sequence[Key] = ()
+
+
+class Ready(Message):
+    """The futures of this request have finished. Only their client knows of one that never will."""
+
+    id: str
 
 
 class Release(Question[Problem | None]):
@@ -37,13 +47,15 @@ class Release(Question[Problem | None]):
 
     id: str
     aborted: bool
+    #: The error that has ended the owner's block or wait, as text.
+    failure: str | None = None
 
 
 class Renew(Message):
     id: str
 
 
-class Watch(Question[None]):
+class WatchWanted(Question[None]):
     """Asks for `Wanted`, which comes before the answer if it is true already."""
 
     id: str

@@ -20,7 +20,7 @@ from dask_gang._text import quoted
 logger = logging.getLogger("dask_gang")
 
 
-class Request(Protocol):
+class OwnRequest(Protocol):
     id: str
     client: Client
     block: Block
@@ -32,14 +32,14 @@ class Request(Protocol):
 
 @dataclass
 class OwnGang:
-    lease: Request
+    lease: OwnRequest
     name: str | None
     #: Whether a ``with`` statement holds it. Otherwise it came from ``acquire()``.
     in_block: bool
     #: Whether it keeps tasks out, and its owner has yet to be warned of waiting for such a task.
     keeps_tasks_out: bool
     #: While this one still waits, the requests behind it get no warning of their own.
-    warned: Request | None = None
+    warned: OwnRequest | None = None
 
     def advice(self, subject: str) -> str:
         # Without ids, Python shows it only once to threads that merely take turns with their gangs.
@@ -68,7 +68,7 @@ class OwnGang:
 OWN_GANGS: dict[str, OwnGang] = {}
 
 
-def suspects(request: Request) -> list[OwnGang]:
+def suspects(request: OwnRequest) -> list[OwnGang]:
     """The gangs that ``request`` should be warned of, if they prove to be in its way."""
     return [
         own
@@ -82,7 +82,7 @@ def suspects(request: Request) -> list[OwnGang]:
     ]
 
 
-def warn(request: Request, in_the_way: Iterable[str]) -> None:
+def warn(request: OwnRequest, in_the_way: Iterable[str]) -> None:
     holders = set(in_the_way)
     own = next((own for own in suspects(request) if own.lease.id in holders), None)
     if own is not None and request.pending:

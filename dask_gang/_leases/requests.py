@@ -49,7 +49,7 @@ class RequestService(Service):
     def _on_release(self, message: messages.Release, peer: Peer) -> Awaitable[object] | None:
         if (lease := self._service.leases.get(message.id)) is None:
             return None
-        self._service.release(lease, aborted=message.aborted)
+        self._service.release(lease, aborted=message.aborted, failure=message.failure)
         return self._service.after_probes(lease) if lease.probes else None
 
     @handles(messages.Renew)
@@ -57,8 +57,8 @@ class RequestService(Service):
         if lease := self._service.held(message.id):
             self._service.renew(lease)
 
-    @handles(messages.Watch)
-    def _on_watch(self, message: messages.Watch, peer: Peer) -> None:
+    @handles(messages.WatchWanted)
+    def _on_watch(self, message: messages.WatchWanted, peer: Peer) -> None:
         if lease := self._service.held(message.id):
             self._service.watch(lease)
 
@@ -69,13 +69,13 @@ class RequestService(Service):
 
     @handles(messages.InTheWay)
     def _on_in_the_way(self, message: messages.InTheWay, peer: Peer) -> list[str]:
-        if (lease := self._service.leases.get(message.id)) is None or not lease.queued:
+        if (lease := self._service.find(message.id)) is None or not lease.queued:
             return []
         return [id for _, id in self._service.allocator.explain(lease.id, _OBSTACLES).held]
 
     @handles(messages.ForceRelease)
     def _on_force_release(self, message: messages.ForceRelease, peer: Peer) -> None:
-        if (lease := self._service.leases.get(message.id)) is None:
+        if (lease := self._service.find(message.id)) is None:
             raise ValueError(
                 f"there is no lease or request with the id {message.id!r}; see status()"
             )

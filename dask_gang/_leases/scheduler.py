@@ -30,7 +30,6 @@ from dask_gang._leases.allocator import (
     Placement,
     Preempted,
 )
-from dask_gang._leases.allocator.shares import THREADS
 from dask_gang._leases.explain import Explainer, SlowWaits
 from dask_gang._leases.lease import FAILURES, Kind, Lease, Observers
 from dask_gang._leases.life import SETTLED, Effect, Effects, Event, State
@@ -39,6 +38,7 @@ from dask_gang._leases.recovery import Recovery
 from dask_gang._leases.share import as_share
 from dask_gang._runtime import settings
 from dask_gang._runtime.loops import run_logged
+from dask_gang._spec import THREADS
 
 logger = logging.getLogger("dask_gang")
 
@@ -47,9 +47,6 @@ _REMEMBERED_ABORTS = 1000
 _ROUND_TRIP = 0.5
 #: The seconds between two looks at whether fair order has changed by the mere passing of time.
 _FAIR_INTERVAL = 1
-
-#: A group without names, for requests that are only to be seen while they wait for something else.
-NOWHERE = "nowhere"
 
 
 class LeaseService(Service):
@@ -62,7 +59,6 @@ class LeaseService(Service):
         self._allocator = Allocator(
             settings.MAX_OVERTAKES.get(), time.time_ns() // 1000, self._fairness
         )
-        self._allocator.set_group(NOWHERE, ())
         self._notice = settings.PREEMPTION_GRACE.get()
         self.leases: dict[str, Lease] = {}
         self.observers = Observers()
@@ -95,7 +91,13 @@ class LeaseService(Service):
     def queue(self) -> list[str]:
         """The ids of the waiters, in the order in which they are served."""
         clearing = [id for id, lease in self.leases.items() if lease.life.state is State.CLEARING]
-        return clearing + self.allocator.waiters()
+        deferred = [id for id, lease in self.leases.items() if lease.deferred]
+        return clearing + self.allocator.waiters() + deferred
+
+    def find(self, shown_id: str) -> Lease | None:
+        """The lease that users know by this id."""
+        aliased = (lease for lease in self.leases.values() if lease.alias == shown_id)
+        return self.leases.get(shown_id) or next(aliased, None)
 
     def held(self, id: str | None) -> Lease | None:
         lease = self.leases.get(id) if id is not None else None
@@ -111,10 +113,7 @@ class LeaseService(Service):
         self, request: Acquire, peer: Peer, kind: Kind, names: Sequence[Name], count: int
     ) -> Lease:
         """Check a client's request against the limits. Nothing changes until `open`."""
-        if len(names) > self._max_names:
-            raise ValueError(
-                f"a request may have {self._max_names:,} names (gang.max-names), not {len(names):,}"
-            )
+        self.check_size(names)
         if len(self._by_peer.get(peer, ())) >= self._max_requests:
             raise GangError(
                 f"this client has {self._max_requests:,} leases and waiting requests, "
@@ -132,6 +131,18 @@ class LeaseService(Service):
         lease.peer, lease.worker, lease.gang = peer, worker, self.held(request.gang)
         return lease
 
+    def check_size(self, names: Sequence[Name]) -> None:
+        if len(names) > self._max_names:
+            raise ValueError(
+                f"a request may have {self._max_names:,} names (gang.max-names), not {len(names):,}"
+            )
+
+    def defer(self, lease: Lease, request: Acquire) -> None:
+        """Take a request in that cannot be queued yet. `open` queues it."""
+        self._handle(lease, Event.DEFER)
+        self._take_in(lease)
+        self._watch_wait(lease, request.timeout)
+
     def open(
         self,
         lease: Lease,
@@ -141,7 +152,7 @@ class LeaseService(Service):
         most: int | None = None,
     ) -> None:
         """Queue a request, for its own names, for those of a group, or for those in both."""
-        parent = None if group is NOWHERE else self.held(request.parent) or lease.gang
+        parent = self.held(request.parent) or lease.gang
         decisions = self.allocator.request(
             lease.id,
             lease.names,
@@ -153,28 +164,22 @@ class LeaseService(Service):
             lends=lease.kind in ("gang", "run"),
             placement=placement,
             uses=lease.uses,
-            preemptible=lease.preemptible,
-            account=lease.account or "",
+            preemptible=lease.spec["preemptible"],
+            account=lease.spec["account"] or "",
         )
-        self.leases[lease.id] = lease
-        if lease.peer is not None:
-            self._by_peer.setdefault(lease.peer, {})[lease] = None
-        if lease.gang is not None:
-            lease.gang.inner[lease] = None
-        self.observers.notify("lease_requested", lease)
+        if was_deferred := lease.deferred:
+            self._handle(lease, Event.QUEUE)
+        else:
+            self._take_in(lease)
         self.apply(decisions)
+        if lease.waiting and not was_deferred:
+            self._watch_wait(lease, request.timeout)
         if not lease.waiting:
             return
-        if (timeout := request.timeout) == 0 and lease.queued:
-            return self._time_out(lease, 0)
-        if timeout is not None:
-            delay = timeout if lease.queued else max(timeout, _ROUND_TRIP)
-            lease.set_timer(self.hub.loop.call_later(delay, self._time_out, lease, timeout))
         if self._fairness is not None and (self._ticking is None or self._ticking.done()):
             self._ticking = self.hub.background.start(self._tick())
         if request.tell_queued:
             lease.tell(messages.Queued(lease.id))
-        self._slow.add(lease)
         self.tell_wanted()
 
     def grant(self, lease: Lease) -> None:
@@ -195,12 +200,13 @@ class LeaseService(Service):
         if (gang := lease.yielding) is not None:
             self._preempt(gang)
 
-    def release(self, lease: Lease, *, aborted: bool = False) -> None:
-        """End a lease on its owner's behalf, unless it has ended."""
+    def release(self, lease: Lease, *, aborted: bool = False, failure: str | None = None) -> None:
+        """End a lease on its owner's behalf, unless it has ended. ``failure`` says why."""
         if lease.life.state is State.YIELDING:
             # The leases inside it would inherit its workers, and have no notice.
             self._revoke_inner(lease, self._preemption(lease))
         if lease.waiting or lease.held:
+            lease.failure = failure
             self._handle(lease, Event.ABORT if aborted else Event.RELEASE)
 
     def revoke(self, lease: Lease, problem: Problem) -> None:
@@ -257,6 +263,23 @@ class LeaseService(Service):
         """A trainer's error may follow from a death that the scheduler is just about to see."""
         await asyncio.wait(lease.probes, timeout=1)
         return lease.problem
+
+    def _take_in(self, lease: Lease) -> None:
+        self.leases[lease.id] = lease
+        if lease.peer is not None:
+            self._by_peer.setdefault(lease.peer, {})[lease] = None
+        if lease.gang is not None:
+            lease.gang.inner[lease] = None
+        self.observers.notify("lease_requested", lease)
+
+    def _watch_wait(self, lease: Lease, timeout: float | None) -> None:
+        is_clearing = lease.life.state is State.CLEARING
+        if timeout == 0 and not is_clearing:
+            return self._time_out(lease, 0)
+        if timeout is not None:
+            delay = max(timeout, _ROUND_TRIP) if is_clearing else timeout
+            lease.set_timer(self.hub.loop.call_later(delay, self._time_out, lease, timeout))
+        self._slow.add(lease)
 
     # Events
 
@@ -407,7 +430,8 @@ class LeaseService(Service):
 
     def _revoke_inner(self, lease: Lease, problem: Problem) -> None:
         members = set(lease.names)
-        self.revoke_all((i for i in lease.inner if not members.isdisjoint(i.names)), problem)
+        inner = (i for i in lease.inner if i.deferred or not members.isdisjoint(i.names))
+        self.revoke_all(inner, problem)
 
     def _announce_end(self, lease: Lease) -> None:
         # What goes on inside it belongs to the next gang out from now on.
@@ -492,7 +516,7 @@ class LeaseService(Service):
     def _needs(self, lease: Lease, address: str) -> bool:
         """A waiter that chooses from a group may do without it, which `worker_leaving` decides."""
         named = lease.on_workers and lease.id in self.leases and address in lease.names
-        return named and not self.allocator.draws_on_group(lease.id)
+        return named and not lease.deferred and not self.allocator.draws_on_group(lease.id)
 
 
 def _fairness() -> Fairness | None:

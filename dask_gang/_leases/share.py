@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from dask_gang._leases.allocator.shares import THREADS, Stock, has_units
+from dask_gang._leases.allocator.shares import Stock, has_units
+from dask_gang._spec import THREADS
 
 
 class Share(NamedTuple):

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from dask_gang import _arguments
 from dask_gang._arguments import shown
 from dask_gang._hosting.call import Call
-from dask_gang._hosting.isolation import check_isolation
 from dask_gang._runtime import settings
+from dask_gang._spec import check_spec, variables
 
 #: Each actor has a thread or a process, so more than this on one worker is a mistake.
 _MOST_PER_WORKER = 1024
@@ -49,8 +49,10 @@ def check_options(name: str, constructor: Call, gang: str | None, **given: objec
         raise ValueError("timeout must be above zero")
     # Only the scheduler knows the isolation of a gang, so it repeats these checks for that.
     inherits = given["isolation"] is None and gang is not None
-    isolation = check_isolation("process" if inherits else given["isolation"], given["env"])
-    if timeout is not None and isolation.kind == "thread":
+    spec = check_spec(
+        {"isolation": "process" if inherits else given["isolation"], "env": given["env"]}
+    )
+    if timeout is not None and spec["isolation"] == "thread":
         raise ValueError('timeout needs isolation="process": a thread cannot be killed')
     return Options(
         name,
@@ -63,8 +65,8 @@ def check_options(name: str, constructor: Call, gang: str | None, **given: objec
         resources=_arguments.resource_amounts(given["resources"]),
         concurrency=count("concurrency"),
         timeout=timeout,
-        isolation=None if inherits else isolation.kind,
-        env=isolation.env,
+        isolation=None if inherits else spec["isolation"],
+        env=variables(spec),
         close_actors=bool(given["close_actors"]),
         gang=gang,
     )

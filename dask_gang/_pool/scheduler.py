@@ -16,7 +16,7 @@ from dask_gang._dask.futures import departed_worker_needed
 from dask_gang._errors import InfeasibleError, LeaseLostError
 from dask_gang._gangs.scheduler import candidates
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
-from dask_gang._hosting.processes.scheduler import IsolationService
+from dask_gang._hosting.processes.scheduler import in_processes
 from dask_gang._hosting.scheduler import HostingService
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
@@ -95,7 +95,7 @@ class PoolService(Service, LeaseObserver):
     def _open(self, message: messages.OpenPool, peer: Peer) -> None:
         id, name, size = message.id, printable(message.name), message.size
         gang = None if message.gang is None else self._hosting.gang_of(name, message.gang)
-        if message.needs_processes and self.hub.service(IsolationService).of(gang).kind == "thread":
+        if message.needs_processes and not in_processes(gang):
             raise ValueError(f'{message.needs_processes} needs isolation="process"')
         candidates.check_resource_names(self.scheduler, message.resources)
         workers = None

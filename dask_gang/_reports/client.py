@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import pickle
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from dask_gang._bulk.client import Transfers
 from dask_gang._bulk.packing import Packed
@@ -44,8 +44,9 @@ class Inbox(Receiver):
 
     @handles(messages.Reports)
     def _on_reports(self, message: messages.Reports) -> None:
+        rows = cast("Sequence[bytes]", message.rows)  # A rank's are never large.
         try:
-            reports: list[dict[str, Any]] = [pickle.loads(row) for row in message.rows]
+            reports: list[dict[str, Any]] = [pickle.loads(row) for row in rows]
         except Exception as cause:
             self._fail(payload.caused_by(cause, "a report cannot be unpickled here:"))
         else:

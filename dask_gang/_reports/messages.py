@@ -9,7 +9,7 @@ from dask_gang._channel.messages import Addressed, Question
 
 #: What `status` shows of a report.
 Summary = Mapping[str, bool | int | float | str | None]
-#: A checkpoint's pickle or, if it is large, the ticket under which the owner has collected it.
+#: A pickle or, if it is large, the ticket under which the owner has collected it.
 Sent = bytes | str
 
 
@@ -22,7 +22,7 @@ class FromRank(Addressed):
 
 class Reports(FromRank):
     #: The pickle of each new report. Only rank 0 sends these.
-    rows: Sequence[bytes]
+    rows: Sequence[Sent]
     #: How many reports the rank has made in this attempt, and the last of them.
     count: int
     latest: Summary

@@ -17,7 +17,7 @@ from dask_gang._storage.runs import RunFolder
 class Progress:
     """The reports, and the latest checkpoint with how many of them it covers.
 
-    Any thread may call it. With a folder, `begin`, `commit` and `close` wait for the disk.
+    Any thread may call it. With a folder, `commit` and `close` wait for the disk.
     """
 
     def __init__(
@@ -31,7 +31,8 @@ class Progress:
         self.resumptions: list[int] = []
         self.folder = None if path is None else RunFolder(path)
         self._callbacks = callbacks
-        self._lock = threading.Lock()
+        #: The first guards the attributes. The second is held while the disk is written.
+        self._lock, self._writing = threading.Lock(), threading.Lock()
         self._closed = False
         if self.folder is not None:
             try:
@@ -52,14 +53,10 @@ class Progress:
         """Start an attempt. It will replay what came after the checkpoint, so that is dropped."""
         with self._lock:
             self.attempt += 1
-            self.rewind(self.covered)
-
-    def rewind(self, count: int) -> None:
-        """Keep only the first ``count`` reports."""
-        del self.reports[count:]
-        kept = len(self.reports)
-        self.covered, self._stored = min(self.covered, kept), min(self._stored, kept)
-        self.resumptions = [at for at in (*self.resumptions, kept) if 0 < at <= kept]
+            del self.reports[self.covered :]
+            kept = len(self.reports)
+            self.covered, self._stored = min(self.covered, kept), min(self._stored, kept)
+            self.resumptions = [at for at in (*self.resumptions, kept) if 0 < at <= kept]
 
     def add(self, reports: list[dict[str, Any]]) -> None:
         self.reports += reports
@@ -67,20 +64,27 @@ class Progress:
             self._callbacks.put(reports)
 
     def commit(self, attempt: int, data: bytes | memoryview, covered: int) -> None:
-        with self._lock:
-            if self._closed or attempt != self.attempt:
-                raise GangError("this attempt has ended, so its checkpoint is refused")
-            if self.folder is not None:
+        with self._writing:
+            with self._lock:
+                self._check(attempt)
                 # A rank that is behind may give a checkpoint that covers less than the last.
-                kept = min(self._stored, covered)
-                new = self.reports[kept:covered]
+                kept = self._stored = min(self._stored, covered)
+                new = [] if self.folder is None else self.reports[kept:covered]
+            if self.folder is not None:
                 self.folder.commit(attempt, data, kept, new)
-                self._stored = kept + len(new)
-            self.data, self.covered = data, covered
+            with self._lock:
+                # The next attempt may have begun from the checkpoint before. The folder is whole
+                # all the same, and the next commit replaces what this one has written.
+                self._check(attempt)
+                self.data, self.covered, self._stored = data, covered, kept + len(new)
+
+    def _check(self, attempt: int) -> None:
+        if self._closed or attempt != self.attempt:
+            raise GangError("this attempt has ended, so its checkpoint is refused")
 
     def close(self) -> None:
         """Let another run have the folder. Repeating it does nothing."""
-        with self._lock:
+        with self._writing:
             if self.folder is not None and not self._closed:
                 self.folder.close()
             self._closed = True

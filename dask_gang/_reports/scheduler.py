@@ -33,7 +33,8 @@ class Activity:
     #: The rank that is persistently the last to reach collectives, and that in words.
     late_rank: int | None = None
     note: str | None = None
-    #: It is called when a checkpoint has been committed, before its rank hears of that.
+    #: What decides, once a checkpoint is committed and before its rank hears of that, whether the
+    #: lease goes on. Without it, a run or turn gives way if need be, and a trial's runner decides.
     on_checkpoint: Callable[[], object] | None = None
 
     def note_report(self, rank: int, count: int, latest: messages.Summary) -> None:
@@ -97,12 +98,13 @@ class ReportService(Service, LeaseObserver):
             failed = answer.cancelled() or answer.exception() or answer.result() != b""
             if commits and not failed and lease.held:
                 activity.checkpointed = now
-                self._leases.give_way(lease)
-                if lease.held and activity.on_checkpoint is not None:
+                if activity.on_checkpoint is not None:
                     activity.on_checkpoint()
+                elif lease.kind != "gang":
+                    self._leases.give_way(lease)
 
         activity.asking.append(rank)
-        answer = lease.peer.ask(message)
+        answer = lease.ask(message)
         answer.add_done_callback(answered)
         return answer
 
@@ -114,7 +116,7 @@ class ReportService(Service, LeaseObserver):
         return {
             "runs": [
                 {
-                    "id": lease.id,
+                    "id": lease.shown_id,
                     "name": lease.name or (lease.gang and lease.gang.name),
                     "attempt": one.attempt,
                     "reports": one.counts[min(one.counts)] if one.counts else 0,

@@ -21,6 +21,7 @@ from dask_gang._channel.messages import Question
 from dask_gang._channel.worker import Agent
 from dask_gang._dask.buffers import empty_buffer
 from dask_gang._errors import GangError
+from dask_gang._hosting.host import CallHost
 from dask_gang._reports.messages import Sent
 from dask_gang._runtime.future import Work
 
@@ -30,13 +31,13 @@ T = TypeVar("T")
 _SLICE = 2**22
 
 
-def dump(checkpoint: Any) -> bytes | Bulk:
+def dump(checkpoint: Any, what: str = "the checkpoint") -> bytes | Bulk:
     """A `Bulk` has views of the caller's arrays. It has to be sent before the caller goes on."""
     frames = _Frames()
     try:
         cloudpickle.Pickler(frames, protocol=5).dump(checkpoint)
     except Exception as error:
-        raise TypeError(f"the checkpoint cannot be pickled: {error}") from error
+        raise TypeError(f"{what} cannot be pickled: {error}") from error
     if sum(map(len, frames)) < SMALL:
         return b"".join(frames)
     views: list[memoryview] = []
@@ -65,6 +66,10 @@ class Courier:
         self._pieces = agent.service(Pieces)
         self._id = id
         self._run = run
+
+    @classmethod
+    def of(cls, host: CallHost) -> Courier:
+        return cls(host.agent, host.id, host.run_on_loop)
 
     def ask(self, question: Question[T | None]) -> T:
         async def ask() -> T | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import pickle
 from collections.abc import Mapping
 from itertools import islice
@@ -12,7 +13,6 @@ from dask_gang._runtime import payload
 from dask_gang._text import clip
 
 _SCALARS = frozenset({bool, int, float, str, type(None)})
-_REPORT_BYTES = 2**24
 _SUMMARY_KEYS = 20
 
 
@@ -23,29 +23,32 @@ def plain_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:
             f"metrics must be a dict such as {{'loss': 0.5}}, not {type(metrics).__name__}"
         )
     return {
-        key: value if type(value) in _SCALARS else _unwrapped(value)
+        key: value
+        if type(value) in _SCALARS or getattr(value, "shape", None) != ()
+        else plain(value)
         for key, value in metrics.items()
     }
 
 
-def _unwrapped(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """What a tensor, an array or a NumPy scalar holds if that is one thing, or else the value."""
+    shape = getattr(value, "shape", None)
     # The item() of a date or a duration can be a bare number of nanoseconds.
     is_time = getattr(getattr(value, "dtype", None), "kind", None) in ("m", "M")
-    is_scalar = getattr(value, "shape", None) == () and hasattr(value, "item")
-    return value.item() if is_scalar and not is_time else value
+    try:
+        return (
+            value.item()
+            if isinstance(shape, tuple) and math.prod(shape) == 1 and not is_time
+            else value
+        )
+    except Exception:  # Such as a lazy array, a table, or a tensor on no device.
+        return value
 
 
 def dump_metrics(metrics: dict[str, Any]) -> bytes:
     if _SCALARS.issuperset(map(type, [*metrics, *metrics.values()])):
-        row = pickle.dumps(metrics)  # It takes a fifth of the time of cloudpickle.
-    else:
-        row = payload.dump(metrics, "the metrics")
-    if len(row) > _REPORT_BYTES:
-        raise ValueError(
-            f"the metrics take {len(row):,} bytes, and the limit is {_REPORT_BYTES:,}. "
-            "Pass large values as the checkpoint."
-        )
-    return row
+        return pickle.dumps(metrics)  # It takes a fifth of the time of cloudpickle.
+    return payload.dump(metrics, "the metrics")
 
 
 def summarize(metrics: dict[str, Any]) -> Summary:

@@ -45,9 +45,9 @@ class Checkpoints:
         self._journal = journal
         self._kind = kind
 
-    async def write(self, number: int, step: int, data: bytes) -> Checkpoint:
+    async def write(self, number: int, step: int, data: bytes | memoryview) -> Checkpoint:
         if self._journal is None:
-            return Checkpoint(step, data)
+            return Checkpoint(step, bytes(data))
         loop = asyncio.get_running_loop()
         writing = loop.run_in_executor(None, self.write_file, number, step, data)
         try:

@@ -1,4 +1,4 @@
-"""The rows of a `Status`. The pickles of 0.1.0 look for them in `model`, which imports them."""
+"""The rows of a `Status`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 class Entry:
     """A holder or a waiter."""
 
-    #: What `force_release` takes.
+    #: What `force_release` takes. A job's entry has the job's id.
     id: str
     #: The name given to `reserve`, if any.
     name: str | None

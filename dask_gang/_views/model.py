@@ -1,7 +1,4 @@
-"""What `status` and `timeline` return, and what their tables and pictures say.
-
-Users' pickles name the classes by this module's path, so they must stay importable from here.
-"""
+"""What `status` and `timeline` return, and what their tables and pictures say."""
 
 from __future__ import annotations
 
@@ -84,12 +81,6 @@ class Status:
     processes: list[ProcessEntry] = field(default_factory=list)
     page: str | None = None
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        # The pickles of 0.1.0 lack these.
-        vars(self).update(
-            {"unfit": {}, "accounts": [], "runs": [], "trees": [], "processes": [], **state}
-        )
-
     def __repr__(self) -> str:
         return status_report(self, ROWS).text(_terminal_width())
 
@@ -117,10 +108,11 @@ class Span:
     gang: str | None
     #: Counts the outermost leases in the order of their grants. It picks the colour.
     number: int
-    #: Why the lease was taken away, if it was.
+    #: Why the lease was taken away, or the error that has ended its work.
     error: str | None
     owner: str | None = None
-    #: "released", "ended by an error", "preempted" or "lost". None while it lasts.
+    #: "released", "ended by an error", "preempted" or "lost". None while it lasts. A job's last
+    #: attempt is "done", "failed" or "cancelled", and others "retried", "preempted" or "grown".
     outcome: str | None = None
     #: The member with whose loss it was lost, if that was the cause.
     lost_worker: str | None = None
@@ -385,9 +377,15 @@ def timeline_chart(timeline: Timeline, zone: tzinfo | None = None) -> chart.Char
             tooltip += f", after a wait of {age(span.waited)}"
         tooltip += f", from {clock(span.start, zone)}"
         if span.error:
-            tooltip += f". Lost: {clip(span.error, 200)}"
+            tooltip += f". {(span.outcome or 'lost').capitalize()}: {clip(span.error, 200)}"
         kind = "inner" if span.state == "held" and span.gang is not None else span.state
-        marked = (span.lost_worker,) if span.lost_worker else span.workers if span.error else ()
+        marked = (
+            (span.lost_worker,)
+            if span.lost_worker
+            else span.workers
+            if span.error and span.outcome != "grown"
+            else ()
+        )
         colour, key = chart.colour(span.number), clip(span.id, 100)
         left, right = places(span.start, span.end)
         sharer = span.number if span.shared else None

@@ -73,10 +73,13 @@ def one_gang(
         return Report(
             f"The scheduler knows no gang {clip(query.id, 100)}, or has forgotten it.", []
         )
-    name = own[0].name if own else entries[0].name
+    name = own[-1].name if own else entries[0].name
     tables, notes = _tables(status, picture, query), []
     if own:
-        tables.insert(0, _facts(own[0], picture.workers, zone))
+        tables.insert(0, _facts(own[-1], picture.workers, zone))
+    if earlier := own[-2::-1]:
+        rows = earlier[: query.rows]
+        tables.append(_spans("Earlier attempts", rows, len(earlier), picture.workers, zone))
     if inner := [span for span in reversed(picture.spans) if span not in own and span.end]:
         tables.append(_spans("Ended in it", inner[: query.rows], len(inner), picture.workers, zone))
     if picture.omitted:

@@ -2,6 +2,7 @@
 
 When a call of a RUNNING trial ends, its outcome waits in the inbox until the runner takes a step.
 The outcome for a trial that was paused is handled at once, so that it frees its workers unaided.
+Whether a trial restarts, fails or gives way is decided by the life of a job.
 """
 
 from __future__ import annotations
@@ -10,16 +11,20 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from dask_gang._errors import GangError, PreemptedError, WorkerLostError
+from dask_gang._errors import GangError, StalledError
+from dask_gang._gangs.client.gang import copy_for
+from dask_gang._gangs.messages import GetStacks, QuietFor
 from dask_gang._hosting.actor import Actor
-from dask_gang._hosting.call import read_reply
+from dask_gang._jobs.life import JobEffect, JobEvent, JobLife, JobState, at_checkpoint, event_for
 from dask_gang._runtime import payload
 from dask_gang._runtime.loops import Callback
+from dask_gang._spec import seconds
 from dask_gang._storage.checkpoints import Checkpoint
-from dask_gang.trials._actors import ClassActor, FunctionActor, Progress
+from dask_gang.trials._actors import ClassActor, FunctionActor, Start
 from dask_gang.trials._experiment import Experiment
+from dask_gang.trials._inbox import StepInbox
 from dask_gang.trials._placement import Placement, TrialGang
 from dask_gang.trials._policies import CheckedPolicy
 from dask_gang.trials._states import PAUSED, RUNNING
@@ -27,35 +32,35 @@ from dask_gang.trials._storage.values import UnstorableValue
 from dask_gang.trials._trainable import Objective, defines, lacks_checkpoints, name_of
 from dask_gang.trials._trial import Trial, Verdict
 
+T = TypeVar("T")
+
 
 class Steps(NamedTuple):
-    """What a set-up or a call for steps gave, and the checkpoint that came with its last result."""
+    """What a call of the actor gave. The checkpoint is that of the last step so far."""
 
-    progress: Progress
-    checkpoint: Checkpoint | None
+    results: list[dict[str, Any]]
+    checkpoint: Checkpoint | None = None
+    #: Whether the trial's function has returned, or what the step after these has raised.
+    returned: bool = False
+    error: Exception | None = None
 
 
-#: A save gives a checkpoint, or None if that could not be written. Any call can fail.
-Outcome = Steps | Checkpoint | BaseException | None
+Outcome = Steps | BaseException
 
 #: The most steps that one call takes, if they are very quick.
 _LONGEST_BURST = 100
 
-#: A worker that is lost before a trial has begun on it does not count against the trial. After this
-#: many such losses in a row it does, since importing the trainable may be what kills the workers.
-_MOST_FALSE_STARTS = 5
-
 
 @dataclass(eq=False)
-class Run:
+class Stint:
     """A trial's time on one gang. It has a call under way, or else an outcome in the inbox."""
 
     trial: Trial
     gang: TrialGang
     #: The number of steps that the trainable has behind it.
     steps: int
-    #: Whether the configuration has been sent to the actor.
-    begun: bool = False
+    life: JobLife
+    reports: StepInbox
     #: The last result and its verdict, while they wait to be recorded together with the state.
     unsaved: tuple[dict[str, Any], Verdict] | None = None
 
@@ -72,7 +77,7 @@ class Executor:
         crashed: Callable[[BaseException], None],
     ) -> None:
         self.placement = Placement(name_of(trainable), experiment, changed, crashed)
-        self.runs: dict[Trial, Run] = {}
+        self.runs: dict[Trial, Stint] = {}
         self.inbox: dict[Trial, Outcome] = {}
         #: This counts the pauses, stops and outcomes that were handled outside a step.
         self.handled = 0
@@ -94,7 +99,12 @@ class Executor:
     def start(self, trial: Trial) -> None:
         """Set a trial up on an idle gang, from its checkpoint if it has one."""
         self._experiment.move(trial, "place")
-        run = self.runs[trial] = Run(trial, self.placement.take(trial._shape), trial._saved_steps)
+        gang = self.placement.take(trial._shape)
+        life = JobLife(self._experiment.retries_left(trial), self._false_starts)
+        for event in (JobEvent.SUBMIT, JobEvent.READY, JobEvent.GRANT):  # The placement's part.
+            life.handle(event)
+        reports = StepInbox(gang.lease.channel, partial(self._read_checkpoint, trial))
+        run = self.runs[trial] = Stint(trial, gang, trial._saved_steps, life, reports)
         self._call(run, self._begin(run))
 
     def pause(self, trial: Trial) -> None:
@@ -109,10 +119,12 @@ class Executor:
 
     def leave(self, trial: Trial, timeout: float | None = None) -> None:
         """Take a trial off its gang, and drop whatever it has yet to report."""
-        gang, outcome = self.runs.pop(trial).gang, self.inbox.pop(trial, None)
+        run, outcome = self.runs.pop(trial), self.inbox.pop(trial, None)
+        gang = run.gang
+        run.reports.close()
         self._discard(outcome)
         if isinstance(outcome, BaseException):
-            self.placement.release(gang, aborted=True)
+            self.placement.release(gang, aborted=True, cause=outcome)
         else:
             self.placement.put_back(gang, timeout)
 
@@ -130,48 +142,41 @@ class Executor:
         if error is not None:
             return self._fail(run, error)
         every = self._experiment.settings.checkpoint_every
-        is_preempted = run.gang.gang.preempted
+        is_preempted = run.gang.lease.preempted
         is_leaving = trial.status is PAUSED or (is_preempted and self._can_resume)
         is_due = is_leaving or (every is not None and run.steps % every == 0)
         is_due = is_due and self._can_save and run.steps > trial._saved_steps and not trial._over
-        assert run.gang.actor is not None
+        stops = at_checkpoint(preempted=is_preempted) if run.steps == trial._saved_steps else None
         if run.unsaved is not None or is_due:
-            self._call(run, self._save(run, run.gang.actor))
-        elif trial.status is RUNNING and is_preempted and run.steps == trial._saved_steps:
-            self._experiment.move(trial, "restart")  # It gives way now, which costs it no step.
+            self._call(run, self._ask(run, "save"))
+        elif trial.status is not RUNNING:
             self.leave(trial)
-        elif trial.status is RUNNING:
-            self._call(run, self._step(run, run.gang.actor))
+        elif stops is not None:
+            self.leave(trial)
+            self._follow_life(run, stops)
         else:
-            self.leave(trial)
+            self._call(run, self._ask(run, "step", self._burst(run) or 1, is_preempted))
 
-    def _record(self, run: Run, outcome: Outcome) -> BaseException | None:
+    def _record(self, run: Stint, outcome: Outcome) -> BaseException | None:
         """Put an outcome into the experiment, and return the error in it."""
         experiment, trial = self._experiment, run.trial
         if not isinstance(outcome, Steps):
-            if isinstance(outcome, Checkpoint):
-                experiment.add_checkpoint(trial, outcome)
-            return outcome if isinstance(outcome, BaseException) else None
-        progress = outcome.progress
-        for topic, text in progress.notices.items():
-            experiment.notice(topic, text)
-        for number, reply in enumerate(progress.replies, 1):
-            result, error = read_reply(reply)
-            if error is not None:
-                self._discard(outcome)
-                return error
+            return outcome
+        if outcome.checkpoint is not None and not outcome.results:
+            experiment.add_checkpoint(trial, outcome.checkpoint)
+        for number, result in enumerate(outcome.results, 1):
             run.steps += 1
             verdict = experiment.decide(trial, run.steps, result, self._policy)
-            if number < len(progress.replies):
+            if number < len(outcome.results) or outcome.error is not None:
                 experiment.add_result(trial, run.steps, result, verdict)
             elif self._needs_state(trial, result, verdict):
                 run.unsaved = result, verdict
             else:
-                verdict = "done" if progress.returned else verdict
+                verdict = "done" if outcome.returned else verdict
                 experiment.add_result(trial, run.steps, result, verdict, outcome.checkpoint)
-        if progress.returned:
+        if outcome.returned:
             experiment.add_return(trial, run.steps)
-        return None
+        return outcome.error
 
     def _needs_state(self, trial: Trial, result: dict[str, Any], verdict: Verdict) -> bool:
         """Whether the trial may be preempted after this result, or end with it as one of the best.
@@ -185,26 +190,25 @@ class Executor:
         podium = self._experiment.podium
         return self._can_save and may_end and podium.has_room_for(trial, result, verdict)
 
-    def _record_unsaved(self, run: Run, outcome: Outcome) -> BaseException | None:
+    def _record_unsaved(self, run: Stint, outcome: Outcome) -> BaseException | None:
         assert run.unsaved is not None
         (result, verdict), run.unsaved = run.unsaved, None
         if isinstance(outcome, BaseException):
-            can_retry = run.gang.is_broken and self._experiment.can_retry(run.trial)
-            if can_retry or self._is_preemption(outcome):
+            can_retry = run.gang.is_broken and run.life.retries > 0
+            if can_retry or self._event_for(outcome) is JobEvent.PREEMPT:
                 return outcome
             # Nobody asked for this save, so it is no reason to fail a trial that has its result.
             text = payload.describe_error(outcome)
             self._experiment.notice(
                 f"save {text}", f"The state of trial {run.trial.id} could not be kept: {text}"
             )
-        checkpoint = outcome if isinstance(outcome, Checkpoint) else None
+        checkpoint = outcome.checkpoint if isinstance(outcome, Steps) else None
         self._experiment.add_result(run.trial, run.steps, result, verdict, checkpoint)
         return None
 
-    def _discard(self, outcome: Outcome) -> None:
-        checkpoint = outcome.checkpoint if isinstance(outcome, Steps) else outcome
-        if isinstance(checkpoint, Checkpoint):
-            self._experiment.checkpoints.discard(checkpoint)
+    def _discard(self, outcome: Outcome | None) -> None:
+        if isinstance(outcome, Steps) and outcome.checkpoint is not None:
+            self._experiment.checkpoints.discard(outcome.checkpoint)
 
     def _handle_outside_step(self, trial: Trial) -> None:
         try:
@@ -215,28 +219,34 @@ class Executor:
         self.handled += 1
         self._changed()
 
-    def _is_preemption(self, error: BaseException) -> bool:
-        """The trial's own code may hear of it before the lease does."""
-        return isinstance(error, PreemptedError) and self._experiment.settings.is_preemptible
+    def _event_for(self, error: BaseException) -> JobEvent:
+        """The trial's own code may hear of its gang's end before the lease does.
 
-    def _fail(self, run: Run, error: BaseException) -> None:
-        self.placement.release(self.runs.pop(run.trial).gang, aborted=True)
-        is_false_start = isinstance(error, WorkerLostError) and not run.begun
-        if self._is_preemption(error):
-            if not run.trial._held:
-                self._experiment.move(run.trial, "restart")
-        elif is_false_start and self._false_starts < _MOST_FALSE_STARTS:
-            self._false_starts += 1
-            if run.trial.status is RUNNING:
-                self._experiment.move(run.trial, "restart")
+        What would end a job for good is only a failure, since the runner has other gangs.
+        """
+        event, may_give_way = event_for(error), self._experiment.settings.is_preemptible
+        is_error = event is JobEvent.REFUSE or (event is JobEvent.PREEMPT and not may_give_way)
+        return JobEvent.ERROR if is_error else event
+
+    def _fail(self, run: Stint, error: BaseException) -> None:
+        self.runs.pop(run.trial).reports.close()
+        self.placement.release(run.gang, aborted=True, cause=error)
+        self._follow_life(run, self._event_for(error), error)
+
+    def _follow_life(self, run: Stint, event: JobEvent, error: BaseException | None = None) -> None:
+        effects = run.life.handle(event)
+        self._false_starts = run.life.false_starts
+        if JobEffect.CHARGE in effects and error is not None:
+            is_last = run.life.state is JobState.FAILED
+            self._experiment.add_failure(run.trial, error, is_last=is_last)
         else:
-            self._experiment.add_failure(run.trial, error)
+            self._experiment.send_back(run.trial)
 
-    def _call(self, run: Run, call: Coroutine[None, None, Outcome]) -> None:
+    def _call(self, run: Stint, call: Coroutine[None, None, Outcome]) -> None:
         run.gang.call = task = asyncio.create_task(call)
         task.add_done_callback(partial(self._called, run))
 
-    def _called(self, run: Run, call: asyncio.Task[Outcome]) -> None:
+    def _called(self, run: Stint, call: asyncio.Task[Outcome]) -> None:
         run.gang.call, trial, lease = None, run.trial, run.gang.lease
         error = GangError("the call was cancelled") if call.cancelled() else call.exception()
         outcome = call.result() if error is None else lease.error or error
@@ -251,7 +261,7 @@ class Executor:
             else:
                 self._handle_outside_step(trial)
 
-    def _burst(self, run: Run) -> int:
+    def _burst(self, run: Stint) -> int:
         """How many steps the trial can take before anybody may have something to say."""
         settings = self._experiment.settings
         may_be_cut = settings.time_budget is not None or settings.is_preemptible
@@ -261,42 +271,53 @@ class Executor:
         left = (settings.max_steps or run.steps + _LONGEST_BURST) - run.steps
         return max(1, min(left, every - run.steps % every, _LONGEST_BURST))
 
-    async def _begin(self, run: Run) -> Steps:
-        gang, trial, checkpoint = run.gang, run.trial, run.trial._checkpoint
-        state = None if checkpoint is None else await self._experiment.checkpoints.read(checkpoint)
+    async def _begin(self, run: Stint) -> Steps:
+        gang, trial, lease = run.gang, run.trial, run.gang.lease
         if gang.actor is None:
-            settings, is_class = self._experiment.settings, isinstance(self._trainable, type)
+            is_class, arguments = (
+                isinstance(self._trainable, type),
+                (self._trainable, copy_for(lease)),
+            )
             gang.actor = await Actor.create(
-                gang.lease.client,
-                gang.gang.workers[0],
+                lease.client,
+                str(lease.names[0]),
                 ClassActor if is_class else FunctionActor,
-                (
-                    self._trainable,
-                    gang.gang,
-                    settings.reuse_actors if is_class else settings.metric,
-                ),
+                arguments if is_class else (*arguments, self._experiment.settings.metric),
                 label=name_of(self._trainable),
-                gang=gang.lease.id,
+                gang=lease.id,
             )
         if gang.actor.error is None:
-            run.begun, self._false_starts = True, 0
-        progress = await gang.actor.call("begin", trial.id, trial.config, state, self._burst(run))
-        return await self._stored(run, progress)
+            run.life.handle(JobEvent.BEGIN)
+            self._false_starts = 0
+        start = Start(
+            trial.id, trial.config, trial._checkpoint is not None, run.reports.id, lease.id
+        )
+        return await self._ask(run, "begin", self._burst(run), *start)
 
-    async def _step(self, run: Run, actor: Actor) -> Steps:
-        progress = await actor.call("step", self._burst(run) or 1, run.gang.gang.preempted)
-        return await self._stored(run, progress)
+    async def _ask(self, run: Stint, method: str, *args: object) -> Steps:
+        """Call the actor, and gather what the trial reports meanwhile."""
+        actor, limit = run.gang.actor, seconds(run.gang.lease.spec["stall_timeout"])
+        assert actor is not None
+        try:
+            call = actor.call(method, *args)
+            returned, notices = await (call if limit is None else _unless_stalled(run, call, limit))
+        except Exception as error:
+            # The quick steps before one that has raised still count.
+            if actor.error is None and (results := await run.reports.take_results(actor.transfers)):
+                return Steps(results, error=error)
+            raise
+        for topic, text in notices.items():
+            self._experiment.notice(topic, text)
+        results = await run.reports.take_results(actor.transfers)
+        if (state := await run.reports.take_checkpoint(actor.transfers)) is None:
+            return Steps(results, None, returned)
+        return Steps(results, await self._write(run, run.steps + len(results), state), returned)
 
-    async def _save(self, run: Run, actor: Actor) -> Checkpoint | None:
-        return await self._write(run, run.steps, await actor.call("save"))
+    async def _read_checkpoint(self, trial: Trial) -> bytes | None:
+        checkpoint = trial._checkpoint
+        return None if checkpoint is None else await self._experiment.checkpoints.read(checkpoint)
 
-    async def _stored(self, run: Run, progress: Progress) -> Steps:
-        if progress.state is None:
-            return Steps(progress, None)
-        step = run.steps + len(progress.replies)
-        return Steps(progress._replace(state=None), await self._write(run, step, progress.state))
-
-    async def _write(self, run: Run, step: int, state: bytes) -> Checkpoint | None:
+    async def _write(self, run: Stint, step: int, state: bytes | memoryview) -> Checkpoint | None:
         try:
             return await self._experiment.checkpoints.write(run.trial.id, step, state)
         except OSError as error:
@@ -304,3 +325,18 @@ class Executor:
                 # A full disk ends the run, and is not the trial's failure.
                 self._crashed(self._experiment.trouble_with_files() or error)
             return None
+
+
+async def _unless_stalled(run: Stint, call: Coroutine[Any, Any, T], limit: float) -> T:
+    """Runs, fits and tasks in the trial's gang are signs of life, as a rank's collectives are."""
+    lease, calling, quiet = run.gang.lease, asyncio.ensure_future(call), 0.0
+    try:
+        while not (await asyncio.wait([calling], timeout=limit - quiet))[0]:
+            if (quiet := await lease.channel.ask(QuietFor(lease.id))) >= limit:
+                stacks = await lease.channel.ask(GetStacks(lease.id))
+                text = f"trial {run.trial.id} made no report for {limit:g} s (stall_timeout)"
+                if not calling.done():
+                    raise StalledError(f"{text}\n{stacks[0].rstrip()}", [0], stacks)
+        return calling.result()
+    finally:
+        calling.cancel()

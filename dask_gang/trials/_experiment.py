@@ -22,11 +22,11 @@ from dask_gang.trials._records import (
     Added,
     Extended,
     Failed,
-    History,
     Inherited,
     Judged,
     Moved,
     Record,
+    Replayed,
     Returned,
     Saved,
     Spent,
@@ -55,7 +55,7 @@ logger = logging.getLogger("dask_gang")
 class Experiment:
     """Any thread may call `add` and read `has_work`. The rest is for the client's loop."""
 
-    def __init__(self, history: History, journal: Journal | None, of_function: bool) -> None:
+    def __init__(self, history: Replayed, journal: Journal | None, of_function: bool) -> None:
         self.id = history.id
         self.settings = history.settings
         self.trials = history.trials
@@ -247,16 +247,16 @@ class Experiment:
         trial.lineage += (Inheritance(len(trial.results), parent.id, copy),)
         self._replace_checkpoint(trial, checkpoint)
 
-    def can_retry(self, trial: Trial) -> bool:
-        return trial.failures - trial._forgiven < self.settings.max_failures
+    def retries_left(self, trial: Trial) -> int:
+        return self.settings.max_failures - (trial.failures - trial._forgiven)
 
     def add_checkpoint(self, trial: Trial, checkpoint: Checkpoint) -> None:
         self._write(Saved(trial.id, checkpoint.step, checkpoint.file, checkpoint.checksum))
         self._replace_checkpoint(trial, checkpoint)
 
-    def add_failure(self, trial: Trial, error: BaseException) -> None:
+    def add_failure(self, trial: Trial, error: BaseException, *, is_last: bool) -> None:
         """Count a failure, which ends the trial or sends it back to its checkpoint."""
-        if not self.can_retry(trial):
+        if is_last:
             status, outcome = after("fail", trial.status, trial.id), "failed"
         else:
             status = PAUSED if trial._held else after("restart", trial.status, trial.id)
@@ -271,15 +271,22 @@ class Experiment:
         self.notice(f"{status} {text}", f"Trial {trial.id} {outcome}: {text}")
 
     def interrupt(self) -> None:
-        """Send the trials that were on workers back to their checkpoints.
-
-        It writes nothing, because restoring a journal ends with the same step.
-        """
+        """Send all the trials that were on workers back to their checkpoints."""
         for trial in [*(t for t in self.trials if t.status is RUNNING), *self.queue(PAUSED)]:
-            if trial._over:
-                self._set(trial, after("stop", trial.status, trial.id))
-            elif trial.status is RUNNING or trial._saved_steps < len(trial.results):
-                self._set(trial, after("restart", trial.status, trial.id))
+            self.send_back(trial)
+
+    def send_back(self, trial: Trial) -> None:
+        """Have a trial that has lost its workers go on from its checkpoint, at no cost.
+
+        It writes nothing, because restoring a journal ends with the same step. A record would
+        also read as the policy's leave to go on, which a pause that was not saved has yet to get.
+        """
+        if trial._held:
+            return
+        if trial._over:
+            self._set(trial, after("stop", trial.status, trial.id))
+        elif trial.status is RUNNING or trial._saved_steps < len(trial.results):
+            self._set(trial, after("restart", trial.status, trial.id))
 
     def notice(self, topic: str, text: str) -> None:
         """Tell the user, unless they have heard about ``topic`` already."""

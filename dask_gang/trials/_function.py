@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import pickle
 import threading
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from enum import Enum, auto
 from numbers import Real
 from queue import SimpleQueue
 from typing import Any, NoReturn
@@ -14,14 +13,27 @@ from dask_gang._errors import GangError
 from dask_gang._gangs.client.gang import Gang
 from dask_gang._hosting import stacks
 from dask_gang._hosting.host import Host
-from dask_gang._runtime import payload
+from dask_gang._reports.values import plain
+from dask_gang._reports.worker import StepSender
 from dask_gang._runtime.scope import current_block, current_scope
 from dask_gang._runtime.waiting import this_thread
-from dask_gang.trials import _metrics
 from dask_gang.trials._trainable import name_of, takes_trial
 
-#: A result, the checkpoint that came with it, and whether the function has returned.
-Report = tuple[dict[str, Any] | None, bytes | None, bool]
+
+class Step(Enum):
+    """How a step has ended. Only after a plain one may the next follow without the runner."""
+
+    PLAIN = auto()
+    #: It has a checkpoint, or says that the trial is done.
+    NOTABLE = auto()
+    RETURNED = auto()
+
+
+def report_step(reports: StepSender, result: Mapping[str, Any], checkpoint: Any = None) -> Step:
+    # A "done" that has no truth value must fail its trial here, not the runner later.
+    is_done = bool(result.get("done"))
+    reports.report(result, checkpoint)
+    return Step.NOTABLE if is_done or checkpoint is not None else Step.PLAIN
 
 
 class TrialStopped(BaseException):
@@ -39,16 +51,16 @@ class TrialHandle:
         The trial's workers. Whatever the function submits to Dask runs on them.
     """
 
-    def __init__(self, call: FunctionCall, id: int, gang: Gang, state: bytes | None) -> None:
+    def __init__(self, call: FunctionCall, id: int, gang: Gang, reports: StepSender) -> None:
         self.id = id
         self.gang = gang
         self._call = call
-        self._state = state
+        self._reports = reports
 
-    @cached_property
+    @property
     def checkpoint(self) -> Any:
         """The trial's latest checkpoint, or None if it has given none yet."""
-        return None if self._state is None else pickle.loads(self._state)
+        return self._reports.checkpoint()
 
     @property
     def preempted(self) -> bool:
@@ -65,11 +77,7 @@ class TrialHandle:
         checkpoint : optional
             Anything that pickles. The function gets the latest when it resumes or restarts.
         """
-        state = None if checkpoint is None else payload.dump(checkpoint, "the checkpoint")
-        self._call.report(metrics, state)
-        if state is not None:
-            self._state = state
-            vars(self).pop("checkpoint", None)
+        self._call.report(metrics, checkpoint)
 
     def __repr__(self) -> str:
         return f"<TrialHandle of trial {self.id}>"
@@ -84,7 +92,8 @@ class TrialHandle:
 class FunctionCall(Host[bool]):
     """The function has a thread of its own, which runs only while the actor's thread waits for it.
 
-    So its worker counts as occupied for as long as it runs. The inbox gets True for each step.
+    So its worker counts as occupied for as long as it runs, and no trial inherits the thread-local
+    settings of the one before. The inbox gets True for each step.
     """
 
     def __init__(
@@ -92,26 +101,27 @@ class FunctionCall(Host[bool]):
         function: Callable[..., Any],
         id: int,
         config: dict[str, Any],
-        state: bytes | None,
+        reports: StepSender,
         gang: Gang,
         metric: str,
     ) -> None:
         self._name = name_of(function)
         super().__init__(f"dask-gang: {self._name} of trial {id}")
-        handle = TrialHandle(self, id, gang, state)
+        handle = TrialHandle(self, id, gang, reports)
         self._arguments = (config, handle) if takes_trial(function) else (config,)
         self.is_preempted = False
         self._function = function
         self._metric = metric
-        self._has_steps = state is not None
-        self._outbox: SimpleQueue[Report | BaseException] = SimpleQueue()
+        self._reports = reports
+        self._has_steps = not reports.started_afresh
+        self._outbox: SimpleQueue[Step | BaseException] = SimpleQueue()
         #: Libraries may call back, and so report, on threads of their own.
         self._reporting = threading.Lock()
         self._is_stopped = False
         self._scope, self._block = current_scope(), current_block.get()
         self._actor, self._blocker = threading.get_ident(), this_thread.blocker
 
-    def advance(self) -> Report:
+    def advance(self) -> Step:
         """Let the function run until it reports, returns or raises."""
         if self.thread.ident is None:
             if self._scope is not None:
@@ -131,12 +141,13 @@ class FunctionCall(Host[bool]):
         last = None if self._outbox.empty() else self._outbox.get()
         return last if isinstance(last, Exception) else None
 
-    def report(self, metrics: object, state: bytes | None) -> None:
+    def report(self, metrics: object, checkpoint: Any) -> None:
         result = self._as_result(metrics, "report() takes")
         with self._reporting:
             if not self._is_stopped:
+                step = report_step(self._reports, result, checkpoint)
                 self._has_steps = True
-                self._outbox.put((result, state, False))
+                self._outbox.put(step)
                 if self.inbox.get():
                     return
             raise TrialStopped
@@ -157,12 +168,11 @@ class FunctionCall(Host[bool]):
             value = self._execute()
             if self._is_stopped:
                 return
-            if value is None and self._has_steps:
-                self._outbox.put((None, None, True))
-            else:
+            if value is not None or not self._has_steps:
                 first = "return nothing," if self._has_steps else "call trial.report(), or return"
                 must = f"{self._name} must {first}"
-                self._outbox.put((self._as_result(value, must), None, True))
+                report_step(self._reports, self._as_result(value, must))
+            self._outbox.put(Step.RETURNED)
         except BaseException as error:
             self._outbox.put(error)
         finally:
@@ -183,6 +193,6 @@ class FunctionCall(Host[bool]):
     def _as_result(self, value: object, who: str) -> dict[str, Any]:
         if isinstance(value, Mapping):
             return dict(value)
-        if isinstance(number := _metrics.plain(value), Real):
+        if isinstance(number := plain(value), Real):
             return {self._metric: number}
         raise TypeError(f"{who} a dict of metrics or a number, not {type(value).__name__}")

@@ -1,8 +1,7 @@
-"""Finds metrics in results, which may be nested and may hold tensors."""
+"""Finds metrics in results, which may be nested."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,18 +20,6 @@ def find(result: Mapping[Any, Any], metric: str) -> Any:
     if metric in result or "/" not in metric:
         return result.get(metric, MISSING)
     return columns(result).get(metric, MISSING)
-
-
-def plain(value: Any) -> Any:
-    """The Python number in a tensor or array that holds just one, and anything else as it is."""
-    shape = getattr(value, "shape", None)
-    try:
-        # NumPy's scalars have no length, and are numbers already.
-        is_single = isinstance(shape, tuple) and math.prod(shape) == 1 and hasattr(value, "__len__")
-        number = value.item() if is_single else None
-    except Exception:
-        return value
-    return number if isinstance(number, int | float | complex) else value
 
 
 def _leaves(nest: Mapping[Any, Any], prefix: str | None, levels: int) -> Iterator[tuple[Any, Any]]:

@@ -13,12 +13,14 @@ from functools import cached_property
 
 from distributed import Client
 
-from dask_gang._errors import GangError, PreemptedError
-from dask_gang._gangs.client.gang import Gang, reserve
+from dask_gang._errors import GangError, PreemptedError, WaitTimeoutError
+from dask_gang._gangs.client.lease import GangLease
 from dask_gang._hosting.actor import Actor
-from dask_gang._leases.messages import Watch
+from dask_gang._leases.messages import WatchWanted
+from dask_gang._runtime import clients
 from dask_gang._runtime.future import Background
 from dask_gang._runtime.loops import Callback
+from dask_gang._spec import GangSpec
 from dask_gang.trials._experiment import Experiment
 from dask_gang.trials._trial import Shape
 
@@ -26,10 +28,9 @@ from dask_gang.trials._trial import Shape
 class TrialGang:
     """A gang that runs one trial after another, in an actor on its first worker."""
 
-    def __init__(self, shape: Shape, gang: Gang) -> None:
+    def __init__(self, shape: Shape, lease: GangLease) -> None:
         self.shape = shape
-        self.gang = gang
-        self.lease = gang._new_lease()
+        self.lease = lease
         self.actor: Actor | None = None
         #: The call of a trial that is under way.
         self.call: asyncio.Task[object] | None = None
@@ -47,7 +48,7 @@ class TrialGang:
     def must_go(self) -> bool:
         return (
             self.is_broken
-            or self.gang.preempted
+            or self.lease.preempted
             or (self.wanted is not None and self.wanted.done())
         )
 
@@ -67,7 +68,8 @@ class Placement:
         crashed: Callable[[BaseException], None],
     ) -> None:
         self.idle: list[TrialGang] = []
-        self._name = f"{name} trials {experiment.id[:6]}"
+        self._name = name
+        self._specs: dict[Shape, GangSpec] = {}
         self._experiment = experiment
         self._changed = changed
         self._crashed = crashed
@@ -88,16 +90,19 @@ class Placement:
         for shape, count in wanted.items():
             requests = self._requests[shape]
             while len(requests) < count:
-                # Requests of one name do not make each other's gangs "wanted", so a shape has one.
-                name, needs = f"{self._name} on {shape}", dict(shape.resources) or None
-                options = self._experiment.settings.reserve or {}
-                gang = TrialGang(
-                    shape,
-                    reserve(shape.workers, resources=needs, name=name, client=client, **options),
-                )
+                gang = TrialGang(shape, GangLease(clients.find_client(client), self._spec(shape)))
                 # Waiting is worth a log line only if no trial of the shape can run, and only once.
                 gang.lease.logs_wait = not requests and all(g.shape != shape for g in self._held)
                 requests[gang] = asyncio.create_task(self._acquire(gang))
+
+    def _spec(self, shape: Shape) -> GangSpec:
+        if shape not in self._specs:
+            spec = self._specs[shape] = self._experiment.settings.spec(shape)
+            # Requests of one name do not make each other's gangs "wanted", so a shape has one.
+            spec["name"] = (
+                f"{spec['name'] or self._name} trials {self._experiment.id[:6]} on {shape}"
+            )
+        return self._specs[shape]
 
     def withdraw(self, keep: Counter[Shape]) -> None:
         for shape in self._requests:
@@ -116,12 +121,14 @@ class Placement:
 
     def put_back(self, gang: TrialGang, timeout: float | None = None) -> None:
         """Take a gang back from its trial. A call under way gets ``timeout`` seconds to end."""
-        if gang.call is None and not gang.must_go:
+        if gang.call is None and not gang.must_go and self._experiment.settings.reuse_actors:
             self.idle.append(gang)
         else:
             self._start(self._keep_if_possible(gang, gang.call, timeout))
 
-    def release(self, gang: TrialGang, *, aborted: bool) -> None:
+    def release(
+        self, gang: TrialGang, *, aborted: bool, cause: BaseException | None = None
+    ) -> None:
         """Give a gang back. With ``aborted``, code that still runs on it ends as after Ctrl-C."""
         if gang.must_go and gang.lease.error is None:
             # Our own requests are older than the other user's, and would get the workers again.
@@ -129,7 +136,7 @@ class Placement:
         if gang in self.idle:
             self.idle.remove(gang)
         gang.is_leaving = True
-        self._start(self._release(gang, aborted))
+        self._start(self._release(gang, aborted, cause))
 
     def limit_cleanups(self, seconds: float) -> None:
         """Abandon those of the present gangs that are still cleaning up after ``seconds``."""
@@ -151,13 +158,16 @@ class Placement:
     async def _acquire(self, gang: TrialGang) -> None:
         requests = self._requests[gang.shape]
         try:
-            await gang.gang._acquire(gang.lease, on_queued=gang.answered.set)
-        except PreemptedError:  # It was granted and taken again at once, so ask anew.
-            requests.pop(gang, None)
-            self._changed()
+            gang.lease.on_queued = gang.answered.set
+            await gang.lease.take()
         except Exception as error:
+            # It was granted and taken again at once, or has timed out behind our own trials.
+            asks_anew = isinstance(error, PreemptedError) or (
+                isinstance(error, WaitTimeoutError)
+                and any(g.shape == gang.shape for g in self._held)
+            )
             if requests.pop(gang, None):
-                self._crashed(error)
+                self._changed() if asks_anew else self._crashed(error)
         else:
             del requests[gang]
             self._held.add(gang)
@@ -195,13 +205,14 @@ class Placement:
             # So watch again: if they still wait, that news arrives before the answer below.
             self._watch(gang)
             with suppress(GangError):
-                await gang.lease.channel.ask(Watch(gang.lease.id))
-        if gang.must_go:
+                await gang.lease.channel.ask(WatchWanted(gang.lease.id))
+        # A gang keeps processes and ``rank.state``, so a fresh start needs more than a new actor.
+        if gang.must_go or not self._experiment.settings.reuse_actors:
             self.release(gang, aborted=False)
         else:
             self.idle.append(gang)
 
-    async def _release(self, gang: TrialGang, aborted: bool) -> None:
+    async def _release(self, gang: TrialGang, aborted: bool, cause: BaseException | None) -> None:
         try:
             if gang.actor is not None and gang.actor.error is None and gang.lease.error is None:
                 for topic, text in (await gang.actor.call("close")).items():
@@ -212,8 +223,7 @@ class Placement:
         finally:
             gang.abandon_actor()
             self._held.remove(gang)
-            if (lease := gang.gang._leave()) is not None:
-                await lease.release(aborted=aborted)
+            await gang.lease.release(aborted=aborted, cause=cause)
 
     def _start(self, work: Coroutine[None, None, None]) -> None:
         self._returns.start(work).add_done_callback(lambda _: self._changed())

@@ -118,7 +118,7 @@ _RECORDS = (
 
 
 @dataclass
-class History:
+class Replayed:
     """All that a journal says."""
 
     id: str
@@ -150,7 +150,7 @@ def _load_error(stored: StoredError) -> BaseException:
     return error
 
 
-def replay(journal: Journal, policy: Policy | None) -> History:
+def replay(journal: Journal, policy: Policy | None) -> Replayed:
     """``policy`` sees each result on the way."""
     records = list(journal.read())
     if not records:
@@ -163,7 +163,7 @@ def replay(journal: Journal, policy: Policy | None) -> History:
         settings = Settings(
             **{name: first["settings"][name] for name in known & {*first["settings"]}}
         )
-        history = History(first["id"], settings)
+        history = Replayed(first["id"], settings)
     for offset, stored, unloadable in records[1:]:
         with _refusing_nonsense(journal, offset):
             record = msgspec.convert(stored, _RECORDS)
@@ -199,7 +199,7 @@ def _add(record: Added, trials: list[Trial], settings: Settings) -> None:
     trials[id:] = [Trial(id, record.config, shape, settings, record.origin)]
 
 
-def _apply(record: Record, history: History) -> None:
+def _apply(record: Record, history: Replayed) -> None:
     match record:
         case Spent(seconds=seconds):
             history.spent = seconds

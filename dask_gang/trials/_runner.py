@@ -13,23 +13,24 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, cast
 
 from distributed import Client
+from typing_extensions import Unpack
 
 from dask_gang._arguments import Duration, duration, resource_amounts, whole_number
 from dask_gang._display import live
 from dask_gang._display.report import Report
 from dask_gang._errors import GangError
-from dask_gang._gangs.client.gang import reserve
 from dask_gang._runtime import clients
 from dask_gang._runtime.clients import Later
 from dask_gang._runtime.future import Work
 from dask_gang._runtime.scope import step_aside
+from dask_gang._spec import GangOptions, check_spec, shows_options
 from dask_gang.trials import _progress, _views
 from dask_gang.trials._best import ranked
 from dask_gang.trials._engine import Engine
 from dask_gang.trials._experiment import Experiment
 from dask_gang.trials._optuna import OptunaSearch
 from dask_gang.trials._policies import CheckedPolicy, Policy
-from dask_gang.trials._records import History, replay
+from dask_gang.trials._records import Replayed, replay
 from dask_gang.trials._search import Search, check_search
 from dask_gang.trials._storage.journal import Journal
 from dask_gang.trials._trainable import Objective, check_trainable, lacks_checkpoints, name_of
@@ -64,10 +65,9 @@ class TrialRunner:
     num_trials : int, optional
         The most configurations to take from ``search``.
     workers_per_trial : int
-    resources : dict, optional
-        What each of a trial's workers must have, such as ``{"GPU": 1}``.
     reuse_actors : bool
         Whether the next trial on the same workers gets `Trainable.reset` in place of ``setup``.
+        Without it, each trial gets a new gang, and so new processes.
     max_resource_requests : int, optional
         How many waiting trials ask for workers at a time. The default is 1 with an `OptunaSearch`,
         and otherwise the setting ``gang.trials.max-resource-requests``.
@@ -83,13 +83,14 @@ class TrialRunner:
         With "finished", a trial that was stopped early or is still running is never the best.
     max_concurrent : int, optional
         The most trials that run at a time.
-    priority, isolation, env, uses, preemptible, account
-        Those of each trial's gang, as in `reserve`.
     path : str or os.PathLike, optional
         A folder on this machine for the journal and the checkpoints, which `restore` reads.
     client : distributed.Client, optional
+    **options
+        The [options](gangs.md#options) of each trial's gang.
     """
 
+    @shows_options(GangOptions)
     def __init__(
         self,
         trainable: Objective,
@@ -101,7 +102,6 @@ class TrialRunner:
         search: Search | None = None,
         num_trials: int | None = None,
         workers_per_trial: int = 1,
-        resources: Mapping[str, float] | None = None,
         reuse_actors: bool = True,
         max_resource_requests: int | None = None,
         checkpoint_every: int | None = None,
@@ -110,23 +110,24 @@ class TrialRunner:
         keep_best: int = 1,
         best_of: Literal["all", "finished"] = "all",
         max_concurrent: int | None = None,
-        priority: float = 0,
-        isolation: str | None = None,
-        env: Mapping[str, object] | None = None,
-        uses: Mapping[str, float] | None = None,
-        preemptible: bool = False,
-        account: str | None = None,
         path: str | os.PathLike[str] | None = None,
         client: Client | None = None,
+        **options: Unpack[GangOptions],
     ) -> None:
         checked = _check(trainable, policy, search, client)
+        size = whole_number(workers_per_trial, "workers_per_trial", minimum=1)
+        spec = check_spec({**options, "size": size}, "TrialRunner")
+        if "size" in options:
+            raise TypeError("the size of a trial's gang is called workers_per_trial")
+        # The journal keeps what was given, so the default account is that of whoever restores it.
+        stored = {*options, "isolation"} - {"resources"}
         settings = Settings(
             metric=metric,
             mode=mode,
             max_steps=max_steps,
             num_trials=num_trials,
             workers_per_trial=workers_per_trial,
-            resources=resource_amounts(resources),
+            resources=resource_amounts(spec["resources"]),
             reuse_actors=reuse_actors,
             max_resource_requests=max_resource_requests,
             checkpoint_every=checkpoint_every,
@@ -135,20 +136,13 @@ class TrialRunner:
             keep_best=keep_best,
             best_of=best_of,
             max_concurrent=max_concurrent,
-            reserve=_reserve_options(
-                priority=priority,
-                isolation=isolation,
-                env=env,
-                uses=uses,
-                preemptible=preemptible,
-                account=account,
-            ),
+            reserve={name: value for name, value in spec.items() if name in stored},
         )
         if num_trials is not None and search is None:
             raise ValueError("num_trials counts the configurations from search, so it needs one")
         _check_together(settings, trainable, checked, search)
         id, journal = uuid.uuid4().hex, None if path is None else Journal(path)
-        experiment = Experiment(History(id, settings), journal, not isinstance(trainable, type))
+        experiment = Experiment(Replayed(id, settings), journal, not isinstance(trainable, type))
         self._attach(trainable, experiment, checked, search, client)
         if journal is not None:
             journal.create({"type": "experiment", "id": id, "settings": asdict(settings)})
@@ -250,6 +244,8 @@ class TrialRunner:
         count = settings.workers_per_trial if workers is None else workers
         amounts = settings.resources if resources is None else resource_amounts(resources)
         shape = Shape.of(whole_number(count, "workers", minimum=1), amounts)
+        if shape != settings.shape:
+            settings.spec(shape)  # It may not go with the other options.
         trial = self._experiment.add(config, shape)
         self._engine.soon(self._engine.changed)
         return trial
@@ -407,19 +403,6 @@ def _check_together(
         raise TypeError(f"checkpoint_every is set, but {lack}")
     if isinstance(search, OptunaSearch):
         search._check(settings, policy.chooses)
-
-
-def _reserve_options(**given: Any) -> dict[str, Any]:
-    """Check further arguments of `reserve`, and return them in the form that it gives them."""
-    request = reserve(1, **given)._request
-    return {
-        "priority": request.priority,
-        "isolation": request.isolation.kind,
-        "env": dict(request.isolation.env),
-        "uses": None if request.uses is None else dict(request.uses),
-        "preemptible": request.preemptible,
-        "account": None if given["account"] is None else request.account,
-    }
 
 
 def _let_go(engine: Engine) -> None:

@@ -65,6 +65,12 @@ class Trainable:
         """Let go of what `setup` took. It is called once, when the instance is dropped."""
 
 
+def swap_trial_id(instance: Trainable, id: int) -> int:
+    """Return the previous one."""
+    previous, instance._dask_gang_trial_id = instance._dask_gang_trial_id, id
+    return previous
+
+
 #: A subclass of `Trainable`, or a function of a configuration and perhaps a `TrialHandle`.
 Objective = type[Trainable] | Callable[..., Any]
 

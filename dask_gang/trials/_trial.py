@@ -12,6 +12,8 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 from dask_gang._arguments import duration, resource_amounts, whole_number
 from dask_gang._errors import GangError
+from dask_gang._reports.values import plain
+from dask_gang._spec import GangSpec, check_spec
 from dask_gang._storage.checkpoints import Checkpoint, Checkpoints
 from dask_gang._text import plural, printable
 from dask_gang.trials import _metrics
@@ -76,7 +78,7 @@ class Settings:
     keep_best: int = 1
     best_of: str = "all"
     max_concurrent: int | None = None
-    #: Further arguments of ``reserve``, for each trial's gang.
+    #: The other options of each trial's gang.
     reserve: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
@@ -109,13 +111,18 @@ class Settings:
     def shape(self) -> Shape:
         return Shape.of(self.workers_per_trial, self.resources)
 
+    def spec(self, shape: Shape) -> GangSpec:
+        """That of the gang of a trial."""
+        needs = {"size": shape.workers, "resources": dict(shape.resources) or None}
+        return check_spec({**(self.reserve or {}), **needs})
+
     @property
     def is_preemptible(self) -> bool:
         return bool(self.reserve and self.reserve.get("preemptible"))
 
     def score(self, result: Mapping[str, Any]) -> float:
         """The metric of a result: NaN if it is missing or no number."""
-        value = _metrics.plain(_metrics.find(result, self.metric))
+        value = plain(_metrics.find(result, self.metric))
         try:
             return math.nan if isinstance(value, str | bytes) else float(value)
         except Exception:
@@ -131,7 +138,7 @@ class Settings:
             return None
         if (value := _metrics.find(result, self.metric)) is _metrics.MISSING:
             return "missing"
-        return "NaN" if str(_metrics.plain(value)).lower() == "nan" else "not a number"
+        return "NaN" if str(plain(value)).lower() == "nan" else "not a number"
 
 
 class Trial:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from dask_gang._reports.values import plain
 from dask_gang._text import plural, printable
 from dask_gang.trials import _metrics
 from dask_gang.trials._best import ranked
@@ -31,10 +32,10 @@ def dataframe(trials: Sequence[Trial], all_steps: bool) -> DataFrame:
         results = list(enumerate(trial.results, 1))
         for step, result in results if all_steps else results[-1:] or [(0, {})]:
             used, result = _split(trial, result)
-            config = {f"config/{key}": _metrics.plain(value) for key, value in used.items()}
+            config = {f"config/{key}": plain(value) for key, value in used.items()}
             parameters.update(dict.fromkeys(config))
             row = {
-                f"result/{key}" if key in fixed or key in config else key: _metrics.plain(value)
+                f"result/{key}" if key in fixed or key in config else key: plain(value)
                 for key, value in _metrics.columns(result).items()
             }
             metrics.update(dict.fromkeys(row))

@@ -253,6 +253,8 @@ def test_data_chooses_the_workers_and_gives_the_parts(client):
 
 
 def test_data_that_fails_or_takes_too_long(client, caplog):
+    with dask.config.set({"gang.log-after": 0}):
+        status()
     broken = client.submit(lambda: 1 / 0)
     wait(broken)
     with pytest.raises(ZeroDivisionError):
@@ -260,7 +262,8 @@ def test_data_that_fails_or_takes_too_long(client, caplog):
     slow = client.submit(lambda: Event("go").wait())
     with pytest.raises(TimeoutError, match="still being computed"):
         reserve(data=slow, timeout=0.05).acquire()
-    with dask.config.set({"gang.log-after": 0}), pytest.raises(TimeoutError, match="computed"):
+    caplog.clear()
+    with pytest.raises(TimeoutError, match="computed"):
         submit_gang(where, slow, timeout=0.05).result()
     assert caplog.text.count(f"still being computed ({slow.key})") == 1
     Event("go").set()

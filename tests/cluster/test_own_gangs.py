@@ -66,8 +66,7 @@ def test_other_waits_are_not_warned(client, threads, advice):
         theirs = reserve(1, client=other).acquire()
         waiters.append(queue_up(threads, reserve(workers=theirs.workers).acquire))
         running = submit_gang(lambda rank: Event("go").wait(), size=2)
-        until(lambda: any(holder.kind == "run" for holder in status().holders))
-        busy = next(holder.names for holder in status().holders if holder.kind == "run")
+        busy = until(lambda: running.attempts)[0].workers
         waiters.append(queue_up(threads, reserve(workers=busy).acquire))
         status()
         assert not advice()

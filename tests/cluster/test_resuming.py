@@ -258,20 +258,3 @@ def test_a_run_inside_a_preempted_gang_ends_with_it(client, threads):
         urgent = threads.submit(lambda: submit_gang(lambda rank: 1, size=1, priority=1).result())
         assert isinstance(future.exception(), PreemptedError)
     assert urgent.result() == [1]
-
-
-def test_an_error_after_a_preemption_is_not_taken_for_another(client, monkeypatch):
-    from dask_gang._gangs.client.attempts import Attempts
-
-    errors = [ConnectionError("first")]
-
-    async def fail(*args):
-        if errors:
-            raise errors.pop()
-
-    monkeypatch.setattr(Attempts, "_prepare_again", fail)
-    with dask.config.set({"gang.preemption.grace": "50ms"}):
-        future = submit_gang(until_told, size=4, preemptible=True)
-        latest(future, 4)
-    with reserve(1, priority=1, timeout=30), pytest.raises(ConnectionError, match="first"):
-        future.result(10)

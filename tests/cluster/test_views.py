@@ -99,7 +99,7 @@ def test_draining_and_quarantined_workers():
         until(lambda: len(status().draining) == 1)
         drains = {s.workers: s.end for s in timeline().spans if s.state == "draining"}
         assert drains[gang.names[:1]] is not None and drains[gang.names[1:]] is None
-        assert any("Lost: 'stuck' was ended" in title for _, title in bars(timeline()))
+        assert any("Failed: LeaseLostError: 'stuck' was" in title for _, title in bars(timeline()))
 
         Event("stop-1").set()
         until(is_empty)

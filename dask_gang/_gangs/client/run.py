@@ -1,4 +1,4 @@
-"""One ``gang.run``, from its caller's side."""
+"""The owner's end of the ranks of a ``gang.run`` or of a job."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from distributed import Client
+from distributed import Client, Future
 
 from dask_gang import _arguments
 from dask_gang._bulk.client import Transfers
@@ -15,9 +15,10 @@ from dask_gang._channel.messages import Message, handles
 from dask_gang._data.parts import Parts, as_datasets
 from dask_gang._errors import LeaseLostError, StalledError, add_note
 from dask_gang._gangs import messages
+from dask_gang._gangs.client import inputs
 from dask_gang._hosting.call import Call, pack, read_reply
 from dask_gang._hosting.processes.printing import PrintingLease
-from dask_gang._locks.multilock import STOCK_LOCK
+from dask_gang._leases.messages import Acquire
 from dask_gang._reports.client import Inbox
 from dask_gang._reports.messages import FromRank
 from dask_gang._reports.progress import Progress
@@ -33,53 +34,38 @@ def pack_ranks(
     return pack(fn, args, kwargs, what, anywhere=True, snapshot=snapshot, many=True)
 
 
-class RunLease(PrintingLease):
-    #: Whether its ranks replace themselves with a program.
-    program = False
+class RanksLease(PrintingLease):
+    """It takes in what the ranks report, print, return and raise."""
 
-    def __init__(
-        self, client: Client, gang: str, members: Sequence[str], progress: Progress
-    ) -> None:
-        """``members`` has the address of each rank."""
-        super().__init__(client, "run")
-        self.block = Block(self.block.parent_within(gang), gang)
-        #: With this it may end at a checkpoint, to make way for a larger gang. Then it is growing.
-        self.grow_after: float | None = None
-        self.is_growing = False
-        self._members = members
+    def __init__(self, client: Client, kind: str, progress: Progress) -> None:
+        super().__init__(client, kind)
+        self.progress = progress
         self._transfers = Transfers(client)
-        self._attempt = progress.attempt
-        self._inbox = Inbox(progress, self._transfers, self._lose)
+        self._inbox: Inbox | None = None
         self._stall: messages.Stalled | None = None
         self._ended: dict[int, messages.RankEnded] = {}
+        self._has_outcome = False
         self._over = asyncio.Event()
 
-    async def run(
-        self,
-        call: Call,
-        data: Mapping[str | None, Parts],
-        name: str | None,
-        stall_timeout: float | None,
-    ) -> list[Any]:
-        """Take the lease, which starts the ranks, and return their results."""
-        request = messages.Run(
-            call.packed,
-            list(call.inputs),
-            as_datasets(data),
-            self._attempt,
-            None if self.program else stall_timeout,  # A program has no way to report.
-            self.grow_after,
-            self.program,
-            name=name,
-        )
+    def begin_attempt(self) -> None:
+        """Forget the earlier ranks. The new ones start from the latest checkpoint."""
+        if self._inbox is not None:
+            # A checkpoint that has just arrived has yet to take its pieces.
+            asyncio.get_running_loop().call_soon(self._transfers.close)
+            self._transfers, self._stall, self._ended = Transfers(self.client), None, {}
+        self.progress.begin()
+        self._inbox = Inbox(self.progress, self._transfers, self._lose)
+
+    async def run(self, request: Acquire, futures: Sequence[Future[Any]]) -> list[Any]:
+        """Send the request, whose grant starts the ranks, and return their results."""
         try:
-            await self.acquire(request, STOCK_LOCK)
+            await inputs.acquire(self, request, futures)
             await self._over.wait()
             if self._stall is not None and isinstance(self.error, StalledError):
                 raise StalledError(str(self.error), self._stall.ranks, self._stall.stacks)
             if self.error is not None:
                 raise self.error
-            if not self._has_outcome():
+            if not self._has_outcome:
                 owner = "its owner" if self.scope is None else f"its owner, {self.scope.label},"
                 raise LeaseLostError(f"the run was stopped, because {owner} has ended")
         except BaseException:
@@ -95,20 +81,15 @@ class RunLease(PrintingLease):
         super().finish()
         self._over.set()
 
-    def _has_outcome(self) -> bool:
-        """Whether every rank has returned, or one has failed."""
-        ended = self._ended.values()
-        return len(ended) == len(self._members) or any(one.reply[1] for one in ended)
-
     def receive(self, message: Message, *args: object) -> Any:
-        if isinstance(message, FromRank):
+        if isinstance(message, FromRank) and self._inbox is not None:
             return self._inbox.receive(message)
         if isinstance(message, Supply | Collect):
             return self._transfers.receive(message)
         return super().receive(message, *args)
 
     def _read(self, ended: messages.RankEnded) -> Any:
-        where = f"rank {ended.index} on worker {self._members[ended.index]}"
+        where = f"rank {ended.index} on worker {ended.address}"
         value, error = read_reply(ended.reply, where, self._transfers)
         if error is None:
             return value
@@ -120,14 +101,27 @@ class RunLease(PrintingLease):
     def _on_stalled(self, message: messages.Stalled) -> None:
         self._stall = message
 
-    @handles(messages.Growing)
-    def _on_growing(self, message: messages.Growing) -> None:
-        self.is_growing = True
-
     @handles(messages.RankEnded)
     def _on_rank_ended(self, message: messages.RankEnded) -> None:
         if failed := bool(message.reply[1]):
             self._ended.clear()
         self._ended[message.index] = message
-        if failed or len(self._ended) == len(self._members):
+        if failed or message.is_last:
+            self._has_outcome = True
             self.finish()
+
+
+class RunLease(RanksLease):
+    """A lease on all the members of a gang."""
+
+    def __init__(self, client: Client, gang: str, progress: Progress) -> None:
+        super().__init__(client, "run", progress)
+        self.block = Block(self.block.parent_within(gang), gang)
+        self.begin_attempt()
+
+    async def call_ranks(
+        self, call: Call, data: Mapping[str | None, Parts], name: str | None, program: bool = False
+    ) -> list[Any]:
+        keys = list(call.inputs)
+        request = messages.RunRanks(call.packed, keys, as_datasets(data), program, name=name)
+        return await self.run(request, list(call.inputs.values()))

@@ -10,7 +10,8 @@ from dask.typing import Key
 from distributed import Scheduler
 from distributed.core import Status
 
-from dask_gang._leases.allocator.shares import THREADS
+from dask_gang._errors import GangError
+from dask_gang._spec import THREADS
 from dask_gang._text import amounts, listing
 
 
@@ -92,6 +93,21 @@ def check_resource_names(scheduler: Scheduler, resources: Mapping[str, float]) -
 def holders(scheduler: Scheduler, key: Key) -> list[str]:
     task = scheduler.tasks.get(key)
     return [worker.address for worker in (task and task.who_has) or ()]
+
+
+def lacking(scheduler: Scheduler, keys: Iterable[Key]) -> list[Key]:
+    """The keys that have no value now. It raises for one that Dask is not going to compute."""
+    missing = []
+    for key in keys:
+        task = scheduler.tasks.get(key)
+        if task is None or task.state == "released":
+            raise GangError(f"the input {key!r} was lost, cancelled or released")
+        if task.state == "erred":
+            cause = (task.exception_blame or task).exception_text
+            raise GangError(f"the input {key!r} failed" + (f" with {cause}" if cause else ""))
+        if not task.who_has:
+            missing.append(key)
+    return missing
 
 
 def count_partitions(scheduler: Scheduler, parts: Sequence[Sequence[Key]]) -> Counter[str]:

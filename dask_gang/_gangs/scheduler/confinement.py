@@ -20,7 +20,7 @@ from dask_gang._dask.steering import Restrictions
 from dask_gang._errors import GangError, InfeasibleError, WorkerLostError
 from dask_gang._gangs.messages import Drained
 from dask_gang._gangs.scheduler import candidates
-from dask_gang._hosting.processes.scheduler import IsolationService
+from dask_gang._hosting.processes.scheduler import IsolationService, in_processes
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._runtime.annotations import EXECUTOR, GANG, HOME, PINNED, PROCESS, TURN
@@ -145,7 +145,7 @@ class ConfinementService(Service, LeaseObserver):
             task.retries = 0
             isolating = self.hub.service(IsolationService)
             is_rank = not task.actor and not lightgbm.takes_port(task.key)
-            if is_rank and lease.gang is not None and isolating.of(lease).kind == "process":
+            if is_rank and lease.gang is not None and in_processes(lease):
                 index = lease.gang.names.index(address)
                 label = f"rank {index} of a training in {lease.gang.title}"
                 spec = isolating.for_rank("", label, lease, address, index)

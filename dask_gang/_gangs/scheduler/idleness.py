@@ -13,7 +13,7 @@ from dask_gang._channel.messages import handles, to_problem
 from dask_gang._channel.scheduler import Graph, Hub, Peer, Service
 from dask_gang._dask import steering
 from dask_gang._errors import LeaseLostError
-from dask_gang._gangs.messages import ActorsAtWork
+from dask_gang._gangs.messages import ActorsAtWork, QuietFor
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
 from dask_gang._gangs.scheduler.resources import ResourceService
 from dask_gang._leases.lease import Lease, LeaseObserver
@@ -49,9 +49,14 @@ class IdlenessService(Service, LeaseObserver):
             (workers.add if message.at_work else workers.discard)(peer.id)
             self._add_tasks(lease, [])
 
+    @handles(QuietFor)
+    def _quiet_for(self, question: QuietFor, peer: Peer) -> float:
+        gang = self._leases.held(question.gang)
+        return 0 if gang is None else gang.quiet_for(time.monotonic())
+
     def lease_granted(self, lease: Lease) -> None:
-        if lease.idle_timeout is not None:
-            self._limited[lease] = lease.idle_timeout
+        if lease.idle_limit is not None:
+            self._limited[lease] = lease.idle_limit
             self._keep_watching()
 
     def lease_ended(self, lease: Lease) -> None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+
+from dask.typing import Key
 
 from dask_gang._channel.messages import to_problem
 from dask_gang._channel.scheduler import Hub, Peer, Service
@@ -15,26 +17,29 @@ from dask_gang._gangs.messages import Homes, Reserve
 from dask_gang._gangs.placement import ByHost
 from dask_gang._gangs.scheduler import candidates, sharing
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
+from dask_gang._gangs.scheduler.inputs import InputService
 from dask_gang._gangs.scheduler.resources import ResourceService
-from dask_gang._gangs.scheduler.retries import RetryService
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.messages import Warn
 from dask_gang._leases.requests import handles_request
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._runtime import settings
+from dask_gang._spec import GangSpec, named_workers, seconds
 from dask_gang._text import amounts, listing, plural, printable
 
 _STRICT = {"strict_pack": " on one host", "strict_spread": " on different hosts"}
 #: For how many seconds a group outlives its waiters. Making one takes a look at every worker.
 _LINGER = 1
+#: The size of a gang that has only a ``min_size``: more workers than any cluster has.
+_EVERY_WORKER = 2**31
 
 
 @dataclass(eq=False)
 class _Group:
     """The workers that suit some waiting gangs: one group of the allocator."""
 
-    resources: Mapping[str, float]
-    uses: Mapping[str, float] | None
+    #: That of its first waiter. The others need the same of a worker.
+    spec: GangSpec
     #: Those that qualify, and those of them that can be granted now.
     present: dict[str, None] = field(default_factory=dict)
     usable: dict[str, None] = field(default_factory=dict)
@@ -43,12 +48,13 @@ class _Group:
 
     @property
     def key(self) -> Hashable:
-        return frozenset(self.resources.items()), frozenset((self.uses or {}).items())
+        needs = self.spec["resources"], self.spec["uses"]
+        return tuple(frozenset((amounts or {}).items()) for amounts in needs)
 
 
 @dataclass
 class _Waiter:
-    request: Reserve
+    parts: Sequence[Sequence[Key]]
     #: The workers that it named, in the order that its ranks are to have. None stands for any.
     asked: list[str] | None
     placement: ByHost
@@ -66,65 +72,69 @@ class ReservationService(Service, LeaseObserver):
         self._leases = hub.service(LeaseService)
         self._groups: dict[Hashable, _Group] = {}
         self._waiters: dict[Lease, _Waiter] = {}
-        self._elastic: dict[Lease, _Waiter] = {}
         self._resources = hub.service(ResourceService)
         self._idle_timeout = settings.IDLE_TIMEOUT.get()
         self._leases.observers.append(self)
 
-    def room_to_grow(self, gang: Lease) -> int:
+    def room_to_grow(self, gang: Lease, among: Iterable[str] | None) -> int:
         """How many more workers a held gang with ``min_size`` would get if it were reserved anew.
 
         It would have to queue again, so workers that others wait for do not count, even its own.
         """
-        if (waiter := self._elastic.get(gang)) is None:
-            return 0
-        back = set(self.hub.service(RetryService).find(waiter.request.wanted).values())
-        usable = filter(self.hub.is_usable, back or waiter.asked or self.scheduler.workers)
-        offering = self._suitable(usable, waiter.request)
-        spare = waiter.placement.capacity(self._leases.allocator.unwanted(gang.id, offering))
-        return max(min(spare, waiter.request.size or spare) - gang.count, 0)
-
-    def lease_ended(self, lease: Lease) -> None:
-        self._elastic.pop(lease, None)
+        usable = filter(self.hub.is_usable, self.scheduler.workers if among is None else among)
+        unwanted = self._leases.allocator.unwanted(gang.id, self._suitable(usable, gang.spec))
+        spare = ByHost(gang.spec["strategy"], {}).capacity(unwanted)
+        return max(min(spare, gang.spec["size"] or spare) - gang.count, 0)
 
     @handles_request(Reserve)
     def _reserve(self, request: Reserve, peer: Peer) -> None:
-        outer, declared = self._leases.enclosing(request.gang), candidates.declared(request.uses)
-        require(Feature.GANGS)
-        in_share = outer is not None and outer.shares is not None
-        if request.exclusive:
-            require(Feature.EXCLUSIVE)
-            if in_share:
-                raise ValueError("a gang cannot be exclusive inside one that shares its workers")
-        if declared:
-            require(Feature.SHARES)
-        if not request.fail_fast:
-            candidates.check_resource_names(self.scheduler, {**request.resources, **declared})
-        partitions = candidates.count_partitions(self.scheduler, request.parts)
-        if request.parts and not partitions and not sharing.is_coming(self.scheduler, request):
-            raise GangError("no worker holds the data any more: it was lost or released")
-        is_crowded = None
-        if declared and not in_share:
-            is_crowded = partial(self._resources.is_crowded, declared)
-        placement = ByHost(request.strategy, partitions, is_crowded)
-        names = self._names(request, placement, outer)
-        most = request.size or len(names or ()) or 1
-        count = min(request.min_size or most, most)
-        if names is not None:
-            names = self._qualified(names, count, request, placement, outer)
+        lease = self.new_gang(request, peer)
+        queue = partial(self.queue, lease, request)
+        self.hub.service(InputService).when_ready(lease, request, queue, request.keys)
 
-        lease = self._leases.new_lease(request, peer, "gang", names or (), count)
-        lease.uses = request.uses
-        lease.preemptible, lease.account = request.preemptible, request.account
-        lease.idle_timeout = request.idle_timeout
-        if request.idle_timeout is None and outer is None:
-            lease.idle_timeout = self._idle_timeout
-        if request.resources or request.uses or request.strategy in _STRICT:
-            lease.needs = _describe(count, request)
-        waiter = self._waiters[lease] = _Waiter(request, names, placement)
+    def new_gang(self, request: Reserve, peer: Peer) -> Lease:
+        """The lease for a request. Nothing changes until it is deferred or queued."""
+        spec, outer = request.spec, self._leases.enclosing(request.gang)
+        require(Feature.GANGS)
+        if spec["exclusive"]:
+            require(Feature.EXCLUSIVE)
+            if outer is not None and outer.shares is not None:
+                raise ValueError("a gang cannot be exclusive inside one that shares its workers")
+        if candidates.declared(spec["uses"]):
+            require(Feature.SHARES)
+        count = spec["min_size"] or spec["size"] or len(named_workers(spec)) or 1
+        lease = self._leases.new_lease(request, peer, "gang", (), count)
+        lease.spec, lease.idle_limit = spec, seconds(spec["idle_timeout"])
+        if lease.idle_limit is None and outer is None:
+            lease.idle_limit = self._idle_timeout
+        return lease
+
+    def queue(self, lease: Lease, request: Reserve) -> None:
+        """Work out which workers a gang may have, now that its data exists, and open its lease."""
+        spec, outer, declared = lease.spec, lease.gang, candidates.declared(lease.uses)
+        if not spec["fail_fast"]:
+            candidates.check_resource_names(
+                self.scheduler, {**(spec["resources"] or {}), **declared}
+            )
+        is_crowded = None
+        if declared and (outer is None or outer.shares is None):
+            is_crowded = partial(self._resources.is_crowded, declared)
+        partitions = candidates.count_partitions(self.scheduler, request.parts)
+        placement = ByHost(spec["strategy"], partitions, is_crowded)
+        size = spec["size"] or (_EVERY_WORKER if spec["min_size"] and not spec["workers"] else None)
+        names = self._names(spec, size, placement, outer)
+        most = size or len(names or ()) or 1
+        count = min(spec["min_size"] or most, most)
+        if names is not None:
+            names = self._qualified(names, count, spec, placement, outer)
+        self._leases.check_size(names or ())
+        lease.names, lease.count = names or (), count
+        if spec["resources"] or spec["uses"] or spec["strategy"] in _STRICT:
+            lease.needs = _describe(count, spec)
+        waiter = self._waiters[lease] = _Waiter(request.parts, names, placement)
         try:
             if outer is None:
-                group = waiter.group = self._group(request)
+                group = waiter.group = self._group(spec)
                 group.waiters[lease] = waiter
                 if error := self._verdict(lease, waiter, group):
                     raise error
@@ -133,27 +143,28 @@ class ReservationService(Service, LeaseObserver):
             self.lease_freed(lease)
             raise
 
-    def _group(self, request: Reserve) -> _Group:
-        group = _Group(request.resources, request.uses)
+    def _group(self, spec: GangSpec) -> _Group:
+        group = _Group(spec)
         if self._groups.setdefault(group.key, group) is group:
             self._refresh(group)
         return self._groups[group.key]
 
-    def _suitable(self, addresses: Iterable[str], needs: Reserve | _Group) -> list[str]:
-        return candidates.offering(self.scheduler, addresses, needs.resources, needs.uses)
+    def _suitable(self, addresses: Iterable[str], spec: GangSpec) -> list[str]:
+        return candidates.offering(self.scheduler, addresses, spec["resources"] or {}, spec["uses"])
 
-    def _names(self, request: Reserve, placement: ByHost, outer: Lease | None) -> list[str] | None:
+    def _names(
+        self, spec: GangSpec, size: int | None, placement: ByHost, outer: Lease | None
+    ) -> list[str] | None:
         """The workers that it asks for or chooses from. None stands for any."""
-        size = request.size
-        if request.workers is not None:
-            names = candidates.resolve(self.scheduler, request.workers)
-            if size is not None and (request.min_size or size) > len(names):
+        if named := named_workers(spec):
+            names = candidates.resolve(self.scheduler, named)
+            if size is not None and (spec["min_size"] or size) > len(names):
                 raise ValueError(f"size is {size}, but workers has only {len(names)} distinct ones")
             return names
         if size is not None:
             return None if outer is None else list(outer.names)
         everyone = candidates.present(self.scheduler) if outer is None else outer.names
-        names = sorted(self._suitable(everyone, request))
+        names = sorted(self._suitable(everyone, spec))
         names = [name for name in names if name in placement.partitions] or names
         return names if names or outer is not None else None
 
@@ -161,7 +172,7 @@ class ReservationService(Service, LeaseObserver):
         self,
         names: list[str],
         count: int,
-        request: Reserve,
+        spec: GangSpec,
         placement: ByHost,
         outer: Lease | None,
     ) -> list[str]:
@@ -171,9 +182,9 @@ class ReservationService(Service, LeaseObserver):
         if retiring and len(names) - len(retiring) < count:
             raise WorkerLostError(f"worker {self.hub.describe_worker(retiring[0])} is retiring")
         members = staying if outer is None else set(outer.names)
-        qualified = [name for name in self._suitable(names, request) if name in members]
-        if outer is not None and request.uses is not None:
-            has_room = partial(self._leases.allocator.could_lend, outer.id, request.uses)
+        qualified = [name for name in self._suitable(names, spec) if name in members]
+        if outer is not None and (uses := spec["uses"]) is not None:
+            has_room = partial(self._leases.allocator.could_lend, outer.id, uses)
             qualified = list(filter(has_room, qualified))
         if not placement.fits(qualified, count):
             among = "the chosen workers have"
@@ -182,8 +193,7 @@ class ReservationService(Service, LeaseObserver):
                 among = f"the enclosing gang {outer.title} has"
                 among = f"{listing(outside)} are not members, so {among}" if outside else among
             raise InfeasibleError(
-                f"the gang needs {_describe(count, request)}; "
-                f"{among} {placement.capacity(qualified)}"
+                f"the gang needs {_describe(count, spec)}; {among} {placement.capacity(qualified)}"
             )
         usable = [name for name in qualified if self.hub.is_usable(name)]
         return usable if outer is not None and placement.fits(usable, count) else qualified
@@ -194,12 +204,10 @@ class ReservationService(Service, LeaseObserver):
         self.lease_freed(lease)
         members = set(lease.names)
         lease.names = tuple(name for name in waiter.asked or sorted(members) if name in members)
-        if waiter.request.parts:
-            homes = sharing.share_out(self.scheduler, waiter.request, lease.names)
+        if waiter.parts:
+            homes = sharing.share_out(self.scheduler, lease.spec, waiter.parts, lease.names)
             lease.tell(Homes(lease.id, homes))
-        if waiter.group is not None and waiter.request.min_size is not None:
-            self._elastic[lease] = waiter
-        if waiter.request.exclusive:
+        if lease.spec["exclusive"]:
             self.hub.service(ExclusionService).fence(lease)
 
     def lease_freed(self, lease: Lease) -> None:
@@ -221,12 +229,14 @@ class ReservationService(Service, LeaseObserver):
             self._leases.allocator.drop_group(group.key)
 
     def _refresh(self, group: _Group) -> None:
-        offering = self._suitable(candidates.present(self.scheduler), group)
+        offering = self._suitable(candidates.present(self.scheduler), group.spec)
         group.present = {address: None for address in offering if address not in self.hub.unfit}
         quarantined = self._leases.recovery.quarantined
         usable = filter(self.hub.is_usable, group.present)
         group.usable = {address: None for address in usable if address not in quarantined}
-        self._leases.apply(self._leases.allocator.set_group(group.key, group.usable, group.uses))
+        self._leases.apply(
+            self._leases.allocator.set_group(group.key, group.usable, group.spec["uses"])
+        )
 
     def _verdict(
         self, lease: Lease, waiter: _Waiter, group: _Group, lost: str = ""
@@ -234,12 +244,12 @@ class ReservationService(Service, LeaseObserver):
         """Warn a waiter that the cluster cannot meet, or return the error that ends it."""
         if waiter.placement.fits(waiter.among(group.present), lease.count):
             return None
-        if unfit := self._suitable(waiter.among(self.hub.unfit), group):
+        if unfit := self._suitable(waiter.among(self.hub.unfit), group.spec):
             return GangError(self.hub.unfit[unfit[0]])
         if waiter.asked is not None and lost:
             return WorkerLostError(lost)
         text = f"{lease.title} {self._shortfall(lease, waiter, group)}"
-        if waiter.request.fail_fast:
+        if lease.spec["fail_fast"]:
             return InfeasibleError(text)
         if not waiter.warned:
             waiter.warned = True
@@ -248,7 +258,7 @@ class ReservationService(Service, LeaseObserver):
 
     def _shortfall(self, lease: Lease, waiter: _Waiter, group: _Group) -> str:
         placement, present = waiter.placement, waiter.among(group.present)
-        text = f"needs {_describe(lease.count, waiter.request)}"
+        text = f"needs {_describe(lease.count, lease.spec)}"
         text += f", the cluster has {placement.capacity(present)}"
         if not placement.fits(present, lease.count):
             return text
@@ -294,8 +304,8 @@ class ReservationService(Service, LeaseObserver):
         return len(taken) + wanted + bool(self.hub.service(ExclusionService).kept_waiting())
 
 
-def _describe(count: int, request: Reserve) -> str:
+def _describe(count: int, spec: GangSpec) -> str:
     text = plural(count, "worker")
-    if needs := {**request.resources, **(request.uses or {})}:
+    if needs := {**(spec["resources"] or {}), **(spec["uses"] or {})}:
         text += f" with {printable(amounts(needs))}"
-    return text + _STRICT.get(request.strategy, "")
+    return text + _STRICT.get(spec["strategy"], "")

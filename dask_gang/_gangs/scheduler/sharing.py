@@ -6,10 +6,12 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from dask.typing import Key
 from distributed import Scheduler
 
-from dask_gang._gangs.messages import Dataset, Reserve
+from dask_gang._data.parts import Dataset
 from dask_gang._gangs.scheduler import candidates
+from dask_gang._spec import GangSpec
 
 #: A member keeps what it holds up to this many times the mean. Moving data has a cost too.
 _TOLERANCE = 1.25
@@ -21,27 +23,21 @@ class Partition(NamedTuple):
     holders: Collection[str]
 
 
-def share_out(scheduler: Scheduler, request: Reserve, members: Sequence[str]) -> list[str]:
+def share_out(
+    scheduler: Scheduler, spec: GangSpec, parts: Sequence[Sequence[Key]], members: Sequence[str]
+) -> list[str]:
     """The member of each partition. It is chosen at every grant, so also for every retry."""
     partitions, inside = [], set(members)
-    for part in request.parts:
+    for part in parts:
         tasks = filter(None, map(scheduler.tasks.get, part))
         holders = inside.intersection(candidates.holders(scheduler, part[0]))
         partitions.append(Partition(sum(task.get_nbytes() for task in tasks), sorted(holders)))
-    if request.size is None and request.min_size is None:
+    if spec["size"] is None and spec["min_size"] is None:
         # The caller may have placed the data on these very workers, and for a reason.
         homes = where_they_lie(partitions, members)
         if len(set(homes)) == min(len(members), len(partitions)):
             return homes
     return evenly(partitions, members)
-
-
-def is_coming(scheduler: Scheduler, request: Reserve) -> bool:
-    """Whether Dask is computing the data again, as after the loss of the worker that held it."""
-    if request.size is None and request.workers is None:
-        return False  # Only the holders could tell who the members are.
-    tasks = (scheduler.tasks.get(key) for part in request.parts for key in part)
-    return all(task is not None and task.state not in ("erred", "released") for task in tasks)
 
 
 def by_member(datasets: Sequence[Dataset], members: Sequence[str]) -> dict[str, list[Dataset]]:

@@ -7,7 +7,6 @@ import asyncio
 from dask_gang._channel.messages import handles
 from dask_gang._channel.scheduler import Hub, Peer, Service
 from dask_gang._gangs.messages import GetPinnedStack, GetStacks, host_id
-from dask_gang._hosting.processes.scheduler import IsolationService
 from dask_gang._hosting.scheduler import HostedActor, HostingService
 from dask_gang._hosting.stacks import NOT_RUNNING
 from dask_gang._leases.lease import Lease
@@ -24,10 +23,9 @@ class StackService(Service):
     @handles(GetStacks)
     async def stacks(self, message: GetStacks, peer: Peer | None = None) -> list[str]:
         gang = self._find(message.gang)
-        each = self.hub.service(IsolationService).of(gang).ranks_per_worker
+        each = (gang.own_gang or gang).spec["ranks_per_worker"]
         members = [str(address) for address in gang.names for _ in range(each)]
-        work = [gang] if gang.kind != "gang" else []
-        work += [one for one in self._leases.leases.values() if one.gang is gang]
+        work = [gang, *(one for one in self._leases.leases.values() if one.gang is gang)]
         work = [lease for lease in work if not lease.waiting]
         stacks = await asyncio.gather(
             *(self._stack(gang, work, index, address) for index, address in enumerate(members))
@@ -42,10 +40,10 @@ class StackService(Service):
         granted = [
             one for one in self._leases.leases.values() if one.on_workers and not one.waiting
         ]
-        found = [one for one in granted if one.id == wanted]
+        found = [one for one in granted if one.shown_id == wanted]
         found = found or [one for one in granted if one.kind == "gang" and one.name == wanted]
         if len(found) > 1:
-            ids = listing([one.id for one in found])
+            ids = listing([one.shown_id for one in found])
             raise ValueError(f"several gangs are named '{printable(wanted)}'. Give one of {ids}.")
         if not found:
             raise ValueError(f"no gang '{printable(wanted)}' holds workers; see status()")

@@ -24,7 +24,7 @@ from dask_gang._hosting.worker import HostService
 from dask_gang._leases.messages import Preempting
 from dask_gang._leases.share import all_units, received
 from dask_gang._reports.transfer import Courier
-from dask_gang._reports.worker import Sender
+from dask_gang._reports.worker import RankSender
 from dask_gang._runtime.loops import Callback, post, run_logged
 from dask_gang._runtime.scope import Block
 
@@ -77,7 +77,7 @@ class RankHost(CallHost):
         self.on_interrupt: Callback | None = None
         self._rank = rank
         self._kept = kept
-        self.reports = Sender(Courier(agent, self.id, self.run_on_loop), rank.run, rank.index)
+        self.reports = RankSender(Courier.of(self), rank.run, rank.index)
         self._result_name = f"the result of {rank.label}"
 
     def stop(self, problem: Problem | None) -> None:
@@ -96,7 +96,7 @@ class RankHost(CallHost):
 
     def shares_its_process(self) -> bool:
         """Whether the ranks of other gangs may run in this process at the same time."""
-        return self.share is not None and not self._agent.in_child
+        return self.share is not None and not self.agent.in_child
 
     def leave_torch(self) -> bool:
         async def leave() -> bool:
@@ -112,7 +112,7 @@ class RankHost(CallHost):
             with pulsing(self._rank.stall_timeout, lambda: self.peers.count, self._pulse):
                 result = self._finish(fn(rank, *args, **kwargs))
         except BaseException as error:
-            if not (self._agent.in_child and isinstance(error, SystemExit) and not error.code):
+            if not (self.agent.in_child and isinstance(error, SystemExit) and not error.code):
                 frames = error.__traceback__  # They keep its objects alive until it is stopped.
                 self.cleanups.append(lambda: traceback.clear_frames(frames))
                 raise
@@ -128,7 +128,7 @@ class RankHost(CallHost):
         super()._wind_down()
         mesh, self.peers.mesh = self.peers.mesh, None
         if mesh is not None:
-            post(self._agent.loop, partial(self._kept.keep_mesh, mesh))
+            post(self.agent.loop, partial(self._kept.keep_mesh, mesh))
 
     def _pack_result(self, result: object) -> Reply:
         reply = super()._pack_result(result)

@@ -15,16 +15,16 @@ from dask_gang._errors import GangError
 from dask_gang._gangs.worker import collectives
 from dask_gang._gangs.worker.peers import Peers
 from dask_gang._gangs.worker.reduction import OPS
-from dask_gang._reports.worker import Sender
+from dask_gang._reports.worker import RankSender
 from dask_gang._trainers import torch
 
 
-class Link(torch.Link, Protocol):
+class RankLink(torch.Link, Protocol):
     """What a rank needs of its host."""
 
     peers: Peers
     problem: Problem | None
-    reports: Sender
+    reports: RankSender
     preempted: bool
 
     def check(self) -> None: ...
@@ -59,7 +59,7 @@ class Rank:
 
     def __init__(
         self,
-        link: Link,
+        link: RankLink,
         attempt: int,
         parts: list[Any],
         datasets: dict[str, list[Any]],

@@ -10,17 +10,6 @@ from dask_gang._channel.messages import Addressed, Message, Question
 from dask_gang._hosting.processes.parcels import Parcel
 from dask_gang._leases.share import SentShare
 
-# From the owner of a gang
-
-
-class IsolateGang(Question[None]):
-    """The ranks and actors of this gang, which has just been granted, are to run in children."""
-
-    gang: str
-    env: Mapping[str, str]
-    ranks_per_worker: int
-
-
 # Between the scheduler and a worker
 
 

@@ -44,7 +44,8 @@ class PrintingLease(ClientLease):
     def __init__(self, client: Client, kind: str) -> None:
         super().__init__(client, kind)
         self._printer = Printer()
-        self._printing = False
+        #: Under how many leases children may print. A job's earlier attempts may still be stopping.
+        self._printing = 0
 
     def finish(self) -> None:
         super().finish()
@@ -61,6 +62,6 @@ class PrintingLease(ClientLease):
 
     @handles(Printing)
     def _on_printing(self, message: Printing) -> None:
-        self._printing = message.on
-        if not message.on and self.channel.listeners.get(self.id) == self._hear_rest:
+        self._printing += 1 if message.on else -1
+        if not self._printing and self.channel.listeners.get(self.id) == self._hear_rest:
             del self.channel.listeners[self.id]

@@ -1,4 +1,4 @@
-"""Knows the isolation of each gang, and ends its processes with it."""
+"""Puts ranks and actors into children, and ends a gang's processes with it."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from collections.abc import Mapping
 
 from dask_gang._channel.messages import handles
 from dask_gang._channel.scheduler import Hub, Peer, Service
-from dask_gang._hosting.isolation import THREADS, Isolation
 from dask_gang._hosting.processes import messages
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._runtime import settings
+from dask_gang._spec import DEFAULTS, GangSpec, variables
 
 
 class IsolationService(Service, LeaseObserver):
@@ -26,14 +26,10 @@ class IsolationService(Service, LeaseObserver):
         self._grace = min(
             math.inf if own is None else own, math.inf if drain is None else drain / 2
         )
-        self._isolated: dict[Lease, Isolation] = {}
-        #: For each gang that has had processes, and each lease whose ranks are in those, that gang.
+        #: The gangs that have had processes.
+        self._gangs: set[Lease] = set()
+        #: For each lease whose ranks are in processes, the gang that keeps those.
         self._users: dict[Lease, Lease] = {}
-
-    def of(self, lease: Lease | None) -> Isolation:
-        """The isolation of the gang that a lease is, or is in."""
-        gang = gang_around(lease)
-        return THREADS if gang is None else self._isolated.get(gang, THREADS)
 
     def for_rank(
         self, id: str, label: str, lease: Lease, address: str, index: int, program: bool = False
@@ -42,14 +38,15 @@ class IsolationService(Service, LeaseObserver):
 
         A ``program`` replaces its process, so it gets one of its own.
         """
-        gang = gang_around(lease)
+        gang = lease.own_gang
         if gang is not None:
             if lease not in self._users:
                 lease.tell(messages.Printing(lease.id, True))
-            self._users[gang] = self._users[lease] = gang
-        _, env, ranks = self.of(gang)
+            self._users[lease] = gang
+            self._gangs.add(gang)
+        env, ranks = variables(spec_around(lease)), spec_around(lease)["ranks_per_worker"]
         kept_by = None if gang is None or program else gang.id
-        if (share := lease.share(address)) is not None and lease.kind == "run":
+        if (share := lease.share(address)) is not None and lease.kind != "turn":
             share = share._replace(threads=max(share.threads // ranks, 1))
         return messages.Isolate(
             id, label, env, self._grace, lease.id, f"rank {index}", kept_by, index, program, share
@@ -58,7 +55,7 @@ class IsolationService(Service, LeaseObserver):
     def for_actor(
         self, id: str, label: str, gang: Lease | None, address: str, env: Mapping[str, str]
     ) -> messages.Isolate:
-        env = {**self.of(gang).env, **env}
+        env = {**variables(spec_around(gang)), **env}
         mark = f"{label.removeprefix('an actor of ')} on {address}"
         share = None if gang is None else gang.share(address)
         return messages.Isolate(id, label, env, self._grace, id, mark, share=share)
@@ -67,11 +64,6 @@ class IsolationService(Service, LeaseObserver):
         for address in gang.names:
             if isinstance(address, str) and (worker := self.hub.workers.get(address)):
                 worker.send(messages.EndProcesses(gang.id))
-
-    @handles(messages.IsolateGang)
-    def _isolate(self, message: messages.IsolateGang, peer: Peer) -> None:
-        if gang := self._leases.held(message.gang):
-            self._isolated[gang] = Isolation("process", message.env, message.ranks_per_worker)
 
     @handles(messages.ProcessLost)
     def _process_lost(self, message: messages.ProcessLost, peer: Peer) -> None:
@@ -84,16 +76,15 @@ class IsolationService(Service, LeaseObserver):
         self._listed[peer.id] = message
 
     def lease_ended(self, lease: Lease) -> None:
-        if self._users.get(lease) is lease:
+        if lease in self._gangs:
             self._end_processes(lease)
 
     def lease_freed(self, lease: Lease) -> None:
-        self._isolated.pop(lease, None)
-        # A trainer's task travels on Dask's stream, so it may have arrived after its gang's end.
-        gang = self._users.pop(lease, None)
-        if gang is not None and gang is not lease:
+        self._gangs.discard(lease)
+        if (gang := self._users.pop(lease, None)) is not None:
             lease.tell(messages.Printing(lease.id, False))
-            if not gang.held:
+            # A trainer's task travels on Dask's stream, so it may arrive after its gang's end.
+            if gang is not lease and not gang.held:
                 self._end_processes(gang)
 
     def report(self) -> dict[str, object]:
@@ -109,8 +100,11 @@ class IsolationService(Service, LeaseObserver):
             self._listed.pop(address, None)
 
 
-def gang_around(lease: Lease | None) -> Lease | None:
-    """A run lends its workers as a gang does, so there may be runs between a lease and its gang."""
-    while lease is not None and lease.kind != "gang":
-        lease = lease.gang
-    return lease
+def spec_around(lease: Lease | None) -> GangSpec:
+    """The spec of the gang that a lease is, or is in."""
+    gang = lease and lease.own_gang
+    return DEFAULTS if gang is None else gang.spec
+
+
+def in_processes(lease: Lease | None) -> bool:
+    return spec_around(lease)["isolation"] == "process"

@@ -10,8 +10,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from dask_gang._spec import THREADS
+
 ONE = 1_000_000
-THREADS = "threads"
 #: More than this many of a resource are taken to be a quantity, such as bytes, and not things.
 MOST_UNITS = 64
 #: A worker may declare an infinite amount.

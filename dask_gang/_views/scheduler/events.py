@@ -35,9 +35,11 @@ class Events:
             return
         if lease.problem is not None:
             fields.update(error=lease.problem[0], reason=printable(lease.problem[1]))
+        elif lease.failure is not None:
+            fields.update(reason=printable(lease.failure))
         self.publish(
             action,
-            id=printable(lease.id),
+            id=printable(lease.shown_id),
             name=lease.name and clip(lease.name, _LETTERS),
             kind=lease.kind,
             owner=lease.owner and printable(lease.owner),

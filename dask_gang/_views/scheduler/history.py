@@ -25,7 +25,7 @@ _BRIEF_DRAIN = 1
 _LINES, _PRINTERS = 100, 100
 
 
-class History:
+class SpanHistory:
     """Keeps spans on the monotonic clock. A wait that got nothing is a span with no workers.
 
     Locks on names other than workers are left out, because they have no row and come in floods.
@@ -82,7 +82,7 @@ class History:
     def printed(self, lease: Lease, mark: str, lines: Sequence[str]) -> None:
         while lease.gang is not None:
             lease = lease.gang
-        kept = self._output[lease.id] = self._output.pop(lease.id, deque(maxlen=_LINES))
+        kept = self._output[lease.shown_id] = self._output.pop(lease.shown_id, deque(maxlen=_LINES))
         kept.extend(clip(f"[{mark}] {line}".expandtabs(), 500) for line in lines[-_LINES:])
         if len(self._output) > _PRINTERS:
             del self._output[next(iter(self._output))]
@@ -117,8 +117,18 @@ class History:
                 )
         elif (asked := self._waiting.pop(lease, None)) is not None:
             now = time.monotonic()
-            if now - asked > 0.01:  # Otherwise a caller who polls would fill the history.
+            # Otherwise a caller who polls would fill the history.
+            if now - asked > 0.01 or lease.job is not None:
                 self._keep(_ended(self._span(lease, "waiting", (), asked, now), lease, now))
+
+    def amend(self, lease: Lease) -> None:
+        """Give the latest span of a run or job what is known of its end by now."""
+        if lease in self._waiting or (lease in self._open and self._open[lease].state == "held"):
+            return  # It is in the middle of ending, and `ended` follows.
+        for back, span in enumerate(reversed(self._past), 1):
+            if span.id == lease.shown_id and span.state != "draining":
+                self._past[-back] = _ended(span, lease, span.end or 0)
+                return
 
     def vacated(self, lease: Lease) -> None:
         if (span := self._open.pop(lease, None)) is None:
@@ -206,7 +216,7 @@ class History:
             outer = None
         number = outer.number if outer else next(self._numbers) if workers else 0
         gang = None if outer is None else outer.id
-        identity = lease.id, lease.name, lease.kind
+        identity = lease.shown_id, lease.name, lease.kind
         span = Span(*identity, state, workers, start, None, start - asked, gang, number, None)
         return _described(span, lease) if state == "waiting" else span
 
@@ -232,8 +242,8 @@ def _described(span: Span, lease: Lease) -> Span:
     terms = [
         lease.uses and f"uses {amounts(lease.uses)}",
         lease.priority and f"priority {lease.priority:g}",
-        lease.preemptible and "preemptible",
-        lease.account and f"account {clip(lease.account, 100)}",
+        lease.spec["preemptible"] and "preemptible",
+        (account := lease.spec["account"]) and f"account {clip(account, 100)}",
     ]
     owner, words = lease.owner or lease.submitter, ", ".join(str(term) for term in terms if term)
     known = {"name": lease.name, "owner": owner, "terms": words, "shared": bool(lease.shares)}
@@ -242,10 +252,13 @@ def _described(span: Span, lease: Lease) -> Span:
 
 def _ended(span: Span, lease: Lease, now: float) -> Span:
     kind, error = lease.problem or (None, None)
-    if not span.workers:
-        outcome = "failed while it waited" if kind else "withdrawn while it waited"
+    if lease.outcome is not None:
+        outcome, error = lease.outcome, lease.failure
+    elif not span.workers:
+        error = error or lease.failure
+        outcome = "failed while it waited" if error else "withdrawn while it waited"
     elif kind is None:
-        outcome = "ended by an error" if lease.life.aborted else "released"
+        outcome, error = "ended by an error" if lease.life.aborted else "released", lease.failure
     else:
         outcome = "preempted" if kind == PreemptedError.__name__ else "lost"
     return replace(span, end=now, error=error, outcome=outcome)

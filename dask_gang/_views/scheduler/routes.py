@@ -22,7 +22,7 @@ from dask_gang._gangs.messages import GetStacks
 from dask_gang._gangs.scheduler.stacks import StackService
 from dask_gang._text import printable
 from dask_gang._views import model, page
-from dask_gang._views.scheduler.history import History
+from dask_gang._views.scheduler.history import SpanHistory
 from dask_gang._views.scheduler.snapshot import snapshot, to_json
 
 #: The page draws at most this many past leases, because more would be thinner than a pixel.
@@ -31,7 +31,7 @@ _WIDTH = 1200
 _RANKED = ("gang", "run", "turn")
 
 
-def serve(hub: Hub, history: History) -> None:
+def serve(hub: Hub, history: SpanHistory) -> None:
     sources = {"hub": hub, "history": history}
     routes = [
         ("gang", _Page, sources),
@@ -45,7 +45,7 @@ def serve(hub: Hub, history: History) -> None:
 
 
 class _Handler(web.RequestHandler):
-    def initialize(self, hub: Hub, history: History) -> None:
+    def initialize(self, hub: Hub, history: SpanHistory) -> None:
         self._hub = hub
         self._history = history
 

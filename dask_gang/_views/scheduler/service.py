@@ -14,7 +14,7 @@ from dask_gang._text import printable
 from dask_gang._views.messages import GetStatus, GetTimeline
 from dask_gang._views.scheduler import routes
 from dask_gang._views.scheduler.events import Events
-from dask_gang._views.scheduler.history import History
+from dask_gang._views.scheduler.history import SpanHistory
 from dask_gang._views.scheduler.metrics import Metrics
 from dask_gang._views.scheduler.snapshot import snapshot
 from dask_gang._views.scheduler.stock import name_trainings
@@ -26,7 +26,7 @@ class InspectionService(Service, LeaseObserver):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         self._leases = hub.service(LeaseService)
-        self._history = History(self.scheduler, settings.INSPECTION_HISTORY.get())
+        self._history = SpanHistory(self.scheduler, settings.INSPECTION_HISTORY.get())
         self._events = Events(hub, settings.INSPECTION_EVENTS_PER_SECOND.get())
         self._metrics = Metrics(hub)
         #: When each waiter arrived. The lease cannot tell, because a grant resets its time.
@@ -60,6 +60,11 @@ class InspectionService(Service, LeaseObserver):
             self._stock.add(lease)
         self._metrics.granted(lease.kind, waited)
         self._events.lease("granted", lease, waited=waited)
+
+    def outcome_changed(self, lease: Lease) -> None:
+        self._history.amend(lease)
+        if lease.outcome is not None:
+            self._events.lease("job", lease, outcome=lease.outcome)
 
     def lease_vacated(self, lease: Lease) -> None:
         self._history.vacated(lease)

@@ -32,9 +32,9 @@ async def snapshot(
 
     def matches(lease: Lease) -> bool:
         if id:
-            return id in (lease.id, lease.gang and lease.gang.id)
+            return id in (lease.shown_id, lease.gang and lease.gang.shown_id)
         owner = lease.owner or lease.submitter or ""
-        return not find or find in f"{lease.id} {lease.name or ''} {owner}".casefold()
+        return not find or find in f"{lease.shown_id} {lease.name or ''} {owner}".casefold()
 
     def queue() -> tuple[list[tuple[int, Lease]], int]:
         ids = service.queue()
@@ -68,7 +68,7 @@ async def snapshot(
         "totals": {"holders": len(holders), "waiters": waiting},
     }
     if find or id:
-        ids = {lease.id for lease in found}
+        ids = {lease.shown_id for lease in found}
         report["runs"] = [run for run in report["runs"] if run["id"] in ids]
         report["matches"] = {"holders": len(found), "waiters": len(waiters)}
     return report

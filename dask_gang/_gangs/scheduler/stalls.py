@@ -1,4 +1,4 @@
-"""Watches a run while it goes on: for stalls, for a late rank, and for room to grow."""
+"""Watches a run while it goes on: for stalls, and for a late rank."""
 
 from __future__ import annotations
 
@@ -9,22 +9,20 @@ from typing import Protocol
 
 from dask_gang._channel.messages import to_problem
 from dask_gang._channel.scheduler import Hub
-from dask_gang._errors import GangError, StalledError
+from dask_gang._errors import StalledError
 from dask_gang._gangs import messages
 from dask_gang._gangs.scheduler import pace
-from dask_gang._gangs.scheduler.reservations import ReservationService
 from dask_gang._hosting.scheduler import Hosted, HostingService
 from dask_gang._leases.lease import Lease
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._reports.scheduler import ReportService
-from dask_gang._text import plural
 
 #: How many stacks the message of a `StalledError` shows. Its attribute has all of them.
 _STACKS_SHOWN = 3
 
 
-class Watched(Protocol):
-    """What this needs of a run, which `runs` describes."""
+class WatchedRanks(Protocol):
+    """What this needs of a run, which `ranks` describes."""
 
     hub: Hub
     lease: Lease
@@ -34,16 +32,16 @@ class Watched(Protocol):
     @property
     def meeting(self) -> Collection[int]: ...
     def waits_for_inputs(self) -> bool: ...
-    def ranks(self, indexes: Iterable[int]) -> str: ...
+    def named(self, indexes: Iterable[int]) -> str: ...
     def describe(self) -> str: ...
 
 
-class Watch:
+class StallWatch:
     """Make it when the ranks have been started."""
 
-    def __init__(self, run: Watched, request: messages.Run) -> None:
+    def __init__(self, run: WatchedRanks, attempt: int, stall_timeout: float | None) -> None:
         self.activity = run.hub.service(ReportService).activity(run.lease)
-        self.activity.attempt = request.attempt
+        self.activity.attempt = attempt
         self._run = run
         self._leases = run.hub.service(LeaseService)
         self._size = len(run.running)
@@ -52,15 +50,13 @@ class Watch:
         self._transfers = pace.TransferTimes()
         #: For each rank that has begun, how many collectives it has entered, torch's included.
         self._entered: dict[int, int] = {}
-        self._tasks: list[asyncio.Task[None]] = []
-        if request.stall_timeout is not None:
-            self._tasks.append(run.hub.background.start(self._end_stall(request.stall_timeout)))
-        if request.grow_after is not None:
-            self._tasks.append(run.hub.background.start(self._seek_room(request.grow_after)))
+        self._task: asyncio.Task[None] | None = None
+        if stall_timeout is not None:
+            self._task = run.hub.background.start(self._end_stall(stall_timeout))
 
     def stop(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+        if self._task is not None:
+            self._task.cancel()
 
     def pulse(self, index: int, collectives: int | None) -> None:
         """Waiting for peers is no silence, as long as the rank's process has not frozen."""
@@ -82,7 +78,7 @@ class Watch:
         if late is not None:
             activity.late_rank = late.rank
             activity.note = (
-                f"{self._run.ranks([late.rank])} is slow: it was the last to reach "
+                f"{self._run.named([late.rank])} is slow: it was the last to reach "
                 f"{late.times} of the latest {late.out_of} collectives, "
                 f"by {late.mean_seconds:.2g} s on average"
             )
@@ -100,7 +96,7 @@ class Watch:
                 self._excused = now
             elif now - before <= 2 * step + 0.1:  # Or signs of life may lie unread.
                 stalled = pace.stalled_ranks(self._signs(now), timeout)
-        text = f"{run.ranks(stalled)} made no report and no collective for {timeout:g} s"
+        text = f"{run.named(stalled)} made no report and no collective for {timeout:g} s"
         text += " (stall_timeout)" + (f": {run.describe()}" if run.meeting else "")
         hosting, hosts = run.hub.service(HostingService), dict(run.running)
         found = await asyncio.gather(*map(hosting.stack_of, hosts.values()))
@@ -125,21 +121,3 @@ class Watch:
             )
             for index, start in since.items()
         }
-
-    async def _seek_room(self, after: float) -> None:
-        lease, reservations = self._run.lease, self._run.hub.service(ReservationService)
-        since: float | None = None
-
-        def room() -> int:
-            return 0 if lease.gang is None else reservations.room_to_grow(lease.gang)
-
-        def grow_if_due() -> None:
-            if since is not None and time.monotonic() - since >= after and (more := room()):
-                lease.tell(messages.Growing(lease.id))
-                why = f"this attempt ends at its checkpoint, to add {plural(more, 'worker')}"
-                self._leases.revoke(lease, to_problem(GangError(why)))
-
-        self.activity.on_checkpoint = grow_if_due
-        while True:
-            await asyncio.sleep(min(max(after / 4, 0.05), 1))
-            since = (since or time.monotonic()) if room() else None

@@ -1,0 +1,59 @@
+"""The options of a gang as flags of ``dask gang run``."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import click
+
+from dask_gang._arguments import Duration
+from dask_gang._spec import OPTIONS, TYPES
+
+#: A program always has a process of its own, and has no way to report.
+_NAMES = [name for name in OPTIONS if name not in ("isolation", "stall_timeout")]
+
+
+def _pairs(context: click.Context, option: click.Parameter, words: tuple[str, ...]) -> Any:
+    for word in words:
+        if "=" not in word:
+            raise click.BadParameter(f"expected {option.metavar}, not {word!r}")
+    return dict(word.split("=", 1) for word in words)
+
+
+def _amounts(context: click.Context, option: click.Parameter, words: tuple[str, ...]) -> Any:
+    pairs = _pairs(context, option, words).items()
+    return {name: click.FLOAT.convert(text, option, context) for name, text in pairs} or None
+
+
+#: How an option of each type is written. Any other type is text.
+_SPELLINGS: dict[object, dict[str, Any]] = {
+    bool: {"is_flag": True},
+    int: {"type": click.IntRange(min=1)},
+    int | None: {"type": click.IntRange(min=1)},
+    float: {"type": float},
+    Duration | None: {"metavar": "TIME"},
+    Mapping[str, float] | None: {"multiple": True, "metavar": "NAME=AMOUNT", "callback": _amounts},
+    Mapping[str, object] | None: {"multiple": True, "metavar": "NAME=VALUE", "callback": _pairs},
+    Iterable[str | int] | str | None: {
+        "multiple": True,
+        "metavar": "WORKER",
+        "callback": lambda context, option, words: words or None,
+    },
+}
+
+
+def _flag(name: str) -> click.Option:
+    # --timeout is that of the connection, as in the other commands.
+    flag = "--wait" if name == "timeout" else f"--{name.replace('_', '-')}"
+    option, spelling = OPTIONS[name], _SPELLINGS.get(TYPES[name], {})
+    default = {} if option.default is None else {"default": option.default}
+    return click.Option([flag, f"gang_{name}"], help=option.meaning, **default, **spelling)
+
+
+FLAGS = [_flag(name) for name in _NAMES]
+
+
+def take(given: dict[str, Any]) -> dict[str, Any]:
+    """Remove the values of `FLAGS`, and return them as options of `reserve`."""
+    return {name: given.pop(f"gang_{name}") for name in _NAMES}

@@ -1,0 +1,47 @@
+"""A gang's lease, on its owner's side."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from distributed import Client
+
+from dask_gang._channel.messages import handles
+from dask_gang._dask.patches import Feature, require
+from dask_gang._data.parts import Parts
+from dask_gang._gangs import messages
+from dask_gang._gangs.client import inputs
+from dask_gang._gangs.client.block import SUBMISSIONS
+from dask_gang._leases.client import GANGS, ClientLease
+from dask_gang._leases.messages import Preempting
+from dask_gang._runtime import scope
+from dask_gang._spec import GangSpec
+
+_NO_DATA = Parts()
+
+
+class GangLease(ClientLease):
+    def __init__(self, client: Client, spec: GangSpec) -> None:
+        require(Feature.GANGS)
+        scope.step_aside()
+        super().__init__(client, "gang")
+        self.spec = spec
+        self.preempted = False
+        self._homes: Sequence[str] = ()
+
+    async def take(self, parts: Parts = _NO_DATA) -> Parts:
+        """Wait for the workers. Return ``parts`` with the member that gets each."""
+        self.state = "starting"
+        await inputs.acquire(self, messages.Reserve(self.spec, parts.keys), parts.futures)
+        self.channel.use(SUBMISSIONS)
+        GANGS[self.id] = self
+        return replace(parts, homes=tuple(self._homes))
+
+    @handles(Preempting)
+    def _on_preempting(self, message: Preempting) -> None:
+        self.preempted = message.preempted
+
+    @handles(messages.Homes)
+    def _on_homes(self, message: messages.Homes) -> None:
+        self._homes = message.homes

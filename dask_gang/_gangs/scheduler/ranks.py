@@ -1,0 +1,247 @@
+"""The ranks under one lease: starts them, lets them meet in collectives, and ends them as one."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import cast
+
+from dask.typing import Key
+
+from dask_gang._channel.messages import Ended, Problem, to_problem
+from dask_gang._channel.scheduler import Hub, Peer
+from dask_gang._data.parts import Dataset
+from dask_gang._errors import GangError, RankExitError
+from dask_gang._gangs import messages
+from dask_gang._gangs.scheduler import candidates, sharing
+from dask_gang._gangs.scheduler.exclusion import ExclusionService
+from dask_gang._gangs.scheduler.stalls import StallWatch
+from dask_gang._hosting.messages import Replies, Reply, RunCall, StopHost
+from dask_gang._hosting.processes.messages import HostExited
+from dask_gang._hosting.processes.scheduler import IsolationService
+from dask_gang._hosting.scheduler import Hosted, HostingService
+from dask_gang._leases.lease import Lease
+from dask_gang._leases.scheduler import LeaseService
+from dask_gang._runtime import payload
+from dask_gang._spec import seconds
+from dask_gang._text import listing
+
+#: For how many seconds a rank that leaves ``torch_group()`` keeps its sockets open for its peers.
+_LINGER = 5
+
+
+class Ranks:
+    #: It exists once the ranks have started.
+    watch: StallWatch
+
+    def __init__(self, hub: Hub, lease: Lease, mesh: str) -> None:
+        self.hub = hub
+        self.lease = lease
+        #: The address of each rank.
+        self.members: Sequence[str] = lease.names
+        #: The ranks that have not returned, by index.
+        self.running: dict[int, HostedRank] = {}
+        #: The collective that each waiting rank is in.
+        self.meeting: dict[int, messages.Waiting] = {}
+        #: How many collectives each rank is known to have finished.
+        self._finished = defaultdict[int, int](int)
+        #: The id of its ranks' connections, or None once a later run must not use those.
+        self.mesh: str | None = mesh
+        self._leases = hub.service(LeaseService)
+        #: The ranks that have left ``torch_group()`` before the others, and when the last does.
+        self._left_torch: set[int] = set()
+        self._all_left_torch = asyncio.Event()
+        #: What peers are told, if it is more than that the run has ended.
+        self._cause: Problem | None = None
+        #: The first rank whose process has ended unasked, and the error that says so.
+        self._exit: tuple[int, Reply] | None = None
+
+    def start(self, gang: Lease, request: messages.RunRanks, attempt: int) -> None:
+        hosting, lease, mesh = self.hub.service(HostingService), self.lease, self.mesh or ""
+        isolating, each = self.hub.service(IsolationService), gang.spec["ranks_per_worker"]
+        # A program has no way to report.
+        stall_timeout = None if request.program else seconds(gang.spec["stall_timeout"])
+        shares = sharing.by_member(request.datasets, lease.names)
+        self.members = [address for address in lease.names for _ in range(each)]
+        for index, address in enumerate(self.members):
+            rank = self.running[index] = HostedRank(self, index, self.hub.workers[address])
+            hosting.hosts[rank.id] = rank
+            hosting.count_call(rank, rank.label)
+            if gang.spec["isolation"] == "process" or request.program:
+                place = lease, address, index, request.program
+                rank.worker.send(isolating.for_rank(rank.id, rank.label, *place))
+            rank.worker.send(
+                messages.OpenRank(
+                    lease.id,
+                    index,
+                    self.members,
+                    rank.label,
+                    gang.id,
+                    _divide(shares[address], index % each, each),
+                    attempt,
+                    stall_timeout,
+                    lease.share(address),
+                    lease.preempted,
+                    mesh,
+                )
+            )
+            rank.worker.send(RunCall(rank.id, request.data, request.keys))
+        self.watch = StallWatch(self, attempt, stall_timeout)
+        self.hub.touch()
+
+    def stop(self) -> None:
+        """Tell the ranks that still run. Their answers show that their workers are alive."""
+        self.watch.stop()
+        cause = self._cause or self._leases.aborts.get(self.lease.id)
+        for rank in self.running.values():
+            rank.stopping = True
+            probe = rank.worker.ask(StopHost(rank.id, cause))
+            probe.add_done_callback(asyncio.Future.exception)
+            self.lease.probes += (probe,)
+
+    def waits(self, index: int, message: messages.Waiting) -> None:
+        self.meeting[index] = message
+        self.watch.heard(index)
+        # Another rank may not yet have said that it has left the collective before.
+        together = [one for one in self.meeting.values() if one.number == message.number]
+        if any(one.call != message.call for one in together):
+            self._fail(f"the ranks called different collectives: {self._calls()}")
+        elif isinstance(message, messages.Meet) and len(together) == len(self.members):
+            values = [cast("messages.Meet", self.meeting[i]).value for i in range(len(together))]
+            for rank in self.running.values():
+                self.left(rank.index, messages.Left(rank.id, message.number))
+                rank.worker.send(messages.Met(rank.id, values))
+        else:
+            self._check_nobody_left()
+
+    def left(self, index: int, message: messages.Left) -> None:
+        self.meeting.pop(index, None)
+        self._finished[index] = message.count
+        self.watch.heard(index)
+        if message.broken:
+            self.mesh = None
+
+    async def leave_torch(self, index: int) -> bool:
+        all_left = self._all_left_torch
+        self._left_torch.add(index)
+        if len(self._left_torch) == len(self.members):
+            all_left.set()
+            self._left_torch, self._all_left_torch = set(), asyncio.Event()
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(all_left.wait(), _LINGER)
+        return all_left.is_set()
+
+    def replied(self, index: int, reply: Reply) -> None:
+        if failure := reply[1]:
+            text = f"{self.named([index])} failed with {failure}"
+            self._cause = to_problem(GangError(text))
+            self._leases.release(self.lease, aborted=True, failure=text)
+            self.hub.background.start(self._report(index, reply))
+            return
+        self.running.pop(index).rest()
+        address, is_last = self.members[index], not self.running
+        self.lease.tell(messages.RankEnded(self.lease.id, index, address, reply, is_last))
+        if self.running:
+            self._check_nobody_left()
+        else:
+            self._leases.release(self.lease)
+
+    def exited(self, index: int, message: HostExited) -> None:
+        """Its peers may fail because of it, and one of them may have been heard first."""
+        error = RankExitError(message.text, index, message.returncode)
+        reply = payload.dump_error(error), payload.describe_error(error)
+        if self.lease.held:
+            self._exit = index, reply
+            self.replied(index, reply)
+        elif self._exit is None:
+            self._exit = index, reply
+
+    def waits_for_inputs(self) -> bool:
+        return any(rank.missing for rank in self.running.values())
+
+    def describe(self) -> str:
+        for index, rank in self.running.items():
+            if rank.moving:
+                return f"{self.named([index])} waits for the transfer of {rank.moving}"
+            if rank.missing:
+                return f"{self.named([index])} waits for its input {listing(rank.missing, 3)}"
+        late = self.running.keys() - self.meeting.keys()
+        whom = f", waiting for {self.named(late)}" if late else ""
+        return self._calls() + whom if self.meeting else ""
+
+    async def _report(self, index: int, reply: Reply) -> None:
+        """A rank's error may be a mere echo of the death of a peer."""
+        lease = self.lease
+        if problem := await self._leases.after_probes(lease):
+            lease.failure = None
+            lease.tell(Ended(lease.id, problem))
+        else:
+            index, reply = self._exit or (index, reply)
+            lease.failure = f"{self.named([index])} failed with {reply[1]}"
+            left = self._left_torch - {index}
+            note = f"By then, {self.named(left)} had left torch_group()." if left else ""
+            lease.tell(messages.RankEnded(lease.id, index, self.members[index], reply, note=note))
+        self._leases.observers.notify("outcome_changed", lease)
+
+    def _check_nobody_left(self) -> None:
+        if not self.meeting or len(self.running) == len(self.members):
+            return
+        # A rank may have done its part of a collective and returned while its peers still read.
+        number = max(message.number for message in self.meeting.values())
+        returned = set(range(len(self.members))) - self.running.keys()
+        if left := [index for index in returned if self._finished[index] < number]:
+            self._fail(f"{self.named(left)} returned and left peers waiting: {self._calls()}")
+
+    def _fail(self, text: str) -> None:
+        self._leases.revoke(self.lease, to_problem(GangError(text)))
+
+    def named(self, indexes: Iterable[int]) -> str:
+        return listing([f"rank {index} on {self.members[index]}" for index in sorted(indexes)])
+
+    def _calls(self) -> str:
+        callers = defaultdict(list)
+        for index, message in self.meeting.items():
+            callers[message.call].append(index)
+        return "; ".join(f"{self.named(indexes)} in {call}" for call, indexes in callers.items())
+
+
+class HostedRank(Hosted):
+    def __init__(self, ranks: Ranks, index: int, worker: Peer) -> None:
+        id = messages.host_id(ranks.lease.id, index)
+        super().__init__(id, f"rank {index} of {ranks.lease.title}", worker, ranks.lease)
+        self.ranks = ranks
+        self.index = index
+        #: The inputs that it waits for, because they are being computed again.
+        self.missing: list[Key] = []
+
+    def replied(self, message: Replies) -> None:
+        self.ranks.replied(self.index, message.replies[0])
+
+    def exited(self, message: HostExited) -> None:
+        self.ranks.exited(self.index, message)
+
+    def stopped(self) -> None:
+        self.ranks.running.pop(self.index, None)
+
+    async def wait_for_inputs(self, keys: Sequence[Key]) -> None:
+        """The scheduler watches them itself, because the owner may have only a pickled gang."""
+        scheduler, pause = self.ranks.hub.scheduler, 0.01
+        while not self.stopping:
+            self.missing = candidates.lacking(scheduler, keys)
+            if not self.missing:
+                return
+            self.ranks.hub.service(ExclusionService).admit(self.ranks.lease.id, self.missing)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, 0.5)
+
+
+def _divide(datasets: list[Dataset], index: int, count: int) -> list[Dataset]:
+    """The share of one of the ``count`` ranks on a member. The partitions keep their order."""
+    shares: list[Dataset] = []
+    for name, parts, zipped in datasets:
+        start, end = (math.ceil(len(parts) * i / count) for i in (index, index + 1))
+        shares.append((name, parts[start:end], zipped))
+    return shares

@@ -1,0 +1,84 @@
+"""The owner's end of a job. Everything here runs on the client's loop."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Any
+
+from distributed import Client
+
+from dask_gang._channel.messages import Message, handles
+from dask_gang._data.parts import Parts
+from dask_gang._gangs.client.run import RanksLease
+from dask_gang._hosting.call import Call
+from dask_gang._jobs import messages
+from dask_gang._reports.progress import Progress
+from dask_gang._text import printable
+
+logger = logging.getLogger("dask_gang")
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One start of a job's ranks.
+
+    Attributes
+    ----------
+    workers
+        The members' addresses, in rank order.
+    start, end
+        As Unix times. The end is None while it runs.
+    reason
+        Why it ended. None while it runs, and after a success.
+    """
+
+    workers: list[str]
+    start: float
+    end: float | None = None
+    reason: str | None = None
+
+
+class JobLease(RanksLease):
+    """It looks like one run that is granted several times, since the scheduler does the rest."""
+
+    def __init__(
+        self,
+        client: Client,
+        progress: Progress,
+        request: messages.SubmitJob,
+        call: Call,
+        data: Parts,
+    ) -> None:
+        super().__init__(client, "job", progress)
+        self.name = request.name
+        self.attempts: list[Attempt] = []
+        self._timeout, self._retries = request.timeout, request.retries
+        self._unsent = [(request, call, data)]
+
+    async def follow(self) -> list[Any]:
+        """Submit the job and return its results. Its call and data are kept only until then."""
+        request, call, data = self._unsent.pop()
+        return await self.run(request, [*data.futures, *call.inputs.values()])
+
+    def _withdrawal(self, failure: str | None) -> Message:
+        return messages.CancelJob(self.id, failure)
+
+    @handles(messages.JobWaits)
+    def _on_waits(self, message: messages.JobWaits) -> None:
+        self.state = "waiting"
+        self._expect_answer(self._timeout)
+
+    @handles(messages.AttemptBegan)
+    def _on_began(self, message: messages.AttemptBegan) -> None:
+        self.begin_attempt()
+        self.attempts.append(Attempt(list(message.workers), message.time))
+
+    @handles(messages.AttemptEnded)
+    def _on_attempt_ended(self, message: messages.AttemptEnded) -> None:
+        self.attempts[-1] = replace(self.attempts[-1], end=message.time, reason=message.reason)
+
+    @handles(messages.Retrying)
+    def _on_retrying(self, message: messages.Retrying) -> None:
+        text = printable(message.reason.partition("\n")[0])
+        logger.warning("Retry %d of %d of a gang, after %s", message.count, self._retries, text)

@@ -1,0 +1,52 @@
+"""Finds the workers that a job has named, also after they have left and come back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from dask_gang._channel.scheduler import Hub
+from dask_gang._gangs.scheduler import candidates
+from dask_gang._text import listing
+
+_REMEMBERED = 100_000
+
+
+class WorkerNames:
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        #: The name of each worker, by its address without the scheme. It outlasts the worker.
+        self._names: dict[str, str | int] = {}
+
+    def note(self, address: str) -> None:
+        worker = self._hub.scheduler.workers.get(address)
+        if worker is not None and isinstance(worker.name, str | int):
+            self._names[address.rpartition("://")[2]] = worker.name
+            if len(self._names) > _REMEMBERED:
+                del self._names[next(iter(self._names))]
+
+    def addresses(self, workers: Sequence[str | int]) -> list[str]:
+        """Those of the workers that are here."""
+        return list(dict.fromkeys(self._find(workers).values()))
+
+    def shortfall(self, workers: Sequence[str | int], count: int) -> str:
+        """Which have to come back for ``count`` of the workers to be here, if any."""
+        found = self._find(workers)
+        if (short := count - len(set(found.values()))) <= 0:
+            return ""
+        gone = [repr(worker) for worker in workers if worker not in found]
+        which = "worker" if len(gone) == 1 else f"{short} of the workers"
+        return f"needs {which} {listing(gone)} to come back"
+
+    def _find(self, workers: Sequence[str | int]) -> dict[str | int, str]:
+        """The address of each that is here. A worker that comes back keeps only its name."""
+        scheduler, found = self._hub.scheduler, {}
+        present = set(candidates.present(scheduler))
+        for worker in workers:
+            for spelling in (worker, self._names.get(str(worker).rpartition("://")[2], worker)):
+                with suppress(ValueError):
+                    (address,) = candidates.resolve(scheduler, [spelling])
+                    if address in present and address in self._hub.workers:
+                        found[worker] = address
+                        break
+        return found

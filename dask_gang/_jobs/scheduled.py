@@ -1,0 +1,357 @@
+"""One job on the scheduler: it turns news of its leases into the events of `life`, and acts."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from dask_gang._channel.messages import (
+    Addressed,
+    Ended,
+    Problem,
+    Question,
+    Receiver,
+    handles,
+    is_expected,
+    to_error,
+    to_problem,
+)
+from dask_gang._channel.scheduler import Hub, Peer
+from dask_gang._data.parts import Parts, as_datasets
+from dask_gang._data.scheduler import DataService
+from dask_gang._errors import GangError, WaitTimeoutError, WorkerNotBackError
+from dask_gang._gangs.messages import Homes, RankEnded, RunRanks
+from dask_gang._gangs.scheduler.exclusion import ExclusionService
+from dask_gang._gangs.scheduler.inputs import InputService
+from dask_gang._gangs.scheduler.reservations import ReservationService
+from dask_gang._gangs.scheduler.runs import RunService
+from dask_gang._jobs import messages
+from dask_gang._jobs.life import (
+    ENDED,
+    JobEvent,
+    JobLife,
+    JobState,
+    Room,
+    at_checkpoint,
+    event_for,
+)
+from dask_gang._jobs.names import WorkerNames
+from dask_gang._leases.lease import Lease
+from dask_gang._leases.messages import LeaseGranted, Preempting
+from dask_gang._leases.scheduler import LeaseService
+from dask_gang._reports.scheduler import ReportService
+from dask_gang._spec import named_workers
+from dask_gang._text import plural
+
+T = TypeVar("T")
+
+#: For how many seconds an attempt waits for the ranks of the last, if their grace has no end.
+_DRAINING = 10
+#: What the views call an attempt after which the job goes on. Its last one has the job's state.
+_OUTCOMES = {JobEvent.PREEMPT: "preempted", JobEvent.GROW: "grown"}
+
+
+class ScheduledJob(Receiver):
+    """It owns one lease after another, and passes on to its own owner what is not for itself."""
+
+    def __init__(
+        self,
+        hub: Hub,
+        request: messages.SubmitJob,
+        peer: Peer,
+        names: WorkerNames,
+        on_end: Callable[[str], object],
+    ) -> None:
+        self.id = request.id
+        self.peer = peer
+        self._hub = hub
+        self._leases = hub.service(LeaseService)
+        self._reservations = hub.service(ReservationService)
+        self._request = request
+        self._names = names
+        self._on_end = on_end
+        self._life = JobLife(request.retries)
+        self._data_check = hub.service(DataService).new_check(request.parts, request.tables)
+        self._lease_numbers, self._attempt_numbers = itertools.count(), itertools.count()
+        #: Its latest lease, whether that has yet to end, and whether ranks have begun under it.
+        self._lease: Lease | None = None
+        self._has_lease = self._has_begun = False
+        self._drained = asyncio.Event()
+        #: How many workers it got last, and the member that has each partition.
+        self._size: int | None = None
+        self._homes: Sequence[str] = ()
+        #: The latest event, what the owner is told if the job ends with it, and that as text.
+        self._event = JobEvent.SUBMIT
+        self._news: Ended | RankEnded | None = None
+        self._reason: str | None = None
+        #: The news of the latest failure, which is the cause if the next attempt cannot be made.
+        self._failure: Ended | RankEnded | None = None
+        #: What it does in the background in its present state.
+        self._task: asyncio.Task[None] | None = None
+
+    def submit(self) -> None:
+        self._handle(JobEvent.SUBMIT)
+
+    def cancel(self, failure: str | None) -> None:
+        """End it for its owner, who knows why."""
+        self._handle(JobEvent.REFUSE if failure else JobEvent.CANCEL, reason=failure)
+
+    def refuse(self, problem: Problem) -> None:
+        self._handle(JobEvent.REFUSE, Ended(self.id, problem))
+
+    def describe(self) -> str:
+        return "checks that its data is whole" if self._life.state is JobState.STARTING else ""
+
+    def lease_freed(self, lease: Lease) -> None:
+        if lease is self._lease:
+            self._drained.set()
+
+    # As the owner of its leases
+
+    def send(self, message: Addressed) -> None:
+        if type(message) not in self.handlers:
+            self._pass_on(message)
+        elif self._has_lease and self._lease is not None and message.id == self._lease.id:
+            self.receive(message)
+
+    def ask(self, question: Question[T]) -> asyncio.Future[T]:
+        assert isinstance(question, Addressed)
+        question.id = self.id
+        return self.peer.ask(question)
+
+    def _pass_on(self, message: Addressed) -> None:
+        message.id = self.id
+        self.peer.send(message)
+
+    @handles(Homes)
+    def _on_homes(self, message: Homes) -> None:
+        self._homes = message.homes
+
+    @handles(Preempting)
+    def _on_preempting(self, message: Preempting) -> None:
+        """The ranks hear of it themselves, and the job asks the lease at each checkpoint."""
+
+    @handles(LeaseGranted)
+    def _on_granted(self, message: LeaseGranted) -> None:
+        self._size = len(message.names)
+        self._pass_on(message)
+        self._handle(JobEvent.GRANT)
+
+    @handles(RankEnded)
+    def _on_rank_ended(self, message: RankEnded) -> None:
+        if failure := message.reply[1]:
+            reason = f"rank {message.index} on {message.address} failed with {failure}"
+            self._handle(JobEvent.ERROR, message, reason)
+        elif message.is_last:
+            self._handle(JobEvent.FINISH, message)
+        else:
+            self._pass_on(message)
+
+    @handles(Ended)
+    def _on_ended(self, message: Ended) -> None:
+        assert self._lease is not None
+        error, outer = to_error(message.problem), self._lease.gang
+        if self.peer.problem is not None:
+            self._handle(JobEvent.CANCEL, reason=str(error))
+        elif outer is not None and (outer.life.aborted or outer.preempted):
+            self._handle(JobEvent.REFUSE, message)
+        elif isinstance(error, WaitTimeoutError) and self._lacks_workers():
+            self.refuse(to_problem(WorkerNotBackError(f"{self._failure_text()}. Then {error}")))
+        elif isinstance(error, ValueError) and self._failure is not None:
+            # Such as a resource that only the lost worker had.
+            self._handle(JobEvent.REFUSE, self._failure, self._failure_text())
+        else:
+            self._handle(event_for(error), message)
+
+    # Events
+
+    def _handle(
+        self, event: JobEvent, news: Ended | RankEnded | None = None, reason: str | None = None
+    ) -> None:
+        """An effect may cause the next event at once, so such effects come last in their rows."""
+        if self._life.state in ENDED:
+            return
+        effects = self._life.handle(event)
+        if reason is None and isinstance(news, Ended):
+            reason = ": ".join(news.problem)
+        self._event, self._news, self._reason = event, news, reason
+        if self._task is not None and self._task is not asyncio.current_task():
+            self._task.cancel()
+        for effect in effects:
+            getattr(self, f"_{effect.name.lower()}")()
+
+    def _in_background(self, work: Coroutine[None, None, None]) -> None:
+        self._task = self._hub.background.start(work)
+
+    def _failure_text(self) -> str:
+        failure = self._failure
+        assert failure is not None
+        return failure.problem[1] if isinstance(failure, Ended) else failure.reply[1]
+
+    def _lacks_workers(self) -> str:
+        """Which of the workers that it has named have to come back before it can try again."""
+        spec = self._request.spec
+        # The gang around a job does not outlive any of its members.
+        if not spec["workers"] or not self._failure or (self._lease and self._lease.gang):
+            return ""
+        named = named_workers(spec)
+        count = spec["min_size"] or spec["size"] or self._size or len(named)
+        return self._names.shortfall(named, count)
+
+    def _will_not_wait(self) -> bool:
+        """Nothing says that an address will ever be used again, so that wait needs a limit."""
+        spec = self._request.spec
+        by_address = all(":" in str(worker) for worker in named_workers(spec))
+        return spec["fail_fast"] or spec["timeout"] == 0 or (by_address and not spec["timeout"])
+
+    def _queue(self, lease: Lease, request: messages.SubmitJob) -> None:
+        spec = lease.spec
+        if spec["workers"] and self._failure and lease.gang is None:
+            lease.spec = {**spec, "workers": self._names.addresses(named_workers(spec))}
+        elif not spec["workers"] and spec["min_size"] is None and self._size is not None:
+            lease.spec = {**spec, "size": self._size}  # "All present workers" may be fewer now.
+        self._handle(JobEvent.READY)
+        self._reservations.queue(lease, request)
+
+    # Effects. Each method has the name of its `JobEffect`.
+
+    def _request_lease(self) -> None:
+        request = replace(self._request, id=f"{self.id}.{next(self._lease_numbers)}")
+        self._request.pending = ()  # Only the first request has an owner who waits for them.
+        try:
+            lease = self._reservations.new_gang(request, self.peer)
+        except (GangError, ValueError) as error:
+            return self.refuse(to_problem(error))
+        if self._lease is not None:
+            self._lease.alias = None
+            self.peer.send(messages.JobWaits(self.id))
+        lease.job, lease.alias, lease.idle_limit = self, self.id, None
+        self._lease, self._has_lease, self._has_begun = lease, True, False
+        self._drained = asyncio.Event()
+        if self._lacks_workers() and self._will_not_wait():
+            return self._handle(JobEvent.REFUSE, self._failure, self._failure_text())
+        try:
+            self._hub.service(InputService).when_ready(
+                lease,
+                request,
+                lambda: self._queue(lease, request),
+                request.keys,
+                self._lacks_workers,
+            )
+        except Exception as error:
+            self.send(Ended(lease.id, to_problem(error)))
+            if not is_expected(error):
+                raise
+
+    def _check_data(self) -> None:
+        spec = self._request.spec
+        may_repeat = bool(self._request.retries or spec["preemptible"] or spec["min_size"])
+
+        assert self._lease is not None
+        self._data_check.on_missing = partial(
+            self._hub.service(ExclusionService).admit, self._lease.id
+        )
+
+        async def check() -> None:
+            try:
+                await self._data_check.run(may_repeat)
+            except Exception as error:
+                self._handle(event_for(error), Ended(self.id, to_problem(error)))
+            else:
+                self._handle(JobEvent.BEGIN)
+
+        self._in_background(check())
+
+    def _start_ranks(self) -> None:
+        lease, request = self._lease, self._request
+        assert lease is not None
+        self._has_begun = True
+        self.peer.send(messages.AttemptBegan(self.id, lease.names, time.time()))
+        datasets = as_datasets(
+            {None: Parts(tuple(map(tuple, request.parts)), request.zipped, tuple(self._homes))}
+        )
+        run = RunRanks(request.call, request.inputs, datasets)
+        self._hub.service(RunService).start(lease, run, next(self._attempt_numbers))
+        room = None
+        if lease.spec["min_size"] and lease.gang is None and request.grow_after is not None:
+            room = Room(request.grow_after)
+            self._in_background(self._keep_looking(lease, room, request.grow_after))
+        activity = self._hub.service(ReportService).activity(lease)
+        activity.on_checkpoint = lambda: self._at_checkpoint(lease, room)
+
+    def _end_lease(self) -> None:
+        lease, had_lease, self._has_lease = self._lease, self._has_lease, False
+        if lease is None or not had_lease:
+            return
+        state = self._life.state
+        if self._event is JobEvent.GROW:
+            self._leases.revoke(lease, to_problem(GangError(self._reason)))
+        if lease.id in self._leases.leases:  # One that was refused at once has never been there.
+            self._leases.release(lease, aborted=state is not JobState.DONE, failure=self._reason)
+        self._record_outcome(lease)
+        if self._has_begun:
+            self.peer.send(messages.AttemptEnded(self.id, time.time(), self._reason))
+
+    def _record_outcome(self, lease: Lease) -> None:
+        state, restart = self._life.state, _OUTCOMES.get(self._event, "retried")
+        lease.outcome = state.name.lower() if state in ENDED else restart
+        lease.failure = self._reason
+        self._leases.observers.notify("outcome_changed", lease)
+
+    def _charge(self) -> None:
+        self._failure = self._news
+        if self._life.state is JobState.RESTARTING:
+            self.peer.send(messages.Retrying(self.id, self._life.failures, self._reason or ""))
+
+    def _await_drain(self) -> None:
+        if self._event is JobEvent.LOSE:
+            self._failure = self._news  # Also after a false start, named workers may be missing.
+
+        async def wait() -> None:
+            # Or an elastic job would start on the first few workers whose ranks have stopped.
+            if self._has_begun and self._request.spec["min_size"] is not None:
+                limit = self._leases.recovery.grace or _DRAINING
+                with suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self._drained.wait(), limit)
+            self.submit()
+
+        self._in_background(wait())
+
+    def _conclude(self) -> None:
+        self._on_end(self.id)
+        if self._lease is not None and self._lease.outcome != self._life.state.name.lower():
+            self._record_outcome(self._lease)  # It has ended between two attempts.
+        # A lease that drains keeps the job, and the call may be large.
+        self._request.call = b""
+        if self._news is not None:
+            self._pass_on(self._news)
+
+    # Checkpoints and growth
+
+    def _spare_workers(self, lease: Lease) -> int:
+        named = named_workers(self._request.spec)
+        return self._reservations.room_to_grow(
+            lease, self._names.addresses(named) if named else None
+        )
+
+    async def _keep_looking(self, lease: Lease, room: Room, patience: float) -> None:
+        while lease.held:
+            room.look(time.monotonic(), self._spare_workers(lease))
+            await asyncio.sleep(min(max(patience / 4, 0.05), 1))
+
+    def _at_checkpoint(self, lease: Lease, room: Room | None) -> None:
+        spare = 0 if room is None else self._spare_workers(lease)
+        may_grow = room is not None and room.look(time.monotonic(), spare)
+        event = at_checkpoint(preempted=lease.preempted, may_grow=may_grow)
+        if event is JobEvent.PREEMPT:
+            self._leases.give_way(lease)  # It may be the gang around the job that has to.
+        elif event is JobEvent.GROW:
+            self._handle(
+                event, reason=f"it ended at a checkpoint, to add {plural(spare, 'worker')}"
+            )

@@ -1,0 +1,172 @@
+"""A job is one thing on the scheduler, over all of its attempts."""
+
+import os
+import signal
+import time
+
+import dask
+import pytest
+from clusters import other_client, until
+from distributed import Event
+from leases import is_empty
+
+from dask_gang import (
+    GangError,
+    Job,
+    LeaseLostError,
+    force_release,
+    reserve,
+    status,
+    submit_gang,
+    timeline,
+)
+
+
+def outcomes(id):
+    spans = [span for span in timeline().spans if span.id == id and span.state != "draining"]
+    return [(span.outcome, span.error) for span in spans]
+
+
+def fail_first(rank):
+    if rank.attempt == 0 and rank.index == 1:
+        raise ValueError("bad batch")
+    rank.barrier()
+    rank.report({"attempt": rank.attempt})
+    Event("go").wait()
+    return rank.attempt
+
+
+def test_a_job_has_one_entry_and_keeps_its_id(client):
+    blocker = reserve().acquire()
+    job = submit_gang(fail_first, size=2, retries=1, name="fit")
+    assert isinstance(job, Job)
+    assert [entry.id for entry in until(lambda: status().waiters)] == [job.id]
+    assert (job.state, job.attempts) == ("waiting", [])
+    blocker.release()
+    until(lambda: job.reports and not status().draining)
+    now = status()
+    assert [(entry.id, entry.name) for entry in now.holders + now.waiters] == [(job.id, "fit")]
+    assert [(run.id, run.attempt) for run in now.runs] == [(job.id, 1)]
+    first, second = job.attempts
+    assert (job.state, second.end, second.reason) == ("running", None, None)
+    assert "rank 1" in first.reason and "ValueError: bad batch" in first.reason
+    assert list(now.holders[0].names) == second.workers
+    Event("go").set()
+    assert job.result() == [1, 1]
+    first, second = job.attempts
+    assert first.start <= first.end <= second.start <= second.end
+    assert (job.state, second.reason) == ("done", None)
+    assert outcomes(job.id) == [("retried", first.reason), ("done", None)]
+    assert is_empty()
+
+
+def test_a_job_that_fails_for_good_is_listed_as_failed(client):
+    job = submit_gang(lambda rank: 1 / 0, size=1, retries=1)
+    assert isinstance(job.exception(), ZeroDivisionError) and job.state == "failed"
+    assert [outcome for outcome, _ in outcomes(job.id)] == ["retried", "failed"]
+    assert "division by zero" in outcomes(job.id)[1][1] == job.attempts[1].reason
+    ends = [event for _, event in client.get_events("gang") if event["action"] == "job"]
+    assert (ends[-1]["id"], ends[-1]["outcome"]) == (job.id, "failed")
+
+
+def test_a_cancelled_job(client):
+    job = submit_gang(lambda rank: Event("go").wait(), size=1, retries=3)
+    until(lambda: job.state == "running")
+    assert job.cancel() and job.state == "cancelled"
+    (attempt,) = job.attempts
+    assert attempt.end >= attempt.start and "cancelled" in attempt.reason
+    until(lambda: outcomes(job.id) == [("cancelled", None)])
+    Event("go").set()
+    until(is_empty)
+
+
+def test_a_gang_and_its_run_have_the_text_of_their_errors(client):
+    with pytest.raises(KeyError), reserve(1, name="fit") as gang:
+        with pytest.raises(ZeroDivisionError):
+            gang.run(lambda rank: 1 / 0)
+        raise KeyError("no such column")
+    spans = {span.kind: span for span in timeline().spans if span.state == "held"}
+    assert (spans["gang"].outcome, spans["run"].outcome) == ("ended by an error",) * 2
+    assert spans["gang"].error == "KeyError: 'no such column'"
+    assert "ZeroDivisionError" in spans["run"].error
+
+
+def test_force_release_ends_a_job_in_any_attempt(client):
+    job = submit_gang(fail_first, size=2, retries=5)
+    until(lambda: job.reports)
+    force_release(job.id)
+    assert isinstance(job.exception(), LeaseLostError) and len(job.attempts) == 2
+    Event("go").set()
+    until(is_empty)
+
+
+def test_the_scheduler_retries_for_a_frozen_owner_and_ends_the_job_of_a_dead_one(client):
+    source = """
+        import dask_gang
+        def work(rank):
+            distributed.Event(f"began-{rank.attempt}").set()
+            distributed.Event(f"fail-{rank.attempt}").wait()
+            raise ValueError
+        job = dask_gang.submit_gang(work, size=1, retries=9)
+        print(job.id)
+        sys.stdin.read()
+    """
+    with other_client(client, source) as owner:
+        id = owner.stdout.readline().strip()
+        assert Event("began-0").wait(60)
+        os.kill(owner.pid, signal.SIGSTOP)
+        Event("fail-0").set()
+        assert Event("began-1").wait(60)
+        owner.kill()
+    until(lambda: [outcome for outcome, _ in outcomes(id)] == ["retried", "cancelled"])
+    Event("fail-1").set()
+    until(is_empty)
+
+
+def test_a_job_between_two_attempts_is_seen_and_can_be_cancelled(client):
+    def work(rank):
+        rank.barrier()
+        assert rank.index
+        Event("go").wait()
+
+    with dask.config.set({"gang.drain.grace": "1h"}):
+        job = submit_gang(work, min_size=1, size=2, retries=1)
+        until(lambda: job.attempts and job.attempts[0].end)
+    until(lambda: [(e.id, e.state) for e in status().holders] == [(job.id, "draining")])
+    assert job.state == "waiting" and job.cancel()
+    until(lambda: outcomes(job.id)[0][0] == "cancelled")
+    Event("go").set()
+    until(is_empty)
+    assert len(job.attempts) == 1
+
+
+def test_a_retry_holds_no_worker_while_its_inputs_are_computed_again(process_client):
+    def load():
+        while not Event("may load").is_set():
+            time.sleep(0.01)
+        return 7
+
+    def work(rank, value):
+        if rank.attempt == 0:
+            Event("may load").clear()
+            os._exit(1)
+        return value
+
+    Event("may load").set()
+    value = process_client.submit(load, key="loading")
+    value.result()
+    (holder,) = process_client.who_has(value)["loading"]
+    job = submit_gang(work, value, workers=[holder], retries=1, timeout=60)
+    until(lambda: job.attempts and any("(loading)" in e.reason for e in status().waiters))
+    assert not status().holders
+    Event("may load").set()
+    assert job.result() == [7]
+
+
+def test_a_retry_whose_input_is_lost_for_good_says_so(process_client):
+    worker, _ = process_client.nthreads()
+    value = process_client.scatter(7, workers=[worker])
+    job = submit_gang(lambda rank, x: os._exit(1), value, workers=[worker], retries=3, timeout=60)
+    with pytest.raises(GangError, match=f"{value.key}.*(lost|failed)"):
+        job.result()
+    assert len(job.attempts) == 1
