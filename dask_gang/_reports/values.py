@@ -45,10 +45,10 @@ def plain(value: Any) -> Any:
         return value
 
 
-def dump_metrics(metrics: dict[str, Any]) -> bytes:
+def dump_metrics(metrics: dict[str, Any], what: str) -> bytes:
     if _SCALARS.issuperset(map(type, [*metrics, *metrics.values()])):
         return pickle.dumps(metrics)  # It takes a fifth of the time of cloudpickle.
-    return payload.dump(metrics, "the metrics")
+    return payload.dump(metrics, what)
 
 
 def summarize(metrics: dict[str, Any]) -> Summary:

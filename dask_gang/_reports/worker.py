@@ -32,6 +32,9 @@ class Sender:
     A subclass says when reports leave, and what the code waits for after one.
     """
 
+    #: What errors call a report.
+    _what = "the metrics"
+
     def __init__(self, courier: transfer.Courier, listener: str, lease: str, rank: int) -> None:
         self._courier = courier
         self._origin = listener, lease, rank
@@ -49,7 +52,7 @@ class Sender:
 
     def report(self, metrics: Mapping[str, Any], checkpoint: Any = None) -> None:
         latest = values.plain_metrics(metrics)
-        row = values.dump_metrics(latest) if self._keeps_rows else b""
+        row = values.dump_metrics(latest, self._what) if self._keeps_rows else b""
         data = None if checkpoint is None else transfer.dump(checkpoint)
         sent = row if len(row) <= _ROW_BYTES else self._send_large(row)
         with self._one_at_a_time:
@@ -148,6 +151,8 @@ class RankSender(Sender):
 
 class StepSender(Sender):
     """That of a trial. Its actor flushes it after each step, and then waits for the runner."""
+
+    _what = "the result"
 
     def __init__(
         self, courier: transfer.Courier, listener: str, lease: str, has_checkpoint: bool

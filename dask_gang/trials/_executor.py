@@ -336,6 +336,7 @@ async def _unless_stalled(run: Stint, call: Coroutine[Any, Any, T], limit: float
                 stacks = await lease.channel.ask(GetStacks(lease.id))
                 text = f"trial {run.trial.id} made no report for {limit:g} s (stall_timeout)"
                 if not calling.done():
+                    run.gang.abandon_actor()  # It could not be asked to clean up.
                     raise StalledError(f"{text}\n{stacks[0].rstrip()}", [0], stacks)
         return calling.result()
     finally:
