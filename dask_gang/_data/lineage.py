@@ -76,7 +76,7 @@ def trace(tasks: Mapping[Key, TaskState], collections: Sequence[Sequence[Key]]) 
     if calls:
         pasts = [_past(each, calls) for each in ends]
     stale = [_run_again(past) for past in pasts]
-    repeated = set().union(*stale)
+    repeated = {task for each in stale for task in each}
     return [_lineage(past, own, repeated, calls) for past, own in zip(pasts, stale, strict=True)]
 
 
@@ -94,25 +94,39 @@ def _call_of(task: TaskState) -> str:
     return name.rpartition("-")[0] if name.startswith(f"{PAIRED}-") else ""
 
 
-def _run_again(tasks: Iterable[TaskState]) -> set[TaskState]:
+def _run_again(tasks: Iterable[TaskState]) -> dict[TaskState, int]:
     """The inputs of these tasks, near or far, that Dask has run once more since they were used.
 
-    That happens when collections are persisted one by one. The scheduler numbers all runs in order.
+    That happens when collections are persisted one by one. Each input comes with a number, which
+    two collections share only if they have used the same earlier run.
     """
-    again: set[TaskState] = set()
-    ran = (task for task in tasks if task.run_id is not None)
-    for user in sorted(ran, key=lambda task: task.run_id or 0):
-        stack = [user]
-        while stack:
-            inputs = stack.pop().dependencies - again
-            later = [task for task in inputs if (task.run_id or 0) > (user.run_id or 0)]
-            again.update(later)
-            stack += later
+    again: dict[TaskState, int] = {}
+    for user in sorted((task for task in tasks if task.run_id is not None), key=_run):
+        for direct in user.dependencies:
+            if _run(direct) <= _run(user) or direct in again:
+                continue
+            # The scheduler numbers all runs in order. So if the users of a task have consecutive
+            # numbers, that task has not run between them.
+            siblings, number = set(map(_run, direct.dependents)), _run(user)
+            while number - 1 in siblings:
+                number -= 1
+            stack = [direct]
+            while stack:
+                if _run(task := stack.pop()) > _run(user) and task not in again:
+                    again[task] = number + 1
+                    stack += task.dependencies
     return again
 
 
+def _run(task: TaskState) -> int:
+    return -2 if task.run_id is None else task.run_id
+
+
 def _lineage(
-    past: set[TaskState], stale: set[TaskState], repeated: set[TaskState], calls: Collection[str]
+    past: set[TaskState],
+    stale: Mapping[TaskState, int],
+    repeated: set[TaskState],
+    calls: Collection[str],
 ) -> Lineage:
     """``stale`` has run again since this collection used it, and ``repeated`` since any did."""
     related: set[str] = set()
@@ -127,7 +141,7 @@ def _lineage(
         # has unrelated ones in it, so that task is a step by itself.
         is_partition = isinstance(task.key, tuple)
         name = task.group.name if is_partition else str(task.key)
-        runs[name] += (task.run_id or 0) if task in stale else 0
+        runs[name] += stale.get(task, 0)
         # The tasks of a group do the same, but for aliases.
         if (is_partition or task in repeated) and (name, type(task.run_spec)) not in examined:
             examined.add((name, type(task.run_spec)))

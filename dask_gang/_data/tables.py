@@ -40,17 +40,20 @@ class Table:
 
     def reader(self, index: int) -> Callable[..., Any]:
         """The function through which tasks read a partition. See `_read`."""
-        return partial(_read, self.measures[index], self.categories if self.recodes else {})
+        first = None if self.source.local else self.measures[index]
+        return partial(_read, first, self.categories if self.recodes else {})
 
 
-def _read(first: Measure, wanted: Categories, partition: Any, now: Measure | None = None) -> Any:
+def _read(
+    first: Measure | None, wanted: Categories, partition: Any, now: Measure | None = None
+) -> Any:
     """If Dask computes a lost partition again, its rows must fit those that were not lost.
 
     ``now`` saves hashing them anew. It comes from a task that Dask then runs again as well.
     """
-    if first.fingerprint is not None:
+    if first is not None:
         now = now or measure(partition, with_rows=True)
-        if now.fingerprint != first.fingerprint:
+        if (now.length, now.fingerprint) != (first.length, first.fingerprint):
             raise RowsError(
                 "Dask has computed a lost partition again, and got other rows than the first "
                 f"time, or another order. {GIVE_A_SEED}"

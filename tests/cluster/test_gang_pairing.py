@@ -94,6 +94,9 @@ def test_arrays_that_were_persisted_from_two_runs_of_one_step_are_refused(client
     y = client.persist(whole[:, 1], optimize_graph=fused)
     with pytest.raises(ValueError, match=REMEDY):
         gang.distribute(x, y)
+    whole.sum().compute(optimize_graph=False)  # Now neither comes from the latest run.
+    with pytest.raises(ValueError, match=REMEDY):
+        gang.distribute(x, y)
 
     # These come from one run, although it is no longer the latest.
     whole = whole.map_blocks(scramble, dtype=whole.dtype)
