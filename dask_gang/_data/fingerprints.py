@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import math
 import pickle
+import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from types import FunctionType, SimpleNamespace
@@ -68,12 +69,16 @@ class _StablePickler(pickle.Pickler):
             return _hash_object(sorted(map(_hash_object, value)))
         if isinstance(value, type | FunctionType):
             return _hash_object(value.__qualname__)
+        if is_pandas(value):
+            return _hash_object([len(value), *map(_array_of, _columns(value))])
         if not is_table(value):
             return None
         import numpy as np
 
-        hashes = _hash_rows(value)
-        return int(_mix(hashes + np.arange(len(hashes), dtype="uint64")).sum())
+        # Where the order counts, plain numbers need no hash for each row, which is far slower.
+        is_plain = kind is np.ndarray and not value.dtype.hasobject
+        array = np.ascontiguousarray(value if is_plain else _hash_rows(value))
+        return len(array) << 32 | zlib.crc32(array.reshape(-1).view("uint8").data)
 
 
 def _mix(words: Any) -> Any:
@@ -90,14 +95,10 @@ def _hash_rows(table: Any) -> Any:
     import numpy as np
 
     if is_pandas(table):
-        columns = [table] if table.ndim == 1 else [column for _, column in table.items()]
-        # An index that counts the rows says where they are, and not what they hold.
-        if table.index.name is not None or counts_from(table.index) is None:
-            columns.append(table.index)
         hashes = np.zeros(len(table), "uint64")
-        for column in columns:
+        for column in _columns(table):
             hashes *= 0x9E3779B97F4A7C15
-            hashes += _hash_column(column)
+            hashes += _hash_array(_array_of(column))
         return hashes
     if is_sparse(table):
         table = table.tocsr()
@@ -109,7 +110,15 @@ def _hash_rows(table: Any) -> Any:
     return _hash_array(np.asarray(np.ma.filled(table)))
 
 
-def _hash_column(column: Any) -> Any:
+def _columns(frame: Any) -> list[Any]:
+    columns = [frame] if frame.ndim == 1 else [column for _, column in frame.items()]
+    # An index that counts the rows says where they are, and not what they hold.
+    counts = frame.index.name is None and counts_from(frame.index) is not None
+    return columns if counts else [*columns, frame.index]
+
+
+def _array_of(column: Any) -> Any:
+    """A NumPy array that stands for a column or an index."""
     import numpy as np
     import pandas as pd
 
@@ -118,7 +127,7 @@ def _hash_column(column: Any) -> Any:
     is_plain = dtype.kind not in "OV" or dtype.type is str or dtype.name == "category"
     if is_plain and not isinstance(dtype, np.dtype):
         return pd.util.hash_pandas_object(column, index=False).to_numpy()
-    return _hash_array(column.to_numpy())
+    return column.to_numpy()
 
 
 def _hash_array(array: Any) -> Any:
