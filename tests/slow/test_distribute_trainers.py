@@ -12,7 +12,7 @@ from clusters import start_cluster
 from distributed import Client
 from sklearn.datasets import load_iris
 from trainers import tracker
-from xgboost.dask import DaskXGBRanker
+from xgboost.dask import DaskXGBRanker, DaskXGBRegressor
 
 from dask_gang import reserve
 
@@ -33,6 +33,43 @@ def test_lightgbm_refuses_a_member_without_a_class(client, form):
             model.fit(*gang.distribute(form(x), y))
         model.fit(*gang.distribute(form(x), y, shuffle=True, seed=0))
     assert model.to_local().score(x, y) > 0.95
+
+
+def priced(folder, *files):
+    """CSV files, each with its own kinds. The kind alone decides the label."""
+    draw = np.random.default_rng(0)
+    folder.mkdir()
+    for number, kinds in enumerate(files):
+        table = pd.DataFrame({"kind": draw.choice(list(kinds), 300), "other": draw.random(300)})
+        table["y"] = table.kind.map({"a": 0, "b": 10, "c": -10, "d": 20, "e": 5})
+        table.to_csv(folder / f"{number}.csv", index=False)
+    frame = dd.read_csv(f"{folder}/*.csv", dtype={"kind": "category"})
+    return frame[["kind", "other"]], frame.y
+
+
+@pytest.mark.parametrize("isolation", ["thread", "process"])
+@pytest.mark.parametrize("files", [("abc", "bcd"), ("ab", "a", "cd", "de")])
+def test_lightgbm_learns_categories_that_some_files_lack(client, tmp_path, files, isolation):
+    (x, y), valid = priced(tmp_path / "train", *files), priced(tmp_path / "valid", "db", "d")
+    model = lightgbm.DaskLGBMRegressor(n_estimators=60, min_data_per_group=5, verbose=-1)
+    with reserve(2, isolation=isolation) as gang:
+        x2, y2, weights = gang.distribute(x, y, y * 0 + 1)
+        model.fit(x2, y2, sample_weight=weights, eval_set=[gang.distribute(*valid)])
+    assert model.to_local().score(x.compute(), y.compute()) > 0.999
+    assert model.evals_result_["valid_0"]["l2"][-1] < 0.01
+
+
+def test_lightgbm_refuses_partitions_with_different_categories(client, tmp_path):
+    with reserve(2), pytest.raises(ValueError, match=r"categories in 'kind'.*distribute"):
+        lightgbm.DaskLGBMRegressor().fit(*priced(tmp_path / "train", "ab", "bc"))
+
+
+def test_xgboost_learns_categories_that_some_files_lack(client, tmp_path):
+    train, valid = priced(tmp_path / "train", "ab", "cd"), priced(tmp_path / "valid", "db", "d")
+    model = DaskXGBRegressor(n_estimators=30, enable_categorical=True, coll_cfg=tracker())
+    with reserve(2) as gang:
+        model.fit(*gang.distribute(*train), eval_set=[gang.distribute(*valid, name="valid")])
+    assert model.evals_result()["validation_0"]["rmse"][-1] < 0.01
 
 
 def queries(groups):
