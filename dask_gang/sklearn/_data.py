@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+import operator
+from collections.abc import Mapping, Set, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,12 +17,14 @@ from distributed import Client
 from scipy import sparse
 from sklearn.base import is_classifier
 from sklearn.utils import _safe_indexing, get_tags, indexable
+from sklearn.utils.metaestimators import _safe_split
 
 from dask_gang._data.rows import for_dask
 from dask_gang._gangs.client.gang import Gang
+from dask_gang.sklearn import _eval_sets
 from dask_gang.sklearn._partitions import Partitions, compute
 
-#: Smaller data goes to each gang from the client, and so outlives any worker. Larger is scattered.
+#: Smaller data goes to each gang from the client. Larger is scattered, and so is sent only once.
 _SMALL = 2**27
 _DISTRIBUTED_PACKAGES = ("xgboost.dask", "lightgbm.dask", "dask_ml")
 
@@ -45,7 +48,8 @@ def count_rows(value: Any) -> int | None:
     """None for what has no rows, such as a number or a dict."""
     if shape := getattr(value, "shape", None):
         return int(shape[0])
-    return len(value) if isinstance(value, list | tuple) else None
+    has_rows = isinstance(value, Sized) and not isinstance(value, str | bytes | Mapping | Set)
+    return len(value) if has_rows and not hasattr(value, "shape") else None
 
 
 def as_collection(X: Any, partitions: int) -> Any:
@@ -63,8 +67,7 @@ def as_collection(X: Any, partitions: int) -> Any:
 class LocalData:
     """For an ordinary estimator: all rows are on the first worker of each gang."""
 
-    def __init__(self, X: Any, estimator: Any, client: Client) -> None:
-        self._is_pairwise = get_tags(estimator).input_tags.pairwise
+    def __init__(self, X: Any, client: Client) -> None:
         self._X: Any = X
         if isinstance(X, Partitions):
             self.rows = sum(X.lengths)
@@ -75,12 +78,12 @@ class LocalData:
     def place(self) -> None:
         self._X = self._X.gather() if isinstance(self._X, Partitions) else compute(self._X)[0]
 
-    def cut(self, rows: Rows, chosen: Any, train: Any, gang: Gang, for_fit: bool) -> Rows:
+    def cut(self, model: Any, rows: Rows, chosen: Any, train: Any) -> Rows:
         """Each fit gets a copy, because an estimator may write to its input."""
-        X = _safe_indexing(self._X, chosen)
-        if self._is_pairwise:
-            X = _safe_indexing(X, train, axis=1)
-        return _cut(rows._replace(X=X), chosen, self.rows)
+        is_kernel_frame = hasattr(self._X, "iloc") and get_tags(model).input_tags.pairwise
+        whole = self._X.to_numpy() if is_kernel_frame else self._X
+        X, _ = _safe_split(model, whole, None, chosen, train)
+        return cut_labels(rows._replace(X=X), chosen, self.rows)
 
 
 class SpreadData:
@@ -89,25 +92,30 @@ class SpreadData:
     def __init__(self, X: Partitions, estimator: Any) -> None:
         self._X = X
         self._has_classes = is_classifier(estimator)
+        self._eval_sets: dict[str, Any] | None = None
         self.rows = sum(X.lengths)
 
-    def place(self) -> None:
-        """Only the folds are placed."""
-
-    def cut(self, rows: Rows, chosen: Any, train: Any, gang: Gang, for_fit: bool) -> Rows:
+    def for_scorer(self, rows: Rows, chosen: Any, gang: Gang) -> Rows:
         """A scorer gets its labels and weights in memory."""
         chosen = np.sort(chosen)
-        shares = self._deal(chosen, rows.y, len(gang.workers)) if for_fit else [chosen]
+        X, _ = self._X.take([chosen])
+        return cut_labels(rows._replace(X=gang.distribute(X)), chosen, self.rows)
+
+    def for_fit(self, rows: Rows, chosen: Any, gang: Gang) -> Rows:
+        if self._eval_sets is None:
+            self._eval_sets = _eval_sets.spread(rows.params, gang)
+        rows = rows._replace(
+            params={n: v for n, v in rows.params.items() if n not in self._eval_sets}
+        )
+        shares = self._deal(np.sort(chosen), rows.y, len(gang.workers))
         X, counts = self._X.take(shares)
-        _, y, params = _cut(rows, np.concatenate(shares), self.rows)
-        if not for_fit:
-            return Rows(gang.distribute(X), y, params)
+        _, y, params = cut_labels(rows, np.concatenate(shares), self.rows)
         names = [name for name, value in rows.params.items() if count_rows(value) == self.rows]
         columns = [np.asarray(v) for v in (y, *(params[name] for name in names)) if v is not None]
         arrays = [da.from_array(column, chunks=(counts, *column.shape[1:])) for column in columns]
         X, *arrays = gang.distribute(X, *arrays) if arrays else [gang.distribute(X)]
         y = None if y is None else arrays.pop(0)
-        return Rows(X, y, {**params, **dict(zip(names, arrays, strict=True))})
+        return Rows(X, y, {**params, **dict(zip(names, arrays, strict=True)), **self._eval_sets})
 
     def _deal(self, chosen: Any, y: Any, members: int) -> list[Any]:
         """Each member's rows. LightGBM needs every class on every member."""
@@ -138,10 +146,21 @@ class Labels:
 
 
 def ship(value: Any, client: Client) -> Any:
-    """Something small that `compute` turns into ``value`` on a worker."""
-    if sizeof(vars(value) if isinstance(value, Labels) else value) < _SMALL:
-        return value
-    return delayed(client.scatter([value], hash=False)[0])
+    """Something that is quick to send, and that `compute` turns into ``value`` on a worker."""
+    is_small = sizeof(vars(value) if isinstance(value, Labels) else value) < _SMALL
+    return value if is_small else _Scattered(value, client)
+
+
+class _Scattered:
+    """Is sent as a lazy value, or as the value itself once the cluster's copy has been lost."""
+
+    def __init__(self, value: Any, client: Client) -> None:
+        self._value = value
+        self._future = client.scatter([value], hash=False)[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        sent = delayed(self._future) if self._future.status == "finished" else self._value
+        return operator.getitem, ([sent], 0)
 
 
 def check_rows(rows: int, y: Any, params: Mapping[str, Any]) -> None:
@@ -151,8 +170,10 @@ def check_rows(rows: int, y: Any, params: Mapping[str, Any]) -> None:
             raise ValueError(f"X has {rows:,} rows, and {name} has {count:,}")
 
 
-def _cut(rows: Rows, chosen: Any, total: int) -> Rows:
+def cut_labels(rows: Rows, chosen: Any, total: int) -> Rows:
+    """Choose the rows of ``y``, and of each parameter that has one entry for each row."""
+
     def cut(value: Any) -> Any:
-        return _safe_indexing(value, chosen) if count_rows(value) == total else value
+        return _safe_indexing(*indexable(value), chosen) if count_rows(value) == total else value
 
     return Rows(rows.X, cut(rows.y), {name: cut(value) for name, value in rows.params.items()})

@@ -1,4 +1,8 @@
-"""The functions that the trials of a search run. They are called on workers."""
+"""The functions that the trials of a search run. They are called on workers.
+
+A trial raises only for trouble of the cluster, and the runner then repeats its fold. What goes
+wrong in the candidate is put into the result, so that it is not repeated.
+"""
 
 from __future__ import annotations
 
@@ -7,58 +11,112 @@ import math
 import time
 import traceback
 from collections.abc import Callable
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
 from functools import wraps
-from numbers import Real
 from typing import Any
 
 import numpy as np
 from dask.base import is_dask_collection
+from distributed import KilledWorker
+from sklearn import config_context
 from sklearn.base import clone
+from sklearn.model_selection._validation import _score
 
-from dask_gang._errors import GangError
+from dask_gang._errors import LeaseLostError, RankExitError, StalledError, WorkerLostError
 from dask_gang._gangs.client.gang import Gang
-from dask_gang.sklearn._data import Labels, LocalData, Rows, SpreadData, as_collection
+from dask_gang._runtime import payload
+from dask_gang.sklearn._callbacks import Propagation
+from dask_gang.sklearn._data import (
+    Labels,
+    LocalData,
+    Rows,
+    SpreadData,
+    as_collection,
+    takes_collections,
+)
 from dask_gang.sklearn._partitions import compute
 from dask_gang.trials import TrialHandle
 
 METRIC = "score"
+#: The key of a result that holds an exception for the caller, packed by ``payload.dump_error``.
+RAISED = "raised"
+#: The key of a configuration that holds the id of the trial whose candidate it tries again.
+REPEATS = "repeats trial"
+
+_LOSSES = (
+    WorkerLostError,
+    LeaseLostError,
+    RankExitError,
+    StalledError,
+    KilledWorker,
+    CancelledError,
+)
 _PREDICTIONS = ("predict", "predict_proba", "predict_log_proba", "decision_function", "transform")
 
 
+@dataclass
+class Inputs:
+    """What all fits of a search have in common. Each gang gets one copy, which keeps its data."""
+
+    estimator: Any
+    local: LocalData
+    #: None if ``X`` is in memory and no candidate is known to be a distributed estimator.
+    spread: SpreadData | None
+    #: What ``_data.ship`` made of the `Labels`.
+    shipped: Any
+    #: The caller's ``sklearn.get_config()``.
+    config: dict[str, Any]
+
+
 class Fits:
-    """Each gang gets one copy for all its trials, and so the copy keeps the gang's data."""
+    """A trainable that fits candidates on the folds of a search."""
 
-    def __init__(self, estimator: Any, data: LocalData | SpreadData, labels: Any) -> None:
-        self.__name__ = type(estimator).__name__
-        self._estimator = estimator
-        self._data = data
-        self._shipped = labels
-        self._placed: Labels | None = None
+    def __init__(self, inputs: Inputs, propagation: Propagation) -> None:
+        self.__name__ = type(inputs.estimator).__name__
+        self._inputs = inputs
+        self._propagation = propagation
+        self._labels: Labels
 
-    @property
-    def _labels(self) -> Labels:
-        if self._placed is None:
-            self._data.place()
-            (self._placed,) = compute(self._shipped)
-        return self._placed
+    def __call__(self, config: dict[str, Any], trial: TrialHandle) -> None:
+        try:
+            with config_context(**self._inputs.config):
+                if not hasattr(self, "_labels"):
+                    (self._labels,) = compute(self._inputs.shipped)
+                spread = self._inputs.spread if takes_collections(self._model(config)) else None
+                if spread is None:
+                    self._inputs.local.place()
+                self._run(config, trial, spread)
+        except _LOSSES:
+            raise
+        except Exception as error:
+            _check_members(trial.gang)
+            trial.report({METRIC: math.nan, RAISED: payload.dump_error(error), "done": True})
+
+    def _run(self, config: dict[str, Any], trial: TrialHandle, spread: SpreadData | None) -> None:
+        raise NotImplementedError
 
     def _model(self, config: dict[str, Any]) -> Any:
-        return clone(self._estimator).set_params(**clone(config, safe=False))
+        return candidate(self._inputs.estimator, config)
 
-    def _training_rows(self, train: Any, gang: Gang) -> Rows:
-        rows = Rows(None, self._labels.y, self._labels.fit_params)
-        return self._data.cut(rows, train, train, gang, for_fit=True)
+    @property
+    def _fit_labels(self) -> Rows:
+        return Rows(None, self._labels.y, self._labels.fit_params)
 
 
 class Refit(Fits):
     """Fits on all rows, and gives the model as its checkpoint."""
 
-    def __call__(self, config: dict[str, Any], trial: TrialHandle) -> None:
-        model, rows = (
-            self._model(config),
-            self._training_rows(np.arange(self._data.rows), trial.gang),
-        )
-        seconds = _fit(model, rows)
+    def _run(self, config: dict[str, Any], trial: TrialHandle, spread: SpreadData | None) -> None:
+        model, every = self._model(config), np.arange(self._inputs.local.rows)
+        if spread is None:
+            rows = self._inputs.local.cut(model, self._fit_labels, every, every)
+        else:
+            rows = spread.for_fit(self._fit_labels, every, trial.gang)
+        with self._propagation.to(model, None):
+            start = time.perf_counter()
+            _fit(model, rows)
+            seconds = time.perf_counter() - start
         trial.report({METRIC: 0, "fit_time": seconds}, checkpoint=model)
 
 
@@ -67,74 +125,126 @@ class CrossValidation(Fits):
 
     def __init__(
         self,
-        estimator: Any,
-        data: LocalData | SpreadData,
-        labels: Any,
+        inputs: Inputs,
+        propagation: Propagation,
         scorer: Callable[..., Any],
         main_score: object,
         error_score: float | str,
         scores_training: bool,
     ) -> None:
-        super().__init__(estimator, data, labels)
+        super().__init__(inputs, propagation)
         self._scorer = scorer
         self._main_score = main_score
         self._error_score = error_score
         self._scores_training = scores_training
-        self._folds: dict[int, dict[str, Rows]] = {}
+        self._spread_folds: dict[int, dict[str, Rows]] = {}
 
-    def __call__(self, config: dict[str, Any], trial: TrialHandle) -> None:
+    def _run(self, config: dict[str, Any], trial: TrialHandle, spread: SpreadData | None) -> None:
         scores: list[float] = trial.checkpoint or []
-        for number in range(len(scores), len(self._labels.splits)):
-            result = self._evaluate(self._model(config), self._fold(number, trial.gang))
-            score = result.get("test_scores", self._error_score)
+        folds = len(self._labels.splits)
+        for number in range(len(scores), folds):
+            model = self._model(config)
+            if spread is None:
+                fold = self._local_fold(model, number)
+            else:
+                fold = self._spread_fold(spread, number, trial.gang)
+            with self._propagation.to(model, config.get(REPEATS, trial.id) * folds + number):
+                result = self._evaluate(model, fold)
+            if result["fit_error"] or result["score_errors"]:
+                _check_members(trial.gang)
+            score = result["test_scores"]
             if isinstance(score, dict):
-                score = score.get(self._main_score, next(iter(score.values())))
+                score = score.get(self._main_score, next(iter(score.values()), math.nan))
             scores.append(score)
             trial.report({METRIC: sum(scores) / len(scores), **result}, checkpoint=scores)
 
-    def _fold(self, number: int, gang: Gang) -> dict[str, Rows]:
-        if number in self._folds:
-            return self._folds[number]
+    def _scored_rows(self, number: int) -> dict[str, Any]:
         train, test = self._labels.splits[number]
-        scored = Rows(None, self._labels.y, self._labels.score_params)
-        fold = {
-            "fit": self._training_rows(train, gang),
-            "test_scores": self._data.cut(scored, test, train, gang, for_fit=False),
-        }
-        if self._scores_training:
-            fold["train_scores"] = self._data.cut(scored, train, train, gang, for_fit=False)
-        if isinstance(self._data, SpreadData):
-            self._folds[number] = fold
+        return {"test_scores": test, **({"train_scores": train} if self._scores_training else {})}
+
+    @property
+    def _score_labels(self) -> Rows:
+        return Rows(None, self._labels.y, self._labels.score_params)
+
+    def _local_fold(self, model: Any, number: int) -> dict[str, Rows]:
+        train, cut = self._labels.splits[number][0], self._inputs.local.cut
+        fold = {"fit": cut(model, self._fit_labels, train, train)}
+        for key, chosen in self._scored_rows(number).items():
+            fold[key] = cut(model, self._score_labels, chosen, train)
         return fold
 
+    def _spread_fold(self, data: SpreadData, number: int, gang: Gang) -> dict[str, Rows]:
+        if number not in self._spread_folds:
+            fold = {"fit": data.for_fit(self._fit_labels, self._labels.splits[number][0], gang)}
+            for key, chosen in self._scored_rows(number).items():
+                fold[key] = data.for_scorer(self._score_labels, chosen, gang)
+            self._spread_folds[number] = fold
+        return self._spread_folds[number]
+
     def _evaluate(self, model: Any, fold: dict[str, Rows]) -> dict[str, Any]:
-        """What fails is left out of the result, and ``problem`` says why."""
-        result: dict[str, Any] = {"fit_time": math.nan, "score_time": math.nan}
+        """The result of scikit-learn's ``_fit_and_score``, and the tracebacks of failed scorers.
+
+        That function cannot serve here: it cuts the data itself, takes a lost worker for a failed
+        fit, and would warn of a failed scorer on the worker.
+        """
+        scored = [key for key in fold if key != "fit"]
+        result: dict[str, Any] = {"fit_error": None, "score_errors": [], "score_time": 0.0}
+        start = time.perf_counter()
         try:
-            result["fit_time"] = _fit(model, fold["fit"])
-            if isinstance(self._data, SpreadData):
-                model = eager(model)
-            start = time.perf_counter()
-            result["test_scores"] = self._score(model, fold["test_scores"], result)
-            result["score_time"] = time.perf_counter() - start
-            if self._scores_training:
-                result["train_scores"] = self._score(model, fold["train_scores"], result)
+            _fit(model, fold["fit"])
         except Exception as error:
-            # A lost worker is the runner's affair, since it can try again.
-            if self._error_score == "raise" or isinstance(error, GangError):
-                raise
-            result["problem"] = "".join(traceback.format_exception(error))
+            result["fit_error"] = self._tolerate(error)
+        result["fit_time"] = time.perf_counter() - start
+        if result["fit_error"]:
+            return {**result, **dict.fromkeys(scored, self._error_score)}
+        if is_dask_collection(fold["fit"].X):
+            model = eager(model)
+        scorer = self._noting_errors(result["score_errors"])
+        for key in scored:
+            start, rows = time.perf_counter(), fold[key]
+            result[key] = _score(model, rows.X, rows.y, scorer, rows.params, "raise")
+            if key == "test_scores":
+                result["score_time"] = time.perf_counter() - start
         return result
 
-    def _score(self, model: Any, rows: Rows, result: dict[str, Any]) -> float | dict[str, float]:
-        labels = () if rows.y is None else (rows.y,)
-        scores = self._scorer(model, rows.X, *labels, **rows.params)
-        if not isinstance(scores, dict):
-            return _number(scores)
-        for name, score in scores.items():
-            if isinstance(score, str):  # One of several scorers gives its traceback if it fails.
-                result["problem"], scores[name] = score, self._error_score
-        return {name: _number(score) for name, score in scores.items()}
+    def _noting_errors(self, errors: list[str]) -> Callable[..., Any]:
+        """The scorer, but it gives ``error_score`` where it fails, and adds to ``errors``."""
+
+        def scorer(*args: Any, **kwargs: Any) -> Any:
+            try:
+                scores = self._scorer(*args, **kwargs)
+            except Exception as error:
+                errors.append(self._tolerate(error))
+                return self._error_score
+            # scikit-learn's scorer of several scores gives a traceback for each one that fails.
+            for name in getattr(self._scorer, "_scorers", ()):
+                if isinstance(scores[name], str):
+                    errors.append(scores[name])
+                    scores[name] = self._error_score
+            return scores
+
+        return scorer
+
+    def _tolerate(self, error: Exception) -> str:
+        """The traceback of an error that ``error_score`` stands in for. Any other is raised."""
+        if self._error_score == "raise" or isinstance(error, _LOSSES):
+            raise error
+        return "".join(traceback.format_exception(error))
+
+
+def _check_members(gang: Gang) -> None:
+    """Raise if a member is gone. A library may have noticed first, with an error of its own."""
+    if len(gang.workers) > 1:
+        gang.run(lambda rank: None)
+
+
+def parameters(config: dict[str, Any]) -> dict[str, Any]:
+    """The estimator's parameters in a trial's configuration."""
+    return {name: value for name, value in config.items() if name != REPEATS}
+
+
+def candidate(estimator: Any, config: dict[str, Any]) -> Any:
+    return clone(estimator).set_params(**clone(parameters(config), safe=False))
 
 
 def eager(model: Any) -> Any:
@@ -153,14 +263,5 @@ def eager(model: Any) -> Any:
     return twin
 
 
-def _fit(model: Any, rows: Rows) -> float:
-    """Return the seconds that it took."""
-    start = time.perf_counter()
+def _fit(model: Any, rows: Rows) -> None:
     model.fit(rows.X, *(() if rows.y is None else (rows.y,)), **rows.params)
-    return time.perf_counter() - start
-
-
-def _number(score: Any) -> float:
-    if not isinstance(number := score.item() if hasattr(score, "item") else score, Real):
-        raise ValueError(f"scoring must return a number, not {score!r}")
-    return float(number)

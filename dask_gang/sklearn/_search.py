@@ -3,40 +3,52 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
+import copy
 import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sized
-from numbers import Integral, Real
+from itertools import chain
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from dask.base import is_dask_collection, tokenize
 from distributed import Client
+from sklearn import config_context, get_config
+from sklearn._config import _global_config
 from sklearn.base import clone, is_classifier
-from sklearn.exceptions import FitFailedWarning
 from sklearn.model_selection import ParameterGrid, ParameterSampler, check_cv
-from sklearn.model_selection._search import BaseSearchCV
+from sklearn.model_selection._search import BaseSearchCV, _search_estimator_has
 from sklearn.utils.metaestimators import available_if
 
 from dask_gang._arguments import whole_number
-from dask_gang._runtime import clients, payload
+from dask_gang._runtime import clients
 from dask_gang._runtime.scope import step_aside
-from dask_gang._text import plural
-from dask_gang.sklearn import _data
-from dask_gang.sklearn._fits import METRIC, CrossValidation, Refit, eager
+from dask_gang.sklearn import _callbacks, _data, _results
+from dask_gang.sklearn._fits import (
+    METRIC,
+    REPEATS,
+    CrossValidation,
+    Inputs,
+    Refit,
+    candidate,
+    eager,
+    parameters,
+)
 from dask_gang.sklearn._partitions import Partitions, load
+from dask_gang.sklearn._watching import WatchingPolicy
 from dask_gang.trials import OptunaSearch, Trial, TrialRunner
 from dask_gang.trials._search import Search, check_search
 from dask_gang.trials._storage.journal import ExperimentExistsError
 
 #: The search sets these arguments of the runner itself.
-_FIXED = {"trainable", "metric", "mode", "max_steps", "search", "workers_per_trial", "keep_best"}
-_OPTIONS = {*inspect.signature(TrialRunner).parameters, "progress"} - _FIXED
+_FIXED = {"trainable", "metric", "mode", "max_steps", "workers_per_trial", "keep_best"}
 #: These concern the search as a whole, and so not the last fit.
 _NOT_FOR_REFIT = {"policy", "num_trials", "time_budget", "path", "best_of"}
+#: How often a candidate goes on after a lost worker, unless the caller says otherwise.
+_MAX_FAILURES = 3
 
 
 def _delegated(name: str) -> Any:
@@ -47,7 +59,7 @@ def _delegated(name: str) -> Any:
         return getattr(super(GangSearchCV, search), name)(self._for_best(X))
 
     method.__name__, method.__doc__ = name, f"Call ``{name}`` of ``best_estimator_``."
-    return available_if(lambda self: hasattr(super(GangSearchCV, self), name))(method)
+    return available_if(_search_estimator_has(name))(method)
 
 
 class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
@@ -70,6 +82,7 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
     **runner_options
         For the `TrialRunner`, such as ``num_trials``, ``time_budget``, ``policy``, ``resources``
         and ``client``, and ``progress`` for its ``run``. A candidate is a trial, and a fold a step.
+        ``max_failures`` counts only lost workers, and is 3 by default.
     """
 
     def __init__(
@@ -103,15 +116,20 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         return {**super().get_params(deep), **self._options}
 
     def set_params(self, **params: Any) -> GangSearchCV:
-        self._options = {**self._options, **{n: params.pop(n) for n in _OPTIONS & params.keys()}}
+        own = super().get_params(deep=False)
+        options = [name for name in params if name.partition("__")[0] not in own]
+        self._options = {**self._options, **{name: params.pop(name) for name in options}}
         super().set_params(**params)
         return self
 
     def __sklearn_clone__(self) -> GangSearchCV:
         params = self.get_params(deep=False)
-        return type(self)(
+        twin = type(self)(
             **{n: v if n == "client" else clone(v, safe=False) for n, v in params.items()}
         )
+        if callbacks := _callbacks.callbacks_of(self):
+            twin.set_callbacks(*callbacks)
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         options = {name: value for name, value in self._options.items() if name != "client"}
@@ -131,17 +149,24 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         self._check_arguments()
         client = clients.find_client(self._options.get("client"))
         runners, progress = self._fit(X, y, params, client), self._options.get("progress")
+        config = get_config()
+
+        def next_runner() -> TrialRunner | None:
+            with config_context(**config):  # scikit-learn keeps its settings for each thread.
+                return next(runners, None)
 
         async def fit_async() -> GangSearchCV:
-            while (runner := await asyncio.to_thread(next, runners, None)) is not None:
-                await runner.run(progress=progress)
+            with _callbacks.managing(self):
+                while (runner := await asyncio.to_thread(next_runner)) is not None:
+                    await runner.run(progress=progress)
             return self
 
         if clients.is_asynchronous(client):
             return fit_async()
         step_aside()
-        for runner in runners:
-            runner.run(progress=progress)
+        with _callbacks.managing(self):
+            for runner in runners:
+                runner.run(progress=progress)
         return self
 
     predict = _delegated("predict")
@@ -160,7 +185,8 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         return BaseSearchCV.score(self._eager(), self._for_best(X), y, **params)
 
     def _for_best(self, X: Any) -> Any:
-        needs_memory = is_dask_collection(X) and not _data.takes_collections(self.estimator)
+        best = getattr(self, "best_estimator_", self.estimator)
+        needs_memory = is_dask_collection(X) and not _data.takes_collections(best)
         return X.compute() if needs_memory else X
 
     def _eager(self) -> GangSearchCV:
@@ -172,65 +198,69 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         return twin
 
     def _check_arguments(self) -> None:
-        if unknown := sorted(self._options.keys() - _OPTIONS):
-            raise TypeError(
-                f"GangSearchCV takes no {unknown[0]!r}. Its runner options are "
-                f"{', '.join(sorted(_OPTIONS))}."
-            )
+        if fixed := sorted(self._options.keys() & _FIXED):
+            raise TypeError(f"GangSearchCV takes no {fixed[0]!r}, which it sets itself")
         if (self.param_grid is None) == (self.search is None):
             raise TypeError("GangSearchCV needs either param_grid or search")
         check_search(self.search)
         whole_number(self.workers_per_fit, "workers_per_fit", minimum=1)
-        if self.error_score != "raise" and not isinstance(self.error_score, Real):
-            raise ValueError(f"error_score must be 'raise' or a number, not {self.error_score!r}")
+        self._validate_params()
+        # A runner checks its options as it is made, and this one does so before any data is loaded.
+        options: dict[str, Any] = {**self._runner_options(), "search": [], "path": None}
+        TrialRunner(lambda config, trial: None, **options)
+
+    def _runner_options(self) -> dict[str, Any]:
+        given = {name: value for name, value in self._options.items() if name != "progress"}
+        fixed = {"metric": METRIC, "mode": "max", "workers_per_trial": self.workers_per_fit}
+        return {"max_failures": _MAX_FAILURES, **given, **fixed}
 
     def _fit(self, X: Any, y: Any, params: dict[str, Any], client: Client) -> Iterator[TrialRunner]:
         """Do all that blocks, and yield each runner for the caller to run."""
-        estimator = _without_client(self.estimator)
-        candidates = self.search
+        estimator, candidates = _without_client(self.estimator), self.search
         if candidates is None:
             candidates = list(ParameterGrid(self.param_grid))
-            for candidate in candidates:  # A misspelt name is the caller's error, and no fit's.
-                clone(estimator).set_params(**clone(candidate, safe=False))
+        listed = candidates if isinstance(candidates, list | tuple) else []
+        # Making them all also finds a misspelt name, which is the caller's error and no fit's.
+        kinds = {_data.takes_collections(candidate(estimator, one)) for one in listed or [{}]}
+        is_spread = True in kinds
         scorer, main_score = self._get_scorers()
-        is_spread = _data.takes_collections(estimator)
-        inputs = _data.as_collection(X, self.workers_per_fit) if is_spread else X
-        loaded, y, params = load(inputs, y, params, client, is_own=inputs is not X)
-        data: _data.SpreadData | _data.LocalData
-        if is_spread:
-            data = _data.SpreadData(loaded, estimator)
-        else:
-            data = _data.LocalData(loaded, estimator, client)
-        labels = self._find_labels(X, y, params, data.rows)
-        shipped = _data.ship(labels, client)
-        scoring = (
-            self.refit if isinstance(self.refit, str) else None,
-            self.error_score,
-            self.return_train_score,
-        )
-        objective = CrossValidation(estimator, data, shipped, scorer, *scoring)
-        options = {name: value for name, value in self._options.items() if name != "progress"}
-        options.update(
-            metric=METRIC, mode="max", workers_per_trial=self.workers_per_fit, client=client
-        )
+        given = _data.as_collection(X, self.workers_per_fit) if is_spread else X
+        loaded, y, params = load(given, y, params, client, is_own=given is not X)
+        local = _data.LocalData(loaded, client)
+        spread = _data.SpreadData(loaded, estimator) if isinstance(loaded, Partitions) else None
+        labels = self._find_labels(X, y, params, local.rows)
+        inputs = Inputs(estimator, local, spread, _data.ship(labels, client), get_config())
+        self.n_splits_ = len(labels.splits)
+        main_name = self.refit if isinstance(self.refit, str) else None
+        scoring = (main_name, self.error_score, self.return_train_score)
+        options = {**self._runner_options(), "client": client}
         if options.get("path") is not None:
             facts = (estimator, _identity(candidates), self.scoring, scoring, self.workers_per_fit)
-            options["path"] = Path(os.fspath(options["path"])) / tokenize(*facts, X, vars(labels))
-        runner = _open_runner(objective, candidates, len(labels.splits), options)
-        yield runner
-        self.n_splits_ = len(labels.splits)
+            token = tokenize(*facts, X, vars(labels), *_changed_settings())
+            options["path"] = Path(os.fspath(options["path"])) / token
+        hooks = _callbacks.Hooks(self, X, y, params.get("sample_weight"))
+        if hooks.exist:
+            options["policy"] = WatchingPolicy(options.get("policy"), hooks, inputs, X, labels)
+        is_cut = options.get("num_trials") is not None
+        fits = len(listed) * self.n_splits_ if listed and not is_cut else None
+        with hooks.searching(fits) as callbacks:
+            objective = CrossValidation(inputs, callbacks, scorer, *scoring)
+            runner = _open_runner(objective, candidates, self.n_splits_, options)
+            yield runner
+            self._keep_results(runner.trials, main_score)
         self.scorer_ = getattr(scorer, "_scorers", scorer)
-        self._keep_results(runner.trials, main_score)
         if self.refit:
             options = {name: v for name, v in options.items() if name not in _NOT_FOR_REFIT}
-            runner = TrialRunner(Refit(estimator, data, shipped), max_steps=1, **options)
-            trial = runner.add_trial(self.best_params_)
-            yield runner
-            if trial.error is not None:
-                raise trial.error
-            self.best_estimator_, self.refit_time_ = trial.checkpoint, trial.results[0]["fit_time"]
-            if hasattr(self.best_estimator_, "feature_names_in_"):
-                self.feature_names_in_ = self.best_estimator_.feature_names_in_
+            with hooks.refitting(candidate(estimator, self.best_params_)) as callbacks:
+                runner = TrialRunner(Refit(inputs, callbacks), max_steps=1, **options)
+                trial = runner.add_trial(self.best_params_)
+                yield runner
+                _results.raise_first_error([trial])
+                self.best_estimator_ = trial.checkpoint
+                self.refit_time_ = trial.results[0]["fit_time"]
+                if hasattr(self.best_estimator_, "feature_names_in_"):
+                    self.feature_names_in_ = self.best_estimator_.feature_names_in_
+        hooks.end()
 
     def _find_labels(self, X: Any, y: Any, params: dict[str, Any], rows: int) -> _data.Labels:
         _data.check_rows(rows, y, params)
@@ -246,82 +276,62 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         return _data.Labels(y, dict(routed.estimator.fit), dict(routed.scorer.score), folds)
 
     def _keep_results(self, trials: list[Trial], main_score: str) -> None:
+        latest = _results.latest(trials)
+        _results.raise_first_error(list(latest.values()))
         # The time budget may have ended a candidate before it began.
-        trials = [trial for trial in trials if trial.results or trial.error is not None]
-        scores = self._check_outcome(trials)
+        latest = {first: trial for first, trial in latest.items() if trial.results}
+        rows = _results.fold_rows(list(latest.values()), self.n_splits_, self.error_score)
+        configs = [parameters(trial.config) for trial in latest.values()]
+        whole = [n for n, t in enumerate(latest.values()) if len(t.results) == self.n_splits_]
+        if not whole:
+            raise ValueError(
+                "no candidate got through all its folds: the search is empty, "
+                "or time_budget or the policy ended every one"
+            )
+        scores = rows[0][0]["test_scores"]
         self.multimetric_ = isinstance(scores, dict)
         if self.multimetric_:
             self._check_refit_for_multimetric(scores)
             main_score = self.refit
-
-        def filled(result: Mapping[str, Any], missing: Any) -> dict[str, Any]:
-            blank = dict.fromkeys(scores, missing) if self.multimetric_ else missing
-            times = {"fit_time": math.nan, "score_time": math.nan}
-            row = {**times, "test_scores": blank, "train_scores": blank}
-            return {key: result.get(key, default) for key, default in row.items()}
-
-        rows = []
-        for trial in trials:
-            rows += [filled(result, self.error_score) for result in trial.results]
-            missing = math.nan if trial.error is None else self.error_score
-            rows += [filled({}, missing)] * (self.n_splits_ - len(trial.results))
-        with warnings.catch_warnings():
-            # It would list the scores of all candidates if a policy has stopped one.
-            warnings.filterwarnings("ignore", "One or more of the .* scores are non-finite")
-            results = self._format_results([t.config for t in trials], self.n_splits_, rows)
+        # This warns of scores that are not finite, and those of stopped candidates are no news.
+        whole_rows = [row for n in whole for row in rows[n]]
+        results = self._format_results([configs[n] for n in whole], self.n_splits_, whole_rows)
+        if len(whole) < len(configs):
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "One or more of the .* scores are non-finite")
+                results = self._format_results(configs, self.n_splits_, [*chain(*rows)])
         self.cv_results_ = results
         if callable(self.refit):
             self.best_index_ = self._select_best_index(self.refit, main_score, results)
         elif self.refit or not self.multimetric_:
-            means = results[f"mean_test_{main_score}"]
-            eligible = [n for n, t in enumerate(trials) if t._is_feasible and self._is_whole(t)]
-            if not eligible:
+            is_feasible = [trials[first]._is_feasible for first in latest]
+            if not (eligible := [n for n in whole if is_feasible[n]]):
                 raise ValueError(
                     "no candidate that meets the constraints got through all its folds"
                 )
-            ranks = results[f"rank_test_{main_score}"]
-            self.best_index_ = min(eligible, key=lambda n: ranks[n])
-            self.best_score_ = means[self.best_index_]
+            self.best_index_ = min(eligible, key=lambda n: results[f"rank_test_{main_score}"][n])
+            self.best_score_ = results[f"mean_test_{main_score}"][self.best_index_]
         else:
             return
         self.best_params_ = results["params"][self.best_index_]
-
-    def _is_whole(self, trial: Trial) -> bool:
-        return len(trial.results) == self.n_splits_
-
-    def _check_outcome(self, trials: list[Trial]) -> Any:
-        """Raise or warn about the fits that failed, and return the scores of one that did not."""
-        errors = [trial.error for trial in trials if trial.error is not None]
-        if errors and self.error_score == "raise":
-            raise errors[0]
-        results = [result for trial in trials for result in trial.results]
-        problems = [result["problem"] for result in results if "problem" in result]
-        problems += map(payload.describe_error, errors)
-        scores = [result["test_scores"] for result in results if "test_scores" in result]
-        if problems and not scores:
-            cause = errors[0] if errors else None
-            raise ValueError(f"All the fits failed. The first with:\n{problems[0]}") from cause
-        if not any(map(self._is_whole, trials)):
-            raise ValueError(
-                "no candidate got through all its folds: the search is empty, "
-                "or time_budget, the policy or an error ended every one"
-            )
-        if problems:
-            warnings.warn(
-                f"{plural(len(problems), 'fit')} failed, whose score is {self.error_score}. "
-                f"The first with:\n{problems[0]}",
-                FitFailedWarning,
-                stacklevel=5,
-            )
-        return scores[0]
 
 
 def _without_client(estimator: Any) -> Any:
     """A clone. LightGBM's estimators have their client as a parameter, which cannot be copied."""
     params = estimator.get_params(deep=False) if hasattr(estimator, "get_params") else {}
     if isinstance(params.get("client"), Client):
-        estimator = type(estimator)(**{**params, "client": None})
+        estimator = copy.copy(estimator)
+        estimator.client = None
     return clone(estimator)
+
+
+def _changed_settings() -> list[tuple[str, Any]]:
+    """The settings of scikit-learn that differ from its defaults, and may change a score."""
+    return [
+        (name, value)
+        for name, value in sorted(get_config().items())
+        if value != _global_config[name] and name not in ("display", "print_changed_only")
+    ]
 
 
 def _identity(search: Search) -> object:
@@ -343,6 +353,11 @@ def _open_runner(
         again: dict[str, Any] = {
             name: options.get(name) for name in ("policy", "num_trials", "time_budget", "client")
         }
-        return TrialRunner.restore(
+        runner = TrialRunner.restore(
             options["path"], objective, search=search, retry_errors=True, **again
         )
+    # To the runner, a candidate that raised has come to its end. Its cause may be gone by now.
+    for first, trial in _results.latest(runner.trials).items():
+        if _results.has_raised(trial):
+            runner.add_trial({**trial.config, REPEATS: first})
+    return runner

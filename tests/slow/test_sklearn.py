@@ -1,8 +1,10 @@
 """GangSearchCV, against scikit-learn's own search."""
 
 import asyncio
+import inspect
 import os
 import pickle
+import warnings
 
 import dask.array as da
 import dask.dataframe as dd
@@ -10,14 +12,16 @@ import joblib
 import numpy as np
 import pandas as pd
 import pytest
-from clusters import PATIENCE, start_cluster, until
+import sklearn
+from clusters import PATIENCE, TESTS, start_cluster, until
 from distributed import Client
 from scipy import sparse
-from sklearn.base import clone, is_classifier
+from sklearn.base import BaseEstimator, clone, is_classifier
 from sklearn.cluster import KMeans
 from sklearn.compose import make_column_transformer
 from sklearn.exceptions import FitFailedWarning
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import get_scorer
 from sklearn.model_selection import (
     GridSearchCV,
     GroupKFold,
@@ -26,7 +30,7 @@ from sklearn.model_selection import (
     StratifiedKFold,
     cross_val_score,
 )
-from sklearn.pipeline import make_pipeline
+from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.svm import SVC
 from trainables import is_free
@@ -82,6 +86,10 @@ ORDINARY = {
         (X.copy(), Y, {"ridge__sample_weight": WEIGHTS}),
     ),
     "kernel": ((SVC(kernel="precomputed"), {"C": [0.1, 9]}, {}), (X @ X.T, CLASSES, {})),
+    "kernel in the grid": (
+        (SVC(), {"kernel": ["precomputed"], "C": [0.1, 9]}, {"return_train_score": True}),
+        (X @ X.T, CLASSES, {}),
+    ),
     "no labels": ((KMeans(random_state=0), {"n_clusters": [2, 3]}, {"cv": 2}), (X, None, {})),
 }
 
@@ -253,7 +261,7 @@ def test_failed_fits_score_nan_or_raise(client):
     assert list(search.cv_results_["rank_test_score"]) == [2, 1]
     with pytest.raises(ValueError, match="'alpha' parameter of Ridge"):
         GangSearchCV(Ridge(), grid, error_score="raise").fit(X, Y)
-    with pytest.raises(ValueError, match="All the fits failed"):
+    with pytest.raises(ValueError, match="All the 5 fits failed"):
         GangSearchCV(Ridge(), {"alpha": [-1]}).fit(X, Y)
 
 
@@ -262,7 +270,10 @@ def test_failed_fits_score_nan_or_raise(client):
     [
         ({}, Y, "either param_grid or search"),
         ({"param_grid": {"alfa": [1]}}, Y, "Invalid parameter 'alfa'"),
-        ({"param_grid": ALPHAS, "n_jobs": 2}, Y, "takes no 'n_jobs'"),
+        ({"param_grid": ALPHAS, "n_jobs": 2}, Y, "'n_jobs'"),
+        ({"param_grid": ALPHAS, "mode": "min"}, Y, "takes no 'mode'"),
+        ({"param_grid": ALPHAS, "isolation": "box"}, Y, "isolation"),
+        ({"param_grid": ALPHAS, "error_score": "rise"}, Y, "error_score"),
         ({"param_grid": ALPHAS, "workers_per_fit": 0}, Y, "workers_per_fit"),
         ({"param_grid": ALPHAS, "scoring": "best"}, Y, "scoring"),
         ({"param_grid": ALPHAS}, Y[1:], "X has 240 rows, and y has 239"),
@@ -349,7 +360,7 @@ def test_a_lost_worker_costs_one_fold_and_never_the_pairing_of_rows(tmp_path):
 
     table = dd.from_pandas(FRAME.assign(y=Y), 3, sort=False)
     with start_cluster(1, processes=True) as cluster, Client(cluster, set_as_default=False) as own:
-        options = {"cv": 2, "max_failures": 1, "error_score": "raise", "client": own}
+        options = {"cv": 2, "error_score": "raise", "client": own}
         search = GangSearchCV(Ridge(), ALPHAS, scoring=dying_once(tmp_path / "first"), **options)
         search.fit(table[list("abcd")], table["y"])
         assert_same(search, GridSearchCV(Ridge(), ALPHAS, cv=2).fit(X, Y))
@@ -359,3 +370,262 @@ def test_a_lost_worker_costs_one_fold_and_never_the_pairing_of_rows(tmp_path):
         with pytest.raises(ValueError, match="got other rows than the first time"):
             search.fit(table[list("abcd")], table["y"])
         assert (tmp_path / "first").exists() and (tmp_path / "second").exists()
+
+
+def fitting(before):
+    """A Ridge that calls ``before(self)`` in each fit."""
+
+    class Hooked(Ridge):
+        def fit(self, X, y):
+            before(self)
+            return super().fit(X, y)
+
+    return Hooked()
+
+
+def test_lost_workers_never_change_the_winner(tmp_path, monkeypatch):
+    monkeypatch.setattr(_data, "_SMALL", 0)  # So the first worker takes the data with it.
+    log = tmp_path / "log"
+
+    def die_in(*fits):
+        def before(model):
+            with open(log, "a") as file:
+                file.write(f"{model.alpha} ")
+            if model.alpha == 0.01 and log.read_text().split().count("0.01") in fits:
+                os._exit(1)
+
+        log.write_text("")
+        return fitting(before)
+
+    with start_cluster(1, processes=True) as cluster, Client(cluster, set_as_default=False) as own:
+        # The second fold dies, and then the refit.
+        search = GangSearchCV(die_in(2, 4), ALPHAS, cv=2, client=own).fit(X, Y)
+        assert_same(search, GridSearchCV(Ridge(), ALPHAS, cv=2).fit(X, Y))
+        assert log.read_text().split().count("0.01") == 5
+
+        search = GangSearchCV(die_in(1, 2), ALPHAS, cv=2, client=own, max_failures=1)
+        with pytest.raises(dask_gang.WorkerLostError) as caught:
+            search.fit(X, Y)
+        assert "{'alpha': 0.01} was interrupted 2 times" in caught.value.__notes__[-1]
+        assert not hasattr(search, "best_params_")
+
+
+@pytest.mark.parametrize("error_score", [0, "raise"])
+def test_an_error_that_comes_of_a_lost_member_is_not_the_candidates(tmp_path, error_score):
+    mark = tmp_path / "killed"
+
+    def before(model):
+        """Like a library whose socket breaks before Dask has noticed anything."""
+        from distributed import get_client
+
+        if model.alpha == 0.01 and not mark.exists():
+            mark.touch()
+            (other,) = set(get_client().run(os.getpid).values()) - {os.getpid()}
+            os.kill(other, 9)
+            raise ConnectionResetError
+
+    with start_cluster(2, processes=True) as cluster, Client(cluster, set_as_default=False) as own:
+        options = {"cv": 2, "workers_per_fit": 2, "error_score": error_score, "client": own}
+        search = GangSearchCV(fitting(before), ALPHAS, **options).fit(X, Y)
+    assert_same(search, GridSearchCV(Ridge(), ALPHAS, cv=2).fit(X, Y))
+    assert mark.exists()
+
+
+def test_a_candidates_own_error_is_repeated_only_by_another_call(client, tmp_path):
+    log, mended = tmp_path / "log", tmp_path / "mended"
+
+    def before(model):
+        with open(log, "a") as file:
+            file.write(f"{model.alpha} ")
+        if model.alpha == 10 and not mended.exists():
+            raise KeyError("broken")
+
+    def fits():
+        words = log.read_text().split()
+        log.write_text("")
+        return words.count("10"), words.count("1")
+
+    model = fitting(before)
+    with pytest.warns(FitFailedWarning), pytest.warns(UserWarning, match="non-finite"):
+        results = GangSearchCV(model, ALPHAS, cv=2).fit(X, Y).cv_results_
+    assert fits() == (2, 2)
+    assert results["mean_fit_time"][0] > 0 and results["mean_score_time"][0] == 0
+
+    search = GangSearchCV(model, ALPHAS, cv=2, error_score="raise", path=tmp_path / "journal")
+    for expected in [(1, 2), (1, 0)]:
+        with pytest.raises(KeyError, match="broken"):
+            search.fit(X, Y)
+        assert fits() == expected
+    mended.touch()
+    assert_same(search.fit(X, Y), GridSearchCV(Ridge(), ALPHAS, cv=2).fit(X, Y))
+    assert fits() == (2, 0)
+
+    mended.unlink()
+    with pytest.raises(KeyError, match="broken"), pytest.warns(FitFailedWarning):
+        GangSearchCV(model, ALPHAS, cv=2, error_score=99).fit(X, Y)
+    assert fits() == (3, 2)  # It won, and its refit raised once.
+
+
+@pytest.mark.parametrize("kind", ["one", "several", "all"])
+def test_a_scorers_error_is_scored_and_warned_of_as_in_grid_search(client, kind):
+    def picky(model, x, y):
+        if model.alpha == 1 or kind == "all":
+            raise KeyError("picky")
+        return model.score(x, y)
+
+    options = {"scoring": {"a": picky, "b": "r2"}, "refit": "a"} if kind == "several" else {}
+    searches, warned = [], []
+    for kind_of_search in (GangSearchCV, GridSearchCV):
+        search = kind_of_search(Ridge(), ALPHAS, **{"scoring": picky, **options}, cv=2)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            searches.append(search.set_params(return_train_score=True).fit(X, Y))
+        warned.append(sorted((w.category.__name__, str(w.message)[:40]) for w in caught))
+    assert_same(*searches)
+    assert warned[0] == warned[1] and len(warned[0]) >= 6
+
+
+def test_a_score_that_is_no_number_raises(client):
+    with pytest.raises(ValueError, match="scoring must return a number"):
+        GangSearchCV(Ridge(), ALPHAS, scoring=lambda *_: "good").fit(X, Y)
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_fits_have_the_callers_settings_and_routed_metadata(client, asynchronous):
+    async def fit_async(search, **params):
+        address = client.scheduler.address
+        async with Client(address, asynchronous=True, set_as_default=False) as other:
+            return await search.set_params(client=other).fit(X, Y, **params)
+
+    with sklearn.config_context(enable_metadata_routing=True):
+        model = Ridge().set_fit_request(sample_weight="for_fit")
+        scoring = {
+            "weighted": get_scorer("r2").set_score_request(sample_weight="for_score"),
+            "plain": get_scorer("r2").set_score_request(sample_weight=False),
+        }
+        options = {"scoring": scoring, "refit": "plain", "cv": GroupKFold(2)}
+        params = {"for_fit": WEIGHTS, "for_score": WEIGHTS**9, "groups": GROUPS}
+        ours = GangSearchCV(model, ALPHAS, **options)
+        if asynchronous:
+            asyncio.run(fit_async(ours, **params))
+        else:
+            ours.fit(X, Y, **params)
+        assert_same(ours, GridSearchCV(model, ALPHAS, **options).fit(X, Y, **params))
+
+
+def test_settings_reach_the_refit_and_tell_searches_apart(client, tmp_path):
+    model = make_pipeline(StandardScaler(), Ridge())
+    search = GangSearchCV(model, {"ridge__alpha": [1]}, cv=2, path=tmp_path)
+    with sklearn.config_context(transform_output="pandas"):
+        assert hasattr(search.fit(X, Y).best_estimator_[-1], "feature_names_in_")
+    assert not hasattr(search.fit(X, Y).best_estimator_[-1], "feature_names_in_")
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("trainer", "params"),
+    [
+        ("xgboost", {"eval_set": [(X[::3], Y[::3])], "sample_weight_eval_set": [WEIGHTS[::3]]}),
+        ("xgboost", {"eval_set": [(da.from_array(X, 60), da.from_array(Y, 60)), (X, list(Y))]}),
+        ("lightgbm", {"eval_set": [(X[::3], Y[::3])], "eval_sample_weight": [WEIGHTS[::3]]}),
+        ("lightgbm", {"eval_X": X, "eval_y": Y}),
+    ],
+)
+def test_validation_sets_may_be_in_memory(client, trainer, params):
+    model = pair(trainer, False)[0]
+    if "eval_X" in params and "eval_X" not in inspect.signature(model.fit).parameters:
+        pytest.skip("this release of LightGBM has no eval_X")
+    options = {"cv": 2, "error_score": "raise", "workers_per_fit": 1 + (trainer == "xgboost")}
+    search = GangSearchCV(model, {"learning_rate": [0.5]}, **options).fit(X, Y, **params)
+    x, y = params.get("eval_set", [(X, Y)])[-1]
+    weights = WEIGHTS[::3] if len(x) < len(X) else None
+    error = np.average((search.predict(x) - y) ** 2, weights=weights)
+    *_, last = search.best_estimator_.evals_result_.values()
+    reported = last["rmse"][-1] ** 2 if trainer == "xgboost" else last["l2"][-1]
+    assert reported == pytest.approx(error, rel=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_grid_may_mix_distributed_and_ordinary_estimators(client):
+    distributed, local = pair("xgboost", False)
+    model, options = Pipeline([("last", Ridge())]), {"cv": 2, "error_score": "raise"}
+    ours = GangSearchCV(model, {"last": [distributed, Ridge()]}, **options).fit(X, Y)
+    theirs = GridSearchCV(model, {"last": [local, Ridge()]}, **options).fit(X, Y)
+    scores = [search.cv_results_["mean_test_score"] for search in (ours, theirs)]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-4)
+
+
+class Recorder:
+    def __init__(self):
+        self.calls = []
+
+    def setup(self, estimator, context):
+        self.calls.append("setup")
+
+    def teardown(self, estimator, context):
+        self.calls.append("teardown")
+
+    def on_fit_task_begin(self, estimator, context, *, X=None, y=None, metadata=None):
+        sums = [np.sum(v) for v in (X, y, (metadata or {}).get("sample_weight")) if v is not None]
+        self.calls.append(f"begin {context.task_name} {context.task_id} {sums}")
+
+    def on_fit_task_end(self, estimator, context):
+        self.calls.append(f"end {context.task_name} {context.task_id}")
+
+
+def test_callbacks_see_the_tasks_of_grid_search_on_the_client(client):
+    pytest.importorskip("sklearn.callback")
+    calls = []
+    for kind in (GangSearchCV, GridSearchCV):
+        search = kind(Ridge(), ALPHAS, cv=2).set_callbacks(recorder := Recorder())
+        clone(search).fit(X, Y, sample_weight=WEIGHTS)
+        calls.append(recorder.calls)
+    assert sorted(calls[0]) == sorted(calls[1]) and len(calls[0]) == 20
+
+    search = GangSearchCV(Ridge(), {"alpha": [-1]}, error_score="raise")
+    with pytest.raises(ValueError, match="alpha"):
+        search.set_callbacks(recorder := Recorder()).fit(X, Y)
+    assert recorder.calls[-1] == "teardown"
+
+
+def test_a_propagated_callback_can_stop_the_estimators_fit(client):
+    callback = pytest.importorskip("sklearn.callback")
+
+    class Stop:
+        max_propagation_depth = None
+
+        def setup(self, estimator, context): ...
+        def teardown(self, estimator, context): ...
+        def on_fit_task_begin(self, estimator, context): ...
+        def on_fit_task_end(self, estimator, context):
+            return True
+
+    class Rounds(callback.CallbackSupportMixin, BaseEstimator):
+        def __init__(self, most=1):
+            self.most = most
+
+        @callback.with_callbacks
+        def fit(self, X, y):
+            context, self.rounds_ = self._init_callback_context(max_subtasks=self.most), 0
+            while self.rounds_ < self.most:
+                self.rounds_ += 1
+                if context.subcontext().call_on_fit_task_end(estimator=self):
+                    break
+            return self
+
+        def score(self, X, y):
+            return self.rounds_
+
+    search = GangSearchCV(Rounds(), {"most": [3, 9]}, cv=2).set_callbacks(Stop()).fit(X, Y)
+    assert list(search.cv_results_["mean_test_score"]) == [1, 1]
+    assert search.best_estimator_.rounds_ == 1
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_a_search_that_an_earlier_release_fitted_opens_and_fits_again(client):
+    search = pickle.loads((TESTS / "samples" / "search-0.2.0.pickle").read_bytes())
+    x = np.arange(24.0).reshape(12, 2) ** 0.5
+    assert search.best_params_ == {"alpha": 0.01} and search.get_params()["max_concurrent"] == 1
+    assert search.predict(x[:2]) == pytest.approx([1.98530439, 4.88752437])
+    assert clone(search).fit(x, x @ [1, 2]).best_score_ == pytest.approx(search.best_score_)
