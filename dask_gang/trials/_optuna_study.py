@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from dask_gang.trials._extras import require
+from dask_gang.trials._snapshots import snapshot
 from dask_gang.trials._storage import values
 from dask_gang.trials._trial import Origin
 
@@ -50,15 +51,19 @@ class Study:
         return None if self._was_stopped else self._study.ask()
 
     def suggest(self, asked: optuna.Trial) -> Mapping[str, Any]:
-        """The configuration of a trial."""
-        if not isinstance(self._space, Mapping):
-            config = self._space(asked)
-            return asked.params if config is None else config
-        # This is what Study.ask does with distributions, but it suits a reopened trial as well.
-        return {
-            name: asked._suggest(name, entry) if self._is_distribution(entry) else entry
-            for name, entry in self._space.items()
-        }
+        """The configuration of a trial, apart from the space and from the study's record."""
+        config: Mapping[str, Any] | None
+        if isinstance(self._space, Mapping):
+            # This is what Study.ask does with distributions, but it suits a reopened trial as well.
+            config = {
+                name: asked._suggest(name, entry) if self._is_distribution(entry) else entry
+                for name, entry in self._space.items()
+            }
+            return snapshot(config)
+        if (config := self._space(asked)) is None:
+            return asked.params
+        # The function may change an object for its next trial. A choice must stay itself, though.
+        return snapshot(config, objects=True, keep=self.frozen(asked).params.values())
 
     def tell(self, asked: optuna.Trial, value: float | None, state: Any) -> None:
         with self._hearing_stop():

@@ -11,6 +11,7 @@ from typing import Any
 
 from dask_gang._arguments import finite_number, whole_number
 from dask_gang.trials._policies import Decision, Inherit, Rungs
+from dask_gang.trials._snapshots import snapshot
 from dask_gang.trials._trial import Trial
 
 #: How often a value is drawn anew, and the factors by which a number changes otherwise.
@@ -31,6 +32,7 @@ class PBT(Rungs):
     mutations : dict
         For each key of the configuration that may change: a list of choices, a ``(low, high)``
         tuple, a function that draws a value, or a function from the old value to a new one.
+        That function gets a copy, which it may change.
     quantile : float
         The share of the trials that count as weakest, and as strongest. At most 0.5.
     seed : int, optional
@@ -66,7 +68,7 @@ class PBT(Rungs):
             raise ValueError(
                 f"mutations names {missing[0]!r}, which the configuration of trial {trial.id} lacks"
             )
-        result["config"] = dict(trial.config)
+        result["config"] = snapshot(trial.config)
         if len(trial.results) % self.interval:
             return Decision.CONTINUE
         self._rung_of(trial).enter(trial.id, trial._settings.cost(result))
@@ -101,7 +103,7 @@ class PBT(Rungs):
             name: _mutator(name, given)(parent.config[name], chance)
             for name, given in self.mutations.items()
         }
-        return Inherit(parent, {**parent.config, **changes})
+        return Inherit(parent, snapshot({**parent.config, **changes}))
 
 
 Mutator = Callable[[Any, random.Random], Any]
@@ -110,9 +112,14 @@ Mutator = Callable[[Any, random.Random], Any]
 def _mutator(name: str, given: Any) -> Mutator:
     what = f"mutations[{name!r}]"
     if callable(given):
+
+        def call(*old: Any) -> Any:
+            # The function may change its argument, and may keep and change what it returns.
+            return snapshot(given(*snapshot(old, objects=True, large=True)), objects=True)
+
         if _needs_an_argument(given):
-            return lambda old, chance: given(old)
-        return lambda old, chance: _scaled(old, chance, given, -math.inf, math.inf)
+            return lambda old, chance: call(old)
+        return lambda old, chance: _scaled(old, chance, call, -math.inf, math.inf)
     if isinstance(given, tuple) and len(given) == 2 and all(map(_is_number, given)):
         low, high = given
         if not finite_number(low, what) < finite_number(high, what):

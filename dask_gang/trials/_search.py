@@ -12,6 +12,7 @@ from typing import Any
 
 from dask_gang.trials._experiment import Experiment
 from dask_gang.trials._optuna import OptunaSearch, OptunaSource
+from dask_gang.trials._snapshots import snapshot
 from dask_gang.trials._storage.journal import JournalError
 from dask_gang.trials._trial import Origin, Shape, Trial
 
@@ -32,7 +33,7 @@ def check_search(search: object) -> None:
 class SearchReader:
     """Adds trials from a search to an experiment. Once made, it is used on the client's loop.
 
-    It calls ``answered``, on the search's thread, each time that the search has done something.
+    The reader calls ``answered``, on the search's thread, after each call of the search.
     """
 
     def __init__(
@@ -56,7 +57,10 @@ class SearchReader:
             self._next = self._optuna.ask
             experiment.on_end = self._tell
         elif search is not None:
-            draws = zip(islice(search, len(earlier), None), repeat(Origin()))
+            # A generator may change an object for its next configuration. A collection is made
+            # already, and its objects stay themselves, so that they compare equal to the caller's.
+            copy = partial(snapshot, objects=not isinstance(search, Sized))
+            draws = zip(map(copy, islice(search, len(earlier), None)), repeat(Origin()))
             self._next = partial(next, draws, None)
         self._has_begun = False
         #: The search's last answer stays here until the experiment has taken it.
