@@ -216,14 +216,14 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
 
     def _fit(self, X: Any, y: Any, params: dict[str, Any], client: Client) -> Iterator[TrialRunner]:
         """Do all that blocks, and yield each runner for the caller to run."""
+        scorer, main_score = self._get_scorers()
         estimator, candidates = _without_client(self.estimator), self.search
         if candidates is None:
             candidates = list(ParameterGrid(self.param_grid))
         listed = candidates if isinstance(candidates, list | tuple) else []
         # Making them all also finds a misspelt name, which is the caller's error and no fit's.
-        kinds = {_data.takes_collections(candidate(estimator, one)) for one in listed or [{}]}
-        is_spread = True in kinds
-        scorer, main_score = self._get_scorers()
+        kinds = {_data.takes_collections(candidate(estimator, one)) for one in listed}
+        is_spread = any(kinds) if listed else _data.takes_collections(estimator)
         given = _data.as_collection(X, self.workers_per_fit) if is_spread else X
         loaded, y, params = load(given, y, params, client, is_own=given is not X)
         local = _data.LocalData(loaded, client)

@@ -56,14 +56,18 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Unlike ``copy.deepcopy``, a pickler can leave out values by their kind, at any depth."""
 
     def __init__(self, file: io.BytesIO, shared: dict[int, object], objects: bool, large: bool):
-        # With protocol 5, an array's data would come as a buffer that equals only itself.
-        super().__init__(file, protocol=4)
+        super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
         self._shared = shared
         self._copies_objects = objects
         self._copies_large = large
 
     def persistent_id(self, value: object) -> int | None:
-        if type(value) in _ATOMS or not self._is_shared(value):
+        # An array's data comes as a PickleBuffer, which is copied though it equals only itself.
+        if (
+            type(value) in _ATOMS
+            or type(value) is pickle.PickleBuffer
+            or not self._is_shared(value)
+        ):
             return None
         self._shared[id(value)] = value
         return id(value)
