@@ -1,6 +1,8 @@
 """What reports and checkpoints cost a rank and the scheduler."""
 
 import asyncio
+import os
+import pickle
 import statistics
 import tempfile
 import time
@@ -39,6 +41,56 @@ def save_and_load(rank):
     return len(rank.checkpoint)
 
 
+def store_and_compare(rank, folder):
+    """For 400 MB, the medians of: a checkpoint, a plain file, `wait=False`, and a copy."""
+    state = {"weights": np.random.default_rng(0).random(50_000_000)}
+
+    def plain():
+        with open(f"{folder}/plain", "wb") as file:
+            pickle.dump(state, file, protocol=5)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def in_background():
+        took = seconds(lambda: rank.report({}, checkpoint=state, wait=False))
+        rank.report({}, checkpoint="the last one has been stored")
+        return took
+
+    def round():
+        stored = seconds(lambda: rank.report({}, checkpoint=state))
+        rank.report({}, checkpoint="the last one has been deleted")
+        written = seconds(plain)
+        os.remove(f"{folder}/plain")
+        return stored, written, in_background(), seconds(state["weights"].copy)
+
+    return [statistics.median(times) for times in zip(*(round() for _ in range(5)), strict=True)]
+
+
+def direct(client):
+    with tempfile.TemporaryDirectory() as folder:
+        process = psutil.Process()
+        before = most = process.memory_info().rss
+
+        def work():
+            nonlocal most
+            job = submit_gang(store_and_compare, folder, path=f"file://{folder}/run")
+            while not job.done():
+                most = max(most, process.memory_info().rss)
+                time.sleep(0.02)
+            return job.result()[0]
+
+        (stored, written, stalled, copied), added, _, _ = watched(client, work)
+    for what, ours, plain in [
+        ("Storing 400 MB to `file://`, against a plain pickle, write and fsync", stored, written),
+        ("The stall of `wait=False` for it, against one copy in memory", stalled, copied),
+    ]:
+        measured = f"{ours / plain:.2f}x ({ours:.2f} s against {plain:.2f} s)"
+        report(what, measured, "at most 2x", ours <= 2 * plain)
+    own = (most - before) / 1e6
+    measured = f"{own:.0f} MB and {added:.0f} MB"
+    report("What the caller and the scheduler add", measured, "under 50 MB", max(own, added) < 50)
+
+
 async def watch(dask_scheduler):
     """Note the longest pause of the loop and the most memory, until ``watching`` is false."""
     process, pause = psutil.Process(), 0
@@ -65,6 +117,7 @@ def watched(client, work):
 def main():
     with separate_client(1) as client, tempfile.TemporaryDirectory() as path:
         submit_gang(flood, 1000).result()
+        direct(client)
         (each,), added, _, cpu = watched(client, lambda: submit_gang(flood, REPORTS).result())
         report("A report, in a tight loop", f"{each * 1e6:.0f} µs", "under 100 µs", each < 1e-4)
         (each,) = submit_gang(trickle).result()

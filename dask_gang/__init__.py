@@ -15,6 +15,7 @@ from dask_gang._version import __version__ as __version__
 __all__ = [
     "CheckpointError",
     "DeadlockError",
+    "Folder",
     "Gang",
     "GangError",
     "GangPlugin",
@@ -74,6 +75,7 @@ if TYPE_CHECKING:
     from dask_gang._plugin import GangPlugin, dask_setup
     from dask_gang._pool import Pool, actor_index, schedule
     from dask_gang._readiness import is_ready, on_done, ready
+    from dask_gang._storage.folder import Folder
     from dask_gang._tasks import (
         Handle,
         as_completed,
@@ -109,6 +111,7 @@ else:
         "_plugin": ("GangPlugin", "dask_setup"),
         "_pool": ("Pool", "actor_index", "schedule"),
         "_readiness": ("is_ready", "on_done", "ready"),
+        "_storage.folder": ("Folder",),
         "_tasks": (
             "Handle",
             "as_completed",

@@ -49,6 +49,8 @@ class RunRanks(Acquire):
     datasets: Sequence[Dataset]
     #: Whether it is a ``launch``, whose ranks are processes in any gang.
     program: bool = False
+    #: If the ranks store checkpoints themselves: a pickle of the store, and the files' prefix.
+    storage: tuple[bytes, str] | None = None
 
 
 class QuietFor(Question[float]):
@@ -98,6 +100,8 @@ class OpenRank(Message):
     preempted: bool = False
     #: Ranks use the connections of their gang's last run again if this is the same.
     mesh: str = ""
+    #: As in `RunRanks`.
+    storage: tuple[bytes, str] | None = None
 
     @property
     def id(self) -> str:
@@ -114,8 +118,10 @@ class Pulse(Message):
     """With a ``stall_timeout``: the rank is alive, and has entered so many collectives."""
 
     id: str
-    #: None while it imports libraries, which is a part of starting.
+    #: None while it imports libraries, which is a part of starting, and once it has returned.
     collectives: int | None
+    #: Whether it is writing or reading a checkpoint itself.
+    is_moving: bool = False
 
 
 class Waiting(Message):

@@ -74,8 +74,23 @@ class Job(Future[list[T]]):
 
     @property
     def checkpoint(self) -> Any:
-        """A copy of the latest checkpoint, or None."""
-        return self._progress.checkpoint
+        """A copy of the latest checkpoint, or None. Of several ranks' own, that of the first."""
+        return self._progress.load()
+
+    @property
+    def best_checkpoint(self) -> Any:
+        """The same for the checkpoint whose report has the best ``metric``."""
+        return self._progress.load(best=True)
+
+    @property
+    def checkpoints(self) -> list[Any]:
+        """What each rank gave for the latest checkpoint, as in `Rank.checkpoints`."""
+        return list(self._progress.load(every=True))
+
+    @property
+    def best_checkpoints(self) -> list[Any]:
+        """The same for the best."""
+        return list(self._progress.load(best=True, every=True))
 
     def __repr__(self) -> str:
         name = "" if self.name is None else f" '{printable(self.name)}'"

@@ -22,6 +22,14 @@ class SubmitJob(Reserve):
     retries: int
     #: With ``min_size``, it grows once more workers have been free for this long.
     grow_after: float | None
+    #: As in `RunRanks`, and whether several ranks gave the checkpoint from which it starts.
+    storage: tuple[bytes, str] | None
+    is_sharded: bool
+    has_path: bool
+
+    @property
+    def may_repeat(self) -> bool:
+        return bool(self.retries or self.spec["preemptible"] or self.spec["min_size"])
 
 
 class CancelJob(Message):

@@ -45,6 +45,7 @@ from dask_gang._jobs.names import WorkerNames
 from dask_gang._leases.lease import Lease
 from dask_gang._leases.messages import LeaseGranted, Preempting
 from dask_gang._leases.scheduler import LeaseService
+from dask_gang._reports.commits import Commits
 from dask_gang._reports.scheduler import ReportService
 from dask_gang._spec import named_workers
 from dask_gang._text import plural
@@ -83,6 +84,7 @@ class ScheduledJob(Receiver):
         self._lease: Lease | None = None
         self._has_lease = self._has_begun = False
         self._drained = asyncio.Event()
+        self._commits: Commits | None = None
         #: How many workers it got last, and the member that has each partition.
         self._size: int | None = None
         self._homes: Sequence[str] = ()
@@ -250,9 +252,6 @@ class ScheduledJob(Receiver):
                 raise
 
     def _check_data(self) -> None:
-        spec = self._request.spec
-        may_repeat = bool(self._request.retries or spec["preemptible"] or spec["min_size"])
-
         assert self._lease is not None
         self._data_check.on_missing = partial(
             self._hub.service(ExclusionService).admit, self._lease.id
@@ -260,7 +259,7 @@ class ScheduledJob(Receiver):
 
         async def check() -> None:
             try:
-                await self._data_check.run(may_repeat)
+                await self._data_check.run(self._request.may_repeat)
             except Exception as error:
                 self._handle(event_for(error), Ended(self.id, to_problem(error)))
             else:
@@ -273,11 +272,16 @@ class ScheduledJob(Receiver):
         assert lease is not None
         self._has_begun = True
         self.peer.send(messages.AttemptBegan(self.id, lease.names, time.time()))
+        if request.spec["size"] or request.may_repeat or request.has_path:
+            # A rank that resumes needs the partitions that it had, wherever Dask has put them now.
+            self._homes = [lease.names[n % lease.count] for n in range(len(request.parts))]
         datasets = as_datasets(
             {None: Parts(tuple(map(tuple, request.parts)), request.zipped, tuple(self._homes))}
         )
-        run = RunRanks(request.call, request.inputs, datasets)
-        self._hub.service(RunService).start(lease, run, next(self._attempt_numbers))
+        run = RunRanks(request.call, request.inputs, datasets, storage=request.storage)
+        is_sharded = request.is_sharded if self._commits is None else self._commits.is_sharded
+        number = next(self._attempt_numbers)
+        self._commits = self._hub.service(RunService).start(lease, run, number, is_sharded).commits
         room = None
         if lease.spec["min_size"] and lease.gang is None and request.grow_after is not None:
             room = Room(request.grow_after)
@@ -328,7 +332,7 @@ class ScheduledJob(Receiver):
         if self._lease is not None and self._lease.outcome != self._life.state.name.lower():
             self._record_outcome(self._lease)  # It has ended between two attempts.
         # A lease that drains keeps the job, and the call may be large.
-        self._request.call = b""
+        self._request.call, self._request.storage = b"", None
         if self._news is not None:
             self._pass_on(self._news)
 

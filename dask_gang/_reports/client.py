@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import asyncio
 import pickle
+import zlib
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from typing import Any, cast
 
 from dask_gang._bulk.client import Transfers
-from dask_gang._bulk.packing import Packed
+from dask_gang._bulk.packing import Bulk
 from dask_gang._channel.messages import Receiver, handles
-from dask_gang._errors import GangError
+from dask_gang._errors import CheckpointError, GangError
 from dask_gang._reports import messages, transfer
 from dask_gang._reports.progress import Progress
 from dask_gang._runtime import payload
-
-#: For how many seconds another rank's checkpoint waits for the report of rank 0 that goes with it.
-_LAG = 0.5
+from dask_gang._storage.folder import check_no_clash
+from dask_gang._storage.runs import Saved
+from dask_gang._storage.store import Blob
 
 
 class Inbox(Receiver):
     """Puts what the ranks send into a `Progress` that has just begun an attempt.
 
-    ``fail`` is called if a report cannot be taken, since its rank waits for no answer.
+    ``fail`` gets an error of which no rank would hear.
     """
 
     def __init__(
@@ -34,13 +34,20 @@ class Inbox(Receiver):
         self._fail = fail
         self._attempt = progress.attempt
         self._base = len(progress.reports)
-        #: Every rank starts from this one, even if a quicker rank has replaced it by then.
-        self._start = transfer.offer(progress.data)
-        #: The later ones that ranks may be fetching.
-        self._offers: dict[int, object] = {}
-        self._arrived = asyncio.Event()
-        #: Whether rank 0 seems to report as often as the ranks that give checkpoints.
-        self._in_step = True
+        self._start = progress.start
+        #: The large pieces that ranks may be fetching. Those of one step are offered only once.
+        self._offers: dict[Saved, dict[int, bytes | Bulk]] = {}
+        self._fetching: dict[int, Saved] = {}
+        #: The last change to the store. Each waits for the one before.
+        self._last: asyncio.Task[bytes] | None = None
+
+    async def settle(self) -> None:
+        """Wait for the commits that have been asked for."""
+        if self._last is not None and not self._last.done():
+            await asyncio.wait([self._last])
+
+    def close(self) -> None:
+        self._offers, self._fetching, self._start = {}, {}, None
 
     @handles(messages.Reports)
     def _on_reports(self, message: messages.Reports) -> None:
@@ -51,35 +58,93 @@ class Inbox(Receiver):
             self._fail(payload.caused_by(cause, "a report cannot be unpickled here:"))
         else:
             self._progress.add(reports)
-            self._arrived.set()
 
     @handles(messages.Acknowledge)
-    def _on_acknowledge(self, message: messages.Acknowledge) -> bytes | Awaitable[bytes]:
+    def _on_acknowledge(self, message: messages.Acknowledge) -> bytes:
         return b""
 
     @handles(messages.GetCheckpoint)
-    def _on_get(self, message: messages.GetCheckpoint) -> Packed:
-        offered = self._start
-        if message.latest:
-            offered = self._offers[message.rank] = transfer.offer(self._progress.data)
-        return offered if isinstance(offered, bytes) else offered.reference
+    def _on_get(self, message: messages.GetCheckpoint) -> messages.Offer:
+        if (saved := self._progress.latest if message.latest else self._start) is None:
+            return 0, {}
+        ranks = _pieces_for(saved, message)
+        if self._progress.store.is_shared:
+            return saved.size, {rank: (None, saved.pieces[rank][:3]) for rank in ranks}
+        self._fetching[message.rank] = saved
+        self._offers = {one: self._offers.get(one, {}) for one in self._fetching.values()}
+        offers = self._offers[saved]
+        for rank in set(ranks) - offers.keys():
+            offers[rank] = transfer.offer(saved.pieces[rank].data)
+        return saved.size, {rank: (transfer.packed(offers[rank]), None) for rank in ranks}
 
-    @handles(messages.CommitCheckpoint)
-    async def _on_commit(self, message: messages.CommitCheckpoint) -> bytes:
-        self._offers.pop(message.rank, None)
-        data = await transfer.receive(self._transfers, message.checkpoint)
-        covered = self._base + message.count
-        if self._in_step and len(self._progress.reports) < covered:
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._reach(covered), _LAG)
-            self._in_step = len(self._progress.reports) >= covered
-        try:
-            await self._progress.off_loop(self._progress.commit, self._attempt, data, covered)
-        except GangError as error:
-            return payload.dump_error(error)
-        return b""
+    @handles(messages.CommitStep)
+    def _on_commit(self, message: messages.CommitStep) -> Awaitable[bytes]:
+        pieces = {rank: messages.Piece(*piece) for rank, piece in sorted(message.pieces.items())}
+        # They are taken now, since the attempt may have ended when their turn comes.
+        sent = {rank: transfer.take(self._transfers, piece.sent) for rank, piece in pieces.items()}
+        listings = [
+            (rank, piece.files) for rank, piece in pieces.items() if piece.files is not None
+        ]
 
-    async def _reach(self, count: int) -> None:
-        while len(self._progress.reports) < count:
-            self._arrived.clear()
-            await self._arrived.wait()
+        async def commit() -> None:
+            check_no_clash(listings)
+            blobs = {
+                rank: await self._blob(piece, sent.pop(rank), compared=len(pieces) > 1)
+                for rank, piece in pieces.items()
+            }
+            covered, is_folder = self._base + message.reports, len(listings) == len(pieces)
+            step = Saved(covered, message.size, blobs, is_folder, message.presumed)
+            await self._progress.off_loop(self._progress.commit, self._attempt, step)
+
+        return asyncio.shield(self._in_turn(commit, message.is_awaited))
+
+    @handles(messages.Retract)
+    def _on_retract(self, message: messages.Retract) -> None:
+        retract = self._progress.retract
+        self._in_turn(lambda: self._progress.off_loop(retract, self._attempt), is_awaited=False)
+
+    @handles(messages.DropPieces)
+    def _on_drop(self, message: messages.DropPieces) -> None:
+        """Those that the ranks have stored themselves go with the next sweep."""
+        for piece in message.pieces:
+            transfer.take(self._transfers, messages.Piece(*piece).sent)
+
+    async def _blob(self, piece: messages.Piece, views: list[memoryview], compared: bool) -> Blob:
+        if piece.stored is not None:
+            return Blob(*piece.stored)
+        data = await transfer.join(views)
+        checksum = await asyncio.to_thread(zlib.crc32, data) if compared else 0
+        return Blob("", len(data), checksum, data)
+
+    def _in_turn(
+        self, change: Callable[[], Awaitable[None]], is_awaited: bool
+    ) -> asyncio.Task[bytes]:
+        async def in_turn(before: asyncio.Task[bytes] | None) -> bytes:
+            if before is not None and not before.done():
+                await asyncio.wait([before])
+            del before  # Or each task would keep all the earlier ones.
+            try:
+                await change()
+            except GangError as error:
+                if isinstance(error, CheckpointError) and not is_awaited:
+                    self._fail(error)
+                return payload.dump_error(error)
+            return b""
+
+        self._last = asyncio.create_task(in_turn(self._last))
+        return self._last
+
+
+def _pieces_for(saved: Saved, asker: messages.GetCheckpoint) -> list[int]:
+    """The ranks whose pieces make the checkpoint of the one that asks."""
+    ranks = sorted(saved.pieces)
+    if asker.every or saved.is_folder or len(ranks) == 1:
+        return ranks
+    if asker.size == saved.size:
+        return [rank for rank in ranks if rank == asker.rank]
+    if len(ranks) == saved.size and len({blob[1:3] for blob in saved.pieces.values()}) == 1:
+        return ranks[:1]  # All have given the same.
+    raise CheckpointError(
+        f"each of {len(ranks)} ranks has given a checkpoint of its own, and this gang has "
+        f"{asker.size}. Build this rank's state from rank.checkpoints, which has them all."
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from dask_gang._bulk.packing import Packed
 from dask_gang._channel.messages import Addressed, Question
@@ -13,7 +14,26 @@ Summary = Mapping[str, bool | int | float | str | None]
 Sent = bytes | str
 
 
-class FromRank(Addressed):
+#: The name, size and checksum of a file that a rank writes or reads itself.
+Stored = tuple[str, int, int]
+#: How many ranks made a checkpoint, and for some of them where their piece is to be had.
+Offer = tuple[int, Mapping[int, tuple[Packed | None, Stored | None]]]
+
+
+class Piece(NamedTuple):
+    """One rank's checkpoint, which it has either sent or stored. It arrives as a plain tuple."""
+
+    sent: Sent | None
+    stored: Stored | None
+    #: None unless it is a `Folder`, and then the checksums of its files.
+    files: Mapping[str, int] | None
+
+
+class AboutRanks(Addressed):
+    """The owner's `Inbox` takes it."""
+
+
+class FromRank(AboutRanks):
     """The scheduler passes it on only while ``lease`` is held, which fences earlier attempts."""
 
     lease: str
@@ -35,19 +55,20 @@ class Acknowledge(FromRank, Question[bytes | None]):
     """The answer, empty or a pickled error, comes when the owner has all that was sent before."""
 
 
-class CommitCheckpoint(FromRank, Question[bytes | None]):
+class GiveCheckpoint(FromRank, Question[bytes | None]):
     """The answer is empty or a pickled error."""
 
-    checkpoint: Sent
-    #: It came with this report of the rank, counted from 1.
-    count: int
+    #: The `Position` of the report that it came with.
+    at: tuple[int, int, int]
+    piece: Piece
 
 
-class GetCheckpoint(FromRank, Question[Packed | None]):
-    """The answer is empty if there is none."""
-
+class GetCheckpoint(FromRank, Question[Offer | None]):
     #: Whether it wants the latest checkpoint, and not the one from which the attempt started.
     latest: bool
+    #: How many ranks there are now, and whether it wants the piece of each that there was.
+    size: int
+    every: bool
 
 
 class EndRound(FromRank, Question[bytes | None]):
@@ -57,3 +78,32 @@ class EndRound(FromRank, Question[bytes | None]):
     round: int
     metrics: Mapping[str, float]
     checkpoint: Sent | None
+
+
+# From the scheduler
+
+
+class GetPosition(Question[tuple[int, int, int] | None]):
+    """``id`` is that of a rank's host. The answer is None if that has ended."""
+
+    id: str
+
+
+class CommitStep(AboutRanks, Question[bytes | None]):
+    """These pieces make a whole checkpoint. The answer is empty or a pickled error."""
+
+    #: How many of the attempt's reports it covers, and how many ranks there are.
+    reports: int
+    size: int
+    pieces: Mapping[int, Piece]
+    presumed: bool
+    #: Whether a rank waits for the answer, and so would raise the error.
+    is_awaited: bool
+
+
+class DropPieces(AboutRanks):
+    pieces: Sequence[Piece]
+
+
+class Retract(AboutRanks):
+    """What was committed in this attempt has turned out not to be whole."""

@@ -3,59 +3,144 @@
 from __future__ import annotations
 
 import asyncio
+import logging
+import math
 import os
 import pickle
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
-from dask_gang._errors import GangError
+from dask_gang._errors import CheckpointError, GangError
+from dask_gang._reports import values
 from dask_gang._reports.callbacks import Callbacks
-from dask_gang._storage.runs import RunFolder
+from dask_gang._storage import folder
+from dask_gang._storage.runs import Contents, RunFolder, Saved
+from dask_gang._storage.store import Blob, CheckpointStore
+
+logger = logging.getLogger("dask_gang")
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """Which checkpoints are kept beside the latest. Without a metric, those that were so far."""
+
+    metric: str | None = None
+    mode: str = "min"
+    keep: int = 0
+
+    def cost(self, reports: list[dict[str, Any]], saved: Saved) -> float:
+        """Lower is better. It is NaN if the report of the checkpoint has no such number."""
+        if self.metric is None or not 0 < saved.covered <= len(reports):
+            return math.nan
+        score = values.score(reports[saved.covered - 1], self.metric)
+        return score if self.mode == "min" else -score
+
+    def best(self, reports: list[dict[str, Any]], before: list[Saved], new: Saved) -> list[Saved]:
+        """The best first, and of equals the earliest."""
+        if self.metric is None:
+            return before
+        costs = {saved: self.cost(reports, saved) for saved in (*before, new)}
+        ranked = sorted((s for s in costs if not math.isnan(costs[s])), key=costs.__getitem__)
+        # Under a misspelled metric, what an earlier run has kept must not be lost.
+        return [*ranked, *(saved for saved in before if saved not in ranked)][: self.keep]
+
+
+@dataclass
+class _Kept:
+    latest: Saved | None = None
+    best: list[Saved] = field(default_factory=list)
+
+    @property
+    def files(self) -> set[str]:
+        return {name for saved in (self.latest, *self.best) if saved for name in saved.files}
+
+
+_NO_RANKING = Ranking()
 
 
 class Progress:
-    """The reports, and the latest checkpoint with how many of them it covers.
+    """The reports, the latest checkpoint and the best ones.
 
-    Any thread may call it. With a folder, `commit` and `close` wait for the disk.
+    Any thread may call it. Unless its store is in memory, most methods wait for that.
     """
 
     def __init__(
-        self, callbacks: Callbacks | None = None, path: str | os.PathLike[str] | None = None
+        self,
+        callbacks: Callbacks | None = None,
+        store: CheckpointStore | None = None,
+        ranking: Ranking = _NO_RANKING,
     ) -> None:
+        self.store = store or CheckpointStore()
         self.reports: list[dict[str, Any]] = []
-        #: The pickle of the latest checkpoint. It is replaced, and never changed.
-        self.data: bytes | memoryview | None = None
         self.attempt = -1
         #: For each attempt that went on from earlier reports, how many of them there were.
         self.resumptions: list[int] = []
-        self.folder = None if path is None else RunFolder(path)
+        #: What it has now, and had when the attempt began. Neither is changed, only replaced.
+        self._kept = self._at_start = _Kept()
+        self._folder = None if self.store.in_memory else RunFolder(self.store)
+        self._identity: Mapping[str, str] = {}
+        self._ranking = ranking
         self._callbacks = callbacks
-        #: The first guards the attributes. The second is held while the disk is written.
+        #: The first guards the attributes. The second is held while the store is written.
         self._lock, self._writing = threading.Lock(), threading.Lock()
-        self._closed = False
-        if self.folder is not None:
-            try:
-                self.data, self.reports = self.folder.read()
-            except BaseException:
-                self.folder.close()
-                raise
-        #: How many reports the checkpoint covers, and how many the folder has as they are here.
-        self.covered = self._stored = len(self.reports)
+        self._closed = self._has_warned = False
+        #: How many reports the folder has as they are here, and the attempt of its last sweep.
+        self._stored, self._swept = 0, -1
+
+    def open(self, identity: Mapping[str, str], accept: Callable[[Contents], None]) -> None:
+        """Take the folder, and go on from what it has, unless ``accept`` raises for that."""
+        assert self._folder is not None
+        contents, self._identity = self._folder.open(accept), identity
+        self.reports, self._stored = contents.reports, len(contents.reports)
+        # The latest may be among the best too, and is the only one that has been read.
+        latest = contents.latest
+        best = [latest if latest and s.files == latest.files else s for s in contents.best]
+        if latest is not None and self._ranking.metric is not None:
+            best = self._ranking.best(self.reports, [s for s in best if s is not latest], latest)
+        self._kept = _Kept(latest, best)
 
     @property
-    def checkpoint(self) -> Any:
-        """A copy of its own for each caller, or None."""
-        data = self.data
-        return None if data is None else pickle.loads(data)
+    def latest(self) -> Saved | None:
+        return self._kept.latest
+
+    @property
+    def start(self) -> Saved | None:
+        """Every rank starts from this one, even if a quicker rank has replaced it by then."""
+        return self._at_start.latest
+
+    @property
+    def prefix(self) -> str:
+        """How the names of the files of this run's checkpoints begin. The attempt comes next."""
+        return "" if self._folder is None else f"checkpoints/{self._folder.epoch}"
+
+    def load(self, *, best: bool = False, every: bool = False) -> Any:
+        """A copy of the latest or the best checkpoint, or with ``every`` of each rank's piece."""
+        while True:
+            kept = self._kept
+            saved = next(iter(kept.best), None) if best else kept.latest
+            if saved is None:
+                return [] if every else None
+            ranks = list(saved.pieces) if every or saved.is_folder else [min(saved.pieces)]
+            try:
+                found = {rank: pickle.loads(self.store.read(saved.pieces[rank])) for rank in ranks}
+            except CheckpointError:
+                if kept is self._kept:  # Or a commit has just replaced it.
+                    raise
+            else:
+                return assemble(found, saved.size, every)
 
     def begin(self) -> None:
         """Start an attempt. It will replay what came after the checkpoint, so that is dropped."""
         with self._lock:
             self.attempt += 1
-            del self.reports[self.covered :]
+            self._at_start = self._kept
+            del self.reports[0 if self.latest is None else self.latest.covered :]
             kept = len(self.reports)
-            self.covered, self._stored = min(self.covered, kept), min(self._stored, kept)
+            self._stored = min(self._stored, kept)
             self.resumptions = [at for at in (*self.resumptions, kept) if 0 < at <= kept]
 
     def add(self, reports: list[dict[str, Any]]) -> None:
@@ -63,39 +148,114 @@ class Progress:
         if self._callbacks is not None:
             self._callbacks.put(reports)
 
-    def commit(self, attempt: int, data: bytes | memoryview, covered: int) -> None:
+    def commit(self, attempt: int, step: Saved) -> None:
+        """Make a step the latest. Its pieces have data, or else the ranks have stored them."""
         with self._writing:
-            with self._lock:
-                self._check(attempt)
-                # A rank that is behind may give a checkpoint that covers less than the last.
-                kept = self._stored = min(self._stored, covered)
-                new = [] if self.folder is None else self.reports[kept:covered]
-            if self.folder is not None:
-                self.folder.commit(attempt, data, kept, new)
-            with self._lock:
-                # The next attempt may have begun from the checkpoint before. The folder is whole
-                # all the same, and the next commit replaces what this one has written.
-                self._check(attempt)
-                self.data, self.covered, self._stored = data, covered, kept + len(new)
+            self._check(attempt)
+            if len(step.pieces) > 1:
+                self._refuse_presumed_start(attempt)
+            try:
+                pieces = {rank: self._store(step, rank) for rank in sorted(step.pieces)}
+                saved = replace(step, covered=min(step.covered, len(self.reports)), pieces=pieces)
+                self._warn_if_unranked(saved)
+                before = [one.without_data() for one in self._kept.best]
+                best = self._ranking.best(self.reports, before, saved)
+                self._replace(attempt, _Kept(saved, best))
+            except CheckpointError as error:
+                if self.latest is None:
+                    raise
+                *number, text = error.args
+                raise CheckpointError(*number, f"{text}. The previous one is kept.") from None
+
+    def retract(self, attempt: int) -> None:
+        """Undo the attempt's commits, which had only one rank's piece of several."""
+        with self._writing:
+            self._refuse_presumed_start(attempt)
+            self._replace(attempt, self._at_start)
+
+    def close(self) -> None:
+        """Let another run have the folder. Repeating it does nothing."""
+        with self._writing:
+            if self._folder is not None and not self._closed:
+                self._folder.sweep(keep=self._kept.files.__contains__)
+                self._folder.close()
+            self._closed, self._at_start = True, _Kept()
+
+    async def off_loop(self, method: Callable[..., T], *args: object) -> T:
+        """Call one of the methods that may wait for the store."""
+        return method(*args) if self._folder is None else await asyncio.to_thread(method, *args)
+
+    async def catch_up(self) -> None:
+        if self._callbacks is not None:
+            await self._callbacks.catch_up()
+
+    def _refuse_presumed_start(self, attempt: int) -> None:
+        if self.start is not None and self.start.presumed:
+            self._replace(attempt, _Kept())
+            raise CheckpointError(
+                "the ranks have resumed from a checkpoint that only one of them had given, and now "
+                "another gives its own. That checkpoint is dropped, so the next start is afresh."
+            )
+
+    def _store(self, step: Saved, rank: int) -> Blob:
+        blob = step.pieces[rank]
+        if blob.data is None:
+            if self.store.size_of(blob.file) != blob.size:
+                raise CheckpointError(
+                    f"rank {rank} has written its checkpoint to {self.store}, where it cannot be "
+                    "found from here. A URL must be one storage for the caller and all workers"
+                )
+            return blob
+        if self._folder is None:
+            return blob
+        name = piece_name(self.prefix, self.attempt, step.covered, rank)
+        return self.store.write(name, [blob.data])._replace(data=blob.data)
+
+    def _replace(self, attempt: int, kept: _Kept) -> None:
+        with self._lock:
+            self._check(attempt)
+            covered = 0 if kept.latest is None else kept.latest.covered
+            unchanged = self._stored = min(self._stored, covered)
+            reports = [] if self._folder is None else self.reports[:covered]
+        contents = Contents(kept.latest, kept.best, reports, self._identity)
+        obsolete = set() if self._folder is None else self._folder.commit(contents, unchanged)
+        with self._lock:
+            # The next attempt may have begun from the checkpoint before. The folder is whole all
+            # the same, and the next commit replaces what this one has written.
+            self._check(attempt)
+            self._kept, self._stored, in_use = kept, len(reports), self._at_start.files
+        self.store.delete(obsolete - in_use)
+        if self._folder is not None and self._swept < attempt:
+            self._swept = attempt
+            self._folder.sweep(lambda name: name in in_use or self._may_be_written(name, attempt))
+
+    def _may_be_written(self, name: str, attempt: int) -> bool:
+        """Whether a file is one of the ranks' of this attempt, or of a later one."""
+        number = name.removeprefix(f"{self.prefix}-").partition("-")[0]
+        return name.startswith(self.prefix) and int(number) >= attempt
 
     def _check(self, attempt: int) -> None:
         if self._closed or attempt != self.attempt:
             raise GangError("this attempt has ended, so its checkpoint is refused")
 
-    def close(self) -> None:
-        """Let another run have the folder. Repeating it does nothing."""
-        with self._writing:
-            if self.folder is not None and not self._closed:
-                self.folder.close()
-            self._closed = True
+    def _warn_if_unranked(self, saved: Saved) -> None:
+        metric = self._ranking.metric
+        if metric and not self._has_warned and math.isnan(self._ranking.cost(self.reports, saved)):
+            self._has_warned = True
+            logger.warning(
+                "Rank 0's report %d has no number for the metric %r, so its checkpoint is never "
+                "the best.",
+                saved.covered,
+                metric,
+            )
 
-    async def off_loop(self, method: Callable[..., None], *args: object) -> None:
-        """Call one of the methods that may wait for the disk."""
-        if self.folder is None:
-            method(*args)
-        else:
-            await asyncio.to_thread(method, *args)
 
-    async def catch_up(self) -> None:
-        if self._callbacks is not None:
-            await self._callbacks.catch_up()
+def piece_name(prefix: str, attempt: int, report: int, rank: int) -> str:
+    return f"{prefix}-{attempt}-report-{report}-rank-{rank}-{os.urandom(4).hex()}.pickle"
+
+
+def assemble(pieces: Mapping[int, Any], size: int, every: bool) -> Any:
+    """One checkpoint from the pieces that have been loaded for it, or with ``every`` their list."""
+    if every:
+        return list(pieces.values()) if len(pieces) == 1 else list(map(pieces.get, range(size)))
+    return folder.merge(list(pieces.values())) if len(pieces) > 1 else next(iter(pieces.values()))

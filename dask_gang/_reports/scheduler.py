@@ -6,14 +6,18 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from dask_gang._channel.messages import Question, handles
 from dask_gang._channel.scheduler import Hub, Peer, Service
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._reports import messages
+from dask_gang._reports.commits import Commits
 from dask_gang._reports.values import summarize
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -37,6 +41,9 @@ class Activity:
     #: lease goes on. Without it, a run or turn gives way if need be, and a trial's runner decides.
     on_checkpoint: Callable[[], object] | None = None
 
+    #: Only ranks have them. A trial or a trainer gives its checkpoints straight to its owner.
+    commits: Commits | None = None
+
     def note_report(self, rank: int, count: int, latest: messages.Summary) -> None:
         self.counts[rank], self.heard[rank] = count, time.monotonic()
         if rank == min(self.counts):
@@ -54,6 +61,11 @@ class ReportService(Service, LeaseObserver):
         """That of a lease which is held."""
         return self._activities.get(lease) or self._activities.setdefault(lease, Activity())
 
+    def gather_checkpoints(self, lease: Lease, commits: Commits) -> None:
+        """The ranks of this lease have started."""
+        self.activity(lease).commits = commits
+        commits.on_commit = partial(self._committed, lease)
+
     @handles(messages.Reports)
     def _reports(self, message: messages.Reports, peer: Peer) -> None:
         if (lease := self._leases.held(message.lease)) is None:
@@ -66,9 +78,12 @@ class ReportService(Service, LeaseObserver):
     def _acknowledge(self, message: messages.Acknowledge, peer: Peer) -> Awaitable[object] | None:
         return self._relay(message)
 
-    @handles(messages.CommitCheckpoint)
-    def _commit(self, message: messages.CommitCheckpoint, peer: Peer) -> Awaitable[object] | None:
-        return self._relay(message, commits=True)
+    @handles(messages.GiveCheckpoint)
+    def _give(self, message: messages.GiveCheckpoint, peer: Peer) -> Awaitable[object] | None:
+        lease = self._leases.held(message.lease)
+        if lease is None or (commits := self.activity(lease).commits) is None:
+            return self._relay(message, commits=True)
+        return self._while_asking(lease, message.rank, commits.give(message))
 
     @handles(messages.EndRound)
     def _end_round(self, message: messages.EndRound, peer: Peer) -> Awaitable[object] | None:
@@ -87,26 +102,38 @@ class ReportService(Service, LeaseObserver):
     def _relay(self, message: messages.FromRank, commits: bool = False) -> Awaitable[object] | None:
         """It is no coroutine, so that the question keeps its place among the rank's reports."""
         assert isinstance(message, Question)
-        lease, rank = self._leases.held(message.lease), message.rank
-        if lease is None or lease.peer is None:
+        if (lease := self._leases.held(message.lease)) is None or lease.peer is None:
             return None
-        activity = self.activity(lease)
 
         def answered(answer: asyncio.Future[object]) -> None:
-            activity.asking.remove(rank)
-            activity.heard[rank] = now = time.monotonic()
             failed = answer.cancelled() or answer.exception() or answer.result() != b""
             if commits and not failed and lease.held:
-                activity.checkpointed = now
-                if activity.on_checkpoint is not None:
-                    activity.on_checkpoint()
-                elif lease.kind != "gang":
-                    self._leases.give_way(lease)
+                self._committed(lease)
+
+        answer: asyncio.Future[object] = lease.ask(message)
+        answer.add_done_callback(answered)
+        return self._while_asking(lease, message.rank, answer)
+
+    def _while_asking(
+        self, lease: Lease, rank: int, answer: asyncio.Future[T]
+    ) -> asyncio.Future[T]:
+        activity = self.activity(lease)
+
+        def answered(answer: object) -> None:
+            activity.asking.remove(rank)
+            activity.heard[rank] = time.monotonic()
 
         activity.asking.append(rank)
-        answer = lease.ask(message)
         answer.add_done_callback(answered)
         return answer
+
+    def _committed(self, lease: Lease) -> None:
+        activity = self.activity(lease)
+        activity.checkpointed = time.monotonic()
+        if activity.on_checkpoint is not None:
+            activity.on_checkpoint()
+        elif lease.kind != "gang":
+            self._leases.give_way(lease)
 
     def lease_ended(self, lease: Lease) -> None:
         self._activities.pop(lease, None)

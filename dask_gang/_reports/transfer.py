@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any, TypeVar
@@ -19,11 +19,11 @@ from dask_gang._bulk.packing import SMALL, Bulk, Packed, Piece, Reference
 from dask_gang._bulk.worker import Pieces
 from dask_gang._channel.messages import Question
 from dask_gang._channel.worker import Agent
-from dask_gang._dask.buffers import empty_buffer
-from dask_gang._errors import GangError
+from dask_gang._dask.buffers import copy_of, empty_buffer
+from dask_gang._errors import CheckpointError, GangError
 from dask_gang._hosting.host import CallHost
 from dask_gang._reports.messages import Sent
-from dask_gang._runtime.future import Work
+from dask_gang._runtime.future import Future, Work
 
 T = TypeVar("T")
 
@@ -31,20 +31,26 @@ T = TypeVar("T")
 _SLICE = 2**22
 
 
-def dump(checkpoint: Any, what: str = "the checkpoint") -> bytes | Bulk:
-    """A `Bulk` has views of the caller's arrays. It has to be sent before the caller goes on."""
+def dump(checkpoint: Any, what: str = "the checkpoint", snapshot: bool = False) -> list[memoryview]:
+    """The parts of its pickle. Unless it is a ``snapshot``, some are views of its arrays."""
     frames = _Frames()
     try:
         cloudpickle.Pickler(frames, protocol=5).dump(checkpoint)
+    except OSError as error:  # Such as a `Folder` whose files have gone.
+        raise CheckpointError(error.errno, f"{what} cannot be read: {error}") from error
     except Exception as error:
         raise TypeError(f"{what} cannot be pickled: {error}") from error
-    if sum(map(len, frames)) < SMALL:
-        return b"".join(frames)
     views: list[memoryview] = []
     for is_small, group in groupby(frames, lambda frame: len(frame) < SMALL):
-        same = list(group)
-        views += [memoryview(b"".join(same))] if is_small else same
-    return Bulk([Piece(view) for view in views], [])
+        if is_small:
+            views.append(memoryview(b"".join(group)))
+        else:
+            views += (copy_of(v) if snapshot and type(v.obj) is not bytes else v for v in group)
+    return views
+
+
+def if_small(frames: Sequence[memoryview]) -> bytes | None:
+    return b"".join(frames) if sum(map(len, frames)) < SMALL else None
 
 
 class _Frames(list[memoryview]):
@@ -67,10 +73,6 @@ class Courier:
         self._id = id
         self._run = run
 
-    @classmethod
-    def of(cls, host: CallHost) -> Courier:
-        return cls(host.agent, host.id, host.run_on_loop)
-
     def ask(self, question: Question[T | None]) -> T:
         async def ask() -> T | None:
             return await self.stream.ask(question)
@@ -80,10 +82,17 @@ class Courier:
             raise GangError("this attempt has ended, so its reports and checkpoints are refused")
         return answer
 
-    def send(self, data: bytes | Bulk) -> Sent:
-        if isinstance(data, bytes):
-            return data
-        views = [piece.data for piece in data.pieces]
+    def check(self) -> None:
+        """Raise if the code that it serves has been told to stop."""
+
+    def wait(self, future: Future[T]) -> T:
+        return future.result()
+
+    def send(self, views: Sequence[memoryview]) -> Sent:
+        """Return when the owner has the pickle, or at once if a message can carry it."""
+        if (small := if_small(views)) is not None:
+            return small
+        data = Bulk([Piece(view) for view in views], [])
         return str(self._run(partial(self._pieces.deliver, self._id, data.reference, views)))
 
     def load(self, offered: Packed) -> Any:
@@ -92,6 +101,20 @@ class Courier:
             return pickle.loads(offered) if offered else None
         (piece,) = self._run(partial(self._pieces.receive_pieces, self._id, Reference(*offered)))
         return pickle.loads(piece.view)
+
+
+class HostCourier(Courier):
+    """That of a rank or an actor, whose waits end when it is stopped."""
+
+    def __init__(self, host: CallHost) -> None:
+        super().__init__(host.agent, host.id, host.run_on_loop)
+        self._host = host
+
+    def check(self) -> None:
+        self._host.check()
+
+    def wait(self, future: Future[T]) -> T:
+        return self._host.wait(future)
 
 
 def offer(data: bytes | memoryview | None) -> bytes | Bulk:
@@ -103,9 +126,21 @@ def offer(data: bytes | memoryview | None) -> bytes | Bulk:
     return Bulk([piece], [])
 
 
+def packed(offered: bytes | Bulk) -> Packed:
+    return offered if isinstance(offered, bytes) else offered.reference
+
+
+def take(transfers: Transfers, sent: Sent | None) -> list[memoryview]:
+    """The parts of the pickle that a `Courier` has sent."""
+    return transfers.take(sent) if isinstance(sent, str) else [memoryview(sent or b"")]
+
+
+async def join(views: list[memoryview]) -> bytes | memoryview:
+    return if_small(views) or await asyncio.to_thread(_join, views)
+
+
 async def receive(transfers: Transfers, sent: Sent) -> bytes | memoryview:
-    """The pickle that a `Courier` has sent."""
-    return sent if isinstance(sent, bytes) else await asyncio.to_thread(_join, transfers.take(sent))
+    return sent if isinstance(sent, bytes) else await join(take(transfers, sent))
 
 
 def _join(views: list[memoryview]) -> memoryview:

@@ -1,10 +1,10 @@
-"""Turns users' metrics into what messages can carry."""
+"""Turns users' metrics into what messages can carry, and finds numbers in them."""
 
 from __future__ import annotations
 
 import math
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -14,6 +14,9 @@ from dask_gang._text import clip
 
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 _SUMMARY_KEYS = 20
+MISSING = object()
+#: Dicts that lie deeper than this stay whole in their column. This also ends a circle.
+_MOST_LEVELS = 8
 
 
 def plain_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,3 +63,33 @@ def _shown(value: Any) -> bool | int | float | str | None:
     if type(value) not in _SCALARS or (type(value) is int and value.bit_length() > 63):
         return f"<{type(value).__name__}>"
     return clip(value, 40) if type(value) is str else value
+
+
+def columns(result: Mapping[Any, Any]) -> dict[Any, Any]:
+    """``{"val": {"loss": 1}}`` as ``{"val/loss": 1}``. A key that has the slash itself wins."""
+    return {name: result.get(name, value) for name, value in _leaves(result, None, _MOST_LEVELS)}
+
+
+def find(result: Mapping[Any, Any], metric: str) -> Any:
+    """The value in the column ``metric``, or `MISSING`."""
+    if metric in result or "/" not in metric:
+        return result.get(metric, MISSING)
+    return columns(result).get(metric, MISSING)
+
+
+def _leaves(nest: Mapping[Any, Any], prefix: str | None, levels: int) -> Iterator[tuple[Any, Any]]:
+    for key, value in nest.items():
+        name = key if prefix is None else f"{prefix}/{key}"
+        if levels and isinstance(value, Mapping) and value and value is not nest:
+            yield from _leaves(value, str(name), levels - 1)
+        else:
+            yield name, value
+
+
+def score(result: Mapping[Any, Any], metric: str) -> float:
+    """The number in the column ``metric``: NaN if it is missing or no number."""
+    value = plain(find(result, metric))
+    try:
+        return math.nan if isinstance(value, str | bytes) else float(value)
+    except Exception:
+        return math.nan

@@ -21,8 +21,8 @@ def build(title: str, progress: Progress, height: int) -> Report:
     """``title`` says which training it is, and what it is doing."""
     count = len(progress.reports)
     heading = f"{title}, {plural(count, 'report')}"
-    if progress.data is not None:
-        heading += f", checkpoint at report {progress.covered}"
+    if (latest := progress.latest) is not None:
+        heading += f", checkpoint at report {latest.covered}"
     curves = _curves(progress)
     first = max(count - max(1, min(_ROWS, height - len(curves) - 2)), 0)
     rows = progress.reports[first:count]

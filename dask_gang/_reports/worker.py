@@ -5,15 +5,21 @@ from __future__ import annotations
 import pickle
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from dask_gang._bulk.packing import Bulk
 from dask_gang._channel.messages import Question
+from dask_gang._errors import CheckpointError
 from dask_gang._reports import messages, transfer, values
+from dask_gang._reports.progress import assemble
+from dask_gang._reports.steps import Position
 from dask_gang._runtime import payload
+from dask_gang._runtime.future import Future
 from dask_gang._runtime.loops import post
+from dask_gang._storage.folder import Folder, checksums
+from dask_gang._storage.store import Blob, CheckpointStore
 
 #: For how many seconds a report waits for others, since a message costs far more than a report.
 _GATHERING = 0.01
@@ -26,96 +32,238 @@ _WINDOW = 2**20
 _ROW_BYTES = 2**24
 
 
+class Destination(NamedTuple):
+    """A store that the worker reaches itself. ``name(n)`` names the file for the n-th report."""
+
+    store: CheckpointStore
+    name: Callable[[int], str]
+
+
+class _Pickled(NamedTuple):
+    frames: list[memoryview]
+    #: For a `Folder`, the checksums of its files, if they may clash with another rank's.
+    files: Mapping[str, int] | None
+
+
 class Sender:
     """Any thread may call it, except that of the worker's loop.
 
-    A subclass says when reports leave, and what the code waits for after one.
+    A subclass says when reports leave, and what the code waits for after one. Without a
+    ``destination``, checkpoints go to the owner and come from there.
     """
 
     #: What errors call a report.
     _what = "the metrics"
 
-    def __init__(self, courier: transfer.Courier, listener: str, lease: str, rank: int) -> None:
+    def __init__(
+        self,
+        courier: transfer.Courier,
+        origin: tuple[str, str, int],
+        size: int,
+    ) -> None:
+        """``origin`` has the fields of `messages.FromRank`."""
+        #: Whether it is writing to its destination or reading from there.
+        self.is_moving = False
+        self.destination: Destination | None = None
         self._courier = courier
-        self._origin = listener, lease, rank
-        self._keeps_rows = rank == 0
-        #: It keeps each checkpoint together with its report, and guards the next three.
+        self._origin = origin
+        self._size = size
+        self._keeps_rows = origin[2] == 0
+        #: It keeps each checkpoint together with its report, and guards the next two.
         self._one_at_a_time = threading.RLock()
-        self._has_committed = False
-        self._has_fetched = False
-        self._fetched: Any = None
+        self._has_given = False
+        #: The checkpoint under False, and those of all ranks under True.
+        self._fetched: dict[bool, Any] = {}
         #: It guards what has not been sent. The loop takes it too, so its holder never waits.
         self._lock = threading.Lock()
         self._count = 0
         self._rows: list[messages.Sent] = []
         self._latest: dict[str, Any] | None = None
 
-    def report(self, metrics: Mapping[str, Any], checkpoint: Any = None) -> None:
+    def report(self, metrics: Mapping[str, Any], checkpoint: Any = None, wait: bool = True) -> None:
         latest = values.plain_metrics(metrics)
         row = values.dump_metrics(latest, self._what) if self._keeps_rows else b""
-        data = None if checkpoint is None else transfer.dump(checkpoint)
         sent = row if len(row) <= _ROW_BYTES else self._send_large(row)
         with self._one_at_a_time:
+            self._before_report(checkpoint is not None)
+            pickled = None if checkpoint is None else self._pickle(checkpoint, snapshot=not wait)
             with self._lock:
+                self._count_report(pickled is not None)
                 if sent:
                     self._rows.append(sent)
                 self._latest = latest
-                self._count += 1
-            if data is None:
+            if pickled is None:
                 self._reported(len(row))
             else:
-                self._commit(data)
+                self._has_given, self._fetched = True, {}
+                self._give(pickled, wait)
 
-    def checkpoint(self) -> Any:
+    def checkpoint(self, every: bool = False) -> Any:
         """The one from which the code started or, once it has given one, the latest."""
         with self._one_at_a_time:
-            if not self._has_fetched:
-                self._fetched, self._has_fetched = self.fetch_checkpoint(), True
-            return self._fetched
+            if every not in self._fetched:
+                self._fetched[every] = self.fetch_checkpoint(every)
+            return self._fetched[every]
 
-    def fetch_checkpoint(self) -> Any:
+    def fetch_checkpoint(self, every: bool = False) -> Any:
         """`checkpoint`, without keeping it."""
-        question = messages.GetCheckpoint(*self._origin, self._has_committed)
-        return self._courier.load(self._courier.ask(question))
+        question = messages.GetCheckpoint(*self._origin, self._has_given, self._size, every)
+        offer = self._courier.ask(question)
+        while True:
+            size, pieces = offer
+            try:
+                loaded = {rank: self._load(*piece) for rank, piece in pieces.items()}
+            except CheckpointError:
+                if offer == (offer := self._courier.ask(question)):  # Or it was just replaced.
+                    raise
+            else:
+                return assemble(loaded, size, every) if loaded else [] if every else None
 
     def flush(self) -> bool:
         """Send the reports that wait, and return whether there were any."""
         with self._lock:
-            if self._latest is None:
-                return False
-            summary = values.summarize(self._latest)
-            message = messages.Reports(*self._origin, self._rows, self._count, summary)
-            self._courier.stream.send(message)
-            self._rows, self._latest = [], None
-            return True
+            return self._flush()
 
-    def _commit(self, data: bytes | Bulk) -> None:
+    def _flush(self) -> bool:
+        if self._latest is None:
+            return False
+        summary = values.summarize(self._latest)
+        self._courier.stream.send(messages.Reports(*self._origin, self._rows, self._count, summary))
+        self._rows, self._latest = [], None
+        return True
+
+    def _pickle(self, checkpoint: Any, snapshot: bool, what: str = "the checkpoint") -> _Pickled:
+        frames = transfer.dump(checkpoint, what, snapshot)
+        if not isinstance(checkpoint, Folder):
+            return _Pickled(frames, None)
+        return _Pickled(frames, checksums(checkpoint) if self._size > 1 else {})
+
+    def _load(self, offered: Any, stored: tuple[str, int, int] | None) -> Any:
+        if stored is None:
+            return self._courier.load(offered)
+        assert self.destination is not None
+        with self._moving():
+            return pickle.loads(self.destination.store.read(Blob(*stored)))
+
+    def _hand_over(self, pickled: _Pickled, at: Position) -> None:
         self.flush()
-        self._tell(messages.CommitCheckpoint(*self._origin, self._courier.send(data), self._count))
-        self._has_committed, self._has_fetched, self._fetched = True, False, None
+        if self.destination is None:
+            piece = messages.Piece(self._courier.send(pickled.frames), None, pickled.files)
+        else:
+            store, name = self.destination
+            with self._moving():
+                blob = store.write(name(at.reports), pickled.frames, self._courier.check)
+            piece = messages.Piece(None, blob[:3], pickled.files)
+        self._tell(messages.GiveCheckpoint(*self._origin, at, piece))
 
-    def _send_large(self, row: bytes) -> messages.Sent:
-        raise NotImplementedError
+    @contextmanager
+    def _moving(self) -> Iterator[None]:
+        self.is_moving = True
+        try:
+            yield
+        finally:
+            self.is_moving = False
+
+    def _before_report(self, has_checkpoint: bool) -> None:
+        """It may raise, and then nothing is reported."""
+
+    def _count_report(self, has_checkpoint: bool) -> None:
+        self._count += 1
 
     def _reported(self, size: int) -> None:
         """A report of so many bytes, without a checkpoint, waits to be sent."""
+
+    def _give(self, pickled: _Pickled, wait: bool) -> None:
+        raise NotImplementedError
+
+    def _send_large(self, row: bytes) -> messages.Sent:
+        raise NotImplementedError
 
     def _tell(self, question: Question[bytes | None]) -> None:
         raise NotImplementedError
 
 
 class RankSender(Sender):
-    """Nobody steers a rank, so it waits only until the owner has committed a checkpoint."""
+    """Nobody steers a rank, so it waits only for its checkpoints to be committed.
 
-    def __init__(self, courier: transfer.Courier, lease: str, rank: int) -> None:
-        super().__init__(courier, lease, lease, rank)
+    ``collectives()`` counts those that the rank has entered.
+    """
+
+    def __init__(
+        self,
+        courier: transfer.Courier,
+        origin: tuple[str, str, int],
+        size: int,
+        collectives: Callable[[], int],
+    ) -> None:
+        super().__init__(courier, origin, size)
+        self._count_collectives = collectives if size > 1 else int
+        #: How many collectives came before the last report, and how many reports before those.
+        self._collectives = self._earlier = 0
+        #: That of the checkpoint which is on its way, and the end of that if nobody waits for it.
+        self._giving: Position | None = None
+        self._flight: Future[None] | None = None
         self._unacknowledged = 0
         self._is_watched = self._is_closed = False
 
+    def position(self) -> Position:
+        """On the loop: up to where the rank has sent all its reports and checkpoints."""
+        with self._lock:
+            self._flush()
+            if (giving := self._giving) is not None:
+                return giving._replace(reports=giving.reports - 1)
+            now = self._count_collectives()
+            return Position(
+                self._count, now, self._earlier if now == self._collectives else self._count
+            )
+
+    def fetch_checkpoint(self, every: bool = False) -> Any:
+        self.land()
+        return super().fetch_checkpoint(every)
+
+    def land(self) -> None:
+        """Wait for the checkpoint that is stored in the background, and raise its error."""
+        flight, self._flight = self._flight, None
+        if flight is not None:
+            self._courier.wait(flight)
+
     def close(self) -> None:
         """Send the last reports."""
-        self._is_closed, self._has_fetched, self._fetched = True, False, None
+        self._is_closed, self._fetched = True, {}
         self.flush()
+
+    def _before_report(self, has_checkpoint: bool) -> None:
+        if self._flight is not None and (has_checkpoint or self._flight.done()):
+            self.land()
+
+    def _count_report(self, has_checkpoint: bool) -> None:
+        if (now := self._count_collectives()) != self._collectives:
+            self._collectives, self._earlier = now, self._count
+        self._count += 1
+        if has_checkpoint:
+            self._giving = Position(self._count, now, self._earlier)
+
+    def _give(self, pickled: _Pickled, wait: bool) -> None:
+        def give() -> None:
+            assert self._giving is not None
+            try:
+                self._hand_over(pickled, self._giving)
+            finally:
+                self._giving = None
+
+        def give_in_background(flight: Future[None]) -> None:
+            try:
+                give()
+            except BaseException as error:
+                flight._settle(error=error)
+            else:
+                flight._settle()
+
+        if wait:
+            return give()
+        self._flight = Future()
+        name = "dask-gang: checkpoint"
+        threading.Thread(None, give_in_background, name, [self._flight], daemon=True).start()
 
     def _send_large(self, row: bytes) -> messages.Sent:
         raise ValueError(
@@ -124,9 +272,8 @@ class RankSender(Sender):
         )
 
     def _reported(self, size: int) -> None:
-        with self._lock:
-            was_watched, self._is_watched = self._is_watched, True
-        if not was_watched:
+        if not self._is_watched:
+            self._is_watched = True
             post(self._courier.loop, partial(self._look, time.monotonic()))
         self._unacknowledged += size
         if self._unacknowledged > _WINDOW:
@@ -134,9 +281,9 @@ class RankSender(Sender):
             self._tell(messages.Acknowledge(*self._origin))
 
     def _look(self, last_found: float) -> None:
-        now, found = time.monotonic(), self.flush()
+        now = time.monotonic()
         with self._lock:
-            if self._latest is None and (self._is_closed or now - last_found > _ALERT):
+            if not (found := self._flush()) and (self._is_closed or now - last_found > _ALERT):
                 self._is_watched = False
                 return
         again = partial(self._look, now if found else last_found)
@@ -155,26 +302,30 @@ class StepSender(Sender):
     _what = "the result"
 
     def __init__(
-        self, courier: transfer.Courier, listener: str, lease: str, has_checkpoint: bool
+        self,
+        courier: transfer.Courier,
+        listener: str,
+        lease: str,
+        has_checkpoint: bool,
     ) -> None:
-        super().__init__(courier, listener, lease, 0)
+        super().__init__(courier, (listener, lease, 0), 1)
         self.started_afresh = not has_checkpoint
         #: The pickle of its latest checkpoint if that is small, which saves asking for it.
         self._own = None if has_checkpoint else pickle.dumps(None)
 
     def save(self, checkpoint: Any, what: str) -> None:
         """Give a checkpoint for the last report."""
-        self._commit(transfer.dump(checkpoint, what))
+        self._give(self._pickle(checkpoint, False, what), wait=True)
 
-    def fetch_checkpoint(self) -> Any:
+    def fetch_checkpoint(self, every: bool = False) -> Any:
         return super().fetch_checkpoint() if self._own is None else pickle.loads(self._own)
 
-    def _commit(self, data: bytes | Bulk) -> None:
-        super()._commit(data)
-        self._own = data if isinstance(data, bytes) else None
+    def _give(self, pickled: _Pickled, wait: bool) -> None:
+        self._hand_over(pickled, Position(self._count, 0, 0))
+        self._own = transfer.if_small(pickled.frames)
 
     def _send_large(self, row: bytes) -> messages.Sent:
-        return self._courier.send(transfer.offer(row))
+        return self._courier.send([memoryview(row)])
 
     def _tell(self, question: Question[bytes | None]) -> None:
         self._courier.stream.send(question)

@@ -118,7 +118,7 @@ class Scope:
     def __init__(self, worker: Worker, label: str) -> None:
         self.worker = worker
         self._label = label
-        self._callbacks: dict[Callable[[], None], None] | None = {}
+        self._callbacks: dict[Callable[[], object], None] | None = {}
 
     @property
     def label(self) -> str:
@@ -139,7 +139,7 @@ class Scope:
         while callbacks:
             run_logged(callbacks.popitem()[0])
 
-    def on_end(self, callback: Callable[[], None]) -> None:
+    def on_end(self, callback: Callable[[], object]) -> None:
         """Call ``callback``, on any thread and at least once, when the code has stopped."""
         callbacks = self._callbacks
         if callbacks is not None:

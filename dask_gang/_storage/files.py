@@ -1,19 +1,24 @@
-"""Writes that a crash leaves either done or not done."""
+"""Files on this machine: writes that a crash leaves done or not done, and a lock on a folder."""
 
 from __future__ import annotations
 
 import os
-from contextlib import suppress
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
+from weakref import WeakSet
 
 PARTIAL = ".partial"
 
 
-def write_atomically(path: Path, data: bytes | memoryview) -> None:
+@contextmanager
+def writing_atomically(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_name(path.name + PARTIAL)
     try:
         with open(partial, "wb") as file:
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)
@@ -23,6 +28,11 @@ def write_atomically(path: Path, data: bytes | memoryview) -> None:
         sync(path.parent, os.O_RDONLY)
 
 
+def write_atomically(path: Path, data: bytes | memoryview) -> None:
+    with writing_atomically(path) as file:
+        file.write(data)
+
+
 def sync(path: Path, flags: int = os.O_WRONLY) -> None:
     """Wait until what was written to ``path`` is on the disk."""
     descriptor = os.open(path, flags)
@@ -30,3 +40,49 @@ def sync(path: Path, flags: int = os.O_WRONLY) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+class FolderLock:
+    """It is held from its making until `release`, or until this process ends.
+
+    Making it raises ``BlockingIOError`` if another has it, in any process. A fork gives the child
+    the lock too, so the child closes its copy: lock libraries do not, and the orphans of a killed
+    process would keep the folder for ever.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._file = open(folder / "lock", "ab")  # noqa: SIM115
+        _locks.add(self)
+        try:
+            _lock(self._file.fileno())
+        except BaseException:
+            self.release()
+            raise
+
+    def release(self) -> None:
+        """Repeating it does nothing."""
+        self._file.close()
+
+
+_locks: WeakSet[FolderLock] = WeakSet()
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def _lock(descriptor: int) -> None:
+        try:
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        except PermissionError:
+            raise BlockingIOError from None
+
+else:
+    import fcntl
+
+    def _lock(descriptor: int) -> None:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def _release_inherited() -> None:
+        for lock in _locks:
+            lock.release()
+
+    os.register_at_fork(after_in_child=_release_inherited)

@@ -1,7 +1,11 @@
-"""The folder of a run, which docs/training.md describes: its checkpoint and the reports before it.
+"""The folder of a run, which docs/checkpoints.md describes: its checkpoints and their reports.
 
-The journal is a small file that each commit replaces, as its last step. It names the checkpoint,
-and says how much of the file of reports counts. So a crash at any point leaves one whole commit.
+An object store has no rename, append or lock. So no file is changed, and a commit ends by writing
+a new *manifest* that names all the files which count. A crash at any point leaves one whole commit.
+
+Each run that opens the folder takes the next *epoch*, with which all its files' names begin. The
+last manifest by name is the folder's state, so what an earlier run still writes does no harm. That
+run looks for later epochs before it deletes anything, and gives up when it sees one.
 """
 
 from __future__ import annotations
@@ -9,21 +13,62 @@ from __future__ import annotations
 import io
 import os
 import pickle
+import re
 import zlib
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import cloudpickle
-import locket
 import msgspec
 
 from dask_gang._errors import CheckpointError
-from dask_gang._storage.checkpoints import NAME, Checkpoint, Checkpoints
-from dask_gang._storage.files import write_atomically
+from dask_gang._storage.files import FolderLock
+from dask_gang._storage.store import Blob, CheckpointStore
 
 FORMAT = "dask-gang-run"
 #: Raise it with any change that an older release would misread, and go on reading the old ones.
-VERSION = 1
+VERSION = 2
+
+_HEADER, _COMMITS, _FOLDERS = "run.json", "commits", ("checkpoints", "reports")
+_OURS = re.compile(r"\w+/(\d{8}-[0-9a-f]{8})-[\w-]+\.(claim|json|pickle)(\.partial)?")
+#: The files of version 1, which go once a manifest no longer names them.
+_OLD = re.compile(r"checkpoints/attempt-\d+-step-\d+-[0-9a-f]{8}\.pickle(\.partial)?")
+_OLD_REPORTS = "reports.pickle"
+
+
+@dataclass(frozen=True, eq=False)
+class Saved:
+    """The checkpoint of one step, whole."""
+
+    #: How many of rank 0's reports came up to it, and how many ranks there were.
+    covered: int
+    size: int
+    #: What each rank gave, of those that gave something.
+    pieces: Mapping[int, Blob]
+    #: Whether the pieces are `Folder`s, which make one.
+    is_folder: bool = False
+    #: Whether it is only presumed that the other ranks had nothing to give.
+    presumed: bool = False
+
+    @property
+    def files(self) -> list[str]:
+        return [blob.file for blob in self.pieces.values()]
+
+    def without_data(self) -> Saved:
+        """The same, but it takes no memory if it is on disk."""
+        pieces = {r: b._replace(data=None) if b.file else b for r, b in self.pieces.items()}
+        return replace(self, pieces=pieces)
+
+
+@dataclass
+class Contents:
+    latest: Saved | None = None
+    best: Sequence[Saved] = ()
+    reports: list[dict[str, Any]] = field(default_factory=list)
+    #: What `identity` said of the run that made it. Version 1 has none.
+    identity: Mapping[str, str] = field(default_factory=dict)
 
 
 class _Header(msgspec.Struct):
@@ -31,111 +76,254 @@ class _Header(msgspec.Struct):
     version: int
 
 
-class _Commit(_Header):
+class _Version1(_Header):
     file: str = ""
     checksum: int = 0
     reports_bytes: int = 0
     reports_checksum: int = 0
 
 
-class RunFolder:
-    """It is locked from its making until `close`. Call `read` first, and one method at a time."""
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        if not isinstance(path, str | os.PathLike):
-            raise TypeError(f"path must be the path of a folder, not {path!r}")
-        if not os.fspath(path) or "://" in os.fspath(path):
-            raise ValueError(f"path must be the path of a folder on this machine, not {path!r}")
-        self.path = Path(path).expanduser().resolve()
-        self._journal = self.path / "run.json"
-        self._reports = self.path / "reports.pickle"
-        self._checkpoints = Checkpoints(self._journal, "attempt")
-        self._last = _Commit(FORMAT, VERSION)
-        if self.path.is_file():
-            raise CheckpointError(f"path must be a folder, and {self.path} is a file")
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = locket.lock_file(str(self.path / "lock"), timeout=0, retry_period=0)
-            self._lock.acquire()
-        except locket.LockError:
-            raise CheckpointError(
-                f"another run is using {self.path}. Wait until it ends, or choose another path."
-            ) from None
-        except OSError as error:
-            raise CheckpointError(error.errno, f"cannot use {self.path}: {error}") from error
-
-    def read(self) -> tuple[bytes | None, list[dict[str, Any]]]:
-        """The pickle of the checkpoint, if there is one, and the reports. It changes nothing."""
-        if not self._journal.exists():
-            if self._reports.exists() and self._reports.stat().st_size:
-                raise self._refusal(f"it has {self._reports.name}, but no {self._journal.name}")
-            return None, []
-        try:
-            last = self._last = self._read_journal()
-            if not last.file:
-                return None, []
-            return self._checkpoints.read_file(self._checkpoint), self._read_reports()
-        except Exception as error:
-            raise self._refusal(str(error)) from error
-
-    def commit(
-        self, attempt: int, data: bytes | memoryview, kept: int, reports: list[dict[str, Any]]
-    ) -> None:
-        """Replace the checkpoint, and all but the first ``kept`` reports, or change nothing."""
-        entry, last = cloudpickle.dumps((kept, reports)), self._last
-        try:
-            if not self._journal.exists():  # Reports without a journal are not ours to overwrite.
-                write_atomically(self._journal, msgspec.json.encode(last))
-            new = self._checkpoints.write_file(attempt, kept + len(reports), data)
-            with open(self._reports, "ab") as file:
-                file.truncate(last.reports_bytes)
-                file.write(entry)
-                file.flush()
-                os.fsync(file.fileno())
-            end = last.reports_bytes + len(entry), zlib.crc32(entry, last.reports_checksum)
-            commit = _Commit(FORMAT, VERSION, new.file, new.checksum, *end)
-            write_atomically(self._journal, msgspec.json.encode(commit))
-            self._last = commit
-        except OSError as error:
-            text = f"cannot write a checkpoint to {self.path}: {error.strerror or error}"
-            text += ". The previous one is kept." if last.file else ""
-            raise CheckpointError(error.errno, text) from error
-        finally:
-            self._checkpoints.keep_only([self._checkpoint])
-
-    def close(self) -> None:
-        self._lock.release()
+class _File(msgspec.Struct):
+    file: str
+    size: int
+    checksum: int
 
     @property
-    def _checkpoint(self) -> Checkpoint:
-        return Checkpoint(0, file=self._last.file, checksum=self._last.checksum)
+    def blob(self) -> Blob:
+        if not (_OURS.fullmatch(self.file) or _OLD.fullmatch(self.file)):
+            raise ValueError(f"{self.file!r} is not a file of a run")
+        return Blob(self.file, self.size, self.checksum)
 
-    def _read_journal(self) -> _Commit:
-        data = self._journal.read_bytes()
+
+class _Step(msgspec.Struct):
+    covered: int
+    size: int
+    pieces: dict[int, _File]
+    folder: bool
+    presumed: bool
+
+    @classmethod
+    def of(cls, saved: Saved) -> _Step:
+        pieces = {rank: _File(*blob[:3]) for rank, blob in saved.pieces.items()}
+        return cls(saved.covered, saved.size, pieces, saved.is_folder, saved.presumed)
+
+    @property
+    def saved(self) -> Saved:
+        pieces = {rank: piece.blob for rank, piece in self.pieces.items()}
+        return Saved(self.covered, self.size, pieces, self.folder, self.presumed)
+
+
+class _Reports(_File):
+    count: int
+
+
+class _Manifest(msgspec.Struct):
+    identity: dict[str, str]
+    latest: _Step | None
+    best: list[_Step]
+    reports: list[_Reports]
+
+
+class RunFolder:
+    """Call `open` first, and one method at a time."""
+
+    def __init__(self, store: CheckpointStore) -> None:
+        self.store = store
+        #: The names of the files of this run begin with it.
+        self.epoch = ""
+        self._lock: FolderLock | None = None
+        self._commits = 0
+        self._has_header = self._has_committed = False
+        #: What the latest manifest names, or may name.
+        self._reports: list[_Reports] = []
+        self._files: set[str] = set()
+
+    def open(self, accept: Callable[[Contents], None]) -> Contents:
+        """Take the folder over, unless it or ``accept`` raises. Then it is left as it is."""
         try:
-            header = msgspec.json.decode(data, type=_Header)
-            if header.format == FORMAT and header.version > VERSION:
+            self._take_lock()
+            accept(contents := self._read())
+            before = self.store.names(_COMMITS)
+            number = max((int(_epoch_of(name)[:8]) for name in self._ours(before)), default=0)
+            self.epoch = f"{number + 1:08}-{os.urandom(4).hex()}"
+            if self._lock is None:  # An earlier run may still be at work.
+                self.store.write(f"{_COMMITS}/{self.epoch}-0.claim", [b""])
+                accept(contents := self._read())
+        except BaseException:
+            self.close()
+            raise
+        return contents
+
+    def commit(self, contents: Contents, unchanged: int) -> set[str]:
+        """Make ``contents`` the folder's state. Its pieces have been written.
+
+        The folder has its first ``unchanged`` reports already. It returns the files that only
+        earlier states named. If it raises, the state is the old one or the new one.
+        """
+        store, self._commits = self.store, self._commits + 1
+        prefix = f"{self.epoch}-{self._commits:012}"
+        reports = self._write_reports(f"reports/{prefix}.pickle", contents.reports, unchanged)
+        latest = None if contents.latest is None else _Step.of(contents.latest)
+        best = list(map(_Step.of, contents.best))
+        manifest = msgspec.json.encode(_Manifest(dict(contents.identity), latest, best, reports))
+        files = _files_of(contents, reports)
+        self._files |= files  # The manifest may arrive although its write raises.
+        store.write(name := f"{_COMMITS}/{prefix}.json", [manifest])
+        if not self._has_header:  # Until now, a folder of version 1 has kept its own state.
+            store.write(_HEADER, [msgspec.json.encode(_Header(FORMAT, VERSION))])
+            self._has_header = True
+        store.delete([other for other in self._check_not_replaced() if other != name])
+        obsolete, self._files = self._files - files, files
+        self._reports, self._has_committed = reports, True
+        return obsolete
+
+    def sweep(self, keep: Callable[[str], bool]) -> None:
+        """Delete what crashes and ended attempts have left, as far as that can be done now."""
+        with suppress(CheckpointError):
+            self._check_not_replaced()
+            # Before its own first manifest, an earlier run may yet write the last one.
+            if self._has_committed and self.store.size_of(_OLD_REPORTS) is not None:
+                self.store.delete([_OLD_REPORTS])
+            for name in [name for folder in _FOLDERS for name in self.store.names(folder)]:
+                epoch = "0" if _OLD.fullmatch(name) else _epoch_of(name)
+                is_over = epoch == self.epoch or (self._has_committed and "" < epoch < self.epoch)
+                if is_over and name not in self._files and not keep(name):
+                    self.store.delete([name])
+
+    def close(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
+
+    def _take_lock(self) -> None:
+        """Where there are locks, a second run is refused at once and the first goes on."""
+        if (folder := self.store.folder) is None:
+            return
+        if folder.is_file():
+            raise CheckpointError(f"path must be a folder, and {self.store} is a file")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._lock = FolderLock(folder)
+        except BlockingIOError:
+            raise CheckpointError(
+                f"another run is using {self.store}. Wait until it ends, or choose another path."
+            ) from None
+        except OSError as error:
+            raise CheckpointError(error.errno, f"cannot use {self.store}: {error}") from error
+
+    def _check_not_replaced(self) -> list[str]:
+        """Return the manifests and claims."""
+        names = self._ours(self.store.names(_COMMITS))
+        if any(_epoch_of(name) > self.epoch for name in names):
+            raise CheckpointError(f"another run has taken {self.store} over, so this one must stop")
+        return names
+
+    @staticmethod
+    def _ours(names: Iterable[str]) -> list[str]:
+        return list(filter(_OURS.fullmatch, names))
+
+    def _write_reports(
+        self, name: str, reports: Sequence[dict[str, Any]], unchanged: int
+    ) -> list[_Reports]:
+        """The new file also replaces the last ones unless they are longer, so files are few."""
+        files, start = list(self._reports), sum(file.count for file in self._reports)
+        if start == unchanged == len(reports):
+            return files
+        while files and (start > unchanged or files[-1].count <= len(reports) - start):
+            start -= files.pop().count
+        if start < len(reports):
+            blob = self.store.write(name, [cloudpickle.dumps(list(reports[start:]))])
+            files.append(_Reports(*blob[:3], len(reports) - start))
+        return files
+
+    def _read(self) -> Contents:
+        try:
+            return self._read_any_version()
+        except Exception as error:
+            why = error.args[-1] if isinstance(error, CheckpointError) else str(error)
+            raise CheckpointError(
+                f"cannot resume from {self.store}: {why}. It was left as it is."
+            ) from None
+
+    def _read_any_version(self) -> Contents:
+        if (data := self.store.read_file(_HEADER)) is not None:
+            header = _decode(data, _Header, _HEADER)
+            if header.format != FORMAT:
+                raise ValueError(f"{_HEADER} is not the journal of a run")
+            if header.version > VERSION:
                 raise ValueError(
                     f"it has format version {header.version}, from a newer dask-gang. "
                     f"This one reads up to version {VERSION}: upgrade it"
                 )
-            commit = msgspec.json.decode(data, type=_Commit)
-        except msgspec.DecodeError as error:
-            raise ValueError(f"{self._journal.name} is damaged: {error}") from error
-        if commit.format != FORMAT or (commit.file and not NAME.fullmatch(commit.file)):
-            raise ValueError(f"{self._journal.name} is not the journal of a run")
-        return commit
+            if header.version == 1:
+                return self._read_version_1(_decode(data, _Version1, _HEADER))
+        elif self.store.size_of(_OLD_REPORTS):
+            raise ValueError(f"it has {_OLD_REPORTS}, but no {_HEADER}")
+        self._has_header = data is not None
+        while name := self._last_manifest():
+            try:
+                return self._read_manifest(name)
+            except CheckpointError:
+                if name == self._last_manifest():  # Or an earlier run has just replaced it.
+                    raise
+        if self._has_header:
+            raise ValueError(f"the manifest in {_COMMITS}/ is missing")
+        return Contents()
 
-    def _read_reports(self) -> list[dict[str, Any]]:
-        data = self._reports.read_bytes()[: self._last.reports_bytes]
-        if zlib.crc32(data) != self._last.reports_checksum:
-            raise ValueError(f"{self._reports.name} is damaged")
-        file = io.BytesIO(data)
-        reports: list[dict[str, Any]] = []
+    def _last_manifest(self) -> str:
+        names = self._ours(self.store.names(_COMMITS))
+        return max((name for name in names if name.endswith(".json")), default="")
+
+    def _read_manifest(self, name: str) -> Contents:
+        if (data := self.store.read_file(name)) is None:
+            raise CheckpointError(f"{name} is missing")
+        manifest = _decode(data, _Manifest, name)
+        contents = Contents(None, [step.saved for step in manifest.best], [], manifest.identity)
+        for file in manifest.reports:
+            contents.reports += pickle.loads(self.store.read(file.blob))
+        contents.latest = manifest.latest and self._checked(manifest.latest.saved)
+        self._reports, self._files = manifest.reports, _files_of(contents, manifest.reports)
+        return contents
+
+    def _checked(self, saved: Saved) -> Saved:
+        """Ranks read from a shared store themselves. Otherwise they get the bytes from here."""
+        pieces = dict(saved.pieces)
+        for rank, blob in pieces.items():
+            if not self.store.is_shared:
+                pieces[rank] = blob._replace(data=self.store.read(blob))
+            elif (size := self.store.size_of(blob.file)) != blob.size:
+                raise CheckpointError(f"{blob.file} is {'missing' if size is None else 'damaged'}")
+        return replace(saved, pieces=pieces)
+
+    def _read_version_1(self, last: _Version1) -> Contents:
+        if not last.file:
+            return Contents()
+        if not _OLD.fullmatch(name := f"checkpoints/{last.file}"):
+            raise ValueError(f"{_HEADER} is not the journal of a run")
+        data = (self.store.read_file(_OLD_REPORTS) or b"")[: last.reports_bytes]
+        if zlib.crc32(data) != last.reports_checksum:
+            raise ValueError(f"{_OLD_REPORTS} is damaged")
+        contents, file = Contents(), io.BytesIO(data)
         while file.tell() < len(data):
             kept, new = pickle.load(file)
-            reports[kept:] = new
-        return reports
+            contents.reports[kept:] = new
+        blob = Blob(name, self.store.size_of(name) or 0, last.checksum)
+        contents.latest = self._checked(Saved(len(contents.reports), 1, {0: blob}))
+        self._files = {name}
+        return contents
 
-    def _refusal(self, why: str) -> CheckpointError:
-        return CheckpointError(f"cannot resume from {self.path}: {why}. It was left as it is.")
+
+def _decode(data: bytes, kind: Any, name: str) -> Any:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except msgspec.DecodeError as error:
+        raise ValueError(f"{name} is damaged: {error}") from error
+
+
+def _epoch_of(name: str) -> str:
+    """Empty for a file that is not ours."""
+    return found[1] if (found := _OURS.fullmatch(name)) else ""
+
+
+def _files_of(contents: Contents, reports: Iterable[_Reports]) -> set[str]:
+    steps = filter(None, [contents.latest, *contents.best])
+    return {name for saved in steps for name in saved.files} | {file.file for file in reports}

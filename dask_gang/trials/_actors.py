@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from dask_gang._gangs.client.gang import Gang
 from dask_gang._hosting.host import current_host
-from dask_gang._reports.transfer import Courier
+from dask_gang._reports.transfer import HostCourier
 from dask_gang._reports.worker import StepSender
 from dask_gang._runtime import payload
 from dask_gang.trials._function import FunctionCall, Step, report_step
@@ -42,7 +42,7 @@ class TrialActor:
     _reports: StepSender
 
     def __init__(self) -> None:
-        self._courier = Courier.of(current_host.get())
+        self._courier = HostCourier(current_host.get())
         self._notices: dict[str, str] = {}
         self._quick_steps = 0
 

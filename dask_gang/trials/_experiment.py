@@ -12,10 +12,10 @@ from typing import Any
 
 from dask_gang._errors import GangError
 from dask_gang._hosting import call
+from dask_gang._reports import values
 from dask_gang._runtime import payload
 from dask_gang._storage.checkpoints import Checkpoint, Checkpoints
 from dask_gang._text import listing, printable
-from dask_gang.trials import _metrics
 from dask_gang.trials._best import Podium, ranked
 from dask_gang.trials._policies import CheckedPolicy
 from dask_gang.trials._records import (
@@ -192,7 +192,7 @@ class Experiment:
     ) -> Verdict:
         """What the result of a step calls for. The trial stays as it is until `add_result`."""
         if flaw := self.settings.flaw(result):
-            names = listing(_metrics.columns(result), 10) or "no keys"
+            names = listing(values.columns(result), 10) or "no keys"
             keys = f" (it has {names})" if flaw == "missing" else ""
             self.notice(
                 f"metric {flaw}",

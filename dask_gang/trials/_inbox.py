@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from dask_gang._bulk.client import Transfers
-from dask_gang._bulk.packing import Packed
 from dask_gang._channel.client import Channel
 from dask_gang._channel.messages import Ended, Receiver, handles
 from dask_gang._reports import messages, transfer
@@ -47,15 +46,15 @@ class StepInbox(Receiver):
     def _on_reports(self, message: messages.Reports) -> None:
         self._rows += message.rows
 
-    @handles(messages.CommitCheckpoint)
-    def _on_commit(self, message: messages.CommitCheckpoint) -> bytes:
-        self._checkpoint = message.checkpoint
+    @handles(messages.GiveCheckpoint)
+    def _on_commit(self, message: messages.GiveCheckpoint) -> bytes:
+        self._checkpoint = messages.Piece(*message.piece).sent
         return b""
 
     @handles(messages.GetCheckpoint)
-    async def _on_get(self, message: messages.GetCheckpoint) -> Packed:
+    async def _on_get(self, message: messages.GetCheckpoint) -> messages.Offer:
         offered = self._offer = transfer.offer(await self._read())
-        return offered if isinstance(offered, bytes) else offered.reference
+        return 1, {0: (transfer.packed(offered), None)}
 
     @handles(Ended)
     def _on_channel_closed(self, message: Ended) -> None:

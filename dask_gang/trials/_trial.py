@@ -12,11 +12,11 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 from dask_gang._arguments import duration, resource_amounts, whole_number
 from dask_gang._errors import GangError
+from dask_gang._reports import values
 from dask_gang._reports.values import plain
 from dask_gang._spec import GangSpec, check_spec
 from dask_gang._storage.checkpoints import Checkpoint, Checkpoints
 from dask_gang._text import plural, printable
-from dask_gang.trials import _metrics
 from dask_gang.trials._states import PAUSED, PENDING, SCHEDULED, TrialStatus
 
 #: What a trial's last result calls for: the policy's decision, or "done" after a last step.
@@ -122,11 +122,7 @@ class Settings:
 
     def score(self, result: Mapping[str, Any]) -> float:
         """The metric of a result: NaN if it is missing or no number."""
-        value = plain(_metrics.find(result, self.metric))
-        try:
-            return math.nan if isinstance(value, str | bytes) else float(value)
-        except Exception:
-            return math.nan
+        return values.score(result, self.metric)
 
     def cost(self, result: Mapping[str, Any]) -> float:
         """The score, with its sign chosen so that lower is better."""
@@ -136,7 +132,7 @@ class Settings:
         """Why a result has no score, if it has none."""
         if not math.isnan(self.score(result)):
             return None
-        if (value := _metrics.find(result, self.metric)) is _metrics.MISSING:
+        if (value := values.find(result, self.metric)) is values.MISSING:
             return "missing"
         return "NaN" if str(plain(value)).lower() == "nan" else "not a number"
 

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from dask_gang._reports import values
 from dask_gang._reports.values import plain
 from dask_gang._text import plural, printable
-from dask_gang.trials import _metrics
 from dask_gang.trials._best import ranked
 from dask_gang.trials._extras import require
 from dask_gang.trials._states import ERROR, TERMINATED
@@ -36,7 +36,7 @@ def dataframe(trials: Sequence[Trial], all_steps: bool) -> DataFrame:
             parameters.update(dict.fromkeys(config))
             row = {
                 f"result/{key}" if key in fixed or key in config else key: plain(value)
-                for key, value in _metrics.columns(result).items()
+                for key, value in values.columns(result).items()
             }
             metrics.update(dict.fromkeys(row))
             own = (trial.id, trial.status.value, step, trial.error)

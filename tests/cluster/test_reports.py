@@ -183,7 +183,10 @@ def test_bad_reports_raise_in_the_rank_and_change_nothing(client):
     [
         ({"on_report": 1}, "on_report must be callable"),
         ({"path": 1}, "path must be"),
-        ({"path": "s3://bucket/run"}, "on this machine"),
+        ({"path": "nostore://bucket/run"}, "nostore"),
+        ({"keep": 2}, "needs a metric"),
+        ({"metric": "loss", "mode": "best"}, "mode must be"),
+        ({"path": None, "resume": True}, "needs the path"),
         ({"progress": "yes"}, "progress must be"),
         ({"stall_timeout": 0}, "stall_timeout must be above zero"),
         ({"stall_timeout": "soon"}, "stall_timeout must be"),
@@ -200,7 +203,7 @@ def test_bad_options_raise_in_the_caller(client, tmp_path, options, message):
 
 def test_a_later_run_resumes_from_the_path(client, tmp_path):
     assert submit_gang(count_up, 10, 8, size=2, path=tmp_path).exception()
-    future = submit_gang(count_up, 10, size=3, path=str(tmp_path))
+    future = submit_gang(count_up, 10, size=3, path=str(tmp_path), resume=True)
     assert future.checkpoint in (6, 9)
     future.result()
     assert [step for step, _ in steps(future)] == list(range(10))
@@ -233,7 +236,8 @@ def test_a_full_disk_keeps_the_previous_checkpoint(client, tmp_path, monkeypatch
         with pytest.raises(CheckpointError, match=r"No space left.*previous one is kept") as caught:
             future.result()
     assert (caught.value.errno, future.checkpoint) == (errno.ENOSPC, "first")
-    assert submit_gang(lambda rank: rank.checkpoint, size=1, path=tmp_path).result() == ["first"]
+    later = submit_gang(lambda rank: rank.checkpoint, size=1, path=tmp_path, resume=True)
+    assert later.result() == ["first"]
 
 
 def test_progress_is_drawn_only_on_request(client, capsys):

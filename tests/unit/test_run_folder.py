@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import shutil
 
 import numpy as np
@@ -12,32 +13,45 @@ from clusters import TESTS, python
 from dask_gang import CheckpointError
 from dask_gang._gangs.scheduler.pace import Lateness, Sign, TransferTimes, stalled_ranks
 from dask_gang._reports import transfer, view
-from dask_gang._reports.progress import Progress
+from dask_gang._reports.progress import Progress, Ranking
+from dask_gang._storage.runs import Saved
+from dask_gang._storage.store import Blob, CheckpointStore
 
-SAMPLE = TESTS / "samples/run-v1"
+
+@pytest.fixture(params=["run-v1", "run-v2"])
+def path(request, tmp_path):
+    return shutil.copytree(TESTS / "samples" / request.param, tmp_path / "run")
 
 
-@pytest.fixture
-def path(tmp_path):
-    return shutil.copytree(SAMPLE, tmp_path / "run")
+def opened(path, **options):
+    progress = Progress(store=CheckpointStore(path), **options)
+    progress.open({}, lambda contents: None)
+    return progress
 
 
 def stored(path):
-    progress = Progress(path=path)
+    progress = opened(path)
     progress.close()
-    return progress.checkpoint, [report["step"] for report in progress.reports]
+    return progress.load(), [report["step"] for report in progress.reports]
 
 
 def contents(path):
     return {file: file.read_bytes() for file in path.rglob("*.*")}
 
 
+def commit(progress, value, **metrics):
+    progress.add([{"step": len(progress.reports), **metrics}])
+    data = pickle.dumps(value)
+    step = Saved(len(progress.reports), 1, {0: Blob("", len(data), 0, data)})
+    progress.commit(progress.attempt, step)
+
+
 def commit_one_more(path):
-    progress = Progress(path=path)
+    progress = opened(path)
     try:
         progress.begin()
-        progress.add([{"step": 4}])
-        progress.commit(0, pickle.dumps("newer"), 5)
+        del progress.reports[4:]
+        commit(progress, "newer")
     finally:
         progress.close()
 
@@ -45,30 +59,55 @@ def commit_one_more(path):
 OLD, NEW = ({"step": 4, "weights": [0.5, 0.25]}, [0, 1, 2, 3]), ("newer", [0, 1, 2, 3, 4])
 
 
-def test_version_1_opens_unchanged_and_can_be_continued(path):
+def test_each_version_opens_unchanged_and_can_be_continued(path):
     before = contents(path)
-    assert stored(path) == OLD
+    assert stored(path) == stored(f"file://{path}") == OLD
     assert contents(path) == before
     commit_one_more(path)
     assert stored(path) == NEW
+    assert json.loads((path / "run.json").read_text())["version"] == 2
 
 
-@pytest.mark.parametrize("step", range(1, 6))
-def test_a_crash_at_any_point_leaves_one_whole_commit(path, tmp_path, monkeypatch, step):
-    calls, sync = [], os.fsync
+def test_a_crash_at_any_point_leaves_one_whole_commit(path, tmp_path, monkeypatch):
+    crashes = []
 
-    def copy_at_step(descriptor):
-        calls.append(descriptor)
-        if len(calls) == step:
-            shutil.copytree(path, tmp_path / "crashed")
-        sync(descriptor)
+    def copying_before(original):
+        def call(*args):
+            crashes.append(shutil.copytree(path, tmp_path / f"crashed-{len(crashes)}"))
+            return original(*args)
 
-    monkeypatch.setattr(os, "fsync", copy_at_step)
-    commit_one_more(path)
-    assert stored(tmp_path / "crashed") == (NEW if step == 5 else OLD)
-    commit_one_more(tmp_path / "crashed")
-    assert stored(tmp_path / "crashed") == NEW
-    assert len(list((tmp_path / "crashed/checkpoints").iterdir())) == 1
+        return call
+
+    with monkeypatch.context() as patch:
+        for name in ("fsync", "replace", "remove"):
+            patch.setattr(os, name, copying_before(getattr(os, name)))
+        commit_one_more(path)
+    states = list(map(stored, crashes))
+    assert OLD in states and states == [OLD] * states.count(OLD) + [NEW] * states.count(NEW)
+    for crashed in crashes:
+        commit_one_more(crashed)
+        assert stored(crashed) == NEW
+        (manifest,) = crashed.glob("commits/*")
+        named = re.findall(r'"file":"(.*?)"', manifest.read_text())
+        assert set(contents(crashed)) == {manifest, *(crashed / n for n in ["run.json", *named])}
+
+
+def test_a_store_that_fails_at_any_point_leaves_one_whole_commit(path, tmp_path, monkeypatch):
+    write = CheckpointStore.write
+    for writes in range(3):
+        for arrives in (False, True):
+            copy, left = shutil.copytree(path, tmp_path / f"{writes}-{arrives}"), [None] * writes
+
+            def failing(*args, left=left, arrives=arrives):
+                blob = write(*args) if left or arrives else None
+                if not left:
+                    raise CheckpointError("the store went away")
+                return left.pop() or blob
+
+            with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="went away"):
+                patch.setattr(CheckpointStore, "write", failing)
+                commit_one_more(copy)
+            assert stored(copy) in (OLD, NEW)
 
 
 @pytest.mark.parametrize(
@@ -76,43 +115,96 @@ def test_a_crash_at_any_point_leaves_one_whole_commit(path, tmp_path, monkeypatc
     [
         ("run.json", lambda data: data[:20], "run.json is damaged"),
         ("run.json", lambda data: json.dumps({**json.loads(data), "version": 9}).encode(), "newer"),
-        ("run.json", lambda data: data.replace(b'"attempt-', b'"../attempt-'), "not the journal"),
-        ("run.json", None, "no run.json"),
-        ("reports.pickle", lambda data: data[:-1], "reports.pickle is damaged"),
+        ("*.json", lambda data: re.sub(rb'"file": ?"', b'"file":"../', data), "not .* of a run"),
+        ("*.json", None, "no run.json|manifest .* is missing"),
+        ("reports*", lambda data: data[:-1], "reports.*pickle is damaged"),
         ("checkpoints/*", lambda data: data + b".", "is damaged"),
         ("checkpoints/*", None, "is missing"),
     ],
 )
 def test_a_damaged_folder_is_refused_and_left_alone(path, file, change, message):
-    (file,) = path.glob(file)
+    in_version_2 = {"*.json": "commits/*", "reports*": "reports/*"}.get(file, file)
+    file = max(path.glob(in_version_2 if (path / "commits").exists() else file))
     file.write_bytes(change(file.read_bytes())) if change else file.unlink()
     before = contents(path)
     for _ in range(2):  # The first refusal has to give up the lock.
         with pytest.raises(CheckpointError, match=message):
-            Progress(path=path)
+            opened(path)
     assert contents(path) == before
 
 
-def test_the_lock_is_across_processes_and_ends_with_its_holder(path):
+def test_the_lock_ends_with_its_holder_although_a_forked_child_lives(path):
     holder = """
-        import sys
-        from dask_gang._reports.progress import Progress
-        progress = Progress(path=sys.argv[1])
-        print("held")
-        input()
+        import os, sys
+        from dask_gang._storage.files import FolderLock
+        from pathlib import Path
+        lock = FolderLock(Path(sys.argv[1]))
+        if os.fork() == 0:
+            print("held")
+        sys.stdin.read()
     """
     with python(holder, str(path)) as process:
         assert process.stdout.readline() == "held\n"
         with pytest.raises(CheckpointError, match="another run is using"):
-            Progress(path=path)
-    assert stored(path) == OLD
+            opened(path)
+        process.kill()
+        process.wait()
+        assert stored(path) == OLD
+
+
+def test_without_locks_a_later_run_fences_the_earlier(path, monkeypatch):
+    monkeypatch.setattr("dask_gang._storage.runs.RunFolder._take_lock", lambda self: None)
+    earlier, later = opened(path), opened(path)
+    earlier.begin(), later.begin()
+    with pytest.raises(CheckpointError, match="another run has taken"):
+        commit(earlier, "too late")
+    commit(later, "newer")
+    with pytest.raises(CheckpointError, match="another run has taken"):
+        commit(earlier, "far too late")
+    earlier.close(), later.close()
+    assert stored(path) == NEW
+
+
+def test_the_best_are_kept_beside_the_latest_also_by_a_run_without_a_metric(tmp_path):
+    progress = opened(tmp_path, ranking=Ranking("val/score", "max", 2))
+    progress.begin()
+    for score in [1, 7, float("nan"), 7, 9, 2, 3] + [0] * 60:
+        commit(progress, len(progress.reports), val={"score": score})
+    progress.close()
+    assert (progress.load(best=True), progress.load()) == (4, 66)
+    assert len(list(tmp_path.glob("checkpoints/*"))) == 3
+    assert len(list(tmp_path.glob("reports/*"))) <= 7
+    progress = opened(tmp_path)
+    progress.begin()
+    commit(progress, "last")
+    progress.close()
+    assert stored(tmp_path) == ("last", list(range(68)))
+    assert opened(tmp_path, ranking=Ranking("val/score", "min", 1)).load(best=True) == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "options", "error", "text"),
+    [
+        ("nostore://ada:hunter2@host/run?token=hunter2", None, ValueError, "nostore"),
+        ("gcs://bucket/run", {"token": "hunter2"}, CheckpointError, "gcsfs"),
+        ("memory://run", None, ValueError, "Leave path out"),
+        ("run", {"key": "hunter2"}, ValueError, "needs a path that is a URL"),
+        ("", None, ValueError, "path must be"),
+    ],
+)
+def test_a_store_that_cannot_be_used_is_named_without_its_credentials(path, options, error, text):
+    with pytest.raises(error, match=text) as caught:
+        CheckpointStore(path, options)
+    assert "hunter2" not in str(caught.value)
 
 
 def test_the_pieces_of_a_large_checkpoint_are_views_and_join_to_one_pickle():
     large = np.arange(90_000).reshape(300, 300)
     value = [large.T, np.arange(300_000)[::3], bytearray(2**19), list(range(100_000))]
-    views = [piece.data for piece in transfer.dump(value).pieces]
+    views = transfer.dump(value)
     assert any(np.shares_memory(np.frombuffer(view, "u1"), large) for view in views)
+    copies = transfer.dump(value, snapshot=True)
+    assert not any(np.shares_memory(np.frombuffer(view, "u1"), large) for view in copies)
     np.testing.assert_equal(pickle.loads(b"".join(views)), value)
 
 

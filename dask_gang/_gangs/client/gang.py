@@ -82,7 +82,7 @@ class Gang:
     @property
     def checkpoint(self) -> Any:
         """A copy of the last checkpoint of the latest `run`, or None."""
-        return None if self._progress is None else self._progress.checkpoint
+        return None if self._progress is None else self._progress.load()
 
     @property
     def preempted(self) -> bool:
@@ -128,6 +128,7 @@ class Gang:
             try:
                 return await lease.call_ranks(call, self._data, self.name)
             finally:
+                lease.progress.close()
                 await lease.progress.catch_up()
 
         return cast("LaterList[T]", lease.call(work))

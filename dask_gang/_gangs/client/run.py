@@ -20,7 +20,7 @@ from dask_gang._hosting.call import Call, pack, read_reply
 from dask_gang._hosting.processes.printing import PrintingLease
 from dask_gang._leases.messages import Acquire
 from dask_gang._reports.client import Inbox
-from dask_gang._reports.messages import FromRank
+from dask_gang._reports.messages import AboutRanks
 from dask_gang._reports.progress import Progress
 from dask_gang._runtime.scope import Block
 
@@ -50,8 +50,7 @@ class RanksLease(PrintingLease):
     def begin_attempt(self) -> None:
         """Forget the earlier ranks. The new ones start from the latest checkpoint."""
         if self._inbox is not None:
-            # A checkpoint that has just arrived has yet to take its pieces.
-            asyncio.get_running_loop().call_soon(self._transfers.close)
+            self._transfers.close()
             self._transfers, self._stall, self._ended = Transfers(self.client), None, {}
         self.progress.begin()
         self._inbox = Inbox(self.progress, self._transfers, self._lose)
@@ -61,6 +60,8 @@ class RanksLease(PrintingLease):
         try:
             await inputs.acquire(self, request, futures)
             await self._over.wait()
+            if self._inbox is not None:
+                await self._inbox.settle()
             if self._stall is not None and isinstance(self.error, StalledError):
                 raise StalledError(str(self.error), self._stall.ranks, self._stall.stacks)
             if self.error is not None:
@@ -76,13 +77,15 @@ class RanksLease(PrintingLease):
             return [self._read(self._ended.pop(index)) for index in sorted(self._ended)]
         finally:
             self._transfers.close()
+            if self._inbox is not None:
+                self._inbox.close()
 
     def finish(self) -> None:
         super().finish()
         self._over.set()
 
     def receive(self, message: Message, *args: object) -> Any:
-        if isinstance(message, FromRank) and self._inbox is not None:
+        if isinstance(message, AboutRanks) and self._inbox is not None:
             return self._inbox.receive(message)
         if isinstance(message, Supply | Collect):
             return self._transfers.receive(message)

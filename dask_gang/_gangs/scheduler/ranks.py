@@ -25,6 +25,9 @@ from dask_gang._hosting.processes.scheduler import IsolationService
 from dask_gang._hosting.scheduler import Hosted, HostingService
 from dask_gang._leases.lease import Lease
 from dask_gang._leases.scheduler import LeaseService
+from dask_gang._reports.commits import Commits
+from dask_gang._reports.messages import GetPosition
+from dask_gang._reports.scheduler import ReportService
 from dask_gang._runtime import payload
 from dask_gang._spec import seconds
 from dask_gang._text import listing
@@ -34,8 +37,9 @@ _LINGER = 5
 
 
 class Ranks:
-    #: It exists once the ranks have started.
+    #: They exist once the ranks have started.
     watch: StallWatch
+    commits: Commits
 
     def __init__(self, hub: Hub, lease: Lease, mesh: str) -> None:
         self.hub = hub
@@ -59,7 +63,9 @@ class Ranks:
         #: The first rank whose process has ended unasked, and the error that says so.
         self._exit: tuple[int, Reply] | None = None
 
-    def start(self, gang: Lease, request: messages.RunRanks, attempt: int) -> None:
+    def start(
+        self, gang: Lease, request: messages.RunRanks, attempt: int, is_sharded: bool
+    ) -> None:
         hosting, lease, mesh = self.hub.service(HostingService), self.lease, self.mesh or ""
         isolating, each = self.hub.service(IsolationService), gang.spec["ranks_per_worker"]
         # A program has no way to report.
@@ -86,10 +92,13 @@ class Ranks:
                     lease.share(address),
                     lease.preempted,
                     mesh,
+                    request.storage,
                 )
             )
             rank.worker.send(RunCall(rank.id, request.data, request.keys))
         self.watch = StallWatch(self, attempt, stall_timeout)
+        self.commits = Commits(self.hub, lease, len(self.members), is_sharded, self._locate)
+        self.hub.service(ReportService).gather_checkpoints(lease, self.commits)
         self.hub.touch()
 
     def stop(self) -> None:
@@ -141,6 +150,7 @@ class Ranks:
             self._leases.release(self.lease, aborted=True, failure=text)
             self.hub.background.start(self._report(index, reply))
             return
+        self.commits.returned(index, self.watch.activity.counts.get(index, 0))
         self.running.pop(index).rest()
         address, is_last = self.members[index], not self.running
         self.lease.tell(messages.RankEnded(self.lease.id, index, address, reply, is_last))
@@ -166,11 +176,17 @@ class Ranks:
         for index, rank in self.running.items():
             if rank.moving:
                 return f"{self.named([index])} waits for the transfer of {rank.moving}"
+            if self.watch.is_storing(index):
+                return f"{self.named([index])} writes or reads its checkpoint"
             if rank.missing:
                 return f"{self.named([index])} waits for its input {listing(rank.missing, 3)}"
         late = self.running.keys() - self.meeting.keys()
         whom = f", waiting for {self.named(late)}" if late else ""
         return self._calls() + whom if self.meeting else ""
+
+    def _locate(self, index: int) -> asyncio.Future[tuple[int, int, int] | None]:
+        rank = self.running[index]
+        return rank.worker.ask(GetPosition(rank.id))
 
     async def _report(self, index: int, reply: Reply) -> None:
         """A rank's error may be a mere echo of the death of a peer."""

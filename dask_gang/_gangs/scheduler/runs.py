@@ -29,17 +29,21 @@ class RunService(Service, LeaseObserver):
         self._meshes: dict[Lease | None, str] = {}
         self._leases.observers.append(self)
 
-    def start(self, lease: Lease, request: messages.RunRanks, attempt: int = 0) -> None:
+    def start(
+        self, lease: Lease, request: messages.RunRanks, attempt: int = 0, is_sharded: bool = False
+    ) -> Ranks:
         """Start ranks under a held lease: a run in a gang, or the gang of a job itself.
 
-        They release it when all have returned, and abort it at the first error.
+        They release it when all have returned, and abort it at the first error. ``is_sharded``
+        says that several ranks gave the checkpoint from which they start.
         """
         gang = lease.own_gang
         assert gang is not None
         ranks = self._started[lease] = Ranks(self.hub, lease, self._meshes.pop(gang, lease.id))
-        ranks.start(gang, request, attempt)
+        ranks.start(gang, request, attempt, is_sharded)
         if gang.spec["isolation"] == "thread":
             self._with_state.add(gang)
+        return ranks
 
     @handles_request(messages.RunRanks)
     def _request(self, request: messages.RunRanks, peer: Peer) -> None:
@@ -84,7 +88,7 @@ class RunService(Service, LeaseObserver):
     @handles(messages.Pulse)
     def _on_pulse(self, message: messages.Pulse, peer: Peer) -> None:
         if rank := self._live(message.id):
-            rank.ranks.watch.pulse(rank.index, message.collectives)
+            rank.ranks.watch.pulse(rank.index, message.collectives, message.is_moving)
 
     @handles(messages.LeaveTorch)
     async def _on_leave_torch(self, message: messages.LeaveTorch, peer: Peer) -> bool:

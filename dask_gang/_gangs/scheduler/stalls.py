@@ -50,6 +50,9 @@ class StallWatch:
         self._transfers = pace.TransferTimes()
         #: For each rank that has begun, how many collectives it has entered, torch's included.
         self._entered: dict[int, int] = {}
+        #: When each rank's process last showed that it runs, and the ranks that then used a store.
+        self._pulsed: dict[int, float] = {}
+        self._storing: set[int] = set()
         self._task: asyncio.Task[None] | None = None
         if stall_timeout is not None:
             self._task = run.hub.background.start(self._end_stall(stall_timeout))
@@ -58,8 +61,13 @@ class StallWatch:
         if self._task is not None:
             self._task.cancel()
 
-    def pulse(self, index: int, collectives: int | None) -> None:
+    def is_storing(self, index: int) -> bool:
+        return index in self._storing
+
+    def pulse(self, index: int, collectives: int | None, is_moving: bool) -> None:
         """Waiting for peers is no silence, as long as the rank's process has not frozen."""
+        self._pulsed[index] = time.monotonic()
+        (self._storing.add if is_moving else self._storing.discard)(index)
         if collectives is None:
             self._entered.pop(index, None)
             return
@@ -90,7 +98,9 @@ class StallWatch:
             await asyncio.sleep(step)
             now = time.monotonic()
             for index, host in run.running.items():
-                if host.moving or index in self.activity.asking:
+                is_frozen = index in self._entered and now - self._pulsed[index] > timeout / 2
+                is_moving = host.moving or index in self.activity.asking or index in self._storing
+                if is_moving and not is_frozen:
                     self._transfers.add(index, self.activity.heard.get(index, 0), before, now)
             if run.waits_for_inputs():
                 self._excused = now

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import pickle
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -23,10 +25,13 @@ from dask_gang._hosting.messages import Reply, RunCall
 from dask_gang._hosting.worker import HostService
 from dask_gang._leases.messages import Preempting
 from dask_gang._leases.share import all_units, received
-from dask_gang._reports.transfer import Courier
-from dask_gang._reports.worker import RankSender
+from dask_gang._reports.messages import GetPosition
+from dask_gang._reports.progress import piece_name
+from dask_gang._reports.transfer import HostCourier
+from dask_gang._reports.worker import Destination, RankSender
 from dask_gang._runtime.loops import Callback, post, run_logged
 from dask_gang._runtime.scope import Block
+from dask_gang._trainers.torch_activity import count_collectives
 
 
 class Kept:
@@ -77,7 +82,8 @@ class RankHost(CallHost):
         self.on_interrupt: Callback | None = None
         self._rank = rank
         self._kept = kept
-        self.reports = RankSender(Courier.of(self), rank.run, rank.index)
+        origin, size = (rank.run, rank.run, rank.index), len(rank.members)
+        self.reports = RankSender(HostCourier(self), origin, size, self._count_collectives)
         self._result_name = f"the result of {rank.label}"
 
     def stop(self, problem: Problem | None) -> None:
@@ -108,9 +114,13 @@ class RankHost(CallHost):
         keys = {*message.keys, *datasets.keys_of(self._rank)}
         (fn, args, kwargs), values = self._unpack(message, list(keys))
         rank = Rank(self, self._rank.attempt, *datasets.fill(self._rank, values), self._kept.state)
+        if self._rank.storage is not None:  # Here, since it may import a library.
+            store, prefix = self._rank.storage
+            name = partial(piece_name, prefix, self._rank.attempt, rank=self.index)
+            self.reports.destination = Destination(pickle.loads(store), name)
         try:
-            with pulsing(self._rank.stall_timeout, lambda: self.peers.count, self._pulse):
-                result = self._finish(fn(rank, *args, **kwargs))
+            with pulsing(self._rank.stall_timeout, self._count_collectives, self._pulse):
+                result = self._call(partial(fn, rank, *args, **kwargs))
         except BaseException as error:
             if not (self.agent.in_child and isinstance(error, SystemExit) and not error.code):
                 frames = error.__traceback__  # They keep its objects alive until it is stopped.
@@ -124,6 +134,23 @@ class RankHost(CallHost):
             self.peers.tell_count()
         return result
 
+    def _call(self, function: Callable[[], Any]) -> Any:
+        """A checkpoint that is stored in the background gets there first, even after an error."""
+        try:
+            result = self._finish(function())
+        except SystemExit:
+            self.reports.land()
+            raise
+        except Exception:
+            with suppress(Exception):
+                self.reports.land()
+            raise
+        self.reports.land()
+        return result
+
+    def _count_collectives(self) -> int:
+        return self.peers.count + count_collectives()
+
     def _wind_down(self) -> None:
         super()._wind_down()
         mesh, self.peers.mesh = self.peers.mesh, None
@@ -136,7 +163,7 @@ class RankHost(CallHost):
         return reply
 
     def _pulse(self, collectives: int | None) -> None:
-        self.stream.send(messages.Pulse(self.id, collectives))
+        self.stream.send(messages.Pulse(self.id, collectives, self.reports.is_moving))
 
 
 class RankService(WorkerService):
@@ -161,6 +188,11 @@ class RankService(WorkerService):
     def _preempting(self, message: Preempting) -> None:
         if isinstance(host := self._hosts.hosts.get(message.id), RankHost):
             host.preempted = message.preempted
+
+    @handles(GetPosition)
+    def _position(self, message: GetPosition) -> tuple[int, int, int] | None:
+        host = self._hosts.hosts.get(message.id)
+        return host.reports.position() if isinstance(host, RankHost) else None
 
     @handles(messages.Met)
     def _met(self, message: messages.Met) -> None:

@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from dask_gang._gangs.scheduler.pace import STARTING
-from dask_gang._trainers.torch_activity import count_collectives
 
 
 @contextmanager
 def pulsing(
-    stall_timeout: float | None, ours: Callable[[], int], send: Callable[[int | None], object]
+    stall_timeout: float | None, count: Callable[[], int], send: Callable[[int | None], object]
 ) -> Iterator[None]:
     """Keep calling ``send`` with how many collectives have begun, torch's included.
 
@@ -29,7 +28,7 @@ def pulsing(
     def watch() -> None:
         while not left.wait(interval):
             is_starting = time.monotonic() < started_by and _is_importing(thread)
-            send(None if is_starting else ours() + count_collectives())
+            send(None if is_starting else count())
 
     send(0)
     threading.Thread(target=watch, name="dask-gang: pulse", daemon=True).start()
@@ -37,6 +36,7 @@ def pulsing(
         yield
     finally:
         left.set()
+        send(None)  # Its result may take long to leave, and nothing pulses meanwhile.
 
 
 def _is_importing(thread: int) -> bool:

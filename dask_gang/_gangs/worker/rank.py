@@ -102,23 +102,36 @@ class Rank:
     def checkpoint(self) -> Any:
         """The latest committed checkpoint, or None at first.
 
-        It is the same for every rank of an attempt, until a rank gives one itself.
+        One that a single rank gave goes to all, and of several each rank gets its own. On a gang of
+        another size the latter raises `CheckpointError`. `Folder`s come back as one, at any size.
+        It is the one from which the attempt started, until this rank gives one itself.
         """
         return self._link.reports.checkpoint()
 
-    def report(self, metrics: Mapping[str, Any], checkpoint: Any = None) -> None:
+    @property
+    def checkpoints(self) -> list[Any]:
+        """What each rank gave at that step, in rank order, to reshard it. Empty at first."""
+        checkpoints: list[Any] = self._link.reports.checkpoint(every=True)
+        return checkpoints
+
+    def report(
+        self, metrics: Mapping[str, Any], checkpoint: Any = None, *, wait: bool = True
+    ) -> None:
         """Tell the owner how the run goes. It is no collective, and raises if the run has ended.
 
         Parameters
         ----------
         metrics
-            Those of rank 0 go to ``on_report`` and to the future's ``reports``.
+            Those of rank 0 go to ``on_report`` and to the job's ``reports``.
         checkpoint
-            Anything that pickles, from any rank. When the call returns, the owner has a snapshot of
-            it, which every rank of the next attempt gets.
+            Anything that pickles, or a `Folder`. It is stored when the call returns, and counts
+            once every rank has given its own or has gone by without one.
+        wait
+            With False, return as soon as there is a copy, and store that in the background. If that
+            fails, the next report or the rank's end raises.
         """
         self._link.check()
-        self._link.reports.report(metrics, checkpoint)
+        self._link.reports.report(metrics, checkpoint, wait)
 
     def barrier(self) -> None:
         """Wait until every rank has called it."""

@@ -12,12 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import locket
 import msgpack
 
 from dask_gang._errors import GangError
 from dask_gang._storage.checkpoints import FOLDER
-from dask_gang._storage.files import sync, write_atomically
+from dask_gang._storage.files import FolderLock, sync, write_atomically
 from dask_gang.trials._storage import values
 
 FORMAT = "dask-gang-trials"
@@ -70,7 +69,7 @@ class Journal:
         self.folder = Path(path).expanduser().resolve()
         self.path = self.folder / FILE
         self._guard = threading.RLock()
-        self._lock: Any = None
+        self._lock: FolderLock | None = None
         self._abandoned = False
         self._file: io.FileIO | None = None
         #: The length of the header, for as long as that names an older version.
@@ -149,10 +148,9 @@ class Journal:
                 raise JournalError(f"the runner of the experiment at {self.folder} is gone")
             if self._expected is not None and not self.path.exists():
                 raise self._out_of_date("another program")
-            lock = locket.lock_file(str(self.folder / "lock"), timeout=0, retry_period=0)
             try:
-                lock.acquire()
-            except locket.LockError:
+                lock = FolderLock(self.folder)
+            except BlockingIOError:
                 raise JournalError(
                     f"another runner is using the experiment at {self.folder}. "
                     "Wait for its run() to end, or call its close()."

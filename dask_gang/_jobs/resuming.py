@@ -1,0 +1,45 @@
+"""The arguments of `submit_gang` that concern its checkpoints, and taking up its folder."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+
+from dask_gang._arguments import shown, whole_number
+from dask_gang._errors import CheckpointError
+from dask_gang._jobs.identity import differences
+from dask_gang._reports.progress import Progress, Ranking
+from dask_gang._storage.runs import Contents
+from dask_gang._text import listing
+
+logger = logging.getLogger("dask_gang")
+
+
+def check_ranking(metric: object, mode: object, keep: object) -> Ranking:
+    if metric is not None and not isinstance(metric, str):
+        raise TypeError(f"metric must be a key of the reports, not {shown(metric)}")
+    if not isinstance(mode, str) or mode not in ("min", "max"):
+        raise ValueError(f"mode must be 'min' or 'max', not {shown(mode)}")
+    count = 1 if keep is None else whole_number(keep, "keep", minimum=0)
+    if metric is None and keep is not None and count:
+        raise ValueError("keep counts the best checkpoints, so it needs a metric")
+    return Ranking(metric, mode, count)
+
+
+def open_folder(progress: Progress, identity: Mapping[str, str], resume: bool) -> None:
+    """Raise `CheckpointError` if it has a checkpoint of another run, unless ``resume``."""
+
+    def accept(contents: Contents) -> None:
+        changes = [] if resume or not contents.latest else differences(contents.identity, identity)
+        if changes:
+            raise CheckpointError(
+                f"{progress.store} has the checkpoint of a different run: {listing(changes)}. "
+                "To go on from it all the same, pass resume=True. To start afresh, choose another "
+                "path or delete that one."
+            )
+
+    progress.open(identity, accept)
+    if (latest := progress.latest) is not None:
+        logger.warning(
+            "Resuming from the checkpoint of report %d in %s", latest.covered, progress.store
+        )
