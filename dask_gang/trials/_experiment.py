@@ -34,6 +34,7 @@ from dask_gang.trials._records import (
     store_checkpoint,
     store_error,
 )
+from dask_gang.trials._snapshots import snapshot
 from dask_gang.trials._states import (
     ERROR,
     FINAL,
@@ -244,7 +245,7 @@ class Experiment:
         assert checkpoint is not None
         self._write(Inherited(trial.id, parent.id, copy, store_checkpoint(checkpoint)))
         trial.config = copy
-        trial.lineage += (Inheritance(len(trial.results), parent.id, copy),)
+        trial.lineage += (Inheritance(len(trial.results), parent.id, snapshot(copy)),)
         self._replace_checkpoint(trial, checkpoint)
 
     def retries_left(self, trial: Trial) -> int:
@@ -393,16 +394,6 @@ class Experiment:
 def _checked_copy(config: object) -> dict[str, Any]:
     if not isinstance(config, Mapping):
         raise TypeError(f"a configuration must be a dict, not {config!r}")
-    try:
-        copy: dict[str, Any] = _snapshot(dict(config))
-    except RecursionError:
-        raise ValueError("the configuration is nested too deeply, or contains itself") from None
+    copy = snapshot(dict(config))
     call.dump(copy, "the configuration")
     return copy
-
-
-def _snapshot(value: Any) -> Any:
-    """Copy the dicts and lists, which a caller may well change for its next trial."""
-    if type(value) is dict:
-        return {key: _snapshot(item) for key, item in value.items()}
-    return [_snapshot(item) for item in value] if type(value) is list else value

@@ -15,6 +15,7 @@ from dask_gang._errors import GangError, add_note
 from dask_gang._runtime import payload
 from dask_gang._storage.checkpoints import NAME, Checkpoint
 from dask_gang.trials._policies import Policy
+from dask_gang.trials._snapshots import snapshot
 from dask_gang.trials._states import ERROR, PAUSED, PENDING, RUNNING, TrialStatus
 from dask_gang.trials._storage.journal import Journal
 from dask_gang.trials._trial import (
@@ -247,7 +248,7 @@ def _change(record: Change, trial: Trial) -> None:
             trial._is_feasible, trial._is_judged = feasible, True
         case Inherited(parent=parent, config=config, checkpoint=inherited):
             trial.config, trial._checkpoint = config, _load_checkpoint(inherited, trial)
-            trial.lineage += (Inheritance(len(trial.results), parent, config),)
+            trial.lineage += (Inheritance(len(trial.results), parent, snapshot(config)),)
         case Failed(status=status, error=error):
             trial.failures += 1
             trial._status, trial._held = TrialStatus(status), status == PAUSED

@@ -32,6 +32,7 @@ from dask_gang.trials._optuna import OptunaSearch
 from dask_gang.trials._policies import CheckedPolicy, Policy
 from dask_gang.trials._records import Replayed, replay
 from dask_gang.trials._search import Search, check_search
+from dask_gang.trials._snapshots import snapshot
 from dask_gang.trials._storage.journal import Journal
 from dask_gang.trials._trainable import Objective, check_trainable, lacks_checkpoints, name_of
 from dask_gang.trials._trial import Settings, Shape, Trial
@@ -246,7 +247,7 @@ class TrialRunner:
         shape = Shape.of(whole_number(count, "workers", minimum=1), amounts)
         if shape != settings.shape:
             settings.spec(shape)  # It may not go with the other options.
-        trial = self._experiment.add(config, shape)
+        trial = self._experiment.add(snapshot(config, objects=True), shape)
         self._engine.soon(self._engine.changed)
         return trial
 

@@ -104,3 +104,22 @@ def test_a_policy_or_trainable_that_changes_a_configuration_leaves_the_others(cl
     runner = TrialRunner(meddle, metric="loss", search=search, policy=Meddle(), max_concurrent=1)
     runner.run()
     assert losses(runner) == [[1]] * 3 and search[0]["held"].rate == 0
+
+
+@pytest.mark.parametrize("kind", ["array", "namespace", "object"])
+def test_a_caller_may_change_what_it_added(client, kind):
+    held, runner = HOLDERS[kind](0.0), TrialRunner(train, metric="loss", max_steps=1)
+    for rate in (1, 2):
+        runner.add_trial({"held": set_rate(held, rate)})
+    runner.run()
+    assert losses(runner) == [[1], [2]]
+
+
+def test_a_lineage_keeps_its_configuration_when_the_trials_changes(client, tmp_path):
+    search = [{"held": [rate]} for rate in (1, 9)]
+    policy = PBT(1, {"held": [[5]]}, quantile=0.5)
+    live = run(max_steps=2, search=search, policy=policy, path=tmp_path)
+    with TrialRunner.restore(tmp_path, train) as restored:
+        for heir in (live.trials[1], restored.trials[1]):
+            heir.config["held"][0] = 7
+            assert heir.lineage[0].config == heir.results[1]["config"] == {"held": [5]}
