@@ -59,6 +59,8 @@ class DataCheck:
         self._is_paired = len(tables) < 2
         #: The fingerprint of each partition before the first attempt.
         self._first: list[_Answer] | None = None
+        #: Dask's numbers of the runs that made each partition, as last compared.
+        self._runs: dict[int, list[int | None]] = {}
 
     async def run(self, may_repeat: bool) -> None:
         """Call it before the ranks of each attempt start. It may be cancelled and called again."""
@@ -67,17 +69,31 @@ class DataCheck:
             self._is_paired = True
         if not self._keys or (self._first is None and not may_repeat):
             return
+        await self._compare(range(len(self._keys)))
+
+    async def recheck(self) -> None:
+        """Call it before a rank fetches pieces, which may have been lost since `run`."""
+        tasks, known = self._hub.scheduler.tasks, self._runs.items()
+        if again := [
+            index
+            for index, runs in known
+            if runs != [tasks[key].run_id for key in self._keys[index] if key in tasks]
+        ]:
+            await self._compare(again)
+
+    async def _compare(self, indexes: Sequence[int]) -> None:
         # Rows may change places, as they do when Dask repeats a shuffle, if their labels go along.
-        any_order = len(self._tables) == len(self._keys[0])
-        now = await self._ask(self._keys, partial(FingerprintPieces, any_order=any_order))
+        question = partial(FingerprintPieces, any_order=len(self._tables) == len(self._keys[0]))
+        now = await self._ask([self._keys[index] for index in indexes], question)
         self._first = self._first or now
-        for index, (before, after) in enumerate(zip(self._first, now, strict=True)):
-            if change := _change(before, after):
+        for index, after in zip(indexes, now, strict=True):
+            if change := _change(self._first[index], after):
                 keys = listing(list(self._keys[index]))
                 raise RowsError(
                     f"the ranks cannot start again, because partition {index} of their data "
                     f"({keys}) {change}"
                 )
+            self._runs[index] = after.runs
 
     async def _check_pairing(self) -> None:
         columns = [[part[position] for part in self._keys] for position in self._tables]

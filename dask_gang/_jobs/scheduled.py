@@ -54,6 +54,8 @@ T = TypeVar("T")
 
 #: For how many seconds an attempt waits for the ranks of the last, if their grace has no end.
 _DRAINING = 10
+#: Ranks that heed their cancellation have stopped after this many seconds.
+_MOMENT = 0.5
 #: What the views call an attempt after which the job goes on. Its last one has the job's state.
 _OUTCOMES = {JobEvent.PREEMPT: "preempted", JobEvent.GROW: "grown"}
 
@@ -85,9 +87,9 @@ class ScheduledJob(Receiver):
         self._has_lease = self._has_begun = False
         self._drained = asyncio.Event()
         self._commits: Commits | None = None
-        #: How many workers it got last, and the member that has each partition.
+        #: How many workers it got last, and for each partition the position of its member.
         self._size: int | None = None
-        self._homes: Sequence[str] = ()
+        self._places: Sequence[int] = ()
         #: The latest event, what the owner is told if the job ends with it, and that as text.
         self._event = JobEvent.SUBMIT
         self._news: Ended | RankEnded | None = None
@@ -133,7 +135,15 @@ class ScheduledJob(Receiver):
 
     @handles(Homes)
     def _on_homes(self, message: Homes) -> None:
-        self._homes = message.homes
+        """A rank that resumes needs the partitions that it had, wherever Dask has put them now."""
+        assert self._lease is not None
+        spec, members = self._request.spec, list(self._lease.names)
+        if spec["size"] or spec["min_size"] or self._request.has_path:
+            self._places = [index % len(members) for index in range(len(message.homes))]
+        elif not self._places:  # The caller may have placed them, and the size stays the same.
+            self._places = list(
+                map({a: i for i, a in enumerate(members)}.__getitem__, message.homes)
+            )
 
     @handles(Preempting)
     def _on_preempting(self, message: Preempting) -> None:
@@ -272,16 +282,15 @@ class ScheduledJob(Receiver):
         assert lease is not None
         self._has_begun = True
         self.peer.send(messages.AttemptBegan(self.id, lease.names, time.time()))
-        if request.spec["size"] or request.may_repeat or request.has_path:
-            # A rank that resumes needs the partitions that it had, wherever Dask has put them now.
-            self._homes = [lease.names[n % lease.count] for n in range(len(request.parts))]
+        homes = tuple(lease.names[place] for place in self._places)
         datasets = as_datasets(
-            {None: Parts(tuple(map(tuple, request.parts)), request.zipped, tuple(self._homes))}
+            {None: Parts(tuple(map(tuple, request.parts)), request.zipped, homes)}
         )
         run = RunRanks(request.call, request.inputs, datasets, storage=request.storage)
         is_sharded = request.is_sharded if self._commits is None else self._commits.is_sharded
         number = next(self._attempt_numbers)
-        self._commits = self._hub.service(RunService).start(lease, run, number, is_sharded).commits
+        ranks = self._hub.service(RunService).start(lease, run, number, is_sharded)
+        self._commits, ranks.check_inputs = ranks.commits, self._data_check.recheck
         room = None
         if lease.spec["min_size"] and lease.gang is None and request.grow_after is not None:
             room = Room(request.grow_after)
@@ -318,9 +327,11 @@ class ScheduledJob(Receiver):
             self._failure = self._news  # Also after a false start, named workers may be missing.
 
         async def wait() -> None:
-            # Or an elastic job would start on the first few workers whose ranks have stopped.
-            if self._has_begun and self._request.spec["min_size"] is not None:
-                limit = self._leases.recovery.grace or _DRAINING
+            # Or an elastic job would start on the first few workers whose ranks have stopped, and a
+            # job with data on workers that do not have it.
+            is_elastic = self._request.spec["min_size"] is not None
+            if self._has_begun and (is_elastic or self._request.parts):
+                limit = (self._leases.recovery.grace or _DRAINING) if is_elastic else _MOMENT
                 with suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(self._drained.wait(), limit)
             self.submit()

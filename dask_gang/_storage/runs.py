@@ -143,7 +143,7 @@ class RunFolder:
         try:
             self._take_lock()
             accept(contents := self._read())
-            before = self.store.names(_COMMITS)
+            before = [name for one in (_COMMITS, *_FOLDERS) for name in self.store.names(one)]
             number = max((int(_epoch_of(name)[:8]) for name in self._ours(before)), default=0)
             self.epoch = f"{number + 1:08}-{os.urandom(4).hex()}"
             if self._lock is None:  # An earlier run may still be at work.

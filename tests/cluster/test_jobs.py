@@ -5,6 +5,7 @@ import signal
 import time
 
 import dask
+import numpy as np
 import pytest
 from clusters import other_client, until
 from distributed import Event
@@ -20,6 +21,7 @@ from dask_gang import (
     submit_gang,
     timeline,
 )
+from dask_gang._gangs.scheduler.runs import RunService
 
 
 def outcomes(id):
@@ -170,3 +172,18 @@ def test_a_retry_whose_input_is_lost_for_good_says_so(process_client):
     with pytest.raises(GangError, match=f"{value.key}.*(lost|failed)"):
         job.result()
     assert len(job.attempts) == 1
+
+
+def test_data_that_is_drawn_anew_while_the_ranks_start_is_refused(client, monkeypatch):
+    holder, member = list(client.nthreads())[:2]
+    rows = client.submit(lambda: np.random.random(5), workers=[holder], pure=False)
+    start = RunService.start
+
+    def lose_and_start(service, *args):
+        service.scheduler.transitions({rows.key: "released"}, "lost")
+        return start(service, *args)
+
+    monkeypatch.setattr(RunService, "start", lose_and_start)
+    job = submit_gang(lambda rank: rank.parts, data=[rows], workers=[member], preemptible=True)
+    with pytest.raises(ValueError, match="other rows"):
+        job.result()

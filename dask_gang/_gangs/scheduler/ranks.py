@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import cast
 
@@ -54,6 +54,8 @@ class Ranks:
         self._finished = defaultdict[int, int](int)
         #: The id of its ranks' connections, or None once a later run must not use those.
         self.mesh: str | None = mesh
+        #: It raises if inputs that Dask has just computed again are not what they were.
+        self.check_inputs: Callable[[], Awaitable[None]] | None = None
         self._leases = hub.service(LeaseService)
         #: The ranks that have left ``torch_group()`` before the others, and when the last does.
         self._left_torch: set[int] = set()
@@ -248,6 +250,8 @@ class HostedRank(Hosted):
         while not self.stopping:
             self.missing = candidates.lacking(scheduler, keys)
             if not self.missing:
+                if self.ranks.check_inputs is not None:
+                    await self.ranks.check_inputs()
                 return
             self.ranks.hub.service(ExclusionService).admit(self.ranks.lease.id, self.missing)
             await asyncio.sleep(pause)
