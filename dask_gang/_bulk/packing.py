@@ -12,9 +12,8 @@ from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import cloudpickle
-
 from dask_gang._dask.buffers import copy_of
+from dask_gang._runtime import payload
 
 #: A pickle with fewer bytes travels inside its message.
 SMALL = 2**18
@@ -86,7 +85,7 @@ class Writer:
     def __init__(
         self,
         snapshot: bool,
-        pickler: Callable[..., Any] = cloudpickle.Pickler,
+        pickler: Callable[..., Any] = payload.Pickler,
         known: Known | None = None,
     ) -> None:
         self._snapshot = snapshot

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 from weakref import WeakSet
 
 from distributed import Client, Future
+from distributed.client import FutureState
 
 from dask_gang._dask.patches import Feature, Name, patched
 
 T = TypeVar("T")
+
+_FAILED = ("error", "cancelled")
 
 
 def loop_of(server: Any) -> asyncio.AbstractEventLoop:
@@ -89,44 +92,43 @@ def before_close(
 async def settled(future: Future[Any]) -> None:
     """Wait, on its client's loop, until a future is done. Raise its error, but fetch no result."""
     while future.status != "finished":
-        if future.status in ("error", "cancelled"):
+        if future.status in _FAILED:
             await future.result()
         await future._state.wait()  # type: ignore[union-attr]
 
 
-def locals_of(task: Any, function: str) -> Iterator[dict[str, Any]]:
-    """The local variables of each call of ``function`` that an asyncio task is suspended in.
+async def fetch_when_done(
+    futures: Iterable[Future[Any]], fetch: Callable[[], Awaitable[T]], fails_fast: bool = True
+) -> T:
+    """Await ``fetch()``, a gather of these futures, in a way that may be cancelled.
 
-    This is the only code that looks into frames. Dask keeps two things that we have to clean up
-    nowhere else: the waiters of a gather, and the futures of calls to its actors.
+    Dask's gather must not be: it merges the fetches of all its callers, so that would reach them
+    all. So the long part, the wait for the futures, is done here, and the fetch is left to end.
     """
-    coroutine = task.get_coro()
-    while (frame := getattr(coroutine, "cr_frame", None)) is not None:
-        if frame.f_code.co_name == function:
-            yield frame.f_locals
-        coroutine = coroutine.cr_await
+    states = {future._state for future in futures if future._state is not None}
+    if not (fails_fast and any(state.status in _FAILED for state in states)):
+        await _until_done([state for state in states if not state.done()], fails_fast)
+    task = asyncio.ensure_future(fetch())
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())  # Else it is logged.
+    return await asyncio.shield(task)
 
 
-async def cancel_safely(call: Awaitable[T]) -> T:
-    """Await a call of a client, on its loop, so that being cancelled harms no other caller."""
-    task = asyncio.ensure_future(call)
+async def _until_done(states: Sequence[FutureState], fails_fast: bool) -> None:
+    if len(states) <= 1 or not fails_fast:
+        for state in states:
+            await state.wait()
+        return
+    over, left = asyncio.Event(), set(states)
+
+    async def watch(state: FutureState) -> None:
+        await state.wait()
+        left.remove(state)
+        if not left or state.status in _FAILED:
+            over.set()
+
+    watches = [asyncio.create_task(watch(state)) for state in states]
     try:
-        return await asyncio.shield(task)
-    except asyncio.CancelledError:
-        _cancel(task)
-        raise
-
-
-def _cancel(task: Any) -> None:
-    inner = task
-    while isinstance(inner._fut_waiter, asyncio.Task):
-        inner = inner._fut_waiter
-        if getattr(inner.get_coro(), "__name__", None) == "_gather_remote":
-            # The client merges its callers' fetches, so cancelling this one would reach them all.
-            inner.add_done_callback(lambda _: _cancel(task))
-            return
-    # Dask's `All` leaves its waiters running when it is cancelled, and logs their failures.
-    waiters = [w for v in locals_of(inner, "All") if "tasks" in v for w in v["tasks"]._unfinished]
-    for cancelled in (*waiters, task):
-        cancelled.cancel()
-        cancelled.add_done_callback(lambda done: done.cancelled() or done.exception())
+        await over.wait()
+    finally:
+        for task in watches:
+            task.cancel()

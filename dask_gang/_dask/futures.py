@@ -15,7 +15,7 @@ from dask.typing import Key
 from distributed import Client, Future, Scheduler, actor
 from distributed.actor import ActorFuture, BaseActorFuture
 
-from dask_gang._dask.client import locals_of, loop_of, runs_on
+from dask_gang._dask.client import loop_of, runs_on
 
 #: A dict, because popping from one is atomic and it keeps their order.
 Listeners = dict[Callable[[], object], bool]
@@ -135,12 +135,18 @@ def clients_on(loop: asyncio.AbstractEventLoop) -> list[Client]:
 
 
 def actor_futures_of(client: Client) -> Iterator[ActorFuture[Any]]:
-    """The futures of the client's actor calls that are under way. Call it on the client's loop."""
+    """The futures of the client's actor calls that are under way. Call it on the client's loop.
+
+    This is the only code that looks into frames, because Dask keeps those futures nowhere else.
+    """
     for task in asyncio.all_tasks():
-        for variables in locals_of(task, "wait_then_set_result"):
-            call = variables["run_actor_function_on_worker"]
-            if inspect.getclosurevars(call).nonlocals["self"]._client is client:
-                yield variables["actor_future"]
+        coroutine: Any = task.get_coro()
+        while (frame := getattr(coroutine, "cr_frame", None)) is not None:
+            if frame.f_code.co_name == "wait_then_set_result":
+                call = frame.f_locals["run_actor_function_on_worker"]
+                if inspect.getclosurevars(call).nonlocals["self"]._client is client:
+                    yield frame.f_locals["actor_future"]
+            coroutine = coroutine.cr_await
 
 
 def persisted_futures(collection: Any) -> list[Future[Any]] | None:

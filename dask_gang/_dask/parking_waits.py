@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import AbstractContextManager
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-import distributed.client
 from dask.utils import parse_timedelta
-from distributed.utils import SyncMethodMixin, wait_for
+from distributed import Future
+from distributed.utils import wait_for
+from distributed.utils_comm import unpack_remotedata
 
-from dask_gang._dask.client import cancel_safely
+from dask_gang._dask.client import fetch_when_done
 from dask_gang._dask.patches import Feature, Name, Wrapper, patched
+from dask_gang._dask.syncing import DECLINED, Stage, SyncCall, intercepting
 
 T = TypeVar("T")
 #: Runs a coroutine function on a loop of another thread.
@@ -24,7 +26,7 @@ _WAITS_FOR_FUTURES = ("_result", "_exception", "_traceback", "_gather", "_wait")
 
 async def _call(call: Callable[[], Awaitable[T]], seconds: float | None) -> T:
     try:
-        return await wait_for(cancel_safely(call()), seconds)  # type: ignore[arg-type]
+        return await wait_for(call(), seconds)  # type: ignore[arg-type]
     except asyncio.TimeoutError as error:
         if seconds is None or error.args:
             raise
@@ -36,6 +38,17 @@ def _run(runner: _Runner[T], loop: Any, call: Callable[[], Any], timeout: Any = 
     if loop.asyncio_loop.is_closed():
         raise RuntimeError("IOLoop is closed")
     return runner(loop.asyncio_loop, partial(_call, call, parse_timedelta(timeout, "s")))
+
+
+def _run_call(runner: _Runner[T], call: SyncCall) -> T:
+    work = partial(call.func, *call.args, **call.kwargs)
+    if call.name == "_gather":
+        futures = unpack_remotedata(call.args[0])[1]
+        if all(future.client is call.waiter for future in futures):  # Else Dask raises at once.
+            work = partial(fetch_when_done, futures, work, call.kwargs.get("errors") != "skip")
+    elif call.name == "_result" and isinstance(future := getattr(call.func, "__self__", 0), Future):
+        work = partial(fetch_when_done, [future], work)
+    return _run(runner, call.waiter.loop, work, call.timeout)
 
 
 def _next_completed(
@@ -50,38 +63,32 @@ def _next_completed(
     return original(self)
 
 
-def install_for_futures(
-    applies: Callable[[], bool], blocking: _Runner[Any]
-) -> AbstractContextManager[None]:
+@contextmanager
+def install_for_futures(applies: Callable[[], bool], blocking: _Runner[Any]) -> Iterator[None]:
     """Like `install`, but only for plain code that waits for the futures of tasks."""
 
-    def sync_method(original: Wrapper, self: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        waits = applies() and getattr(func, "__name__", None) in _WAITS_FOR_FUTURES
-        if not waits or kwargs.get("asynchronous") or self.asynchronous:
-            return original(self, func, *args, **kwargs)
-        kwargs.pop("asynchronous", None)
-        timeout = kwargs.pop("callback_timeout", None)
-        return _run(blocking, self.loop, partial(func, *args, **kwargs), timeout)
+    def wake(call: SyncCall) -> Any:
+        waits = applies() and call.name in _WAITS_FOR_FUTURES
+        if not waits or call.asynchronous or call.waiter.asynchronous:
+            return DECLINED
+        return _run_call(blocking, call)
 
-    wrappers: dict[Name, Wrapper] = {
-        Name.SYNC_METHOD: sync_method,
-        Name.NEXT_COMPLETED: partial(_next_completed, applies, blocking),
-    }
-    return patched(None, {name: wrapper for name, wrapper in wrappers.items() if name.exists()})
+    name, wrapper = Name.NEXT_COMPLETED, partial(_next_completed, applies, blocking)
+    with intercepting(Stage.WAKE, wake), patched(None, {name: wrapper} if name.exists() else {}):
+        yield
 
 
+@contextmanager
 def install(
     can_park: Callable[[], bool], blocking: _Runner[Any], awaiting: _Runner[Awaitable[Any]]
-) -> AbstractContextManager[None]:
+) -> Iterator[None]:
     """For callers that ``can_park()``, make Dask's waits go through one of the two runners."""
     park_on, await_on = partial(_run, blocking), partial(_run, awaiting)
 
-    def sync_method(original: Wrapper, self: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def park(call: SyncCall) -> Any:
         if not can_park():
-            return original(self, func, *args, **kwargs)
-        run = await_on if kwargs.pop("asynchronous", None) else park_on
-        timeout = kwargs.pop("callback_timeout", None)
-        return run(self.loop, partial(func, *args, **kwargs), timeout)
+            return DECLINED
+        return _run_call(awaiting if call.asynchronous else blocking, call)
 
     def sync_function(original: Wrapper, loop: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not can_park():
@@ -91,7 +98,8 @@ def install(
 
     def await_future(original: Wrapper, future: Any) -> Any:
         if can_park() and future.client is not None:
-            return await_on(future.client.loop, future.result).__await__()
+            fetch = partial(fetch_when_done, [future], future.result)
+            return await_on(future.client.loop, fetch).__await__()
         return original(future)
 
     def await_actor_future(original: Wrapper, future: Any) -> Any:
@@ -103,26 +111,11 @@ def install(
         return await_on(self.loop, lambda: original(self)) if can_park() else original(self)
 
     wrappers: dict[Name, Wrapper] = {
-        Name.SYNC_METHOD: sync_method,
         Name.ACTOR_SYNC: sync_function,
         Name.AWAIT_FUTURE: await_future,
         Name.AWAIT_ACTOR_FUTURE: await_actor_future,
         Name.NEXT_COMPLETED: partial(_next_completed, can_park, blocking),
         Name.ANEXT_COMPLETED: anext_completed,
     }
-    return patched(Feature.TASKS, wrappers)
-
-
-def before_wait(wait: Callable[[Any, Any, Any, str], Any]) -> AbstractContextManager[None]:
-    """Offer each ``distributed.wait`` to ``wait``, in its caller. With None, that declines."""
-
-    def sync(original: Wrapper, self: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if func is distributed.client._wait:
-            outcome = wait(self, args[0], kwargs["timeout"], kwargs["return_when"])
-            if outcome is not None:
-                return outcome
-        # The inherited method is looked up each time, as `install` may wrap it meanwhile.
-        return SyncMethodMixin.sync(self, func, *args, **kwargs)
-
-    known = hasattr(distributed.client, "_wait") and Name.SYNC_METHOD.exists()
-    return patched(None, {Name.SYNC_METHOD: sync} if known else {}, on=distributed.Client)
+    with intercepting(Stage.PARK, park), patched(Feature.TASKS, wrappers):
+        yield

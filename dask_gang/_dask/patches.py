@@ -22,7 +22,7 @@ from dask_gang._errors import GangError
 
 logger = logging.getLogger("dask_gang")
 
-#: It is called as ``wrapper(original, *args, **kwargs)``.
+#: A wrapper gets the original function first: ``wrapper(original, *args, **kwargs)``.
 Wrapper = Callable[..., Any]
 _resolve = functools.cache(pkgutil.resolve_name)
 
@@ -37,6 +37,7 @@ class Feature(Enum):
     SHARES = "Using a part of a worker's resources"
     TASKS = "Running a @task on a worker"
     FUTURES = "Watching a Dask future"
+    WAITING = "Giving our futures to distributed.wait"
     ACTOR_FUTURES = "Watching the future of a Dask actor"
     STOCK_LOCKS = "Sharing names with distributed.MultiLock"
     ADAPTIVE = "Asking an adaptive cluster for workers"
@@ -101,6 +102,8 @@ class Name(Enum):
     RESCHEDULE_EVENT = "distributed.worker_state_machine:RescheduleEvent", _F.TASKS
     UNPAUSE_EVENT = "distributed.worker_state_machine:UnpauseEvent", _F.TASKS, _F.SHARES
 
+    #: ``distributed.wait`` looks it up on each call, however the caller has imported that.
+    WAIT = "distributed.client:_wait", _F.WAITING
     FUTURE_EVENT = "distributed.client:FutureState._get_event", _F.FUTURES
     ACTOR_ERROR = "distributed.actor:_Error", _F.ACTOR_FUTURES
 

@@ -8,7 +8,6 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
-import cloudpickle
 from dask.typing import Key
 from distributed import Client, Future
 
@@ -83,7 +82,7 @@ def pack(
     if futures and not anywhere:
         inputs = {future.key: future for future in nests.find(call, (Future,))}
         del data  # Its pieces must not count as used twice.
-        data = write(nests.replace(call, (Future,), lambda x: Gap(x.key)), cloudpickle.Pickler)
+        data = write(nests.replace(call, (Future,), lambda x: Gap(x.key)), payload.Pickler)
     if many and isinstance(data, Bulk):
         for piece in data.pieces:
             piece.is_for_many = True
@@ -171,7 +170,7 @@ class Gap:
         return _value_of, (self._key,)
 
 
-class _FutureFinder(cloudpickle.Pickler):  # type: ignore[misc]
+class _FutureFinder(payload.Pickler):
     def __init__(self, futures: Futures, file: object, **options: object) -> None:
         super().__init__(file, **options)
         self._futures = futures

@@ -6,13 +6,29 @@ Like the dispatcher, it uses no loop or clock, and only ``send`` and ``error`` o
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+from dask_gang._errors import add_note
 from dask_gang._hosting.actor import Actor, OnReply
 from dask_gang._hosting.call import Call
+
+
+@dataclass(eq=False)
+class Verdict:
+    """Whether a broadcast has failed. It outlives the broadcast's arguments and results."""
+
+    method: str
+    failure: Exception | None = None
+
+
+def failure_among(verdicts: Iterable[Verdict]) -> Exception | None:
+    for verdict in verdicts:
+        if verdict.failure is not None:
+            return verdict.failure
+    return None
 
 
 @dataclass(eq=False)
@@ -27,6 +43,18 @@ class Broadcast:
     errors: dict[int, Exception] = field(default_factory=dict)
     #: The first loss of an actor that had not answered.
     loss: Exception | None = None
+    #: It has one if the items that follow depend on its success.
+    verdict: Verdict | None = None
+
+    def fail_at(self, index: int, error: Exception) -> None:
+        self.errors.setdefault(index, error)
+        if self.verdict is not None and self.verdict.failure is None:
+            self.verdict.failure = error
+            add_note(
+                error,
+                f"Raised by the broadcast of {self.method}(). The pool's items fail with it "
+                f"until another broadcast of {self.method}() succeeds.",
+            )
 
 
 class Step(NamedTuple):
@@ -60,11 +88,18 @@ class Broadcasts:
         #: one has failed has a table of its own, and the others share that of None.
         self._latest: dict[int | None, dict[str, Call]] = {None: {}}
         self._newcomers: dict[Actor, _Newcomer] = {}
+        #: For the latest broadcast of each method that sets the actors' state. An item depends on
+        #: those that stand when it is sent, so the tuple is replaced and never changed.
+        self.standing: tuple[Verdict, ...] = ()
         self._ended = ended
 
     def start(self, broadcast: Broadcast, actors: Mapping[Actor, int]) -> None:
         """Send it to these actors, each of which comes with its index."""
         self.pending.append(broadcast)
+        same = [other for other in self.standing if other.method == broadcast.method]
+        if broadcast.replay or failure_among(same) is not None:
+            broadcast.verdict = Verdict(broadcast.method)
+            self.standing = (*(v for v in self.standing if v not in same), broadcast.verdict)
         broadcast.unanswered.update(actors)
         for actor, index in actors.items():
             if actor not in self._newcomers:
@@ -100,7 +135,7 @@ class Broadcasts:
             return None
         if isinstance(step := newcomer.steps[0], Step):
             return step
-        step.errors.setdefault(newcomer.index, error)
+        step.fail_at(newcomer.index, error)
         return None
 
     def end_finished(self) -> None:
@@ -161,5 +196,5 @@ class Broadcasts:
             if error is None:
                 broadcast.results[index] = value
             else:
-                broadcast.errors.setdefault(index, error)
+                broadcast.fail_at(index, error)
             self.end_finished()

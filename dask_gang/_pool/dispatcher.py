@@ -7,13 +7,14 @@ use it.
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from dask_gang._errors import RankExitError, WorkerLostError
 from dask_gang._hosting.actor import Actor, OnReply
 from dask_gang._hosting.call import Call
 from dask_gang._pool.balancer import Balancer
+from dask_gang._pool.broadcasts import Verdict, failure_among
 from dask_gang._text import plural
 
 
@@ -42,10 +43,16 @@ class Dispatcher:
     """Calls ``changed()`` after each `dispatch`, which also follows each answer of an actor.
 
     The other methods send no items, so that the caller can make several changes first.
+    ``standing()`` gives the verdicts of the broadcasts that an item would follow if it left now.
     """
 
     def __init__(
-        self, buffer: int, retries: int, changed: Callable[[], object], concurrency: int = 1
+        self,
+        buffer: int,
+        retries: int,
+        changed: Callable[[], object],
+        concurrency: int = 1,
+        standing: Callable[[], Sequence[Verdict]] = tuple,
     ) -> None:
         #: Holds the actors that take items.
         self.balancer: Balancer[Actor] = Balancer(concurrency + buffer - 1, concurrency)
@@ -54,6 +61,7 @@ class Dispatcher:
         self._sent: dict[Item, tuple[Actor, int]] = {}
         self._retries = retries
         self._changed = changed
+        self._standing = standing
 
     @property
     def in_flight(self) -> int:
@@ -74,12 +82,16 @@ class Dispatcher:
 
     def dispatch(self) -> None:
         """Send items from the front of the backlog for as long as an actor has room."""
+        verdicts = self._standing()
+        if (failure := failure_among(verdicts)) is not None:
+            self.fail_backlog(failure)
         while self.backlog:
             item = next(iter(self.backlog))
             if (call := item.call) is not None:
                 if (actor := self.balancer.take(self._weight(item))) is None:
                     break
-                self._sent[item] = actor, actor.send(call, partial(self._answered, actor, item))
+                answered = partial(self._answered, actor, item, verdicts)
+                self._sent[item] = actor, actor.send(call, answered)
             del self.backlog[item]
         self._changed()
 
@@ -119,11 +131,21 @@ class Dispatcher:
         # so that it cannot use up the retries of others.
         return self.balancer.buffer if item.losses else 1
 
-    def _answered(self, actor: Actor, item: Item, value: object, error: Exception | None) -> None:
+    def _answered(
+        self,
+        actor: Actor,
+        item: Item,
+        verdicts: Sequence[Verdict],
+        value: object,
+        error: Exception | None,
+    ) -> None:
         # A lost actor still fails its calls, but by then their items may be on another actor.
         if item in self._sent and self._sent[item][0] is actor:
             del self._sent[item]
             self.balancer.give_back_paced(actor, self._weight(item), len(self.backlog))
+            # An actor answers a broadcast before the items behind it, so its failure is known here.
+            if (failure := failure_among(verdicts)) is not None:
+                value, error = None, failure
             item.finish(value, error)
             # A call that has timed out is answered just before its actor is reported lost.
             if actor.error is None:

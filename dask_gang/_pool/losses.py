@@ -30,9 +30,7 @@ def is_dead(worker: object, error: BaseException | None = None) -> bool:
     if isinstance(worker, Client):
         return worker.status in ("closing", "closed")
     if isinstance(worker, Pool):
-        # One that is closing still finishes the items that it has.
-        supervisor = worker._supervisor
-        return (supervisor.error if error is None else supervisor.refusal()) is not None
+        return worker._is_dead(after_failure=error is not None)
     # Only the text tells that an executor has been shut down.
     is_shut_down = isinstance(error, RuntimeError) and "cannot schedule new futures" in str(error)
     return isinstance(worker, Executor) and (is_shut_down or isinstance(error, BrokenExecutor))

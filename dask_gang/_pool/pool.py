@@ -154,7 +154,9 @@ class Pool:
         Parameters
         ----------
         replay
-            Whether an actor that is built later gets the latest broadcast of this method first.
+            Whether the call sets the actors' state. An actor that is built later then gets the
+            latest broadcast of this method first. If it fails, items fail with its exception until
+            another broadcast of the method succeeds.
 
         Returns
         -------
@@ -280,6 +282,11 @@ class Pool:
 
     def _pack(self, method: str, /, *args: object, **kwargs: object) -> Call:
         return pack(method, args, kwargs, f"an argument of {method}()")
+
+    def _is_dead(self, after_failure: bool) -> bool:
+        """For `schedule`. A pool that is closing still finishes the items that it has."""
+        supervisor = self._supervisor
+        return (supervisor.refusal() if after_failure else supervisor.error) is not None
 
     def _check(self, method: str) -> None:
         if not isinstance(method, str):

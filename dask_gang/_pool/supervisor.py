@@ -43,8 +43,13 @@ class Supervisor(Receiver):
     def __init__(self, client: Client, options: Options) -> None:
         self.options = options
         self.loop = loop_of(client)
+        broadcasts = self._broadcasts = Broadcasts(self._broadcast_ended)
         self.dispatcher = Dispatcher(
-            options.buffer, options.retries, self._changed, options.concurrency
+            options.buffer,
+            options.retries,
+            self._changed,
+            options.concurrency,
+            lambda: broadcasts.standing,
         )
         #: Why the pool has stopped. None until then.
         self.error: Exception | None = None
@@ -61,7 +66,6 @@ class Supervisor(Receiver):
         #: The actors with their indexes, and those that are ready for items.
         self._actors: dict[Actor, int] = {}
         self._built: list[Actor] = []
-        self._broadcasts = Broadcasts(self._broadcast_ended)
         #: The broadcasts that wait for the first actors.
         self._early: list[Broadcast] = []
         #: The workers that may get an actor, the best first. The values are the exceptions that
@@ -234,7 +238,7 @@ class Supervisor(Receiver):
     def _broadcast_ended(self, broadcast: Broadcast, error: Exception | None) -> None:
         method = broadcast.method
         if broadcast.replay and error is not None:
-            # Nobody has to wait for it, and the items go on without what it was to load.
+            # Nobody has to wait for it, and no item may follow that would show the failure.
             name = self.options.name
             logger.warning("The broadcast of %s() to %s has failed", method, name, exc_info=error)
         elif broadcast.replay:
@@ -242,6 +246,8 @@ class Supervisor(Receiver):
                 del self._failed_replays[address]
                 self._offered.pop(address, None)
                 self._send(messages.AskForWorkers(self._id))
+        if error is not None and self.dispatcher.backlog:
+            post(self.loop, self.dispatcher.dispatch)  # It fails the items that depend on this.
         self._changed()
 
     def _send(self, message: Message) -> None:

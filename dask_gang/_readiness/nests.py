@@ -6,10 +6,9 @@ import asyncio
 import concurrent.futures
 import dataclasses
 import sys
-from collections import deque
-from collections.abc import Collection, ItemsView, KeysView, ValuesView
+from collections.abc import Collection
 from functools import partial
-from types import CoroutineType, GeneratorType, MappingProxyType
+from types import CoroutineType, GeneratorType
 from typing import Protocol
 
 from distributed import Future
@@ -21,7 +20,6 @@ from dask_gang._runtime import nests
 from dask_gang._runtime.future import Waitable
 
 FUTURE_KINDS = (Future, Waitable, concurrent.futures.Future, asyncio.Future, BaseActorFuture)
-_SEQUENCES = (list, tuple, set, frozenset, deque, KeysView, ValuesView, ItemsView)
 
 
 def is_ready(x: object) -> bool:
@@ -110,10 +108,8 @@ def _inside_record(x: object) -> Collection[object]:
 
 
 def _contents(x: object) -> Collection[object] | None:
-    if isinstance(x, (dict, MappingProxyType)):
-        return [*x, *x.values()]
-    if isinstance(x, _SEQUENCES):
-        return x
+    if isinstance(x, nests.COLLECTIONS):
+        return nests.members(x)
     if _is_collection(x):
         return persisted_futures(x)
     return None if (future := as_future(x)) is None else [future]

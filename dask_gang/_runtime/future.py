@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from dask_gang._errors import GangError
+from dask_gang._runtime import dask_wait
 from dask_gang._runtime.loops import Callback, post, run_logged, start_task
 from dask_gang._runtime.scope import step_aside
 from dask_gang._runtime.waiting import block, until
@@ -43,10 +44,14 @@ class Waitable(Generic[R]):
 class Future(concurrent.futures.Future[T], Waitable[T]):
     """A standard future that can also be awaited, on any loop.
 
-    Inside a task, waiting for it gives up the task's slot.
+    Inside a task, waiting for it gives up the task's slot. ``distributed.wait`` takes it too.
     """
 
     _listeners: dict[Callback, None] | None = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        dask_wait.teach(Future)
 
     def result(self, timeout: float | None = None) -> T:
         self._wait(timeout)

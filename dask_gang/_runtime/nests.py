@@ -2,30 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections import deque
+from collections.abc import Callable, Collection, ItemsView, KeysView, ValuesView
+from types import MappingProxyType
 from typing import Any
 
 _PLAIN = frozenset({int, float, str, bool, bytes, type(None)})
-_CONTAINERS = (list, tuple, dict)
+CONTAINERS = (list, tuple, dict)
+_MAPPINGS = (dict, MappingProxyType)
+COLLECTIONS = (*_MAPPINGS, list, tuple, set, frozenset, deque, KeysView, ValuesView, ItemsView)
 
 
-def _contents(value: object) -> Collection[Any]:
+def contents(value: object) -> Collection[Any]:
+    """What is in one of the `CONTAINERS`, which are what `replace` can rebuild."""
     if isinstance(value, dict):
         return value.values()
     return value if isinstance(value, (list, tuple)) else ()
 
 
+def members(value: object) -> Collection[Any]:
+    """What is in one of the `COLLECTIONS`, with the keys of a dict."""
+    if isinstance(value, _MAPPINGS):
+        return [*value, *value.values()]
+    return value if isinstance(value, COLLECTIONS) else ()
+
+
 def find(
     values: Collection[Any],
     kinds: tuple[type, ...],
-    inside: Callable[[Any], Collection[Any]] = _contents,
+    inside: Callable[[Any], Collection[Any]] = contents,
     skip: Collection[int] = (),
 ) -> list[Any]:
     """The instances of ``kinds`` among ``values`` and inside them.
 
-    ``inside(value)`` says what a value contains. By default only lists, tuples and the values of
-    dicts are looked into, because those are what `replace` can rebuild. The containers whose ids
-    are in ``skip`` are passed over.
+    ``inside(value)`` says what a value contains. The containers whose ids are in ``skip`` are
+    passed over.
     """
     found = []
     seen = set(skip)
@@ -48,7 +59,7 @@ def replace(
     """``nest`` with ``substitute(x)`` for each x of ``kinds``. What has none is not copied."""
     if isinstance(nest, kinds):
         return substitute(nest)
-    if not isinstance(nest, _CONTAINERS) or not find((nest,), kinds, skip=skip):
+    if not isinstance(nest, CONTAINERS) or not find((nest,), kinds, skip=skip):
         return nest
     if isinstance(nest, dict):
         copy = nest.copy()

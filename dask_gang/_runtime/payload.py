@@ -13,6 +13,7 @@ import cloudpickle
 from tblib import Traceback
 
 from dask_gang._errors import GangError, add_note
+from dask_gang._runtime import generators
 
 #: Dask's comms carry at most 2 GiB of msgpack at a time.
 MAX_BYTES = 2**30
@@ -21,7 +22,16 @@ MAX_BYTES = 2**30
 _Frames = list[tuple[str, str, int]]
 
 
-def dump(value: Any, what: str, pickler: Callable[..., Any] = cloudpickle.Pickler) -> bytes:
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """The base of every pickler of users' code and values."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if (module := generators.module_of(obj)) is not None:
+            return generators.of, (module,)
+        return super().reducer_override(obj)
+
+
+def dump(value: Any, what: str, pickler: Callable[..., Any] = Pickler) -> bytes:
     """Pickle ``value``, which errors call ``what``."""
     file = io.BytesIO()
     try:

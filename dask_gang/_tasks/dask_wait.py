@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Collection
+from collections.abc import Awaitable
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -10,10 +10,10 @@ from typing import Any
 from distributed import Client
 from distributed.client import DoneAndNotDoneFutures, futures_of
 
-from dask_gang import _arguments
-from dask_gang._dask import parking_waits
-from dask_gang._dask.patches import SharedPatches
+from dask_gang._dask import syncing
+from dask_gang._dask.patches import Name, SharedPatches
 from dask_gang._runtime import nests
+from dask_gang._runtime.future import Waitable
 from dask_gang._tasks.completion import as_completed
 from dask_gang._tasks.handle import Handle
 from dask_gang._tasks.job import current_job
@@ -21,22 +21,17 @@ from dask_gang._tasks.job import current_job
 _Outcome = tuple[set[Any], set[Any]]
 
 
-def _inside(value: object) -> Collection[Any]:
-    if isinstance(value, dict):
-        return [*value, *value.values()]
-    is_container = isinstance(value, (list, tuple, set, frozenset, type({}.values())))
-    return value if is_container else ()  # type: ignore[return-value]
-
-
-def _wait(
-    client: Client, nest: object, timeout: _arguments.Duration | None, return_when: str
-) -> _Outcome | Awaitable[_Outcome] | None:
-    """Return None if there is no handle, so that Dask's own function does the work."""
-    if not (handles := nests.find((nest,), (Handle,), _inside)):
-        return None
+def _wait(call: syncing.SyncCall) -> _Outcome | Awaitable[_Outcome] | syncing.Declined:
+    """This runs in the caller, whose job has to know for which children it waits."""
+    if call.name != Name.WAIT.attribute or not isinstance(client := call.waiter, Client):
+        return syncing.DECLINED
+    nest, timeout, return_when = call.args[0], call.kwargs["timeout"], call.kwargs["return_when"]
+    ours = nests.find((nest,), (Waitable,), nests.members)
+    if not any(isinstance(item, Handle) for item in ours):
+        return syncing.DECLINED
     if return_when not in ("ALL_COMPLETED", "FIRST_COMPLETED"):
         raise ValueError("return_when must be 'ALL_COMPLETED' or 'FIRST_COMPLETED'")
-    items = {*handles, *futures_of(nest)}
+    items = {*ours, *futures_of(nest)}
     needed = len(items) if return_when == "ALL_COMPLETED" else 1
     arrivals = as_completed(items, timeout=timeout)
 
@@ -56,4 +51,4 @@ def _wait(
     return outcome()
 
 
-WAITING_FOR_HANDLES = SharedPatches(partial(parking_waits.before_wait, _wait))
+WAITING_FOR_HANDLES = SharedPatches(partial(syncing.intercepting, syncing.Stage.HANDLES, _wait))

@@ -17,7 +17,7 @@ import distributed
 from distributed import Client
 
 from dask_gang import _arguments
-from dask_gang._dask.client import cancel_safely, settled
+from dask_gang._dask.client import fetch_when_done, settled
 from dask_gang._dask.futures import clients_on
 from dask_gang._runtime import clients, nests
 from dask_gang._runtime.future import Future
@@ -142,7 +142,7 @@ def caller_awaits(owners: Collection[Client], other_futures: bool) -> bool:
 
 
 async def _fetch(client: Client, futures: list[distributed.Future[Any]]) -> dict[object, Any]:
-    values = await cancel_safely(client.gather(futures, asynchronous=True))
+    values = await fetch_when_done(futures, partial(client.gather, futures, asynchronous=True))
     return dict(zip(futures, values, strict=True))
 
 

@@ -234,12 +234,14 @@ def test_without_retries_a_call_beside_one_that_times_out_does_not_run_again(sha
     assert all("timed out" in str(error) for error in errors)
 
 
-def test_a_broadcast_that_kills_fails_and_leaves_the_pool_working(shared, caplog):
+def test_a_broadcast_that_kills_fails_its_items_until_it_is_mended(shared, caplog):
     with Pool(Simulator, size=1, isolation="process") as pool:
         pool.broadcast("load", 1)
         fatal, later = pool.broadcast("die_if", 0), pool.broadcast("tune", 2)
         assert isinstance(fatal.exception(PATIENCE), RankExitError)
         assert later.result(PATIENCE) == [None]
+        assert pool.submit("history").exception(PATIENCE) is fatal.exception()
+        pool.broadcast("die_if", None)
         assert pool.submit("history").result(PATIENCE) == [1, 2]
     assert "The broadcast of die_if() to Pool(Simulator) has failed" in caplog.text
 
@@ -248,6 +250,45 @@ def test_a_broadcast_that_times_out_is_not_sent_to_the_successors(shared):
     with Pool(Simulator, size=2, timeout=2, isolation="process") as pool:
         assert isinstance(pool.broadcast("freeze", True).exception(PATIENCE), WaitTimeoutError)
         assert pool.broadcast("history", replay=False).result(PATIENCE) == [[], []]
+
+
+@pytest.mark.parametrize("concurrency", [1, 3])
+def test_items_fail_after_a_failed_broadcast_until_its_method_succeeds(shared, concurrency):
+    with Pool(Simulator, concurrency=concurrency) as pool:
+        pool.broadcast("load", 1)
+        before = pool.submit("history")
+        pool.broadcast("load", "bad")
+        behind = pool.submit("history")
+        assert before.result(PATIENCE) == [1]
+        assert "until another broadcast of load()" in behind.exception(PATIENCE).__notes__[-1]
+        pool.broadcast("tune", "other method").result(PATIENCE)
+        errors = pool.map("history", range(20), return_exceptions=True)
+        assert {str(error) for error in errors} == {"bad weights"}
+        with pytest.raises(ValueError, match="bad weights"):
+            next(pool.imap_unordered("history", range(3)))
+        pool.broadcast("load", 2)
+        assert {log[-1] for log in pool.map("history", range(6))} == {2}
+
+
+def test_an_item_between_a_failed_broadcast_and_its_mending_fails(shared):
+    with Pool(Simulator, size=1, buffer=4) as pool:
+        pool.submit("hold", "between")
+        pool.broadcast("load", "bad")
+        between = pool.submit("history")
+        pool.broadcast("load", 2)
+        after = pool.submit("history")
+        Event("between").set()
+        assert isinstance(between.exception(PATIENCE), ValueError)
+        assert after.result(PATIENCE) == [2]
+
+
+def test_a_failure_on_one_actor_fails_the_items_and_a_failed_question_does_not(shared):
+    with Pool(Simulator) as pool:
+        assert pool.broadcast("load", "bad", replay=False).exception(PATIENCE)
+        assert pool.submit("history").result(PATIENCE) == []
+        assert pool.broadcast("load_except", 1, "new").exception(PATIENCE)
+        errors = pool.map("history", range(6), return_exceptions=True)
+        assert {type(error) for error in errors} == {ValueError}
 
 
 def lose_first_actor(client, pool):

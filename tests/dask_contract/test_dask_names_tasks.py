@@ -15,7 +15,7 @@ from distributed import Client, Event, as_completed, get_worker, rejoin, threadp
 from distributed.utils import SyncMethodMixin, thread_state
 
 from dask_gang._dask import parking
-from dask_gang._dask.client import cancel_safely, loop_of
+from dask_gang._dask.client import fetch_when_done, loop_of
 from dask_gang._dask.patches import Name, patched
 from dask_gang._dask.worker import free_slot
 
@@ -139,7 +139,7 @@ async def test_cancelling_safely_spares_a_fetch_that_others_share(client):
     ours, theirs = client.map(int, "12")
     await wait([ours, theirs])
     client._gather_semaphore = asyncio.Semaphore(0)
-    cancelled = asyncio.create_task(cancel_safely(ours.result()))
+    cancelled = asyncio.create_task(fetch_when_done([ours], ours.result))
     spared = asyncio.create_task(theirs.result())
     await until_async(lambda: len(client._gather_keys or ()) == 2)
     cancelled.cancel()
@@ -151,13 +151,21 @@ async def test_cancelling_safely_spares_a_fetch_that_others_share(client):
 @with_async_client(1)
 async def test_cancelling_safely_leaves_no_waiter(client):
     def waiters():
-        return [task for task in asyncio.all_tasks() if "_gather.<locals>.wait" in repr(task)]
+        return [task for task in asyncio.all_tasks() if "_until_done" in repr(task)]
 
-    never = client.submit(int, resources={"none": 1})
-    cancelled = asyncio.create_task(cancel_safely(client.gather([never])))
+    never = [client.submit(int, n, resources={"none": 1}) for n in "12"]
+    cancelled = asyncio.create_task(fetch_when_done(never, lambda: client.gather(never)))
     await until_async(waiters)
     cancelled.cancel()
     await until_async(lambda: not waiters())
+
+
+@with_async_client(1)
+async def test_a_fetch_fails_without_waiting_for_the_other_futures(client):
+    futures = [client.submit(int, resources={"none": 1}), client.submit(int, "x")]
+    for _ in ("while it waits", "already"):
+        with pytest.raises(ValueError, match="invalid literal"):
+            await fetch_when_done(futures, lambda: client.gather(futures))
 
 
 def test_where_dask_blocks(client):

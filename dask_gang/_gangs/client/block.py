@@ -16,6 +16,7 @@ import dask
 from distributed import Client
 
 from dask_gang._channel.client import ask_scheduler
+from dask_gang._dask import syncing
 from dask_gang._dask.client import runs_on, scheduler_of
 from dask_gang._dask.patches import Feature, Name, SharedPatches, patched
 from dask_gang._errors import GangError
@@ -50,15 +51,15 @@ def _submit(original: Callable[..., Any], client: Client, *args: Any, **kwargs: 
     return futures
 
 
-def _sync(original: Callable[..., Any], waiter: object, /, *args: Any, **kwargs: Any) -> Any:
+def _step_aside(call: syncing.SyncCall) -> syncing.Declined:
     """A gang's task gives up its slot when it waits for the cluster.
 
     Its work may run only on the members, so a few such tasks could otherwise hold all the slots
     that it needs. joblib's Dask backend makes just those from a search over distributed fits.
     """
-    if current_block.get().gang is not None and isinstance(waiter, Client):
+    if current_block.get().gang is not None and isinstance(call.waiter, Client):
         step_aside()
-    return original(waiter, *args, **kwargs)
+    return syncing.DECLINED
 
 
 def check_copy(client: Client, gang: str) -> None:
@@ -109,7 +110,7 @@ def _xgboost_patches() -> Iterator[None]:
 SUBMISSIONS: SharedPatches = SharedPatches(
     lambda: STOCK_LOCK,
     partial(patched, Feature.GANGS, {Name.SUBMIT_GRAPH: _submit}),
-    lambda: patched(None, {Name.SYNC_METHOD: _sync} if Name.SYNC_METHOD.exists() else {}),
+    partial(syncing.intercepting, syncing.Stage.STEP_ASIDE, _step_aside),
     noting_waits,
     partial(after_import, lightgbm.MODULE, give_lightgbm_turns),
     _lightgbm_turns,

@@ -12,7 +12,6 @@ from itertools import chain
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
-import cloudpickle
 from distributed import Future, get_worker
 
 from dask_gang._dask import parking
@@ -97,7 +96,7 @@ def _is_large_array(value: Any) -> bool:
     return int(value.nbytes if hasattr(kind, "nbytes") else 8 * getattr(value, "size", 0)) >= LARGE
 
 
-class BatchPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class BatchPickler(payload.Pickler):
     """Packs calls one after another, so that what they have in common is in the pickle once.
 
     It enters what is to travel by itself in ``names``. After a failure it is of no further use.
@@ -198,7 +197,7 @@ def _check_movable(future: Future[Any]) -> None:
         raise TypeError(f"{future!r} belongs to another cluster")
 
 
-class _SharedPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _SharedPickler(payload.Pickler):
     """Notes the objects that are known by their identity, such as the nodes of a graph."""
 
     def __init__(self, write: Callable[[Any], object], buffers: list[Any]) -> None:

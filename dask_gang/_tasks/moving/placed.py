@@ -16,7 +16,7 @@ from dask.typing import Key
 from distributed import get_worker
 
 from dask_gang._dask import parking
-from dask_gang._dask.client import cancel_safely
+from dask_gang._dask.client import fetch_when_done
 from dask_gang._dask.worker import client_of
 from dask_gang._errors import GangError
 from dask_gang._hosting import call
@@ -97,7 +97,7 @@ vars(run_moved)[MARK] = Mark.MOVED
 async def _fetch(future: distributed.Future[Outcome]) -> Outcome:
     """Cancelling it releases the task, which cancels the descendants."""
     try:
-        return await cancel_safely(future.result())  # type: ignore[arg-type]
+        return await fetch_when_done([future], future.result)  # type: ignore[arg-type]
     finally:
         future.release()
 
