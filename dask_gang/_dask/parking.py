@@ -196,13 +196,6 @@ def is_unfinished(scheduler: Scheduler, key: Key | None) -> bool:
     return task is not None and task.state in ("waiting", "queued", "no-worker", "processing")
 
 
-def annotate_running(scheduler: Scheduler, key: Key | None, name: str, value: object) -> None:
-    """Give a task an annotation, which its worker gets if the task has to run again."""
-    if key is not None and is_unfinished(scheduler, key):
-        task = scheduler.tasks[key]
-        task.annotations = {**(task.annotations or {}), name: value}
-
-
 def before_retiring(
     scheduler: Scheduler, hook: Callable[[list[str]], Awaitable[None]]
 ) -> AbstractContextManager[None]:

@@ -89,7 +89,6 @@ def task(fn: Any = None, /, *, keep_resources: bool = False) -> Any:
     return wrapper
 
 
-# Users' pickles of a task refer to `_call` and `_call_async`, so these keep their signatures.
 def _call(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: bool) -> Any:
     job = current_job()
     if job is None:

@@ -13,10 +13,8 @@ from dask_gang._channel.scheduler import Hub, Peer, Service
 from dask_gang._dask import parking
 from dask_gang._runtime import settings
 from dask_gang._tasks.messages import (
-    SALVAGE_ANNOTATION,
     Counts,
     Origin,
-    Remains,
     TreeOver,
     TreeReport,
 )
@@ -37,8 +35,6 @@ class _Tree:
     changed: float = 0
     #: The latest from each worker, with True in the key of the root's own part.
     counts: dict[tuple[str, bool], Counts] = field(default_factory=dict)
-    #: Whether its root's worker is gone, so that it is kept only for its orphans.
-    is_lost: bool = False
 
     def has_root(self) -> bool:
         return (self.origin.home, True) in self.counts
@@ -68,18 +64,9 @@ class CensusService(Service):
             if report.age is None:
                 self.hub.loop.call_later(_UNCONFIRMED, self._end_if_rootless, tree)
         place = peer.id, report.age is not None
-        is_new = place not in tree.counts
         tree.counts[place], tree.changed = Counts(*report.counts), now
         if report.age is not None:
             tree.started = now - report.age
-        elif is_new:
-            self._note_holders(tree)
-
-    def _note_holders(self, tree: _Tree) -> None:
-        origin, holders = tree.origin, list(self.hub.workers.keys() & tree.holders())
-        if origin.salvageable:
-            remains = tuple(Remains(origin.id, holders))
-            parking.annotate_running(self.scheduler, origin.key, SALVAGE_ANNOTATION, remains)
 
     @handles(TreeOver)
     def _over(self, message: TreeOver, peer: Peer) -> None:
@@ -91,11 +78,7 @@ class CensusService(Service):
                 self.hub.workers[address].send(TreeOver(id))
 
     def _end_if_rootless(self, tree: _Tree) -> None:
-        if self._trees.get(tree.origin.id) is not tree or (tree.has_root() and not tree.is_lost):
-            return
-        if tree.is_lost and parking.is_unfinished(self.scheduler, tree.origin.key):
-            self.hub.loop.call_later(0.1, self._end_if_rootless, tree)
-        else:
+        if self._trees.get(tree.origin.id) is tree and not tree.has_root():
             self._end(tree.origin.id)
 
     def worker_lost(self, address: str, how: str) -> None:
@@ -104,11 +87,8 @@ class CensusService(Service):
         for tree in list(self._trees.values()):
             if (part := tree.counts.get((address, False))) is not None:
                 tree.counts[address, False] = Counts(part.finished, 0, 0, False)
-                if not tree.is_lost:
-                    self._note_holders(tree)
-            if tree.origin.home == address and not tree.is_lost:
-                tree.is_lost = tree.origin.salvageable
-                self._end_if_rootless(tree) if tree.is_lost else self._end(tree.origin.id)
+            if tree.origin.home == address:
+                self._end(tree.origin.id)
 
     def reset(self, problem: Problem) -> None:
         self._trees.clear()
@@ -117,7 +97,7 @@ class CensusService(Service):
         """Wait for the trees that would lose work with these workers, while they are at work."""
 
         def holds_up(tree: _Tree) -> bool:
-            if tree.is_lost or not tree.is_at_work(time.monotonic()):
+            if not tree.is_at_work(time.monotonic()):
                 return False
             if tree.origin.id not in self._trees:
                 # Its result is on its way, and must be known before the worker's data is copied.
@@ -146,7 +126,7 @@ class CensusService(Service):
         for tree in self._trees.values():
             finished, unfinished, running, _ = map(sum, zip(*tree.counts.values(), strict=True))
             # That of an actor lasts as long as the actor.
-            if tree.has_root() and not tree.is_lost and (unfinished or tree.origin.key is not None):
+            if tree.has_root() and (unfinished or tree.origin.key is not None):
                 trees.append(
                     {
                         "name": tree.origin.label,

@@ -95,8 +95,6 @@ class Job(Fiber):
     _sharing: Sharing | None = None
     #: For the parent of what other code spawns: `waits_outside_jobs` at its latest spawn.
     waits_seen = 0
-    #: Stands for its place in the tree, which is the same if the tree runs again.
-    path = 0
     #: How many children it has spawned.
     spawned = 0
     #: Whether it counts among the children of its tree, unlike a root or another worker's child.
@@ -181,7 +179,7 @@ class Job(Fiber):
             if not self.done:
                 self._children[child] = None
                 self.spawned += 1
-                child.path, child.backwards = hash((self.path, self.spawned)), self.backwards
+                child.backwards = self.backwards
                 self.tree.spawned += child.counted
                 return
         child.counted = False

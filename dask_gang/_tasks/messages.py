@@ -1,21 +1,10 @@
 """What workers tell the scheduler about their jobs, and what it tells them to do."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from dask.typing import Key
 
 from dask_gang._channel.messages import Message
-
-#: The annotation of a root's Dask task that says where to look for what an earlier run has left.
-SALVAGE_ANNOTATION = "gang-salvage"
-
-
-class Remains(NamedTuple):
-    """An earlier run of a tree: its id, and the workers that took children of it."""
-
-    id: str
-    holders: Sequence[str]
 
 
 class Origin(NamedTuple):
@@ -27,9 +16,6 @@ class Origin(NamedTuple):
     home: str
     key: Key | None
     gang: str | None
-    #: Whether a second run of that task would take over what this one has left.
-    salvageable: bool = False
-    remains: Remains | None = None
 
 
 class Counts(NamedTuple):

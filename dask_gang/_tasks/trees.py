@@ -67,8 +67,6 @@ class WorkerTree(Tree):
         super().__init__(engine, thread_state_for(loans.worker, key, origin.key))
         self.loans = loans
         self.origin = origin
-        #: For the path of each child that an earlier run left somewhere: a function to claim it.
-        self.orphans: dict[int, Callable[[Job], None]] = {}
         self._place = place
 
     def can_run(self, job: Job) -> bool:
@@ -79,8 +77,6 @@ class WorkerTree(Tree):
     def start(self, job: Job) -> None:
         if not (job.pinned or self.can_run(job)):
             self._place(job)
-        elif self.orphans and not job.pinned and (claim := self.orphans.pop(job.path, None)):
-            claim(job)
         else:
             self.engine.add_child(job)
 

@@ -22,7 +22,6 @@ from dask_gang._channel.messages import handles
 from dask_gang._channel.worker import Agent, WorkerService
 from dask_gang._dask import parking, parking_waits
 from dask_gang._dask.patches import Feature, Name, SharedPatches, is_available, patched
-from dask_gang._dask.worker import annotations_of
 from dask_gang._errors import GangError
 from dask_gang._runtime import settings
 from dask_gang._runtime.clients import CLOSED, wait_on
@@ -37,10 +36,8 @@ from dask_gang._tasks.job import Job, current_job
 from dask_gang._tasks.loans import Loan, Loans
 from dask_gang._tasks.marks import Mark, mark_of
 from dask_gang._tasks.messages import (
-    SALVAGE_ANNOTATION,
     GiverOrTakerLost,
     Origin,
-    Remains,
     StopTaking,
     TakeFrom,
     TreeOver,
@@ -186,8 +183,6 @@ class TaskRuntime(WorkerService):
     async def _run_root(self, task: TaskState, mark: Mark, spec: Any, data: Any) -> Any:
         key, loop = task.key, self.agent.loop
         tree = self._new_tree(f"task {key!r}", key)
-        remains = annotations_of(self.worker, key).get(SALVAGE_ANNOTATION)
-        tree.origin = tree.origin._replace(salvageable=tree.origin.gang is None, remains=remains)
         job = Job(tree, None, spec, ((data,), {}))
         job.thread_state = thread_state_for(self.worker, key, key)
         job.inherited, job.context = Inherited(current_block.get()), contextvars.copy_context()
@@ -198,18 +193,15 @@ class TaskRuntime(WorkerService):
         job.when_done(job.loan.end)
         self._roots[key] = job
         try:
-            if remains is not None:
-                await self._exchange.salvage.prepare(tree, Remains(*remains))
             if job.done or parking.is_cancelled(task) or self.engine.closed:
                 raise Reschedule
-            self.engine.add_root(job, urgent=mark is Mark.MOVED or remains is not None)
+            self.engine.add_root(job, urgent=mark is Mark.MOVED)
             self._review_in(_TICK)
             await asyncio.wait([stopped])
         finally:
             del self._roots[key]
             job.cancel()
-            if self.worker.status != Status.closing:  # Otherwise it is about to run elsewhere.
-                self._reporter.tree_over(tree)
+            self._reporter.tree_over(tree)
         if job.cancelled and self.engine.problem is None:
             # Dask drops a cancelled task, and runs one that has been asked for again.
             raise Reschedule
@@ -236,7 +228,6 @@ class TaskRuntime(WorkerService):
     def _close(self) -> None:
         stays = self.worker.status in (Status.running, Status.paused)
         self.engine.close("the dask-gang plugin was unregistered" if stays else None)
-        # This comes first, so that the children on other workers are not cancelled, but orphaned.
         self._exchange.close()
         for job in self._tops():
             job.cancel()
@@ -293,7 +284,7 @@ class TaskRuntime(WorkerService):
 
     def _trees(self) -> Iterator[WorkerTree]:
         yield from map(tree_of, self._tops())
-        yield from (branch.tree for branch in self._exchange.branches.values())
+        yield from self._exchange.branches.values()
 
     def _log_blocked_carriers(self, limit: float) -> None:
         carriers = self.engine.carriers

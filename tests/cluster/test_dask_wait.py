@@ -42,7 +42,7 @@ def test_it_waits_for_each_kind(shared, kind):
     assert wait([future, quick], return_when="FIRST_COMPLETED") == ({quick}, {future})
     Event(kind).set()
     assert wait([future, quick]) == ({future, quick}, set())
-    never = shared.submit(int, resources={"none": 1})
+    never = shared.submit(int, resources={"none": 1}, pure=False)
     assert wait([future, never], return_when="FIRST_COMPLETED") == ({future}, {never})
     assert wait([future], timeout=0).done == {future}
     with pytest.raises(distributed.TimeoutError):
@@ -56,7 +56,7 @@ def test_a_failure_is_done_and_dasks_own_errors_stay(shared):
         wait([failed], return_when="FIRST_EXCEPTION")
     with pytest.raises(TypeError, match="non-numeric"):
         wait(failed, failed)
-    (cancelled := shared.submit(int, resources={"none": 2})).cancel()
+    (cancelled := shared.submit(int, resources={"none": 1}, pure=False)).cancel()
     with pytest.raises(concurrent.futures.CancelledError):
         wait([failed, cancelled])
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
@@ -19,13 +19,12 @@ from dask_gang._errors import GangError, WorkerLostError
 from dask_gang._tasks.arguments import Shared
 from dask_gang._tasks.engine import Engine
 from dask_gang._tasks.job import Job
-from dask_gang._tasks.messages import Origin, Remains, TakeFrom
+from dask_gang._tasks.messages import Origin, TakeFrom
 from dask_gang._tasks.moving import link as messages
 from dask_gang._tasks.moving import parcels, placed
 from dask_gang._tasks.moving.giver import Giver
 from dask_gang._tasks.moving.link import Link, Mover
-from dask_gang._tasks.moving.salvage import Salvage, cancel_unclaimed
-from dask_gang._tasks.moving.taker import Branch, Taker
+from dask_gang._tasks.moving.taker import Taker
 from dask_gang._tasks.trees import WorkerTree
 
 _HANDLER = "gang_children"
@@ -46,7 +45,8 @@ class Exchange(Receiver):
         announce: Callable[[WorkerTree], None],
     ) -> None:
         self.address: str = agent.worker.contact_address or agent.worker.address
-        self.branches: dict[str, Branch] = {}
+        #: This worker's parts in the trees that have their roots elsewhere.
+        self.branches: dict[str, WorkerTree] = {}
         self._agent, self._engine = agent, engine
         self._new_tree, self._announce = new_tree, announce
         self._links: set[Link] = set()
@@ -59,7 +59,6 @@ class Exchange(Receiver):
         self._mover = Mover(agent)
         self._giver = Giver(agent, engine, self._mover, self._names, announce)
         self._taker = Taker(agent, engine, self._mover, self._names, self._branch_for)
-        self.salvage = Salvage(self._mover, self._giver, self._taker, self._names, self._link_to)
         agent.teardown.enter_context(handling(agent.worker.handlers, _HANDLER, self._answer))
         agent.teardown.enter_context(handling(agent.worker.handlers, "gang_shared", self._share))
 
@@ -67,8 +66,7 @@ class Exchange(Receiver):
         self._hang_up()
         for link in list(self._links):
             self._link_ended(link)
-        for id in list(self.branches):
-            self.tree_over(id)
+        self.branches.clear()
         if self._hang_up_timer is not None:
             self._hang_up_timer.cancel()
         self._mover.close()
@@ -137,17 +135,12 @@ class Exchange(Receiver):
             self._link_ended(link)
 
     def tree_over(self, id: str) -> None:
-        if (branch := self.branches.pop(id, None)) is not None:
-            cancel_unclaimed(branch.orphans)
-            branch.orphans.clear()
+        self.branches.pop(id, None)
 
-    def _branch_for(self, origin: Origin) -> Branch:
+    def _branch_for(self, origin: Origin) -> WorkerTree:
         if (branch := self.branches.get(origin.id)) is None:
-            branch = self.branches[origin.id] = Branch(self._new_tree(origin))
-            self._announce(branch.tree)
-            if origin.remains is not None:
-                preparing = self.salvage.prepare(branch.tree, Remains(*origin.remains))
-                branch.prepared = self._agent.background.start(preparing)
+            branch = self.branches[origin.id] = self._new_tree(origin)
+            self._announce(branch)
         return branch
 
     # Links
@@ -190,7 +183,7 @@ class Exchange(Receiver):
     def _link_ended(self, link: Link) -> None:
         if link in self._links:
             self._links.remove(link)
-            self.salvage.link_ended(link, self._taker.link_ended(link), [*self.branches.values()])
+            self._taker.link_ended(link)
             link.kept.clear()
             self._mover.later(self._giver.link_ended, link, link.problem == _DIED)
         if not self._links:
@@ -238,18 +231,3 @@ class Exchange(Receiver):
     @handles(messages.ForgetShared)
     def _forget(self, message: messages.ForgetShared, link: Link) -> None:
         link.kept.pop(message.name, None)
-
-    @handles(messages.ListOrphans)
-    async def _list_orphans(
-        self, question: messages.ListOrphans, link: Link
-    ) -> Sequence[tuple[int, bytes]]:
-        if (branch := self.branches.get(question.tree)) is None:
-            return ()
-        if branch.tree.origin.home != link.address:
-            self.worker_lost(branch.tree.origin.home)  # The news may not have come yet.
-        self._mover.later(self._taker.send_outcomes)
-        return await asyncio.wrap_future(self._mover.submit(self.salvage.list_orphans, branch))
-
-    @handles(messages.ClaimOrphans)
-    def _claim(self, message: messages.ClaimOrphans, link: Link) -> None:
-        self._mover.later(self.salvage.hand_over, self.branches.get(message.tree), link, message)

@@ -169,10 +169,10 @@ class Giver:
                 link.sent.add(name)
                 weakref.finalize(shared, post, self._loop, partial(_forget, link, name))
         link.last_sent = list(pickler.shared.values())
-        numbers = [self.register(link, job) for job in jobs]
+        numbers = [self._register(link, job) for job in jobs]
         data, names = pickler.file.getvalue(), list(pickler.shared)
         link.send(Children(tree.origin, numbers, data, names, len(jobs) < share))
-        self.watch(link, numbers)
+        self._watch(link, numbers)
         return True
 
     def _pack(self, link: Link, jobs: list[Job]) -> parcels.BatchPickler | None:
@@ -193,11 +193,11 @@ class Giver:
                     return pickler
         return None
 
-    def register(self, link: Link, job: Job) -> int:
+    def _register(self, link: Link, job: Job) -> int:
         link.given[number := next(self._numbers)] = job
         return number
 
-    def watch(self, link: Link, numbers: Sequence[int]) -> None:
+    def _watch(self, link: Link, numbers: Sequence[int]) -> None:
         """Pass on the cancellation of these children. It must not overtake their message."""
         for number in numbers:
             link.given[number].when_done(partial(self._ended, link, number))

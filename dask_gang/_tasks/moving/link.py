@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from dask_gang._channel.messages import Message, Question
+from dask_gang._channel.messages import Message
 from dask_gang._channel.stream import Stream
 from dask_gang._channel.wire import Wire
 from dask_gang._channel.worker import Agent
@@ -67,19 +67,6 @@ class ForgetShared(Message):
     """From a giver: no child needs this argument any more."""
 
     name: str
-
-
-class ListOrphans(Question[Sequence[tuple[int, bytes]]]):
-    """Asks for the path and fingerprint of each call that was taken from a tree's lost root."""
-
-    tree: str
-
-
-class ClaimOrphans(Message):
-    """Take the orphan at each of these paths for a child that was given with that number."""
-
-    tree: str
-    claims: Sequence[tuple[int, int]]
 
 
 class Link(Stream):

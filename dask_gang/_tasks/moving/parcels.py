@@ -45,7 +45,6 @@ class Call(NamedTuple):
     retries: int
     priority: float
     backwards: bool
-    path: int
 
 
 def arguments_of(job: Job) -> Arguments:
@@ -123,7 +122,7 @@ class BatchPickler(payload.Pickler):
         self._own = {id(x.value): x for x in own if self._travels_alone(x)}
         # A subtree runs its siblings in the opposite order to the one that it was left over from.
         # So a long spine, whichever side it is on, moves once and is then unrolled in place.
-        rest = job.inherited, job.retries, job.priority, not job.backwards, job.path
+        rest = job.inherited, job.retries, job.priority, not job.backwards
         self._used, self._fn = own, job.fn
         self.dump((job.fn, arguments, *rest))
         with job.engine.lock:

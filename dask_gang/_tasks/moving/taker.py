@@ -6,7 +6,6 @@ import asyncio
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Coroutine, Iterable, MutableMapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 
 import distributed
@@ -44,36 +43,10 @@ _WORTH_A_MESSAGE, _FEW = 0.01, 3
 _HELD = 0.2
 #: Outcomes leave in messages of about this many bytes.
 _MESSAGE_BYTES = 2**23
-#: Of each tree, calls and results of so many bytes are kept in case its root's worker dies.
-_KEPT_BYTES, _KEPT_RESULT, _OVERHEAD = 2**25, 2**20, 200
 
 
 class _Unread(Exception):
     """A large argument did not arrive, through no fault of its own."""
-
-
-@dataclass(eq=False)
-class Receipt:
-    """A batch from the root's worker, with the results so far by their place in it."""
-
-    message: Children
-    results: dict[int, Outcome] = field(default_factory=dict)
-
-
-@dataclass(eq=False)
-class Branch:
-    """This worker's part in a tree that has its root elsewhere."""
-
-    tree: WorkerTree
-    #: It is done when the tree knows of the orphans of its earlier run.
-    prepared: asyncio.Future[None] | None = None
-    receipts: list[Receipt] = field(default_factory=list)
-    kept_bytes: int = 0
-    #: After the root's worker has died: the visitors that go on, and the large arguments.
-    orphans: list[Visitor] = field(default_factory=list)
-    rescued: list[Shared] = field(default_factory=list)
-    #: Where the orphan of each path is, once the new run has asked for them.
-    listed: dict[int, tuple[Receipt, int]] = field(default_factory=dict)
 
 
 class Visitor(Job):
@@ -81,12 +54,7 @@ class Visitor(Job):
 
     link: Link
     number: int
-    branch: Branch
-    #: Where its result is to be kept.
-    receipt: tuple[Receipt, int] | None = None
     seconds = 0.0
-    #: Whether the taker has seen its end, and whether its outcome has been packed.
-    has_ended = reported = False
     _began: float | None = None
 
     def run(self) -> None:
@@ -111,7 +79,7 @@ class Taker:
         engine: Engine,
         mover: Mover,
         names: MutableMapping[str, Shared],
-        branch_for: Callable[[Origin], Branch],
+        branch_for: Callable[[Origin], WorkerTree],
     ) -> None:
         self._agent, self._engine, self._mover = agent, engine, mover
         self._names, self._branch_for = names, branch_for
@@ -166,7 +134,7 @@ class Taker:
                 link.send(WantNoChildren())
 
     def _unstarted(self, link: Link) -> list[Visitor]:
-        """Take those out of the backlog."""
+        """Take the visitors that have not started out of the backlog."""
         with self._engine.lock:
             queued = [job for job in visitors_from(link) if job.state is QUEUED]
             for job in queued:
@@ -212,17 +180,13 @@ class Taker:
         return None
 
     async def _unpack(
-        self, link: Link, message: Children, branch: Branch, shared: dict[str, Shared]
+        self, link: Link, message: Children, tree: WorkerTree, shared: dict[str, Shared]
     ) -> None:
         try:
-            if branch.prepared is not None:
-                await asyncio.shield(branch.prepared)
             for argument in shared.values():
                 if argument.arrival and (error := await asyncio.shield(argument.arrival)):
                     raise error
-            await asyncio.wrap_future(
-                self._mover.submit(self._start, link, message, branch, shared)
-            )
+            await asyncio.wrap_future(self._mover.submit(self._start, link, message, tree, shared))
         except Exception as error:
             # A giver that could not be read from may still be there, and is to try again.
             unfit = (
@@ -240,25 +204,20 @@ class Taker:
             self._engine.changed()
 
     def _start(
-        self, link: Link, message: Children, branch: Branch, shared: dict[str, Shared]
+        self, link: Link, message: Children, tree: WorkerTree, shared: dict[str, Shared]
     ) -> None:
-        tree, visitors, refused = branch.tree, [], []
+        visitors, refused = [], []
         parent, sharing = Job(tree), Sharing(list(shared.values()))
-        receipt = Receipt(message) if self._keeps(link, branch, len(message.data)) else None
         calls = parcels.unpack_calls(message.data, len(message.numbers), shared)
-        for index, (number, (call, used)) in enumerate(zip(message.numbers, calls, strict=True)):
+        for number, (call, used) in zip(message.numbers, calls, strict=True):
             job = Visitor(tree, parent, call.fn, call.arguments)
-            _, _, job.inherited, job.retries, job.priority, job.backwards, job.path = call
-            job.link, job.number, job.branch = link, number, branch
+            _, _, job.inherited, job.retries, job.priority, job.backwards = call
+            job.link, job.number = link, number
             job.shared, job.noted_in = used, sharing
             if used:
                 job.has_futures = any(isinstance(x.value, distributed.Future) for x in used)
-            if receipt is not None:
-                job.receipt = receipt, index
             job.when_done(partial(self._visitor_ended, job))
             visitors.append(job)
-        if receipt is not None:
-            branch.receipts.append(receipt)
         with self._engine.lock:
             for job in visitors:
                 # Its cancellation, or the end of the link, may have come meanwhile.
@@ -271,39 +230,25 @@ class Taker:
         for job in refused:
             job.go_back()
 
-    def _keeps(self, link: Link, branch: Branch, size: int) -> bool:
-        origin = branch.tree.origin
-        if not origin.salvageable or link.address != origin.home or size > _KEPT_RESULT:
-            return False
-        branch.kept_bytes += size + _OVERHEAD
-        return branch.kept_bytes < _KEPT_BYTES
-
     def cancel(self, link: Link, numbers: Sequence[int]) -> None:
         with self._engine.lock:
             jobs = [link.visitors.pop(number, None) for number in numbers]
         for job in filter(None, jobs):
             job.cancel()
 
-    def reattach(self, job: Visitor, link: Link, number: int) -> None:
-        """Send the outcome of an orphan, which has not been packed yet, to a new giver."""
-        with self._engine.lock:
-            job.link, job.number = link, number
-            if not job.has_ended:
-                link.visitors[number] = job
-
     # Reporting
 
     def _visitor_ended(self, job: Visitor) -> None:
-        """Any thread calls it."""
+        """This runs on the thread that has ended the job."""
         job.note_end()
         with (engine := self._engine).lock:
-            link, job.has_ended = job.link, True
-            if link.visitors.pop(job.number, None) is None and not link.problem:
+            link = job.link
+            if link.visitors.pop(job.number, None) is None:
                 return
             self._ended.append(job)
         left = len(link.visitors)
         runs_out = left * job.seconds < _AHEAD * engine.slots and left <= link.low_mark
-        if job.cancelled or link.problem:
+        if job.cancelled:
             self._mover.later(self.send_outcomes)
         elif left < engine.slots or (runs_out and job.seconds):
             link.low_mark = 0
@@ -331,31 +276,19 @@ class Taker:
             if not job.cancelled:
                 outcome = parcels.pack_outcome(job.value, job.error, job.seconds, job.spawned > 0)
                 size += len(outcome[1])
-                self._keep(job, outcome)
             job.value = job.error = None
-            job.reported = True
             outcomes[job.link].append((job.number, outcome))
         for link, some in outcomes.items():
             link.send(Outcomes(some))
         if size >= _MESSAGE_BYTES:
             self._mover.later(self.send_outcomes)
 
-    def _keep(self, job: Visitor, outcome: Outcome) -> None:
-        if job.receipt is not None and outcome[0] == "value" and len(outcome[1]) <= _KEPT_RESULT:
-            job.branch.kept_bytes += len(outcome[1]) + _OVERHEAD
-            if job.branch.kept_bytes < _KEPT_BYTES:
-                job.receipt[0].results[job.receipt[1]] = outcome
-
-    def link_ended(self, link: Link) -> list[Visitor]:
-        """Return the visitors that have started. The others are cancelled."""
+    def link_ended(self, link: Link) -> None:
+        """Cancel its visitors, since nobody is left to take their outcomes."""
         self._asked.discard(link)
         link.gangs = ()
-        for job in self._unstarted(link):
-            job.cancel()
-        with self._engine.lock:
-            started = visitors_from(link)
-            link.visitors.clear()
-        return started
+        self._unstarted(link)  # Otherwise cancelling a running one would start the next.
+        self.cancel(link, list(link.visitors))
 
 
 def visitors_from(link: Link) -> list[Visitor]:
