@@ -32,7 +32,7 @@ async def _wait(
     kind: type, original: Wrapper, fs: object, timeout: Any = None, return_when: str = _ALL
 ) -> Any:
     found = nests.find((fs,), (kind, Future), nests.members)
-    ours = {future for future in found if isinstance(future, kind)}
+    ours: set[Any] = {future for future in found if isinstance(future, kind)}
     is_valid = return_when in (_ALL, _FIRST) and (timeout is None or isinstance(timeout, Number))
     if not (ours and is_valid):  # Dask has the errors for bad arguments.
         return await original(fs, timeout=timeout, return_when=return_when)

@@ -6,7 +6,8 @@ import io
 import pickle
 from collections.abc import Callable
 from concurrent.futures import CancelledError
-from types import TracebackType
+from contextlib import suppress
+from types import SimpleNamespace, TracebackType
 from typing import Any
 
 import cloudpickle
@@ -28,6 +29,39 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if (module := generators.module_of(obj)) is not None:
             return generators.of, (module,)
+        if type(obj) is GeneratorsOf:
+            return GeneratorsOf, (obj.function,)
+        return super().reducer_override(obj)
+
+
+class GeneratorsOf:
+    """Goes beside a function that Dask may pickle, and undoes its cloning of global generators.
+
+    Within one pickle, this object and the function get the very same clones.
+    """
+
+    def __init__(self, function: object, clones: list[object] | None = None) -> None:
+        self.function, self._clones = function, clones
+        for clone in clones or ():
+            generators.adopt(clone)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        found = self._clones
+        if found is None:
+            finder = _GeneratorFinder(found := [])
+            with suppress(Exception):  # Dask will say what cannot be pickled.
+                finder.dump(self.function)
+        return GeneratorsOf, (self.function, found)
+
+
+class _GeneratorFinder(Pickler):
+    def __init__(self, found: list[object]) -> None:
+        super().__init__(SimpleNamespace(write=id), protocol=5, buffer_callback=lambda _: False)
+        self._found = found
+
+    def reducer_override(self, obj: Any) -> Any:
+        if generators.module_of(obj) is not None:
+            self._found.append(obj)
         return super().reducer_override(obj)
 
 

@@ -25,15 +25,18 @@ from dask_gang._dask.patches import Feature, require
 from dask_gang._dask.worker import client_of
 from dask_gang._errors import GangError
 from dask_gang._runtime import clients
+from dask_gang._runtime.payload import GeneratorsOf
 from dask_gang._runtime.scope import Scope, TaskScope, current_block, current_scope
-from dask_gang._tasks.arguments import SCALARS, survey
+from dask_gang._tasks.arguments import SCALARS, Sharing, survey
 from dask_gang._tasks.dask_wait import WAITING_FOR_HANDLES
 from dask_gang._tasks.engine import Engine
 from dask_gang._tasks.handle import Handle
 from dask_gang._tasks.inherited import Inherited
-from dask_gang._tasks.job import Arguments, Job, current_job
+from dask_gang._tasks.job import Arguments, Call, Job, current_job
 from dask_gang._tasks.loans import Loan
 from dask_gang._tasks.marks import MARK, Mark, mark_of
+from dask_gang._tasks.snapshots.kinds import is_fixed
+from dask_gang._tasks.snapshots.snapshot import Snapshot
 from dask_gang._tasks.trees import DirectTree, JobScope, WorkerTree, waits_for_inputs
 from dask_gang._tasks.waiters import on_worker_loop, waits_outside_jobs
 from dask_gang._tasks.waiting import RESOLVED, direct_call
@@ -85,7 +88,7 @@ def task(fn: Any = None, /, *, keep_resources: bool = False) -> Any:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return call(fn, args, kwargs, keep_resources)
 
-    vars(wrapper)[MARK] = Mark.TASK
+    vars(wrapper).update({MARK: Mark.TASK, "_dask_gang_generators": GeneratorsOf(fn)})
     return wrapper
 
 
@@ -234,6 +237,9 @@ class Spawn:
     there is idle. ``fn`` is any function, plain or ``async def``, and may wait in turn. Handles
     and Dask futures among the arguments, also in lists, tuples and dicts, arrive as their results.
 
+    The child sees its arguments and its closure as they were at this call, except for values of
+    64 kB or more, which are not copied.
+
     As with any Dask task, a child may run more than once and must not change its arguments. A
     child that has not finished when its parent ends is cancelled.
 
@@ -302,8 +308,8 @@ class Spawn:
             job.retries = _retries(options.get("retries") or 0, job)
         job.noted_in = sharing = parent.sharing()
         futures = None
-        if kwargs or not SCALARS.issuperset(map(type, args)):
-            futures, job.shared = survey((*args, *kwargs.values()), RESOLVED, sharing.share)
+        if kwargs or not SCALARS.issuperset(map(type, args)) or not is_fixed(fn):
+            futures = _take_arguments(job, (fn, (args, kwargs)), sharing)
         parent.adopt(job)
         if not (futures and waits_for_inputs(job, futures)):
             job.tree.start(job)
@@ -321,11 +327,25 @@ class Spawn:
                 "spawn needs a Client, or a function with @dask_gang.task around it"
             ) from None
         key = f"{funcname(fn)}-{uuid.uuid4().hex}"
-        return client.submit(_apply, fn, list(args), kwargs, key=key, **self._options)
+        return client.submit(
+            _apply, fn, list(args), kwargs, GeneratorsOf(fn), key=key, **self._options
+        )
+
+
+def _take_arguments(job: Job, call: Call, sharing: Sharing) -> list[Any]:
+    """Give ``job`` its own copy of the call, and return the futures that are quick to find."""
+    snapshot = Snapshot(sharing)
+    job.fn, job.arguments = _, (args, kwargs) = snapshot.take(call)
+    if snapshot.variables:
+        job.with_memos = snapshot.with_memos
+    futures, shared = survey((*args, *kwargs.values()), RESOLVED, sharing.share)
+    hidden = [x for x in snapshot.uncopied.values() if x not in shared]
+    job.shared = shared + [sharing.share(x.value) for x in hidden]
+    return futures
 
 
 @task
-def _apply(fn: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+def _apply(fn: Callable[..., Any], args: list[Any], kwargs: dict[str, Any], _: GeneratorsOf) -> Any:
     return fn(*args, **kwargs)
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import gc
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 from dask_gang._runtime import nests
@@ -15,7 +16,21 @@ SCALARS = frozenset({int, float, bool, type(None)})
 LARGE = 2**16
 #: `spawn` looks at no more than this many items of containers. It leaves longer ones for later.
 _ITEMS = 256
-_CONTAINERS = (list, tuple, dict)
+_SIZED = (list, tuple, dict, set, frozenset, deque)
+_ARRAY_LIBRARIES = frozenset({"numpy", "pandas", "pyarrow", "torch", "jaxlib", "cupy"})
+
+
+def is_long(value: Any) -> bool:
+    return isinstance(value, _SIZED) and len(value) >= LARGE // 8
+
+
+def is_large_array(value: Any) -> bool:
+    kind = type(value)
+    if kind is bytes or kind is str:
+        return len(value) >= LARGE
+    if not hasattr(kind, "__array__") or kind.__module__.partition(".")[0] not in _ARRAY_LIBRARIES:
+        return False
+    return int(value.nbytes if hasattr(kind, "nbytes") else 8 * getattr(value, "size", 0)) >= LARGE
 
 
 class Shared:
@@ -31,6 +46,9 @@ class Shared:
     #: Whether pickling it has failed, and whether it is large and flat, once that is known.
     is_unpicklable = False
     is_flat: bool | None = None
+    #: Why `spawn` does not copy it, and the ids of the objects in it, once those are known.
+    stays: Literal["large", "unpicklable"] | None = None
+    reachable: set[int] | None = None
     #: For a Dask future: the one fetch of its value.
     fetch: Any = None
     #: Its name among the workers, once it has moved. It is empty if it travels within calls.
@@ -44,14 +62,15 @@ class Shared:
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        self.length = len(value) if isinstance(value, _CONTAINERS) else None
+        self.length = len(value) if isinstance(value, nests.CONTAINERS) else None
 
     def is_current(self) -> bool:
         return self.length is None or self.length == len(self.value)
 
     def arrive(self, value: object) -> None:
         self.value, self.uses, self._has_futures = value, 2, False
-        self.length = len(value) if isinstance(value, _CONTAINERS) else None
+        self.stays = "large"
+        self.length = len(value) if isinstance(value, nests.CONTAINERS) else None
 
     def set_members(self, members: Sequence[object]) -> None:
         self.members = members
@@ -60,7 +79,9 @@ class Shared:
     def has_futures(self, kinds: tuple[type, ...]) -> bool:
         if self._has_futures is None:
             # The collector does not track numbers, text, arrays and tuples of those.
-            items = [] if self.length is None else [*filter(gc.is_tracked, _contents(self.value))]
+            items = (
+                [] if self.length is None else [*filter(gc.is_tracked, nests.contents(self.value))]
+            )
             self._has_futures = bool(nests.find(items, kinds))
         return self._has_futures
 
@@ -79,14 +100,24 @@ class Sharing:
         if own:
             self._known = WeakValueDictionary({id(shared.value): shared for shared in own})
 
-    def share(self, value: object) -> Shared:
+    def note(self, value: object) -> Shared:
         if self._known is None:
             self._known = WeakValueDictionary()
         shared = self._known.get(id(value))
         if shared is None or not shared.is_current():
             shared = self._known[id(value)] = Shared(value)
+        return shared
+
+    def share(self, value: object) -> Shared:
+        """`note`, and count one more child that is given it."""
+        shared = self.note(value)
         shared.uses += 1
         return shared
+
+    def uncopied(self, value: object) -> Shared | None:
+        """Its note, if an earlier `spawn` has found that ``value`` is not to be copied."""
+        shared = self._known.get(id(value)) if self._known else None
+        return shared if shared and shared.stays and shared.is_current() else None
 
     def share_inner(self, value: object) -> Shared:
         """For what is inside an argument or a function, which an ancestor may have shared."""
@@ -115,12 +146,12 @@ def survey(
                 continue
             if isinstance(value, kinds):
                 found.append(value)
-            elif not isinstance(value, _CONTAINERS):
+            elif not isinstance(value, nests.CONTAINERS):
                 shared.append(share(value))
             elif len(value) <= allowance:
                 allowance -= len(value)
-                groups.append(list(_contents(value)))
-            elif isinstance(next(iter(_contents(value))), kinds):
+                groups.append(list(nests.contents(value)))
+            elif isinstance(next(iter(nests.contents(value))), kinds):
                 found += nests.find((value,), kinds)
             else:
                 shared.append(share(value))
@@ -130,7 +161,3 @@ def survey(
 def without_futures(shared: Iterable[Shared], kinds: tuple[type, ...]) -> set[int]:
     """The ids of the arguments that need not be searched again for each child."""
     return {id(x.value) for x in shared if not x.has_futures(kinds)}
-
-
-def _contents(container: Any) -> Collection[Any]:
-    return container.values() if isinstance(container, dict) else container

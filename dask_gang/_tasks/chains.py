@@ -75,12 +75,14 @@ def take_followers_along(job: Job) -> bool:
     """Make ``job``, which has not started, do the calls that alone need its result, if any."""
     if job.follower is None or isinstance(job.fn, Chain) or not job.pace.takes_followers:
         return False
+    job.share_memos()
     followers: list[Job] = []
     rest, calls, shared = [], [job.arguments], list(job.shared)
     last = job
     while len(followers) < _LONGEST and (link := last.follower) and link.handle() is None:
         if (follower := link.job()) is None or not _may_follow(follower, job):
             break
+        follower.share_memos()
         if (arguments := follower.arguments) is None:
             break
         followers.append(last := follower)

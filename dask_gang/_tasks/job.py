@@ -27,6 +27,7 @@ from dask_gang._tasks.failures import shortened
 from dask_gang._tasks.inherited import NOTHING, Inherited
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Call = tuple[Callable[..., Any], Arguments]
 
 
 def current_job() -> Job | None:
@@ -93,6 +94,8 @@ class Job(Fiber):
     shared: Sequence[Shared] = ()
     noted_in: Sharing | None = None
     _sharing: Sharing | None = None
+    #: Until it starts or moves: gives its call the memos that `spawn` could not yet tell apart.
+    with_memos: Callable[[Call], Call] | None = None
     #: For the parent of what other code spawns: `waits_outside_jobs` at its latest spawn.
     waits_seen = 0
     #: How many children it has spawned.
@@ -173,6 +176,14 @@ class Job(Fiber):
         """Its code is about to wait, and may afterwards change what it has given to children."""
         self._sharing = None
 
+    def share_memos(self) -> None:
+        """Call it before the function or the arguments are used."""
+        if (with_memos := self.with_memos) is not None and (arguments := self.arguments):
+            call = with_memos((self.fn, arguments))
+            with self.engine.lock:
+                if not self.done:
+                    (self.fn, self.arguments), self.with_memos = call, None
+
     def adopt(self, child: Job) -> None:
         """Make ``child`` end with this job. If that is too late, stop the caller or the child."""
         with self.engine.lock:
@@ -233,8 +244,8 @@ class Job(Fiber):
             for job in jobs:
                 job.cancelled = job.interrupted = cancelled or job is not self
                 job.done = True
-                dropped.append((job.arguments, job.shared))
-                job.parent = job.arguments = job.noted_in = None
+                dropped.append((job.arguments, job.shared, job.with_memos))
+                job.parent = job.arguments = job.noted_in = job.with_memos = None
                 job.awaits = job.shared = ()
                 job.tree.ended += job.counted
                 if job._children:

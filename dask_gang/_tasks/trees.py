@@ -46,6 +46,7 @@ class DirectTree(Tree):
     always_parks = False
 
     def run(self, job: Job) -> Any:
+        job.share_memos()
         return run_body(job, job.arguments)
 
 
@@ -98,6 +99,7 @@ class WorkerTree(Tree):
     def run(self, job: Job) -> Any:
         scope = self.enter_scope(job)
         try:
+            job.share_memos()
             return run_body(job, job.arguments)
         finally:
             scope.end()

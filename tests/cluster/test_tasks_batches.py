@@ -361,7 +361,7 @@ def hold_up_the_taker(home, marker):
 def test_a_giver_takes_back_its_own_children_and_not_copies():
     @task
     def parent():
-        home, marker = get_worker().address, []
+        home, marker = get_worker().address, object()
         children = [spawn(hold_up_the_taker, home, marker) for _ in range(20)]
         assert flag("visitor started").wait(60)
         ids = {child.result() for child in islice(as_completed(children), 19)}
@@ -378,8 +378,10 @@ class SlowToLoad:
 
 
 def load_slowly():
-    flag("loading").set()
-    assert flag("load").wait(60)
+    if threading.current_thread().name.startswith("dask-gang-mover"):
+        flag("loading").set()
+        assert flag("load").wait(60)
+    return SlowToLoad()
 
 
 def test_a_worker_that_is_fenced_while_a_batch_arrives_gives_it_back(monkeypatch):

@@ -80,6 +80,7 @@ class Big:
 
     def __init__(self):
         alive.add(self)
+        self.data = bytes(2**16)
 
     def __reduce__(self):
         Big.pickled += 1

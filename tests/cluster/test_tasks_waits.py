@@ -216,7 +216,7 @@ def test_a_memo_in_a_closure_works(run):
 
 
 @pytest.mark.parametrize("kind", ["def", "async"])
-def test_a_memo_among_the_arguments_is_named_as_the_cause(run, kind):
+def test_a_memo_among_the_arguments_is_copied_for_each_child(run, kind):
     def children(function, n, memo):
         for k in (n - 1, n - 2):
             if k not in memo:
@@ -229,8 +229,7 @@ def test_a_memo_among_the_arguments_is_named_as_the_cause(run, kind):
     async def async_fib(n, memo):
         return n if n < 2 else sum(await gather(children(async_fib, n, memo)))
 
-    with pytest.raises(DeadlockError, match=r"fib -> .*fib.*Keep the memo in a closure"):
-        run(lambda: spawn(fib if kind == "def" else async_fib, 10, {}).result())
+    assert run(lambda: spawn(fib if kind == "def" else async_fib, 10, {}).result()) == 55
 
 
 def test_siblings_that_wait_for_each_other_get_an_error(run):
@@ -286,7 +285,7 @@ def test_every_wait_sees_a_circle(run, how):
 
     with pytest.raises(DeadlockError, match="sibling -> sibling -> sibling"):
         run(siblings)
-    with pytest.raises(DeadlockError, match="child -> len -> child"):
+    with pytest.raises(DeadlockError, match=r"child -> len -> child.*Keep the memo in a closure"):
         run(ancestor)
 
 

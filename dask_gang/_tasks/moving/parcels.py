@@ -19,7 +19,16 @@ from dask_gang._dask.worker import client_of
 from dask_gang._errors import GangError
 from dask_gang._hosting import call
 from dask_gang._runtime import nests, payload
-from dask_gang._tasks.arguments import LARGE, SCALARS, Shared, Sharing, survey, without_futures
+from dask_gang._tasks.arguments import (
+    LARGE,
+    SCALARS,
+    Shared,
+    Sharing,
+    is_large_array,
+    is_long,
+    survey,
+    without_futures,
+)
 from dask_gang._tasks.chains import Chain
 from dask_gang._tasks.handle import Handle
 from dask_gang._tasks.inherited import Inherited
@@ -31,7 +40,6 @@ from dask_gang._tasks.waiting import RESOLVED
 Outcome = tuple[Literal["value", "error", "unfit", "returned"], Any, float, bool]
 RETURNED: Outcome = ("returned", None, 0, False)
 
-_ARRAY_LIBRARIES = frozenset({"numpy", "pandas", "pyarrow", "torch"})
 _COLLECTIONS = frozenset({list, tuple, dict, set, frozenset})
 #: Every call has some of these, and they never travel by themselves.
 _INLINE = SCALARS | {FunctionType, Inherited}
@@ -55,16 +63,13 @@ def arguments_of(job: Job) -> Arguments:
             raise TypeError(f"{handle!r} has not finished")
         return handle._job.outcome()
 
+    job.share_memos()
     if (arguments := job.arguments) is None:
         raise GangError("the call was cancelled")
     if not job.has_futures:
         return arguments
     skip = without_futures(job.shared, RESOLVED)
     return nests.replace(arguments, (Handle,), result_of, skip)  # type: ignore[no-any-return]
-
-
-def _is_long(value: Any) -> bool:
-    return type(value) in _COLLECTIONS and len(value) >= LARGE // 8
 
 
 def _is_flat(shared: Shared) -> bool:
@@ -84,15 +89,6 @@ def _is_variable_of(fn: object, value: object) -> bool:
     return id(value) in map(
         id, [*gc.get_referents(*fn.__closure__ or ()), *fn.__globals__.values()]
     )
-
-
-def _is_large_array(value: Any) -> bool:
-    kind = type(value)
-    if kind is bytes or kind is str:
-        return len(value) >= LARGE
-    if kind.__module__.partition(".")[0] not in _ARRAY_LIBRARIES or not hasattr(kind, "__array__"):
-        return False
-    return int(value.nbytes if hasattr(kind, "nbytes") else 8 * getattr(value, "size", 0)) >= LARGE
 
 
 class BatchPickler(payload.Pickler):
@@ -147,9 +143,7 @@ class BatchPickler(payload.Pickler):
                     shared, index = whole, whole.member_indexes[id(value)]
                     break
             else:
-                if not (
-                    kind in _COLLECTIONS or isinstance(value, Future) or _is_large_array(value)
-                ):
+                if not (kind in _COLLECTIONS or isinstance(value, Future) or is_large_array(value)):
                     return None
                 self._used.append(shared := self._sharing.share_inner(value))
                 # What is deep inside an object may refer back to it, and must not be cut off.
@@ -169,7 +163,7 @@ class BatchPickler(payload.Pickler):
         elif shared.is_unpicklable:
             raise TypeError("an argument cannot be pickled")
         elif shared.name is None:
-            if shared.uses < 2 and not (_is_long(value) or _is_large_array(value)):
+            if shared.uses < 2 and not (is_long(value) or is_large_array(value)):
                 return False
             if isinstance(value, _CODE) or shared.has_futures(RESOLVED) or not _freeze(shared):
                 shared.name = ""

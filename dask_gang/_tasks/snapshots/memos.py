@@ -1,0 +1,56 @@
+"""Tells a memo, through which tasks share handles, from a container that a loop changes.
+
+At the `spawn` in ``memo[k] = spawn(f, k)`` the memo may have no handle yet. So it is copied like
+any other dict, and the question is asked only when the child starts or moves.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from dask_gang._runtime import nests, payload
+from dask_gang._tasks.handle import Handle
+from dask_gang._tasks.snapshots.kinds import ATOMS, parts_of
+
+
+def is_memo(original: object, copy: object, skip: Collection[int]) -> bool:
+    """Whether ``original`` has handles, and nothing that ``copy`` has was changed to another value.
+
+    The objects whose ids are in ``skip`` are not searched.
+    """
+    if original is copy or not nests.find((original,), (Handle,), _data_in, skip):
+        return False
+    pairs, seen = [(copy, original)], set()
+    for then, now in pairs:
+        if then is now or id(then) in seen or Handle in (type(then), type(now)):
+            continue
+        if type(then) is not type(now):
+            return False
+        if type(then) in ATOMS:
+            if then != now:
+                return False
+        elif (inner := _pairs(then, now)) is None:
+            return False
+        else:
+            seen.add(id(then))
+            pairs += inner
+    return True
+
+
+def _data_in(value: object) -> Collection[Any]:
+    return () if callable(value) else parts_of(value)
+
+
+def _pairs(then: Any, now: Any) -> list[tuple[object, object]] | None:
+    """Each part of ``then`` with what is in its place now, or None if something has gone."""
+    if isinstance(then, dict):
+        now = dict(now)  # Other threads may be adding to it.
+        return [(then[key], now[key]) for key in then] if then.keys() <= now.keys() else None
+    before, after = parts_of(then), parts_of(now)
+    if before or isinstance(then, nests.COLLECTIONS):
+        return list(zip(before, after, strict=False)) if len(before) <= len(after) else None
+    try:
+        return [] if payload.dump(then, "a value") == payload.dump(now, "a value") else None
+    except (TypeError, ValueError):
+        return None
