@@ -46,7 +46,7 @@ def test_trials(shared, draw, isolation):
     def trainable(config, trial):
         trial.report({"drawn": draw()})
 
-    runner = TrialRunner(trainable, search=[{}, {}, {}], isolation=isolation)
+    runner = TrialRunner(trainable, metric="drawn", search=[{}, {}, {}], isolation=isolation)
     runner.run()
     assert len({trial.results[-1]["drawn"] for trial in runner.trials}) == 3
 

@@ -6,6 +6,7 @@ import concurrent.futures
 import functools
 import pickle
 import threading
+import time
 import traceback
 import weakref
 
@@ -235,9 +236,8 @@ def test_gather_raises_at_the_first_failure(run):
 def test_priority_orders_siblings(single):
     @task
     def parent():
-        order = []
-        gather([spawn.options(priority=p)(order.append, p) for p in (0, 5, -1, 2)])
-        return order
+        started = {p: spawn.options(priority=p)(time.perf_counter_ns) for p in (0, 5, -1, 2)}
+        return sorted(started, key=gather(started).get)
 
     assert single.submit(parent).result() == [5, 2, 0, -1]
 
@@ -250,14 +250,14 @@ def test_polling_a_handle_lets_it_run(run):
         return child.result()
 
     async def async_parent():
-        flag = []
-        spawn(flag.append, 1)
-        while not flag:
+        flag = threading.Event()
+        spawn(flag.set)
+        while not flag.is_set():
             await asyncio.sleep(0)
-        return flag
+        return 2
 
     assert run(parent) == 1
-    assert run(async_parent) == [1]
+    assert run(async_parent) == 2
 
 
 def test_when_done(run):

@@ -75,7 +75,7 @@ class Copier:
         return list(copies)
 
     def _quickly(self, value: Any) -> Any:
-        """Most calls have only flat values and closures of those, and a pickle is 5 times slower."""
+        """Most calls have only flat values and closures of those, which need no slow pickle."""
         if type(value) in LEAVES:
             return value
         if id(value) in self._closures:
