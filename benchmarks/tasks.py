@@ -289,6 +289,20 @@ def arguments():
     )
 
 
+def copies():
+    @task
+    def time_children(value):
+        start = time.process_time()
+        gather([spawn(id, value) for _ in range(2000)])
+        return (time.process_time() - start) / 2000
+
+    values = {"a number": 1, "a dict": {"depth": 1}, "an object": Counted(np.ones(10))}
+    costs = {name: min(time_children(value) for _ in range(5)) for name, value in values.items()}
+    text = ", ".join(f"{cost * 1e6:.0f} µs with {name}" for name, cost in costs.items())
+    within = costs["a dict"] < 2 * costs["a number"]
+    report("A child in place, whose argument is copied", text, "a dict under 2x", within)
+
+
 def memory():
     def stock():
         dask.compute([dask.delayed(np.sum)(dask.delayed(load)(i)) for i in range(64)])
@@ -360,7 +374,7 @@ def parked():
 
 
 def main(*names):
-    for part in (speed, flat, rounds, spread, workers, arguments, memory, scale, parked):
+    for part in (speed, flat, rounds, spread, workers, arguments, copies, memory, scale, parked):
         if not names or part.__name__ in names:
             part()
 

@@ -26,7 +26,7 @@ from dask_gang._readiness.callbacks import Startable, context_for_callbacks
 from dask_gang._readiness.foreign import Foreign, as_future
 from dask_gang._readiness.nests import FUTURE_KINDS, AnyFuture, futures_in
 from dask_gang._readiness.threads import Threads
-from dask_gang._readiness.watch import Watch
+from dask_gang._readiness.watch import FuturesWatch
 from dask_gang._runtime import clients, nests
 from dask_gang._runtime.future import Background, Future
 from dask_gang._runtime.loops import Callback, post, run_logged, running_loop, start_task
@@ -159,7 +159,9 @@ class _Schedule(Generic[W]):
     def _dispatch(self, item: _Item | None = None) -> None:
         while item := item or self._start_next():
             try:
-                watch = Watch(item.futures, partial(self._post, partial(self._finished, item)))
+                watch = FuturesWatch(
+                    item.futures, partial(self._post, partial(self._finished, item))
+                )
                 item.give_up = watch.cancel
                 self._look_out_for(item)
             except Exception as error:

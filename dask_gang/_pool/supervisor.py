@@ -24,7 +24,7 @@ from dask_gang._pool.dispatcher import Dispatcher, Item
 from dask_gang._pool.options import Options
 from dask_gang._runtime import clients
 from dask_gang._runtime.future import Future
-from dask_gang._runtime.loops import Callback, post, start_task
+from dask_gang._runtime.loops import Batcher, Callback, post, start_task
 from dask_gang._runtime.scope import block_for, current_scope
 
 logger = logging.getLogger("dask_gang")
@@ -82,7 +82,7 @@ class Supervisor(Receiver):
         self._change = asyncio.Event()
         self._worker_timeout: asyncio.Task[None] | None = None
         self._reported: Message | None = None
-        self._report_is_due = True
+        self._reports = Batcher(self.loop, self._report, _REPORT_INTERVAL)
         #: It is done once the actors on the present workers are built.
         self.started = clients.start(client, self._start)
         self.started.add_done_callback(self._abort_unless_started)
@@ -262,21 +262,20 @@ class Supervisor(Receiver):
         self._change.set()
         if self._worker_timeout is not None or not self._actors:
             self._check_for_actors()
-        if self._report_is_due:
-            self._report()
+        self._reports.poke()
 
-    def _report(self) -> None:
-        """Tell the scheduler what has changed, at most once in each interval."""
+    def _report(self) -> bool:
+        """Tell the scheduler what has changed, and return whether anything has."""
         building = len(self._actors) - len(self._built)
         backlog, in_flight = len(self.dispatcher.backlog), self.dispatcher.in_flight
         in_flight += sum(len(broadcast.unanswered) for broadcast in self._broadcasts.pending)
         addresses = [actor.address for actor in self._actors]
         state = messages.PoolState(self._id, addresses, building, backlog, in_flight)
-        self._report_is_due = True
-        if state != self._reported and self._channel is not None and self.error is None:
-            self._reported, self._report_is_due = state, False
-            self._channel.send(state)
-            self.loop.call_later(_REPORT_INTERVAL, self._report)
+        if state == self._reported or self._channel is None or self.error is not None:
+            return False
+        self._reported = state
+        self._channel.send(state)
+        return True
 
     # Actors
 

@@ -17,7 +17,7 @@ from dask_gang import _arguments
 from dask_gang._errors import GangError
 from dask_gang._readiness.nests import futures_in
 from dask_gang._readiness.threads import Threads
-from dask_gang._readiness.watch import Watch
+from dask_gang._readiness.watch import FuturesWatch
 from dask_gang._runtime import settings
 from dask_gang._runtime.future import Background, Future
 from dask_gang._runtime.loops import post, running_loop
@@ -122,16 +122,17 @@ class Handle(Startable[object]):
         self._call = context_for_callbacks(), callback, x
         self._name: str = getattr(callback, "__qualname__", type(callback).__name__)
         self._loop, self._threads = loop, threads
-        self._watch: Watch | None = None
+        self._watch: FuturesWatch | None = None
         if all(future.done() for future in futures):
             super().__init__()
             self._ready()
         else:
-            self._watch = Watch(futures, self._ready)
+            self._watch = FuturesWatch(futures, self._ready)
 
     def __getattr__(self, name: str) -> Any:
         # The state of a future is a dozen objects. With many waiting handles, the garbage collector
         # would spend more time on those than the callbacks take, so they are made on first use.
+        # Making them at once costs a quarter more time for callbacks on pending futures.
         mine = vars(self)
         for key, value in vars(concurrent.futures.Future()).items():
             mine.setdefault(key, value)

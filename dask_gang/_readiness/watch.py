@@ -44,11 +44,11 @@ async def ready(x: T) -> T:
     futures = futures_in(x)
     if not all(future.done() for future in futures):
         step_aside()
-        await until(lambda callback: Watch(futures, callback).cancel)
+        await until(lambda callback: FuturesWatch(futures, callback).cancel)
     return x
 
 
-class Watch:
+class FuturesWatch:
     """Calls ``callback()`` once, when all ``futures`` are done at the same time.
 
     The futures keep the watch alive, and it them. The callback must be quick and take no lock

@@ -6,9 +6,11 @@ import asyncio
 import contextvars
 import logging
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any, TypeVar
 
 logger = logging.getLogger("dask_gang")
@@ -86,3 +88,49 @@ def post(loop: asyncio.AbstractEventLoop, callback: Callback) -> bool:
             batch.announced = False  # Otherwise one Ctrl-C would strand all later callbacks.
             raise
     return True
+
+
+class Batcher:
+    """Calls ``flush()`` on ``loop`` soon after a `poke`, and at most once in each ``interval``.
+
+    ``flush`` sends what has piled up, and returns whether there was anything. Waking a loop from
+    another thread is slow, so for ``linger`` seconds after the last find the loop goes on looking
+    by itself, every ``idle_interval`` seconds.
+    """
+
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        flush: Callable[[], bool],
+        interval: float,
+        linger: float = 0,
+        idle_interval: float | None = None,
+    ) -> None:
+        self._loop, self._flush = loop, flush
+        self._interval, self._idle_interval = interval, idle_interval or interval
+        self._linger = linger
+        self._active = threading.Lock()
+
+    def is_active(self) -> bool:
+        """Whether what was added before this call will be flushed without a `poke`."""
+        return self._active.locked()
+
+    def poke(self) -> None:
+        """Any thread may call it."""
+        if self._active.acquire(blocking=False):
+            post(self._loop, partial(self._look, None))
+
+    def stop_lingering(self) -> None:
+        self._linger = 0
+
+    def _look(self, last_found: float | None) -> None:
+        now, found = time.monotonic(), self._flush()
+        if found or last_found is None:
+            last_found = now
+        if found or now - last_found < self._linger:
+            pause = self._interval if found else self._idle_interval
+            self._loop.call_later(pause, self._look, last_found)
+            return
+        self._active.release()
+        if self._flush():  # Another thread has added something, and found the batcher active.
+            self.poke()

@@ -1,4 +1,4 @@
-"""What `spawn` notes about a child's arguments, in a time that does not depend on their size."""
+"""What `spawn` notes about the large arguments of children, and the futures among the others."""
 
 from __future__ import annotations
 

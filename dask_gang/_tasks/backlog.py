@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import islice
 
-from dask_gang._tasks.carrier import QUEUED, RUNNING, Fiber, Pace, State
+from dask_gang._tasks.carrier import QUEUED, RUNNING, Fiber, FiberState, Pace
 
 #: Only this many of the oldest parents offer a child to move, which keeps the search short.
 _SEARCH = 100
@@ -52,7 +52,7 @@ class Backlog:
         if fiber.state is QUEUED:
             self._asked_for.append(fiber)
 
-    def remove(self, fiber: Fiber, state: State) -> Fiber:
+    def remove(self, fiber: Fiber, state: FiberState) -> Fiber:
         fiber.state = state
         self.size -= 1
         if not self.size:

@@ -26,7 +26,7 @@ ThreadState = Callable[[], AbstractContextManager[None]]
 _SPARE_GREENLETS = 64
 
 
-class State(enum.Enum):
+class FiberState(enum.Enum):
     #: It is not in the backlog, because it is a root, waits for its arguments or runs elsewhere.
     OUTSIDE = "waiting"
     QUEUED = "queued"
@@ -38,7 +38,7 @@ class State(enum.Enum):
 
 
 # Looking a member up on its class is slow enough to show in the cost of a child.
-OUTSIDE, QUEUED, RUNNING, PARKED, READY, STOPPED = State
+OUTSIDE, QUEUED, RUNNING, PARKED, READY, STOPPED = FiberState
 
 
 class Pace:
@@ -124,7 +124,7 @@ class Carrier(Host[Fiber]):
         self,
         name: str,
         before_step: Callback,
-        on_step: Callable[[Carrier, Fiber, State], None],
+        on_step: Callable[[Carrier, Fiber, FiberState], None],
         on_timeout: Callable[[Fiber], None],
     ) -> None:
         super().__init__(name)

@@ -17,7 +17,7 @@ from dask_gang import _arguments
 from dask_gang._dask.futures import clients_on
 from dask_gang._errors import DeadlockError, WaitTimeoutError
 from dask_gang._readiness.nests import AnyFuture, futures_in, is_one_future
-from dask_gang._readiness.watch import Watch
+from dask_gang._readiness.watch import FuturesWatch
 from dask_gang._runtime.loops import Callback, running_loop
 from dask_gang._runtime.waiting import Subscribe
 from dask_gang._tasks.cycles import circles
@@ -194,10 +194,10 @@ class _Arrivals:
         self.unseen: deque[int] = deque()
         self._all: list[int] = []
         self._waiters: dict[Callback, int] = {}
-        self._watches: list[Watch] = []
+        self._watches: list[FuturesWatch] = []
         try:
             for index, inside in enumerate(futures):
-                self._watches.append(Watch(inside, partial(self._arrive, index)))
+                self._watches.append(FuturesWatch(inside, partial(self._arrive, index)))
         except BaseException:
             self.close()
             raise

@@ -36,7 +36,7 @@ from dask_gang._tasks.carrier import (
     STOPPED,
     Carrier,
     Fiber,
-    State,
+    FiberState,
 )
 
 #: This many more carriers may be started while drivers or watchful fibers occupy the others.
@@ -212,7 +212,7 @@ class Engine:
 
     # Callbacks
 
-    def _stepped(self, carrier: Carrier, fiber: Fiber, state: State) -> None:
+    def _stepped(self, carrier: Carrier, fiber: Fiber, state: FiberState) -> None:
         """``fiber`` has parked or stopped, and its carrier is free."""
         with self.lock:
             self.running -= carrier.has_slot

@@ -2,7 +2,8 @@
 
 With a loop each, a job and all the asyncio tasks that it starts take one slot between them, and a
 blocking call in one job holds up no other. Most such jobs only ever await their children, so a loop
-stays *bare*, without a selector or timers, until something needs those.
+stays *bare*, without a selector or timers, until something needs those. That leans on private
+fields of asyncio, and is kept because a whole loop makes an empty ``async def`` child 2.3x as slow.
 """
 
 from __future__ import annotations

@@ -30,7 +30,7 @@ _BACKLOG = 1
 
 
 @dataclass
-class _State:
+class _EngineState:
     """What is known of a worker that has jobs."""
 
     report: EngineReport = field(default_factory=lambda: EngineReport(False, 0, (), 0, 0))
@@ -48,7 +48,7 @@ class _Taker:
 class TaskService(Service):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
-        self._states: dict[str, _State] = {}
+        self._states: dict[str, _EngineState] = {}
         self._takers: dict[str, _Taker] = {}
         self._census = hub.service(CensusService)
         self._timer: asyncio.TimerHandle | None = None
@@ -57,7 +57,7 @@ class TaskService(Service):
 
     @handles(EngineReport)
     def _update(self, report: EngineReport, peer: Peer) -> None:
-        state = self._states.pop(peer.id, None) or _State()
+        state = self._states.pop(peer.id, None) or _EngineState()
         before, state.report = state.report, report
         if not before.gangs:
             state.offering_since = time.monotonic()

@@ -13,7 +13,7 @@ from dask.typing import Key
 from distributed import Worker
 
 from dask_gang._dask import parking
-from dask_gang._readiness.watch import Watch
+from dask_gang._readiness.watch import FuturesWatch
 from dask_gang._runtime import nests
 from dask_gang._runtime.scope import Scope
 from dask_gang._tasks.attempts import attempt
@@ -126,7 +126,7 @@ def waits_for_inputs(job: Job, futures: Sequence[Any]) -> bool:
         job.shared = [*job.shared, *map(sharing.share, others)]
     pending = [future for future in others if future.client is not None and not future.done()]
     if inputs or pending:
-        events = [lambda callback: Watch(pending, callback).cancel] if pending else []
+        events = [lambda callback: FuturesWatch(pending, callback).cancel] if pending else []
         job.tree.start_after(job, inputs, events)
         if inputs and len(futures) == 1:
             note_follower(job, futures[0])

@@ -8,7 +8,7 @@ import pytest
 from clusters import until
 
 from dask_gang._errors import GangError
-from dask_gang._tasks.carrier import State
+from dask_gang._tasks.carrier import FiberState
 from dask_gang._tasks.engine import Engine
 from dask_gang._tasks.handle import Handle
 from dask_gang._tasks.job import Job, current_job
@@ -50,12 +50,12 @@ class Bench:
     def occupy(self):
         """Keep one slot and its carrier busy until the returned function is called."""
         gate = self.gate()
-        assert self.child(gate.wait, 30).state is State.RUNNING
+        assert self.child(gate.wait, 30).state is FiberState.RUNNING
         return gate.set
 
     def parked(self, fn, *args, parent=None):
         job = self.child(fn, *args, parent=parent)
-        until(lambda: job.state is State.PARKED)
+        until(lambda: job.state is FiberState.PARKED)
         return job
 
     def drain(self):
@@ -88,7 +88,7 @@ def result(job):
 def test_no_more_jobs_run_than_there_are_slots(bench):
     release, _ = bench.occupy(), bench.occupy()
     third = bench.child(int, "3")
-    assert third.state is State.QUEUED
+    assert third.state is FiberState.QUEUED
     assert bench.engine.load() == 2
     release()
     assert result(third) == 3
@@ -102,7 +102,7 @@ def test_parked_jobs_hold_no_slot_and_resume_on_their_own_threads(bench):
         return result(event), thread == threading.get_ident()
 
     jobs = [bench.child(body) for _ in range(200)]
-    until(lambda: all(job.state is State.PARKED for job in jobs))
+    until(lambda: all(job.state is FiberState.PARKED for job in jobs))
     assert (bench.engine.started, bench.engine.running, len(bench.engine.carriers)) == (200, 0, 2)
     event.finish("go")
     assert {result(job) for job in jobs} == {("go", True)}
@@ -160,7 +160,7 @@ def test_an_ordinary_task_holds_jobs_up_until_it_secedes(bench):
     job = bench.child(int, "1")
     for _ in range(3):
         bench.engine.review(with_slots={"ordinary"})
-    assert job.state is State.QUEUED
+    assert job.state is FiberState.QUEUED
     bench.engine.review(with_slots=())
     assert result(job) == 1
 
@@ -170,7 +170,7 @@ def test_or_until_their_patience_is_over(bench):
     assert bench.engine.enter("ordinary")
     job = bench.child(int, "1")
     bench.engine.review(with_slots={"ordinary"})
-    assert job.state is State.QUEUED
+    assert job.state is FiberState.QUEUED
     bench.engine.review(with_slots={"ordinary"})
     assert result(job) == 1
 

@@ -23,7 +23,7 @@ from dask_gang._tasks.messages import Origin, TakeFrom
 from dask_gang._tasks.moving import link as messages
 from dask_gang._tasks.moving import parcels, placed
 from dask_gang._tasks.moving.giver import Giver
-from dask_gang._tasks.moving.link import Link, Mover
+from dask_gang._tasks.moving.link import Mover, WorkerLink
 from dask_gang._tasks.moving.taker import Taker
 from dask_gang._tasks.trees import WorkerTree
 
@@ -49,8 +49,8 @@ class Exchange(Receiver):
         self.branches: dict[str, WorkerTree] = {}
         self._agent, self._engine = agent, engine
         self._new_tree, self._announce = new_tree, announce
-        self._links: set[Link] = set()
-        self._dialled: dict[str, asyncio.Task[Link | None]] = {}
+        self._links: set[WorkerLink] = set()
+        self._dialled: dict[str, asyncio.Task[WorkerLink | None]] = {}
         #: How often the scheduler has said to stop taking children.
         self._stops = 0
         self._hang_up_timer: asyncio.TimerHandle | None = None
@@ -145,42 +145,42 @@ class Exchange(Receiver):
 
     # Links
 
-    async def _link_to(self, address: str) -> Link:
+    async def _link_to(self, address: str) -> WorkerLink:
         if address not in self._dialled:
             self._dialled[address] = self._agent.background.start(self._dial(address))
         if (link := await asyncio.shield(self._dialled[address])) is None:
             raise OSError(f"worker {address} cannot be reached")
         return link
 
-    async def _dial(self, address: str) -> Link | None:
+    async def _dial(self, address: str) -> WorkerLink | None:
         try:
             comm = await connect(address, **self._agent.worker.connection_args)
             wire = await greet(comm, "worker", self.address, self.address, handler=_HANDLER)
         except (OSError, GangError):
             del self._dialled[address]
             return None
-        link = Link(wire, address, self.receive)
+        link = WorkerLink(wire, address, self.receive)
         self._links.add(link)
         serving = self._agent.background.start(self._serve(link))
         serving.add_done_callback(lambda _: self._dialled.pop(address))
         return link
 
     async def _answer(self, comm: Comm, role: str, id: str, label: str, plain_tcp: bool) -> Status:
-        link = Link(await welcome(comm, plain_tcp), id, self.receive)
+        link = WorkerLink(await welcome(comm, plain_tcp), id, self.receive)
         self._links.add(link)
         if self._engine.closed:
             link.close(_HUNG_UP)
         await self._serve(link)
         return Status.dont_reply
 
-    async def _serve(self, link: Link) -> None:
+    async def _serve(self, link: WorkerLink) -> None:
         self._engine.before_step = self.before_step
         try:
             await link.serve(_DIED)
         finally:
             self._link_ended(link)
 
-    def _link_ended(self, link: Link) -> None:
+    def _link_ended(self, link: WorkerLink) -> None:
         if link in self._links:
             self._links.remove(link)
             self._taker.link_ended(link)
@@ -207,27 +207,27 @@ class Exchange(Receiver):
     # Messages from other workers
 
     @handles(messages.WantChildren)
-    def _want(self, message: messages.WantChildren, link: Link) -> None:
+    def _want(self, message: messages.WantChildren, link: WorkerLink) -> None:
         self._giver.wish(link, message)
 
     @handles(messages.WantNoChildren)
-    def _want_none(self, message: messages.WantNoChildren, link: Link) -> None:
+    def _want_none(self, message: messages.WantNoChildren, link: WorkerLink) -> None:
         self._giver.withdraw(link)
 
     @handles(messages.Outcomes)
-    def _outcomes(self, message: messages.Outcomes, link: Link) -> None:
+    def _outcomes(self, message: messages.Outcomes, link: WorkerLink) -> None:
         self._mover.later(self._giver.receive, link, message)
 
     @handles(messages.Children)
-    def _children(self, message: messages.Children, link: Link) -> None:
+    def _children(self, message: messages.Children, link: WorkerLink) -> None:
         self._giver.withdraw(link)  # A worker with children to spare wants none.
         if (unpacking := self._taker.receive(link, message)) is not None:
             self._agent.background.start(unpacking)
 
     @handles(messages.CancelChildren)
-    def _cancel(self, message: messages.CancelChildren, link: Link) -> None:
+    def _cancel(self, message: messages.CancelChildren, link: WorkerLink) -> None:
         self._taker.cancel(link, message.numbers)
 
     @handles(messages.ForgetShared)
-    def _forget(self, message: messages.ForgetShared, link: Link) -> None:
+    def _forget(self, message: messages.ForgetShared, link: WorkerLink) -> None:
         link.kept.pop(message.name, None)

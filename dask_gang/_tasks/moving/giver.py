@@ -22,10 +22,10 @@ from dask_gang._tasks.moving.link import (
     CancelChildren,
     Children,
     ForgetShared,
-    Link,
     Mover,
     Outcomes,
     WantChildren,
+    WorkerLink,
 )
 from dask_gang._tasks.moving.taker import STANDS, Visitor
 from dask_gang._tasks.trees import WorkerTree, tree_of, waits_for_hidden_inputs
@@ -55,7 +55,7 @@ class Giver:
         self._engine, self._mover = engine, mover
         self._names, self._announce = names, announce
         #: What takers have asked for, and until when that stands.
-        self.wishes: dict[Link, tuple[WantChildren, float]] = {}
+        self.wishes: dict[WorkerLink, tuple[WantChildren, float]] = {}
         self._numbers = itertools.count()
         #: So many children had been added at the latest review. A newer one is likely to be asked
         #: for at once by its parent, which is far cheaper than moving it.
@@ -79,7 +79,7 @@ class Giver:
         if self._is_worth_it():
             self._give_soon(self._engine.backlog.added)
 
-    def wish(self, link: Link, want: WantChildren) -> None:
+    def wish(self, link: WorkerLink, want: WantChildren) -> None:
         with self._engine.lock:
             self.wishes[link] = want, time.monotonic() + STANDS
             if backlog := self._engine.backlog.size:
@@ -87,7 +87,7 @@ class Giver:
             if not backlog and not want.idle:
                 del self.wishes[link]
 
-    def withdraw(self, link: Link) -> None:
+    def withdraw(self, link: WorkerLink) -> None:
         with self._engine.lock:
             # Two workers that have dialled each other have two links.
             self.wishes = {k: wish for k, wish in self.wishes.items() if k.address != link.address}
@@ -151,7 +151,7 @@ class Giver:
                 break
         return jobs
 
-    def _send(self, link: Link, chosen: Sequence[Job], share: int) -> bool:
+    def _send(self, link: WorkerLink, chosen: Sequence[Job], share: int) -> bool:
         """Return whether any of the children has left."""
         tree, jobs = tree_of(chosen[0]), []
         for job in chosen:
@@ -175,7 +175,7 @@ class Giver:
         self._watch(link, numbers)
         return True
 
-    def _pack(self, link: Link, jobs: list[Job]) -> parcels.BatchPickler | None:
+    def _pack(self, link: WorkerLink, jobs: list[Job]) -> parcels.BatchPickler | None:
         """Pickle as many as fit. The others leave the list, and are queued again."""
         while jobs:
             pickler = parcels.BatchPickler(self._names)
@@ -193,21 +193,21 @@ class Giver:
                     return pickler
         return None
 
-    def _register(self, link: Link, job: Job) -> int:
+    def _register(self, link: WorkerLink, job: Job) -> int:
         link.given[number := next(self._numbers)] = job
         return number
 
-    def _watch(self, link: Link, numbers: Sequence[int]) -> None:
+    def _watch(self, link: WorkerLink, numbers: Sequence[int]) -> None:
         """Pass on the cancellation of these children. It must not overtake their message."""
         for number in numbers:
             link.given[number].when_done(partial(self._ended, link, number))
 
-    def _ended(self, link: Link, number: int) -> None:
+    def _ended(self, link: WorkerLink, number: int) -> None:
         if link.given.pop(number, None) is not None:
             link.cancelled.append(number)
             post(self._loop, partial(_cancel, link))
 
-    def receive(self, link: Link, message: Outcomes) -> None:
+    def receive(self, link: WorkerLink, message: Outcomes) -> None:
         for number, outcome in message.outcomes:
             if (job := link.given.pop(number, None)) is None:
                 continue
@@ -226,7 +226,7 @@ class Giver:
                     pace.movable = False
                 tree_of(job).take_back(job, error)
 
-    def link_ended(self, link: Link, died: bool) -> None:
+    def link_ended(self, link: WorkerLink, died: bool) -> None:
         self.withdraw(link)
         link.last_sent = ()
         for number in list(link.given):
@@ -263,11 +263,11 @@ def _weight(pace: Pace) -> float:
     return max(pace.seconds / _SECONDS, pace.result_bytes / _BYTES, 1 / _MOST)
 
 
-def _cancel(link: Link) -> None:
+def _cancel(link: WorkerLink) -> None:
     if numbers := [link.cancelled.popleft() for _ in range(len(link.cancelled))]:
         link.send(CancelChildren(numbers))
 
 
-def _forget(link: Link, name: str) -> None:
+def _forget(link: WorkerLink, name: str) -> None:
     link.sent.discard(name)
     link.send(ForgetShared(name))

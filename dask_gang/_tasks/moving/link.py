@@ -69,10 +69,10 @@ class ForgetShared(Message):
     name: str
 
 
-class Link(Stream):
+class WorkerLink(Stream):
     """Either end can be the giver, or both at once."""
 
-    def __init__(self, wire: Wire, address: str, receive: Callable[[Message, Link], object]):
+    def __init__(self, wire: Wire, address: str, receive: Callable[[Message, WorkerLink], object]):
         super().__init__(wire, lambda message: receive(message, self))
         self.address = address
 

@@ -23,11 +23,11 @@ from dask_gang._tasks.messages import Origin
 from dask_gang._tasks.moving import parcels
 from dask_gang._tasks.moving.link import (
     Children,
-    Link,
     Mover,
     Outcomes,
     WantChildren,
     WantNoChildren,
+    WorkerLink,
 )
 from dask_gang._tasks.moving.parcels import RETURNED, Outcome
 from dask_gang._tasks.trees import WorkerTree
@@ -52,7 +52,7 @@ class _Unread(Exception):
 class Visitor(Job):
     """Another worker's child."""
 
-    link: Link
+    link: WorkerLink
     number: int
     seconds = 0.0
     _began: float | None = None
@@ -84,9 +84,9 @@ class Taker:
         self._agent, self._engine, self._mover = agent, engine, mover
         self._names, self._branch_for = names, branch_for
         #: The links on which a wish may stand.
-        self._asked: set[Link] = set()
+        self._asked: set[WorkerLink] = set()
         #: Where the latest batch came from, and how many batches are being unpacked.
-        self._source: Link | None = None
+        self._source: WorkerLink | None = None
         self.arriving = 0
         #: The visitors whose outcomes are to be sent. Any thread may add to it.
         self._ended: deque[Visitor] = deque()
@@ -106,7 +106,7 @@ class Taker:
             self._source = None  # If it has no more, the scheduler finds another giver.
             self.ask(link)
 
-    def ask(self, link: Link) -> None:
+    def ask(self, link: WorkerLink) -> None:
         """Ask for children if a slot is idle and no wish stands there."""
         now = time.monotonic()
         if link.gangs and link.wanted_until < now and (idle := self._idle_slots()):
@@ -114,7 +114,7 @@ class Taker:
             self._asked.add(link)
             link.send(WantChildren(link.gangs, link.threads, self._engine.slots, idle, 0))
 
-    def stop(self, links: Iterable[Link]) -> None:
+    def stop(self, links: Iterable[WorkerLink]) -> None:
         self._withdraw()
         for link in links:
             link.gangs = ()
@@ -133,7 +133,7 @@ class Taker:
                 link.wanted_until = 0
                 link.send(WantNoChildren())
 
-    def _unstarted(self, link: Link) -> list[Visitor]:
+    def _unstarted(self, link: WorkerLink) -> list[Visitor]:
         """Take the visitors that have not started out of the backlog."""
         with self._engine.lock:
             queued = [job for job in visitors_from(link) if job.state is QUEUED]
@@ -143,7 +143,7 @@ class Taker:
 
     # Receiving
 
-    def receive(self, link: Link, message: Children) -> Coroutine[None, None, None] | None:
+    def receive(self, link: WorkerLink, message: Children) -> Coroutine[None, None, None] | None:
         link.wanted_until, self._source = 0, link
         link.low_mark = len(message.numbers) // 2 if message.has_more else 0
         if not message.numbers:
@@ -158,7 +158,7 @@ class Taker:
         self.arriving += 1
         return self._unpack(link, message, self._branch_for(Origin(*message.origin)), shared)
 
-    def _shared(self, link: Link, name: str) -> Shared:
+    def _shared(self, link: WorkerLink, name: str) -> Shared:
         if (shared := self._names.get(name)) is None:
             # Only the link that brings it keeps it, or two workers could keep it for each other.
             shared = self._names[name] = link.kept[name] = Shared(None)
@@ -166,7 +166,7 @@ class Taker:
             shared.arrival = self._agent.background.start(self._read(link, shared))
         return shared
 
-    async def _read(self, link: Link, shared: Shared) -> Exception | None:
+    async def _read(self, link: WorkerLink, shared: Shared) -> Exception | None:
         try:
             try:
                 frames = await self._agent.worker.rpc(link.address).gang_shared(name=shared.name)
@@ -180,7 +180,7 @@ class Taker:
         return None
 
     async def _unpack(
-        self, link: Link, message: Children, tree: WorkerTree, shared: dict[str, Shared]
+        self, link: WorkerLink, message: Children, tree: WorkerTree, shared: dict[str, Shared]
     ) -> None:
         try:
             for argument in shared.values():
@@ -204,7 +204,7 @@ class Taker:
             self._engine.changed()
 
     def _start(
-        self, link: Link, message: Children, tree: WorkerTree, shared: dict[str, Shared]
+        self, link: WorkerLink, message: Children, tree: WorkerTree, shared: dict[str, Shared]
     ) -> None:
         visitors, refused = [], []
         parent, sharing = Job(tree), Sharing(list(shared.values()))
@@ -230,7 +230,7 @@ class Taker:
         for job in refused:
             job.go_back()
 
-    def cancel(self, link: Link, numbers: Sequence[int]) -> None:
+    def cancel(self, link: WorkerLink, numbers: Sequence[int]) -> None:
         with self._engine.lock:
             jobs = [link.visitors.pop(number, None) for number in numbers]
         for job in filter(None, jobs):
@@ -258,7 +258,7 @@ class Taker:
         ):
             self._mover.later(self.send_outcomes)
 
-    def _run_out(self, link: Link) -> None:
+    def _run_out(self, link: WorkerLink) -> None:
         engine, left = self._engine, len(link.visitors)
         if left and link.gangs and engine.backlog.size <= left and not engine.has_other_work():
             link.send(WantChildren(link.gangs, link.threads, engine.slots, 0, left))
@@ -268,7 +268,7 @@ class Taker:
 
     def send_outcomes(self) -> None:
         """Call it on the mover's thread."""
-        outcomes: defaultdict[Link, list[tuple[int, Outcome]]] = defaultdict(list)
+        outcomes: defaultdict[WorkerLink, list[tuple[int, Outcome]]] = defaultdict(list)
         size, self._sent_at, self._held = 0, time.monotonic(), 0
         while self._ended and size < _MESSAGE_BYTES:
             job = self._ended.popleft()
@@ -283,7 +283,7 @@ class Taker:
         if size >= _MESSAGE_BYTES:
             self._mover.later(self.send_outcomes)
 
-    def link_ended(self, link: Link) -> None:
+    def link_ended(self, link: WorkerLink) -> None:
         """Cancel its visitors, since nobody is left to take their outcomes."""
         self._asked.discard(link)
         link.gangs = ()
@@ -291,5 +291,5 @@ class Taker:
         self.cancel(link, list(link.visitors))
 
 
-def visitors_from(link: Link) -> list[Visitor]:
+def visitors_from(link: WorkerLink) -> list[Visitor]:
     return [job for job in list(link.visitors.values()) if isinstance(job, Visitor)]
