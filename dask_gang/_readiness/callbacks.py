@@ -18,7 +18,7 @@ from dask_gang._errors import GangError
 from dask_gang._readiness.nests import futures_in
 from dask_gang._readiness.threads import Threads
 from dask_gang._readiness.watch import FuturesWatch
-from dask_gang._runtime import settings
+from dask_gang._runtime import dask_wait, settings
 from dask_gang._runtime.future import Background, Future
 from dask_gang._runtime.loops import post, running_loop
 from dask_gang._runtime.payload import caused_by
@@ -127,6 +127,7 @@ class Handle(Startable[object]):
             super().__init__()
             self._ready()
         else:
+            dask_wait.teach(Future)  # The constructor of `Future` would.
             self._watch = FuturesWatch(futures, self._ready)
 
     def __getattr__(self, name: str) -> Any:

@@ -36,7 +36,7 @@ def adopt(clone: Any) -> None:
     """Make the clone of another process's global generator count as this process's own."""
     if isinstance(clone, random.Random):
         clone.seed()
-        setattr(clone, _ADOPTED, True)
+        vars(clone)[_ADOPTED] = True
     else:
         clone.__init__(_bits(of("numpy.random")))
 

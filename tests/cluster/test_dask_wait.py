@@ -82,10 +82,15 @@ async def test_with_an_asynchronous_client(client):
     assert await wait([future]) == ({future}, set())
 
 
-def test_a_program_that_makes_none_of_our_futures_keeps_dasks_own_function():
+def test_dask_keeps_its_own_function_until_the_first_of_our_futures():
     source = """
 import distributed.client, dask_gang
 dask_gang.Pool, dask_gang.submit_gang, dask_gang.schedule
 assert not hasattr(distributed.client._wait, "__wrapped__")
+"""
+    source += """
+import concurrent.futures
+dask_gang.on_done(concurrent.futures.Future(), id)
+assert hasattr(distributed.client._wait, "__wrapped__")
 """
     subprocess.run([sys.executable, "-c", source], check=True)
