@@ -11,6 +11,8 @@ from clusters import python, until_async, with_async_client
 import dask_gang
 from dask_gang import GangError, MultiLock, gather, reserve, spawn, task
 from dask_gang._dask.patches import Feature, Name
+from dask_gang._runtime import dask_wait
+from dask_gang._runtime.future import Future
 
 NAMES = [name for name in Name if name.features]
 
@@ -109,6 +111,8 @@ def test_only_the_features_that_need_a_name_refuse(name, monkeypatch, caplog):
             assert await client.submit(abs, -1) == 1
 
     use_all()
+    if name is Name.WAIT:  # A process tries this patch only once, for its first future.
+        dask_wait.teach.__wrapped__(Future)
     # Nobody calls the other features, so they can only say in the log that they are off.
     for feature in set(name.features) - set(USES):
         assert f"{feature.value} does not work with {refusal}" in caplog.text
