@@ -284,7 +284,7 @@ def arguments():
         "`spawn` with a list of 1,000,000 pairs, against 1,000",
         f"{long[0] * 1e6:.0f} against {short[0] * 1e6:.0f} µs "
         f"({long[1] * 1e6:.0f} against {short[1] * 1e6:.0f} µs for each finished child)",
-        "the same",
+        "under 2x",
         long[0] < 2 * short[0],
     )
 

@@ -35,7 +35,7 @@ from dask_gang._tasks.inherited import Inherited
 from dask_gang._tasks.job import Arguments, Call, Job, current_job
 from dask_gang._tasks.loans import Loan
 from dask_gang._tasks.marks import MARK, Mark, mark_of
-from dask_gang._tasks.snapshots.kinds import is_fixed
+from dask_gang._tasks.snapshots.kinds import LEAVES, is_fixed
 from dask_gang._tasks.snapshots.snapshot import Snapshot
 from dask_gang._tasks.trees import DirectTree, JobScope, WorkerTree, waits_for_inputs
 from dask_gang._tasks.waiters import on_worker_loop, waits_outside_jobs
@@ -334,6 +334,11 @@ class Spawn:
 
 def _take_arguments(job: Job, call: Call, sharing: Sharing) -> list[Any]:
     """Give ``job`` its own copy of the call, and return the futures that are quick to find."""
+    fn, (args, kwargs) = call
+    values = (*args, *kwargs.values())
+    if is_fixed(fn) and all(type(x) in LEAVES or sharing.uncopied(x) for x in values):
+        futures, job.shared = survey(values, RESOLVED, sharing.share)
+        return futures
     snapshot = Snapshot(sharing)
     job.fn, job.arguments = _, (args, kwargs) = snapshot.take(call)
     if snapshot.variables:
