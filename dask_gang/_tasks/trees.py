@@ -13,7 +13,7 @@ from dask.typing import Key
 from distributed import Worker
 
 from dask_gang._dask import parking
-from dask_gang._readiness.watch import Watch
+from dask_gang._readiness.watch import FuturesWatch
 from dask_gang._runtime import nests
 from dask_gang._runtime.scope import Scope
 from dask_gang._tasks.attempts import attempt
@@ -46,6 +46,7 @@ class DirectTree(Tree):
     always_parks = False
 
     def run(self, job: Job) -> Any:
+        job.share_memos()
         return run_body(job, job.arguments)
 
 
@@ -67,8 +68,6 @@ class WorkerTree(Tree):
         super().__init__(engine, thread_state_for(loans.worker, key, origin.key))
         self.loans = loans
         self.origin = origin
-        #: For the path of each child that an earlier run left somewhere: a function to claim it.
-        self.orphans: dict[int, Callable[[Job], None]] = {}
         self._place = place
 
     def can_run(self, job: Job) -> bool:
@@ -79,8 +78,6 @@ class WorkerTree(Tree):
     def start(self, job: Job) -> None:
         if not (job.pinned or self.can_run(job)):
             self._place(job)
-        elif self.orphans and not job.pinned and (claim := self.orphans.pop(job.path, None)):
-            claim(job)
         else:
             self.engine.add_child(job)
 
@@ -102,6 +99,7 @@ class WorkerTree(Tree):
     def run(self, job: Job) -> Any:
         scope = self.enter_scope(job)
         try:
+            job.share_memos()
             return run_body(job, job.arguments)
         finally:
             scope.end()
@@ -128,7 +126,7 @@ def waits_for_inputs(job: Job, futures: Sequence[Any]) -> bool:
         job.shared = [*job.shared, *map(sharing.share, others)]
     pending = [future for future in others if future.client is not None and not future.done()]
     if inputs or pending:
-        events = [lambda callback: Watch(pending, callback).cancel] if pending else []
+        events = [lambda callback: FuturesWatch(pending, callback).cancel] if pending else []
         job.tree.start_after(job, inputs, events)
         if inputs and len(futures) == 1:
             note_follower(job, futures[0])
