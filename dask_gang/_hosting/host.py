@@ -30,7 +30,7 @@ from dask_gang._hosting.messages import HostStopped, Replies, Reply, RunCall
 from dask_gang._hosting.waking import Waker
 from dask_gang._runtime import payload
 from dask_gang._runtime.future import Future, Work
-from dask_gang._runtime.loops import Callback, run_logged
+from dask_gang._runtime.loops import Batcher, Callback, run_logged
 from dask_gang._runtime.scope import Block, Scope
 from dask_gang._runtime.waiting import block_thread, this_thread
 
@@ -111,7 +111,7 @@ class CallHost(Host[RunCall]):
             receive = partial(self._pieces.receive_pieces, self.id, Reference(*message.data))
             self._arrivals.append(self.agent.background.submit(receive))
         if not self.inbox.empty():
-            self._replies.gather(self.agent.loop)
+            self._replies.gather()
         self.inbox.put(message)
 
     def skip(self, number: int) -> None:
@@ -279,26 +279,21 @@ class _ReplyBuffer:
         self._id = id
         self._lock = threading.Lock()
         self._held: dict[int, Reply] = {}
-        self._gathering = False
+        self._batcher = Batcher(agent.loop, self.flush, _GATHERING, linger=_GATHERING)
 
-    def gather(self, loop: asyncio.AbstractEventLoop) -> None:
-        if not self._gathering:
-            self._gathering = True
-            loop.call_later(_GATHERING, self._stop_gathering)
+    def gather(self) -> None:
+        self._batcher.poke()
 
     def add(self, number: int, reply: Reply, more: bool) -> None:
         with self._lock:
             self._held[number] = reply
-        if not (more and self._gathering and len(reply[0]) < _SMALL):
+        if not (more and self._batcher.is_active() and len(reply[0]) < _SMALL):
             self.flush()
 
-    def flush(self) -> None:
+    def flush(self) -> bool:
         with self._lock:
-            if self._held:
-                replies = Replies(self._id, list(self._held.values()), list(self._held))
+            held, self._held = self._held, {}
+            if held:
+                replies = Replies(self._id, list(held.values()), list(held))
                 self._agent.stream_for(self._id).send(replies)
-                self._held = {}
-
-    def _stop_gathering(self) -> None:
-        self._gathering = False
-        self.flush()
+            return bool(held)

@@ -12,8 +12,6 @@ from functools import partial
 from itertools import groupby
 from typing import Any, TypeVar
 
-import cloudpickle
-
 from dask_gang._bulk.client import Transfers
 from dask_gang._bulk.packing import SMALL, Bulk, Packed, Piece, Reference
 from dask_gang._bulk.worker import Pieces
@@ -23,6 +21,7 @@ from dask_gang._dask.buffers import copy_of, empty_buffer
 from dask_gang._errors import CheckpointError, GangError
 from dask_gang._hosting.host import CallHost
 from dask_gang._reports.messages import Sent
+from dask_gang._runtime import payload
 from dask_gang._runtime.future import Future, Work
 
 T = TypeVar("T")
@@ -35,7 +34,7 @@ def dump(checkpoint: Any, what: str = "the checkpoint", snapshot: bool = False) 
     """The parts of its pickle. Unless it is a ``snapshot``, some are views of its arrays."""
     frames = _Frames()
     try:
-        cloudpickle.Pickler(frames, protocol=5).dump(checkpoint)
+        payload.Pickler(frames, protocol=5).dump(checkpoint)
     except OSError as error:  # Such as a `Folder` whose files have gone.
         raise CheckpointError(error.errno, f"{what} cannot be read: {error}") from error
     except Exception as error:

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import pickle
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 from dask_gang._channel.messages import Question
@@ -17,7 +15,7 @@ from dask_gang._reports.progress import assemble
 from dask_gang._reports.steps import Position
 from dask_gang._runtime import payload
 from dask_gang._runtime.future import Future
-from dask_gang._runtime.loops import post
+from dask_gang._runtime.loops import Batcher
 from dask_gang._storage.folder import Folder, checksums
 from dask_gang._storage.store import Blob, CheckpointStore
 
@@ -204,7 +202,7 @@ class RankSender(Sender):
         self._giving: Position | None = None
         self._flight: Future[None] | None = None
         self._unacknowledged = 0
-        self._is_watched = self._is_closed = False
+        self._batcher = Batcher(courier.loop, self.flush, _GATHERING, _ALERT, _LOOKING)
 
     def position(self) -> Position:
         """On the loop: up to where the rank has sent all its reports and checkpoints."""
@@ -229,7 +227,8 @@ class RankSender(Sender):
 
     def close(self) -> None:
         """Send the last reports."""
-        self._is_closed, self._fetched = True, {}
+        self._fetched = {}
+        self._batcher.stop_lingering()
         self.flush()
 
     def _before_report(self, has_checkpoint: bool) -> None:
@@ -272,22 +271,11 @@ class RankSender(Sender):
         )
 
     def _reported(self, size: int) -> None:
-        if not self._is_watched:
-            self._is_watched = True
-            post(self._courier.loop, partial(self._look, time.monotonic()))
+        self._batcher.poke()
         self._unacknowledged += size
         if self._unacknowledged > _WINDOW:
             self.flush()
             self._tell(messages.Acknowledge(*self._origin))
-
-    def _look(self, last_found: float) -> None:
-        now = time.monotonic()
-        with self._lock:
-            if not (found := self._flush()) and (self._is_closed or now - last_found > _ALERT):
-                self._is_watched = False
-                return
-        again = partial(self._look, now if found else last_found)
-        self._courier.loop.call_later(_GATHERING if found else _LOOKING, again)
 
     def _tell(self, question: Question[bytes | None]) -> None:
         failure = self._courier.ask(question)

@@ -9,16 +9,16 @@ from __future__ import annotations
 
 import copy
 import functools
+import io
 import pickle
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import cloudpickle
-
 from dask_gang._dask.buffers import copy_of, empty_buffer
 from dask_gang._gangs.worker.peers import Peers
 from dask_gang._gangs.worker.reduction import combine, combine_into
+from dask_gang._runtime import payload
 
 #: A pickle and its out-of-band buffers.
 Frames = Sequence[memoryview]
@@ -158,11 +158,12 @@ def _rebuilt(nest: Any, change: Callable[[_Path, Any], Any], path: _Path = ()) -
 
 def _pack(value: Any) -> Frames:
     buffers: list[pickle.PickleBuffer] = []
+    header = io.BytesIO()
     try:
-        header = cloudpickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+        payload.Pickler(header, protocol=5, buffer_callback=buffers.append).dump(value)
     except Exception as error:
         raise TypeError(f"the value of a collective cannot be pickled: {error}") from error
-    return [memoryview(header), *(buffer.raw() or memoryview(b"") for buffer in buffers)]
+    return [memoryview(header.getvalue()), *(buffer.raw() or memoryview(b"") for buffer in buffers)]
 
 
 def _described(frames: Frames) -> Sequence[bytes] | Sequence[int]:

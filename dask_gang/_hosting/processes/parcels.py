@@ -17,9 +17,8 @@ import tempfile
 from collections.abc import Sequence
 from typing import IO, Any
 
-import cloudpickle
-
 from dask_gang._errors import GangError
+from dask_gang._runtime import payload
 
 #: A plain pickle, or the number of a file and the start and end of each buffer in it.
 Parcel = bytes | tuple[int, Sequence[tuple[int, int]]]
@@ -85,7 +84,7 @@ def unpack(buffers: Sequence[memoryview]) -> Any:
     return pickle.loads(buffers[0], buffers=buffers[1:])
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(payload.Pickler):
     def __init__(self, file: IO[bytes], what: str) -> None:
         #: Memory views, and arrays that are not contiguous.
         self.buffers: list[Any] = []
