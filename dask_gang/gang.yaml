@@ -24,7 +24,7 @@ gang:
 
   drain:
     grace: 10s  # how long a cancelled rank may take to stop; trial runners read it too
-    restart: true  # then restart its worker through the nanny; false quarantines it instead
+    restart: true  # then restart its worker, unless other work has state there; false always quarantines it
     copy-timeout: 30s  # give up copying a stuck worker's data after this long without progress
 
   tasks:  # each worker reads these when it gets the plugin
@@ -43,6 +43,6 @@ gang:
     max-resource-requests: 16  # waiting trials that a runner asks workers for; 1 with Optuna
 
   inspection:
-    page: true  # serve /gang and /gang.json on the scheduler's HTTP server
+    page: auto  # serve /gang if the scheduler serves Dask's own /info pages; or true, or false
     history: 20000  # past leases kept for the timeline; one on four workers counts four times
     events-per-second: 200  # under the topic "gang"; the rest are only counted; 0 for none

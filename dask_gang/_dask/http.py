@@ -25,6 +25,15 @@ def url_prefix(scheduler: Scheduler) -> str:
     return next((app.prefix for app in server.applications if hasattr(app, "prefix")), "")
 
 
+def serves_info_pages(scheduler: Scheduler) -> bool:
+    """Whether the server has Dask's pages of logs, tasks and stacks.
+
+    Its routes are asked and not the setting, which may have changed since the server was made.
+    """
+    rules = scheduler.http_application.wildcard_router.rules
+    return any(rule.target.__module__ == "distributed.http.scheduler.info" for rule in rules)
+
+
 @contextmanager
 def serving(scheduler: Scheduler, routes: Iterable[tuple[str, Any, Any]]) -> Iterator[None]:
     """Add routes under the dashboard's prefix, within the block."""

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 import dask.config
 
@@ -98,6 +98,14 @@ def _flag(value: object, name: str) -> bool:
         raise ValueError(f"{name} must be true or false, not {value!r}") from None
 
 
+def _flag_or_auto(value: object, name: str) -> bool | Literal["auto"]:
+    if (word := str(value).strip().lower()) == "auto":
+        return "auto"
+    if word not in _FLAGS:
+        raise ValueError(f"{name} must be auto, true or false, not {value!r}")
+    return _FLAGS[word]
+
+
 def _duration(value: object, name: str) -> float | None:
     return None if str(value).strip().lower() in _NO_LIMIT else _arguments.duration(value, name)
 
@@ -166,7 +174,7 @@ READINESS_THREADS = Setting("gang.readiness.threads", partial(_count, 1))
 POOL_WORKER_TIMEOUT = Setting("gang.pool.worker-timeout", _duration)
 POOL_ADAPTIVE_TIMEOUT = Setting("gang.pool.adaptive-timeout", _duration)
 TRIALS_MAX_RESOURCE_REQUESTS = Setting("gang.trials.max-resource-requests", partial(_count, 1))
-INSPECTION_PAGE = Setting("gang.inspection.page", _flag)
+INSPECTION_PAGE = Setting("gang.inspection.page", _flag_or_auto)
 INSPECTION_HISTORY = Setting("gang.inspection.history", partial(_count, 0))
 INSPECTION_EVENTS_PER_SECOND = Setting("gang.inspection.events-per-second", partial(_count, 0))
 ISOLATION = Setting("gang.isolation", partial(_choice, ("thread", "process")))

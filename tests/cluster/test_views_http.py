@@ -48,6 +48,24 @@ def test_the_page_can_be_turned_off(client):
     assert fetch(client, "/gang")[0] == 404
 
 
+@pytest.mark.parametrize(
+    ("routes", "setting", "code"),
+    [
+        ([], {}, 404),
+        (["distributed.http.health", "distributed.http.scheduler.prometheus"], {}, 404),
+        (["distributed.http.scheduler.info"], {}, 200),
+        ([], {"gang.inspection.page": True}, 200),
+    ],
+)
+def test_the_page_is_closed_with_those_of_dask(routes, setting, code):
+    with dask.config.set({"distributed.scheduler.http.routes": routes}):
+        cluster = start_cluster(1)
+    with dask.config.set(setting), cluster, Client(cluster) as client, reserve(1):
+        paths = ["/gang", "/gang/", "/gang.json", f"/gang.txt?id={status().holders[0].id}"]
+        assert [fetch(client, path)[0] for path in paths] == [code] * 4
+        assert (status().page is None) == (code == 404)
+
+
 def test_the_page_and_its_twin(client, threads):
     reserve(4, name=NASTY).acquire()
     MultiLock([b"bytes", ("a", 1), float("inf")]).acquire()

@@ -20,6 +20,7 @@ from dask_gang._dask import http
 from dask_gang._display.markup import render
 from dask_gang._gangs.messages import GetStacks
 from dask_gang._gangs.scheduler.stacks import StackService
+from dask_gang._runtime import settings
 from dask_gang._text import printable
 from dask_gang._views import model, page
 from dask_gang._views.scheduler.history import History
@@ -32,6 +33,10 @@ _RANKED = ("gang", "run", "turn")
 
 
 def serve(hub: Hub, history: History) -> None:
+    """By default the page is as open as those of Dask's that show logs and stacks too."""
+    wanted = settings.INSPECTION_PAGE.get()
+    if not (http.serves_info_pages(hub.scheduler) if wanted == "auto" else wanted):
+        return
     sources = {"hub": hub, "history": history}
     routes = [
         ("gang", _Page, sources),
@@ -138,7 +143,7 @@ class _Json(_Handler):
 
 
 class _Stacks(_Handler):
-    """It is no part of the page, because taking stacks signals the ranks' processes."""
+    """The stacks are no part of the page, because taking stacks signals the ranks' processes."""
 
     async def get(self) -> None:
         try:
