@@ -6,17 +6,19 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from dask_gang._channel.scheduler import Hub
 from dask_gang._dask import retiring
 from dask_gang._leases.lease import Lease
 from dask_gang._runtime import settings
-from dask_gang._text import listing, plural
+from dask_gang._text import listing, plural, printable
 
 logger = logging.getLogger("dask_gang")
 
 _SLOW_BYTES_A_SECOND = 1e6
+#: The seconds between two looks at whether a quarantined worker can be restarted after all.
+_LOOK_AGAIN = 0.2
 _ADVICE = 'With isolation="process", a rank is killed without its worker.'
 
 
@@ -25,17 +27,14 @@ class Recovery:
         self,
         hub: Hub,
         occupy: Callable[[Lease, str, str], Callable[[], None]],
-        sharers: Callable[[str], list[Lease]],
+        leases: Mapping[str, Lease],
         on_change: Callable[[str], None],
     ) -> None:
-        """``sharers`` gives the gangs that still work on shares of a worker.
-
-        ``on_change`` gets a worker whose quarantine began or ended.
-        """
+        """``on_change`` gets a worker whose quarantine began or ended."""
         self.grace = settings.DRAIN_GRACE.get()
         self._hub = hub
         self._occupy = occupy
-        self._sharers = sharers
+        self._leases = leases
         self._on_change = on_change
         self._copy_timeout = settings.DRAIN_COPY_TIMEOUT.get()
         self._may_restart = settings.DRAIN_RESTART.get()
@@ -45,10 +44,10 @@ class Recovery:
         self.restarting: dict[str, str] = {}
         self._stages: dict[str, str] = {}
         self._stuck: dict[str, set[Lease]] = {}
-        #: For each worker whose data could not be copied, the workers that were there then.
-        self._no_room: dict[str, set[str]] = {}
-        #: The workers whose restart waits for the other gangs on them.
-        self._shared: set[str] = set()
+        #: For each stuck worker, the task that deals with it.
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        #: Each names the objects that a service keeps on a worker, and that a restart would end.
+        self.residents: list[Callable[[str], Iterable[str]]] = []
         # Workers restart one at a time, so that two stuck ones can keep each other's data.
         self._one_at_a_time = asyncio.Lock()
 
@@ -60,10 +59,9 @@ class Recovery:
     def recover(self, lease: Lease) -> None:
         """Restart or quarantine the workers that a lease still occupies after its grace."""
         for address in lease.life.occupants:
-            if address not in self._stuck:
-                self._hub.background.start(self._recover(address, lease.title))
             self._stuck.setdefault(address, set()).add(lease)
-        self.neighbour_left(lease.life.occupants)
+            if address not in self._tasks:
+                self._tasks[address] = self._hub.background.start(self._recover(address))
 
     def vacated(self, lease: Lease, address: str) -> None:
         leases = self._stuck.get(address)
@@ -71,94 +69,113 @@ class Recovery:
             leases.discard(lease)
             if not leases:
                 del self._stuck[address]
-                self._no_room.pop(address, None)
-                self._shared.discard(address)
                 if self.quarantined.pop(address, None) is not None:
                     self._on_change(address)
 
-    def worker_changed(self, address: str) -> None:
-        """A new worker may take the data that kept a quarantined one from being restarted."""
-        for stuck, tried in list(self._no_room.items()):
-            if address not in tried and self._hub.is_usable(address):
-                del self._no_room[stuck]
-                if leases := self._stuck.get(stuck):
-                    self._hub.background.start(self._recover(stuck, next(iter(leases)).title))
+    async def _recover(self, address: str) -> None:
+        """Keep the worker in quarantine until its code ends or a restart would do no harm."""
+        # Why the last restart failed, and the workers that could take the data then. Only another
+        # worker, or a change in what this one holds, is a reason to try again.
+        failure: tuple[str, set[str], int] | None = None
+        try:
+            while address in self._stuck and address in self._hub.scheduler.workers:
+                why = self._objection(address)
+                if why is None and failure is not None:
+                    reason, others, kept = failure
+                    if self._others(address) <= others and self._irreplaceable(address) >= kept:
+                        why = reason
+                if why is not None:
+                    self._quarantine(address, why)
+                    await asyncio.sleep(_LOOK_AGAIN)
+                    continue
+                async with self._one_at_a_time:
+                    if address in self._stuck and self._objection(address) is None:
+                        others = self._others(address)
+                        why = await self._restart_held(address)
+                        why = why or "its nanny did not restart it"
+                        failure = why, others, self._irreplaceable(address)
+        finally:
+            del self._tasks[address]
 
-    def neighbour_left(self, addresses: Iterable[str]) -> None:
-        for address in self._shared.intersection(addresses):
-            self._shared.remove(address)
-            self._hub.background.start(
-                self._recover(address, next(iter(self._stuck[address])).title)
-            )
+    def _others(self, address: str) -> set[str]:
+        return set(filter(self._hub.is_usable, self._hub.scheduler.workers)) - {address}
+
+    def _irreplaceable(self, address: str) -> int:
+        return retiring.unique_data(self._hub.scheduler, address).irreplaceable
+
+    def _objection(self, address: str) -> str | None:
+        """Why the worker must not be restarted now, if there is a reason."""
+        if not self._may_restart:
+            return "gang.drain.restart is off"
+        if (worker := self._hub.scheduler.workers.get(address)) is None or not worker.nanny:
+            return "it has no nanny to restart it"
+        others = [
+            *self._neighbours(address),
+            *(name for names_on in self.residents for name in names_on(address)),
+            *sorted(f"the Dask actor {printable(task.key)}" for task in worker.actors),
+        ]
+        return f"a restart would also end {listing(others, 3)}" if others else None
 
     def _neighbours(self, address: str) -> list[str]:
-        """A gang whose own run is stuck is none, since it cannot go on without the restart."""
-        stuck: set[Lease] = set()
+        """The other gangs on a worker. Even an idle one has its ``rank.state`` there.
+
+        A gang around the stuck lease is none, since it cannot go on without the restart.
+        """
+        own: set[Lease] = set()
         lease: Lease | None
         for lease in self._stuck.get(address, ()):
             while lease is not None:
-                stuck.add(lease)
+                own.add(lease)
                 lease = lease.gang
-        return [gang.title for gang in self._sharers(address) if stuck and gang not in stuck]
+        held = (one for one in self._leases.values() if one.on_workers and one.held)
+        others = [one for one in held if one not in own and address in one.names]
+        return [one.title for one in others if one.gang not in others]
 
-    async def _recover(self, address: str, title: str) -> None:
-        worker = self._hub.scheduler.workers.get(address)
-        if worker is None:
-            return
-        stuck = f"Worker {self._hub.describe_worker(address)} still runs code of {title}"
-        why: str | None
-        if not self._may_restart:
-            why = "gang.drain.restart is off"
-        elif not worker.nanny:
-            why = "it has no nanny to restart it"
-        elif neighbours := self._neighbours(address):
-            why = f"a restart would also end {listing(neighbours, 3)}"
-            self._shared.add(address)
-        else:
-            async with self._one_at_a_time:
-                if address not in self._stuck:
-                    return
-                logger.warning(
-                    "%s after the grace of %g s. Restarting it. %s", stuck, self.grace, _ADVICE
-                )
-                self.restarting[address] = (
-                    f"is being restarted, because {title} did not stop. {_ADVICE}"
-                )
-                # Should the rank stop after all, the next gang must not get a doomed worker.
-                holds = [self._occupy(one, address, "its restart") for one in self._stuck[address]]
-                try:
-                    why = await self._restart(address)
-                finally:
-                    self._stages.pop(address, None)
-                    del self.restarting[address]
-                    for done in holds:
-                        done()
-        if why is not None and address in self._stuck:
+    def _describe(self, address: str) -> str:
+        title = next(iter(self._stuck[address])).title
+        return f"Worker {self._hub.describe_worker(address)} still runs code of {title}"
+
+    def _quarantine(self, address: str, why: str) -> None:
+        is_new = address not in self.quarantined
+        self.quarantined[address] = why
+        if is_new:
+            stuck = self._describe(address)
             logger.warning("%s. It is quarantined until that ends: %s. %s", stuck, why, _ADVICE)
-            self.quarantined[address] = why
             self._on_change(address)
-            for other in list(self._hub.workers):
-                self.worker_changed(other)
+
+    async def _restart_held(self, address: str) -> str | None:
+        """`_restart`, while no gang can get the worker, even if the stuck code ends meanwhile."""
+        stuck, title = self._describe(address), next(iter(self._stuck[address])).title
+        logger.warning("%s after the grace of %g s. Restarting it. %s", stuck, self.grace, _ADVICE)
+        self.restarting[address] = f"is being restarted, because {title} did not stop. {_ADVICE}"
+        holds = [self._occupy(lease, address, "its restart") for lease in self._stuck[address]]
+        try:
+            return await self._restart(address)
+        finally:
+            self._stages.pop(address, None)
+            del self.restarting[address]
+            for done in holds:
+                done()
 
     async def _restart(self, address: str) -> str | None:
         """Return why it could not be done."""
         scheduler = self._hub.scheduler
         self._stages[address] = "copying its data"
-        others = {address, *filter(self._hub.is_usable, scheduler.workers)}
         await self._copy_data(address)
         if address not in scheduler.workers:
             return None
-        if unique := retiring.unique_data(scheduler, address).irreplaceable:
+        why = self._objection(address)  # Other work may have arrived during the copy.
+        if unique := self._irreplaceable(address):
+            why = f"a restart would lose {plural(unique, 'result')} that no other worker can take"
+        if why is None:
+            self._stages[address] = "restarting"
+            try:
+                await retiring.restart(scheduler, address)
+            except Exception as error:
+                why = f"its restart failed: {error}"
+        if why is not None:
             await retiring.call_off(scheduler, address)
-            self._no_room[address] = others
-            return f"a restart would lose {plural(unique, 'result')} that no other worker can take"
-        self._stages[address] = "restarting"
-        try:
-            await retiring.restart(scheduler, address)
-        except Exception as error:
-            await retiring.call_off(scheduler, address)
-            return f"its restart failed: {error}"
-        return None
+        return why
 
     async def _copy_data(self, address: str) -> None:
         scheduler = self._hub.scheduler
