@@ -24,7 +24,7 @@ from dask_gang._channel.client import open_channel_of
 from dask_gang._channel.worker import nearest_agent
 from dask_gang._dask.patches import SharedPatches
 from dask_gang._dask.stock_lock import redirecting
-from dask_gang._errors import DeadlockError, GangError, WaitTimeoutError
+from dask_gang._errors import DeadlockError, WaitTimeoutError
 from dask_gang._hosting.processes.printing import PrintingLease
 from dask_gang._leases.allocator import Name
 from dask_gang._leases.client import ClientLease
@@ -253,12 +253,10 @@ class TurnLease(PrintingLease):
         super().__init__(client, "turn")
         #: The tasks that the trainer has pinned during its turn, and the worker of each.
         self.ranks: dict[Future[Any], str] = {}
-        #: They are called on the client's loop when the turn is over.
+        #: What has to be called on the client's loop when the turn is over.
         self.cleanups: list[Callable[[], None]] = []
         self._cause: BaseException | None = None
         TURNS[self.id] = self
-        if id(self.block) in _interrupted:
-            raise GangError("the training was interrupted")
 
     def raise_if_unheard(self, passing: BaseException | None, in_block: bool) -> None:
         cause, self._cause, self.ranks = self._cause, None, {}
@@ -279,18 +277,6 @@ class TurnLease(PrintingLease):
 
 #: The turns of this process, by id.
 TURNS: WeakValueDictionary[str, TurnLease] = WeakValueDictionary()
-_interrupted: WeakValueDictionary[int, scope.Block] = WeakValueDictionary()
-
-
-def interrupt_turns(block: scope.Block) -> None:
-    """End the trainings that were begun in this very block, which Ctrl-C has left.
-
-    XGBoost trains in a coroutine on the client's loop, and Dask lets that go on.
-    """
-    _interrupted[id(block)] = block
-    for turn in list(TURNS.values()):
-        if turn.block is block:
-            turn.abandon()
 
 
 class Turn(MultiLock):

@@ -8,10 +8,9 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import pickle
-from collections import defaultdict
-from collections.abc import Awaitable, Callable
-from statistics import fmean
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from distributed import get_worker
 
@@ -19,12 +18,16 @@ from dask_gang._bulk.client import Transfers
 from dask_gang._bulk.messages import Collect
 from dask_gang._channel.client import Channel
 from dask_gang._channel.messages import Ended, Receiver, handles
-from dask_gang._channel.worker import nearest_agent
+from dask_gang._channel.worker import Agent, nearest_agent
 from dask_gang._errors import GangError
 from dask_gang._reports import messages, transfer
+from dask_gang._reports.scores import Score, combine
+from dask_gang._reports.values import summarize
 from dask_gang._runtime import payload
 from dask_gang._runtime.future import Work
 from dask_gang._runtime.waiting import block_thread
+
+T = TypeVar("T")
 
 _STOP = b"stop"
 
@@ -36,28 +39,29 @@ class Place(NamedTuple):
     size: int
 
 
+def run_on_agent(agent: Agent, work: Work[T]) -> T:
+    """Wait for a coroutine on the agent's loop. Unlike with `Future.result`, the slot is kept."""
+    future = contextvars.Context().run(agent.background.submit, work)
+    block_thread(future._when_done)
+    return future.result()
+
+
 def send_round(
-    route: tuple[str, str], place: Place, round: int, metrics: dict[str, float], checkpoint: Any
+    route: tuple[str, str], place: Place, round: int, scores: Sequence[Score], checkpoint: Any
 ) -> bool:
-    """Call it on each worker. It returns whether the fit has to stop."""
+    """Each worker calls this after each round. It returns whether the fit has to stop."""
     if (agent := nearest_agent(get_worker())) is None:
         raise GangError("this worker no longer has the dask-gang plugin")
-
-    def run(work: Work[Any]) -> Any:
-        future = contextvars.Context().run(agent.background.submit, work)
-        block_thread(future._when_done)  # Unlike with `result`, the trainer keeps its slot.
-        return future.result()
-
-    courier = transfer.Courier(agent, route[0], run)
+    courier = transfer.Courier(agent, route[0], partial(run_on_agent, agent))
     sent = None if checkpoint is None else courier.send(transfer.dump(checkpoint))
-    outcome = courier.ask(messages.EndRound(*route, *place, round, metrics, sent))
+    outcome = courier.ask(messages.EndRound(*route, *place, round, scores, sent))
     if outcome not in (b"", _STOP):
         raise payload.load_error(outcome)
     return outcome == _STOP
 
 
 class Relay(Receiver):
-    """Until `close`, it calls ``report(metrics, checkpoint)`` on a thread for each round."""
+    """Until `close`, the relay calls ``report(metrics, checkpoint)`` on a thread for each round."""
 
     def __init__(
         self, channel: Channel, id: str, report: Callable[[dict[str, Any], Any], object]
@@ -66,6 +70,7 @@ class Relay(Receiver):
         self._id = id
         self._report = report
         self._transfers = Transfers(channel.client)
+        self._rounds = 0
         self._arrived: list[messages.EndRound] = []
         self._checkpoint: bytes | memoryview | None = None
         self._outcome: asyncio.Future[bytes | None] | None = None
@@ -97,18 +102,20 @@ class Relay(Receiver):
         self._arrived.append(message)
         if len(self._arrived) == message.size:
             arrived, self._arrived, self._outcome = self._arrived, [], None
-            outcome.set_result(await asyncio.to_thread(self._take, arrived))
+            arrived.sort(key=lambda one: one.rank)
+            metrics = {"round": message.round, **combine(one.scores for one in arrived)}
+            self._rounds += 1
+            shown = messages.Reports(
+                self._id, message.lease, 0, (), self._rounds, summarize(metrics)
+            )
+            self._channel.send(shown)  # No worker knows the metrics that ``status()`` is to show.
+            outcome.set_result(await asyncio.to_thread(self._take, metrics))
         return await asyncio.shield(outcome)
 
-    def _take(self, arrived: list[messages.EndRound]) -> bytes:
-        found, data, self._checkpoint = defaultdict(list), self._checkpoint, None
+    def _take(self, metrics: dict[str, Any]) -> bytes:
+        data, self._checkpoint = self._checkpoint, None
         try:
-            for message in sorted(arrived, key=lambda message: message.rank):
-                for name, value in message.metrics.items():
-                    found[name].append(value)
-            checkpoint = None if data is None else pickle.loads(data)
-            means = {name: fmean(values) for name, values in found.items()}
-            self._report({"round": arrived[0].round, **means}, checkpoint)
+            self._report(metrics, None if data is None else pickle.loads(data))
         except Exception as error:
             return payload.dump_error(error)
         except BaseException:

@@ -3,27 +3,39 @@
 from __future__ import annotations
 
 import sys
+import uuid
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 from distributed import Client
 
-from dask_gang._dask.patches import Name, patched
-from dask_gang._runtime.scope import Block, block_for, current_block
+from dask_gang._dask.patches import Name
+from dask_gang._runtime.scope import block_for, current_block
 from dask_gang._text import listing
+from dask_gang._trainers import stopping
+from dask_gang._trainers.calls import fit_call
+from dask_gang._trainers.patches import Joining, ThreadsOf, Trainer
 
-MODULE = Name.LIGHTGBM_TRAIN.holder.rstrip(":")
+MODULE = "lightgbm.dask"
+_TRAINER = Trainer(
+    "LightGBM",
+    MODULE,
+    needs=[Name.LIGHTGBM_TRAIN, Name.LIGHTGBM_RANK, Name.LIGHTGBM_TAKE_PORT, Name.LIGHTGBM_PORT],
+    entries=[Name.LIGHTGBM_CLASSIFY, Name.LIGHTGBM_REGRESS, Name.LIGHTGBM_RANK_QUERIES],
+)
+lacks_turns = _TRAINER.lacks_patches
 
 
 def takes_port(key: object) -> bool:
     """Whether this task binds the port of a rank. Its socket has to stay in the worker."""
-    return str(key).startswith("_acquire_port-")
+    return str(key).startswith(f"{Name.LIGHTGBM_TAKE_PORT.attribute}-")
 
 
 def holds_port(value: object) -> bool:
     """Whether this input of a rank is that socket, on which the rank calls ``release()``."""
-    return type(value).__name__ == "_RemoteSocket"
+    return type(value).__name__ == Name.LIGHTGBM_PORT.attribute
 
 
 def own_message(error: BaseException) -> str | None:
@@ -31,16 +43,10 @@ def own_message(error: BaseException) -> str | None:
     return str(error) if type(error).__name__ == "LightGBMError" else None
 
 
-def lacks_turns() -> bool:
-    """Whether the user has imported LightGBM, and `taking_turns` is not yet in force."""
-    train = getattr(sys.modules.get(MODULE), Name.LIGHTGBM_TRAIN.attribute, None)
-    return train is not None and not hasattr(train, "__wrapped__")
-
-
 def taking_turns(
     turn: Callable[[Client | None], AbstractContextManager[object]],
-    joining: Callable[[Client | None, object], AbstractContextManager[object]],
-    threads_of: Callable[[Block], int | None],
+    joining: Joining,
+    threads_of: ThreadsOf,
 ) -> AbstractContextManager[None]:
     """Within the block, a training in a gang runs inside ``turn(client)``.
 
@@ -56,14 +62,13 @@ def taking_turns(
         block = current_block.get() if client is None else block_for(client)
         if block.gang is None:
             return original(*args, **kwargs)
-        with turn(client) if block.turn is None else nullcontext():
+        with fit_call(), turn(client) if block.turn is None else nullcontext():
             if client is not None:
                 threads = threads_of(block_for(client))
                 kwargs["client"] = _GangClient(client, threads, _classifies(kwargs))
             return original(*args, **kwargs)
 
-    # Looking it up by its name would wait for another thread that is still importing LightGBM.
-    return patched(None, {Name.LIGHTGBM_TRAIN: train}, on=sys.modules[MODULE])
+    return _TRAINER.patching({Name.LIGHTGBM_TRAIN: train}, joining)
 
 
 def _classifies(arguments: dict[str, Any]) -> bool:
@@ -78,9 +83,18 @@ class _GangClient:
         self._client = client
         self._threads = threads
         self._classifies = classifies
+        self._fit: stopping.StoppableFit | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._client, name)
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        name, turn = Name.LIGHTGBM_RANK.attribute, block_for(self._client).turn
+        if function is getattr(sys.modules[MODULE], name) and turn is not None:
+            self._fit = self._fit or stopping.StoppableFit.in_turn(turn, kwargs["num_machines"])
+            function = partial(self._fit.run_rank, _train_rank, function)
+            kwargs["key"] = f"{name}-{uuid.uuid4()}"
+        return self._client.submit(function, *args, **kwargs)
 
     def ncores(self) -> dict[str, int]:
         return {worker: self._threads or n for worker, n in self._client.nthreads().items()}
@@ -109,6 +123,23 @@ class _GangClient:
                     f"{listing(lacking)}. Mix them with gang.distribute(X, y, shuffle=True). "
                     "If a class has very few rows, reserve fewer workers."
                 )
+
+
+def _train_rank(train_part: Callable[..., Any], /, **kwargs: Any) -> Any:
+    # A worker numbers only the unnamed evaluation sets of which it has rows, and so mixes them up.
+    sets = max(len(part.get("eval_set", ())) for part in kwargs["list_of_parts"])
+    kwargs["eval_names"] = kwargs.get("eval_names") or [f"valid_{index}" for index in range(sets)]
+    kwargs["callbacks"] = [*(kwargs.get("callbacks") or ()), _StopWithGang()]
+    return train_part(**kwargs)
+
+
+class _StopWithGang:
+    before_iteration = True
+
+    def __call__(self, env: Any) -> None:
+        # After an error LightGBM leaves its sockets to the booster's finaliser. They belong to the
+        # thread, so that could close those of the thread's next fit.
+        stopping.begin_round(before_leaving=env.model.free_network)
 
 
 def _classes_of(part: dict[str, Any]) -> set[Any]:

@@ -19,7 +19,7 @@ from dask_gang._errors import GangError
 from dask_gang._runtime.loops import Callback
 
 
-class Link(Protocol):
+class GroupHost(Protocol):
     """What this needs of the host of a rank, which `_gangs.worker.host` describes."""
 
     index: int
@@ -39,7 +39,7 @@ _in_use = threading.Lock()
 
 
 @contextmanager
-def torch_group(link: Link, backend: str, options: dict[str, Any]) -> Iterator[Any]:
+def torch_group(link: GroupHost, backend: str, options: dict[str, Any]) -> Iterator[Any]:
     try:
         import torch.distributed as dist
     except ImportError as error:
@@ -93,7 +93,7 @@ def _hang_up(port: int) -> None:
                 duplicate.shutdown(socket.SHUT_RDWR)
 
 
-def _store(dist: Any, link: Link) -> Any:
+def _store(dist: Any, link: GroupHost) -> Any:
     """Rank 0 binds a port before anybody hears of it, so no other gang can take it."""
     host = get_address_host(link.members[0]).strip("[]")
     if link.index != 0:

@@ -5,15 +5,26 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import dask
 from distributed import Client
 
 from dask_gang._dask.patches import Name, patched
-from dask_gang._runtime.scope import Block, current_block
+from dask_gang._runtime.scope import block_for, current_block
+from dask_gang._trainers.calls import current_fit_call, fit_call
+from dask_gang._trainers.patches import Joining, ThreadsOf, Trainer
+from dask_gang._trainers.stopping import StoppableFit
 
 MODULE = "xgboost.dask"
+_TRAINER = Trainer(
+    "XGBoost",
+    MODULE,
+    needs=[Name.XGBOOST_TRAIN, Name.XGBOOST_MATRIX, Name.XGBOOST_RANKS],
+    entries=[Name.XGBOOST_NEW_MATRIX, Name.XGBOOST_PUBLIC_TRAIN],
+)
+lacks_joining = _TRAINER.lacks_patches
 _THREADS = ("nthread", "n_jobs")
 
 
@@ -42,22 +53,12 @@ def ranking_few_groups() -> AbstractContextManager[None]:
     return patched(None, {Name.KNOWN_CATEGORIES: as_known})
 
 
-def lacks_joining() -> bool:
-    """Whether the user has imported XGBoost's Dask module, and `joining_gangs` is not in force."""
-    module = sys.modules.get(MODULE)
-    train = getattr(module, Name.XGBOOST_TRAIN.attribute, None)
-    has_matrix = hasattr(getattr(module, "DaskDMatrix", None), Name.XGBOOST_MATRIX.attribute)
-    return has_matrix and train is not None and not hasattr(train, "__wrapped__")
-
-
 @contextmanager
-def joining_gangs(
-    joining: Callable[[Client | None, object], AbstractContextManager[object]],
-    threads_of: Callable[[Block], int | None],
-) -> Iterator[None]:
+def joining_gangs(joining: Joining, threads_of: ThreadsOf) -> Iterator[None]:
     """Within the block, matrices are built and trained on inside ``joining(client, data)``.
 
-    A training that would take all of a worker's threads takes its gang's share of them.
+    A training in a gang stops with its turn and on Ctrl-C. If it would take all of a worker's
+    threads, it takes its gang's share of them.
     """
 
     async def build(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -65,16 +66,36 @@ def joining_gangs(
             return await original(*args, **kwargs)
 
     async def train(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        from dask_gang._trainers.xgboost_rounds import StopWithGang
+
         parts = getattr(kwargs.get("dtrain"), "worker_map", {})
-        with joining(kwargs.get("client"), list(parts.values())):
-            params, threads = dict(kwargs.get("params") or {}), threads_of(current_block.get())
+        with joining(kwargs["client"], list(parts.values())):
+            if (block := block_for(kwargs["client"])).gang is None:
+                return await original(*args, **kwargs)
+            params, threads = dict(kwargs.get("params") or {}), threads_of(block)
             if threads and all(params.get(name) in (None, 0, -1) for name in _THREADS):
                 kwargs["params"] = params | dict.fromkeys(_THREADS, threads)
-            return await original(*args, **kwargs)
+            kwargs["callbacks"] = [*(kwargs.get("callbacks") or ()), StopWithGang()]
+            training, call = original(*args, **kwargs), current_fit_call.get()
+            return await (training if call is None else call.until_interrupted(training))
 
-    module = sys.modules[MODULE]
+    wrappers = {Name.XGBOOST_MATRIX: build, Name.XGBOOST_TRAIN: train, Name.XGBOOST_RANKS: _ranks}
     with (
-        patched(None, {Name.XGBOOST_MATRIX: build}, on=module.DaskDMatrix),
-        patched(None, {Name.XGBOOST_TRAIN: train}, on=module),
+        _TRAINER.patching(dict(wrappers), joining),
+        patched(None, {Name.SYNC_METHOD: _sync} if Name.SYNC_METHOD.exists() else {}),
     ):
         yield
+
+
+def _ranks(
+    original: Callable[..., Any], client: Client, rank: Callable[..., Any], *args: Any, workers: Any
+) -> Any:
+    if client is not None and (turn := block_for(client).turn) is not None:
+        rank = partial(StoppableFit.in_turn(turn, len(workers)).run_rank, rank)
+    return original(client, rank, *args, workers=workers)
+
+
+def _sync(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Every fit of a synchronous client waits in ``Client.sync``."""
+    with fit_call():
+        return original(*args, **kwargs)

@@ -77,7 +77,7 @@ class TestFaults:
         gang.release()
         assert trains_again(trainer)
 
-    def test_ctrl_c(self, client, trainer):
+    def test_ctrl_c_in_a_round_that_never_ends(self, client, trainer):
         source = f"""
             from dask_gang import reserve
             from trainers import dataset, model

@@ -7,7 +7,8 @@ trainer's turn therefore opens a relay, and the copies send their rounds back th
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 from typing_extensions import Self
@@ -17,7 +18,9 @@ from dask_gang._errors import GangError
 from dask_gang._gangs.worker.rank import Rank
 from dask_gang._locks.multilock import TURNS
 from dask_gang._reports import rounds
+from dask_gang._reports.scores import Score, combine
 from dask_gang._runtime.scope import current_block
+from dask_gang._trainers.calls import FitCall, current_fit_call
 
 
 class Reportee(Protocol):
@@ -60,23 +63,26 @@ class RoundReporter:
         return self._latest if self._to is None else self._to.checkpoint
 
     def _end_round(
-        self, round: int, metrics: dict[str, float], booster: Callable[[], Any], place: rounds.Place
+        self, round: int, scores: Sequence[Score], booster: Callable[[], Any], place: rounds.Place
     ) -> bool:
-        """Return whether the training has to stop. ``booster()`` makes a checkpoint."""
+        """Return whether the training has to stop. ``booster()`` makes a checkpoint.
+
+        A copy's ``scores`` are combined with those of the other workers.
+        """
         is_first = self._to.index == 0 if isinstance(self._to, Rank) else place.rank == 0
         is_due = self._every is not None and (
             round % self._every == 0 or getattr(self._to, "preempted", False)
         )
         checkpoint = booster() if is_first and is_due else None
         if not self._is_copy:
-            self._report({"round": round, **metrics}, checkpoint)
+            self._report({"round": round, **combine([scores])}, checkpoint)
             return False
         if self._route is None:
             raise GangError(
                 "this ReportCallback is a copy, and cannot reach its original. Make it in the "
                 "process that trains or, for a Dask fit, call fit inside 'with reserve(...)'."
             )
-        return rounds.send_round(self._route, place, round, metrics, checkpoint)
+        return rounds.send_round(self._route, place, round, scores, checkpoint)
 
     def _report(self, metrics: dict[str, Any], checkpoint: Any) -> None:
         while self.reports and self.reports[-1]["round"] >= metrics["round"]:
@@ -91,6 +97,18 @@ class RoundReporter:
         if self._to is not None:
             self._to.report(metrics, checkpoint=checkpoint)
 
+    def _report_for(self, call: FitCall | None, metrics: dict[str, Any], checkpoint: Any) -> None:
+        """A trial ends with an exception that is no `Exception`, which ``fit`` has to raise."""
+        try:
+            self._report(metrics, checkpoint)
+        except Exception:
+            raise
+        except BaseException as end:
+            if call is None:
+                raise GangError(f"the training was stopped by {end!r}") from end
+            call.cut_short_by = end
+            raise
+
     def __deepcopy__(self, memo: object) -> Self:
         return self  # The clone of an estimator reports to the same place.
 
@@ -99,6 +117,7 @@ class RoundReporter:
         if not self._is_copy and turn is not None and turn.held:
             route = f"{turn.id}/{id(self)}", turn.id
             if route[0] not in turn.channel.listeners:
-                turn.cleanups.append(rounds.Relay(turn.channel, route[0], self._report).close)
+                report = partial(self._report_for, current_fit_call.get())
+                turn.cleanups.append(rounds.Relay(turn.channel, route[0], report).close)
         own: dict[str, Any] = {"reports": [], "_to": None, "_on_report": None, "_latest": None}
         return {**vars(self), **own, "_is_copy": True, "_route": route}
