@@ -15,7 +15,7 @@ def test_lightgbm_trains_through_one_function():
     assert "client" in inspect.signature(lightgbm.dask._train).parameters
     rank = inspect.signature(lightgbm.dask._train_part).parameters
     assert {"num_machines", "list_of_parts"} <= rank.keys()
-    assert "_train_part" in inspect.unwrap(lightgbm.dask._train).__code__.co_names
+    assert "_train_part," in inspect.getsource(lightgbm.dask._train)
     assert "_train" in lightgbm.dask._DaskLGBMModel._lgb_dask_fit.__code__.co_names
 
 
