@@ -23,7 +23,7 @@ from dask_gang._gangs.scheduler.stacks import StackService
 from dask_gang._runtime import settings
 from dask_gang._text import printable
 from dask_gang._views import model, page
-from dask_gang._views.scheduler.history import History
+from dask_gang._views.scheduler.history import SpanHistory
 from dask_gang._views.scheduler.snapshot import snapshot, to_json
 
 #: The page draws at most this many past leases, because more would be thinner than a pixel.
@@ -32,7 +32,7 @@ _WIDTH = 1200
 _RANKED = ("gang", "run", "turn")
 
 
-def serve(hub: Hub, history: History) -> None:
+def serve(hub: Hub, history: SpanHistory) -> None:
     """By default the page is as open as those of Dask's that show logs and stacks too."""
     wanted = settings.INSPECTION_PAGE.get()
     if not (http.serves_info_pages(hub.scheduler) if wanted == "auto" else wanted):
@@ -50,7 +50,7 @@ def serve(hub: Hub, history: History) -> None:
 
 
 class _Handler(web.RequestHandler):
-    def initialize(self, hub: Hub, history: History) -> None:
+    def initialize(self, hub: Hub, history: SpanHistory) -> None:
         self._hub = hub
         self._history = history
 
