@@ -119,8 +119,9 @@ def test_lightgbm_on_the_network_of_ranks(client):
     x, y, _ = rows("regression", 600, 0)
 
     def fit(rank):
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            ports = rank.allgather(server.getsockname()[1])
+        with socket.socket() as own:  # It must not listen, or a quicker peer would connect to it.
+            own.bind(("127.0.0.1", 0))
+            ports = rank.allgather(own.getsockname()[1])
         params = {"machines": [f"127.0.0.1:{port}" for port in ports], "tree_learner": "data"}
         params |= {"local_listen_port": ports[rank.index], "metric": "rmse", "verbose": -1}
         data = lightgbm.Dataset(*(np.split(one, [400])[rank.index] for one in (x, y)))
