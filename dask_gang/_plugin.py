@@ -42,6 +42,7 @@ from dask_gang._runtime import settings
 from dask_gang._tasks.census import CensusService
 from dask_gang._tasks.scheduler import TaskService
 from dask_gang._tasks.worker import TaskRuntime
+from dask_gang._trainers.stopping import FitService, RoundGateService
 from dask_gang._views.scheduler.service import InspectionService
 
 #: Hooks are called in this order, and a service can look up those before it when it is made.
@@ -54,6 +55,7 @@ _SERVICES = (
     BulkService,
     HostingService,
     ConfinementService,
+    FitService,
     ExclusionService,
     ResourceService,
     ReservationService,
@@ -76,6 +78,7 @@ _WORKER_SERVICES = (
     LinkService,
     TrainerService,
     PinnedTaskService,
+    RoundGateService,
     WithholdingService,
     DaskActorService,
     MeasuringService,

@@ -31,7 +31,7 @@ class Received(NamedTuple):
 
 
 @dataclass
-class _Entry:
+class _HeldPiece:
     size: int
     data: memoryview | None = None
     complete: bool = False
@@ -70,7 +70,7 @@ class Pieces(WorkerService):
 class PieceService(Pieces):
     def __init__(self, agent: Agent) -> None:
         super().__init__(agent)
-        self.entries: dict[str, _Entry] = {}
+        self.entries: dict[str, _HeldPiece] = {}
         self._address: str = self.worker.contact_address or self.worker.address
         #: One request at a time goes to each origin, so that none asks for what is on its way.
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -78,7 +78,7 @@ class PieceService(Pieces):
 
     async def receive_pieces(self, host: str, reference: Reference) -> list[Received]:
         labels = reference.labels()
-        entries = [self.entries.setdefault(id, _Entry(size)) for id, size in labels]
+        entries = [self.entries.setdefault(id, _HeldPiece(size)) for id, size in labels]
         for entry in entries:
             entry.takers += 1
             entry.shared |= entry.takers > 1
@@ -95,7 +95,7 @@ class PieceService(Pieces):
 
     async def deliver(self, host: str, reference: Reference, views: Sequence[memoryview]) -> str:
         offers = {id: view for (id, _), view in zip(reference.labels(), views, strict=True)}
-        self.entries.update({id: _Entry(len(v), v, True, takers=1) for id, v in offers.items()})
+        self.entries.update({id: _HeldPiece(len(v), v, True, takers=1) for id, v in offers.items()})
         try:
             collect = messages.Collect(host, self._address, reference, uuid.uuid4().hex)
             if not await self.agent.stream_for(host).ask(collect):

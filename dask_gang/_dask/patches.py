@@ -121,14 +121,23 @@ class Name(Enum):
         _F.UNREGISTERING,
     )
 
-    #: This one is LightGBM's, and `_trainers.lightgbm` checks for it.
-    LIGHTGBM_TRAIN = ("lightgbm.dask:_train",)
     #: Looking these up imports pandas, so only the code that wraps them does.
     KNOWN_CATEGORIES = ("dask.dataframe.dask_expr._categorical:CategoricalAccessor.as_known",)
     COMPUTE_DIVISIONS = ("dask.dataframe.dask_expr._shuffle:_calculate_divisions",)
-    #: These are XGBoost's, and `_trainers.xgboost` checks for them.
+
+    #: These are the trainers', and `_trainers.patches` checks for them.
+    LIGHTGBM_TRAIN = ("lightgbm.dask:_train",)
+    LIGHTGBM_RANK = ("lightgbm.dask:_train_part",)
+    LIGHTGBM_TAKE_PORT = ("lightgbm.dask:_acquire_port",)
+    LIGHTGBM_PORT = ("lightgbm.dask:_RemoteSocket",)
+    LIGHTGBM_CLASSIFY = ("lightgbm.dask:DaskLGBMClassifier.fit",)
+    LIGHTGBM_REGRESS = ("lightgbm.dask:DaskLGBMRegressor.fit",)
+    LIGHTGBM_RANK_QUERIES = ("lightgbm.dask:DaskLGBMRanker.fit",)
     XGBOOST_TRAIN = ("xgboost.dask:_train_async",)
     XGBOOST_MATRIX = ("xgboost.dask:DaskDMatrix._map_local_data",)
+    XGBOOST_RANKS = ("xgboost.dask:map_worker_partitions",)
+    XGBOOST_NEW_MATRIX = ("xgboost.dask:DaskDMatrix.__init__",)
+    XGBOOST_PUBLIC_TRAIN = ("xgboost.dask:train",)
 
     def __init__(self, path: str, *features: Feature) -> None:
         self.features = features

@@ -119,9 +119,13 @@ class HostingService(Service, LeaseObserver):
         self.on_output: Callable[[Lease, str, Sequence[str]], object] | None = None
         self._leases = hub.service(LeaseService)
         self._leases.observers.append(self)
+        self._leases.recovery.residents.append(self._actors_on)
 
     def actors(self) -> list[HostedActor]:
         return [host for host in self.hosts.values() if isinstance(host, HostedActor)]
+
+    def _actors_on(self, address: str) -> list[str]:
+        return [one.label for one in self.actors() if one.worker.id == address and not one.stopping]
 
     def gang_of(self, label: str, gang: str) -> Lease:
         """The lease of the gang in which ``label`` is to start."""

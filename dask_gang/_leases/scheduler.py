@@ -67,7 +67,7 @@ class LeaseService(Service):
         self.recovery = Recovery(
             hub,
             self.occupy,
-            self._sharers,
+            self.leases,
             functools.partial(self.observers.notify, "quarantine_changed"),
         )
         self.explainer = Explainer(hub, self.allocator, self.leases, self.recovery, self.observers)
@@ -320,11 +320,6 @@ class LeaseService(Service):
         why = f"{gang.title} was preempted by {self.explainer.preemptor(gang)}"
         return to_problem(PreemptedError(why))
 
-    def _sharers(self, address: str) -> list[Lease]:
-        """The gangs that are at work on a share of this worker."""
-        leases = (self.leases.get(id) for id in self.allocator.holders(address))
-        return [one for one in leases if one is not None and one.held and one.shares]
-
     async def _tick(self) -> None:
         while self.leases:
             await asyncio.sleep(_FAIR_INTERVAL)
@@ -464,8 +459,6 @@ class LeaseService(Service):
         self.observers.notify("lease_freed", lease)
         if lease.id in self.allocator.requests:  # The allocator drops a deadlocked one itself.
             self.apply(self.allocator.release(lease.id))
-        if lease.shares:
-            self.recovery.neighbour_left(lease.names)
 
     # The hub's hooks
 
@@ -477,7 +470,6 @@ class LeaseService(Service):
         if (worker := self.scheduler.workers.get(address)) is not None:
             capacity = {**worker.resources, THREADS: worker.nthreads}
             self.apply(self.allocator.set_capacity(address, capacity))
-        self.recovery.worker_changed(address)
 
     def worker_lost(self, address: str, how: str) -> None:
         how = self.recovery.restarting.get(address, how)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from dask_gang._bulk.packing import Packed
 from dask_gang._channel.messages import Addressed, Question
+from dask_gang._reports.scores import Score
 
 #: What `status` shows of a report.
 Summary = Mapping[str, bool | int | float | str | None]
@@ -76,7 +77,7 @@ class EndRound(FromRank, Question[bytes | None]):
 
     size: int
     round: int
-    metrics: Mapping[str, float]
+    scores: Sequence[Score]
     checkpoint: Sent | None
 
 

@@ -15,7 +15,6 @@ from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._reports import messages
 from dask_gang._reports.commits import Commits
-from dask_gang._reports.values import summarize
 
 T = TypeVar("T")
 
@@ -87,12 +86,6 @@ class ReportService(Service, LeaseObserver):
 
     @handles(messages.EndRound)
     def _end_round(self, message: messages.EndRound, peer: Peer) -> Awaitable[object] | None:
-        if message.metrics or message.rank == 0:
-            if (lease := self._leases.held(message.lease)) is None:
-                return None
-            latest = summarize({"round": message.round, **message.metrics})
-            activity = self.activity(lease)
-            activity.note_report(message.rank, activity.counts.get(message.rank, 0) + 1, latest)
         return self._relay(message, commits=message.checkpoint is not None)
 
     @handles(messages.GetCheckpoint)

@@ -16,6 +16,7 @@ from dask_gang._runtime.scope import block_for, current_block
 from dask_gang._text import listing
 from dask_gang._trainers import stopping
 from dask_gang._trainers.calls import fit_call
+from dask_gang._trainers.lightgbm_rows import mix_if_needed
 from dask_gang._trainers.patches import Joining, ThreadsOf, Trainer
 
 MODULE = "lightgbm.dask"
@@ -98,6 +99,9 @@ class _GangClient:
 
     def ncores(self) -> dict[str, int]:
         return {worker: self._threads or n for worker, n in self._client.nthreads().items()}
+
+    def compute(self, parts: list[Any]) -> list[Any]:
+        return mix_if_needed(self._client, self._client.compute(parts))
 
     def who_has(self, parts: list[Any]) -> dict[Any, list[str]]:
         """This answer settles which rank gets which rows, and in what order.

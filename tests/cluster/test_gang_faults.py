@@ -22,7 +22,7 @@ from dask_gang import (
     submit_gang,
 )
 from dask_gang._dask import retiring
-from dask_gang._gangs.scheduler.runs import RunService
+from dask_gang._hosting.scheduler import HostingService
 
 
 class Unpicklable(Exception):
@@ -310,8 +310,8 @@ def test_worker_whose_rank_stops_during_its_restart_is_not_handed_on(monkeypatch
 
     async def late_restart(scheduler, address):
         restarting.set()
-        runs = scheduler.plugins["dask-gang"].service(RunService)._runs
-        await until_async(lambda: not any(run.running for run in runs.values()))
+        hosts = scheduler.plugins["dask-gang"].service(HostingService).hosts
+        await until_async(lambda: not hosts)
         await restart(scheduler, address)
 
     monkeypatch.setattr(retiring, "restart", late_restart)

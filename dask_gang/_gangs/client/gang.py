@@ -328,9 +328,7 @@ class Gang:
             )
         if self._lease is not None:
             self._lease.raise_if_lost()
-        return Held(
-            self._id, self._find_client(), self._lease, self._spec["isolation"] == "process"
-        )
+        return Held(self._id, self._find_client(), self._lease)
 
     def _new_run(self) -> RunLease:
         held = self._held()

@@ -15,7 +15,6 @@ from dask_gang._gangs.client.block import (
     give_lightgbm_turns,
 )
 from dask_gang._gangs.client.lease import GangLease
-from dask_gang._locks.multilock import interrupt_turns
 from dask_gang._runtime import scope
 
 G = TypeVar("G")
@@ -27,7 +26,6 @@ class Held(NamedTuple):
     id: str
     client: Client
     lease: GangLease | None
-    in_processes: bool
 
 
 class GangBlock(Generic[G]):
@@ -53,8 +51,6 @@ class GangBlock(Generic[G]):
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         held = self._entered[-1][0]
-        if isinstance(error, KeyboardInterrupt) and held.in_processes:
-            interrupt_turns(scope.current_block.get())
         self.leave()
         if held.lease is not None:
             held.lease.raise_if_unheard(error, in_block=True)

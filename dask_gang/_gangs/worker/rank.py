@@ -19,7 +19,7 @@ from dask_gang._reports.worker import RankSender
 from dask_gang._trainers import torch
 
 
-class RankLink(torch.Link, Protocol):
+class RankLink(torch.GroupHost, Protocol):
     """What a rank needs of its host."""
 
     peers: Peers

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable
 from dask_gang._leases.allocator import shares, waits
 from dask_gang._leases.allocator.accounts import Account, Accounts, Fairness
 from dask_gang._leases.allocator.answers import Name
-from dask_gang._leases.allocator.model import Claim, Entry, Group, Hold, Queue, Request
+from dask_gang._leases.allocator.model import Claim, Group, Hold, NameEntry, Queue, Request
 from dask_gang._leases.allocator.shares import WHOLE, Stock
 
 
@@ -18,15 +18,15 @@ class Books:
         self.max_overtakes = max_overtakes
         self.accounts = Accounts(fairness)
         self.requests: dict[str, Request] = {}
-        self.entries: dict[tuple[Request | None, Name], Entry] = {}
+        self.entries: dict[tuple[Request | None, Name], NameEntry] = {}
         self.groups: dict[Hashable, Group] = {}
         self.capacities: dict[Name, Stock] = {}
         #: Starved waiters, each with a parent whose child gave way. Later waits may overturn that.
         self.deferred: dict[tuple[Request, Request], None] = {}
         #: The entries that are waited for by name, and that no holder has to itself.
-        self.open: dict[Entry, None] = {}
+        self.open: dict[NameEntry, None] = {}
         #: The entries that have a preemptible holder, and the priorities of those holders.
-        self.reclaimable: dict[Entry, None] = {}
+        self.reclaimable: dict[NameEntry, None] = {}
         self.priorities: Counter[float] = Counter()
         #: Only a priority above this can preempt anybody.
         self.lowest = math.inf
@@ -41,7 +41,7 @@ class Books:
     def is_starved(self, request: Request) -> bool:
         return request.passes >= self.max_overtakes
 
-    def kept_for(self, entry: Entry, request: Request) -> Request | None:
+    def kept_for(self, entry: NameEntry, request: Request) -> Request | None:
         """The starved waiter that keeps ``entry`` from ``request``, if any."""
         if entry.starved or entry.groups:
             parent = request.parent
@@ -53,7 +53,7 @@ class Books:
                     return starved
         return None
 
-    def is_available(self, entry: Entry, request: Request) -> bool:
+    def is_available(self, entry: NameEntry, request: Request) -> bool:
         if entry.holders and not entry.has_room(request.uses):
             return False
         if entry.claims and entry.share_for(request) is None:
@@ -62,7 +62,7 @@ class Books:
 
     # Names
 
-    def entry(self, lender: Request | None, name: Name) -> Entry:
+    def entry(self, lender: Request | None, name: Name) -> NameEntry:
         entry = self.entries.get((lender, name))
         if entry is None:
             if lender is None:
@@ -70,10 +70,10 @@ class Books:
             else:
                 assert lender.held is not None
                 capacity = lender.held[name].holders[lender].share or lender.held[name].capacity
-            entry = self.entries[lender, name] = Entry(lender, name, capacity)
+            entry = self.entries[lender, name] = NameEntry(lender, name, capacity)
         return entry
 
-    def forget_if_unused(self, entry: Entry) -> None:
+    def forget_if_unused(self, entry: NameEntry) -> None:
         if not entry.holders and not entry.length and not entry.groups:
             del self.entries[entry.lender, entry.name]
 
@@ -82,7 +82,7 @@ class Books:
         entry.groups += (group,)
         self.recount(entry)
 
-    def leave(self, group: Group, entry: Entry) -> None:
+    def leave(self, group: Group, entry: NameEntry) -> None:
         del group.entries[entry.name]
         group.free.pop(entry, None)
         entry.groups = tuple(other for other in entry.groups if other is not group)
@@ -90,14 +90,14 @@ class Books:
         self.look_again(entry)
         self.forget_if_unused(entry)
 
-    def look_again(self, entry: Entry) -> None:
+    def look_again(self, entry: NameEntry) -> None:
         if not entry.holders or entry.free is not None or entry in self.reclaimable:
             if entry.length:
                 self.dirty[entry] = None
             for group in entry.groups:
                 self.dirty[group] = None
 
-    def recount(self, entry: Entry) -> None:
+    def recount(self, entry: NameEntry) -> None:
         """Work out what follows from an entry's holders."""
         if entry.capacity is not None:
             taken = [hold.share for hold in entry.holders.values()]
@@ -139,7 +139,7 @@ class Books:
         if self.is_starved(request):
             self.starve(request)
 
-    def count_passes(self, granted: Request, entries: Iterable[Entry]) -> None:
+    def count_passes(self, granted: Request, entries: Iterable[NameEntry]) -> None:
         passed: set[Request] = set()
         groups: set[Group] = set()
         for entry in entries:
@@ -211,7 +211,7 @@ class Books:
     # Holders
 
     def hold(
-        self, request: Request, entry: Entry, share: Stock, account: Account, source: Request
+        self, request: Request, entry: NameEntry, share: Stock, account: Account, source: Request
     ) -> None:
         assert request.held is not None
         charge = 0
@@ -228,7 +228,7 @@ class Books:
             self.claims_in_doubt = True
         self.recount(entry)
 
-    def let_go(self, request: Request, entry: Entry) -> None:
+    def let_go(self, request: Request, entry: NameEntry) -> None:
         hold = self._unhold(request, entry)
         copy = self.entries.pop((request, entry.name), None) if request.lends else None
         if copy is not None:
@@ -245,7 +245,7 @@ class Books:
         self.look_again(entry)
         self.forget_if_unused(entry)
 
-    def _unhold(self, request: Request, entry: Entry) -> Hold:
+    def _unhold(self, request: Request, entry: NameEntry) -> Hold:
         assert request.held is not None
         del request.held[entry.name]
         hold = entry.holders.pop(request)
@@ -292,7 +292,7 @@ class Books:
                 self.dirty.update(dict.fromkeys(request.queues))
         return len(self.claimants) < before
 
-    def _stands(self, request: Request, claim: Claim, entry: Entry) -> bool:
+    def _stands(self, request: Request, claim: Claim, entry: NameEntry) -> bool:
         if request.group is not None and request.group not in entry.groups:
             return False
         if self.kept_for(entry, request) is not None:

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from dask_gang._leases.allocator import shares, victims, waits
 from dask_gang._leases.allocator.answers import Decision, Granted, Preempted, Spared
 from dask_gang._leases.allocator.books import Books
-from dask_gang._leases.allocator.model import ANY_PARENT, Entry, Group, Lane, Order, Request
+from dask_gang._leases.allocator.model import ANY_PARENT, Group, Lane, NameEntry, Order, Request
 from dask_gang._leases.allocator.shares import WHOLE
 
 
@@ -63,7 +63,7 @@ class Decider:
             return True
         return self._urgent(request) and self._claim(request)
 
-    def _pick(self, request: Request) -> list[Entry]:
+    def _pick(self, request: Request) -> list[NameEntry]:
         """What it would get if it were granted now."""
         is_available = self.books.is_available
         candidates = self._perhaps_free(request)
@@ -85,10 +85,10 @@ class Decider:
             free.sort(key=lambda entry: _merit(entry, request))
         return request.choose(free, count)
 
-    def _perhaps_free(self, request: Request) -> Collection[Entry]:
+    def _perhaps_free(self, request: Request) -> Collection[NameEntry]:
         return request.entries if request.group is None or request.names else request.group.free
 
-    def _grant(self, request: Request, entries: list[Entry], *, queued: bool) -> None:
+    def _grant(self, request: Request, entries: list[NameEntry], *, queued: bool) -> None:
         books = self.books
         request.held = {}
         for entry in entries:
@@ -185,7 +185,7 @@ class Decider:
         if isinstance(queue, Group):
             free = len(queue.free)
         else:
-            assert isinstance(queue, Entry)
+            assert isinstance(queue, NameEntry)
             if not queue.has_room(request.uses) and not (urgent and queue in books.reclaimable):
                 return False
             free = len(books.open)
@@ -198,7 +198,7 @@ class Decider:
         books, queue = self.books, lane.queue
         if lane.kind.parent is ANY_PARENT:
             return False
-        if not isinstance(queue, Entry) or not self._within_reach([queue], request):
+        if not isinstance(queue, NameEntry) or not self._within_reach([queue], request):
             return True
         # They want other names besides. Counting those is worth it after as many misses.
         lane.misses += 1
@@ -208,7 +208,7 @@ class Decider:
         lane.misses = 0
         return self._within_reach(books.open | others, request) < request.count
 
-    def _within_reach(self, entries: Collection[Entry], request: Request) -> int:
+    def _within_reach(self, entries: Collection[NameEntry], request: Request) -> int:
         gone = victims.eligible(request, entries) if self._urgent(request) else ()
         return sum(
             entry.share_for(request, gone) is not None and not self.books.kept_for(entry, request)
@@ -267,7 +267,7 @@ class Decider:
                     self._decisions.append(Spared(victim.id))
 
 
-def _merit(entry: Entry, request: Request) -> tuple[bool, int, int]:
+def _merit(entry: NameEntry, request: Request) -> tuple[bool, int, int]:
     """The best come first: those that others have not claimed, the fullest, the least wanted."""
     claimed = len(entry.claims) > (request in entry.claims)
     if entry.free is None or entry.capacity is None or request.uses is None:

@@ -52,13 +52,13 @@ class Request:
     children: dict[Request, None] | None = None
     #: A waiter draws on `entries`, or on all of its `group`. With `names` and a group, the entries
     #: are those of the names that are in the group at present.
-    entries: tuple[Entry, ...] = ()
+    entries: tuple[NameEntry, ...] = ()
     group: Group | None = None
     names: tuple[Name, ...] = ()
     passes: int = 0
     claim: Claim | None = None
     #: It is None while the request waits.
-    held: dict[Name, Entry] | None = None
+    held: dict[Name, NameEntry] | None = None
     #: Whether it has been called a victim and not been spared, and whether it has been released.
     warned: bool = False
     ended: bool = False
@@ -68,7 +68,7 @@ class Request:
         return -self.order[0]
 
     @property
-    def candidates(self) -> Collection[Entry]:
+    def candidates(self) -> Collection[NameEntry]:
         return self.entries if self.group is None or self.names else self.group.entries.values()
 
     @property
@@ -91,12 +91,12 @@ class Request:
             parent if parent is None or parent.lends else ANY_PARENT,
         )
 
-    def fits(self, entries: Collection[Entry]) -> bool:
+    def fits(self, entries: Collection[NameEntry]) -> bool:
         if len(entries) < self.count:
             return False
         return self.placement is None or self.placement.fits(_Names(entries), self.count)
 
-    def choose(self, entries: list[Entry], count: int) -> list[Entry]:
+    def choose(self, entries: list[NameEntry], count: int) -> list[NameEntry]:
         """Pick from entries that fit, of which the best come first."""
         if self.placement is None or len(entries) == count:
             return entries[:count]
@@ -132,7 +132,7 @@ class Hold(NamedTuple):
 
 
 class Claim(NamedTuple):
-    entries: Sequence[Entry]
+    entries: Sequence[NameEntry]
     victims: Collection[Request]
 
 
@@ -168,7 +168,7 @@ class Lane:
     def index_after(self, order: Order) -> int:
         return bisect_right(self.waiters, order, key=_order)
 
-    def first_with_a_chance(self, start: int, open: Collection[Entry]) -> Request | None:
+    def first_with_a_chance(self, start: int, open: Collection[NameEntry]) -> Request | None:
         """The first from ``start`` on of whose names enough are ``open`` and not plainly kept.
 
         It is for waiters that name their names, and neither have a parent nor may preempt. Most of
@@ -258,7 +258,7 @@ def _remove(requests: list[Request], request: Request) -> list[Request]:
     return requests
 
 
-class Entry(Queue):
+class NameEntry(Queue):
     """A name, or a lender's private copy of it, and those who wait for it by name."""
 
     __slots__ = ("capacity", "claims", "free", "groups", "holders", "lender", "name")
@@ -323,8 +323,8 @@ class Group(Queue):
         super().__init__()
         #: What each of its waiters wants of a name, and the entries that have room for that.
         self.uses = uses
-        self.free: dict[Entry, None] = {}
-        self.entries: dict[Name, Entry] = {}
+        self.free: dict[NameEntry, None] = {}
+        self.entries: dict[Name, NameEntry] = {}
         self.infeasible: dict[Request, None] = {}
         #: Those that ask for a name while it is in the group. They wait in that name's own queue.
         self.named: dict[Name, dict[Request, None]] = {}
@@ -333,7 +333,7 @@ class Group(Queue):
 class _Names(Collection[Name]):
     """The names of some entries, without a copy."""
 
-    def __init__(self, entries: Collection[Entry]) -> None:
+    def __init__(self, entries: Collection[NameEntry]) -> None:
         self._entries = entries
 
     def __len__(self) -> int:

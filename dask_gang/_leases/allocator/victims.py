@@ -11,12 +11,12 @@ import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable
 
-from dask_gang._leases.allocator.model import Claim, Entry, Request
+from dask_gang._leases.allocator.model import Claim, NameEntry, Request
 
 _TRY_EVERY_CHOICE = 8
 
 
-def eligible(request: Request, entries: Iterable[Entry]) -> set[Request]:
+def eligible(request: Request, entries: Iterable[NameEntry]) -> set[Request]:
     """The holders of these entries that ``request`` may preempt."""
     priority = request.priority
     sources = {hold.source for entry in entries for hold in entry.holders.values()}
@@ -25,7 +25,9 @@ def eligible(request: Request, entries: Iterable[Entry]) -> set[Request]:
     return {source for source in sources if source.preemptible and source.priority < priority}
 
 
-def plan(request: Request, entries: Iterable[Entry], victims: Collection[Request]) -> Claim | None:
+def plan(
+    request: Request, entries: Iterable[NameEntry], victims: Collection[Request]
+) -> Claim | None:
     """What ``request`` should claim of the entries, if it can start without some of the victims."""
     within_reach = [entry for entry in entries if entry.share_for(request, victims) is not None]
     if not request.fits(within_reach):
@@ -35,13 +37,13 @@ def plan(request: Request, entries: Iterable[Entry], victims: Collection[Request
 
 class _Choice:
     def __init__(
-        self, request: Request, entries: list[Entry], victims: Collection[Request]
+        self, request: Request, entries: list[NameEntry], victims: Collection[Request]
     ) -> None:
         self.request = request
         self.entries = entries
         #: The entries that it can have as things are, and the others that each victim is on.
-        self.ready: list[Entry] = []
-        self.blocks: dict[Request, list[Entry]] = {}
+        self.ready: list[NameEntry] = []
+        self.blocks: dict[Request, list[NameEntry]] = {}
         #: Roughly how many entries the end of each victim brings.
         self.gains: Counter[Request] = Counter()
         for entry in entries:
@@ -104,7 +106,7 @@ class _Choice:
                 opened.update(dict.fromkeys(lost))
         return victims
 
-    def _opened(self, victims: Collection[Request]) -> list[Entry]:
+    def _opened(self, victims: Collection[Request]) -> list[NameEntry]:
         touched = dict.fromkeys(e for v, on in self.blocks.items() if v in victims for e in on)
         return self.ready + [e for e in touched if e.share_for(self.request, victims) is not None]
 

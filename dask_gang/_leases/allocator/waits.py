@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from dask_gang._leases.allocator.answers import Deadlocked, Name
-from dask_gang._leases.allocator.model import Entry, Request
+from dask_gang._leases.allocator.model import NameEntry, Request
 
 _Step = tuple[str, Name, str]
 
@@ -41,7 +41,7 @@ def find_deadlock(request: Request) -> Deadlocked | None:
     return None
 
 
-def _ever(entry: Entry, waiter: Request, blocked: set[Request]) -> bool:
+def _ever(entry: NameEntry, waiter: Request, blocked: set[Request]) -> bool:
     """Whether the entry has room for the waiter once all but the blocked holders have left."""
     staying = [hold.share for holder, hold in entry.holders.items() if holder in blocked]
     return entry.share_beside(staying, waiter.uses) is not None

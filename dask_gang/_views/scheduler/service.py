@@ -37,8 +37,7 @@ class InspectionService(Service, LeaseObserver):
         self._leases.observers.append(self)
         hub.service(HostingService).on_output = self._history.printed
         self._metrics.expose()
-        if settings.INSPECTION_PAGE.get():
-            routes.serve(hub, self._history)
+        routes.serve(hub, self._history)
 
     @handles(GetStatus)
     async def _status(self, message: GetStatus, peer: Peer) -> dict[str, object]:
