@@ -98,15 +98,10 @@ def stacks(arguments: tuple[str, ...], **options: str) -> None:
 class _WithGangOptions(click.Command):
     """It loads the options of a gang only when they are needed."""
 
-    @property
-    def params(self) -> list[click.Parameter]:
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
         from dask_gang._cli.gang_options import FLAGS
 
-        return [*FLAGS, *self._own]
-
-    @params.setter
-    def params(self, own: list[click.Parameter]) -> None:
-        self._own = own
+        return [*FLAGS, *super().get_params(ctx)]
 
 
 @gang.command(

@@ -12,7 +12,7 @@ from dask_gang._display.report import Report
 from dask_gang._jobs.lease import Attempt, JobLease
 from dask_gang._reports import view
 from dask_gang._runtime import clients, payload
-from dask_gang._runtime.future import Future
+from dask_gang._runtime.future import Future, Work
 from dask_gang._runtime.waiting import until
 from dask_gang._text import clip, plural, printable
 
@@ -42,7 +42,8 @@ class Job(Future[list[T]]):
         self._outcome_text: str | None = None
         self._ended_at: float | None = None
         self._when_done(self._note_end)
-        clients.start(lease.client, lambda: self._follow(display), self)
+        work = lease.take_work()
+        clients.start(lease.client, lambda: self._follow(work, display), self)
 
     @property
     def state(self) -> Literal["waiting", "running", "done", "failed", "cancelled"]:
@@ -101,10 +102,10 @@ class Job(Future[list[T]]):
         # A cancelled job gives its path up at once, so that the next one can start straight away.
         self._progress.close()
 
-    async def _follow(self, display: Display | None) -> list[T]:
+    async def _follow(self, work: Work[list[T]], display: Display | None) -> list[T]:
         with showing(display, self._view):
             try:
-                results = await self._lease.follow()
+                results = await work()
             except BaseException as error:
                 first_line = payload.describe_error(error).partition("\n")[0]
                 failed = f"failed with {clip(first_line, 200)}"

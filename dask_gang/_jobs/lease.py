@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from distributed import Client
@@ -14,6 +15,7 @@ from dask_gang._gangs.client.run import RanksLease
 from dask_gang._hosting.call import Call
 from dask_gang._jobs import messages
 from dask_gang._reports.progress import Progress
+from dask_gang._runtime.future import Work
 from dask_gang._text import printable
 
 logger = logging.getLogger("dask_gang")
@@ -56,9 +58,11 @@ class JobLease(RanksLease):
         self._timeout, self._retries = request.timeout, request.retries
         self._unsent = [(request, call, data)]
 
-    async def follow(self) -> list[Any]:
-        """Submit the job and return its results. Its call and data are kept only until then."""
-        request, call, data = self._unsent.pop()
+    def take_work(self) -> Work[list[Any]]:
+        """What submits the job and returns its results. Only that keeps the call and the data."""
+        return partial(self._follow, *self._unsent.pop())
+
+    async def _follow(self, request: messages.SubmitJob, call: Call, data: Parts) -> list[Any]:
         return await self.run(request, [*data.futures, *call.inputs.values()])
 
     def _withdrawal(self, failure: str | None) -> Message:

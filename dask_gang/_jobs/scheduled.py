@@ -25,7 +25,7 @@ from dask_gang._channel.messages import (
 from dask_gang._channel.scheduler import Hub, Peer
 from dask_gang._data.parts import Parts, as_datasets
 from dask_gang._data.scheduler import DataService
-from dask_gang._errors import GangError, WaitTimeoutError, WorkerNotBackError
+from dask_gang._errors import GangError, WaitTimeoutError, WorkerLostError, WorkerNotBackError
 from dask_gang._gangs.messages import Homes, RankEnded, RunRanks
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
 from dask_gang._gangs.scheduler.inputs import InputService
@@ -58,6 +58,10 @@ _DRAINING = 10
 _MOMENT = 0.5
 #: What the views call an attempt after which the job goes on. Its last one has the job's state.
 _OUTCOMES = {JobEvent.PREEMPT: "preempted", JobEvent.GROW: "grown"}
+_DOING = {
+    JobState.STARTING: "checks that its data is whole",
+    JobState.RESTARTING: "the job is about to start again",
+}
 
 
 class ScheduledJob(Receiver):
@@ -94,7 +98,9 @@ class ScheduledJob(Receiver):
         self._event = JobEvent.SUBMIT
         self._news: Ended | RankEnded | None = None
         self._reason: str | None = None
-        #: The news of the latest failure, which is the cause if the next attempt cannot be made.
+        #: Whether it has had to start again. If a failure was the last reason for that, its news is
+        #: the cause to raise should the next attempt be impossible.
+        self._has_restarted = False
         self._failure: Ended | RankEnded | None = None
         #: What it does in the background in its present state.
         self._task: asyncio.Task[None] | None = None
@@ -109,8 +115,12 @@ class ScheduledJob(Receiver):
     def refuse(self, problem: Problem) -> None:
         self._handle(JobEvent.REFUSE, Ended(self.id, problem))
 
-    def describe(self) -> str:
-        return "checks that its data is whole" if self._life.state is JobState.STARTING else ""
+    @property
+    def has_ended(self) -> bool:
+        return self._life.state in ENDED
+
+    def describe(self, lease: Lease) -> str:
+        return _DOING.get(self._life.state, "") if lease is self._lease else ""
 
     def lease_freed(self, lease: Lease) -> None:
         if lease is self._lease:
@@ -174,10 +184,12 @@ class ScheduledJob(Receiver):
         elif outer is not None and (outer.life.aborted or outer.preempted):
             self._handle(JobEvent.REFUSE, message)
         elif isinstance(error, WaitTimeoutError) and self._lacks_workers():
-            self.refuse(to_problem(WorkerNotBackError(f"{self._failure_text()}. Then {error}")))
-        elif isinstance(error, ValueError) and self._failure is not None:
-            # Such as a resource that only the lost worker had.
-            self._handle(JobEvent.REFUSE, self._failure, self._failure_text())
+            before = "" if self._failure is None else f"{self._failure_text()}. Then "
+            self.refuse(to_problem(WorkerNotBackError(f"{before}{error}")))
+        elif isinstance(error, ValueError):
+            self._cannot_start(error)  # Such as for a resource that only the lost worker had.
+        elif type(error) is GangError and self._life.state is JobState.RUNNING:
+            self._handle(JobEvent.ERROR, message)  # Such as a rank that has left its peers waiting.
         else:
             self._handle(event_for(error), message)
 
@@ -187,7 +199,7 @@ class ScheduledJob(Receiver):
         self, event: JobEvent, news: Ended | RankEnded | None = None, reason: str | None = None
     ) -> None:
         """An effect may cause the next event at once, so such effects come last in their rows."""
-        if self._life.state in ENDED:
+        if self.has_ended:
             return
         effects = self._life.handle(event)
         if reason is None and isinstance(news, Ended):
@@ -201,6 +213,12 @@ class ScheduledJob(Receiver):
     def _in_background(self, work: Coroutine[None, None, None]) -> None:
         self._task = self._hub.background.start(work)
 
+    def _cannot_start(self, error: Exception) -> None:
+        if self._failure is None:
+            self.refuse(to_problem(error))
+        else:
+            self._handle(JobEvent.REFUSE, self._failure, self._failure_text())
+
     def _failure_text(self) -> str:
         failure = self._failure
         assert failure is not None
@@ -210,7 +228,7 @@ class ScheduledJob(Receiver):
         """Which of the workers that it has named have to come back before it can try again."""
         spec = self._request.spec
         # The gang around a job does not outlive any of its members.
-        if not spec["workers"] or not self._failure or (self._lease and self._lease.gang):
+        if not spec["workers"] or not self._has_restarted or (self._lease and self._lease.gang):
             return ""
         named = named_workers(spec)
         count = spec["min_size"] or spec["size"] or self._size or len(named)
@@ -224,7 +242,7 @@ class ScheduledJob(Receiver):
 
     def _queue(self, lease: Lease, request: messages.SubmitJob) -> None:
         spec = lease.spec
-        if spec["workers"] and self._failure and lease.gang is None:
+        if spec["workers"] and self._has_restarted and lease.gang is None:
             lease.spec = {**spec, "workers": self._names.addresses(named_workers(spec))}
         elif not spec["workers"] and spec["min_size"] is None and self._size is not None:
             lease.spec = {**spec, "size": self._size}  # "All present workers" may be fewer now.
@@ -236,6 +254,12 @@ class ScheduledJob(Receiver):
     def _request_lease(self) -> None:
         request = replace(self._request, id=f"{self.id}.{next(self._lease_numbers)}")
         self._request.pending = ()  # Only the first request has an owner who waits for them.
+        if self._lease is not None:
+            # A job that has outlasted the gang around it belongs to the next gang out.
+            outer = self._lease.gang
+            while outer is not None and not outer.held and not outer.life.aborted:
+                outer = outer.gang
+            request.gang = None if outer is None else outer.id
         try:
             lease = self._reservations.new_gang(request, self.peer)
         except (GangError, ValueError) as error:
@@ -246,8 +270,8 @@ class ScheduledJob(Receiver):
         lease.job, lease.alias, lease.idle_limit = self, self.id, None
         self._lease, self._has_lease, self._has_begun = lease, True, False
         self._drained = asyncio.Event()
-        if self._lacks_workers() and self._will_not_wait():
-            return self._handle(JobEvent.REFUSE, self._failure, self._failure_text())
+        if (lack := self._lacks_workers()) and self._will_not_wait():
+            return self._cannot_start(WorkerLostError(f"{lease.title} {lack}"))
         try:
             self._hub.service(InputService).when_ready(
                 lease,
@@ -270,10 +294,11 @@ class ScheduledJob(Receiver):
         async def check() -> None:
             try:
                 await self._data_check.run(self._request.may_repeat)
+                self._handle(JobEvent.BEGIN)
             except Exception as error:
                 self._handle(event_for(error), Ended(self.id, to_problem(error)))
-            else:
-                self._handle(JobEvent.BEGIN)
+                if not is_expected(error):
+                    raise
 
         self._in_background(check())
 
@@ -318,19 +343,19 @@ class ScheduledJob(Receiver):
         self._leases.observers.notify("outcome_changed", lease)
 
     def _charge(self) -> None:
-        self._failure = self._news
         if self._life.state is JobState.RESTARTING:
             self.peer.send(messages.Retrying(self.id, self._life.failures, self._reason or ""))
 
     def _await_drain(self) -> None:
-        if self._event is JobEvent.LOSE:
-            self._failure = self._news  # Also after a false start, named workers may be missing.
+        self._has_restarted = True
+        self._failure = None if self._event in _OUTCOMES else self._news
 
         async def wait() -> None:
-            # Or an elastic job would start on the first few workers whose ranks have stopped, and a
-            # job with data on workers that do not have it.
-            is_elastic = self._request.spec["min_size"] is not None
-            if self._has_begun and (is_elastic or self._request.parts):
+            # Or an elastic job would start on the first few workers whose ranks have stopped, a job
+            # with data on workers that do not have it, and one that may not wait would give up.
+            spec = self._request.spec
+            is_elastic = spec["min_size"] is not None
+            if self._has_begun and (is_elastic or self._request.parts or spec["timeout"] == 0):
                 limit = (self._leases.recovery.grace or _DRAINING) if is_elastic else _MOMENT
                 with suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(self._drained.wait(), limit)

@@ -35,7 +35,7 @@ class JobService(Service, LeaseObserver):
             lease.job.lease_freed(lease)
 
     def describe_lease(self, lease: Lease) -> str:
-        return lease.job.describe() if isinstance(lease.job, ScheduledJob) else ""
+        return lease.job.describe(lease) if isinstance(lease.job, ScheduledJob) else ""
 
     def worker_changed(self, address: str) -> None:
         self._names.note(address)

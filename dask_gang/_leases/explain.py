@@ -115,7 +115,8 @@ class Explainer:
             names = list(lease.life.occupants)
             if not self._recovery.quarantined.keys().isdisjoint(names):
                 state = "quarantined"
-            reason = listing([f"{self._name(n)}: {self._stuck(lease, n)}" for n in names], 3)
+            stuck = listing([f"{self._name(n)}: {self._stuck(lease, n)}" for n in names], 3)
+            reason = "; ".join(filter(None, [stuck, self._described(lease)]))
         elif lease.owner is None:
             reason = "has no known owner: only its release or force_release ends it"
         else:

@@ -79,8 +79,10 @@ class RequestService(Service):
             raise ValueError(
                 f"there is no lease or request with the id {message.id!r}; see status()"
             )
-        if lease.draining:
-            self._service.stop_draining(lease)
+        why = LeaseLostError(f"{lease.title} was ended with force_release by {peer.label}")
+        if not lease.draining:
+            self._service.revoke(lease, to_problem(why))
+        elif lease.job is not None and message.id == lease.alias and not lease.job.has_ended:
+            lease.job.refuse(to_problem(why))  # It is between two attempts.
         else:
-            why = f"{lease.title} was ended with force_release by {peer.label}"
-            self._service.revoke(lease, to_problem(LeaseLostError(why)))
+            self._service.stop_draining(lease)

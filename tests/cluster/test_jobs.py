@@ -1,7 +1,9 @@
 """A job is one thing on the scheduler, over all of its attempts."""
 
+import gc
 import os
 import signal
+import threading
 import time
 
 import dask
@@ -15,6 +17,7 @@ from dask_gang import (
     GangError,
     Job,
     LeaseLostError,
+    WorkerLostError,
     force_release,
     reserve,
     status,
@@ -22,6 +25,7 @@ from dask_gang import (
     timeline,
 )
 from dask_gang._gangs.scheduler.runs import RunService
+from dask_gang._views.scheduler.service import InspectionService
 
 
 def outcomes(id):
@@ -68,7 +72,103 @@ def test_a_job_that_fails_for_good_is_listed_as_failed(client):
     assert [outcome for outcome, _ in outcomes(job.id)] == ["retried", "failed"]
     assert "division by zero" in outcomes(job.id)[1][1] == job.attempts[1].reason
     ends = [event for _, event in client.get_events("gang") if event["action"] == "job"]
-    assert (ends[-1]["id"], ends[-1]["outcome"]) == (job.id, "failed")
+    assert [(end["id"], end["outcome"]) for end in ends] == [
+        (job.id, "retried"),
+        (job.id, "failed"),
+    ]
+
+
+def test_a_job_that_is_refused_at_once_is_among_the_past_gangs(client):
+    job = submit_gang(lambda rank: 1, size=9, fail_fast=True)
+    error = job.exception()
+    (hub,) = [one for one in client.cluster.scheduler.plugins.values() if hasattr(one, "service")]
+    (span,) = hub.service(InspectionService)._history.past(None, None, job.id).spans
+    assert (span.outcome, span.error) == ("failed", f"InfeasibleError: {error}")
+
+
+def test_a_rank_that_leaves_its_peers_waiting_costs_a_retry(client):
+    def work(rank):
+        if rank.attempt or rank.index:
+            rank.barrier()
+        return rank.attempt
+
+    job = submit_gang(work, size=2, retries=1)
+    assert job.result() == [1, 1] and "left peers waiting" in job.attempts[0].reason
+    assert "left peers waiting" in str(submit_gang(work, size=2).exception())
+
+
+def test_a_retry_that_may_not_wait_lets_its_own_rank_stop(client):
+    job = submit_gang(lambda rank: 1 / rank.attempt, workers=[0], retries=1, timeout=0)
+    assert job.result() == [1]
+
+
+def test_a_job_whose_ranks_cannot_be_started_ends(client, monkeypatch, logged_errors):
+    monkeypatch.setattr(RunService, "start", lambda *args: 1 / 0)
+    assert "division by zero" in str(submit_gang(lambda rank: 1, size=1).exception(60))
+    until(is_empty)
+    until(lambda: logged_errors).clear()
+
+
+def give_way_once(rank):
+    while rank.attempt == 0:
+        rank.report({}, checkpoint=1)
+        time.sleep(0.01)
+    return rank.attempt
+
+
+def close_worker(client, address):
+    (worker,) = [one for one in client.cluster.workers.values() if one.address == address]
+    client.sync(worker.close)
+    until(lambda: address not in client.nthreads())
+
+
+def test_a_preempted_job_goes_on_with_the_named_workers_that_are_left(client):
+    named = list(client.nthreads())[:2]
+    job = submit_gang(give_way_once, size=1, workers=named, preemptible=True)
+    (member,) = until(lambda: job.attempts)[0].workers
+    close_worker(client, *set(named) - {member})
+    reserve(workers=[member], priority=1).acquire().release()
+    assert job.result() == [1]
+
+
+def test_a_preempted_job_that_lacks_a_named_worker_says_so(client):
+    def work(rank):
+        rank.barrier()
+        if rank.index == 0:
+            give_way_once(rank)
+        Event("go").wait()
+
+    first, second = list(client.nthreads())[:2]
+    job = submit_gang(work, min_size=2, workers=[first, second], preemptible=True)
+    until(lambda: job.reports)
+    # Rank 1 does not stop yet, so the job stays between two attempts.
+    urgent = reserve(workers=[first], priority=1).acquire()
+    close_worker(client, first)
+    Event("go").set()
+    with pytest.raises(WorkerLostError, match=first):
+        job.result()
+    with pytest.raises(WorkerLostError):
+        urgent.release()
+
+
+def test_a_job_that_outlasts_its_gang_retries_in_the_next_one_out(client):
+    with reserve():
+        with reserve(2):
+            job = submit_gang(lambda r: Event("go").wait() and 1 / r.attempt, size=1, retries=1)
+            until(lambda: job.attempts)
+        Event("go").set()
+        assert job.result(60) == [1]
+
+
+def test_a_job_that_is_cancelled_before_it_is_sent_keeps_no_input(client):
+    value, may_go = client.submit(int, key="input"), threading.Event()
+    value.result()
+    client.loop.add_callback(may_go.wait)
+    job = submit_gang(lambda rank, x: x, value, size=1)
+    assert job.cancel()
+    may_go.set()
+    del value
+    until(lambda: gc.collect() >= 0 and "input" not in client.cluster.scheduler.tasks)
 
 
 def test_a_cancelled_job(client):
@@ -125,7 +225,8 @@ def test_the_scheduler_retries_for_a_frozen_owner_and_ends_the_job_of_a_dead_one
     until(is_empty)
 
 
-def test_a_job_between_two_attempts_is_seen_and_can_be_cancelled(client):
+@pytest.mark.parametrize("outcome", ["cancelled", "failed"])
+def test_a_job_between_two_attempts_is_seen_and_can_be_ended(client, outcome):
     def work(rank):
         rank.barrier()
         assert rank.index
@@ -135,8 +236,13 @@ def test_a_job_between_two_attempts_is_seen_and_can_be_cancelled(client):
         job = submit_gang(work, min_size=1, size=2, retries=1)
         until(lambda: job.attempts and job.attempts[0].end)
     until(lambda: [(e.id, e.state) for e in status().holders] == [(job.id, "draining")])
-    assert job.state == "waiting" and job.cancel()
-    until(lambda: outcomes(job.id)[0][0] == "cancelled")
+    assert job.state == "waiting" and "about to start again" in status().holders[0].reason
+    if outcome == "cancelled":
+        assert job.cancel()
+    else:
+        force_release(job.id)
+        assert isinstance(job.exception(), LeaseLostError) and status().draining
+    until(lambda: outcomes(job.id)[0][0] == outcome)
     Event("go").set()
     until(is_empty)
     assert len(job.attempts) == 1

@@ -20,6 +20,14 @@ def test_other_dask_commands_import_next_to_nothing():
     assert added <= {f"dask_gang{m}" for m in ("", "._cli", "._config", "._version")}
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("command", gang.commands)
+def test_each_command_has_help(command):
+    result = CliRunner().invoke(gang, [command, "--help"])
+    assert result.exit_code == 0 and result.output.count("--timeout TIME") == 1
+    assert ("--uses" in result.output) == (command == "run")
+
+
 @pytest.mark.parametrize(
     ("args", "code", "text"),
     [

@@ -202,7 +202,8 @@ class Ranks:
             left = self._left_torch - {index}
             note = f"By then, {self.named(left)} had left torch_group()." if left else ""
             lease.tell(messages.RankEnded(lease.id, index, self.members[index], reply, note=note))
-        self._leases.observers.notify("outcome_changed", lease)
+        if lease.job is None:  # A job announces its outcome itself.
+            self._leases.observers.notify("outcome_changed", lease)
 
     def _check_nobody_left(self) -> None:
         if not self.meeting or len(self.running) == len(self.members):

@@ -129,6 +129,9 @@ class SpanHistory:
             if span.id == lease.shown_id and span.state != "draining":
                 self._past[-back] = _ended(span, lease, span.end or 0)
                 return
+        if lease.token is None:  # A job that was refused at once.
+            now = time.monotonic()
+            self._keep(_ended(self._span(lease, "waiting", (), now, now), lease, now))
 
     def vacated(self, lease: Lease) -> None:
         if (span := self._open.pop(lease, None)) is None:
