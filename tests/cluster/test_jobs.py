@@ -5,12 +5,13 @@ import os
 import signal
 import threading
 import time
+import weakref
 
 import dask
 import numpy as np
 import pytest
-from clusters import other_client, until
-from distributed import Event
+from clusters import other_client, start_cluster, until
+from distributed import Client, Event
 from leases import is_empty
 
 from dask_gang import (
@@ -24,13 +25,19 @@ from dask_gang import (
     submit_gang,
     timeline,
 )
+from dask_gang._channel.bootstrap import PLUGIN_NAME
 from dask_gang._gangs.scheduler.runs import RunService
+from dask_gang._jobs.scheduler import JobService
 from dask_gang._views.scheduler.service import InspectionService
 
 
 def outcomes(id):
     spans = [span for span in timeline().spans if span.id == id and span.state != "draining"]
     return [(span.outcome, span.error) for span in spans]
+
+
+def service(client, kind):
+    return client.cluster.scheduler.plugins[PLUGIN_NAME].service(kind)
 
 
 def fail_first(rank):
@@ -81,8 +88,7 @@ def test_a_job_that_fails_for_good_is_listed_as_failed(client):
 def test_a_job_that_is_refused_at_once_is_among_the_past_gangs(client):
     job = submit_gang(lambda rank: 1, size=9, fail_fast=True)
     error = job.exception()
-    (hub,) = [one for one in client.cluster.scheduler.plugins.values() if hasattr(one, "service")]
-    (span,) = hub.service(InspectionService)._history.past(None, None, job.id).spans
+    (span,) = service(client, InspectionService)._history.past(None, None, job.id).spans
     assert (span.outcome, span.error) == ("failed", f"InfeasibleError: {error}")
 
 
@@ -169,6 +175,28 @@ def test_a_job_that_is_cancelled_before_it_is_sent_keeps_no_input(client):
     may_go.set()
     del value
     until(lambda: gc.collect() >= 0 and "input" not in client.cluster.scheduler.tasks)
+
+
+def test_a_job_that_is_cancelled_while_a_task_has_its_resource_is_forgotten():
+    def hold():
+        Event("began").set()
+        Event("go").wait()
+
+    with (
+        dask.config.set({"gang.log-after": None}),
+        start_cluster(1, resources={"GPU": 1}) as cluster,
+        Client(cluster) as client,
+    ):
+        task = client.submit(hold, resources={"GPU": 1})
+        Event("began").wait()
+        job = submit_gang(lambda rank: 1, uses={"GPU": 1})
+        until(lambda: any(task.key in entry.reason for entry in status().waiters))
+        scheduled = weakref.ref(service(client, JobService).jobs[job.id])
+        job.cancel()
+        until(is_empty)
+        Event("go").set()
+        assert "withdrawn" in [event["action"] for _, event in client.get_events("gang")]
+        until(lambda: gc.collect() >= 0 and scheduled() is None)
 
 
 def test_a_cancelled_job(client):

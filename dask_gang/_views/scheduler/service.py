@@ -90,8 +90,8 @@ class InspectionService(Service, LeaseObserver):
 
     def lease_ended(self, lease: Lease) -> None:
         self._stock.discard(lease)
-        if lease.token is None:
-            self._asked.pop(lease, None)
+        # One that waited for tasks to leave its resources has a token, but was never granted.
+        if self._asked.pop(lease, None) is not None:
             outcome = "withdrawn" if lease.problem is None else "failed"
         else:
             outcome = "released" if lease.problem is None else "lost"
