@@ -12,7 +12,10 @@ from dask_gang._runtime.scope import current_block
 
 
 async def check_data(client: Client, parts: Parts) -> None:
-    """Raise `RowsError` if the collections may not be paired. Call it in the gang's block."""
-    if len(parts.tables) > 1:
+    """Raise `RowsError` if the collections may not be paired, or their categories differ.
+
+    Call it in the gang's block.
+    """
+    if parts.tables:
         await wait_for_inputs(client, parts.futures, current_block.get().gang)
         await (await channel_of(client)).ask(CheckData(parts.keys, parts.tables))

@@ -56,7 +56,7 @@ class DataCheck:
         self._hub = hub
         self._keys = keys
         self._tables = tables
-        self._is_paired = len(tables) < 2
+        self._is_paired = not tables
         #: The fingerprint of each partition before the first attempt.
         self._first: list[_Answer] | None = None
         #: Dask's numbers of the runs that made each partition, as last compared.
@@ -98,7 +98,12 @@ class DataCheck:
     async def _check_pairing(self) -> None:
         columns = [[part[position] for part in self._keys] for position in self._tables]
         pieces = [[key] for column in columns for key in column]
-        answers = await self._ask(pieces, partial(MeasurePiece, with_index=True))
+        question = partial(MeasurePiece, with_index=len(columns) > 1)
+        if len(columns) == 1:  # Only its categories can be at fault, and most have none.
+            (first,) = await self._ask(pieces[:1], question)
+            if Measure(*first.value).categories is None:
+                return
+        answers = await self._ask(pieces, question)
         measures = [
             Measure(length, categories, labels and Labels(*labels))
             for (length, categories, labels, _), _ in answers

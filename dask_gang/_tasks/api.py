@@ -327,9 +327,8 @@ class Spawn:
                 "spawn needs a Client, or a function with @dask_gang.task around it"
             ) from None
         key = f"{funcname(fn)}-{uuid.uuid4().hex}"
-        return client.submit(
-            _apply, fn, list(args), kwargs, GeneratorsOf(fn), key=key, **self._options
-        )
+        generators = GeneratorsOf([*filter(callable, (fn, *args, *kwargs.values()))])
+        return client.submit(_apply, fn, list(args), kwargs, generators, key=key, **self._options)
 
 
 def _take_arguments(job: Job, call: Call, sharing: Sharing) -> list[Any]:

@@ -7,7 +7,7 @@ import pytest
 from clusters import start_cluster
 from distributed import Client
 
-from dask_gang import reserve
+from dask_gang import reserve, submit_gang
 
 
 @pytest.fixture(scope="module")
@@ -77,4 +77,14 @@ def test_data_with_different_categories_is_refused(client, tmp_path):
     frame = frame.categorize()
     with reserve(data=dask.persist(frame[["kind"]], frame.code)) as gang:
         shares = gang.run(lambda rank: [x for x, _ in rank.parts])
+    assert len(categories_of(piece for share in shares for piece in share)) == 1
+
+
+def test_one_frame_with_different_categories_is_refused(client, tmp_path):
+    frame = read(tmp_path, "bc", "dc").persist()
+    with pytest.raises(ValueError, match="different categories"):
+        reserve(data=frame).acquire()
+    with pytest.raises(ValueError, match="different categories"):
+        submit_gang(lambda rank: None, data=frame).result()
+    shares = submit_gang(lambda rank: rank.parts, data=frame.categorize().persist()).result()
     assert len(categories_of(piece for share in shares for piece in share)) == 1

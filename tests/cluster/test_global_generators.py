@@ -70,6 +70,11 @@ def test_children_wherever_they_run(shared, draw, start):
     assert len(set(drawn)) == len(drawn)
 
 
+def test_an_argument_of_spawn_on_a_client(shared, draw):
+    drawn = shared.gather([spawn(lambda sample: sample(), draw) for _ in range(3)])
+    assert len(set(drawn)) == 3
+
+
 @pytest.mark.parametrize("make", [random.Random, np.random.RandomState])
 def test_a_generator_of_the_users_own_travels_with_its_state(shared, make):
     own = make(5).random

@@ -1,10 +1,14 @@
 """A child sees its arguments and its closure as they were at its `spawn`."""
 
+import argparse
 import collections
 import dataclasses
 import functools
+import gc
 import logging
+import pathlib
 import random
+import tempfile
 import threading
 import types
 
@@ -65,6 +69,14 @@ def by_name(make):
     return make, lambda x, n: setattr(x, "depth", n), lambda x: x.depth
 
 
+def within_an_object(make):
+    return (
+        lambda: Plain(Record(other=make())),
+        lambda x, n: setattr(x.other, "depth", n),
+        lambda x: x.other.depth,
+    )
+
+
 VALUES = {
     "dict": by_key(dict),
     "defaultdict": by_key(lambda: collections.defaultdict(lambda: 0)),
@@ -93,6 +105,10 @@ VALUES = {
     "record of an event": by_name(lambda: Record(other=threading.Event())),
     "object of a large array": by_name(lambda: Plain([BIG, np.ones(3)])),
     "object of a large model": by_name(lambda: Plain(Packed(10**6))),
+    "wide dict of a large model": by_key(lambda: {**dict.fromkeys(range(500)), "x": Packed(10**6)}),
+    "options with a lock": by_name(lambda: argparse.Namespace(lock=threading.Lock())),
+    "inner record of an array and a path": within_an_object(lambda: [BIG, pathlib.Path("x")]),
+    "inner record of a large model": within_an_object(lambda: Packed(10**6)),
     "object of a logger": by_name(lambda: Plain(logging.getLogger("x"))),
 }
 WAYS = {
@@ -274,3 +290,24 @@ def test_a_dict_that_a_loop_changes_is_no_memo_for_having_a_handle():
         return children
 
     assert run(lambda: after_the_loop(start)) == [0, 1, 2, 3]
+
+
+def test_a_list_that_a_loop_fills_is_no_memo_for_the_handles_beside_it():
+    def start():
+        state = {"features": [], "children": []}
+        for feature in range(3):
+            state["features"].append(feature)
+            state["children"].append(spawn(lambda: len(state["features"])))
+        return state["children"]
+
+    assert run(lambda: after_the_loop(start)) == [1, 2, 3]
+
+
+def test_no_copy_deletes_the_parents_temporary_file(tmp_path):
+    def parent():
+        with tempfile.NamedTemporaryFile(dir=tmp_path) as file:
+            name = spawn(lambda f: f.name, file).result()
+            gc.collect()
+            return file.closed, pathlib.Path(name).exists()
+
+    assert run(parent) == (False, True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import dataclasses
 import enum
 import functools
@@ -31,6 +32,7 @@ LEAVES = ATOMS | {Handle}
 
 _KNOWN_BY_IDENTITY = (type, ModuleType, CodeType, enum.Enum, logging.Logger, io.IOBase)
 _IN_MEMORY = (io.BytesIO, io.StringIO)
+_NAMESPACES = (SimpleNamespace, argparse.Namespace)
 _PICKLING_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")
 
 
@@ -56,6 +58,8 @@ def is_never_copied(kind: type) -> bool:
     """Code, constants, open files, and objects that stand for something in the cluster."""
     if kind is object or (issubclass(kind, _KNOWN_BY_IDENTITY) and kind not in _IN_MEMORY):
         return True
+    if hasattr(kind, "__del__") and is_plain(kind):
+        return True  # The end of a copy would close or delete what the original still uses.
     package, _, module = str(kind.__module__).partition(".")
     return package in ("dask_gang", "distributed") and not module.startswith("trials")
 
@@ -72,7 +76,7 @@ def is_plain(kind: type) -> bool:
 
 def is_record(value: object) -> bool:
     """Whether it is only a container, with names for its items."""
-    return isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(type(value))
+    return isinstance(value, _NAMESPACES) or dataclasses.is_dataclass(type(value))
 
 
 def is_callable_with_values(value: object) -> bool:

@@ -19,7 +19,7 @@ def is_memo(original: object, copy: object, skip: Collection[int]) -> bool:
 
     The objects whose ids are in ``skip`` are not searched.
     """
-    if original is copy or not nests.find((original,), (Handle,), _data_in, skip):
+    if original is copy or not _has_handles(original, skip):
         return False
     pairs, seen = [(copy, original)], set()
     for then, now in pairs:
@@ -32,10 +32,20 @@ def is_memo(original: object, copy: object, skip: Collection[int]) -> bool:
                 return False
         elif (inner := _pairs(then, now)) is None:
             return False
+        elif _has_grown(then, now) and not _has_handles(now, skip):
+            return False  # A loop fills this one, and only keeps its handles beside it.
         else:
             seen.add(id(then))
             pairs += inner
     return True
+
+
+def _has_handles(value: object, skip: Collection[int]) -> bool:
+    return bool(nests.find((value,), (Handle,), _data_in, skip))
+
+
+def _has_grown(then: Any, now: Any) -> bool:
+    return isinstance(now, nests.COLLECTIONS) and len(now) > len(then)
 
 
 def _data_in(value: object) -> Collection[Any]:

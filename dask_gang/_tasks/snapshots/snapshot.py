@@ -39,7 +39,7 @@ class Snapshot:
         except Exception:
             opened: set[int] = set()
             for value in values:
-                self._sift(value, _DEPTH, opened, in_object=False)
+                self._sift(value, _DEPTH, opened, around=())
             copier, copies = self._copy(values)
         if copier.instances and (members := _members_of_large_values(copier)):
             self._members, before = members, copier.uncopied
@@ -78,8 +78,11 @@ class Snapshot:
 
         return copier, copier.copy_all(values, check)
 
-    def _sift(self, value: object, depth: int, opened: set[int], in_object: bool) -> None:
-        """Leave the smallest parts of ``value`` uncopied that keep it from being copied."""
+    def _sift(self, value: object, depth: int, opened: set[int], around: tuple[type, ...]) -> None:
+        """Leave the smallest parts of ``value`` uncopied that keep it from being copied.
+
+        ``around`` has the classes of the objects that it is in.
+        """
         if type(value) in kinds.LEAVES or id(value) in opened:
             return
         try:
@@ -89,17 +92,18 @@ class Snapshot:
             problem = error.with_traceback(None)
         kind: type = type(value)
         parts, is_object = kinds.parts_of(value), kinds.is_plain(kind)
-        # An object that holds a lock or a socket is there to be shared. Objects within objects
-        # are a structure, such as a tree, of which a part cannot be copied.
+        # An object that holds a lock or a socket is there to be shared. An object within one of
+        # its own class is a structure, such as a tree, of which a part cannot be copied.
         is_whole = is_object and (
-            in_object or not (isinstance(problem, TooLarge) or kinds.is_record(value))
+            kind in around or not (isinstance(problem, TooLarge) or kinds.is_record(value))
         )
-        if is_whole or not (depth and 0 < len(parts) <= self._allowance):
+        inner = [part for part in parts if type(part) not in kinds.LEAVES]
+        if is_whole or not (depth and parts) or len(inner) > self._allowance:
             return self._leave(value, problem)
         opened.add(id(value))
-        self._allowance -= len(parts)
-        for part in parts:
-            self._sift(part, depth - 1, opened, in_object or is_object)
+        self._allowance -= len(inner)
+        for part in inner:
+            self._sift(part, depth - 1, opened, (*around, kind))
         is_small = len(parts) <= _FEW or kinds.is_callable_with_values(value)
         try:
             self._copy([value], math.inf if is_small else LARGE)
