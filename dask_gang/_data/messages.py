@@ -42,3 +42,5 @@ class FingerprintPieces(Question[Any]):
 
     holders: Holders
     any_order: bool
+    #: Whether any other value gets the fingerprint 0, and so always counts as unchanged.
+    only_tables: bool = False

@@ -27,9 +27,14 @@ _PATIENCE = 60
 
 
 class DataService(Service):
-    def new_check(self, keys: Sequence[Sequence[Key]], tables: Sequence[int]) -> DataCheck:
-        """``keys`` and ``tables`` are those of `Parts`. The service keeps no reference to it."""
-        return DataCheck(self.hub, keys, tables)
+    def new_check(
+        self, keys: Sequence[Sequence[Key]], tables: Sequence[int], arguments: Sequence[Key] = ()
+    ) -> DataCheck:
+        """``keys`` and ``tables`` are those of `Parts`. The service keeps no reference to it.
+
+        ``arguments`` has the futures among the arguments of the ranks, which may hold rows too.
+        """
+        return DataCheck(self.hub, keys, tables, arguments)
 
     @handles(CheckData)
     async def _check(self, message: CheckData, peer: Peer) -> None:
@@ -49,7 +54,13 @@ class _Answer(NamedTuple):
 class DataCheck:
     """The check of one gang's data, through all its attempts."""
 
-    def __init__(self, hub: Hub, keys: Sequence[Sequence[Key]], tables: Sequence[int]) -> None:
+    def __init__(
+        self,
+        hub: Hub,
+        keys: Sequence[Sequence[Key]],
+        tables: Sequence[int],
+        arguments: Sequence[Key],
+    ) -> None:
         #: While `run` waits for Dask to compute lost pieces, this is called with their keys every
         #: so often. An exclusive gang has to admit their tasks.
         self.on_missing: Callable[[Sequence[Key]], object] = lambda keys: None
@@ -57,9 +68,11 @@ class DataCheck:
         self._keys = keys
         self._tables = tables
         self._is_paired = not tables
-        #: The fingerprint of each partition before the first attempt.
-        self._first: list[_Answer] | None = None
-        #: Dask's numbers of the runs that made each partition, as last compared.
+        #: What is compared: the pieces of each partition, and then each argument by itself.
+        self._groups = [*keys, *([key] for key in arguments)]
+        #: The fingerprint of each group before the first attempt.
+        self._first: dict[int, _Answer] = {}
+        #: Dask's numbers of the runs that made each group, as last compared.
         self._runs: dict[int, list[int | None]] = {}
 
     async def run(self, may_repeat: bool) -> None:
@@ -67,9 +80,8 @@ class DataCheck:
         if not self._is_paired:
             await self._check_pairing()
             self._is_paired = True
-        if not self._keys or (self._first is None and not may_repeat):
-            return
-        await self._compare(range(len(self._keys)))
+        if self._first or may_repeat:
+            await self._compare(range(len(self._groups)))
 
     async def recheck(self) -> None:
         """Call it before a rank fetches pieces, which may have been lost since `run`."""
@@ -77,22 +89,29 @@ class DataCheck:
         if again := [
             index
             for index, runs in known
-            if runs != [tasks[key].run_id for key in self._keys[index] if key in tasks]
+            if runs != [tasks[key].run_id for key in self._groups[index] if key in tasks]
         ]:
             await self._compare(again)
 
     async def _compare(self, indexes: Sequence[int]) -> None:
+        count, groups = len(self._keys), self._groups
+        partitions = [index for index in indexes if index < count]
+        arguments = [i for i in indexes if i >= count and not self._tasks(groups[i])[0].actor]
         # Rows may change places, as they do when Dask repeats a shuffle, if their labels go along.
-        question = partial(FingerprintPieces, any_order=len(self._tables) == len(self._keys[0]))
-        now = await self._ask([self._keys[index] for index in indexes], question)
+        any_order = bool(count) and len(self._tables) == len(self._keys[0])
+        now: dict[int, _Answer] = {}
+        for chosen, question in (
+            (partitions, partial(FingerprintPieces, any_order=any_order)),
+            (arguments, partial(FingerprintPieces, any_order=False, only_tables=True)),
+        ):
+            answers = await self._ask([groups[index] for index in chosen], question)
+            now.update(zip(chosen, answers, strict=True))
         self._first = self._first or now
-        for index, after in zip(indexes, now, strict=True):
+        for index, after in now.items():
             if change := _change(self._first[index], after):
-                keys = listing(list(self._keys[index]))
-                raise RowsError(
-                    f"the ranks cannot start again, because partition {index} of their data "
-                    f"({keys}) {change}"
-                )
+                what = f"partition {index} of their data" if index < count else "their argument"
+                keys = listing(list(groups[index]))
+                raise RowsError(f"the ranks cannot start again, because {what} ({keys}) {change}")
             self._runs[index] = after.runs
 
     async def _check_pairing(self) -> None:

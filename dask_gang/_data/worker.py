@@ -22,7 +22,10 @@ class MeasuringService(WorkerService):
     @handles(FingerprintPieces)
     async def _fingerprint(self, message: FingerprintPieces) -> Any:
         def work(pieces: list[Any]) -> tuple[int | None, bool]:
-            return fingerprint(pieces, message.any_order), all(map(is_table, pieces))
+            are_tables = all(map(is_table, pieces))
+            if message.only_tables and not are_tables:
+                return 0, False
+            return fingerprint(pieces, message.any_order), are_tables
 
         return await self._apply(work, message.holders)
 
