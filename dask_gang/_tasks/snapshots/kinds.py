@@ -56,10 +56,10 @@ def is_fixed(fn: object) -> bool:
 @functools.lru_cache(maxsize=1024)
 def is_never_copied(kind: type) -> bool:
     """Code, constants, open files, and objects that stand for something in the cluster."""
+    if is_plain(kind) and hasattr(kind, "__del__"):
+        return True  # The end of a copy would close or delete what the original still uses.
     if kind is object or (issubclass(kind, _KNOWN_BY_IDENTITY) and kind not in _IN_MEMORY):
         return True
-    if hasattr(kind, "__del__") and is_plain(kind):
-        return True  # The end of a copy would close or delete what the original still uses.
     package, _, module = str(kind.__module__).partition(".")
     return package in ("dask_gang", "distributed") and not module.startswith("trials")
 
