@@ -84,7 +84,9 @@ class ScheduledJob(Receiver):
         self._names = names
         self._on_end = on_end
         self._life = JobLife(request.retries)
-        self._data_check = hub.service(DataService).new_check(request.parts, request.tables)
+        self._data_check = hub.service(DataService).new_check(
+            request.parts, request.tables, request.inputs
+        )
         self._lease_numbers, self._attempt_numbers = itertools.count(), itertools.count()
         #: Its latest lease, whether that has yet to end, and whether ranks have begun under it.
         self._lease: Lease | None = None

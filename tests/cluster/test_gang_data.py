@@ -234,3 +234,28 @@ def test_named_datasets_leave_the_parts_alone(client):
             gang.distribute(np.arange(2), name=1)
     with gang:
         assert gang.run(lambda rank: (rank.parts, rank.datasets)) == [([], {})] * 2
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_a_retry_compares_the_rows_among_its_arguments(client, seed):
+    class Counter:
+        pass
+
+    def train(rank, rows, others):
+        if not rank.attempt:
+            Event("begun").set()
+            Event("lost").wait()
+            raise OSError
+        return len(rows)
+
+    rows = client.submit(lambda: np.random.default_rng(seed).random(50), pure=False)
+    others = [client.submit(lambda: str(np.random.rand())), client.submit(Counter, actor=True)]
+    job = submit_gang(train, rows, others, size=1, retries=1)
+    assert Event("begun").wait(60)
+    lose(client, [rows, others[0]])
+    Event("lost").set()
+    if seed is None:
+        with pytest.raises(ValueError, match=r"their argument .* got other rows"):
+            job.result(60)
+    else:
+        assert job.result(60) == [50]
