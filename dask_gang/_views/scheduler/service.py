@@ -93,6 +93,8 @@ class InspectionService(Service, LeaseObserver):
         # One that waited for tasks to leave its resources has a token, but was never granted.
         if self._asked.pop(lease, None) is not None:
             outcome = "withdrawn" if lease.problem is None else "failed"
+        elif lease.job is not None and lease.problem is None and lease.failure is not None:
+            outcome = "failed"
         else:
             outcome = "released" if lease.problem is None else "lost"
         self._history.ended(lease)
