@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 from urllib.parse import urlparse
 
@@ -17,12 +18,16 @@ from dask_gang._trainers.lightgbm_metrics import Scorer
 try:
     from lightgbm import Booster
     from lightgbm.callback import EarlyStopException
+
+    from dask_gang._trainers import lightgbm_resuming
 except ImportError as error:
     raise ImportError(
         "dask_gang.lightgbm needs LightGBM: pip install 'dask-gang[lightgbm]'"
     ) from error
 
 __all__ = ["ReportCallback"]
+
+lightgbm_resuming.install()
 
 
 class ReportCallback(RoundReporter):
@@ -31,6 +36,9 @@ class ReportCallback(RoundReporter):
     It works in ``lightgbm.train``, in the estimators and, inside a gang, in ``lightgbm.dask``.
     A metric is that of the rows of all workers. If their values do not give that, as for AUC or a
     custom metric, their plain mean is reported, under a name such as ``"valid-auc-worker-mean"``.
+
+    A fit that goes on from a checkpoint draws the samples, and stops at the round, of an
+    undisturbed fit with this callback. With DART or GOSS it draws other, fresh samples.
 
     Parameters
     ----------
@@ -56,22 +64,28 @@ class ReportCallback(RoundReporter):
         return 0 if booster is None else int(booster.current_iteration())
 
     def __call__(self, env: Any) -> None:
-        def booster() -> Any:
-            # A pickle of the live one would keep the addresses of its peers.
-            return Booster(model_str=env.model.model_to_string(num_iteration=-1))
-
         results = env.evaluation_result_list or []
         scores, round = self._scores(env, results), env.iteration + 1
-        if not self._route:
-            self._end_round(round, scores, booster, Place(0, 1))
+        if not isinstance(env.model, Booster):  # The folds of lightgbm.cv cannot be resumed.
+            self._end_round(round, scores, lambda: None, Place(0, 1))
             return
+        fit = lightgbm_resuming.fit_of(env.model, round)
+        fit.note(env.iteration, results)
+        place = _place(env.params) if self._route else Place(0, 1)
         try:
-            has_to_stop = self._end_round(round, scores, booster, _place(env.params))
+            metrics = self._end_round(round, scores, partial(fit.checkpoint, env.model), place)
         except Exception:
-            env.model.free_network()  # Every worker leaves here, and LightGBM would not free it.
+            if self._route:  # Every worker leaves here, and LightGBM would not free the network.
+                env.model.free_network()
             raise
-        if has_to_stop:
+        if metrics is None:
             raise EarlyStopException(env.iteration, results)
+        fit.settle(metrics)
+
+    def _report(self, metrics: dict[str, Any], checkpoint: Any) -> None:
+        if checkpoint is not None:
+            lightgbm_resuming.settle_checkpoint(checkpoint, metrics)
+        super()._report(metrics, checkpoint)
 
     def _scores(self, env: Any, results: Sequence[Any]) -> list[Score]:
         machines = _machines(env.model.params) if isinstance(env.model, Booster) else 1

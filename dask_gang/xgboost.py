@@ -3,31 +3,28 @@
 from __future__ import annotations
 
 import json
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from dask_gang._gangs.client.rounds import RoundReporter
 from dask_gang._gangs.worker.rank import Rank
 from dask_gang._reports.rounds import Place
 from dask_gang._reports.scores import WORKER_MEAN, as_scores
+from dask_gang._trainers.xgboost_group import in_group
 
 try:
+    import numpy as np
     from xgboost import collective
-    from xgboost.callback import TrainingCallback
-    from xgboost.core import XGBoostError
-    from xgboost.tracker import RabitTracker
+    from xgboost.callback import CallbackContainer, TrainingCallback
+
+    from dask_gang._trainers.xgboost_resuming import resumable
 except ImportError as error:
     raise ImportError(
         "dask_gang.xgboost needs XGBoost: pip install 'dask-gang[xgboost]'"
     ) from error
 
 __all__ = ["ReportCallback", "communicator"]
-
-#: For how many seconds the tracker waits for the ranks to take their leave of it.
-_PATIENCE = 60
-_TRACKER = "dask-gang: XGBoost's tracker"
 
 
 class ReportCallback(RoundReporter, TrainingCallback):  # type: ignore[misc]
@@ -36,6 +33,9 @@ class ReportCallback(RoundReporter, TrainingCallback):  # type: ignore[misc]
     It works in ``xgboost.train``, in the estimators and, inside a gang, in ``xgboost.dask``.
     Of AUC and of a custom metric, XGBoost on several workers has only a mean of their values. That
     is reported under a name such as ``"valid-auc-worker-mean"``.
+
+    A fit that goes on from a checkpoint draws the samples, and stops at the round, of an
+    undisturbed fit with this callback.
 
     Parameters
     ----------
@@ -75,7 +75,8 @@ class ReportCallback(RoundReporter, TrainingCallback):  # type: ignore[misc]
                     for repeat, value in enumerate(history[-each_round:]):
                         is_mean = self._is_worker_mean(metric, None if repeat else index)
                         metrics[f"{data}-{metric}{WORKER_MEAN if is_mean else ''}"] = float(value)
-        return self._end_round(model.num_boosted_rounds(), as_scores(metrics), lambda: model, place)
+        round = model.num_boosted_rounds()
+        return self._end_round(round, as_scores(metrics), lambda: model, place) is None
 
     def _is_worker_mean(self, metric: str, index: int | None) -> bool:
         """``index`` is the metric's place among those of its data set. Built-in ones come first."""
@@ -88,44 +89,26 @@ class ReportCallback(RoundReporter, TrainingCallback):  # type: ignore[misc]
         return metric in ("auc", "aucpr") and not is_ranking
 
 
-@contextmanager
-def communicator(rank: Rank) -> Iterator[None]:
+def communicator(rank: Rank) -> AbstractContextManager[None]:
     """Within the block, ``xgboost.train`` on every rank trains one model on all their data.
 
     It is a collective. Build the ``DMatrix`` inside the block too.
     """
     if not isinstance(rank, Rank):
         raise TypeError(f"rank must be the first argument of a gang's function, not {rank!r}")
-    link, tracker = rank._link, None
-    link.clean_up()  # An earlier block of this rank may have ended with an error.
-    if rank.index == 0:
-        tracker = RabitTracker(rank.size, link.worker.ip.strip("[]"), sortby="task")
-        tracker.start()
-    arguments = rank.broadcast(tracker and tracker.worker_args())
-
-    def tear_down() -> None:
-        with suppress(XGBoostError):  # It names a peer that has gone, as the run's error has done.
-            collective.finalize()
-        if tracker is not None:
-            threading.Thread(target=_see_off, args=[tracker], name=_TRACKER, daemon=True).start()
-
-    # After an error the sockets stay open until that error has been reported.
-    link.cleanups.append(tear_down)
-    collective.init(**arguments, dmlc_task_id=f"{rank.index:09d}")
-    yield
-    link.meet("the end of communicator()", None)
-    link.cleanups.remove(tear_down)
-    collective.finalize()
-    if tracker is not None:
-        tracker.wait_for(_PATIENCE)
+    return rank.xgboost_group()
 
 
-def _see_off(tracker: RabitTracker) -> None:
-    """Keep the tracker for the ranks that stop later, or each would try to reach it for long.
+def _before_training(container: CallbackContainer, model: Any) -> Any:
+    """Only XGBoost's container knows a fit's other callbacks, early stopping among them."""
+    reporters = [one for one in container.callbacks if isinstance(one, ReportCallback)]
+    is_reported = bool(reporters)
+    if in_group.get():  # If only some ranks report, all must still sample and stop alike.
+        is_reported = collective.allreduce(np.array([len(reporters)]), collective.Op.MAX)[0] > 0
+    if is_reported:
+        container.callbacks = resumable(container.callbacks, reporters)
+    return _plain_before_training(container, model)
 
-    A lost rank never takes its leave, so rank 0 does not wait for this.
-    """
-    with suppress(XGBoostError):
-        tracker.wait_for(_PATIENCE)
-    with suppress(XGBoostError):
-        tracker.free()
+
+_plain_before_training = CallbackContainer.before_training
+CallbackContainer.before_training = _before_training

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import json
 import pickle
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
@@ -29,7 +30,8 @@ from dask_gang._runtime.waiting import block_thread
 
 T = TypeVar("T")
 
-_STOP = b"stop"
+#: The answer to a round is `_STOP`, `_GO_ON` with the report after it, or a pickled error.
+_STOP, _GO_ON = b"stop", b"go on "
 
 
 class Place(NamedTuple):
@@ -48,16 +50,18 @@ def run_on_agent(agent: Agent, work: Work[T]) -> T:
 
 def send_round(
     route: tuple[str, str], place: Place, round: int, scores: Sequence[Score], checkpoint: Any
-) -> bool:
-    """Each worker calls this after each round. It returns whether the fit has to stop."""
+) -> dict[str, Any] | None:
+    """Each worker calls this after each round. It gets the report, or None if it has to stop."""
     if (agent := nearest_agent(get_worker())) is None:
         raise GangError("this worker no longer has the dask-gang plugin")
     courier = transfer.Courier(agent, route[0], partial(run_on_agent, agent))
     sent = None if checkpoint is None else courier.send(transfer.dump(checkpoint))
     outcome = courier.ask(messages.EndRound(*route, *place, round, scores, sent))
-    if outcome not in (b"", _STOP):
+    if outcome == _STOP:
+        return None
+    if not outcome.startswith(_GO_ON):
         raise payload.load_error(outcome)
-    return outcome == _STOP
+    return dict(json.loads(outcome.removeprefix(_GO_ON)))
 
 
 class Relay(Receiver):
@@ -120,4 +124,4 @@ class Relay(Receiver):
             return payload.dump_error(error)
         except BaseException:
             return _STOP  # That is how a trial ends. The trainers could not pass it on.
-        return b""
+        return _GO_ON + json.dumps(metrics).encode()

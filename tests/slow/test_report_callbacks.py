@@ -198,3 +198,76 @@ def test_a_copy_that_cannot_report_says_so():
         callback_of("lightgbm", 5)
     with pytest.raises(ValueError, match="checkpoint_every must be at least 1"):
         callback_of("xgboost", checkpoint_every=0)
+
+
+def sampled_fit(trainer, gang, callback):
+    x, y = coarse()
+    x, y, noisy = gang.distribute(x, y, y + 3 * (x[:, 0] * 7 + x[:, 1] * 3) % 2)
+    options = {"n_estimators": 60 - callback.rounds, "learning_rate": 0.3, "subsample": 0.7}
+    options |= {"colsample_bytree": 0.6, "early_stopping_rounds": 4, "random_state": 1}
+    if trainer == "xgboost":
+        from xgboost.dask import DaskXGBRegressor
+
+        model = DaskXGBRegressor(**options, callbacks=[callback], coll_cfg=tracker())
+        model.fit(x, noisy, eval_set=[(x, y)], xgb_model=callback.checkpoint, verbose=False)
+        return model.get_booster()
+    from lightgbm.dask import DaskLGBMRegressor
+
+    model = DaskLGBMRegressor(**options, subsample_freq=1, verbose=-1)
+    more = {"init_model": callback.checkpoint, "callbacks": [callback]}
+    return model.fit(x, noisy, eval_set=[(x, y)], **more).booster_
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_a_resumed_dask_fit_samples_and_stops_as_an_undisturbed_one(client, trainer):
+    plain = callback_of(trainer)
+    with reserve(2) as gang:
+        undisturbed = sampled_fit(trainer, gang, plain)
+        last = len(plain.reports)
+        faults = [last - 1, 2]
+
+        def on_report(report):
+            if faults and report["round"] == faults[-1]:
+                raise KeyError(faults.pop())
+
+        callback = callback_of(trainer, checkpoint_every=1, on_report=on_report)
+        while faults:
+            with pytest.raises(KeyError):
+                sampled_fit(trainer, gang, callback)
+        resumed = sampled_fit(trainer, gang, callback)
+    assert 5 < len(callback.reports) == last < 60
+    assert resumed.best_iteration == undisturbed.best_iteration
+    np.testing.assert_allclose(predict(resumed), predict(undisturbed), atol=1e-4)
+
+
+@pytest.mark.parametrize("reporting", [1, 2])
+def test_ranks_sample_and_stop_alike_whichever_of_them_report(client, reporting):
+    def fit(rank, fails):
+        import xgboost
+
+        from dask_gang.xgboost import ReportCallback, communicator
+
+        def on_report(report):
+            if fails and (rank.attempt, report["round"]) == (0, 5):
+                raise KeyError
+
+        random = np.random.default_rng(rank.index)
+        x = random.normal(size=(400, 6))
+        y = x.sum(axis=1) + 2 * random.normal(size=400)
+        callback = ReportCallback(rank, checkpoint_every=1, on_report=on_report)
+        with communicator(rank):
+            booster = xgboost.train(
+                {"colsample_bytree": 0.5, "subsample": 0.7, "max_depth": 2, "nthread": 1},
+                xgboost.DMatrix(x[:200], y[:200]),
+                200 - callback.rounds,
+                evals=[(xgboost.DMatrix(x[200:], y[200:]), "valid")],
+                early_stopping_rounds=4,
+                xgb_model=callback.checkpoint,
+                callbacks=[callback] if rank.index < reporting else [],
+                verbose_eval=False,
+            )
+        return booster.best_iteration, booster.num_boosted_rounds(), round(booster.best_score, 4)
+
+    expected = submit_gang(fit, False, size=2).result()
+    assert 5 < expected[0][1] < 200
+    assert submit_gang(fit, True, size=2, retries=1).result() == expected

@@ -64,10 +64,10 @@ class RoundReporter:
 
     def _end_round(
         self, round: int, scores: Sequence[Score], booster: Callable[[], Any], place: rounds.Place
-    ) -> bool:
-        """Return whether the training has to stop. ``booster()`` makes a checkpoint.
+    ) -> dict[str, Any] | None:
+        """Return the round's report, or None if the training has to stop.
 
-        A copy's ``scores`` are combined with those of the other workers.
+        ``booster()`` makes a checkpoint. A copy's ``scores`` are combined with the other workers'.
         """
         is_first = self._to.index == 0 if isinstance(self._to, Rank) else place.rank == 0
         is_due = self._every is not None and (
@@ -75,8 +75,9 @@ class RoundReporter:
         )
         checkpoint = booster() if is_first and is_due else None
         if not self._is_copy:
-            self._report({"round": round, **combine([scores])}, checkpoint)
-            return False
+            metrics = {"round": round, **combine([scores])}
+            self._report(metrics, checkpoint)
+            return metrics
         if self._route is None:
             raise GangError(
                 "this ReportCallback is a copy, and cannot reach its original. Make it in the "
