@@ -78,8 +78,9 @@ def test_a_job_that_fails_for_good_is_listed_as_failed(client):
     assert isinstance(job.exception(), ZeroDivisionError) and job.state == "failed"
     assert [outcome for outcome, _ in outcomes(job.id)] == ["retried", "failed"]
     assert "division by zero" in outcomes(job.id)[1][1] == job.attempts[1].reason
-    ends = [event for _, event in client.get_events("gang") if event["action"] == "job"]
-    assert [(end["id"], end["outcome"]) for end in ends] == [
+    events = [event for _, event in client.get_events("gang")]
+    assert "released" not in [event["action"] for event in events]
+    assert [(end["id"], end["outcome"]) for end in events if end["action"] == "job"] == [
         (job.id, "retried"),
         (job.id, "failed"),
     ]

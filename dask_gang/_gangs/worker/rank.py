@@ -17,6 +17,7 @@ from dask_gang._gangs.worker.peers import Peers
 from dask_gang._gangs.worker.reduction import OPS
 from dask_gang._reports.worker import RankSender
 from dask_gang._trainers import torch
+from dask_gang._trainers.xgboost_group import xgboost_group
 
 
 class RankLink(torch.GroupHost, Protocol):
@@ -174,6 +175,10 @@ class Rank:
                 "default group in a process, and this one may have other gangs' ranks."
             )
         return torch.torch_group(self._link, backend, options)
+
+    def xgboost_group(self) -> AbstractContextManager[None]:
+        """Make the ranks XGBoost's workers within a block, as `dask_gang.xgboost.communicator`."""
+        return xgboost_group(self._link)
 
     def __repr__(self) -> str:
         return f"<Rank {self.index} of {self.size} on {self._link.members[self.index]}>"
