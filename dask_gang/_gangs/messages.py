@@ -25,6 +25,9 @@ class Reserve(Acquire):
     parts: Sequence[Sequence[Key]]
     #: Other futures that have to finish before it is queued.
     inputs: Sequence[Key] = ()
+    #: Whether its owner has asked so before. A named worker that is unknown has then left, and is
+    #: no typing error.
+    again: bool = False
 
     def __post_init__(self) -> None:
         self.name, self.priority = self.spec["name"], self.spec["priority"]

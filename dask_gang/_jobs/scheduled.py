@@ -29,6 +29,7 @@ from dask_gang._errors import GangError, WaitTimeoutError, WorkerLostError, Work
 from dask_gang._gangs.messages import Homes, RankEnded, RunRanks
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
 from dask_gang._gangs.scheduler.inputs import InputService
+from dask_gang._gangs.scheduler.names import waits_for_return
 from dask_gang._gangs.scheduler.reservations import ReservationService
 from dask_gang._gangs.scheduler.runs import RunService
 from dask_gang._jobs import messages
@@ -41,7 +42,6 @@ from dask_gang._jobs.life import (
     at_checkpoint,
     event_for,
 )
-from dask_gang._jobs.names import WorkerNames
 from dask_gang._leases.lease import Lease
 from dask_gang._leases.messages import LeaseGranted, Preempting
 from dask_gang._leases.scheduler import LeaseService
@@ -72,7 +72,6 @@ class ScheduledJob(Receiver):
         hub: Hub,
         request: messages.SubmitJob,
         peer: Peer,
-        names: WorkerNames,
         on_end: Callable[[str], object],
     ) -> None:
         self.id = request.id
@@ -81,7 +80,6 @@ class ScheduledJob(Receiver):
         self._leases = hub.service(LeaseService)
         self._reservations = hub.service(ReservationService)
         self._request = request
-        self._names = names
         self._on_end = on_end
         self._life = JobLife(request.retries)
         self._data_check = hub.service(DataService).new_check(
@@ -227,26 +225,13 @@ class ScheduledJob(Receiver):
         return failure.problem[1] if isinstance(failure, Ended) else failure.reply[1]
 
     def _lacks_workers(self) -> str:
-        """Which of the workers that it has named have to come back before it can try again."""
         spec = self._request.spec
-        # The gang around a job does not outlive any of its members.
-        if not spec["workers"] or not self._has_restarted or (self._lease and self._lease.gang):
-            return ""
-        named = named_workers(spec)
-        count = spec["min_size"] or spec["size"] or self._size or len(named)
-        return self._names.shortfall(named, count)
-
-    def _will_not_wait(self) -> bool:
-        """Nothing says that an address will ever be used again, so that wait needs a limit."""
-        spec = self._request.spec
-        by_address = all(":" in str(worker) for worker in named_workers(spec))
-        return spec["fail_fast"] or spec["timeout"] == 0 or (by_address and not spec["timeout"])
+        count = spec["min_size"] or spec["size"] or self._size or len(named_workers(spec))
+        return self._reservations.lacks_workers(self._request, count)
 
     def _queue(self, lease: Lease, request: messages.SubmitJob) -> None:
         spec = lease.spec
-        if spec["workers"] and self._has_restarted and lease.gang is None:
-            lease.spec = {**spec, "workers": self._names.addresses(named_workers(spec))}
-        elif not spec["workers"] and spec["min_size"] is None and self._size is not None:
+        if not spec["workers"] and spec["min_size"] is None and self._size is not None:
             lease.spec = {**spec, "size": self._size}  # "All present workers" may be fewer now.
         self._handle(JobEvent.READY)
         self._reservations.queue(lease, request)
@@ -266,13 +251,15 @@ class ScheduledJob(Receiver):
             lease = self._reservations.new_gang(request, self.peer)
         except (GangError, ValueError) as error:
             return self.refuse(to_problem(error))
+        # The gang around a job does not outlive any of its members.
+        request.again = self._request.again = self._has_restarted and lease.gang is None
         if self._lease is not None:
             self._lease.alias = None
             self.peer.send(messages.JobWaits(self.id))
         lease.job, lease.alias, lease.idle_limit = self, self.id, None
         self._lease, self._has_lease, self._has_begun = lease, True, False
         self._drained = asyncio.Event()
-        if (lack := self._lacks_workers()) and self._will_not_wait():
+        if (lack := self._lacks_workers()) and not waits_for_return(request.spec):
             return self._cannot_start(WorkerLostError(f"{lease.title} {lack}"))
         try:
             self._hub.service(InputService).when_ready(
@@ -379,7 +366,7 @@ class ScheduledJob(Receiver):
     def _spare_workers(self, lease: Lease) -> int:
         named = named_workers(self._request.spec)
         return self._reservations.room_to_grow(
-            lease, self._names.addresses(named) if named else None
+            lease, self._reservations.worker_names.addresses(named) if named else None
         )
 
     async def _keep_looking(self, lease: Lease, room: Room, patience: float) -> None:

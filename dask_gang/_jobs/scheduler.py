@@ -5,7 +5,6 @@ from __future__ import annotations
 from dask_gang._channel.messages import Problem, handles
 from dask_gang._channel.scheduler import Hub, Peer, Service
 from dask_gang._jobs import messages
-from dask_gang._jobs.names import WorkerNames
 from dask_gang._jobs.scheduled import ScheduledJob
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
@@ -16,12 +15,11 @@ class JobService(Service, LeaseObserver):
         super().__init__(hub)
         #: Those that have not ended, by id.
         self.jobs: dict[str, ScheduledJob] = {}
-        self._names = WorkerNames(hub)
         hub.service(LeaseService).observers.append(self)
 
     @handles(messages.SubmitJob)
     def _submit(self, request: messages.SubmitJob, peer: Peer) -> None:
-        job = ScheduledJob(self.hub, request, peer, self._names, on_end=self.jobs.pop)
+        job = ScheduledJob(self.hub, request, peer, on_end=self.jobs.pop)
         self.jobs[job.id] = job
         job.submit()
 
@@ -36,9 +34,6 @@ class JobService(Service, LeaseObserver):
 
     def describe_lease(self, lease: Lease) -> str:
         return lease.job.describe(lease) if isinstance(lease.job, ScheduledJob) else ""
-
-    def worker_changed(self, address: str) -> None:
-        self._names.note(address)
 
     # The end of its lease has told every job but those that are between two attempts.
 

@@ -13,7 +13,7 @@ from functools import cached_property
 
 from distributed import Client
 
-from dask_gang._errors import GangError, PreemptedError, WaitTimeoutError
+from dask_gang._errors import GangError, PreemptedError, WaitTimeoutError, WorkerLostError
 from dask_gang._gangs.client.lease import GangLease
 from dask_gang._hosting.actor import Actor
 from dask_gang._leases.messages import WatchWanted
@@ -75,6 +75,8 @@ class Placement:
         self._crashed = crashed
         self._requests: defaultdict[Shape, dict[TrialGang, asyncio.Task[None]]] = defaultdict(dict)
         self._held: set[TrialGang] = set()
+        #: Whether a request has been granted, so that the workers that they name did exist.
+        self._was_served = False
 
     @property
     def returning(self) -> bool:
@@ -159,17 +161,23 @@ class Placement:
         requests = self._requests[gang.shape]
         try:
             gang.lease.on_queued = gang.answered.set
-            await gang.lease.take()
+            await gang.lease.take(again=self._was_served)
         except Exception as error:
-            # It was granted and taken again at once, or has timed out behind our own trials.
-            asks_anew = isinstance(error, PreemptedError) or (
-                isinstance(error, WaitTimeoutError)
-                and any(g.shape == gang.shape for g in self._held)
+            # It was granted and taken again at once, a worker that it named may come back, or it
+            # has timed out behind our own trials.
+            asks_anew = (
+                isinstance(error, PreemptedError)
+                or (isinstance(error, WorkerLostError) and self._was_served)
+                or (
+                    isinstance(error, WaitTimeoutError)
+                    and any(g.shape == gang.shape for g in self._held)
+                )
             )
             if requests.pop(gang, None):
                 self._changed() if asks_anew else self._crashed(error)
         else:
             del requests[gang]
+            self._was_served = True
             self._held.add(gang)
             self.idle.append(gang)
             self._watch(gang)

@@ -3,7 +3,7 @@
 import dask
 import pytest
 import trainables
-from clusters import start_cluster, until
+from clusters import add_worker, remove_worker, start_cluster, until
 from distributed import Client, get_client
 from trainables import Bare, Walk, is_free, seeds, walk, walking
 
@@ -84,3 +84,21 @@ def test_a_gang_s_tasks_that_wait_for_tasks_leave_them_their_slots(client):
 
     with reserve(2):
         assert client.gather(client.map(parent, range(6))) == list(range(6))
+
+
+@pytest.mark.parametrize("named", [[0], [0, 1]])
+def test_trials_on_named_workers_outlast_the_loss_of_one(client, lab, threads, named):
+    gate = lab.gates["step", 0, 2]
+    runner = TrialRunner(Walk, metric="loss", max_steps=3, workers=named, max_failures=1)
+    trial = runner.add_trial({"seed": 0})
+    running = threads.submit(runner.run)
+    gate.wait()
+    (address,) = status().holders[0].names
+    (lost,) = (n for n in named if client.cluster.workers[n].address == address)
+    remove_worker(client, lost)
+    if named == [lost]:
+        until(lambda: [w.reason for w in status().waiters] == ["needs worker 0 to come back"])
+        add_worker(client, lost)
+    gate.open()
+    running.result()
+    assert (trial.status, trial.results, trial.failures) == ("TERMINATED", walk(0, 3), 1)

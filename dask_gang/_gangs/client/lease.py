@@ -30,10 +30,11 @@ class GangLease(ClientLease):
         self.preempted = False
         self._homes: Sequence[str] = ()
 
-    async def take(self, parts: Parts = _NO_DATA) -> Parts:
+    async def take(self, parts: Parts = _NO_DATA, again: bool = False) -> Parts:
         """Wait for the workers. Return ``parts`` with the member that gets each."""
         self.state = "starting"
-        await inputs.acquire(self, messages.Reserve(self.spec, parts.keys), parts.futures)
+        request = messages.Reserve(self.spec, parts.keys, again=again)
+        await inputs.acquire(self, request, parts.futures)
         self.channel.use(SUBMISSIONS)
         GANGS[self.id] = self
         return replace(parts, homes=tuple(self._homes))

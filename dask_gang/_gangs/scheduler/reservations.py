@@ -18,6 +18,7 @@ from dask_gang._gangs.placement import ByHost
 from dask_gang._gangs.scheduler import candidates, sharing
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
 from dask_gang._gangs.scheduler.inputs import InputService
+from dask_gang._gangs.scheduler.names import WorkerNames, waits_for_return
 from dask_gang._gangs.scheduler.resources import ResourceService
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.messages import Warn
@@ -73,6 +74,7 @@ class ReservationService(Service, LeaseObserver):
         self._groups: dict[Hashable, _Group] = {}
         self._waiters: dict[Lease, _Waiter] = {}
         self._resources = hub.service(ResourceService)
+        self.worker_names = WorkerNames(hub)
         self._idle_timeout = settings.IDLE_TIMEOUT.get()
         self._leases.observers.append(self)
 
@@ -90,7 +92,15 @@ class ReservationService(Service, LeaseObserver):
     def _reserve(self, request: Reserve, peer: Peer) -> None:
         lease = self.new_gang(request, peer)
         queue = partial(self.queue, lease, request)
-        self.hub.service(InputService).when_ready(lease, request, queue, request.keys)
+        lacks = partial(self.lacks_workers, request, lease.count)
+        if not waits_for_return(request.spec) and (lack := lacks()):
+            raise InfeasibleError(f"{lease.title} {lack}")
+        self.hub.service(InputService).when_ready(lease, request, queue, request.keys, lacks)
+
+    def lacks_workers(self, request: Reserve, count: int) -> str:
+        """Which of the workers that it has named have to come back before it can be queued."""
+        named = named_workers(request.spec) if request.again else ()
+        return self.worker_names.shortfall(named, count) if named else ""
 
     def new_gang(self, request: Reserve, peer: Peer) -> Lease:
         """The lease for a request. Nothing changes until it is deferred or queued."""
@@ -122,7 +132,7 @@ class ReservationService(Service, LeaseObserver):
         partitions = candidates.count_partitions(self.scheduler, request.parts)
         placement = ByHost(spec["strategy"], partitions, is_crowded)
         size = spec["size"] or (_EVERY_WORKER if spec["min_size"] and not spec["workers"] else None)
-        names = self._names(spec, size, placement, outer)
+        names = self._names(spec, size, placement, outer, request.again)
         most = size or len(names or ()) or 1
         count = min(spec["min_size"] or most, most)
         if names is not None:
@@ -153,11 +163,16 @@ class ReservationService(Service, LeaseObserver):
         return candidates.offering(self.scheduler, addresses, spec["resources"] or {}, spec["uses"])
 
     def _names(
-        self, spec: GangSpec, size: int | None, placement: ByHost, outer: Lease | None
+        self, spec: GangSpec, size: int | None, placement: ByHost, outer: Lease | None, again: bool
     ) -> list[str] | None:
         """The workers that it asks for or chooses from. None stands for any."""
         if named := named_workers(spec):
-            names = candidates.resolve(self.scheduler, named)
+            find = (
+                self.worker_names.addresses
+                if again
+                else partial(candidates.resolve, self.scheduler)
+            )
+            names = find(named)
             if size is not None and (spec["min_size"] or size) > len(names):
                 raise ValueError(f"size is {size}, but workers has only {len(names)} distinct ones")
             return names
@@ -274,6 +289,7 @@ class ReservationService(Service, LeaseObserver):
         return f"{self.hub.describe_worker(address)} is {why}"
 
     def worker_changed(self, address: str) -> None:
+        self.worker_names.note(address)
         self._recheck(address)
 
     def quarantine_changed(self, address: str) -> None:

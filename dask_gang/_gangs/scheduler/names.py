@@ -1,4 +1,4 @@
-"""Finds the workers that a job has named, also after they have left and come back."""
+"""Finds the workers that a request has named, also after they have left and come back."""
 
 from __future__ import annotations
 
@@ -7,9 +7,16 @@ from contextlib import suppress
 
 from dask_gang._channel.scheduler import Hub
 from dask_gang._gangs.scheduler import candidates
+from dask_gang._spec import GangSpec, named_workers
 from dask_gang._text import listing
 
 _REMEMBERED = 100_000
+
+
+def waits_for_return(spec: GangSpec) -> bool:
+    """Nothing says that an address will ever be used again, so that wait needs a limit."""
+    by_address = all(":" in str(worker) for worker in named_workers(spec))
+    return not (spec["fail_fast"] or spec["timeout"] == 0 or (by_address and not spec["timeout"]))
 
 
 class WorkerNames:
