@@ -42,6 +42,7 @@ from dask_gang.sklearn._watching import WatchingPolicy
 from dask_gang.trials import OptunaSearch, Trial, TrialRunner
 from dask_gang.trials._search import Search, check_search
 from dask_gang.trials._storage.journal import ExperimentExistsError
+from dask_gang.trials._trial import TrialState
 
 #: The search sets these arguments of the runner itself.
 _FIXED = {"trainable", "metric", "mode", "max_steps", "workers_per_trial", "keep_best"}
@@ -304,7 +305,7 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         if callable(self.refit):
             self.best_index_ = self._select_best_index(self.refit, main_score, results)
         elif self.refit or not self.multimetric_:
-            is_feasible = [trials[first]._is_feasible for first in latest]
+            is_feasible = [TrialState.of(trials[first]).is_feasible for first in latest]
             if not (eligible := [n for n in whole if is_feasible[n]]):
                 raise ValueError(
                     "no candidate that meets the constraints got through all its folds"

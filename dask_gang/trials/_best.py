@@ -8,15 +8,15 @@ from heapq import nsmallest
 from typing import Any
 
 from dask_gang.trials._states import ERROR
-from dask_gang.trials._trial import Settings, Trial, Verdict
+from dask_gang.trials._trial import Settings, TrialState, Verdict
 
 Standing = tuple[float, int]
 
 
-def standing(trial: Trial, result: Mapping[str, Any], verdict: Verdict) -> Standing | None:
+def standing(trial: TrialState, result: Mapping[str, Any], verdict: Verdict) -> Standing | None:
     """Where a trial ranks with this last result, lowest first. None if it cannot be the best."""
-    settings = trial._settings
-    if trial.status is ERROR or not trial._is_feasible:
+    settings = trial.settings
+    if trial.status is ERROR or not trial.is_feasible:
         return None
     if settings.best_of == "finished" and verdict != "done":
         return None
@@ -24,10 +24,10 @@ def standing(trial: Trial, result: Mapping[str, Any], verdict: Verdict) -> Stand
     return None if math.isnan(cost) else (cost, trial.id)
 
 
-def ranked(trials: Iterable[Trial], most: int) -> list[Trial]:
+def ranked(trials: Iterable[TrialState], most: int) -> list[TrialState]:
     """The best trials by their last result."""
-    scored = (t for t in trials if t.results and not t._has_just_inherited)
-    entries = ((standing(t, t.results[-1], t._verdict), t) for t in scored)
+    scored = (t for t in trials if t.results and not t.has_just_inherited)
+    entries = ((standing(t, t.results[-1], t.verdict), t) for t in scored)
     best = nsmallest(most, (e for e in entries if e[0] is not None), key=lambda e: e[0] or ())
     return [trial for _, trial in best]
 
@@ -37,9 +37,9 @@ class Podium:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._trials: list[Trial] = []
+        self._trials: list[TrialState] = []
 
-    def has_room_for(self, trial: Trial, result: Mapping[str, Any], verdict: Verdict) -> bool:
+    def has_room_for(self, trial: TrialState, result: Mapping[str, Any], verdict: Verdict) -> bool:
         """Whether the trial would get a place if it ended with this result."""
         if not self._settings.keep_best or (place := standing(trial, result, verdict)) is None:
             return False
@@ -48,12 +48,12 @@ class Podium:
         last = self._trials[-1]
         return place < (self._settings.cost(last.results[-1]), last.id)
 
-    def enter(self, trial: Trial) -> list[Trial]:
+    def enter(self, trial: TrialState) -> list[TrialState]:
         """Return the trials that are left without a place, which may be this one."""
         entrants = [*self._trials, trial]
         self._trials = ranked(entrants, self._settings.keep_best)
         return [entrant for entrant in entrants if entrant not in self._trials]
 
-    def withdraw(self, trial: Trial) -> None:
+    def withdraw(self, trial: TrialState) -> None:
         if trial in self._trials:
             self._trials.remove(trial)

@@ -24,7 +24,7 @@ from dask_gang.trials._policies import CheckedPolicy, Decision, Inherit
 from dask_gang.trials._search import Search, SearchReader
 from dask_gang.trials._states import PAUSED, PENDING, SCHEDULED
 from dask_gang.trials._trainable import Objective
-from dask_gang.trials._trial import Shape, Trial
+from dask_gang.trials._trial import Shape, TrialState
 
 #: A step under way gets this many seconds to end when the runner is interrupted or closed.
 #: `start` waits as long for the workers of trials that were paused or stopped.
@@ -82,8 +82,8 @@ class Engine:
         finally:
             self._executor.free_runs -= 1
 
-    async def start(self, trial: Trial) -> None:
-        if trial.status is PAUSED and trial._over:
+    async def start(self, trial: TrialState) -> None:
+        if trial.status is PAUSED and trial.is_over:
             await self.stop(trial)
         elif trial.status is PAUSED and trial in self._executor.runs:
             self.experiment.move(trial, "place")
@@ -93,10 +93,10 @@ class Engine:
                 await self._start_now(trial, since)
         self.changed()
 
-    async def pause(self, trial: Trial) -> None:
+    async def pause(self, trial: TrialState) -> None:
         self._executor.pause(trial)
 
-    async def stop(self, trial: Trial) -> None:
+    async def stop(self, trial: TrialState) -> None:
         self._executor.stop(trial, settings.DRAIN_GRACE.get())
 
     async def close(self) -> None:
@@ -218,7 +218,7 @@ class Engine:
     def _cut(self) -> bool:
         """Stop all trials but those that the user has paused. Return whether there were any."""
         waiting = (t for s in (PENDING, SCHEDULED, PAUSED) for t in self.experiment.queue(s))
-        trials = {t: None for t in (*self._executor.runs, *waiting) if not t._held}
+        trials = {t: None for t in (*self._executor.runs, *waiting) if not t.held}
         for trial in trials:
             self._executor.stop(trial, _SHORT_WAIT, cut=True)
         if trials:
@@ -248,7 +248,7 @@ class Engine:
         paused = experiment.queue(PAUSED)
         if not paused or not self.search.exhausted or experiment.next_up(1):
             return False
-        decisions: dict[Trial, Decision | Inherit]
+        decisions: dict[TrialState, Decision | Inherit]
         if not self.policy.chooses:
             decisions = {trial: Decision.CONTINUE for trial in paused if trial not in runs}
         else:
@@ -256,7 +256,7 @@ class Engine:
         # No parent goes on before all heirs are on record, so a crash here changes no outcome.
         for trial, decision in decisions.items():
             if isinstance(decision, Inherit):
-                experiment.inherit(trial, *decision)
+                experiment.inherit(trial, TrialState.of(decision.parent), decision.config)
         for trial, decision in decisions.items():
             experiment.move(trial, "stop" if decision is Decision.STOP else "start")
         return bool(decisions)
@@ -265,12 +265,12 @@ class Engine:
         """Start the first waiting trial that an idle gang fits. Return whether there was one."""
         if shapes := {gang.shape for gang in self._placement.idle}:
             for trial in self.experiment.next_up(self._room()):
-                if trial._shape in shapes:
+                if trial.shape in shapes:
                     self._executor.start(trial)
                     return True
         return False
 
-    async def _start_now(self, trial: Trial, since: int) -> None:
+    async def _start_now(self, trial: TrialState, since: int) -> None:
         """Start a SCHEDULED trial if workers are free, or if ours are just coming free."""
         clock = asyncio.get_running_loop().time
         deadline = clock() + _SHORT_WAIT
@@ -299,7 +299,7 @@ class Engine:
     def _release_surplus(self) -> Counter[Shape]:
         """Give up what we do not need or somebody else does. Return the gangs still to be had."""
         waiting = [] if self._suspended else self.experiment.next_up(self._room())
-        wanted = Counter(trial._shape for trial in waiting)
+        wanted = Counter(trial.shape for trial in waiting)
         # A request whose trial has just started keeps its place in line for the search's next.
         if self._suspended or not (self._callers and self.search.asking):
             self._placement.withdraw(keep=wanted)

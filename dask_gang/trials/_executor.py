@@ -30,7 +30,7 @@ from dask_gang.trials._policies import CheckedPolicy
 from dask_gang.trials._states import PAUSED, RUNNING
 from dask_gang.trials._storage.values import UnstorableValue
 from dask_gang.trials._trainable import Objective, defines, lacks_checkpoints, name_of
-from dask_gang.trials._trial import Trial, Verdict
+from dask_gang.trials._trial import TrialState, Verdict
 
 T = TypeVar("T")
 
@@ -55,7 +55,7 @@ _LONGEST_BURST = 100
 class Stint:
     """A trial's time on one gang. It has a call under way, or else an outcome in the inbox."""
 
-    trial: Trial
+    trial: TrialState
     gang: TrialGang
     #: The number of steps that the trainable has behind it.
     steps: int
@@ -77,8 +77,8 @@ class Executor:
         crashed: Callable[[BaseException], None],
     ) -> None:
         self.placement = Placement(name_of(trainable), experiment, changed, crashed)
-        self.runs: dict[Trial, Stint] = {}
-        self.inbox: dict[Trial, Outcome] = {}
+        self.runs: dict[TrialState, Stint] = {}
+        self.inbox: dict[TrialState, Outcome] = {}
         #: This counts the pauses, stops and outcomes that were handled outside a step.
         self.handled = 0
         #: The number of calls of the runner's `run` that are under way.
@@ -96,28 +96,28 @@ class Executor:
     def pausing(self) -> bool:
         return any(trial.status is PAUSED for trial in self.runs)
 
-    def start(self, trial: Trial) -> None:
+    def start(self, trial: TrialState) -> None:
         """Set a trial up on an idle gang, from its checkpoint if it has one."""
         self._experiment.move(trial, "place")
-        gang = self.placement.take(trial._shape)
-        life = JobLife(self._experiment.retries_left(trial), self._false_starts)
+        gang = self.placement.take(trial.shape)
+        life = JobLife(trial.retries_left, self._false_starts)
         for event in (JobEvent.SUBMIT, JobEvent.READY, JobEvent.GRANT):  # The placement's part.
             life.handle(event)
         reports = StepInbox(gang.lease.channel, partial(self._read_checkpoint, trial))
-        run = self.runs[trial] = Stint(trial, gang, trial._saved_steps, life, reports)
+        run = self.runs[trial] = Stint(trial, gang, trial.saved_steps, life, reports)
         self._call(run, self._begin(run))
 
-    def pause(self, trial: Trial) -> None:
+    def pause(self, trial: TrialState) -> None:
         self._experiment.move(trial, "pause", held=True)
         self._handle_outside_step(trial)
 
-    def stop(self, trial: Trial, timeout: float | None, *, cut: bool = False) -> None:
+    def stop(self, trial: TrialState, timeout: float | None, *, cut: bool = False) -> None:
         self._experiment.move(trial, "stop", cut=cut)
         if trial in self.runs:
             self.leave(trial, timeout)
         self._handle_outside_step(trial)
 
-    def leave(self, trial: Trial, timeout: float | None = None) -> None:
+    def leave(self, trial: TrialState, timeout: float | None = None) -> None:
         """Take a trial off its gang, and drop whatever it has yet to report."""
         run, outcome = self.runs.pop(trial), self.inbox.pop(trial, None)
         gang = run.gang
@@ -128,7 +128,7 @@ class Executor:
         else:
             self.placement.put_back(gang, timeout)
 
-    def handle(self, trial: Trial) -> None:
+    def handle(self, trial: TrialState) -> None:
         """Act on a trial's outcome in the inbox, and make its next call."""
         run, outcome = self.runs[trial], self.inbox.pop(trial)
         try:
@@ -145,8 +145,8 @@ class Executor:
         is_preempted = run.gang.lease.preempted
         is_leaving = trial.status is PAUSED or (is_preempted and self._can_resume)
         is_due = is_leaving or (every is not None and run.steps % every == 0)
-        is_due = is_due and self._can_save and run.steps > trial._saved_steps and not trial._over
-        stops = at_checkpoint(preempted=is_preempted) if run.steps == trial._saved_steps else None
+        is_due = is_due and self._can_save and run.steps > trial.saved_steps and not trial.is_over
+        stops = at_checkpoint(preempted=is_preempted) if run.steps == trial.saved_steps else None
         if run.unsaved is not None or is_due:
             self._call(run, self._ask(run, "save"))
         elif trial.status is not RUNNING:
@@ -178,7 +178,7 @@ class Executor:
             experiment.add_return(trial, run.steps)
         return outcome.error
 
-    def _needs_state(self, trial: Trial, result: dict[str, Any], verdict: Verdict) -> bool:
+    def _needs_state(self, trial: TrialState, result: dict[str, Any], verdict: Verdict) -> bool:
         """Whether the trial may be preempted after this result, or end with it as one of the best.
 
         Preemption and the time budget come in the middle of a step, when it is too late to save.
@@ -210,7 +210,7 @@ class Executor:
         if isinstance(outcome, Steps) and outcome.checkpoint is not None:
             self._experiment.checkpoints.discard(outcome.checkpoint)
 
-    def _handle_outside_step(self, trial: Trial) -> None:
+    def _handle_outside_step(self, trial: TrialState) -> None:
         try:
             if trial in self.inbox:
                 self.handle(trial)
@@ -290,7 +290,7 @@ class Executor:
             run.life.handle(JobEvent.BEGIN)
             self._false_starts = 0
         start = Start(
-            trial.id, trial.config, trial._checkpoint is not None, run.reports.id, lease.id
+            trial.id, trial.config, trial.checkpoint is not None, run.reports.id, lease.id
         )
         return await self._ask(run, "begin", self._burst(run), *start)
 
@@ -313,8 +313,8 @@ class Executor:
             return Steps(results, None, returned)
         return Steps(results, await self._write(run, run.steps + len(results), state), returned)
 
-    async def _read_checkpoint(self, trial: Trial) -> bytes | None:
-        checkpoint = trial._checkpoint
+    async def _read_checkpoint(self, trial: TrialState) -> bytes | None:
+        checkpoint = trial.checkpoint
         return None if checkpoint is None else await self._experiment.checkpoints.read(checkpoint)
 
     async def _write(self, run: Stint, step: int, state: bytes | memoryview) -> Checkpoint | None:

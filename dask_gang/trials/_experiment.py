@@ -36,7 +36,6 @@ from dask_gang.trials._records import (
 )
 from dask_gang.trials._snapshots import snapshot
 from dask_gang.trials._states import (
-    ERROR,
     FINAL,
     PAUSED,
     PENDING,
@@ -48,7 +47,7 @@ from dask_gang.trials._states import (
     after,
 )
 from dask_gang.trials._storage.journal import Journal, JournalError
-from dask_gang.trials._trial import CONFIGURATION, Inheritance, Origin, Shape, Trial, Verdict
+from dask_gang.trials._trial import CONFIGURATION, Origin, Shape, TrialState, Verdict
 
 logger = logging.getLogger("dask_gang")
 
@@ -65,9 +64,9 @@ class Experiment:
         self.journal = journal
         self.checkpoints = Checkpoints(None if journal is None else journal.path)
         #: This is called with each trial that has just ended.
-        self.on_end: Callable[[Trial], None] = lambda trial: None
+        self.on_end: Callable[[TrialState], None] = lambda trial: None
         # The queues are OrderedDicts, because a plain dict gets slow when emptied from the front.
-        self._queues: dict[TrialStatus, OrderedDict[Trial, None]] = {
+        self._queues: dict[TrialStatus, OrderedDict[TrialState, None]] = {
             status: OrderedDict() for status in (PENDING, SCHEDULED, PAUSED)
         }
         self._queued_shapes: Counter[Shape] = Counter()
@@ -90,7 +89,7 @@ class Experiment:
             self.journal.hold()
             if not self._has_tidied:
                 self._has_tidied = True
-                self.checkpoints.keep_only(t._checkpoint for t in self.trials if t._checkpoint)
+                self.checkpoints.keep_only(t.checkpoint for t in self.trials if t.checkpoint)
 
     def check_files(self) -> None:
         """Raise if the journal has been replaced or deleted since the last record."""
@@ -122,12 +121,12 @@ class Experiment:
         self.spent += seconds
         self._write(Spent(self.spent))
 
-    def queue(self, status: TrialStatus) -> Mapping[Trial, None]:
+    def queue(self, status: TrialStatus) -> Mapping[TrialState, None]:
         """The trials that wait in a status, oldest first, but none that the user has paused."""
         self._enqueue_new()
         return self._queues[status]
 
-    def next_up(self, most: int) -> list[Trial]:
+    def next_up(self, most: int) -> list[TrialState]:
         """The trials that may start now, in order."""
         return list(islice(self.queue(SCHEDULED) or self.queue(PENDING), most))
 
@@ -135,11 +134,11 @@ class Experiment:
         self._enqueue_new()
         return self._queued_shapes[shape] > 0
 
-    def add(self, config: object, shape: Shape, origin: Origin | None = None) -> Trial:
+    def add(self, config: object, shape: Shape, origin: Origin | None = None) -> TrialState:
         copy = _checked_copy(config)
         with self._adding:
-            trial = Trial(len(self.trials), copy, shape, self.settings, origin)
-            trial._journal = None if self.journal is None else self.journal.path
+            trial = TrialState(len(self.trials), copy, shape, self.settings, origin)
+            trial.journal = None if self.journal is None else self.journal.path
             self._write(Added(trial.id, copy, origin, shape.workers, dict(shape.resources)))
             self.trials.append(trial)  # This is the only change, so Ctrl-C cannot leave half of it.
         return trial
@@ -152,25 +151,14 @@ class Experiment:
             self.notice(
                 "time", "The time budget is used up, so no trial runs without a larger one."
             )
-
-        def goes_on(trial: Trial) -> bool:
-            if CONFIGURATION in trial._lacks or trial.status not in FINAL:
-                return False
-            if trial.status is ERROR:
-                return retry_errors
-            if trial._verdict != "done":
-                return trial._is_cut
-            has_ended_itself = trial._has_returned or trial.results[-1].get("done")
-            return not has_ended_itself and len(trial.results) < (new.max_steps or 0)
-
-        reopened = [trial for trial in self.trials if has_time and goes_on(trial)]
+        reopened = [t for t in self.trials if has_time and t.goes_on(new.max_steps, retry_errors)]
         if not reopened and all(getattr(old, name) == getattr(new, name) for name in limits):
             return
-        has_checkpoint = {trial.id: trial._checkpoint is not None for trial in reopened}
+        has_checkpoint = {trial.id: trial.checkpoint is not None for trial in reopened}
         self._write(Extended(new.max_steps, new.num_trials, new.time_budget, has_checkpoint))
         vars(old).update(vars(new))  # Trials and policies know their experiment by this object.
         if afresh := [
-            t.id for t in reopened if t.status is TERMINATED and t.results and not t._checkpoint
+            t.id for t in reopened if t.status is TERMINATED and t.results and not t.checkpoint
         ]:
             self.notice(
                 "afresh",
@@ -178,18 +166,21 @@ class Experiment:
             )
         for trial in reopened:
             self.podium.withdraw(trial)
-            self._set(trial, trial._reopen())
+            trial.reopen()
+            self._moved(trial)
         self.interrupt()
 
-    def move(self, trial: Trial, event: Event, *, held: bool = False, cut: bool = False) -> None:
+    def move(
+        self, trial: TrialState, event: Event, *, held: bool = False, cut: bool = False
+    ) -> None:
         status = after(event, trial.status, trial.id)
         if status is not trial.status:
             self._write(Moved(trial.id, status.value, held, cut))
-            trial._note_move(status, cut)
-            self._set(trial, status, held)
+            trial.move(status, held, cut)
+            self._moved(trial)
 
     def decide(
-        self, trial: Trial, step: int, result: dict[str, Any], policy: CheckedPolicy
+        self, trial: TrialState, step: int, result: dict[str, Any], policy: CheckedPolicy
     ) -> Verdict:
         """What the result of a step calls for. The trial stays as it is until `add_result`."""
         if flaw := self.settings.flaw(result):
@@ -209,7 +200,7 @@ class Experiment:
 
     def add_result(
         self,
-        trial: Trial,
+        trial: TrialState,
         step: int,
         result: dict[str, Any],
         verdict: Verdict,
@@ -218,56 +209,50 @@ class Experiment:
         """Keep the result of a step with its state, and pause or end the trial if that is due."""
         stored = None if checkpoint is None else store_checkpoint(checkpoint)
         self._write(Stepped(trial.id, step, result, verdict, stored))
-        trial._note_result(step, result, verdict)
+        trial.add_result(step, result, verdict)
         if checkpoint is not None:
             self._replace_checkpoint(trial, checkpoint)
         # A trial that the user has paused meanwhile stays paused, whatever the verdict.
         if trial.status is RUNNING and verdict != "continue":
-            self.move(trial, "stop" if trial._over else "pause")
+            self.move(trial, "stop" if trial.is_over else "pause")
 
-    def add_return(self, trial: Trial, step: int) -> None:
+    def add_return(self, trial: TrialState, step: int) -> None:
         """The trial's function has returned, after this many steps."""
         self._write(Returned(trial.id, step))
-        trial.results[step:], trial._verdict, trial._has_returned = [], "done", True
+        trial.add_return(step)
         if trial.status is RUNNING:
             self.move(trial, "stop")
 
-    def add_judgement(self, trial: Trial, is_feasible: bool) -> None:
+    def add_judgement(self, trial: TrialState, is_feasible: bool) -> None:
         """Optuna has been told of the trial's end, and so its constraints are known."""
-        if not trial._is_judged:
+        if not trial.is_judged:
             self._write(Judged(trial.id, is_feasible))
-            trial._is_feasible, trial._is_judged = is_feasible, True
+            trial.judge(is_feasible)
             self._keep_if_best(trial)
 
-    def inherit(self, trial: Trial, parent: Trial, config: object) -> None:
+    def inherit(self, trial: TrialState, parent: TrialState, config: object) -> None:
         """Give a paused trial the checkpoint of another, and a new configuration."""
-        copy, checkpoint = _checked_copy(config), parent._checkpoint
+        copy, checkpoint = _checked_copy(config), parent.checkpoint
         assert checkpoint is not None
         self._write(Inherited(trial.id, parent.id, copy, store_checkpoint(checkpoint)))
-        trial.config = copy
-        trial.lineage += (Inheritance(len(trial.results), parent.id, snapshot(copy)),)
+        trial.inherit(parent.id, copy)
         self._replace_checkpoint(trial, checkpoint)
 
-    def retries_left(self, trial: Trial) -> int:
-        return self.settings.max_failures - (trial.failures - trial._forgiven)
-
-    def add_checkpoint(self, trial: Trial, checkpoint: Checkpoint) -> None:
+    def add_checkpoint(self, trial: TrialState, checkpoint: Checkpoint) -> None:
         self._write(Saved(trial.id, checkpoint.step, checkpoint.file, checkpoint.checksum))
         self._replace_checkpoint(trial, checkpoint)
 
-    def add_failure(self, trial: Trial, error: BaseException, *, is_last: bool) -> None:
+    def add_failure(self, trial: TrialState, error: BaseException, *, is_last: bool) -> None:
         """Count a failure, which ends the trial or sends it back to its checkpoint."""
         if is_last:
             status, outcome = after("fail", trial.status, trial.id), "failed"
         else:
-            status = PAUSED if trial._held else after("restart", trial.status, trial.id)
-            outcome = f"failed, and restarts at step {trial._saved_steps + 1}"
+            status = PAUSED if trial.held else after("restart", trial.status, trial.id)
+            outcome = f"failed, and restarts at step {trial.saved_steps + 1}"
         if self.journal is not None:
             self._write(Failed(trial.id, status.value, store_error(error)))
-        trial.failures += 1
-        if status is ERROR:
-            trial.error = error
-        self._set(trial, status, held=status is PAUSED)
+        trial.add_failure(status, error if is_last else None)
+        self._moved(trial)
         text = payload.describe_error(error)
         self.notice(f"{status} {text}", f"Trial {trial.id} {outcome}: {text}")
 
@@ -276,18 +261,14 @@ class Experiment:
         for trial in [*(t for t in self.trials if t.status is RUNNING), *self.queue(PAUSED)]:
             self.send_back(trial)
 
-    def send_back(self, trial: Trial) -> None:
+    def send_back(self, trial: TrialState) -> None:
         """Have a trial that has lost its workers go on from its checkpoint, at no cost.
 
         It writes nothing, because restoring a journal ends with the same step. A record would
         also read as the policy's leave to go on, which a pause that was not saved has yet to get.
         """
-        if trial._held:
-            return
-        if trial._over:
-            self._set(trial, after("stop", trial.status, trial.id))
-        elif trial.status is RUNNING or trial._saved_steps < len(trial.results):
-            self._set(trial, after("restart", trial.status, trial.id))
+        if trial.send_back():
+            self._moved(trial)
 
     def notice(self, topic: str, text: str) -> None:
         """Tell the user, unless they have heard about ``topic`` already."""
@@ -299,14 +280,15 @@ class Experiment:
         if self.journal is not None:
             self.journal.append(record.as_dict())
 
-    def _set(self, trial: Trial, status: TrialStatus, held: bool = False) -> None:
+    def _moved(self, trial: TrialState) -> None:
+        """Put a trial whose status has changed into its queue, or see to its end."""
         self._enqueue_new()
-        if trial in self._queues.get(trial.status, ()):
-            del self._queues[trial.status][trial]
-            self._queued_shapes[trial._shape] -= 1
-        trial._status, trial._held = status, held
+        for queue in self._queues.values():
+            if trial in queue:
+                del queue[trial]
+                self._queued_shapes[trial.shape] -= 1
         self._enqueue(trial)
-        if status in FINAL:
+        if trial.status in FINAL:
             self._keep_if_best(trial)
             self.on_end(trial)
 
@@ -315,13 +297,13 @@ class Experiment:
             self._enqueue(self.trials[self._first_new])
             self._first_new += 1
 
-    def _enqueue(self, trial: Trial) -> None:
-        if trial.status in self._queues and not trial._held:
+    def _enqueue(self, trial: TrialState) -> None:
+        if trial.status in self._queues and not trial.held:
             self._queues[trial.status][trial] = None
-            self._queued_shapes[trial._shape] += 1
+            self._queued_shapes[trial.shape] += 1
 
-    def _replace_checkpoint(self, trial: Trial, checkpoint: Checkpoint | None) -> None:
-        old, trial._checkpoint = trial._checkpoint, checkpoint
+    def _replace_checkpoint(self, trial: TrialState, checkpoint: Checkpoint | None) -> None:
+        old, trial.checkpoint = trial.checkpoint, checkpoint
         if checkpoint is not None and checkpoint.file:
             self._users[checkpoint.file] += 1
         if old is not None and old.file:
@@ -331,62 +313,62 @@ class Experiment:
                 if not self._is_opening:
                     self.checkpoints.discard(old)
 
-    def _keep_if_best(self, trial: Trial) -> None:
+    def _keep_if_best(self, trial: TrialState) -> None:
         """Drop the checkpoint of a trial that has ended, or that of the one that it displaces."""
-        if trial._checkpoint is None:
+        if trial.checkpoint is None:
             return
         if not self._is_last_state(trial):
             losers = [trial]
         else:
             # One that turns out to be infeasible must not have displaced the best by then.
-            losers = self.podium.enter(trial) if trial._is_judged else []
+            losers = self.podium.enter(trial) if trial.is_judged else []
         for loser in losers:
-            if not loser._is_cut:  # It goes on from there if it is given more time.
+            if not loser.is_cut:  # It goes on from there if it is given more time.
                 self._replace_checkpoint(loser, None)
 
-    def _is_last_state(self, trial: Trial) -> bool:
+    def _is_last_state(self, trial: TrialState) -> bool:
         """A function chooses when to give a state, but that of a class must be of its last step."""
-        if trial._has_just_inherited:
+        if trial.has_just_inherited:
             return False
-        return self._of_function or trial._saved_steps == len(trial.results)
+        return self._of_function or trial.saved_steps == len(trial.results)
 
     def _open(self) -> None:
         """Settle the trials that came from a journal."""
         best = ranked(self.trials, self.settings.keep_best)
         for trial in self.trials:
-            trial._journal = None if self.journal is None else self.journal.path
+            trial.journal = None if self.journal is None else self.journal.path
             self._verify_checkpoint(trial, trial in best)
-            if trial._checkpoint is not None:
-                self._users[trial._checkpoint.file] += 1
+            if trial.checkpoint is not None:
+                self._users[trial.checkpoint.file] += 1
             if trial.status in FINAL:
                 self._keep_if_best(trial)
             self._set_aside_if_unloadable(trial)
         self.interrupt()
 
-    def _verify_checkpoint(self, trial: Trial, is_best: bool) -> None:
+    def _verify_checkpoint(self, trial: TrialState, is_best: bool) -> None:
         """Forget the checkpoint of a restored trial if it has been deleted, or is damaged."""
-        if (checkpoint := trial._checkpoint) is None:
+        if (checkpoint := trial.checkpoint) is None:
             return
-        if trial._over or (trial.status in FINAL and not trial._is_cut):
+        if trial.is_over or (trial.status in FINAL and not trial.is_cut):
             # No record says whose checkpoint was dropped. A model is read only when it is used.
             if not self.checkpoints.has(checkpoint):
-                if is_best and trial._over and self._is_last_state(trial):
+                if is_best and trial.is_over and self._is_last_state(trial):
                     text = f"The checkpoint {checkpoint.file} of trial {trial.id} is missing."
                     self.notice(text, text)
-                trial._checkpoint = None
+                trial.checkpoint = None
             return
         try:
             self.checkpoints.read_file(checkpoint)
         except GangError as error:
             self.notice(str(error), f"Trial {trial.id} restarts at step 1: {error}")
-            trial._checkpoint = None
+            trial.checkpoint = None
 
-    def _set_aside_if_unloadable(self, trial: Trial) -> None:
+    def _set_aside_if_unloadable(self, trial: TrialState) -> None:
         """Nothing is written, so the trial goes on wherever its configuration can be loaded."""
-        for part, lack in trial._lacks.items():
+        for part, lack in trial.lacks.items():
             text = f"In the journal, {part} of trial {trial.id} holds {lack}."
             if part == CONFIGURATION and trial.status not in FINAL:
-                trial._status, trial._is_set_aside, trial.error = ERROR, True, JournalError(text)
+                trial.set_aside(JournalError(text))
                 text += " The trial cannot run here, and the journal keeps it as it was."
             self.notice(f"{part} {lack}", text)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from dask_gang.trials._extras import require
 from dask_gang.trials._optuna_study import Study, is_feasible
 from dask_gang.trials._states import ERROR, FINAL
-from dask_gang.trials._trial import Origin, Settings, Trial
+from dask_gang.trials._trial import Origin, Settings, TrialState
 
 if TYPE_CHECKING:
     import optuna
@@ -57,27 +57,26 @@ class OptunaSearch:
     def __repr__(self) -> str:
         return f"<OptunaSearch of the study {self.study.study_name!r}>"
 
-    def _check(self, settings: Settings, policy_waits_for_all: bool) -> None:
-        direction = self.study.direction.name.lower()
-        if not direction.startswith(settings.mode):
-            raise ValueError(
-                f"mode is {settings.mode!r}, but the study is to {direction}. "
-                f"Use optuna.create_study(direction='{settings.mode}imize')."
-            )
-        if settings.num_trials is None and policy_waits_for_all:
-            raise ValueError("the policy waits for all trials, so an OptunaSearch needs num_trials")
-        if settings.num_trials is None and settings.time_budget is None:
-            raise ValueError(
-                "an OptunaSearch may never run out, so it needs num_trials or time_budget"
-            )
+
+def check_study(search: OptunaSearch, settings: Settings, policy_waits_for_all: bool) -> None:
+    direction = search.study.direction.name.lower()
+    if not direction.startswith(settings.mode):
+        raise ValueError(
+            f"mode is {settings.mode!r}, but the study is to {direction}. "
+            f"Use optuna.create_study(direction='{settings.mode}imize')."
+        )
+    if settings.num_trials is None and policy_waits_for_all:
+        raise ValueError("the policy waits for all trials, so an OptunaSearch needs num_trials")
+    if settings.num_trials is None and settings.time_budget is None:
+        raise ValueError("an OptunaSearch may never run out, so it needs num_trials or time_budget")
 
 
 class OptunaSource:
     """One runner's use of an `OptunaSearch`. Its methods are called in order, on one thread."""
 
-    def __init__(self, search: OptunaSearch, experiment: str, earlier: list[Trial]) -> None:
+    def __init__(self, search: OptunaSearch, experiment: str, earlier: list[TrialState]) -> None:
         #: The ended trials that the study has heard of, each with whether it is feasible.
-        self.judged: deque[tuple[Trial, bool]] = deque()
+        self.judged: deque[tuple[TrialState, bool]] = deque()
         self._states = require("optuna", "OptunaSearch").trial.TrialState
         self._raw = search.study
         self._study = Study(search.study, search.space)
@@ -92,13 +91,13 @@ class OptunaSource:
 
     def catch_up(self) -> None:
         """Bring the study into line with the trials that were drawn before a restore."""
-        ours = {_key_of(trial): trial for trial in self._earlier if trial._origin}
+        ours = {_key_of(trial): trial for trial in self._earlier if trial.origin}
         known = self._known()
         # Unfinished trials are added too, and in order, so that the sampler does not repeat them.
         for number, (key, trial) in enumerate(ours.items()):
-            if key not in known and trial._origin:
-                self._study.add(trial._origin, {_KEY: key}, number)
-        journalled = {trial._origin["key"] for trial in ours.values() if trial._origin}
+            if key not in known and trial.origin:
+                self._study.add(trial.origin, {_KEY: key}, number)
+        journalled = {trial.origin["key"] for trial in ours.values() if trial.origin}
         for key, frozen in self._known().items():
             if frozen.state.is_finished():
                 self._told[key] = is_feasible(frozen)
@@ -109,7 +108,7 @@ class OptunaSource:
             else:
                 self._orphans.append(self._study.reopen(frozen))
         for trial in ours.values():
-            if trial.status in FINAL and not trial._is_set_aside:
+            if trial.status in FINAL and not trial.is_set_aside:
                 self.tell(trial)
         if ours:
             # With its seed, a new sampler would suggest the first configurations again.
@@ -128,26 +127,26 @@ class OptunaSource:
         self._open[key] = asked
         return config, self._study.origin(key, asked)
 
-    def tell(self, trial: Trial) -> None:
+    def tell(self, trial: TrialState) -> None:
         key = _key_of(trial)
         if (asked := self._open.pop(key, None)) is not None:
             if trial.status is ERROR or math.isnan(trial.score):
                 self._study.tell(asked, None, self._states.FAIL)
-            elif trial._verdict == "done":
+            elif trial.verdict == "done":
                 self._study.tell(asked, trial.score, self._states.COMPLETE)
             else:
                 # Samplers rank pruned trials by how far they got, and then by their last report.
                 asked.report(trial.score, len(trial.results))
                 self._study.tell(asked, None, self._states.PRUNED)
             self._told[key] = is_feasible(self._study.frozen(asked))
-        self.judged.append((trial, self._told.get(key, trial._is_feasible)))
+        self.judged.append((trial, self._told.get(key, trial.is_feasible)))
 
     def _known(self) -> dict[str, optuna.trial.FrozenTrial]:
         keyed = ((str(t.user_attrs.get(_KEY)), t) for t in self._raw.get_trials(deepcopy=False))
         return {key: frozen for key, frozen in keyed if key.startswith(self._prefix)}
 
 
-def _key_of(trial: Trial) -> str:
+def _key_of(trial: TrialState) -> str:
     """A study's finished trial cannot change, so one of ours that runs again gets another."""
-    assert trial._origin is not None
-    return trial._origin["key"] + (f"+{trial._reopened}" if trial._reopened else "")
+    assert trial.origin is not None
+    return trial.origin["key"] + (f"+{trial.reopened}" if trial.reopened else "")

@@ -12,7 +12,7 @@ from typing import Any
 from dask_gang._arguments import finite_number, whole_number
 from dask_gang.trials._policies import Decision, Inherit, Rungs
 from dask_gang.trials._snapshots import snapshot
-from dask_gang.trials._trial import Trial
+from dask_gang.trials._trial import Trial, TrialState
 
 #: How often a value is drawn anew, and the factors by which a number changes otherwise.
 _RESAMPLING, _FACTORS = 0.25, (0.8, 1.2)
@@ -71,7 +71,7 @@ class PBT(Rungs):
         result["config"] = snapshot(trial.config)
         if len(trial.results) % self.interval:
             return Decision.CONTINUE
-        self._rung_of(trial).enter(trial.id, trial._settings.cost(result))
+        self._record(trial, result)
         return Decision.PAUSE
 
     def choose(self, paused: Sequence[Trial]) -> Mapping[Trial, Decision | Inherit]:
@@ -94,7 +94,7 @@ class PBT(Rungs):
         seed = None if self.seed is None else f"{self.seed} {trial.id} {len(trial.results)}"
         chance = random.Random(seed)
         parent = chance.choice(parents)
-        if parent._checkpoint is None:
+        if TrialState.of(parent).checkpoint is None:
             raise TypeError(
                 f"PBT copies checkpoints, and trial {parent.id} has given none. "
                 "Use trial.report(metrics, checkpoint=state)."

@@ -15,7 +15,7 @@ from dask_gang._arguments import whole_number
 from dask_gang._errors import GangError
 from dask_gang._text import plural
 from dask_gang.trials._trainable import Objective, lacks_checkpoints
-from dask_gang.trials._trial import Settings, Trial, Verdict
+from dask_gang.trials._trial import Settings, Trial, TrialState, Verdict
 
 
 class Decision(Enum):
@@ -72,22 +72,26 @@ class CheckedPolicy:
         if self.chooses and self._lack:
             raise TypeError(f"{self._name} pauses trials, but {self._lack}")
 
-    def verdict(self, trial: Trial, result: dict[str, Any]) -> Verdict:
+    def verdict(self, trial: TrialState, result: dict[str, Any]) -> Verdict:
         decision = Decision.CONTINUE
         if self._policy is not None:
-            decision = self._checked(self._ask(self._policy.on_result, trial, result), "on_result")
-        if result.get("done") or len(trial.results) >= (trial._settings.max_steps or math.inf):
+            decision = self._checked(
+                self._ask(self._policy.on_result, trial.view, result), "on_result"
+            )
+        if result.get("done") or len(trial.results) >= (trial.settings.max_steps or math.inf):
             return "done"
-        if len(trial.results) <= trial._passed:
+        if len(trial.results) <= trial.passed:
             return "continue"
         if decision is Decision.PAUSE and self._lack:
             raise TypeError(f"{self._name} asked to pause trial {trial.id}, but {self._lack}")
         return decision.value
 
-    def choose(self, paused: list[Trial], trials: list[Trial]) -> dict[Trial, Decision | Inherit]:
+    def choose(
+        self, paused: list[TrialState], trials: list[TrialState]
+    ) -> dict[TrialState, Decision | Inherit]:
         """Return which to resume and which to stop: at least one, unless it adds to ``trials``."""
-        before, known = len(trials), set(paused)
-        answer = self._ask(self._policy.choose, paused) or ()
+        before, known = len(trials), {trial.view: trial for trial in paused}
+        answer = self._ask(self._policy.choose, list(known)) or ()
         if isinstance(answer, Trial):
             answer = [answer]
         if not isinstance(answer, Mapping):
@@ -106,7 +110,7 @@ class CheckedPolicy:
                     "that it was given"
                 )
             if isinstance(decision, Inherit) or self._checked(decision, "choose") != Decision.PAUSE:
-                decisions[trial] = decision
+                decisions[known[trial]] = decision
         if not decisions and len(trials) == before:
             raise GangError(
                 f"{self._name}.choose() resumed and stopped none of its "
@@ -168,8 +172,13 @@ class Rungs:
         vars(self).update(state, _rungs=WeakKeyDictionary())
 
     def _rung_of(self, trial: Trial) -> _Rung:
-        rungs = self._rungs.setdefault(trial._settings, {})
+        rungs = self._rungs.setdefault(TrialState.of(trial).settings, {})
         return rungs.setdefault(len(trial.results), _Rung())
+
+    def _record(self, trial: Trial, result: dict[str, Any]) -> _Rung:
+        rung = self._rung_of(trial)
+        rung.enter(trial.id, TrialState.of(trial).settings.cost(result))
+        return rung
 
 
 class _Halving(Rungs):
@@ -191,11 +200,7 @@ class _Halving(Rungs):
         step = self.min_steps
         while step < len(trial.results):
             step *= self.reduction_factor
-        if step != len(trial.results):
-            return None
-        rung = self._rung_of(trial)
-        rung.enter(trial.id, trial._settings.cost(result))
-        return rung
+        return self._record(trial, result) if step == len(trial.results) else None
 
 
 class ASHA(_Halving):

@@ -13,7 +13,7 @@ from dask_gang._runtime.payload import describe_error
 from dask_gang._text import clip, printable
 from dask_gang.trials._best import ranked
 from dask_gang.trials._states import ERROR, PAUSED, PENDING, RUNNING, SCHEDULED, TERMINATED
-from dask_gang.trials._trial import Settings, Trial
+from dask_gang.trials._trial import Settings, TrialState
 
 #: The most lines that the report takes, and how many of them are kept for other things than trials.
 FULL_HEIGHT, _OTHER_LINES = 18, 6
@@ -28,7 +28,9 @@ _COLOURS = {
 }
 
 
-def build(name: str, settings: Settings, trials: list[Trial], to_come: int, height: int) -> Report:
+def build(
+    name: str, settings: Settings, trials: list[TrialState], to_come: int, height: int
+) -> Report:
     """Show the best trial, those at work, a few that failed and the next best, as room allows.
 
     ``to_come`` counts the trials that the search has yet to give.
@@ -66,16 +68,16 @@ def build(name: str, settings: Settings, trials: list[Trial], to_come: int, heig
     return Report(title, [table], shares, to_come)
 
 
-def _place(trial: Trial) -> tuple[int, float, int]:
+def _place(trial: TrialState) -> tuple[int, float, int]:
     """Trials at work stay in their rows at the top, and the others follow from best to worst."""
     if trial.status in (RUNNING, SCHEDULED):
         return 0, 0, trial.id
     if trial.status is not ERROR and not math.isnan(trial.score):
-        return 1, trial._settings.cost(trial.results[-1]), trial.id
+        return 1, trial.settings.cost(trial.results[-1]), trial.id
     return 2, 0, trial.id
 
 
-def _parameters(trials: list[Trial]) -> list[Column]:
+def _parameters(trials: list[TrialState]) -> list[Column]:
     """Columns for a few keys of the configurations. Those whose values differ go first."""
     columns = []
     for key in dict.fromkeys(key for trial in trials for key in islice(trial.config, 50)):
@@ -84,22 +86,22 @@ def _parameters(trials: list[Trial]) -> list[Column]:
     return sorted(columns, key=lambda column: len(set(column.cells)) == 1)[:_MOST_PARAMETERS]
 
 
-def _score(trial: Trial) -> str:
+def _score(trial: TrialState) -> str:
     if not trial.results:
         return ""
-    return trial._settings.flaw(trial.results[-1]) or _cell(trial.score)
+    return trial.settings.flaw(trial.results[-1]) or _cell(trial.score)
 
 
-def _note(trial: Trial) -> str:
+def _note(trial: TrialState) -> str:
     if trial.error is not None:
         return clip(describe_error(trial.error), 48)
     if trial.status is SCHEDULED:
-        return clip(f"waits for {trial._shape}", 48)
-    if not trial._is_feasible:
+        return clip(f"waits for {trial.shape}", 48)
+    if not trial.is_feasible:
         return "infeasible"
-    if trial._is_cut:
+    if trial.is_cut:
         return "out of time"
-    if trial.status is TERMINATED and trial._verdict != "done":
+    if trial.status is TERMINATED and trial.verdict != "done":
         return "stopped early"
     return f"failures: {trial.failures}" if trial.failures else ""
 

@@ -15,16 +15,14 @@ from dask_gang._errors import GangError, add_note
 from dask_gang._runtime import payload
 from dask_gang._storage.checkpoints import NAME, Checkpoint
 from dask_gang.trials._policies import Policy
-from dask_gang.trials._snapshots import snapshot
 from dask_gang.trials._states import ERROR, PAUSED, PENDING, RUNNING, TrialStatus
 from dask_gang.trials._storage.journal import Journal
 from dask_gang.trials._trial import (
     CONFIGURATION,
-    Inheritance,
     Origin,
     Settings,
     Shape,
-    Trial,
+    TrialState,
     Verdict,
 )
 
@@ -124,7 +122,7 @@ class Replayed:
 
     id: str
     settings: Settings
-    trials: list[Trial] = field(default_factory=list)
+    trials: list[TrialState] = field(default_factory=list)
     #: The seconds of the time budget that are used up.
     spent: float = 0
 
@@ -174,11 +172,11 @@ def replay(journal: Journal, policy: Policy | None) -> Replayed:
         trial = history.trials[record.trial]
         if unloadable:
             part = "a result" if isinstance(record, Stepped) else CONFIGURATION
-            trial._lacks[part] = unloadable[0].description
+            trial.lacks[part] = unloadable[0].description
         if policy is not None and isinstance(record, Stepped):
             # A policy that trips over a stand-in must not keep the other trials from opening.
-            with suppress(Exception) if trial._lacks else nullcontext():
-                policy.on_result(trial, record.result)
+            with suppress(Exception) if trial.lacks else nullcontext():
+                policy.on_result(trial.view, record.result)
     return history
 
 
@@ -190,14 +188,14 @@ def _refusing_nonsense(journal: Journal, offset: int) -> Iterator[None]:
         raise journal.damaged(offset, f"the record makes no sense ({error!r})") from error
 
 
-def _add(record: Added, trials: list[Trial], settings: Settings) -> None:
+def _add(record: Added, trials: list[TrialState], settings: Settings) -> None:
     # An id comes twice in a row if Ctrl-C fell between the first record and its effect.
     id = record.trial
     again = 0 <= id == len(trials) - 1 and trials[id].status is PENDING
     if id != len(trials) and not again:
         raise ValueError(f"trial {id} is out of order")
     shape = Shape.of(record.workers, record.resources)
-    trials[id:] = [Trial(id, record.config, shape, settings, record.origin)]
+    trials[id:] = [TrialState(id, record.config, shape, settings, record.origin)]
 
 
 def _apply(record: Record, history: Replayed) -> None:
@@ -210,47 +208,43 @@ def _apply(record: Record, history: Replayed) -> None:
             settings.time_budget = record.time_budget
             for id, has_checkpoint in reopened.items():
                 trial = history.trials[id]
-                trial._status, trial._held = trial._reopen(), False
-                trial._checkpoint = trial._checkpoint if has_checkpoint else None
+                trial.reopen()
+                trial.checkpoint = trial.checkpoint if has_checkpoint else None
         case Added():
             _add(record, history.trials, history.settings)
         case Change():
             _change(record, history.trials[record.trial])
 
 
-def _load_checkpoint(stored: StoredCheckpoint, trial: Trial) -> Checkpoint:
+def _load_checkpoint(stored: StoredCheckpoint, trial: TrialState) -> Checkpoint:
     if not NAME.fullmatch(stored["file"]) or not 0 < stored["step"] <= len(trial.results):
         raise ValueError(f"{stored['file']!r} is no checkpoint of a recorded step")
     return Checkpoint(stored["step"], file=stored["file"], checksum=stored["checksum"])
 
 
-def _change(record: Change, trial: Trial) -> None:
+def _change(record: Change, trial: TrialState) -> None:
     match record:
         case Moved(status=status, held=held, cut=cut):
-            trial._note_move(TrialStatus(status), cut)
-            trial._status, trial._held = TrialStatus(status), held
+            trial.move(TrialStatus(status), held, cut)
         case Stepped(step=step, result=result, verdict=verdict, checkpoint=checkpoint):
             if not 1 <= step <= len(trial.results) + 1:
                 raise ValueError(f"step {step} is out of order")
-            trial._note_result(step, result, verdict)
+            trial.add_result(step, result, verdict)
             if verdict == "pause" and trial.status is RUNNING:
-                trial._status = PAUSED  # A crash may have come before the record that says so.
+                trial.move(PAUSED)  # A crash may have come before the record that says so.
             if checkpoint is not None:
-                trial._checkpoint = _load_checkpoint(checkpoint, trial)
+                trial.checkpoint = _load_checkpoint(checkpoint, trial)
         case Saved(step=step, file=file, checksum=checksum):
             stored = StoredCheckpoint(step=step, file=file, checksum=checksum)
-            trial._checkpoint = _load_checkpoint(stored, trial)
+            trial.checkpoint = _load_checkpoint(stored, trial)
         case Returned(step=step):
             if not 1 <= step <= len(trial.results):
                 raise ValueError(f"step {step} is out of order")
-            trial.results[step:], trial._verdict, trial._has_returned = [], "done", True
+            trial.add_return(step)
         case Judged(feasible=feasible):
-            trial._is_feasible, trial._is_judged = feasible, True
+            trial.judge(feasible)
         case Inherited(parent=parent, config=config, checkpoint=inherited):
-            trial.config, trial._checkpoint = config, _load_checkpoint(inherited, trial)
-            trial.lineage += (Inheritance(len(trial.results), parent, snapshot(config)),)
+            trial.checkpoint = _load_checkpoint(inherited, trial)
+            trial.inherit(parent, config)
         case Failed(status=status, error=error):
-            trial.failures += 1
-            trial._status, trial._held = TrialStatus(status), status == PAUSED
-            if status == ERROR:
-                trial.error = _load_error(error)
+            trial.add_failure(TrialStatus(status), _load_error(error) if status == ERROR else None)

@@ -28,14 +28,14 @@ from dask_gang.trials import _progress, _views
 from dask_gang.trials._best import ranked
 from dask_gang.trials._engine import Engine
 from dask_gang.trials._experiment import Experiment
-from dask_gang.trials._optuna import OptunaSearch
+from dask_gang.trials._optuna import OptunaSearch, check_study
 from dask_gang.trials._policies import CheckedPolicy, Policy
 from dask_gang.trials._records import Replayed, replay
 from dask_gang.trials._search import Search, check_search
 from dask_gang.trials._snapshots import snapshot
 from dask_gang.trials._storage.journal import Journal
 from dask_gang.trials._trainable import Objective, check_trainable, lacks_checkpoints, name_of
-from dask_gang.trials._trial import Settings, Shape, Trial
+from dask_gang.trials._trial import Settings, Shape, Trial, TrialState
 
 if TYPE_CHECKING:
     import pandas
@@ -215,6 +215,10 @@ class TrialRunner:
     @property
     def trials(self) -> list[Trial]:
         """All trials so far, in the order of their ids."""
+        return [trial.view for trial in self._states]
+
+    @property
+    def _states(self) -> list[TrialState]:
         return list(self._experiment.trials)
 
     @property
@@ -223,7 +227,7 @@ class TrialRunner:
 
         None is best that failed, has no score, breaks a constraint or is ruled out by ``best_of``.
         """
-        return next(iter(ranked(self.trials, 1)), None)
+        return next((trial.view for trial in ranked(self._states, 1)), None)
 
     @property
     def finished(self) -> bool:
@@ -249,15 +253,15 @@ class TrialRunner:
             settings.spec(shape)  # It may not go with the other options.
         trial = self._experiment.add(snapshot(config, objects=True), shape)
         self._engine.soon(self._engine.changed)
-        return trial
+        return trial.view
 
     def start_trial(self, trial: Trial) -> Later[None]:
         """Start or resume a trial if workers are free, or else make it SCHEDULED.
 
         It waits up to a second for the workers of a trial that was just paused or stopped.
         """
-        self._check_own(trial)
-        return self._call(lambda: self._engine.start(trial))
+        state = self._own(trial)
+        return self._call(lambda: self._engine.start(state))
 
     def pause_trial(self, trial: Trial) -> Later[None]:
         """Make a trial PAUSED until you start it again.
@@ -265,15 +269,15 @@ class TrialRunner:
         It does not wait for a step that is under way. When that ends, its result is recorded, the
         trial is saved and its workers are freed.
         """
-        self._check_own(trial)
+        state = self._own(trial)
         if lack := lacks_checkpoints(self._engine.trainable):
             raise TypeError(f"cannot pause trial {trial.id}, which is {trial.status}: {lack}")
-        return self._call(lambda: self._engine.pause(trial))
+        return self._call(lambda: self._engine.pause(state))
 
     def stop_trial(self, trial: Trial) -> Later[None]:
         """Make a trial TERMINATED. The result of a step that is under way is dropped."""
-        self._check_own(trial)
-        return self._call(lambda: self._engine.stop(trial))
+        state = self._own(trial)
+        return self._call(lambda: self._engine.stop(state))
 
     def step(self) -> Later[None]:
         """Ask for workers, and start the trials that have some or else wait for one event.
@@ -322,11 +326,11 @@ class TrialRunner:
 
         The configuration is in the columns ``config/<key>``.
         """
-        return _views.dataframe(self.trials, all_steps)
+        return _views.dataframe(self._states, all_steps)
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw each trial's metric by step, on ``ax`` or on a new figure, and return the axes."""
-        return _views.plot(self.trials, self._experiment.settings, ax)
+        return _views.plot(self._states, self._experiment.settings, ax)
 
     def __enter__(self) -> TrialRunner:
         return self
@@ -353,13 +357,14 @@ class TrialRunner:
 
     def _report(self, height: int) -> Report:
         name, settings = name_of(self._engine.trainable), self._experiment.settings
-        return _progress.build(name, settings, self.trials, self._engine.search.to_come, height)
+        return _progress.build(name, settings, self._states, self._engine.search.to_come, height)
 
-    def _check_own(self, trial: Trial) -> None:
+    def _own(self, trial: Trial) -> TrialState:
         if not isinstance(trial, Trial):
             raise TypeError(f"trial must be one of runner.trials, not {trial!r}")
-        if trial._settings is not self._experiment.settings:
+        if (state := TrialState.of(trial)).settings is not self._experiment.settings:
             raise ValueError(f"trial {trial.id}, which is {trial.status}, is another runner's")
+        return state
 
     def _connect(self) -> Client:
         with self._connecting:
@@ -403,7 +408,7 @@ def _check_together(
     if settings.checkpoint_every and (lack := lacks_checkpoints(trainable)):
         raise TypeError(f"checkpoint_every is set, but {lack}")
     if isinstance(search, OptunaSearch):
-        search._check(settings, policy.chooses)
+        check_study(search, settings, policy.chooses)
 
 
 def _let_go(engine: Engine) -> None:

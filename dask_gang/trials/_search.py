@@ -14,7 +14,7 @@ from dask_gang.trials._experiment import Experiment
 from dask_gang.trials._optuna import OptunaSearch, OptunaSource
 from dask_gang.trials._snapshots import snapshot
 from dask_gang.trials._storage.journal import JournalError
-from dask_gang.trials._trial import Origin, Shape, Trial
+from dask_gang.trials._trial import Origin, Shape, TrialState
 
 Search = Iterable[Mapping[str, Any]] | OptunaSearch
 Draw = tuple[object, Origin]
@@ -41,7 +41,7 @@ class SearchReader:
     ) -> None:
         self._experiment = experiment
         self._answered = answered
-        earlier = [trial for trial in experiment.trials if trial._origin is not None]
+        earlier = [trial for trial in experiment.trials if trial.origin is not None]
         limits = [
             experiment.settings.num_trials,
             len(search) if isinstance(search, Sized) else None,
@@ -140,8 +140,8 @@ class SearchReader:
                 "drawn so far will run. Pass search= to draw any that remain.",
             )
 
-    def _tell(self, trial: Trial) -> None:
-        if self._optuna is not None and trial._origin:
+    def _tell(self, trial: TrialState) -> None:
+        if self._optuna is not None and trial.origin:
             self._begin()
             self._call(partial(self._optuna.tell, trial))
 

@@ -1,4 +1,4 @@
-"""A trial, and the settings that all trials of an experiment share."""
+"""A trial's state, the users' view of it, and the settings that all trials share."""
 
 from __future__ import annotations
 
@@ -17,7 +17,17 @@ from dask_gang._reports.values import plain
 from dask_gang._spec import GangSpec, check_spec
 from dask_gang._storage.checkpoints import Checkpoint, Checkpoints
 from dask_gang._text import plural, printable
-from dask_gang.trials._states import PAUSED, PENDING, SCHEDULED, TrialStatus
+from dask_gang.trials._snapshots import snapshot
+from dask_gang.trials._states import (
+    ERROR,
+    FINAL,
+    PAUSED,
+    PENDING,
+    RUNNING,
+    SCHEDULED,
+    TrialStatus,
+    after,
+)
 
 #: What a trial's last result calls for: the policy's decision, or "done" after a last step.
 Verdict = Literal["continue", "pause", "stop", "done"]
@@ -137,43 +147,8 @@ class Settings:
         return "NaN" if str(plain(value)).lower() == "nan" else "not a number"
 
 
-class Trial:
-    """One configuration and what became of it. A runner makes it and keeps it up to date.
-
-    Attributes
-    ----------
-    id : int
-        Its place in ``runner.trials``.
-    config : dict
-    results : list of dict
-        What each step returned.
-    error : Exception or None
-        What ended a trial whose status is ``"ERROR"``.
-    failures : int
-        How often it has failed, restarts included.
-    lineage : tuple
-        For each time that `PBT` had it take over from another trial: after which ``step``, the id
-        of that ``parent``, and the new ``config``.
-    """
-
-    # These are set here, so that trials that were pickled without them have them too.
-    lineage: tuple[Inheritance, ...] = ()
-    #: The journal beside which its checkpoint lies, unless that is in memory.
-    _journal: Path | None = None
-    #: Whether it meets Optuna's constraints, and whether the study has had its last word on that.
-    _is_feasible = True
-    _is_judged = True
-    #: Whether it was the time budget that stopped it.
-    _is_cut = False
-    #: Whether it cannot run here, which the journal does not know.
-    _is_set_aside = False
-    #: Whether its function has returned.
-    _has_returned = False
-    #: It was let go on after this many steps, so the policy has no say when those are replayed.
-    _passed = 0
-    #: How often a restore has made it run again, and how many failures came before the last time.
-    _reopened = 0
-    _forgiven = 0
+class TrialState:
+    """All that is known of one trial. A runner and a journal's replay make the same calls on it."""
 
     def __init__(
         self,
@@ -185,32 +160,191 @@ class Trial:
     ) -> None:
         self.id = id
         self.config = config
+        self.shape = shape
+        self.settings = settings
+        #: This is None for a trial that the user added.
+        self.origin = origin
+        self.view = Trial(self)
+        self.status = PENDING
         self.results: list[dict[str, Any]] = []
+        self.verdict: Verdict = "continue"
         self.error: BaseException | None = None
         self.failures = 0
-        self._status = PENDING
-        self._shape = shape
-        self._settings = settings
-        self._checkpoint: Checkpoint | None = None
-        self._verdict: Verdict = "continue"
+        self.lineage: tuple[Inheritance, ...] = ()
+        self.checkpoint: Checkpoint | None = None
+        #: The journal beside which its checkpoint lies, unless that is in memory.
+        self.journal: Path | None = None
         #: Whether it was the user who paused it, so that only the user may resume it.
-        self._held = False
-        #: This is None for a trial that the user added.
-        self._origin = origin
-        if origin:
-            self._is_feasible, self._is_judged = origin.get("feasible", True), False
+        self.held = False
+        #: Whether it meets Optuna's constraints, and whether the study has had its last word.
+        self.is_feasible, self.is_judged = (origin or {}).get("feasible", True), not origin
+        #: Whether it was the time budget that stopped it.
+        self.is_cut = False
+        #: Whether it cannot run here, which the journal does not know.
+        self.is_set_aside = False
+        #: Whether its function has returned.
+        self.has_returned = False
+        #: It was let go on after this many steps, so the policy has no say when those are replayed.
+        self.passed = 0
+        #: How often a restore has made it run again, and its failures before the last such time.
+        self.reopened = self.forgiven = 0
         #: What could not be loaded from the journal, by the part of the trial that holds it.
-        self._lacks: dict[str, str] = {}
+        self.lacks: dict[str, str] = {}
+
+    @staticmethod
+    def of(trial: Trial) -> TrialState:
+        return trial._state
+
+    @property
+    def score(self) -> float:
+        return self.settings.score(self.results[-1]) if self.results else math.nan
+
+    @property
+    def saved_steps(self) -> int:
+        return 0 if self.checkpoint is None else self.checkpoint.step
+
+    @property
+    def retries_left(self) -> int:
+        return self.settings.max_failures - (self.failures - self.forgiven)
+
+    @property
+    def is_over(self) -> bool:
+        """Whether its last result leaves nothing to run."""
+        return self.verdict in ("stop", "done")
+
+    @property
+    def has_just_inherited(self) -> bool:
+        """Whether its configuration and checkpoint are newer than its last result."""
+        return bool(self.lineage) and self.lineage[-1].step == len(self.results)
+
+    def goes_on(self, max_steps: int | None, retry_errors: bool) -> bool:
+        """Whether it has ended, and runs again if a restore gives it time and these limits."""
+        if CONFIGURATION in self.lacks or self.status not in FINAL:
+            return False
+        if self.status is ERROR:
+            return retry_errors
+        if self.verdict != "done":
+            return self.is_cut
+        has_ended_itself = self.has_returned or self.results[-1].get("done")
+        return not has_ended_itself and len(self.results) < (max_steps or 0)
+
+    def load_checkpoint(self) -> Any:
+        while (saved := self.checkpoint) is not None:
+            try:
+                data = Checkpoints(self.journal).read_file(saved) if saved.file else saved.data
+            except GangError:
+                if self.checkpoint is saved:  # Otherwise the runner has just replaced it.
+                    raise
+            else:
+                return pickle.loads(data)
+        return None
+
+    # The changes of which the journal has a record
+
+    def move(self, status: TrialStatus, held: bool = False, cut: bool = False) -> None:
+        if self.status is PAUSED and status is SCHEDULED:
+            self.passed = len(self.results)
+        self.status, self.held, self.is_cut = status, held, cut
+
+    def add_result(self, step: int, result: dict[str, Any], verdict: Verdict) -> None:
+        self.results[step - 1 :], self.verdict = [result], verdict
+        if step == 1:
+            self.lineage = ()  # It has started afresh, and so has nothing of its parents' states.
+
+    def add_return(self, step: int) -> None:
+        self.results[step:], self.verdict, self.has_returned = [], "done", True
+
+    def add_failure(self, status: TrialStatus, error: BaseException | None) -> None:
+        """``error`` is given if the failure is its last."""
+        self.failures += 1
+        self.error, self.status, self.held = error, status, status is PAUSED
+
+    def judge(self, is_feasible: bool) -> None:
+        self.is_feasible, self.is_judged = is_feasible, True
+
+    def inherit(self, parent: int, config: dict[str, Any]) -> None:
+        self.config = config
+        self.lineage += (Inheritance(len(self.results), parent, snapshot(config)),)
+
+    def reopen(self) -> None:
+        """Forget how it ended, so that it runs again."""
+        waits_for_policy = self.is_cut and self.verdict == "pause"
+        if self.verdict == "done":
+            self.passed = len(self.results)
+        if self.is_over:
+            self.verdict = "continue"
+        self.reopened += 1
+        self.is_cut, self.is_judged, self.held = False, not self.origin, False
+        self.error, self.forgiven = None, self.failures
+        self.status = PAUSED if waits_for_policy and self.passed < len(self.results) else SCHEDULED
+
+    # The changes that have no record, because each reader of the journal makes them itself
+
+    def send_back(self) -> bool:
+        """It has lost its workers, and goes on from its checkpoint. Return whether it has moved."""
+        is_behind = self.status is RUNNING or self.saved_steps < len(self.results)
+        if self.held or not (self.is_over or is_behind):
+            return False
+        self.status = after("stop" if self.is_over else "restart", self.status, self.id)
+        return True
+
+    def set_aside(self, why: BaseException) -> None:
+        self.status, self.is_set_aside, self.error = ERROR, True, why
+
+
+class Trial:
+    """One configuration and what became of it. A runner makes it and keeps it up to date."""
+
+    def __init__(self, state: TrialState) -> None:
+        self._state = state
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        if "_state" in stored:
+            return vars(self).update(stored)
+        # Up to release 0.2.0 a trial had the fields of its state itself, most with an underscore.
+        old = {name.removeprefix("_"): value for name, value in stored.items()}
+        self._state = TrialState(*(old[n] for n in ("id", "config", "shape", "settings", "origin")))
+        vars(self._state).update(old, view=self)
+
+    @property
+    def id(self) -> int:
+        """Its place in ``runner.trials``."""
+        return self._state.id
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """Its configuration, or under `PBT` the latest."""
+        return self._state.config
+
+    @property
+    def results(self) -> list[dict[str, Any]]:
+        """What each step returned."""
+        return self._state.results
+
+    @property
+    def error(self) -> BaseException | None:
+        """What ended a trial whose status is ``"ERROR"``."""
+        return self._state.error
+
+    @property
+    def failures(self) -> int:
+        """How often it has failed, restarts included."""
+        return self._state.failures
+
+    @property
+    def lineage(self) -> tuple[Inheritance, ...]:
+        """For each time that `PBT` had it take over: the ``step``, ``parent`` and ``config``."""
+        return self._state.lineage
 
     @property
     def status(self) -> TrialStatus:
         """Equal to one of the names in `TrialStatus`, such as ``"RUNNING"``."""
-        return self._status
+        return self._state.status
 
     @property
     def score(self) -> float:
         """The metric in the last result, or NaN if there is none."""
-        return self._settings.score(self.results[-1]) if self.results else math.nan
+        return self._state.score
 
     @property
     def checkpoint(self) -> Any:
@@ -218,55 +352,10 @@ class Trial:
 
         That is what ``save()`` gave after the last step, or the last that a function reported.
         """
-        while (saved := self._checkpoint) is not None:
-            try:
-                data = Checkpoints(self._journal).read_file(saved) if saved.file else saved.data
-            except GangError:
-                if self._checkpoint is saved:  # Otherwise the runner has just replaced it.
-                    raise
-            else:
-                return pickle.loads(data)
-        return None
+        return self._state.load_checkpoint()
 
     def __repr__(self) -> str:
-        facts = [str(self._status), plural(len(self.results), "step")]
+        facts = [str(self.status), plural(len(self.results), "step")]
         if self.results:
-            facts.append(f"{printable(self._settings.metric)}={self.score:.6g}")
+            facts.append(f"{printable(self._state.settings.metric)}={self.score:.6g}")
         return f"<Trial {self.id}: {', '.join(facts)}, {printable(reprlib.repr(self.config))}>"
-
-    @property
-    def _saved_steps(self) -> int:
-        return 0 if self._checkpoint is None else self._checkpoint.step
-
-    @property
-    def _over(self) -> bool:
-        """Whether its last result leaves nothing to run."""
-        return self._verdict in ("stop", "done")
-
-    @property
-    def _has_just_inherited(self) -> bool:
-        """Whether its configuration and checkpoint are newer than its last result."""
-        return bool(self.lineage) and self.lineage[-1].step == len(self.results)
-
-    def _note_result(self, step: int, result: dict[str, Any], verdict: Verdict) -> None:
-        self.results[step - 1 :], self._verdict = [result], verdict
-        if step == 1:
-            self.lineage = ()  # It has started afresh, and so has nothing of its parents' states.
-
-    def _note_move(self, status: TrialStatus, cut: bool) -> None:
-        """Remember what a move says beyond its status, before the trial takes that."""
-        self._is_cut = cut
-        if self._status is PAUSED and status is SCHEDULED:
-            self._passed = len(self.results)
-
-    def _reopen(self) -> TrialStatus:
-        """Forget how it ended, and return the status from which it runs again."""
-        waits_for_policy = self._is_cut and self._verdict == "pause"
-        if self._verdict == "done":
-            self._passed = len(self.results)
-        if self._over:
-            self._verdict = "continue"
-        self._reopened += 1
-        self._is_cut, self._is_judged = False, not self._origin
-        self.error, self._forgiven = None, self.failures
-        return PAUSED if waits_for_policy and self._passed < len(self.results) else SCHEDULED

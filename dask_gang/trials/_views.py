@@ -12,7 +12,7 @@ from dask_gang._text import plural, printable
 from dask_gang.trials._best import ranked
 from dask_gang.trials._extras import require
 from dask_gang.trials._states import ERROR, TERMINATED
-from dask_gang.trials._trial import Settings, Trial
+from dask_gang.trials._trial import Settings, TrialState
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,7 +22,7 @@ _COLOURS = {"best": "#d9480f", "finished": "#1c7ed6", "unfinished": "#2f9e44"}
 _COLOURS |= {"stopped early": "#9aa3ad", "failed": "#862e9c"}
 
 
-def dataframe(trials: Sequence[Trial], all_steps: bool) -> DataFrame:
+def dataframe(trials: Sequence[TrialState], all_steps: bool) -> DataFrame:
     pandas = require("pandas", "to_dataframe()")
     fixed = ["trial", "status", "step"] if all_steps else ["trial", "status", "steps", "error"]
     rows = []
@@ -46,7 +46,7 @@ def dataframe(trials: Sequence[Trial], all_steps: bool) -> DataFrame:
     return frame if all_steps else frame.set_index("trial")
 
 
-def _split(trial: Trial, result: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _split(trial: TrialState, result: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The configuration that a step ran with, which PBT records in its result, and the metrics."""
     recorded = result.get("config")
     if isinstance(recorded, dict) and recorded.keys() == trial.config.keys():
@@ -54,7 +54,7 @@ def _split(trial: Trial, result: dict[str, Any]) -> tuple[dict[str, Any], dict[s
     return trial.config, result
 
 
-def plot(trials: Sequence[Trial], settings: Settings, ax: Axes | None) -> Axes:
+def plot(trials: Sequence[TrialState], settings: Settings, ax: Axes | None) -> Axes:
     collections = require("matplotlib.collections", "plot()")
     if ax is None:
         pyplot = require("matplotlib.pyplot", "plot()")
@@ -98,7 +98,7 @@ def plot(trials: Sequence[Trial], settings: Settings, ax: Axes | None) -> Axes:
     return ax
 
 
-def _kind(trial: Trial) -> str:
+def _kind(trial: TrialState) -> str:
     if trial.status is TERMINATED:
-        return "finished" if trial._verdict == "done" else "stopped early"
+        return "finished" if trial.verdict == "done" else "stopped early"
     return "failed" if trial.status is ERROR else "unfinished"

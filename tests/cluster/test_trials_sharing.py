@@ -37,7 +37,7 @@ def preempt(client, lab, threads, trainable, *, step_ends, **options):
     gate.wait()
     urgent = threads.submit(reserve(4, priority=1).acquire)
     if step_ends:
-        until(lambda: runner._engine._executor.runs[trial].gang.lease.preempted)
+        until(lambda: runner._engine._executor.runs[trial._state].gang.lease.preempted)
     else:
         until(lambda: trial.status == "SCHEDULED")
     gate.open()
