@@ -35,6 +35,7 @@ from dask_gang.sklearn._data import (
     as_collection,
     takes_collections,
 )
+from dask_gang.sklearn._identity import digest
 from dask_gang.sklearn._partitions import compute
 from dask_gang.trials import TrialHandle
 
@@ -43,6 +44,8 @@ METRIC = "score"
 RAISED = "raised"
 #: The key of a configuration that holds the id of the trial whose candidate it tries again.
 REPEATS = "repeats trial"
+#: The key of a first result that holds the `digest` of a candidate which was not known beforehand.
+CODE = "code"
 
 _LOSSES = (
     WorkerLostError,
@@ -131,12 +134,14 @@ class CrossValidation(Fits):
         main_score: object,
         error_score: float | str,
         scores_training: bool,
+        notes_code: bool,
     ) -> None:
         super().__init__(inputs, propagation)
         self._scorer = scorer
         self._main_score = main_score
         self._error_score = error_score
         self._scores_training = scores_training
+        self._notes_code = notes_code
         self._spread_folds: dict[int, dict[str, Rows]] = {}
 
     def _run(self, config: dict[str, Any], trial: TrialHandle, spread: SpreadData | None) -> None:
@@ -155,6 +160,8 @@ class CrossValidation(Fits):
             score = result["test_scores"]
             if isinstance(score, dict):
                 score = score.get(self._main_score, next(iter(score.values()), math.nan))
+            if self._notes_code and not scores:
+                result[CODE] = digest(parameters(config))
             scores.append(score)
             trial.report({METRIC: sum(scores) / len(scores), **result}, checkpoint=scores)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,7 @@ from typing import Any
 import dask
 import dask.array as da
 import numpy as np
-from dask.base import is_dask_collection
+from dask.base import is_dask_collection, tokenize
 from dask.delayed import delayed
 from distributed import Client
 from sklearn.utils import _safe_indexing
@@ -33,6 +34,15 @@ class Partitions:
         self._pieces = [delayed(future, traverse=False) for future in table.source.futures]
         self._readers = [table.reader(n) for n in range(len(self._pieces))]
         self._meta, self._shape = table.meta, table.source.shape
+        self._measures = table.measures
+
+    @property
+    def token(self) -> object:
+        """It stands for all the rows, as they were when they were loaded."""
+        if any(each.fingerprint is None for each in self._measures):
+            return os.urandom(16).hex()
+        measures = [(each.length, each.categories, each.fingerprint) for each in self._measures]
+        return tokenize(self._meta, self._shape, measures)
 
     def gather(self, client: Client | None = None) -> Any:
         pieces = compute(*self._pieces, client=client)

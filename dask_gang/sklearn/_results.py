@@ -11,7 +11,8 @@ from sklearn.model_selection._validation import _warn_or_raise_about_fit_failure
 from dask_gang._errors import add_note
 from dask_gang._runtime import payload
 from dask_gang._text import plural
-from dask_gang.sklearn._fits import RAISED, REPEATS, parameters
+from dask_gang.sklearn._fits import CODE, RAISED, REPEATS, parameters
+from dask_gang.sklearn._identity import digest
 from dask_gang.trials import Trial
 
 
@@ -22,6 +23,12 @@ def latest(trials: list[Trial]) -> dict[int, Trial]:
 
 def has_raised(trial: Trial) -> bool:
     return bool(trial.results) and RAISED in trial.results[-1]
+
+
+def has_other_code(trial: Trial) -> bool:
+    """Whether the code behind its parameters has changed since it was scored."""
+    noted = trial.results[0].get(CODE) if trial.results else None
+    return noted is not None and noted != digest(parameters(trial.config))
 
 
 def raise_first_error(trials: list[Trial]) -> None:
@@ -43,7 +50,7 @@ def fold_rows(trials: list[Trial], folds: int, error_score: Any) -> list[list[di
     """A row for each fold of each trial. Warn of failures, or raise, as scikit-learn does."""
     results = [result for trial in trials for result in trial.results]
     if results:
-        failures = [{"fit_error": _fit_error(result)} for result in results]
+        failures = [{"fit_error": result.get("fit_error")} for result in results]
         _warn_or_raise_about_fit_failures(failures, error_score)
     for text in (text for result in results for text in result.get("score_errors", ())):
         warnings.warn(
@@ -68,9 +75,3 @@ def fold_rows(trials: list[Trial], folds: int, error_score: Any) -> list[list[di
         + [row({}, math.nan)] * (folds - len(trial.results))
         for trial in trials
     ]
-
-
-def _fit_error(result: dict[str, Any]) -> str | None:
-    """A journal of release 0.2.0 has the traceback under "problem", and no scores with it."""
-    error: str | None = result.get("fit_error" if "test_scores" in result else "problem")
-    return error

@@ -7,7 +7,7 @@ import copy
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Sized
 from itertools import chain
 from numbers import Integral
 from pathlib import Path
@@ -37,17 +37,20 @@ from dask_gang.sklearn._fits import (
     eager,
     parameters,
 )
+from dask_gang.sklearn._identity import digest
 from dask_gang.sklearn._partitions import Partitions, load
 from dask_gang.sklearn._watching import WatchingPolicy
 from dask_gang.trials import OptunaSearch, Trial, TrialRunner
 from dask_gang.trials._search import Search, check_search
+from dask_gang.trials._storage.checkpoints import below, journal_at, store_of
 from dask_gang.trials._storage.journal import ExperimentExistsError
 from dask_gang.trials._trial import TrialState
 
 #: The search sets these arguments of the runner itself.
 _FIXED = {"trainable", "metric", "mode", "max_steps", "workers_per_trial", "keep_best"}
+_STORAGE = ("path", "checkpoint_path", "storage_options")
 #: These concern the search as a whole, and so not the last fit.
-_NOT_FOR_REFIT = {"policy", "num_trials", "time_budget", "path", "best_of"}
+_NOT_FOR_REFIT = {"policy", "num_trials", "time_budget", "best_of", *_STORAGE}
 #: How often a candidate goes on after a lost worker, unless the caller says otherwise.
 _MAX_FAILURES = 3
 
@@ -207,7 +210,11 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         whole_number(self.workers_per_fit, "workers_per_fit", minimum=1)
         self._validate_params()
         # A runner checks its options as it is made, and this one does so before any data is loaded.
-        options: dict[str, Any] = {**self._runner_options(), "search": [], "path": None}
+        options: dict[str, Any] = {**self._runner_options(), "search": []}
+        storage = [options.pop(name, None) for name in _STORAGE]
+        if storage[0] is not None:
+            journal_at(storage[0])
+        store_of("", *storage)
         TrialRunner(lambda config, trial: None, **options)
 
     def _runner_options(self) -> dict[str, Any]:
@@ -235,17 +242,20 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         main_name = self.refit if isinstance(self.refit, str) else None
         scoring = (main_name, self.error_score, self.return_train_score)
         options = {**self._runner_options(), "client": client}
+        notes_code = options.get("path") is not None and not isinstance(candidates, Sized)
         if options.get("path") is not None:
             facts = (estimator, _identity(candidates), self.scoring, scoring, self.workers_per_fit)
-            token = tokenize(*facts, X, vars(labels), *_changed_settings())
-            options["path"] = Path(os.fspath(options["path"])) / token
+            token = _token(facts, loaded if is_dask_collection(X) else X, labels, client)
+            path = options["path"]
+            is_url = isinstance(path, str) and "://" in path
+            options["path"] = below(path, token) if is_url else Path(os.fspath(path)) / token
         hooks = _callbacks.Hooks(self, X, y, params.get("sample_weight"))
         if hooks.exist:
             options["policy"] = WatchingPolicy(options.get("policy"), hooks, inputs, X, labels)
         is_cut = options.get("num_trials") is not None
         fits = len(listed) * self.n_splits_ if listed and not is_cut else None
         with hooks.searching(fits) as callbacks:
-            objective = CrossValidation(inputs, callbacks, scorer, *scoring)
+            objective = CrossValidation(inputs, callbacks, scorer, *scoring, notes_code)
             runner = _open_runner(objective, candidates, self.n_splits_, options)
             yield runner
             self._keep_results(runner.trials, main_score)
@@ -326,6 +336,17 @@ def _without_client(estimator: Any) -> Any:
     return clone(estimator)
 
 
+def _token(facts: object, X: Any, labels: _data.Labels, client: Client) -> str:
+    """The name of the folder for these scores. A collection's own name says nothing of its rows."""
+
+    def of_collection(lazy: Any) -> object:
+        return load(lazy, None, {}, client)[0].token
+
+    data = tokenize(X.token if isinstance(X, Partitions) else X, labels.y, labels.splits)
+    params = (labels.fit_params, labels.score_params)
+    return digest((facts, data, params, _changed_settings()), of_collection)
+
+
 def _changed_settings() -> list[tuple[str, Any]]:
     """The settings of scikit-learn that differ from its defaults, and may change a score."""
     return [
@@ -338,7 +359,7 @@ def _changed_settings() -> list[tuple[str, Any]]:
 def _identity(search: Search) -> object:
     """What tells one search from another, as far as that is known without using it up."""
     if isinstance(search, OptunaSearch):
-        return search.space if isinstance(search.space, Mapping) else None
+        return search.space
     if isinstance(search, ParameterSampler) and not isinstance(search.random_state, Integral):
         return None
     return list(search) if isinstance(search, Sized) else None
@@ -352,13 +373,12 @@ def _open_runner(
         return TrialRunner(objective, search=search, max_steps=folds, keep_best=0, **options)
     except ExperimentExistsError:
         again: dict[str, Any] = {
-            name: options.get(name) for name in ("policy", "num_trials", "time_budget", "client")
+            name: options.get(name)
+            for name in ("policy", "num_trials", "time_budget", "client", *_STORAGE)
         }
-        runner = TrialRunner.restore(
-            options["path"], objective, search=search, retry_errors=True, **again
-        )
+        runner = TrialRunner.restore(trainable=objective, search=search, retry_errors=True, **again)
     # To the runner, a candidate that raised has come to its end. Its cause may be gone by now.
     for first, trial in _results.latest(runner.trials).items():
-        if _results.has_raised(trial):
+        if _results.has_raised(trial) or _results.has_other_code(trial):
             runner.add_trial({**trial.config, REPEATS: first})
     return runner

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from dask_gang._gangs.client.gang import Gang
 from dask_gang._hosting.host import current_host
 from dask_gang._reports.transfer import HostCourier
-from dask_gang._reports.worker import StepSender
 from dask_gang._runtime import payload
+from dask_gang._storage.store import CheckpointStore
 from dask_gang.trials._function import FunctionCall, Step, report_step
+from dask_gang.trials._sending import Start, TrialSender, open_store
 from dask_gang.trials._trainable import Trainable, defines, name_of, swap_trial_id
 
 #: A round trip costs more than a step that takes less than this many seconds.
@@ -27,24 +28,16 @@ _MANY, _LONGEST_BURST = 20, 0.005
 Answer = tuple[bool, dict[str, str]]
 
 
-class Start(NamedTuple):
-    id: int
-    config: dict[str, Any]
-    has_checkpoint: bool
-    #: The runner's listener for this trial's reports, and the lease of its gang.
-    listener: str
-    lease: str
-
-
 class TrialActor:
     """Runs one trial after another."""
 
-    _reports: StepSender
+    _reports: TrialSender
 
     def __init__(self) -> None:
         self._courier = HostCourier(current_host.get())
         self._notices: dict[str, str] = {}
         self._quick_steps = 0
+        self._store: CheckpointStore | None = None
 
     def begin(self, most: int, *start: Any) -> Answer:
         """Get ready for a trial's next step. If steps are quick, take up to ``most`` of them.
@@ -52,8 +45,13 @@ class TrialActor:
         The fields of `Start` come one by one, so that futures in the configuration are found.
         """
         trial = Start(*start)
-        self._reports = StepSender(self._courier, trial.listener, trial.lease, trial.has_checkpoint)
-        self._begin(trial)
+        if self._store is None and trial.store is not None:
+            self._store = open_store(trial.store)
+        self._reports = TrialSender(self._courier, trial, self._store)
+        try:
+            self._begin(trial)
+        finally:
+            self._reports.raise_trouble()
         return self.step(most if self._quick_steps >= _MANY else 0)
 
     def step(self, most: int, preempted: bool = False) -> Answer:
@@ -70,6 +68,7 @@ class TrialActor:
                     break
         finally:
             self._reports.flush()
+            self._reports.raise_trouble()
         notices, self._notices = self._notices, {}
         return step is Step.RETURNED, notices
 
@@ -98,7 +97,12 @@ class ClassActor(TrialActor):
 
     def save(self) -> Answer:
         assert self._instance is not None
-        self._reports.save(self._instance.save(), f"what {self._class.__name__}.save() returned")
+        try:
+            self._reports.save(
+                self._instance.save(), f"what {self._class.__name__}.save() returned"
+            )
+        finally:
+            self._reports.raise_trouble()
         return False, {}
 
     def _begin(self, trial: Start) -> None:
@@ -109,7 +113,7 @@ class ClassActor(TrialActor):
             swap_trial_id(instance, trial.id)
             self._instance = instance
             instance.setup(trial.config)
-        if trial.has_checkpoint:
+        if trial.steps:
             self._instance.load(self._reports.fetch_checkpoint())
 
     def _step(self, preempted: bool) -> Step:

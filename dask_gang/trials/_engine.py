@@ -194,6 +194,8 @@ class Engine:
             elif progressed:
                 return False
             await self._next_change()
+        if self.experiment.checkpoints.store.is_shared:
+            self.experiment.tidy()  # A trial that was stopped in a step may have written a file.
         await self.experiment.checkpoints.settle()
         self._check(since)
         self.search.collect()  # Telling the search about the last trial may have failed.

@@ -8,12 +8,14 @@ Whether a trial restarts, fails or gives way is decided by the life of a job.
 from __future__ import annotations
 
 import asyncio
+import pickle
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from dask_gang._errors import GangError, StalledError
+from dask_gang._errors import CheckpointError, GangError, StalledError
 from dask_gang._gangs.client.gang import copy_for
 from dask_gang._gangs.messages import GetStacks, QuietFor
 from dask_gang._hosting.actor import Actor
@@ -22,11 +24,12 @@ from dask_gang._runtime import payload
 from dask_gang._runtime.loops import Callback
 from dask_gang._spec import seconds
 from dask_gang._storage.checkpoints import Checkpoint
-from dask_gang.trials._actors import ClassActor, FunctionActor, Start
+from dask_gang.trials._actors import ClassActor, FunctionActor
 from dask_gang.trials._experiment import Experiment
 from dask_gang.trials._inbox import StepInbox
 from dask_gang.trials._placement import Placement, TrialGang
 from dask_gang.trials._policies import CheckedPolicy
+from dask_gang.trials._sending import Start, StorageTrouble
 from dask_gang.trials._states import PAUSED, RUNNING
 from dask_gang.trials._storage.values import UnstorableValue
 from dask_gang.trials._trainable import Objective, defines, lacks_checkpoints, name_of
@@ -91,6 +94,8 @@ class Executor:
         self._changed = changed
         self._crashed = crashed
         self._false_starts = 0
+        store = experiment.checkpoints.store
+        self._store = pickle.dumps(store) if store.is_shared else None
 
     @property
     def pausing(self) -> bool:
@@ -103,9 +108,9 @@ class Executor:
         life = JobLife(trial.retries_left, self._false_starts)
         for event in (JobEvent.SUBMIT, JobEvent.READY, JobEvent.GRANT):  # The placement's part.
             life.handle(event)
-        reports = StepInbox(gang.lease.channel, partial(self._read_checkpoint, trial))
+        reports = StepInbox(gang.lease.channel, trial, self._experiment.checkpoints)
         run = self.runs[trial] = Stint(trial, gang, trial.saved_steps, life, reports)
-        self._call(run, self._begin(run))
+        self._call(run, partial(self._begin, run))
 
     def pause(self, trial: TrialState) -> None:
         self._experiment.move(trial, "pause", held=True)
@@ -148,14 +153,14 @@ class Executor:
         is_due = is_due and self._can_save and run.steps > trial.saved_steps and not trial.is_over
         stops = at_checkpoint(preempted=is_preempted) if run.steps == trial.saved_steps else None
         if run.unsaved is not None or is_due:
-            self._call(run, self._ask(run, "save"))
+            self._call(run, partial(self._ask, run, "save"))
         elif trial.status is not RUNNING:
             self.leave(trial)
         elif stops is not None:
             self.leave(trial)
             self._follow_life(run, stops)
         else:
-            self._call(run, self._ask(run, "step", self._burst(run) or 1, is_preempted))
+            self._call(run, partial(self._ask, run, "step", self._burst(run) or 1, is_preempted))
 
     def _record(self, run: Stint, outcome: Outcome) -> BaseException | None:
         """Put an outcome into the experiment, and return the error in it."""
@@ -220,10 +225,7 @@ class Executor:
         self._changed()
 
     def _event_for(self, error: BaseException) -> JobEvent:
-        """The trial's own code may hear of its gang's end before the lease does.
-
-        What would end a job for good is only a failure, since the runner has other gangs.
-        """
+        """An error that would end a job for good is a failure, if the trial's code raises it."""
         event, may_give_way = event_for(error), self._experiment.settings.is_preemptible
         is_error = event is JobEvent.REFUSE or (event is JobEvent.PREEMPT and not may_give_way)
         return JobEvent.ERROR if is_error else event
@@ -242,24 +244,37 @@ class Executor:
         else:
             self._experiment.send_back(run.trial)
 
-    def _call(self, run: Stint, call: Coroutine[None, None, Outcome]) -> None:
-        run.gang.call = task = asyncio.create_task(call)
+    def _call(self, run: Stint, call: Callable[[], Coroutine[None, None, Steps]]) -> None:
+        run.gang.call = task = asyncio.create_task(_with_news_of_gang(run, call))
         task.add_done_callback(partial(self._called, run))
 
-    def _called(self, run: Stint, call: asyncio.Task[Outcome]) -> None:
+    def _called(self, run: Stint, call: asyncio.Task[Steps]) -> None:
         run.gang.call, trial, lease = None, run.trial, run.gang.lease
         error = GangError("the call was cancelled") if call.cancelled() else call.exception()
         outcome = call.result() if error is None else lease.error or error
         if self.runs.get(trial) is not run:
             self._discard(outcome)
-        elif isinstance(outcome, BaseException) and lease.channel.problem is not None:
-            self._crashed(outcome)  # Without the scheduler, every trial would fail in turn.
+        elif (trouble := self._trouble_of_runner(run, outcome)) is not None:
+            self._discard(outcome)
+            self._crashed(trouble)
         else:
             self.inbox[trial] = outcome
             if trial.status is RUNNING:
                 self._changed()
             else:
                 self._handle_outside_step(trial)
+
+    def _trouble_of_runner(self, run: Stint, outcome: Outcome) -> BaseException | None:
+        """What is wrong with the storage or the cluster, by which each trial would fail in turn."""
+        trouble = outcome.args[0] if isinstance(outcome, StorageTrouble) else run.reports.trouble
+        if trouble is not None:
+            return self._experiment.trouble_with_files() or trouble
+        lease = run.gang.lease
+        # As for a job, the end of the cluster or of a gang around the runner is no failure.
+        is_refused = lease.error is not None and event_for(lease.error) is JobEvent.REFUSE
+        if isinstance(outcome, BaseException) and (is_refused or lease.channel.problem is not None):
+            return outcome
+        return None
 
     def _burst(self, run: Stint) -> int:
         """How many steps the trial can take before anybody may have something to say."""
@@ -289,9 +304,8 @@ class Executor:
         if gang.actor.error is None:
             run.life.handle(JobEvent.BEGIN)
             self._false_starts = 0
-        start = Start(
-            trial.id, trial.config, trial.checkpoint is not None, run.reports.id, lease.id
-        )
+        await self._experiment.checkpoints.wait_until_writable()
+        start = Start(trial.id, trial.config, run.steps, run.reports.id, lease.id, self._store)
         return await self._ask(run, "begin", self._burst(run), *start)
 
     async def _ask(self, run: Stint, method: str, *args: object) -> Steps:
@@ -301,6 +315,8 @@ class Executor:
         try:
             call = actor.call(method, *args)
             returned, notices = await (call if limit is None else _unless_stalled(run, call, limit))
+        except StorageTrouble:
+            raise
         except Exception as error:
             # The quick steps before one that has raised still count.
             if actor.error is None and (results := await run.reports.take_results(actor.transfers)):
@@ -309,22 +325,22 @@ class Executor:
         for topic, text in notices.items():
             self._experiment.notice(topic, text)
         results = await run.reports.take_results(actor.transfers)
-        if (state := await run.reports.take_checkpoint(actor.transfers)) is None:
-            return Steps(results, None, returned)
-        return Steps(results, await self._write(run, run.steps + len(results), state), returned)
-
-    async def _read_checkpoint(self, trial: TrialState) -> bytes | None:
-        checkpoint = trial.checkpoint
-        return None if checkpoint is None else await self._experiment.checkpoints.read(checkpoint)
-
-    async def _write(self, run: Stint, step: int, state: bytes | memoryview) -> Checkpoint | None:
         try:
-            return await self._experiment.checkpoints.write(run.trial.id, step, state)
-        except OSError as error:
-            if self.runs.get(run.trial) is run:
-                # A full disk ends the run, and is not the trial's failure.
-                self._crashed(self._experiment.trouble_with_files() or error)
-            return None
+            saved = await run.reports.take_checkpoint(actor.transfers, run.steps + len(results))
+        except CheckpointError as error:
+            raise StorageTrouble(error) from None
+        return Steps(results, saved, returned)
+
+
+async def _with_news_of_gang(run: Stint, call: Callable[[], Coroutine[None, None, Steps]]) -> Steps:
+    """A failure may come of the gang's end, of which the scheduler tells before it answers."""
+    lease = run.gang.lease
+    try:
+        return await call()
+    except Exception:
+        with suppress(GangError):
+            await lease.channel.ask(QuietFor(lease.id))
+        raise
 
 
 async def _unless_stalled(run: Stint, call: Coroutine[Any, Any, T], limit: float) -> T:

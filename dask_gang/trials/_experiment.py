@@ -10,11 +10,12 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from dask_gang._errors import GangError
+from dask_gang._errors import CheckpointError
 from dask_gang._hosting import call
 from dask_gang._reports import values
 from dask_gang._runtime import payload
-from dask_gang._storage.checkpoints import Checkpoint, Checkpoints
+from dask_gang._storage.checkpoints import FOLDER, Checkpoint
+from dask_gang._storage.store import CheckpointStore
 from dask_gang._text import listing, printable
 from dask_gang.trials._best import Podium, ranked
 from dask_gang.trials._policies import CheckedPolicy
@@ -46,6 +47,7 @@ from dask_gang.trials._states import (
     TrialStatus,
     after,
 )
+from dask_gang.trials._storage.checkpoints import TrialFiles
 from dask_gang.trials._storage.journal import Journal, JournalError
 from dask_gang.trials._trial import CONFIGURATION, Origin, Shape, TrialState, Verdict
 
@@ -55,14 +57,16 @@ logger = logging.getLogger("dask_gang")
 class Experiment:
     """Any thread may call `add` and read `has_work`. The rest is for the client's loop."""
 
-    def __init__(self, history: Replayed, journal: Journal | None, of_function: bool) -> None:
+    def __init__(
+        self, history: Replayed, journal: Journal | None, store: CheckpointStore, of_function: bool
+    ) -> None:
         self.id = history.id
         self.settings = history.settings
         self.trials = history.trials
         self.spent = history.spent
         self.podium = Podium(self.settings)
         self.journal = journal
-        self.checkpoints = Checkpoints(None if journal is None else journal.path)
+        self.checkpoints = TrialFiles(store, journal)
         #: This is called with each trial that has just ended.
         self.on_end: Callable[[TrialState], None] = lambda trial: None
         # The queues are OrderedDicts, because a plain dict gets slow when emptied from the front.
@@ -89,7 +93,11 @@ class Experiment:
             self.journal.hold()
             if not self._has_tidied:
                 self._has_tidied = True
-                self.checkpoints.keep_only(t.checkpoint for t in self.trials if t.checkpoint)
+                self.tidy()
+
+    def tidy(self) -> None:
+        """Delete the files that no trial has. No trial may be on workers."""
+        self.checkpoints.keep_only(t.checkpoint for t in self.trials if t.checkpoint)
 
     def check_files(self) -> None:
         """Raise if the journal has been replaced or deleted since the last record."""
@@ -138,7 +146,7 @@ class Experiment:
         copy = _checked_copy(config)
         with self._adding:
             trial = TrialState(len(self.trials), copy, shape, self.settings, origin)
-            trial.journal = None if self.journal is None else self.journal.path
+            trial.store = self.checkpoints.store
             self._write(Added(trial.id, copy, origin, shape.workers, dict(shape.resources)))
             self.trials.append(trial)  # This is the only change, so Ctrl-C cannot leave half of it.
         return trial
@@ -335,9 +343,10 @@ class Experiment:
     def _open(self) -> None:
         """Settle the trials that came from a journal."""
         best = ranked(self.trials, self.settings.keep_best)
+        files = set(self.checkpoints.store.names(FOLDER) if self.trials else ())
         for trial in self.trials:
-            trial.journal = None if self.journal is None else self.journal.path
-            self._verify_checkpoint(trial, trial in best)
+            trial.store = self.checkpoints.store
+            self._verify_checkpoint(trial, trial in best, files)
             if trial.checkpoint is not None:
                 self._users[trial.checkpoint.file] += 1
             if trial.status in FINAL:
@@ -345,23 +354,26 @@ class Experiment:
             self._set_aside_if_unloadable(trial)
         self.interrupt()
 
-    def _verify_checkpoint(self, trial: TrialState, is_best: bool) -> None:
+    def _verify_checkpoint(self, trial: TrialState, is_best: bool, files: set[str]) -> None:
         """Forget the checkpoint of a restored trial if it has been deleted, or is damaged."""
         if (checkpoint := trial.checkpoint) is None:
             return
+        store, is_there = self.checkpoints.store, checkpoint.blob.file in files
         if trial.is_over or (trial.status in FINAL and not trial.is_cut):
             # No record says whose checkpoint was dropped. A model is read only when it is used.
-            if not self.checkpoints.has(checkpoint):
+            if not is_there:
                 if is_best and trial.is_over and self._is_last_state(trial):
                     text = f"The checkpoint {checkpoint.file} of trial {trial.id} is missing."
                     self.notice(text, text)
                 trial.checkpoint = None
-            return
-        try:
-            self.checkpoints.read_file(checkpoint)
-        except GangError as error:
-            self.notice(str(error), f"Trial {trial.id} restarts at step 1: {error}")
-            trial.checkpoint = None
+        elif not (is_there and store.is_shared):  # Only its worker reads one from a shared store.
+            try:
+                store.read(checkpoint.blob)
+            except CheckpointError as error:
+                if error.errno is not None:  # The file may be sound, and only out of reach.
+                    raise
+                self.notice(str(error), f"Trial {trial.id} restarts at step 1: {error}")
+                trial.checkpoint = None
 
     def _set_aside_if_unloadable(self, trial: TrialState) -> None:
         """Nothing is written, so the trial goes on wherever its configuration can be loaded."""

@@ -67,7 +67,9 @@ class TrialHandle:
         """Whether its gang had to give way when this step began. A checkpoint lets it do so."""
         return self._call.is_preempted
 
-    def report(self, metrics: Mapping[str, Any] | float, *, checkpoint: Any = None) -> None:
+    def report(
+        self, metrics: Mapping[str, Any] | float, checkpoint: Any = None, *, wait: bool = True
+    ) -> None:
         """End a step. If the trial ends or is paused with it, this raises out of the function.
 
         Parameters
@@ -76,6 +78,9 @@ class TrialHandle:
             A number is the value of the runner's ``metric``.
         checkpoint : optional
             Anything that pickles. The function gets the latest when it resumes or restarts.
+        wait : bool
+            For functions that also serve as ranks. A trial waits for its checkpoint either way,
+            because whether it goes on is decided on the stored step.
         """
         self._call.report(metrics, checkpoint)
 

@@ -4,25 +4,31 @@ from __future__ import annotations
 
 import os
 import pickle
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 from dask_gang._bulk.client import Transfers
 from dask_gang._channel.client import Channel
 from dask_gang._channel.messages import Ended, Receiver, handles
+from dask_gang._errors import CheckpointError
 from dask_gang._reports import messages, transfer
 from dask_gang._runtime import payload
+from dask_gang._storage.checkpoints import Checkpoint
+from dask_gang.trials._storage.checkpoints import TrialFiles, in_file
+from dask_gang.trials._trial import TrialState
 
 
 class StepInbox(Receiver):
-    """Keeps what comes during a call of the actor. ``read()`` gives the trial's checkpoint."""
+    """Keeps what comes during a call of the actor, and gives the trial its checkpoint."""
 
-    def __init__(self, channel: Channel, read: Callable[[], Awaitable[bytes | None]]) -> None:
+    def __init__(self, channel: Channel, trial: TrialState, files: TrialFiles) -> None:
         self.id = f"trial-{os.urandom(6).hex()}"
         self._channel = channel
-        self._read = read
+        #: Why the trial's checkpoint could not be read.
+        self.trouble: CheckpointError | None = None
+        self._trial = trial
+        self._files = files
         self._rows: list[messages.Sent] = []
-        self._checkpoint: messages.Sent | None = None
+        self._piece: messages.Piece | None = None
         #: A large checkpoint can be fetched for as long as this is kept.
         self._offer: object = None
         channel.listeners[self.id] = self.receive
@@ -38,9 +44,14 @@ class StepInbox(Receiver):
         except Exception as cause:
             raise payload.caused_by(cause, "the result cannot be unpickled here:") from cause
 
-    async def take_checkpoint(self, transfers: Transfers) -> bytes | memoryview | None:
-        sent, self._checkpoint = self._checkpoint, None
-        return None if sent is None else await transfer.receive(transfers, sent)
+    async def take_checkpoint(self, transfers: Transfers, step: int) -> Checkpoint | None:
+        """Store the one that the trial has given, unless its worker has done that."""
+        piece, self._piece = self._piece, None
+        if piece is None:
+            return None
+        if piece.stored is not None:
+            return in_file(step, piece.stored[0], piece.stored[2])
+        return await self._files.write(self._trial.id, step, transfer.take(transfers, piece.sent))
 
     @handles(messages.Reports)
     def _on_reports(self, message: messages.Reports) -> None:
@@ -48,12 +59,20 @@ class StepInbox(Receiver):
 
     @handles(messages.GiveCheckpoint)
     def _on_commit(self, message: messages.GiveCheckpoint) -> bytes:
-        self._checkpoint = messages.Piece(*message.piece).sent
+        self._piece = messages.Piece(*message.piece)
         return b""
 
     @handles(messages.GetCheckpoint)
-    async def _on_get(self, message: messages.GetCheckpoint) -> messages.Offer:
-        offered = self._offer = transfer.offer(await self._read())
+    async def _on_get(self, message: messages.GetCheckpoint) -> messages.Offer | None:
+        if (saved := self._trial.checkpoint) is None:
+            return 1, {}
+        if self._files.store.is_shared:
+            return 1, {0: (None, saved.blob[:3])}
+        try:
+            offered = self._offer = transfer.offer(await self._files.read(saved))
+        except CheckpointError as error:
+            self.trouble = error
+            return None
         return 1, {0: (transfer.packed(offered), None)}
 
     @handles(Ended)

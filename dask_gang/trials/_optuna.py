@@ -79,8 +79,12 @@ class OptunaSource:
         self.judged: deque[tuple[TrialState, bool]] = deque()
         self._states = require("optuna", "OptunaSearch").trial.TrialState
         self._raw = search.study
-        self._study = Study(search.study, search.space)
-        self._prefix = f"{experiment}/"
+        self._prefix = prefix = f"{experiment}/"
+        self._study = Study(
+            search.study,
+            search.space,
+            lambda known: str(known.user_attrs.get(_KEY)).startswith(prefix),
+        )
         self._earlier = earlier
         #: The study's trial for each key that it has yet to be told about.
         self._open: dict[str, optuna.Trial] = {}

@@ -26,11 +26,14 @@ _JSON_TYPES = (type(None), bool, int, float, str)
 class Study:
     """A study with its space."""
 
-    def __init__(self, study: optuna.Study, space: Space) -> None:
+    def __init__(
+        self, study: optuna.Study, space: Space, is_ours: Callable[[optuna.trial.FrozenTrial], bool]
+    ) -> None:
         self._optuna = require("optuna", "OptunaSearch")
         self._states = self._optuna.trial.TrialState
         self._study = study
         self._space = space
+        self._is_ours = is_ours
         sampler = study.sampler
         self._grid: Any = (
             sampler if isinstance(sampler, self._optuna.samplers.GridSampler) else None
@@ -113,6 +116,11 @@ class Study:
         if self._grid is not None:
             if "system_attrs" not in origin:  # Version 1 has none, and a grid goes by number.
                 system_attrs["grid_id"] = number
+            ids = self._grid_ids(params)  # The grid may have changed, and its ids with it.
+            if system_attrs.get("grid_id") not in ids:
+                system_attrs.pop("grid_id", None)
+                if ids:
+                    system_attrs["grid_id"] = ids[0]
             system_attrs["search_space"] = self._grid._search_space
         # Study.add_trial would copy the choices, and most objects equal only themselves.
         storage = self._study._storage
@@ -145,12 +153,14 @@ class Study:
         return dict(replay.distributions)
 
     def _ask_grid(self) -> optuna.Trial | None:
-        taken = {
-            known.system_attrs["grid_id"]
-            for known in self._study.get_trials(deepcopy=False)
-            if "grid_id" in known.system_attrs
-            and self._grid._same_search_space(known.system_attrs["search_space"])
-        }
+        taken = set()
+        for known in self._study.get_trials(deepcopy=False):
+            if "grid_id" not in known.system_attrs:
+                continue
+            if self._grid._same_search_space(known.system_attrs["search_space"]):
+                taken.add(known.system_attrs["grid_id"])
+            elif known.params and self._is_ours(known):  # It is from before the grid changed.
+                taken.update(self._grid_ids(known.params)[:1])
         while len(taken) < math.prod(map(len, self._grid._search_space.values())):
             asked = self._study.ask()
             if self.frozen(asked).system_attrs.get("grid_id") not in taken:
@@ -158,6 +168,15 @@ class Study:
             # The sampler goes by the number of a trial, which a rebuilt study may have changed.
             self.tell(asked, None, self._states.FAIL)
         return None
+
+    def _grid_ids(self, params: Mapping[str, Any]) -> list[int]:
+        """Those of the points of the grid that have these values."""
+        names, equal = self._grid._param_names, self._grid._grid_value_equal
+        return [
+            id
+            for id, point in enumerate(self._grid._all_grids)
+            if all(equal(params.get(n, one), one) for n, one in zip(names, point, strict=True))
+        ]
 
     def _is_distribution(self, entry: object) -> bool:
         return isinstance(entry, self._optuna.distributions.BaseDistribution)

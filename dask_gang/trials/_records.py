@@ -13,9 +13,10 @@ import msgspec
 
 from dask_gang._errors import GangError, add_note
 from dask_gang._runtime import payload
-from dask_gang._storage.checkpoints import NAME, Checkpoint
+from dask_gang._storage.checkpoints import Checkpoint
 from dask_gang.trials._policies import Policy
 from dask_gang.trials._states import ERROR, PAUSED, PENDING, RUNNING, TrialStatus
+from dask_gang.trials._storage.checkpoints import NAME
 from dask_gang.trials._storage.journal import Journal
 from dask_gang.trials._trial import (
     CONFIGURATION,
@@ -125,6 +126,8 @@ class Replayed:
     trials: list[TrialState] = field(default_factory=list)
     #: The seconds of the time budget that are used up.
     spent: float = 0
+    #: Where the checkpoints are, unless they lie beside the journal.
+    checkpoint_path: str | None = None
 
 
 def store_checkpoint(checkpoint: Checkpoint) -> StoredCheckpoint:
@@ -162,7 +165,7 @@ def replay(journal: Journal, policy: Policy | None) -> Replayed:
         settings = Settings(
             **{name: first["settings"][name] for name in known & {*first["settings"]}}
         )
-        history = Replayed(first["id"], settings)
+        history = Replayed(first["id"], settings, checkpoint_path=first.get("checkpoint_path"))
     for offset, stored, unloadable in records[1:]:
         with _refusing_nonsense(journal, offset):
             record = msgspec.convert(stored, _RECORDS)

@@ -33,7 +33,7 @@ from dask_gang.trials._policies import CheckedPolicy, Policy
 from dask_gang.trials._records import Replayed, replay
 from dask_gang.trials._search import Search, check_search
 from dask_gang.trials._snapshots import snapshot
-from dask_gang.trials._storage.journal import Journal
+from dask_gang.trials._storage.checkpoints import check_reaches, journal_at, mark, store_of
 from dask_gang.trials._trainable import Objective, check_trainable, lacks_checkpoints, name_of
 from dask_gang.trials._trial import Settings, Shape, Trial, TrialState
 
@@ -86,6 +86,11 @@ class TrialRunner:
         The most trials that run at a time.
     path : str or os.PathLike, optional
         A folder on this machine for the journal and the checkpoints, which `restore` reads.
+        As a ``file://`` URL it is one that the workers reach too, and they then use it directly.
+    checkpoint_path : str, optional
+        A URL such as ``s3://bucket/tuning``, below which the workers keep the checkpoints instead.
+    storage_options : dict, optional
+        For the URL's fsspec file system. They are stored nowhere.
     client : distributed.Client, optional
     **options
         The [options](gangs.md#options) of each trial's gang.
@@ -112,6 +117,8 @@ class TrialRunner:
         best_of: Literal["all", "finished"] = "all",
         max_concurrent: int | None = None,
         path: str | os.PathLike[str] | None = None,
+        checkpoint_path: str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
         client: Client | None = None,
         **options: Unpack[GangOptions],
     ) -> None:
@@ -142,11 +149,19 @@ class TrialRunner:
         if num_trials is not None and search is None:
             raise ValueError("num_trials counts the configurations from search, so it needs one")
         _check_together(settings, trainable, checked, search)
-        id, journal = uuid.uuid4().hex, None if path is None else Journal(path)
-        experiment = Experiment(Replayed(id, settings), journal, not isinstance(trainable, type))
+        id, journal = uuid.uuid4().hex, None if path is None else journal_at(path)
+        store = store_of(id, path, checkpoint_path, storage_options)
+        first = {"type": "experiment", "id": id, "settings": asdict(settings)}
+        experiment = Experiment(
+            Replayed(id, settings), journal, store, not isinstance(trainable, type)
+        )
         self._attach(trainable, experiment, checked, search, client)
         if journal is not None:
-            journal.create({"type": "experiment", "id": id, "settings": asdict(settings)})
+            if checkpoint_path is not None:
+                journal.refuse_existing()
+                mark(store)
+                first["checkpoint_path"] = str(store).removesuffix(id)  # It has no credentials.
+            journal.create(first)
 
     @classmethod
     def restore(
@@ -160,12 +175,15 @@ class TrialRunner:
         max_steps: int | None = None,
         time_budget: Duration | None = None,
         retry_errors: bool = False,
+        checkpoint_path: str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
         client: Client | None = None,
     ) -> TrialRunner:
         """Open the experiment at ``path``. `run` continues it from its checkpoints.
 
         The journal has the other settings. Pass ``policy`` and ``search`` as they were first made:
         the policy is shown the results so far, and the search is moved past its trials so far.
+        Of a grid that has changed, each configuration that is new runs once.
         Reading the results needs no cluster. Open only what you trust, as with any pickle.
 
         Parameters
@@ -175,6 +193,8 @@ class TrialRunner:
             ended go on, from their checkpoints if they have them and otherwise from step 1.
         retry_errors : bool
             Whether the trials in ERROR run again.
+        checkpoint_path, storage_options : optional
+            The journal has the URL but no credentials, so pass those again.
         """
         if not isinstance(retry_errors, bool):
             raise TypeError(f"retry_errors must be True or False, not {retry_errors!r}")
@@ -183,11 +203,14 @@ class TrialRunner:
         given = {"num_trials": num_trials, "max_steps": max_steps, "time_budget": time_budget}
         limits = {name: value for name, value in given.items() if value is not None}
         checked = _check(trainable, policy, search, client)
-        journal = Journal(path)
+        journal = journal_at(path)
         runner = cls.__new__(cls)
         try:
             history = replay(journal, policy)
-            experiment = Experiment(history, journal, not isinstance(trainable, type))
+            url = checkpoint_path or history.checkpoint_path
+            store = store_of(history.id, path, url, storage_options)
+            check_reaches(store, "restore()")
+            experiment = Experiment(history, journal, store, not isinstance(trainable, type))
             extended = replace(history.settings, **cast("dict[str, Any]", limits))
             _check_together(extended, trainable, checked, search)
             if limits or retry_errors:

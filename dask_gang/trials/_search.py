@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextvars
 import math
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from itertools import islice, repeat
+from itertools import repeat
 from typing import Any
 
 from dask_gang.trials._experiment import Experiment
 from dask_gang.trials._optuna import OptunaSearch, OptunaSource
-from dask_gang.trials._snapshots import snapshot
+from dask_gang.trials._remaining import remaining
 from dask_gang.trials._storage.journal import JournalError
 from dask_gang.trials._trial import Origin, Shape, TrialState
 
@@ -42,13 +42,11 @@ class SearchReader:
         self._experiment = experiment
         self._answered = answered
         earlier = [trial for trial in experiment.trials if trial.origin is not None]
-        limits = [
-            experiment.settings.num_trials,
-            len(search) if isinstance(search, Sized) else None,
-        ]
-        left = min((n for n in limits if n is not None), default=math.inf) - len(earlier)
-        self._left = 0 if search is None else left
-        self._is_missing = search is None and bool(earlier) and left > 0 and experiment.has_work
+        most = experiment.settings.num_trials
+        self._left = math.inf if most is None else most - len(earlier)
+        self._is_missing = (
+            search is None and bool(earlier) and self._left > 0 and experiment.has_work
+        )
         self._is_instant = type(search) in (list, tuple)
         self._optuna: OptunaSource | None = None
         self._next: Callable[[], Draw | None]
@@ -56,12 +54,13 @@ class SearchReader:
             self._optuna = OptunaSource(search, experiment.id, earlier)
             self._next = self._optuna.ask
             experiment.on_end = self._tell
-        elif search is not None:
-            # A generator may change an object for its next configuration. A collection is made
-            # already, and its objects stay themselves, so that they compare equal to the caller's.
-            copy = partial(snapshot, objects=not isinstance(search, Sized))
-            draws = zip(map(copy, islice(search, len(earlier), None)), repeat(Origin()))
-            self._next = partial(next, draws, None)
+        elif search is None:
+            self._left = 0
+        else:
+            configs = [trial.first_config for trial in earlier]
+            rest, count = remaining(search, configs, partial(experiment.notice, "changed search"))
+            self._left = self._left if count is None else min(self._left, count)
+            self._next = partial(next, zip(rest, repeat(Origin())), None)
         self._has_begun = False
         #: The search's last answer stays here until the experiment has taken it.
         self._drawn: list[Draw | None] = []

@@ -7,7 +7,6 @@ import pickle
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from dask_gang._arguments import duration, resource_amounts, whole_number
@@ -15,7 +14,8 @@ from dask_gang._errors import GangError
 from dask_gang._reports import values
 from dask_gang._reports.values import plain
 from dask_gang._spec import GangSpec, check_spec
-from dask_gang._storage.checkpoints import Checkpoint, Checkpoints
+from dask_gang._storage.checkpoints import Checkpoint
+from dask_gang._storage.store import CheckpointStore
 from dask_gang._text import plural, printable
 from dask_gang.trials._snapshots import snapshot
 from dask_gang.trials._states import (
@@ -160,6 +160,8 @@ class TrialState:
     ) -> None:
         self.id = id
         self.config = config
+        #: The configuration before `PBT` changed it.
+        self.first_config = config
         self.shape = shape
         self.settings = settings
         #: This is None for a trial that the user added.
@@ -172,8 +174,8 @@ class TrialState:
         self.failures = 0
         self.lineage: tuple[Inheritance, ...] = ()
         self.checkpoint: Checkpoint | None = None
-        #: The journal beside which its checkpoint lies, unless that is in memory.
-        self.journal: Path | None = None
+        #: Where its checkpoint is. A pickle has only the path or URL, without any credentials.
+        self.store: CheckpointStore | str | None = None
         #: Whether it was the user who paused it, so that only the user may resume it.
         self.held = False
         #: Whether it meets Optuna's constraints, and whether the study has had its last word.
@@ -190,6 +192,12 @@ class TrialState:
         self.reopened = self.forgiven = 0
         #: What could not be loaded from the journal, by the part of the trial that holds it.
         self.lacks: dict[str, str] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        store = self.store
+        if isinstance(store, CheckpointStore):
+            store = None if store.in_memory else str(store.folder or store)
+        return {**vars(self), "store": store}
 
     @staticmethod
     def of(trial: Trial) -> TrialState:
@@ -230,8 +238,13 @@ class TrialState:
 
     def load_checkpoint(self) -> Any:
         while (saved := self.checkpoint) is not None:
+            store = (
+                self.store
+                if isinstance(self.store, CheckpointStore)
+                else CheckpointStore(self.store)
+            )
             try:
-                data = Checkpoints(self.journal).read_file(saved) if saved.file else saved.data
+                data = store.read(saved.blob)
             except GangError:
                 if self.checkpoint is saved:  # Otherwise the runner has just replaced it.
                     raise
@@ -304,7 +317,8 @@ class Trial:
         # Up to release 0.2.0 a trial had the fields of its state itself, most with an underscore.
         old = {name.removeprefix("_"): value for name, value in stored.items()}
         self._state = TrialState(*(old[n] for n in ("id", "config", "shape", "settings", "origin")))
-        vars(self._state).update(old, view=self)
+        journal = old.pop("journal", None)
+        vars(self._state).update(old, view=self, store=journal and str(journal.parent))
 
     @property
     def id(self) -> int:

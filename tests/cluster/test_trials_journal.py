@@ -22,9 +22,9 @@ from journals import ends_of_records, files, kept, summary
 from trainables import Scripted, Walk, is_free, notices, seeds, step_to, step_until, walk, walking
 
 from dask_gang import GangError
-from dask_gang._storage import checkpoints
+from dask_gang._storage import store
 from dask_gang.trials import ASHA, PBT, SuccessiveHalving, TrialRunner
-from dask_gang.trials._storage import journal
+from dask_gang.trials._storage import checkpoints, journal
 
 sample, sample_2 = journals.sample, journals.sample_2
 lab = trainables.lab
@@ -184,7 +184,7 @@ def test_a_full_disk_ends_the_run_and_no_trial(client, lab, tmp_path, monkeypatc
         if full == "journal":
             patch.setattr(journal, "io", types.SimpleNamespace(FileIO=Filling))
         else:
-            patch.setattr(checkpoints, "write_atomically", no_space)
+            patch.setattr(store, "writing_atomically", no_space)
         runner.run()
     runner.run()
     expected = [("TERMINATED", {"seed": 0}, walk(0, 4), 0)]
@@ -247,7 +247,7 @@ def test_a_crash_after_any_record_changes_no_outcome(client, lab, tmp_path, monk
     whole = tmp_path / "whole"
     options = {"max_steps": 4, "checkpoint_every": 2, "workers_per_trial": 4}
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints.Checkpoints, "discard", lambda *_: None)
+        patch.setattr(checkpoints.TrialFiles, "discard", lambda *_: None)
         first = TrialRunner(
             Walk, metric="loss", policy=policy(), search=seeds(4), path=whole, **options
         )

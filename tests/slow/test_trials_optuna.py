@@ -196,3 +196,24 @@ def test_a_time_budget_ends_an_endless_study(client, lab, optuna):
     runner.run()
     assert runner.best.checkpoint[2] == runner.best.score
     assert all(trial.state.is_finished() for trial in search.study.trials)
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_wider_grid_runs_each_new_point_once(client, tmp_path, is_stored):
+    storage = optuna.storages.InMemoryStorage() if is_stored else None
+
+    def search(*values):
+        sampler = optuna.samplers.GridSampler({"x": values, "y": [0, 1]})
+        study = optuna.create_study(
+            storage=storage, sampler=sampler, study_name="grid", load_if_exists=True
+        )
+        return OptunaSearch(study, dict.fromkeys("xy", optuna.distributions.IntDistribution(0, 9)))
+
+    def loss(config):
+        return config["x"]
+
+    TrialRunner(loss, metric="loss", search=search(2, 4), num_trials=99, path=tmp_path).run()
+    runner = TrialRunner.restore(tmp_path, loss, search=search(1, 2, 3))
+    runner.run()
+    points = sorted((trial.config["x"], trial.config["y"]) for trial in runner.trials)
+    assert points == [(x, y) for x in (1, 2, 3, 4) for y in (0, 1)]

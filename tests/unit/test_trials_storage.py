@@ -14,9 +14,9 @@ from journals import ends_of_records, files, summary
 from trainables import Walk, walk
 
 from dask_gang import GangError, JournalError, trials
-from dask_gang._storage import checkpoints
+from dask_gang._storage import store
 from dask_gang.trials import TrialRunner
-from dask_gang.trials._storage import journal
+from dask_gang.trials._storage import checkpoints, journal
 
 sample = journals.sample
 
@@ -44,7 +44,7 @@ def test_the_first_write_to_version_1_changes_only_its_header(sample, monkeypatc
             runner.add_trial({"seed": 6})
         assert path.read_bytes() == before
         runner.add_trial({"seed": 6})
-    assert path.read_bytes().startswith(before.replace(b"version\x01", b"version\x02", 1))
+    assert path.read_bytes().startswith(before.replace(b"version\x01", b"version\x03", 1))
     assert summary(TrialRunner.restore(sample, Walk))[1:] == summary(runner)[1:]
 
 
@@ -100,9 +100,9 @@ def test_a_record_that_makes_no_sense_is_refused(sample, record):
 
 def test_newer_existing_and_absent_experiments_are_refused(sample, tmp_path):
     path = sample / "journal.msgpack"
-    path.write_bytes(path.read_bytes().replace(b"version\x01", b"version\x03", 1))
+    path.write_bytes(path.read_bytes().replace(b"version\x01", b"version\x04", 1))
     before = files(sample)
-    with pytest.raises(GangError, match="format version 3, from a newer dask-gang"):
+    with pytest.raises(GangError, match="format version 4, from a newer dask-gang"):
         TrialRunner.restore(sample, Walk)
     with pytest.raises(FileExistsError, match=r"TrialRunner\.restore"):
         TrialRunner(Walk, metric="loss", path=sample)
@@ -178,19 +178,17 @@ def test_what_would_not_read_back_is_refused_and_msgpack_s_own_types_are_kept(tm
 
 
 def test_a_checkpoint_that_is_abandoned_while_it_is_written_leaves_no_file(sample, monkeypatch):
-    gate, write = trainables.Gate(), checkpoints.write_atomically
-    monkeypatch.setattr(
-        checkpoints, "write_atomically", lambda *a: (gate.pass_through(), write(*a))
-    )
+    gate, write = trainables.Gate(), store.writing_atomically
+    monkeypatch.setattr(store, "writing_atomically", lambda *a: (gate.pass_through(), write(*a))[1])
 
     async def abandon():
-        store = checkpoints.Checkpoints(sample / "journal.msgpack")
-        writing = asyncio.create_task(store.write(9, 1, b"state"))
+        ours = checkpoints.TrialFiles(store.CheckpointStore(sample), journal.Journal(sample))
+        writing = asyncio.create_task(ours.write(9, 1, [b"state"]))
         await asyncio.to_thread(gate.wait)
         writing.cancel()
         await asyncio.wait([writing])
         gate.open()
-        await store.settle()
+        await ours.settle()
 
     before = files(sample)
     asyncio.run(abandon())
@@ -201,7 +199,7 @@ def test_a_read_only_experiment_can_be_read(sample, monkeypatch):
     def refuse(path, mode):  # Permissions would not stop root.
         raise OSError(errno.EROFS, "Read-only file system", path)
 
-    monkeypatch.setattr("locket.open", refuse, raising=False)
+    monkeypatch.setattr("dask_gang._storage.files.open", refuse, raising=False)
     runner = TrialRunner.restore(sample, Walk)
     assert runner.trials[0].results == walk(0, 6)
     with pytest.raises(OSError, match="Read-only"):

@@ -21,7 +21,7 @@ from dask_gang.trials._storage import values
 
 FORMAT = "dask-gang-trials"
 #: Raise it with any change that an older release would misread, and go on reading the old ones.
-VERSION = 2
+VERSION = 3
 FILE = "journal.msgpack"
 _HEADER: bytes = msgpack.packb({"format": FORMAT, "version": VERSION})
 
@@ -61,15 +61,12 @@ class Journal:
     Any thread may call it.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        if not isinstance(path, str | os.PathLike):
-            raise TypeError(f"path must be the path of a folder, not {path!r}")
-        if not os.fspath(path):
-            raise ValueError("path must be the path of a folder, not ''")
-        self.folder = Path(path).expanduser().resolve()
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self.path = self.folder / FILE
         self._guard = threading.RLock()
-        self._lock: FolderLock | None = None
+        #: Each time that it is taken, this is another object.
+        self.lock: FolderLock | None = None
         self._abandoned = False
         self._file: io.FileIO | None = None
         #: The length of the header, for as long as that names an older version.
@@ -81,11 +78,11 @@ class Journal:
 
     def create(self, first: Mapping[str, object]) -> None:
         data = _HEADER + frame(first)
-        self._refuse_existing()
+        self.refuse_existing()
         self.folder.mkdir(parents=True, exist_ok=True)
         try:
             self.hold()
-            self._refuse_existing()
+            self.refuse_existing()
             write_atomically(self.path, data)
             self._expected = len(data), data[-_TAIL:]
         except BaseException:
@@ -133,7 +130,7 @@ class Journal:
     def check(self) -> None:
         """Raise if we hold the lock, and the file at the path is not as we left it."""
         with self._guard:
-            if self._lock is None or self._expected is None or self._is_open_and_in_place():
+            if self.lock is None or self._expected is None or self._is_open_and_in_place():
                 return
             self._close()  # An equal copy will do, once it is opened in place of the old file.
             if self._state() != self._expected:
@@ -142,7 +139,7 @@ class Journal:
     def hold(self) -> None:
         """Take the lock, unless we have it."""
         with self._guard:
-            if self._lock is not None:
+            if self.lock is not None:
                 return
             if self._abandoned:
                 raise JournalError(f"the runner of the experiment at {self.folder} is gone")
@@ -158,14 +155,14 @@ class Journal:
             if self._expected is not None and self._expected != self._state():
                 lock.release()
                 raise self._out_of_date("another runner")
-            self._lock = lock
+            self.lock = lock
 
     def release(self) -> None:
         """Let another runner have the experiment."""
         with self._guard:
             self._close()
-            if self._lock is not None:
-                lock, self._lock = self._lock, None
+            if self.lock is not None:
+                lock, self.lock = self.lock, None
                 lock.release()
 
     def abandon(self) -> None:
@@ -190,7 +187,7 @@ class Journal:
         )
 
     def _upgrade(self, header: int) -> None:
-        """The records of version 1 are valid as they are, so only the header changes.
+        """The records of older versions are valid as they are, so only the header changes.
 
         That keeps an older release from reading the new records, some of which it would misread.
         """
@@ -234,7 +231,7 @@ class Journal:
         except OSError:
             return 0, b""
 
-    def _refuse_existing(self) -> None:
+    def refuse_existing(self) -> None:
         if self.path.exists():
             raise ExperimentExistsError(
                 f"an experiment already exists at {self.folder}. Continue it with "

@@ -1,0 +1,139 @@
+"""What tells one search from another: a hash of its values and of the code behind them.
+
+A pickle has only the name of a class or function that can be imported. So the hash also covers the
+file of its module and, unless that is an installed library's, the files of all that it imports.
+"""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+import inspect
+import site
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import reduce
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec, resolve_name
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import cloudpickle
+from dask.base import is_dask_collection, tokenize
+
+from dask_gang._data.fingerprints import is_table
+
+#: What Python adds to a class by itself, at times of its own.
+_INCIDENTAL = {"__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_abc_impl"}
+
+
+def digest(value: object, of_collection: Callable[[Any], object] = tokenize) -> str:
+    """The same in each process for equal values and unchanged code."""
+    hasher = _Hasher(of_collection)
+    hasher.dump(value)
+    hasher.dump(sorted(_sources(hasher.modules).items()))
+    return hasher.hash.hexdigest()
+
+
+class _Hasher(cloudpickle.Pickler):  # type: ignore[misc]
+    """Notes the modules that a pickle needs, and leaves out what differs between processes."""
+
+    def __init__(self, of_collection: Callable[[Any], object]) -> None:
+        self.hash = hashlib.blake2b(digest_size=16)
+        super().__init__(SimpleNamespace(write=self.hash.update), protocol=4)
+        self.modules: set[str] = set()
+        self._of_collection = of_collection
+        self._classes: set[type] = set()
+
+    def persistent_id(self, value: Any) -> object:
+        kind = type(value)
+        if kind is str:  # A pickle shows which of the equal strings are one object.
+            return value.encode(errors="surrogatepass").hex()
+        if kind in (set, frozenset):
+            return sorted(value, key=tokenize)
+        if kind is CodeType:  # Its place in its file is left out.
+            return [value.co_code.hex(), list(value.co_consts), list(value.co_names)]
+        if isinstance(value, ModuleType):
+            self.modules.add(value.__name__)
+            return [value.__name__]
+        if isinstance(value, type | FunctionType):
+            return self._code(value)
+        if is_table(value):
+            return [tokenize(value)]
+        return [self._of_collection(value)] if is_dask_collection(value) else None
+
+    def _code(self, thing: Any) -> object:
+        if _is_importable(thing):
+            self.modules.update(one.__module__ for one in getattr(thing, "__mro__", [thing]))
+            return [thing.__module__, thing.__qualname__]
+        if not isinstance(thing, type):
+            return None  # cloudpickle writes its code, and the values that it refers to.
+        if thing in self._classes:
+            return [thing.__qualname__]
+        # cloudpickle would give a class a random id.
+        self._classes.add(thing)
+        members = {name: one for name, one in vars(thing).items() if name not in _INCIDENTAL}
+        return [thing.__qualname__, list(thing.__bases__), members]
+
+
+def _is_importable(thing: Any) -> bool:
+    """Or built in, as the type of a function is."""
+    if thing.__module__ in ("__main__", "builtins"):
+        return bool(thing.__module__ == "builtins" and isinstance(thing, type))
+    with suppress(AttributeError, KeyError):
+        return (
+            reduce(getattr, thing.__qualname__.split("."), sys.modules[thing.__module__]) is thing
+        )
+    return False
+
+
+def _sources(modules: set[str]) -> dict[str, str]:
+    """A hash for each of these modules, and for each that the user's own among them import."""
+    libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    found: dict[str, str] = {}
+    waiting = [(name, True) for name in modules]
+    for name, is_direct in waiting:
+        if name in found or name.partition(".")[0] in ("dask_gang", "__main__"):
+            continue
+        if (spec := _find(name)) is None or not (file := Path(spec.origin or "")).is_file():
+            continue
+        if any(map(file.is_relative_to, libraries)):
+            if is_direct:
+                package = sys.modules.get(name.partition(".")[0])
+                version = inspect.getattr_static(package, "__version__", "")
+                found[name] = tokenize(str(version), file.read_bytes())
+            continue
+        try:
+            tree = ast.parse(source := file.read_bytes())
+        except (SyntaxError, ValueError):  # Such as a compiled extension.
+            found[name] = tokenize(source)
+        else:
+            found[name] = tokenize(ast.unparse(tree))  # Comments and layout change no score.
+            waiting += ((other, False) for other in _imports(tree, spec))
+    return found
+
+
+def _find(name: str) -> ModuleSpec | None:
+    """Unlike ``find_spec`` for a dotted name, this imports nothing."""
+    if (loaded := getattr(sys.modules.get(name), "__spec__", None)) is not None:
+        return loaded  # type: ignore[no-any-return]
+    with suppress(ImportError, ValueError, KeyError):
+        if not (parent := name.rpartition(".")[0]):
+            return find_spec(name)
+        if (package := _find(parent)) is not None and package.submodule_search_locations:
+            return PathFinder.find_spec(name, package.submodule_search_locations)
+    return None
+
+
+def _imports(tree: ast.Module, spec: ModuleSpec) -> Iterator[str]:
+    """The names that may be modules, also of imports inside functions."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            with suppress(ImportError):
+                yield (base := resolve_name("." * node.level + (node.module or ""), spec.parent))
+                yield from (f"{base}.{alias.name}" for alias in node.names)

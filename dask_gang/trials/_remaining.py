@@ -1,0 +1,95 @@
+"""Which configurations of an iterable are still to run after a restore.
+
+The journal has only those that were drawn. The iterable may be the same as before, or a changed
+grid, or a random search that gives other values each time and is only to be continued.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Sized
+from itertools import chain, islice
+from typing import Any
+
+from dask_gang._data.fingerprints import fingerprint
+from dask_gang._reports.values import plain
+from dask_gang._text import plural
+from dask_gang.trials._snapshots import snapshot
+
+_ATOMS = (type(None), bool, int, float, complex, str, bytes)
+
+
+def remaining(
+    search: Iterable[Any], earlier: Sequence[object], notice: Callable[[str], None]
+) -> tuple[Iterator[object], int | None]:
+    """Copies of the configurations to run, and at most how many they are if that is known."""
+    known = Counter(map(_key, earlier))
+    if not isinstance(search, Sized):
+        # A generator may change an object for its next configuration.
+        draws = (snapshot(config, objects=True) for config in search)
+        return _of_generator(draws, known, notice), None
+    # A collection's objects stay themselves, so that they compare equal to the caller's.
+    rest: Iterator[object] = map(snapshot, search)
+    first = list(islice(rest, len(earlier)))
+    if Counter(map(_key, first)) == known or _is_random(search, first):
+        return rest, len(search) - len(earlier)
+    notice("The search has changed, so each of its configurations that is new here will run.")
+    return (config for config in chain(first, rest) if not _take(config, known)), len(search)
+
+
+def _of_generator(
+    draws: Iterator[object], known: Counter[Hashable], notice: Callable[[str], None]
+) -> Iterator[object]:
+    """It counts as random, and its first draws as done, unless it repeats a configuration."""
+    count = known.total()
+    skipped: list[object] = []
+    for config in draws:
+        if _take(config, known):
+            yield from skipped
+            yield from (other for other in draws if not _take(other, known))
+            return
+        if len(skipped) < count:
+            skipped.append(config)
+        else:
+            yield config
+    if len(skipped) < count:  # The first search gave more than this one has.
+        yield from skipped
+    elif skipped:
+        notice(
+            "The search gave none of its earlier configurations again, so it was taken for a "
+            f"random one, and moved past {plural(count, 'configuration')}. To run all, pass a list."
+        )
+
+
+def _is_random(search: Iterable[Any], first: list[object]) -> bool:
+    """Whether it begins otherwise each time, as a sampler without a seed does."""
+    if isinstance(search, Sequence):
+        return False
+    try:
+        twin = copy.deepcopy(search)  # Reading it twice might use it up.
+    except Exception:
+        return False
+    return list(map(_key, islice(twin, len(first)))) != list(map(_key, first))
+
+
+def _take(config: object, known: Counter[Hashable]) -> bool:
+    """Whether an earlier trial stands for it. Each does so once, since a search may repeat one."""
+    if not known or (key := _key(config)) not in known:
+        return False
+    known[key] -= 1
+    if not known[key]:
+        del known[key]
+    return True
+
+
+def _key(value: object) -> Hashable:
+    """The same for a value and for what a journal gives back of it, even without ``__eq__``."""
+    value = plain(value)
+    if type(value) in _ATOMS:
+        return hex(value) if type(value) is int else repr(value)
+    if isinstance(value, Mapping):
+        return frozenset((_key(name), _key(item)) for name, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(_key, value))
+    return fingerprint([value])

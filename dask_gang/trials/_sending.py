@@ -1,0 +1,62 @@
+"""The worker's end of one trial's reports, and the troubles of storage that it meets there."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from dask_gang._errors import CheckpointError
+from dask_gang._reports.transfer import Courier
+from dask_gang._reports.worker import Destination, StepSender
+from dask_gang._storage.store import CheckpointStore
+from dask_gang.trials._storage.checkpoints import check_reaches, new_file
+
+
+class Start(NamedTuple):
+    id: int
+    config: dict[str, Any]
+    #: How many steps the trial has behind it, which is zero if it has no checkpoint.
+    steps: int
+    #: The runner's listener for this trial's reports, and the lease of its gang.
+    listener: str
+    lease: str
+    #: The pickle of the store, if the worker is to use that itself.
+    store: bytes | None
+
+
+class StorageTrouble(Exception):
+    """Takes a `CheckpointError` of the experiment's store to the runner: no trial is at fault."""
+
+
+def open_store(pickled: bytes) -> CheckpointStore:
+    try:
+        store: CheckpointStore = pickle.loads(pickled)
+        check_reaches(store, "a trial's worker")
+    except (CheckpointError, ValueError) as error:  # The worker may lack a file system's package.
+        raise StorageTrouble(error) from None
+    return store
+
+
+class TrialSender(StepSender):
+    def __init__(self, courier: Courier, trial: Start, store: CheckpointStore | None) -> None:
+        super().__init__(courier, trial.listener, trial.lease, trial.steps > 0)
+        self._trouble: CheckpointError | None = None
+        id, steps = trial.id, trial.steps
+        if store is not None:
+            self.destination = Destination(store, lambda count: new_file(id, steps + count))
+
+    def raise_trouble(self) -> None:
+        """Raise what the store has raised, whatever the trial's code has made of that."""
+        if self._trouble is not None:
+            raise StorageTrouble(self._trouble) from None
+
+    @contextmanager
+    def _moving(self) -> Iterator[None]:
+        try:
+            with super()._moving():
+                yield
+        except CheckpointError as error:
+            self._trouble = error
+            raise

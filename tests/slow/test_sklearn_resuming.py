@@ -1,0 +1,109 @@
+"""A search with a path reuses only the scores of this data and this code."""
+
+import importlib
+import subprocess
+import sys
+import textwrap
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.dummy import DummyRegressor
+from sklearn.linear_model import Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
+
+from dask_gang.sklearn import GangSearchCV
+
+X = np.random.default_rng(0).normal(size=(60, 3))
+Y = X @ [1, 2, 3]
+
+
+def read(file):
+    return pd.DataFrame(np.load(file))
+
+
+def outcome(search, *data, **params):
+    results = search.fit(*data, **params).cv_results_
+    return results["mean_test_score"][0], results["mean_fit_time"][0]
+
+
+@pytest.mark.parametrize("scheme", ["", "file://"])
+def test_one_changed_number_in_a_file_is_other_data(client, tmp_path, scheme):
+    search = GangSearchCV(Ridge(), {"alpha": [1]}, cv=2, path=f"{scheme}{tmp_path}/search")
+    file, changed = str(tmp_path / "rows.npy"), X.copy()
+    changed[31, 1] += 9
+    outcomes = []
+    for rows in (X, X, changed):
+        np.save(file, rows)
+        outcomes.append(outcome(search, dd.from_map(read, [file]), Y))
+    assert outcomes[0] == outcomes[1] and outcomes[2][0] < outcomes[0][0]
+
+
+@pytest.mark.parametrize("place", ["transformer", "scorer", "generator"])
+def test_a_module_that_the_code_imports_is_other_code(client, tmp_path, monkeypatch, place):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    source = """
+        def shrink(x):
+            from factors import FACTOR
+            return x * FACTOR
+        def score(model, x, y):
+            return model.score(shrink(x), y)
+    """
+    (tmp_path / "steps.py").write_text(textwrap.dedent(source))
+    outcomes = []
+    for text in ("FACTOR = 1", "FACTOR = 1  # as before", "FACTOR = 0"):
+        (tmp_path / "factors.py").write_text(text)
+        importlib.invalidate_caches()
+        steps = importlib.import_module("steps")
+        model = make_pipeline(
+            FunctionTransformer(steps.shrink if place == "transformer" else None), Ridge()
+        )
+        options = {"param_grid": {}, "scoring": steps.score if place == "scorer" else None}
+        if place == "generator":
+            options = {"search": iter([{"functiontransformer__func": steps.shrink}])}
+        outcomes.append(
+            outcome(GangSearchCV(model, cv=2, path=tmp_path / "search", **options), X, Y)
+        )
+        del sys.modules["steps"]
+        sys.modules.pop("factors", None)
+    assert outcomes[0] == outcomes[1] and outcomes[2][0] < 0.1 < 0.9 < outcomes[0][0]
+
+
+def test_a_collection_among_the_parameters_is_known_by_its_rows(client, tmp_path):
+    class Peeking(DummyRegressor):
+        def fit(self, x, y, eval_set):
+            return super().fit(x, y)
+
+    search = GangSearchCV(Peeking(), {}, cv=2, refit=False, path=tmp_path / "search")
+    for rows in (X, X, X + 1):
+        np.save(tmp_path / "valid.npy", rows)
+        search.fit(X, Y, eval_set=[(dd.from_map(read, [str(tmp_path / "valid.npy")]), Y)])
+    assert len(list((tmp_path / "search").iterdir())) == 2
+
+
+SCRIPT = """
+import enum, sys, numpy as np
+from sklearn.base import BaseEstimator
+from dask_gang.sklearn._identity import digest
+Kind = enum.Enum("Kind", "A B")
+def make(weights, source):
+    exec(source, names := {"__name__": "__main__", "BaseEstimator": BaseEstimator, "np": np})
+    return digest([names["Own"](Kind.A), lambda model, x, y: weights @ y])
+source = '''
+class Own(BaseEstimator):
+    def __init__(self, kind): self.kind = kind
+    @property
+    def size(self): return 1
+    def fit(self, X, y, weight=None): return super().fit(np.log(X)) in {"a", "b", "c"}
+'''
+print(make(np.ones(9), source), make(np.ones(9), "\\n" + source))
+print(make(np.arange(9.0), source), make(np.ones(9), source.replace("log", "exp")))
+"""
+
+
+def test_a_scripts_own_classes_are_the_same_in_each_process_until_they_change():
+    first, second = (subprocess.check_output([sys.executable, "-c", SCRIPT]).split() for _ in "12")
+    assert first == second and first[0] == first[1] and len(set(first)) == 3
