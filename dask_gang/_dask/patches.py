@@ -22,7 +22,7 @@ from dask_gang._errors import GangError
 
 logger = logging.getLogger("dask_gang")
 
-#: It is called as ``wrapper(original, *args, **kwargs)``.
+#: A wrapper gets the original function first: ``wrapper(original, *args, **kwargs)``.
 Wrapper = Callable[..., Any]
 _resolve = functools.cache(pkgutil.resolve_name)
 
@@ -37,6 +37,7 @@ class Feature(Enum):
     SHARES = "Using a part of a worker's resources"
     TASKS = "Running a @task on a worker"
     FUTURES = "Watching a Dask future"
+    WAITING = "Giving our futures to distributed.wait"
     ACTOR_FUTURES = "Watching the future of a Dask actor"
     STOCK_LOCKS = "Sharing names with distributed.MultiLock"
     ADAPTIVE = "Asking an adaptive cluster for workers"
@@ -101,6 +102,8 @@ class Name(Enum):
     RESCHEDULE_EVENT = "distributed.worker_state_machine:RescheduleEvent", _F.TASKS
     UNPAUSE_EVENT = "distributed.worker_state_machine:UnpauseEvent", _F.TASKS, _F.SHARES
 
+    #: ``distributed.wait`` looks it up on each call, however the caller has imported that.
+    WAIT = "distributed.client:_wait", _F.WAITING
     FUTURE_EVENT = "distributed.client:FutureState._get_event", _F.FUTURES
     ACTOR_ERROR = "distributed.actor:_Error", _F.ACTOR_FUTURES
 
@@ -118,14 +121,23 @@ class Name(Enum):
         _F.UNREGISTERING,
     )
 
-    #: This one is LightGBM's, and `_trainers.lightgbm` checks for it.
-    LIGHTGBM_TRAIN = ("lightgbm.dask:_train",)
     #: Looking these up imports pandas, so only the code that wraps them does.
     KNOWN_CATEGORIES = ("dask.dataframe.dask_expr._categorical:CategoricalAccessor.as_known",)
     COMPUTE_DIVISIONS = ("dask.dataframe.dask_expr._shuffle:_calculate_divisions",)
-    #: These are XGBoost's, and `_trainers.xgboost` checks for them.
+
+    #: These are the trainers', and `_trainers.patches` checks for them.
+    LIGHTGBM_TRAIN = ("lightgbm.dask:_train",)
+    LIGHTGBM_RANK = ("lightgbm.dask:_train_part",)
+    LIGHTGBM_TAKE_PORT = ("lightgbm.dask:_acquire_port",)
+    LIGHTGBM_PORT = ("lightgbm.dask:_RemoteSocket",)
+    LIGHTGBM_CLASSIFY = ("lightgbm.dask:DaskLGBMClassifier.fit",)
+    LIGHTGBM_REGRESS = ("lightgbm.dask:DaskLGBMRegressor.fit",)
+    LIGHTGBM_RANK_QUERIES = ("lightgbm.dask:DaskLGBMRanker.fit",)
     XGBOOST_TRAIN = ("xgboost.dask:_train_async",)
     XGBOOST_MATRIX = ("xgboost.dask:DaskDMatrix._map_local_data",)
+    XGBOOST_RANKS = ("xgboost.dask:map_worker_partitions",)
+    XGBOOST_NEW_MATRIX = ("xgboost.dask:DaskDMatrix.__init__",)
+    XGBOOST_PUBLIC_TRAIN = ("xgboost.dask:train",)
 
     def __init__(self, path: str, *features: Feature) -> None:
         self.features = features

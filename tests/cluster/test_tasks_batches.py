@@ -5,7 +5,6 @@ import collections
 import functools
 import gc
 import os
-import random
 import signal
 import threading
 import time
@@ -362,7 +361,7 @@ def hold_up_the_taker(home, marker):
 def test_a_giver_takes_back_its_own_children_and_not_copies():
     @task
     def parent():
-        home, marker = get_worker().address, []
+        home, marker = get_worker().address, object()
         children = [spawn(hold_up_the_taker, home, marker) for _ in range(20)]
         assert flag("visitor started").wait(60)
         ids = {child.result() for child in islice(as_completed(children), 19)}
@@ -379,8 +378,10 @@ class SlowToLoad:
 
 
 def load_slowly():
-    flag("loading").set()
-    assert flag("load").wait(60)
+    if threading.current_thread().name.startswith("dask-gang-mover"):
+        flag("loading").set()
+        assert flag("load").wait(60)
+    return SlowToLoad()
 
 
 def test_a_worker_that_is_fenced_while_a_batch_arrives_gives_it_back(monkeypatch):
@@ -515,8 +516,6 @@ def halves(path, values, data):
 @task
 def root(path, shape):
     values, data = list(range(256)), np.ones(100_000)
-    if shape == "shuffled":
-        random.Random(os.getpid()).shuffle(values)
     if shape == "tree":
         return values, halves(path, values, data)
     return values, gather([spawn(leaf, path, i) for i in values])
@@ -537,14 +536,12 @@ def leaves(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("shape", ["tree", "flat", "shuffled"])
-def test_killing_the_roots_worker_redoes_only_what_was_lost(process_client, tmp_path, shape):
+@pytest.mark.parametrize("shape", ["tree", "flat"])
+def test_killing_the_roots_worker_runs_the_tree_again(process_client, tmp_path, shape):
     future, _, pid = start_root(process_client, tmp_path, shape)
     os.kill(pid, signal.SIGKILL)
     asked, got = future.result()
     assert got == asked
-    elsewhere = collections.Counter(i for other, i in leaves(tmp_path) if other != pid)
-    assert shape == "shuffled" or max(elsewhere.values()) == 1
     until(lambda: not status().trees)
 
 

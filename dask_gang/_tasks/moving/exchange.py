@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
@@ -19,13 +19,12 @@ from dask_gang._errors import GangError, WorkerLostError
 from dask_gang._tasks.arguments import Shared
 from dask_gang._tasks.engine import Engine
 from dask_gang._tasks.job import Job
-from dask_gang._tasks.messages import Origin, Remains, TakeFrom
+from dask_gang._tasks.messages import Origin, TakeFrom
 from dask_gang._tasks.moving import link as messages
 from dask_gang._tasks.moving import parcels, placed
 from dask_gang._tasks.moving.giver import Giver
-from dask_gang._tasks.moving.link import Link, Mover
-from dask_gang._tasks.moving.salvage import Salvage, cancel_unclaimed
-from dask_gang._tasks.moving.taker import Branch, Taker
+from dask_gang._tasks.moving.link import Mover, WorkerLink
+from dask_gang._tasks.moving.taker import Taker
 from dask_gang._tasks.trees import WorkerTree
 
 _HANDLER = "gang_children"
@@ -46,11 +45,12 @@ class Exchange(Receiver):
         announce: Callable[[WorkerTree], None],
     ) -> None:
         self.address: str = agent.worker.contact_address or agent.worker.address
-        self.branches: dict[str, Branch] = {}
+        #: This worker's parts in the trees that have their roots elsewhere.
+        self.branches: dict[str, WorkerTree] = {}
         self._agent, self._engine = agent, engine
         self._new_tree, self._announce = new_tree, announce
-        self._links: set[Link] = set()
-        self._dialled: dict[str, asyncio.Task[Link | None]] = {}
+        self._links: set[WorkerLink] = set()
+        self._dialled: dict[str, asyncio.Task[WorkerLink | None]] = {}
         #: How often the scheduler has said to stop taking children.
         self._stops = 0
         self._hang_up_timer: asyncio.TimerHandle | None = None
@@ -59,7 +59,6 @@ class Exchange(Receiver):
         self._mover = Mover(agent)
         self._giver = Giver(agent, engine, self._mover, self._names, announce)
         self._taker = Taker(agent, engine, self._mover, self._names, self._branch_for)
-        self.salvage = Salvage(self._mover, self._giver, self._taker, self._names, self._link_to)
         agent.teardown.enter_context(handling(agent.worker.handlers, _HANDLER, self._answer))
         agent.teardown.enter_context(handling(agent.worker.handlers, "gang_shared", self._share))
 
@@ -67,8 +66,7 @@ class Exchange(Receiver):
         self._hang_up()
         for link in list(self._links):
             self._link_ended(link)
-        for id in list(self.branches):
-            self.tree_over(id)
+        self.branches.clear()
         if self._hang_up_timer is not None:
             self._hang_up_timer.cancel()
         self._mover.close()
@@ -137,60 +135,55 @@ class Exchange(Receiver):
             self._link_ended(link)
 
     def tree_over(self, id: str) -> None:
-        if (branch := self.branches.pop(id, None)) is not None:
-            cancel_unclaimed(branch.orphans)
-            branch.orphans.clear()
+        self.branches.pop(id, None)
 
-    def _branch_for(self, origin: Origin) -> Branch:
+    def _branch_for(self, origin: Origin) -> WorkerTree:
         if (branch := self.branches.get(origin.id)) is None:
-            branch = self.branches[origin.id] = Branch(self._new_tree(origin))
-            self._announce(branch.tree)
-            if origin.remains is not None:
-                preparing = self.salvage.prepare(branch.tree, Remains(*origin.remains))
-                branch.prepared = self._agent.background.start(preparing)
+            branch = self.branches[origin.id] = self._new_tree(origin)
+            self._announce(branch)
         return branch
 
     # Links
 
-    async def _link_to(self, address: str) -> Link:
+    async def _link_to(self, address: str) -> WorkerLink:
         if address not in self._dialled:
             self._dialled[address] = self._agent.background.start(self._dial(address))
         if (link := await asyncio.shield(self._dialled[address])) is None:
             raise OSError(f"worker {address} cannot be reached")
         return link
 
-    async def _dial(self, address: str) -> Link | None:
+    async def _dial(self, address: str) -> WorkerLink | None:
         try:
             comm = await connect(address, **self._agent.worker.connection_args)
             wire = await greet(comm, "worker", self.address, self.address, handler=_HANDLER)
         except (OSError, GangError):
             del self._dialled[address]
             return None
-        link = Link(wire, address, self.receive)
+        link = WorkerLink(wire, address, self.receive)
         self._links.add(link)
         serving = self._agent.background.start(self._serve(link))
         serving.add_done_callback(lambda _: self._dialled.pop(address))
         return link
 
     async def _answer(self, comm: Comm, role: str, id: str, label: str, plain_tcp: bool) -> Status:
-        link = Link(await welcome(comm, plain_tcp), id, self.receive)
+        link = WorkerLink(await welcome(comm, plain_tcp), id, self.receive)
         self._links.add(link)
         if self._engine.closed:
             link.close(_HUNG_UP)
         await self._serve(link)
         return Status.dont_reply
 
-    async def _serve(self, link: Link) -> None:
+    async def _serve(self, link: WorkerLink) -> None:
         self._engine.before_step = self.before_step
         try:
             await link.serve(_DIED)
         finally:
             self._link_ended(link)
 
-    def _link_ended(self, link: Link) -> None:
+    def _link_ended(self, link: WorkerLink) -> None:
         if link in self._links:
             self._links.remove(link)
-            self.salvage.link_ended(link, self._taker.link_ended(link), [*self.branches.values()])
+            self._taker.link_ended(link)
             link.kept.clear()
             self._mover.later(self._giver.link_ended, link, link.problem == _DIED)
         if not self._links:
@@ -214,42 +207,27 @@ class Exchange(Receiver):
     # Messages from other workers
 
     @handles(messages.WantChildren)
-    def _want(self, message: messages.WantChildren, link: Link) -> None:
+    def _want(self, message: messages.WantChildren, link: WorkerLink) -> None:
         self._giver.wish(link, message)
 
     @handles(messages.WantNoChildren)
-    def _want_none(self, message: messages.WantNoChildren, link: Link) -> None:
+    def _want_none(self, message: messages.WantNoChildren, link: WorkerLink) -> None:
         self._giver.withdraw(link)
 
     @handles(messages.Outcomes)
-    def _outcomes(self, message: messages.Outcomes, link: Link) -> None:
+    def _outcomes(self, message: messages.Outcomes, link: WorkerLink) -> None:
         self._mover.later(self._giver.receive, link, message)
 
     @handles(messages.Children)
-    def _children(self, message: messages.Children, link: Link) -> None:
+    def _children(self, message: messages.Children, link: WorkerLink) -> None:
         self._giver.withdraw(link)  # A worker with children to spare wants none.
         if (unpacking := self._taker.receive(link, message)) is not None:
             self._agent.background.start(unpacking)
 
     @handles(messages.CancelChildren)
-    def _cancel(self, message: messages.CancelChildren, link: Link) -> None:
+    def _cancel(self, message: messages.CancelChildren, link: WorkerLink) -> None:
         self._taker.cancel(link, message.numbers)
 
     @handles(messages.ForgetShared)
-    def _forget(self, message: messages.ForgetShared, link: Link) -> None:
+    def _forget(self, message: messages.ForgetShared, link: WorkerLink) -> None:
         link.kept.pop(message.name, None)
-
-    @handles(messages.ListOrphans)
-    async def _list_orphans(
-        self, question: messages.ListOrphans, link: Link
-    ) -> Sequence[tuple[int, bytes]]:
-        if (branch := self.branches.get(question.tree)) is None:
-            return ()
-        if branch.tree.origin.home != link.address:
-            self.worker_lost(branch.tree.origin.home)  # The news may not have come yet.
-        self._mover.later(self._taker.send_outcomes)
-        return await asyncio.wrap_future(self._mover.submit(self.salvage.list_orphans, branch))
-
-    @handles(messages.ClaimOrphans)
-    def _claim(self, message: messages.ClaimOrphans, link: Link) -> None:
-        self._mover.later(self.salvage.hand_over, self.branches.get(message.tree), link, message)
