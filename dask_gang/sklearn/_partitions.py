@@ -44,6 +44,10 @@ class Partitions:
         measures = [(each.length, each.categories, each.fingerprint) for each in self._measures]
         return tokenize(self._meta, self._shape, measures)
 
+    def release(self) -> None:
+        """While Dask has these partitions, it gives them for any collection of the same name."""
+        self._pieces.clear()
+
     def gather(self, client: Client | None = None) -> Any:
         pieces = compute(*self._pieces, client=client)
         return rows.join(*(read(each) for read, each in zip(self._readers, pieces, strict=True)))

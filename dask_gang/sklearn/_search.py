@@ -8,6 +8,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sized
+from contextlib import ExitStack
 from itertools import chain
 from numbers import Integral
 from pathlib import Path
@@ -152,7 +153,8 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         """
         self._check_arguments()
         client = clients.find_client(self._options.get("client"))
-        runners, progress = self._fit(X, y, params, client), self._options.get("progress")
+        held = ExitStack()
+        runners, progress = self._fit(X, y, params, client, held), self._options.get("progress")
         config = get_config()
 
         def next_runner() -> TrialRunner | None:
@@ -160,7 +162,7 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
                 return next(runners, None)
 
         async def fit_async() -> GangSearchCV:
-            with _callbacks.managing(self):
+            with held, _callbacks.managing(self):
                 while (runner := await asyncio.to_thread(next_runner)) is not None:
                     await runner.run(progress=progress)
             return self
@@ -168,7 +170,7 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         if clients.is_asynchronous(client):
             return fit_async()
         step_aside()
-        with _callbacks.managing(self):
+        with held, _callbacks.managing(self):
             for runner in runners:
                 runner.run(progress=progress)
         return self
@@ -222,7 +224,9 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         fixed = {"metric": METRIC, "mode": "max", "workers_per_trial": self.workers_per_fit}
         return {"max_failures": _MAX_FAILURES, **given, **fixed}
 
-    def _fit(self, X: Any, y: Any, params: dict[str, Any], client: Client) -> Iterator[TrialRunner]:
+    def _fit(
+        self, X: Any, y: Any, params: dict[str, Any], client: Client, held: ExitStack
+    ) -> Iterator[TrialRunner]:
         """Do all that blocks, and yield each runner for the caller to run."""
         scorer, main_score = self._get_scorers()
         estimator, candidates = _without_client(self.estimator), self.search
@@ -234,6 +238,8 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         is_spread = any(kinds) if listed else _data.takes_collections(estimator)
         given = _data.as_collection(X, self.workers_per_fit) if is_spread else X
         loaded, y, params = load(given, y, params, client, is_own=given is not X)
+        if isinstance(loaded, Partitions):
+            held.callback(loaded.release)  # The runners refer to it until they are collected.
         local = _data.LocalData(loaded, client)
         spread = _data.SpreadData(loaded, estimator) if isinstance(loaded, Partitions) else None
         labels = self._find_labels(X, y, params, local.rows)

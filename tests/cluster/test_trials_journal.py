@@ -80,6 +80,20 @@ def test_the_version_2_sample_opens_whole_and_continues(client, lab, sample_2):
     assert (lab.count("step", 1), lab.count("step")) == (4, 5)
 
 
+def test_the_version_3_sample_opens_whole_and_continues(client, lab, tmp_path):
+    sample = shutil.copytree(journals.SAMPLE.with_name("trials-v3"), tmp_path / "sample")
+    # Its checkpoints were at s3://bucket/tuning, and have been copied here.
+    options = {"search": seeds(3), "checkpoint_path": f"file://{sample}/tuning"}
+    runner = TrialRunner.restore(sample, walking, **options)
+    assert [(t.status, t.checkpoint[1]) for t in runner.trials] == [
+        ("TERMINATED", 4),
+        ("SCHEDULED", 2),
+    ]
+    runner.run()
+    assert [trial.results for trial in runner.trials] == [walk(n, 4) for n in range(3)]
+    assert [lab.count("step", n) for n in range(3)] == [0, 2, 4]
+
+
 def test_a_second_runner_is_refused(client, lab, tmp_path):
     first = TrialRunner(Walk, metric="loss", max_steps=1, path=tmp_path)
     first.add_trial({"seed": 0})

@@ -1,5 +1,6 @@
 """A search with a path reuses only the scores of this data and this code."""
 
+import gc
 import importlib
 import subprocess
 import sys
@@ -30,7 +31,9 @@ def outcome(search, *data, **params):
 
 
 @pytest.mark.parametrize("scheme", ["", "file://"])
-def test_one_changed_number_in_a_file_is_other_data(client, tmp_path, scheme):
+def test_one_changed_number_in_a_file_is_other_data(client, tmp_path, scheme, request):
+    request.addfinalizer(gc.enable)
+    gc.disable()  # The partitions of one fit must not wait for the collector, to serve the next.
     search = GangSearchCV(Ridge(), {"alpha": [1]}, cv=2, path=f"{scheme}{tmp_path}/search")
     file, changed = str(tmp_path / "rows.npy"), X.copy()
     changed[31, 1] += 9

@@ -199,7 +199,7 @@ def test_a_time_budget_ends_an_endless_study(client, lab, optuna):
 
 
 @pytest.mark.parametrize("is_stored", [False, True])
-def test_a_wider_grid_runs_each_new_point_once(client, tmp_path, is_stored):
+def test_a_wider_grid_runs_each_new_point_once(client, optuna, tmp_path, is_stored):
     storage = optuna.storages.InMemoryStorage() if is_stored else None
 
     def search(*values):

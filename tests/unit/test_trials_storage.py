@@ -75,6 +75,8 @@ def test_damage_to_any_byte_is_refused(sample):
     data = path.read_bytes()
     for at in telling_offsets(data):
         damaged = data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :]
+        if damaged[: ends_of_records(data)[0]].endswith(b"version\x03"):
+            continue  # The records of version 1 are valid in that one.
         path.write_bytes(damaged)
         with pytest.raises(GangError, match=r"is damaged at byte|from a newer dask-gang"):
             TrialRunner.restore(sample, Walk)
