@@ -7,7 +7,7 @@ import copy
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import ExitStack
 from itertools import chain
 from numbers import Integral
@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 from dask.base import is_dask_collection, tokenize
+from dask.delayed import Delayed
 from distributed import Client
 from sklearn import config_context, get_config
 from sklearn._config import _global_config
@@ -25,6 +26,7 @@ from sklearn.model_selection._search import BaseSearchCV, _search_estimator_has
 from sklearn.utils.metaestimators import available_if
 
 from dask_gang._arguments import whole_number
+from dask_gang._jobs.identity import describe
 from dask_gang._runtime import clients
 from dask_gang._runtime.scope import step_aside
 from dask_gang.sklearn import _callbacks, _data, _results
@@ -39,7 +41,7 @@ from dask_gang.sklearn._fits import (
     parameters,
 )
 from dask_gang.sklearn._identity import digest
-from dask_gang.sklearn._partitions import Partitions, load
+from dask_gang.sklearn._partitions import Partitions, compute, load
 from dask_gang.sklearn._watching import WatchingPolicy
 from dask_gang.trials import OptunaSearch, Trial, TrialRunner
 from dask_gang.trials._search import Search, check_search
@@ -346,7 +348,9 @@ def _token(facts: object, X: Any, labels: _data.Labels, client: Client) -> str:
     """The name of the folder for these scores. A collection's own name says nothing of its rows."""
 
     def of_collection(lazy: Any) -> object:
-        return load(lazy, None, {}, client)[0].token
+        if not isinstance(lazy, Delayed) and getattr(lazy, "ndim", 0) > 0:
+            return load(lazy, None, {}, client)[0].token
+        return tokenize(compute(lazy, client=client))
 
     data = tokenize(X.token if isinstance(X, Partitions) else X, labels.y, labels.splits)
     params = (labels.fit_params, labels.score_params)
@@ -365,7 +369,8 @@ def _changed_settings() -> list[tuple[str, Any]]:
 def _identity(search: Search) -> object:
     """What tells one search from another, as far as that is known without using it up."""
     if isinstance(search, OptunaSearch):
-        return search.space
+        # A function stays on the client, so it need not pickle, and it may refer to its study.
+        return search.space if isinstance(search.space, Mapping) else describe(search.space, (), {})
     if isinstance(search, ParameterSampler) and not isinstance(search.random_state, Integral):
         return None
     return list(search) if isinstance(search, Sized) else None

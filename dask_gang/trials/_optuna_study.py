@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 Space = Mapping[str, Any] | Callable[["optuna.Trial"], Mapping[str, Any] | None]
 
 _JSON_TYPES = (type(None), bool, int, float, str)
+#: The id of a point that the grid no longer has. A trial without an id would be given one.
+_OFF_GRID = -1
 
 
 class Study:
@@ -118,9 +120,7 @@ class Study:
                 system_attrs["grid_id"] = number
             ids = self._grid_ids(params)  # The grid may have changed, and its ids with it.
             if system_attrs.get("grid_id") not in ids:
-                system_attrs.pop("grid_id", None)
-                if ids:
-                    system_attrs["grid_id"] = ids[0]
+                system_attrs["grid_id"] = ids[0] if ids else _OFF_GRID
             system_attrs["search_space"] = self._grid._search_space
         # Study.add_trial would copy the choices, and most objects equal only themselves.
         storage = self._study._storage
@@ -155,7 +155,7 @@ class Study:
     def _ask_grid(self) -> optuna.Trial | None:
         taken = set()
         for known in self._study.get_trials(deepcopy=False):
-            if "grid_id" not in known.system_attrs:
+            if known.system_attrs.get("grid_id", _OFF_GRID) == _OFF_GRID:
                 continue
             if self._grid._same_search_space(known.system_attrs["search_space"]):
                 taken.add(known.system_attrs["grid_id"])

@@ -8,6 +8,7 @@ import textwrap
 
 import dask.dataframe as dd
 import numpy as np
+import optuna
 import pandas as pd
 import pytest
 from sklearn.dummy import DummyRegressor
@@ -16,6 +17,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 from dask_gang.sklearn import GangSearchCV
+from dask_gang.trials import OptunaSearch
 
 X = np.random.default_rng(0).normal(size=(60, 3))
 Y = X @ [1, 2, 3]
@@ -85,6 +87,16 @@ def test_a_collection_among_the_parameters_is_known_by_its_rows(client, tmp_path
         np.save(tmp_path / "valid.npy", rows)
         search.fit(X, Y, eval_set=[(dd.from_map(read, [str(tmp_path / "valid.npy")]), Y)])
     assert len(list((tmp_path / "search").iterdir())) == 2
+
+
+def test_an_optuna_space_is_known_by_its_source_and_values(client, tmp_path):
+    def best(alpha):
+        study = optuna.create_study(direction="maximize")
+        space = OptunaSearch(study, lambda trial: study and {"alpha": alpha})
+        search = GangSearchCV(Ridge(), search=space, num_trials=1, cv=2, path=tmp_path)
+        return search.fit(X, Y).best_params_["alpha"]
+
+    assert [best(1), best(1), best(2)] == [1, 1, 2] and len(list(tmp_path.iterdir())) == 2
 
 
 SCRIPT = """
