@@ -22,9 +22,9 @@ from journals import ends_of_records, files, kept, summary
 from trainables import Scripted, Walk, is_free, notices, seeds, step_to, step_until, walk, walking
 
 from dask_gang import GangError
-from dask_gang._storage import checkpoints
+from dask_gang._storage import store
 from dask_gang.trials import ASHA, PBT, SuccessiveHalving, TrialRunner
-from dask_gang.trials._storage import journal
+from dask_gang.trials._storage import checkpoints, journal
 
 sample, sample_2 = journals.sample, journals.sample_2
 lab = trainables.lab
@@ -78,6 +78,20 @@ def test_the_version_2_sample_opens_whole_and_continues(client, lab, sample_2):
     runner.run()
     assert [len(t.results) for t in runner.trials] == [3, 4, 4, 4, 4]
     assert (lab.count("step", 1), lab.count("step")) == (4, 5)
+
+
+def test_the_version_3_sample_opens_whole_and_continues(client, lab, tmp_path):
+    sample = shutil.copytree(journals.SAMPLE.with_name("trials-v3"), tmp_path / "sample")
+    # Its checkpoints were at s3://bucket/tuning, and have been copied here.
+    options = {"search": seeds(3), "checkpoint_path": f"file://{sample}/tuning"}
+    runner = TrialRunner.restore(sample, walking, **options)
+    assert [(t.status, t.checkpoint[1]) for t in runner.trials] == [
+        ("TERMINATED", 4),
+        ("SCHEDULED", 2),
+    ]
+    runner.run()
+    assert [trial.results for trial in runner.trials] == [walk(n, 4) for n in range(3)]
+    assert [lab.count("step", n) for n in range(3)] == [0, 2, 4]
 
 
 def test_a_second_runner_is_refused(client, lab, tmp_path):
@@ -184,7 +198,7 @@ def test_a_full_disk_ends_the_run_and_no_trial(client, lab, tmp_path, monkeypatc
         if full == "journal":
             patch.setattr(journal, "io", types.SimpleNamespace(FileIO=Filling))
         else:
-            patch.setattr(checkpoints, "write_atomically", no_space)
+            patch.setattr(store, "writing_atomically", no_space)
         runner.run()
     runner.run()
     expected = [("TERMINATED", {"seed": 0}, walk(0, 4), 0)]
@@ -247,7 +261,7 @@ def test_a_crash_after_any_record_changes_no_outcome(client, lab, tmp_path, monk
     whole = tmp_path / "whole"
     options = {"max_steps": 4, "checkpoint_every": 2, "workers_per_trial": 4}
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints.Checkpoints, "discard", lambda *_: None)
+        patch.setattr(checkpoints.TrialFiles, "discard", lambda *_: None)
         first = TrialRunner(
             Walk, metric="loss", policy=policy(), search=seeds(4), path=whole, **options
         )
