@@ -11,15 +11,21 @@ import argparse
 import ast
 import dataclasses
 import datetime
+import decimal
 import dis
 import enum
 import functools
 import hashlib
 import inspect
+import itertools
+import json
 import os
+import site
+import sys
+import sysconfig
 import time
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any
@@ -29,8 +35,8 @@ import psutil
 from dask_gang._reports.values import plain
 from dask_gang._text import clip
 
-#: A container of more items, or one that lies deeper, is one value, and no item of it is named.
-_NAMED_ITEMS, _NAMED_LEVELS = 100, 4
+#: A container of more items in all, or one that lies deeper, is one value, and no item is named.
+_NAMED_ITEMS, _NAMED_LEVELS = 300, 4
 #: What lies deeper than this is not compared.
 _DEEPEST = 20
 _HASHED = "#"
@@ -53,10 +59,10 @@ def describe(
     if inspect.ismethod(fn) or not inspect.isroutine(fn):
         owner = getattr(fn, "__self__", fn)
         arguments["self"] = getattr(owner, "__dict__", None)
-    fn = inspect.unwrap(fn)
-    code = getattr(fn, "__func__", fn) if inspect.isroutine(fn) else type(fn)
+    is_function = inspect.isroutine(fn) or _is_function(fn)
+    code = getattr(fn, "__func__", fn) if is_function else type(fn)
     facts["the function"] = getattr(code, "__name__", "")
-    finder = _Finder(facts, getattr(code, "__module__", None))
+    finder = _Finder(facts, code)
     finder.add_code(code)
     for name, value in arguments.items():
         finder.add(f"the argument {name}".rstrip(), value)
@@ -77,54 +83,115 @@ def differences(stored: Mapping[str, str], present: Mapping[str, str]) -> list[s
 class _Finder:
     """Follows names into the functions and classes of one module, which is the user's own."""
 
-    def __init__(self, facts: dict[str, str], module: str | None) -> None:
+    def __init__(self, facts: dict[str, str], called: Any) -> None:
         self._facts = facts
-        self._module = module
+        self._module = getattr(called, "__module__", None)
+        #: The function whose defaults are among the arguments, unless those override them.
+        self._called = inspect.unwrap(called)
         self._seen: set[int] = set()
 
     def add(self, name: str, value: object, level: int = 0) -> None:
-        if inspect.isfunction(value) or inspect.isclass(value):
-            self._facts[name] = clip(value.__name__, 100)
-            if value.__module__ == self._module:
-                self.add_code(inspect.unwrap(value))
+        if inspect.isclass(value) or _is_function(value):
+            self._note(name, clip(getattr(value, "__name__", ""), 100))
+            if getattr(value, "__module__", None) == self._module:
+                self.add_code(value)
             return
-        items = _items(value)
-        if items is not None and len(items) <= _NAMED_ITEMS and level < _NAMED_LEVELS:
-            self._facts[name] = _hashed(repr(sorted(items)))
+        items = None if _is_long(value) else _items(value)
+        if items is not None and level < _NAMED_LEVELS:
+            self._note(name, _hashed(repr(sorted(items))))
             for key, item in items.items():
                 self.add(name + key, item, level + 1)
         elif (text := _text(value)) is not None:
             is_shown = value is None or isinstance(plain(value), Real)
-            self._facts[name] = clip(text, 100) if is_shown else _hashed(text)
+            self._note(name, clip(text, 100) if is_shown else _hashed(text))
 
     def add_code(self, thing: Any) -> None:
         if id(thing) in self._seen:
             return
         self._seen.add(id(thing))
         if inspect.isclass(thing):
+            for base in thing.__bases__:
+                if base.__module__ == self._module:
+                    self.add_code(base)
             for key, member in vars(thing).items():
-                if inspect.isfunction(function := getattr(member, "__func__", member)):
+                function = member.fget if isinstance(member, property) else member
+                if _is_function(function):
                     self.add_code(function)
                 elif not key.startswith("_"):
                     self.add(f"{thing.__name__}.{key}", member)
-        elif inspect.isfunction(thing):
-            if (source := _source(thing.__code__)) is not None:
-                self._facts[f"the source of {thing.__qualname__}"] = _hashed(source)
-            for key, value in _referred_to(thing):
-                self.add(f"the value of {key}", value)
+            return
+        if (wrapped := _wrapped(thing)) is not None:
+            self.add_code(wrapped)
+        # A library's decorator takes the name of the user's module, but not its globals.
+        is_own = (
+            wrapped is None or getattr(thing, "__globals__", {}).get("__name__") == self._module
+        )
+        if inspect.isfunction(thing) and is_own:
+            self._add_function(thing)
+
+    def _add_function(self, function: types.FunctionType) -> None:
+        name, code = function.__qualname__, function.__code__
+        if (source := _source(code)) is not None:
+            self._note(f"the source of {name}", _hashed(source))
+        else:  # It was typed at a prompt, or given to ``python -c``.
+            python = sys.implementation.cache_tag
+            self._note(f"the {python} code of {name}", _hashed(_bytecode(code)))
+        for key, value in _referred_to(
+            function, with_defaults=function is not self._called
+        ).items():
+            self.add(f"the value of {key}", value)
+
+    def _note(self, name: str, fact: str) -> None:
+        """Several lambdas, and the variables of several closures, may have one name."""
+        if (known := self._facts.setdefault(name, fact)) != fact:
+            self._facts[name] = _hashed(known + fact)
 
 
-def _referred_to(function: types.FunctionType) -> Iterator[tuple[str, object]]:
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+def _is_function(value: object) -> bool:
+    """Also a static method, a class method, and a function behind ``functools.cache``."""
+    return inspect.isfunction(value) or inspect.isfunction(_wrapped(value))
+
+
+def _wrapped(value: object) -> object:
+    if isinstance(value, staticmethod | classmethod):
+        return value.__func__
+    return inspect.getattr_static(value, "__wrapped__", None) if callable(value) else None
+
+
+def _referred_to(function: types.FunctionType, with_defaults: bool) -> dict[str, object]:
+    """Its defaults, its closure, its globals, and what it reads from the user's other modules."""
+    code, found = function.__code__, dict[str, object]()
+    if with_defaults:
+        names, defaults = code.co_varnames[: code.co_argcount], function.__defaults__ or ()
+        found.update(zip(names[::-1], defaults[::-1], strict=False))
+        found.update(function.__kwdefaults__ or {})
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # It has no value yet.
-            yield name, cell.cell_contents
-    codes = [function.__code__]
+            found[name] = cell.cell_contents
+    codes = [code]
     for code in codes:
         codes += [constant for constant in code.co_consts if inspect.iscode(constant)]
         # co_names would also have attributes, so that rank.size would stand for a global "size".
-        for step in dis.get_instructions(code):
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for step, after in itertools.pairwise(steps):
             if step.opname == "LOAD_GLOBAL" and step.argval in function.__globals__:
-                yield step.argval, function.__globals__[step.argval]
+                value = found[step.argval] = function.__globals__[step.argval]
+                is_read = after.opname in ("LOAD_ATTR", "LOAD_METHOD")
+                if is_read and _is_users_module(value) and after.argval in vars(value):
+                    found[f"{step.argval}.{after.argval}"] = vars(value)[after.argval]
+    return found
+
+
+def _is_users_module(value: object) -> bool:
+    """An installed module has state of its process, such as ``tempfile.tempdir``."""
+    file = vars(value).get("__file__") if inspect.ismodule(value) else None
+    installed = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
+    return isinstance(file, str) and not file.startswith(installed)
+
+
+def _bytecode(code: types.CodeType) -> str:
+    constants = [_bytecode(c) if inspect.iscode(c) else _text(c) for c in code.co_consts]
+    return repr((code.co_code, code.co_names, constants))
 
 
 def _source(code: types.CodeType) -> str | None:
@@ -140,10 +207,29 @@ def _source(code: types.CodeType) -> str | None:
         and getattr(node, "name", "<lambda>") == code.co_name
         and [*getattr(node, "decorator_list", ()), node][0].lineno == code.co_firstlineno
     ]
-    return "\n".join(map(ast.unparse, found)) or None
+    return repr(_outline(found)) if found else None
+
+
+def _outline(node: object) -> object:
+    """What ``ast.dump`` and ``ast.unparse`` give differs from one Python to the next."""
+    if isinstance(node, ast.AST):
+        fields = [(name, field) for name, field in ast.iter_fields(node) if field not in (None, [])]
+        return type(node).__name__, {name: _outline(field) for name, field in fields}
+    return list(map(_outline, node)) if isinstance(node, list) else node
 
 
 _parsed = functools.lru_cache(maxsize=4)(ast.parse)
+
+
+def _is_long(value: object) -> bool:
+    """Whether it has too many items to name each, counting those of the containers in it."""
+    found = [value]
+    for one in found:
+        if isinstance(one, list | tuple | dict):
+            if len(found) + len(one) > _NAMED_ITEMS:
+                return True
+            found += one.values() if isinstance(one, dict) else one
+    return False
 
 
 def _items(value: object) -> dict[str, object] | None:
@@ -152,9 +238,13 @@ def _items(value: object) -> dict[str, object] | None:
         return {f".{key}": item for key, item in vars(value).items()}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {f".{f.name}": getattr(value, f.name, None) for f in dataclasses.fields(value)}
+    if isinstance(value, functools.partial):
+        return {".func": value.func, ".args": value.args, ".keywords": value.keywords}
     if isinstance(value, list | tuple):
         return {f"[{index}]": item for index, item in enumerate(value)}
-    if isinstance(value, dict) and None not in (keys := [_text(key) for key in value]):
+    if isinstance(value, dict | types.MappingProxyType) and None not in (
+        keys := [_text(key) for key in value]
+    ):
         return {f"[{key}]": item for key, item in zip(keys, value.values(), strict=True)}
     return None
 
@@ -170,17 +260,22 @@ def _text(value: object, around: tuple[int, ...] = ()) -> str | None:
         return None
     if isinstance(value, enum.Enum):
         return f"{type(value).__name__}.{value.name}"
-    if value is None or isinstance(value, bool | bytes | complex | range | datetime.timedelta):
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
+    if value is None or isinstance(value, bool | complex | range | datetime.timedelta):
         return repr(value)
     if isinstance(value, Integral) or (isinstance(value, float) and value.is_integer()):
         return str(int(value)) if abs(int(value)) < 10**100 else hex(int(value))
-    if isinstance(value, float | datetime.date):
+    if isinstance(value, float | decimal.Decimal | datetime.date):
         return str(value)
     if isinstance(value, str | os.PathLike):
         return repr(str(value))
     if id(value) in around or len(around) >= _DEEPEST:
         return None
     around += (id(value),)
+    if _is_long(value):
+        with suppress(TypeError, ValueError, RecursionError):  # It is many times quicker.
+            return json.dumps(value, sort_keys=True, default=lambda item: _text(item, around))
     if isinstance(value, set | frozenset):
         return repr(sorted(_text(item, around) or "?" for item in value))
     if (items := _items(value)) is not None:
@@ -193,7 +288,13 @@ def _is_now(value: object) -> bool:
     if isinstance(value, datetime.datetime):
         with suppress(OverflowError, OSError, ValueError):
             value = value.timestamp()
-    return isinstance(value, int | float) and _process_start() - 2 <= value <= time.time()
+    if not isinstance(value, int | float):
+        return False
+    age = time.time() - _process_start() + 2
+    # The other clocks show small numbers, so only one that nobody would type is taken for theirs.
+    is_fine = isinstance(value, float) and value > 1 and round(value, 4) != value
+    clocks = (time.time, time.monotonic, time.perf_counter) if is_fine else (time.time,)
+    return any(0 <= clock() - value <= age for clock in clocks) if abs(value) < 1e12 else False
 
 
 @functools.cache

@@ -4,7 +4,10 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from functools import partial
+from textwrap import dedent
+from types import ModuleType
 
 import pytest
 from clusters import TESTS
@@ -106,6 +109,9 @@ def train(rank, *rates, **config):
         lambda rate: (train, (rate,), {}),
         lambda rate: (train, (), {"config": {"optimiser": {"name": f"sgd-{rate}"}}}),
         lambda rate: (train, ([0] * 1000 + [rate],), {}),
+        lambda rate: (train, ([object()] * 1000 + [{rate}],), {}),
+        lambda rate: (train, ({(key, 0): rate for key in range(1000)},), {}),
+        lambda rate: (train, (bytes(rate),), {}),
         lambda rate: (train, (), {f"option-{rate}": True}),
         lambda rate: (lambda *all: all, (rate,), {}),
     ],
@@ -119,3 +125,88 @@ def test_a_value_that_contains_itself():
     loop = []
     loop += [loop, loop]
     assert not differences(describe(train, (loop,), {}), describe(train, (loop,), {}))
+
+
+def run_script(tmp_path, text, has_file=True):
+    """What a script's ``train`` is, whose ``RATE`` is each of 1, 1 and 2."""
+    found = []
+    for n, rate in enumerate((1, 1, 2)):
+        file, names = tmp_path / f"script{n}.py", {"__name__": "script"}
+        source = "import functools, time\n" + dedent(text).replace("RATE", str(rate))
+        if has_file:
+            file.write_text(source)
+        names["config"] = config = ModuleType("config")
+        config.__file__, config.rate = str(tmp_path / "config.py"), rate
+        exec(compile(source, file, "exec"), names)
+        found.append(describe(names["train"], (), {}))
+    return [differences(found[0], other) for other in found[1:]]
+
+
+SCRIPTS = {
+    "module": "train = lambda rank: config.rate",
+    "partial": """
+        optimiser = functools.partial(dict, rate=RATE)
+        def train(rank): return optimiser()
+    """,
+    "default": """
+        rate = RATE
+        def step(rate=rate): return rate
+        def train(rank): return step()
+    """,
+    "cached": """
+        @functools.cache
+        def step(): return RATE
+        def train(rank): return step()
+    """,
+    "decorator": """
+        def with_rate(rate, function):
+            @functools.wraps(function)
+            def wrapper(rank): return function(rank) * rate
+            return wrapper
+        def train(rank): return 1
+        train = with_rate(RATE, train)
+    """,
+    "base class": """
+        class Base:
+            def __call__(self, rank): return RATE
+        class Trainer(Base): pass
+        train = Trainer()
+    """,
+    "property": """
+        class Model:
+            @property
+            def rate(self): return RATE
+        def train(rank): return Model().rate
+    """,
+    "two lambdas": """
+        first = lambda: RATE
+        second = lambda: 0
+        def train(rank): return first() + second()
+    """,
+    "clocks": """
+        started = time.monotonic() - 1e-10, time.perf_counter() - 1e-10
+        def train(rank): return started, RATE
+    """,
+}
+
+
+@pytest.mark.parametrize("has_file", [True, False])
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_change_is_found_however_the_function_gets_at_it(tmp_path, name, has_file):
+    same, changed = run_script(tmp_path, SCRIPTS[name], has_file)
+    assert not same
+    assert changed
+
+
+def test_the_state_of_an_installed_module_is_no_difference(monkeypatch):
+    def train(rank):
+        return sys.argv, tempfile.tempdir
+
+    before = describe(train, (), {})
+    monkeypatch.setattr(sys, "argv", ["--size=3"])
+    monkeypatch.setattr(tempfile, "tempdir", "elsewhere")
+    assert not differences(before, describe(train, (), {}))
+
+
+def test_a_large_nested_value_is_one_fact():
+    assert len(describe(train, ([[[1] * 20] * 20] * 20,), {})) < 10
