@@ -28,8 +28,8 @@ Frames = Sequence[bytes | memoryview]
 
 #: A write is cut into slices of this many bytes, between which it can be stopped.
 _SLICE = 2**24
-#: A URL's user and password, and its query, where tokens go.
-_CREDENTIALS = re.compile(r"(?<=://)[^/]*@|\?.*")
+#: A URL's user and password, and its query, where tokens go. A password may have slashes.
+_CREDENTIALS = re.compile(r"(?<=://)(?:[^/]*:.*|[^/]*)@|\?.*")
 
 
 class Blob(NamedTuple):
@@ -194,7 +194,8 @@ class CheckpointStore:
 
     def _error(self, verb: str, name: str, error: Exception) -> CheckpointError:
         why = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-        secrets = [*_texts(self._options), *_CREDENTIALS.findall(self._url)]
+        in_url = re.split(r"[:@?&=]", ":".join(_CREDENTIALS.findall(self._url)))
+        secrets = [*_texts(self._options), *in_url]
         for secret in sorted(filter(lambda text: len(text) > 3, secrets), key=len, reverse=True):
             why = why.replace(secret, "***")
         text = f"cannot {verb} {self._shown(name)}: {why}"

@@ -186,6 +186,7 @@ def test_the_best_are_kept_beside_the_latest_also_by_a_run_without_a_metric(tmp_
     ("path", "options", "error", "text"),
     [
         ("nostore://ada:hunter2@host/run?token=hunter2", None, ValueError, "nostore"),
+        ("nostore://ada:a/hunter2@host/run", None, ValueError, "nostore://host/run"),
         ("gcs://bucket/run", {"token": "hunter2"}, CheckpointError, "gcsfs"),
         ("memory://run", None, ValueError, "Leave path out"),
         ("run", {"key": "hunter2"}, ValueError, "needs a path that is a URL"),
@@ -196,6 +197,15 @@ def test_a_store_that_cannot_be_used_is_named_without_its_credentials(path, opti
     with pytest.raises(error, match=text) as caught:
         CheckpointStore(path, options)
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_file_system_that_repeats_the_password_of_a_url(monkeypatch):
+    def refuse(url):
+        raise PermissionError("hunter2 is the wrong password")
+
+    monkeypatch.setattr("fsspec.core.url_to_fs", refuse)
+    with pytest.raises(CheckpointError, match=r"\*\*\* is the wrong password"):
+        CheckpointStore("nostore://ada:hunter2@host/run")
 
 
 def test_the_pieces_of_a_large_checkpoint_are_views_and_join_to_one_pickle():
