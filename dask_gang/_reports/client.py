@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import pickle
 import zlib
 from collections.abc import Awaitable, Callable, Sequence
@@ -18,6 +19,8 @@ from dask_gang._runtime import payload
 from dask_gang._storage.folder import check_no_clash
 from dask_gang._storage.runs import Saved
 from dask_gang._storage.store import Blob
+
+logger = logging.getLogger("dask_gang")
 
 
 class Inbox(Receiver):
@@ -40,6 +43,7 @@ class Inbox(Receiver):
         self._fetching: dict[int, Saved] = {}
         #: The last change to the store. Each waits for the one before.
         self._last: asyncio.Task[bytes] | None = None
+        self._has_dropped = False
 
     async def settle(self) -> None:
         """Wait for the commits that have been asked for."""
@@ -105,9 +109,18 @@ class Inbox(Receiver):
 
     @handles(messages.DropPieces)
     def _on_drop(self, message: messages.DropPieces) -> None:
-        """Those that the ranks have stored themselves go with the next sweep."""
-        for piece in message.pieces:
-            transfer.take(self._transfers, messages.Piece(*piece).sent)
+        pieces = [messages.Piece(*piece) for piece in message.pieces]
+        for piece in pieces:
+            transfer.take(self._transfers, piece.sent)
+        if files := [piece.stored[0] for piece in pieces if piece.stored is not None]:
+            delete = self._progress.store.delete
+            self._in_turn(lambda: self._progress.off_loop(delete, files), is_awaited=False)
+        if not self._has_dropped:
+            self._has_dropped = True
+            logger.warning(
+                "A checkpoint is dropped, because only some of the ranks that give one have done "
+                "so at its step. A new attempt would go on from the last whole one."
+            )
 
     async def _blob(self, piece: messages.Piece, views: list[memoryview], compared: bool) -> Blob:
         if piece.stored is not None:
@@ -125,7 +138,8 @@ class Inbox(Receiver):
             del before  # Or each task would keep all the earlier ones.
             try:
                 await change()
-            except GangError as error:
+            except Exception as cause:
+                error = cause if isinstance(cause, GangError) else _failed_commit(cause)
                 if isinstance(error, CheckpointError) and not is_awaited:
                     self._fail(error)
                 return payload.dump_error(error)
@@ -133,6 +147,12 @@ class Inbox(Receiver):
 
         self._last = asyncio.create_task(in_turn(self._last))
         return self._last
+
+
+def _failed_commit(cause: Exception) -> CheckpointError:
+    error = CheckpointError(f"the checkpoint cannot be kept: {payload.describe_error(cause)}")
+    error.__cause__ = cause
+    return error
 
 
 def _pieces_for(saved: Saved, asker: messages.GetCheckpoint) -> list[int]:

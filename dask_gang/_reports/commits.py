@@ -11,7 +11,8 @@ from dask_gang._channel.scheduler import Hub
 from dask_gang._errors import CheckpointError
 from dask_gang._leases.lease import Lease
 from dask_gang._reports import messages
-from dask_gang._reports.steps import Position, Step, Steps
+from dask_gang._reports.steps import Position, Step, Steps, Whereabouts
+from dask_gang._reports.transfer import LOST
 from dask_gang._runtime import payload
 
 #: For how many seconds a rank's checkpoint waits for those of the others. One of them may in turn
@@ -32,7 +33,7 @@ class Commits:
         lease: Lease,
         size: int,
         is_sharded: bool,
-        locate: Callable[[int], asyncio.Future[tuple[int, int, int] | None]],
+        locate: Callable[[int], asyncio.Future[Whereabouts | None]],
     ) -> None:
         #: Whether several ranks have given the latest checkpoint.
         self.is_sharded = is_sharded
@@ -90,7 +91,11 @@ class Commits:
                 # What the rank has said before its answer is handled before this goes on.
                 answer = self._locate(rank)
                 await asyncio.wait([answer])
-                if not answer.exception() and (at := answer.result()) is not None:
+                if not answer.exception() and (found := answer.result()) is not None:
+                    at, is_unwarned = found
+                    if is_unwarned and self._lease.preempted:
+                        # It might have given its shard too, had it heard of the preemption.
+                        self._steps.expect_all()
                     self._steps.see(rank, Position(*at))
                     self._settle()
                 if any(rank in step.awaited for step in self._steps.open):
@@ -111,7 +116,7 @@ class Commits:
     def _close(self, step: _Step) -> None:
         waits = [wait for wait in self._waits.pop(step, ()) if not wait.done()]
         answer = None
-        if step.is_dropped:
+        if step.is_dropped or LOST in map(tuple, step.pieces.values()):
             self._lease.tell(messages.DropPieces(self._lease.id, list(step.pieces.values())))
         else:
             whole = step.at.reports, self._size, step.pieces, step.presumed

@@ -5,11 +5,14 @@ a piece, it has to be found out for each of the others whether it gives one too.
 
 1. Ranks are *in step* if they have made equally many reports before their latest collective. The
    n-th reports of ranks that are in step are the same step. For others, so are those that come
-   between the same two collectives, as when rank 0 alone reports each batch.
+   between the same two collectives, as when rank 0 alone reports each batch. Rank 0 falls out of
+   step if the others give with their first report after a collective, and it does with a later one.
 2. A rank has *passed* a step if it has made that report without a checkpoint. One that has never
    given any has also passed by entering a later collective, or by returning.
 3. A step is whole when every rank has given to it or passed it. It is dropped if it can no longer
-   become so, or if several ranks have given while another that usually does has passed.
+   become so. If fewer ranks have given than to the step before, it may be a part of a sharded
+   state. It then counts only if the same ranks give the next step too, or if it is one rank's and
+   all the others return.
 4. A rank that has never reported is not waited for again once it has passed. Nor is one that has
    shown nothing by the time that the only giver has waited for it a second time. That it gives
    nothing is then *presumed*.
@@ -41,6 +44,15 @@ class Position(NamedTuple):
         is_between = self.collectives == other.collectives and not self.is_in_step(other)
         return is_between or self.reports == other.reports
 
+    @property
+    def follows_a_collective(self) -> bool:
+        """Whether its latest report is the first since a collective, or since the start."""
+        return self.reports == self.earlier + 1
+
+
+#: A rank's `Position`, and whether ``rank.preempted`` was false when its code last looked.
+Whereabouts = tuple[tuple[int, int, int], bool]
+
 
 @dataclass(eq=False)
 class Step(Generic[P]):
@@ -64,6 +76,10 @@ class Steps(Generic[P]):
         self._size = size
         self._is_sharded = is_sharded
         self._givers: set[int] = set()
+        #: How many ranks gave to the latest whole step.
+        self._usual = size if is_sharded else 0
+        #: The number of the collective after which rank 0 has fallen out of step.
+        self._uneven_after: int | None = None
         #: The ranks that are not waited for, each with whether that is only presumed.
         self._silent: dict[int, bool] = {}
         #: How many reports each rank had made when it returned.
@@ -78,6 +94,10 @@ class Steps(Generic[P]):
             self.must_retract = True
             return Step(at, {rank: piece}, set(), is_dropped=True)
         own = [step for step in self.open if rank in step.awaited | step.counted_out]
+        if len(self.open) == 1 and own and _is_rank_0_ahead(rank, at, own[0]):
+            self._uneven_after = at.collectives
+            own[0].at = self._placed(min(own[0].pieces), own[0].at)
+        at = self._placed(rank, at)
         between = [step for step in own if step.at.collectives == at.collectives]
         step = next((step for step in between + own if step.at.is_same_step(at)), None)
         if step is None:
@@ -93,12 +113,14 @@ class Steps(Generic[P]):
 
     def see(self, rank: int, at: Position) -> None:
         """Note where a rank is. It has given all its checkpoints up to there."""
+        at = self._placed(rank, at)
         for step in [step for step in self.open if rank in step.awaited]:
             is_later, has_reported = (
                 at.collectives > step.at.collectives,
                 at.reports >= step.at.reports,
             )
-            if has_reported and (is_later or at.is_in_step(step.at)):
+            is_final = at.is_in_step(step.at) and not self._may_yet_give(rank, step)
+            if has_reported and (is_later or is_final):
                 step.awaited.remove(rank)
             elif is_later and rank not in self._givers and not self._is_sharded:
                 self._count_out(step, rank)
@@ -109,6 +131,10 @@ class Steps(Generic[P]):
         self._returned[rank] = reports
         for step in self.open:
             self._settle_returned(step, rank)
+
+    def expect_all(self) -> None:
+        """Unless a step has shown which ranks give, judge the next as if all usually did."""
+        self._usual = self._usual or self._size
 
     def presume(self) -> None:
         """A giver has waited for the others in vain."""
@@ -121,11 +147,36 @@ class Steps(Generic[P]):
         """The steps that have become whole or were dropped, in order."""
         closed = []
         while self.open and (self.open[0].is_dropped or not self.open[0].awaited):
-            closed.append(step := self.open.pop(0))
-            step.is_dropped |= 1 < len(step.pieces) < len(self._givers)
+            step = self.open[0]
+            if not step.is_dropped and len(step.pieces) < self._usual:
+                if (counts := self._counts_with_fewer(step)) is None:
+                    break
+                step.is_dropped = not counts
+            closed.append(self.open.pop(0))
             if not step.is_dropped:
+                self._usual = len(step.pieces)
                 self._missed.update(dict.fromkeys(step.counted_out, step.at))
         return closed
+
+    def _counts_with_fewer(self, step: Step[P]) -> bool | None:
+        """For the first open step, by rule 3. None if that cannot be told yet."""
+        if len(self.open) > 1:
+            after = self.open[1]
+            if after.is_dropped or after.pieces.keys() - step.pieces.keys():
+                return False
+            return None if after.awaited else after.pieces.keys() == step.pieces.keys()
+        if len(self._returned.keys() | step.pieces.keys()) == self._size:
+            return len(step.pieces) == 1
+        return None
+
+    def _may_yet_give(self, rank: int, step: Step[P]) -> bool:
+        """Whether a rank that has made this step's report may be about to fall out of step."""
+        may_give = rank in self._givers or self._is_sharded or not self._usual
+        return rank == 0 and may_give and step.at.follows_a_collective and step is self.open[-1]
+
+    def _placed(self, rank: int, at: Position) -> Position:
+        """Once rank 0 has fallen out of step, its position is in step with no other rank's."""
+        return at._replace(earlier=-1) if (rank, at.collectives) == (0, self._uneven_after) else at
 
     def _new_step(self, giver: int, at: Position) -> Step[P]:
         step: Step[P] = Step(at, {}, set(range(self._size)) - {giver})
@@ -167,3 +218,11 @@ class Steps(Generic[P]):
                     f"{min(step.pieces)} has given one with its report {step.at.reports}, so it is "
                     "unclear which belong together. Let all ranks report equally often."
                 )
+
+
+def _is_rank_0_ahead(rank: int, at: Position, step: Step[P]) -> bool:
+    """Whether the piece that ``rank`` gives shows that rank 0 falls out of step, by rule 1."""
+    if rank != 0 and 0 not in step.pieces:
+        return False
+    first, other = (at, step.at) if rank == 0 else (step.at, at)
+    return first.is_in_step(other) and other.follows_a_collective and first.reports > other.reports

@@ -20,6 +20,7 @@ from dask_gang._channel.worker import Agent
 from dask_gang._dask.buffers import copy_of, empty_buffer
 from dask_gang._errors import CheckpointError, GangError
 from dask_gang._hosting.host import CallHost
+from dask_gang._reports import messages
 from dask_gang._reports.messages import Sent
 from dask_gang._runtime import payload
 from dask_gang._runtime.future import Future, Work
@@ -28,6 +29,8 @@ T = TypeVar("T")
 
 #: A copy holds the GIL, so the owner copies this many bytes at a time.
 _SLICE = 2**22
+#: In place of a piece that a rank could not send or store. Its step is dropped.
+LOST = messages.Piece(None, None, None)
 
 
 def dump(checkpoint: Any, what: str = "the checkpoint", snapshot: bool = False) -> list[memoryview]:

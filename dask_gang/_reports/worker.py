@@ -83,7 +83,6 @@ class Sender:
         row = values.dump_metrics(latest, self._what) if self._keeps_rows else b""
         sent = row if len(row) <= _ROW_BYTES else self._send_large(row)
         with self._one_at_a_time:
-            self._before_report(checkpoint is not None)
             pickled = None if checkpoint is None else self._pickle(checkpoint, snapshot=not wait)
             with self._lock:
                 self._count_report(pickled is not None)
@@ -145,14 +144,21 @@ class Sender:
 
     def _hand_over(self, pickled: _Pickled, at: Position) -> None:
         self.flush()
-        if self.destination is None:
-            piece = messages.Piece(self._courier.send(pickled.frames), None, pickled.files)
-        else:
-            store, name = self.destination
-            with self._moving():
-                blob = store.write(name(at.reports), pickled.frames, self._courier.check)
-            piece = messages.Piece(None, blob[:3], pickled.files)
+        try:
+            piece = self._deposit(pickled, at)
+        except Exception:
+            if self._size > 1:  # Or the other ranks' pieces would pass for the whole step.
+                self._courier.stream.send(messages.GiveCheckpoint(*self._origin, at, transfer.LOST))
+            raise
         self._tell(messages.GiveCheckpoint(*self._origin, at, piece))
+
+    def _deposit(self, pickled: _Pickled, at: Position) -> messages.Piece:
+        if self.destination is None:
+            return messages.Piece(self._courier.send(pickled.frames), None, pickled.files)
+        store, name = self.destination
+        with self._moving():
+            blob = store.write(name(at.reports), pickled.frames, self._courier.check)
+        return messages.Piece(None, blob[:3], pickled.files)
 
     @contextmanager
     def _moving(self) -> Iterator[None]:
@@ -161,9 +167,6 @@ class Sender:
             yield
         finally:
             self.is_moving = False
-
-    def _before_report(self, has_checkpoint: bool) -> None:
-        """It may raise, and then nothing is reported."""
 
     def _count_report(self, has_checkpoint: bool) -> None:
         self._count += 1
@@ -204,6 +207,17 @@ class RankSender(Sender):
         self._unacknowledged = 0
         self._batcher = Batcher(courier.loop, self.flush, _GATHERING, _ALERT, _LOOKING)
 
+    def report(self, metrics: Mapping[str, Any], checkpoint: Any = None, wait: bool = True) -> None:
+        with self._one_at_a_time:
+            try:
+                if self._flight is not None and (checkpoint is not None or self._flight.done()):
+                    self.land()
+            except CheckpointError:
+                # A rank that catches the error must have made as many reports as its peers.
+                super().report(metrics, checkpoint, wait)
+                raise
+            super().report(metrics, checkpoint, wait)
+
     def position(self) -> Position:
         """On the loop: up to where the rank has sent all its reports and checkpoints."""
         with self._lock:
@@ -230,10 +244,6 @@ class RankSender(Sender):
         self._fetched = {}
         self._batcher.stop_lingering()
         self.flush()
-
-    def _before_report(self, has_checkpoint: bool) -> None:
-        if self._flight is not None and (has_checkpoint or self._flight.done()):
-            self.land()
 
     def _count_report(self, has_checkpoint: bool) -> None:
         if (now := self._count_collectives()) != self._collectives:

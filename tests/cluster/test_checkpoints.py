@@ -5,6 +5,7 @@ import signal
 import tempfile
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import dask.array as da
@@ -193,6 +194,46 @@ def test_a_failure_in_the_background_is_raised(client, tmp_path, monkeypatch, go
         submit_gang(work, size=1, path=f"file://{tmp_path}").result()
 
 
+@pytest.mark.parametrize("waits", [True, False])
+@pytest.mark.parametrize("full", [1, 2])
+def test_a_step_that_one_rank_could_not_write_is_dropped(
+    client, tmp_path, monkeypatch, waits, full
+):
+    write = CheckpointStore.write
+
+    def fail_once(store, name, *args):
+        if f"report-{full}-rank-1" in name:
+            raise CheckpointError("no space left")
+        return write(store, name, *args)
+
+    def work(rank):
+        seen = []
+        for step in (1, 2, 3):
+            rank.barrier()
+            with suppress(CheckpointError):
+                rank.report({}, checkpoint=(step, rank.index), wait=waits)
+            rank.barrier()
+            if waits:
+                seen.append(rank.checkpoint)
+        return seen
+
+    monkeypatch.setattr(CheckpointStore, "write", fail_once)
+    job = submit_gang(work, size=2, path=f"file://{tmp_path}")
+    for index, seen in enumerate(job.result()):
+        assert set(seen) <= {None, *((step, index) for step in {1, 2, 3} - {full})}
+    assert job.checkpoints == [(3, 0), (3, 1)]
+
+
+def test_checkpoints_that_make_no_step_are_named_and_do_not_pile_up(client, tmp_path, caplog):
+    def work(rank):
+        for step in range(1 if rank.index else 5):
+            rank.report({}, checkpoint=step)
+        until(lambda: rank.index or len(list(tmp_path.glob("checkpoints/*"))) == 2)
+
+    submit_gang(work, size=2, path=f"file://{tmp_path}").result()
+    assert caplog.text.count("is dropped") == 1
+
+
 def test_a_damaged_file_at_a_url_is_named(client, tmp_path):
     submit_gang(descend, 0.5, size=1, path=f"file://{tmp_path}").result()
     (file,) = tmp_path.glob("checkpoints/*")
@@ -221,6 +262,36 @@ def test_a_preempted_job_keeps_the_report_of_its_slowest_rank(client):
         assert job.checkpoint == 2
     job.result()
     assert [report["step"] for report in job.reports] == [0, 1, 2]
+
+
+def test_shards_that_are_given_only_for_a_preemption_stay_together(client):
+    looked = Event()
+
+    def work(rank):
+        step, shard = rank.checkpoint or (0, rank.index)
+        while step < 3:
+            rank.barrier()
+            if (step := step + 1) == 1 and rank.index == 0:
+                until(lambda: rank.preempted)
+            rank.report({}, checkpoint=(step, shard) if rank.preempted else None)
+            if rank.index == 1:
+                looked.set()
+        return shard
+
+    job = submit_gang(work, size=2, preemptible=True)
+    looked.wait()
+    with reserve(priority=1):
+        pass
+    assert job.result() == [0, 1]
+
+
+def test_any_error_of_a_commit_is_named(client, tmp_path, monkeypatch):
+    def fail(*args):
+        raise MemoryError("too large")
+
+    monkeypatch.setattr(CheckpointStore, "write", fail)
+    with pytest.raises(CheckpointError, match="MemoryError: too large"):
+        submit_gang(descend, 0.5, size=1, path=tmp_path).result()
 
 
 def test_a_rank_gets_the_same_partitions_wherever_they_lie(client):

@@ -176,7 +176,7 @@ def test_a_slow_checkpoint_is_no_stall(client, tmp_path, monkeypatch):
     from dask_gang._storage.runs import RunFolder
 
     commit = RunFolder.commit
-    monkeypatch.setattr(RunFolder, "commit", lambda *a: (threading.Event().wait(1.5), commit(*a)))
+    monkeypatch.setattr(RunFolder, "commit", lambda *a: threading.Event().wait(1.5) or commit(*a))
     future = submit_gang(
         lambda r: r.report({}, checkpoint=1), size=1, stall_timeout=0.5, path=tmp_path
     )
@@ -193,7 +193,7 @@ def test_a_rank_that_checkpoints_all_the_time_hides_no_stall(client, tmp_path, m
             rank.report({}, checkpoint=1)
 
     commit = RunFolder.commit
-    monkeypatch.setattr(RunFolder, "commit", lambda *a: (threading.Event().wait(0.1), commit(*a)))
+    monkeypatch.setattr(RunFolder, "commit", lambda *a: threading.Event().wait(0.1) or commit(*a))
     with pytest.raises(StalledError) as caught:
         submit_gang(work, size=2, stall_timeout=1, path=tmp_path).result(timeout=60)
     assert caught.value.ranks == [1]

@@ -8,7 +8,7 @@ from dask_gang import CheckpointError
 from dask_gang._reports.steps import Position, Steps
 
 #: What rank `r` does in epoch `e`: "c" is a collective, "r" a report and "g" one with a checkpoint.
-#: Beside each are the ranks that give.
+#: "h" is a collective of another library, which is hidden. Beside each are the ranks that give.
 LOOPS = {
     "all report, one gives": (lambda r, e: "cr" if r else "cg", {0}),
     "the last gives": (lambda r, e: "cg" if r == 2 else "cr", {2}),
@@ -17,6 +17,15 @@ LOOPS = {
     "all give, without collectives": (lambda r, e: "g", {0, 1, 2}),
     "all give, and one reports each batch": (lambda r, e: "cccg" if r else "crcrcg", {0, 1, 2}),
     "all give, and report in between": (lambda r, e: "crrg", {0, 1, 2}),
+    "all give, and one reports before that": (lambda r, e: "cg" if r else "crg", {0, 1, 2}),
+    "all give, and one reports before one": (
+        lambda r, e: "crrg" if (r, e) == (0, 1) else "cg",
+        {0, 1, 2},
+    ),
+    "all give, and one reports each hidden batch": (
+        lambda r, e: "hhg" if r else "hrhrg",
+        {0, 1, 2},
+    ),
     "two give": (lambda r, e: "cr" if r == 1 else "cg", {0, 2}),
 }
 
@@ -25,9 +34,13 @@ class Rank:
     def __init__(self, index, loop):
         self.todo = [(act, epoch) for epoch in range(3) for act in loop(index, epoch)]
         self.at = Position(0, 0, 0)
+        self.entered = 0
 
     def act(self):
         act, epoch = self.todo.pop(0)
+        self.entered += act in "ch"
+        if act == "h":
+            return None
         reports, collectives, earlier = self.at
         after = (reports, collectives + 1, reports), (reports + 1, collectives, earlier)
         self.at = Position(*after[act != "c"])
@@ -43,8 +56,8 @@ def test_every_step_is_committed_whole_and_in_order(name, random):
     everyone = list(ranks.values())
     while ranks:
         # A rank leaves a collective only when all have entered it.
-        slowest = min(rank.at.collectives for rank in everyone)
-        index = random.choice([i for i, rank in ranks.items() if rank.at.collectives == slowest])
+        slowest = min(rank.entered for rank in everyone)
+        index = random.choice([i for i, rank in ranks.items() if rank.entered == slowest])
         if not (rank := ranks[index]).todo:
             steps.returned(index, ranks.pop(index).at.reports)
         elif (epoch := rank.act()) is not None:
@@ -120,4 +133,34 @@ def test_checkpoints_that_cannot_be_matched_are_refused():
     steps = Steps(2)
     steps.give(0, Position(100, 0, 0), "a")
     with pytest.raises(CheckpointError, match="report equally often"):
-        steps.give(1, Position(1, 0, 0), "b")
+        steps.give(1, Position(10, 0, 0), "b")
+
+
+def play(steps, *givers):
+    """In each epoch both ranks pass a collective and report, and these give a checkpoint."""
+    committed = []
+    for n, ranks in enumerate(givers, 1):
+        for rank in ranks:
+            steps.give(rank, Position(n, n, n - 1), n)
+        for rank in (0, 1):
+            steps.see(rank, Position(n, n + 1, n))
+        committed += [step.pieces for step in whole(steps)]
+    return committed
+
+
+@pytest.mark.parametrize("early", [0, 1])
+def test_one_shard_is_not_taken_for_the_state_of_all(early):
+    """As when one rank hears of a preemption a step before the other."""
+    assert play(Steps(2), [0, 1], [early], [0, 1]) == [{0: 1, 1: 1}, {0: 3, 1: 3}]
+    assert play(Steps(2, is_sharded=True), [early], [0, 1]) == [{0: 2, 1: 2}]
+
+
+def test_one_rank_may_take_over_the_checkpoints():
+    assert play(Steps(2), [0, 1], [0], [0], [0]) == [{0: 1, 1: 1}, {0: 2}, {0: 3}, {0: 4}]
+
+
+def test_one_rank_may_give_the_last_checkpoint():
+    steps = Steps(2)
+    assert play(steps, [0, 1], [0]) == [{0: 1, 1: 1}]
+    steps.returned(1, 2)
+    assert [step.pieces for step in whole(steps)] == [{0: 2}]

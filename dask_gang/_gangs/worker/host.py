@@ -27,6 +27,7 @@ from dask_gang._leases.messages import Preempting
 from dask_gang._leases.share import all_units, received
 from dask_gang._reports.messages import GetPosition
 from dask_gang._reports.progress import piece_name
+from dask_gang._reports.steps import Whereabouts
 from dask_gang._reports.transfer import HostCourier
 from dask_gang._reports.worker import Destination, RankSender
 from dask_gang._runtime.loops import Callback, post, run_logged
@@ -76,7 +77,9 @@ class RankHost(CallHost):
         self.index = rank.index
         self.members = rank.members
         self.share = received(rank.share)
-        self.preempted = rank.preempted
+        self._preempted = rank.preempted
+        #: Whether `preempted` was false when the rank's code last looked.
+        self._is_unwarned = False
         self.peers = Peers(self, rank, agent.service(WiringService), kept.take_mesh(rank.mesh))
         #: It is called on the loop if the rank is stopped, to wake it from native code.
         self.on_interrupt: Callback | None = None
@@ -85,6 +88,19 @@ class RankHost(CallHost):
         origin, size = (rank.run, rank.run, rank.index), len(rank.members)
         self.reports = RankSender(HostCourier(self), origin, size, self._count_collectives)
         self._result_name = f"the result of {rank.label}"
+
+    @property
+    def preempted(self) -> bool:
+        preempted = self._preempted
+        self._is_unwarned = not preempted
+        return preempted
+
+    @preempted.setter
+    def preempted(self, preempted: bool) -> None:
+        self._preempted = preempted
+
+    def whereabouts(self) -> Whereabouts:
+        return self.reports.position(), self._is_unwarned
 
     def stop(self, problem: Problem | None) -> None:
         super().stop(problem)
@@ -190,9 +206,9 @@ class RankService(WorkerService):
             host.preempted = message.preempted
 
     @handles(GetPosition)
-    def _position(self, message: GetPosition) -> tuple[int, int, int] | None:
+    def _position(self, message: GetPosition) -> Whereabouts | None:
         host = self._hosts.hosts.get(message.id)
-        return host.reports.position() if isinstance(host, RankHost) else None
+        return host.whereabouts() if isinstance(host, RankHost) else None
 
     @handles(messages.Met)
     def _met(self, message: messages.Met) -> None:
