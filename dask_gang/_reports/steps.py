@@ -5,10 +5,12 @@ a piece, it has to be found out for each of the others whether it gives one too.
 
 1. Ranks are *in step* if they have made equally many reports before their latest collective. The
    n-th reports of ranks that are in step are the same step. For others, so are those that come
-   between the same two collectives, as when rank 0 alone reports each batch. Rank 0 falls out of
+   between the same two collectives, as when rank 0 alone reports each batch. A rank falls out of
    step if the others give with their first report after a collective, and it does with a later one.
+   For rank 0, the start counts as a collective.
 2. A rank has *passed* a step if it has made that report without a checkpoint. One that has never
-   given any has also passed by entering a later collective, or by returning.
+   given any has also passed by entering a later collective, or by returning. One that may
+   be about to fall out of step is waited for a little longer, and rank 0 until that is known.
 3. A step is whole when every rank has given to it or passed it. It is dropped if it can no longer
    become so. If fewer ranks have given than to the step before, it may be a part of a sharded
    state. It then counts only if the same ranks give the next step too, or if it is one rank's and
@@ -44,11 +46,6 @@ class Position(NamedTuple):
         is_between = self.collectives == other.collectives and not self.is_in_step(other)
         return is_between or self.reports == other.reports
 
-    @property
-    def follows_a_collective(self) -> bool:
-        """Whether its latest report is the first since a collective, or since the start."""
-        return self.reports == self.earlier + 1
-
 
 #: A rank's `Position`, and whether ``rank.preempted`` was false when its code last looked.
 Whereabouts = tuple[tuple[int, int, int], bool]
@@ -62,6 +59,8 @@ class Step(Generic[P]):
     #: The ranks that have neither given nor passed, and those that were only counted out.
     awaited: set[int]
     counted_out: set[int] = field(default_factory=set)
+    #: Awaited ranks that have made its report without a checkpoint, and may give with the next.
+    lingering: set[int] = field(default_factory=set)
     is_dropped: bool = False
     presumed: bool = False
 
@@ -78,8 +77,8 @@ class Steps(Generic[P]):
         self._givers: set[int] = set()
         #: How many ranks gave to the latest whole step.
         self._usual = size if is_sharded else 0
-        #: The number of the collective after which rank 0 has fallen out of step.
-        self._uneven_after: int | None = None
+        #: For each rank that has fallen out of step, the collective after which it last did.
+        self._ahead: dict[int, int] = {}
         #: The ranks that are not waited for, each with whether that is only presumed.
         self._silent: dict[int, bool] = {}
         #: How many reports each rank had made when it returned.
@@ -94,9 +93,8 @@ class Steps(Generic[P]):
             self.must_retract = True
             return Step(at, {rank: piece}, set(), is_dropped=True)
         own = [step for step in self.open if rank in step.awaited | step.counted_out]
-        if len(self.open) == 1 and own and _is_rank_0_ahead(rank, at, own[0]):
-            self._uneven_after = at.collectives
-            own[0].at = self._placed(min(own[0].pieces), own[0].at)
+        if own:
+            self._note_if_ahead(rank, at, own[0])
         at = self._placed(rank, at)
         between = [step for step in own if step.at.collectives == at.collectives]
         step = next((step for step in between + own if step.at.is_same_step(at)), None)
@@ -119,8 +117,12 @@ class Steps(Generic[P]):
                 at.collectives > step.at.collectives,
                 at.reports >= step.at.reports,
             )
-            is_final = at.is_in_step(step.at) and not self._may_yet_give(rank, step)
-            if has_reported and (is_later or is_final):
+            if has_reported and not is_later and at.is_in_step(step.at):
+                if not self._may_be_ahead(rank, step.at):
+                    step.awaited.remove(rank)
+                elif rank != 0:
+                    step.lingering.add(rank)
+            elif has_reported and is_later:
                 step.awaited.remove(rank)
             elif is_later and rank not in self._givers and not self._is_sharded:
                 self._count_out(step, rank)
@@ -138,6 +140,8 @@ class Steps(Generic[P]):
 
     def presume(self) -> None:
         """A giver has waited for the others in vain."""
+        for step in self.open:
+            step.awaited -= step.lingering
         if len(self.open) > 1 and len(self._givers) == 1 and not self._is_sharded:
             self._silent.update(dict.fromkeys(self.open[0].awaited, True))
             for step in self.open:
@@ -169,14 +173,26 @@ class Steps(Generic[P]):
             return len(step.pieces) == 1
         return None
 
-    def _may_yet_give(self, rank: int, step: Step[P]) -> bool:
-        """Whether a rank that has made this step's report may be about to fall out of step."""
-        may_give = rank in self._givers or self._is_sharded or not self._usual
-        return rank == 0 and may_give and step.at.follows_a_collective and step is self.open[-1]
+    def _may_be_ahead(self, rank: int, behind: Position) -> bool:
+        """Whether it may give to the step at ``behind`` with a later report, by rule 1."""
+        is_first = behind.reports == behind.earlier + 1 and (rank == 0 or behind.collectives > 0)
+        gives = self._usual > 1 and (rank in self._givers or self._is_sharded)
+        return is_first and len(self.open) == 1 and (gives or not self._usual)
+
+    def _note_if_ahead(self, rank: int, at: Position, step: Step[P]) -> None:
+        """Find out whether this piece, or the one that opened the step, is out of step."""
+        if not step.at.is_in_step(at):
+            return
+        other = 0 if 0 in step.pieces else next(iter(step.pieces))
+        if at.reports > step.at.reports and self._may_be_ahead(rank, step.at):
+            self._ahead[rank] = at.collectives
+        elif at.reports < step.at.reports and self._may_be_ahead(other, at):
+            self._ahead[other] = at.collectives
+            step.at = self._placed(other, step.at)
 
     def _placed(self, rank: int, at: Position) -> Position:
-        """Once rank 0 has fallen out of step, its position is in step with no other rank's."""
-        return at._replace(earlier=-1) if (rank, at.collectives) == (0, self._uneven_after) else at
+        """The position of a rank that has fallen out of step is in step with no other rank's."""
+        return at._replace(earlier=-1 - rank) if self._ahead.get(rank) == at.collectives else at
 
     def _new_step(self, giver: int, at: Position) -> Step[P]:
         step: Step[P] = Step(at, {}, set(range(self._size)) - {giver})
@@ -218,11 +234,3 @@ class Steps(Generic[P]):
                     f"{min(step.pieces)} has given one with its report {step.at.reports}, so it is "
                     "unclear which belong together. Let all ranks report equally often."
                 )
-
-
-def _is_rank_0_ahead(rank: int, at: Position, step: Step[P]) -> bool:
-    """Whether the piece that ``rank`` gives shows that rank 0 falls out of step, by rule 1."""
-    if rank != 0 and 0 not in step.pieces:
-        return False
-    first, other = (at, step.at) if rank == 0 else (step.at, at)
-    return first.is_in_step(other) and other.follows_a_collective and first.reports > other.reports

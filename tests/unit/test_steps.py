@@ -18,6 +18,10 @@ LOOPS = {
     "all give, and one reports each batch": (lambda r, e: "cccg" if r else "crcrcg", {0, 1, 2}),
     "all give, and report in between": (lambda r, e: "crrg", {0, 1, 2}),
     "all give, and one reports before that": (lambda r, e: "cg" if r else "crg", {0, 1, 2}),
+    "all give, and the last reports before that": (
+        lambda r, e: "crg" if r == 2 else "cg",
+        {0, 1, 2},
+    ),
     "all give, and one reports before one": (
         lambda r, e: "crrg" if (r, e) == (0, 1) else "cg",
         {0, 1, 2},
@@ -153,6 +157,24 @@ def test_one_shard_is_not_taken_for_the_state_of_all(early):
     """As when one rank hears of a preemption a step before the other."""
     assert play(Steps(2), [0, 1], [early], [0, 1]) == [{0: 1, 1: 1}, {0: 3, 1: 3}]
     assert play(Steps(2, is_sharded=True), [early], [0, 1]) == [{0: 2, 1: 2}]
+
+
+def test_a_rank_that_has_reported_holds_the_first_step_up_for_one_wait_only():
+    steps = Steps(2)
+    steps.give(0, Position(1, 1, 0), "a")
+    steps.see(1, Position(1, 1, 0))
+    assert not whole(steps)
+    steps.presume()
+    assert [(step.pieces, step.presumed) for step in whole(steps)] == [({0: "a"}, False)]
+
+
+def test_all_may_give_right_after_the_one_that_usually_does():
+    steps = Steps(2)
+    play(steps, [1])
+    steps.give(1, Position(2, 2, 1), "usual")
+    for rank in (0, 1):
+        steps.give(rank, Position(3, 2, 1), rank)
+    assert [step.pieces for step in whole(steps)] == [{1: "usual"}, {0: 0, 1: 1}]
 
 
 def test_one_rank_may_take_over_the_checkpoints():
