@@ -55,7 +55,7 @@ def test_the_client_is_killed_and_started_again(client, undisturbed, tmp_path):
         first.send_signal(signal.SIGKILL)
         first.wait()
     seen = []
-    future = submit_gang(train, size=3, path=tmp_path, on_report=seen.append)
+    future = submit_gang(train, size=3, path=tmp_path, resume=True, on_report=seen.append)
     assert (future.result(), future.reports) == undisturbed
     assert [report["epoch"] for report in seen] == [3, 4, 5]
 
