@@ -8,6 +8,7 @@ from typing import NamedTuple
 from dask_gang._bulk.packing import Packed
 from dask_gang._channel.messages import Addressed, Question
 from dask_gang._reports.scores import Score
+from dask_gang._reports.steps import Whereabouts
 
 #: What `status` shows of a report.
 Summary = Mapping[str, bool | int | float | str | None]
@@ -84,7 +85,7 @@ class EndRound(FromRank, Question[bytes | None]):
 # From the scheduler
 
 
-class GetPosition(Question[tuple[int, int, int] | None]):
+class GetPosition(Question[Whereabouts | None]):
     """``id`` is that of a rank's host. The answer is None if that has ended."""
 
     id: str

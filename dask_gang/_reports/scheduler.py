@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from dask_gang._channel.messages import Question, handles
 from dask_gang._channel.scheduler import Hub, Peer, Service
+from dask_gang._errors import GangError
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._reports import messages
@@ -47,6 +48,17 @@ class Activity:
         self.counts[rank], self.heard[rank] = count, time.monotonic()
         if rank == min(self.counts):
             self.latest, self.reported = latest, self.heard[rank]
+
+
+async def _unless_owner_left(lease: Lease, answer: Awaitable[T]) -> T | None:
+    """A trial waits for no answer, so the end of its runner would be logged as an error."""
+    peer = lease.peer
+    try:
+        return await answer
+    except GangError:
+        if peer is not None and peer.problem is None:
+            raise
+        return None
 
 
 class ReportService(Service, LeaseObserver):
@@ -105,7 +117,7 @@ class ReportService(Service, LeaseObserver):
 
         answer: asyncio.Future[object] = lease.ask(message)
         answer.add_done_callback(answered)
-        return self._while_asking(lease, message.rank, answer)
+        return _unless_owner_left(lease, self._while_asking(lease, message.rank, answer))
 
     def _while_asking(
         self, lease: Lease, rank: int, answer: asyncio.Future[T]

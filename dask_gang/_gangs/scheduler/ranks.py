@@ -28,6 +28,7 @@ from dask_gang._leases.scheduler import LeaseService
 from dask_gang._reports.commits import Commits
 from dask_gang._reports.messages import GetPosition
 from dask_gang._reports.scheduler import ReportService
+from dask_gang._reports.steps import Whereabouts
 from dask_gang._runtime import payload
 from dask_gang._spec import seconds
 from dask_gang._text import listing
@@ -186,7 +187,7 @@ class Ranks:
         whom = f", waiting for {self.named(late)}" if late else ""
         return self._calls() + whom if self.meeting else ""
 
-    def _locate(self, index: int) -> asyncio.Future[tuple[int, int, int] | None]:
+    def _locate(self, index: int) -> asyncio.Future[Whereabouts | None]:
         rank = self.running[index]
         return rank.worker.ask(GetPosition(rank.id))
 
