@@ -147,3 +147,16 @@ def other_client(client, source):
         "client = distributed.Client(sys.argv[1])\n"
     )
     return python(prelude + textwrap.dedent(source), client.scheduler.address)
+
+
+def add_worker(client, name):
+    cluster = client.cluster
+    options = {"nthreads": 1, "host": "127.0.0.1", "memory_limit": 0, "dashboard_address": None}
+    cluster.worker_spec[name] = {"cls": Worker, "options": {**options, "name": name}}
+    cluster.sync(cluster._correct_state)
+
+
+def remove_worker(client, name):
+    cluster = client.cluster
+    cluster.worker_spec.pop(name)
+    cluster.sync(cluster.workers.pop(name).close)

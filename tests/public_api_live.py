@@ -60,6 +60,8 @@ def busy(client):
     lock, stock = MultiLock(["table"]), StockLock(["stock"])
     assert lock.acquire() and stock.acquire()
     gang = reserve(workers=[held], name="held").acquire()
+    with gang.use():
+        inner = reserve(1, name="inner").acquire()
     waiting = submit_gang(repr, workers=[held], name="waiting")
     until(lambda: status().waiters)
     with Pool(Waiter, size=1, buffer=1) as pool:
@@ -73,7 +75,7 @@ def busy(client):
             Event("finish").set()
     assert [item.result() for item in items] == [None, None] and parked.result() is None
     assert isinstance(run.exception(), dask_gang.LeaseLostError)
-    for holder in (lock, stock, gang):
+    for holder in (lock, stock, inner, gang):
         holder.release()
     until(lambda: not status().holders and not status().draining)
 

@@ -302,7 +302,7 @@ def test_a_result_that_is_cancelled_on_its_way_is_not_kept(client, monkeypatch):
         host = host_of(client, actor)
         futures.append(pool.submit("fill", 1))
         assert pool.submit("echo", 2).result(PATIENCE) == 2
-        assert futures[0].cancelled() and not actor._transfers._collected
+        assert futures[0].cancelled() and not actor.transfers._collected
 
 
 def test_a_closed_actor_lets_go_of_the_arguments_that_it_has_not_used(client):

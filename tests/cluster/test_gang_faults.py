@@ -242,7 +242,7 @@ def test_cancel_drains_worker_by_worker(client):
     assert submit_gang(where, workers=[first]).result() == [first]
     following = submit_gang(where, workers=[second])
     (waiter,) = until(lambda: status().waiters)
-    assert "draining, rank 1 of run-" in waiter.reason
+    assert "draining, rank 1 of job-" in waiter.reason
     assert [(entry.state, entry.names) for entry in status().holders] == [("draining", (second,))]
     Event("stop").set()
     assert following.result() == [second]

@@ -6,24 +6,11 @@ import time
 import dask
 import dask.array as da
 import pytest
-from clusters import until
-from distributed import Event, Worker
+from clusters import add_worker, remove_worker, until
+from distributed import Event
 from leases import is_empty
 
 from dask_gang import PreemptedError, StalledError, WorkerLostError, reserve, status, submit_gang
-
-
-def add_worker(client, name):
-    cluster = client.cluster
-    options = {"nthreads": 1, "host": "127.0.0.1", "memory_limit": 0, "dashboard_address": None}
-    cluster.worker_spec[name] = {"cls": Worker, "options": {**options, "name": name}}
-    cluster.sync(cluster._correct_state)
-
-
-def remove_worker(client, name):
-    cluster = client.cluster
-    cluster.worker_spec.pop(name)
-    cluster.sync(cluster.workers.pop(name).close)
 
 
 def until_told(rank):

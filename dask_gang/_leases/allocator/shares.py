@@ -10,8 +10,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from dask_gang._spec import THREADS
-
+#: As in `_spec`, which a pure core cannot import, because it reads Dask's settings.
+THREADS = "threads"
 ONE = 1_000_000
 #: More than this many of a resource are taken to be a quantity, such as bytes, and not things.
 MOST_UNITS = 64
