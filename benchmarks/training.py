@@ -8,6 +8,8 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import cloudpickle
+import common
 import numpy as np
 import psutil
 from common import report, seconds, separate_client
@@ -15,6 +17,8 @@ from common import report, seconds, separate_client
 from dask_gang import submit_gang
 
 REPORTS = 1_000_000
+
+cloudpickle.register_pickle_by_value(common)  # The workers cannot import it.
 
 
 def flood(rank, count):
