@@ -46,6 +46,8 @@ RAISED = "raised"
 REPEATS = "repeats trial"
 #: The key of a first result that holds the `digest` of a candidate which was not known beforehand.
 CODE = "code"
+#: The key of a result that holds a hash of the policy which judged it.
+POLICY = "policy"
 
 _LOSSES = (
     WorkerLostError,
@@ -135,6 +137,7 @@ class CrossValidation(Fits):
         error_score: float | str,
         scores_training: bool,
         notes_code: bool,
+        policy: str | None,
     ) -> None:
         super().__init__(inputs, propagation)
         self._scorer = scorer
@@ -142,6 +145,7 @@ class CrossValidation(Fits):
         self._error_score = error_score
         self._scores_training = scores_training
         self._notes_code = notes_code
+        self._policy = policy
         self._spread_folds: dict[int, dict[str, Rows]] = {}
 
     def _run(self, config: dict[str, Any], trial: TrialHandle, spread: SpreadData | None) -> None:
@@ -162,6 +166,8 @@ class CrossValidation(Fits):
                 score = score.get(self._main_score, next(iter(score.values()), math.nan))
             if self._notes_code and not scores:
                 result[CODE] = digest(parameters(config))
+            if self._policy is not None:
+                result[POLICY] = self._policy
             scores.append(score)
             trial.report({METRIC: sum(scores) / len(scores), **result}, checkpoint=scores)
 

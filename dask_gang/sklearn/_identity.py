@@ -7,6 +7,7 @@ file of its module and, unless that is an installed library's, the files of all 
 from __future__ import annotations
 
 import ast
+import dis
 import hashlib
 import inspect
 import site
@@ -34,7 +35,7 @@ def digest(value: object, of_collection: Callable[[Any], object] = tokenize) -> 
     """The same in each process for equal values and unchanged code."""
     hasher = _Hasher(of_collection)
     hasher.dump(value)
-    hasher.dump(sorted(_sources(hasher.modules).items()))
+    hasher.dump(sorted(_sources(hasher.modules, hasher.imported).items()))
     return hasher.hash.hexdigest()
 
 
@@ -45,6 +46,8 @@ class _Hasher(cloudpickle.Pickler):  # type: ignore[misc]
         self.hash = hashlib.blake2b(digest_size=16)
         super().__init__(SimpleNamespace(write=self.hash.update), protocol=4)
         self.modules: set[str] = set()
+        #: The names that the pickled code imports as it runs.
+        self.imported: set[str] = set()
         self._of_collection = of_collection
         self._classes: set[type] = set()
 
@@ -55,6 +58,7 @@ class _Hasher(cloudpickle.Pickler):  # type: ignore[misc]
         if kind in (set, frozenset):
             return sorted(value, key=tokenize)
         if kind is CodeType:  # Its place in its file is left out.
+            self.imported.update(_imports_of_code(value))
             return [value.co_code.hex(), list(value.co_consts), list(value.co_names)]
         if isinstance(value, ModuleType):
             self.modules.add(value.__name__)
@@ -90,11 +94,11 @@ def _is_importable(thing: Any) -> bool:
     return False
 
 
-def _sources(modules: set[str]) -> dict[str, str]:
-    """A hash for each of these modules, and for each that the user's own among them import."""
+def _sources(modules: set[str], imported: set[str]) -> dict[str, str]:
+    """A hash for each of ``modules``, and for the user's own that they or ``imported`` lead to."""
     libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     found: dict[str, str] = {}
-    waiting = [(name, True) for name in modules]
+    waiting = [(name, True) for name in modules] + [(name, False) for name in imported]
     for name, is_direct in waiting:
         if name in found or name.partition(".")[0] in ("dask_gang", "__main__"):
             continue
@@ -137,3 +141,13 @@ def _imports(tree: ast.Module, spec: ModuleSpec) -> Iterator[str]:
             with suppress(ImportError):
                 yield (base := resolve_name("." * node.level + (node.module or ""), spec.parent))
                 yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+def _imports_of_code(code: CodeType) -> Iterator[str]:
+    """As `_imports`, for a function of a script or a notebook, whose file is not hashed."""
+    base = ""
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "IMPORT_NAME":
+            yield (base := instruction.argval)
+        elif instruction.opname == "IMPORT_FROM":
+            yield f"{base}.{instruction.argval}"

@@ -11,9 +11,10 @@ from sklearn.model_selection._validation import _warn_or_raise_about_fit_failure
 from dask_gang._errors import add_note
 from dask_gang._runtime import payload
 from dask_gang._text import plural
-from dask_gang.sklearn._fits import CODE, RAISED, REPEATS, parameters
+from dask_gang.sklearn._fits import CODE, POLICY, RAISED, REPEATS, parameters
 from dask_gang.sklearn._identity import digest
 from dask_gang.trials import Trial
+from dask_gang.trials._trial import TrialState
 
 
 def latest(trials: list[Trial]) -> dict[int, Trial]:
@@ -29,6 +30,13 @@ def has_other_code(trial: Trial) -> bool:
     """Whether the code behind its parameters has changed since it was scored."""
     noted = trial.results[0].get(CODE) if trial.results else None
     return noted is not None and noted != digest(parameters(trial.config))
+
+
+def was_stopped_by_other(trial: Trial, policy: str | None) -> bool:
+    """Whether it lacks folds because of a policy that the search no longer has."""
+    state = TrialState.of(trial)
+    was_stopped = state.status == "TERMINATED" and state.verdict != "done" and not state.is_cut
+    return was_stopped and bool(state.results) and state.results[-1].get(POLICY) != policy
 
 
 def raise_first_error(trials: list[Trial]) -> None:

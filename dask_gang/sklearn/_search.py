@@ -9,8 +9,8 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import ExitStack
-from itertools import chain
-from numbers import Integral
+from itertools import chain, islice
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -251,7 +251,9 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         scoring = (main_name, self.error_score, self.return_train_score)
         options = {**self._runner_options(), "client": client}
         notes_code = options.get("path") is not None and not isinstance(candidates, Sized)
+        policy = None
         if options.get("path") is not None:
+            policy = _digest_of_policy(options.get("policy"))
             facts = (estimator, _identity(candidates), self.scoring, scoring, self.workers_per_fit)
             token = _token(facts, loaded if is_dask_collection(X) else X, labels, client)
             path = options["path"]
@@ -263,8 +265,8 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         is_cut = options.get("num_trials") is not None
         fits = len(listed) * self.n_splits_ if listed and not is_cut else None
         with hooks.searching(fits) as callbacks:
-            objective = CrossValidation(inputs, callbacks, scorer, *scoring, notes_code)
-            runner = _open_runner(objective, candidates, self.n_splits_, options)
+            objective = CrossValidation(inputs, callbacks, scorer, *scoring, notes_code, policy)
+            runner = _open_runner(objective, candidates, self.n_splits_, options, policy)
             yield runner
             self._keep_results(runner.trials, main_score)
         self.scorer_ = getattr(scorer, "_scorers", scorer)
@@ -295,7 +297,8 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         return _data.Labels(y, dict(routed.estimator.fit), dict(routed.scorer.score), folds)
 
     def _keep_results(self, trials: list[Trial], main_score: str) -> None:
-        latest = _results.latest(trials)
+        # An earlier search at the same path may have had more candidates.
+        latest = dict(islice(_results.latest(trials).items(), self._options.get("num_trials")))
         _results.raise_first_error(list(latest.values()))
         # The time budget may have ended a candidate before it began.
         latest = {first: trial for first, trial in latest.items() if trial.results}
@@ -376,20 +379,35 @@ def _identity(search: Search) -> object:
     return list(search) if isinstance(search, Sized) else None
 
 
+def _digest_of_policy(policy: object) -> str | None:
+    """Its class and its plain settings. The rest stays on the client, and need not pickle."""
+    if policy is None:
+        return None
+    attributes = getattr(policy, "__dict__", {}).items()
+    settings = {name: value for name, value in attributes if isinstance(value, Real | str)}
+    return tokenize(type(policy).__qualname__, settings)
+
+
 def _open_runner(
-    objective: CrossValidation, search: Search, folds: int, options: dict[str, Any]
+    objective: CrossValidation,
+    search: Search,
+    folds: int,
+    options: dict[str, Any],
+    policy: str | None,
 ) -> TrialRunner:
     """Start the search, or continue it if its ``path`` has it already."""
     try:
         return TrialRunner(objective, search=search, max_steps=folds, keep_best=0, **options)
     except ExperimentExistsError:
         again: dict[str, Any] = {
-            name: options.get(name)
-            for name in ("policy", "num_trials", "time_budget", "client", *_STORAGE)
+            name: options.get(name) for name in ("policy", "client", *_STORAGE)
         }
+        for limit in ("num_trials", "time_budget"):  # To `restore`, None means the earlier limit.
+            again[limit] = math.inf if options.get(limit) is None else options[limit]
         runner = TrialRunner.restore(trainable=objective, search=search, retry_errors=True, **again)
     # To the runner, a candidate that raised has come to its end. Its cause may be gone by now.
     for first, trial in _results.latest(runner.trials).items():
-        if _results.has_raised(trial) or _results.has_other_code(trial):
+        is_stale = _results.has_other_code(trial) or _results.was_stopped_by_other(trial, policy)
+        if is_stale or _results.has_raised(trial):
             runner.add_trial({**trial.config, REPEATS: first})
     return runner

@@ -5,6 +5,7 @@ import importlib
 import subprocess
 import sys
 import textwrap
+from contextlib import suppress
 
 import dask.dataframe as dd
 import numpy as np
@@ -17,7 +18,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 from dask_gang.sklearn import GangSearchCV
-from dask_gang.trials import OptunaSearch
+from dask_gang.sklearn._identity import digest
+from dask_gang.trials import ASHA, OptunaSearch
 
 X = np.random.default_rng(0).normal(size=(60, 3))
 Y = X @ [1, 2, 3]
@@ -75,6 +77,46 @@ def test_a_module_that_the_code_imports_is_other_code(client, tmp_path, monkeypa
         del sys.modules["steps"]
         sys.modules.pop("factors", None)
     assert outcomes[0] == outcomes[1] and outcomes[2][0] < 0.1 < 0.9 < outcomes[0][0]
+
+
+@pytest.mark.parametrize("line", ["import own.factors", "from own import factors"])
+def test_a_module_that_a_script_imports_inside_a_function_is_code_too(tmp_path, monkeypatch, line):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "own").mkdir()
+    exec(f"def shrink(x):\n    {line}", names := {"__name__": "__main__"})
+    digests = []
+    for text in ("FACTOR = 1", "FACTOR = 1  # as before", "FACTOR = 0"):
+        (tmp_path / "own" / "factors.py").write_text(text)
+        importlib.invalidate_caches()
+        digests.append(digest(names["shrink"]))
+    assert digests[0] == digests[1] != digests[2]
+
+
+@pytest.mark.parametrize(
+    ("before", "now"),
+    [
+        ({"policy": ASHA()}, {}),
+        ({"policy": ASHA()}, {"policy": ASHA(min_steps=3)}),
+        ({"num_trials": 1}, {}),
+        ({}, {"num_trials": 1}),
+        ({"time_budget": 0}, {}),
+    ],
+)
+def test_the_limits_and_policy_of_an_earlier_search_do_not_linger(client, tmp_path, before, now):
+    def scores(**options):
+        search = GangSearchCV(Ridge(), {"alpha": [1, 50, 99]}, cv=3, refit=False, **options)
+        return list(search.set_params(max_concurrent=1).fit(X, Y).cv_results_["mean_test_score"])
+
+    with suppress(ValueError):  # No candidate gets through in no time.
+        assert scores(path=tmp_path, **before) != scores(**now)
+    assert scores(path=tmp_path, **now) == scores(**now) and len(list(tmp_path.iterdir())) == 1
+
+
+def test_the_same_policy_repeats_no_candidate(client, tmp_path):
+    options = {"cv": 3, "refit": False, "path": tmp_path, "max_concurrent": 1, "policy": ASHA()}
+    search = GangSearchCV(Ridge(), {"alpha": [1, 50]}, **options)
+    sizes = [search.fit(X, Y) and next(tmp_path.rglob("journal*")).stat().st_size for _ in "12"]
+    assert sizes[0] == sizes[1] and np.isnan(search.cv_results_["mean_test_score"][1])
 
 
 def test_a_collection_among_the_parameters_is_known_by_its_rows(client, tmp_path):
