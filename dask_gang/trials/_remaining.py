@@ -9,7 +9,9 @@ from __future__ import annotations
 import copy
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
 from itertools import chain, islice
+from types import CodeType, FunctionType
 from typing import Any
 
 from dask_gang._data.fingerprints import fingerprint
@@ -92,4 +94,20 @@ def _key(value: object) -> Hashable:
         return frozenset((_key(name), _key(item)) for name, item in value.items())
     if isinstance(value, list | tuple):
         return tuple(map(_key, value))
+    if isinstance(value, FunctionType) and "<" in value.__qualname__:
+        return _key_of_nameless(value)
+    if isinstance(value, type | FunctionType):
+        return value.__module__, value.__qualname__
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_names, _key(value.co_consts)
     return fingerprint([value])
+
+
+def _key_of_nameless(function: FunctionType) -> Hashable:
+    """Lambdas share a name, and so do the closures of one function."""
+    bound = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # The cell is empty.
+            bound.append(cell.cell_contents)
+    # A list or an object in a closure may have changed since, or may hold the function itself.
+    return _key(function.__code__), _key([one for one in map(plain, bound) if type(one) in _ATOMS])

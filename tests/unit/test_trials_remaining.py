@@ -1,9 +1,11 @@
 """Which configurations of a search are still to run after a restore."""
 
 import itertools
+import json
 import pickle
 import random
 
+import cloudpickle
 import numpy as np
 import pytest
 
@@ -81,3 +83,21 @@ def test_a_random_search_gives_as_many_as_it_had_left():
     values, notices = rest(search(), list(search())[:15])
     assert (len(values), notices) == (5, 1)
     assert len(rest(Sampler(), list(Sampler())[:15])[0]) == 5
+
+
+def times(factor):
+    return lambda x: x * factor
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [lambda x: x + 1, lambda x: x + 2, lambda x: x * 2],
+        [times(1), times(2), times(3)],
+        [lambda x, power=power: x**power for power in range(3)],
+        [pickle.dumps, cloudpickle.dumps, json.dumps],
+    ],
+)
+def test_functions_of_one_name_are_told_apart(values):
+    earlier = pickle.loads(cloudpickle.dumps(configs(*values[1:])))
+    assert rest(configs(*values), earlier) == (values[:1], 1)
