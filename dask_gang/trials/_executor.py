@@ -15,7 +15,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from dask_gang._errors import CheckpointError, GangError, StalledError
+from distributed.core import Status
+
+from dask_gang._errors import CheckpointError, GangError, LeaseLostError, StalledError
 from dask_gang._gangs.client.gang import copy_for
 from dask_gang._gangs.messages import GetStacks, QuietFor
 from dask_gang._hosting.actor import Actor
@@ -269,12 +271,15 @@ class Executor:
         trouble = outcome.args[0] if isinstance(outcome, StorageTrouble) else run.reports.trouble
         if trouble is not None:
             return self._experiment.trouble_with_files() or trouble
+        if not isinstance(outcome, BaseException):
+            return None
         lease = run.gang.lease
+        # A cluster closes its workers first, so its scheduler takes each of them for lost.
+        if getattr(lease.client.cluster, "status", None) is Status.closing:
+            return LeaseLostError("the cluster was closed")
         # As for a job, the end of the cluster or of a gang around the runner is no failure.
         is_refused = lease.error is not None and event_for(lease.error) is JobEvent.REFUSE
-        if isinstance(outcome, BaseException) and (is_refused or lease.channel.problem is not None):
-            return outcome
-        return None
+        return outcome if is_refused or lease.channel.problem is not None else None
 
     def _burst(self, run: Stint) -> int:
         """How many steps the trial can take before anybody may have something to say."""

@@ -58,8 +58,14 @@ class Experiment:
     """Any thread may call `add` and read `has_work`. The rest is for the client's loop."""
 
     def __init__(
-        self, history: Replayed, journal: Journal | None, store: CheckpointStore, of_function: bool
+        self,
+        history: Replayed,
+        journal: Journal | None,
+        store: CheckpointStore,
+        of_function: bool,
+        forgets_lost: bool = False,
     ) -> None:
+        """With ``forgets_lost``, a trial whose checkpoint is missing or damaged starts afresh."""
         self.id = history.id
         self.settings = history.settings
         self.trials = history.trials
@@ -84,7 +90,7 @@ class Experiment:
         self._users: Counter[str] = Counter()
         #: Opening changes no file. What it finds to be of no more use goes with `take_files`.
         self._is_opening = True
-        self._open()
+        self._open(forgets_lost)
         self._is_opening = False
 
     def take_files(self) -> None:
@@ -331,7 +337,8 @@ class Experiment:
             # One that turns out to be infeasible must not have displaced the best by then.
             losers = self.podium.enter(trial) if trial.is_judged else []
         for loser in losers:
-            if not loser.is_cut:  # It goes on from there if it is given more time.
+            # A restore with more time, or with retry_errors, goes on from the checkpoint.
+            if not (loser.is_cut or (loser.was_lost and self.journal is not None)):
                 self._replace_checkpoint(loser, None)
 
     def _is_last_state(self, trial: TrialState) -> bool:
@@ -340,13 +347,15 @@ class Experiment:
             return False
         return self._of_function or trial.saved_steps == len(trial.results)
 
-    def _open(self) -> None:
+    def _open(self, forgets_lost: bool) -> None:
         """Settle the trials that came from a journal."""
         best = ranked(self.trials, self.settings.keep_best)
         files = set(self.checkpoints.store.names(FOLDER) if self.trials else ())
         for trial in self.trials:
             trial.store = self.checkpoints.store
-            self._verify_checkpoint(trial, trial in best, files)
+            self._forget_if_dropped(trial, trial in best, files)
+            if forgets_lost and not trial.is_over:
+                self._forget_if_lost(trial, files)
             if trial.checkpoint is not None:
                 self._users[trial.checkpoint.file] += 1
             if trial.status in FINAL:
@@ -354,26 +363,27 @@ class Experiment:
             self._set_aside_if_unloadable(trial)
         self.interrupt()
 
-    def _verify_checkpoint(self, trial: TrialState, is_best: bool, files: set[str]) -> None:
-        """Forget the checkpoint of a restored trial if it has been deleted, or is damaged."""
-        if (checkpoint := trial.checkpoint) is None:
-            return
-        store, is_there = self.checkpoints.store, checkpoint.blob.file in files
-        if trial.is_over or (trial.status in FINAL and not trial.is_cut):
-            # No record says whose checkpoint was dropped. A model is read only when it is used.
-            if not is_there:
-                if is_best and trial.is_over and self._is_last_state(trial):
-                    text = f"The checkpoint {checkpoint.file} of trial {trial.id} is missing."
-                    self.notice(text, text)
-                trial.checkpoint = None
-        elif not (is_there and store.is_shared):  # Only its worker reads one from a shared store.
-            try:
-                store.read(checkpoint.blob)
-            except CheckpointError as error:
-                if error.errno is not None:  # The file may be sound, and only out of reach.
-                    raise
-                self.notice(str(error), f"Trial {trial.id} restarts at step 1: {error}")
-                trial.checkpoint = None
+    def _forget_if_dropped(self, trial: TrialState, is_best: bool, files: set[str]) -> None:
+        """No record says which of the ended trials have had their checkpoints deleted."""
+        checkpoint = trial.checkpoint
+        has_ended = trial.is_over or (trial.status in FINAL and not trial.is_cut)
+        if checkpoint is not None and has_ended and checkpoint.blob.file not in files:
+            if is_best and trial.is_over and self._is_last_state(trial):
+                text = f"The checkpoint {checkpoint.file} of trial {trial.id} is missing."
+                self.notice(text, text)
+            trial.checkpoint = None
+
+    def _forget_if_lost(self, trial: TrialState, files: set[str]) -> None:
+        checkpoint, store = trial.checkpoint, self.checkpoints.store
+        if checkpoint is None or (store.is_shared and checkpoint.blob.file in files):
+            return  # Only its worker reads one from a shared store.
+        try:
+            store.read(checkpoint.blob)
+        except CheckpointError as error:
+            if error.errno is not None:  # The file may be sound, and only out of reach.
+                raise
+            self.notice(str(error), f"Trial {trial.id} restarts at step 1: {error}")
+            trial.checkpoint = None
 
     def _set_aside_if_unloadable(self, trial: TrialState) -> None:
         """Nothing is written, so the trial goes on wherever its configuration can be loaded."""

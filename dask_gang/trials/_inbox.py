@@ -13,7 +13,7 @@ from dask_gang._errors import CheckpointError
 from dask_gang._reports import messages, transfer
 from dask_gang._runtime import payload
 from dask_gang._storage.checkpoints import Checkpoint
-from dask_gang.trials._storage.checkpoints import TrialFiles, in_file
+from dask_gang.trials._storage.checkpoints import TrialFiles, in_file, resuming
 from dask_gang.trials._trial import TrialState
 
 
@@ -69,7 +69,8 @@ class StepInbox(Receiver):
         if self._files.store.is_shared:
             return 1, {0: (None, saved.blob[:3])}
         try:
-            offered = self._offer = transfer.offer(await self._files.read(saved))
+            with resuming(self._trial.id):
+                offered = self._offer = transfer.offer(await self._files.read(saved))
         except CheckpointError as error:
             self.trouble = error
             return None

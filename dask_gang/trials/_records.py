@@ -232,6 +232,8 @@ def _change(record: Change, trial: TrialState) -> None:
         case Stepped(step=step, result=result, verdict=verdict, checkpoint=checkpoint):
             if not 1 <= step <= len(trial.results) + 1:
                 raise ValueError(f"step {step} is out of order")
+            if step <= trial.saved_steps:
+                trial.checkpoint = None  # It was missing or damaged, and the trial started afresh.
             trial.add_result(step, result, verdict)
             if verdict == "pause" and trial.status is RUNNING:
                 trial.move(PAUSED)  # A crash may have come before the record that says so.

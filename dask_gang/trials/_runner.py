@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import os
 import threading
 import uuid
@@ -171,7 +172,7 @@ class TrialRunner:
         *,
         policy: Policy | None = None,
         search: Search | None = None,
-        num_trials: int | None = None,
+        num_trials: float | None = None,
         max_steps: int | None = None,
         time_budget: Duration | None = None,
         retry_errors: bool = False,
@@ -191,8 +192,10 @@ class TrialRunner:
         num_trials, max_steps, time_budget : optional
             New limits for the whole search, which the journal keeps. Trials that the old limits
             ended go on, from their checkpoints if they have them and otherwise from step 1.
+            ``math.inf`` lifts ``num_trials`` or ``time_budget``.
         retry_errors : bool
-            Whether the trials in ERROR run again.
+            Whether the trials in ERROR run again, and those whose checkpoint is missing or damaged
+            start at step 1. Without it, such a checkpoint is a `CheckpointError` of `run`.
         checkpoint_path, storage_options : optional
             The journal has the URL but no credentials, so pass those again.
         """
@@ -201,7 +204,9 @@ class TrialRunner:
         if num_trials is not None and search is None:
             raise ValueError("num_trials counts the configurations from search, so it needs one")
         given = {"num_trials": num_trials, "max_steps": max_steps, "time_budget": time_budget}
-        limits = {name: value for name, value in given.items() if value is not None}
+        limits: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        if num_trials == math.inf:
+            limits["num_trials"] = None
         checked = _check(trainable, policy, search, client)
         journal = journal_at(path)
         runner = cls.__new__(cls)
@@ -210,8 +215,9 @@ class TrialRunner:
             url = checkpoint_path or history.checkpoint_path
             store = store_of(history.id, path, url, storage_options)
             check_reaches(store, "restore()")
-            experiment = Experiment(history, journal, store, not isinstance(trainable, type))
-            extended = replace(history.settings, **cast("dict[str, Any]", limits))
+            of_function = not isinstance(trainable, type)
+            experiment = Experiment(history, journal, store, of_function, retry_errors)
+            extended = replace(history.settings, **limits)
             _check_together(extended, trainable, checked, search)
             if limits or retry_errors:
                 experiment.extend(retry_errors, **limits)

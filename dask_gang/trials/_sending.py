@@ -11,7 +11,7 @@ from dask_gang._errors import CheckpointError
 from dask_gang._reports.transfer import Courier
 from dask_gang._reports.worker import Destination, StepSender
 from dask_gang._storage.store import CheckpointStore
-from dask_gang.trials._storage.checkpoints import check_reaches, new_file
+from dask_gang.trials._storage.checkpoints import check_reaches, new_file, resuming
 
 
 class Start(NamedTuple):
@@ -43,9 +43,14 @@ class TrialSender(StepSender):
     def __init__(self, courier: Courier, trial: Start, store: CheckpointStore | None) -> None:
         super().__init__(courier, trial.listener, trial.lease, trial.steps > 0)
         self._trouble: CheckpointError | None = None
+        self._id = trial.id
         id, steps = trial.id, trial.steps
         if store is not None:
             self.destination = Destination(store, lambda count: new_file(id, steps + count))
+
+    def fetch_checkpoint(self, every: bool = False) -> Any:
+        with resuming(self._id):
+            return super().fetch_checkpoint(every)
 
     def raise_trouble(self) -> None:
         """Raise what the store has raised, whatever the trial's code has made of that."""

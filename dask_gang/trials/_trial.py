@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from dask_gang._arguments import duration, resource_amounts, whole_number
-from dask_gang._errors import GangError
+from dask_gang._errors import GangError, WorkerLostError
 from dask_gang._reports import values
 from dask_gang._reports.values import plain
 from dask_gang._spec import GangSpec, check_spec
@@ -219,6 +219,11 @@ class TrialState:
     def is_over(self) -> bool:
         """Whether its last result leaves nothing to run."""
         return self.verdict in ("stop", "done")
+
+    @property
+    def was_lost(self) -> bool:
+        """Whether a lost worker has ended it, as happens to all trials of a cluster that ends."""
+        return isinstance(self.error, WorkerLostError)
 
     @property
     def has_just_inherited(self) -> bool:

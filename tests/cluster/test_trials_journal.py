@@ -154,13 +154,13 @@ def test_values_come_back_equal(client, tmp_path):
         assert getattr(value, "dtype", None) == getattr(original, "dtype", None)
 
 
-def test_a_damaged_checkpoint_costs_only_its_trial_s_steps(client, lab, sample, caplog):
+def test_retry_errors_gives_up_a_damaged_checkpoint(client, lab, sample, caplog):
     next((sample / "checkpoints").glob("trial-3-*")).write_bytes(b"junk")
     leftover = sample / "checkpoints" / "trial-9-step-1-0123abcd.pickle.partial"
     mine = sample / "checkpoints" / "trial-notes.txt"
     leftover.touch()
     mine.touch()
-    runner = TrialRunner.restore(sample, Walk)
+    runner = TrialRunner.restore(sample, Walk, retry_errors=True)
     assert "Trial 3 restarts at step 1" in notices(caplog)[0]
     runner.run()
     assert runner.trials[3].results == walk(3, 6)

@@ -102,6 +102,27 @@ def test_a_damaged_checkpoint_is_named_and_fails_no_trial(client, lab, tmp_path,
     assert summary(runner) == [("TERMINATED", {"seed": 0}, walk(0, 4), 0)]
 
 
+@pytest.mark.parametrize(
+    ("scheme", "fault"), [("", "damaged"), ("", "missing"), ("file://", "missing")]
+)
+def test_a_restore_gives_up_a_checkpoint_only_when_asked_to(client, lab, tmp_path, scheme, fault):
+    path, options = f"{scheme}{tmp_path}", {"max_steps": 4, "checkpoint_every": 2}
+    with TrialRunner(Walk, metric="loss", search=seeds(1), path=path, **options) as runner:
+        step_until(runner, lambda: runner.best and runner.best.checkpoint)
+    (file,) = tmp_path.rglob("*step-2*.pickle")
+    file.unlink() if fault == "missing" else file.write_bytes(b"junk")
+    runner = TrialRunner.restore(path, Walk)
+    with pytest.raises(CheckpointError, match=f"{file.name} is {fault}") as raised:
+        runner.run()
+    assert "retry_errors=True" in raised.value.__notes__[0]
+    assert summary(runner) == [("SCHEDULED", {"seed": 0}, walk(0, 2), 0)]
+    with TrialRunner.restore(path, Walk, retry_errors=True) as runner:
+        step_until(runner, lambda: len(runner.trials[0].results) == 1)
+    runner = TrialRunner.restore(path, Walk)  # The journal now shows that it has started afresh.
+    runner.run()
+    assert summary(runner) == [("TERMINATED", {"seed": 0}, walk(0, 4), 0)]
+
+
 def test_storage_that_is_out_of_reach_is_refused(client, lab, tmp_path):
     options = {"path": tmp_path / "own", "checkpoint_path": f"file://{tmp_path}/shared"}
     runner = TrialRunner(Walk, metric="loss", max_steps=1, search=seeds(1), **options)
@@ -155,7 +176,7 @@ def held_up(config, trial):
         trial.report({"loss": step, "start": trial.checkpoint}, step + 1)
 
 
-@pytest.mark.parametrize("end", ["restart", "unregister", "close"])
+@pytest.mark.parametrize("end", ["restart", "unregister", "close", "close all"])
 def test_the_end_of_the_cluster_is_no_failure(client, tmp_path, end):
     search = [{"go": str(tmp_path / "go")}] * 2
     with (
@@ -172,6 +193,8 @@ def test_the_end_of_the_cluster_is_no_failure(client, tmp_path, end):
             own.restart()
         elif end == "unregister":
             own.unregister_scheduler_plugin(PLUGIN_NAME)
+        elif end == "close all":
+            cluster.close()
         else:
             cluster.sync(cluster.scheduler.close)
         error = running.exception(PATIENCE)
@@ -179,7 +202,29 @@ def test_the_end_of_the_cluster_is_no_failure(client, tmp_path, end):
         assert isinstance(error, LeaseLostError)
         assert [(t.status, t.failures) for t in runner.trials] == [("SCHEDULED", 0)] * 2
         assert kept(tmp_path / "run") == [(0, 2), (1, 2)]
-        if end == "close":
+        if end.startswith("close"):
             runner = TrialRunner.restore(tmp_path / "run", held_up, client=client)
         runner.run()
         assert [[r["start"] for r in t.results] for t in runner.trials] == [[None, 1, 2]] * 2
+
+
+def test_a_trial_that_a_lost_worker_has_ended_keeps_its_checkpoint(client, tmp_path):
+    """To a client that has only the address, a cluster that closes looks the same."""
+    search, path = [{"go": str(tmp_path / "go")}], tmp_path / "run"
+    with (
+        start_cluster(1) as cluster,
+        Client(cluster.scheduler_address, set_as_default=False) as own,
+        concurrent.futures.ThreadPoolExecutor(1) as pool,
+    ):
+        runner = TrialRunner(held_up, metric="loss", search=search, path=path, client=own)
+        running = pool.submit(runner.run)
+        until(lambda: [trial.checkpoint for trial in runner.trials] == [2])
+        cluster.scale(0)
+        running.result(PATIENCE)
+        (tmp_path / "go").touch()
+    TrialRunner.restore(path, held_up, client=client).run()
+    assert runner.trials[0].status == "ERROR" and kept(path) == [(0, 2)]
+    runner = TrialRunner.restore(path, held_up, retry_errors=True, client=client)
+    assert runner.trials[0].checkpoint == 2
+    runner.run()
+    assert [result["start"] for result in runner.trials[0].results] == [None, 1, 2]

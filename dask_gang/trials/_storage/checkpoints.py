@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 import os
 import re
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
-from dask_gang._errors import CheckpointError
+from dask_gang._errors import CheckpointError, add_note
 from dask_gang._reports import transfer
 from dask_gang._runtime.future import Background
 from dask_gang._storage.checkpoints import FOLDER, Checkpoint
@@ -76,6 +76,20 @@ def check_reaches(store: CheckpointStore, who: str) -> None:
             f"{who} does not find the experiment at {store}. "
             "The client and every worker must reach the same storage by this URL."
         )
+
+
+@contextmanager
+def resuming(trial: int) -> Iterator[None]:
+    """Around the reading of a trial's checkpoint, so that an error shows the way out."""
+    try:
+        yield
+    except CheckpointError as error:
+        add_note(
+            error,
+            f"Trial {trial} needs this checkpoint. If the file is beyond repair, delete it and "
+            "restore with retry_errors=True, which runs the trial from step 1.",
+        )
+        raise
 
 
 class TrialFiles:
