@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import pickle
+import shutil
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -10,6 +13,7 @@ from typing import Any, NamedTuple
 from dask_gang._errors import CheckpointError
 from dask_gang._reports.transfer import Courier
 from dask_gang._reports.worker import Destination, StepSender
+from dask_gang._storage.folder import Folder
 from dask_gang._storage.store import CheckpointStore
 from dask_gang.trials._storage.checkpoints import check_reaches, new_file, resuming
 
@@ -50,7 +54,11 @@ class TrialSender(StepSender):
 
     def fetch_checkpoint(self, every: bool = False) -> Any:
         with resuming(self._id):
-            return super().fetch_checkpoint(every)
+            checkpoint = super().fetch_checkpoint(every)
+        if isinstance(checkpoint, Folder):
+            # The copy would last as long as the actor, which may resume thousands of trials.
+            weakref.finalize(self, shutil.rmtree, os.fspath(checkpoint), True).atexit = False
+        return checkpoint
 
     def raise_trouble(self) -> None:
         """Raise what the store has raised, whatever the trial's code has made of that."""

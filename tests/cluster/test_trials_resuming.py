@@ -4,8 +4,10 @@ import concurrent.futures
 import errno
 import os
 import pickle
+import tempfile
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from distributed import Client
 from journals import kept, summary
 from trainables import Walk, seeds, step_to, step_until, walk, walking
 
-from dask_gang import CheckpointError, LeaseLostError
+from dask_gang import CheckpointError, Folder, LeaseLostError
 from dask_gang._channel.scheduler import PLUGIN_NAME
 from dask_gang._storage import store
 from dask_gang.trials import PBT, TrialRunner
@@ -228,3 +230,20 @@ def test_a_trial_that_a_lost_worker_has_ended_keeps_its_checkpoint(client, tmp_p
     assert runner.trials[0].checkpoint == 2
     runner.run()
     assert [result["start"] for result in runner.trials[0].results] == [None, 1, 2]
+
+
+def in_folders(config, trial):
+    copy = trial.checkpoint
+    step = int((copy / "step").read_text()) + 1 if copy else 1
+    copies = len(list(Path(copy).parent.glob("dask-gang-*/step"))) if copy else 0
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "step").write_text(str(step))
+        trial.report({"loss": step, "copies": copies}, Folder(folder))
+
+
+def test_a_resumed_folder_goes_when_its_trial_has_left_the_worker(client):
+    options = {"max_steps": 5, "policy": PBT(1, {}), "max_concurrent": 1}
+    runner = TrialRunner(in_folders, metric="loss", search=[{}, {}], **options)
+    runner.run()
+    results = runner.trials[0].results
+    assert [(r["loss"], r["copies"]) for r in results] == [(1, 0), (2, 1), (3, 1), (4, 1), (5, 1)]
