@@ -1,11 +1,13 @@
 """The actors that run trainables of both kinds. Everything here runs on a worker.
 
-A step's result and checkpoint go to the runner as a rank's do, through a `Sender`. The runner's
-answer to them is its next call: to go on, to save, or to begin another trial.
+A step's result and checkpoint go to the runner as a rank's do, through a `Sender`, or in quick
+succession with the call's answer. The runner's next call says whether to go on, to save, or to
+begin another trial.
 """
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,16 +18,18 @@ from dask_gang._reports.transfer import HostCourier
 from dask_gang._runtime import payload
 from dask_gang._storage.store import CheckpointStore
 from dask_gang.trials._function import FunctionCall, Step, report_step
-from dask_gang.trials._sending import Start, TrialSender, open_store
+from dask_gang.trials._sending import Enclosed, Start, TrialSender, open_store
 from dask_gang.trials._trainable import Trainable, defines, name_of, swap_trial_id
 
 #: A round trip costs more than a step that takes less than this many seconds.
 _QUICK = 0.001
 #: After so many quick steps in a row, an actor takes more in one call, for up to so many seconds.
 _MANY, _LONGEST_BURST = 20, 0.005
+#: For `status`, the scheduler is shown a report or checkpoint, unless it saw one this lately.
+_FRESH = 0.1
 
-#: Whether the trial's function has returned, and what the user should hear, by topic.
-Answer = tuple[bool, dict[str, str]]
+#: Whether the trial's function has returned, what the user should hear by topic, and its reports.
+Answer = tuple[bool, dict[str, str], Enclosed]
 
 
 class TrialActor:
@@ -37,6 +41,8 @@ class TrialActor:
         self._courier = HostCourier(current_host.get())
         self._notices: dict[str, str] = {}
         self._quick_steps = 0
+        #: When the scheduler last saw each kind of `TrialSender.news`.
+        self._posted: dict[str, float] = {}
         self._store: CheckpointStore | None = None
 
     def begin(self, most: int, *start: Any) -> Answer:
@@ -66,15 +72,24 @@ class TrialActor:
                 is_slow = self._quick_steps < _MANY or now - began > _LONGEST_BURST
                 if is_slow or step is not Step.PLAIN:
                     break
+        except BaseException:
+            self._reports.post()  # The steps before this one count.
+            raise
         finally:
-            self._reports.flush()
             self._reports.raise_trouble()
-        notices, self._notices = self._notices, {}
-        return step is Step.RETURNED, notices
+        return self._answer(step is Step.RETURNED)
 
     def close(self) -> dict[str, str]:
         self._drop()
         return self._notices
+
+    def _answer(self, returned: bool) -> Answer:
+        news, now = self._reports.news, time.monotonic()
+        if news is not None and now - self._posted.get(news, -math.inf) > _FRESH:
+            self._posted[news] = now
+            self._reports.post()
+        notices, self._notices = self._notices, {}
+        return returned, notices, self._reports.enclose()
 
     def _begin(self, trial: Start) -> None:
         raise NotImplementedError
@@ -103,7 +118,7 @@ class ClassActor(TrialActor):
             )
         finally:
             self._reports.raise_trouble()
-        return False, {}
+        return self._answer(False)
 
     def _begin(self, trial: Start) -> None:
         if self._instance is None or not self._reset(self._instance, trial.id, trial.config):

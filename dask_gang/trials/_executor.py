@@ -319,7 +319,7 @@ class Executor:
         assert actor is not None
         try:
             call = actor.call(method, *args)
-            returned, notices = await (call if limit is None else _unless_stalled(run, call, limit))
+            answer = await (call if limit is None else _unless_stalled(run, call, limit))
         except StorageTrouble:
             raise
         except Exception as error:
@@ -327,6 +327,8 @@ class Executor:
             if actor.error is None and (results := await run.reports.take_results(actor.transfers)):
                 return Steps(results, error=error)
             raise
+        returned, notices, enclosed = answer
+        run.reports.add(enclosed)
         for topic, text in notices.items():
             self._experiment.notice(topic, text)
         results = await run.reports.take_results(actor.transfers)

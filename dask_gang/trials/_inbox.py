@@ -13,6 +13,7 @@ from dask_gang._errors import CheckpointError
 from dask_gang._reports import messages, transfer
 from dask_gang._runtime import payload
 from dask_gang._storage.checkpoints import Checkpoint
+from dask_gang.trials._sending import Enclosed
 from dask_gang.trials._storage.checkpoints import TrialFiles, in_file, resuming
 from dask_gang.trials._trial import TrialState
 
@@ -35,6 +36,12 @@ class StepInbox(Receiver):
 
     def close(self) -> None:
         self._channel.listeners.pop(self.id, None)
+
+    def add(self, enclosed: Enclosed) -> None:
+        rows, piece = enclosed
+        self._rows += rows
+        if piece is not None:
+            self._piece = messages.Piece(*piece)
 
     async def take_results(self, transfers: Transfers) -> list[dict[str, Any]]:
         rows, self._rows, self._offer = self._rows, [], None

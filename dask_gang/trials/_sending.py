@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from dask_gang._channel.messages import Question
 from dask_gang._errors import CheckpointError
+from dask_gang._reports.messages import GiveCheckpoint, Sent
 from dask_gang._reports.transfer import Courier
 from dask_gang._reports.worker import Destination, StepSender
 from dask_gang._storage.folder import Folder
@@ -30,6 +32,10 @@ class Start(NamedTuple):
     store: bytes | None
 
 
+#: The reports and the fields of the `Piece` that come with the answer to a call.
+Enclosed = tuple[list[Sent], tuple[Any, ...] | None]
+
+
 class StorageTrouble(Exception):
     """Takes a `CheckpointError` of the experiment's store to the runner: no trial is at fault."""
 
@@ -44,13 +50,38 @@ def open_store(pickled: bytes) -> CheckpointStore:
 
 
 class TrialSender(StepSender):
+    """It keeps what a call reports until the call ends with `post` or `enclose`."""
+
     def __init__(self, courier: Courier, trial: Start, store: CheckpointStore | None) -> None:
         super().__init__(courier, trial.listener, trial.lease, trial.steps > 0)
         self._trouble: CheckpointError | None = None
+        self._giving: GiveCheckpoint | None = None
         self._id = trial.id
         id, steps = trial.id, trial.steps
         if store is not None:
             self.destination = Destination(store, lambda count: new_file(id, steps + count))
+
+    @property
+    def news(self) -> str | None:
+        """The most notable thing that it has kept."""
+        return "checkpoint" if self._giving else None if self._latest is None else "report"
+
+    def post(self) -> None:
+        """Send it as a rank does, so that the scheduler sees it too."""
+        super().flush()
+        giving, self._giving = self._giving, None
+        if giving is not None:
+            super()._tell(giving)
+
+    def enclose(self) -> Enclosed:
+        """Give it to the call's answer, which saves the messages."""
+        with self._lock:
+            rows, self._rows, self._latest = self._rows, [], None
+        giving, self._giving = self._giving, None
+        return rows, None if giving is None else tuple(giving.piece)
+
+    def flush(self) -> bool:
+        return False
 
     def fetch_checkpoint(self, every: bool = False) -> Any:
         with resuming(self._id):
@@ -64,6 +95,10 @@ class TrialSender(StepSender):
         """Raise what the store has raised, whatever the trial's code has made of that."""
         if self._trouble is not None:
             raise StorageTrouble(self._trouble) from None
+
+    def _tell(self, question: Question[bytes | None]) -> None:
+        assert isinstance(question, GiveCheckpoint)
+        self._giving = question
 
     @contextmanager
     def _moving(self) -> Iterator[None]:

@@ -132,3 +132,9 @@ def test_a_preemption_during_the_save_of_a_pause_skips_no_rung(threads, tmp_path
     assert [len(trial.results) for trial in runner.trials] == [3, 1, 1]
     restored = TrialRunner.restore(tmp_path, SlowToSave)
     assert [trial.status for trial in restored.trials] == ["TERMINATED"] * 3
+
+
+def test_status_shows_a_save_that_follows_its_step_at_once(client, lab):
+    with TrialRunner(Walk, metric="loss", checkpoint_every=1, search=seeds(1)) as runner:
+        trainables.step_until(runner, lambda: runner.best and runner.best.checkpoint)
+        until(lambda: [run for run in status().runs if run.checkpoint_age is not None])
