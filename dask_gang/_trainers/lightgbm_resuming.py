@@ -84,7 +84,7 @@ class ResumableFit:
     def checkpoint(self, booster: Booster) -> Booster:
         # A pickle of the live booster would keep the addresses of its peers.
         checkpoint = Booster(model_str=booster.model_to_string(num_iteration=-1))
-        setattr(checkpoint, _HISTORY, dict(self._history))
+        vars(checkpoint)[_HISTORY] = dict(self._history)
         return checkpoint
 
     def rounds_to_judge(self, env: Any) -> list[Any]:
@@ -148,7 +148,7 @@ def install() -> None:
 
     def keeping_history(booster: Booster, pred_parameter: dict[str, Any]) -> Any:
         predictor = from_booster(booster, pred_parameter)  # A fit keeps only this of init_model.
-        setattr(predictor, _HISTORY, getattr(booster, _HISTORY, None))
+        vars(predictor)[_HISTORY] = getattr(booster, _HISTORY, None)
         return predictor
 
     @wraps(update)
