@@ -20,7 +20,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar, cast, get_args, get_type
 
 from typing_extensions import TypedDict
 
-from dask_gang import _arguments
+from dask_gang import _archive, _arguments
 from dask_gang._arguments import Duration, shown
 from dask_gang._runtime import settings
 
@@ -196,6 +196,10 @@ class GangOptions(TypedDict, total=False):
     env: Annotated[
         Mapping[str, object] | None, Option(None, _env, "Environment variables for the processes.")
     ]
+    working_dir: Annotated[
+        str | os.PathLike[str] | None,
+        Option(None, _archive.take, "A folder of code, in a copy of which the processes run."),
+    ]
     ranks_per_worker: Annotated[int, Option(1, _count, "How many processes a run has on a member.")]
     name: Annotated[str | None, Option(None, _text, "What the status and errors call the gang.")]
 
@@ -225,7 +229,8 @@ def check_spec(given: Mapping[str, object], caller: str = "reserve") -> GangSpec
         if value is not option.default:
             checked[name] = option.check(value, name)
     spec = cast("GangSpec", checked)
-    spec["isolation"] = spec["isolation"] or settings.ISOLATION.get()
+    implied = "process" if spec["working_dir"] else None
+    spec["isolation"] = spec["isolation"] or implied or settings.ISOLATION.get()
     spec["account"] = spec["account"] or _login_name()
     _check_together(spec)
     return spec
@@ -242,6 +247,8 @@ def _check_together(spec: GangSpec) -> None:
         raise ValueError("a gang cannot both be exclusive and share its workers through uses")
     if spec["isolation"] == "thread" and spec["env"]:
         raise ValueError('env needs isolation="process": threads share their worker\'s variables')
+    if spec["isolation"] == "thread" and spec["working_dir"]:
+        raise ValueError('working_dir needs isolation="process": threads share their modules')
     if spec["isolation"] == "thread" and spec["ranks_per_worker"] > 1:
         raise ValueError('ranks_per_worker needs isolation="process"')
 
@@ -261,6 +268,10 @@ def seconds(duration: Duration | None) -> float | None:
 
 def named_workers(spec: GangSpec) -> tuple[str | int, ...]:
     return cast("tuple[str | int, ...]", spec["workers"] or ())
+
+
+def code_digest(spec: GangSpec) -> str | None:
+    return cast("str | None", spec["working_dir"])
 
 
 def variables(spec: GangSpec) -> Mapping[str, str]:

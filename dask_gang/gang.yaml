@@ -22,6 +22,15 @@ gang:
     # The libraries that a template imports once a child has; each worker reads it.
     preload: [numpy, scipy, pandas, pyarrow, sklearn, dask, distributed, xgboost, lightgbm, torch]
 
+  working-dir:
+    max-size: 500 MB  # of a snapshot; read by the caller
+
+  jobs:
+    folder: null  # where the scheduler keeps detached jobs, so that they outlive it
+    retention: 30d  # how long an ended job is kept, with its logs and result; null for ever
+    max-log-size: 100 MB  # for each job; beyond that, the beginning and the end are kept
+    drivers-per-worker: 8  # further drivers wait
+
   drain:
     grace: 10s  # how long a cancelled rank may take to stop; trial runners read it too
     restart: true  # then restart its worker, unless other work has state there; false always quarantines it

@@ -11,7 +11,7 @@ import socket
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
-from typing import TypeVar
+from typing import Any, ClassVar, TypeVar
 from urllib.parse import urlencode, urljoin
 
 from distributed import Client
@@ -19,7 +19,17 @@ from distributed.comm import connect
 from distributed.protocol.pickle import dumps
 
 from dask_gang._channel.bootstrap import PLUGIN_NAME, Recipe
-from dask_gang._channel.messages import Addressed, Ended, PagePath, Problem, Question, to_problem
+from dask_gang._channel.messages import (
+    JOB_VARIABLE,
+    Addressed,
+    Ended,
+    Message,
+    PagePath,
+    Problem,
+    Question,
+    RunsInJob,
+    to_problem,
+)
 from dask_gang._channel.stream import Ping, Stream, greet
 from dask_gang._channel.wire import Wire
 from dask_gang._dask.client import address_of, is_reconnecting, scheduler_of, stream_of, timeout_of
@@ -43,6 +53,9 @@ _REGISTERING = 30.0
 class Channel(Stream):
     """The one stream from a client to the scheduler."""
 
+    #: What answers each kind of question that is for the process, and not for one of its listeners.
+    answerers: ClassVar[dict[type[Message], Callable[[Any], object]]] = {}
+
     def __init__(self, client: Client, wire: Wire) -> None:
         super().__init__(wire, self._route)
         self.client = client
@@ -52,6 +65,8 @@ class Channel(Stream):
         self._page_path: str | None = None
         self._teardown = ExitStack()
         self.use(SECEDING)
+        if job := os.environ.get(JOB_VARIABLE):
+            self.send(RunsInJob(job))
 
     def use(self, patches: AbstractContextManager[None]) -> None:
         """Keep ``patches`` entered while the channel is open. Repeating it does nothing."""
@@ -99,10 +114,12 @@ class Channel(Stream):
             address = address.removesuffix("/gang") + self._page_path
         return address if id is None else f"{address}?{urlencode({'id': id}, errors='replace')}"
 
-    def _route(self, message: Addressed | PagePath) -> object:
+    def _route(self, message: Message) -> object:
         if isinstance(message, PagePath):
             self._page_path = message.path
             return None
+        if not isinstance(message, Addressed):
+            return self.answerers[type(message)](message)
         listener = self.listeners.get(message.id)
         return None if listener is None else listener(message)
 

@@ -85,6 +85,16 @@ class PagePath(Message):
     path: str
 
 
+#: The environment variable in which the processes of a job have its id.
+JOB_VARIABLE = "_DASK_GANG_JOB"
+
+
+class RunsInJob(Message):
+    """The first thing that a client says, if it is in a process of a job."""
+
+    job: str
+
+
 def decode(kind: str, fields: dict[str, object]) -> Message:
     if kind not in _KINDS:
         raise GangError(f"unknown message {kind!r}")

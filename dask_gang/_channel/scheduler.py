@@ -6,7 +6,7 @@ import asyncio
 import logging
 from collections.abc import Coroutine, Iterable, Mapping
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
@@ -15,7 +15,16 @@ from distributed.core import Status
 from distributed.scheduler import WorkerState
 
 from dask_gang._channel.bootstrap import PLUGIN_NAME
-from dask_gang._channel.messages import ClusterId, PagePath, Problem, Receiver, Router, to_problem
+from dask_gang._channel.messages import (
+    ClusterId,
+    Message,
+    PagePath,
+    Problem,
+    Question,
+    Receiver,
+    Router,
+    to_problem,
+)
 from dask_gang._channel.stream import PLUGIN_REMOVED, Stream, welcome
 from dask_gang._channel.wire import Wire
 from dask_gang._dask import scheduler as internals
@@ -28,8 +37,22 @@ from dask_gang._text import printable
 
 logger = logging.getLogger("dask_gang")
 
+T = TypeVar("T")
+
 #: Workers that cannot set the plugin up report it under this event topic.
 UNFIT_TOPIC = "gang-unfit"
+
+
+class Party(Protocol):
+    """Who can own a lease: a `Peer`, or what stands in for the client of a detached job."""
+
+    id: str
+    label: str
+    problem: Problem | None
+    job: str | None
+
+    def send(self, message: Message) -> None: ...
+    def ask(self, question: Question[T]) -> asyncio.Future[T]: ...
 
 
 class Peer(Stream):
@@ -39,6 +62,8 @@ class Peer(Stream):
         super().__init__(wire, lambda message: hub.route(message, self))
         self.id = id
         self.label = label
+        #: The job in whose process this client runs, if any.
+        self.job: str | None = None
 
 
 class Graph(NamedTuple):
@@ -118,6 +143,8 @@ class Hub(Router[Service], SchedulerPlugin):
         self.surplus: dict[str, asyncio.TimerHandle] = {}
         #: The path of the live page on the scheduler's HTTP server, if it has one.
         self.page: str | None = None
+        #: Whether leases are ending now because the cluster restarts or closes.
+        self.is_resetting = False
         self.background = Background(self.loop)
         #: It is unwound when the plugin is unregistered or the scheduler closes.
         self.teardown = ExitStack()
@@ -252,10 +279,15 @@ class Hub(Router[Service], SchedulerPlugin):
             else:
                 self._notify("client_left", peer)
 
+    def _reset(self, problem: Problem) -> None:
+        self.is_resetting = True
+        self._notify("reset", problem)
+        self.is_resetting = False
+
     def _shut_down(self, why: str) -> None:
         problem = to_problem(LeaseLostError(why))
         run_logged(self.teardown.close)
-        self._notify("reset", problem)
+        self._reset(problem)
         for peers in (self.clients, self.workers):
             while peers:
                 peers.popitem()[1].close(problem)
@@ -294,7 +326,7 @@ class Hub(Router[Service], SchedulerPlugin):
         self._shut_down("the scheduler closed")
 
     def restart(self, scheduler: Scheduler) -> None:
-        self._notify("reset", to_problem(LeaseLostError("the cluster was restarted")))
+        self._reset(to_problem(LeaseLostError("the cluster was restarted")))
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
         self._notify("worker_changed", worker)

@@ -51,6 +51,7 @@ class Actor(Receiver):
         isolation: str | None = None,
         env: Mapping[str, str] | None = None,
         manner: messages.Manner = _PLAIN,
+        code: tuple[str, str] | None = None,
     ) -> None:
         """Without ``isolation``, it has that of its gang. Closing it kills its process, if any."""
         self.id = f"actor-{uuid.uuid4().hex}"
@@ -80,7 +81,8 @@ class Actor(Receiver):
             self.error = to_error(channel.problem)
         else:
             channel.listeners[self.id] = self.receive
-            channel.send(messages.OpenActor(self.id, address, label, gang, isolation, env, manner))
+            place = self.id, address, label, gang
+            channel.send(messages.OpenActor(*place, isolation, env, manner, code))
 
     def __repr__(self) -> str:
         return f"<Actor {self.label!r} on {self.address}{', ended' if self.error else ''}>"

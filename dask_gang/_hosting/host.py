@@ -25,7 +25,7 @@ from dask_gang._channel.worker import Agent
 from dask_gang._errors import GangError
 from dask_gang._hosting import call
 from dask_gang._hosting.inputs import fetch_inputs
-from dask_gang._hosting.isolation import explain_thread_limit
+from dask_gang._hosting.isolation import explain_missing_module, explain_thread_limit
 from dask_gang._hosting.messages import HostStopped, Replies, Reply, RunCall
 from dask_gang._hosting.waking import Waker
 from dask_gang._runtime import payload
@@ -248,6 +248,7 @@ class CallHost(Host[RunCall]):
     def _pack_error(self, error: BaseException) -> Reply:
         if isinstance(error, SystemExit):
             self.exit(error)
+        explain_missing_module(error)
         if not self.agent.in_child:
             explain_thread_limit(error)
         return payload.dump_error(error), payload.describe_error(error)[:1000]

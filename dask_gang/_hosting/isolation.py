@@ -1,10 +1,19 @@
-"""Tells users when their code has failed because it ran on a thread."""
+"""Tells users when their code has failed because of where it ran."""
 
 from __future__ import annotations
 
 from dask_gang._errors import add_note
 
 NEEDS_PROCESS = 'This code ran on a thread of its worker, and needs isolation="process".'
+NEEDS_CODE = (
+    "The worker does not have this module. If it is your own, pass the folder that has it as "
+    "working_dir, and see that .gitignore does not list it. Otherwise install it on the workers."
+)
+
+
+def explain_missing_module(error: BaseException) -> None:
+    if isinstance(error, ModuleNotFoundError) and NEEDS_CODE not in getattr(error, "__notes__", ()):
+        add_note(error, NEEDS_CODE)
 
 
 def explain_thread_limit(error: BaseException) -> None:

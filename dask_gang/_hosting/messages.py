@@ -38,6 +38,8 @@ class OpenActor(Message):
     isolation: str | None = None
     env: Mapping[str, str] | None = None
     manner: Manner = Manner()
+    #: The digest of its ``working_dir`` and the id of its pool, unless it has that of its gang.
+    code: tuple[str, str] | None = None
 
 
 class RunCall(Message):

@@ -11,7 +11,7 @@ from dask.typing import Key
 
 from dask_gang._bulk.messages import Collect, Supply
 from dask_gang._channel.messages import Problem, Question, handles, to_problem
-from dask_gang._channel.scheduler import Hub, Peer, Service
+from dask_gang._channel.scheduler import Hub, Party, Peer, Service
 from dask_gang._channel.stream import Ping
 from dask_gang._errors import (
     GangError,
@@ -22,7 +22,7 @@ from dask_gang._errors import (
     WorkerLostError,
 )
 from dask_gang._hosting import messages
-from dask_gang._hosting.processes.messages import HostExited, Printed
+from dask_gang._hosting.processes.messages import FetchesCode, HostExited, Printed
 from dask_gang._hosting.processes.scheduler import IsolationService, in_processes
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
@@ -174,8 +174,7 @@ class HostingService(Service, LeaseObserver):
             if message.isolation == "process" or (
                 message.isolation is None and in_processes(lease)
             ):
-                env = message.env or {}
-                worker.send(isolation.for_actor(message.id, label, lease, address, env))
+                worker.send(isolation.for_actor(message, lease, peer))
             worker.send(message)
 
     @handles(messages.RunCall)
@@ -264,7 +263,7 @@ class HostingService(Service, LeaseObserver):
             return await turn.peer.ask(cast("Question[object]", message))
         if (host := self.hosts.get(message.id)) is None or host.stopping:
             raise GangError("the call was cancelled")
-        owner: Peer | Lease
+        owner: Party | Lease
         if isinstance(host, HostedActor):
             owner = host.owner
         else:
@@ -280,6 +279,11 @@ class HostingService(Service, LeaseObserver):
     def _exited(self, message: HostExited, peer: Peer) -> None:
         if host := self.hosts.get(message.id):
             host.exited(message)
+
+    @handles(FetchesCode)
+    def _fetches_code(self, message: FetchesCode, peer: Peer) -> None:
+        if host := self.hosts.get(message.id):
+            host.moving = "its working_dir" if message.is_waiting else None
 
     @handles(Printed)
     def _printed(self, message: Printed, peer: Peer) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeVar
 
 from dask_gang._channel.messages import Addressed, Problem, Question
-from dask_gang._channel.scheduler import Peer
+from dask_gang._channel.scheduler import Party
 from dask_gang._leases.allocator import Name
 from dask_gang._leases.life import NOT_YET_HELD, STILL_HELD, Life, State
 from dask_gang._leases.share import Share
@@ -25,11 +25,14 @@ T = TypeVar("T")
 FAILURES = (Exception, asyncio.CancelledError)
 
 #: A "stock" lock is a ``distributed.MultiLock``. A "turn" is one inside a gang, as a trainer takes.
-Kind = Literal["lock", "stock", "gang", "run", "turn"]
+#: A "driver" names the worker of its process, and keeps nobody else from that.
+Kind = Literal["lock", "stock", "gang", "run", "turn", "driver"]
 
 
 class Owner(Protocol):
     """A job, as the lease of one of its attempts sees it."""
+
+    id: str
 
     @property
     def has_ended(self) -> bool: ...
@@ -62,7 +65,7 @@ class Lease:
 
     #: The owner's description and stream. A stock lock that Dask itself sent has neither.
     owner: str | None = None
-    peer: Peer | None = None
+    peer: Party | None = None
     #: The job that this is an attempt of. It hears of the lease in place of `peer`.
     job: Owner | None = None
     #: The id of that job, while this is its latest attempt. Users know the lease by it.
@@ -106,7 +109,7 @@ class Lease:
     @property
     def own_gang(self) -> Lease | None:
         """The gang that it is, or is in. There may be runs between the two."""
-        return self if self.kind == "gang" else self.gang and self.gang.own_gang
+        return self if self.kind in ("gang", "driver") else self.gang and self.gang.own_gang
 
     @property
     def deferred(self) -> bool:
@@ -148,7 +151,7 @@ class Lease:
     @property
     def on_workers(self) -> bool:
         """Whether its names stand for workers, so that it cannot outlive them."""
-        return self.kind in ("gang", "run", "turn")
+        return self.kind in ("gang", "run", "turn", "driver")
 
     @property
     def clears(self) -> bool:

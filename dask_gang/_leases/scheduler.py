@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from dask_gang._channel.messages import Ended, Problem, to_error, to_problem
-from dask_gang._channel.scheduler import Hub, Peer, Service
+from dask_gang._channel.scheduler import Hub, Party, Peer, Service
 from dask_gang._errors import (
     DeadlockError,
     GangError,
@@ -72,7 +72,7 @@ class LeaseService(Service):
         )
         self.explainer = Explainer(hub, self.allocator, self.leases, self.recovery, self.observers)
         self._slow = SlowWaits(hub, self.explainer)
-        self._by_peer: dict[Peer, dict[Lease, None]] = {}
+        self._by_peer: dict[Party, dict[Lease, None]] = {}
         self._watched: dict[Lease, None] = {}
         self._decisions: deque[Decision] = deque()
         self._applying = False
@@ -110,7 +110,7 @@ class LeaseService(Service):
         return self.held(gang)
 
     def new_lease(
-        self, request: Acquire, peer: Peer, kind: Kind, names: Sequence[Name], count: int
+        self, request: Acquire, peer: Party, kind: Kind, names: Sequence[Name], count: int
     ) -> Lease:
         """Check a client's request against the limits. Nothing changes until `open`."""
         self.check_size(names)

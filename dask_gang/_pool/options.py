@@ -9,7 +9,7 @@ from dask_gang import _arguments
 from dask_gang._arguments import shown
 from dask_gang._hosting.call import Call
 from dask_gang._runtime import settings
-from dask_gang._spec import check_spec, variables
+from dask_gang._spec import check_spec, code_digest, variables
 
 #: Each actor has a thread or a process, so more than this on one worker is a mistake.
 _MOST_PER_WORKER = 1024
@@ -30,6 +30,8 @@ class Options:
     #: None stands for that of its gang.
     isolation: str | None
     env: Mapping[str, str]
+    #: The snapshot of its ``working_dir``.
+    code: str | None
     close_actors: bool
     gang: str | None
     # These are read on the caller's thread, under its settings.
@@ -48,10 +50,9 @@ def check_options(name: str, constructor: Call, gang: str | None, **given: objec
     if (timeout := _arguments.duration(given["timeout"], "timeout")) == 0:
         raise ValueError("timeout must be above zero")
     # Only the scheduler knows the isolation of a gang, so it repeats these checks for that.
-    inherits = given["isolation"] is None and gang is not None
-    spec = check_spec(
-        {"isolation": "process" if inherits else given["isolation"], "env": given["env"]}
-    )
+    inherits = given["isolation"] is None and gang is not None and given["working_dir"] is None
+    surroundings = {option: given[option] for option in ("isolation", "env", "working_dir")}
+    spec = check_spec({**surroundings, "isolation": "process"} if inherits else surroundings)
     if timeout is not None and spec["isolation"] == "thread":
         raise ValueError('timeout needs isolation="process": a thread cannot be killed')
     return Options(
@@ -67,6 +68,7 @@ def check_options(name: str, constructor: Call, gang: str | None, **given: objec
         timeout=timeout,
         isolation=None if inherits else spec["isolation"],
         env=variables(spec),
+        code=code_digest(spec),
         close_actors=bool(given["close_actors"]),
         gang=gang,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import AsyncIterable, Callable, Generator, Iterable, Iterator, Mapping
 from functools import partial
@@ -57,6 +58,8 @@ class Pool:
     isolation, env
         With ``"process"``, each actor has a process of its own, with these variables. By default
         it is as in the enclosing gang, or else as the setting ``gang.isolation`` says.
+    working_dir
+        A folder of code, in a copy of which the actors run. It implies processes.
     close_actors
         Whether to call each actor's ``close()`` method, if it has one, when the pool ends.
     client
@@ -84,6 +87,7 @@ class Pool:
         timeout: _arguments.Duration | None = None,
         isolation: str | None = None,
         env: Mapping[str, str] | None = None,
+        working_dir: str | os.PathLike[str] | None = None,
         close_actors: bool = False,
         client: Client | None = None,
     ) -> None:
@@ -106,6 +110,7 @@ class Pool:
             timeout=timeout,
             isolation=isolation,
             env=env,
+            working_dir=working_dir,
             close_actors=close_actors,
         )
         self._client = find_client(client)

@@ -317,7 +317,9 @@ class Supervisor(Receiver):
         options = self.options
         label = f"an actor of {options.name}"
         manner = Manner(index, options.concurrency, options.timeout, options.close_actors)
-        actor = Actor(channel, address, label, options.gang, options.isolation, options.env, manner)
+        code = None if options.code is None else (options.code, self._id)
+        surroundings = options.gang, options.isolation, options.env
+        actor = Actor(channel, address, label, *surroundings, manner, code)
         self._actors[actor] = index
         actor.on_lost(partial(self._lost, actor))
         constructed = partial(self._constructed, actor)

@@ -8,6 +8,7 @@ mistake does not first show halfway through somebody's work.
 from __future__ import annotations
 
 import difflib
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -16,6 +17,7 @@ from functools import partial
 from typing import Generic, Literal, TypeVar
 
 import dask.config
+from dask.utils import parse_bytes
 
 from dask_gang import _arguments
 from dask_gang._config import DEFAULTS
@@ -125,6 +127,21 @@ def _count(minimum: int, value: object, name: str) -> int:
     return _arguments.whole_number(value, name, minimum=minimum)
 
 
+def _bytes(value: object, name: str) -> int:
+    with suppress(ValueError, OverflowError):
+        if not isinstance(value, bool) and (size := parse_bytes(str(value))) >= 1000:
+            return size
+    raise ValueError(f"{name} must be a size of at least 1 kB, such as '500 MB', not {value!r}")
+
+
+def _folder(value: object, name: str) -> str | None:
+    if str(value).strip().lower() in ("", *_NO_LIMIT):
+        return None
+    if not isinstance(value, str | os.PathLike) or "://" in str(value):
+        raise ValueError(f"{name} must be a folder on the scheduler's machine, not {value!r}")
+    return os.path.abspath(os.path.expanduser(value))
+
+
 def _words(value: object, name: str) -> tuple[str, ...]:
     words = re.findall(r"[^\s,\[\]]+", value) if isinstance(value, str) else value or ()
     if not isinstance(words, list | tuple) or not all(str(word).isidentifier() for word in words):
@@ -187,3 +204,8 @@ FAIR_WEIGHTS = Setting("gang.fair.weights", _weights)
 FAIR_HALF_LIFE = Setting("gang.fair.half-life", _half_life)
 PREEMPTION_GRACE = Setting("gang.preemption.grace", _duration)
 IDLE_TIMEOUT = Setting("gang.idle-timeout", _duration)
+MAX_CODE_SIZE = Setting("gang.working-dir.max-size", _bytes)
+JOBS_FOLDER = Setting("gang.jobs.folder", _folder)
+JOBS_RETENTION = Setting("gang.jobs.retention", _duration)
+JOBS_MAX_LOG_SIZE = Setting("gang.jobs.max-log-size", _bytes)
+JOBS_DRIVERS_PER_WORKER = Setting("gang.jobs.drivers-per-worker", partial(_count, 1))

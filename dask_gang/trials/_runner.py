@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, cast
 from distributed import Client
 from typing_extensions import Unpack
 
+from dask_gang._archive import Archive, take
 from dask_gang._arguments import Duration, duration, resource_amounts, whole_number
 from dask_gang._display import live
 from dask_gang._display.report import Report
@@ -151,7 +152,9 @@ class TrialRunner:
         _check_together(settings, trainable, checked, search)
         id, journal = uuid.uuid4().hex, None if path is None else journal_at(path)
         store = store_of(id, path, checkpoint_path, storage_options)
-        first = {"type": "experiment", "id": id, "settings": asdict(settings)}
+        first: dict[str, Any] = {"type": "experiment", "id": id, "settings": asdict(settings)}
+        if isinstance(code := spec["working_dir"], Archive):
+            first["settings"]["reserve"]["working_dir"] = str(code.folder)
         experiment = Experiment(
             Replayed(id, settings), journal, store, not isinstance(trainable, type)
         )
@@ -207,6 +210,8 @@ class TrialRunner:
         runner = cls.__new__(cls)
         try:
             history = replay(journal, policy)
+            if folder := (reserve := history.settings.reserve or {}).get("working_dir"):
+                reserve["working_dir"] = take(folder)  # As the trainable, it is that of today.
             url = checkpoint_path or history.checkpoint_path
             store = store_of(history.id, path, url, storage_options)
             check_reaches(store, "restore()")

@@ -10,7 +10,7 @@ from functools import partial
 from dask.typing import Key
 
 from dask_gang._channel.messages import to_problem
-from dask_gang._channel.scheduler import Hub, Peer, Service
+from dask_gang._channel.scheduler import Hub, Party, Peer, Service
 from dask_gang._dask.patches import Feature, require
 from dask_gang._errors import GangError, InfeasibleError, WorkerLostError
 from dask_gang._gangs.messages import Homes, Reserve
@@ -102,7 +102,7 @@ class ReservationService(Service, LeaseObserver):
         named = named_workers(request.spec) if request.again else ()
         return self.worker_names.shortfall(named, count) if named else ""
 
-    def new_gang(self, request: Reserve, peer: Peer) -> Lease:
+    def new_gang(self, request: Reserve, peer: Party) -> Lease:
         """The lease for a request. Nothing changes until it is deferred or queued."""
         spec, outer = request.spec, self._leases.enclosing(request.gang)
         require(Feature.GANGS)

@@ -33,13 +33,14 @@ from dask_gang._channel.worker import Agent, WorkerService
 from dask_gang._dask.children import StandIn
 from dask_gang._errors import GangError
 from dask_gang._hosting.host import CallHost
-from dask_gang._hosting.processes import messages, program
+from dask_gang._hosting.processes import messages, program, surroundings
 from dask_gang._hosting.processes.monitor import Descriptors
 from dask_gang._hosting.processes.parcels import unpack
 from dask_gang._hosting.processes.pieces import ChildPieces
 from dask_gang._hosting.processes.pipe import Pipe
 from dask_gang._hosting.processes.startup.sitecustomize import answer_with_stacks
 from dask_gang._hosting.worker import HostService
+from dask_gang._runtime.future import Future
 
 
 def main(descriptors: Descriptors) -> None:
@@ -154,7 +155,7 @@ class _Child:
     def _start(self, service: _ChildService, host: CallHost) -> None:
         host.fetch = partial(service.fetch, host)
         host.exit = self._exit
-        self.hosts.put(host)
+        service.entered._when_done(partial(self.hosts.put, host))
 
 
 class _ChildService(WorkerService):
@@ -164,6 +165,8 @@ class _ChildService(WorkerService):
         super().__init__(agent)
         #: The inputs of the last run, since the next one is likely to have the same partitions.
         self._kept: dict[Key, Any] = {}
+        #: It gets the child's copy of a ``working_dir``, or None.
+        self.entered: Future[str | None] = Future()
 
     async def fetch(
         self, host: CallHost, keys: Sequence[Key], values: dict[Key, Any]
@@ -180,10 +183,17 @@ class _ChildService(WorkerService):
                 self._kept = dict(values)
         return failure  # type: ignore[no-any-return]
 
+    @handles(messages.Enter)
+    def _enter(self, message: messages.Enter) -> None:
+        surroundings.enter(message)
+        self.entered._settle(message.folder)
+
     @handles(messages.SetImports)
     def _set_imports(self, message: messages.SetImports) -> None:
-        sys.path[:0] = [entry for entry in message.path if entry not in sys.path]
+        # A working_dir stays first, and nothing that is uploaded later replaces its modules.
+        has_own = self.entered.done() and self.entered.result() is not None
+        sys.path[has_own:has_own] = [entry for entry in message.path if entry not in sys.path]
         importlib.invalidate_caches()
-        for file in message.uploads:
+        for file in () if has_own else message.uploads:
             if Path(file).suffix != ".py" or Path(file).stem in sys.modules:
                 import_file(file)

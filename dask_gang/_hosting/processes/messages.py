@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dask.typing import Key
 
 from dask_gang._channel.messages import Addressed, Message, Question
+from dask_gang._code.messages import Code
 from dask_gang._hosting.processes.parcels import Parcel
 from dask_gang._leases.share import SentShare
 
@@ -31,6 +32,10 @@ class Isolate(Message):
     program: bool = False
     #: What the child may use of the worker, unless that is all of it.
     share: SentShare | None = None
+    code: Code | None = None
+    #: The job in whose log its output is kept, and whether the owner is shown it too.
+    job: str | None = None
+    is_shown: bool = True
 
 
 class EndProcesses(Message):
@@ -69,6 +74,13 @@ class Printing(Addressed):
     on: bool
 
 
+class FetchesCode(Message):
+    """Whether a host waits for its ``working_dir``."""
+
+    id: str
+    is_waiting: bool
+
+
 class ProcessList(Message):
     """The label, process id and bytes of memory of each of a worker's children."""
 
@@ -87,6 +99,14 @@ class SetUp(Message):
     directory: str
     #: A pickle of Dask's settings, the stand-in for the worker, and the classes of the services.
     data: bytes
+
+
+class Enter(Message):
+    """The child starts no host before it has this."""
+
+    job: str | None
+    #: Its copy of a ``working_dir``.
+    folder: str | None
 
 
 class SetImports(Message):

@@ -1,4 +1,4 @@
-"""Reads what a child prints, on its worker, and bounds its rate."""
+"""Reads what a child prints, on its worker. A job's log gets all, and the owner a bounded rate."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ import re
 from collections import deque
 from collections.abc import Callable
 
+from dask_gang._logs.writer import LogWriter
+from dask_gang._runtime.loops import start_task
 from dask_gang._text import plural, printable
 
 #: A child may print this many lines at once, and so many a second after that.
@@ -26,6 +28,8 @@ class Output:
 
     def __init__(self, stdout: int, stderr: int, send: Callable[[list[str], bool], None]) -> None:
         self._loop = asyncio.get_running_loop()
+        self.log: LogWriter | None = None
+        self._is_paused = False
         self._send = send
         self._stderr = stderr
         decoder = codecs.getincrementaldecoder("utf-8")
@@ -53,6 +57,8 @@ class Output:
                 self._unfinished[pipe] = ""
                 self._take([line], pipe)
         self._tell_dropped()
+        if self.log is not None:
+            self.log.end()
 
     def last_lines(self) -> str:
         return "\n".join(f"  {as_text(line)}" for line in self._last)
@@ -71,11 +77,26 @@ class Output:
             return
         if not data:
             self._loop.remove_reader(pipe)
-        text = self._unfinished[pipe] + self._decoders[pipe].decode(data)
+        text = self._decoders[pipe].decode(data)
+        if text and self.log is not None:
+            self.log.write(text, pipe == self._stderr)
+            if self.log.is_ahead and not self._is_paused:
+                self._is_paused = True
+                start_task(self._loop, self._wait_for(self.log))
+        text = self._unfinished[pipe] + text
         *lines, rest = _LINE_END.split(text.lstrip("\r"))
         whole = len(rest) - len(rest) % _WIDTH
         self._unfinished[pipe] = rest[whole:]
         self._take([*lines, rest[:whole]] if whole else lines, pipe)
+
+    async def _wait_for(self, log: LogWriter) -> None:
+        """Once the pipes are full, the child waits too."""
+        for pipe in self._decoders:
+            self._loop.remove_reader(pipe)
+        await log.catch_up()
+        self._is_paused = False
+        for pipe in self._decoders:
+            self._loop.add_reader(pipe, self._read, pipe)
 
     def _take(self, lines: list[str], pipe: int) -> None:
         if max(map(len, lines), default=0) > _WIDTH:

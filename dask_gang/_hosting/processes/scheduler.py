@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 
 from dask_gang._channel.messages import handles
-from dask_gang._channel.scheduler import Hub, Peer, Service
+from dask_gang._channel.scheduler import Hub, Party, Peer, Service
+from dask_gang._code.messages import Code
+from dask_gang._hosting.messages import OpenActor
 from dask_gang._hosting.processes import messages
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._runtime import settings
-from dask_gang._spec import DEFAULTS, GangSpec, variables
+from dask_gang._spec import DEFAULTS, GangSpec, code_digest, variables
 
 
 class IsolationService(Service, LeaseObserver):
@@ -48,17 +49,28 @@ class IsolationService(Service, LeaseObserver):
         kept_by = None if gang is None or program else gang.id
         if (share := lease.share(address)) is not None and lease.kind != "turn":
             share = share._replace(threads=max(share.threads // ranks, 1))
-        return messages.Isolate(
-            id, label, env, self._grace, lease.id, f"rank {index}", kept_by, index, program, share
+        mark = "driver" if lease.kind == "driver" else f"rank {index}"
+        isolate = messages.Isolate(
+            id, label, env, self._grace, lease.id, mark, kept_by, index, program, share
         )
+        isolate.code = _code_of(gang)
+        if lease.job is not None:
+            isolate.job = lease.job.id
+        elif (owner := lease.peer or (gang and gang.peer)) is not None and owner.job is not None:
+            _log_for(owner, isolate)
+        return isolate
 
-    def for_actor(
-        self, id: str, label: str, gang: Lease | None, address: str, env: Mapping[str, str]
-    ) -> messages.Isolate:
-        env = {**variables(spec_around(gang)), **env}
-        mark = f"{label.removeprefix('an actor of ')} on {address}"
-        share = None if gang is None else gang.share(address)
-        return messages.Isolate(id, label, env, self._grace, id, mark, share=share)
+    def for_actor(self, actor: OpenActor, gang: Lease | None, owner: Peer) -> messages.Isolate:
+        env = {**variables(spec_around(gang)), **(actor.env or {})}
+        mark = f"{actor.label.removeprefix('an actor of ')} on {actor.address}"
+        isolate = messages.Isolate(actor.id, actor.label, env, self._grace, actor.id, mark)
+        isolate.share = None if gang is None else gang.share(actor.address)
+        isolate.code = _code_of(gang and gang.own_gang)
+        if actor.code is not None:
+            isolate.code = Code(actor.code[0], owner.id, actor.code[1])
+        if owner.job is not None:
+            _log_for(owner, isolate)
+        return isolate
 
     def _end_processes(self, gang: Lease) -> None:
         for address in gang.names:
@@ -98,6 +110,17 @@ class IsolationService(Service, LeaseObserver):
     def worker_lost(self, address: str, how: str) -> None:
         if address not in self.hub.workers:
             self._listed.pop(address, None)
+
+
+def _code_of(gang: Lease | None) -> Code | None:
+    if gang is None or gang.peer is None or (digest := code_digest(gang.spec)) is None:
+        return None
+    return Code(digest, gang.peer.id, gang.id)
+
+
+def _log_for(owner: Party, isolate: messages.Isolate) -> None:
+    """By way of the job's own process that owns it, the output would be thinned."""
+    isolate.job, isolate.is_shown = owner.job, False
 
 
 def spec_around(lease: Lease | None) -> GangSpec:

@@ -25,7 +25,7 @@ from dask_gang._dask import resources
 from dask_gang._errors import LeaseLostError
 from dask_gang._hosting.inputs import fetch_inputs
 from dask_gang._hosting.messages import GetStack, HostStopped, Replies, RunCall, StopHost
-from dask_gang._hosting.processes import messages, shares
+from dask_gang._hosting.processes import messages, shares, surroundings
 from dask_gang._hosting.processes.launcher import Launcher, check_system
 from dask_gang._hosting.processes.messages import Isolate
 from dask_gang._hosting.processes.parcels import Parcel
@@ -65,6 +65,7 @@ class Child:
         set_up = messages.SetUp(env, os.getcwd(), data)  # If this fails, nothing has started.
         self.process = Process(service.launcher, env, self._receive, self._printed)
         self.process.pipe.send(set_up)
+        surroundings.provide(service.agent, self.process, first, self._printed)
 
     @property
     def idle(self) -> bool:
@@ -96,6 +97,8 @@ class Child:
 
     def _printed(self, lines: list[str], stderr: bool) -> None:
         latest = self.latest
+        if not latest.is_shown:
+            return
         # On the link they arrive before the reply of the call that has printed them.
         stream = self._agent.stream_for(latest.listener)
         stream.send(messages.Printed(latest.listener, latest.mark, lines, stderr))

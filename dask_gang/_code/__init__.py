@@ -1,0 +1,5 @@
+"""Brings the snapshot of a ``working_dir`` from its client to the hosts that need it.
+
+Nothing is pushed. A host that lacks a snapshot asks the scheduler, and the scheduler asks the
+client if it lacks it too. Both keep the latest few, so an unchanged one is not sent again.
+"""

@@ -1,0 +1,140 @@
+"""The unpacked snapshots of a host, which its workers share.
+
+The folder has ``DIGEST.tar`` for each snapshot and ``GROUP`` for each unpacked copy. Each worker
+that uses a copy holds a shared lock on ``GROUP.users``, so the last to leave can tell, and so can
+whoever finds the copy of a worker that was killed.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import shutil
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from dask_gang import _archive
+from dask_gang._channel.worker import Agent
+from dask_gang._code.messages import Code, ReadArchive
+
+#: How many snapshots a host keeps for later jobs.
+_KEPT = 4
+_PAUSE = 0.02
+
+
+class Copy:
+    """One child's hold on the unpacked copy of its group."""
+
+    def __init__(self, agent: Agent, code: Code) -> None:
+        self._agent, self._code = agent, code
+        self._root = Path(agent.worker.local_directory).parent / f"dask-gang-code-{os.getuid()}"
+        self.folder = self._root / code.group
+        self._hold: IO[bytes] | None = None
+
+    async def get(self) -> None:
+        """Return when `folder` has the files."""
+        self._root.mkdir(mode=0o700, exist_ok=True)
+        async with _alone(self._root / f"{self._code.group}.turn"):
+            self._hold = open(f"{self.folder}.users", "ab")  # noqa: SIM115
+            while not _lock(self._hold, shared=True):
+                await asyncio.sleep(_PAUSE)
+            if not Path(f"{self.folder}.whole").exists():
+                archive = self._root / f"{self._code.digest}.tar"
+                async with _alone(archive.with_suffix(".turn")):
+                    if not archive.exists():
+                        await self._fetch(archive)
+                    await _to_its_end(asyncio.to_thread(self._unpack, archive))
+        await asyncio.to_thread(_sweep, self._root)
+
+    def release(self) -> bool:
+        """Return whether it was the last user, and files that the job has written remain."""
+        if self._hold is None:
+            return False
+        self._hold.close()
+        return _remove_if_unused(self.folder)
+
+    async def _fetch(self, archive: Path) -> None:
+        partial = archive.with_suffix(".partial")
+        try:
+            with open(partial, "wb") as file:
+                while chunk := await self._agent.stream.ask(
+                    ReadArchive(self._code.digest, self._code.client, file.tell())
+                ):
+                    file.write(chunk)
+            partial.rename(archive)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _unpack(self, archive: Path) -> None:
+        archive.touch()
+        # What an earlier user of the same group has written stays, under another name.
+        if self.folder.exists() and _archive.remove_unpacked(self.folder):
+            shutil.move(self.folder, f"{self.folder}-{os.urandom(4).hex()}")
+        _archive.unpack(archive, self.folder)
+        Path(f"{self.folder}.whole").touch()
+
+
+async def _to_its_end(work: Awaitable[None]) -> None:
+    """A thread cannot be cancelled, so its locks must be held until it has ended."""
+    task = asyncio.ensure_future(work)
+    try:
+        await asyncio.shield(task)
+    finally:
+        await asyncio.wait([task])
+
+
+def _lock(file: IO[bytes], shared: bool = False) -> bool:
+    import fcntl  # Windows lacks it, and has no children.
+
+    with suppress(BlockingIOError):
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        return True
+    return False
+
+
+def _take_turn(path: Path) -> IO[bytes] | None:
+    """Its holder deletes the file, so a lock on one that has been deleted is worth nothing."""
+    file = open(path, "ab")  # noqa: SIM115
+    if _lock(file) and os.fstat(file.fileno()).st_nlink:
+        return file
+    file.close()
+    return None
+
+
+@asynccontextmanager
+async def _alone(path: Path) -> AsyncIterator[None]:
+    while (turn := _take_turn(path)) is None:
+        await asyncio.sleep(_PAUSE)
+    with turn:
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def _remove_if_unused(folder: Path) -> bool:
+    if (turn := _take_turn(path := Path(f"{folder}.turn"))) is None:
+        return False  # Another user is coming.
+    with turn, open(f"{folder}.users", "ab") as users:
+        try:
+            if not _lock(users):
+                return False
+            Path(f"{folder}.whole").unlink(missing_ok=True)
+            remains = _archive.remove_unpacked(folder)
+            os.unlink(users.name)
+            return remains
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def _sweep(root: Path) -> None:
+    with suppress(OSError):  # Another worker is doing the same.
+        for users in root.glob("*.users"):
+            _remove_if_unused(users.with_suffix(""))
+        for archive in sorted(root.glob("*.tar"), key=os.path.getmtime)[:-_KEPT]:
+            if turn := _take_turn(path := archive.with_suffix(".turn")):
+                with turn:
+                    archive.unlink()
+                    path.unlink()

@@ -1,0 +1,90 @@
+"""What a child gets from its job: a log, and its copy of a ``working_dir``."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import logging
+import os
+import pkgutil
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+from dask_gang._channel.messages import JOB_VARIABLE
+from dask_gang._channel.worker import Agent
+from dask_gang._code.messages import Code
+from dask_gang._code.worker import Copy
+from dask_gang._hosting.processes import messages
+from dask_gang._hosting.processes.process import Process
+from dask_gang._logs.writer import LogWriter
+from dask_gang._runtime import payload
+
+logger = logging.getLogger("dask_gang")
+
+#: The packages that are at work in a child already, so that no ``working_dir`` can replace them.
+_IN_USE = sys.stdlib_module_names | {"__main__", "dask_gang", "dask", "distributed", "tornado"}
+
+
+def provide(
+    agent: Agent, process: Process, spec: messages.Isolate, tell: Callable[[list[str], bool], None]
+) -> None:
+    """On the worker. ``tell(lines, is_stderr)`` shows lines to the owner."""
+    if spec.job is not None:
+        process.output.log = LogWriter(agent, spec.job, spec.mark)
+    if spec.code is None:
+        process.pipe.send(messages.Enter(spec.job, None))
+    else:
+        agent.background.start(_lend(agent, process, spec, Copy(agent, Code(*spec.code)), tell))
+
+
+async def _lend(
+    agent: Agent,
+    process: Process,
+    spec: messages.Isolate,
+    copy: Copy,
+    tell: Callable[[list[str], bool], None],
+) -> None:
+    agent.stream.send(messages.FetchesCode(spec.id, True))
+    getting = asyncio.ensure_future(copy.get())
+    try:
+        await asyncio.wait([getting, process.gone], return_when=asyncio.FIRST_COMPLETED)
+        agent.stream.send(messages.FetchesCode(spec.id, False))
+        if getting.done() and (error := getting.exception()):
+            process.killed_for = (
+                f"its working_dir is not to be had: {payload.describe_error(error)}"
+            )
+            process.kill()
+        elif getting.done():
+            process.pipe.send(messages.Enter(spec.job, str(copy.folder)))
+        await asyncio.wait([process.gone])
+    finally:
+        getting.cancel()
+        await asyncio.wait([getting])
+        with suppress(OSError):  # A later sweep tries again.
+            if await asyncio.to_thread(copy.release):
+                text = (
+                    f"The files that were written into working_dir are in {copy.folder} on the "
+                    f"host of {agent.worker.address}."
+                )
+                logger.warning("%s", text)
+                tell([text], True)
+                if (log := process.output.log) is not None:
+                    log.write(f"{text}\n", True)
+
+
+def enter(message: messages.Enter) -> None:
+    """In the child, before any of the user's code."""
+    if message.job is not None:
+        os.environ[JOB_VARIABLE] = message.job
+    if (folder := message.folder) is None:
+        return
+    os.chdir(folder)
+    os.environ["PWD"] = folder
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+    sys.path.insert(0, folder)
+    importlib.invalidate_caches()
+    # The template may have imported the worker's own version of a package.
+    own = {module.name for module in pkgutil.iter_modules([folder])} - _IN_USE
+    for name in [name for name in sys.modules if name.partition(".")[0] in own]:
+        del sys.modules[name]

@@ -1,0 +1,131 @@
+"""Sends what a job's code prints to the scheduler, from a child's pipes or from a thread."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from typing import Any
+
+from dask_gang._channel.worker import Agent
+from dask_gang._errors import GangError
+from dask_gang._logs import messages
+from dask_gang._logs.lines import Lines
+from dask_gang._runtime.loops import Batcher
+from dask_gang._runtime.scope import current_scope
+
+_GATHERING = 0.05
+#: After so many characters the printer waits for the scheduler's disk, or they would pile up.
+_WINDOW = 2**18
+
+
+class LogWriter:
+    """Any thread may call it."""
+
+    def __init__(self, agent: Agent, job: str, mark: str) -> None:
+        self._agent, self._job, self._mark = agent, job, mark
+        self._lock = threading.RLock()  # A finalizer may print in the middle of a write.
+        self._streams = Lines(), Lines()
+        self._lines: list[tuple[float, str]] = []
+        self._has_news = False
+        self._unconfirmed = 0
+        self._batcher = Batcher(agent.loop, self._send, _GATHERING)
+
+    @property
+    def is_ahead(self) -> bool:
+        """Whether the printer should wait for `catch_up`."""
+        return self._unconfirmed > _WINDOW
+
+    def write(self, text: str, is_stderr: bool) -> None:
+        with self._lock:
+            self._add(self._streams[is_stderr].feed(text))
+        self._batcher.poke()
+
+    def end(self) -> None:
+        """Send the rest, so that it arrives before whatever is sent next."""
+        with self._lock:
+            for stream in self._streams:
+                if rest := stream.end():
+                    self._add(rest)
+            self._send()
+
+    async def catch_up(self) -> None:
+        self._send()
+        with suppress(GangError):  # The worker has lost the scheduler, and so the job.
+            await self._agent.stream.ask(messages.LogsStored())
+        self._unconfirmed = 0
+
+    def _add(self, lines: list[str]) -> None:
+        now, self._has_news = time.time(), True
+        self._lines += [(now, line) for line in lines]
+        self._unconfirmed += sum(map(len, lines)) + 40 * len(lines)  # With its time and mark.
+
+    def _send(self) -> bool:
+        with self._lock:
+            lines, had_news = self._lines, self._has_news
+            self._lines, self._has_news = [], False
+            if had_news:
+                unfinished = [text[:500] for one in self._streams if (text := one.unfinished)]
+                self._agent.stream.send(messages.Logged(self._job, self._mark, lines, unfinished))
+            return had_news
+
+
+_copy: ContextVar[Callable[[str, bool], None] | None] = ContextVar("dask_gang.log", default=None)
+_installing = threading.Lock()
+_users = 0
+
+
+class _Tee:
+    """Stands in for a standard stream of a worker, and passes everything on to that."""
+
+    def __init__(self, stream: Any, is_stderr: bool) -> None:
+        self.stream, self._is_stderr = stream, is_stderr
+
+    def write(self, text: str) -> Any:
+        written = self.stream.write(text)
+        # A task that the rank has started on its own worker may have inherited its context.
+        if (copy := _copy.get()) is not None and current_scope() is not None:
+            copy(text, self._is_stderr)
+        return written
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            self.write(line)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
+@contextmanager
+def copying_prints(writer: LogWriter, wait: Callable[[Any], object]) -> Iterator[None]:
+    """Give ``writer`` what this thread prints. ``wait(work)`` runs a coroutine on the loop."""
+    global _users
+    thread = threading.get_ident()
+
+    def copy(text: str, is_stderr: bool) -> None:
+        writer.write(text, is_stderr)
+        if writer.is_ahead and threading.get_ident() == thread:
+            with suppress(GangError):  # The rank has been stopped, and may print as it cleans up.
+                wait(writer.catch_up)
+
+    with _installing:
+        _users += 1
+        if sys.stdout is not None and not isinstance(sys.stdout, _Tee):
+            sys.stdout = _Tee(sys.stdout, False)
+        if sys.stderr is not None and not isinstance(sys.stderr, _Tee):
+            sys.stderr = _Tee(sys.stderr, True)
+    token = _copy.set(copy)
+    try:
+        yield
+    finally:
+        _copy.reset(token)
+        writer.end()
+        with _installing:
+            _users -= 1
+            if not _users and isinstance(sys.stdout, _Tee):
+                sys.stdout = sys.stdout.stream
+            if not _users and isinstance(sys.stderr, _Tee):
+                sys.stderr = sys.stderr.stream
