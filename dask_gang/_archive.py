@@ -23,8 +23,6 @@ from dask_gang._runtime import settings
 from dask_gang._text import listing
 
 _LEFT_OUT = frozenset({".git", ".env", "__pycache__"})
-#: A folder that has one of these is a virtual environment, whatever its name.
-_SIGNS_OF_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
 #: Unpacked files get this time, which tells them from those that a job has written. Zip files,
 #: which a job may make of them, have no earlier year than 1980.
 _UNTOUCHED = 946_684_800
@@ -120,10 +118,13 @@ def _walk(folder: Path, prefix: str, rules: _Rules, around: set[Path]) -> Iterat
             continue
         if stat.S_ISREG(entry.status.st_mode):
             yield entry
-        elif is_folder and (real := path.resolve()) not in around:
-            if not any((path / sign).exists() for sign in _SIGNS_OF_ENVIRONMENT):
-                yield entry
-                yield from _walk(path, f"{entry.name}/", rules, around | {real})
+        elif is_folder and (real := path.resolve()) not in around and not _is_environment(path):
+            yield entry
+            yield from _walk(path, f"{entry.name}/", rules, around | {real})
+
+
+def _is_environment(folder: Path) -> bool:
+    return (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
 
 
 def _check_size(entries: Sequence[_Entry], folder: Path) -> None:
