@@ -39,7 +39,9 @@ __all__ = [
     "dask_setup",
     "force_release",
     "gather",
+    "get_job",
     "is_ready",
+    "jobs",
     "on_done",
     "ready",
     "register_thread_local",
@@ -47,6 +49,7 @@ __all__ = [
     "schedule",
     "spawn",
     "status",
+    "submit_driver",
     "submit_gang",
     "task",
     "timeline",
@@ -69,8 +72,9 @@ if TYPE_CHECKING:
     from dask_gang._gangs.client.gang import Gang
     from dask_gang._gangs.client.reserve import reserve
     from dask_gang._gangs.worker.rank import Rank
+    from dask_gang._jobs.finding import get_job, jobs
     from dask_gang._jobs.handle import Job
-    from dask_gang._jobs.submit import submit_gang
+    from dask_gang._jobs.submit import submit_driver, submit_gang
     from dask_gang._locks.multilock import MultiLock
     from dask_gang._plugin import GangPlugin, dask_setup
     from dask_gang._pool import Pool, actor_index, schedule
@@ -106,7 +110,8 @@ else:
         "_gangs.client.reserve": ("reserve",),
         "_gangs.worker.rank": ("Rank",),
         "_jobs.handle": ("Job",),
-        "_jobs.submit": ("submit_gang",),
+        "_jobs.finding": ("get_job", "jobs"),
+        "_jobs.submit": ("submit_driver", "submit_gang"),
         "_locks.multilock": ("MultiLock",),
         "_plugin": ("GangPlugin", "dask_setup"),
         "_pool": ("Pool", "actor_index", "schedule"),

@@ -32,6 +32,9 @@ from dask_gang._hosting.processes.scheduler import IsolationService
 from dask_gang._hosting.processes.worker import ProcessService
 from dask_gang._hosting.scheduler import HostingService
 from dask_gang._hosting.worker import HostService
+from dask_gang._jobs.clerk import ClerkService
+from dask_gang._jobs.drivers import DriverService
+from dask_gang._jobs.requests import JobRequestService
 from dask_gang._jobs.scheduler import JobService
 from dask_gang._leases.requests import RequestService
 from dask_gang._leases.scheduler import LeaseService
@@ -49,6 +52,7 @@ from dask_gang._views.scheduler.service import InspectionService
 _SERVICES = (
     LeaseService,
     RequestService,
+    DriverService,
     LockService,
     StockService,
     IsolationService,
@@ -66,6 +70,7 @@ _SERVICES = (
     StackService,
     DataService,
     JobService,
+    JobRequestService,
     CensusService,
     TaskService,
     PoolService,
@@ -84,6 +89,7 @@ _WORKER_SERVICES = (
     MeasuringService,
     WiringService,
     RankService,
+    ClerkService,
     ProcessService,
     TaskRuntime,
 )

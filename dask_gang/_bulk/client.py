@@ -69,6 +69,10 @@ class Transfers(Receiver):
         """The result that was collected for this ticket."""
         return packing.load(*self._collected.pop(ticket))
 
+    def put(self, ticket: str, reference: Reference, views: list[memoryview]) -> None:
+        """Take the pieces of a result that have come in another way."""
+        self._collected[ticket] = reference, views
+
     def take(self, ticket: str) -> list[memoryview]:
         """The pieces that were collected for this ticket, in place of `load`."""
         return self._collected.pop(ticket)[1]

@@ -8,7 +8,7 @@ import logging
 import math
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any, ClassVar, TypeVar
@@ -177,11 +177,13 @@ async def channel_of(client: Client, timeout: float | None = None) -> Channel:
     return attempt.result()
 
 
-async def ask_scheduler(client: Client, question: Question[T]) -> T:
+async def ask_scheduler(
+    client: Client, question: Question[T], connect: Callable[[], Awaitable[Channel]] | None = None
+) -> T:
     """Ask what a scheduler answers at once. Give up where Dask would give up connecting to it."""
 
     async def ask() -> T:
-        return await (await channel_of(client)).ask(question)
+        return await (await (connect() if connect else channel_of(client))).ask(question)
 
     asking, waited = asyncio.ensure_future(ask()), 0.0
     try:

@@ -148,6 +148,8 @@ class Hub(Router[Service], SchedulerPlugin):
         self.background = Background(self.loop)
         #: It is unwound when the plugin is unregistered or the scheduler closes.
         self.teardown = ExitStack()
+        #: It is unwound after that, when all leases have ended.
+        self.on_close = ExitStack()
         self._jobs = Jobs(scheduler)
         self._submission: tuple[Key | None, Mapping[str, Any]] = None, {}
         try:
@@ -155,6 +157,8 @@ class Hub(Router[Service], SchedulerPlugin):
                 self.add(service(self))
         except BaseException:
             self.teardown.close()
+            self.background.close()
+            self.on_close.close()
             raise
         for patch in (
             handling(scheduler.handlers, "gang_channel", self._serve),
@@ -183,6 +187,11 @@ class Hub(Router[Service], SchedulerPlugin):
         if worker is None or worker.name == address:
             return address
         return f"{printable(worker.name)} ({address})"
+
+    def drop_client(self, peer: Peer, how: str) -> None:
+        """End all that it owns. ``how`` completes the sentence "this client ..."."""
+        if self.clients.get(peer.id) is peer:
+            self._drop("client", peer.id, how)
 
     def touch(self) -> None:
         """Count this moment as activity for the scheduler's ``idle-timeout``."""
@@ -292,6 +301,7 @@ class Hub(Router[Service], SchedulerPlugin):
             while peers:
                 peers.popitem()[1].close(problem)
         self.background.close()
+        run_logged(self.on_close.close)
 
     def _unregistered(self) -> None:
         self._shut_down("the dask-gang plugin was unregistered")

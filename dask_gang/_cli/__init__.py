@@ -34,9 +34,18 @@ def _connection_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def _connection(arguments: tuple[str, ...], what: str, options: dict[str, str]) -> Any:
+    """That of a command which takes an optional address and one thing more."""
+    if not 1 <= len(arguments) <= 2 or "://" in arguments[-1]:
+        raise click.UsageError(f"Give the scheduler's ADDRESS and one {what}.")
+    from dask_gang._cli import commands
+
+    return commands.Connection(arguments[0] if len(arguments) == 2 else None, **options)
+
+
 @click.group()
 def gang() -> None:
-    """See and release the locks and gangs of a cluster, and run programs on gangs."""
+    """See and release the locks and gangs of a cluster, and run and follow jobs."""
 
 
 @gang.command(epilog=_EXIT_CODES)
@@ -71,12 +80,10 @@ def release(arguments: tuple[str, ...], **options: str) -> None:
 
     The ID is the one that 'dask gang status' lists. Its owner gets a LeaseLostError.
     """
-    if not 1 <= len(arguments) <= 2 or "://" in arguments[-1]:
-        raise click.UsageError("Give the scheduler's ADDRESS and one ID.")
+    connection = _connection(arguments, "ID", options)
     from dask_gang._cli import commands
 
-    address = arguments[0] if len(arguments) == 2 else None
-    commands.release(commands.Connection(address, **options), arguments[-1])
+    commands.release(connection, arguments[-1])
 
 
 @gang.command(epilog=_EXIT_CODES)
@@ -87,12 +94,68 @@ def stacks(arguments: tuple[str, ...], **options: str) -> None:
 
     GANG is its name, or the ID that 'dask gang status' lists.
     """
-    if not 1 <= len(arguments) <= 2 or "://" in arguments[-1]:
-        raise click.UsageError("Give the scheduler's ADDRESS and one GANG.")
+    connection = _connection(arguments, "GANG", options)
     from dask_gang._cli import commands
 
-    address = arguments[0] if len(arguments) == 2 else None
-    commands.stacks(commands.Connection(address, **options), arguments[-1])
+    commands.stacks(connection, arguments[-1])
+
+
+@gang.command(epilog=_EXIT_CODES)
+@click.argument("address", required=False)
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
+@click.option(
+    "--limit",
+    type=click.IntRange(min=0),
+    metavar="JOBS",
+    help="Only the latest so many.  [default: 100; with --json, all]",
+)
+@_connection_options
+def jobs(as_json: bool, limit: int | None, **options: str) -> None:
+    """List the jobs, present and past."""
+    from dask_gang._cli import commands, jobs
+
+    jobs.jobs(commands.Connection(**options), as_json, limit)
+
+
+@gang.command(epilog=_EXIT_CODES)
+@click.argument("arguments", nargs=-1, metavar="[ADDRESS] JOB")
+@click.option("--follow", "-f", is_flag=True, help="Go on until the job has ended.")
+@_connection_options
+def logs(arguments: tuple[str, ...], follow: bool, **options: str) -> None:
+    """Print the output of a job.
+
+    JOB is its ID, or a name, which stands for the latest job of that name.
+    """
+    connection = _connection(arguments, "JOB", options)
+    from dask_gang._cli import jobs
+
+    jobs.logs(connection, arguments[-1], follow)
+
+
+@gang.command(
+    epilog="Exits with 0 if the job is done, with the code of its process that failed or else 1, "
+    "and with 130 if it was cancelled. Otherwise with 1 if there is no such job, 2 on bad usage, 3 "
+    "if no scheduler answers."
+)
+@click.argument("arguments", nargs=-1, metavar="[ADDRESS] JOB")
+@_connection_options
+def wait(arguments: tuple[str, ...], **options: str) -> None:
+    """Wait until a job has ended. Ctrl-C leaves it running."""
+    connection = _connection(arguments, "JOB", options)
+    from dask_gang._cli import jobs
+
+    jobs.wait(connection, arguments[-1])
+
+
+@gang.command(epilog=_EXIT_CODES)
+@click.argument("arguments", nargs=-1, metavar="[ADDRESS] JOB")
+@_connection_options
+def cancel(arguments: tuple[str, ...], **options: str) -> None:
+    """Cancel a job."""
+    connection = _connection(arguments, "JOB", options)
+    from dask_gang._cli import jobs
+
+    jobs.cancel(connection, arguments[-1])
 
 
 class _WithGangOptions(click.Command):
@@ -112,8 +175,13 @@ class _WithGangOptions(click.Command):
 )
 @click.argument("arguments", nargs=-1, metavar="[ADDRESS] -- COMMAND...")
 @click.option("--cwd", metavar="DIRECTORY", help="Where to run.  [default: here, if they have it]")
+@click.option(
+    "--retries", type=click.IntRange(min=0), default=0, help="How often to start it again."
+)
+@click.option("--detach", is_flag=True, help="Print the job's ID, and leave it to the scheduler.")
+@click.option("--driver", is_flag=True, help="Detach COMMAND as one client of the cluster.")
 @_connection_options
-def run(arguments: tuple[str, ...], cwd: str | None, **options: Any) -> None:
+def run(arguments: tuple[str, ...], **options: Any) -> None:
     """Reserve workers and run COMMAND once for each rank, as torchrun would.
 
     \b
@@ -125,8 +193,9 @@ def run(arguments: tuple[str, ...], cwd: str | None, **options: Any) -> None:
     from dask_gang._cli import commands, gang_options, launching
 
     spec = gang_options.take(options)
+    manner = launching.Manner(*map(options.pop, launching.Manner._fields))
     connection = commands.Connection(arguments[0] if has_address else None, **options)
-    launching.run(connection, command, cwd, spec)
+    launching.run(connection, command, manner, spec)
 
 
 @gang.command(epilog=_EXIT_CODES)

@@ -6,6 +6,7 @@ import asyncio
 import concurrent.futures
 import json
 import logging
+import re
 import shutil
 import socket
 import ssl
@@ -14,6 +15,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,7 +26,7 @@ from distributed import Client, Security
 from distributed.comm import connect, get_address_host_port, parse_address
 
 from dask_gang import _arguments
-from dask_gang._channel.client import ask_scheduler
+from dask_gang._channel.client import ask_scheduler, channel_of
 from dask_gang._channel.messages import Question
 from dask_gang._display import live
 from dask_gang._errors import GangError, LeaseLostError
@@ -75,10 +77,16 @@ class Connection:
             with suppress(Exception):
                 client.close(timeout=2)
 
-    def ask(self, client: Client, question: Question[T]) -> T:
+    def ask(self, client: Client, question: Question[T], is_slow: bool = False) -> T:
+        """The answer to one that ``is_slow`` may take any time."""
+
+        async def ask_patiently() -> T:
+            return await (await channel_of(client, self.seconds)).ask(question)
+
         try:
-            answer = clients.start(client, lambda: ask_scheduler(client, question))
-            if not concurrent.futures.wait([answer], self.seconds).done:
+            ask = ask_patiently if is_slow else partial(ask_scheduler, client, question)
+            answer = clients.start(client, ask)
+            if not concurrent.futures.wait([answer], None if is_slow else self.seconds).done:
                 answer.cancel()
                 raise Unreachable(f"the scheduler did not answer within {self.seconds:g} s")
             return answer.result()
@@ -88,7 +96,7 @@ class Connection:
             )
             if gone or client.status != "running":
                 raise Unreachable(f"lost the scheduler: {printable(error)}") from None
-            text = printable(error).replace("see status()", "see 'dask gang status'")
+            text = re.sub(r"see (status|jobs)\(\)", r"see 'dask gang \1'", printable(error))
             raise click.ClickException(text) from None
 
     def _address(self) -> str:
@@ -144,13 +152,13 @@ def status(
 
     def show(answer: object) -> None:
         if as_json:
-            return _echo(to_json(answer, indent=None if watch else 2))
+            return echo(to_json(answer, indent=None if watch else 2))
         report = model.status_report(msgspec.convert(answer, model.Status), limit)
         if watch:
             display = live.Screen(sys.stdout) if is_terminal else live.Display(sys.stdout)
             display.draw(replace(report, heading=time.strftime("%H:%M:%S  ") + report.heading))
         else:  # In a pipe, each row stays on one line, so that grep finds all of it.
-            _echo(report.text(shutil.get_terminal_size().columns if is_terminal else sys.maxsize))
+            echo(report.text(shutil.get_terminal_size().columns if is_terminal else sys.maxsize))
 
     with connection.client() as client:
         if not watch:
@@ -165,17 +173,17 @@ def release(connection: Connection, id: str) -> None:
     silence_dask()
     with connection.client() as client:
         connection.ask(client, ForceRelease(id))
-        _echo(f"Released {printable(id)}.")
+        echo(f"Released {printable(id)}.")
         for row in msgspec.convert(connection.ask(client, GetStatus(0)), model.Status).draining:
             if row.lease == id:
-                _echo(f"{row.worker} is not free yet: {printable(row.reason)}")
+                echo(f"{row.worker} is not free yet: {printable(row.reason)}")
 
 
 def stacks(connection: Connection, gang: str) -> None:
     silence_dask()
     with connection.client() as client:
         for stack in connection.ask(client, GetStacks(gang)):
-            _echo(stack)
+            echo(stack)
 
 
 def demo(connection: Connection) -> None:
@@ -198,7 +206,7 @@ async def _probe(address: str, security: Security, seconds: float) -> None:
     await comm.close()
 
 
-def _echo(line: str) -> None:
+def echo(line: str) -> None:
     live.write(sys.stdout, line + "\n")
 
 

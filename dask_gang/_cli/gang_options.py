@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -32,6 +33,7 @@ _SPELLINGS: dict[object, dict[str, Any]] = {
     int: {"type": click.IntRange(min=1)},
     int | None: {"type": click.IntRange(min=1)},
     float: {"type": float},
+    str | os.PathLike[str] | None: {"metavar": "DIRECTORY"},
     Duration | None: {"metavar": "TIME"},
     Mapping[str, float] | None: {"multiple": True, "metavar": "NAME=AMOUNT", "callback": _amounts},
     Mapping[str, object] | None: {"multiple": True, "metavar": "NAME=VALUE", "callback": _pairs},
@@ -43,12 +45,15 @@ _SPELLINGS: dict[object, dict[str, Any]] = {
 }
 
 
-def _flag(name: str) -> click.Option:
+def flag_of(name: str) -> str:
     # --timeout is that of the connection, as in the other commands.
-    flag = "--wait" if name == "timeout" else f"--{name.replace('_', '-')}"
+    return "--wait" if name == "timeout" else f"--{name.replace('_', '-')}"
+
+
+def _flag(name: str) -> click.Option:
     option, spelling = OPTIONS[name], _SPELLINGS.get(TYPES[name], {})
     default = {} if option.default is None else {"default": option.default}
-    return click.Option([flag, f"gang_{name}"], help=option.meaning, **default, **spelling)
+    return click.Option([flag_of(name), f"gang_{name}"], help=option.meaning, **default, **spelling)
 
 
 FLAGS = [_flag(name) for name in _NAMES]

@@ -2,54 +2,91 @@
 
 from __future__ import annotations
 
+import inspect
 import signal
 import sys
 import time
 from collections.abc import Sequence
+from concurrent.futures import CancelledError
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import click
 from distributed import Client
 
 from dask_gang._channel.client import open_channel_of
-from dask_gang._cli.commands import Connection, Unreachable, silence_dask
+from dask_gang._cli.commands import Connection, Unreachable, echo, silence_dask
+from dask_gang._cli.gang_options import flag_of
 from dask_gang._errors import GangError, RankExitError
-from dask_gang._gangs.client.reserve import reserve
+from dask_gang._jobs.handle import Job
+from dask_gang._jobs.record import CANCELLED_CODE
+from dask_gang._jobs.submit import submit_driver, submit_gang
+from dask_gang._spec import OPTIONS, check_spec
 from dask_gang._text import printable
 
 #: For how many seconds at most the command waits for its ranks to be gone.
 _PATIENCE = 15
 
 
+class Manner(NamedTuple):
+    cwd: str | None
+    retries: int
+    detach: bool
+    driver: bool
+
+
 def run(
-    connection: Connection, command: Sequence[str], cwd: str | None, options: dict[str, Any]
+    connection: Connection, command: Sequence[str], manner: Manner, options: dict[str, Any]
 ) -> None:
+    given = {name: value for name, value in options.items() if _is_given(name, value)}
+    if manner.driver and (
+        extra := given.keys() - inspect.signature(submit_driver).parameters.keys()
+    ):
+        flags = ", ".join(sorted(map(flag_of, extra)))
+        raise click.UsageError(f"A driver reserves its gangs itself, so it takes no {flags}.")
     try:
-        gang = reserve(isolation="process", **options)
+        # The snapshot of a working_dir is taken here, once.
+        spec = check_spec({**given, "isolation": "process"})
     except (TypeError, ValueError) as error:
         raise click.UsageError(str(error)) from None
+    given.update(working_dir=spec["working_dir"], cwd=manner.cwd, retries=manner.retries)
     silence_dask()
     # A shell makes its background jobs ignore this signal.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with connection.client() as client:
         try:
-            try:
-                with gang:
-                    gang.launch(command, cwd=cwd)
-            finally:
-                _wait_for_last_output(client)
+            if manner.driver:
+                echo(submit_driver(list(command), **given).id)
+            elif manner.detach:
+                echo(submit_gang(list(command), detach=True, **given).id)
+            else:
+                _see_through(client, submit_gang(list(command), **given))
         except KeyboardInterrupt:
-            sys.exit(128 + signal.SIGINT)
+            sys.exit(CANCELLED_CODE)
+        except CancelledError:
+            _fail("the job was cancelled from another client", CANCELLED_CODE)
         except RankExitError as error:
             # Its last output has been shown already.
             code = error.returncode or 1
             _fail(str(error).partition(" Its last output:")[0], code if code > 0 else 128 - code)
         except (GangError, OSError, ValueError) as error:
             code = 1 if client.status == "running" else Unreachable.exit_code
-            if isinstance(error, FileNotFoundError | PermissionError) and error.filename != cwd:
+            is_about_command = getattr(error, "filename", None) != manner.cwd
+            if isinstance(error, FileNotFoundError | PermissionError) and is_about_command:
                 code = 127 if isinstance(error, FileNotFoundError) else 126  # As in a shell.
             _fail(printable(" ".join([str(error), *getattr(error, "__notes__", ())])), code)
+
+
+def _is_given(name: str, value: object) -> bool:
+    return value not in (None, {}, OPTIONS[name].default)
+
+
+def _see_through(client: Client, job: Job[Any]) -> None:
+    try:
+        job.result()
+    finally:
+        job.cancel()
+        _wait_for_last_output(client)
 
 
 def _fail(text: str, code: int) -> NoReturn:

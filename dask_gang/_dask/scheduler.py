@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import os
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import dask.config
 from dask.typing import Key
 from distributed import Scheduler
+from distributed.diskutils import WorkSpace
 from distributed.scheduler import TaskState
 
 from dask_gang._dask.patches import Feature, Name, handling, is_available, patched, patched_handler
@@ -31,6 +35,29 @@ def on_submission(
 def module_of(task: TaskState) -> str | None:
     """The module of the function that was submitted as this task."""
     return getattr(getattr(task.run_spec, "func", None), "__module__", None)
+
+
+def keep(scheduler: Scheduler, holder: str, keys: Collection[Key]) -> None:
+    """Keep tasks and their values, as a client's futures would, until `release`."""
+    if keys:
+        scheduler.client_desires_keys(keys, holder)
+
+
+def release(scheduler: Scheduler, holder: str) -> None:
+    if (client := scheduler.clients.get(holder)) is not None:
+        scheduler.client_releases_keys([task.key for task in client.wants_what], holder)
+        del scheduler.clients[holder]
+
+
+@contextmanager
+def scratch_folder(prefix: str) -> Iterator[str]:
+    """A temporary folder, which Dask deletes later if this process is killed."""
+    base = dask.config.get("temporary-directory") or tempfile.gettempdir()
+    folder = WorkSpace(os.path.join(base, "dask-scratch-space")).new_work_dir(prefix=prefix)
+    try:
+        yield folder.dir_path
+    finally:
+        folder.release()
 
 
 def reset_idle_clock(scheduler: Scheduler) -> None:

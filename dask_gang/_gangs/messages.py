@@ -83,6 +83,9 @@ class RankEnded(Addressed):
     #: Whether all the other ranks have returned.
     is_last: bool = False
     note: str = ""
+    #: Of an error: its traceback as text, and the exit code if the rank's process has ended.
+    traceback: str = ""
+    returncode: int | None = None
 
 
 # Between the scheduler and a rank. ``id`` is that of the rank's host.
@@ -105,6 +108,8 @@ class OpenRank(Message):
     mesh: str = ""
     #: As in `RunRanks`.
     storage: tuple[bytes, str] | None = None
+    #: The job in whose log a rank on a thread keeps what it prints.
+    job: str | None = None
 
     @property
     def id(self) -> str:
@@ -115,6 +120,13 @@ class ForgetState(Message):
     """The gang has ended, and its ``rank.state`` with it."""
 
     gang: str
+
+
+class RankRaised(Message):
+    """It comes just before the reply with the error, which the scheduler cannot read."""
+
+    id: str
+    traceback: str
 
 
 class Pulse(Message):

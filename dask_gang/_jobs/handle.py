@@ -1,132 +1,158 @@
-"""`Job`: the future of `submit_gang`, with its attempts, its reports and their live view."""
+"""`Job`: what every handle of a job has, wherever its attempts and reports come from."""
 
 from __future__ import annotations
 
 import contextvars
-import time
-from dataclasses import replace
-from typing import Any, Literal, TypeVar
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Any, TypeVar, cast
 
+from distributed import Client
+
+from dask_gang._channel.client import channel_of
 from dask_gang._display.live import Display, Notebook, open_display, showing
 from dask_gang._display.report import Report
-from dask_gang._jobs.lease import Attempt, JobLease
-from dask_gang._reports import view
-from dask_gang._runtime import clients, payload
-from dask_gang._runtime.future import Future, Work
+from dask_gang._jobs import messages
+from dask_gang._jobs.record import Attempt, State
+from dask_gang._runtime import clients
+from dask_gang._runtime.clients import Later
+from dask_gang._runtime.future import Future
 from dask_gang._runtime.waiting import until
 from dask_gang._text import clip, plural, printable
 
 T = TypeVar("T")
 
 
-class Job(Future[list[T]]):
-    """What `submit_gang` returns: a standard future of the ranks' results.
+class Job(Future[T]):
+    """What `submit_gang`, `submit_driver` and `get_job` return: a standard future of its result.
 
-    It can also be awaited, and cancelled while the ranks run.
+    It can also be awaited, and cancelled while it runs.
 
     Attributes
     ----------
     id
         That of its entry in `status`, over all its attempts.
     name
-        The name of its gang, or None.
+        The name that it was given, or None.
+    detached
+        Whether it outlives its client.
     """
 
-    def __init__(self, lease: JobLease, display: Display | None) -> None:
+    def __init__(self, client: Client, id: str, name: str | None, detached: bool) -> None:
         super().__init__()
-        self.id = lease.id
-        self.name = lease.name
-        self._lease = lease
-        self._progress = lease.progress
-        #: What has ended it. The last drawing needs that before the future is done.
-        self._outcome_text: str | None = None
-        self._ended_at: float | None = None
-        self._when_done(self._note_end)
-        work = lease.take_work()
-        clients.start(lease.client, lambda: self._follow(work, display), self)
+        self.id, self.name, self.detached = id, name, detached
+        self._client = client
 
     @property
-    def state(self) -> Literal["waiting", "running", "done", "failed", "cancelled"]:
-        """It is "waiting" before its first attempt, and between two."""
-        if self.cancelled():
-            return "cancelled"
-        if self.done():
-            return "done" if self.exception() is None else "failed"
-        last = self._lease.attempts[-1:]
-        is_running = last and (last[0].end is None or self._lease.state == "ended")
-        return "running" if is_running else "waiting"
+    def state(self) -> State:
+        """One of "waiting", "running", "done", "failed" and "cancelled".
+
+        It is "waiting" before its first attempt, and between two.
+        """
+        raise NotImplementedError
 
     @property
     def attempts(self) -> list[Attempt]:
         """Each start of its ranks, with ``workers``, ``start``, ``end`` and ``reason``."""
-        attempts = list(self._lease.attempts)
-        if attempts and self.done() and attempts[-1].reason is None and self.state != "done":
-            # It has ended on this side, and the scheduler's word no longer arrives.
-            error = None if self.cancelled() else self.exception()
-            reason = "it was cancelled" if error is None else payload.describe_error(error)
-            end = attempts[-1].end or max(self._ended_at or time.time(), attempts[-1].start)
-            attempts[-1] = replace(attempts[-1], end=end, reason=reason)
-        return attempts
+        raise NotImplementedError
 
     @property
     def reports(self) -> list[dict[str, Any]]:
         """The metrics that rank 0 has reported so far, in order."""
-        return list(self._progress.reports)
+        raise NotImplementedError
 
     @property
     def checkpoint(self) -> Any:
-        """A copy of the latest checkpoint, or None. Of several ranks' own, that of the first."""
-        return self._progress.load()
+        """A copy of the latest checkpoint, or None. Of several ranks' own, that of the first.
+
+        For a detached job, an asynchronous client awaits this and the next three.
+        """
+        return self._load(best=False, every=False)
 
     @property
     def best_checkpoint(self) -> Any:
         """The same for the checkpoint whose report has the best ``metric``."""
-        return self._progress.load(best=True)
+        return self._load(best=True, every=False)
 
     @property
-    def checkpoints(self) -> list[Any]:
+    def checkpoints(self) -> Sequence[Any]:
         """What each rank gave for the latest checkpoint, as in `Rank.checkpoints`."""
-        return list(self._progress.load(every=True))
+        return cast("Sequence[Any]", self._load(best=False, every=True))
 
     @property
-    def best_checkpoints(self) -> list[Any]:
+    def best_checkpoints(self) -> Sequence[Any]:
         """The same for the best."""
-        return list(self._progress.load(best=True, every=True))
+        return cast("Sequence[Any]", self._load(best=True, every=True))
+
+    def logs(self, *, follow: bool = False) -> Any:
+        """All that it has printed, as text. Each line begins with its time and its rank.
+
+        With ``follow``, an iterator of the lines, which waits for more until the job has ended.
+        An asynchronous client awaits the text, or uses ``async for``.
+        """
+        if follow not in (True, False):
+            raise TypeError(f"follow must be True or False, not {follow!r}")
+        if follow:
+            is_async = clients.is_asynchronous(self._client)
+            return self._follow_async() if is_async else self._follow_sync()
+
+        async def read() -> str:
+            parts, offset, is_over = [], 0, False
+            while not is_over:
+                data, offset, is_over = await self._read_log(offset, follow=False)
+                parts.append(data.decode(errors="replace"))
+            return "".join(parts)
+
+        return clients.call(self._client, read)
+
+    def submitted(self) -> Later[None]:
+        """Wait until the scheduler has the job. Only an asynchronous client needs this."""
+        return cast("Later[None]", clients.call(self._client, self._arrival))
 
     def __repr__(self) -> str:
         name = "" if self.name is None else f" '{printable(self.name)}'"
         return f"<Job {self.id}{name}: {self.state}>"
 
-    def _note_end(self) -> None:
-        self._ended_at = time.time()
-        # A cancelled job gives its path up at once, so that the next one can start straight away.
-        self._progress.close()
+    def _load(self, best: bool, every: bool) -> Any:
+        raise NotImplementedError
 
-    async def _follow(self, work: Work[list[T]], display: Display | None) -> list[T]:
-        with showing(display, self._view):
-            try:
-                results = await work()
-            except BaseException as error:
-                first_line = payload.describe_error(error).partition("\n")[0]
-                failed = f"failed with {clip(first_line, 200)}"
-                self._outcome_text = failed if isinstance(error, Exception) else "was stopped"
-                raise
-            else:
-                self._outcome_text = "has finished"
-                return results
-            finally:
-                await self._progress.off_loop(self._progress.close)
-                await self._progress.catch_up()
+    async def _arrival(self) -> None:
+        raise NotImplementedError
 
     def _view(self, height: int = 24) -> Report:
-        doing, attempts = self._outcome_text or "waits for workers", self._lease.attempts
+        raise NotImplementedError
+
+    async def _read_log(self, offset: int, follow: bool) -> messages.LogPart:
+        await self._arrival()
+        return await (await channel_of(self._client)).ask(messages.ReadLog(self.id, offset, follow))
+
+    def _follow_sync(self) -> Iterator[str]:
+        offset, is_over = 0, False
+        while not is_over:
+            data, offset, is_over = clients.call_sync(
+                self._client,
+                lambda: self._read_log(offset, follow=True),  # noqa: B023
+            )
+            yield from _lines(data)
+
+    async def _follow_async(self) -> AsyncIterator[str]:
+        offset, is_over = 0, False
+        while not is_over:
+            data, offset, is_over = await clients.call_async(
+                self._client,
+                lambda: self._read_log(offset, follow=True),  # noqa: B023
+            )
+            for line in _lines(data):
+                yield line
+
+    def _title(self, outcome: str | None, noun: str = "Gang") -> str:
+        """``outcome`` says how it has ended, if it has."""
+        doing, attempts = outcome or "waits for workers", self.attempts
         if self.cancelled():
             doing = "was cancelled"
-        elif self._outcome_text is None and self.state == "running":
+        elif outcome is None and self.state == "running":
             doing = f"runs on {plural(len(attempts[-1].workers), 'worker')}"
             doing += f" in attempt {len(attempts) - 1}" if attempts[1:] else ""
-        title = "Gang" if self.name is None else f"Gang '{clip(self.name, 60)}'"
-        return view.build(f"{title} {doing}", self._progress, height)
+        return f"{noun} {doing}" if self.name is None else f"{noun} '{clip(self.name, 60)}' {doing}"
 
     def _repr_html_(self) -> str:
         return self._view().html()
@@ -139,9 +165,16 @@ class Job(Future[list[T]]):
         display.draw(self._view())
         if not self.done():
             # Without this cell's context, updates count as output of whichever cell runs then.
-            client = self._lease.client
-            contextvars.Context().run(clients.start, client, lambda: self._show(display))
+            contextvars.Context().run(clients.start, self._client, lambda: self._show(display))
 
     async def _show(self, display: Display) -> None:
         with showing(display, self._view):
             await until(self._when_done)
+
+
+def failed_with(error: str) -> str:
+    return f"failed with {clip(error.partition(chr(10))[0], 200)}"
+
+
+def _lines(data: bytes) -> list[str]:
+    return data.decode(errors="replace").split("\n")[:-1]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,31 +14,12 @@ from dask_gang._data.parts import Parts
 from dask_gang._gangs.client.run import RanksLease
 from dask_gang._hosting.call import Call
 from dask_gang._jobs import messages
+from dask_gang._jobs.record import Attempt
 from dask_gang._reports.progress import Progress
 from dask_gang._runtime.future import Work
 from dask_gang._text import printable
 
 logger = logging.getLogger("dask_gang")
-
-
-@dataclass(frozen=True)
-class Attempt:
-    """One start of a job's ranks.
-
-    Attributes
-    ----------
-    workers
-        The members' addresses, in rank order.
-    start, end
-        As Unix times. The end is None while it runs.
-    reason
-        Why it ended. None while it runs, and after a success.
-    """
-
-    workers: list[str]
-    start: float
-    end: float | None = None
-    reason: str | None = None
 
 
 class JobLease(RanksLease):
@@ -55,6 +36,7 @@ class JobLease(RanksLease):
         super().__init__(client, "job", progress)
         self.name = request.name
         self.attempts: list[Attempt] = []
+        self.was_cancelled = False
         self._timeout, self._retries = request.timeout, request.retries
         self._unsent = [(request, call, data)]
 
@@ -67,6 +49,10 @@ class JobLease(RanksLease):
 
     def _withdrawal(self, failure: str | None) -> Message:
         return messages.CancelJob(self.id, failure)
+
+    @handles(messages.CancelledByOther)
+    def _on_cancelled(self, message: messages.CancelledByOther) -> None:
+        self.was_cancelled = True
 
     @handles(messages.JobWaits)
     def _on_waits(self, message: messages.JobWaits) -> None:

@@ -89,6 +89,8 @@ def _with_lease(state: JobState) -> dict[tuple[JobState, JobEvent], _Row]:
 
 TABLE: dict[tuple[JobState, JobEvent], _Row] = {
     (_S.NEW, _E.SUBMIT): (_S.PREPARING, (_DO.REQUEST_LEASE,)),
+    (_S.NEW, _E.REFUSE): (_S.FAILED, (_DO.CONCLUDE,)),
+    (_S.NEW, _E.CANCEL): (_S.CANCELLED, (_DO.CONCLUDE,)),
     **_with_lease(_S.PREPARING),
     (_S.PREPARING, _E.READY): (_S.QUEUED, ()),
     **_with_lease(_S.QUEUED),

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 
 from dask_gang._arguments import shown, whole_number
 from dask_gang._errors import CheckpointError
 from dask_gang._jobs.identity import differences
 from dask_gang._reports.progress import Progress, Ranking
-from dask_gang._storage.runs import Contents
+from dask_gang._storage.runs import Contents, RunFolder, Saved
+from dask_gang._storage.store import CheckpointStore
 from dask_gang._text import listing
 
 logger = logging.getLogger("dask_gang")
@@ -26,20 +28,33 @@ def check_ranking(metric: object, mode: object, keep: object) -> Ranking:
     return Ranking(metric, mode, count)
 
 
-def open_folder(progress: Progress, identity: Mapping[str, str], resume: bool) -> None:
+def open_folder(
+    progress: Progress, identity: Mapping[str, str], resume: bool, for_clerk: bool = False
+) -> None:
     """Raise `CheckpointError` if it has a checkpoint of another run, unless ``resume``."""
+    progress.open(identity, partial(_accept, progress.store, identity, resume), for_clerk)
+    if progress.latest is not None:
+        progress.warn(_resuming(progress.store, progress.latest))
 
-    def accept(contents: Contents) -> None:
-        changes = [] if resume or not contents.latest else differences(contents.identity, identity)
-        if changes:
-            raise CheckpointError(
-                f"{progress.store} has the checkpoint of a different run: {listing(changes)}. "
-                "To go on from it all the same, pass resume=True. To start afresh, choose another "
-                "path or delete that one."
-            )
 
-    progress.open(identity, accept)
-    if (latest := progress.latest) is not None:
-        logger.warning(
-            "Resuming from the checkpoint of report %d in %s", latest.covered, progress.store
+def check_folder(store: CheckpointStore, identity: Mapping[str, str], resume: bool) -> None:
+    """The same on the caller of a detached job, whose clerk opens the folder later."""
+    contents = RunFolder(store, load_reports=None).check(partial(_accept, store, identity, resume))
+    if contents.latest is not None:
+        logger.warning("%s", _resuming(store, contents.latest))
+
+
+def _accept(
+    store: CheckpointStore, identity: Mapping[str, str], resume: bool, contents: Contents
+) -> None:
+    changes = [] if resume or not contents.latest else differences(contents.identity, identity)
+    if changes:
+        raise CheckpointError(
+            f"{store} has the checkpoint of a different run: {listing(changes)}. "
+            "To go on from it all the same, pass resume=True. To start afresh, choose another "
+            "path or delete that one."
         )
+
+
+def _resuming(store: CheckpointStore, latest: Saved) -> str:
+    return f"Resuming from the checkpoint of report {latest.covered} in {store}"

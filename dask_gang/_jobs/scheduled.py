@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import math
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 from dask_gang._channel.messages import (
     Addressed,
@@ -22,10 +23,16 @@ from dask_gang._channel.messages import (
     to_error,
     to_problem,
 )
-from dask_gang._channel.scheduler import Hub, Peer
+from dask_gang._channel.scheduler import Hub, Party
 from dask_gang._data.parts import Parts, as_datasets
 from dask_gang._data.scheduler import DataService
-from dask_gang._errors import GangError, WaitTimeoutError, WorkerLostError, WorkerNotBackError
+from dask_gang._errors import (
+    GangError,
+    LeaseLostError,
+    WaitTimeoutError,
+    WorkerLostError,
+    WorkerNotBackError,
+)
 from dask_gang._gangs.messages import Homes, RankEnded, RunRanks
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
 from dask_gang._gangs.scheduler.inputs import InputService
@@ -33,6 +40,9 @@ from dask_gang._gangs.scheduler.names import waits_for_return
 from dask_gang._gangs.scheduler.reservations import ReservationService
 from dask_gang._gangs.scheduler.runs import RunService
 from dask_gang._jobs import messages
+from dask_gang._jobs.dossier import Dossier
+from dask_gang._jobs.drivers import DriverService
+from dask_gang._jobs.keeper import Keeper
 from dask_gang._jobs.life import (
     ENDED,
     JobEvent,
@@ -42,10 +52,12 @@ from dask_gang._jobs.life import (
     at_checkpoint,
     event_for,
 )
+from dask_gang._jobs.record import CANCELLED_CODE, JobRecord
 from dask_gang._leases.lease import Lease
 from dask_gang._leases.messages import LeaseGranted, Preempting
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._reports.commits import Commits
+from dask_gang._reports.messages import Reports
 from dask_gang._reports.scheduler import ReportService
 from dask_gang._spec import named_workers
 from dask_gang._text import plural
@@ -56,10 +68,12 @@ T = TypeVar("T")
 _DRAINING = 10
 #: Ranks that heed their cancellation have stopped after this many seconds.
 _MOMENT = 0.5
+#: The fewest seconds between two checkpoints at which a detached job's curves are stored too.
+_COURSE_SAVING = 5
 #: What the views call an attempt after which the job goes on. Its last one has the job's state.
 _OUTCOMES = {JobEvent.PREEMPT: "preempted", JobEvent.GROW: "grown"}
 _DOING = {
-    JobState.STARTING: "checks that its data is whole",
+    JobState.STARTING: "checks its data and its checkpoint",
     JobState.RESTARTING: "the job is about to start again",
 }
 
@@ -71,11 +85,17 @@ class ScheduledJob(Receiver):
         self,
         hub: Hub,
         request: messages.SubmitJob,
-        peer: Peer,
-        on_end: Callable[[str], object],
+        dossier: Dossier,
+        peer: Party,
+        on_end: Callable[[JobRecord], object],
     ) -> None:
         self.id = request.id
         self.peer = peer
+        self.dossier = dossier
+        #: It stands in for the client, if the job is detached.
+        self._keeper = peer if isinstance(peer, Keeper) else None
+        if self._keeper is not None:
+            self._keeper.on_failure = self.refuse
         self._hub = hub
         self._leases = hub.service(LeaseService)
         self._reservations = hub.service(ReservationService)
@@ -85,7 +105,11 @@ class ScheduledJob(Receiver):
         self._data_check = hub.service(DataService).new_check(
             request.parts, request.tables, request.inputs
         )
-        self._lease_numbers, self._attempt_numbers = itertools.count(), itertools.count()
+        self._lease_numbers = itertools.count(len(dossier.record.attempts))
+        #: The request as the ranks of the next attempt get it, and the reports before those.
+        self._prepared: messages.SubmitJob | None = None
+        self._covered = request.covered
+        self._course_saved = -math.inf
         #: Its latest lease, whether that has yet to end, and whether ranks have begun under it.
         self._lease: Lease | None = None
         self._has_lease = self._has_begun = False
@@ -106,7 +130,28 @@ class ScheduledJob(Receiver):
         self._task: asyncio.Task[None] | None = None
 
     def submit(self) -> None:
-        self._handle(JobEvent.SUBMIT)
+        if self._life.state in (JobState.NEW, JobState.RESTARTING):
+            self._handle(JobEvent.SUBMIT)
+
+    def recall(self) -> None:
+        """Go on from its record, which an earlier scheduler has written."""
+        record = self.dossier.record
+        self._life.failures, self._size, self._has_restarted = (
+            record.retries_used,
+            record.size,
+            True,
+        )
+
+    def suspend(self) -> None:
+        """The cluster restarts, which has ended its lease. It waits for `submit`."""
+        if self._task is not None:
+            self._task.cancel()
+
+    def stop(self, why: str | None) -> None:
+        """Cancel it for any client."""
+        news = Ended(self.id, to_problem(LeaseLostError(f"{self.id} has ended: {why}")))
+        self.peer.send(messages.CancelledByOther(self.id))
+        self._handle(JobEvent.CANCEL, news, why)
 
     def cancel(self, failure: str | None) -> None:
         """End it for its owner, who knows why."""
@@ -118,6 +163,14 @@ class ScheduledJob(Receiver):
     @property
     def has_ended(self) -> bool:
         return self._life.state in ENDED
+
+    @property
+    def needs_futures(self) -> bool:
+        return bool(self._request.keys or self._request.other_futures)
+
+    def why_waiting(self) -> str | None:
+        is_waiting = self._lease is not None and self._lease.waiting
+        return self._leases.explainer.reason(self._lease) if self._lease and is_waiting else None
 
     def describe(self, lease: Lease) -> str:
         return _DOING.get(self._life.state, "") if lease is self._lease else ""
@@ -148,7 +201,7 @@ class ScheduledJob(Receiver):
         """A rank that resumes needs the partitions that it had, wherever Dask has put them now."""
         assert self._lease is not None
         spec, members = self._request.spec, list(self._lease.names)
-        if spec["size"] or spec["min_size"] or self._request.has_path:
+        if spec["size"] or spec["min_size"] or self._request.path:
             self._places = [index % len(members) for index in range(len(message.homes))]
         elif not self._places:  # The caller may have placed them, and the size stays the same.
             self._places = list(
@@ -162,13 +215,24 @@ class ScheduledJob(Receiver):
     @handles(LeaseGranted)
     def _on_granted(self, message: LeaseGranted) -> None:
         self._size = len(message.names)
+        if self._keeper is not None:
+            self.dossier.record.size = self._size
         self._pass_on(message)
         self._handle(JobEvent.GRANT)
+
+    @handles(Reports)
+    def _on_reports(self, message: Reports) -> None:
+        if (course := self.dossier.course) is not None:
+            course.add(self._covered, message.count, message.points, message.latest)
+        message.points = ()
+        self._pass_on(message)
 
     @handles(RankEnded)
     def _on_rank_ended(self, message: RankEnded) -> None:
         if failure := message.reply[1]:
-            reason = f"rank {message.index} on {message.address} failed with {failure}"
+            who = "the driver" if self._request.is_driver else f"rank {message.index}"
+            reason = f"{who} on {message.address} failed with {failure}"
+            self.dossier.note_traceback(message.index, message.traceback)
             self._handle(JobEvent.ERROR, message, reason)
         elif message.is_last:
             self._handle(JobEvent.FINISH, message)
@@ -181,6 +245,8 @@ class ScheduledJob(Receiver):
         error, outer = to_error(message.problem), self._lease.gang
         if self.peer.problem is not None:
             self._handle(JobEvent.CANCEL, reason=str(error))
+        elif self._keeper is not None and self._hub.is_resetting:
+            self._handle(JobEvent.PREEMPT, reason=str(error))
         elif outer is not None and (outer.life.aborted or outer.preempted):
             self._handle(JobEvent.REFUSE, message)
         elif isinstance(error, WaitTimeoutError) and self._lacks_workers():
@@ -234,7 +300,12 @@ class ScheduledJob(Receiver):
         if not spec["workers"] and spec["min_size"] is None and self._size is not None:
             lease.spec = {**spec, "size": self._size}  # "All present workers" may be fewer now.
         self._handle(JobEvent.READY)
+        if request.is_driver:
+            return self._hub.service(DriverService).queue(lease, request)
         self._reservations.queue(lease, request)
+        if self._keeper is not None and not spec["size"] and not spec["min_size"] and lease.names:
+            # After a restart, the workers that are present would be the first to join.
+            self._size = self.dossier.record.size = lease.count
 
     # Effects. Each method has the name of its `JobEffect`.
 
@@ -248,7 +319,8 @@ class ScheduledJob(Receiver):
                 outer = outer.gang
             request.gang = None if outer is None else outer.id
         try:
-            lease = self._reservations.new_gang(request, self.peer)
+            drivers, gangs = self._hub.service(DriverService), self._reservations
+            lease = (drivers.new_lease if request.is_driver else gangs.new_gang)(request, self.peer)
         except (GangError, ValueError) as error:
             return self.refuse(to_problem(error))
         # The gang around a job does not outlive any of its members.
@@ -275,14 +347,15 @@ class ScheduledJob(Receiver):
                 raise
 
     def _check_data(self) -> None:
-        assert self._lease is not None
-        self._data_check.on_missing = partial(
-            self._hub.service(ExclusionService).admit, self._lease.id
-        )
+        lease = self._lease
+        assert lease is not None
+        self._data_check.on_missing = partial(self._hub.service(ExclusionService).admit, lease.id)
 
         async def check() -> None:
             try:
                 await self._data_check.run(self._request.may_repeat)
+                if self._keeper is not None:
+                    self._prepared = await self._keeper.prepare(lease)
                 self._handle(JobEvent.BEGIN)
             except Exception as error:
                 self._handle(event_for(error), Ended(self.id, to_problem(error)))
@@ -292,17 +365,26 @@ class ScheduledJob(Receiver):
         self._in_background(check())
 
     def _start_ranks(self) -> None:
-        lease, request = self._lease, self._request
+        lease, request, self._prepared = self._lease, self._prepared or self._request, None
         assert lease is not None
         self._has_begun = True
-        self.peer.send(messages.AttemptBegan(self.id, lease.names, time.time()))
+        is_sharded = request.is_sharded
+        if self._keeper is not None or self._commits is None:
+            self._covered = request.covered
+        else:
+            is_sharded, self._covered = (
+                self._commits.is_sharded,
+                self._covered + self._commits.covered,
+            )
+        number = len(self.dossier.record.attempts)
+        attempt = self.dossier.begin_attempt(cast("Sequence[str]", lease.names), self._covered)
+        self.peer.send(messages.AttemptBegan(self.id, attempt.workers, attempt.start))
+        self._save()
         homes = tuple(lease.names[place] for place in self._places)
         datasets = as_datasets(
             {None: Parts(tuple(map(tuple, request.parts)), request.zipped, homes)}
         )
-        run = RunRanks(request.call, request.inputs, datasets, storage=request.storage)
-        is_sharded = request.is_sharded if self._commits is None else self._commits.is_sharded
-        number = next(self._attempt_numbers)
+        run = RunRanks(request.call, request.inputs, datasets, request.program, request.storage)
         ranks = self._hub.service(RunService).start(lease, run, number, is_sharded)
         self._commits, ranks.check_inputs = ranks.commits, self._data_check.recheck
         room = None
@@ -323,7 +405,12 @@ class ScheduledJob(Receiver):
             self._leases.release(lease, aborted=state is not JobState.DONE, failure=self._reason)
         self._record_outcome(lease)
         if self._has_begun:
-            self.peer.send(messages.AttemptEnded(self.id, time.time(), self._reason))
+            attempt = self.dossier.end_attempt(self._reason, goes_on=state not in ENDED)
+            self.peer.send(messages.AttemptEnded(self.id, attempt.end or 0, self._reason))
+
+    def _save(self) -> None:
+        if self._keeper is not None:
+            self._keeper.save()
 
     def _record_outcome(self, lease: Lease) -> None:
         state, restart = self._life.state, _OUTCOMES.get(self._event, "retried")
@@ -333,17 +420,20 @@ class ScheduledJob(Receiver):
 
     def _charge(self) -> None:
         if self._life.state is JobState.RESTARTING:
+            self.dossier.record.retries_used = self._life.failures
             self.peer.send(messages.Retrying(self.id, self._life.failures, self._reason or ""))
 
     def _await_drain(self) -> None:
         self._has_restarted = True
         self._failure = None if self._event in _OUTCOMES else self._news
+        self._save()
 
         async def wait() -> None:
             # Or an elastic job would start on the first few workers whose ranks have stopped, a job
             # with data on workers that do not have it, and one that may not wait would give up.
             spec = self._request.spec
-            is_elastic = spec["min_size"] is not None
+            # The next driver needs the files and folders that the last one has locked.
+            is_elastic = spec["min_size"] is not None or self._request.is_driver
             if self._has_begun and (is_elastic or self._request.parts or spec["timeout"] == 0):
                 limit = (self._leases.recovery.grace or _DRAINING) if is_elastic else _MOMENT
                 with suppress(asyncio.TimeoutError):
@@ -353,13 +443,17 @@ class ScheduledJob(Receiver):
         self._in_background(wait())
 
     def _conclude(self) -> None:
-        self._on_end(self.id)
         if self._lease is not None and self._lease.outcome != self._life.state.name.lower():
             self._record_outcome(self._lease)  # It has ended between two attempts.
         # A lease that drains keeps the job, and the call may be large.
         self._request.call, self._request.storage = b"", None
         if self._news is not None:
             self._pass_on(self._news)
+        state: Any = self._life.state.name.lower()
+        code = {"done": 0, "cancelled": CANCELLED_CODE}.get(state, _exit_code(self._news))
+        error = self._reason or (None if state == "done" else "it was cancelled")
+        record = self.dossier.record
+        self._on_end(replace(record, state=state, ended=time.time(), error=error, exit_code=code))
 
     # Checkpoints and growth
 
@@ -375,6 +469,9 @@ class ScheduledJob(Receiver):
             await asyncio.sleep(min(max(patience / 4, 0.05), 1))
 
     def _at_checkpoint(self, lease: Lease, room: Room | None) -> None:
+        if self._keeper is not None and time.monotonic() > self._course_saved + _COURSE_SAVING:
+            self._course_saved = time.monotonic()
+            self.dossier.save_course()
         spare = 0 if room is None else self._spare_workers(lease)
         may_grow = room is not None and room.look(time.monotonic(), spare)
         event = at_checkpoint(preempted=lease.preempted, may_grow=may_grow)
@@ -384,3 +481,9 @@ class ScheduledJob(Receiver):
             self._handle(
                 event, reason=f"it ended at a checkpoint, to add {plural(spare, 'worker')}"
             )
+
+
+def _exit_code(news: Ended | RankEnded | None) -> int:
+    """That of a failed job, as a shell would give it for the rank's process."""
+    code = news.returncode or 1 if isinstance(news, RankEnded) else 1
+    return code if code > 0 else 128 - code

@@ -1,10 +1,10 @@
-"""`submit_gang`."""
+"""`submit_gang` and `submit_driver`."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeVar, cast
 
 from distributed import Client
 from typing_extensions import Unpack
@@ -14,14 +14,19 @@ from dask_gang._dask.patches import Feature, require
 from dask_gang._data.parts import Parts, parts_of
 from dask_gang._display.live import open_display
 from dask_gang._errors import add_note
+from dask_gang._gangs.client.launch import launch_arguments, pack_launch
 from dask_gang._gangs.client.run import pack_ranks
-from dask_gang._jobs import identity
+from dask_gang._hosting.call import pack
+from dask_gang._jobs import detaching, driving, identity
+from dask_gang._jobs.attached import AttachedJob
 from dask_gang._jobs.handle import Job
 from dask_gang._jobs.lease import JobLease
-from dask_gang._jobs.messages import SubmitJob
-from dask_gang._jobs.resuming import check_ranking, open_folder
+from dask_gang._jobs.messages import Keeping, SubmitJob
+from dask_gang._jobs.remote import watcher_of
+from dask_gang._jobs.resuming import check_folder, check_ranking, open_folder
+from dask_gang._jobs.store import mark
 from dask_gang._reports.callbacks import Callbacks, OnReport
-from dask_gang._reports.progress import Progress
+from dask_gang._reports.progress import Progress, Ranking
 from dask_gang._runtime import clients, payload, settings
 from dask_gang._spec import OPTIONS, GangSpec, check_spec, shows_options
 from dask_gang._storage.store import CheckpointStore
@@ -31,12 +36,14 @@ T = TypeVar("T")
 
 @shows_options(GangSpec, keep_rest=True)
 def submit_gang(
-    fn: Callable[..., T],
+    fn: Callable[..., T] | Sequence[object],
     /,
     *args: Any,
     kwargs: Mapping[str, Any] | None = None,
     data: Any = None,
     retries: int = 0,
+    detach: bool = False,
+    cwd: str | os.PathLike[str] | None = None,
     path: str | os.PathLike[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     resume: bool = False,
@@ -47,19 +54,26 @@ def submit_gang(
     on_report: OnReport | None = None,
     client: Client | None = None,
     **options: Unpack[GangSpec],
-) -> Job[T]:
+) -> Job[list[T]]:
     """Reserve a gang, run ``fn(rank, *args, **kwargs)`` on it and release it, without blocking.
 
     Parameters
     ----------
+    fn
+        A function, or the words of a program as in `Gang.launch`.
     data, on_report, client
         As in `reserve`.
     retries
         After a rank's exception, a stall or a lost worker, run all ranks again on a fresh
         reservation, this many times at most. They get the latest checkpoint.
+    detach
+        Let it outlive this client. The call returns once the scheduler has all that the job needs.
+    cwd
+        For a program, as in `Gang.launch`.
     path
         A folder that keeps the checkpoints, from which a later call of the same run goes on. A
-        plain path is on this machine. A URL, such as ``s3://bucket/run`` or ``file:///nfs/run``, is
+        plain path is on this machine, which a detached job's workers must then see too.
+        A URL, such as ``s3://bucket/run`` or ``file:///nfs/run``, is
         storage that every worker reaches too, and the ranks write to it directly.
     storage_options
         For the fsspec file system of that URL, such as credentials.
@@ -78,13 +92,17 @@ def submit_gang(
     Job
         A future of the list of results, with the job's state, attempts, reports and checkpoint.
     """
-    if kwargs is not None and not isinstance(kwargs, Mapping):
-        raise TypeError(f"kwargs must be a mapping, not {kwargs!r}")
+    is_program = _check_call(fn, args, kwargs, cwd)
     retries = _arguments.whole_number(retries, "retries", minimum=0)
     if progress is not None and not isinstance(progress, bool):
         raise TypeError(f"progress must be True or False, not {_arguments.shown(progress)}")
+    for flag, value in (("detach", detach), ("resume", resume)):
+        if value not in (True, False):
+            raise TypeError(f"{flag} must be True or False, not {_arguments.shown(value)}")
     try:
-        spec = check_spec(options, "submit_gang")
+        spec = check_spec(
+            {**options, "isolation": "process"} if is_program else options, "submit_gang"
+        )
     except TypeError as error:
         if options.keys() - OPTIONS.keys():
             add_note(error, "Keyword arguments for fn go in kwargs={...}.")
@@ -93,34 +111,112 @@ def submit_gang(
     callbacks = None if on_report is None else Callbacks(on_report)
     clients.check_client(client)
     store, ranking = CheckpointStore(path, storage_options), check_ranking(metric, mode, keep)
-    if resume not in (True, False):
-        raise TypeError(f"resume must be True or False, not {_arguments.shown(resume)}")
     if resume and path is None:
         raise ValueError("resume=True needs the path to resume from")
-    call = pack_ranks(fn, args, kwargs or {})
+    if is_program and (path is not None or data is not None):
+        raise ValueError("a program takes no path and no data, since it gets no Rank")
+    function = cast("Callable[..., T]", fn)
+    call = pack_launch(fn, cwd, spec) if is_program else pack_ranks(function, args, kwargs or {})
     require(Feature.GANGS)
-    grow_after = None if spec["min_size"] is None else settings.GROW_AFTER.get()
     client, display = clients.find_client(client), open_display(bool(progress))
+    request = SubmitJob(spec, parts.keys, list(call.inputs), call=call.packed, retries=retries)
+    request.zipped, request.tables, request.program = parts.zipped, parts.tables, is_program
+    request.grow_after = None if spec["min_size"] is None else settings.GROW_AFTER.get()
+    facts = {} if path is None else identity.describe(function, args, kwargs or {})
+    request.path = None if path is None else str(store.shared())
+    if detach:
+        request.keeping = None if is_program else _keeping(store, facts, resume, ranking)
+        return detaching.detach(client, request, call, parts.futures, callbacks, display)
     record = Progress(callbacks, store, ranking)
     if path is not None:
-        open_folder(record, identity.describe(fn, args, kwargs or {}), resume)
+        open_folder(record, facts, resume)
     try:
-        request = SubmitJob(
-            spec,
-            parts.keys,
-            inputs=list(call.inputs),
-            call=call.packed,
-            zipped=parts.zipped,
-            tables=parts.tables,
-            retries=retries,
-            grow_after=grow_after,
-            storage=(payload.dump(store, "storage_options"), record.prefix)
-            if store.is_shared
-            else None,
-            is_sharded=record.latest is not None and len(record.latest.pieces) > 1,
-            has_path=path is not None,
-        )
-        return Job(JobLease(client, record, request, call, parts), display)
+        if store.is_shared:
+            request.storage = payload.dump(store, "storage_options"), record.prefix
+        request.is_sharded = record.is_sharded
+        request.covered = 0 if record.latest is None else record.latest.covered
+        watcher = watcher_of(client)
+        job = AttachedJob(JobLease(client, record, request, call, parts), display)
+        watcher.jobs[job.id] = job
+        return job
     except BaseException:
         record.close()
         raise
+
+
+def submit_driver(
+    fn: Callable[..., T] | Sequence[object],
+    /,
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    retries: int = 0,
+    name: str | None = None,
+    working_dir: str | os.PathLike[str] | None = None,
+    env: Mapping[str, object] | None = None,
+    cwd: str | os.PathLike[str] | None = None,
+    workers: Iterable[str | int] | str | None = None,
+    resources: Mapping[str, float] | None = None,
+    timeout: _arguments.Duration | None = None,
+    client: Client | None = None,
+) -> Job[T]:
+    """Run ``fn(*args, **kwargs)`` or a program as a client of this cluster, in a detached job.
+
+    It has a process on a worker, and reserves nothing itself. ``Client()`` and ``get_client()``
+    reach this cluster there. Its gangs, pools and futures end with it.
+
+    Parameters
+    ----------
+    fn, cwd, client
+        As in `submit_gang`. Dask futures among the arguments arrive as their values, and persisted
+        collections as they are.
+    retries
+        After its exception or the loss of its worker, start it again, this many times at most.
+    name, working_dir, env, timeout
+        As the [options of a gang](gangs.md#options).
+    workers, resources
+        It runs on one of these workers, and on one that declares these amounts.
+
+    Returns
+    -------
+    Job
+        A future of what the function returns.
+    """
+    is_program = _check_call(fn, args, kwargs, cwd)
+    retries = _arguments.whole_number(retries, "retries", minimum=0)
+    place = {"workers": workers, "resources": resources, "size": 1, "timeout": timeout}
+    process = {"isolation": "process", "working_dir": working_dir, "env": env}
+    spec = check_spec({**place, **process, "name": name})
+    if is_program:
+        call = pack(driving.drive_program, launch_arguments(fn, cwd, spec), None, "command")
+    else:
+        _arguments.function(fn, "fn")
+        whole = fn, args, dict(kwargs or {})
+        call = pack(driving.drive, whole, None, "fn or one of its arguments")
+    require(Feature.GANGS)
+    request = SubmitJob(spec, (), list(call.inputs), call=call.packed, retries=retries)
+    request.program, request.is_driver = is_program, True
+    return detaching.detach(clients.find_client(client), request, call)
+
+
+def _check_call(fn: object, args: Sequence[object], kwargs: object, cwd: object) -> bool:
+    """Return whether it is a program."""
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise TypeError(f"kwargs must be a mapping, not {kwargs!r}")
+    is_program = isinstance(fn, list | tuple)
+    if is_program and (args or kwargs):
+        raise TypeError("the arguments of a program go into its list of words")
+    if cwd is not None and not is_program:
+        raise TypeError("cwd is for programs. To run a function in a folder, use working_dir.")
+    return is_program
+
+
+def _keeping(
+    store: CheckpointStore, facts: Mapping[str, str], resume: bool, ranking: Ranking
+) -> Keeping:
+    location, found = None, ""
+    if not store.in_memory:
+        check_folder(store := store.shared(), facts, resume)
+        location, found = payload.dump(store, "storage_options"), mark(store)
+    return Keeping(
+        location, found, facts, bool(resume), (ranking.metric, ranking.mode, ranking.keep)
+    )

@@ -89,6 +89,8 @@ class Lease:
     problem: Problem | None = None
     #: The error with which its own work has ended it, as text.
     failure: str | None = None
+    #: The traceback of that error, if a rank has raised it.
+    traceback: str = ""
     #: What became of a job's attempt, in the job's words.
     outcome: str | None = None
     #: Its timeout, its ttl or its grace, whichever applies in its state.

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from dask.utils import format_bytes
 
+from dask_gang._storage.files import private
 from dask_gang._text import printable
 
 _PREFIX = "log-"
@@ -33,7 +34,7 @@ def as_lines(mark: str, lines: Iterable[tuple[float, str]]) -> bytes:
 
 def append(folder: Path, data: bytes, limit: int) -> None:
     """``data`` has whole lines."""
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(mode=0o700, exist_ok=True)
     starts = _starts(folder) or [0]
     path = _volume(folder, starts[-1])
     size = path.stat().st_size if path.exists() else 0
@@ -41,7 +42,7 @@ def append(folder: Path, data: bytes, limit: int) -> None:
         room = max(limit // _VOLUMES - size, 0)
         cut = len(data) if len(data) <= room else data.rfind(b"\n", 0, room) + 1
         cut = cut or (0 if size else data.index(b"\n") + 1)
-        with open(_volume(folder, starts[-1]), "ab") as file:
+        with open(_volume(folder, starts[-1]), "ab", opener=private) as file:
             file.write(data[:cut])
         if data := data[cut:]:
             starts.append(starts[-1] + size + cut)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import pickle
 import zlib
 from collections.abc import Awaitable, Callable, Sequence
@@ -20,8 +19,6 @@ from dask_gang._storage.folder import check_no_clash
 from dask_gang._storage.runs import Saved
 from dask_gang._storage.store import Blob
 
-logger = logging.getLogger("dask_gang")
-
 
 class Inbox(Receiver):
     """Puts what the ranks send into a `Progress` that has just begun an attempt.
@@ -30,8 +27,13 @@ class Inbox(Receiver):
     """
 
     def __init__(
-        self, progress: Progress, transfers: Transfers, fail: Callable[[GangError], object]
+        self,
+        progress: Progress,
+        transfers: Transfers | None,
+        fail: Callable[[GangError], object],
+        load_row: Callable[[bytes], Any] = pickle.loads,
     ) -> None:
+        self._load_row = load_row
         self._progress = progress
         self._transfers = transfers
         self._fail = fail
@@ -57,7 +59,7 @@ class Inbox(Receiver):
     def _on_reports(self, message: messages.Reports) -> None:
         rows = cast("Sequence[bytes]", message.rows)  # A rank's are never large.
         try:
-            reports: list[dict[str, Any]] = [pickle.loads(row) for row in rows]
+            reports: list[dict[str, Any]] = [self._load_row(row) for row in rows]
         except Exception as cause:
             self._fail(payload.caused_by(cause, "a report cannot be unpickled here:"))
         else:
@@ -117,7 +119,7 @@ class Inbox(Receiver):
             self._in_turn(lambda: self._progress.off_loop(delete, files), is_awaited=False)
         if not self._has_dropped:
             self._has_dropped = True
-            logger.warning(
+            self._progress.warn(
                 "A checkpoint is dropped, because only some of the ranks that give one have done "
                 "so at its step. A new attempt would go on from the last whole one."
             )

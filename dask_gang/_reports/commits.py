@@ -37,6 +37,8 @@ class Commits:
     ) -> None:
         #: Whether several ranks have given the latest checkpoint.
         self.is_sharded = is_sharded
+        #: How many of the attempt's reports the latest covers.
+        self.covered = 0
         #: It is called after each commit, before the ranks hear of that, and may end the lease.
         self.on_commit: Callable[[], object] = str
         self._hub = hub
@@ -108,7 +110,7 @@ class Commits:
         if not self._lease.held:
             return
         if self._steps.must_retract:
-            self._steps.must_retract = False
+            self._steps.must_retract, self.covered = False, 0
             self._lease.tell(messages.Retract(self._lease.id))
         for step in self._steps.take_closed():
             self._close(step)
@@ -121,11 +123,11 @@ class Commits:
         else:
             whole = step.at.reports, self._size, step.pieces, step.presumed
             answer = self._lease.ask(messages.CommitStep(self._lease.id, *whole, bool(waits)))
-            answer.add_done_callback(partial(self._committed, len(step.pieces) > 1))
+            answer.add_done_callback(partial(self._committed, step))
         for wait in waits:
             wait.set_result(answer)
 
-    def _committed(self, is_sharded: bool, answer: asyncio.Future[bytes | None]) -> None:
+    def _committed(self, step: _Step, answer: asyncio.Future[bytes | None]) -> None:
         if not answer.exception() and answer.result() == b"" and self._lease.held:
-            self.is_sharded = is_sharded
+            self.is_sharded, self.covered = len(step.pieces) > 1, step.at.reports
             self.on_commit()

@@ -12,6 +12,8 @@ from dask_gang._reports.steps import Whereabouts
 
 #: What `status` shows of a report.
 Summary = Mapping[str, bool | int | float | str | None]
+#: The number of a report, and its finite numbers.
+Point = tuple[int, Mapping[str, float]]
 #: A pickle or, if it is large, the ticket under which the owner has collected it.
 Sent = bytes | str
 
@@ -48,6 +50,8 @@ class Reports(FromRank):
     #: How many reports the rank has made in this attempt, and the last of them.
     count: int
     latest: Summary
+    #: Some of the new ones, for the curves of a job's page.
+    points: Sequence[Point] = ()
 
 
 # The answer to each question is None if the lease has ended, or if the owner listens no more.

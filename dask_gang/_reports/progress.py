@@ -10,10 +10,11 @@ import pickle
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from dask_gang._errors import CheckpointError, GangError
-from dask_gang._reports import values
+from dask_gang._reports import sealed, values
 from dask_gang._reports.callbacks import Callbacks
 from dask_gang._storage import folder
 from dask_gang._storage.runs import Contents, RunFolder, Saved
@@ -77,6 +78,8 @@ class Progress:
         self.store = store or CheckpointStore()
         self.reports: list[dict[str, Any]] = []
         self.attempt = -1
+        #: It gets each line that the user should see.
+        self.warn: Callable[[str], object] = partial(logger.warning, "%s")
         #: For each attempt that went on from earlier reports, how many of them there were.
         self.resumptions: list[int] = []
         #: What it has now, and had when the attempt began. Neither is changed, only replaced.
@@ -91,8 +94,18 @@ class Progress:
         #: How many reports the folder has as they are here, and the attempt of its last sweep.
         self._stored, self._swept = 0, -1
 
-    def open(self, identity: Mapping[str, str], accept: Callable[[Contents], None]) -> None:
-        """Take the folder, and go on from what it has, unless ``accept`` raises for that."""
+    def open(
+        self,
+        identity: Mapping[str, str],
+        accept: Callable[[Contents], None],
+        for_clerk: bool = False,
+    ) -> None:
+        """Take the folder, and go on from what it has, unless ``accept`` raises for that.
+
+        A clerk takes no lock, which its worker might keep when it freezes.
+        """
+        if for_clerk:
+            self._folder = RunFolder(self.store, sealed.load_file, locks=False)
         assert self._folder is not None
         contents, self._identity = self._folder.open(accept), identity
         self.reports, self._stored = contents.reports, len(contents.reports)
@@ -108,6 +121,10 @@ class Progress:
         return self._kept.latest
 
     @property
+    def is_sharded(self) -> bool:
+        return self.latest is not None and len(self.latest.pieces) > 1
+
+    @property
     def start(self) -> Saved | None:
         """Every rank starts from this one, even if a quicker rank has replaced it by then."""
         return self._at_start.latest
@@ -119,19 +136,7 @@ class Progress:
 
     def load(self, *, best: bool = False, every: bool = False) -> Any:
         """A copy of the latest or the best checkpoint, or with ``every`` of each rank's piece."""
-        while True:
-            kept = self._kept
-            saved = next(iter(kept.best), None) if best else kept.latest
-            if saved is None:
-                return [] if every else None
-            ranks = list(saved.pieces) if every or saved.is_folder else [min(saved.pieces)]
-            try:
-                found = {rank: pickle.loads(self.store.read(saved.pieces[rank])) for rank in ranks}
-            except CheckpointError:
-                if kept is self._kept:  # Or a commit has just replaced it.
-                    raise
-            else:
-                return assemble(found, saved.size, every)
+        return _load(self.store, lambda: self._kept, best, every)
 
     def begin(self) -> None:
         """Start an attempt. It will replay what came after the checkpoint, so that is dropped."""
@@ -242,12 +247,34 @@ class Progress:
         metric = self._ranking.metric
         if metric and not self._has_warned and math.isnan(self._ranking.cost(self.reports, saved)):
             self._has_warned = True
-            logger.warning(
-                "Rank 0's report %d has no number for the metric %r, so its checkpoint is never "
-                "the best.",
-                saved.covered,
-                metric,
+            self.warn(
+                f"Rank 0's report {saved.covered} has no number for the metric {metric!r}, so its "
+                "checkpoint is never the best."
             )
+
+
+def load_stored(store: CheckpointStore, *, best: bool = False, every: bool = False) -> Any:
+    """`Progress.load`, from a folder that another process may be writing."""
+
+    def look() -> _Kept:
+        contents = RunFolder(store, load_reports=None).read()
+        return _Kept(contents.latest, list(contents.best))
+
+    return _load(store, look, best, every)
+
+
+def _load(store: CheckpointStore, look: Callable[[], _Kept], best: bool, every: bool) -> Any:
+    kept = look()
+    while (saved := next(iter(kept.best), None) if best else kept.latest) is not None:
+        ranks = list(saved.pieces) if every or saved.is_folder else [min(saved.pieces)]
+        try:
+            found = {rank: pickle.loads(store.read(saved.pieces[rank])) for rank in ranks}
+        except CheckpointError:
+            if kept.files == (kept := look()).files:  # Or a commit has just replaced it.
+                raise
+        else:
+            return assemble(found, saved.size, every)
+    return [] if every else None
 
 
 def piece_name(prefix: str, attempt: int, report: int, rank: int) -> str:

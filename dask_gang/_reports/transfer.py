@@ -132,9 +132,12 @@ def packed(offered: bytes | Bulk) -> Packed:
     return offered if isinstance(offered, bytes) else offered.reference
 
 
-def take(transfers: Transfers, sent: Sent | None) -> list[memoryview]:
+def take(transfers: Transfers | None, sent: Sent | None) -> list[memoryview]:
     """The parts of the pickle that a `Courier` has sent."""
-    return transfers.take(sent) if isinstance(sent, str) else [memoryview(sent or b"")]
+    if not isinstance(sent, str):
+        return [memoryview(sent or b"")]
+    assert transfers is not None
+    return transfers.take(sent)
 
 
 async def join(views: list[memoryview]) -> bytes | memoryview:

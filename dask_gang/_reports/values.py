@@ -59,6 +59,16 @@ def summarize(metrics: dict[str, Any]) -> Summary:
     return {clip(key, 40): _shown(value) for key, value in islice(metrics.items(), _SUMMARY_KEYS)}
 
 
+def numbers(metrics: dict[str, Any]) -> dict[str, float]:
+    """The first few that a curve can show."""
+    first = islice(_leaves(metrics, None, 2), _SUMMARY_KEYS)
+    return {
+        clip(key, 40): float(value)
+        for key, value in first
+        if type(value) is not bool and isinstance(value, int | float) and abs(value) < 1e308
+    }
+
+
 def _shown(value: Any) -> bool | int | float | str | None:
     if type(value) not in _SCALARS or (type(value) is int and value.bit_length() > 63):
         return f"<{type(value).__name__}>"

@@ -28,6 +28,8 @@ _LOOKING, _ALERT = 0.04, 5
 _WINDOW = 2**20
 #: The most bytes of metrics that go inside a message, and so through the scheduler's memory.
 _ROW_BYTES = 2**24
+#: Of the reports in one message, at most so many are points of a curve.
+_POINTS = 32
 
 
 class Destination(NamedTuple):
@@ -76,7 +78,7 @@ class Sender:
         self._lock = threading.Lock()
         self._count = 0
         self._rows: list[messages.Sent] = []
-        self._latest: dict[str, Any] | None = None
+        self._unsent: list[dict[str, Any]] = []
 
     def report(self, metrics: Mapping[str, Any], checkpoint: Any = None, wait: bool = True) -> None:
         latest = values.plain_metrics(metrics)
@@ -88,7 +90,7 @@ class Sender:
                 self._count_report(pickled is not None)
                 if sent:
                     self._rows.append(sent)
-                self._latest = latest
+                self._unsent.append(latest)
             if pickled is None:
                 self._reported(len(row))
             else:
@@ -122,12 +124,16 @@ class Sender:
             return self._flush()
 
     def _flush(self) -> bool:
-        if self._latest is None:
+        if not self._unsent:
             return False
-        summary = values.summarize(self._latest)
-        self._courier.stream.send(messages.Reports(*self._origin, self._rows, self._count, summary))
-        self._rows, self._latest = [], None
+        summary, points = values.summarize(self._unsent[-1]), self._points()
+        reports = messages.Reports(*self._origin, self._rows, self._count, summary, points)
+        self._courier.stream.send(reports)
+        self._rows, self._unsent = [], []
         return True
+
+    def _points(self) -> list[messages.Point]:
+        return []
 
     def _pickle(self, checkpoint: Any, snapshot: bool, what: str = "the checkpoint") -> _Pickled:
         frames = transfer.dump(checkpoint, what, snapshot)
@@ -244,6 +250,11 @@ class RankSender(Sender):
         self._fetched = {}
         self._batcher.stop_lingering()
         self.flush()
+
+    def _points(self) -> list[messages.Point]:
+        count = len(self._unsent) if self._keeps_rows else 0
+        backs = reversed(range(0, count, count // _POINTS + 1))
+        return [(self._count - back, values.numbers(self._unsent[-1 - back])) for back in backs]
 
     def _count_report(self, has_checkpoint: bool) -> None:
         if (now := self._count_collectives()) != self._collectives:

@@ -131,9 +131,13 @@ class Attachment:
         self.background = Background(loop_of(client), CLOSED)
         #: It is unwound when the client starts to close.
         self.teardown = ExitStack()
+        #: What has to reach the scheduler before the client closes.
+        self.unfinished: set[Future[Any]] = set()
         self.teardown.enter_context(before_close(client, self._close))
 
     async def _close(self) -> None:
+        while self.unfinished and not is_reconnecting(self.client):
+            await asyncio.sleep(0.01)
         if is_reconnecting(self.client):
             lost = f"the scheduler at {address_of(self.client)} was lost"
             self.background.closed = f"{CLOSED}, because {lost}"

@@ -13,6 +13,11 @@ from weakref import WeakSet
 PARTIAL = ".partial"
 
 
+def private(path: str, flags: int) -> int:
+    """An ``opener`` that makes a file which only its owner can read."""
+    return os.open(path, flags, 0o600)
+
+
 @contextmanager
 def writing_atomically(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_name(path.name + PARTIAL)

@@ -127,8 +127,15 @@ class _Manifest(msgspec.Struct):
 class RunFolder:
     """Call `open` first, and one method at a time."""
 
-    def __init__(self, store: CheckpointStore) -> None:
+    def __init__(
+        self,
+        store: CheckpointStore,
+        load_reports: Callable[[bytes | memoryview], Any] | None = pickle.loads,
+        locks: bool = True,
+    ) -> None:
+        """Without ``load_reports`` it leaves the reports out, and can only `read`."""
         self.store = store
+        self._load_reports, self._locks = load_reports, locks
         #: The names of the files of this run begin with it.
         self.epoch = ""
         self._lock: FolderLock | None = None
@@ -142,17 +149,26 @@ class RunFolder:
         """Take the folder over, unless it or ``accept`` raises. Then it is left as it is."""
         try:
             self._take_lock()
-            accept(contents := self._read())
+            accept(contents := self.read())
             before = [name for one in (_COMMITS, *_FOLDERS) for name in self.store.names(one)]
             number = max((int(_epoch_of(name)[:8]) for name in self._ours(before)), default=0)
             self.epoch = f"{number + 1:08}-{os.urandom(4).hex()}"
             if self._lock is None:  # An earlier run may still be at work.
                 self.store.write(f"{_COMMITS}/{self.epoch}-0.claim", [b""])
-                accept(contents := self._read())
+                accept(contents := self.read())
         except BaseException:
             self.close()
             raise
         return contents
+
+    def check(self, accept: Callable[[Contents], None]) -> Contents:
+        """Raise what `open` would, but leave the folder to whoever is writing it."""
+        try:
+            self._take_lock()
+            accept(contents := self.read())
+            return contents
+        finally:
+            self.close()
 
     def commit(self, contents: Contents, unchanged: int) -> set[str]:
         """Make ``contents`` the folder's state. Its pieces have been written.
@@ -196,7 +212,7 @@ class RunFolder:
 
     def _take_lock(self) -> None:
         """Where there are locks, a second run is refused at once and the first goes on."""
-        if (folder := self.store.folder) is None:
+        if (folder := self.store.folder) is None or not self._locks:
             return
         if folder.is_file():
             raise CheckpointError(f"path must be a folder, and {self.store} is a file")
@@ -235,7 +251,7 @@ class RunFolder:
             files.append(_Reports(*blob[:3], len(reports) - start))
         return files
 
-    def _read(self) -> Contents:
+    def read(self) -> Contents:
         try:
             return self._read_any_version()
         except Exception as error:
@@ -278,8 +294,9 @@ class RunFolder:
             raise CheckpointError(f"{name} is missing")
         manifest = _decode(data, _Manifest, name)
         contents = Contents(None, [step.saved for step in manifest.best], [], manifest.identity)
-        for file in manifest.reports:
-            contents.reports += pickle.loads(self.store.read(file.blob))
+        if self._load_reports is not None:
+            for file in manifest.reports:
+                contents.reports += self._load_reports(self.store.read(file.blob))
         contents.latest = manifest.latest and self._checked(manifest.latest.saved)
         self._reports, self._files = manifest.reports, _files_of(contents, manifest.reports)
         return contents

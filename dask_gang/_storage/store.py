@@ -86,6 +86,10 @@ class CheckpointStore:
         """Where it is in this machine's file system, if it is."""
         return Path(self._root) if isinstance(self._fs, LocalFileSystem) else None
 
+    def shared(self) -> CheckpointStore:
+        """The same folder, as storage that workers reach too."""
+        return self if self.is_shared else CheckpointStore(f"file://{self._url}")
+
     def write(self, name: str, frames: Frames, check: Callable[[], object] = str) -> Blob:
         """Store the bytes whole or not at all. ``check()`` may raise to stop a long write."""
         size = sum(map(len, frames))

@@ -49,7 +49,7 @@ def test_there_is_no_circle(imports):
 @pytest.mark.parametrize(
     ("pattern", "home"),
     [
-        (r"dask\.config\.get\((?!\"(distributed|scheduler))", "_runtime/settings.py"),
+        (r"dask\.config\.get\((?!\"(distributed|scheduler|temporary))", "_runtime/settings.py"),
         (r"call_soon_threadsafe|run_coroutine_threadsafe|\.add_callback\(", "_runtime/loops.py"),
         (r"class \w+\(.*concurrent\.futures\.Future", "_runtime/future.py"),
         (r"f_locals", "_dask/futures.py"),

@@ -27,7 +27,7 @@ from dask_gang._reports.callbacks import Callbacks
 from dask_gang._reports.progress import Progress
 from dask_gang._runtime import clients, scope
 from dask_gang._runtime.clients import Later, LaterList
-from dask_gang._spec import GangSpec, variables
+from dask_gang._spec import GangSpec
 from dask_gang._text import listing, plural, printable
 
 T = TypeVar("T")
@@ -148,7 +148,7 @@ class Gang:
         cwd
             The directory to run in. By default the caller's, on workers that have it.
         """
-        call = pack_launch(command, cwd, variables(self._spec))
+        call = pack_launch(command, cwd, self._spec)
         lease = self._new_run()
 
         async def work() -> None:

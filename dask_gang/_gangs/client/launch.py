@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from numbers import Real
 
 from dask_gang._arguments import shown
 from dask_gang._gangs.worker.launch import launch
 from dask_gang._hosting.call import Call, pack
+from dask_gang._spec import GangSpec, variables
 
 
-def pack_launch(command: object, cwd: object, env: Mapping[str, str]) -> Call:
+def pack_launch(command: object, cwd: object, spec: GangSpec) -> Call:
+    return pack(launch, launch_arguments(command, cwd, spec), None, "command")
+
+
+def launch_arguments(command: object, cwd: object, spec: GangSpec) -> tuple[object, ...]:
+    """Those of `launch`, after the rank."""
     if isinstance(command, str):
         raise TypeError(f"command must be a list of words, such as {shlex.split(command)!r}")
     if not isinstance(command, Sequence) or isinstance(command, bytes):
@@ -20,8 +26,9 @@ def pack_launch(command: object, cwd: object, env: Mapping[str, str]) -> Call:
     if not command:
         raise ValueError("command is empty")
     words = [_word(word, "each word of command") for word in command]
-    directory = os.getcwd() if cwd is None else _word(cwd, "cwd")
-    return pack(launch, (words, directory, cwd is not None, "PATH" not in env), None, "command")
+    here = "." if spec["working_dir"] else os.getcwd()
+    directory = here if cwd is None else _word(cwd, "cwd")
+    return words, directory, cwd is not None, "PATH" not in variables(spec)
 
 
 def _word(value: object, what: str) -> str:

@@ -24,6 +24,8 @@ from dask_gang._text import listing
 
 #: The seconds between two looks. A hook on the end of every task would slow other people's tasks.
 _INTERVAL = 0.05
+#: After so many requests, the scheduler's other work gets a turn.
+_AT_ONCE = 200
 
 
 @dataclass
@@ -79,9 +81,8 @@ class InputService(Service, LeaseObserver):
             self._deferred.pop(lease.shown_id, None)
 
     def describe_lease(self, lease: Lease) -> str:
-        if not lease.deferred:
+        if not lease.deferred or (needs := self._deferred.get(lease.shown_id)) is None:
             return ""
-        needs = self._deferred[lease.shown_id]
         unfinished = [key for key in needs.pending if not candidates.holders(self.scheduler, key)]
         if keys := unfinished or needs.pending or needs.missing:
             return (
@@ -92,8 +93,10 @@ class InputService(Service, LeaseObserver):
     async def _keep_looking(self) -> None:
         while self._deferred:
             await asyncio.sleep(_INTERVAL)
-            for needs in list(self._deferred.values()):
+            for count, needs in enumerate(list(self._deferred.values()), 1):
                 self._look_at(needs)
+                if not count % _AT_ONCE:
+                    await asyncio.sleep(_INTERVAL / 5)
 
     def _look_at(self, needs: _Needs) -> None:
         try:

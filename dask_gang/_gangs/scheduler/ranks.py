@@ -57,6 +57,7 @@ class Ranks:
         self.mesh: str | None = mesh
         #: It raises if inputs that Dask has just computed again are not what they were.
         self.check_inputs: Callable[[], Awaitable[None]] | None = None
+        self.tracebacks: dict[int, str] = {}
         self._leases = hub.service(LeaseService)
         #: The ranks that have left ``torch_group()`` before the others, and when the last does.
         self._left_torch: set[int] = set()
@@ -65,6 +66,7 @@ class Ranks:
         self._cause: Problem | None = None
         #: The first rank whose process has ended unasked, and the error that says so.
         self._exit: tuple[int, Reply] | None = None
+        self._returncode: int | None = None
 
     def start(
         self, gang: Lease, request: messages.RunRanks, attempt: int, is_sharded: bool
@@ -73,13 +75,15 @@ class Ranks:
         isolating, each = self.hub.service(IsolationService), gang.spec["ranks_per_worker"]
         # A program has no way to report.
         stall_timeout = None if request.program else seconds(gang.spec["stall_timeout"])
+        is_isolated = gang.spec["isolation"] == "process" or request.program
+        job = lease.job.id if lease.job else lease.peer.job if lease.peer else None
         shares = sharing.by_member(request.datasets, lease.names)
         self.members = [address for address in lease.names for _ in range(each)]
         for index, address in enumerate(self.members):
             rank = self.running[index] = HostedRank(self, index, self.hub.workers[address])
             hosting.hosts[rank.id] = rank
             hosting.count_call(rank, rank.label)
-            if gang.spec["isolation"] == "process" or request.program:
+            if is_isolated:
                 place = lease, address, index, request.program
                 rank.worker.send(isolating.for_rank(rank.id, rank.label, *place))
             rank.worker.send(
@@ -96,6 +100,7 @@ class Ranks:
                     lease.preempted,
                     mesh,
                     request.storage,
+                    None if is_isolated else job,
                 )
             )
             rank.worker.send(RunCall(rank.id, request.data, request.keys))
@@ -166,11 +171,10 @@ class Ranks:
         """Its peers may fail because of it, and one of them may have been heard first."""
         error = RankExitError(message.text, index, message.returncode)
         reply = payload.dump_error(error), payload.describe_error(error)
+        if self.lease.held or self._exit is None:
+            self._exit, self._returncode = (index, reply), message.returncode
         if self.lease.held:
-            self._exit = index, reply
             self.replied(index, reply)
-        elif self._exit is None:
-            self._exit = index, reply
 
     def waits_for_inputs(self) -> bool:
         return any(rank.missing for rank in self.running.values())
@@ -202,7 +206,10 @@ class Ranks:
             lease.failure = f"{self.named([index])} failed with {reply[1]}"
             left = self._left_torch - {index}
             note = f"By then, {self.named(left)} had left torch_group()." if left else ""
-            lease.tell(messages.RankEnded(lease.id, index, self.members[index], reply, note=note))
+            ended = messages.RankEnded(lease.id, index, self.members[index], reply, note=note)
+            ended.returncode = self._returncode
+            lease.traceback = ended.traceback = "" if self._exit else self.tracebacks.get(index, "")
+            lease.tell(ended)
         if lease.job is None:  # A job announces its outcome itself.
             self._leases.observers.notify("outcome_changed", lease)
 
@@ -219,6 +226,8 @@ class Ranks:
         self._leases.revoke(self.lease, to_problem(GangError(text)))
 
     def named(self, indexes: Iterable[int]) -> str:
+        if self.lease.kind == "driver":
+            return f"the driver on {self.members[0]}"
         return listing([f"rank {index} on {self.members[index]}" for index in sorted(indexes)])
 
     def _calls(self) -> str:
@@ -231,7 +240,8 @@ class Ranks:
 class HostedRank(Hosted):
     def __init__(self, ranks: Ranks, index: int, worker: Peer) -> None:
         id = messages.host_id(ranks.lease.id, index)
-        super().__init__(id, f"rank {index} of {ranks.lease.title}", worker, ranks.lease)
+        what = "the driver" if ranks.lease.kind == "driver" else f"rank {index} of"
+        super().__init__(id, f"{what} {ranks.lease.title}", worker, ranks.lease)
         self.ranks = ranks
         self.index = index
         #: The inputs that it waits for, because they are being computed again.

@@ -85,6 +85,11 @@ class RunService(Service, LeaseObserver):
         if rank := self._live(message.id):
             rank.ranks.watch.note_late(message.late and Late(*message.late))
 
+    @handles(messages.RankRaised)
+    def _on_raised(self, message: messages.RankRaised, peer: Peer) -> None:
+        if rank := self._live(message.id):
+            rank.ranks.tracebacks[rank.index] = message.traceback
+
     @handles(messages.Pulse)
     def _on_pulse(self, message: messages.Pulse, peer: Peer) -> None:
         if rank := self._live(message.id):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -25,14 +25,19 @@ from dask_gang._hosting.messages import Reply, RunCall
 from dask_gang._hosting.worker import HostService
 from dask_gang._leases.messages import Preempting
 from dask_gang._leases.share import all_units, received
+from dask_gang._logs.writer import LogWriter, copying_prints
 from dask_gang._reports.messages import GetPosition
 from dask_gang._reports.progress import piece_name
 from dask_gang._reports.steps import Whereabouts
 from dask_gang._reports.transfer import HostCourier
 from dask_gang._reports.worker import Destination, RankSender
+from dask_gang._runtime import payload
 from dask_gang._runtime.loops import Callback, post, run_logged
 from dask_gang._runtime.scope import Block
 from dask_gang._trainers.torch_activity import count_collectives
+
+#: The most characters of a traceback that the scheduler gets.
+_TRACEBACK = 20_000
 
 
 class Kept:
@@ -135,7 +140,8 @@ class RankHost(CallHost):
             name = partial(piece_name, prefix, self._rank.attempt, rank=self.index)
             self.reports.destination = Destination(pickle.loads(store), name)
         try:
-            with pulsing(self._rank.stall_timeout, self._count_collectives, self._pulse):
+            pulse = pulsing(self._rank.stall_timeout, self._count_collectives, self._pulse)
+            with pulse, self._logging():
                 result = self._call(partial(fn, rank, *args, **kwargs))
         except BaseException as error:
             if not (self.agent.in_child and isinstance(error, SystemExit) and not error.code):
@@ -149,6 +155,12 @@ class RankHost(CallHost):
         if self.peers.count:
             self.peers.tell_count()
         return result
+
+    def _logging(self) -> AbstractContextManager[None]:
+        if self._rank.job is None:
+            return nullcontext()
+        writer = LogWriter(self.agent, self._rank.job, f"rank {self.index}")
+        return copying_prints(writer, self.run_on_loop)
 
     def _call(self, function: Callable[[], Any]) -> Any:
         """A checkpoint that is stored in the background gets there first, even after an error."""
@@ -178,8 +190,27 @@ class RankHost(CallHost):
         self.stop(to_problem(GangError("this rank has returned")))
         return reply
 
+    def _pack_error(self, error: BaseException) -> Reply:
+        reply = super()._pack_error(error)
+        if self.problem is None:
+            self.stream.send(messages.RankRaised(self.id, _traceback_of(error)))
+        return reply
+
     def _pulse(self, collectives: int | None) -> None:
         self.stream.send(messages.Pulse(self.id, collectives, self.reports.is_moving))
+
+
+def _traceback_of(error: BaseException) -> str:
+    """From the user's function on. The middle of a long one is left out."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("dask_gang."):
+        frames = frames.tb_next
+    try:
+        text = "".join(traceback.format_exception(type(error), error, frames))
+    except Exception:  # An exception's attributes may be anything.
+        text = payload.describe_error(error)
+    half = _TRACEBACK // 2
+    return text if len(text) <= _TRACEBACK else f"{text[:half]}\n...\n{text[-half:]}"
 
 
 class RankService(WorkerService):

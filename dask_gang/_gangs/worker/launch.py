@@ -38,7 +38,7 @@ def launch(rank: Rank, command: Sequence[str], cwd: str, strict: bool, own_pytho
         "ROLE_RANK": rank.index,
         "ROLE_WORLD_SIZE": rank.size,
         "TORCHELASTIC_RUN_ID": run,
-        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_RESTART_COUNT": rank.attempt,
         "TORCHELASTIC_MAX_RESTARTS": 0,
     }
     program.become(command, {name: str(value) for name, value in variables.items()})

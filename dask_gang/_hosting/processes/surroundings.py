@@ -51,9 +51,8 @@ async def _lend(
         await asyncio.wait([getting, process.gone], return_when=asyncio.FIRST_COMPLETED)
         agent.stream.send(messages.FetchesCode(spec.id, False))
         if getting.done() and (error := getting.exception()):
-            process.killed_for = (
-                f"its working_dir is not to be had: {payload.describe_error(error)}"
-            )
+            why = payload.describe_error(error)
+            process.killed_for = f"its working_dir could not be copied to the worker: {why}"
             process.kill()
         elif getting.done():
             process.pipe.send(messages.Enter(spec.job, str(copy.folder)))

@@ -1,0 +1,217 @@
+"""The scheduler's folder of jobs, which docs/jobs.md describes. Its loop never waits for that.
+
+Without ``gang.jobs.folder`` the same is kept in a temporary folder, and nothing is synced.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import shutil
+import sqlite3
+import stat
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgpack
+
+from dask_gang._dask.scheduler import scratch_folder
+from dask_gang._errors import GangError
+from dask_gang._storage.files import PARTIAL, FolderLock, private, sync
+
+T = TypeVar("T")
+
+#: Raise it with any change that an older release would misread, and go on reading the old ones.
+VERSION = 1
+#: The most bytes of a file in one message, and so in the scheduler's memory for one transfer.
+CHUNK = 2**20
+
+_DATABASE = "jobs.sqlite"
+_TABLE = """
+CREATE TABLE IF NOT EXISTS jobs (
+    number INTEGER PRIMARY KEY AUTOINCREMENT,
+    id TEXT UNIQUE NOT NULL,
+    record BLOB NOT NULL,
+    request BLOB NOT NULL,
+    call BLOB
+)
+"""
+
+
+def pack(value: object) -> bytes:
+    data: bytes = msgpack.packb(value, unicode_errors="surrogatepass")
+    return data
+
+
+def unpack(data: bytes | memoryview) -> Any:
+    options = {"use_list": False, "strict_map_key": False, "unicode_errors": "surrogatepass"}
+    return msgpack.unpackb(data, **options)
+
+
+class Disk:
+    def __init__(self, folder: str | None) -> None:
+        self.is_durable = folder is not None
+        self._root = None if folder is None else Path(folder)
+        self._database: sqlite3.Connection | None = None
+        self._making, self._open = threading.Lock(), ExitStack()
+        self._is_closed = False
+        # Each keeps its order. Large files use other threads, so their syncing holds up neither.
+        self._rows = ThreadPoolExecutor(1, "dask-gang: jobs")
+        self._appends = ThreadPoolExecutor(1, "dask-gang: logs")
+        if self._root is not None:
+            try:
+                with self._naming():
+                    self._take(self._root)
+            except BaseException:
+                self._open.close()
+                raise
+
+    def __str__(self) -> str:
+        if self.is_durable:
+            return f"the scheduler's jobs folder {self._root} (gang.jobs.folder)"
+        return f"the scheduler's temporary jobs folder {self._root} (see gang.jobs.folder)"
+
+    @property
+    def root(self) -> Path:
+        with self._making:
+            if self._is_closed:
+                raise GangError("the scheduler has closed")
+            if self._root is None:
+                self._root = Path(self._open.enter_context(scratch_folder("dask-gang-jobs-")))
+                self._connect(self._root)
+            return self._root
+
+    def folder_of(self, job: str) -> Path:
+        return self.root / "jobs" / job
+
+    def stored(self) -> list[tuple[Any, Any]]:
+        """The record and request of each job, in order. What belongs to none of them is deleted."""
+        if self._database is None:
+            return []
+        with self._naming():
+            rows = list(
+                self._database.execute("SELECT id, record, request FROM jobs ORDER BY number")
+            )
+            for id in set(os.listdir(self.root / "jobs")) - {row[0] for row in rows}:
+                self._appends.submit(shutil.rmtree, self.folder_of(id), ignore_errors=True)
+            return [(unpack(record), unpack(request)) for _, record, request in rows]
+
+    def sql(self, statement: str, *values: object) -> asyncio.Future[list[Any]]:
+        """Run one statement, and commit it."""
+
+        def execute() -> list[Any]:
+            assert self.root and self._database is not None
+            return self._database.execute(statement, values).fetchall()
+
+        return self._on(self._rows, execute)
+
+    def in_order(self, work: Callable[[], T]) -> asyncio.Future[T]:
+        """Do quick work with files, after all that was asked for in this way before."""
+        return self._on(self._appends, work)
+
+    def apart(self, work: Callable[[], T]) -> asyncio.Future[T]:
+        return self._on(None, work)
+
+    def make_parents(self, path: Path) -> None:
+        for parent in reversed(path.relative_to(root := self.root).parents):
+            (root / parent).mkdir(mode=0o700, exist_ok=True)
+
+    def write(self, path: Path, offset: int, data: bytes | memoryview, is_last: bool) -> None:
+        """The file appears, whole, with its last part."""
+        partial = path.with_name(path.name + PARTIAL)
+        try:
+            if not offset:
+                self.make_parents(path)
+            with open(partial, "r+b" if offset else "wb", opener=private) as file:
+                file.seek(offset)
+                file.write(data)
+            if is_last and self.is_durable:
+                sync(partial)
+            if is_last:
+                partial.replace(path)
+            if is_last and self.is_durable:
+                sync(path.parent, os.O_RDONLY)
+        except OSError:
+            partial.unlink(missing_ok=True)  # If the disk is full, others need the room.
+            raise
+
+    async def fill(
+        self, path: Callable[[], Path], next_chunk: Callable[[int], Awaitable[bytes | memoryview]]
+    ) -> None:
+        """Write what ``next_chunk(offset)`` gives, until that is empty."""
+        offset, chunk = 0, None
+        while chunk is None or len(chunk):
+            chunk = await next_chunk(offset)
+            await self.apart(lambda: self.write(path(), offset, chunk, not len(chunk)))  # noqa: B023
+            offset += len(chunk)
+
+    def close(self) -> None:
+        for executor in (self._rows, self._appends):
+            executor.shutdown()
+        with self._making:
+            self._is_closed = True
+            self._open.close()
+
+    def _on(self, executor: Executor | None, work: Callable[[], T]) -> asyncio.Future[T]:
+        def run() -> T:
+            with self._naming():
+                return work()
+
+        loop = asyncio.get_running_loop()
+        done = loop.run_in_executor(None if self._is_closed else executor, run)
+        done.add_done_callback(lambda _: done.cancelled() or done.exception())  # Else it is logged.
+        return done
+
+    @contextmanager
+    def _naming(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.Error) as error:
+            why = getattr(error, "strerror", None) or error
+            raise GangError(f"cannot use {self}: {why}") from error
+
+    def _take(self, root: Path) -> None:
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if root.stat().st_mode & stat.S_ISVTX:
+            raise GangError(f"{self} is shared by all users. Give it a folder of its own.")
+        try:
+            self._open.callback(FolderLock(root).release)
+        except BlockingIOError:
+            raise GangError(f"another scheduler is using {self}") from None
+        if (root / "jobs").exists() and not (root / _DATABASE).exists():
+            raise GangError(f"{self} has a folder 'jobs' but no {_DATABASE}. Choose another.")
+        root.chmod(0o700)
+        (root / "lock").chmod(0o600)
+        self._connect(root)
+
+    def _connect(self, root: Path) -> None:
+        (root / _DATABASE).touch(mode=0o600)
+        database = sqlite3.connect(root / _DATABASE, isolation_level=None, check_same_thread=False)
+        self._open.callback(database.close)
+        # With this the write-ahead log needs no shared memory, which network file systems lack.
+        database.execute("PRAGMA locking_mode = EXCLUSIVE")
+        if (version := database.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
+            raise GangError(
+                f"{self} has format version {version}, from a newer dask-gang. "
+                f"This one reads up to version {VERSION}: upgrade it."
+            )
+        database.execute("PRAGMA journal_mode = WAL")
+        database.execute(f"PRAGMA synchronous = {'FULL' if self.is_durable else 'OFF'}")
+        database.execute(_TABLE)
+        database.execute(f"PRAGMA user_version = {VERSION}")
+        (root / "jobs").mkdir(mode=0o700, exist_ok=True)
+        self._database = database
+
+
+def read(path: Path, offset: int, count: int = CHUNK) -> bytes | None:
+    """None if there is no such file."""
+    try:
+        with open(path, "rb") as file:
+            file.seek(offset)
+            return file.read(count)
+    except FileNotFoundError:
+        return None

@@ -1,0 +1,66 @@
+"""What the one rank of a driver runs, in its child."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import inspect
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import dask.config
+from distributed import Client, get_worker
+
+from dask_gang._errors import GangError
+from dask_gang._hosting.processes import program
+
+_TLS = "DASK_DISTRIBUTED__COMM__TLS__"
+
+
+def drive(
+    rank: object, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    def call() -> Any:
+        # It stays open, for the threads and exit functions that the process still waits for.
+        _clients.append(Client())
+        result = fn(*args, **kwargs)
+        return asyncio.run(result) if inspect.iscoroutine(result) else result
+
+    os.environ.update(variables := _way_to_the_cluster())
+    dask.config.update(dask.config.config, dask.config.collect_env(variables))
+    # In a new context it is on no worker and in no gang, as on the user's own machine.
+    return contextvars.Context().run(call)
+
+
+_clients: list[Client] = []
+
+
+def drive_program(
+    rank: object, command: Sequence[str], cwd: str, strict: bool, own_python: bool
+) -> None:
+    """As `launch` does for a rank."""
+    if strict or os.path.isdir(cwd):
+        os.chdir(cwd)
+    if own_python and command[0] in ("python", "python3"):
+        command = [sys.executable, *command[1:]]
+    program.become(command, {**_way_to_the_cluster(), "PWD": os.getcwd(), "_DASK_GANG_DRIVER": "1"})
+
+
+def _way_to_the_cluster() -> dict[str, str]:
+    """The variables with which a plain ``Client()`` reaches the scheduler as its worker does."""
+    worker = get_worker()
+    address = worker.scheduler.address
+    security: Any = worker.security  # Its attributes are made at run time.
+    if address.startswith("inproc://"):
+        raise GangError(
+            f"a driver cannot reach the scheduler at {address}, which listens only within its own "
+            'process. Start the cluster with protocol="tcp://", or processes=True.'
+        )
+    tls = {
+        f"{_TLS}CA_FILE": security.tls_ca_file,
+        f"{_TLS}CLIENT__CERT": security.tls_client_cert or security.tls_worker_cert,
+        f"{_TLS}CLIENT__KEY": security.tls_client_key or security.tls_worker_key,
+    }
+    return {"DASK_SCHEDULER_ADDRESS": address, **{name: v for name, v in tls.items() if v}}

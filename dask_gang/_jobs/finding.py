@@ -1,0 +1,53 @@
+"""`get_job` and `jobs`."""
+
+from __future__ import annotations
+
+from typing import Any, cast
+
+from distributed import Client
+
+from dask_gang._arguments import shown
+from dask_gang._jobs import messages
+from dask_gang._jobs.handle import Job
+from dask_gang._jobs.remote import RemoteJob, watcher_of
+from dask_gang._runtime import clients
+from dask_gang._runtime.clients import LaterList
+
+
+def get_job(job: str, *, client: Client | None = None) -> Any:
+    """The `Job` with this id, or else the latest of this name. Any client may ask.
+
+    Raises
+    ------
+    ValueError
+        If the scheduler has no such job.
+    """
+    if not isinstance(job, str):
+        raise TypeError(f"job must be the id or name of a job, not {shown(job)}")
+    watcher = watcher_of(client := clients.find_client(client))
+
+    async def find() -> Job[Any]:
+        await watcher.settle()
+        found = await watcher.find(messages.FindJob(job))
+        if isinstance(found, RemoteJob):
+            await found.want()
+        return found
+
+    return clients.call(client, find)
+
+
+def jobs(*, client: Client | None = None) -> LaterList[Job[Any]]:
+    """The jobs that the scheduler has, present and past, in the order of their arrival."""
+    watcher = watcher_of(client := clients.find_client(client))
+
+    async def find() -> list[Job[Any]]:
+        await watcher.settle()
+        found: list[Job[Any]] = []
+        while page := await watcher.page(found[-1].id if found else None):
+            found += page
+        for job in found:
+            if isinstance(job, RemoteJob) and job.follows_reports:
+                await job.fetch_known_reports()
+        return found[::-1]
+
+    return cast("LaterList[Job[Any]]", clients.call(client, find))

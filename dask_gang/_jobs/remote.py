@@ -1,0 +1,396 @@
+"""The handle of a job that lives on the scheduler alone, and a client's news of such jobs."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+from distributed import Client
+
+from dask_gang._channel.client import Channel, ask_scheduler, channel_of, open_channel_of
+from dask_gang._channel.messages import Ended, Question, Receiver, handles
+from dask_gang._dask.client import runs_on
+from dask_gang._display.report import Report
+from dask_gang._errors import GangError
+from dask_gang._jobs import messages, store
+from dask_gang._jobs.fetching import ReportCopy, read_outcome
+from dask_gang._jobs.handle import Job, failed_with
+from dask_gang._jobs.record import Attempt, JobRecord, State
+from dask_gang._leases.messages import Warn
+from dask_gang._reports import view
+from dask_gang._reports.callbacks import Callbacks
+from dask_gang._reports.progress import Progress, load_stored
+from dask_gang._runtime import clients
+from dask_gang._runtime.future import Future, Work
+from dask_gang._runtime.loops import Callback, running_loop
+from dask_gang._runtime.waiting import until
+
+T = TypeVar("T")
+
+#: The result of the future underneath, while the real one is still on the scheduler's disk.
+_UNREAD = object()
+#: The fewest seconds between two fetches of new reports, and between two tries to reconnect.
+_PAUSE, _RECONNECTING = 0.05, 0.5
+
+
+class RemoteJob(Job[Any]):
+    """A list of these must cost little, so each fetches only what is asked of it."""
+
+    def __init__(
+        self, watcher: Watcher, record: JobRecord, callbacks: Callbacks | None = None
+    ) -> None:
+        super().__init__(watcher.client, record.id, record.name, record.detached)
+        self._watcher = watcher
+        self._record = record
+        self._progress = Progress(callbacks)
+        self._copy = ReportCopy(self.id, self._progress)
+        #: Whether reports are fetched as they come, and the outcome as soon as there is one.
+        self.follows_reports = callbacks is not None or bool(watcher.client.asynchronous)
+        self.is_wanted = False
+        self._sending: Future[None] | None = None
+        self._fetched: tuple[Any, Exception | None] | None = None
+        self._report_error: GangError | None = None
+        self._has_all_reports = False
+        if callbacks is not None:
+            watcher.keep(self)
+
+    @property
+    def state(self) -> State:
+        return "cancelled" if self.cancelled() and not self._record.ended else self._record.state
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        return list(self._record.attempts)
+
+    @property
+    def reports(self) -> list[dict[str, Any]]:
+        self._check_detached("reports")
+        if self._may_block() and not self._has_all_reports:
+            clients.call_sync(self._client, self.fetch_reports)
+        if self._report_error is not None:
+            raise self._report_error
+        return list(self._progress.reports)
+
+    def result(self, timeout: float | None = None) -> Any:
+        if (value := super().result(timeout)) is _UNREAD:
+            value, error = self._read_now()
+            if error is not None:
+                raise error
+        return value
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if (error := super().exception(timeout)) is None and super().result(0) is _UNREAD:
+            return self._read_now()[1] if self._may_block() or self.state != "done" else None
+        return error
+
+    def cancel(self) -> bool:
+        if self.done():
+            return self.cancelled()
+        if self._may_block():
+            clients.call_sync(self._client, self._stop)
+            return self._record.state == "cancelled" and super().cancel()
+        self._watcher.before_closing(self._stop)
+        return super().cancel()
+
+    def add_done_callback(self, fn: Callable[[Any], object]) -> None:
+        self._watcher.keep(self)
+        super().add_done_callback(fn)
+
+    # On the client's loop
+
+    def send(self, work: Work[None]) -> Future[None]:
+        """``work`` hands the job to the scheduler."""
+
+        async def send() -> None:
+            try:
+                await work()
+            except Exception as error:
+                self._record.state = "failed"
+                self._settle(error=error)
+                raise
+
+        self._sending = self._watcher.before_closing(send)
+        return self._sending
+
+    def update(self, record: JobRecord) -> None:
+        if self._record.ended is not None:
+            return
+        self._record = record
+        if record.ended is None:
+            return
+        if self.follows_reports or self._needs_outcome():
+            self._watcher.background.start(self._fetch_outcome())
+        else:
+            self.end_unread()
+
+    def end_unread(self) -> None:
+        self._end(_UNREAD, None)
+
+    def when_ended(self, callback: Callback) -> Callback:
+        """Its end, for a caller that does not want the result."""
+        return super()._when_done(callback)
+
+    def lose(self, why: str, may_go_on: bool = True) -> None:
+        """No more news will come."""
+        if self._record.ended is None:
+            advice = f". It may go on: see get_job({self.id!r})" * (may_go_on and self.detached)
+            self._settle(error=GangError(f"the end of {self.id} cannot be seen, as {why}{advice}"))
+            self._watcher.kept.discard(self)
+
+    async def want(self) -> None:
+        """An asynchronous caller cannot fetch anything later, from a plain method."""
+        self.is_wanted = True
+        if self.follows_reports:
+            await self.fetch_known_reports()
+            if self._record.state in ("done", "failed"):
+                await self._read()
+
+    async def fetch_known_reports(self) -> None:
+        if self._record.has_reports:
+            await self.fetch_reports()
+
+    async def fetch_reports(self) -> None:
+        await self._arrival()
+        has_ended = self._record.ended is not None
+        try:
+            if self.detached and (self._record.has_reports or not has_ended):
+                await self._copy.update(await self._watcher.listen())
+            self._report_error, self._has_all_reports = None, has_ended
+        except GangError as error:
+            self._report_error = error
+
+    async def _fetch_outcome(self) -> None:
+        value, error = _UNREAD, None
+        try:
+            if self.follows_reports:
+                await self.fetch_reports()
+                await self._progress.catch_up()
+            if self._record.state != "cancelled" and self._needs_outcome():
+                value, error = await self._read()
+        except (GangError, ValueError):
+            pass  # `result` tries again, and raises.
+        finally:
+            self._end(value, error)
+
+    def _needs_outcome(self) -> bool:
+        """Callbacks run on the client's loop, where nothing can be waited for."""
+        return self.is_wanted or bool(self._waiters) or self in self._watcher.kept
+
+    def _end(self, value: Any, error: Exception | None) -> None:
+        if self._record.state == "cancelled":
+            Future.cancel(self)
+        self._settle(value, error)
+        self._watcher.kept.discard(self)
+
+    async def _read(self) -> tuple[Any, Exception | None]:
+        if self._fetched is None:
+            self._fetched = await read_outcome(await channel_of(self._client), self._record)
+        return self._fetched
+
+    async def _stop(self) -> None:
+        await self._arrival()
+        await self._watcher.find(messages.StopJob(self.id))
+
+    async def _arrival(self) -> None:
+        if self._sending is not None:
+            await until(self._sending._when_done)
+            self._sending.result()
+
+    # On any thread
+
+    async def _outcome(self) -> Any:
+        """Giving up the wait leaves the job alone."""
+        await until(self._when_done)
+        if self.cancelled():
+            raise asyncio.CancelledError
+        if Future.result(self) is _UNREAD:
+            await clients.call_async(self._client, self._read)
+        return self.result()
+
+    def _when_done(self, callback: Callback) -> Callback:
+        self._watcher.keep(self)
+        return super()._when_done(callback)
+
+    def _may_block(self) -> bool:
+        return not clients.is_asynchronous(self._client) and not runs_on(
+            self._client, running_loop()
+        )
+
+    def _read_now(self) -> tuple[Any, Exception | None]:
+        if self._fetched is None and runs_on(self._client, running_loop()):
+            raise TypeError(f"the result of {self.id} is still on the scheduler: use 'await'")
+        return self._fetched or clients.call_sync(self._client, self._read)
+
+    def _check_detached(self, what: str) -> None:
+        if not self.detached:
+            raise GangError(f"{self.id} is not detached, so only its own client has its {what}")
+
+    def _load(self, best: bool, every: bool) -> Any:
+        self._check_detached("checkpoints")
+
+        def ask(question: Question[T]) -> T:
+            async def on_loop() -> T:
+                await self._arrival()
+                return await (await channel_of(self._client)).ask(question)
+
+            return clients.call_sync(self._client, on_loop)
+
+        def load() -> Any:
+            if self._record.path is None:
+                return load_stored(store.SchedulerStore(ask, self.id), best=best, every=every)
+            keeping = messages.Keeping(*ask(messages.GetKeeping(self.id)))
+            where = store.shared_store(keeping, "this machine")
+            return load_stored(where, best=best, every=every)
+
+        return asyncio.to_thread(load) if clients.is_asynchronous(self._client) else load()
+
+    def _view(self, height: int = 24) -> Report:
+        record = self._record
+        if self.detached and not self.follows_reports and self._may_block():
+            with suppress(GangError, ValueError):  # A picture of what is known is better than none.
+                clients.call_sync(self._client, self.fetch_reports)
+                self.follows_reports = True
+        outcome = {"done": "has finished", "failed": failed_with(record.error or "an error")}
+        noun = "Driver" if record.kind == "driver" else "Job"
+        return view.build(self._title(outcome.get(record.state), noun), self._progress, height)
+
+
+class Watcher(Receiver):
+    """One client's handles. It keeps them up to date, also under the next scheduler."""
+
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self._attachment = clients.attachment_of(client)
+        self.background = self._attachment.background
+        self.jobs: weakref.WeakValueDictionary[str, Job[Any]] = weakref.WeakValueDictionary()
+        #: Those that somebody waits for, who may have nothing but a callback.
+        self.kept: set[RemoteJob] = set()
+        self._sendings: set[Future[None]] = set()
+        #: News can overtake the answer that it follows, so it is kept while answers are awaited.
+        self._asking = 0
+        self._news: dict[str, JobRecord] = {}
+        self._attachment.teardown.callback(self._close)
+
+    def keep(self, job: RemoteJob) -> None:
+        if not job.done():
+            self.kept.add(job)
+
+    def before_closing(self, work: Work[None]) -> Future[None]:
+        """Start work that the client's ``close`` and the next question about jobs wait for."""
+        future = clients.start(self.client, work)
+        for pending in (self._sendings, self._attachment.unfinished):
+            pending.add(future)
+            future.add_done_callback(pending.discard)
+        return future
+
+    async def settle(self) -> None:
+        for future in list(self._sendings):
+            await until(future._when_done)
+
+    async def listen(self) -> Channel:
+        channel = await channel_of(self.client)
+        channel.listeners[messages.WATCHER] = self.receive
+        return channel
+
+    async def find(self, question: Question[messages.Record]) -> Job[Any]:
+        with self._keeping_news():
+            if isinstance(question, messages.FindJob):
+                return self._adopt(await self._ask(question))
+            return self._adopt(await (await self.listen()).ask(question))
+
+    async def page(self, before: str | None) -> Sequence[Job[Any]]:
+        with self._keeping_news():
+            return [self._adopt(row[0]) for row in await self._ask(messages.ListJobs(before))]
+
+    async def _ask(self, question: Question[T]) -> T:
+        return await ask_scheduler(self.client, question, self.listen)
+
+    @contextmanager
+    def _keeping_news(self) -> Iterator[None]:
+        self._asking += 1
+        try:
+            yield
+        finally:
+            self._asking -= 1
+            if not self._asking:
+                self._news = {}
+
+    def _adopt(self, fields: messages.Record) -> Job[Any]:
+        record = JobRecord.unpack(fields)
+        record = record if record.ended else self._news.get(record.id, record)
+        if (job := self.jobs.get(record.id)) is None:
+            job = self.jobs[record.id] = new = RemoteJob(self, record)
+            if record.ended is not None:
+                new.end_unread()
+        elif isinstance(job, RemoteJob):
+            job.update(record)
+        return job
+
+    def _unfinished(self) -> list[RemoteJob]:
+        return [job for job in self.jobs.values() if isinstance(job, RemoteJob) and not job.done()]
+
+    @handles(messages.JobChanged)
+    def _on_changed(self, message: messages.JobChanged) -> None:
+        record = JobRecord.unpack(message.record)
+        if self._asking:
+            self._news[record.id] = record
+        if isinstance(job := self.jobs.get(record.id), RemoteJob):
+            job.update(record)
+
+    @handles(messages.JobReported)
+    def _on_reported(self, message: messages.JobReported) -> None:
+        async def fetch(job: RemoteJob) -> None:
+            await asyncio.sleep(_PAUSE)
+            with suppress(ValueError):  # It has been forgotten, and its end has said so.
+                await job.fetch_reports()
+
+        if isinstance(job := self.jobs.get(message.job), RemoteJob) and job.follows_reports:
+            self.background.start(fetch(job))
+
+    @handles(Warn)
+    def _on_warn(self, message: Warn) -> None:
+        with suppress(UserWarning):  # Even as an error, it is no reason to end a detached job.
+            warnings.warn(message.text, UserWarning, stacklevel=1)
+
+    @handles(Ended)
+    def _on_lost(self, message: Ended) -> None:
+        if _watchers.get(self.client) is self:
+            self._news = {}
+            self.background.start(self._find_again(message.problem[1]))
+
+    async def _find_again(self, why: str) -> None:
+        """Dask's client tries the same address for a while, and then closes."""
+        for job in self._unfinished():
+            while not job.done() and _watchers.get(self.client) is self:
+                try:
+                    await asyncio.sleep(0 if open_channel_of(self.client) else _RECONNECTING)
+                    await self.find(messages.FindJob(job.id))
+                    if job.follows_reports:
+                        await job.fetch_reports()
+                    break
+                except ValueError:
+                    job.lose(f"{why}, and the present one does not know it", may_go_on=False)
+                    break
+                except GangError:
+                    continue
+
+    def _close(self) -> None:
+        del _watchers[self.client]
+        for job in self._unfinished():
+            job.lose(self.background.closed)
+
+
+_watchers: dict[Client, Watcher] = {}
+_lock = threading.Lock()
+
+
+def watcher_of(client: Client) -> Watcher:
+    with _lock:
+        if client not in _watchers:
+            _watchers[client] = Watcher(client)
+        return _watchers[client]
