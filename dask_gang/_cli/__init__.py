@@ -112,9 +112,9 @@ def stacks(arguments: tuple[str, ...], **options: str) -> None:
 @_connection_options
 def jobs(as_json: bool, limit: int | None, **options: str) -> None:
     """List the jobs, present and past."""
-    from dask_gang._cli import commands, jobs
+    from dask_gang._cli import commands, job_commands
 
-    jobs.jobs(commands.Connection(**options), as_json, limit)
+    job_commands.jobs(commands.Connection(**options), as_json, limit)
 
 
 @gang.command(epilog=_EXIT_CODES)
@@ -127,9 +127,9 @@ def logs(arguments: tuple[str, ...], follow: bool, **options: str) -> None:
     JOB is its ID, or a name, which stands for the latest job of that name.
     """
     connection = _connection(arguments, "JOB", options)
-    from dask_gang._cli import jobs
+    from dask_gang._cli import job_commands
 
-    jobs.logs(connection, arguments[-1], follow)
+    job_commands.logs(connection, arguments[-1], follow)
 
 
 @gang.command(
@@ -142,9 +142,9 @@ def logs(arguments: tuple[str, ...], follow: bool, **options: str) -> None:
 def wait(arguments: tuple[str, ...], **options: str) -> None:
     """Wait until a job has ended. Ctrl-C leaves it running."""
     connection = _connection(arguments, "JOB", options)
-    from dask_gang._cli import jobs
+    from dask_gang._cli import job_commands
 
-    jobs.wait(connection, arguments[-1])
+    job_commands.wait(connection, arguments[-1])
 
 
 @gang.command(epilog=_EXIT_CODES)
@@ -153,9 +153,9 @@ def wait(arguments: tuple[str, ...], **options: str) -> None:
 def cancel(arguments: tuple[str, ...], **options: str) -> None:
     """Cancel a job."""
     connection = _connection(arguments, "JOB", options)
-    from dask_gang._cli import jobs
+    from dask_gang._cli import job_commands
 
-    jobs.cancel(connection, arguments[-1])
+    job_commands.cancel(connection, arguments[-1])
 
 
 class _WithGangOptions(click.Command):

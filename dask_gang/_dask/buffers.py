@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from typing import Any
 
-from distributed.protocol import to_serialize
+from distributed.protocol import Serialize, Serialized, to_serialize
+from distributed.protocol.compression import decompress
+from distributed.protocol.serialize import merge_and_deserialize
 from distributed.protocol.utils import host_array
 
 
@@ -25,6 +28,13 @@ def as_frames(views: Sequence[memoryview]) -> list[object]:
     # Dask reads the first buffer into the memory behind its header, where an array would not be
     # aligned. So the first is one byte that means nothing.
     return [to_serialize(view) for view in (memoryview(bytearray(1)), *views)]
+
+
+def unwrapped(frame: Any) -> memoryview:
+    """A frame as the scheduler gets it, whose connections leave all data as it was sent."""
+    if isinstance(frame, Serialized):
+        frame = merge_and_deserialize(frame.header, decompress(frame.header, frame.frames))
+    return memoryview(frame.data if isinstance(frame, Serialize) else frame)
 
 
 def own_frames(frames: Sequence[memoryview], address: str) -> list[memoryview]:

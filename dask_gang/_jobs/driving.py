@@ -1,4 +1,7 @@
-"""What the one rank of a driver runs, in its child."""
+"""What the one rank of a driver runs, in its child.
+
+The scheduler's folder has pickled calls of these functions, so their names and parameters stay.
+"""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ from dask_gang._bulk.packing import Packed, Reference
 from dask_gang._channel.messages import Ended, Message, Problem, Question, Receiver, handles
 from dask_gang._channel.scheduler import Hub, Peer
 from dask_gang._dask import scheduler as internals
-from dask_gang._dask.buffers import as_frames, own_frames
+from dask_gang._dask.buffers import as_frames, own_frames, unwrapped
 from dask_gang._errors import GangError, WorkerLostError
 from dask_gang._gangs.messages import RankEnded, Stalled
 from dask_gang._jobs import disk, messages
@@ -290,7 +290,8 @@ class Keeper(Receiver):
         async def next_chunk(offset: int) -> bytes | memoryview:
             if (chunk := next(rest, None)) is None:
                 return b""
-            return own_frames(await self._move(message.address, chunk=chunk), message.address)[0]
+            frames = await self._move(message.address, chunk=chunk)
+            return own_frames(list(map(unwrapped, frames)), message.address)[0]
 
         await self._disk.fill(
             partial(self._dossier.path, f"{RESULTS}/{message.ticket}"), next_chunk

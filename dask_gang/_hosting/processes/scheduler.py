@@ -56,7 +56,9 @@ class IsolationService(Service, LeaseObserver):
         isolate.code = _code_of(gang)
         if lease.job is not None:
             isolate.job = lease.job.id
-        elif (owner := lease.peer or (gang.peer if gang else None)) is not None and owner.job is not None:
+        elif (
+            owner := lease.peer or (gang.peer if gang else None)
+        ) is not None and owner.job is not None:
             _log_for(owner, isolate)
         return isolate
 

@@ -1,6 +1,6 @@
 """Lets the worker ask an unmodified script for its stacks, and then steps out of the way.
 
-Any Python may run this, so it must not import dask_gang.
+Any Python may run this, so it must not depend on dask_gang.
 """
 
 import faulthandler
@@ -31,6 +31,16 @@ def _dask_gang_stacks(descriptor: int) -> None:
         faulthandler.dump_traceback(descriptor)
 
 
+class _DriverFinder:
+    """Finds nothing. If a driver's script imports distributed, it prepares ``get_client``."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == "distributed":
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+            with suppress(ImportError):
+                importlib.import_module("dask_gang._runtime.connecting").connect_on_demand()
+
+
 def _start() -> None:
     here = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != here]
@@ -38,6 +48,8 @@ def _start() -> None:
     if rest:
         os.environ["PYTHONPATH"] = os.pathsep.join(rest)
     faulthandler.enable(all_threads=False)
+    if os.environ.pop("_DASK_GANG_DRIVER", None):
+        sys.meta_path.insert(0, _DriverFinder())  # type: ignore[arg-type]
     with suppress(OSError, ValueError):
         descriptor, inode = map(int, os.environ.pop("_DASK_GANG_STACKS", "").split())
         if os.fstat(descriptor).st_ino == inode:  # A wrapper may have closed it.

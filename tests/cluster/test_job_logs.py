@@ -1,0 +1,76 @@
+"""What a job prints is kept whole, whatever its owner is shown."""
+
+import os
+import re
+import signal
+import sys
+
+import dask
+import pytest
+from clusters import start_cluster, until
+from distributed import Client, Event
+
+from dask_gang import submit_gang
+
+
+def texts(job, mark="rank 0"):
+    return re.findall(rf"^\d{{4}}-\S+Z \[{mark}\] (.*)$", job.logs(), re.M)
+
+
+@pytest.mark.parametrize("isolation", ["thread", "process"])
+def test_every_line_of_every_attempt_is_kept_and_a_bar_is_one_line(client, isolation):
+    def chatter(rank):
+        for number in range(20_000):
+            print(rank.attempt, number)
+        for percent in range(101):
+            print(f"\r{percent}%", end="", file=sys.stderr, flush=True)
+        if not rank.attempt:
+            raise OSError("the cause")
+
+    stdout = sys.stdout
+    job = submit_gang(chatter, size=1, retries=1, isolation=isolation)
+    job.result()
+    lines = texts(job)
+    numbered = [f"{attempt} {number}" for attempt in range(2) for number in range(20_000)]
+    assert [line for line in lines if re.fullmatch(r"\d \d+", line)] == numbered
+    assert [line for line in lines if line.endswith("%")] == ["100%", "100%"]
+    assert "OSError: the cause" in lines and "Attempt 0 has ended" in texts(job, "dask-gang")[0]
+    assert sys.stdout is stdout
+
+
+def test_following_yields_lines_as_they_come_and_ends_with_the_job(client):
+    def talk(rank):
+        print("first <b>\x1b[31mred\x07")
+        Event("go").wait()
+        print("last")
+
+    lines = submit_gang(talk, size=1, detach=True).logs(follow=True)
+    assert next(lines).endswith("[rank 0] first <b>red\\x07")
+    client.submit(print, "a task's line").result()
+    Event("go").set()
+    assert [line.partition("] ")[2] for line in lines] == ["last"]
+
+
+def test_an_unfinished_bar_is_shown_and_outlasts_a_killed_process(client):
+    def crash(rank):
+        print("\r1/9\r2/9", end="", flush=True)
+        Event("go").wait()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    job = submit_gang(crash, size=1, isolation="process", detach=True)
+    until(lambda: texts(job) == ["2/9"])
+    Event("go").set()
+    assert job.exception().returncode == -signal.SIGKILL and texts(job) == ["2/9"]
+
+
+def test_beyond_its_limit_the_beginning_and_the_end_are_kept():
+    with (
+        dask.config.set({"gang.jobs.max-log-size": "100 kB"}),
+        start_cluster(1) as cluster,
+        Client(cluster),
+    ):
+        job = submit_gang(lambda rank: [print(n) for n in range(30_000)] and None)
+        job.result()
+        lines, text = texts(job), job.logs()
+    assert lines[:2] == ["0", "1"] and lines[-2:] == ["29998", "29999"]
+    assert 70_000 < len(text) < 101_000 and text.count("were dropped here") == 1
