@@ -11,6 +11,8 @@ from itertools import islice
 #: Control characters, what else can end a line, what overrides the direction of text, and halves of
 #: a surrogate pair. Joiners and unusual spaces are parts of ordinary writing.
 _MISLEADING = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+#: A name as messages quote it. An apostrophe within a word neither begins nor ends one.
+_QUOTED = re.compile(r"(?<!\w)'([^']*(?:(?<=\w)'(?=\w)[^']*)*)'(?!\w)")
 
 
 def printable(text: object) -> str:
@@ -35,6 +37,19 @@ def clip_name(name: object, most: int) -> str:
     """Like `clip`, but it keeps the end too, which is where the names of a series differ."""
     shown, tail = printable(name), most // 3
     return shown if len(shown) <= most else f"{shown[: most - tail - 3]}...{shown[-tail:]}"
+
+
+def clip_quoted(sentence: str, most: int) -> tuple[str, list[str]]:
+    """Apply `clip_name` to all that is in single quotes. Also return the names that it has cut."""
+    cut: dict[str, None] = {}
+
+    def shorten(found: re.Match[str]) -> str:
+        if len(found[1]) <= most:
+            return found[0]
+        cut[found[1]] = None
+        return f"'{clip_name(found[1], most)}'"
+
+    return _QUOTED.sub(shorten, sentence), list(cut)
 
 
 def display_width(text: str) -> int:

@@ -21,10 +21,10 @@ class Column(NamedTuple):
     cells: Sequence[str]
     #: The class in report.css. In text, a "number" is aligned to the right, and a "sentence",
     #: which must be the last column, moves under its row if the line would be too long.
-    style: Literal["text", "number", "id", "name", "list", "minor", "sentence"] = "text"
+    style: Literal["text", "number", "id", "name", "list", "minor", "state", "sentence"] = "text"
     #: In HTML, the colour of a dot in front of each cell.
     dots: Sequence[str] = ()
-    #: In HTML, where each cell leads, and the whole text of each that has been cut short.
+    #: In HTML, where each cell leads, and the tooltip of each that has been cut short.
     links: Sequence[str] = ()
     wholes: Sequence[str] = ()
 
@@ -47,6 +47,8 @@ class Table:
         self.title, self.total, self.footer, self.highlight = title, total, footer, highlight
         #: In HTML, where the rows are that are not shown.
         self.more = ""
+        #: In HTML, why each row stands out: "failed", "stalled", "cancelled", "retried" or "".
+        self.troubles: Sequence[str] = ()
 
     def lines(self, width: int = sys.maxsize) -> Iterator[str]:
         indent = "  " if self.title else ""
@@ -82,8 +84,7 @@ class Report:
     shares: Sequence[Share] = ()
     remaining: int = 0
     curves: Sequence[Curve] = ()
-    #: In HTML, sentences under the heading, and the address of the live page.
-    notes: Sequence[str] = ()
+    #: In HTML, the address of the live page.
     page: str | None = None
 
     @property

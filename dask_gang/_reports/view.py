@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import reprlib
+from collections.abc import Mapping, Sequence
 from itertools import islice, pairwise
 from sys import float_info
 from typing import Any
@@ -10,15 +11,15 @@ from typing import Any
 from dask_gang._display.curves import Curve
 from dask_gang._display.report import Column, Report, Table
 from dask_gang._reports.progress import Progress
-from dask_gang._text import clip, plural
+from dask_gang._text import clip, clip_name, plural
 
 _ROWS, _COLUMNS, _CURVES = 5, 8, 4
 #: The most reports that are looked at for the curves.
 _SAMPLES = 500
 
 
-def build(title: str, progress: Progress, height: int) -> Report:
-    """``title`` says which training it is, and what it is doing."""
+def build(title: str, progress: Progress, height: int, page: str | None = None) -> Report:
+    """``title`` says which training it is and what it is doing, and ``page`` links to its view."""
     count = len(progress.reports)
     heading = f"{title}, {plural(count, 'report')}"
     if (latest := progress.latest) is not None:
@@ -30,7 +31,25 @@ def build(title: str, progress: Progress, height: int) -> Report:
     for key in _keys(rows)[:_COLUMNS]:
         cells = [cell(row[key]) if key in row else "" for row in rows]
         columns.append(Column(clip(key, 24), cells, "number"))
-    return Report(heading, [Table(columns)] if rows else [], curves=curves)
+    return Report(heading, [Table(columns)] if rows else [], curves=curves, page=page)
+
+
+def thinned_curves(
+    series: Mapping[str, Sequence[tuple[int, float]]],
+    resumptions: Sequence[int],
+    latest: Mapping[str, object],
+) -> list[Curve]:
+    """From points that are all floats. Only the ``latest`` report tells which were integers."""
+
+    def is_counter(key: str, ys: list[float]) -> bool:
+        is_whole = type(latest.get(key)) is not float and all(y % 1 == 0 for y in ys)
+        return is_whole and _never_falls(ys)
+
+    return [
+        Curve(clip_name(key, 24), points, resumptions)
+        for key, points in series.items()
+        if not is_counter(key, [y for _, y in points])
+    ]
 
 
 def cell(value: object) -> str:
@@ -56,7 +75,11 @@ def _curves(progress: Progress) -> list[Curve]:
             (n, y) for n, y in points if isinstance(y, int | float) and abs(y) <= float_info.max
         ]
         ys = [y for _, y in finite]
-        is_counter = all(type(y) is int for y in ys) and all(a <= b for a, b in pairwise(ys))
+        is_counter = all(type(y) is int for y in ys) and _never_falls(ys)
         if not is_counter:  # That includes a metric without any number.
-            curves.append(Curve(clip(key, 24), finite, progress.resumptions[-20:]))
+            curves.append(Curve(clip_name(key, 24), finite, progress.resumptions[-20:]))
     return curves[:_CURVES]
+
+
+def _never_falls(values: Sequence[float]) -> bool:
+    return all(a <= b for a, b in pairwise(values))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from dask_gang._display.markup import render
 from dask_gang._text import clip_name, display_width, pad
 
-#: White text has a contrast of at least 4.5 on each. Red and amber are kept for trouble.
+#: White text has a contrast of at least 4.5 on each. Red, amber and grey are kept for trouble.
 _COLOURS = (
     "#2f6fd0",
     "#0e8074",
@@ -24,9 +24,14 @@ _COLOURS = (
     "#177ba0",
     "#86673f",
     "#5a5fcf",
-    "#5f7082",
 )
-DRAINING, LOST = "#e9a23b", "#e5484d"
+DRAINING, LOST, DRIVER = "#e9a23b", "#e5484d", "#15aabf"
+#: The colours of the attempts of jobs that have ended in these ways, and their legends.
+TROUBLES = {
+    "failed": ("#a51d24", "failed or stalled"),
+    "stalled": ("#a51d24", "failed or stalled"),
+    "cancelled": ("#666a70", "cancelled"),
+}
 _EMPTY = "No gang or lock has held a worker in this time."
 #: The round numbers of seconds that may lie between two ticks of the axis.
 _TICK_STEPS = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30]
@@ -51,7 +56,7 @@ def colour(number: int) -> str:
 
 
 class Bar(NamedTuple):
-    #: "held", "inner" (a lease inside a gang) or "draining".
+    #: "held", "inner" (a lease inside a gang), "driver" or "draining".
     kind: str
     workers: Sequence[str]
     #: Places on the axis, from 0 to 1.
@@ -66,6 +71,8 @@ class Bar(NamedTuple):
     key: str
     #: If it has only a share of its workers, a number that it has in common with what is inside it.
     sharer: int | None
+    #: A key of `TROUBLES`, or "".
+    trouble: str = ""
 
 
 class Gap(NamedTuple):
@@ -140,7 +147,7 @@ class Chart:
             left, right = round(gap.left * cells), round(gap.right * cells)
             if row < _TEXT_ROWS:
                 canvas[row][left:right] = "." * (right - left)
-        for bar in (bar for bar in self.bars if bar.kind != "inner"):
+        for bar in (bar for bar in self.bars if bar.kind in ("held", "draining")):
             left = min(round(bar.left * cells), cells - 1)
             length = round(bar.right * cells) - left
             drawn = _text_bar(bar.label, length, letters) if bar.kind == "held" else "x" * length
@@ -250,6 +257,14 @@ class _Picture:
         if bar.kind == "draining":
             self._fill(boxes, (DRAINING, 1), bar.tooltip, f"{bar.key} drains")
             self._legend["draining"] = [(DRAINING, 1)]
+            return
+        if bar.trouble:
+            self._legend[TROUBLES[bar.trouble][1]] = [(bar.colour, 1)]
+        if bar.kind == "driver":
+            # It is only a line along the top of the row, whose worker stays free for gangs.
+            lines = [(x, y, w, min(3, h / 4)) for x, y, w, h in boxes]
+            self._fill(lines, (bar.colour, 1), bar.tooltip, bar.key)
+            self._legend["a driver, which holds nothing"] = [_LANE, (DRIVER, 1)]
             return
         self._fill(boxes, (bar.colour, 1), bar.tooltip, bar.key)
         if lost := self._boxes_of(bar, bar.lost):

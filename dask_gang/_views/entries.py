@@ -14,7 +14,8 @@ class Entry:
     id: str
     #: The name given to `reserve`, if any.
     name: str | None
-    #: "lock", "stock" (a ``distributed.MultiLock``), "gang", "run" or "turn" (a trainer's).
+    #: "lock", "stock" (a ``distributed.MultiLock``), "gang", "run", "turn" (a trainer's) or
+    #: "driver". A driver's ``names`` has the worker of its process, which it does not hold.
     kind: str
     #: "waiting", "held", "draining" or "quarantined".
     state: str

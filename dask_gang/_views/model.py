@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-import re
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import tzinfo
 from pathlib import Path
@@ -13,9 +12,11 @@ from pathlib import Path
 from dask.utils import format_bytes
 
 from dask_gang._display.report import Column, Report, Table
+from dask_gang._errors import StalledError
 from dask_gang._reports.view import cell
 from dask_gang._text import age, amounts, clip, clip_name, clock, plural, printable, quoted
 from dask_gang._views import chart
+from dask_gang._views.columns import name_column, sentence_column, short_owner
 from dask_gang._views.entries import (
     AccountEntry,
     DrainingWorker,
@@ -28,8 +29,6 @@ from dask_gang._views.entries import (
 
 #: How many rows of a table are shown, unless the reader asks for another number.
 ROWS = 100
-#: The part of a client's id that a table leaves out. The first eight digits tell clients apart.
-_CLIENT_ID_TAIL = re.compile(r"(?<=-[0-9a-f]{8})(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,7 +49,8 @@ class Status:
     workers
         The name of each worker, by address.
     totals
-        How many ``"holders"`` and ``"waiters"`` there are.
+        How many ``"holders"`` and ``"waiters"`` there are, and how many of the holders are
+        ``"drivers"``, if any are.
     unfit
         What is wrong with each worker that could not set the plugin up, by address.
     accounts
@@ -120,6 +120,8 @@ class Span:
     terms: str = ""
     #: Whether it had only a share of each worker.
     shared: bool = False
+    #: The id of the job in whose gang or process it was asked for.
+    job: str | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -210,7 +212,7 @@ def status_report(
             Column("PRIORITY", [f"{p:g}" if p else "" for p in priorities], "number"),
             Column("ACCOUNT", accounts, "name"),
             Column("OWNER", [short_owner(e.owner) for e in entries], "minor"),
-            Column(remark, [clip(_remark(e), 1000) for e in entries], "sentence"),
+            sentence_column(remark, [_remark(e) for e in entries]),
         ]
 
     draining, pools = status.draining[:most], status.pools[:most]
@@ -220,7 +222,7 @@ def status_report(
         Column("STATE", [d.state for d in draining], dots=dots),
         Column("FOR", [age(d.age) for d in draining], "number"),
         ids([d.lease for d in draining]),
-        Column("REASON", [clip(d.reason, 1000) for d in draining], "sentence"),
+        sentence_column("REASON", [d.reason for d in draining]),
     ]
     parked = sorted(status.parked.items(), key=lambda item: -item[1])[:most]
     parked_columns = [
@@ -244,7 +246,7 @@ def status_report(
         Column("IN FLIGHT", [f"{p.in_flight:,}" for p in pools], "number"),
         Column("BACKLOG", [f"{p.backlog:,}" for p in pools], "number"),
         Column("OWNER", [short_owner(p.owner) for p in pools], "minor"),
-        Column("REASON", [clip(p.reason or "", 1000) for p in pools], "sentence"),
+        sentence_column("REASON", [p.reason or "" for p in pools]),
     ]
     unfit = list(status.unfit.items())[:most]
     unfit_columns = [
@@ -259,7 +261,7 @@ def status_report(
         Column("REPORTS", [f"{r.reports:,}" for r in runs], "number"),
         Column("REPORTED", [_ago(r.age) for r in runs], "number"),
         Column("CHECKPOINT", [_ago(r.checkpoint_age) for r in runs], "number"),
-        Column("METRICS", [_metrics(r.metrics) for r in runs], "sentence"),
+        Column("METRICS", [metrics_text(r.metrics) for r in runs], "sentence"),
     ]
     charged = sorted(status.accounts, key=lambda account: account.usage / account.weight)[:most]
     account_columns = [
@@ -274,11 +276,15 @@ def status_report(
         Column("WORKER", [worker(p.worker) for p in processes]),
         Column("PID", [str(p.pid) for p in processes], "number"),
         Column("MEMORY", [format_bytes(p.memory) for p in processes], "number"),
-        Column("RUNS", [clip(p.label, 1000) for p in processes], "sentence"),
+        sentence_column("RUNS", [p.label for p in processes]),
     ]
+    holders = [e for e in status.holders if e.kind != "driver"][:most]
+    drivers = [e for e in status.holders if e.kind == "driver"][:most]
+    driving = status.totals.get("drivers", 0)
     tables = []
     for title, total, columns in [
-        ("Holders", status.totals["holders"], leases(status.holders[:most], "HOLDS", "NOTE")),
+        ("Holders", status.totals["holders"] - driving, leases(holders, "HOLDS", "NOTE")),
+        ("Drivers", driving, leases(drivers, "RUNS ON", "NOTE")),
         ("Waiters", status.totals["waiters"], leases(status.waiters[:most], "WANTS", "REASON")),
         ("Runs", sum(bool(r.reports) for r in status.runs), run_columns),
         ("Accounts", len(status.accounts), account_columns),
@@ -295,14 +301,15 @@ def status_report(
     return Report(summary(status), tables, page=status.page)
 
 
-def name_column(title: str, names: Sequence[str]) -> Column:
-    cells, wholes = [clip_name(name, 50) for name in names], [clip(name, 1000) for name in names]
-    return Column(title, cells, "name", wholes=wholes)
-
-
 def summary(status: Status) -> str:
-    parts = [plural(len(status.workers), "worker")]
-    parts += [plural(status.totals[f"{noun}s"], noun) for noun in ("holder", "waiter")]
+    drivers = status.totals.get("drivers", 0)
+    parts = [
+        plural(len(status.workers), "worker"),
+        plural(status.totals["holders"] - drivers, "holder"),
+        plural(status.totals["waiters"], "waiter"),
+    ]
+    if drivers:
+        parts.append(plural(drivers, "driver"))
     is_quarantined = {row.worker: row.state == "quarantined" for row in status.draining}
     if draining := len(is_quarantined) - sum(is_quarantined.values()):
         parts.append(f"{draining} draining")
@@ -320,7 +327,7 @@ def summary(status: Status) -> str:
 def _names(entry: Entry, workers: Mapping[str, str]) -> str:
     """What an entry holds or asks for. Workers go by their names, not their addresses."""
     if not entry.names:
-        return plural(entry.count, "worker")
+        return "room for a driver" if entry.kind == "driver" else plural(entry.count, "worker")
     first, count = entry.names[:4], len(entry.names)
     if count > 1 and all(name in workers for name in first):
         text = "workers " + ", ".join(clip_name(workers[name], 40) for name in first)
@@ -350,12 +357,22 @@ def _ago(seconds: float | None) -> str:
     return "" if seconds is None else f"{age(seconds)} ago"
 
 
-def _metrics(metrics: Mapping[str, object]) -> str:
+def metrics_text(metrics: Mapping[str, object]) -> str:
     return ", ".join(f"{clip(key, 40)}={cell(value)}" for key, value in metrics.items())
 
 
-def short_owner(owner: str | None) -> str:
-    return "unknown" if owner is None else clip(_CLIENT_ID_TAIL.sub("", owner), 80)
+def trouble(outcome: str | None, error: str | None) -> str:
+    """The key in `chart.TROUBLES` for the end of a job or attempt, or "" if it has none."""
+    # The scheduler puts the class first for its own errors, and the rank for those of users' code.
+    if (error or "").startswith(f"{StalledError.__name__}: "):
+        return "stalled"
+    return outcome if outcome in ("failed", "cancelled") else ""
+
+
+def span_colour(span: Span) -> str:
+    if wrong := trouble(span.outcome, span.error):
+        return chart.TROUBLES[wrong][0]
+    return chart.DRIVER if span.kind == "driver" else chart.colour(span.number)
 
 
 def timeline_chart(timeline: Timeline, zone: tzinfo | None = None) -> chart.Chart:
@@ -371,26 +388,37 @@ def timeline_chart(timeline: Timeline, zone: tzinfo | None = None) -> chart.Char
         label = clip_name(span.name or ("MultiLock" if span.kind == "stock" else span.id), 60)
         tooltip = clip(span.id, 60)
         tooltip = f"{clip(span.name, 1000)} ({tooltip})" if span.name else tooltip
-        tooltip += f": {span.state} {plural(len(span.workers), 'worker')}"
+        is_driver, wrong = span.kind == "driver", trouble(span.outcome, span.error)
+        had = (
+            "ran as a driver"
+            if is_driver
+            else f"{span.state} {plural(len(span.workers), 'worker')}"
+        )
+        tooltip += f": {had}"
         tooltip += f" for {age(end - span.start)}{' so far' if span.end is None else ''}"
         if span.waited >= 0.05:
             tooltip += f", after a wait of {age(span.waited)}"
         tooltip += f", from {clock(span.start, zone)}"
         if span.error:
             tooltip += f". {(span.outcome or 'lost').capitalize()}: {clip(span.error, 200)}"
-        kind = "inner" if span.state == "held" and span.gang is not None else span.state
+        elif wrong:
+            tooltip += f". {wrong.capitalize()}"
+        # A job that has gone wrong gets a whole bar, even inside a gang.
+        is_inner = span.state == "held" and span.gang is not None and not wrong
+        kind = "driver" if is_driver else "inner" if is_inner else span.state
         marked = (
             (span.lost_worker,)
             if span.lost_worker
             else span.workers
-            if span.error and span.outcome != "grown"
+            if span.error and span.outcome != "grown" and not wrong
             else ()
         )
-        colour, key = chart.colour(span.number), clip(span.id, 100)
+        colour, key = span_colour(span), clip(span.id, 100)
+        label = f"{wrong}: {label}" if wrong else label
         left, right = places(span.start, span.end)
         sharer = span.number if span.shared else None
         return chart.Bar(
-            kind, span.workers, left, right, label, tooltip, colour, marked, key, sharer
+            kind, span.workers, left, right, label, tooltip, colour, marked, key, sharer, wrong
         )
 
     gaps = [chart.Gap(name, *places(left, back)) for name, left, back in timeline.absences]

@@ -6,8 +6,9 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from distributed import Scheduler
 
@@ -16,6 +17,8 @@ from dask_gang._leases.lease import Lease
 from dask_gang._text import amounts, clip
 from dask_gang._views.model import Span
 from dask_gang._views.page import Past
+from dask_gang._views.scheduler.jobs import enclosing_job
+from dask_gang._views.scheduler.turns import in_turns
 
 #: The length of the queue is sampled at this many times.
 _STEPS = 600
@@ -23,6 +26,8 @@ _STEPS = 600
 _BRIEF_DRAIN = 1
 #: So many lines of output are kept, for each of so many gangs.
 _LINES, _PRINTERS = 100, 100
+#: So many characters are kept of the tracebacks of so many runs.
+_TRACEBACK_LETTERS, _TRACEBACKS = 20_000, 100
 
 
 class SpanHistory:
@@ -51,6 +56,8 @@ class SpanHistory:
         self._present: set[str] = set()
         #: The latest lines of the gangs that have printed last.
         self._output: dict[str, deque[str]] = {}
+        #: Of the latest runs that have failed, by id. A job keeps its own.
+        self.tracebacks: dict[str, str] = {}
         self._numbers = itertools.count()
         self._prune_at = 1000
         for address in scheduler.workers:
@@ -82,6 +89,8 @@ class SpanHistory:
     def printed(self, lease: Lease, mark: str, lines: Sequence[str]) -> None:
         while lease.gang is not None:
             lease = lease.gang
+        if lease.job is not None or enclosing_job(lease) is not None:
+            return  # The job's log has them.
         kept = self._output[lease.shown_id] = self._output.pop(lease.shown_id, deque(maxlen=_LINES))
         kept.extend(clip(f"[{mark}] {line}".expandtabs(), 500) for line in lines[-_LINES:])
         if len(self._output) > _PRINTERS:
@@ -109,9 +118,8 @@ class SpanHistory:
             died = lease.problem and lease.problem[0] == WorkerLostError.__name__
             lost = self._leaving if died and self._leaving in span.workers else None
             self._keep(replace(_ended(span, lease, now), lost_worker=lost))
-            if busy := tuple(
-                address for address in span.workers if address in lease.life.occupants
-            ):
+            busy = tuple(address for address in span.workers if address in lease.life.occupants)
+            if busy and lease.kind != "driver":
                 self._open[lease] = replace(
                     span, state="draining", workers=busy, start=now, waited=0
                 )
@@ -123,6 +131,10 @@ class SpanHistory:
 
     def amend(self, lease: Lease) -> None:
         """Give the latest span of a run or job what is known of its end by now."""
+        if lease.traceback and lease.job is None:
+            self.tracebacks[lease.id] = lease.traceback[-_TRACEBACK_LETTERS:]
+            if len(self.tracebacks) > _TRACEBACKS:
+                del self.tracebacks[next(iter(self.tracebacks))]
         if lease in self._waiting or (lease in self._open and self._open[lease].state == "held"):
             return  # It is in the middle of ending, and `ended` follows.
         for back, span in enumerate(reversed(self._past), 1):
@@ -143,12 +155,25 @@ class SpanHistory:
         if busy := tuple(address for address in span.workers if address in lease.life.occupants):
             self._open[lease] = replace(span, workers=busy)
 
-    def past(self, last: float | None, most: int | None, find: str) -> Past:
-        """The ended leases that are in no gang, with Unix times."""
-        spans = [s for s in self._recent(last) if _is_listed(s) and _matches(s, find)]
+    async def past(
+        self, last: float | None, most: int | None, find: str, but: Container[str] = ()
+    ) -> Past[Span]:
+        """The ended leases that are in no gang, but for those with some ids, with Unix times."""
+        found = [
+            span
+            async for part in in_turns(list(reversed(self._past)))
+            for span in part
+            if _is_listed(span) and span.id not in but and _matches(span, find)
+        ]
+        since, shift = _ago(last), time.time() - time.monotonic()
+        spans = [span for span in found if (span.end or 0) > since]
+        rows = [Span(**_shifted(s, shift)) async for part in in_turns(spans[:most]) for s in part]
+        return Past(rows, len(spans), len(found) - len(spans))
+
+    def forgotten(self, last: float | None) -> float | None:
+        """The Unix time up to which spans have been dropped, if that is in the time asked for."""
         shift = time.time() - time.monotonic()
-        forgotten = self._forgot_until + shift if self._has_forgotten(last) else None
-        return Past([_shifted(span, shift) for span in spans[:most]], len(spans), forgotten)
+        return self._forgot_until + shift if self._has_forgotten(last) else None
 
     def report(
         self, last: float | None, most: int | None = None, find: str = "", id: str = ""
@@ -165,7 +190,8 @@ class SpanHistory:
             both = (*recent, *current)
             ids = {s.id for s in both if _matches(s, find)} if find else {id}
             recent, current = (
-                [s for s in part if s.id in ids or s.gang in ids] for part in (recent, current)
+                [s for s in part if s.id in ids or s.gang in ids or s.job in ids]
+                for part in (recent, current)
             )
             waiting = {}
         past = recent[:most]
@@ -188,7 +214,7 @@ class SpanHistory:
 
         shift = time.time() - now
         return {
-            "spans": [vars(_shifted(span, shift)) for span in spans if span.workers or id],
+            "spans": [_shifted(span, shift) for span in spans if span.workers or id],
             "workers": self._names_for(spans),
             "start": start + shift,
             "end": end + shift,
@@ -202,7 +228,10 @@ class SpanHistory:
         }
 
     def names(self) -> dict[str, str]:
-        return self._names
+        return dict(self._names)
+
+    def job_around(self, id: str) -> str | None:
+        return next((span.job for span in reversed(self._past) if span.id == id), None)
 
     def _recent(self, last: float | None) -> Iterator[Span]:
         since = _ago(last)
@@ -220,7 +249,18 @@ class SpanHistory:
         number = outer.number if outer else next(self._numbers) if workers else 0
         gang = None if outer is None else outer.id
         identity = lease.shown_id, lease.name, lease.kind
-        span = Span(*identity, state, workers, start, None, start - asked, gang, number, None)
+        span = Span(
+            *identity,
+            state,
+            workers,
+            start,
+            None,
+            start - asked,
+            gang,
+            number,
+            None,
+            job=enclosing_job(lease),
+        )
         return _described(span, lease) if state == "waiting" else span
 
     def _keep(self, span: Span) -> None:
@@ -267,8 +307,8 @@ def _ended(span: Span, lease: Lease, now: float) -> Span:
     return replace(span, end=now, error=error, outcome=outcome)
 
 
-def _shifted(span: Span, shift: float) -> Span:
-    return Span(**{**vars(span), "start": span.start + shift, "end": span.end and span.end + shift})
+def _shifted(span: Span, shift: float) -> dict[str, Any]:
+    return {**vars(span), "start": span.start + shift, "end": span.end and span.end + shift}
 
 
 def _is_listed(span: Span) -> bool:

@@ -70,8 +70,9 @@ class Metrics:
         oldest = min((r.since for r in leases if r.waiting), default=now)
         yield gauge("longest_wait_seconds", "Age of the oldest waiter", value=now - oldest)
 
-        states = {name: "held" for r in leases if r.held for name in r.names}
-        states |= {a: "draining" for r in leases if r.draining for a in r.life.occupants}
+        holders = [lease for lease in leases if lease.kind != "driver" and not lease.waiting]
+        states = {name: "held" for r in holders if r.held for name in r.names}
+        states |= {a: "draining" for r in holders if r.draining for a in r.life.occupants}
         states |= dict.fromkeys(service.recovery.quarantined, "quarantined")
         workers = Counter(states.get(address, "free") for address in self._hub.scheduler.workers)
         family = gauge("workers", "Workers, by what leases do with them", labels=["state"])

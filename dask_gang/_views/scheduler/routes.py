@@ -6,12 +6,11 @@ import asyncio
 import base64
 import hashlib
 import re
-from dataclasses import replace
 from datetime import timedelta, timezone
+from functools import partial
 from typing import NoReturn
+from urllib.parse import urlencode
 
-import msgspec
-from markupsafe import Markup
 from tornado import web
 
 from dask_gang import _arguments
@@ -20,16 +19,20 @@ from dask_gang._dask import http
 from dask_gang._display.markup import render
 from dask_gang._gangs.messages import GetStacks
 from dask_gang._gangs.scheduler.stacks import StackService
+from dask_gang._jobs.scheduler import JobService
+from dask_gang._leases.scheduler import LeaseService
 from dask_gang._runtime import settings
 from dask_gang._text import printable
-from dask_gang._views import model, page
+from dask_gang._views import job_page, page
+from dask_gang._views.overview import overview
+from dask_gang._views.scheduler import jobs
 from dask_gang._views.scheduler.history import SpanHistory
-from dask_gang._views.scheduler.snapshot import snapshot, to_json
+from dask_gang._views.scheduler.snapshot import snapshot, to_json_in_turns
+from dask_gang._views.scheduler.turns import in_turns
 
 #: The page draws at most this many past leases, because more would be thinner than a pixel.
 _SPANS = 1000
 _WIDTH = 1200
-_RANKED = ("gang", "run", "turn")
 
 
 def serve(hub: Hub, history: SpanHistory) -> None:
@@ -53,6 +56,7 @@ class _Handler(web.RequestHandler):
     def initialize(self, hub: Hub, history: SpanHistory) -> None:
         self._hub = hub
         self._history = history
+        self._jobs = hub.service(JobService)
 
     def set_default_headers(self) -> None:
         self.set_header("Cache-Control", "no-store")
@@ -91,36 +95,30 @@ class _Handler(web.RequestHandler):
 class _Page(_Handler):
     async def get(self) -> None:
         query, history, zone = self._query, self._history, self._zone
+        if (job := self._job_of(query.id)) not in (None, query.id):
+            given = {key: self.get_argument(key) for key in self.request.query_arguments}
+            # The tab then stays with the job, also when the scheduler has forgotten that lease.
+            return self.redirect(f"gang?{urlencode({**given, 'id': job})}")
+        story = None if job is None else await jobs.story(self._jobs.dossiers[job])
         now = await snapshot(self._hub, query.rows, query.find, query.id)
-        status = msgspec.convert(now, model.Status)
-        timeline = msgspec.convert(
-            history.report(self._last, _SPANS, query.find, query.id), model.Timeline
-        )
-        past = history.past(self._last, query.rows, query.find)
-        found = replace(status, totals=now.get("matches", status.totals))
-        if query.id:
-            report = page.one_gang(found, past, timeline, query, zone)
-        else:
-            named = replace(timeline, workers=history.names())
-            report = page.overview(model.summary(status), found, past, named, query, zone)
-        picture = ""
-        # The tables, the picture and the HTML each take long enough on a large cluster that other
-        # work should get a turn between them.
         await asyncio.sleep(0)
-        if any(span.workers for span in timeline.spans) or not (query.find or query.id):
-            picture = model.timeline_chart(timeline, zone).svg(standalone=False, width=self._width)
-            await asyncio.sleep(0)
-        has_ranks = any(entry.id == query.id and entry.kind in _RANKED for entry in status.holders)
-        html = render(
-            "_views/templates/page.html",
-            report=report,
-            picture=Markup(picture),
-            query=replace(query, find=printable(query.find), last=printable(query.last)),
-            json=query.link("gang.json"),
-            stacks=has_ranks and page.Query(id=query.id).link("gang.txt"),
-            output=history.output(query.id),
-            zone=zone,
-        )
+        spans = history.report(self._last, _SPANS, query.find, query.id)
+        scene = page.Scene(now, spans, history.names(), query, zone)
+        if story is not None:
+            build = partial(job_page.one_job, scene, story)
+        elif query.id:
+            forgotten = history.forgotten(self._last)
+            output, tracebacks = list(history.output(query.id)), dict(history.tracebacks)
+            build = partial(page.one_gang, scene, forgotten, output, tracebacks)
+        else:
+            ids = [entry["id"] for entry in (*now["holders"], *now["waiters"])]
+            restarted = jobs.restarted(self._jobs, ids)
+            gangs = await history.past(self._last, query.rows, query.find, self._jobs.dossiers)
+            ended = await jobs.past_jobs(self._jobs, self._last, query.rows, query.find)
+            forgotten = history.forgotten(self._last)
+            build = partial(overview, scene, restarted, ended, gangs, forgotten)
+        # Thousands of rows take too long to draw for the loop to wait.
+        html = await asyncio.to_thread(lambda: scene.html(build(), self._width))
         # The browser may run the page's own script, and may load nothing from anywhere else.
         digest = hashlib.sha256(render("_views/templates/page.js").encode()).digest()
         self.set_header(
@@ -130,16 +128,32 @@ class _Page(_Handler):
         )
         self.write(html)
 
+    def _job_of(self, id: str) -> str | None:
+        """The job that has this id, or whose attempt has it, or in which a lease has it."""
+        if not id:
+            return None
+        if (job := id.partition(".")[0]) in self._jobs.dossiers:
+            return job
+        lease = self._hub.service(LeaseService).leases.get(id)
+        around = self._history.job_around(id) if lease is None else jobs.enclosing_job(lease)
+        return around if around in self._jobs.dossiers else None
+
 
 class _Json(_Handler):
     async def get(self) -> None:
         query, history = self._query, self._history
         report = await snapshot(self._hub, query.limit, query.find, query.id)
+        await asyncio.sleep(0)
         report["timeline"] = history.report(self._last, _SPANS, query.find, query.id)
-        past = history.past(self._last, query.limit, query.id or query.find)
-        report["past"] = [vars(span) for span in past.spans]
+        wanted = self._last, query.limit, query.id or query.find
+        report["past"] = [vars(span) for span in (await history.past(*wanted)).rows]
+        ended = (await jobs.past_jobs(self._jobs, *wanted)).rows
+        report["past_jobs"] = [one.pack() async for part in in_turns(ended) for one in part]
+        if (dossier := self._jobs.dossiers.get(query.id)) is not None:
+            story = await jobs.story(dossier)
+            report["job"] = {**story.record.pack(), **vars(story.course), "output": story.output}
         self.set_header("Content-Type", "application/json")
-        self.write(to_json(report))
+        self.write(await to_json_in_turns(report))
 
 
 class _Stacks(_Handler):

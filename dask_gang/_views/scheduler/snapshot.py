@@ -10,6 +10,8 @@ from typing import Any
 from dask_gang._channel.scheduler import Hub
 from dask_gang._leases.lease import Lease
 from dask_gang._leases.scheduler import LeaseService
+from dask_gang._views.scheduler.jobs import enclosing_job
+from dask_gang._views.scheduler.turns import in_turns
 
 #: After this many seconds of working out reasons, the scheduler's other work gets a turn.
 _SLICE = 0.01
@@ -20,8 +22,8 @@ async def snapshot(
 ) -> dict[str, Any]:
     """The first ``limit`` holders and waiters with ``find`` in their id, name or owner.
 
-    With ``id``, it has only that lease and those inside it. With either, ``matches`` counts them
-    as ``totals`` counts all, and only their runs are listed.
+    With ``id``, it has only that lease or job, and what is inside it. With either, ``matches``
+    counts them as ``totals`` counts all, and only their runs are listed.
 
     The reasons of a long queue are worked out in slices. Who holds and who waits is then read in
     one go, so a request that was granted meanwhile is listed once, as a holder.
@@ -32,7 +34,8 @@ async def snapshot(
 
     def matches(lease: Lease) -> bool:
         if id:
-            return id in (lease.shown_id, lease.gang and lease.gang.shown_id)
+            own, outer = lease.job and lease.job.id, lease.gang and lease.gang.shown_id
+            return id in (lease.id, own, outer, enclosing_job(lease))
         owner = lease.owner or lease.submitter or ""
         return not find or find in f"{lease.shown_id} {lease.name or ''} {owner}".casefold()
 
@@ -65,13 +68,31 @@ async def snapshot(
         "draining": explainer.draining(now),
         **hub.report(),
         "workers": {address: str(w.name) for address, w in hub.scheduler.workers.items()},
-        "totals": {"holders": len(holders), "waiters": waiting},
+        "totals": _counts(holders, waiting),
     }
     if find or id:
         ids = {lease.shown_id for lease in found}
         report["runs"] = [run for run in report["runs"] if run["id"] in ids]
-        report["matches"] = {"holders": len(found), "waiters": len(waiters)}
+        report["matches"] = _counts(found, len(waiters))
     return report
+
+
+def _counts(holders: list[Lease], waiters: int) -> dict[str, int]:
+    counts = {"holders": len(holders), "waiters": waiters}
+    drivers = sum(lease.kind == "driver" for lease in holders)
+    return {**counts, "drivers": drivers} if drivers else counts
+
+
+async def to_json_in_turns(report: dict[str, Any]) -> str:
+    """`to_json`, for a report whose lists are long."""
+    members = []
+    for key, value in report.items():
+        if isinstance(value, list):
+            text = f"[{', '.join([to_json(part)[1:-1] async for part in in_turns(value)])}]"
+        else:
+            text = to_json(value)
+        members.append(f"{to_json(key)}: {text}")
+    return f"{{{', '.join(members)}}}"
 
 
 def to_json(report: object, indent: int | None = None) -> str:

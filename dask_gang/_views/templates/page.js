@@ -30,6 +30,10 @@ function identity(node) {
   return `${node.nodeName} ${node.dataset?.key ?? ""}`;
 }
 
+function isAtEnd(box) {
+  return box.scrollHeight - box.scrollTop - box.clientHeight < 4;
+}
+
 // Make `old` look like `fresh`, and keep every node that both have.
 function update(old, fresh) {
   if (old.nodeType !== Node.ELEMENT_NODE) {
@@ -38,6 +42,8 @@ function update(old, fresh) {
   }
   // A browser closes a tooltip whose text changes.
   if (old.nodeName === "title" && old.parentNode.matches(":hover")) return;
+  // Only the last lines are sent, so those that somebody has scrolled back to would slip away.
+  if (old.id === "output" && !isAtEnd(old)) return;
   for (const name of old.getAttributeNames()) {
     if (!fresh.hasAttribute(name)) old.removeAttribute(name);
   }
@@ -62,9 +68,21 @@ function update(old, fresh) {
   }
 }
 
-function draw(fresh) {
+// Keep the output's last line in sight over a `change`, unless the reader has scrolled back.
+function followOutput(change) {
+  const before = document.getElementById("output");
+  const follows = !before || isAtEnd(before);
+  const isPageAtEnd = before && scrollY > 0 && isAtEnd(document.documentElement);
+  change();
+  const output = document.getElementById("output");
+  if (output && follows) output.scrollTop = output.scrollHeight;
+  if (isPageAtEnd) scrollTo(scrollX, document.documentElement.scrollHeight);
+}
+
+function draw(page) {
   const link = main.querySelector("a:focus");
-  update(main, fresh);
+  followOutput(() => update(main, page.querySelector("main")));
+  document.title = page.title;
   updated = new Date();
   filters = location.search;
   // A row may have changed its place in the queue, or have gone to another table.
@@ -96,7 +114,7 @@ async function load(turn) {
   if (!response.ok) throw new Error(`the scheduler does not answer (${response.status})`);
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   if (turn !== latest) return;
-  if (!onlyAsks && !standsStill()) draw(page.querySelector("main"));
+  if (!onlyAsks && !standsStill()) draw(page);
   show(...(whyStill() ? ["", whyStill()] : ["live", "live"]));
 }
 
@@ -148,5 +166,6 @@ pause.addEventListener("click", () => {
 addEventListener("resize", refreshSoon);
 document.addEventListener("visibilitychange", refresh);
 show("live", "live");
+document.getElementById("output")?.scrollTo(0, 1e9);
 // Only the browser knows its width and its time zone.
 refresh();
