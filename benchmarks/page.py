@@ -1,4 +1,4 @@
-"""The /gang page with 1,000 workers and 10,000 waiters, and what observing costs a lock.
+"""The /gang page with 1,000 workers and 10,000 waiting gangs or jobs, and what observing costs.
 
 The workers are stand-ins: each registers over a real connection, but runs nothing.
 """
@@ -17,8 +17,9 @@ from distributed.comm import connect
 from distributed.versions import get_versions
 from tornado.httpclient import AsyncHTTPClient
 
-from dask_gang import GangPlugin, reserve, status
+from dask_gang import GangPlugin, reserve, status, submit_gang
 from dask_gang._channel.stream import greet
+from dask_gang._jobs.scheduler import JobService
 from dask_gang._leases.lease import Lease
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._views.scheduler.service import InspectionService
@@ -69,7 +70,7 @@ async def timed(work):
         start = last = time.perf_counter()
         task, pause = asyncio.ensure_future(work()), 0
         while not task.done():
-            await asyncio.sleep(0)
+            await asyncio.sleep(0.001)  # A loop that spins would slow the thread that draws.
             pause, last = max(pause, time.perf_counter() - last), time.perf_counter()
         task.result()
         times.append(last - start)
@@ -104,6 +105,33 @@ async def fill(leases):
     return tasks
 
 
+async def views(scheduler, what, id):
+    def get(path):
+        return lambda: AsyncHTTPClient().fetch(
+            f"http://127.0.0.1:{scheduler.http_server.port}{path}"
+        )
+
+    stock, _ = await timed(get("/json/identity.json"))
+    for name, work, limit in [
+        ("/gang", get("/gang"), 0.25),
+        ("/gang?find=search-9999", get("/gang?find=search-9999"), 0.25),
+        ("/gang?id=, the last one", get(f"/gang?id={id}"), 0.25),
+        ("/gang, the most rows", get(f"/gang?limit={WAITERS}"), 2),
+        ("/gang.json, every row", get("/gang.json"), 2),
+        ("status(), every waiter", status, 2),
+    ]:
+        took, pause = await timed(work)
+        # The pause during status() includes the client's decoding, which shares this loop.
+        is_page = work is not status
+        report(
+            f"{name}; {WORKERS:,} workers, {WAITERS:,} {what}",
+            f"{took * 1000:.0f} ms, {took / stock:.1f} times Dask's identity.json; "
+            f"longest pause of the loop {pause * 1000:.0f} ms",
+            f"under {limit:g} s" + ", and a pause under 100 ms" * is_page,
+            took < limit and (pause < 0.1 or not is_page),
+        )
+
+
 async def measure():
     async with (
         Scheduler(host="127.0.0.1", port=0, dashboard_address="127.0.0.1:0") as scheduler,
@@ -120,26 +148,22 @@ async def measure():
         now = await status()
         assert (len(now.workers), len(now.waiters)) == (WORKERS, WAITERS)
 
-        def get(path):
-            return lambda: AsyncHTTPClient().fetch(
-                f"http://127.0.0.1:{scheduler.http_server.port}{path}"
-            )
-
-        stock, _ = await timed(get("/json/identity.json"))
-        for name, work, limit in [
-            ("/gang", get("/gang"), 0.25),
-            ("/gang?find=search-9999", get("/gang?find=search-9999"), 0.25),
-            ("/gang.json, every waiter", get("/gang.json"), 2),
-            ("status(), every waiter", status, 2),
-        ]:
-            took, pause = await timed(work)
-            report(
-                f"{name}; {WORKERS:,} workers, {WAITERS:,} waiters",
-                f"{took * 1000:.0f} ms, {took / stock:.1f} times Dask's identity.json; "
-                f"longest pause of the loop {pause * 1000:.0f} ms",
-                f"under {limit:g} s",
-                took < limit,
-            )
+        await views(scheduler, "waiters", now.waiters[-1].id)
+        for task in reversed(tasks[-WAITERS:]):
+            task.cancel()
+        await asyncio.gather(*tasks[-WAITERS:], return_exceptions=True)
+        del tasks[-WAITERS:], now
+        for number in range(WAITERS):
+            job = submit_gang(print, size=SIZE, name=f"search-{number}", detach=True)
+            await job.submitted()
+        assert (await status()).totals["waiters"] == WAITERS
+        await views(scheduler, "waiting jobs", job.id)
+        # Or they would start on the stand-ins.
+        for waiting in reversed(list(hub.service(JobService).jobs.values())):
+            waiting.stop("the benchmark is over")
+        while hub.service(JobService).keepers:
+            await asyncio.sleep(0.1)
+        await views(scheduler, "past jobs", job.id)
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)

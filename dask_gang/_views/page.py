@@ -23,6 +23,9 @@ from dask_gang._views.model import Span, Status, Timeline
 
 T = TypeVar("T")
 
+#: No table has more. So many objects would set off a full garbage collection at each refresh,
+#: which pauses the scheduler. The search and the JSON reach the others.
+_MOST_ROWS = 2000
 #: The tables that a search can narrow.
 _SEARCHED = ("Holders", "Drivers", "Waiters", "Runs")
 #: Of a longer error or traceback, the beginning and the end are shown.
@@ -40,7 +43,7 @@ class Query:
 
     @property
     def rows(self) -> int:
-        return model.ROWS if self.limit is None else self.limit
+        return model.ROWS if self.limit is None else min(self.limit, _MOST_ROWS)
 
     def link(self, route: str = "gang") -> str:
         """It is relative, so that it works behind a proxy with any prefix."""
@@ -178,7 +181,7 @@ class Scene:
             picture = drawing.svg(standalone=False, width=width)
         more = replace(query, limit=max(4 * query.rows, model.ROWS)).link()
         for table in view.tables:
-            table.more = more if table.footer else ""
+            table.more = more if table.footer and query.rows < _MOST_ROWS else ""
         return render(
             "_views/templates/page.html",
             view=view,

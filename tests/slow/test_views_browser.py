@@ -12,12 +12,12 @@ from zoneinfo import ZoneInfo
 
 import pytest
 from clusters import PATIENCE, addresses, start_cluster, until
-from distributed import Client, Event, Security
+from distributed import Client, Event, Queue, Security
 from distributed.utils import open_port
 from leases import queue_up
 from pages import url
 
-from dask_gang import GangError, reserve, status
+from dask_gang import GangError, reserve, status, submit_gang
 
 sync_api = pytest.importorskip("playwright.sync_api")
 expect = sync_api.expect
@@ -102,7 +102,7 @@ def test_looking_back(page, client):
     expect(table(page, "Ended in it")).to_contain_text("run-")
 
 
-def test_a_refresh_on_a_phone_keeps_scroll_focus_selection_and_tooltip(page, client, threads):
+def test_a_refresh_on_a_phone_keeps_focus_selection_and_tooltip(page, client, threads):
     names = [f"{'a-long-name-' * 6}{end}" for end in ("first", "second")]
     writing = "👩‍🔬 می‌خواهم\u3000x\u00a0y"
     reserve(4, name=names[0]).acquire()
@@ -124,13 +124,12 @@ def test_a_refresh_on_a_phone_keeps_scroll_focus_selection_and_tooltip(page, cli
     bar, waiters = page.locator("svg path[data-key]"), table(page, "Waiters")
     link = waiters.get_by_role("link").first
     link.evaluate("a => a.focus({preventScroll: true})")
-    waiters.evaluate("table => table.scrollLeft = 200")
     box = bar.bounding_box()
     page.mouse.move(box["x"] + box["width"] - 5, box["y"] + 5)
     tooltip, element = bar.locator("title").text_content(), bar.element_handle()
     shown = waiters.inner_text()
     refreshes(page, 3)
-    assert waiters.inner_text() != shown and waiters.evaluate("table => table.scrollLeft") == 200
+    assert waiters.inner_text() != shown
     assert element.evaluate("path => path.isConnected && path.textContent") == tooltip
     expect(link).to_be_focused()
 
@@ -149,8 +148,7 @@ def test_what_comes_and_goes_disturbs_nothing_else(page, client, threads):
     page.set_viewport_size({"width": 400, "height": 800})
     page.goto(url(client, "/gang"))
     refreshes(page)
-    past = table(page, "Past gangs")
-    past.evaluate("table => table.scrollLeft = 200")
+    past = table(page, "Past gangs").element_handle()
     id = status().waiters[0].id
     page.get_by_role("link", name=id).focus()
     # A bar that is taken out and put back has lost its tooltip.
@@ -164,7 +162,7 @@ def test_what_comes_and_goes_disturbs_nothing_else(page, client, threads):
     holder.release()
     waiter.result(PATIENCE)
     expect(table(page, "Waiters")).to_have_count(0)
-    assert past.evaluate("table => table.scrollLeft") == 200
+    assert past.evaluate("table => table.isConnected")
     expect(table(page, "Holders").get_by_role("link", name=id)).to_be_focused()
     page.set_viewport_size({"width": 280, "height": 800})  # The axis loses some of its lines.
     expect(page.locator("svg")).to_have_attribute("width", "280")
@@ -233,6 +231,49 @@ def test_a_gangs_view_has_its_reports_output_and_stacks(page, client, threads):
         expect(page.locator("body")).to_contain_text("in train")
         Event("end").set()
         running.result(PATIENCE)
+
+
+def test_a_tab_follows_a_job_over_its_attempts_on_a_phone(page, client):
+    def train(rank):
+        while (word := Queue("words").get()) != "fail":
+            rank.report({"loss": 1 / len(word)})
+            print(*(f"{word} {number}" for number in range(150)), sep="\n", flush=True)
+        raise ValueError("x" * 200)
+
+    def is_at_end():
+        return output.evaluate("o => o.scrollHeight - o.scrollTop - o.clientHeight < 4")
+
+    def overflows():
+        boxes = page.locator("html, .gang-table, pre")
+        return boxes.evaluate_all("all => all.some((box) => box.scrollWidth > box.clientWidth)")
+
+    words, output = Queue("words"), page.locator("#output")
+    job = submit_gang(train, size=1, retries=1, name="a_long_name_" * 10, detach=True)
+    page.set_viewport_size({"width": 390, "height": 700})
+    page.goto(url(client, "/gang"))
+    table(page, "Holders").get_by_role("link").click()
+    for word in ("first", "fail", "second"):
+        words.put(word)
+    expect(output).to_contain_text("second 149")
+    expect(table(page, "Attempts").locator("tbody tr")).to_have_count(2)
+    expect(page.locator("polyline")).to_have_count(1)
+    assert is_at_end() and output.evaluate("o => o.scrollTop") > 0
+
+    output.evaluate("o => o.scrollTop = 40")
+    shown = output.text_content()
+    for word in ("third", "fail"):
+        words.put(word)
+    expect(page).to_have_title(f"failed: {job.name}")
+    assert output.text_content() == shown and output.evaluate("o => o.scrollTop") == 40
+    output.evaluate("o => o.scrollTop = o.scrollHeight")
+    expect(output).to_contain_text("Attempt 1 has ended")
+    assert is_at_end() and not overflows()
+
+    page.get_by_text("Gangs and locks").click()
+    expect(table(page, "Past jobs")).to_contain_text("ValueError")
+    for width in (390, 920):
+        page.set_viewport_size({"width": width, "height": 700})
+        assert not overflows()
 
 
 @contextmanager

@@ -7,6 +7,8 @@ from pages import Parsed
 
 from dask_gang._display import live
 from dask_gang._display.report import Column, Report, Share, Table
+from dask_gang._reports.view import thinned_curves
+from dask_gang._text import clip_quoted
 
 WHY = "because the other one has not finished with it yet"
 
@@ -50,6 +52,19 @@ def test_html_has_the_same_cells_as_text():
     cells = {"<i>heading", "1,200 done", "NAME", "日本", "<b>", "100", WHY, "(3 not shown)"}
     assert cells <= set(parsed.texts)
     assert "b" not in parsed.tags and "UNUSED" not in parsed.texts
+
+
+def test_only_long_names_in_quotes_are_cut_and_they_keep_their_ends():
+    between = "it's held by 'a', and the ranks' workers are kept for"
+    name = "ada's very long run-7"
+    assert clip_quoted(f"{between} '{name}'", 12) == (f"{between} 'ada's...un-7'", [name])
+
+
+def test_a_thinned_curve_of_whole_floats_is_not_taken_for_a_counter():
+    rising, falling = [(1, 0.0), (2, 1.0)], [(1, 1.0), (2, 0.0)]
+    series = {"step": rising, "accuracy": rising, "errors": falling}
+    curves = thinned_curves(series, [], {"step": 1, "accuracy": 1.0, "errors": 0})
+    assert [curve.label for curve in curves] == ["accuracy", "errors"]
 
 
 def test_a_terminal_gets_only_what_fits(monkeypatch):
