@@ -27,6 +27,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from unittest import mock
 
+import chaos_detached
 import dask
 import psutil
 from common import cluster_client
@@ -416,6 +417,7 @@ def main(arguments=()):
     parser.add_argument("--jobs-per-fault", type=int, default=10)
     parser.add_argument("--isolation", choices=["thread", "process"], default="thread")
     parser.add_argument("--no-exclusion", action="store_true", help="show that the checker fails")
+    parser.add_argument("--detached", action="store_true", help="and kill the scheduler too")
     parser.add_argument("--customer", help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
     warnings.filterwarnings("ignore", ".*waits for (workers to join|a gang that the same client)")
@@ -423,6 +425,8 @@ def main(arguments=()):
     if options.customer:
         return Customer(*json.loads(options.customer)).run()
     sizes = options.jobs, options.seed, options.jobs_per_fault
+    if options.detached:
+        return bool(chaos_detached.chaos(*sizes))
     return bool(chaos(*sizes, not options.no_exclusion, options.isolation))
 
 

@@ -22,6 +22,12 @@ def test_gangs_survive_every_kind_of_fault(isolation):
         assert fault in run.stdout
 
 
+def test_each_detached_job_has_one_outcome_although_the_scheduler_is_killed():
+    run = chaos("--jobs", "16", "--jobs-per-fault", "4", "--detached")
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "'kill scheduler': 2" in run.stdout
+
+
 def test_checker_fails_without_exclusion():
     run = chaos("--jobs", "20", "--no-exclusion")
     assert run.returncode == 1
