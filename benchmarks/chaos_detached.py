@@ -1,6 +1,6 @@
 """The part of the chaos run in which jobs are detached, and the scheduler is killed too.
 
-Each job adds up its steps, with a checkpoint for each. Whatever befalls it, it must end with exactly
+Each job adds up its steps, with a checkpoint for each. Whatever befalls it, it must end with
 one outcome: the first that any client sees is the one that every later scheduler tells.
 """
 

@@ -14,6 +14,7 @@ from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import IO
+from weakref import WeakSet
 
 from dask_gang import _archive
 from dask_gang._channel.worker import Agent
@@ -22,6 +23,8 @@ from dask_gang._code.messages import Code, ReadArchive
 #: How many snapshots a host keeps for later jobs.
 _KEPT = 4
 _PAUSE = 0.02
+
+_sweepers: WeakSet[Agent] = WeakSet()
 
 
 class Copy:
@@ -36,6 +39,9 @@ class Copy:
     async def get(self) -> None:
         """Return when `folder` has the files."""
         self._root.mkdir(mode=0o700, exist_ok=True)
+        if self._agent not in _sweepers:  # Nobody's code stays on a host after its workers.
+            _sweepers.add(self._agent)
+            self._agent.teardown.callback(_sweep, self._root, kept=0)
         async with _alone(self._root / f"{self._code.group}.turn"):
             self._hold = open(f"{self.folder}.users", "ab")  # noqa: SIM115
             while not _lock(self._hold, shared=True):
@@ -129,11 +135,11 @@ def _remove_if_unused(folder: Path) -> bool:
             path.unlink(missing_ok=True)
 
 
-def _sweep(root: Path) -> None:
+def _sweep(root: Path, kept: int = _KEPT) -> None:
     with suppress(OSError):  # Another worker is doing the same.
         for users in root.glob("*.users"):
             _remove_if_unused(users.with_suffix(""))
-        for archive in sorted(root.glob("*.tar"), key=os.path.getmtime)[:-_KEPT]:
+        for archive in sorted(root.glob("*.tar"), key=os.path.getmtime, reverse=True)[kept:]:
             if turn := _take_turn(path := archive.with_suffix(".turn")):
                 with turn:
                     archive.unlink()
