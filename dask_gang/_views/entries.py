@@ -7,7 +7,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Entry:
+class LeaseEntry:
     """A holder or a waiter."""
 
     #: What `force_release` takes. A job's entry has the job's id.

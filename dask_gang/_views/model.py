@@ -20,7 +20,7 @@ from dask_gang._views.columns import name_column, sentence_column, short_owner
 from dask_gang._views.entries import (
     AccountEntry,
     DrainingWorker,
-    Entry,
+    LeaseEntry,
     PoolEntry,
     ProcessEntry,
     RunEntry,
@@ -67,8 +67,8 @@ class Status:
         The address of the live page, if the scheduler serves one.
     """
 
-    holders: list[Entry]
-    waiters: list[Entry]
+    holders: list[LeaseEntry]
+    waiters: list[LeaseEntry]
     draining: list[DrainingWorker]
     parked: dict[str, int]
     pools: list[PoolEntry]
@@ -196,7 +196,7 @@ def status_report(
             [link(id) for id in ids] if link else (),
         )
 
-    def leases(entries: list[Entry], verb: str, remark: str) -> list[Column]:
+    def leases(entries: list[LeaseEntry], verb: str, remark: str) -> list[Column]:
         priorities = [e.priority if e.state == "waiting" or e.preemptible else 0 for e in entries]
         accounts = [clip(e.account or "", 40) if status.accounts else "" for e in entries]
         return [
@@ -324,7 +324,7 @@ def summary(status: Status) -> str:
     return ", ".join(parts)
 
 
-def _names(entry: Entry, workers: Mapping[str, str]) -> str:
+def _names(entry: LeaseEntry, workers: Mapping[str, str]) -> str:
     """What an entry holds or asks for. Workers go by their names, not their addresses."""
     if not entry.names:
         return "room for a driver" if entry.kind == "driver" else plural(entry.count, "worker")
@@ -343,7 +343,7 @@ def _names(entry: Entry, workers: Mapping[str, str]) -> str:
     return f"{entry.count} of {text}" if entry.state == "waiting" and entry.count < count else text
 
 
-def _remark(entry: Entry) -> str:
+def _remark(entry: LeaseEntry) -> str:
     if entry.state in ("draining", "quarantined"):
         return f"has ended, but is {entry.state}: see the draining workers"
     terms = "preemptible" if entry.preemptible and not entry.preempted else ""

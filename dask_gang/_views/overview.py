@@ -10,7 +10,7 @@ from dask_gang._jobs.record import Attempt, JobRecord
 from dask_gang._text import age, clip, clock
 from dask_gang._views import model
 from dask_gang._views.columns import name_column, sentence_column, short_owner
-from dask_gang._views.entries import Entry
+from dask_gang._views.entries import LeaseEntry
 from dask_gang._views.job_page import shown_state
 from dask_gang._views.model import Span
 from dask_gang._views.page import Past, Scene, View, counted_table, first_line, id_column
@@ -48,7 +48,7 @@ def overview(
 
 
 def _present(scene: Scene, restarted: Mapping[str, JobRecord]) -> list[Table]:
-    def noted(entry: Entry) -> Entry:
+    def noted(entry: LeaseEntry) -> LeaseEntry:
         if entry.id not in restarted:
             return entry
         number, attempt = _last_ended(restarted[entry.id])

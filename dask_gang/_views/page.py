@@ -18,7 +18,7 @@ from dask_gang._display.report import Column, Table
 from dask_gang._text import age, clip, clip_name, clock, printable
 from dask_gang._views import model
 from dask_gang._views.columns import name_column, sentence_column, short_owner, workers_column
-from dask_gang._views.entries import Entry
+from dask_gang._views.entries import LeaseEntry
 from dask_gang._views.model import Span, Status, Timeline
 
 T = TypeVar("T")
@@ -113,7 +113,7 @@ class Scene:
         return msgspec.convert(self.timeline_fields, Timeline)
 
     @property
-    def entry(self) -> Entry | None:
+    def entry(self) -> LeaseEntry | None:
         """That of the lease or job that the query names."""
         entries = (*self.status.holders, *self.status.waiters)
         return next((entry for entry in entries if entry.id == self.query.id), None)

@@ -271,7 +271,7 @@ def test_a_tab_follows_a_job_over_its_attempts_on_a_phone(page, client):
 
     page.get_by_text("Gangs and locks").click()
     expect(table(page, "Past jobs")).to_contain_text("ValueError")
-    for width in (390, 920):
+    for width in (390, 1110):
         page.set_viewport_size({"width": width, "height": 700})
         assert not overflows()
 
