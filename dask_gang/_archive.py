@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import shutil
 import stat
 import tarfile
@@ -12,8 +13,9 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from dask.utils import format_bytes
 from pathspec import GitIgnoreSpec
@@ -26,6 +28,9 @@ _LEFT_OUT = frozenset({".git", ".env", "__pycache__"})
 #: Unpacked files get this time, which tells them from those that a job has written. Zip files,
 #: which a job may make of them, have no earlier year than 1980.
 _UNTOUCHED = 946_684_800
+#: pathspec also applies a pattern to all that is inside a match, and then disagrees with git about
+#: exceptions such as ``!*/``. With these ends on paths and patterns, each entry is judged alone.
+_FOLDER_END, _FILE_END, _ANY_END = "\0d", "\0f", "\0?"
 
 #: Each ``.gitignore`` that applies, the outermost first, with the folder that has it.
 _Rules = Sequence[tuple[Path, GitIgnoreSpec]]
@@ -84,8 +89,14 @@ def take(value: object, name: str = "working_dir") -> Archive:
 def _rules_in(folder: Path) -> _Rules:
     if not (file := folder / ".gitignore").is_file():
         return []
-    lines = file.read_text("utf-8-sig", "surrogateescape").splitlines()
-    return [(folder, GitIgnoreSpec.from_lines(lines))]
+    patterns: list[Any] = []
+    for line in file.read_text("utf-8-sig", "surrogateescape").split("\n"):
+        line = re.sub(r"(?<!\\) +$", "", line)
+        end = _FOLDER_END if line.endswith("/") else _ANY_END
+        line = re.sub(r"/\*\*$", "/**/*", line.removesuffix("/"))
+        with suppress(ValueError, re.error):  # Git skips an invalid pattern too.
+            patterns += GitIgnoreSpec.from_lines([line + end] if line else []).patterns
+    return [(folder, GitIgnoreSpec(patterns))]
 
 
 def _rules_above(folder: Path) -> _Rules:
@@ -99,8 +110,9 @@ def _rules_above(folder: Path) -> _Rules:
 
 
 def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
+    end = _FOLDER_END if is_folder else _FILE_END
     for base, spec in reversed(rules):
-        verdict = spec.check_file(path.relative_to(base).as_posix() + "/" * is_folder).include
+        verdict = spec.check_file(path.relative_to(base).as_posix() + end).include
         if verdict is not None:
             return verdict
     return False

@@ -70,3 +70,19 @@ def test_too_large_a_folder_is_refused_with_its_largest_entries(tmp_path):
     os.truncate(tmp_path / "runs/big.pt", 3000)
     with dask.config.set({"gang.working-dir.max-size": "2 kB"}), pytest.raises(ValueError):
         _archive.take(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("rules", "kept"),
+    [
+        ("*\n!*/\n!*.py", ["a.py", "data/sub/c.py"]),
+        ("data/**\n!data/**/\n!keep\n.gitignore", ["a.py", "data/keep", "data/sub/keep"]),
+        ("*/\n!/data/\n.gitignore", ["a.py", "data/b.csv", "data/keep"]),
+        ("data/**/\n.gitignore", ["a.py", "data/b.csv", "data/keep"]),
+        ("!\n[z-a]\n/\n# a.py\ndata  \n.gitignore", ["a.py"]),
+    ],
+)
+def test_exceptions_and_invalid_patterns_mean_what_they_do_to_git(tmp_path, rules, kept):
+    files = "a.py", "data/b.csv", "data/keep", "data/sub/c.py", "data/sub/keep"
+    make(tmp_path / "code", f".gitignore={rules}", *files)
+    assert unpacked(tmp_path / "code", tmp_path / "out") == kept
