@@ -6,8 +6,10 @@ written. The first has the beginning. Of the others, the oldest are deleted to m
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from dask.utils import format_bytes
@@ -36,14 +38,18 @@ def append(folder: Path, data: bytes, limit: int) -> None:
     """``data`` has whole lines."""
     folder.mkdir(mode=0o700, exist_ok=True)
     starts = _starts(folder) or [0]
-    path = _volume(folder, starts[-1])
-    size = path.stat().st_size if path.exists() else 0
+    size = _size(_volume(folder, starts[-1]))
     while data:
         room = max(limit // _VOLUMES - size, 0)
         cut = len(data) if len(data) <= room else data.rfind(b"\n", 0, room) + 1
         cut = cut or (0 if size else data.index(b"\n") + 1)
-        with open(_volume(folder, starts[-1]), "ab", opener=private) as file:
-            file.write(data[:cut])
+        try:
+            with open(path := _volume(folder, starts[-1]), "ab", opener=private) as file:
+                file.write(data[:cut])
+        except OSError:
+            with suppress(OSError):
+                os.truncate(path, size)  # A full disk leaves half a line.
+            raise
         if data := data[cut:]:
             starts.append(starts[-1] + size + cut)
             size = 0
@@ -64,6 +70,12 @@ def read(folder: Path, offset: int, most: int) -> tuple[bytes, int]:
     return b"", offset
 
 
+def end(folder: Path) -> int:
+    """The offset after the last line."""
+    start = max(_starts(folder), default=0)
+    return start + _size(_volume(folder, start))
+
+
 def last_lines(folder: Path, count: int, most: int = 2**17) -> list[str]:
     data = b""
     for start in reversed(_starts(folder)[-2:]):
@@ -79,6 +91,10 @@ def last_lines(folder: Path, count: int, most: int = 2**17) -> list[str]:
 
 def _starts(folder: Path) -> list[int]:
     return sorted(int(path.name.removeprefix(_PREFIX)) for path in folder.glob(f"{_PREFIX}*"))
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
 
 
 def _volume(folder: Path, start: int) -> Path:

@@ -9,7 +9,10 @@ _WIDTH = 2**16
 #: Colours, moves of the cursor and backspaces, with which progress bars draw themselves.
 _DRAWING = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x08+")
 #: tqdm draws an inner bar by going down with line ends, and then up again with these.
-_INNER_BAR = re.compile(r"\n+\r[^\r\n]*?(?:\x1b\[A)+")
+_INNER_BAR = re.compile(r"(?<!\n)\n+\r[^\r\n]*?(?:\x1b\[A)+")
+#: Until something follows them, line ends after a bar may be the start of an inner one. Both
+#: patterns start only once in each line, or a quick bar would cost the worker's loop seconds.
+_LAST_BAR = re.compile(r"^[^\r\n]*(\r[^\n]*\n+(?:\r[^\n]*)?)\Z", re.MULTILINE)
 
 
 class Lines:
@@ -25,9 +28,8 @@ class Lines:
         text = self._rest + text
         if "\x1b[A" in text:
             text = _INNER_BAR.sub("", text)
-        # Until something follows them, line ends after a bar may be the start of an inner one.
-        held = re.search(r"\r[^\n]*\n+(\r[^\n]*)?\Z", text[-_WIDTH:]) if "\r" in text else None
-        cut = len(text) - len(held[0]) if held and not held[0].startswith("\r\n") else len(text)
+        held = _LAST_BAR.search(text[-_WIDTH:]) if "\r" in text else None
+        cut = len(text) - len(held[1]) if held and not held[1].startswith("\r\n") else len(text)
         *lines, rest = text[:cut].split("\n")
         rest += text[cut:]
         if "\n" not in rest:

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import contextvars
+import logging
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from typing import Any
 
 from dask_gang._channel.worker import Agent
 from dask_gang._errors import GangError
 from dask_gang._logs import messages
 from dask_gang._logs.lines import Lines
+from dask_gang._runtime.future import Future
 from dask_gang._runtime.loops import Batcher
 from dask_gang._runtime.scope import current_scope
+from dask_gang._runtime.waiting import block_thread
 
 _GATHERING = 0.05
 #: After so many characters the printer waits for the scheduler's disk, or they would pile up.
 _WINDOW = 2**18
+#: The most seconds that one write waits. It may hold a lock of logging that the loop needs.
+_PATIENCE = 1
 
 
 class LogWriter:
@@ -32,6 +37,7 @@ class LogWriter:
         self._lines: list[tuple[float, str]] = []
         self._has_news = False
         self._unconfirmed = 0
+        self._catching_up: Future[None] | None = None
         self._batcher = Batcher(agent.loop, self._send, _GATHERING)
 
     @property
@@ -58,6 +64,13 @@ class LogWriter:
             await self._agent.stream.ask(messages.LogsStored())
         self._unconfirmed = 0
 
+    def wait(self) -> None:
+        """`catch_up` on another thread than the loop's."""
+        if self._catching_up is None or self._catching_up.done():
+            submit = self._agent.background.submit
+            self._catching_up = contextvars.Context().run(submit, self.catch_up)
+        block_thread(self._catching_up._when_done, _PATIENCE)
+
     def _add(self, lines: list[str]) -> None:
         now, self._has_news = time.time(), True
         self._lines += [(now, line) for line in lines]
@@ -73,7 +86,7 @@ class LogWriter:
             return had_news
 
 
-_copy: ContextVar[Callable[[str, bool], None] | None] = ContextVar("dask_gang.log", default=None)
+_copy = contextvars.ContextVar[Callable[[str, bool], None] | None]("dask_gang.log", default=None)
 _installing = threading.Lock()
 _users = 0
 
@@ -101,15 +114,14 @@ class _Tee:
 
 @contextmanager
 def copying_prints(writer: LogWriter, wait: Callable[[Any], object]) -> Iterator[None]:
-    """Give ``writer`` what this thread prints. ``wait(work)`` runs a coroutine on the loop."""
+    """Give ``writer`` what this thread prints."""
     global _users
     thread = threading.get_ident()
 
     def copy(text: str, is_stderr: bool) -> None:
         writer.write(text, is_stderr)
         if writer.is_ahead and threading.get_ident() == thread:
-            with suppress(GangError):  # The rank has been stopped, and may print as it cleans up.
-                wait(writer.catch_up)
+            writer.wait()
 
     with _installing:
         _users += 1
@@ -117,6 +129,10 @@ def copying_prints(writer: LogWriter, wait: Callable[[Any], object]) -> Iterator
             sys.stdout = _Tee(sys.stdout, False)
         if sys.stderr is not None and not isinstance(sys.stderr, _Tee):
             sys.stderr = _Tee(sys.stderr, True)
+        tees = {id(one.stream): one for one in (sys.stdout, sys.stderr) if isinstance(one, _Tee)}
+        for handler in _stream_handlers():
+            if id(handler.stream) in tees:
+                handler.stream = tees[id(handler.stream)]
     token = _copy.set(copy)
     try:
         yield
@@ -129,3 +145,14 @@ def copying_prints(writer: LogWriter, wait: Callable[[Any], object]) -> Iterator
                 sys.stdout = sys.stdout.stream
             if not _users and isinstance(sys.stderr, _Tee):
                 sys.stderr = sys.stderr.stream
+            for handler in () if _users else _stream_handlers():
+                if isinstance(handler.stream, _Tee):
+                    handler.stream = handler.stream.stream
+
+
+def _stream_handlers() -> Iterator[logging.StreamHandler[Any]]:
+    """Those that keep a stream of their own, as the libraries' do from their import on."""
+    for logger in [logging.root, *list(logging.root.manager.loggerDict.values())]:
+        for handler in getattr(logger, "handlers", ()):
+            if isinstance(handler, logging.StreamHandler) and "stream" in vars(handler):
+                yield handler

@@ -1,5 +1,6 @@
 """Lines, the files of a log, and the curves of a job."""
 
+import resource
 from itertools import pairwise
 
 import pytest
@@ -53,6 +54,19 @@ def test_a_log_keeps_its_beginning_and_its_end_within_its_limit(tmp_path_factory
     assert head == written or (len(head) > 20 and len(tail) > 40)
     assert sum(file.stat().st_size for file in folder.iterdir()) <= 1000
     assert book.last_lines(folder, 3) == written[-3:]
+
+
+def test_a_write_that_fails_leaves_no_half_line(tmp_path):
+    book.append(tmp_path, b"first\n", 1000)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (9, limits[1]))
+    try:
+        with pytest.raises(OSError):
+            book.append(tmp_path, b"second\n", 1000)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    book.append(tmp_path, b"third\n", 1000)
+    assert book.read(tmp_path, 0, 1000) == (b"first\nthird\n", book.end(tmp_path))
 
 
 def test_a_curve_is_thinned_evenly_and_forgets_what_is_replayed():
