@@ -43,7 +43,7 @@ def detach(
     record = JobRecord(request.id, request.name, kind, True, "", time.time(), path=request.path)
     job = watcher.jobs[request.id] = RemoteJob(watcher, record, callbacks)
     job.is_wanted = True
-    job.follows_reports |= display is not None
+    job.follows_reports |= display is not None or clients.is_asynchronous(client)
     if (scope := current_scope()) is not None:
         request.task = f"{scope.label} on {scope.worker.address}"
 

@@ -96,9 +96,22 @@ class Disk:
             rows = list(
                 self._database.execute("SELECT id, record, request FROM jobs ORDER BY number")
             )
-            for id in set(os.listdir(self.root / "jobs")) - {row[0] for row in rows}:
+            jobs = {id: (unpack(record), unpack(request)) for id, record, request in rows}
+            for id in os.listdir(self.root / "jobs") - jobs.keys():
                 self._appends.submit(shutil.rmtree, self.folder_of(id), ignore_errors=True)
-            return [(unpack(record), unpack(request)) for _, record, request in rows]
+            for mark in (self.root / "ends").glob("job-*.*.*"):
+                id, state, code = mark.name.split(".")
+                if id not in jobs:
+                    mark.unlink()
+                    continue
+                error = None if state == "done" else f"the reason could not be written to {self}"
+                end = {"state": state, "exit_code": int(code), "ended": mark.stat().st_mtime}
+                jobs[id][0].update(end, error=error)
+            return list(jobs.values())
+
+    def mark_end(self, job: str, state: str, exit_code: int | None) -> asyncio.Future[None]:
+        """A full disk still takes an empty file, which keeps an ended job from starting again."""
+        return self.apart(lambda: (self.root / "ends" / f"{job}.{state}.{exit_code}").touch(0o600))
 
     def sql(self, statement: str, *values: object) -> asyncio.Future[list[Any]]:
         """Run one statement, and commit it."""
@@ -182,8 +195,9 @@ class Disk:
             self._open.callback(FolderLock(root).release)
         except BlockingIOError:
             raise GangError(f"another scheduler is using {self}") from None
-        if (root / "jobs").exists() and not (root / _DATABASE).exists():
-            raise GangError(f"{self} has a folder 'jobs' but no {_DATABASE}. Choose another.")
+        for name in ("jobs", "code", "ends"):  # What is unknown in these gets deleted.
+            if (root / name).exists() and not (root / _DATABASE).exists():
+                raise GangError(f"{self} has a folder {name!r} but no {_DATABASE}. Choose another.")
         root.chmod(0o700)
         (root / "lock").chmod(0o600)
         self._connect(root)
@@ -203,7 +217,8 @@ class Disk:
         database.execute(f"PRAGMA synchronous = {'FULL' if self.is_durable else 'OFF'}")
         database.execute(_TABLE)
         database.execute(f"PRAGMA user_version = {VERSION}")
-        (root / "jobs").mkdir(mode=0o700, exist_ok=True)
+        for name in ("jobs", "ends"):
+            (root / name).mkdir(mode=0o700, exist_ok=True)
         self._database = database
 
 

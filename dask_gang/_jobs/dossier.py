@@ -38,7 +38,8 @@ class Dossier:
         self.watchers: set[Peer] = set()
         self.report_readers: set[Peer] = set()
         #: It changes whenever the file of its reports is cut short, to so many of them.
-        self.reports_edition, self.reports_kept = os.urandom(4).hex(), 0
+        self.reports_edition = os.urandom(4).hex()
+        self.reports_kept: int | None = None
         self.has_files = False
         self._log_limit = log_limit
         #: How many of its leases have not been freed.
@@ -142,17 +143,22 @@ class Dossier:
             self._unfinished.pop((worker, mark), None)
 
     async def read_log(self, offset: int, follow: bool) -> messages.LogPart:
+        def read() -> tuple[bytes, int, int]:
+            return *book.read(self.path(), offset, CHUNK), book.end(self.path())
+
         deadline = time.monotonic() + _FOLLOWING
         while True:
             news = self._news = self._news or asyncio.get_running_loop().create_future()
             ended = self.record.ended
             left = 0 if ended is None or not self._leases else ended + _LAST_WORDS - time.time()
             is_over = left <= 0 and (ended is not None or not follow)
-            data, after = await self.disk.in_order(lambda: book.read(self.path(), offset, CHUNK))
+            data, after, end = await self.disk.in_order(read)
+            if (
+                is_over and after >= end
+            ):  # A job that keeps printing would never give an empty part.
+                return data + self._rest(), after, True
             if data or time.monotonic() > deadline:
                 return data, after, False
-            if is_over:
-                return self._rest(), after, True
             await asyncio.wait([news], timeout=left if left > 0 else deadline - time.monotonic())
 
     async def last_lines(self, count: int) -> list[str]:

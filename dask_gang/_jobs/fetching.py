@@ -46,14 +46,14 @@ class ReportCopy:
                 self._rows.feed(data)
                 self._take(list(self._rows))
 
-    def _start_over(self, edition: str, kept: int) -> None:
+    def _start_over(self, edition: str, kept: int | None) -> None:
         """A new attempt replays the reports that came after its checkpoint."""
         self._edition, self._offset, self._count = edition, 0, 0
         self._rows = msgpack.Unpacker(max_buffer_size=0)
-        self._known, self._progress.reports = min(len(self._progress.reports), kept), []
-        self._progress.resumptions = [
-            at for at in (*self._progress.resumptions, kept) if 0 < at <= kept
-        ]
+        self._known, self._progress.reports = len(self._progress.reports[:kept]), []
+        if kept is not None:
+            marks = (*self._progress.resumptions, kept)
+            self._progress.resumptions = [at for at in marks if 0 < at <= kept]
 
     def _take(self, rows: list[bytes]) -> None:
         try:

@@ -25,12 +25,15 @@ def get_job(job: str, *, client: Client | None = None) -> Any:
     if not isinstance(job, str):
         raise TypeError(f"job must be the id or name of a job, not {shown(job)}")
     watcher = watcher_of(client := clients.find_client(client))
+    is_async = clients.is_asynchronous(client)  # On its own loop, every client says that it is.
 
     async def find() -> Job[Any]:
         await watcher.settle()
         found = await watcher.find(messages.FindJob(job))
         if isinstance(found, RemoteJob):
-            await found.want()
+            found.is_wanted = True
+            if is_async:
+                await found.follow()
         return found
 
     return clients.call(client, find)
@@ -39,6 +42,7 @@ def get_job(job: str, *, client: Client | None = None) -> Any:
 def jobs(*, client: Client | None = None) -> LaterList[Job[Any]]:
     """The jobs that the scheduler has, present and past, in the order of their arrival."""
     watcher = watcher_of(client := clients.find_client(client))
+    is_async = clients.is_asynchronous(client)
 
     async def find() -> list[Job[Any]]:
         await watcher.settle()
@@ -46,8 +50,8 @@ def jobs(*, client: Client | None = None) -> LaterList[Job[Any]]:
         while page := await watcher.page(found[-1].id if found else None):
             found += page
         for job in found:
-            if isinstance(job, RemoteJob) and job.follows_reports:
-                await job.fetch_known_reports()
+            if isinstance(job, RemoteJob) and is_async:
+                await job.follow()
         return found[::-1]
 
     return cast("LaterList[Job[Any]]", clients.call(client, find))

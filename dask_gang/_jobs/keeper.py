@@ -47,8 +47,6 @@ _ARGUMENTS = "arguments"
 _CLOSING = 10
 #: For how many seconds a future that the client has may be unknown here, as its graph is read.
 _ARRIVING = 60
-#: The seconds after which a record that could not be written is tried again.
-_AGAIN = 5
 
 
 class Keeper(Receiver):
@@ -193,18 +191,17 @@ class Keeper(Receiver):
         await self._close_clerk()
         self.release_futures()
         outcome, self._outcome = self._outcome, _no_outcome()
+        await asyncio.wait([self._disk.in_order(lambda: None)])  # Its last reports and lines.
+        record = _unless_lost(record, self._failure)
         try:
-            await self._disk.in_order(lambda: None)  # Its last reports and lines.
             await self._disk.apart(partial(self._store_outcome, record, outcome))
         except GangError as error:
-            if record.state == "done":
-                record = replace(record, state="failed", exit_code=1)
-                record.error = f"GangError: its results cannot be kept: {error}"
+            record = _unless_lost(record, f"its results cannot be kept: {error}")
         try:
             await self.save(record)
         except GangError as error:
-            logger.error("The end of %s is not recorded yet: %s", self.id, error)
-            self._hub.background.start(self._save_when_possible(record))
+            logger.error("The end of %s cannot be recorded in full: %s", self.id, error)
+            await asyncio.wait([self._disk.mark_end(self.id, record.state, record.exit_code)])
         return record
 
     def _store_outcome(self, record: JobRecord, outcome: messages.Outcome) -> None:
@@ -213,13 +210,6 @@ class Keeper(Receiver):
             self._remove(RESULTS)
         if record.state != "cancelled":
             self._disk.write(self._dossier.path(OUTCOME), 0, disk.pack(outcome), True)
-
-    async def _save_when_possible(self, record: JobRecord) -> None:
-        while True:
-            await asyncio.sleep(_AGAIN)
-            with suppress(GangError):
-                await self.save(record)
-                return
 
     def _remove(self, name: str) -> None:
         if (path := self._dossier.path(name)).is_dir():
@@ -308,6 +298,13 @@ class Keeper(Receiver):
 
 def _no_outcome() -> messages.Outcome:
     return messages.Outcome([], {}, None, None)
+
+
+def _unless_lost(record: JobRecord, loss: str | None) -> JobRecord:
+    """A job is not done if the disk has not taken all that it has made."""
+    if loss is None or record.state != "done":
+        return record
+    return replace(record, state="failed", exit_code=1, error=loss)
 
 
 def _read_span(file: Any, offset: int, count: int) -> memoryview:

@@ -145,10 +145,11 @@ class ReadLog(Question[LogPart]):
     follow: bool
 
 
-class ReadReports(Question[tuple[str, int, bytes]]):
+class ReadReports(Question[tuple[str, int | None, bytes]]):
     """The answer has the present edition, the reports before the attempt, and more of the file.
 
-    For another edition than the client's, that is from the start.
+    For another edition than the client's, that is from the start. The count is None until this
+    scheduler has cut the file short.
     """
 
     job: str

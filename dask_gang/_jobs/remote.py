@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import threading
 import warnings
 import weakref
@@ -29,6 +30,9 @@ from dask_gang._runtime import clients
 from dask_gang._runtime.future import Future, Work
 from dask_gang._runtime.loops import Callback, running_loop
 from dask_gang._runtime.waiting import until
+from dask_gang._text import printable
+
+logger = logging.getLogger("dask_gang")
 
 T = TypeVar("T")
 
@@ -49,8 +53,9 @@ class RemoteJob(Job[Any]):
         self._record = record
         self._progress = Progress(callbacks)
         self._copy = ReportCopy(self.id, self._progress)
-        #: Whether reports are fetched as they come, and the outcome as soon as there is one.
-        self.follows_reports = callbacks is not None or bool(watcher.client.asynchronous)
+        #: Whether reports are fetched as they come, and the outcome as soon as there is one. An
+        #: asynchronous caller needs both, since it cannot fetch anything from a plain method.
+        self.follows_reports = callbacks is not None
         self.is_wanted = False
         self._sending: Future[None] | None = None
         self._fetched: tuple[Any, Exception | None] | None = None
@@ -84,9 +89,13 @@ class RemoteJob(Job[Any]):
         return value
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if (error := super().exception(timeout)) is None and super().result(0) is _UNREAD:
-            return self._read_now()[1] if self._may_block() or self.state != "done" else None
-        return error
+        if (error := super().exception(timeout)) is not None or super().result(0) is not _UNREAD:
+            return error
+        # concurrent.futures.wait asks while it holds locks which the client's loop may need.
+        is_locked = self._condition._is_owned()  # type: ignore[attr-defined]
+        if self._fetched is not None or (self._may_block() and not is_locked):
+            return self._read_now()[1]
+        return None if self.state == "done" else GangError(self._record.error)
 
     def cancel(self) -> bool:
         if self.done():
@@ -98,24 +107,28 @@ class RemoteJob(Job[Any]):
         return super().cancel()
 
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
+        self.follows_reports = True  # It runs on the client's loop, and cannot wait for them there.
         self._watcher.keep(self)
         super().add_done_callback(fn)
 
-    # On the client's loop
-
     def send(self, work: Work[None]) -> Future[None]:
         """``work`` hands the job to the scheduler."""
+        is_async = clients.is_asynchronous(self._client)
 
         async def send() -> None:
             try:
                 await work()
             except Exception as error:
+                if is_async:  # Its caller may never look at the handle again.
+                    logger.error("%s was not submitted: %s", self.id, printable(error))
                 self._record.state = "failed"
                 self._settle(error=error)
                 raise
 
         self._sending = self._watcher.before_closing(send)
         return self._sending
+
+    # On the client's loop
 
     def update(self, record: JobRecord) -> None:
         if self._record.ended is not None:
@@ -142,17 +155,14 @@ class RemoteJob(Job[Any]):
             self._settle(error=GangError(f"the end of {self.id} cannot be seen, as {why}{advice}"))
             self._watcher.kept.discard(self)
 
-    async def want(self) -> None:
-        """An asynchronous caller cannot fetch anything later, from a plain method."""
-        self.is_wanted = True
-        if self.follows_reports:
-            await self.fetch_known_reports()
-            if self._record.state in ("done", "failed"):
-                await self._read()
-
-    async def fetch_known_reports(self) -> None:
-        if self._record.has_reports:
+    async def follow(self) -> None:
+        """Fetch now what an asynchronous caller may read."""
+        self.follows_reports = True
+        # A job's record does not tell of its first report, and the news of that may have passed.
+        if self._record.has_reports or self._record.state == "running":
             await self.fetch_reports()
+        if self.is_wanted and self._record.state in ("done", "failed"):
+            await self._read()
 
     async def fetch_reports(self) -> None:
         await self._arrival()

@@ -64,7 +64,7 @@ class JobRequestService(Service):
         if dossier.record.ended is None:
             dossier.report_readers.add(peer)
 
-        def read() -> tuple[str, int, bytes]:
+        def read() -> tuple[str, int | None, bytes]:
             offset = message.offset if message.edition == dossier.reports_edition else 0
             data = disk.read(dossier.path(REPORTS), offset) or b""
             return dossier.reports_edition, dossier.reports_kept, data

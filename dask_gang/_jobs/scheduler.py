@@ -150,6 +150,8 @@ class JobService(Service, LeaseObserver):
     def _add(self, request: messages.SubmitJob, dossier: Dossier, owner: Party) -> ScheduledJob:
         def on_end(record: JobRecord) -> None:
             del self.jobs[record.id]
+            if record.state == "failed" and record.error not in [a.reason for a in record.attempts]:
+                dossier.note(f"The job has failed: {record.error}")
             if isinstance(owner, Keeper):
                 concluding = self._conclude(request, dossier, owner, record)
                 self._ending[record.id] = self.hub.background.start(concluding)

@@ -244,6 +244,14 @@ def test_a_dropped_handle_still_calls_back_and_a_closed_client_says_how_to_go_on
     assert get_job(left.id).result()
 
 
+def test_a_done_callback_sees_all_reports(client):
+    seen = concurrent.futures.Future()
+    with reserve(4):
+        job = submit_gang(count, 2, size=1, detach=True)
+        job.add_done_callback(lambda job: seen.set_result(job.reports))
+    assert [report["step"] for report in seen.result(60)] == [0, 1]
+
+
 def test_a_full_disk_is_named_and_leaves_nothing(client, monkeypatch):
     def full(self, path, *args):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -260,6 +268,45 @@ def test_a_full_disk_is_named_and_leaves_nothing(client, monkeypatch):
     assert [job.state for job in jobs()] == ["failed"]
     gc.collect()
     until(lambda: not client.cluster.scheduler.tasks)
+
+
+def test_a_job_whose_last_reports_were_lost_is_not_done(client, monkeypatch):
+    def full(path, flags):
+        until(lambda: not service(client).jobs)
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("dask_gang._jobs.keeper.private", full)
+    with pytest.raises(GangError, match=r"reports cannot be kept.*No space left"):
+        submit_gang(lambda rank: rank.report({"loss": 1}), size=1, detach=True).result()
+
+
+def test_finding_a_job_fetches_neither_its_reports_nor_its_result(client, stranger):
+    submit_gang(count, 2, size=1, detach=True, name="large").result()
+    (job,) = jobs(client=stranger)
+    assert get_job("large", client=stranger) is job
+    assert job._fetched is None and not job._progress.reports
+    assert job.result() == [0] and len(job.reports) == 2
+
+
+def test_waiting_for_the_first_exception_asks_nothing_of_the_clients_loop(client, stranger):
+    submit_gang(lambda rank: 1 / 0, size=1, detach=True).exception()
+    (failed,), released = jobs(client=stranger), concurrent.futures.Future()
+    # The loop is held like this by any other of the jobs that ends during that call.
+    stranger.loop.add_callback(released.result, 20)
+    assert concurrent.futures.wait([failed], return_when="FIRST_EXCEPTION").done
+    assert failed._fetched is None
+    released.set_result(None)
+    assert isinstance(failed.exception(), ZeroDivisionError)
+
+
+def test_a_refused_submission_that_nobody_awaits_is_logged(tmp_path, logged_errors):
+    @with_async_client(1)
+    async def submit_twice(client):
+        for _ in range(2):
+            submit_gang(where, size=2, path=tmp_path, detach=True)
+
+    submit_twice()
+    assert "was not submitted: another run" in logged_errors.pop()
 
 
 def test_ended_jobs_are_forgotten_with_their_files(tmp_path):

@@ -1,16 +1,19 @@
 """What a job prints is kept whole, whatever its owner is shown."""
 
+import logging
 import os
 import re
 import signal
 import sys
+import threading
 
 import dask
 import pytest
 from clusters import start_cluster, until
-from distributed import Client, Event
+from distributed import Client, Event, get_worker
 
 from dask_gang import submit_gang
+from dask_gang._logs import book
 
 
 def texts(job, mark="rank 0"):
@@ -74,3 +77,37 @@ def test_beyond_its_limit_the_beginning_and_the_end_are_kept():
         lines, text = texts(job), job.logs()
     assert lines[:2] == ["0", "1"] and lines[-2:] == ["29998", "29999"]
     assert 70_000 < len(text) < 101_000 and text.count("were dropped here") == 1
+
+
+def test_a_thread_logs_through_an_older_handler_even_if_the_workers_loop_wants_that_too(
+    client, monkeypatch
+):
+    handler = logging.StreamHandler(sys.stderr)
+    monkeypatch.setattr(logging.getLogger("older"), "handlers", [handler])
+
+    def talk(rank):
+        logger, is_blocked = logging.getLogger("older"), threading.Event()
+        with logger.handlers[0].lock:
+            get_worker().loop.add_callback(lambda: is_blocked.set() or logger.warning("loop"))
+            is_blocked.wait()
+            logger.warning("line\n" * 10_000 + "last")
+
+    job = submit_gang(talk, size=1)
+    job.result(60)
+    assert texts(job) == ["line"] * 10_000 + ["last"] and handler.stream is sys.stderr
+
+
+def test_the_log_of_a_job_that_keeps_printing_has_an_end(client, monkeypatch):
+    def read_while_it_prints(folder, offset, most):
+        book.append(folder, b"more\n", 10**6)
+        return read(folder, offset, most)
+
+    (job := submit_gang(print, size=1)).result()
+    read = book.read
+    monkeypatch.setattr(book, "read", read_while_it_prints)
+    assert job.logs().count("more") == 1
+
+
+def test_a_failure_before_any_attempt_is_in_the_log(client):
+    job = submit_gang(print, client.submit(int, "x"), size=1, detach=True)
+    assert str(job.exception()) in texts(job, "dask-gang")[0]

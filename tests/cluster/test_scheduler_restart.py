@@ -20,6 +20,7 @@ from leases import where
 
 from dask_gang import GangError, get_job, jobs, reserve, submit_gang
 from dask_gang._cli import gang
+from dask_gang._jobs.disk import Disk
 
 
 def train(rank, array, gate):
@@ -80,8 +81,9 @@ def test_after_kill_9_they_go_on_in_their_order_and_keep_all_that_they_had(tmp_p
             start_worker(client, stack)
             done = submit_gang(lambda rank: np.ones(10**6), detach=True, name="done")
             done.result()
-            running = submit_gang(train, np.ones(10**6), gate, detach=True)
-            until(lambda: running.checkpoint == 2 and "step 1" in running.logs())
+            seen = []
+            running = submit_gang(train, np.ones(10**6), gate, detach=True, on_report=seen.append)
+            until(lambda: running.checkpoint == len(seen) == 2 and "step 1" in running.logs())
             queued = [submit_gang(where, detach=True) for _ in range(3)]
             orphan = submit_gang(where, client.scatter(1), detach=True)
             (cancelled := submit_gang(where, detach=True)).cancel()
@@ -94,9 +96,11 @@ def test_after_kill_9_they_go_on_in_their_order_and_keep_all_that_they_had(tmp_p
                 assert [job.id for job in jobs(client=fresh)] == [job.id for job in expected]
                 assert get_job("done", client=fresh).result()[0].sum() == 10**6
             until(lambda: client.status == "running")
+            assert len(running.reports) == 2
             start_worker(client, stack)
             assert running.result() == [10**6] and all(job.result() for job in queued)
             assert [report["step"] for report in running.reports] == [0, 1, 2, 3]
+            assert seen == running.reports
             assert [running.logs().count(f"step {n}") for n in range(4)] == [1] * 4
             assert "scheduler was restarted" in running.attempts[0].reason
             starts = [job.attempts[-1].start for job in (running, *queued)]
@@ -124,6 +128,31 @@ def test_two_schedulers_cannot_use_one_folder(tmp_path):
             jobs()
     with cluster_on(tmp_path, workers=2):
         assert len(get_job(id).result()) == 2
+
+
+def test_an_end_that_the_full_database_did_not_take_still_counts(
+    tmp_path, monkeypatch, logged_errors
+):
+    def full(self, statement, *values):
+        return (
+            sql(self, "no room") if statement.startswith("UPD") else sql(self, statement, *values)
+        )
+
+    sql = Disk.sql
+    with cluster_on(tmp_path), monkeypatch.context() as patch:
+        patch.setattr(Disk, "sql", full)
+        (result,) = submit_gang(where, detach=True, name="done").result()
+        assert submit_gang(where, size=2, detach=True).cancel()
+    with cluster_on(tmp_path, workers=2):
+        assert [job.state for job in jobs()] == ["done", "cancelled"]
+        assert get_job("done").result() == [result]
+    assert all("cannot be recorded" in logged_errors.pop() for _ in range(2))
+
+
+def test_a_folder_with_files_of_the_user_where_ours_go_is_refused(tmp_path):
+    (tmp_path / "code").mkdir()
+    with pytest.raises(GangError, match="has a folder 'code'"):
+        Disk(str(tmp_path))
 
 
 def test_the_sample_of_version_1_opens_and_a_newer_one_is_refused(tmp_path):
