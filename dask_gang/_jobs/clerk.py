@@ -30,8 +30,9 @@ from dask_gang._runtime import payload
 class ClerkService(WorkerService):
     def __init__(self, agent: Agent) -> None:
         super().__init__(agent)
-        #: By token. One that is still being opened has None.
-        self._clerks: dict[str, tuple[Progress, Inbox] | None] = {}
+        #: Both by token.
+        self._clerks: dict[str, tuple[Progress, Inbox]] = {}
+        self._openings: dict[str, asyncio.Task[object]] = {}
 
     @handles(messages.CheckFolder)
     async def _check(self, message: messages.CheckFolder) -> None:
@@ -40,8 +41,9 @@ class ClerkService(WorkerService):
 
     @handles(messages.OpenClerk)
     def _open(self, message: messages.OpenClerk) -> Awaitable[object]:
-        self._clerks[message.id] = None
-        return self._take_folder(message)
+        opening = self._openings[message.id] = asyncio.create_task(self._take_folder(message))
+        opening.add_done_callback(lambda _: self._openings.pop(message.id))
+        return opening
 
     async def _take_folder(self, message: messages.OpenClerk) -> object:
         def fail(error: GangError) -> None:
@@ -49,8 +51,6 @@ class ClerkService(WorkerService):
             self.agent.stream.send(failed)
 
         progress = await asyncio.to_thread(self._progress, message)
-        if message.id not in self._clerks:
-            raise GangError("the attempt has ended")
         self._clerks[message.id] = progress, Inbox(progress, None, fail, sealed.load_row)
         storage = payload.dump(progress.store, "storage_options"), progress.prefix
         return storage, progress.is_sharded, len(progress.reports)
@@ -80,9 +80,14 @@ class ClerkService(WorkerService):
         return rows
 
     @handles(messages.CloseClerk)
-    def _close(self, message: messages.CloseClerk) -> Awaitable[None] | None:
-        clerk = self._clerks.pop(message.id, None)
-        return None if clerk is None else _close(*clerk)
+    async def _close(self, message: messages.CloseClerk) -> None:
+        if opening := self._openings.get(message.id):
+            await asyncio.wait([opening])  # Or its claim might come after that of the next run.
+        if clerk := self._clerks.pop(message.id, None):
+            progress, inbox = clerk
+            await inbox.settle()
+            inbox.close()
+            await asyncio.to_thread(progress.close)
 
     def _pass_on(self, message: AboutRanks) -> object:
         clerk = self._clerks.get(message.id)
@@ -93,9 +98,3 @@ class ClerkService(WorkerService):
 
 
 ClerkService.handlers.update(dict.fromkeys(Inbox.handlers, ClerkService._pass_on.__name__))
-
-
-async def _close(progress: Progress, inbox: Inbox) -> None:
-    await inbox.settle()
-    inbox.close()
-    await asyncio.to_thread(progress.close)

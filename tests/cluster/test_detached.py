@@ -5,6 +5,7 @@ import concurrent.futures
 import errno
 import gc
 import os
+import threading
 import traceback
 import types
 
@@ -34,6 +35,7 @@ from dask_gang import (
     submit_gang,
 )
 from dask_gang._channel.bootstrap import PLUGIN_NAME
+from dask_gang._jobs.clerk import ClerkService
 from dask_gang._jobs.disk import Disk
 from dask_gang._jobs.scheduler import JobService
 
@@ -111,6 +113,20 @@ def test_a_path_is_continued_by_the_same_run_only_and_by_one_at_a_time(client, t
     job.result()
     assert [report["step"] for report in job.reports] == [0, 1, 2]
     assert len(jobs()) == 2
+
+
+def test_a_job_does_not_end_while_its_folder_is_still_being_claimed(client, tmp_path, monkeypatch):
+    claim, begun, go = ClerkService._progress, threading.Event(), threading.Event()
+    monkeypatch.setattr(
+        ClerkService, "_progress", lambda *args: begun.set() or (go.wait(60) and claim(*args))
+    )
+    job = submit_gang(count, 1, size=1, path=tmp_path, detach=True)
+    assert begun.wait(60)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        cancelling = pool.submit(job.cancel)
+        assert concurrent.futures.wait([cancelling], 0.3).not_done
+        go.set()
+        assert cancelling.result() and os.listdir(tmp_path / "commits")
 
 
 def test_workers_that_see_another_folder_fail_it_at_its_start(client, tmp_path):
