@@ -220,6 +220,10 @@ class Gathering:
     async def wait_async(self) -> Any:
         if self._must_wait():
             await await_all(self._jobs(), self._subscribe)
+        for future in self._ours:
+            if isinstance(future, Future) and future.done() and not future.cancelled():
+                with suppress(Exception):  # A detached job fetches its result only when awaited.
+                    await future._outcome()
         return self._results()
 
     def _jobs(self) -> list[Job]:

@@ -28,6 +28,7 @@ from dask_gang import (
     Folder,
     GangError,
     StalledError,
+    gather,
     get_job,
     jobs,
     reserve,
@@ -359,6 +360,16 @@ async def test_an_asynchronous_client(client):
     assert [one.state for one in await jobs()] == ["done", "waiting"]
     assert waiting.cancel() and [line async for line in waiting.logs(follow=True)] == []
     assert await waiting.logs() == ""
+
+
+@with_async_client(1)
+async def test_gather_fetches_the_outcomes_of_listed_jobs(client):
+    for divisor in (1, 0):
+        job = submit_gang(lambda rank, n: 1 / n, divisor, detach=True)
+        await gather(job, return_exceptions=True)
+    async with Client(client.scheduler.address, asynchronous=True, set_as_default=False) as other:
+        result, error = await gather(await jobs(client=other), return_exceptions=True)
+    assert result == [1] and isinstance(error, ZeroDivisionError)
 
 
 def test_from_inside_a_task(client):
