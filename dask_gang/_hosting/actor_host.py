@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 from collections.abc import Awaitable
+from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -16,6 +17,7 @@ from dask_gang._errors import GangError
 from dask_gang._hosting.host import LATER, CallHost
 from dask_gang._hosting.messages import Manner, OpenActor, Reply, RunCall
 from dask_gang._hosting.processes.messages import LimitCall
+from dask_gang._logs.writer import LogWriter, copying_prints
 from dask_gang._runtime.future import Future
 from dask_gang._runtime.loops import post, run_logged
 from dask_gang._runtime.scope import Block
@@ -48,6 +50,12 @@ class ActorHost(CallHost):
         super().__init__(agent, message.id, message.label, Block(message.gang, message.gang))
         self._manner = Manner(*message.manner)
         self._must_close = self._manner.closes
+        mark = f"{message.label.removeprefix('an actor of ')} on {message.address}"
+        self._log = None if message.job is None else LogWriter(agent, message.job, mark)
+
+    def _serve(self) -> None:
+        with nullcontext() if self._log is None else copying_prints(self._log, self.scope):
+            super()._serve()
 
     def _execute(self, message: RunCall) -> Any:
         (target, args, kwargs), _ = self._unpack(message, message.keys)

@@ -40,6 +40,8 @@ class OpenActor(Message):
     manner: Manner = Manner()
     #: The digest of its ``working_dir`` and the id of its pool, unless it has that of its gang.
     code: tuple[str, str] | None = None
+    #: The job whose log gets what it prints on a thread. The scheduler fills it in.
+    job: str | None = None
 
 
 class RunCall(Message):

@@ -175,6 +175,8 @@ class HostingService(Service, LeaseObserver):
                 message.isolation is None and in_processes(lease)
             ):
                 worker.send(isolation.for_actor(message, lease, peer))
+            else:
+                message.job = peer.job
             worker.send(message)
 
     @handles(messages.RunCall)

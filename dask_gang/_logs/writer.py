@@ -7,7 +7,7 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -16,8 +16,8 @@ from dask_gang._errors import GangError
 from dask_gang._logs import messages
 from dask_gang._logs.lines import Lines
 from dask_gang._runtime.future import Future
-from dask_gang._runtime.loops import Batcher
-from dask_gang._runtime.scope import current_scope
+from dask_gang._runtime.loops import Batcher, running_loop
+from dask_gang._runtime.scope import Scope, entered_scope
 from dask_gang._runtime.waiting import block_thread
 
 _GATHERING = 0.05
@@ -64,8 +64,9 @@ class LogWriter:
             await self._agent.stream.ask(messages.LogsStored())
         self._unconfirmed = 0
 
-    def wait(self) -> None:
-        """`catch_up` on another thread than the loop's."""
+    def wait_if_ahead(self) -> None:
+        if not self.is_ahead or running_loop() is self._agent.loop:
+            return
         if self._catching_up is None or self._catching_up.done():
             submit = self._agent.background.submit
             self._catching_up = contextvars.Context().run(submit, self.catch_up)
@@ -86,9 +87,8 @@ class LogWriter:
             return had_news
 
 
-_copy = contextvars.ContextVar[Callable[[str, bool], None] | None]("dask_gang.log", default=None)
+_writers: dict[Scope | None, LogWriter] = {}
 _installing = threading.Lock()
-_users = 0
 
 
 class _Tee:
@@ -99,9 +99,9 @@ class _Tee:
 
     def write(self, text: str) -> Any:
         written = self.stream.write(text)
-        # A task that the rank has started on its own worker may have inherited its context.
-        if (copy := _copy.get()) is not None and current_scope() is not None:
-            copy(text, self._is_stderr)
+        if (writer := _writers.get(entered_scope())) is not None:
+            writer.write(text, self._is_stderr)
+            writer.wait_if_ahead()
         return written
 
     def writelines(self, lines: Iterable[str]) -> None:
@@ -113,18 +113,10 @@ class _Tee:
 
 
 @contextmanager
-def copying_prints(writer: LogWriter, wait: Callable[[Any], object]) -> Iterator[None]:
-    """Give ``writer`` what this thread prints."""
-    global _users
-    thread = threading.get_ident()
-
-    def copy(text: str, is_stderr: bool) -> None:
-        writer.write(text, is_stderr)
-        if writer.is_ahead and threading.get_ident() == thread:
-            writer.wait()
-
+def copying_prints(writer: LogWriter, scope: Scope) -> Iterator[None]:
+    """Give ``writer`` what the code of ``scope`` prints."""
     with _installing:
-        _users += 1
+        _writers[scope] = writer
         if sys.stdout is not None and not isinstance(sys.stdout, _Tee):
             sys.stdout = _Tee(sys.stdout, False)
         if sys.stderr is not None and not isinstance(sys.stderr, _Tee):
@@ -133,19 +125,17 @@ def copying_prints(writer: LogWriter, wait: Callable[[Any], object]) -> Iterator
         for handler in _stream_handlers():
             if id(handler.stream) in tees:
                 handler.stream = tees[id(handler.stream)]
-    token = _copy.set(copy)
     try:
         yield
     finally:
-        _copy.reset(token)
         writer.end()
         with _installing:
-            _users -= 1
-            if not _users and isinstance(sys.stdout, _Tee):
+            del _writers[scope]
+            if not _writers and isinstance(sys.stdout, _Tee):
                 sys.stdout = sys.stdout.stream
-            if not _users and isinstance(sys.stderr, _Tee):
+            if not _writers and isinstance(sys.stderr, _Tee):
                 sys.stderr = sys.stderr.stream
-            for handler in () if _users else _stream_handlers():
+            for handler in () if _writers else _stream_handlers():
                 if isinstance(handler.stream, _Tee):
                     handler.stream = handler.stream.stream
 

@@ -211,6 +211,11 @@ def step_aside() -> None:
         scope.step_aside()
 
 
+def entered_scope() -> Scope | None:
+    """`current_scope`, but it makes none for an ordinary task."""
+    return _scope.get()
+
+
 def current_scope() -> Scope | None:
     """The scope of the calling code, or None outside workers."""
     if (scope := _scope.get()) is not None:

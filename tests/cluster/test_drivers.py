@@ -22,7 +22,9 @@ def test_it_is_an_ordinary_client_that_may_reserve_every_worker(client):
             assert other.scheduler.address == get_client().scheduler.address
         with reserve(4, isolation="process") as gang:
             gang.run(lambda rank: [print("line", n) for n in range(3000)] and None)
-        runner = TrialRunner(lambda config: {"loss": config["x"]}, metric="loss")
+        runner = TrialRunner(
+            lambda config: print("a trial") or {"loss": config["x"]}, metric="loss"
+        )
         runner.add_trial({"x": 3})
         runner.run()
         return int(array.sum().compute()) * factor + number, runner.best.config
@@ -31,7 +33,7 @@ def test_it_is_an_ordinary_client_that_may_reserve_every_worker(client):
     job = submit_driver(drive, array, client.submit(abs, -1), kwargs={"factor": 2})
     del array
     assert job.result() == (21, {"x": 3})
-    assert job.logs().count("[rank 3] line") == 3000
+    assert job.logs().count("[rank 3] line") == 3000 and "] a trial\n" in job.logs()
     until(lambda: is_empty() and not client.cluster.scheduler.tasks)
 
 

@@ -160,7 +160,7 @@ class RankHost(CallHost):
         if self._rank.job is None:
             return nullcontext()
         writer = LogWriter(self.agent, self._rank.job, f"rank {self.index}")
-        return copying_prints(writer, self.run_on_loop)
+        return copying_prints(writer, self.scope)
 
     def _call(self, function: Callable[[], Any]) -> Any:
         """A checkpoint that is stored in the background gets there first, even after an error."""
