@@ -98,3 +98,12 @@ def test_a_missing_module_points_to_it(client):
     assert "working_dir" in submit_gang(missing, size=1).exception().__notes__[0]
     with pytest.raises(ValueError, match="working_dir needs"):
         reserve(1, working_dir=Path(__file__).parent, isolation="thread")
+
+
+def test_a_snapshot_that_the_scheduler_cannot_store_is_named(client, tmp_path, monkeypatch):
+    def full(*args):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("dask_gang._jobs.disk.Disk.write", full)
+    error = submit_gang(print, size=1, working_dir=tmp_path).exception()
+    assert "working_dir could not be copied" in str(error) and "No space left" in str(error)

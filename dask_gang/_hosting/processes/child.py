@@ -33,7 +33,7 @@ from dask_gang._channel.worker import Agent, WorkerService
 from dask_gang._dask.children import StandIn
 from dask_gang._errors import GangError
 from dask_gang._hosting.host import CallHost
-from dask_gang._hosting.processes import messages, program, surroundings
+from dask_gang._hosting.processes import entering, messages, program
 from dask_gang._hosting.processes.monitor import Descriptors
 from dask_gang._hosting.processes.parcels import unpack
 from dask_gang._hosting.processes.pieces import ChildPieces
@@ -185,7 +185,7 @@ class _ChildService(WorkerService):
 
     @handles(messages.Enter)
     def _enter(self, message: messages.Enter) -> None:
-        surroundings.enter(message)
+        entering.enter(message)
         self.entered._settle(message.folder)
 
     @handles(messages.SetImports)

@@ -135,7 +135,8 @@ class Process:
     def describe_end(self) -> str:
         """It completes the sentence "The process ...", and adds the last output."""
         if self.pid is None:
-            return "could not be started. The worker's log may say why."
+            why = f", because {self.killed_for}." if self.killed_for else ""
+            return "could not be started" + (why or ". The worker's log may say why.")
         if self.killed_for:
             how = f"was killed by SIGKILL, because {self.killed_for}"
         else:
