@@ -59,7 +59,7 @@ class Archive(str):
 archives: weakref.WeakValueDictionary[str, Archive] = weakref.WeakValueDictionary()
 
 
-class _Entry(NamedTuple):
+class _Found(NamedTuple):
     path: Path
     name: str
     status: os.stat_result
@@ -118,13 +118,13 @@ def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
     return False
 
 
-def _walk(folder: Path, prefix: str, rules: _Rules, around: set[Path]) -> Iterator[_Entry]:
+def _walk(folder: Path, prefix: str, rules: _Rules, around: set[Path]) -> Iterator[_Found]:
     """Links are followed, since workers lack their targets. ``around`` ends a circle of them."""
     rules = [*rules, *_rules_in(folder)]
     for path in sorted(folder.iterdir()):
         if path.name in _LEFT_OUT or not path.exists():
             continue
-        entry = _Entry(path, prefix + path.name, path.stat())
+        entry = _Found(path, prefix + path.name, path.stat())
         is_folder = stat.S_ISDIR(entry.status.st_mode)
         if _is_ignored(path, is_folder, rules):
             continue
@@ -139,7 +139,7 @@ def _is_environment(folder: Path) -> bool:
     return (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
 
 
-def _check_size(entries: Sequence[_Entry], folder: Path) -> None:
+def _check_size(entries: Sequence[_Found], folder: Path) -> None:
     if (total := sum(entry.size for entry in entries)) <= (limit := settings.MAX_CODE_SIZE.get()):
         return
     tops = Counter[str]()
@@ -157,7 +157,7 @@ def _check_size(entries: Sequence[_Entry], folder: Path) -> None:
     )
 
 
-def _pack(entries: Sequence[_Entry], folder: Path) -> Archive:
+def _pack(entries: Sequence[_Found], folder: Path) -> Archive:
     file = tempfile.TemporaryFile()  # noqa: SIM115
     try:
         with tarfile.open(fileobj=file, mode="w") as tar:
