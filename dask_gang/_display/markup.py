@@ -1,5 +1,6 @@
 """Fills in the templates, which hold all of our HTML and SVG."""
 
+import io
 from pathlib import Path
 
 import jinja2
@@ -17,4 +18,8 @@ _environment = jinja2.Environment(
 
 def render(template: str, /, **values: object) -> str:
     """Render the template whose path within the package is ``template``."""
-    return _environment.get_template(template).render(values)
+    # Jinja's own `render` keeps each escaped value until the end. The garbage collector tracks
+    # those, so a long table would set off a full collection, which pauses every thread.
+    text = io.StringIO()
+    text.writelines(_environment.get_template(template).generate(values))
+    return text.getvalue()

@@ -23,8 +23,8 @@ from dask_gang._views.model import Span, Status, Timeline
 
 T = TypeVar("T")
 
-#: No table has more. So many objects would set off a full garbage collection at each refresh,
-#: which pauses the scheduler. The search and the JSON reach the others.
+#: No table has more. Each refresh would take seconds of the scheduler's processor.
+#: The search and the JSON reach the others.
 _MOST_ROWS = 2000
 #: The tables that a search can narrow.
 _SEARCHED = ("Holders", "Drivers", "Waiters", "Runs")

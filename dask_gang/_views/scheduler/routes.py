@@ -28,7 +28,6 @@ from dask_gang._views.overview import overview
 from dask_gang._views.scheduler import jobs
 from dask_gang._views.scheduler.history import SpanHistory
 from dask_gang._views.scheduler.snapshot import snapshot, to_json_in_turns
-from dask_gang._views.scheduler.turns import in_turns
 
 #: The page draws at most this many past leases, because more would be thinner than a pixel.
 _SPANS = 1000
@@ -146,9 +145,8 @@ class _Json(_Handler):
         await asyncio.sleep(0)
         report["timeline"] = history.report(self._last, _SPANS, query.find, query.id)
         wanted = self._last, query.limit, query.id or query.find
-        report["past"] = [vars(span) for span in (await history.past(*wanted)).rows]
-        ended = (await jobs.past_jobs(self._jobs, *wanted)).rows
-        report["past_jobs"] = [one.pack() async for part in in_turns(ended) for one in part]
+        report["past"] = (await history.past(*wanted)).rows
+        report["past_jobs"] = (await jobs.past_jobs(self._jobs, *wanted)).rows
         if (dossier := self._jobs.dossiers.get(query.id)) is not None:
             story = await jobs.story(dossier)
             report["job"] = {**story.record.pack(), **vars(story.course), "output": story.output}

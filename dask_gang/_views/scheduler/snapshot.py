@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import time
+from dataclasses import is_dataclass
 from typing import Any
 
 from dask_gang._channel.scheduler import Hub
@@ -95,14 +96,18 @@ async def to_json_in_turns(report: dict[str, Any]) -> str:
     return f"{{{', '.join(members)}}}"
 
 
+def _plain(value: object) -> object:
+    return vars(value) if is_dataclass(value) else repr(value)
+
+
 def to_json(report: object, indent: int | None = None) -> str:
     """Return strict JSON in ASCII, with no control character and no "<" that could start a tag.
 
     A lock's name that JSON cannot express, such as bytes, is given as its repr.
     """
     try:
-        text = json.dumps(report, default=repr, indent=indent, allow_nan=False)
+        text = json.dumps(report, default=_plain, indent=indent, allow_nan=False)
     except ValueError:  # A lock's name is an infinite float, which ``default`` never sees.
-        lax = json.dumps(report, default=repr)
+        lax = json.dumps(report, default=_plain)
         text = json.dumps(json.loads(lax, parse_constant=lambda s: repr(float(s))), indent=indent)
     return text.replace("<", "\\u003c")
