@@ -1,6 +1,5 @@
 """Fills in the templates, which hold all of our HTML and SVG."""
 
-import io
 from pathlib import Path
 
 import jinja2
@@ -18,8 +17,6 @@ _environment = jinja2.Environment(
 
 def render(template: str, /, **values: object) -> str:
     """Render the template whose path within the package is ``template``."""
-    # Jinja's own `render` keeps each escaped value until the end. The garbage collector tracks
-    # those, so a long table would set off a full collection, which pauses every thread.
-    text = io.StringIO()
-    text.writelines(_environment.get_template(template).generate(values))
-    return text.getvalue()
+    # Jinja's own `render` keeps each escaped value as a `Markup`, which the garbage collector
+    # tracks. A long table would set off a full collection, which pauses every thread.
+    return "".join(map(str, _environment.get_template(template).generate(values)))
