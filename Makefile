@@ -24,7 +24,15 @@ SMOKE = \
 	tests/cluster/test_trials_placement.py \
 	tests/cluster/test_views_http.py
 
-.PHONY: demo test test-slow test-all test-smoke lint docs benchmarks clean
+# Child processes depend most on how a Python was built.
+PROCESSES = \
+	tests/cluster/test_processes.py \
+	tests/cluster/test_process_python.py \
+	tests/cluster/test_process_ending.py \
+	tests/cluster/test_process_faults.py \
+	tests/cluster/test_launch.py
+
+.PHONY: demo test test-slow test-all test-smoke test-processes lint docs benchmarks clean
 # Two targets must not install into one environment at the same time.
 .NOTPARALLEL:
 
@@ -41,6 +49,9 @@ test-all: test test-slow
 
 test-smoke: $(VENV)/.test
 	$(PYTEST) tests/dask_contract $(SMOKE) $(ARGS)
+
+test-processes: $(VENV)/.test
+	$(PYTEST) $(PROCESSES) $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
