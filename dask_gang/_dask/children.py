@@ -1,28 +1,46 @@
-"""Private names of ``distributed.Worker`` for running code in its child processes."""
+"""Private names of Dask for running code in a worker's child processes, and loading its data."""
 
 from __future__ import annotations
 
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor, Future
 from contextlib import suppress
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import dask.config
+import distributed.actor
+import distributed.client
+import distributed.semaphore
+import distributed.worker
 from dask.typing import Key
-from distributed import Client, Worker
+from distributed import Client, Scheduler, Worker
 from distributed.diagnostics.plugin import UploadFile
+from distributed.spill import SpillBuffer
 from tornado.ioloop import IOLoop
 
+from dask_gang._dask.client import cluster_of
 from dask_gang._dask.worker import CLUSTER
 from dask_gang._errors import GangError
 
+#: Where ``get_worker()`` finds one, these use its data and connections in place of a client's.
+SHORTCUTS = (distributed.actor, distributed.client, distributed.semaphore)
+
+
+def _no_worker() -> NoReturn:
+    raise ValueError("No worker found")
+
 
 class StandIn:
-    """What ``get_worker()`` returns in a child: the facts that Dask and the trainers ask for."""
+    """What ``get_worker()`` returns in a child: facts for users' code and the trainers.
+
+    Dask's own tools do not see it. To them the child is an ordinary client, which connects when
+    ``get_client()`` is first called.
+    """
 
     def __init__(self, worker: Worker, threads: int | None = None) -> None:
         self.address = worker.address
@@ -36,8 +54,6 @@ class StandIn:
         resources = dict(worker.state.total_resources)
         threads = threads or worker.state.nthreads
         self.state = SimpleNamespace(nthreads=threads, total_resources=resources)
-        #: ``Client.gather`` looks for results here first.
-        self.data: dict[Key, Any] = {}
         self.extensions: dict[str, Any] = {CLUSTER: worker.extensions.get(CLUSTER)}
         self._client: Client | None = None
 
@@ -46,6 +62,10 @@ class StandIn:
         self.loop = IOLoop.current()
         self.log_event = log_event
         self._connecting = threading.Lock()
+        for module in SHORTCUTS:
+            vars(module)["get_worker"] = _no_worker
+        # The threads that the user's code starts, and its exit functions, find the client too.
+        vars(distributed.worker)["_worker_cvar"] = ContextVar("_worker_cvar", default=self)
 
     @property
     def client(self) -> Client:
@@ -53,6 +73,10 @@ class StandIn:
 
     def _get_client(self, timeout: float | None = None) -> Client:
         address = self.scheduler.address
+        with suppress(ValueError):  # The user's code may have made its own, as a script would.
+            own: Client = Client.current()
+            if own.status == "running" and cluster_of(own) == self.extensions[CLUSTER]:
+                return own
         if address.startswith("inproc://"):
             raise GangError(
                 f"a process cannot reach the scheduler at {address}, which listens only within "
@@ -69,11 +93,6 @@ class StandIn:
                     timeout=timeout,
                 )
         return self._client
-
-    def close_client(self) -> None:
-        if self._client is not None:
-            with suppress(Exception):
-                self._client.close(timeout=0.5)
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
@@ -103,6 +122,25 @@ def memory_limit(worker: Worker) -> int:
     """The bytes at which a nanny would end the worker, or 0 if none would."""
     fraction = dask.config.get("distributed.worker.memory.terminate") if worker.nanny else 0
     return int((worker.memory_manager.memory_limit or 0) * (fraction or 0))
+
+
+def size_of(scheduler: Scheduler, keys: Iterable[Key]) -> int:
+    """The bytes of these keys' values, as far as they are known."""
+    return sum(max(task.nbytes, 0) for task in map(scheduler.tasks.get, keys) if task is not None)
+
+
+def spilled_size(worker: Worker, key: Key) -> int:
+    """The bytes that reading this value of the worker would bring into its memory."""
+    if not isinstance(worker.data, SpillBuffer) or key in worker.data.fast:
+        return 0
+    task = worker.state.tasks.get(key)
+    return 0 if task is None else task.nbytes or 0
+
+
+def spill_one(worker: Worker) -> bool:
+    """Have the worker write one value to its disk. False if it cannot."""
+    data = worker.data
+    return isinstance(data, SpillBuffer) and bool(data.fast) and data.evict() != -1
 
 
 class WrappingExecutor(Executor):

@@ -21,8 +21,9 @@ from dask_gang._errors import GangError, RankExitError
 from dask_gang._hosting import messages
 from dask_gang._hosting.call import Call, pack, read_reply, wait_for_inputs
 from dask_gang._hosting.links import BROKEN, open_link
-from dask_gang._hosting.processes.messages import Printed
+from dask_gang._hosting.processes.messages import Finishing, Printed
 from dask_gang._hosting.processes.printing import Printer
+from dask_gang._hosting.processes.script import WithLogLevels
 from dask_gang._runtime import payload
 from dask_gang._runtime.loops import run_logged, start_task
 
@@ -76,6 +77,9 @@ class Actor(Receiver):
         self._held: list[messages.RunCall | messages.SkipCall] = []
         self._confirmation: asyncio.Future[None] | None = None
         self._sent_before_break = math.inf
+        #: Once it has ended: whether its process has begun to end, and whether it has stopped.
+        self._is_finishing = False
+        self._stopped = asyncio.Event()
         self._on_lost: list[Callable[[Exception], object]] | None = []
         if channel.problem:
             self.error = to_error(channel.problem)
@@ -106,7 +110,7 @@ class Actor(Receiver):
         env: Mapping[str, str] | None = None,
     ) -> Actor:
         """Host ``factory(*args, **kwargs)`` on a worker. Failing or cancelling leaves nothing."""
-        call = pack(factory, args, kwargs, f"{label} or one of its arguments")
+        call = pack(WithLogLevels(factory), args, kwargs, f"{label} or one of its arguments")
         actor = cls(await channel_of(client), address, label, gang, isolation, env)
         try:
             await actor._ask(call)
@@ -177,20 +181,26 @@ class Actor(Receiver):
     async def close(self) -> None:
         """End the actor. Unanswered calls fail, and those that have not started never will.
 
-        It waits for an idle actor to let go of its object, but not for a running call.
+        It waits for an idle actor to let go of its object, and for its process to end, but not for
+        a running call.
         """
         wait = self.error is None and not self._waiting
         self.abandon()
         if wait:
-            stopped = asyncio.Event()
-            self._channel.listeners[self.id] = lambda news: (
-                self.printer.show(news) if isinstance(news, Printed) else stopped.set()
-            )
-            try:
-                with suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(stopped.wait(), _CLOSE_PATIENCE)
-            finally:
-                self._channel.listeners.pop(self.id, None)
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._stopped.wait(), _CLOSE_PATIENCE)
+            if self._is_finishing:  # Its worker limits that.
+                await self._stopped.wait()
+
+    def _hear_rest(self, message: Message) -> None:
+        """The listener of an actor that has ended here, until its code has stopped too."""
+        if isinstance(message, Printed):
+            self.printer.show(message)
+        elif isinstance(message, Finishing):
+            self._is_finishing = True
+        elif isinstance(message, messages.HostStopped) or self._channel.problem:
+            self._channel.listeners.pop(self.id, None)
+            self._stopped.set()
 
     def _receive_relayed(self, link: Stream, first_on_link: int, message: Message) -> object:
         """A worker whose link has broken replies this way, maybe with an error that this caused."""
@@ -320,7 +330,8 @@ class Actor(Receiver):
         self.error = error
         self._held = []
         self.transfers.close()
-        self._channel.listeners.pop(self.id, None)
+        if not self._channel.problem:
+            self._channel.listeners[self.id] = self._hear_rest
         if self._link is not None:
             self._link.close(BROKEN)
         if overdue is not None:

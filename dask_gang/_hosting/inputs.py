@@ -7,13 +7,17 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import psutil
 from dask.typing import Key
+from dask.utils import format_bytes
+from distributed import Worker
 
 from dask_gang._channel.worker import Agent
+from dask_gang._dask import children
 from dask_gang._dask.worker import fetch
 from dask_gang._errors import GangError
 from dask_gang._hosting.messages import FindInputs
-from dask_gang._text import listing
+from dask_gang._text import listing, plural
 
 #: For how many seconds a call tries to read inputs that are said to exist.
 _FETCH_PATIENCE = 60
@@ -25,15 +29,18 @@ async def fetch_inputs(
     """Put the value of each key in ``values``, or return the error of one that has none."""
     pause, failing = 0.01, 0.0
     while True:
-        data = agent.worker.data
-        values.update({key: data[key] for key in keys if key not in values and key in data})
+        for key in keys:
+            if key not in values and key in agent.worker.data:
+                _make_room(agent.worker, children.spilled_size(agent.worker, key), values)
+                values[key] = agent.worker.data[key]
         if not (missing := [key for key in keys if key not in values]):
             return None
         if failing > _FETCH_PATIENCE:
             raise GangError(f"worker {agent.worker.address} cannot read {listing(missing)}")
-        failure, who_has = await agent.stream.ask(FindInputs(id, missing))
+        failure, who_has, size = await agent.stream.ask(FindInputs(id, missing))
         if failure is not None:
             return failure
+        _make_room(agent.worker, size, values)
         started = time.monotonic()
         values.update(await fetch(agent.worker, who_has))
         if any(key not in values for key in missing):
@@ -41,3 +48,22 @@ async def fetch_inputs(
             await asyncio.sleep(pause)
             pause = min(2 * pause, 1)
         failing += time.monotonic() - started
+
+
+def _make_room(worker: Worker, size: int, values: dict[Key, Any]) -> None:
+    """Raise if loading ``size`` more bytes would have the nanny kill the worker.
+
+    Dask cannot spill a call's inputs, because the call holds them all at once.
+    """
+    if not size or not (limit := children.memory_limit(worker)):
+        return
+    while (used := psutil.Process().memory_info().rss) + size > limit:
+        if not children.spill_one(worker):
+            count = len(values)
+            values.clear()  # The error's traceback would keep them.
+            raise GangError(
+                f"the data of this call does not fit in the memory of worker {worker.address}: "
+                f"with {plural(count, 'input')} loaded it uses {format_bytes(used)}, it needs "
+                f"{format_bytes(size)} more, and its memory_limit allows {format_bytes(limit)}. "
+                "Use more workers or larger ones, or read the data in batches."
+            )

@@ -13,6 +13,7 @@ from dask_gang._bulk.messages import Collect, Supply
 from dask_gang._channel.messages import Problem, Question, handles, to_problem
 from dask_gang._channel.scheduler import Hub, Party, Peer, Service
 from dask_gang._channel.stream import Ping
+from dask_gang._dask import children
 from dask_gang._errors import (
     GangError,
     InfeasibleError,
@@ -22,7 +23,13 @@ from dask_gang._errors import (
     WorkerLostError,
 )
 from dask_gang._hosting import messages
-from dask_gang._hosting.processes.messages import FetchesCode, HostExited, Printed
+from dask_gang._hosting.processes.messages import (
+    FetchesCode,
+    Finishing,
+    HostExited,
+    LetFinish,
+    Printed,
+)
 from dask_gang._hosting.processes.scheduler import IsolationService, in_processes
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
@@ -46,11 +53,12 @@ class Hosted:
         self.stopping = False
         #: What is on its way between it and its owner, if that is large.
         self.moving: str | None = None
-        self._vacate: Callable[[], None] | None = None
+        #: While it occupies its worker: what ends that.
+        self.vacate: Callable[[], None] | None = None
 
     def rest(self) -> None:
         """Its code is idle, so its worker may go to the next gang."""
-        vacate, self._vacate = self._vacate, None
+        vacate, self.vacate = self.vacate, None
         if vacate is not None:
             vacate()
 
@@ -79,6 +87,9 @@ class HostedActor(Hosted):
         self.deferred: list[messages.RunCall] = []
         #: Whether its owner may be sending calls on a link. That counts as one call more.
         self.linked = False
+        self.is_isolated = False
+        #: Whether its process has been told that it may end as a script does.
+        self.may_finish = False
 
     def replied(self, message: messages.Replies) -> None:
         self.owner.send(message)
@@ -135,9 +146,12 @@ class HostingService(Service, LeaseObserver):
 
     def count_call(self, host: Hosted, what: str) -> None:
         """Note a call that is about to be sent. Until `Hosted.rest`, it occupies its worker."""
-        if not host.calls and host.lease is not None:
-            host._vacate = self._leases.occupy(host.lease, host.worker.id, what)
+        self._occupy(host, what)
         host.calls += 1
+
+    def _occupy(self, host: Hosted, what: str) -> None:
+        if host.vacate is None and host.lease is not None:
+            host.vacate = self._leases.occupy(host.lease, host.worker.id, what)
 
     async def stack_of(self, host: Hosted) -> str:
         """Where its code is, or why that cannot be said."""
@@ -167,13 +181,15 @@ class HostingService(Service, LeaseObserver):
                 raise InfeasibleError(f"{refusal} a member of its gang")
         except GangError as error:
             peer.send(messages.ActorLost(message.id, to_problem(error), delivered=0))
+            peer.send(messages.HostStopped(message.id))
         else:
             worker, message.label = self.hub.workers[address], label
-            self.hosts[message.id] = HostedActor(message.id, label, worker, lease, peer)
+            actor = self.hosts[message.id] = HostedActor(message.id, label, worker, lease, peer)
             isolation = self.hub.service(IsolationService)
             if message.isolation == "process" or (
                 message.isolation is None and in_processes(lease)
             ):
+                actor.is_isolated = True
                 worker.send(isolation.for_actor(message, lease, peer))
             worker.send(message)
 
@@ -225,7 +241,15 @@ class HostingService(Service, LeaseObserver):
     @handles(messages.StopHost)
     def _close(self, message: messages.StopHost, peer: Peer) -> None:
         if actor := self._live_actor(message.id):
+            self._let_finish(actor)
             actor.lose(None)
+
+    def _let_finish(self, actor: HostedActor) -> None:
+        """Call it before an actor is stopped without an error. Its exit occupies its worker."""
+        if actor.is_isolated and not actor.stopping:
+            actor.may_finish = True
+            self._occupy(actor, f"the exit of {actor.label}")
+            actor.worker.send(LetFinish(actor.id))
 
     def _live_actor(self, id: str) -> HostedActor | None:
         actor = self.hosts.get(id)
@@ -243,10 +267,12 @@ class HostingService(Service, LeaseObserver):
     @handles(messages.FindInputs)
     async def _find_inputs(
         self, message: messages.FindInputs, peer: Peer
-    ) -> tuple[bytes | None, Mapping[Key, Sequence[str]]]:
+    ) -> tuple[bytes | None, Mapping[Key, Sequence[str]], int]:
         if (host := self.hosts.get(message.id)) is None or host.stopping:
             raise GangError("the call was cancelled")
-        return await host.wait_for_inputs(message.keys), self.scheduler.get_who_has(message.keys)
+        failure = await host.wait_for_inputs(message.keys)
+        size = children.size_of(self.scheduler, message.keys)
+        return failure, self.scheduler.get_who_has(message.keys), size
 
     @handles(Supply)
     def _supply(self, message: Supply, peer: Peer) -> Awaitable[object]:
@@ -280,6 +306,11 @@ class HostingService(Service, LeaseObserver):
         if host := self.hosts.get(message.id):
             host.exited(message)
 
+    @handles(Finishing)
+    def _finishing(self, message: Finishing, peer: Peer) -> None:
+        if isinstance(actor := self.hosts.get(message.id), HostedActor):
+            actor.owner.send(message)
+
     @handles(FetchesCode)
     def _fetches_code(self, message: FetchesCode, peer: Peer) -> None:
         if host := self.hosts.get(message.id):
@@ -308,6 +339,10 @@ class HostingService(Service, LeaseObserver):
         if lease.on_workers:
             for actor in self.actors():
                 if actor.lease is lease:
+                    if not lease.life.aborted:
+                        self._let_finish(actor)
+                    elif actor.may_finish:
+                        actor.worker.send(messages.StopHost(actor.id))
                     released = LeaseLostError(f"the gang of {actor.label} was released")
                     actor.lose(lease.problem or to_problem(released))
 

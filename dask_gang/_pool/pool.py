@@ -13,6 +13,7 @@ from distributed import Client
 from dask_gang import _arguments
 from dask_gang._display.live import ProgressLine
 from dask_gang._hosting.call import Call, pack
+from dask_gang._hosting.processes.script import WithLogLevels
 from dask_gang._pool.batches import Feed, Ordered, Progress, Unordered
 from dask_gang._pool.broadcasts import Broadcast
 from dask_gang._pool.dispatcher import Item
@@ -96,9 +97,10 @@ class Pool:
             raise TypeError(f"init_kwargs must be a dict, not {init_kwargs!r}")
         name = printable(getattr(cls, "__name__", type(cls).__name__))
         settings.check()
+        what = f"{name} or one of its arguments"
         options = check_options(
             f"Pool({name})",
-            pack(cls, init_args, init_kwargs, f"{name} or one of its arguments", many=True),
+            pack(WithLogLevels(cls), init_args, init_kwargs, what, many=True),
             block_for(find_client(client)).gang if current_block.get().gang else None,
             size=size,
             buffer=buffer,

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 import time
 from multiprocessing import shared_memory
 from pathlib import Path
@@ -10,11 +11,12 @@ from pathlib import Path
 import psutil
 import pytest
 from clusters import addresses, other_client, start_cluster, until
-from distributed import Client
+from distributed import Client, wait
 from leases import is_empty, kill
 from processes import hold_gil, is_gone
 
 from dask_gang import (
+    GangError,
     LeaseLostError,
     RankExitError,
     StalledError,
@@ -134,6 +136,31 @@ class TestStopping:
 
         with pytest.raises(RankExitError, match=r"SIGKILL, because it used .* memory_limit"):
             submit_gang(work, size=1, isolation="process").result()
+
+    def test_the_limit_counts_descendants_and_their_shared_pages_once(self, client):
+        def share(rank):
+            rank.state["kept"] = b"x" * 2**28
+            for _ in range(3):
+                if os.fork() == 0:
+                    time.sleep(600)
+
+        hungry = f"{sys.executable} -c 'import time; a = b\"x\" * 2**30; time.sleep(600)'; true"
+        with reserve(1, isolation="process") as gang:
+            gang.run(share)
+            until(lambda: any(2**28 < one.memory < 2**29 for one in status().processes))
+            with pytest.raises(RankExitError, match=r"because it used .* memory_limit"):
+                gang.launch(["sh", "-c", hungry])
+            assert gang.run(lambda rank: list(rank.state)) == [["kept"]]
+
+    def test_parts_that_do_not_fit_cost_no_worker(self, client):
+        here, there = addresses(client)
+        parts = client.map(lambda n: bytes([n]) * 2**25, range(19), workers=[here])
+        wait(parts)
+        for isolation, worker in [("process", here), ("thread", here), ("process", there)]:
+            with reserve(workers=[worker], isolation=isolation) as gang:
+                with pytest.raises(GangError, match=r"does not fit in the memory .* memory_limit"):
+                    gang.run(lambda rank, values: None, parts)
+                assert gang.run(lambda rank, value: value[0], parts[3]) == [3]
 
     def test_a_worker_keeps_its_heartbeat_while_its_rank_holds_the_gil(self, client, tmp_path):
         future = submit_gang(stubborn, tmp_path, size=2, isolation="process")

@@ -10,7 +10,6 @@ from pathlib import Path
 import dask
 import distributed
 import numpy as np
-import psutil
 import pytest
 from clusters import addresses, start_cluster, until
 from distributed import Client, Event, as_completed, get_client, get_worker, wait
@@ -241,12 +240,12 @@ def test_data_on_a_gpu_is_refused(client):
 
 def test_without_fork_each_child_is_a_new_interpreter(client):
     def work(rank):
-        parent = psutil.Process().parent().ppid()
-        return rank.allreduce(np.ones(10_000)).sum(), os.environ["A"], parent
+        is_new = "numpy" not in Path(f"/proc/{os.getppid()}/maps").read_text()
+        return rank.allreduce(np.ones(10_000)).sum(), os.environ["A"], is_new
 
     with dask.config.set({"gang.processes.fork": "off", "gang.isolation": "process"}):
         with reserve(2, env={"A": "b"}) as gang:
-            assert gang.run(work) == [(20_000, "b", os.getpid())] * 2
+            assert gang.run(work) == [(20_000, "b", True)] * 2
             with pytest.raises(RankExitError, match="SIGABRT"):
                 gang.run(lambda rank: os.abort() if rank.index else hold_gil())
         until(is_empty)

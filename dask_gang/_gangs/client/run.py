@@ -18,6 +18,7 @@ from dask_gang._gangs import messages
 from dask_gang._gangs.client import inputs
 from dask_gang._hosting.call import Call, pack, read_reply
 from dask_gang._hosting.processes.printing import PrintingLease
+from dask_gang._hosting.processes.script import WithLogLevels
 from dask_gang._leases.messages import Acquire
 from dask_gang._reports.client import Inbox
 from dask_gang._reports.messages import AboutRanks
@@ -31,7 +32,7 @@ def pack_ranks(
     """Call it in the caller, so that mistakes show there."""
     _arguments.function(fn, "fn")
     what = "fn or one of its arguments"
-    return pack(fn, args, kwargs, what, anywhere=True, snapshot=snapshot, many=True)
+    return pack(WithLogLevels(fn), args, kwargs, what, anywhere=True, snapshot=snapshot, many=True)
 
 
 class RanksLease(PrintingLease):

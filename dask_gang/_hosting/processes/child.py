@@ -7,21 +7,17 @@ import atexit
 import faulthandler
 import gc
 import importlib
-import io
-import logging
 import os
 import pickle
 import signal
 import socket
-import stat
 import sys
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, cast
+from typing import Any, NoReturn
 
 import cloudpickle
 import dask.config
@@ -30,63 +26,61 @@ from distributed.utils import import_file
 
 from dask_gang._channel.messages import handles, to_problem
 from dask_gang._channel.worker import Agent, WorkerService
-from dask_gang._dask.children import StandIn
 from dask_gang._errors import GangError
 from dask_gang._hosting.host import CallHost
-from dask_gang._hosting.processes import messages, program, surroundings
+from dask_gang._hosting.processes import ending, messages, program, script, surroundings
 from dask_gang._hosting.processes.monitor import Descriptors
 from dask_gang._hosting.processes.parcels import unpack
 from dask_gang._hosting.processes.pieces import ChildPieces
 from dask_gang._hosting.processes.pipe import Pipe
 from dask_gang._hosting.processes.startup.sitecustomize import answer_with_stacks
+from dask_gang._hosting.processes.template import VETTED
 from dask_gang._hosting.worker import HostService
 from dask_gang._runtime.future import Future
+from dask_gang._runtime.loops import post
+
+_CLOSED = to_problem(GangError("the worker has gone"))
 
 
 def main(descriptors: Descriptors) -> None:
-    _forget_template()
+    """It returns if the child is to end as a script does."""
+    ending.prepare()
+    script.move_in()
+    _reseed()
+    for descriptor in (descriptors.messages, descriptors.parcels, descriptors.stacks):
+        os.set_inheritable(descriptor, False)
     faulthandler.enable(all_threads=False)
     answer_with_stacks(descriptors.stacks)
     program.stacks_descriptor = descriptors.stacks
-    signal.signal(signal.SIGINT, _interrupt)
-    if logging.lastResort is not None:  # A logger that was given a level needs no handler too.
-        logging.lastResort.setLevel(logging.NOTSET)
-    child = _Child()
-    threading.Thread(target=_run_dask_gang_loop, args=(child, descriptors), daemon=True).start()
-    own = os.getpid()
-    with suppress(KeyboardInterrupt):
-        while (host := child.hosts.get()) is not None:
-            host.run_here()
-            del host
-    if os.getpid() == own:
-        child.end()
-
-
-def _run_dask_gang_loop(child: _Child, descriptors: Descriptors) -> None:
-    # The signal has to reach the main thread, or it would not wake that from a system call.
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    child, own = _Child(descriptors), os.getpid()
     try:
-        asyncio.run(child.serve(descriptors))
-    finally:
-        child.hosts.put(None)
+        signal.signal(signal.SIGINT, _interrupt)
+        while isinstance(work := child.work.get(), CallHost):
+            work.run_here()
+            del work
+            if os.getpid() != own:  # The user's code has forked, and returned in the fork.
+                os._exit(0)
+        if work is None:
+            ending.at_once(0)
+        child.is_finishing = True
+        ending.as_a_script()
+    except KeyboardInterrupt:
+        ending.at_once(128 + signal.SIGINT)
+    except SystemExit as request:  # A signal's handler has asked for it.
+        _exit(request)
 
 
-def _forget_template() -> None:
+def _exit(request: SystemExit) -> NoReturn:
+    """The worker tells the owner of the exit."""
+    ending.at_once(ending.exit_code(request))
+
+
+def _reseed() -> None:
     """Without this, all the children of a template would draw the same random numbers."""
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
     if "torch" in sys.modules:
         sys.modules["torch"].default_generator.seed()
-    atexit._clear()  # What the template has made is not this child's to remove.
-
-
-def _flush_files() -> None:
-    """A script that leaves a file open loses nothing that it has written, and nor may a rank."""
-    for one in gc.get_objects():
-        if issubclass(type(one), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
-            with suppress(Exception):  # It is closed, or cannot be written.
-                if stat.S_ISREG(os.fstat(one.fileno()).st_mode):  # A pipe might block.
-                    one.flush()
 
 
 def _interrupt(number: int, frame: object) -> None:
@@ -98,38 +92,47 @@ def _interrupt(number: int, frame: object) -> None:
 
 
 class _Child:
-    def __init__(self) -> None:
-        #: The work of the main thread. None ends it.
-        self.hosts: SimpleQueue[CallHost | None] = SimpleQueue()
+    def __init__(self, descriptors: Descriptors) -> None:
+        #: For the main thread. None ends it at once.
+        self.work: SimpleQueue[CallHost | messages.Finish | None] = SimpleQueue()
+        self.is_finishing = False
         self._agent: Agent | None = None
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(
+            target=self._run_dask_gang_loop, args=[descriptors], daemon=True
+        )
+        atexit.register(self._close)  # It runs after the exit functions of the user's code.
+        self._thread.start()
 
-    async def serve(self, descriptors: Descriptors) -> None:
+    def _run_dask_gang_loop(self, descriptors: Descriptors) -> None:
+        # The signal has to reach the main thread, or it would not wake that from a system call.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        asyncio.set_event_loop(self._loop)
+        try:
+            self._loop.run_until_complete(self._serve(descriptors))
+        finally:
+            self.work.put(None)
+
+    async def _serve(self, descriptors: Descriptors) -> None:
         sockets = [socket.socket(fileno=fd) for fd in (descriptors.messages, descriptors.parcels)]
         self._pipe = Pipe(sockets[0], sockets[1], self._receive)
-        await self._pipe.serve(to_problem(GangError("the worker has gone")))
+        await self._pipe.serve(_CLOSED)
         for service in self._agent.services if self._agent else ():
-            service.disconnected(self._pipe.problem or ("GangError", ""))
+            service.disconnected(self._pipe.problem or _CLOSED)
 
-    def end(self) -> None:
-        """Do what matters of an interpreter's exit. All of it takes long with torch imported."""
-        atexit._run_exitfuncs()
-        logging.shutdown()
-        _flush_files()
-        if self._agent is not None:
-            self._agent.teardown.close()
-            cast(StandIn, self._agent.worker).close_client()
-
-    def _exit(self, request: SystemExit) -> None:
-        """Do what ``sys.exit`` does in a script. The worker tells the owner of the exit."""
-        code = request.code
-        try:
-            if code is not None and not isinstance(code, int):
-                print(code, file=sys.stderr)
-            self.end()
-        finally:
-            os._exit(code & 255 if isinstance(code, int) else int(code is not None))
+    def _close(self) -> None:
+        """The services let go of the user's objects, such as ``rank.state``, so that those end."""
+        if self.is_finishing:
+            # The collector closes a file before its buffer is written. So what is open is flushed,
+            # and the hosts are collected first, or they would take those objects with them.
+            ending.flush_files()
+            gc.collect()
+            post(self._loop, partial(self._pipe.close, _CLOSED))
+            self._thread.join()
 
     def _receive(self, message: Any) -> object:
+        if isinstance(message, messages.Finish):
+            return self.work.put(message)
         if self._agent is not None:
             return self._agent.route(message)
         try:
@@ -140,7 +143,6 @@ class _Child:
         return None
 
     def _set_up(self, message: messages.SetUp) -> None:
-        os.environ.clear()
         os.environ.update(message.env)
         os.chdir(message.directory)
         config, worker, services = pickle.loads(message.data)
@@ -150,12 +152,13 @@ class _Child:
         worker.start(lambda *event: self._pipe.send(messages.LogEvent(cloudpickle.dumps(event))))
         agent = self._agent = Agent(worker)
         agent.attach(self._pipe, [*services, _ChildService, ChildPieces])
+        agent.service(_ChildService).own_path = list(message.path)
         agent.service(HostService).start = partial(self._start, agent.service(_ChildService))
 
     def _start(self, service: _ChildService, host: CallHost) -> None:
         host.fetch = partial(service.fetch, host)
-        host.exit = self._exit
-        service.entered._when_done(partial(self.hosts.put, host))
+        host.exit = _exit
+        service.entered._when_done(partial(self.work.put, host))
 
 
 class _ChildService(WorkerService):
@@ -167,6 +170,8 @@ class _ChildService(WorkerService):
         self._kept: dict[Key, Any] = {}
         #: It gets the child's copy of a ``working_dir``, or None.
         self.entered: Future[str | None] = Future()
+        #: The entries of ``sys.path`` that stay before the worker's.
+        self.own_path: list[str] = []
 
     async def fetch(
         self, host: CallHost, keys: Sequence[Key], values: dict[Key, Any]
@@ -185,14 +190,20 @@ class _ChildService(WorkerService):
 
     @handles(messages.Enter)
     def _enter(self, message: messages.Enter) -> None:
-        surroundings.enter(message)
+        self.own_path += surroundings.enter(message)
         self.entered._settle(message.folder)
+
+    @handles(messages.GetLibraries)
+    def _get_libraries(self, message: messages.GetLibraries) -> list[str]:
+        return [name for name in VETTED if name in sys.modules]
 
     @handles(messages.SetImports)
     def _set_imports(self, message: messages.SetImports) -> None:
-        # A working_dir stays first, and nothing that is uploaded later replaces its modules.
+        own = [index for index, entry in enumerate(sys.path) if entry in self.own_path]
+        place = max(own, default=-1) + 1
+        sys.path[place:place] = [entry for entry in message.path if entry not in sys.path]
+        # Nothing that is uploaded later replaces the modules of a working_dir.
         has_own = self.entered.done() and self.entered.result() is not None
-        sys.path[has_own:has_own] = [entry for entry in message.path if entry not in sys.path]
         importlib.invalidate_caches()
         for file in () if has_own else message.uploads:
             if Path(file).suffix != ".py" or Path(file).stem in sys.modules:

@@ -38,10 +38,42 @@ class Isolate(Message):
     is_shown: bool = True
 
 
-class EndProcesses(Message):
-    """The next run of this gang, if it has one, gets new processes."""
+class WarmUp(Message):
+    """A gang has got this worker, and is going to need children."""
+
+    env: Mapping[str, str]
+    share: SentShare | None
+    #: What the latest child with this ``env`` has used, on any worker.
+    libraries: Sequence[str]
+
+
+class LibrariesUsed(Message):
+    """The vetted modules that a child with this ``env`` has."""
+
+    env: Mapping[str, str]
+    libraries: Sequence[str]
+
+
+#: The rank of a child whose exit has failed, its return code, and the story.
+FailedExit = tuple[int, int | None, str]
+
+
+class EndProcesses(Question[FailedExit | None]):
+    """The next run of this gang, if it has one, gets new processes. The answer waits for these."""
 
     gang: str
+    #: Whether they end as scripts do. Otherwise they have only their grace.
+    is_orderly: bool
+
+
+class LetFinish(Message):
+    """If the actor with this id is idle when it is stopped, its process ends as a script does."""
+
+    id: str
+
+
+class Finishing(Addressed):
+    """An actor's process has begun to end as a script does. `HostStopped` follows its end."""
 
 
 class ProcessLost(Message):
@@ -96,6 +128,8 @@ class ForWorker:
 
 class SetUp(Message):
     env: Mapping[str, str]
+    #: The entries of ``sys.path`` that come from the user's ``PYTHONPATH``.
+    path: Sequence[str]
     directory: str
     #: A pickle of Dask's settings, the stand-in for the worker, and the classes of the services.
     data: bytes
@@ -107,6 +141,14 @@ class Enter(Message):
     job: str | None
     #: Its copy of a ``working_dir``.
     folder: str | None
+
+
+class Finish(Message):
+    """The child is to end as a script does."""
+
+
+class GetLibraries(Question[Sequence[str]]):
+    """Which of the modules that a template may import does the child have?"""
 
 
 class SetImports(Message):

@@ -7,16 +7,16 @@ all that it has started are gone. It kills them when the worker shuts that socke
 from __future__ import annotations
 
 import ctypes
+import multiprocessing.connection
 import os
-import select
 import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import psutil
 
@@ -36,18 +36,42 @@ class Descriptors(NamedTuple):
     stacks: int
 
 
-def run(worker: int, descriptors: Descriptors, main: Callable[[Descriptors], None]) -> NoReturn:
-    """Become the monitor of a child that calls ``main``. ``worker`` is a process id."""
+class Reaper:
+    """Makes this process the parent of its descendants' orphans, and tells it of their ends."""
+
+    def __init__(self) -> None:
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        self._woken, self._wake = os.pipe()
+        os.set_blocking(self._wake, False)
+        signal.set_wakeup_fd(self._wake)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+
+    def wait(self, descriptors: Collection[int]) -> bool:
+        """Whether one of these can be read. It returns early if a process has ended."""
+        # Unlike select(), this takes descriptors of any number.
+        ready = multiprocessing.connection.wait([*descriptors, self._woken], 0.5)
+        if self._woken in ready:
+            os.read(self._woken, 4096)
+        return any(descriptor in ready for descriptor in descriptors)
+
+    def leave(self) -> None:
+        """Undo it in a fork."""
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.close(self._woken)
+        os.close(self._wake)
+
+
+def fork_child(worker: int, descriptors: Descriptors) -> None:
+    """Become the monitor of a new child, in which alone this returns. ``worker`` is a pid."""
     try:
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans come to us, even from another session.
-        child = os.fork()
-        if child == 0:
-            _become_child(descriptors)
-            main(descriptors)
-        else:
-            for descriptor in descriptors[1:]:
-                os.close(descriptor)
-            _monitor(worker, child, descriptors.control)
+        reaper = Reaper()
+        if (child := os.fork()) == 0:
+            reaper.leave()
+            return _become_child(descriptors)
+        for descriptor in descriptors[1:]:
+            os.close(descriptor)
+        _monitor(worker, child, descriptors.control, reaper)
     except BaseException:
         traceback.print_exc()
         os._exit(1)
@@ -65,44 +89,50 @@ def is_alive(pid: int) -> bool:
 def _become_child(descriptors: Descriptors) -> None:
     os.setsid()
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # While it starts, it has nothing to clean up.
     os.dup2(descriptors.stdout, 1)
     os.dup2(descriptors.stderr, 2)
-    for descriptor in descriptors:
-        os.set_inheritable(descriptor, False)
     for descriptor in (descriptors.control, descriptors.stdout, descriptors.stderr):
         os.close(descriptor)
     with suppress(OSError):  # When memory runs out, Linux is to kill the child and not its worker.
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def _monitor(worker: int, child: int, control: int) -> None:
-    woken, wake = os.pipe()
-    os.set_blocking(wake, False)
-    signal.set_wakeup_fd(wake)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
+def _monitor(worker: int, child: int, control: int, reaper: Reaper) -> None:
     # A batch system signals all the processes of a job, and this one has to be the last to go.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     _tell(control, child)
     doomed = []
-    while (returncode := _reap().get(child)) is None:
-        ready = select.select([control, woken], [], [], 0.5)[0]
-        if woken in ready:
-            os.read(woken, 4096)
-        if control in ready or not is_alive(worker):
+    while (returncode := reap().get(child)) is None:
+        if reaper.wait([control]) or not is_alive(worker):
             doomed = psutil.Process().children(recursive=True)
             os.kill(child, signal.SIGKILL)
             returncode = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
             break
-    _kill_descendants(child, doomed)
+    killed = kill_descendants(doomed) if doomed or _has_children() else set()
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(child, signal.SIGKILL)  # Only Linux has given us the orphans.
+    reap()
+    remove_shared_memory({child, *killed})
     _tell(control, returncode)
 
 
-def _kill_descendants(child: int, known: list[psutil.Process]) -> None:
-    """Kill what the child has left, in its process group or not, and remove its shared memory."""
-    killed = {child}
+def kill_descendants(
+    known: Collection[psutil.Process] = (), spared: Collection[int] = ()
+) -> set[int]:
+    """Kill the ``known`` processes and all below this one, but the families of the ``spared``."""
+
+    def find() -> list[psutil.Process]:
+        found = set(psutil.Process().children(recursive=True))
+        for pid in spared:
+            with suppress(psutil.NoSuchProcess):
+                found -= {(root := psutil.Process(pid)), *root.children(recursive=True)}
+        return [one for one in {*known, *found} if one.is_running() and is_alive(one.pid)]
+
+    killed = set()
     patience = time.monotonic() + _TRACKER_PATIENCE
-    while left := [p for p in {*known, *psutil.Process().children(True)} if _runs(p)]:
+    while left := find():
         for process in left:
             with suppress(psutil.Error):
                 is_tracker = "resource_tracker" in " ".join(process.cmdline())
@@ -112,25 +142,32 @@ def _kill_descendants(child: int, known: list[psutil.Process]) -> None:
         if time.monotonic() > patience + 5:
             break  # What is left belongs to another user, or hangs in the kernel.
         time.sleep(0.005)
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(child, signal.SIGKILL)  # Only Linux has given us the orphans.
-    _reap()
-    for pid in killed:
+    return killed
+
+
+def remove_shared_memory(pids: Collection[int]) -> None:
+    """PyTorch names its files after their processes, and leaves them if those are killed."""
+    for pid in pids:
         for file in Path("/dev/shm").glob(f"torch_{pid}_*"):
             file.unlink(missing_ok=True)
 
 
-def _runs(process: psutil.Process) -> bool:
-    return process.is_running() and is_alive(process.pid)
-
-
-def _reap() -> dict[int, int]:
+def reap() -> dict[int, int]:
     """The return codes of the processes that have ended since the last call."""
     codes = {}
     with suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             codes[ended[0]] = os.waitstatus_to_exitcode(ended[1])
     return codes
+
+
+def _has_children() -> bool:
+    """It is far quicker than psutil, which reads about every process of the machine."""
+    try:
+        os.waitpid(-1, os.WNOHANG)
+    except ChildProcessError:
+        return False
+    return True
 
 
 def _tell(control: int, number: int) -> None:

@@ -6,6 +6,8 @@ and its arrays are views of that memory. It goes when the last of them does, how
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import io
 import itertools
 import mmap
@@ -14,6 +16,7 @@ import pickle
 import socket
 import sys
 import tempfile
+import weakref
 from collections.abc import Sequence
 from typing import IO, Any
 
@@ -25,6 +28,8 @@ Parcel = bytes | tuple[int, Sequence[tuple[int, int]]]
 
 _SMALL = 2**16
 _ALIGNMENT = 64
+#: A smaller file is read, because a process may have only some 65,000 mappings.
+_MAPPED = 2**20
 
 
 class Parcels:
@@ -71,7 +76,11 @@ class Parcels:
             return [memoryview(parcel)]
         number, spans = parcel
         with open(self.claim_descriptor(number), "rb") as file:
-            memory = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+            size = os.fstat(descriptor := file.fileno()).st_size
+            is_small = size < _MAPPED
+            memory = memoryview(
+                bytearray(os.pread(descriptor, size, 0)) if is_small else _map(descriptor, size)
+            ).cast("B")
         return [memory[start:end] for start, end in spans]
 
     def close(self) -> None:
@@ -143,9 +152,36 @@ def _is_on_gpu(obj: Any) -> bool:
     return described or str(type(obj).__module__).startswith("cudf.")
 
 
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    address, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.mmap.argtypes = address, size, number, number, number, ctypes.c_long
+    libc.mmap.restype = ctypes.c_ssize_t
+    libc.munmap.argtypes = address, size
+    return libc
+
+
+def _checked(result: int) -> int:
+    if result == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def _map(descriptor: int, size: int) -> Any:
+    """A private view of a file. Python's `mmap` would keep a descriptor open for each."""
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    address = _checked(_libc().mmap(None, size, access, mmap.MAP_PRIVATE, descriptor, 0))
+    memory = (ctypes.c_ubyte * size).from_address(address)
+    weakref.finalize(memory, _libc().munmap, address, size).atexit = False
+    return memory
+
+
 def _nameless_file() -> IO[bytes]:
-    if sys.platform == "linux":
-        return open(os.memfd_create("dask-gang"), "w+b")
+    # Builds of Python for old systems, such as conda-forge's, lack os.memfd_create on any system.
+    if hasattr(_libc(), "memfd_create"):
+        close_on_exec = 1
+        return open(_checked(_libc().memfd_create(b"dask-gang", close_on_exec)), "w+b")
     return tempfile.TemporaryFile()
 
 

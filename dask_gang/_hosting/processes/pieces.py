@@ -14,7 +14,7 @@ from dask_gang._hosting.processes.messages import ForWorker
 from dask_gang._hosting.processes.parcels import Parcel, unpack
 from dask_gang._hosting.processes.pipe import Pipe
 
-#: A view of a parcel keeps a file open, so an actor that keeps many small arrays gets copies.
+#: A view keeps all of its parcel in memory, so an actor that keeps a small array gets a copy.
 _MAPPED = 2**24
 
 

@@ -7,7 +7,7 @@ import os
 import signal
 import socket
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -16,6 +16,7 @@ import psutil
 from dask_gang._channel.messages import to_problem
 from dask_gang._errors import GangError
 from dask_gang._hosting import stacks
+from dask_gang._hosting.processes.environment import Environment
 from dask_gang._hosting.processes.launcher import Launcher
 from dask_gang._hosting.processes.monitor import Descriptors
 from dask_gang._hosting.processes.output import Output
@@ -31,7 +32,7 @@ class Process:
     def __init__(
         self,
         launcher: Launcher,
-        env: Mapping[str, str],
+        env: Environment,
         receive: Callable[[Any], object],
         printed: Callable[[list[str], bool], None],
     ) -> None:
@@ -42,6 +43,8 @@ class Process:
         self.ending = False
         #: Why the worker has killed it, if its host was not asked to stop.
         self.killed_for = ""
+        #: The bytes that it and its descendants had when they were last measured.
+        self.memory = 0
         self._loop = asyncio.get_running_loop()
         self._timers: list[asyncio.TimerHandle] = []
         self._dumping = asyncio.Lock()
@@ -95,16 +98,10 @@ class Process:
             self._control.shutdown(socket.SHUT_RDWR if self.pid is None else socket.SHUT_WR)
 
     def close(self, grace: float) -> None:
-        """Let an idle child exit, and kill it if that takes too long."""
+        """Have an idle child exit at once, and kill it if that takes too long."""
         self.ending = True
         self.pipe.close(_ENDED)
         self._timers.append(self._loop.call_later(grace, self.kill))
-
-    def memory(self) -> int:
-        with suppress(psutil.Error):
-            if self.pid is not None:
-                return int(psutil.Process(self.pid).memory_info().rss)
-        return 0
 
     def descendants(self) -> list[psutil.Process]:
         """The processes that it has started, including those whose parents have ended."""
@@ -158,7 +155,7 @@ class Process:
                     self.pid = int(said.split()[0])
             if said.count(b"\n") == 2:
                 self.returncode = int(said.split()[1])
-            elif self.pid is not None:  # Its monitor was killed.
+            elif self.pid is not None:  # Its monitor was killed, and maybe its template too.
                 with suppress(ProcessLookupError):
                     os.killpg(self.pid, signal.SIGKILL)
             if self.pid is not None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
+from collections.abc import Sequence
 
 from dask_gang._channel.messages import handles
 from dask_gang._channel.scheduler import Hub, Party, Peer, Service
@@ -11,8 +13,12 @@ from dask_gang._hosting.messages import OpenActor
 from dask_gang._hosting.processes import messages
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
+from dask_gang._leases.share import Share
 from dask_gang._runtime import settings
 from dask_gang._spec import DEFAULTS, GangSpec, code_digest, variables
+
+#: For how many different ``env`` the scheduler remembers which libraries their children use.
+_REMEMBERED = 16
 
 
 class IsolationService(Service, LeaseObserver):
@@ -31,6 +37,9 @@ class IsolationService(Service, LeaseObserver):
         self._gangs: set[Lease] = set()
         #: For each lease whose ranks are in processes, the gang that keeps those.
         self._users: dict[Lease, Lease] = {}
+        #: For each released gang that drains, the answers that tell when its processes have ended.
+        self._exits: dict[Lease, list[asyncio.Future[messages.FailedExit | None]]] = {}
+        self._libraries: dict[object, Sequence[str]] = {}
 
     def for_rank(
         self, id: str, label: str, lease: Lease, address: str, index: int, program: bool = False
@@ -41,14 +50,13 @@ class IsolationService(Service, LeaseObserver):
         """
         gang = lease.own_gang
         if gang is not None:
-            if lease not in self._users:
-                lease.tell(messages.Printing(lease.id, True))
+            for listener in {lease, gang}:
+                if listener not in self._users and listener not in self._gangs:
+                    listener.tell(messages.Printing(listener.id, True))
             self._users[lease] = gang
             self._gangs.add(gang)
-        env, ranks = variables(spec_around(lease)), spec_around(lease)["ranks_per_worker"]
+        env, share = variables(spec_around(lease)), _share_of_rank(lease, address)
         kept_by = None if gang is None or program else gang.id
-        if (share := lease.share(address)) is not None and lease.kind != "turn":
-            share = share._replace(threads=max(share.threads // ranks, 1))
         mark = "driver" if lease.kind == "driver" else f"rank {index}"
         isolate = messages.Isolate(
             id, label, env, self._grace, lease.id, mark, kept_by, index, program, share
@@ -72,32 +80,70 @@ class IsolationService(Service, LeaseObserver):
             _log_for(owner, isolate)
         return isolate
 
-    def _end_processes(self, gang: Lease) -> None:
+    def exits_of(self, gang: Lease) -> Sequence[asyncio.Future[messages.FailedExit | None]]:
+        """Right after its release: for each member, the end of its processes, and their failure."""
+        return self._exits.get(gang, ())
+
+    def _end_processes(
+        self, gang: Lease, is_orderly: bool
+    ) -> dict[str, asyncio.Future[messages.FailedExit | None]]:
+        answers = {}
         for address in gang.names:
             if isinstance(address, str) and (worker := self.hub.workers.get(address)):
-                worker.send(messages.EndProcesses(gang.id))
+                answers[address] = worker.ask(messages.EndProcesses(gang.id, is_orderly))
+                answers[address].add_done_callback(asyncio.Future.exception)
+        return answers
+
+    @handles(messages.LibrariesUsed)
+    def _libraries_used(self, message: messages.LibrariesUsed, peer: Peer) -> None:
+        self._libraries.pop(key := frozenset(message.env.items()), None)
+        self._libraries[key] = message.libraries
+        if len(self._libraries) > _REMEMBERED:
+            del self._libraries[next(iter(self._libraries))]
 
     @handles(messages.ProcessLost)
     def _process_lost(self, message: messages.ProcessLost, peer: Peer) -> None:
         """Ranks of which only some have their state would disagree, so all start afresh."""
         if gang := self._leases.held(message.gang):
-            self._end_processes(gang)
+            self._end_processes(gang, is_orderly=True)
 
     @handles(messages.ProcessList)
     def _list(self, message: messages.ProcessList, peer: Peer) -> None:
         self._listed[peer.id] = message
 
+    def lease_granted(self, lease: Lease) -> None:
+        """A new worker's template starts while that worker loads the libraries and the data."""
+        if lease.kind == "gang" and in_processes(lease):
+            env = variables(lease.spec)
+            libraries = self._libraries.get(frozenset(env.items()), ())
+            for address in lease.names:
+                if worker := self.hub.workers.get(address):
+                    worker.send(messages.WarmUp(env, _share_of_rank(lease, address), libraries))
+
     def lease_ended(self, lease: Lease) -> None:
-        if lease in self._gangs:
-            self._end_processes(lease)
+        if lease not in self._gangs:
+            return
+        answers = self._end_processes(lease, is_orderly=not lease.life.aborted)
+        if not lease.life.aborted:
+            self._exits[lease] = list(answers.values())
+            for address, answer in answers.items():
+                vacate = self._leases.occupy(lease, address, "the exit of its processes")
+                answer.add_done_callback(lambda _, vacate=vacate: vacate())  # type: ignore[misc]
+
+    def outcome_changed(self, lease: Lease) -> None:
+        """A job that is cancelled while its processes end does not wait for them."""
+        if lease in self._exits and lease.job is not None and lease.job.has_ended:
+            self._end_processes(lease, is_orderly=False)
 
     def lease_freed(self, lease: Lease) -> None:
-        self._gangs.discard(lease)
-        if (gang := self._users.pop(lease, None)) is not None:
+        if lease in self._gangs or lease in self._users:
             lease.tell(messages.Printing(lease.id, False))
-            # A trainer's task travels on Dask's stream, so it may arrive after its gang's end.
-            if gang is not lease and not gang.held:
-                self._end_processes(gang)
+        self._gangs.discard(lease)
+        if not all(answer.done() for answer in self._exits.pop(lease, ())):
+            self._end_processes(lease, is_orderly=False)  # It was forced to give up its workers.
+        # A trainer's task travels on Dask's stream, so it may arrive after its gang's end.
+        if (gang := self._users.pop(lease, lease)) is not lease and not gang.held:
+            self._end_processes(gang, is_orderly=not gang.life.aborted)
 
     def report(self) -> dict[str, object]:
         rows = [
@@ -110,6 +156,12 @@ class IsolationService(Service, LeaseObserver):
     def worker_lost(self, address: str, how: str) -> None:
         if address not in self.hub.workers:
             self._listed.pop(address, None)
+
+
+def _share_of_rank(lease: Lease, address: str) -> Share | None:
+    if (share := lease.share(address)) is None or lease.kind == "turn":
+        return share
+    return share._replace(threads=max(share.threads // spec_around(lease)["ranks_per_worker"], 1))
 
 
 def _code_of(gang: Lease | None) -> Code | None:

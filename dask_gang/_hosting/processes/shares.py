@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dask_gang._leases.share import Share
 
 #: PyTorch, XGBoost and LightGBM follow OpenMP.
-_THREAD_POOLS = (
+THREAD_POOLS = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -17,24 +17,24 @@ _THREAD_POOLS = (
     "NUMEXPR_NUM_THREADS",
     "NUMBA_NUM_THREADS",
 )
-_DEVICES = "CUDA_VISIBLE_DEVICES"
+DEVICES = "CUDA_VISIBLE_DEVICES"
 
 
 def environment(share: Share | None, declared: Mapping[str, float]) -> dict[str, str]:
     """Call it on the worker, whose resources are ``declared``."""
     if share is None:
         return {}
-    env = dict.fromkeys(_THREAD_POOLS, str(share.threads))
+    env = dict.fromkeys(THREAD_POOLS, str(share.threads))
     gpu = next((name for name in declared if name.upper() == "GPU"), None)
     if gpu is not None and (count := int(declared[gpu])) == declared[gpu]:
-        env[_DEVICES] = ",".join(_devices(share, gpu, count))
+        env[DEVICES] = ",".join(_devices(share, gpu, count))
     return env
 
 
 def _devices(share: Share, gpu: str, count: int) -> list[str]:
     """Units count within what the worker can see. It may declare several for each device."""
     units = share.units.get(gpu, ())
-    if _DEVICES not in os.environ:
+    if DEVICES not in os.environ:
         return list(map(str, units))
-    own = [device.strip() for device in os.environ[_DEVICES].split(",")]
+    own = [device.strip() for device in os.environ[DEVICES].split(",")]
     return list(dict.fromkeys(own[unit * min(len(own), count) // count] for unit in units))

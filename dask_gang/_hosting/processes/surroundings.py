@@ -16,6 +16,7 @@ from dask_gang._channel.worker import Agent
 from dask_gang._code.messages import Code
 from dask_gang._code.worker import Copy
 from dask_gang._hosting.processes import messages
+from dask_gang._hosting.processes.environment import python_path
 from dask_gang._hosting.processes.process import Process
 from dask_gang._logs.writer import LogWriter
 from dask_gang._runtime import payload
@@ -28,14 +29,17 @@ _IN_USE = sys.stdlib_module_names | {"__main__", "dask_gang", "dask", "distribut
 
 def provide(
     agent: Agent, process: Process, spec: messages.Isolate, tell: Callable[[list[str], bool], None]
-) -> None:
-    """On the worker. ``tell(lines, is_stderr)`` shows lines to the owner."""
+) -> asyncio.Task[None]:
+    """On the worker. ``tell(lines, is_stderr)`` shows lines to the owner.
+
+    The task is done when the process is gone, and all has been said about it.
+    """
     if spec.job is not None:
         process.output.log = LogWriter(agent, spec.job, spec.mark)
     if spec.code is None:
         process.pipe.send(messages.Enter(spec.job, None))
-    else:
-        agent.background.start(_lend(agent, process, spec, Copy(agent, Code(*spec.code)), tell))
+        return process.gone
+    return agent.background.start(_lend(agent, process, spec, Copy(agent, Code(*spec.code)), tell))
 
 
 async def _lend(
@@ -73,18 +77,20 @@ async def _lend(
                     log.write(f"{text}\n", True)
 
 
-def enter(message: messages.Enter) -> None:
-    """In the child, before any of the user's code."""
+def enter(message: messages.Enter) -> list[str]:
+    """In the child, before any of the user's code. Returns what it has put on ``sys.path``."""
     if message.job is not None:
         os.environ[JOB_VARIABLE] = message.job
     if (folder := message.folder) is None:
-        return
+        return []
     os.chdir(folder)
     os.environ["PWD"] = folder
+    relative = [entry for entry in python_path(os.environ) if not os.path.isabs(entry)]
+    sys.path[:0] = path = [folder, *map(os.path.abspath, relative)]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
-    sys.path.insert(0, folder)
     importlib.invalidate_caches()
     # The template may have imported the worker's own version of a package.
-    own = {module.name for module in pkgutil.iter_modules([folder])} - _IN_USE
+    own = {module.name for module in pkgutil.iter_modules(path)} - _IN_USE
     for name in [name for name in sys.modules if name.partition(".")[0] in own]:
         del sys.modules[name]
+    return path

@@ -1,90 +1,110 @@
-"""The two programs that a worker starts: a template that forks children, or else a single child.
+"""The program that a worker starts: a template, which forks a monitor for each child.
 
-A template runs none of the user's code, so each child is clean. It imports the libraries that its
-children import, at the same time as they do, so that the next child starts with them. Importing
-those starts neither CUDA nor OpenMP's threads, which would not survive a fork.
+A template runs none of the user's code, so each child is clean. It imports modules of `VETTED` when
+its worker says so, and nothing else. It also cleans up after a monitor that was killed.
 """
 
 from __future__ import annotations
 
 import gc
 import importlib
+import json
 import os
-import select
 import socket
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
-from types import FrameType
+from pathlib import Path
 
 from dask_gang._hosting.processes import monitor
 from dask_gang._hosting.processes.monitor import Descriptors
 
+#: Importing these starts neither CUDA nor OpenMP's threads, which would not survive a fork. That is
+#: not so for every module of their packages: ``torch.utils.cpp_extension`` starts CUDA.
+VETTED = (
+    *("numpy", "numpy.random", "pandas", "pyarrow", "pyarrow.parquet"),
+    *("scipy.linalg", "scipy.optimize", "scipy.sparse", "scipy.stats"),
+    *("sklearn", "sklearn.datasets", "sklearn.ensemble", "sklearn.linear_model", "sklearn.metrics"),
+    *("sklearn.model_selection", "sklearn.pipeline", "sklearn.preprocessing"),
+    *("dask.array", "dask.dataframe", "xgboost", "xgboost.dask", "lightgbm"),
+    *("torch", "torch._dynamo"),
+)
+CHILD = f"{__package__}.child"
+#: With this, ``torch.cuda.is_available()`` asks the driver without starting CUDA.
+_SPARE_CUDA = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
-def run_one(worker: int, descriptors: Sequence[int]) -> None:
-    """The monitor forks before the libraries are imported, which is safe on every system."""
-    monitor.run(worker, Descriptors(*descriptors), _child)
+
+def command(path: Sequence[str], function: str, *args: object) -> list[str]:
+    """What calls a function of this module in a new interpreter, whose ``sys.path`` is ``path``."""
+    program = (
+        "import json, sys; sys.path[:], function, args = json.loads(sys.argv.pop()); "
+        f"import {__name__} as template; getattr(template, function)(*args)"
+    )
+    return [sys.executable, "-u", "-c", program, json.dumps([list(path), function, args])]
 
 
-def serve(worker: int, requests: int, modules: Sequence[str], libraries: Sequence[str]) -> None:
-    """Fork a child for each set of descriptors that arrives on the socket ``requests``."""
+def serve(worker: int, requests: int, modules: Sequence[str]) -> None:
+    """Each byte on the socket ``requests`` brings a child's descriptors, or indexes `VETTED`."""
     for name in modules:
         importlib.import_module(name)
-    listener = socket.socket(fileno=requests)
-    wishes, wish = socket.socketpair(type=socket.SOCK_DGRAM)
-    wish.setblocking(False)
-    while monitor.is_alive(worker):
-        ready = select.select([wishes, listener], [], [], 1)[0]
-        if wishes in ready:
-            with suppress(Exception):  # The child has met the same error, and reports it.
-                importlib.import_module(wishes.recv(4096).decode())
-        elif listener in ready:
-            asked, descriptors, *_ = socket.recv_fds(listener, 1, len(Descriptors._fields))
-            if not asked:
-                break
-            gc.freeze()  # A child's collector would otherwise write to, and so copy, every page.
-            if os.fork() == 0:
-                listener.close()
-                wishes.close()
-                watcher = _ImportWatcher(wish, frozenset(libraries))
-                monitor.run(worker, Descriptors(*descriptors), partial(_child, watcher=watcher))
-            for descriptor in descriptors:
-                os.close(descriptor)
-        with suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
+    descriptors = _fork_on_request(worker, socket.socket(fileno=requests))
+    # The child returns from here as a script does, so that Python itself ends it.
+    is_spoilt = _has_started_cuda()
+    monitor.fork_child(worker, descriptors)
+    if is_spoilt:
+        for descriptor in (descriptors.messages, descriptors.parcels, descriptors.stacks):
+            os.set_inheritable(descriptor, True)
+        os.execv(sys.executable, command(sys.path, "run_child", descriptors))
+    run_child(descriptors)
+
+
+def run_child(descriptors: Sequence[int]) -> None:
+    # Without fork, the import comes after the monitor has forked, which is safe on every system.
+    importlib.import_module(CHILD).main(Descriptors(*descriptors))
+
+
+def _fork_on_request(worker: int, listener: socket.socket) -> Descriptors:
+    """It returns only in a fork, which is to be a monitor."""
+    reaper = monitor.Reaper()
+    #: By monitor. While its socket is open here, the worker takes its child's family to be alive.
+    controls: dict[int, int] = {}
+    sources = [listener.fileno()]
+    while (sources or controls) and monitor.is_alive(worker):
+        if reaper.wait(sources):
+            request, descriptors, *_ = socket.recv_fds(listener, 1, len(Descriptors._fields))
+            if not request:
+                sources.clear()
+            elif not descriptors:
+                _import(VETTED[request[0]])
+            else:
+                gc.freeze()  # A child's collector would write to, and so copy, every page.
+                if (pid := os.fork()) == 0:
+                    reaper.leave()
+                    for descriptor in (listener.detach(), *controls.values()):
+                        os.close(descriptor)
+                    return Descriptors(*descriptors)
+                controls[pid] = descriptors[0]
+                for descriptor in descriptors[1:]:
+                    os.close(descriptor)
+        for pid, returncode in monitor.reap().items():
+            if (control := controls.pop(pid, None)) is not None:
+                if returncode:
+                    monitor.remove_shared_memory(monitor.kill_descendants(spared=controls))
+                os.close(control)
     os._exit(0)
 
 
-def _child(descriptors: Descriptors, watcher: _ImportWatcher | None = None) -> None:
-    from dask_gang._hosting.processes import child
+def _import(name: str) -> None:
+    is_own = _SPARE_CUDA not in os.environ
+    os.environ.setdefault(_SPARE_CUDA, "1")
+    with suppress(Exception):  # A child that needs it meets the same error, and reports it.
+        importlib.import_module(name)
+    if is_own:
+        del os.environ[_SPARE_CUDA]
 
-    if watcher is not None:
-        sys.meta_path.insert(0, watcher)
-    child.main(descriptors)
 
-
-class _ImportWatcher:
-    """A finder that finds nothing, and tells the template what a child is about to import."""
-
-    def __init__(self, template: socket.socket, libraries: Collection[str]) -> None:
-        self._template = template
-        self._libraries = libraries
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if self._is_library(name) and self._is_outermost(sys._getframe(1)):
-            with suppress(OSError):  # The template has gone, or is far behind.
-                self._template.send(name.encode())
-
-    def _is_library(self, name: str) -> bool:
-        return name.partition(".")[0] in self._libraries
-
-    def _is_outermost(self, frame: FrameType | None) -> bool:
-        """What a library imports while it is being imported needs no message of its own."""
-        while frame is not None:
-            at_top_level = frame.f_code.co_name == "<module>"
-            if at_top_level and self._is_library(frame.f_globals.get("__name__", "")):
-                return False
-            frame = frame.f_back
+def _has_started_cuda() -> bool:
+    """A later release of a vetted module, or a ``sitecustomize``, might. No fork could use it."""
+    if (cuda := sys.modules.get("torch.cuda")) is not None and cuda.is_initialized():
         return True
+    return "/dev/nvidia-uvm" in map(os.path.realpath, Path("/proc/self/fd").glob("*"))

@@ -1,4 +1,4 @@
-"""A worker's children, and the relay between each of their hosts and the scheduler."""
+"""A worker's children: their start, their memory, and their end."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import asyncio
 import logging
 import os
 import pickle
-import signal
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -16,30 +16,36 @@ import cloudpickle
 import dask.config
 from dask.typing import Key
 from dask.utils import format_bytes
+from distributed import Worker
 
-from dask_gang._channel.messages import Message, Problem, Question, handles
-from dask_gang._channel.stream import Stream
+from dask_gang._channel.messages import Message, Problem, handles
 from dask_gang._channel.worker import Agent, WorkerService
 from dask_gang._dask import children as internals
 from dask_gang._dask import resources
-from dask_gang._errors import LeaseLostError
 from dask_gang._hosting.inputs import fetch_inputs
-from dask_gang._hosting.messages import GetStack, HostStopped, Replies, RunCall, StopHost
-from dask_gang._hosting.processes import messages, shares, surroundings
+from dask_gang._hosting.messages import HostStopped, Replies, StopHost
+from dask_gang._hosting.processes import environment, memory, messages, shares, surroundings
 from dask_gang._hosting.processes.launcher import Launcher, check_system
 from dask_gang._hosting.processes.messages import Isolate
 from dask_gang._hosting.processes.parcels import Parcel
 from dask_gang._hosting.processes.process import Process
-from dask_gang._leases.share import received
-from dask_gang._runtime import payload
-from dask_gang._text import printable
+from dask_gang._hosting.processes.relay import RemoteHost, pass_on
+from dask_gang._leases.share import SentShare, received
+from dask_gang._runtime import payload, settings
 
 logger = logging.getLogger("dask_gang")
 
-#: The seconds between two looks at the children's memory.
+#: The least seconds between two looks at the children's memory.
 _MEMORY_INTERVAL = 0.2
-#: The part of the grace in which a host may end by itself, before it is interrupted.
-_UNDISTURBED = 1 / 3
+#: After this many seconds the owner is told what a child that is ending waits for.
+_SLOW_EXIT = 10
+
+
+def _environment(
+    worker: Worker, share: SentShare | None, given: Mapping[str, str]
+) -> environment.Environment:
+    limits = shares.environment(received(share), resources.declared(worker))
+    return environment.for_child(limits, given)
 
 
 class Child:
@@ -47,25 +53,31 @@ class Child:
 
     def __init__(self, service: ProcessService, first: Isolate) -> None:
         self.hosts: dict[str, RemoteHost] = {}
-        self.latest = first
+        self.first = self.latest = first
         #: The gang that keeps it between runs. Without one it ends with its host.
         self.gang = first.gang
         #: For each input that it has kept, what tells whether the worker's value is still that one.
         self.versions: dict[Key, object] = {}
+        #: Once it has begun to end as a script does: the task that waits for that.
+        self.finishing: asyncio.Task[messages.FailedExit | None] | None = None
         self._service = service
         self._agent = service.agent
+        self._is_orderly = True
+        self._libraries: Sequence[str] | None = None
+        self._asking: asyncio.Future[Sequence[str]] | None = None
         self._plugins = -1
         self._uploads = set(internals.uploads(service.worker))
-        share = received(first.share)
-        limits = shares.environment(share, resources.declared(service.worker))
-        env = {**os.environ, **limits, **first.env}
+        self._env = env = _environment(service.worker, first.share, first.env)
         config = dask.config.merge(dask.config.config, dask.config.collect_env(first.env))
+        share = received(first.share)
         stand_in = internals.StandIn(service.worker, share.threads if share else None)
         data = cloudpickle.dumps((config, stand_in, service.shared))
-        set_up = messages.SetUp(env, os.getcwd(), data)  # If this fails, nothing has started.
+        # If this fails, nothing has started.
+        set_up = messages.SetUp(env.variables, env.path, os.getcwd(), data)
         self.process = Process(service.launcher, env, self._receive, self._printed)
         self.process.pipe.send(set_up)
-        surroundings.provide(service.agent, self.process, first, self._printed)
+        #: It is done when the process is gone, and its ``working_dir`` has been dealt with.
+        self.ended = surroundings.provide(service.agent, self.process, first, self._printed)
 
     @property
     def idle(self) -> bool:
@@ -80,11 +92,65 @@ class Child:
             self._uploads.update(uploads)
             self.process.pipe.send(messages.SetImports(list(map(str, sys.path)), new))
 
-    def retire(self) -> None:
-        """End it as soon as it is idle."""
+    def retire(self, is_orderly: bool) -> None:
+        """End it as soon as it is idle: as a script ends, unless anybody has asked otherwise."""
         self.gang = None
-        if self.idle:
+        self._is_orderly &= is_orderly
+        if self.idle and self._is_orderly:
+            self.finish()
+        elif self.idle:
             self.process.close(self.latest.grace)
+
+    def finish(self) -> None:
+        if not self.process.ending:
+            self.process.ending = True
+            self.note_libraries()
+            self.process.pipe.send(messages.Finish())
+            self.finishing = self._agent.background.start(self._await_exit())
+
+    def note_libraries(self) -> None:
+        """Have the template import the vetted modules that it uses, for the next child's sake."""
+
+        def note(answer: asyncio.Future[Sequence[str]]) -> None:
+            if answer.cancelled() or answer.exception() or answer.result() == self._libraries:
+                return
+            self._libraries = libraries = answer.result()
+            self._agent.stream.send(messages.LibrariesUsed(self.first.env, libraries))
+            with suppress(OSError):  # The template has just died.
+                self._service.launcher.preload(self._env, libraries)
+
+        if self._asking is None or self._asking.done():  # Native code may keep it from answering.
+            self._asking = self.process.pipe.ask(messages.GetLibraries())
+            self._asking.add_done_callback(note)
+
+    def warn(self, text: str) -> str:
+        """Tell the worker's log, the owner and its job's log. ``text`` follows "the process"."""
+        text = f"the process of {self.latest.label} on worker {self._agent.worker.address} {text}"
+        logger.warning("After its run, %s", text)
+        self._printed(f"After its run, {text}".splitlines(), True)
+        if (log := self.process.output.log) is not None:
+            log.write(f"After its run, {text}\n", True)
+        return text
+
+    async def _await_exit(self) -> messages.FailedExit | None:
+        process, limit = self.process, settings.PROCESSES_EXIT_TIMEOUT.get()
+        waited = 0
+        if limit is None or limit > _SLOW_EXIT:
+            await asyncio.wait([process.gone], timeout=(waited := _SLOW_EXIT))
+            stack = await process.stack()
+            if not process.gone.done():
+                self.warn(f"waits for its threads and exit functions:\n{stack.rstrip()}")
+        await asyncio.wait([process.gone], timeout=None if limit is None else limit - waited)
+        if not process.gone.done():
+            process.killed_for = (
+                f"its threads and exit functions had not ended after {limit:g} s "
+                "(gang.processes.exit-timeout)"
+            )
+            process.kill()
+        await asyncio.wait([self.ended])
+        if process.returncode == 0 or not self._is_orderly:
+            return None
+        return self.latest.rank or 0, process.returncode, self.warn(process.describe_end())
 
     def _receive(self, message: Message) -> object:
         if isinstance(message, messages.ForWorker):
@@ -93,137 +159,16 @@ class Child:
             self.process.output.flush()
             self.hosts[message.id].heard(message)
             return None
-        return _pass_on(message, self._agent.stream)
+        return pass_on(message, self._agent.stream)
 
     def _printed(self, lines: list[str], stderr: bool) -> None:
         latest = self.latest
         if not latest.is_shown:
             return
-        # On the link they arrive before the reply of the call that has printed them.
-        stream = self._agent.stream_for(latest.listener)
-        stream.send(messages.Printed(latest.listener, latest.mark, lines, stderr))
-
-
-class RemoteHost:
-    """The worker's end of a host in a child. ``report`` gets its replies, and news of its end."""
-
-    def __init__(
-        self, agent: Agent, child: Child, spec: Isolate, report: Callable[[Message], None]
-    ) -> None:
-        self.id = spec.id
-        self.child = child
-        #: Whether it is a rank that has its result, and so is about to end by itself.
-        self.returned = False
-        self._agent = agent
-        self._spec = spec
-        self._report = report
-        self._timers: list[asyncio.TimerHandle] = []
-        #: For each running call with a timeout, what kills the process when that has passed.
-        self._limits: dict[int, asyncio.Task[None]] = {}
-        self._overdue: tuple[int, str] | None = None
-        child.hosts[self.id] = self
-        agent.relays[self.id] = self.relay
-
-    def relay(self, message: Message) -> object:
-        """Take a message from the scheduler."""
-        if isinstance(message, StopHost):
-            return self._confirm(self.stop(message.problem))
-        if isinstance(message, GetStack):
-            return self.stack()
-        if isinstance(message, RunCall):
-            self.child.share_imports()
-        return _pass_on(message, self.child.process.pipe)
-
-    def stop(self, problem: Problem | None) -> asyncio.Future[None]:
-        """Ask it to stop, then interrupt it, and then kill it. Returns the child's answer."""
-        process, grace, loop = self.child.process, self._spec.grace, self._agent.loop
-        if not self._timers and not self.returned:
-            self._timers = [loop.call_later(grace, process.kill)]
-            if self._spec.program and process.pipe.problem:
-                # As torchrun does, pass on Ctrl-C, which ends the lease, and else terminate.
-                interrupted = problem is not None and problem[0] == LeaseLostError.__name__
-                process.signal_group(signal.SIGINT if interrupted else signal.SIGTERM)
-            else:
-                self._timers.append(loop.call_later(grace * _UNDISTURBED, process.interrupt))
-        answer = process.pipe.ask(StopHost(self.id, problem))
-        answer.add_done_callback(lambda done: done.cancelled() or done.exception())
-        return answer
-
-    def limit(self, call: messages.LimitCall) -> Awaitable[object] | None:
-        """Start the clock of a call. In a process that is being killed, it never starts."""
-        if self._overdue is not None:
-            return asyncio.shield(self.child.process.gone)
-        self._limits[call.number] = self._agent.background.start(self._enforce(call))
-        return None
-
-    async def _enforce(self, call: messages.LimitCall) -> None:
-        await asyncio.sleep(call.seconds)
-        where = f"{self._spec.label} on worker {self._agent.worker.address}"
-        text = (
-            f"{printable(call.method or 'close')}() of {where} timed out after {call.seconds:g} s, "
-            "so its process was killed"
-        )
-        if self._overdue is None:
-            # The signal that asks for the stack may end a system call early, and with it the call.
-            self._overdue = call.number, text
-            self._overdue = call.number, f"{text}. It was here:\n{await self.stack()}"
-            self.child.process.kill()
-
-    def heard(self, message: Replies | HostStopped) -> None:
-        child, process = self.child, self.child.process
-        if isinstance(message, Replies):
-            if self._overdue is not None:
-                return
-            for number in self._limits.keys() & message.numbers:
-                self._limits.pop(number).cancel()
-            is_rank = self._spec.rank is not None
-            self.returned = is_rank and not self._timers and not message.replies[0][1]
-            self._report(message)
-        elif self.returned or (child.gang and not process.ending and not process.descendants()):
-            self._end()
-            if child.gang is None:
-                child.retire()
-        else:
-            process.close(self._spec.grace)  # It keeps its worker until the process is gone.
-
-    def process_gone(self) -> None:
-        process = self.child.process
-        if self._spec.program and process.returncode == 0 and not self._timers:
-            self._report(Replies(self.id, [(pickle.dumps(None), "")], [0]))
-        elif not process.ending and not self.returned:
-            where = f"{self._spec.label} on worker {self._agent.worker.address}"
-            text = f"the process of {where} {process.describe_end()}"
-            overdue, text = self._overdue or (None, text)
-            self._report(messages.HostExited(self.id, process.returncode, text, overdue))
-        self._end()
-
-    def _end(self) -> None:
-        for limit in self._limits.values():
-            limit.cancel()
-        for timer in self._timers:
-            timer.cancel()
-        del self.child.hosts[self.id], self._agent.relays[self.id]
-        self._report(HostStopped(self.id))
-
-    async def _confirm(self, answer: asyncio.Future[None]) -> None:
-        """A peer's error may be the echo of this child's death, which has to be reported first."""
-        await asyncio.wait([answer], timeout=0.4)
-        if answer.done() and answer.exception():
-            await asyncio.wait([self.child.process.gone], timeout=0.55)
-
-    async def stack(self) -> str:
-        process = self.child.process
-        pid = process.interpreter() if self._spec.program else process.pid
-        if pid is None and process.pid is not None:
-            return "  Its program is not Python.\n"
-        return await process.stack(pid) or "  Its process does not answer.\n"
-
-
-def _pass_on(message: Message, stream: Stream) -> object:
-    if isinstance(message, Question):
-        return stream.ask(message)
-    stream.send(message)
-    return None
+        # Between runs only the gang listens. On a link, lines arrive before their call's reply.
+        listener = latest.listener if self.hosts else self.first.gang or latest.listener
+        stream = self._agent.stream_for(listener)
+        stream.send(messages.Printed(listener, latest.mark, lines, stderr))
 
 
 class ProcessService(WorkerService):
@@ -270,29 +215,44 @@ class ProcessService(WorkerService):
         if child.gang is not None:
             self.agent.stream.send(messages.ProcessLost(child.gang))
             if not child.hosts and not child.process.ending:
-                end = child.process.describe_end()
-                logger.warning("After its run, the process of %s %s", child.latest.label, end)
+                child.warn(child.process.describe_end())
         self._list()
+        # After a good end, the owner hears all about the process before it hears of that end.
+        last = child.ended if child.process.returncode == 0 else child.process.gone
         for host in list(child.hosts.values()):
-            host.process_gone()
+            if (step := child.finishing or last).done():
+                host.process_gone()
+            else:
+                step.add_done_callback(lambda _, host=host: host.process_gone())  # type: ignore[misc]
 
     async def _watch_memory(self) -> None:
         """A nanny sees only the worker's own memory, so each child is held to its limit here."""
+        clock, pause = self.agent.loop.time, _MEMORY_INTERVAL
         while self._children:
-            await asyncio.sleep(_MEMORY_INTERVAL)
-            limit = internals.memory_limit(self.worker)
-            for child in self._children:
-                if limit and (used := child.process.memory()) > limit:
-                    child.process.killed_for = (
-                        f"it used {format_bytes(used)} of memory, and the worker's memory_limit "
-                        f"allows {format_bytes(limit)}"
+            await asyncio.sleep(pause)
+            limit, started = internals.memory_limit(self.worker), clock()
+            processes = {one.process.pid: one.process for one in self._children if one.process.pid}
+            measured = await asyncio.to_thread(memory.of_families, processes, limit)
+            for pid, used in measured.items():
+                processes[pid].memory = used
+                if 0 < limit < used:
+                    processes[pid].killed_for = (
+                        f"it used {format_bytes(used)} of memory, with all that it had started, "
+                        f"and the worker's memory_limit allows {format_bytes(limit)}"
                     )
-                    child.process.kill()
+                    processes[pid].kill()
+            pause = min(max(_MEMORY_INTERVAL, 10 * (clock() - started)), 1)
             self._list()
+            for child in self._children:
+                child.note_libraries()
 
     def _list(self) -> None:
         processes = [(child.latest.label, child.process) for child in self._children]
-        rows = [(label, one.pid, one.memory()) for label, one in processes if one.pid]
+        rows = [
+            (label, one.pid, one.memory or memory.of_one(one.pid))
+            for label, one in processes
+            if one.pid
+        ]
         if rows != self._listed:
             self._listed = rows
             self.agent.stream.send(messages.ProcessList(rows))
@@ -304,6 +264,12 @@ class ProcessService(WorkerService):
         self.launcher.close()
 
     # From the scheduler
+
+    @handles(messages.WarmUp)
+    def _warm_up(self, message: messages.WarmUp) -> None:
+        with suppress(OSError):  # The start of a child meets the same error, and reports it.
+            env = _environment(self.worker, message.share, message.env)
+            self.launcher.warm_up(env, message.libraries)
 
     @handles(Isolate)
     def _isolate(self, message: Isolate) -> None:
@@ -334,10 +300,13 @@ class ProcessService(WorkerService):
             self._list()
 
     @handles(messages.EndProcesses)
-    def _end_processes(self, message: messages.EndProcesses) -> None:
-        for child in self._children:
-            if child.gang == message.gang:
-                child.retire()
+    def _end_processes(
+        self, message: messages.EndProcesses
+    ) -> Awaitable[messages.FailedExit | None]:
+        children = [child for child in self._children if child.first.gang == message.gang]
+        for child in children:
+            child.retire(message.is_orderly)
+        return _first_failure(children)
 
     # From children
 
@@ -376,9 +345,18 @@ class ProcessService(WorkerService):
     def disconnected(self, problem: Problem) -> None:
         self._listed = []
         for child in self._children:
-            child.retire()
+            child.retire(is_orderly=False)
             for host in child.hosts.values():
                 host.stop(problem)
 
     def busy(self) -> bool:
         return bool(self._children)
+
+
+async def _first_failure(children: Sequence[Child]) -> messages.FailedExit | None:
+    failures = []
+    for child in children:
+        await asyncio.wait([child.ended])
+        if child.finishing is not None:
+            failures.append(await asyncio.shield(child.finishing))
+    return next(filter(None, failures), None)

@@ -1,0 +1,46 @@
+"""The environment variables of a child, and which of them decide its template."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from dask_gang._hosting.processes import shares
+
+#: Libraries set these in a worker as they load, and pytest sets the last anew for each test. A
+#: change of them on the worker is no reason for another template.
+_INCIDENTAL = (
+    "KMP_DUPLICATE_LIB_OK",
+    "KMP_INIT_AT_FORK",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "PYTEST_CURRENT_TEST",
+)
+
+
+class Environment(NamedTuple):
+    variables: Mapping[str, str]
+    #: The folders of a ``PYTHONPATH`` that the user has given. They come before the worker's.
+    path: list[str]
+    #: Any variable may be read as a library loads, so only children for which this is equal may
+    #: share a template. CUDA reads its list of devices at its first use, which is in the child.
+    key: object
+
+
+def for_child(limits: Mapping[str, str], given: Mapping[str, str]) -> Environment:
+    """The worker's variables, then those of the gang's share, and then the user's ``env``."""
+    variables = {**os.environ, **limits}
+    if threads := given.get("OMP_NUM_THREADS"):
+        # A nanny sets MKL_NUM_THREADS=1 and its kin, which libraries prefer to OpenMP's number.
+        inherited = variables.keys() & shares.THREAD_POOLS
+        variables.update(dict.fromkeys(inherited, threads.partition(",")[0]))
+    variables.update(given)
+    path = [os.path.abspath(entry) for entry in python_path(given)]
+    ignored = {shares.DEVICES, *(name for name in _INCIDENTAL if name not in given)}
+    deciding = frozenset(item for item in variables.items() if item[0] not in ignored)
+    return Environment(variables, path, (deciding, *path))
+
+
+def python_path(variables: Mapping[str, str]) -> list[str]:
+    text = variables.get("PYTHONPATH")
+    return text.split(os.pathsep) if text else []

@@ -1,0 +1,179 @@
+"""The worker's end of a host that runs in a child."""
+
+from __future__ import annotations
+
+import asyncio
+import pickle
+import signal
+from collections.abc import Awaitable, Callable
+from typing import Protocol
+
+from dask_gang._channel.messages import Message, Problem, Question
+from dask_gang._channel.stream import Stream
+from dask_gang._channel.worker import Agent
+from dask_gang._errors import LeaseLostError
+from dask_gang._hosting.messages import GetStack, HostStopped, Replies, RunCall, StopHost
+from dask_gang._hosting.processes import messages
+from dask_gang._hosting.processes.messages import Isolate
+from dask_gang._hosting.processes.process import Process
+from dask_gang._text import printable
+
+#: The part of the grace in which a host may end by itself, before it is interrupted.
+_UNDISTURBED = 1 / 3
+
+
+class Home(Protocol):
+    """What a host needs of the `worker.Child` that it is in."""
+
+    process: Process
+    hosts: dict[str, RemoteHost]
+    gang: str | None
+
+    def share_imports(self) -> None: ...
+    def retire(self, is_orderly: bool) -> None: ...
+    def finish(self) -> None: ...
+
+
+class RemoteHost:
+    """The worker's end of a host in a child. ``report`` gets its replies, and news of its end."""
+
+    def __init__(
+        self, agent: Agent, child: Home, spec: Isolate, report: Callable[[Message], None]
+    ) -> None:
+        self.id = spec.id
+        self.child = child
+        #: Whether it is a rank that has its result, and so is about to end by itself.
+        self.returned = False
+        self._agent = agent
+        self._spec = spec
+        self._report = report
+        self._timers: list[asyncio.TimerHandle] = []
+        #: For each running call with a timeout, what kills the process when that has passed.
+        self._limits: dict[int, asyncio.Task[None]] = {}
+        self._overdue: tuple[int, str] | None = None
+        self._unanswered = 0
+        #: Whether it is an actor whose process is to end as a script does.
+        self._may_finish = False
+        child.hosts[self.id] = self
+        agent.relays[self.id] = self.relay
+
+    def relay(self, message: Message) -> object:
+        """Take a message from the scheduler."""
+        if isinstance(message, StopHost):
+            return self._confirm(self.stop(message.problem))
+        if isinstance(message, GetStack):
+            return self.stack()
+        if isinstance(message, messages.LetFinish):
+            self._may_finish = not self._unanswered
+            return None
+        if isinstance(message, RunCall):
+            self._unanswered += 1
+            self.child.share_imports()
+        return pass_on(message, self.child.process.pipe)
+
+    def stop(self, problem: Problem | None) -> asyncio.Future[None]:
+        """Ask it to stop, then interrupt it, and then kill it. Returns the child's answer."""
+        process, grace, loop = self.child.process, self._spec.grace, self._agent.loop
+        if self._timers and self._may_finish:  # Its gang has failed since the first stop.
+            self._may_finish = False
+            self.child.retire(is_orderly=False)
+            process.close(grace)
+        elif not self._timers and not self.returned:
+            self._timers = [loop.call_later(grace, process.kill)]
+            if self._spec.program and process.pipe.problem:
+                # As torchrun does, pass on Ctrl-C, which ends the lease, and else terminate.
+                interrupted = problem is not None and problem[0] == LeaseLostError.__name__
+                process.signal_group(signal.SIGINT if interrupted else signal.SIGTERM)
+            else:
+                self._timers.append(loop.call_later(grace * _UNDISTURBED, process.interrupt))
+        answer = process.pipe.ask(StopHost(self.id, problem))
+        answer.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return answer
+
+    def limit(self, call: messages.LimitCall) -> Awaitable[object] | None:
+        """Start the clock of a call. In a process that is being killed, it never starts."""
+        if self._overdue is not None:
+            return asyncio.shield(self.child.process.gone)
+        self._limits[call.number] = self._agent.background.start(self._enforce(call))
+        return None
+
+    async def _enforce(self, call: messages.LimitCall) -> None:
+        await asyncio.sleep(call.seconds)
+        where = f"{self._spec.label} on worker {self._agent.worker.address}"
+        text = (
+            f"{printable(call.method or 'close')}() of {where} timed out after {call.seconds:g} s, "
+            "so its process was killed"
+        )
+        if self._overdue is None:
+            # The signal that asks for the stack may end a system call early, and with it the call.
+            self._overdue = call.number, text
+            self._overdue = call.number, f"{text}. It was here:\n{await self.stack()}"
+            self.child.process.kill()
+
+    def heard(self, message: Replies | HostStopped) -> None:
+        child, process = self.child, self.child.process
+        if isinstance(message, Replies):
+            if self._overdue is not None:
+                return
+            for number in self._limits.keys() & message.numbers:
+                self._limits.pop(number).cancel()
+            self._unanswered -= len(message.numbers)
+            is_rank = self._spec.rank is not None
+            self.returned = is_rank and not self._timers and not message.replies[0][1]
+            self._report(message)
+        elif not self.returned and not self._timers:
+            # Only a signal ends a host unasked. Its owner must not send it more while it exits.
+            self._report(messages.HostExited(self.id, None, f"{self._title()} was interrupted"))
+            process.close(self._spec.grace)
+        elif self.returned or (child.gang and not process.ending and not process.descendants()):
+            self._end()
+            if child.gang is None:
+                child.retire(is_orderly=True)
+        elif self._may_finish and not process.ending:
+            for timer in self._timers:
+                timer.cancel()
+            self._report(messages.Finishing(self.id))
+            child.finish()
+        else:
+            process.close(self._spec.grace)  # It keeps its worker until the process is gone.
+
+    def _title(self) -> str:
+        return f"the process of {self._spec.label} on worker {self._agent.worker.address}"
+
+    def process_gone(self) -> None:
+        process = self.child.process
+        if self._spec.program and process.returncode == 0 and not self._timers:
+            self._report(Replies(self.id, [(pickle.dumps(None), "")], [0]))
+        elif not process.ending and not self.returned:
+            text = f"{self._title()} {process.describe_end()}"
+            overdue, text = self._overdue or (None, text)
+            self._report(messages.HostExited(self.id, process.returncode, text, overdue))
+        self._end()
+
+    def _end(self) -> None:
+        for limit in self._limits.values():
+            limit.cancel()
+        for timer in self._timers:
+            timer.cancel()
+        del self.child.hosts[self.id], self._agent.relays[self.id]
+        self._report(HostStopped(self.id))
+
+    async def _confirm(self, answer: asyncio.Future[None]) -> None:
+        """A peer's error may be the echo of this child's death, which has to be reported first."""
+        await asyncio.wait([answer], timeout=0.4)
+        if answer.done() and answer.exception():
+            await asyncio.wait([self.child.process.gone], timeout=0.55)
+
+    async def stack(self) -> str:
+        process = self.child.process
+        pid = process.interpreter() if self._spec.program else process.pid
+        if pid is None and process.pid is not None:
+            return "  Its program is not Python.\n"
+        return await process.stack(pid) or "  Its process does not answer.\n"
+
+
+def pass_on(message: Message, stream: Stream) -> object:
+    if isinstance(message, Question):
+        return stream.ask(message)
+    stream.send(message)
+    return None

@@ -1,0 +1,71 @@
+"""Makes the caller's script at home in a child: its classes and functions, and its log levels."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import sys
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+from cloudpickle import cloudpickle
+
+#: The caller's levels that this child has taken on, by logger. It is None outside children.
+_adopted: dict[str, int] | None = None
+
+
+def move_in() -> None:
+    """Give the child a ``__main__`` that has whatever arrives from the caller's.
+
+    The standard pickler, which ``torch.save`` and ``multiprocessing`` use, looks for a class there.
+    """
+    global _adopted
+    _adopted = {}
+    if logging.lastResort is not None:  # A logger that was given a level needs no handler too.
+        logging.lastResort.setLevel(logging.NOTSET)
+    del sys.modules["__main__"]  # The new one comes after the template's modules: see `ending`.
+    sys.modules["__main__"] = ModuleType("__main__")
+    # A pickle calls these by name, as the last step for each class or function that it contains.
+    cloudpickle._class_setstate = _publishing(cloudpickle._class_setstate)
+    cloudpickle._function_setstate = _publishing(cloudpickle._function_setstate)
+
+
+def _publishing(set_state: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    @functools.wraps(set_state)
+    def set_state_and_publish(definition: Any, state: Any) -> Any:
+        result = set_state(definition, state)
+        if definition.__module__ == "__main__" and definition.__qualname__.isidentifier():
+            vars(sys.modules["__main__"])[definition.__qualname__] = definition
+        return result
+
+    return set_state_and_publish
+
+
+class WithLogLevels:
+    """Unpickles as ``target``, and gives a child the levels that the caller's loggers have now."""
+
+    def __init__(self, target: object) -> None:
+        self._target = target
+        loggers = [logging.root, *logging.root.manager.loggerDict.copy().values()]
+        self._levels = {
+            logger.name: logger.level
+            for logger in loggers
+            if isinstance(logger, logging.Logger) and logger.level
+        }
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _adopt_levels, (self._levels, self._target)
+
+
+def _adopt_levels(levels: Mapping[str, int], target: object) -> object:
+    """Only what the caller has changed is set, so a level that the child's own code set stays."""
+    if _adopted is not None:
+        for name in _adopted.keys() | levels.keys():
+            if (level := levels.get(name, logging.NOTSET)) != _adopted.get(name):
+                _adopted[name] = level
+                logger = logging.getLogger(name)
+                # A library with its own handler has taken its level from the child's environment.
+                if logger is logging.root or not logger.handlers:
+                    logger.setLevel(level)
+    return target
