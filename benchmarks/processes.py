@@ -45,7 +45,7 @@ def new_gangs():
         first = seconds(partial(gang, function))
         [later] = median_seconds(partial(gang, function), repeats=15)
         measured = f"{later * 1e3:.0f} ms (the first took {first:.1f} s)"
-        report(f"A new gang and {name}", measured, "under 300 ms", later < 0.3)
+        report(f"A new gang and {name}", measured, "under 100 ms", later < 0.1)
 
 
 def partitions(client):

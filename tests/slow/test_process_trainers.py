@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 import pytest
-from clusters import addresses, other_client, start_cluster, until
+from clusters import addresses, other_client, python, start_cluster, until
 from distributed import Client, get_worker
 from leases import is_empty
 from processes import is_gone
@@ -143,6 +143,38 @@ def test_torch_gives_the_result_of_threads_and_leaves_no_seed_behind(client):
     assert len({5, *first[1], *second[1]}) == 5
     with pytest.raises(AssertionError, match='isolation="process"'):
         run("thread", 2)
+
+
+def test_a_search_over_a_distributed_estimator(client):
+    from dask_gang.sklearn import GangSearchCV
+
+    x = np.random.default_rng(0).random((200, 4))
+    scores = [
+        GangSearchCV(model("xgboost"), {"max_depth": [2]}, cv=2, isolation=isolation)
+        .fit(x, x.sum(axis=1))
+        .best_score_
+        for isolation in ("process", "thread")
+    ]
+    assert scores[0] == pytest.approx(scores[1])
+
+
+def test_no_vetted_module_starts_cuda():
+    """There is no GPU here, so torch passes for a CUDA build whose start is an error."""
+    source = """
+        import importlib, os, sys, torch
+        from dask_gang._hosting.processes.template import VETTED
+        torch.version.cuda, torch.cuda._is_compiled = "12.8", lambda: True
+        torch.cuda._device_count_nvml = lambda: 1
+        torch._C._cuda_getDeviceCount = torch._C._cuda_init = lambda: os._exit(7)
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+        for name in VETTED:
+            importlib.import_module(name)
+        print("clean")
+        del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
+        torch.cuda.is_available()
+    """
+    with python(source) as process:
+        assert (process.stdout.read(), process.wait()) == ("clean\n", 7)
 
 
 def test_an_unmodified_ddp_script(client, tmp_path):

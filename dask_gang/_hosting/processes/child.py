@@ -132,7 +132,8 @@ class _Child:
 
     def _receive(self, message: Any) -> object:
         if isinstance(message, messages.Finish):
-            return self.work.put(message)
+            self.work.put(message)
+            return None
         if self._agent is not None:
             return self._agent.route(message)
         try:

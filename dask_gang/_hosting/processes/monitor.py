@@ -127,7 +127,8 @@ def kill_descendants(
         found = set(psutil.Process().children(recursive=True))
         for pid in spared:
             with suppress(psutil.NoSuchProcess):
-                found -= {(root := psutil.Process(pid)), *root.children(recursive=True)}
+                root = psutil.Process(pid)
+                found -= {root, *root.children(recursive=True)}
         return [one for one in {*known, *found} if one.is_running() and is_alive(one.pid)]
 
     killed = set()

@@ -74,6 +74,7 @@ async def _lend(
                 tell([text], True)
                 if (log := process.output.log) is not None:
                     log.write(f"{text}\n", True)
+                    log.end()
 
 
 def enter(message: messages.Enter) -> list[str]:

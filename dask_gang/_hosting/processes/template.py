@@ -45,9 +45,11 @@ def command(path: Sequence[str], function: str, *args: object) -> list[str]:
 
 def serve(worker: int, requests: int, modules: Sequence[str]) -> None:
     """Each byte on the socket ``requests`` brings a child's descriptors, or indexes `VETTED`."""
+    gc.disable()  # Imports make little garbage, and looking for it slows them.
     for name in modules:
         importlib.import_module(name)
     descriptors = _fork_on_request(worker, socket.socket(fileno=requests))
+    gc.enable()
     # The child returns from here as a script does, so that Python itself ends it.
     is_spoilt = _has_started_cuda()
     monitor.fork_child(worker, descriptors)

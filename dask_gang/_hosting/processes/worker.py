@@ -130,6 +130,7 @@ class Child:
         self._printed(f"After its run, {text}".splitlines(), True)
         if (log := self.process.output.log) is not None:
             log.write(f"After its run, {text}\n", True)
+            log.end()
         return text
 
     async def _await_exit(self) -> messages.FailedExit | None:

@@ -49,7 +49,7 @@ def _start() -> None:
         os.environ["PYTHONPATH"] = os.pathsep.join(rest)
     faulthandler.enable(all_threads=False)
     if os.environ.pop("_DASK_GANG_DRIVER", None):
-        sys.meta_path.insert(0, _DriverFinder())  # type: ignore[arg-type]
+        sys.meta_path.insert(0, _DriverFinder())
     with suppress(OSError, ValueError):
         descriptor, inode = map(int, os.environ.pop("_DASK_GANG_STACKS", "").split())
         if os.fstat(descriptor).st_ino == inode:  # A wrapper may have closed it.
