@@ -124,9 +124,9 @@ def memory_limit(worker: Worker) -> int:
     return int((worker.memory_manager.memory_limit or 0) * (fraction or 0))
 
 
-def size_of(scheduler: Scheduler, keys: Iterable[Key]) -> int:
-    """The bytes of these keys' values, as far as they are known."""
-    return sum(max(task.nbytes, 0) for task in map(scheduler.tasks.get, keys) if task is not None)
+def sizes_of(scheduler: Scheduler, keys: Iterable[Key]) -> list[int]:
+    """The bytes of each key's value, or 0 if they are not known."""
+    return [0 if task is None else max(task.nbytes, 0) for task in map(scheduler.tasks.get, keys)]
 
 
 def spilled_size(worker: Worker, key: Key) -> int:

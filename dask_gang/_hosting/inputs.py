@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import psutil
@@ -37,17 +37,35 @@ async def fetch_inputs(
             return None
         if failing > _FETCH_PATIENCE:
             raise GangError(f"worker {agent.worker.address} cannot read {listing(missing)}")
-        failure, who_has, size = await agent.stream.ask(FindInputs(id, missing))
+        failure, who_has, sizes = await agent.stream.ask(FindInputs(id, missing))
         if failure is not None:
             return failure
-        _make_room(agent.worker, size, values)
         started = time.monotonic()
-        values.update(await fetch(agent.worker, who_has))
+        for batch, size in _batches(missing, sizes, _margin(agent.worker) // 2):
+            _make_room(agent.worker, size, values)
+            values.update(await fetch(agent.worker, {key: who_has.get(key, ()) for key in batch}))
         if any(key not in values for key in missing):
             # A holder has died, and those who are asked have yet to hear of it.
             await asyncio.sleep(pause)
             pause = min(2 * pause, 1)
         failing += time.monotonic() - started
+
+
+def _margin(worker: Worker) -> int:
+    """The most bytes that are kept free for the copies which reading and unpickling make."""
+    return children.memory_limit(worker) // 8
+
+
+def _batches(keys: list[Key], sizes: Sequence[int], most: int) -> Iterator[tuple[list[Key], int]]:
+    """Runs of keys with their bytes: one key, or else at most ``most`` bytes unless that is 0."""
+    batch, total = list[Key](), 0
+    for key, size in zip(keys, sizes, strict=True):
+        if batch and 0 < most < total + size:
+            yield batch, total
+            batch, total = [], 0
+        batch.append(key)
+        total += size
+    yield batch, total
 
 
 def _make_room(worker: Worker, size: int, values: dict[Key, Any]) -> None:
@@ -57,6 +75,7 @@ def _make_room(worker: Worker, size: int, values: dict[Key, Any]) -> None:
     """
     if not size or not (limit := children.memory_limit(worker)):
         return
+    size += min(2 * size, _margin(worker))
     while (used := psutil.Process().memory_info().rss) + size > limit:
         if not children.spill_one(worker):
             count = len(values)

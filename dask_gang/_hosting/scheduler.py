@@ -267,12 +267,12 @@ class HostingService(Service, LeaseObserver):
     @handles(messages.FindInputs)
     async def _find_inputs(
         self, message: messages.FindInputs, peer: Peer
-    ) -> tuple[bytes | None, Mapping[Key, Sequence[str]], int]:
+    ) -> tuple[bytes | None, Mapping[Key, Sequence[str]], Sequence[int]]:
         if (host := self.hosts.get(message.id)) is None or host.stopping:
             raise GangError("the call was cancelled")
         failure = await host.wait_for_inputs(message.keys)
-        size = children.size_of(self.scheduler, message.keys)
-        return failure, self.scheduler.get_who_has(message.keys), size
+        sizes = children.sizes_of(self.scheduler, message.keys)
+        return failure, self.scheduler.get_who_has(message.keys), sizes
 
     @handles(Supply)
     def _supply(self, message: Supply, peer: Peer) -> Awaitable[object]:

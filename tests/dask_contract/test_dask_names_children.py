@@ -36,8 +36,9 @@ def test_cloudpickle_names_the_functions_that_complete_a_definition():
 async def test_sizes_and_spilling(client):
     [worker] = client.cluster.workers.values()
     await (future := client.submit(bytes, 1000))
-    size = children.size_of(client.cluster.scheduler, [future.key, "unknown"])
+    size, unknown = children.sizes_of(client.cluster.scheduler, [future.key, "unknown"])
     assert size >= 1000
+    assert unknown == 0
     assert children.spilled_size(worker, future.key) == 0
     assert children.spill_one(worker)
     assert children.spilled_size(worker, future.key) == size
