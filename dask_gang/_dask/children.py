@@ -42,7 +42,9 @@ class StandIn:
     ``get_client()`` is first called.
     """
 
-    def __init__(self, worker: Worker, threads: int | None = None) -> None:
+    def __init__(self, worker: Worker, threads: int | None, is_ambient: bool) -> None:
+        """``is_ambient`` says that every thread of the child finds it, and not only a host's."""
+        self._is_ambient = is_ambient
         self.address = worker.address
         self.contact_address = worker.contact_address
         self.name = worker.name
@@ -64,8 +66,8 @@ class StandIn:
         self._connecting = threading.Lock()
         for module in SHORTCUTS:
             vars(module)["get_worker"] = _no_worker
-        # The threads that the user's code starts, and its exit functions, find the client too.
-        vars(distributed.worker)["_worker_cvar"] = ContextVar("_worker_cvar", default=self)
+        if self._is_ambient:  # So the user's threads and exit functions find the client too.
+            vars(distributed.worker)["_worker_cvar"] = ContextVar("_worker_cvar", default=self)
 
     @property
     def client(self) -> Client:

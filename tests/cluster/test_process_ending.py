@@ -114,6 +114,15 @@ def test_after_an_error_exit_functions_run_and_threads_are_not_waited_for(tmp_pa
     assert "Traceback" not in capsys.readouterr().err
 
 
+def test_a_closing_worker_says_that_it_cuts_an_exit_short(tmp_path, caplog):
+    with start_cluster(1) as cluster, Client(cluster):
+        with reserve(1, isolation="process") as gang:
+            [pid] = gang.run(saver(tmp_path))
+        until(is_draining)
+    assert "is killed as its worker closes" in caplog.text
+    until(lambda: is_gone(pid))
+
+
 def test_what_a_rank_leaves_behind_is_finalized(tmp_path):
     def work(rank):
         places = [rank.state, vars(sys), vars(sys.modules["__main__"])]

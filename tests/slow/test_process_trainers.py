@@ -164,6 +164,7 @@ def test_no_vetted_module_starts_cuda():
         import importlib, os, sys, torch
         from dask_gang._hosting.processes.template import VETTED
         torch.version.cuda, torch.cuda._is_compiled = "12.8", lambda: True
+        torch._C._cuda_getCurrentRawStream = None
         torch.cuda._device_count_nvml = lambda: 1
         torch._C._cuda_getDeviceCount = torch._C._cuda_init = lambda: os._exit(7)
         os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"

@@ -59,7 +59,10 @@ class WithLogLevels:
 
 
 def _adopt_levels(levels: Mapping[str, int], target: object) -> object:
-    """Only what the caller has changed is set, so a level that the child's own code set stays."""
+    """Only what the caller has changed is set, so a level that the child's own code set stays.
+
+    The scheduler's folder has pickled calls of this function, so its name and parameters stay.
+    """
     if _adopted is not None:
         for name in _adopted.keys() | levels.keys():
             if (level := levels.get(name, logging.NOTSET)) != _adopted.get(name):

@@ -7,6 +7,7 @@ import logging
 import os
 import pickle
 import sys
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -27,6 +28,7 @@ from dask_gang._hosting.messages import HostStopped, Replies, StopHost
 from dask_gang._hosting.processes import environment, memory, messages, shares, surroundings
 from dask_gang._hosting.processes.launcher import Launcher, check_system
 from dask_gang._hosting.processes.messages import Isolate
+from dask_gang._hosting.processes.monitor import is_alive
 from dask_gang._hosting.processes.parcels import Parcel
 from dask_gang._hosting.processes.process import Process
 from dask_gang._hosting.processes.relay import RemoteHost, pass_on
@@ -39,6 +41,8 @@ logger = logging.getLogger("dask_gang")
 _MEMORY_INTERVAL = 0.2
 #: After this many seconds the owner is told what a child that is ending waits for.
 _SLOW_EXIT = 10
+#: For how many seconds a closing worker waits for such children. Its nanny soon kills it.
+_LAST_MOMENT = 1
 
 
 def _environment(
@@ -70,7 +74,9 @@ class Child:
         self._env = env = _environment(service.worker, first.share, first.env)
         config = dask.config.merge(dask.config.config, dask.config.collect_env(first.env))
         share = received(first.share)
-        stand_in = internals.StandIn(service.worker, share.threads if share else None)
+        threads = share.threads if share else None
+        # A driver makes a client of its own, and is on no worker as far as its code can tell.
+        stand_in = internals.StandIn(service.worker, threads, is_ambient=first.mark != "driver")
         data = cloudpickle.dumps((config, stand_in, service.shared))
         # If this fails, nothing has started.
         set_up = messages.SetUp(env.variables, env.path, os.getcwd(), data)
@@ -259,7 +265,14 @@ class ProcessService(WorkerService):
             self.agent.stream.send(messages.ProcessList(rows))
 
     def _close(self) -> None:
+        """A script may close its cluster right after a gang, whose children are still ending."""
+        deadline = time.monotonic() + _LAST_MOMENT
         for child in self._children:
+            while child.finishing and child.process.pid and is_alive(child.process.pid):
+                if time.monotonic() > deadline:
+                    child.warn("is killed as its worker closes, before its threads have ended")
+                    break
+                time.sleep(0.01)  # A worker's teardown cannot await.
             child.process.ending = True
             child.process.kill()
         self.launcher.close()
