@@ -32,7 +32,8 @@ def for_child(limits: Mapping[str, str], given: Mapping[str, str]) -> Environmen
     variables = {**os.environ, **limits}
     if threads := given.get("OMP_NUM_THREADS"):
         # A nanny sets MKL_NUM_THREADS=1 and its kin, which libraries prefer to OpenMP's number.
-        inherited = variables.keys() & shares.THREAD_POOLS
+        # A share's limits stay, except MKL's, since PyTorch takes that for its own.
+        inherited = (variables.keys() & shares.THREAD_POOLS) - (limits.keys() - {"MKL_NUM_THREADS"})
         variables.update(dict.fromkeys(inherited, threads.partition(",")[0]))
     variables.update(given)
     path = [os.path.abspath(entry) for entry in python_path(given)]
