@@ -191,6 +191,8 @@ class HostingService(Service, LeaseObserver):
             ):
                 actor.is_isolated = True
                 worker.send(isolation.for_actor(message, lease, peer))
+            else:
+                message.job = peer.job
             worker.send(message)
 
     @handles(messages.RunCall)

@@ -28,7 +28,7 @@ from dask_gang._channel.messages import handles, to_problem
 from dask_gang._channel.worker import Agent, WorkerService
 from dask_gang._errors import GangError
 from dask_gang._hosting.host import CallHost
-from dask_gang._hosting.processes import ending, messages, program, script, surroundings
+from dask_gang._hosting.processes import ending, entering, messages, program, script
 from dask_gang._hosting.processes.monitor import Descriptors
 from dask_gang._hosting.processes.parcels import unpack
 from dask_gang._hosting.processes.pieces import ChildPieces
@@ -191,7 +191,7 @@ class _ChildService(WorkerService):
 
     @handles(messages.Enter)
     def _enter(self, message: messages.Enter) -> None:
-        self.own_path += surroundings.enter(message)
+        self.own_path += entering.enter(message)
         self.entered._settle(message.folder)
 
     @handles(messages.GetLibraries)
