@@ -18,8 +18,9 @@ gang:
 
   processes:  # for isolation: process
     grace: 1s  # how long a cancelled rank may clean up before it is killed; half of drain.grace at most
+    exit-timeout: 10m  # how long a child may wait for its threads and exit functions; each worker reads it
     fork: true  # on Linux, fork children from a warm template; each worker reads it
-    # The libraries that a template imports once a child has; each worker reads it.
+    # The libraries whose vetted modules a template imports once a child has; each worker reads it.
     preload: [numpy, scipy, pandas, pyarrow, sklearn, dask, distributed, xgboost, lightgbm, torch]
 
   working-dir:

@@ -85,8 +85,8 @@ class HostStopped(Addressed):
     """Its thread has ended, or its process is idle or gone."""
 
 
-class FindInputs(Question[tuple[bytes | None, Mapping[Key, Sequence[str]]]]):
-    """The answer waits for these keys. It is the error of one of them, or who holds each."""
+class FindInputs(Question[tuple[bytes | None, Mapping[Key, Sequence[str]], Sequence[int]]]):
+    """The answer waits for these keys. It is one's error, or each one's holders and bytes."""
 
     id: str
     keys: Sequence[Key]

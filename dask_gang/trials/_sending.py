@@ -64,7 +64,7 @@ class TrialSender(StepSender):
     @property
     def news(self) -> str | None:
         """The most notable thing that it has kept."""
-        return "checkpoint" if self._giving else None if self._latest is None else "report"
+        return "checkpoint" if self._giving else "report" if self._unsent else None
 
     def post(self) -> None:
         """Send it as a rank does, so that the scheduler sees it too."""
@@ -76,7 +76,7 @@ class TrialSender(StepSender):
     def enclose(self) -> Enclosed:
         """Give it to the call's answer, which saves the messages."""
         with self._lock:
-            rows, self._rows, self._latest = self._rows, [], None
+            rows, self._rows, self._unsent = self._rows, [], []
         giving, self._giving = self._giving, None
         return rows, None if giving is None else tuple(giving.piece)
 

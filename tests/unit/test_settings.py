@@ -45,6 +45,8 @@ def test_spellings(setting, spellings, value):
 def test_a_bad_value_is_named(name, bad):
     if (name, bad) == ("gang.processes.preload", "banana"):
         bad = "torch.nn"  # Any word could be a package.
+    if (name, bad) == ("gang.jobs.folder", "banana"):
+        bad = "s3://bucket"  # Or a folder.
     with dask.config.set({name: bad}), pytest.raises(ValueError, match=name):
         settings.check()
 

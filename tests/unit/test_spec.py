@@ -2,6 +2,7 @@
 
 import inspect
 
+import click
 import msgpack
 import pytest
 from trainables import Walk
@@ -31,7 +32,8 @@ def test_the_help_explains_every_option(function):
 
 
 def test_the_command_line_has_every_option_that_a_program_can_use():
-    flags = {flag for parameter in gang.commands["run"].params for flag in parameter.opts}
+    run = gang.commands["run"]
+    flags = {flag for parameter in run.get_params(click.Context(run)) for flag in parameter.opts}
     missing = {name for name in OPTIONS if f"--{name.replace('_', '-')}" not in flags}
     assert missing == {"isolation", "stall_timeout"}
 

@@ -13,7 +13,8 @@ from dask_gang._data.parts import Parts
 from dask_gang._gangs import messages
 from dask_gang._gangs.client import inputs
 from dask_gang._gangs.client.block import SUBMISSIONS
-from dask_gang._leases.client import GANGS, ClientLease
+from dask_gang._hosting.processes.printing import PrintingLease
+from dask_gang._leases.client import GANGS
 from dask_gang._leases.messages import Preempting
 from dask_gang._runtime import scope
 from dask_gang._spec import GangSpec
@@ -21,7 +22,7 @@ from dask_gang._spec import GangSpec
 _NO_DATA = Parts()
 
 
-class GangLease(ClientLease):
+class GangLease(PrintingLease):
     def __init__(self, client: Client, spec: GangSpec) -> None:
         require(Feature.GANGS)
         scope.step_aside()

@@ -14,13 +14,13 @@ from dask.typing import Key
 from dask_gang._channel.messages import Ended, Problem, to_problem
 from dask_gang._channel.scheduler import Hub, Peer
 from dask_gang._data.parts import Dataset
-from dask_gang._errors import GangError, RankExitError
+from dask_gang._errors import GangError, RankExitError, WorkerLostError
 from dask_gang._gangs import messages
 from dask_gang._gangs.scheduler import candidates, sharing
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
 from dask_gang._gangs.scheduler.stalls import StallWatch
 from dask_gang._hosting.messages import Replies, Reply, RunCall, StopHost
-from dask_gang._hosting.processes.messages import HostExited
+from dask_gang._hosting.processes.messages import FailedExit, HostExited
 from dask_gang._hosting.processes.scheduler import IsolationService
 from dask_gang._hosting.scheduler import Hosted, HostingService
 from dask_gang._leases.lease import Lease
@@ -161,11 +161,34 @@ class Ranks:
         self.commits.returned(index, self.watch.activity.counts.get(index, 0))
         self.running.pop(index).rest()
         address, is_last = self.members[index], not self.running
-        self.lease.tell(messages.RankEnded(self.lease.id, index, address, reply, is_last))
+        ended = messages.RankEnded(self.lease.id, index, address, reply, is_last)
         if self.running:
+            self.lease.tell(ended)
             self._check_nobody_left()
-        else:
+        elif self.lease.job is not None and self.lease.spec["isolation"] == "process":
             self._leases.release(self.lease)
+            exits = self.hub.service(IsolationService).exits_of(self.lease)
+            self.hub.background.start(self._tell_after(exits, ended))
+        else:
+            self.lease.tell(ended)
+            self._leases.release(self.lease)
+
+    async def _tell_after(
+        self, exits: Sequence[Awaitable[FailedExit | None]], ended: messages.RankEnded
+    ) -> None:
+        """A job is not done before its processes have ended, since they may still be saving."""
+        try:
+            failure = next(filter(None, await asyncio.gather(*exits)), None)
+        except GangError as error:
+            text = f"a worker was lost while the processes of {self.lease.title} ended: {error}"
+            return self.lease.tell(Ended(self.lease.id, to_problem(WorkerLostError(text))))
+        if failure is not None:
+            index, returncode, text = failure
+            cause = RankExitError(text, index, returncode)
+            reply = payload.dump_error(cause), payload.describe_error(cause)
+            ended = messages.RankEnded(self.lease.id, index, self.members[index], reply)
+            ended.returncode = returncode
+        self.lease.tell(ended)
 
     def exited(self, index: int, message: HostExited) -> None:
         """Its peers may fail because of it, and one of them may have been heard first."""
