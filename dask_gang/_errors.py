@@ -19,7 +19,11 @@ class LeaseLostError(GangError):
 
 
 class PreemptedError(LeaseLostError):
-    """A preemptible gang has had to give way to a request of a higher priority."""
+    """A preemptible gang has had to give way to a higher priority, or give back what it borrowed."""
+
+
+class TimeLimitError(LeaseLostError):
+    """A gang, job or trial has held its workers for its ``time_limit``."""
 
 
 class DeadlockError(GangError):

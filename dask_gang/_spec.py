@@ -100,6 +100,12 @@ def _idle_timeout(value: object, name: str) -> float:
     return math.inf if seconds is None else seconds
 
 
+def _time_limit(value: object, name: str) -> float:
+    if (seconds := _arguments.duration(value, name)) == 0:
+        raise ValueError(f"time_limit must be above zero, not {shown(value)}")
+    return math.inf if seconds is None else seconds
+
+
 def _uses(uses: object, name: str) -> dict[str, float]:
     if not isinstance(uses, Mapping) or not all(isinstance(key, str) for key in uses):
         raise TypeError(
@@ -189,6 +195,10 @@ class GangOptions(TypedDict, total=False):
         Duration | None,
         Option(None, _idle_timeout, "End a gang that is idle for this long while others wait."),
     ]
+    time_limit: Annotated[
+        Duration | None,
+        Option(None, _time_limit, "End it after this long on its workers. A short one waits less."),
+    ]
     isolation: Annotated[
         str | None,
         Option(None, _isolation, "Where ranks run: thread or process. By default gang.isolation."),
@@ -264,6 +274,11 @@ def _login_name() -> str:
 
 def seconds(duration: Duration | None) -> float | None:
     return cast("float | None", duration)
+
+
+def time_limit_of(spec: GangSpec) -> float | None:
+    """Infinity is for no limit, and None leaves it to the scheduler's settings."""
+    return seconds(spec.get("time_limit"))  # A job's record may be older than this option.
 
 
 def named_workers(spec: GangSpec) -> tuple[str | int, ...]:

@@ -11,7 +11,7 @@ The scheduler runs it for `submit_gang`, and a trial runner for each trial. The 
 4. A worker that is lost before the job's code has begun on it is a *false start*, which costs no
    retry either. After a few in a row it does, since what the job sends may be killing the workers.
 5. A *refusal* ends the job, since trying again cannot help: a timeout, a request that cannot be
-   met, changed data, or the end of the cluster or of the gang around it.
+   met, changed data, its time limit, or the end of the cluster or of the gang around it.
 6. It ends exactly once: as done, failed or cancelled.
 
 An event that has no row in the table raises ValueError and changes nothing.

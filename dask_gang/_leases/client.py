@@ -52,6 +52,12 @@ class ClientLease(Receiver):
         self.names: tuple[Name, ...] = ()
         self.token: int | None = None
         self.threads: int | None = None
+        self.time_limit: float | None = None
+        #: Whether it has had notice of that limit.
+        self.out_of_time = False
+        #: Whether its owner asks again after a preemption, and its place in the queue.
+        self.requeues = False
+        self.place: int | None = None
         #: Why it was taken away, and whether the owner has been shown that.
         self.error: Exception | None = None
         self.reported = False
@@ -175,6 +181,7 @@ class ClientLease(Receiver):
             self._channel.listeners[self.id] = self.receive
             self._expect_answer(request.timeout)
             request.id, request.parent, request.gang = self.id, self.block.lease, self.block.gang
+            request.requeues, request.place = self.requeues, self.place
             request.tell_queued = self.on_queued is not None or bool(own_gangs.OWN_GANGS)
             self._channel.send(request)
             if request.pending and inputs is not None:
@@ -218,7 +225,7 @@ class ClientLease(Receiver):
         return task.result()
 
     def wanted(self) -> asyncio.Future[None]:
-        """A future that is done once another request waits for one of its names, or it has ended.
+        """A future that is done once another request waits for one of its names, or it ends.
 
         Requests of the same client and name do not count.
         """
@@ -229,6 +236,10 @@ class ClientLease(Receiver):
             else:
                 self._stop_watching()
         return self._wanted
+
+    def restart_limit(self) -> None:
+        if self.time_limit is not None and self.held:
+            self.channel.send(messages.RestartLimit(self.id))
 
     def finish(self) -> None:
         """Forget it here. The scheduler has ended it, or has been told to."""
@@ -313,7 +324,8 @@ class ClientLease(Receiver):
     @handles(messages.LeaseGranted)
     def _on_granted(self, message: messages.LeaseGranted) -> None:
         self.names, self.token, self.state = tuple(message.names), message.token, "held"
-        self.threads = message.threads
+        self.threads, self.place = message.threads, message.place
+        self.time_limit = message.time_limit
         self._set_timer(None)
         if self._granted is not None and not self._granted.done():
             self._granted.set_result(None)
@@ -336,6 +348,12 @@ class ClientLease(Receiver):
     @handles(messages.Wanted)
     def _on_wanted(self, message: messages.Wanted) -> None:
         self._stop_watching()
+
+    @handles(messages.OutOfTime)
+    def _on_out_of_time(self, message: messages.OutOfTime) -> None:
+        self.out_of_time = message.is_out
+        if message.is_out:
+            self._stop_watching()
 
     @handles(messages.SlowWait)
     def _on_slow_wait(self, message: messages.SlowWait) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
@@ -32,6 +33,10 @@ def _joined(words: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
+def _time_left(deadline: float) -> str:
+    return age(max(deadline - time.monotonic(), 0))
+
+
 def _or_else(otherwise: str, describe: Callable[[T], str], thing: T) -> str:
     """A failure to find words must not keep a request from ending, or hide the other leases."""
     try:
@@ -55,6 +60,8 @@ class Explainer:
         self._leases = leases
         self._recovery = recovery
         self._observers = observers
+        grace = settings.PREEMPTION_GRACE.get()
+        self._grace = math.inf if grace is None else grace
 
     def reason(self, lease: Lease) -> str:
         """Why a request waits, starting with "needs"."""
@@ -67,6 +74,8 @@ class Explainer:
         id = self._allocator.claimant_of(gang.id)
         if id is None or (lease := self._leases.get(id)) is None:
             return "a request of a higher priority"
+        if lease.priority <= gang.priority:
+            return f"{lease.title}, whose workers it had borrowed"
         return f"{lease.title}, whose priority is {lease.priority:g}"
 
     def _reason(self, lease: Lease) -> str:
@@ -109,8 +118,12 @@ class Explainer:
     def entry(self, lease: Lease, now: float) -> dict[str, object]:
         """A lease's row of the status report."""
         names, state, reason = lease.names, lease.phase, None
+        expected_start = None
         if lease.waiting:
             reason = self.reason(lease)
+            if (start := self._allocator.expected_starts(self._grace).get(lease.id)) is not None:
+                expected_start = max(start - now, 0.0)
+                reason += f"; expected to start in {age(expected_start)}"
         elif lease.draining:
             names = list(lease.life.occupants)
             if not self._recovery.quarantined.keys().isdisjoint(names):
@@ -139,6 +152,8 @@ class Explainer:
             "preemptible": lease.spec["preemptible"],
             "preempted": lease.life.state is State.YIELDING,
             "idle": lease.idle_for(now),
+            "time_limit": lease.time_limit,
+            "expected_start": expected_start,
         }
 
     def draining(self, now: float) -> list[dict[str, object]]:
@@ -166,6 +181,8 @@ class Explainer:
         text = f"held by {holder.title} for {elapsed}"
         if holder.uses is not None:
             text += f" with {printable(amounts(holder.uses))}"
+        if holder.deadline is not None:
+            text += f", with {_time_left(holder.deadline)} left"
         if holder.life.state is State.YIELDING:
             return f"{text}, which is giving way"
         # Every gang is idle for a moment between two calls.
@@ -175,8 +192,11 @@ class Explainer:
         return text
 
     def _notice(self, lease: Lease) -> str:
-        if lease.life.state is not State.YIELDING:
-            return ""
+        if lease.out_of_time or lease.life.state is not State.YIELDING:
+            terms = ["has borrowed its workers"] * self._allocator.has_borrowed(lease.id)
+            if lease.deadline is not None:
+                terms.append(f"reaches its time limit in {_time_left(lease.deadline)}")
+            return " and ".join(terms)
         text = f"is preempted by {self.preemptor(lease)}"
         if lease.notice is None:
             return text

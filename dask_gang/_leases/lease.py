@@ -60,6 +60,13 @@ class Lease:
     spec: GangSpec = field(default_factory=lambda: DEFAULTS)
     #: After how many idle seconds it may be ended, by its spec or by the scheduler's setting.
     idle_limit: float | None = None
+    #: For how many seconds it may be held, by its spec or by the scheduler's settings, until when,
+    #: and whether it has notice of that.
+    time_limit: float | None = None
+    deadline: float | None = None
+    out_of_time: bool = False
+    #: Its place in the queue, which the next request of a preempted job or trial takes over.
+    place: int | None = None
     #: What it has of each worker, if it or a gang around it has only a share.
     shares: Mapping[str, Share] | None = None
 
@@ -95,6 +102,8 @@ class Lease:
     timer: asyncio.TimerHandle | None = None
     #: What ends it when it has been preempted.
     notice: asyncio.TimerHandle | None = None
+    #: What gives it notice of its time limit, and then ends it.
+    clock: asyncio.TimerHandle | None = None
     #: Questions to workers whose answers the owner's ``release`` waits for, briefly.
     probes: tuple[asyncio.Future[None], ...] = ()
 
@@ -135,7 +144,7 @@ class Lease:
 
     @property
     def yielding(self) -> Lease | None:
-        """The outermost gang that has been preempted, of itself and those around it."""
+        """The outermost gang that has notice, of itself and those around it."""
         outer = self.gang and self.gang.yielding
         return outer or (self if self.life.state is State.YIELDING else None)
 

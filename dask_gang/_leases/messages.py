@@ -32,6 +32,9 @@ class Acquire(Message):
     #: Whether that worker knows its scheduler by another address, and so may be of another cluster.
     may_be_foreign: bool = False
     tell_queued: bool = False
+    #: Whether its owner asks again after a preemption, and the place that it had before the last.
+    requeues: bool = False
+    place: int | None = None
     #: Some of the unfinished futures that it needs. It is deferred until the owner sends `Ready`.
     pending: Sequence[Key] = ()
 
@@ -52,6 +55,12 @@ class Release(Question[Problem | None]):
 
 
 class Renew(Message):
+    id: str
+
+
+class RestartLimit(Message):
+    """A gang begins another trial, which gets the whole time limit."""
+
     id: str
 
 
@@ -85,6 +94,8 @@ class LeaseGranted(Addressed):
     token: int
     #: How many threads of each worker it has, unless that is all of them.
     threads: int | None = None
+    place: int | None = None
+    time_limit: float | None = None
 
 
 class Queued(Addressed):
@@ -96,9 +107,15 @@ class Wanted(Addressed):
 
 
 class Preempting(Addressed):
-    """A higher priority needs the workers of the gang around this lease or host, or no longer."""
+    """The gang around this lease or host has to give up its workers soon, or no longer."""
 
     preempted: bool
+
+
+class OutOfTime(Addressed):
+    """Whether the notice that follows is for this lease's own time limit."""
+
+    is_out: bool
 
 
 class SlowWait(Addressed):

@@ -57,6 +57,11 @@ class RequestService(Service):
         if lease := self._service.held(message.id):
             self._service.renew(lease)
 
+    @handles(messages.RestartLimit)
+    def _on_restart_limit(self, message: messages.RestartLimit, peer: Peer) -> None:
+        if lease := self._service.held(message.id):
+            self._service.restart_limit(lease)
+
     @handles(messages.WatchWanted)
     def _on_watch(self, message: messages.WatchWanted, peer: Peer) -> None:
         if lease := self._service.held(message.id):

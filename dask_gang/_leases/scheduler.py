@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -33,12 +34,13 @@ from dask_gang._leases.allocator import (
 from dask_gang._leases.explain import Explainer, SlowWaits
 from dask_gang._leases.lease import FAILURES, Kind, Lease, Observers
 from dask_gang._leases.life import SETTLED, Effect, Effects, Event, State
+from dask_gang._leases.limits import TimeLimits, time_limit_error
 from dask_gang._leases.messages import Acquire
 from dask_gang._leases.recovery import Recovery
 from dask_gang._leases.share import as_share
 from dask_gang._runtime import settings
 from dask_gang._runtime.loops import run_logged
-from dask_gang._spec import THREADS
+from dask_gang._spec import DEFAULTS, THREADS, time_limit_of
 
 logger = logging.getLogger("dask_gang")
 
@@ -60,6 +62,7 @@ class LeaseService(Service):
             settings.MAX_OVERTAKES.get(), time.time_ns() // 1000, self._fairness
         )
         self._notice = settings.PREEMPTION_GRACE.get()
+        self.limits = TimeLimits(hub.loop, self._run_out_of_time, self._preempt)
         self.leases: dict[str, Lease] = {}
         self.observers = Observers()
         #: Why the latest aborted gangs, runs and turns ended, for their work that is on its way.
@@ -84,8 +87,7 @@ class LeaseService(Service):
     @property
     def allocator(self) -> Allocator:
         """It has no clock of its own, so it is told the time before every use."""
-        if self._fairness is not None:
-            self._allocator.set_time(time.monotonic())
+        self._allocator.set_time(time.monotonic())
         return self._allocator
 
     def queue(self) -> list[str]:
@@ -153,6 +155,8 @@ class LeaseService(Service):
     ) -> None:
         """Queue a request, for its own names, for those of a group, or for those in both."""
         parent = self.held(request.parent) or lease.gang
+        if lease.spec is not DEFAULTS:
+            lease.time_limit = self.limits.choose(lease.spec, takes_workers=group is not None)
         decisions = self.allocator.request(
             lease.id,
             lease.names,
@@ -166,6 +170,10 @@ class LeaseService(Service):
             uses=lease.uses,
             preemptible=lease.spec["preemptible"],
             account=lease.spec["account"] or "",
+            limit=lease.time_limit,
+            is_stated=lease.time_limit == time_limit_of(lease.spec),
+            borrows=lease.spec["preemptible"] and (request.requeues or lease.job is not None),
+            place=request.place,
         )
         if was_deferred := lease.deferred:
             self._handle(lease, Event.QUEUE)
@@ -186,9 +194,22 @@ class LeaseService(Service):
         """The resources of a lease that `Lease.clears` are clear."""
         if lease.life.state is State.CLEARING:
             self._handle(lease, Event.GRANT)
+            if lease.held:
+                self.restart_limit(lease)  # The allocator has counted from the assignment.
 
     def renew(self, lease: Lease) -> None:
         self._handle(lease, Event.RENEW)
+
+    def restart_limit(self, lease: Lease) -> None:
+        """Let a held lease have its whole time limit from now on."""
+        if lease.time_limit is None:
+            return
+        if lease.out_of_time:
+            lease.out_of_time = False
+            lease.tell(messages.OutOfTime(lease.id, False))
+            if self.allocator.claimant_of(lease.id) is None:
+                self._handle(lease, Event.SPARE)
+        self._start_clock(lease, lease.time_limit)
 
     def watch(self, lease: Lease) -> None:
         """Tell its owner, once, when somebody else waits for its names."""
@@ -196,7 +217,7 @@ class LeaseService(Service):
         self.tell_wanted()
 
     def give_way(self, lease: Lease) -> None:
-        """If this lease or a gang around it has been preempted, end that gang now."""
+        """If this lease or a gang around it has notice, end that gang now."""
         if (gang := lease.yielding) is not None:
             self._preempt(gang)
 
@@ -288,14 +309,16 @@ class LeaseService(Service):
         if isinstance(decision, Granted):
             if state is State.WAITING:
                 lease.names, lease.token = decision.names, decision.token
-                lease.count = len(lease.names)
+                lease.count, lease.place = len(lease.names), self._allocator.place(lease.id)
                 self._note_shares(lease)
                 self._handle(lease, Event.ASSIGN if lease.clears else Event.GRANT)
         elif isinstance(decision, Deadlocked):
             if state is State.WAITING:
                 self.revoke(lease, to_problem(DeadlockError(self.explainer.cycle(decision))))
         elif not isinstance(decision, Preempted):
-            if state is State.YIELDING:
+            if lease.out_of_time:
+                lease.cancel_notice()  # Its own clock ends it.
+            elif state is State.YIELDING:
                 self._handle(lease, Event.SPARE)
         elif state is State.HELD:
             self._handle(lease, Event.PREEMPT)
@@ -317,8 +340,27 @@ class LeaseService(Service):
         self.revoke(gang, self._preemption(gang))
 
     def _preemption(self, gang: Lease) -> Problem:
+        if gang.out_of_time:
+            return to_problem(time_limit_error(gang))
         why = f"{gang.title} was preempted by {self.explainer.preemptor(gang)}"
         return to_problem(PreemptedError(why))
+
+    def _start_clock(self, lease: Lease, seconds: float) -> None:
+        self.limits.start(lease, seconds)
+        self.apply(self.allocator.set_limit(lease.id, seconds))
+
+    def _run_out_of_time(self, lease: Lease) -> None:
+        lease.out_of_time = True
+        lease.tell(messages.OutOfTime(lease.id, True))
+        if lease.life.state is State.HELD:
+            self._handle(lease, Event.PREEMPT)
+
+    def _pass_limit_on(self, gang: Lease, deadline: float) -> None:
+        """What outlasts a gang keeps its workers, which the queue expects back by the deadline."""
+        for inner in list(gang.inner):
+            if inner.held and inner.on_workers and deadline < (inner.deadline or math.inf):
+                inner.time_limit = gang.time_limit
+                self._start_clock(inner, max(deadline - time.monotonic(), 0))
 
     async def _tick(self) -> None:
         while self.leases:
@@ -374,15 +416,21 @@ class LeaseService(Service):
         assert lease.token is not None
         lease.since = time.monotonic()
         self._slow.discard(lease)
+        if lease.time_limit is not None:
+            self.limits.start(lease, lease.time_limit)
         self.observers.notify("lease_granted", lease)
         share = next(iter(lease.shares.values()), None) if lease.shares else None
         threads = None if share is None else share.threads
-        lease.tell(messages.LeaseGranted(lease.id, lease.names, lease.token, threads))
+        lease.tell(
+            messages.LeaseGranted(
+                lease.id, lease.names, lease.token, threads, lease.place, lease.time_limit
+            )
+        )
         if lease.gang is not None and lease.kind == "gang" and lease.preempted:
             lease.tell(messages.Preempting(lease.id, True))
 
     def _give_notice(self, lease: Lease) -> None:
-        if self._notice is not None:
+        if self._notice is not None and not lease.out_of_time:
             lease.notice = self.hub.loop.call_later(self._notice, self._preempt, lease)
         self._announce_preemption(lease)
 
@@ -401,6 +449,7 @@ class LeaseService(Service):
     def _detach(self, lease: Lease) -> None:
         lease.set_timer(None)
         lease.cancel_notice()
+        self.limits.stop(lease)
         self._slow.discard(lease)
         self._watched.pop(lease, None)
         if lease.gang is not None:
@@ -429,6 +478,8 @@ class LeaseService(Service):
         self.revoke_all(inner, problem)
 
     def _announce_end(self, lease: Lease) -> None:
+        if lease.deadline is not None:
+            self._pass_limit_on(lease, lease.deadline)
         # What goes on inside it belongs to the next gang out from now on.
         for inner in lease.inner:
             inner.gang = lease.gang

@@ -6,6 +6,7 @@ Everything here runs on the client's loop.
 from __future__ import annotations
 
 import asyncio
+import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -74,6 +75,9 @@ class Placement:
         self._changed = changed
         self._crashed = crashed
         self._requests: defaultdict[Shape, dict[TrialGang, asyncio.Task[None]]] = defaultdict(dict)
+        #: The places in the queue that preempted gangs had. Later requests take them over, so that
+        #: a trial which borrows workers is not starved by giving them back.
+        self._places: defaultdict[Shape, list[int]] = defaultdict(list)
         self._held: set[TrialGang] = set()
         #: Whether a request has been granted, so that the workers that they name did exist.
         self._was_served = False
@@ -93,6 +97,9 @@ class Placement:
             requests = self._requests[shape]
             while len(requests) < count:
                 gang = TrialGang(shape, GangLease(clients.find_client(client), self._spec(shape)))
+                gang.lease.requeues = True
+                if self._places[shape]:
+                    gang.lease.place = heapq.heappop(self._places[shape])
                 # Waiting is worth a log line only if no trial of the shape can run, and only once.
                 gang.lease.logs_wait = not requests and all(g.shape != shape for g in self._held)
                 requests[gang] = asyncio.create_task(self._acquire(gang))
@@ -119,6 +126,7 @@ class Placement:
         """Take an idle gang, and prefer one that has an actor, which saves a set-up."""
         gang = min((g for g in self.idle if g.shape == shape), key=lambda g: g.actor is None)
         self.idle.remove(gang)
+        gang.lease.restart_limit()
         return gang
 
     def put_back(self, gang: TrialGang, timeout: float | None = None) -> None:
@@ -132,7 +140,10 @@ class Placement:
         self, gang: TrialGang, *, aborted: bool, cause: BaseException | None = None
     ) -> None:
         """Give a gang back. With ``aborted``, code that still runs on it ends as after Ctrl-C."""
-        if gang.must_go and gang.lease.error is None:
+        is_preempted = gang.lease.preempted and not (gang.lease.out_of_time or gang.is_leaving)
+        if is_preempted:
+            self._keep_place(gang)
+        if is_preempted or (gang.must_go and gang.lease.error is None):
             # Our own requests are older than the other user's, and would get the workers again.
             self._withdraw(gang.shape, keep=0)
         if gang in self.idle:
@@ -156,6 +167,11 @@ class Placement:
             gang, acquiring = self._requests[shape].popitem()
             acquiring.cancel()
             gang.answered.set()
+            self._keep_place(gang)
+
+    def _keep_place(self, gang: TrialGang) -> None:
+        if gang.lease.place is not None:
+            heapq.heappush(self._places[gang.shape], gang.lease.place)
 
     async def _acquire(self, gang: TrialGang) -> None:
         requests = self._requests[gang.shape]

@@ -106,6 +106,7 @@ class ReservationService(Service, LeaseObserver):
         """The lease for a request. Nothing changes until it is deferred or queued."""
         spec, outer = request.spec, self._leases.enclosing(request.gang)
         require(Feature.GANGS)
+        self._leases.limits.check(spec)
         if spec["exclusive"]:
             require(Feature.EXCLUSIVE)
             if outer is not None and outer.shares is not None:

@@ -8,6 +8,7 @@ The rules:
    that order takes them if they are enough.
 3. A grant *passes* every earlier waiter that could have used one of its names. A waiter that has
    been passed ``max_overtakes`` times is *starved*: its names are kept from all later waiters.
+   Rules 11 to 14 refine that for *gangs*, the requests that draw on a group.
 4. A request may have a held one as its parent. Its grant passes only its siblings. It ignores a
    starved waiter that itself waits, directly or not, for one of its ancestors.
 5. A holder is taken to wait for its descendants. A request that would close a cycle of waits is
@@ -26,6 +27,20 @@ The rules:
    is spared. Ending a victim is up to the caller.
 10. With *fair* order, the account that has lately held least, for its weight, goes first within a
     priority. The request of an account that has no other is starved from the start.
+11. Without ``max_overtakes``, a wide gang among many names may be passed more often than the 8
+    times of a lock. Each group and each name has a *queue*, and in a long one only the *first*
+    gang is passed. A first gang is starved at once if stated limits *promise* it a start.
+12. A holder with a *limit* is taken to stay until then. Ending it is up to the caller. A starved
+    gang's start is the time at which those limits leave it room.
+13. When no other waiter can start, a gang may *backfill*, the shortest first within its priority
+    and account. It may take a name that is kept for a gang if it ends by that one's start, or if
+    that one can then do without the name and it is kept for no second waiter. Of gangs that are
+    alike only the shortest is tried. It passes only first gangs, and locks.
+14. A gang that *borrows* may backfill on any name that is kept for a gang, which becomes its
+    *creditor*. Without ``max_overtakes``, so does each first gang that it would pass. It may then
+    be a victim of its creditors and of older gangs of its priority. Those claim as soon as they
+    are first or a creditor. A victim's next request takes over its *place*, so that it becomes
+    the oldest in the end.
 
 An illegal event raises ValueError or KeyError and changes nothing.
 """

@@ -3,19 +3,30 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 
 from dask_gang._leases.allocator import shares, waits
 from dask_gang._leases.allocator.accounts import Account, Accounts, Fairness
 from dask_gang._leases.allocator.answers import Name
-from dask_gang._leases.allocator.model import Claim, Group, Hold, NameEntry, Queue, Request
+from dask_gang._leases.allocator.model import Claim, Group, Hold, Kind, NameEntry, Queue, Request
 from dask_gang._leases.allocator.shares import WHOLE, Stock
+
+#: Without ``max_overtakes``: how often a lock may be passed, and a gang at least.
+OVERTAKES = 8
+#: Names lie idle while they are kept, so a wide gang has more patience: `OVERTAKES` for each name
+#: that it needs, but no more than this many for each further name that it could have.
+_OVERTAKES_PER_NAME = 2.5
+#: A queue with more waiters than this, or than names, is long. If all its gangs counted passes,
+#: all would soon be starved, and the order would be strict just when that costs most.
+_LONG_QUEUE = 100
 
 
 class Books:
-    def __init__(self, max_overtakes: int, fairness: Fairness | None) -> None:
+    def __init__(self, max_overtakes: int | None, fairness: Fairness | None) -> None:
         self.max_overtakes = max_overtakes
+        self.now = 0.0
         self.accounts = Accounts(fairness)
         self.requests: dict[str, Request] = {}
         self.entries: dict[tuple[Request | None, Name], NameEntry] = {}
@@ -31,15 +42,60 @@ class Books:
         #: Only a priority above this can preempt anybody.
         self.lowest = math.inf
         self.claimants: dict[Request, None] = {}
+        #: The holders that have a time limit, and how many names each borrower has.
+        self.timed: dict[Request, None] = {}
+        self.loans: Counter[Request] = Counter()
+        #: The waiting gangs that differ only in their limits and arrivals, the shortest first.
+        self.by_length: dict[Hashable, list[Request]] = {}
+        #: How many of those may borrow.
+        self.borrowers = 0
         # What has changed since the last decisions.
         self.dirty: dict[Queue, None] = {}
         self.claims_changed = False
         self.claims_in_doubt = False
+        #: Whether anything has happened to the names of a group. Other locks need no look ahead.
+        self.gangs_changed = False
 
     # Questions
 
-    def is_starved(self, request: Request) -> bool:
-        return request.passes >= self.max_overtakes
+    def patience(self, waiter: Request) -> float:
+        """How many passes make it starved."""
+        if self.max_overtakes is not None:
+            return self.max_overtakes
+        if waiter.group is None:
+            return OVERTAKES
+        most = _OVERTAKES_PER_NAME * (len(waiter.candidates) - 1)
+        return max(OVERTAKES, min(OVERTAKES * waiter.count, most))
+
+    def first_gangs(self) -> set[Request]:
+        """The gang that is first in each queue."""
+        queues: list[Queue] = [*self.groups.values()]
+        for group in self.groups.values():
+            queues += (group.entries[name] for name in group.named if name in group.entries)
+        return {first for queue in queues if (first := queue.first_gang()) is not None}
+
+    def passed_by(
+        self, request: Request, entries: Iterable[NameEntry], *, only_firsts: bool
+    ) -> set[Request]:
+        """The earlier waiters for these names. Of the gangs, maybe only each queue's first."""
+        queues: set[Queue] = set()
+        for entry in entries:
+            if entry.length:
+                queues.add(entry)
+            if entry.groups:
+                queues.update(entry.groups)
+        passed: set[Request] = set()
+        for queue in queues:
+            every_gang = not only_firsts
+            if every_gang and self.max_overtakes is None:
+                names = len(queue.entries) if isinstance(queue, Group) else 1
+                every_gang = queue.length <= min(names, _LONG_QUEUE)
+            queue.collect_before(request.order, passed, gangs=every_gang)
+            if not every_gang and self.by_length:
+                first = queue.first_gang()
+                if first is not None and first.order < request.order:
+                    passed.add(first)
+        return passed
 
     def kept_for(self, entry: NameEntry, request: Request) -> Request | None:
         """The starved waiter that keeps ``entry`` from ``request``, if any."""
@@ -86,7 +142,7 @@ class Books:
         del group.entries[entry.name]
         group.free.pop(entry, None)
         entry.groups = tuple(other for other in entry.groups if other is not group)
-        self.claims_in_doubt = True
+        self.claims_in_doubt = self.gangs_changed = True
         self.look_again(entry)
         self.forget_if_unused(entry)
 
@@ -96,6 +152,7 @@ class Books:
                 self.dirty[entry] = None
             for group in entry.groups:
                 self.dirty[group] = None
+                self.gangs_changed = True
 
     def recount(self, entry: NameEntry) -> None:
         """Work out what follows from an entry's holders."""
@@ -104,6 +161,7 @@ class Books:
             shared = taken and WHOLE not in taken
             entry.free = shares.without(entry.capacity, taken) if shared else None
         for group in entry.groups:
+            self.gangs_changed = True
             if entry.has_room(group.uses):
                 group.free[entry] = None
             else:
@@ -133,30 +191,26 @@ class Books:
         kind = request.kind
         for queue in request.queues:
             queue.add(request, kind)
+        if group is not None:
+            insort(self.by_length.setdefault(_sort(request, kind), []), request, key=_length)
+            self.borrowers += request.borrows
+            self.gangs_changed = True
         for entry in request.entries:
             if not entry.holders or entry.free is not None:
                 self.open[entry] = None
-        if self.is_starved(request):
+        if request.is_starved:
             self.starve(request)
 
-    def count_passes(self, granted: Request, entries: Iterable[NameEntry]) -> None:
-        passed: set[Request] = set()
-        groups: set[Group] = set()
-        for entry in entries:
-            if entry.length:
-                entry.collect_before(granted.order, passed)
-            if entry.groups:
-                groups.update(entry.groups)
-        for group in groups:
-            group.collect_before(granted.order, passed)
-        parent, most = granted.parent, self.max_overtakes
+    def count_passes(self, granted: Request, passed: Collection[Request]) -> None:
+        parent = granted.parent
         for waiter in passed:
-            if waiter.passes < most and (parent is None or parent is waiter.parent):
+            if not waiter.is_starved and (parent is None or parent is waiter.parent):
                 waiter.passes += 1
-                if waiter.passes == most:
+                if waiter.passes >= self.patience(waiter):
                     self.starve(waiter)
 
     def starve(self, request: Request) -> None:
+        request.is_starved = True
         for queue in request.queues:
             queue.keep_for(request)
         self.claims_in_doubt = True
@@ -171,9 +225,16 @@ class Books:
                 del group.infeasible[request]
                 return
         self.drop_claim(request)
-        kind, starved = request.kind, self.is_starved(request)
+        kind, starved = request.kind, request.is_starved
         for queue in request.queues:
             queue.remove(request, kind, starved)
+        if group is not None:
+            alike = self.by_length[sort := _sort(request, kind)]
+            del alike[bisect_left(alike, _length(request), key=_length)]
+            if not alike:
+                del self.by_length[sort]
+            self.borrowers -= request.borrows
+            self.gangs_changed = True
         for entry in request.entries:
             if not entry.length:
                 self.open.pop(entry, None)
@@ -194,6 +255,7 @@ class Books:
             for entry in request.entries:
                 self.forget_if_unused(entry)
             return
+        self.timed.pop(request, None)
         for entry in list(request.held.values()):
             self.let_go(request, entry)
         for child in request.children or ():
@@ -210,6 +272,11 @@ class Books:
 
     # Holders
 
+    def start_clock(self, request: Request) -> None:
+        request.ends = self.now + request.limit
+        self.timed[request] = None
+        self.gangs_changed = True
+
     def hold(
         self, request: Request, entry: NameEntry, share: Stock, account: Account, source: Request
     ) -> None:
@@ -224,6 +291,8 @@ class Books:
             self.reclaimable[entry] = None
             self.priorities[source.priority] += 1
             self.lowest = min(self.lowest, source.priority)
+            if source.creditors:
+                self.loans[source] += 1
         if entry.claims:
             self.claims_in_doubt = True
         self.recount(entry)
@@ -258,6 +327,10 @@ class Books:
             if not self.priorities[hold.source.priority]:
                 del self.priorities[hold.source.priority]
                 self.lowest = min(self.priorities, default=math.inf)
+            if hold.source.creditors:
+                self.loans[hold.source] -= 1
+                if not self.loans[hold.source]:
+                    del self.loans[hold.source]
         return hold
 
     # Claims
@@ -271,7 +344,7 @@ class Books:
             entry.claims[request] = share
         request.claim = claim
         self.claimants[request] = None
-        self.claims_changed = True
+        self.claims_changed = self.gangs_changed = True
 
     def drop_claim(self, request: Request) -> None:
         if request.claim is not None:
@@ -280,7 +353,7 @@ class Books:
                 self.look_again(entry)
             request.claim = None
             del self.claimants[request]
-            self.claims_changed = True
+            self.claims_changed = self.gangs_changed = True
 
     def drop_void_claims(self, claimants: Iterable[Request]) -> bool:
         """Drop each claim that would not let its waiter start any more. Return whether any went."""
@@ -301,3 +374,11 @@ class Books:
         if share is WHOLE or entry.capacity is None or WHOLE in taken:
             return not taken
         return shares.covers(shares.without(entry.capacity, taken), share)
+
+
+def _sort(request: Request, kind: Kind) -> Hashable:
+    return kind, request.group, request.names, request.priority, request.borrows
+
+
+def _length(request: Request) -> tuple[float, int, int]:
+    return request.limit, request.order[2], request.order[3]

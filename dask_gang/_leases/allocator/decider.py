@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Container
 
 from dask_gang._leases.allocator import shares, victims, waits
 from dask_gang._leases.allocator.answers import Decision, Granted, Preempted, Spared
+from dask_gang._leases.allocator.backfill import Backfill
 from dask_gang._leases.allocator.books import Books
 from dask_gang._leases.allocator.model import ANY_PARENT, Group, Lane, NameEntry, Order, Request
 from dask_gang._leases.allocator.shares import WHOLE
+from dask_gang._leases.allocator.timetable import Outlook
 
 
 class Decider:
@@ -23,6 +26,7 @@ class Decider:
         self._cursors: list[tuple[Order, int, Request, Lane]] = []
         self._scanning: dict[Lane, Request] = {}
         self._decisions: list[Decision] = []
+        self._may_backfill = False
 
     def admit(self, request: Request) -> None:
         """Grant a new request, or queue it."""
@@ -47,7 +51,7 @@ class Decider:
         """Make every grant and claim that has become possible, and return the event's decisions."""
         books = self.books
         self._review()
-        while books.dirty or self._review_children():
+        while books.dirty or self._review_children() or self._backfill():
             self._scan()
         if books.claims_changed:
             self._tell_victims()
@@ -76,20 +80,25 @@ class Decider:
                 free.append(entry)
             else:
                 spare -= 1
-        if not request.fits(free):
-            return []
-        count = min(request.most, len(free))
-        while request.placement and not request.placement.fits([e.name for e in free], count):
-            count -= 1
-        if len(free) > count:
-            free.sort(key=lambda entry: _merit(entry, request))
-        return request.choose(free, count)
+        return _best(request, free) if request.fits(free) else []
 
     def _perhaps_free(self, request: Request) -> Collection[NameEntry]:
         return request.entries if request.group is None or request.names else request.group.free
 
-    def _grant(self, request: Request, entries: list[NameEntry], *, queued: bool) -> None:
+    def _grant(
+        self, request: Request, entries: list[NameEntry], *, queued: bool, fills: bool = False
+    ) -> None:
         books = self.books
+        owes_all = books.max_overtakes is None and bool(
+            request.creditors if fills else request.borrows
+        )
+        passed = books.passed_by(request, entries, only_firsts=fills or owes_all)
+        if owes_all:
+            # It gives the names back, which is better for a waiter than to count a pass.
+            request.creditors = {*request.creditors, *(w for w in passed if w.group is not None)}
+            passed.difference_update(request.creditors)
+        if request.limit < math.inf:
+            books.start_clock(request)
         request.held = {}
         for entry in entries:
             share = WHOLE if request.uses is None else entry.share_for(request)
@@ -102,8 +111,7 @@ class Decider:
             books.forget_if_unused(entry)
         request.entries, request.names, request.group, request.placement = (), (), None, None
         self._decisions.append(Granted(request.id, tuple(request.held), next(self._tokens)))
-
-        books.count_passes(request, entries)
+        books.count_passes(request, passed)
 
     def _urgent(self, request: Request) -> bool:
         return -request.order[0] > self.books.lowest
@@ -215,6 +223,48 @@ class Decider:
             for entry in entries
         )
 
+    # Looking ahead
+
+    def _look_ahead(self) -> bool:
+        """Promise starts, and call loans in. Return whether a claim was made or reduced."""
+        books = self.books
+        books.gangs_changed, self._may_backfill = False, bool(books.timed or books.borrowers)
+        if not (books.timed or books.loans):
+            return False
+        waiters = books.first_gangs()
+        if books.timed and books.max_overtakes is None:
+            for first in waiters:
+                if not first.is_starved:
+                    outlook = Outlook(first, bool(books.reclaimable), stated_only=True)
+                    if math.isfinite(outlook.start):
+                        books.starve(first)
+        if not books.loans:
+            return False
+        creditors = {creditor for loan in books.loans for creditor in loan.creditors}
+        waiters.update(c for c in creditors if c.held is None and not (c.ended or c.infeasible))
+        waiters.update(books.claimants)
+        return any(map(self._recall, sorted(waiters, key=lambda waiter: waiter.order)))
+
+    def _recall(self, waiter: Request) -> bool:
+        if waiter.claim is None:
+            owed = sum(count for loan, count in self.books.loans.items() if loan.owes(waiter))
+            is_short = len(self._perhaps_free(waiter)) + owed < waiter.count
+            if not owed or (is_short and not self._urgent(waiter)):
+                return False
+        return not self._pick(waiter) and self._claim(waiter)
+
+    def _backfill(self) -> bool:
+        """Grant one gang names that are kept for another, if there is such a one."""
+        if not self._may_backfill or (gap := Backfill(self.books).find()) is None:
+            self._may_backfill = False
+            return False
+        request, borrowed = gap.request, gap.borrowed
+        entries = _best(request, gap.entries, last=borrowed)
+        request.creditors = {borrowed[entry] for entry in entries if entry in borrowed}
+        self._grant(request, entries, queued=True, fills=True)
+        self._review()
+        return True
+
     # What an event may have overturned
 
     def _rank(self) -> bool:
@@ -226,15 +276,18 @@ class Decider:
             if entry.groups:
                 books.look_again(entry)
         books.dirty.update(dict.fromkeys(books.groups.values()))
-        books.claims_in_doubt = True
+        books.claims_in_doubt = books.gangs_changed = True
         return True
 
     def _review(self) -> bool:
         """Bring the order and the claims up to date. Return whether earlier waiters may gain."""
         books, changed = self.books, self._rank()
-        if books.claims_in_doubt:
-            changed |= bool(books.claimants) and books.drop_void_claims(books.claimants)
-            books.claims_in_doubt = False
+        while books.claims_in_doubt or books.gangs_changed:
+            if books.claims_in_doubt:
+                changed |= bool(books.claimants) and books.drop_void_claims(books.claimants)
+                books.claims_in_doubt = False
+            else:
+                changed |= self._look_ahead()
         return changed
 
     def _review_children(self) -> bool:
@@ -249,6 +302,8 @@ class Decider:
                 del books.deferred[starved, parent]
                 for entry in starved.candidates:
                     books.look_again(entry)
+        if books.gangs_changed:
+            self._review()
         return bool(books.dirty)
 
     def _tell_victims(self) -> None:
@@ -256,7 +311,7 @@ class Decider:
         self.books.claims_changed = False
         claims = (request.claim for request in self.books.claimants)
         now = {victim for claim in claims if claim for victim in claim.victims if not victim.ended}
-        for victim in sorted(now ^ self.warned.keys(), key=lambda victim: victim.order[2]):
+        for victim in sorted(now ^ self.warned.keys(), key=lambda victim: victim.order[3]):
             if victim in now:
                 self.warned[victim], victim.warned = None, True
                 self._decisions.append(Preempted(victim.id))
@@ -265,6 +320,18 @@ class Decider:
                 if not victim.ended:
                     victim.warned = False
                     self._decisions.append(Spared(victim.id))
+
+
+def _best(
+    request: Request, entries: list[NameEntry], last: Container[NameEntry] = ()
+) -> list[NameEntry]:
+    """What a request takes of entries that fit."""
+    count = request.size_among(entries)
+    if len(entries) > count:
+        entries.sort(key=lambda entry: _merit(entry, request))
+        if last:
+            entries.sort(key=last.__contains__)
+    return request.choose(entries, count)
 
 
 def _merit(entry: NameEntry, request: Request) -> tuple[bool, int, int]:

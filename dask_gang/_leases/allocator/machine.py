@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
+import heapq
 import itertools
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 
-from dask_gang._leases.allocator import shares
+from dask_gang._leases.allocator import shares, timetable
 from dask_gang._leases.allocator.accounts import Fairness
 from dask_gang._leases.allocator.answers import Decision, Name, Wait
 from dask_gang._leases.allocator.books import Books
 from dask_gang._leases.allocator.decider import Decider
 from dask_gang._leases.allocator.model import Group, Placement, Request
 
+#: For how many waiters, from the first, a start is worked out.
+_FORECAST = 100
+
 
 class Allocator:
     def __init__(
-        self, max_overtakes: int, first_token: int = 1, fairness: Fairness | None = None
+        self, max_overtakes: int | None, first_token: int = 1, fairness: Fairness | None = None
     ) -> None:
         self.books = Books(max_overtakes, fairness)
         self.requests = self.books.requests
         self.groups = self.books.groups
         self._decider = Decider(self.books, first_token)
         self._arrivals = itertools.count()
+        #: The answer of `expected_starts`, until the next event.
+        self._starts: Mapping[str, float] | None = None
 
     # Events
 
@@ -40,15 +46,24 @@ class Allocator:
         uses: Mapping[str, float] | None = None,
         preemptible: bool = False,
         account: str = "",
+        limit: float | None = None,
+        is_stated: bool = True,
+        borrows: bool = False,
+        place: int | None = None,
     ) -> list[Decision]:
         """Ask for ``count`` (by default all) of the distinct ``names``, or of a group's names.
 
         With both, it is those of the names that are in the group. Only a request that draws on a
         group has an ``account`` of its own, and it ``uses`` what the group says.
+
+        ``limit`` is in seconds, and ``is_stated`` unless it is a default that nobody has chosen for
+        this request. ``place`` is that of the preempted request which this one repeats.
         """
         books = self.books
         if id in self.requests:
             raise ValueError(f"request {id!r} exists already")
+        if borrows and not preemptible:
+            raise ValueError("only a preemptible request can borrow")
         count = len(names) if count is None else count
         too_few = count > len(names) and (group is None or len(names) > 0)
         if count < 1 or too_few or len(set(names)) < len(names):
@@ -60,18 +75,21 @@ class Allocator:
             raise ValueError("a request for a group cannot have a lender")
 
         payer = books.accounts.common if source is None else books.accounts.find(account)
-        order = (-priority, payer.standing, next(self._arrivals))
+        arrival = next(self._arrivals)
+        order = (-priority, payer.standing, arrival if place is None else place, arrival)
         wants = shares.as_uses(uses) if source is None else source.uses
         request = Request(
             id, order, count, most or count, payer, lends, preemptible, placement, wants
         )
+        if limit is not None:
+            request.limit, request.is_stated = limit, is_stated
         if source is None:
             request.entries = tuple(books.entry(_lender_of(name, lenders), name) for name in names)
         else:
             request.group, request.names = source, tuple(names)
+            request.borrows = borrows
             _find_entries(request, source)
-        if payer.name and not payer.requests:
-            request.passes = books.max_overtakes
+        request.is_starved = books.max_overtakes == 0 or bool(payer.name and not payer.requests)
         self.requests[id] = request
         payer.requests += 1
         books.accounts.add_waiters(payer, 1)
@@ -148,8 +166,15 @@ class Allocator:
         return self._settle()
 
     def set_time(self, now: float) -> None:
-        """Fair order needs the time, in seconds. What follows is decided with the next event."""
-        self.books.accounts.now = now
+        """Say the time, in seconds. What follows from it is decided with the next event."""
+        self.books.now = self.books.accounts.now = now
+
+    def set_limit(self, id: str, seconds: float) -> list[Decision]:
+        """Say for how long a holder may stay from now on."""
+        request = self._holder(id)
+        request.limit = seconds
+        self.books.start_clock(request)
+        return self._settle()
 
     def tick(self) -> list[Decision]:
         """The event that nothing has happened, but that time has passed."""
@@ -159,6 +184,22 @@ class Allocator:
 
     def held(self, id: str) -> Collection[Name]:
         return self.requests[id].held or ()
+
+    def place(self, id: str) -> int:
+        return self.requests[id].place
+
+    def has_borrowed(self, id: str) -> bool:
+        return bool(self.requests[id].creditors)
+
+    def expected_starts(self, notice: float = 0) -> Mapping[str, float]:
+        """When the first waiters start, where limits tell. A victim stays for ``notice``."""
+        if not self.books.timed:
+            return {}
+        if self._starts is None:
+            waiting = (r for r in self.requests.values() if r.held is None and not r.infeasible)
+            first = heapq.nsmallest(_FORECAST, waiting, key=lambda request: request.order)
+            self._starts = timetable.forecast(first, self.books.now, notice)
+        return self._starts
 
     def share(self, id: str, name: Name) -> shares.Stock:
         """What a holder has of a name. It is empty if that is all, or all that its lender has."""
@@ -238,6 +279,7 @@ class Allocator:
         return request
 
     def _settle(self) -> list[Decision]:
+        self._starts = None
         return self._decider.settle()
 
 

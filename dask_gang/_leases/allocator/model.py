@@ -15,12 +15,13 @@ from dask_gang._leases.allocator.accounts import Account
 from dask_gang._leases.allocator.answers import Name
 from dask_gang._leases.allocator.shares import WHOLE, Stock, Uses
 
-#: Minus the priority, the standing of the account, and the number of the arrival.
-Order = tuple[float, list[float], int]
+#: Minus the priority, the standing of the account, the place, and the number of the arrival. The
+#: place is that number too, unless the request has taken over that of a preempted one.
+Order = tuple[float, list[float], int, int]
 
 _order = attrgetter("order")
 _entries = attrgetter("entries")
-_LAST: Order = (math.inf, [], 0)
+_LAST: Order = (math.inf, [], 0, 0)
 
 
 class Placement(Protocol):
@@ -48,6 +49,13 @@ class Request:
     preemptible: bool
     placement: Placement | None
     uses: Uses | None
+    #: For how many seconds it may hold its names, whether its owner has chosen that, and until when.
+    limit: float = math.inf
+    is_stated: bool = True
+    ends: float = math.inf
+    #: Whether it may borrow names, and the waiters from which it has.
+    borrows: bool = False
+    creditors: Collection[Request] = ()
     parent: Request | None = None
     children: dict[Request, None] | None = None
     #: A waiter draws on `entries`, or on all of its `group`. With `names` and a group, the entries
@@ -56,6 +64,7 @@ class Request:
     group: Group | None = None
     names: tuple[Name, ...] = ()
     passes: int = 0
+    is_starved: bool = False
     claim: Claim | None = None
     #: It is None while the request waits.
     held: dict[Name, NameEntry] | None = None
@@ -66,6 +75,10 @@ class Request:
     @property
     def priority(self) -> float:
         return -self.order[0]
+
+    @property
+    def place(self) -> int:
+        return self.order[2]
 
     @property
     def candidates(self) -> Collection[NameEntry]:
@@ -89,12 +102,26 @@ class Request:
             self.uses,
             None if self.placement is None else self.placement.strategy,
             parent if parent is None or parent.lends else ANY_PARENT,
+            self.group is not None,
         )
+
+    def owes(self, waiter: Request) -> bool:
+        """Whether it has borrowed names, and has to give them to this waiter."""
+        if not self.creditors or waiter.group is None or waiter.priority < self.priority:
+            return False
+        return waiter.place < self.place or waiter in self.creditors
 
     def fits(self, entries: Collection[NameEntry]) -> bool:
         if len(entries) < self.count:
             return False
         return self.placement is None or self.placement.fits(_Names(entries), self.count)
+
+    def size_among(self, entries: Collection[NameEntry]) -> int:
+        """How many it takes of entries that fit."""
+        count = min(self.most, len(entries))
+        while self.placement and not self.placement.fits(_Names(entries), count):
+            count -= 1
+        return count
 
     def choose(self, entries: list[NameEntry], count: int) -> list[NameEntry]:
         """Pick from entries that fit, of which the best come first."""
@@ -147,6 +174,8 @@ class Kind(NamedTuple):
     uses: Uses | None
     strategy: Hashable
     parent: Request | str | None
+    #: Whether they draw on a group, as gangs do that are not inside another.
+    in_group: bool
 
 
 class Lane:
@@ -241,9 +270,13 @@ class Queue:
                     self.kept_after = requests[0].order
         self.length -= 1
 
-    def collect_before(self, order: Order, found: set[Request]) -> None:
+    def first_gang(self) -> Request | None:
+        heads = [lane.waiters[0] for kind, lane in self.lanes.items() if kind.in_group]
+        return min(heads, key=_order, default=None)
+
+    def collect_before(self, order: Order, found: set[Request], *, gangs: bool) -> None:
         for lane in self.lanes.values():
-            if lane.waiters[0].order < order:
+            if lane.waiters[0].order < order and (gangs or not lane.kind.in_group):
                 found.update(lane.waiters[: bisect_left(lane.waiters, order, key=_order)])
 
     def keeps_from(self, order: Order) -> bool:
@@ -309,6 +342,10 @@ class NameEntry(Queue):
                     if starved.order >= order:
                         break
                     yield starved
+
+    def first_starved(self, count: int) -> tuple[Request, ...]:
+        some = [r for q in self.queues for starved in q.starved.values() for r in starved[:count]]
+        return tuple(sorted(some, key=_order)[:count])
 
     def demand(self) -> int:
         return self.length + sum(group.length for group in self.groups)

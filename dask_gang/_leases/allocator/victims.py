@@ -22,7 +22,7 @@ def eligible(request: Request, entries: Iterable[NameEntry]) -> set[Request]:
     sources = {hold.source for entry in entries for hold in entry.holders.values()}
     for ancestor in request.ancestors():
         sources -= {entry.holders[ancestor].source for entry in (ancestor.held or {}).values()}
-    return {source for source in sources if source.preemptible and source.priority < priority}
+    return {s for s in sources if s.preemptible and (s.priority < priority or s.owes(request))}
 
 
 def plan(
@@ -65,9 +65,7 @@ class _Choice:
 
     def _choices(self) -> Iterable[set[Request]]:
         if len(self.blocks) <= _TRY_EVERY_CHOICE:
-            sizes = range(1, len(self.blocks) + 1)
-            every = (set(c) for size in sizes for c in itertools.combinations(self.blocks, size))
-            return (victims for victims in every if self.request.fits(self._opened(victims)))
+            return self._every_choice()
         fewest = self._fewest_with(set())
         # Another that does as well may take the place of one of them.
         for victim in (
@@ -75,6 +73,20 @@ class _Choice:
         ):
             fewest = min(fewest, self._fewest_with(fewest - {victim}), key=self._cost)
         return [fewest, self._spare(sorted(self.blocks, key=self._worth))]
+
+    def _every_choice(self) -> list[set[Request]]:
+        """Each set of victims that will do, and of which none could be spared."""
+        found: list[set[Request]] = []
+        sizes = {victim: len(entries) for victim, entries in self.blocks.items()}
+        missing = self.request.count - len(self.ready)
+        for size in range(1, len(sizes) + 1):
+            for some in itertools.combinations(sizes, size):
+                if sum(map(sizes.__getitem__, some)) >= missing:
+                    victims = set(some)
+                    is_least = not any(map(victims.issuperset, found))
+                    if is_least and self.request.fits(self._opened(victims)):
+                        found.append(victims)
+        return found
 
     def _fewest_with(self, chosen: set[Request]) -> set[Request]:
         missing = 1000 * max(self.request.count - len(self._opened(chosen)), 1)
@@ -87,7 +99,7 @@ class _Choice:
 
     def _worth(self, victim: Request) -> tuple[float, ...]:
         """Those that are most worth sparing come first."""
-        return -_harm(victim), -victim.priority, -self.gains[victim], victim.order[2]
+        return -_harm(victim), -victim.priority, -self.gains[victim], victim.place
 
     def _spare(self, order: list[Request]) -> set[Request]:
         """Begin with all as victims, and spare each in turn if the rest will do."""
@@ -119,7 +131,7 @@ class _Choice:
             harms[0],
             sorted((victim.priority for victim in victims), reverse=True),
             sum(len(victim.held or ()) for victim in victims),
-            -sum(victim.order[2] for victim in victims),
+            -sum(victim.place for victim in victims),
         )
 
 
