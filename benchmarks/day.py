@@ -37,7 +37,7 @@ class Job:
 @dataclass(frozen=True)
 class Policy:
     name: str
-    max_overtakes: int = 8
+    max_overtakes: int | None = None
     priorities: bool = True
     shares: bool = False
     preemption: bool = False
@@ -46,7 +46,7 @@ class Policy:
 
 POLICIES = [
     Policy("Strict arrival order, whole workers", max_overtakes=0, priorities=False),
-    Policy("The defaults: priorities, and 8 overtakes"),
+    Policy("The defaults: priorities, and overtakes by width"),
     Policy("With shares", shares=True),
     Policy("With shares and preemption", shares=True, preemption=True),
     Policy("With shares, preemption and fair order", shares=True, preemption=True, fair=True),

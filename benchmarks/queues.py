@@ -29,6 +29,10 @@ KINDS = {
         {},
         lambda rng: reserve(rng.randint(1, 8), priority=rng.randrange(3), preemptible=True),
     ),
+    "gangs with time limits": (
+        {},
+        lambda rng: reserve(rng.randint(1, 16), time_limit=rng.uniform(60, 600)),
+    ),
     "gangs of 3 accounts in fair order": (
         {"gang.order": "fair"},
         lambda rng: reserve(rng.randint(1, 8), account=rng.choice("abc")),

@@ -19,7 +19,7 @@ class LeaseLostError(GangError):
 
 
 class PreemptedError(LeaseLostError):
-    """A preemptible gang has had to give way to a higher priority, or give back what it borrowed."""
+    """A preemptible gang has had to give way to a higher priority, or to return a loan."""
 
 
 class TimeLimitError(LeaseLostError):

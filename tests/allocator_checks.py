@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 
 from dask_gang._leases.allocator import Allocator, shares, waits
@@ -38,13 +39,18 @@ def validate(allocator: Allocator) -> None:
     assert set(books.reclaimable) == {entry for entry, hold in holds if hold.source.preemptible}
     assert books.priorities == Counter(h.source.priority for _, h in holds if h.source.preemptible)
     assert set(books.claimants) == {request for request in requests if request.claim}
+    assert set(books.timed) == {r for r in requests if r.held is not None and r.ends < math.inf}
+    assert books.loans == Counter(hold.source for _, hold in holds if hold.source.creditors)
+    gangs = [request for request in waiting if request.group is not None]
+    assert Counter(r for alike in books.by_length.values() for r in alike) == Counter(gangs)
+    assert books.borrowers == sum(request.borrows for request in gangs)
     for account in books.accounts.by_name.values():
         assert account.holding == sum(hold.charge for _, hold in holds if hold.account is account)
         assert account.requests == sum(r.account is account for r in requests)
         assert account.waiting == sum(r.account is account and r.held is None for r in requests)
 
     for request in requests:
-        assert request.passes <= books.max_overtakes
+        assert books.max_overtakes is None or request.passes <= books.max_overtakes
         assert request.parent is None or request.parent in requests
         assert set(request.children or ()) == {r for r in requests if r.parent is request}
         assert all(request in entry.holders for entry in (request.held or {}).values())
@@ -64,7 +70,7 @@ def _validate_queue(books, queue, waiting) -> None:
     assert queue.length == len(own)
     lanes = {r.kind: [other for other in own if other.kind == r.kind] for r in own}
     assert {kind: lane.waiters for kind, lane in queue.lanes.items()} == lanes
-    starved = [request for request in own if books.is_starved(request)]
+    starved = [request for request in own if request.is_starved]
     heads = [some[0].order for some in queue.starved.values()]
     assert queue.kept_after in heads if heads else all(r.order < queue.kept_after for r in own)
     assert queue.starved == {

@@ -12,19 +12,26 @@ from dataclasses import dataclass, field
 
 
 @dataclass(eq=False)
-class Entry:
+class NaiveRequest:
     id: str
     names: list
     count: int
     arrival: int
     priority: float
-    parent: "Entry | None"
+    parent: "NaiveRequest | None"
     lends: bool
     group: object
     uses: dict | None
     preemptible: bool
     account: str
+    place: int
+    limit: float
+    is_stated: bool
+    borrows: bool
+    starved: bool
     passes: int = 0
+    ends: float = math.inf
+    creditors: set = field(default_factory=set)
     #: For each name that it holds: its share, who pays for it, and whose preemption ends it.
     held: dict | None = None
     payers: dict = field(default_factory=dict)
@@ -49,9 +56,21 @@ def fits(free, uses):
     return True
 
 
+def carve(free, uses):
+    """Some share that fits, of amounts that lie within one unit."""
+    return Counter(
+        {
+            next(
+                unit for unit, left in free.items() if unit[0] == resource and left >= amount
+            ): amount
+            for resource, amount in uses.items()
+        }
+    )
+
+
 @dataclass
 class NaiveAllocator:
-    max_overtakes: int
+    max_overtakes: int | None
     #: The capacity of every name.
     capacity: Counter
     #: None for the order of arrival.
@@ -61,17 +80,43 @@ class NaiveAllocator:
     groups: dict = field(default_factory=dict)
     usage: Counter = field(default_factory=Counter)
     arrivals: int = 0
+    now: float = 0
+    #: Without `max_overtakes`: the passes of a lock, and those of a gang for each further name.
+    overtakes: float = 8
+    per_name: float = 2.5
 
     # Events
 
-    def add(self, id, names, count, *, group, priority, parent, lends, uses, preemptible, account):
-        self.arrivals += 1
+    def add(
+        self,
+        id,
+        names,
+        count,
+        *,
+        group,
+        priority,
+        parent,
+        lends,
+        uses,
+        preemptible,
+        account,
+        limit=None,
+        is_stated=True,
+        borrows=False,
+        place=None,
+    ):
         account = account if self.weights is not None and group is not None else ""
         first = account and all(other.account != account for other in self.entries.values())
-        self.entries[id] = Entry(
+        self.entries[id] = NaiveRequest(
             *(id, names, count, self.arrivals, priority, self.entries.get(parent)),
-            *(lends, group, uses, preemptible, account, self.max_overtakes if first else 0),
+            *(lends, group, uses, preemptible, account),
+            place=self.arrivals if place is None else place,
+            limit=limit or math.inf,
+            is_stated=is_stated,
+            borrows=borrows,
+            starved=bool(first) or self.max_overtakes == 0,
         )
+        self.arrivals += 1
 
     def remove(self, id):
         gone = self.entries[id]
@@ -90,18 +135,29 @@ class NaiveAllocator:
             heir.payers[name] = entry.payers[name]
             if entry.sources[name].warned:
                 heir.sources[name] = entry.sources[name]
+        del entry.sources[name]
 
-    def grant(self, entry, held):
-        taken = {self.copy(entry, name) for name in held}
-        for other in self.waiters():
-            counts = entry.parent is None or entry.parent is other.parent
-            if counts and self.precedes(other, entry) and taken & set(self.wants(other)):
+    def grant(self, entry, held, fills=False, creditors=()):
+        owes_all = self.max_overtakes is None and (creditors if fills else entry.borrows)
+        entry.creditors = set(creditors)
+        for other in self.passed(entry, held, only_firsts=fills or owes_all):
+            if owes_all and other.group is not None:
+                entry.creditors.add(other)
+            elif not other.starved and (entry.parent is None or entry.parent is other.parent):
                 other.passes += 1
+                other.starved = other.passes >= self.patience(other, entry)
+        entry.ends = self.now + entry.limit
         entry.held, entry.claim, entry.victims = held, {}, set()
         entry.payers = dict.fromkeys(held, entry.account)
         entry.sources = dict.fromkeys(held, entry)
 
+    def promise(self):
+        """It is done whenever anything has changed."""
+        for first in self.firsts() if self.max_overtakes is None else ():
+            first.starved |= math.isfinite(self.start(first, stated_only=True))
+
     def pass_time(self, seconds):
+        self.now += seconds
         left = 0.5 ** (seconds / self.half_life)
         for account in self.weights or ():
             gained = self.holding(account) * self.half_life / math.log(2) * (1 - left)
@@ -129,15 +185,44 @@ class NaiveAllocator:
         if self.weights is not None:
             usage = self.usage[entry.account] + 0.001 * self.holding(entry.account)
             standing = round(usage / self.weights[entry.account], 9)
-        return -entry.priority, standing, entry.arrival
+        return -entry.priority, standing, entry.place, entry.arrival
 
     def precedes(self, one, other):
         if one.priority != other.priority or one.account == other.account:
-            return (-one.priority, one.arrival) < (-other.priority, other.arrival)
+            return (-one.priority, one.place, one.arrival) < (
+                -other.priority,
+                other.place,
+                other.arrival,
+            )
         return self.order(one) < self.order(other)
 
-    def is_starved(self, entry):
-        return entry.passes >= self.max_overtakes
+    def patience(self, entry, passer):
+        if self.max_overtakes is not None:
+            return self.max_overtakes
+        most = self.per_name * (len(self.names(entry)) - 1)
+        most *= entry.group is not None and passer.priority == entry.priority
+        return max(self.overtakes, min(self.overtakes * entry.count, most))
+
+    def queues(self):
+        """The gangs of each queue in order, with the queue's names and whether it is a group's."""
+        gangs = sorted((one for one in self.waiters() if one.group), key=self.order)
+        for group, names in self.groups.items():
+            yield [one for one in gangs if one.group == group and not one.names], names, True
+        for name in {name for one in gangs for name in one.names}:
+            yield [one for one in gangs if one.names and name in self.names(one)], [name], False
+
+    def firsts(self):
+        return {gangs[0] for gangs, _, _ in self.queues() if gangs}
+
+    def passed(self, entry, names, only_firsts):
+        taken = {self.copy(entry, name) for name in names}
+        found = {w for w in self.waiters() if w.group is None and taken & set(self.wants(w))}
+        for gangs, among, is_group in self.queues():
+            if any((None, name) in taken for name in among):
+                is_short = is_group and len(set(gangs) - {entry}) <= len(among)
+                is_every = not only_firsts and (is_short or self.max_overtakes is not None)
+                found.update(gangs if is_every else gangs[:1])
+        return [other for other in found if self.precedes(other, entry)]
 
     # Names
 
@@ -202,7 +287,7 @@ class NaiveAllocator:
         return (
             other
             for other in self.waiters()
-            if self.is_starved(other)
+            if other.starved
             and self.precedes(other, entry)
             and any(copy in copies for copy in self.wants(other))
         )
@@ -240,10 +325,23 @@ class NaiveAllocator:
         ready = [entry for entry in self.waiters() if len(self.available(entry)) >= entry.count]
         return sorted(ready, key=self.order)
 
-    def may_preempt(self, entry):
+    def owes(self, holder, entry):
+        if not holder.creditors or entry.group is None or entry.priority < holder.priority:
+            return False
+        return entry in holder.creditors or entry.place < holder.place
+
+    def must_recall(self, entry):
+        holders = {s for other in self.entries.values() for s in other.sources.values()}
+        return entry in self.firsts() or any(entry in holder.creditors for holder in holders)
+
+    def may_preempt(self, entry, loans=True):
         own = {a.sources[name] for a in self.ancestors(entry) for name in a.held}
         sources = {h.sources[copy[1]] for copy in self.wants(entry) for h in self.holders(copy)}
-        return {s for s in sources - own if s.preemptible and s.priority < entry.priority}
+        return {
+            s
+            for s in sources - own
+            if s.preemptible and (s.priority < entry.priority or (loans and self.owes(s, entry)))
+        }
 
     def choices_of_victims(self, entry):
         """Every set of holders whose end would let it start."""
@@ -251,6 +349,81 @@ class NaiveAllocator:
         sizes = range(1, len(holders) + 1)
         every = (set(some) for size in sizes for some in itertools.combinations(holders, size))
         return [some for some in every if len(self.available(entry, some)) >= entry.count]
+
+    # Backfill
+
+    def start(self, entry, stated_only=False, more=None, until=math.inf):
+        """When limits leave it room, if ``more`` shares of names were held ``until`` a time."""
+        gone = self.may_preempt(entry)
+        stays = {
+            copy: [
+                (h.ends if h.is_stated or not stated_only else math.inf, h.held[copy[1]])
+                for h in self.holders(copy)
+                if h.sources[copy[1]] not in gone
+            ]
+            for copy in self.wants(entry)
+        }
+        for name, share in (more or {}).items():
+            stays[None, name].append((until, share))
+        for time in sorted({-math.inf, *(ends for some in stays.values() for ends, _ in some)}):
+            left = {copy: [s for ends, s in some if ends > time] for copy, some in stays.items()}
+            if sum(self.fits_beside(entry, *item) for item in left.items()) >= entry.count:
+                return time
+        return math.inf
+
+    def keepers(self, entry, name):
+        return sorted(self.starved_for(entry, [(None, name)]), key=self.order)
+
+    def is_harmless(self, entry, held):
+        """Whether it may have these shares of names without borrowing."""
+        ends, kept = self.now + entry.limit, {}
+        for name, share in held.items():
+            if keepers := self.keepers(entry, name):
+                start = self.start(keepers[0])
+                if keepers[0].group is None or not math.isfinite(start):
+                    return False
+                if ends > start and len(keepers) > 1:
+                    return False
+                kept.setdefault(keepers[0], {})[name] = share
+        return all(
+            self.start(w, more=more, until=ends) == self.start(w) for w, more in kept.items()
+        )
+
+    def room(self, entry):
+        """A share that it could have of each name, whomever that is kept for."""
+        room = {}
+        for copy in self.wants(entry):
+            if self.fits_beside(entry, copy, taken := self.in_the_way(entry, copy)):
+                room[copy[1]] = entry.uses and carve(self.left(copy, taken), entry.uses)
+        return room
+
+    def fills_harmlessly(self, entry):
+        choices = itertools.combinations(self.room(entry).items(), entry.count)
+        return any(self.is_harmless(entry, dict(held)) for held in choices)
+
+    def may_borrow(self, entry, name):
+        return entry.borrows and all(w.group is not None for w in self.keepers(entry, name)[:1])
+
+    def fillers(self):
+        """Those that could backfill, the one whose turn it is first."""
+
+        def turn(entry):
+            priority, standing, *arrival = self.order(entry)
+            return priority, standing, entry.limit, arrival
+
+        shortest = {}
+        for e in sorted((w for w in self.waiters() if w.group), key=turn):
+            parent = e.parent and (e.parent if e.parent.lends else "any")
+            sort = (e.group, tuple(e.names), e.count, e.priority, e.account, e.borrows, parent)
+            shortest.setdefault(sort, e)
+        return [
+            entry
+            for entry in shortest.values()
+            if self.fills_harmlessly(entry)
+            or sum(self.may_borrow(entry, name) for name in self.room(entry)) >= entry.count
+        ]
+
+    # Deadlock
 
     def stuck(self):
         """Who would wait for ever if each holder let go once none of its descendants waits."""

@@ -115,13 +115,20 @@ class Explainer:
             return text + "To train on workers that you hold, hold them with reserve(workers=...)."
         return text + "Ask for all the names in one MultiLock."
 
-    def entry(self, lease: Lease, now: float) -> dict[str, object]:
-        """A lease's row of the status report."""
+    def expected_starts(self) -> Mapping[str, float]:
+        """By the id of the lease, in the time of `time.monotonic`."""
+        self._allocator.set_time(time.monotonic())
+        return self._allocator.expected_starts(self._grace)
+
+    def entry(
+        self, lease: Lease, now: float, starts: Mapping[str, float] = {}
+    ) -> dict[str, object]:
+        """A lease's row of the status report. ``starts`` are the `expected_starts`."""
         names, state, reason = lease.names, lease.phase, None
         expected_start = None
         if lease.waiting:
             reason = self.reason(lease)
-            if (start := self._allocator.expected_starts(self._grace).get(lease.id)) is not None:
+            if (start := starts.get(lease.id)) is not None:
                 expected_start = max(start - now, 0.0)
                 reason += f"; expected to start in {age(expected_start)}"
         elif lease.draining:

@@ -1,6 +1,8 @@
 """The allocator against a naive one, on seeded random sequences of events."""
 
 import itertools
+import math
+import random
 from collections import Counter
 
 import pytest
@@ -23,6 +25,7 @@ from dask_gang._leases.allocator import (
     Fairness,
     Granted,
     Preempted,
+    books,
     shares,
 )
 
@@ -41,6 +44,8 @@ WEIGHTS = {"": 1, "ann": 1, "bob": 1, "cat": 3}
 names = st.lists(st.sampled_from(NAMES), min_size=1, max_size=4, unique=True)
 index = st.integers(0, 30)
 priorities = st.sampled_from([0, 0, 1, 2])
+#: How often the rarer rules have come into play.
+SEEN = Counter()
 
 
 def pick(items, index):
@@ -65,22 +70,30 @@ class Flat(RuleBasedStateMachine):
     fair = False
     groups = GROUPS
 
-    @initialize(max_overtakes=st.sampled_from([0, 1, 2]))
-    def start(self, max_overtakes):
+    overtakes = (0, 1, 2)
+
+    @initialize(index=index)
+    def start(self, index):
+        max_overtakes = pick(self.overtakes, index)
         fairness = Fairness(WEIGHTS.get, half_life=10) if self.fair else None
         self.real = Allocator(max_overtakes, fairness=fairness)
         capacity = plain(shares.as_stock(CAPACITY))
         self.naive = NaiveAllocator(max_overtakes, capacity, WEIGHTS if self.fair else None, 10)
+        self.most_passes = 3 if max_overtakes is None else max_overtakes
+        self.naive.overtakes, self.naive.per_name = books.OVERTAKES, books.OVERTAKES_PER_NAME
         self.ids = (f"r{i}" for i in itertools.count())
         self.known = {}
         self.token = self.now = 0
         # Claims come and go within an event, so those that stand at each grant are noted.
-        self.claims_at = {}
+        self.claims_at, self.creditors = {}, {}
         decider, grant = self.real._decider, self.real._decider._grant
 
-        def noting(request, entries, queued):
+        def noting(request, entries, queued, fills=False):
             self.claims_at[request.id] = self.claims()
-            grant(request, entries, queued=queued)
+            if fills:
+                self.creditors[request.id] = {self.known[one.id] for one in request.creditors}
+                SEEN["loans" if request.creditors else "backfills"] += 1
+            grant(request, entries, queued=queued, fills=fills)
 
         decider._grant = noting
         for name in NAMES:
@@ -126,6 +139,8 @@ class Flat(RuleBasedStateMachine):
         claimants = [entry for entry in self.naive.entries.values() if entry.claim]
         warned = []
         for decision in decisions:
+            if not isinstance(decision, Deadlocked):
+                self.naive.promise()
             entry = self.naive.entries[decision.id]
             if isinstance(decision, Granted):
                 self.adopt(self.claims_at[decision.id])
@@ -138,6 +153,7 @@ class Flat(RuleBasedStateMachine):
                 assert entry.warned is not isinstance(decision, Preempted)
                 entry.warned = not entry.warned
                 warned += [entry] * entry.warned
+        self.naive.promise()
         self.adopt(self.claims())
         if warned and len(warned) == len(decisions) and not claimants and len(self.claims()) == 1:
             self.check_victims(next(e for e in self.naive.entries.values() if e.claim))
@@ -145,18 +161,32 @@ class Flat(RuleBasedStateMachine):
     def check_grant(self, entry, decision):
         naive = self.naive
         assert len(set(decision.names)) == entry.count
-        available = naive.available(entry)
-        assert set(decision.names) <= set(available)
-        assert not self.ordered or entry is naive.grantable()[0]
+        available, fills = naive.available(entry), entry.id in self.creditors
+        assert set(decision.names) <= set(naive.room(entry) if fills else available)
+        assert not self.ordered or entry is (naive.grantable() or naive.fillers())[0]
         assert decision.token > self.token
         self.token = decision.token
         held = {name: plain(self.real.share(entry.id, name)) for name in decision.names}
         for name, share in held.items():
             self.check_share(entry, name, share)
+        if fills:
+            return self.check_backfill(entry, held, self.creditors[entry.id])
         if not any(other.claim for other in naive.entries.values()):
             begun = [name for name in available if naive.holders(naive.copy(entry, name))]
             assert len(set(begun) & set(held)) == min(len(begun), entry.count), "not packed"
         naive.grant(entry, held)
+
+    def check_backfill(self, entry, held, creditors):
+        naive = self.naive
+        assert not (creditors and naive.fills_harmlessly(entry))
+        lent = {name for name in held if creditors & set(naive.keepers(entry, name)[:1])}
+        assert all(naive.may_borrow(entry, name) for name in lent)
+        assert naive.is_harmless(entry, {name: held[name] for name in held.keys() - lent})
+        first = min(naive.waiters(), key=naive.order)
+        promised = naive.start(first) if first.starved and first is not entry else math.inf
+        naive.grant(entry, held, True, creditors)
+        if math.isfinite(promised):
+            assert naive.start(first) == promised, f"{entry.id} delays {first.id}"
 
     def check_share(self, entry, name, share, gone=()):
         copy = self.naive.copy(entry, name)
@@ -220,6 +250,9 @@ class Flat(RuleBasedStateMachine):
         validate(self.real)
         for id, entry in self.naive.entries.items():
             assert set(self.real.held(id)) == set(entry.held or ())
+            request = self.real.requests[id]
+            assert entry.held is not None or request.is_starved == entry.starved
+            assert {one.id for one in request.creditors} == {one.id for one in entry.creditors}
 
     @invariant()
     def no_name_is_oversubscribed(self):
@@ -237,7 +270,8 @@ class Flat(RuleBasedStateMachine):
         assert all(entry.warned == (entry in victims) for entry in naive.entries.values())
         for entry in naive.waiters():
             if not entry.claim:
-                assert len(naive.available(entry, naive.may_preempt(entry))) < entry.count
+                gone = naive.may_preempt(entry, loans=naive.must_recall(entry))
+                assert len(naive.available(entry, gone)) < entry.count
                 continue
             assert len(entry.claim) == entry.count
             assert set(entry.claim) <= set(naive.available(entry, entry.victims))
@@ -246,7 +280,8 @@ class Flat(RuleBasedStateMachine):
             others = {n for e in naive.entries.values() for n in e.claim} - set(entry.claim)
             for victim in entry.victims:
                 assert victim.preemptible
-                assert victim.priority < entry.priority
+                assert victim.priority < entry.priority or naive.owes(victim, entry)
+                SEEN["recalls"] += victim.priority == entry.priority
                 if victim.held:
                     rest = set(naive.available(entry, entry.victims - {victim})) - others
                     assert len(rest) < entry.count, f"{victim.id} could be spared"
@@ -254,11 +289,12 @@ class Flat(RuleBasedStateMachine):
     @invariant()
     def nobody_waits_needlessly_or_for_ever(self):
         assert not self.naive.grantable()
+        assert not self.naive.fillers()
         assert not self.naive.stuck()
 
     @invariant()
     def overtaking_is_bounded(self):
-        assert all(e.passes <= self.naive.max_overtakes for e in self.naive.entries.values())
+        assert all(e.starved or e.passes < self.most_passes for e in self.naive.waiters())
 
     def teardown(self):
         if not hasattr(self, "real"):
@@ -351,3 +387,95 @@ def test_allocator_follows_the_rules(machine):
             suppress_health_check=list(HealthCheck),
         ),
     )
+
+
+class Timed(Everything):
+    """With time limits, borrowers and the default overtakes.
+
+    Backfill needs a full cluster and a queue, which Hypothesis seldom builds. So a seeded generator
+    chooses the steps.
+    """
+
+    overtakes = (None, None, None, 0, 1)
+
+    def __init__(self, rng, *, fair, nested):
+        super().__init__()
+        self.rng, self.fair, self.ordered = rng, fair, not nested
+        self.start(rng.randrange(5))
+        self.set_group("g", list(NAMES))
+        self.sources = rng.choice([["g"], GROUPS, ["g", *USES]])
+        self.limits = rng.choice([[None], [1, 5, 20, 50], [1, 5, 20, 50], [None, 1, 5, 20, 50]])
+        self.borrowing, self.variety = rng.choice([0, 0.3, 0.8]), rng.choice([0, 0.1, 0.2])
+
+    def step(self):
+        rng = self.rng
+        index, names = rng.randrange(31), rng.sample(NAMES, rng.randint(1, 4))
+        victims = [entry for entry in self.naive.entries.values() if entry.warned]
+        if victims and rng.random() < 0.4:
+            self.queue_again(victims[0])
+        elif rng.random() < len(self.naive.entries) / 22:
+            self.release(index, holder=rng.random() < 0.9)
+        elif rng.random() < 0.15:
+            self.pass_time(rng.choice([0.7, 3.1]))
+        elif rng.random() > self.variety:
+            self.request_gang(names if rng.random() < self.variety else [])
+        else:
+            steps = [lambda: self.request(names, 0, 0), lambda: self.change_group(index, names)]
+            if self.holders():
+                steps.append(lambda: self.shrink(index))
+            if self.holders() and not self.ordered:
+                steps += 2 * [
+                    lambda: self.request_as_child(index, names, 0, lends=index % 2 == 0),
+                    lambda: self.request_from_group_as_child(index, "g", 1 + index % 3),
+                ]
+            rng.choice(steps)()
+
+    def request_gang(self, names):
+        rng = self.rng
+        borrows = rng.random() < self.borrowing
+        self.ask(
+            names,
+            min(rng.choice([1, 1, 1, 2, 2, 3, 4, 5]), len(names or NAMES)),
+            group=rng.choice(self.sources),
+            lends=True,
+            priority=rng.random() < self.variety,
+            account=rng.choice(["ann", "bob", "cat"]),
+            limit=rng.choice(self.limits),
+            is_stated=rng.random() > self.variety,
+            preemptible=borrows or rng.random() < self.variety,
+            borrows=borrows,
+        )
+
+    def queue_again(self, old):
+        self.naive.remove(old.id)
+        self.follow(self.real.release(old.id))
+        if old.group is not None:
+            same = ("group", "priority", "account", "lends", "preemptible", "borrows", "place")
+            self.ask(old.names, old.count, **{name: getattr(old, name) for name in same})
+
+    def check(self):
+        self.books_add_up()
+        self.no_name_is_oversubscribed()
+        self.preemption_happens_exactly_when_it_helps()
+        self.nobody_waits_needlessly_or_for_ever()
+        self.overtaking_is_bounded()
+
+
+@pytest.mark.parametrize("fair", [False, True])
+@pytest.mark.parametrize("nested", [False, True])
+def test_allocator_follows_the_rules_of_backfill(
+    fair,
+    nested,
+    monkeypatch,
+):
+    # Or no gang would be passed often enough in so few steps.
+    monkeypatch.setattr(books, "OVERTAKES", 1)
+    monkeypatch.setattr(books, "OVERTAKES_PER_NAME", 0.75)
+    SEEN.clear()
+    for number in range(25):
+        machine = Timed(random.Random(f"{number} {fair} {nested}"), fair=fair, nested=nested)
+        for _ in range(60):
+            machine.step()
+            machine.check()
+        machine.teardown()
+    assert min(SEEN["backfills"], SEEN["loans"], SEEN["recalls"]) > 0, SEEN

@@ -10,8 +10,8 @@ import pytest
 from dask_gang._leases.allocator import Allocator, Fairness, Granted, Preempted
 
 
-def cluster(workers, **options):
-    allocator = Allocator(8, **options)
+def cluster(workers, max_overtakes=8, **options):
+    allocator = Allocator(max_overtakes, **options)
     for name in range(workers):
         allocator.set_capacity(name, {"threads": 4})
     allocator.set_group("whole", range(workers))
@@ -94,19 +94,23 @@ REQUESTS = {
     "shares": lambda rng: {"count": rng.randint(1, 4), "group": rng.choice(["whole", "thread"])},
     "urgent": lambda rng: {"count": 3, "group": "whole", "priority": rng.random()},
     "accounts": lambda rng: {"count": 3, "group": "whole", "account": rng.choice("abc")},
+    "limits": lambda rng: {"count": rng.randint(1, 16), "group": "whole", "limit": rng.random()},
+    "named limits": lambda rng: {**REQUESTS["named"](rng), "limit": rng.random()},
+    "borrowers": lambda rng: {"count": rng.randint(1, 16), "group": "whole", "borrows": True},
 }
 
 
 def calls_for_each(kind, waiters):
     """Calls of functions stand in for time, which no test can rely on."""
-    allocator = cluster(
-        16, fairness=Fairness(lambda account: 1, 10) if kind == "accounts" else None
-    )
+    fairness = Fairness(lambda account: 1, 10) if kind == "accounts" else None
+    allocator = cluster(16, None, fairness=fairness)
     allocator.request("all", range(16))
     rng, holders = random.Random(0), deque(["all"])
     with cProfile.Profile() as profile:
         for index in range(waiters):
-            allocator.request(str(index), preemptible=kind == "urgent", **REQUESTS[kind](rng))
+            allocator.request(
+                str(index), preemptible=kind in ("urgent", "borrowers"), **REQUESTS[kind](rng)
+            )
         while holders:
             allocator.set_time(waiters - len(allocator.requests) + 1)
             decisions = allocator.release(holders.popleft())

@@ -28,8 +28,9 @@ The rules:
 10. With *fair* order, the account that has lately held least, for its weight, goes first within a
     priority. The request of an account that has no other is starved from the start.
 11. Without ``max_overtakes``, a wide gang among many names may be passed more often than the 8
-    times of a lock. Each group and each name has a *queue*, and in a long one only the *first*
-    gang is passed. A first gang is starved at once if stated limits *promise* it a start.
+    times of a lock, but not by a lower priority. Each group and each name has a *queue*, and in a
+    long one only the *first* gang is passed. A first gang is starved at once if stated limits
+    *promise* it a start.
 12. A holder with a *limit* is taken to stay until then. Ending it is up to the caller. A starved
     gang's start is the time at which those limits leave it room.
 13. When no other waiter can start, a gang may *backfill*, the shortest first within its priority

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from dask_gang._leases.allocator.books import Books
-from dask_gang._leases.allocator.model import NameEntry, Request
+from dask_gang._leases.allocator.model import NameEntry, NameRequest
 from dask_gang._leases.allocator.timetable import Outlook
 
 #: So many sorts of gangs are tried, those that have waited longest. Gangs that name their workers
@@ -16,16 +16,16 @@ from dask_gang._leases.allocator.timetable import Outlook
 _MOST_SORTS = 128
 
 #: The first two starved waiters for which a name is kept.
-_Keepers = tuple[Request, ...]
+_Keepers = tuple[NameRequest, ...]
 
 
 class Gap(NamedTuple):
     """What a gang may take of the names that have room."""
 
-    request: Request
+    request: NameRequest
     entries: list[NameEntry]
     #: Those of them that it has to give back, and to whom.
-    borrowed: dict[NameEntry, Request]
+    borrowed: dict[NameEntry, NameRequest]
 
 
 class Backfill:
@@ -33,7 +33,7 @@ class Backfill:
 
     def __init__(self, books: Books) -> None:
         self._books = books
-        self._outlooks: dict[Request, Outlook] = {}
+        self._outlooks: dict[NameRequest, Outlook] = {}
         self._rooms: dict[Hashable, dict[_Keepers, list[NameEntry]]] = {}
 
     def find(self) -> Gap | None:
@@ -42,7 +42,7 @@ class Backfill:
                 return gap
         return None
 
-    def _candidates(self) -> Iterator[Request]:
+    def _candidates(self) -> Iterator[NameRequest]:
         books = self._books
         for alike in itertools.islice(books.by_length.values(), _MOST_SORTS):
             request = alike[0]
@@ -50,10 +50,10 @@ class Backfill:
             if request.count <= len(request.group.free) and (books.timed or request.borrows):
                 yield request
 
-    def _gap(self, request: Request) -> Gap | None:
+    def _gap(self, request: NameRequest) -> Gap | None:
         harmless: list[NameEntry] = []
-        borrowed: dict[NameEntry, Request] = {}
-        ready: dict[Request, dict[NameEntry, None]] = {}
+        borrowed: dict[NameEntry, NameRequest] = {}
+        ready: dict[NameRequest, dict[NameEntry, None]] = {}
         for keepers, entries in self._room(request).items():
             if self._books.claimants:
                 entries = [entry for entry in entries if entry.share_for(request) is not None]
@@ -78,7 +78,7 @@ class Backfill:
         entries = [*harmless, *borrowed]
         return Gap(request, entries, borrowed) if request.fits(entries) else None
 
-    def _room(self, request: Request) -> dict[_Keepers, list[NameEntry]]:
+    def _room(self, request: NameRequest) -> dict[_Keepers, list[NameEntry]]:
         """The names that have room for a gang, by those for whom they are kept."""
         assert request.group is not None
         key, free = (request.group, request.names), request.group.free
@@ -94,7 +94,7 @@ class Backfill:
                 room.setdefault(known[queues], []).append(entry)
         return self._rooms[key]
 
-    def _promise(self, keeper: Request) -> Outlook | None:
+    def _promise(self, keeper: NameRequest) -> Outlook | None:
         """Its outlook, if time limits tell its start."""
         if not self._books.timed:
             return None
@@ -104,7 +104,7 @@ class Backfill:
 
 
 def _spare(
-    request: Request, entries: list[NameEntry], outlook: Outlook, ready: dict[NameEntry, None]
+    request: NameRequest, entries: list[NameEntry], outlook: Outlook, ready: dict[NameEntry, None]
 ) -> Iterator[NameEntry]:
     """Those that the keeper can do without at its start. They are taken out of ``ready``."""
     keeper = outlook.waiter
@@ -125,6 +125,6 @@ def _spare(
             return
 
 
-def _shortest_first(request: Request) -> tuple[object, ...]:
+def _shortest_first(request: NameRequest) -> tuple[object, ...]:
     priority, standing, *arrival = request.order
     return priority, standing, request.limit, arrival

@@ -10,14 +10,24 @@ from collections.abc import Collection, Hashable, Iterable
 from dask_gang._leases.allocator import shares, waits
 from dask_gang._leases.allocator.accounts import Account, Accounts, Fairness
 from dask_gang._leases.allocator.answers import Name
-from dask_gang._leases.allocator.model import Claim, Group, Hold, Kind, NameEntry, Queue, Request
+from dask_gang._leases.allocator.model import (
+    Claim,
+    Group,
+    Hold,
+    Kind,
+    NameEntry,
+    NameRequest,
+    Queue,
+)
 from dask_gang._leases.allocator.shares import WHOLE, Stock
 
 #: Without ``max_overtakes``: how often a lock may be passed, and a gang at least.
 OVERTAKES = 8
 #: Names lie idle while they are kept, so a wide gang has more patience: `OVERTAKES` for each name
 #: that it needs, but no more than this many for each further name that it could have.
-_OVERTAKES_PER_NAME = 2.5
+OVERTAKES_PER_NAME = 2.5
+#: Beyond this, the widest gangs of a large cluster lose more than the others gain.
+_MOST_OVERTAKES = 256
 #: A queue with more waiters than this, or than names, is long. If all its gangs counted passes,
 #: all would soon be starved, and the order would be strict just when that costs most.
 _LONG_QUEUE = 100
@@ -28,12 +38,12 @@ class Books:
         self.max_overtakes = max_overtakes
         self.now = 0.0
         self.accounts = Accounts(fairness)
-        self.requests: dict[str, Request] = {}
-        self.entries: dict[tuple[Request | None, Name], NameEntry] = {}
+        self.requests: dict[str, NameRequest] = {}
+        self.entries: dict[tuple[NameRequest | None, Name], NameEntry] = {}
         self.groups: dict[Hashable, Group] = {}
         self.capacities: dict[Name, Stock] = {}
         #: Starved waiters, each with a parent whose child gave way. Later waits may overturn that.
-        self.deferred: dict[tuple[Request, Request], None] = {}
+        self.deferred: dict[tuple[NameRequest, NameRequest], None] = {}
         #: The entries that are waited for by name, and that no holder has to itself.
         self.open: dict[NameEntry, None] = {}
         #: The entries that have a preemptible holder, and the priorities of those holders.
@@ -41,12 +51,12 @@ class Books:
         self.priorities: Counter[float] = Counter()
         #: Only a priority above this can preempt anybody.
         self.lowest = math.inf
-        self.claimants: dict[Request, None] = {}
+        self.claimants: dict[NameRequest, None] = {}
         #: The holders that have a time limit, and how many names each borrower has.
-        self.timed: dict[Request, None] = {}
-        self.loans: Counter[Request] = Counter()
+        self.timed: dict[NameRequest, None] = {}
+        self.loans: Counter[NameRequest] = Counter()
         #: The waiting gangs that differ only in their limits and arrivals, the shortest first.
-        self.by_length: dict[Hashable, list[Request]] = {}
+        self.by_length: dict[Hashable, list[NameRequest]] = {}
         #: How many of those may borrow.
         self.borrowers = 0
         # What has changed since the last decisions.
@@ -58,16 +68,16 @@ class Books:
 
     # Questions
 
-    def patience(self, waiter: Request) -> float:
-        """How many passes make it starved."""
+    def patience(self, waiter: NameRequest, passer: NameRequest) -> float:
+        """How many passes make the waiter starved, if this is the last one to pass it."""
         if self.max_overtakes is not None:
             return self.max_overtakes
-        if waiter.group is None:
+        if waiter.group is None or passer.priority < waiter.priority:
             return OVERTAKES
-        most = _OVERTAKES_PER_NAME * (len(waiter.candidates) - 1)
-        return max(OVERTAKES, min(OVERTAKES * waiter.count, most))
+        most = OVERTAKES_PER_NAME * (len(waiter.candidates) - 1)
+        return max(OVERTAKES, min(OVERTAKES * waiter.count, most, _MOST_OVERTAKES))
 
-    def first_gangs(self) -> set[Request]:
+    def first_gangs(self) -> set[NameRequest]:
         """The gang that is first in each queue."""
         queues: list[Queue] = [*self.groups.values()]
         for group in self.groups.values():
@@ -75,8 +85,8 @@ class Books:
         return {first for queue in queues if (first := queue.first_gang()) is not None}
 
     def passed_by(
-        self, request: Request, entries: Iterable[NameEntry], *, only_firsts: bool
-    ) -> set[Request]:
+        self, request: NameRequest, entries: Iterable[NameEntry], *, queued: bool, only_firsts: bool
+    ) -> set[NameRequest]:
         """The earlier waiters for these names. Of the gangs, maybe only each queue's first."""
         queues: set[Queue] = set()
         for entry in entries:
@@ -84,12 +94,15 @@ class Books:
                 queues.add(entry)
             if entry.groups:
                 queues.update(entry.groups)
-        passed: set[Request] = set()
+        passed: set[NameRequest] = set()
+        own = request.group if queued and not request.names else None
         for queue in queues:
             every_gang = not only_firsts
             if every_gang and self.max_overtakes is None:
-                names = len(queue.entries) if isinstance(queue, Group) else 1
-                every_gang = queue.length <= min(names, _LONG_QUEUE)
+                others = queue.length - (queue is own)
+                every_gang = isinstance(queue, Group) and others <= min(
+                    len(queue.entries), _LONG_QUEUE
+                )
             queue.collect_before(request.order, passed, gangs=every_gang)
             if not every_gang and self.by_length:
                 first = queue.first_gang()
@@ -97,7 +110,7 @@ class Books:
                     passed.add(first)
         return passed
 
-    def kept_for(self, entry: NameEntry, request: Request) -> Request | None:
+    def kept_for(self, entry: NameEntry, request: NameRequest) -> NameRequest | None:
         """The starved waiter that keeps ``entry`` from ``request``, if any."""
         if entry.starved or entry.groups:
             parent = request.parent
@@ -109,7 +122,7 @@ class Books:
                     return starved
         return None
 
-    def is_available(self, entry: NameEntry, request: Request) -> bool:
+    def is_available(self, entry: NameEntry, request: NameRequest) -> bool:
         if entry.holders and not entry.has_room(request.uses):
             return False
         if entry.claims and entry.share_for(request) is None:
@@ -118,7 +131,7 @@ class Books:
 
     # Names
 
-    def entry(self, lender: Request | None, name: Name) -> NameEntry:
+    def entry(self, lender: NameRequest | None, name: Name) -> NameEntry:
         entry = self.entries.get((lender, name))
         if entry is None:
             if lender is None:
@@ -174,14 +187,14 @@ class Books:
 
     # Waiters
 
-    def set_parent(self, request: Request, parent: Request | None) -> None:
+    def set_parent(self, request: NameRequest, parent: NameRequest | None) -> None:
         request.parent = parent
         if parent is not None:
             if parent.children is None:
                 parent.children = {}
             parent.children[request] = None
 
-    def enqueue(self, request: Request) -> None:
+    def enqueue(self, request: NameRequest) -> None:
         if (group := request.group) is not None:
             for name in request.names:
                 group.named.setdefault(name, {})[request] = None
@@ -201,21 +214,21 @@ class Books:
         if request.is_starved:
             self.starve(request)
 
-    def count_passes(self, granted: Request, passed: Collection[Request]) -> None:
+    def count_passes(self, granted: NameRequest, passed: Collection[NameRequest]) -> None:
         parent = granted.parent
         for waiter in passed:
             if not waiter.is_starved and (parent is None or parent is waiter.parent):
                 waiter.passes += 1
-                if waiter.passes >= self.patience(waiter):
+                if waiter.passes >= self.patience(waiter, granted):
                     self.starve(waiter)
 
-    def starve(self, request: Request) -> None:
+    def starve(self, request: NameRequest) -> None:
         request.is_starved = True
         for queue in request.queues:
             queue.keep_for(request)
         self.claims_in_doubt = True
 
-    def dequeue(self, request: Request) -> None:
+    def dequeue(self, request: NameRequest) -> None:
         if (group := request.group) is not None:
             for name in request.names:
                 del group.named[name][request]
@@ -242,7 +255,7 @@ class Books:
             for entry in request.candidates:
                 self.look_again(entry)
 
-    def remove(self, request: Request) -> None:
+    def remove(self, request: NameRequest) -> None:
         del self.requests[request.id]
         request.ended = True
         request.account.requests -= 1
@@ -272,13 +285,18 @@ class Books:
 
     # Holders
 
-    def start_clock(self, request: Request) -> None:
+    def start_clock(self, request: NameRequest) -> None:
         request.ends = self.now + request.limit
         self.timed[request] = None
         self.gangs_changed = True
 
     def hold(
-        self, request: Request, entry: NameEntry, share: Stock, account: Account, source: Request
+        self,
+        request: NameRequest,
+        entry: NameEntry,
+        share: Stock,
+        account: Account,
+        source: NameRequest,
     ) -> None:
         assert request.held is not None
         charge = 0
@@ -297,7 +315,7 @@ class Books:
             self.claims_in_doubt = True
         self.recount(entry)
 
-    def let_go(self, request: Request, entry: NameEntry) -> None:
+    def let_go(self, request: NameRequest, entry: NameEntry) -> None:
         hold = self._unhold(request, entry)
         copy = self.entries.pop((request, entry.name), None) if request.lends else None
         if copy is not None:
@@ -314,7 +332,7 @@ class Books:
         self.look_again(entry)
         self.forget_if_unused(entry)
 
-    def _unhold(self, request: Request, entry: NameEntry) -> Hold:
+    def _unhold(self, request: NameRequest, entry: NameEntry) -> Hold:
         assert request.held is not None
         del request.held[entry.name]
         hold = entry.holders.pop(request)
@@ -335,7 +353,7 @@ class Books:
 
     # Claims
 
-    def set_claim(self, request: Request, claim: Claim) -> None:
+    def set_claim(self, request: NameRequest, claim: Claim) -> None:
         self.drop_claim(request)
         for entry in claim.entries:
             share = entry.share_for(request, claim.victims)
@@ -346,7 +364,7 @@ class Books:
         self.claimants[request] = None
         self.claims_changed = self.gangs_changed = True
 
-    def drop_claim(self, request: Request) -> None:
+    def drop_claim(self, request: NameRequest) -> None:
         if request.claim is not None:
             for entry in request.claim.entries:
                 del entry.claims[request]
@@ -355,7 +373,7 @@ class Books:
             del self.claimants[request]
             self.claims_changed = self.gangs_changed = True
 
-    def drop_void_claims(self, claimants: Iterable[Request]) -> bool:
+    def drop_void_claims(self, claimants: Iterable[NameRequest]) -> bool:
         """Drop each claim that would not let its waiter start any more. Return whether any went."""
         before = len(self.claimants)
         for request in sorted(claimants, key=lambda request: request.order):
@@ -365,7 +383,7 @@ class Books:
                 self.dirty.update(dict.fromkeys(request.queues))
         return len(self.claimants) < before
 
-    def _stands(self, request: Request, claim: Claim, entry: NameEntry) -> bool:
+    def _stands(self, request: NameRequest, claim: Claim, entry: NameEntry) -> bool:
         if request.group is not None and request.group not in entry.groups:
             return False
         if self.kept_for(entry, request) is not None:
@@ -376,9 +394,9 @@ class Books:
         return shares.covers(shares.without(entry.capacity, taken), share)
 
 
-def _sort(request: Request, kind: Kind) -> Hashable:
+def _sort(request: NameRequest, kind: Kind) -> Hashable:
     return kind, request.group, request.names, request.priority, request.borrows
 
 
-def _length(request: Request) -> tuple[float, int, int]:
+def _length(request: NameRequest) -> tuple[float, int, int]:
     return request.limit, request.order[2], request.order[3]

@@ -11,7 +11,7 @@ from dask_gang._leases.allocator import shares, victims, waits
 from dask_gang._leases.allocator.answers import Decision, Granted, Preempted, Spared
 from dask_gang._leases.allocator.backfill import Backfill
 from dask_gang._leases.allocator.books import Books
-from dask_gang._leases.allocator.model import ANY_PARENT, Group, Lane, NameEntry, Order, Request
+from dask_gang._leases.allocator.model import ANY_PARENT, Group, Lane, NameEntry, NameRequest, Order
 from dask_gang._leases.allocator.shares import WHOLE
 from dask_gang._leases.allocator.timetable import Outlook
 
@@ -19,16 +19,16 @@ from dask_gang._leases.allocator.timetable import Outlook
 class Decider:
     def __init__(self, books: Books, first_token: int) -> None:
         self.books = books
-        self.warned: dict[Request, None] = {}
+        self.warned: dict[NameRequest, None] = {}
         self._tokens = itertools.count(first_token)
         self._serials = itertools.count()
         # The work of the current event: a cursor into each lane that needs another look.
-        self._cursors: list[tuple[Order, int, Request, Lane]] = []
-        self._scanning: dict[Lane, Request] = {}
+        self._cursors: list[tuple[Order, int, NameRequest, Lane]] = []
+        self._scanning: dict[Lane, NameRequest] = {}
         self._decisions: list[Decision] = []
         self._may_backfill = False
 
-    def admit(self, request: Request) -> None:
+    def admit(self, request: NameRequest) -> None:
         """Grant a new request, or queue it."""
         books = self.books
         reordered = self._rank()
@@ -42,7 +42,7 @@ class Decider:
         if not request.ended and not request.infeasible and (reordered or self._urgent(request)):
             books.dirty.update(dict.fromkeys(request.queues))
 
-    def refuse_if_deadlocked(self, request: Request) -> None:
+    def refuse_if_deadlocked(self, request: NameRequest) -> None:
         if (deadlock := waits.find_deadlock(request)) is not None:
             self._decisions.append(deadlock)
             self.books.remove(request)
@@ -60,14 +60,14 @@ class Decider:
 
     # One waiter
 
-    def _serve(self, request: Request) -> bool:
+    def _serve(self, request: NameRequest) -> bool:
         """Grant it, or make or reduce its claim. Return whether anything changed."""
         if entries := self._pick(request):
             self._grant(request, entries, queued=True)
             return True
         return self._urgent(request) and self._claim(request)
 
-    def _pick(self, request: Request) -> list[NameEntry]:
+    def _pick(self, request: NameRequest) -> list[NameEntry]:
         """What it would get if it were granted now."""
         is_available = self.books.is_available
         candidates = self._perhaps_free(request)
@@ -82,17 +82,17 @@ class Decider:
                 spare -= 1
         return _best(request, free) if request.fits(free) else []
 
-    def _perhaps_free(self, request: Request) -> Collection[NameEntry]:
+    def _perhaps_free(self, request: NameRequest) -> Collection[NameEntry]:
         return request.entries if request.group is None or request.names else request.group.free
 
     def _grant(
-        self, request: Request, entries: list[NameEntry], *, queued: bool, fills: bool = False
+        self, request: NameRequest, entries: list[NameEntry], *, queued: bool, fills: bool = False
     ) -> None:
         books = self.books
         owes_all = books.max_overtakes is None and bool(
             request.creditors if fills else request.borrows
         )
-        passed = books.passed_by(request, entries, only_firsts=fills or owes_all)
+        passed = books.passed_by(request, entries, queued=queued, only_firsts=fills or owes_all)
         if owes_all:
             # It gives the names back, which is better for a waiter than to count a pass.
             request.creditors = {*request.creditors, *(w for w in passed if w.group is not None)}
@@ -113,10 +113,10 @@ class Decider:
         self._decisions.append(Granted(request.id, tuple(request.held), next(self._tokens)))
         books.count_passes(request, passed)
 
-    def _urgent(self, request: Request) -> bool:
+    def _urgent(self, request: NameRequest) -> bool:
         return -request.order[0] > self.books.lowest
 
-    def _claim(self, request: Request) -> bool:
+    def _claim(self, request: NameRequest) -> bool:
         books, old = self.books, request.claim
         entries = dict.fromkeys(self._perhaps_free(request))
         if old is None:
@@ -187,7 +187,7 @@ class Decider:
             self._scanning[lane] = request
             heapq.heappush(self._cursors, (request.order, next(self._serials), request, lane))
 
-    def _may_gain(self, lane: Lane, request: Request) -> bool:
+    def _may_gain(self, lane: Lane, request: NameRequest) -> bool:
         """False if it is plain that neither this waiter nor one behind it can gain in this lane."""
         books, queue, urgent = self.books, lane.queue, self._urgent(request)
         if isinstance(queue, Group):
@@ -201,7 +201,7 @@ class Decider:
             return False
         return bool(lane.kind.parent or not queue.keeps_from(request.order))
 
-    def _is_spent(self, lane: Lane, request: Request) -> bool:
+    def _is_spent(self, lane: Lane, request: NameRequest) -> bool:
         """Whether all that are behind a waiter that was tried in vain would be so too."""
         books, queue = self.books, lane.queue
         if lane.kind.parent is ANY_PARENT:
@@ -216,7 +216,7 @@ class Decider:
         lane.misses = 0
         return self._within_reach(books.open | others, request) < request.count
 
-    def _within_reach(self, entries: Collection[NameEntry], request: Request) -> int:
+    def _within_reach(self, entries: Collection[NameEntry], request: NameRequest) -> int:
         gone = victims.eligible(request, entries) if self._urgent(request) else ()
         return sum(
             entry.share_for(request, gone) is not None and not self.books.kept_for(entry, request)
@@ -245,7 +245,7 @@ class Decider:
         waiters.update(books.claimants)
         return any(map(self._recall, sorted(waiters, key=lambda waiter: waiter.order)))
 
-    def _recall(self, waiter: Request) -> bool:
+    def _recall(self, waiter: NameRequest) -> bool:
         if waiter.claim is None:
             owed = sum(count for loan, count in self.books.loans.items() if loan.owes(waiter))
             is_short = len(self._perhaps_free(waiter)) + owed < waiter.count
@@ -323,7 +323,7 @@ class Decider:
 
 
 def _best(
-    request: Request, entries: list[NameEntry], last: Container[NameEntry] = ()
+    request: NameRequest, entries: list[NameEntry], last: Container[NameEntry] = ()
 ) -> list[NameEntry]:
     """What a request takes of entries that fit."""
     count = request.size_among(entries)
@@ -334,7 +334,7 @@ def _best(
     return request.choose(entries, count)
 
 
-def _merit(entry: NameEntry, request: Request) -> tuple[bool, int, int]:
+def _merit(entry: NameEntry, request: NameRequest) -> tuple[bool, int, int]:
     """The best come first: those that others have not claimed, the fullest, the least wanted."""
     claimed = len(entry.claims) > (request in entry.claims)
     if entry.free is None or entry.capacity is None or request.uses is None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 import itertools
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 
@@ -11,10 +10,7 @@ from dask_gang._leases.allocator.accounts import Fairness
 from dask_gang._leases.allocator.answers import Decision, Name, Wait
 from dask_gang._leases.allocator.books import Books
 from dask_gang._leases.allocator.decider import Decider
-from dask_gang._leases.allocator.model import Group, Placement, Request
-
-#: For how many waiters, from the first, a start is worked out.
-_FORECAST = 100
+from dask_gang._leases.allocator.model import Group, NameRequest, Placement
 
 
 class Allocator:
@@ -26,8 +22,6 @@ class Allocator:
         self.groups = self.books.groups
         self._decider = Decider(self.books, first_token)
         self._arrivals = itertools.count()
-        #: The answer of `expected_starts`, until the next event.
-        self._starts: Mapping[str, float] | None = None
 
     # Events
 
@@ -78,7 +72,7 @@ class Allocator:
         arrival = next(self._arrivals)
         order = (-priority, payer.standing, arrival if place is None else place, arrival)
         wants = shares.as_uses(uses) if source is None else source.uses
-        request = Request(
+        request = NameRequest(
             id, order, count, most or count, payer, lends, preemptible, placement, wants
         )
         if limit is not None:
@@ -195,11 +189,8 @@ class Allocator:
         """When the first waiters start, where limits tell. A victim stays for ``notice``."""
         if not self.books.timed:
             return {}
-        if self._starts is None:
-            waiting = (r for r in self.requests.values() if r.held is None and not r.infeasible)
-            first = heapq.nsmallest(_FORECAST, waiting, key=lambda request: request.order)
-            self._starts = timetable.forecast(first, self.books.now, notice)
-        return self._starts
+        waiting = (r for r in self.requests.values() if r.held is None and not r.infeasible)
+        return timetable.forecast(waiting, self.books.now, notice)
 
     def share(self, id: str, name: Name) -> shares.Stock:
         """What a holder has of a name. It is empty if that is all, or all that its lender has."""
@@ -272,22 +263,21 @@ class Allocator:
                 break
         return Wait(request.infeasible, tuple(held), tuple(kept))
 
-    def _holder(self, id: str) -> Request:
+    def _holder(self, id: str) -> NameRequest:
         request = self.requests[id]
         if request.held is None:
             raise ValueError(f"request {id!r} holds nothing")
         return request
 
     def _settle(self) -> list[Decision]:
-        self._starts = None
         return self._decider.settle()
 
 
-def _find_entries(request: Request, group: Group) -> None:
+def _find_entries(request: NameRequest, group: Group) -> None:
     request.entries = tuple(group.entries[name] for name in request.names if name in group.entries)
 
 
-def _lender_of(name: Name, lenders: list[Request]) -> Request | None:
+def _lender_of(name: Name, lenders: list[NameRequest]) -> NameRequest | None:
     for lender in lenders:
         if name in (lender.held or ()):
             return lender

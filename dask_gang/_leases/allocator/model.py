@@ -39,7 +39,7 @@ class Placement(Protocol):
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class Request:
+class NameRequest:
     id: str
     order: Order
     count: int
@@ -49,15 +49,15 @@ class Request:
     preemptible: bool
     placement: Placement | None
     uses: Uses | None
-    #: For how many seconds it may hold its names, whether its owner has chosen that, and until when.
+    #: For how many seconds it may hold names, whether its owner has chosen that, and until when.
     limit: float = math.inf
     is_stated: bool = True
     ends: float = math.inf
     #: Whether it may borrow names, and the waiters from which it has.
     borrows: bool = False
-    creditors: Collection[Request] = ()
-    parent: Request | None = None
-    children: dict[Request, None] | None = None
+    creditors: Collection[NameRequest] = ()
+    parent: NameRequest | None = None
+    children: dict[NameRequest, None] | None = None
     #: A waiter draws on `entries`, or on all of its `group`. With `names` and a group, the entries
     #: are those of the names that are in the group at present.
     entries: tuple[NameEntry, ...] = ()
@@ -105,7 +105,7 @@ class Request:
             self.group is not None,
         )
 
-    def owes(self, waiter: Request) -> bool:
+    def owes(self, waiter: NameRequest) -> bool:
         """Whether it has borrowed names, and has to give them to this waiter."""
         if not self.creditors or waiter.group is None or waiter.priority < self.priority:
             return False
@@ -131,13 +131,13 @@ class Request:
         begun = {entry.name for entry in entries if entry.holders}
         return [by_name[name] for name in self.placement.choose(list(by_name), count, begun)]
 
-    def ancestors(self) -> Iterator[Request]:
+    def ancestors(self) -> Iterator[NameRequest]:
         parent = self.parent
         while parent is not None:
             yield parent
             parent = parent.parent
 
-    def waiting_descendants(self) -> Iterator[Request]:
+    def waiting_descendants(self) -> Iterator[NameRequest]:
         stack = list(self.children or ())
         while stack:
             child = stack.pop()
@@ -155,12 +155,12 @@ class Hold(NamedTuple):
     account: Account
     charge: int
     #: Whose preemption ends it: the holder's, or that of the victim from which it was inherited.
-    source: Request
+    source: NameRequest
 
 
 class Claim(NamedTuple):
     entries: Sequence[NameEntry]
-    victims: Collection[Request]
+    victims: Collection[NameRequest]
 
 
 #: Waiters with parents that do not lend share a lane, as each of them may have another.
@@ -173,7 +173,7 @@ class Kind(NamedTuple):
     needs_all: bool
     uses: Uses | None
     strategy: Hashable
-    parent: Request | str | None
+    parent: NameRequest | str | None
     #: Whether they draw on a group, as gangs do that are not inside another.
     in_group: bool
 
@@ -190,14 +190,14 @@ class Lane:
     def __init__(self, queue: Queue, kind: Kind) -> None:
         self.queue = queue
         self.kind = kind
-        self.waiters: list[Request] = []
+        self.waiters: list[NameRequest] = []
         #: How many have been tried in vain since the free names were last counted.
         self.misses = 0
 
     def index_after(self, order: Order) -> int:
         return bisect_right(self.waiters, order, key=_order)
 
-    def first_with_a_chance(self, start: int, open: Collection[NameEntry]) -> Request | None:
+    def first_with_a_chance(self, start: int, open: Collection[NameEntry]) -> NameRequest | None:
         """The first from ``start`` on of whose names enough are ``open`` and not plainly kept.
 
         It is for waiters that name their names, and neither have a parent nor may preempt. Most of
@@ -208,7 +208,7 @@ class Lane:
             return None
         end = self.index_after(self.queue.kept_after) if self.queue.starved else len(waiters)
         stop = min(start + len(open) // 4 + 8, end)
-        some: Iterable[Request] = waiters[start:stop]
+        some: Iterable[NameRequest] = waiters[start:stop]
         while True:
             for waiter in some:
                 order, spare = waiter.order, len(waiter.entries) - count
@@ -239,26 +239,26 @@ class Queue:
         self.lanes: dict[Kind, Lane] = {}
         self.length = 0
         #: The starved ones among the waiters, for which names are kept, in order for each account.
-        self.starved: dict[Account, list[Request]] = {}
+        self.starved: dict[Account, list[NameRequest]] = {}
         #: The order of the first of those. A change of fair order may put another before it.
         self.kept_after = _LAST
 
-    def waiters(self) -> Iterator[Request]:
+    def waiters(self) -> Iterator[NameRequest]:
         for lane in self.lanes.values():
             yield from lane.waiters
 
-    def add(self, request: Request, kind: Kind) -> None:
+    def add(self, request: NameRequest, kind: Kind) -> None:
         if (lane := self.lanes.get(kind)) is None:
             lane = self.lanes[kind] = Lane(self, kind)
         insort(lane.waiters, request, key=_order)
         self.length += 1
 
-    def keep_for(self, request: Request) -> None:
-        insort(self.starved.setdefault(request.account, []), request, key=_order)
-        if request.order < self.kept_after:
-            self.kept_after = request.order
+    def keep_for(self, request: NameRequest) -> None:
+        insort(starved := self.starved.setdefault(request.account, []), request, key=_order)
+        if starved[0].order < self.kept_after:
+            self.kept_after = starved[0].order
 
-    def remove(self, request: Request, kind: Kind, starved: bool) -> None:
+    def remove(self, request: NameRequest, kind: Kind, starved: bool) -> None:
         if not _remove(self.lanes[kind].waiters, request):
             del self.lanes[kind]
         if starved:
@@ -270,11 +270,11 @@ class Queue:
                     self.kept_after = requests[0].order
         self.length -= 1
 
-    def first_gang(self) -> Request | None:
+    def first_gang(self) -> NameRequest | None:
         heads = [lane.waiters[0] for kind, lane in self.lanes.items() if kind.in_group]
         return min(heads, key=_order, default=None)
 
-    def collect_before(self, order: Order, found: set[Request], *, gangs: bool) -> None:
+    def collect_before(self, order: Order, found: set[NameRequest], *, gangs: bool) -> None:
         for lane in self.lanes.values():
             if lane.waiters[0].order < order and (gangs or not lane.kind.in_group):
                 found.update(lane.waiters[: bisect_left(lane.waiters, order, key=_order)])
@@ -286,7 +286,7 @@ class Queue:
         return False
 
 
-def _remove(requests: list[Request], request: Request) -> list[Request]:
+def _remove(requests: list[NameRequest], request: NameRequest) -> list[NameRequest]:
     del requests[0 if requests[0] is request else bisect_left(requests, request.order, key=_order)]
     return requests
 
@@ -296,15 +296,15 @@ class NameEntry(Queue):
 
     __slots__ = ("capacity", "claims", "free", "groups", "holders", "lender", "name")
 
-    def __init__(self, lender: Request | None, name: Name, capacity: Stock | None) -> None:
+    def __init__(self, lender: NameRequest | None, name: Name, capacity: Stock | None) -> None:
         super().__init__()
         self.lender = lender
         self.name = name
         self.capacity = capacity
-        self.holders: dict[Request, Hold] = {}
+        self.holders: dict[NameRequest, Hold] = {}
         #: What its holders leave, while they have only shares of it.
         self.free: Stock | None = None
-        self.claims: dict[Request, Stock] = {}
+        self.claims: dict[NameRequest, Stock] = {}
         self.groups: tuple[Group, ...] = ()
 
     @property
@@ -325,17 +325,17 @@ class NameEntry(Queue):
         share = shares.carve(shares.without(self.capacity, taken), uses)
         return WHOLE if share is None and not taken else share
 
-    def in_the_way(self, request: Request, gone: Container[Request]) -> list[Stock]:
+    def in_the_way(self, request: NameRequest, gone: Container[NameRequest]) -> list[Stock]:
         """The shares of the holders that are not ``gone``, and of earlier claims."""
         taken = [hold.share for hold in self.holders.values() if hold.source not in gone]
         if self.claims:
             taken += [share for other, share in self.claims.items() if other.order < request.order]
         return taken
 
-    def share_for(self, request: Request, gone: Container[Request] = ()) -> Stock | None:
+    def share_for(self, request: NameRequest, gone: Container[NameRequest] = ()) -> Stock | None:
         return self.share_beside(self.in_the_way(request, gone), request.uses)
 
-    def starved_before(self, order: Order) -> Iterator[Request]:
+    def starved_before(self, order: Order) -> Iterator[NameRequest]:
         for queue in self.queues:
             for requests in queue.starved.values():
                 for starved in requests:
@@ -343,7 +343,7 @@ class NameEntry(Queue):
                         break
                     yield starved
 
-    def first_starved(self, count: int) -> tuple[Request, ...]:
+    def first_starved(self, count: int) -> tuple[NameRequest, ...]:
         some = [r for q in self.queues for starved in q.starved.values() for r in starved[:count]]
         return tuple(sorted(some, key=_order)[:count])
 
@@ -362,9 +362,9 @@ class Group(Queue):
         self.uses = uses
         self.free: dict[NameEntry, None] = {}
         self.entries: dict[Name, NameEntry] = {}
-        self.infeasible: dict[Request, None] = {}
+        self.infeasible: dict[NameRequest, None] = {}
         #: Those that ask for a name while it is in the group. They wait in that name's own queue.
-        self.named: dict[Name, dict[Request, None]] = {}
+        self.named: dict[Name, dict[NameRequest, None]] = {}
 
 
 class _Names(Collection[Name]):

@@ -6,22 +6,27 @@ room already, or it can be made by preemption.
 
 from __future__ import annotations
 
+import heapq
 import math
 from collections.abc import Collection, Iterable, Mapping
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 
 from dask_gang._leases.allocator import victims
-from dask_gang._leases.allocator.model import NameEntry, Request
+from dask_gang._leases.allocator.model import NameEntry, NameRequest
 from dask_gang._leases.allocator.shares import WHOLE, Stock
 
 #: Until when somebody has which share of a name.
 Stay = tuple[float, Stock]
+#: A forecast stops after so many waiters, or after looking at so many names, to stay brief.
+_MOST_WAITERS, _MOST_LOOKS = 100, 10_000
 
 
 class Outlook:
     """The start of one waiter, if nobody else gets a name before it."""
 
-    def __init__(self, waiter: Request, may_preempt: bool, *, stated_only: bool = False) -> None:
+    def __init__(
+        self, waiter: NameRequest, may_preempt: bool, *, stated_only: bool = False
+    ) -> None:
         self.waiter = waiter
         self._gone = victims.eligible(waiter, waiter.candidates) if may_preempt else set()
         self._opens = _opening_times(waiter, self._gone, stated_only)
@@ -37,16 +42,19 @@ class Outlook:
         return entry.share_beside([*taken, share], self.waiter.uses) is not None
 
 
-def forecast(waiters: Iterable[Request], now: float, notice: float) -> dict[str, float]:
-    """The known starts of these waiters, if they go in this order and each stays for its limit.
+def forecast(waiters: Iterable[NameRequest], now: float, notice: float) -> dict[str, float]:
+    """The known starts of the first waiters, if they go in order and each stays for its limit.
 
     A holder that is preempted is taken to stay for ``notice`` seconds.
     """
-    starts = {}
+    starts, looks = {}, 0
     planned: dict[NameEntry, list[Stay]] = {}
     kept_until: dict[NameEntry, float] = {}
-    for waiter in waiters:
+    for waiter in heapq.nsmallest(_MOST_WAITERS, waiters, key=attrgetter("order")):
+        if looks >= _MOST_LOOKS:
+            break
         entries = waiter.candidates
+        looks += len(entries)
         gone = victims.eligible(waiter, entries)
         stays, opens = {}, {}
         for entry in entries:
@@ -67,7 +75,9 @@ def forecast(waiters: Iterable[Request], now: float, notice: float) -> dict[str,
     return starts
 
 
-def _stays(entry: NameEntry, gone: Collection[Request], stated_only: bool = False) -> list[Stay]:
+def _stays(
+    entry: NameEntry, gone: Collection[NameRequest], stated_only: bool = False
+) -> list[Stay]:
     return [
         (holder.ends if holder.is_stated or not stated_only else math.inf, hold.share)
         for holder, hold in entry.holders.items()
@@ -76,7 +86,7 @@ def _stays(entry: NameEntry, gone: Collection[Request], stated_only: bool = Fals
 
 
 def _opening_times(
-    waiter: Request, gone: Collection[Request], stated_only: bool
+    waiter: NameRequest, gone: Collection[NameRequest], stated_only: bool
 ) -> dict[NameEntry, float]:
     if waiter.uses is not None:
         return {e: _opens(e, waiter, _stays(e, gone, stated_only)) for e in waiter.candidates}
@@ -91,7 +101,7 @@ def _opening_times(
     return times
 
 
-def _opens(entry: NameEntry, waiter: Request, stays: list[Stay]) -> float:
+def _opens(entry: NameEntry, waiter: NameRequest, stays: list[Stay]) -> float:
     """When enough of these stays have ended for the name to have room for the waiter."""
     stays = sorted(stays, key=itemgetter(0))
     taken: list[Stock] = []
@@ -102,7 +112,7 @@ def _opens(entry: NameEntry, waiter: Request, stays: list[Stay]) -> float:
     return -math.inf
 
 
-def _start(waiter: Request, opens: Mapping[NameEntry, float]) -> float:
+def _start(waiter: NameRequest, opens: Mapping[NameEntry, float]) -> float:
     entries = sorted(opens, key=opens.__getitem__)
     for count in range(waiter.count, len(entries) + 1):
         if waiter.fits(entries[:count]):

@@ -11,12 +11,12 @@ import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable
 
-from dask_gang._leases.allocator.model import Claim, NameEntry, Request
+from dask_gang._leases.allocator.model import Claim, NameEntry, NameRequest
 
 _TRY_EVERY_CHOICE = 8
 
 
-def eligible(request: Request, entries: Iterable[NameEntry]) -> set[Request]:
+def eligible(request: NameRequest, entries: Iterable[NameEntry]) -> set[NameRequest]:
     """The holders of these entries that ``request`` may preempt."""
     priority = request.priority
     sources = {hold.source for entry in entries for hold in entry.holders.values()}
@@ -26,7 +26,7 @@ def eligible(request: Request, entries: Iterable[NameEntry]) -> set[Request]:
 
 
 def plan(
-    request: Request, entries: Iterable[NameEntry], victims: Collection[Request]
+    request: NameRequest, entries: Iterable[NameEntry], victims: Collection[NameRequest]
 ) -> Claim | None:
     """What ``request`` should claim of the entries, if it can start without some of the victims."""
     within_reach = [entry for entry in entries if entry.share_for(request, victims) is not None]
@@ -37,15 +37,15 @@ def plan(
 
 class _Choice:
     def __init__(
-        self, request: Request, entries: list[NameEntry], victims: Collection[Request]
+        self, request: NameRequest, entries: list[NameEntry], victims: Collection[NameRequest]
     ) -> None:
         self.request = request
         self.entries = entries
         #: The entries that it can have as things are, and the others that each victim is on.
         self.ready: list[NameEntry] = []
-        self.blocks: dict[Request, list[NameEntry]] = {}
+        self.blocks: dict[NameRequest, list[NameEntry]] = {}
         #: Roughly how many entries the end of each victim brings.
-        self.gains: Counter[Request] = Counter()
+        self.gains: Counter[NameRequest] = Counter()
         for entry in entries:
             if entry.share_for(request) is not None:
                 self.ready.append(entry)
@@ -63,7 +63,7 @@ class _Choice:
         entries.sort(key=lambda entry: (bool(entry.claims), not entry.holders))
         return Claim(self.request.choose(entries, self.request.count), victims)
 
-    def _choices(self) -> Iterable[set[Request]]:
+    def _choices(self) -> Iterable[set[NameRequest]]:
         if len(self.blocks) <= _TRY_EVERY_CHOICE:
             return self._every_choice()
         fewest = self._fewest_with(set())
@@ -74,9 +74,9 @@ class _Choice:
             fewest = min(fewest, self._fewest_with(fewest - {victim}), key=self._cost)
         return [fewest, self._spare(sorted(self.blocks, key=self._worth))]
 
-    def _every_choice(self) -> list[set[Request]]:
+    def _every_choice(self) -> list[set[NameRequest]]:
         """Each set of victims that will do, and of which none could be spared."""
-        found: list[set[Request]] = []
+        found: list[set[NameRequest]] = []
         sizes = {victim: len(entries) for victim, entries in self.blocks.items()}
         missing = self.request.count - len(self.ready)
         for size in range(1, len(sizes) + 1):
@@ -88,20 +88,20 @@ class _Choice:
                         found.append(victims)
         return found
 
-    def _fewest_with(self, chosen: set[Request]) -> set[Request]:
+    def _fewest_with(self, chosen: set[NameRequest]) -> set[NameRequest]:
         missing = 1000 * max(self.request.count - len(self._opened(chosen)), 1)
 
-        def key(victim: Request) -> tuple[float, ...]:
+        def key(victim: NameRequest) -> tuple[float, ...]:
             gain = min(self.gains[victim], missing)
             return victim in chosen, -_harm(victim), gain, *self._worth(victim)
 
         return self._spare(sorted(self.blocks, key=key))
 
-    def _worth(self, victim: Request) -> tuple[float, ...]:
+    def _worth(self, victim: NameRequest) -> tuple[float, ...]:
         """Those that are most worth sparing come first."""
         return -_harm(victim), -victim.priority, -self.gains[victim], victim.place
 
-    def _spare(self, order: list[Request]) -> set[Request]:
+    def _spare(self, order: list[NameRequest]) -> set[NameRequest]:
         """Begin with all as victims, and spare each in turn if the rest will do."""
         victims, opened = set(order), dict.fromkeys(self.entries)
         for victim in order:
@@ -118,11 +118,11 @@ class _Choice:
                 opened.update(dict.fromkeys(lost))
         return victims
 
-    def _opened(self, victims: Collection[Request]) -> list[NameEntry]:
+    def _opened(self, victims: Collection[NameRequest]) -> list[NameEntry]:
         touched = dict.fromkeys(e for v, on in self.blocks.items() if v in victims for e in on)
         return self.ready + [e for e in touched if e.share_for(self.request, victims) is not None]
 
-    def _cost(self, victims: Collection[Request]) -> tuple[object, ...]:
+    def _cost(self, victims: Collection[NameRequest]) -> tuple[object, ...]:
         """The last two prefer small gangs, and then young ones, which lose the least work."""
         harms = Counter(map(_harm, victims))
         return (
@@ -135,6 +135,6 @@ class _Choice:
         )
 
 
-def _harm(victim: Request) -> int:
+def _harm(victim: NameRequest) -> int:
     """One that has ended, or is to end for another's sake, costs less than a new one."""
     return 0 if victim.ended else 1 if victim.warned else 2

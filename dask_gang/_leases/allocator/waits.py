@@ -6,18 +6,18 @@ from collections import deque
 from collections.abc import Iterator
 
 from dask_gang._leases.allocator.answers import Deadlocked, Name
-from dask_gang._leases.allocator.model import NameEntry, Request
+from dask_gang._leases.allocator.model import NameEntry, NameRequest
 
 _Step = tuple[str, Name, str]
 
 
-def waits_for(waiter: Request, parent: Request) -> bool:
+def waits_for(waiter: NameRequest, parent: NameRequest) -> bool:
     """Whether ``waiter`` may be waiting for ``parent`` or one of its ancestors."""
     lineage = {parent, *parent.ancestors()}
     return any(request in lineage for request in _reach(waiter, through_starved=True))
 
 
-def find_deadlock(request: Request) -> Deadlocked | None:
+def find_deadlock(request: NameRequest) -> Deadlocked | None:
     """The cycle that keeps ``request`` from ever being granted, if it is part of one.
 
     Keeping plays no part, because a child ignores the starved waiters that would close a cycle.
@@ -41,13 +41,13 @@ def find_deadlock(request: Request) -> Deadlocked | None:
     return None
 
 
-def _ever(entry: NameEntry, waiter: Request, blocked: set[Request]) -> bool:
+def _ever(entry: NameEntry, waiter: NameRequest, blocked: set[NameRequest]) -> bool:
     """Whether the entry has room for the waiter once all but the blocked holders have left."""
     staying = [hold.share for holder, hold in entry.holders.items() if holder in blocked]
     return entry.share_beside(staying, waiter.uses) is not None
 
 
-def _reach(waiter: Request, *, through_starved: bool) -> Iterator[Request]:
+def _reach(waiter: NameRequest, *, through_starved: bool) -> Iterator[NameRequest]:
     """The waiter, and all the holders and waiters that it may be waiting for."""
     seen = {waiter}
     stack = [waiter]
@@ -71,10 +71,10 @@ def _reach(waiter: Request, *, through_starved: bool) -> Iterator[Request]:
                 stack.append(other)
 
 
-def _shortest_cycle(request: Request, stuck: set[Request]) -> Deadlocked | None:
+def _shortest_cycle(request: NameRequest, stuck: set[NameRequest]) -> Deadlocked | None:
     lineage = set(request.ancestors())
     seen = {request}
-    paths: deque[tuple[Request, tuple[_Step, ...]]] = deque([(request, ())])
+    paths: deque[tuple[NameRequest, tuple[_Step, ...]]] = deque([(request, ())])
     while paths:
         waiter, path = paths.popleft()
         full = (entry for entry in waiter.candidates if not entry.has_room(waiter.uses))
