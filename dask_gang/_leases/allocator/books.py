@@ -88,13 +88,18 @@ class Books:
         self, request: NameRequest, entries: Iterable[NameEntry], *, queued: bool, only_firsts: bool
     ) -> set[NameRequest]:
         """The earlier waiters for these names. Of the gangs, maybe only each queue's first."""
+        passed: set[NameRequest] = set()
+        if not self.by_length:  # No gang waits, so this is the short way for locks.
+            for entry in entries:
+                if entry.length:
+                    entry.collect_before(request.order, passed, gangs=True)
+            return passed
         queues: set[Queue] = set()
         for entry in entries:
             if entry.length:
                 queues.add(entry)
             if entry.groups:
                 queues.update(entry.groups)
-        passed: set[NameRequest] = set()
         own = request.group if queued and not request.names else None
         for queue in queues:
             every_gang = not only_firsts
@@ -104,7 +109,7 @@ class Books:
                     len(queue.entries), _LONG_QUEUE
                 )
             queue.collect_before(request.order, passed, gangs=every_gang)
-            if not every_gang and self.by_length:
+            if not every_gang:
                 first = queue.first_gang()
                 if first is not None and first.order < request.order:
                     passed.add(first)
@@ -215,11 +220,14 @@ class Books:
             self.starve(request)
 
     def count_passes(self, granted: NameRequest, passed: Collection[NameRequest]) -> None:
-        parent = granted.parent
+        parent, least = (
+            granted.parent,
+            OVERTAKES if self.max_overtakes is None else self.max_overtakes,
+        )
         for waiter in passed:
             if not waiter.is_starved and (parent is None or parent is waiter.parent):
                 waiter.passes += 1
-                if waiter.passes >= self.patience(waiter, granted):
+                if waiter.passes >= least and waiter.passes >= self.patience(waiter, granted):
                     self.starve(waiter)
 
     def starve(self, request: NameRequest) -> None:

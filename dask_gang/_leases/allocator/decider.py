@@ -51,7 +51,7 @@ class Decider:
         """Make every grant and claim that has become possible, and return the event's decisions."""
         books = self.books
         self._review()
-        while books.dirty or self._review_children() or self._backfill():
+        while books.dirty or self._review_children() or (self._may_backfill and self._backfill()):
             self._scan()
         if books.claims_changed:
             self._tell_victims()
@@ -80,7 +80,9 @@ class Decider:
                 free.append(entry)
             else:
                 spare -= 1
-        return _best(request, free) if request.fits(free) else []
+        if not request.fits(free):
+            return []
+        return free if len(free) == request.count else _best(request, free)
 
     def _perhaps_free(self, request: NameRequest) -> Collection[NameEntry]:
         return request.entries if request.group is None or request.names else request.group.free
@@ -89,8 +91,10 @@ class Decider:
         self, request: NameRequest, entries: list[NameEntry], *, queued: bool, fills: bool = False
     ) -> None:
         books = self.books
-        owes_all = books.max_overtakes is None and bool(
-            request.creditors if fills else request.borrows
+        owes_all = (
+            request.borrows
+            and books.max_overtakes is None
+            and (not fills or bool(request.creditors))
         )
         passed = books.passed_by(request, entries, queued=queued, only_firsts=fills or owes_all)
         if owes_all:
@@ -111,7 +115,8 @@ class Decider:
             books.forget_if_unused(entry)
         request.entries, request.names, request.group, request.placement = (), (), None, None
         self._decisions.append(Granted(request.id, tuple(request.held), next(self._tokens)))
-        books.count_passes(request, passed)
+        if passed:
+            books.count_passes(request, passed)
 
     def _urgent(self, request: NameRequest) -> bool:
         return -request.order[0] > self.books.lowest
@@ -255,7 +260,7 @@ class Decider:
 
     def _backfill(self) -> bool:
         """Grant one gang names that are kept for another, if there is such a one."""
-        if not self._may_backfill or (gap := Backfill(self.books).find()) is None:
+        if (gap := Backfill(self.books).find()) is None:
             self._may_backfill = False
             return False
         request, borrowed = gap.request, gap.borrowed
