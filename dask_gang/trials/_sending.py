@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import os
 import pickle
+import shutil
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from dask_gang._channel.messages import Question
 from dask_gang._errors import CheckpointError
+from dask_gang._reports.messages import GiveCheckpoint, Sent
 from dask_gang._reports.transfer import Courier
 from dask_gang._reports.worker import Destination, StepSender
+from dask_gang._storage.folder import Folder
 from dask_gang._storage.store import CheckpointStore
-from dask_gang.trials._storage.checkpoints import check_reaches, new_file
+from dask_gang.trials._storage.checkpoints import check_reaches, new_file, resuming
 
 
 class Start(NamedTuple):
@@ -24,6 +30,10 @@ class Start(NamedTuple):
     lease: str
     #: The pickle of the store, if the worker is to use that itself.
     store: bytes | None
+
+
+#: The reports and the fields of the `Piece` that come with the answer to a call.
+Enclosed = tuple[list[Sent], tuple[Any, ...] | None]
 
 
 class StorageTrouble(Exception):
@@ -40,17 +50,55 @@ def open_store(pickled: bytes) -> CheckpointStore:
 
 
 class TrialSender(StepSender):
+    """It keeps what a call reports until the call ends with `post` or `enclose`."""
+
     def __init__(self, courier: Courier, trial: Start, store: CheckpointStore | None) -> None:
         super().__init__(courier, trial.listener, trial.lease, trial.steps > 0)
         self._trouble: CheckpointError | None = None
+        self._giving: GiveCheckpoint | None = None
+        self._id = trial.id
         id, steps = trial.id, trial.steps
         if store is not None:
             self.destination = Destination(store, lambda count: new_file(id, steps + count))
+
+    @property
+    def news(self) -> str | None:
+        """The most notable thing that it has kept."""
+        return "checkpoint" if self._giving else None if self._latest is None else "report"
+
+    def post(self) -> None:
+        """Send it as a rank does, so that the scheduler sees it too."""
+        super().flush()
+        giving, self._giving = self._giving, None
+        if giving is not None:
+            super()._tell(giving)
+
+    def enclose(self) -> Enclosed:
+        """Give it to the call's answer, which saves the messages."""
+        with self._lock:
+            rows, self._rows, self._latest = self._rows, [], None
+        giving, self._giving = self._giving, None
+        return rows, None if giving is None else tuple(giving.piece)
+
+    def flush(self) -> bool:
+        return False
+
+    def fetch_checkpoint(self, every: bool = False) -> Any:
+        with resuming(self._id):
+            checkpoint = super().fetch_checkpoint(every)
+        if isinstance(checkpoint, Folder):
+            # The copy would last as long as the actor, which may resume thousands of trials.
+            weakref.finalize(self, shutil.rmtree, os.fspath(checkpoint), True).atexit = False
+        return checkpoint
 
     def raise_trouble(self) -> None:
         """Raise what the store has raised, whatever the trial's code has made of that."""
         if self._trouble is not None:
             raise StorageTrouble(self._trouble) from None
+
+    def _tell(self, question: Question[bytes | None]) -> None:
+        assert isinstance(question, GiveCheckpoint)
+        self._giving = question
 
     @contextmanager
     def _moving(self) -> Iterator[None]:
