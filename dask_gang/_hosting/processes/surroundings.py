@@ -20,14 +20,17 @@ logger = logging.getLogger("dask_gang")
 
 def provide(
     agent: Agent, process: Process, spec: messages.Isolate, tell: Callable[[list[str], bool], None]
-) -> None:
-    """On the worker. ``tell(lines, is_stderr)`` shows lines to the owner."""
+) -> asyncio.Task[None]:
+    """On the worker. ``tell(lines, is_stderr)`` shows lines to the owner.
+
+    The task is done when the process is gone, and all has been said about it.
+    """
     if spec.job is not None:
         process.output.log = LogWriter(agent, spec.job, spec.mark)
     if spec.code is None:
         process.pipe.send(messages.Enter(spec.job, None))
-    else:
-        agent.background.start(_lend(agent, process, spec, Copy(agent, Code(*spec.code)), tell))
+        return process.gone
+    return agent.background.start(_lend(agent, process, spec, Copy(agent, Code(*spec.code)), tell))
 
 
 async def _lend(
@@ -62,3 +65,4 @@ async def _lend(
                 tell([text], True)
                 if (log := process.output.log) is not None:
                     log.write(f"{text}\n", True)
+                    log.end()
