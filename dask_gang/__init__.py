@@ -31,6 +31,7 @@ __all__ = [
     "RankExitError",
     "StalledError",
     "Status",
+    "TimeLimitError",
     "Timeline",
     "WaitTimeoutError",
     "WorkerLostError",
@@ -66,6 +67,7 @@ if TYPE_CHECKING:
         PreemptedError,
         RankExitError,
         StalledError,
+        TimeLimitError,
         WaitTimeoutError,
         WorkerLostError,
     )
@@ -103,6 +105,7 @@ else:
             "PreemptedError",
             "RankExitError",
             "StalledError",
+            "TimeLimitError",
             "WaitTimeoutError",
             "WorkerLostError",
         ),

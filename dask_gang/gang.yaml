@@ -1,6 +1,6 @@
 # Defaults. Except where noted, the scheduler reads them when the plugin is first registered.
 gang:
-  max-overtakes: 8  # how often a waiter may be passed before names are kept for it
+  max-overtakes: auto  # how often a waiter may be passed before names are kept for it; auto is 8, or more for a wide gang
   max-names: 100000  # names in one request
   max-requests: 1000000  # leases and waiting requests of one client
   log-after: 30s  # a wait this long logs its reason once; null for never
@@ -8,6 +8,8 @@ gang:
   isolation: thread  # or process: where ranks and actors run unless a call says; read by the caller
   order: arrival  # within a priority; or fair, where the account that has lately used least is first
   idle-timeout: null  # a gang that is idle for this long ends if somebody waits for its workers
+  time-limit: null  # for a gang, job or trial that gives none; null for the maximum
+  max-time-limit: null  # a request for a longer one is refused
 
   fair:
     half-life: 6h  # of an account's past usage; null for never

@@ -318,6 +318,8 @@ class ScheduledJob(Receiver):
             while outer is not None and not outer.held and not outer.life.aborted:
                 outer = outer.gang
             request.gang = None if outer is None else outer.id
+            if self._lease.outcome == _OUTCOMES[JobEvent.PREEMPT]:
+                request.place = self._lease.place
         try:
             drivers, gangs = self._hub.service(DriverService), self._reservations
             lease = (drivers.new_lease if request.is_driver else gangs.new_gang)(request, self.peer)

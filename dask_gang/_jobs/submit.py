@@ -157,6 +157,7 @@ def submit_driver(
     workers: Iterable[str | int] | str | None = None,
     resources: Mapping[str, float] | None = None,
     timeout: _arguments.Duration | None = None,
+    time_limit: _arguments.Duration | None = None,
     client: Client | None = None,
 ) -> Job[T]:
     """Run ``fn(*args, **kwargs)`` or a program as a client of this cluster, in a detached job.
@@ -171,7 +172,7 @@ def submit_driver(
         collections as they are.
     retries
         After its exception or the loss of its worker, start it again, this many times at most.
-    name, working_dir, env, timeout
+    name, working_dir, env, timeout, time_limit
         As the [options of a gang](gangs.md#options).
     workers, resources
         It runs on one of these workers, and on one that declares these amounts.
@@ -185,7 +186,7 @@ def submit_driver(
     retries = _arguments.whole_number(retries, "retries", minimum=0)
     place = {"workers": workers, "resources": resources, "size": 1, "timeout": timeout}
     process = {"isolation": "process", "working_dir": working_dir, "env": env}
-    spec = check_spec({**place, **process, "name": name})
+    spec = check_spec({**place, **process, "name": name, "time_limit": time_limit})
     if is_program:
         call = pack(driving.drive_program, launch_arguments(fn, cwd, spec), None, "command")
     else:

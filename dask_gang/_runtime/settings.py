@@ -127,6 +127,10 @@ def _count(minimum: int, value: object, name: str) -> int:
     return _arguments.whole_number(value, name, minimum=minimum)
 
 
+def _count_or_auto(value: object, name: str) -> int | None:
+    return None if str(value).strip().lower() == "auto" else _count(0, value, name)
+
+
 def _bytes(value: object, name: str) -> int:
     with suppress(ValueError, OverflowError):
         if not isinstance(value, bool) and (size := parse_bytes(str(value))) >= 1000:
@@ -171,13 +175,13 @@ def _weights(value: object, name: str) -> dict[str, float]:
     return weights
 
 
-def _half_life(value: object, name: str) -> float | None:
+def _above_zero(value: object, name: str) -> float | None:
     if (seconds := _duration(value, name)) == 0:
         raise ValueError(f"{name} must be above zero, not {value!r}")
     return seconds
 
 
-MAX_OVERTAKES = Setting("gang.max-overtakes", partial(_count, 0))
+MAX_OVERTAKES = Setting("gang.max-overtakes", _count_or_auto)
 MAX_NAMES = Setting("gang.max-names", partial(_count, 1))
 MAX_REQUESTS = Setting("gang.max-requests", partial(_count, 1))
 LOG_AFTER = Setting("gang.log-after", _duration)
@@ -202,9 +206,11 @@ PROCESSES_PRELOAD = Setting("gang.processes.preload", _words, only_workers=True)
 GROW_AFTER = Setting("gang.grow-after", _duration)
 ORDER = Setting("gang.order", partial(_choice, ("arrival", "fair")))
 FAIR_WEIGHTS = Setting("gang.fair.weights", _weights)
-FAIR_HALF_LIFE = Setting("gang.fair.half-life", _half_life)
+FAIR_HALF_LIFE = Setting("gang.fair.half-life", _above_zero)
 PREEMPTION_GRACE = Setting("gang.preemption.grace", _duration)
 IDLE_TIMEOUT = Setting("gang.idle-timeout", _duration)
+TIME_LIMIT = Setting("gang.time-limit", _above_zero)
+MAX_TIME_LIMIT = Setting("gang.max-time-limit", _above_zero)
 MAX_CODE_SIZE = Setting("gang.working-dir.max-size", _bytes)
 JOBS_FOLDER = Setting("gang.jobs.folder", _folder)
 JOBS_RETENTION = Setting("gang.jobs.retention", _duration)

@@ -42,6 +42,10 @@ class Entry:
     preempted: bool = False
     #: For how many seconds a held gang has done nothing. It is 0 while it is at work.
     idle: float | None = None
+    #: For how many seconds a gang may hold its workers.
+    time_limit: float | None = None
+    #: In how many seconds a waiter starts, if all before it use up their time limits.
+    expected_start: float | None = None
 
 
 @dataclass(frozen=True)

@@ -207,6 +207,7 @@ def status_report(
             Column(
                 "IDLE", [age(e.idle) if e.idle and e.idle >= 1 else "" for e in entries], "number"
             ),
+            Column("STARTS IN", [_unless_none(e.expected_start) for e in entries], "number"),
             Column("PRIORITY", [f"{p:g}" if p else "" for p in priorities], "number"),
             Column("ACCOUNT", accounts, "name"),
             Column("OWNER", [short_owner(e.owner) for e in entries], "minor"),
@@ -344,6 +345,10 @@ def _remark(entry: Entry) -> str:
     return "; ".join(
         filter(None, [entry.reason, kind, terms, entry.gang and f"inside {entry.gang}"])
     )
+
+
+def _unless_none(seconds: float | None) -> str:
+    return "" if seconds is None else age(seconds)
 
 
 def _ago(seconds: float | None) -> str:

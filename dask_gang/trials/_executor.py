@@ -17,7 +17,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from distributed.core import Status
 
-from dask_gang._errors import CheckpointError, GangError, LeaseLostError, StalledError
+from dask_gang._errors import (
+    CheckpointError,
+    GangError,
+    LeaseLostError,
+    StalledError,
+    TimeLimitError,
+)
 from dask_gang._gangs.client.gang import copy_for
 from dask_gang._gangs.messages import GetStacks, QuietFor
 from dask_gang._hosting.actor import Actor
@@ -158,6 +164,10 @@ class Executor:
             self._call(run, partial(self._ask, run, "save"))
         elif trial.status is not RUNNING:
             self.leave(trial)
+        elif stops is not None and run.gang.lease.out_of_time:
+            text = f"trial {trial.id} reached its time limit of {run.gang.lease.time_limit:g} s"
+            self.leave(trial)
+            self._follow_life(run, JobEvent.REFUSE, TimeLimitError(text))
         elif stops is not None:
             self.leave(trial)
             self._follow_life(run, stops)
@@ -235,13 +245,14 @@ class Executor:
     def _fail(self, run: Stint, error: BaseException) -> None:
         self.runs.pop(run.trial).reports.close()
         self.placement.release(run.gang, aborted=True, cause=error)
-        self._follow_life(run, self._event_for(error), error)
+        is_over = run.gang.lease.out_of_time and isinstance(error, TimeLimitError)
+        self._follow_life(run, JobEvent.REFUSE if is_over else self._event_for(error), error)
 
     def _follow_life(self, run: Stint, event: JobEvent, error: BaseException | None = None) -> None:
         effects = run.life.handle(event)
         self._false_starts = run.life.false_starts
-        if JobEffect.CHARGE in effects and error is not None:
-            is_last = run.life.state is JobState.FAILED
+        is_last = run.life.state is JobState.FAILED
+        if (is_last or JobEffect.CHARGE in effects) and error is not None:
             self._experiment.add_failure(run.trial, error, is_last=is_last)
         else:
             self._experiment.send_back(run.trial)
@@ -279,6 +290,7 @@ class Executor:
             return LeaseLostError("the cluster was closed")
         # As for a job, the end of the cluster or of a gang around the runner is no failure.
         is_refused = lease.error is not None and event_for(lease.error) is JobEvent.REFUSE
+        is_refused = is_refused and not lease.out_of_time  # Its own limit ends only this trial.
         return outcome if is_refused or lease.channel.problem is not None else None
 
     def _burst(self, run: Stint) -> int:

@@ -184,10 +184,10 @@ def test_a_grant_during_a_report_is_listed_once(client, threads, monkeypatch):
     leases = client.cluster.scheduler.plugins["dask-gang"].service(snapshot.LeaseService)
     entry, once = leases.explainer.entry, threading.Lock()
 
-    def release_after_the_first(record, now):
+    def release_after_the_first(record, *rest):
         if once.acquire(blocking=False):
             leases.hub.loop.call_soon(leases.release, leases.leases[before.holders[0].id])
-        return entry(record, now)
+        return entry(record, *rest)
 
     monkeypatch.setattr(snapshot, "_SLICE", -1)
     monkeypatch.setattr(leases.explainer, "entry", release_after_the_first)

@@ -15,6 +15,7 @@ def test_nothing_of_a_release_is_lost(release, section):
     old = recorded(release, section)
     if section == "settings":  # The page now follows Dask's own, which are served by default.
         old["gang.inspection.page"] = "auto"
+        old["gang.max-overtakes"] = "auto"  # That is 8 as before, but more for a wide gang.
     assert breaks(old, getattr(public_api, section)()) == []
 
 

@@ -43,13 +43,14 @@ async def snapshot(
 
     waiters, waiting = queue()
     entries: dict[Lease, dict[str, Any]] = {}
+    starts = explainer.expected_starts() if waiters else {}
     began = resumed = time.monotonic()
     for _, lease in waiters[:limit]:
         if time.monotonic() > resumed + _SLICE:
             await asyncio.sleep(0.001)
             resumed = time.monotonic()
         if lease.waiting:
-            entries[lease] = explainer.entry(lease, time.monotonic())
+            entries[lease] = explainer.entry(lease, time.monotonic(), starts)
     if resumed != began:
         waiters, waiting = queue()
 
