@@ -15,12 +15,13 @@ from dask_gang._leases.allocator.accounts import Account
 from dask_gang._leases.allocator.answers import Name
 from dask_gang._leases.allocator.shares import WHOLE, Stock, Uses
 
-#: Minus the priority, the standing of the account, and the number of the arrival.
-Order = tuple[float, list[float], int]
+#: Minus the priority, the standing of the account, the place, and the number of the arrival. The
+#: place is that number too, unless the request has taken over that of a preempted one.
+Order = tuple[float, list[float], int, int]
 
 _order = attrgetter("order")
 _entries = attrgetter("entries")
-_LAST: Order = (math.inf, [], 0)
+_LAST: Order = (math.inf, [], 0, 0)
 
 
 class Placement(Protocol):
@@ -38,7 +39,7 @@ class Placement(Protocol):
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class Request:
+class NameRequest:
     id: str
     order: Order
     count: int
@@ -48,14 +49,22 @@ class Request:
     preemptible: bool
     placement: Placement | None
     uses: Uses | None
-    parent: Request | None = None
-    children: dict[Request, None] | None = None
+    #: For how many seconds it may hold names, whether its owner has chosen that, and until when.
+    limit: float = math.inf
+    is_stated: bool = True
+    ends: float = math.inf
+    #: Whether it may borrow names, and the waiters from which it has.
+    borrows: bool = False
+    creditors: Collection[NameRequest] = ()
+    parent: NameRequest | None = None
+    children: dict[NameRequest, None] | None = None
     #: A waiter draws on `entries`, or on all of its `group`. With `names` and a group, the entries
     #: are those of the names that are in the group at present.
     entries: tuple[NameEntry, ...] = ()
     group: Group | None = None
     names: tuple[Name, ...] = ()
     passes: int = 0
+    is_starved: bool = False
     claim: Claim | None = None
     #: It is None while the request waits.
     held: dict[Name, NameEntry] | None = None
@@ -66,6 +75,10 @@ class Request:
     @property
     def priority(self) -> float:
         return -self.order[0]
+
+    @property
+    def place(self) -> int:
+        return self.order[2]
 
     @property
     def candidates(self) -> Collection[NameEntry]:
@@ -89,12 +102,26 @@ class Request:
             self.uses,
             None if self.placement is None else self.placement.strategy,
             parent if parent is None or parent.lends else ANY_PARENT,
+            self.group is not None,
         )
+
+    def owes(self, waiter: NameRequest) -> bool:
+        """Whether it has borrowed names, and has to give them to this waiter."""
+        if not self.creditors or waiter.group is None or waiter.priority < self.priority:
+            return False
+        return waiter.place < self.place or waiter in self.creditors
 
     def fits(self, entries: Collection[NameEntry]) -> bool:
         if len(entries) < self.count:
             return False
         return self.placement is None or self.placement.fits(_Names(entries), self.count)
+
+    def size_among(self, entries: Collection[NameEntry]) -> int:
+        """How many it takes of entries that fit."""
+        count = min(self.most, len(entries))
+        while self.placement and not self.placement.fits(_Names(entries), count):
+            count -= 1
+        return count
 
     def choose(self, entries: list[NameEntry], count: int) -> list[NameEntry]:
         """Pick from entries that fit, of which the best come first."""
@@ -104,13 +131,13 @@ class Request:
         begun = {entry.name for entry in entries if entry.holders}
         return [by_name[name] for name in self.placement.choose(list(by_name), count, begun)]
 
-    def ancestors(self) -> Iterator[Request]:
+    def ancestors(self) -> Iterator[NameRequest]:
         parent = self.parent
         while parent is not None:
             yield parent
             parent = parent.parent
 
-    def waiting_descendants(self) -> Iterator[Request]:
+    def waiting_descendants(self) -> Iterator[NameRequest]:
         stack = list(self.children or ())
         while stack:
             child = stack.pop()
@@ -128,12 +155,12 @@ class Hold(NamedTuple):
     account: Account
     charge: int
     #: Whose preemption ends it: the holder's, or that of the victim from which it was inherited.
-    source: Request
+    source: NameRequest
 
 
 class Claim(NamedTuple):
     entries: Sequence[NameEntry]
-    victims: Collection[Request]
+    victims: Collection[NameRequest]
 
 
 #: Waiters with parents that do not lend share a lane, as each of them may have another.
@@ -146,7 +173,9 @@ class Kind(NamedTuple):
     needs_all: bool
     uses: Uses | None
     strategy: Hashable
-    parent: Request | str | None
+    parent: NameRequest | str | None
+    #: Whether they draw on a group, as gangs do that are not inside another.
+    in_group: bool
 
 
 class Lane:
@@ -161,14 +190,14 @@ class Lane:
     def __init__(self, queue: Queue, kind: Kind) -> None:
         self.queue = queue
         self.kind = kind
-        self.waiters: list[Request] = []
+        self.waiters: list[NameRequest] = []
         #: How many have been tried in vain since the free names were last counted.
         self.misses = 0
 
     def index_after(self, order: Order) -> int:
         return bisect_right(self.waiters, order, key=_order)
 
-    def first_with_a_chance(self, start: int, open: Collection[NameEntry]) -> Request | None:
+    def first_with_a_chance(self, start: int, open: Collection[NameEntry]) -> NameRequest | None:
         """The first from ``start`` on of whose names enough are ``open`` and not plainly kept.
 
         It is for waiters that name their names, and neither have a parent nor may preempt. Most of
@@ -179,7 +208,7 @@ class Lane:
             return None
         end = self.index_after(self.queue.kept_after) if self.queue.starved else len(waiters)
         stop = min(start + len(open) // 4 + 8, end)
-        some: Iterable[Request] = waiters[start:stop]
+        some: Iterable[NameRequest] = waiters[start:stop]
         while True:
             for waiter in some:
                 order, spare = waiter.order, len(waiter.entries) - count
@@ -210,26 +239,26 @@ class Queue:
         self.lanes: dict[Kind, Lane] = {}
         self.length = 0
         #: The starved ones among the waiters, for which names are kept, in order for each account.
-        self.starved: dict[Account, list[Request]] = {}
+        self.starved: dict[Account, list[NameRequest]] = {}
         #: The order of the first of those. A change of fair order may put another before it.
         self.kept_after = _LAST
 
-    def waiters(self) -> Iterator[Request]:
+    def waiters(self) -> Iterator[NameRequest]:
         for lane in self.lanes.values():
             yield from lane.waiters
 
-    def add(self, request: Request, kind: Kind) -> None:
+    def add(self, request: NameRequest, kind: Kind) -> None:
         if (lane := self.lanes.get(kind)) is None:
             lane = self.lanes[kind] = Lane(self, kind)
         insort(lane.waiters, request, key=_order)
         self.length += 1
 
-    def keep_for(self, request: Request) -> None:
-        insort(self.starved.setdefault(request.account, []), request, key=_order)
-        if request.order < self.kept_after:
-            self.kept_after = request.order
+    def keep_for(self, request: NameRequest) -> None:
+        insort(starved := self.starved.setdefault(request.account, []), request, key=_order)
+        if starved[0].order < self.kept_after:
+            self.kept_after = starved[0].order
 
-    def remove(self, request: Request, kind: Kind, starved: bool) -> None:
+    def remove(self, request: NameRequest, kind: Kind, starved: bool) -> None:
         if not _remove(self.lanes[kind].waiters, request):
             del self.lanes[kind]
         if starved:
@@ -241,9 +270,13 @@ class Queue:
                     self.kept_after = requests[0].order
         self.length -= 1
 
-    def collect_before(self, order: Order, found: set[Request]) -> None:
+    def first_gang(self) -> NameRequest | None:
+        heads = [lane.waiters[0] for kind, lane in self.lanes.items() if kind.in_group]
+        return min(heads, key=_order, default=None)
+
+    def collect_before(self, order: Order, found: set[NameRequest], *, gangs: bool) -> None:
         for lane in self.lanes.values():
-            if lane.waiters[0].order < order:
+            if lane.waiters[0].order < order and (gangs or not lane.kind.in_group):
                 found.update(lane.waiters[: bisect_left(lane.waiters, order, key=_order)])
 
     def keeps_from(self, order: Order) -> bool:
@@ -253,7 +286,7 @@ class Queue:
         return False
 
 
-def _remove(requests: list[Request], request: Request) -> list[Request]:
+def _remove(requests: list[NameRequest], request: NameRequest) -> list[NameRequest]:
     del requests[0 if requests[0] is request else bisect_left(requests, request.order, key=_order)]
     return requests
 
@@ -263,15 +296,15 @@ class NameEntry(Queue):
 
     __slots__ = ("capacity", "claims", "free", "groups", "holders", "lender", "name")
 
-    def __init__(self, lender: Request | None, name: Name, capacity: Stock | None) -> None:
+    def __init__(self, lender: NameRequest | None, name: Name, capacity: Stock | None) -> None:
         super().__init__()
         self.lender = lender
         self.name = name
         self.capacity = capacity
-        self.holders: dict[Request, Hold] = {}
+        self.holders: dict[NameRequest, Hold] = {}
         #: What its holders leave, while they have only shares of it.
         self.free: Stock | None = None
-        self.claims: dict[Request, Stock] = {}
+        self.claims: dict[NameRequest, Stock] = {}
         self.groups: tuple[Group, ...] = ()
 
     @property
@@ -292,23 +325,27 @@ class NameEntry(Queue):
         share = shares.carve(shares.without(self.capacity, taken), uses)
         return WHOLE if share is None and not taken else share
 
-    def in_the_way(self, request: Request, gone: Container[Request]) -> list[Stock]:
+    def in_the_way(self, request: NameRequest, gone: Container[NameRequest]) -> list[Stock]:
         """The shares of the holders that are not ``gone``, and of earlier claims."""
         taken = [hold.share for hold in self.holders.values() if hold.source not in gone]
         if self.claims:
             taken += [share for other, share in self.claims.items() if other.order < request.order]
         return taken
 
-    def share_for(self, request: Request, gone: Container[Request] = ()) -> Stock | None:
+    def share_for(self, request: NameRequest, gone: Container[NameRequest] = ()) -> Stock | None:
         return self.share_beside(self.in_the_way(request, gone), request.uses)
 
-    def starved_before(self, order: Order) -> Iterator[Request]:
+    def starved_before(self, order: Order) -> Iterator[NameRequest]:
         for queue in self.queues:
             for requests in queue.starved.values():
                 for starved in requests:
                     if starved.order >= order:
                         break
                     yield starved
+
+    def first_starved(self, count: int) -> tuple[NameRequest, ...]:
+        some = [r for q in self.queues for starved in q.starved.values() for r in starved[:count]]
+        return tuple(sorted(some, key=_order)[:count])
 
     def demand(self) -> int:
         return self.length + sum(group.length for group in self.groups)
@@ -325,9 +362,9 @@ class Group(Queue):
         self.uses = uses
         self.free: dict[NameEntry, None] = {}
         self.entries: dict[Name, NameEntry] = {}
-        self.infeasible: dict[Request, None] = {}
+        self.infeasible: dict[NameRequest, None] = {}
         #: Those that ask for a name while it is in the group. They wait in that name's own queue.
-        self.named: dict[Name, dict[Request, None]] = {}
+        self.named: dict[Name, dict[NameRequest, None]] = {}
 
 
 class _Names(Collection[Name]):
