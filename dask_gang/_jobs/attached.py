@@ -85,4 +85,4 @@ class AttachedJob(Job[list[Any]]):
                 await self._progress.catch_up()
 
     def _view(self, height: int = 24) -> Report:
-        return view.build(self._title(self._outcome_text), self._progress, height)
+        return view.build(self._title(self._outcome_text), self._progress, height, self._page())

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 
 from distributed import Client
 
-from dask_gang._channel.client import channel_of
+from dask_gang._channel.client import channel_of, open_channel_of
 from dask_gang._display.live import Display, Notebook, open_display, showing
 from dask_gang._display.report import Report
 from dask_gang._jobs import messages
@@ -153,6 +153,10 @@ class Job(Future[T]):
             doing = f"runs on {plural(len(attempts[-1].workers), 'worker')}"
             doing += f" in attempt {len(attempts) - 1}" if attempts[1:] else ""
         return f"{noun} {doing}" if self.name is None else f"{noun} '{clip(self.name, 60)}' {doing}"
+
+    def _page(self) -> str | None:
+        channel = open_channel_of(self._client)
+        return None if channel is None else channel.page(self.id)
 
     def _repr_html_(self) -> str:
         return self._view().html()

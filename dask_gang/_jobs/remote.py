@@ -267,7 +267,8 @@ class RemoteJob(Job[Any]):
                 self.follows_reports = True
         outcome = {"done": "has finished", "failed": failed_with(record.error or "an error")}
         noun = "Driver" if record.kind == "driver" else "Job"
-        return view.build(self._title(outcome.get(record.state), noun), self._progress, height)
+        title = self._title(outcome.get(record.state), noun)
+        return view.build(title, self._progress, height, self._page())
 
 
 class Watcher(Receiver):

@@ -17,7 +17,7 @@ from dask_gang._leases.life import State
 from dask_gang._leases.messages import SlowWait
 from dask_gang._leases.recovery import Recovery
 from dask_gang._runtime import settings
-from dask_gang._text import age, amounts, listing, printable, quoted
+from dask_gang._text import age, amounts, clip_name, listing, printable, quoted
 
 logger = logging.getLogger("dask_gang")
 
@@ -219,8 +219,7 @@ class Explainer:
     def _name(self, name: Name) -> str:
         if name in self._hub.scheduler.workers:
             return f"worker {self._hub.describe_worker(name)}"
-        text = quoted(name)
-        text = printable(text if len(text) <= _LETTERS else text[: _LETTERS - 3] + "...")
+        text = clip_name(quoted(name), _LETTERS)
         # "needs 3" would read as a count.
         return f"the name {text}" if isinstance(name, int | float) else text
 

@@ -73,7 +73,7 @@ def test_long_names_and_numbers_leave_a_reason_readable(client, threads):
     MultiLock(names).acquire()
     queue_up(threads, MultiLock(names).acquire)
     now = status()
-    assert re.match(r"needs 'x{76}\.\.\. and the name 3, held by lock-", now.waiters[0].reason)
+    assert re.match(r"needs 'x{50}\.\.\.x{25}' and the name 3, held by", now.waiters[0].reason)
     assert list(now.holders[0].names) == names
     assert max(len(str(event)) for event in client.get_events("gang")) < 1000
 

@@ -61,6 +61,7 @@ def test_one_view_has_all_attempts_also_after_the_end(client, detach):
     job = submit_gang(train, 2000, size=2, retries=1, name="fit", detach=detach)
     assert isinstance(job.exception(), ValueError)
     html = page(client, f"id={job.id}")
+    assert f'href="{url(client, "/gang")}?id={job.id}"' in job._repr_html_()
     assert '"badge gang-failed">failed<' in html and "b" not in Parsed(html).tags
     for text in (
         "step=1999, loss=0.0005",
