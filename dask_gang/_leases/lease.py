@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from dask_gang._channel.messages import Addressed, Problem, Question
 from dask_gang._channel.scheduler import Party
@@ -27,6 +27,13 @@ FAILURES = (Exception, asyncio.CancelledError)
 #: A "stock" lock is a ``distributed.MultiLock``. A "turn" is one inside a gang, as a trainer takes.
 #: A "driver" names the worker of its process, and keeps nobody else from that.
 Kind = Literal["lock", "stock", "gang", "run", "turn", "driver"]
+
+
+class OuterLimit(NamedTuple):
+    """The time limit of a gang that has ended, for a lease that was inside it."""
+
+    deadline: float
+    seconds: float
 
 
 class Owner(Protocol):
@@ -65,6 +72,7 @@ class Lease:
     time_limit: float | None = None
     deadline: float | None = None
     out_of_time: bool = False
+    outer_limit: OuterLimit | None = None
     #: Its place in the queue, which the next request of a preempted job or trial takes over.
     place: int | None = None
     #: What it has of each worker, if it or a gang around it has only a share.
@@ -201,6 +209,11 @@ class Lease:
         owner = self.job or self.peer
         assert owner is not None
         return owner.ask(question)
+
+    def stop_clock(self) -> None:
+        if self.clock is not None:
+            self.clock.cancel()
+            self.clock = None
 
     def cancel_notice(self) -> None:
         if self.notice is not None:

@@ -60,7 +60,7 @@ class RequestService(Service):
     @handles(messages.RestartLimit)
     def _on_restart_limit(self, message: messages.RestartLimit, peer: Peer) -> None:
         if lease := self._service.held(message.id):
-            self._service.restart_limit(lease)
+            self._service.notices.restart_clock(lease)
 
     @handles(messages.WatchWanted)
     def _on_watch(self, message: messages.WatchWanted, peer: Peer) -> None:

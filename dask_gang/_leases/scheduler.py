@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import functools
 import logging
-import math
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -16,7 +15,6 @@ from dask_gang._errors import (
     DeadlockError,
     GangError,
     LeaseLostError,
-    PreemptedError,
     WaitTimeoutError,
     WorkerLostError,
 )
@@ -34,8 +32,9 @@ from dask_gang._leases.allocator import (
 from dask_gang._leases.explain import Explainer, SlowWaits
 from dask_gang._leases.lease import FAILURES, Kind, Lease, Observers
 from dask_gang._leases.life import SETTLED, Effect, Effects, Event, State
-from dask_gang._leases.limits import TimeLimits, time_limit_error
+from dask_gang._leases.limits import TimeLimits
 from dask_gang._leases.messages import Acquire
+from dask_gang._leases.notices import Notices
 from dask_gang._leases.recovery import Recovery
 from dask_gang._leases.share import as_share
 from dask_gang._runtime import settings
@@ -61,8 +60,8 @@ class LeaseService(Service):
         self._allocator = Allocator(
             settings.MAX_OVERTAKES.get(), time.time_ns() // 1000, self._fairness
         )
-        self._notice = settings.PREEMPTION_GRACE.get()
-        self.limits = TimeLimits(hub.loop, self._run_out_of_time, self._preempt)
+        self.limits = TimeLimits()
+        self.notices = Notices(hub.loop, self)
         self.leases: dict[str, Lease] = {}
         self.observers = Observers()
         #: Why the latest aborted gangs, runs and turns ended, for their work that is on its way.
@@ -141,7 +140,7 @@ class LeaseService(Service):
 
     def defer(self, lease: Lease, request: Acquire) -> None:
         """Take a request in that cannot be queued yet. `open` queues it."""
-        self._handle(lease, Event.DEFER)
+        self.handle_event(lease, Event.DEFER)
         self._take_in(lease)
         self._watch_wait(lease, request.timeout)
 
@@ -176,7 +175,7 @@ class LeaseService(Service):
             place=request.place,
         )
         if was_deferred := lease.deferred:
-            self._handle(lease, Event.QUEUE)
+            self.handle_event(lease, Event.QUEUE)
         else:
             self._take_in(lease)
         self.apply(decisions)
@@ -193,23 +192,12 @@ class LeaseService(Service):
     def grant(self, lease: Lease) -> None:
         """The resources of a lease that `Lease.clears` are clear."""
         if lease.life.state is State.CLEARING:
-            self._handle(lease, Event.GRANT)
+            self.handle_event(lease, Event.GRANT)
             if lease.held:
-                self.restart_limit(lease)  # The allocator has counted from the assignment.
+                self.notices.restart_clock(lease)  # The allocator has counted from the assignment.
 
     def renew(self, lease: Lease) -> None:
-        self._handle(lease, Event.RENEW)
-
-    def restart_limit(self, lease: Lease) -> None:
-        """Let a held lease have its whole time limit from now on."""
-        if lease.time_limit is None:
-            return
-        if lease.out_of_time:
-            lease.out_of_time = False
-            lease.tell(messages.OutOfTime(lease.id, False))
-            if self.allocator.claimant_of(lease.id) is None:
-                self._handle(lease, Event.SPARE)
-        self._start_clock(lease, lease.time_limit)
+        self.handle_event(lease, Event.RENEW)
 
     def watch(self, lease: Lease) -> None:
         """Tell its owner, once, when somebody else waits for its names."""
@@ -219,22 +207,22 @@ class LeaseService(Service):
     def give_way(self, lease: Lease) -> None:
         """If this lease or a gang around it has notice, end that gang now."""
         if (gang := lease.yielding) is not None:
-            self._preempt(gang)
+            self.notices.end(gang)
 
     def release(self, lease: Lease, *, aborted: bool = False, failure: str | None = None) -> None:
         """End a lease on its owner's behalf, unless it has ended. ``failure`` says why."""
         if lease.life.state is State.YIELDING:
             # The leases inside it would inherit its workers, and have no notice.
-            self._revoke_inner(lease, self._preemption(lease))
+            self._revoke_inner(lease, self.notices.why(lease))
         if lease.waiting or lease.held:
             lease.failure = failure
-            self._handle(lease, Event.ABORT if aborted else Event.RELEASE)
+            self.handle_event(lease, Event.ABORT if aborted else Event.RELEASE)
 
     def revoke(self, lease: Lease, problem: Problem) -> None:
         """End a lease and tell its owner why, unless it has ended."""
         if lease.waiting or lease.held:
             lease.problem = problem
-            self._handle(lease, Event.REVOKE)
+            self.handle_event(lease, Event.REVOKE)
 
     def revoke_all(self, leases: Iterable[Lease], problem: Problem) -> None:
         """The waiters go first, from the back, so that none of them is granted on the way."""
@@ -311,19 +299,16 @@ class LeaseService(Service):
                 lease.names, lease.token = decision.names, decision.token
                 lease.count, lease.place = len(lease.names), self._allocator.place(lease.id)
                 self._note_shares(lease)
-                self._handle(lease, Event.ASSIGN if lease.clears else Event.GRANT)
+                self.handle_event(lease, Event.ASSIGN if lease.clears else Event.GRANT)
+                if lease.held and lease.outer_limit is not None:
+                    self.notices.restart_clock(lease)  # Its request did not have that limit.
         elif isinstance(decision, Deadlocked):
             if state is State.WAITING:
                 self.revoke(lease, to_problem(DeadlockError(self.explainer.cycle(decision))))
-        elif not isinstance(decision, Preempted):
-            if lease.out_of_time:
-                lease.cancel_notice()  # Its own clock ends it.
-            elif state is State.YIELDING:
-                self._handle(lease, Event.SPARE)
-        elif state is State.HELD:
-            self._handle(lease, Event.PREEMPT)
-        elif state is State.CLEARING:
-            self._preempt(lease)  # It has no work to save.
+        elif isinstance(decision, Preempted):
+            self.notices.preempt(lease)
+        else:
+            self.notices.spare(lease)
 
     def _note_shares(self, lease: Lease) -> None:
         if lease.uses is not None:
@@ -336,38 +321,12 @@ class LeaseService(Service):
         elif lease.gang is not None:
             lease.shares = lease.gang.shares
 
-    def _preempt(self, gang: Lease) -> None:
-        self.revoke(gang, self._preemption(gang))
-
-    def _preemption(self, gang: Lease) -> Problem:
-        if gang.out_of_time:
-            return to_problem(time_limit_error(gang))
-        why = f"{gang.title} was preempted by {self.explainer.preemptor(gang)}"
-        return to_problem(PreemptedError(why))
-
-    def _start_clock(self, lease: Lease, seconds: float) -> None:
-        self.limits.start(lease, seconds)
-        self.apply(self.allocator.set_limit(lease.id, seconds))
-
-    def _run_out_of_time(self, lease: Lease) -> None:
-        lease.out_of_time = True
-        lease.tell(messages.OutOfTime(lease.id, True))
-        if lease.life.state is State.HELD:
-            self._handle(lease, Event.PREEMPT)
-
-    def _pass_limit_on(self, gang: Lease, deadline: float) -> None:
-        """What outlasts a gang keeps its workers, which the queue expects back by the deadline."""
-        for inner in list(gang.inner):
-            if inner.held and inner.on_workers and deadline < (inner.deadline or math.inf):
-                inner.time_limit = gang.time_limit
-                self._start_clock(inner, max(deadline - time.monotonic(), 0))
-
     async def _tick(self) -> None:
         while self.leases:
             await asyncio.sleep(_FAIR_INTERVAL)
             self.apply(self.allocator.tick())
 
-    def _handle(self, lease: Lease, event: Event) -> None:
+    def handle_event(self, lease: Lease, event: Event) -> None:
         self._carry_out(lease, lease.life.handle(event))
 
     def _carry_out(self, lease: Lease, effects: Effects) -> None:
@@ -416,8 +375,7 @@ class LeaseService(Service):
         assert lease.token is not None
         lease.since = time.monotonic()
         self._slow.discard(lease)
-        if lease.time_limit is not None:
-            self.limits.start(lease, lease.time_limit)
+        self.notices.start_clock(lease)
         self.observers.notify("lease_granted", lease)
         share = next(iter(lease.shares.values()), None) if lease.shares else None
         threads = None if share is None else share.threads
@@ -430,26 +388,15 @@ class LeaseService(Service):
             lease.tell(messages.Preempting(lease.id, True))
 
     def _give_notice(self, lease: Lease) -> None:
-        if self._notice is not None and not lease.out_of_time:
-            lease.notice = self.hub.loop.call_later(self._notice, self._preempt, lease)
-        self._announce_preemption(lease)
+        self.notices.give(lease)
 
     def _withdraw_notice(self, lease: Lease) -> None:
-        lease.cancel_notice()
-        self._announce_preemption(lease)
-
-    def _announce_preemption(self, lease: Lease) -> None:
-        if lease.kind == "gang":
-            lease.tell(messages.Preempting(lease.id, lease.preempted))
-            self.observers.notify("preemption_changed", lease)
-        for inner in list(lease.inner):
-            if inner.held:
-                self._announce_preemption(inner)
+        self.notices.withdraw(lease)
 
     def _detach(self, lease: Lease) -> None:
         lease.set_timer(None)
         lease.cancel_notice()
-        self.limits.stop(lease)
+        lease.stop_clock()
         self._slow.discard(lease)
         self._watched.pop(lease, None)
         if lease.gang is not None:
@@ -478,8 +425,7 @@ class LeaseService(Service):
         self.revoke_all(inner, problem)
 
     def _announce_end(self, lease: Lease) -> None:
-        if lease.deadline is not None:
-            self._pass_limit_on(lease, lease.deadline)
+        self.notices.pass_limit_on(lease)
         # What goes on inside it belongs to the next gang out from now on.
         for inner in lease.inner:
             inner.gang = lease.gang
@@ -490,11 +436,13 @@ class LeaseService(Service):
 
     def _settle(self, lease: Lease) -> None:
         lease.since = time.monotonic()
-        self._handle(lease, Event.SETTLE)
+        self.handle_event(lease, Event.SETTLE)
 
     def _start_grace(self, lease: Lease) -> None:
         if (grace := self.recovery.grace) is not None:
-            lease.set_timer(self.hub.loop.call_later(grace, self._handle, lease, Event.GRACE_OVER))
+            lease.set_timer(
+                self.hub.loop.call_later(grace, self.handle_event, lease, Event.GRACE_OVER)
+            )
 
     def _free_idle_names(self, lease: Lease) -> None:
         idle = [name for name in self.allocator.held(lease.id) if name not in lease.life.occupants]

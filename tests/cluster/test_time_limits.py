@@ -79,6 +79,20 @@ def test_a_job_that_outlasts_its_gang_keeps_the_limit(two):
         job.result()
 
 
+def test_so_does_a_job_that_still_waits_inside_the_gang(two):
+    with reserve(1, time_limit=2):
+        first = submit_gang(until_set, "first inside", size=1)
+        until(lambda: first.attempts)
+        second = submit_gang(until_cancelled, size=1, name="second")
+        waiter("second")
+    Event("first inside").set()
+    try:
+        with pytest.raises(TimeLimitError, match=r"limit of 2 s.*around it"):
+            second.result(timeout=10)
+    finally:
+        second.cancel()
+
+
 @pytest.mark.filterwarnings("ignore:.*that the same client")
 def test_a_short_job_passes_and_the_waiter_is_told_its_start(two):
     with reserve(1, time_limit="1h", name="holder"):

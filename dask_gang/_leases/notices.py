@@ -1,0 +1,122 @@
+"""Gives a gang notice and then ends it, for a preemption or at its time limit."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from typing import Protocol
+
+from dask_gang._channel.messages import Problem, to_problem
+from dask_gang._errors import PreemptedError
+from dask_gang._leases import messages
+from dask_gang._leases.allocator import Allocator, Decision
+from dask_gang._leases.explain import Explainer
+from dask_gang._leases.lease import Lease, Observers, OuterLimit
+from dask_gang._leases.life import Event, State
+from dask_gang._leases.limits import time_limit_error
+from dask_gang._runtime import settings
+
+#: The notice takes this part of a limit at most, since a gang's next checkpoint then ends it.
+_MOST_NOTICE = 0.25
+
+
+class _Leases(Protocol):
+    """What `Notices` needs of the `LeaseService`."""
+
+    explainer: Explainer
+    observers: Observers
+
+    @property
+    def allocator(self) -> Allocator: ...
+    def apply(self, decisions: list[Decision]) -> None: ...
+    def handle_event(self, lease: Lease, event: Event) -> None: ...
+    def revoke(self, lease: Lease, problem: Problem) -> None: ...
+
+
+class Notices:
+    def __init__(self, loop: asyncio.AbstractEventLoop, leases: _Leases) -> None:
+        self._loop, self._leases = loop, leases
+        grace = settings.PREEMPTION_GRACE.get()
+        self._grace = math.inf if grace is None else grace
+
+    def end(self, gang: Lease) -> None:
+        self._leases.revoke(gang, self.why(gang))
+
+    def why(self, gang: Lease) -> Problem:
+        if gang.out_of_time:
+            return to_problem(time_limit_error(gang))
+        text = f"{gang.title} was preempted by {self._leases.explainer.preemptor(gang)}"
+        return to_problem(PreemptedError(text))
+
+    # Preemption
+
+    def preempt(self, lease: Lease) -> None:
+        if lease.life.state is State.HELD:
+            self._leases.handle_event(lease, Event.PREEMPT)
+        elif lease.life.state is State.CLEARING:
+            self.end(lease)  # It has no work to save.
+
+    def spare(self, lease: Lease) -> None:
+        if lease.out_of_time:
+            lease.cancel_notice()  # Its own clock ends it.
+        elif lease.life.state is State.YIELDING:
+            self._leases.handle_event(lease, Event.SPARE)
+
+    def give(self, lease: Lease) -> None:
+        if self._grace < math.inf and not lease.out_of_time and lease.notice is None:
+            lease.notice = self._loop.call_later(self._grace, self.end, lease)
+        self._announce(lease)
+
+    def withdraw(self, lease: Lease) -> None:
+        lease.cancel_notice()
+        self._announce(lease)
+
+    def _announce(self, lease: Lease) -> None:
+        if lease.kind == "gang":
+            lease.tell(messages.Preempting(lease.id, lease.preempted))
+            self._leases.observers.notify("preemption_changed", lease)
+        for inner in list(lease.inner):
+            if inner.held:
+                self._announce(inner)
+
+    # Time limits
+
+    def start_clock(self, lease: Lease) -> float | None:
+        """Count a lease's limit from now, and return the seconds that it has."""
+        now, seconds, outer = time.monotonic(), lease.time_limit, lease.outer_limit
+        if outer is not None and outer.deadline - now < (seconds or math.inf):
+            seconds, lease.time_limit = max(outer.deadline - now, 0), outer.seconds
+        if seconds is not None:
+            lease.stop_clock()
+            lease.deadline, notice = now + seconds, min(self._grace, seconds * _MOST_NOTICE)
+            lease.clock = self._loop.call_later(seconds - notice, self._run_out, lease, notice)
+        return seconds
+
+    def restart_clock(self, lease: Lease) -> None:
+        """The same for a lease that is held already, so that the queue has to hear of it."""
+        if (seconds := self.start_clock(lease)) is None:
+            return
+        if lease.out_of_time:
+            lease.out_of_time = False
+            lease.tell(messages.OutOfTime(lease.id, False))
+            is_victim = self._leases.allocator.claimant_of(lease.id) is not None
+            self.give(lease) if is_victim else self.spare(lease)
+        self._leases.apply(self._leases.allocator.set_limit(lease.id, seconds))
+
+    def pass_limit_on(self, gang: Lease) -> None:
+        """What outlasts a gang keeps its workers, which the queue expects back by the deadline."""
+        if gang.deadline is None or gang.time_limit is None:
+            return
+        limit = OuterLimit(gang.deadline, gang.time_limit)
+        for inner in list(gang.inner):
+            if inner.on_workers and not inner.deferred:
+                inner.outer_limit = min(limit, inner.outer_limit or limit)
+                if inner.held and limit.deadline < (inner.deadline or math.inf):
+                    self.restart_clock(inner)
+
+    def _run_out(self, lease: Lease, notice: float) -> None:
+        lease.clock = self._loop.call_later(notice, self.end, lease)
+        lease.out_of_time = True
+        lease.tell(messages.OutOfTime(lease.id, True))
+        self.preempt(lease)
