@@ -1,16 +1,19 @@
 """Replays a log in the Standard Workload Format through the allocator, beside plain EASY backfill.
 
-A job without a run time or a size is skipped, and each is cut at its requested time. Its wait is
-its end, less its arrival and its run time. EASY always knows the requested times.
+A job without a run time or a size is skipped, as is one that is wider than the header's MaxProcs.
+Each is cut at its requested time. Its wait is its end, less its arrival and its run time.
+EASY always knows the requested times.
 """
 
 import argparse
 import csv
+import gzip
 import heapq
 import itertools
 import math
 import re
 import statistics
+import sys
 import time
 from typing import NamedTuple
 
@@ -35,9 +38,10 @@ class Job(NamedTuple):
 def read(path):
     """The jobs in order of arrival, and the size of the machine."""
     jobs, header = [], {}
-    with open(path, encoding="utf-8-sig", errors="replace") as lines:
+    opener = gzip.open if str(path).endswith(".gz") else open
+    with opener(path, "rt", encoding="utf-8-sig", errors="replace") as lines:
         for number, line in enumerate(lines, 1):
-            if found := re.match(r"\s*;\s*(MaxProcs|MaxNodes):\s*(\d+)", line):
+            if found := re.match(r"\s*;\s*(MaxProcs|MaxNodes)\s*:\s*(\d+)", line):
                 header[found[1]] = int(found[2])
             if not (fields := line.partition(";")[0].split()):
                 continue
@@ -49,10 +53,14 @@ def read(path):
                 limit = limit if limit > 0 else None
                 seconds = min(seconds, limit or seconds)
                 jobs.append(Job(fields[0], arrival, int(size), seconds, limit))
-    if not jobs:
-        raise ValueError(f"{path} has no job with a run time and a size")
-    workers = header.get("MaxProcs") or header.get("MaxNodes") or 0
-    return sorted(jobs, key=lambda job: job.arrival), max(workers, *(job.size for job in jobs))
+    # A node may have several processors, so MaxNodes rules no job out.
+    widest = max((job.size for job in jobs), default=0)
+    workers = header.get("MaxProcs") or max(header.get("MaxNodes", 0), widest)
+    if too_wide := sum(job.size > workers for job in jobs):
+        print(f"Jobs wider than {workers:,} processors, skipped: {too_wide:,}", file=sys.stderr)
+    if not (jobs := [job for job in jobs if job.size <= workers]):
+        raise ValueError(f"{path} has no job with a run time and a size that fits")
+    return sorted(jobs, key=lambda job: job.arrival), workers
 
 
 class Replay:
@@ -209,7 +217,9 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
     try:
         jobs, workers = read(options.log)
-    except (OSError, ValueError) as error:
+        if options.csv:
+            write(options.csv, jobs, [])  # A bad path fails before the replay.
+    except (EOFError, OSError, ValueError) as error:
         parser.error(str(error))
     print(f"{len(jobs):,} jobs on {workers:,} workers.\n")
     print("| Policy | Mean wait | Of jobs on over half the workers | Longest wait | Stops | CPU |")

@@ -101,8 +101,19 @@ def _idle_timeout(value: object, name: str) -> float:
 
 
 def _time_limit(value: object, name: str) -> float:
-    if (seconds := _arguments.duration(value, name)) == 0:
-        raise ValueError(f"time_limit must be above zero, not {shown(value)}")
+    if isinstance(value, str) and value.strip().lower() == "inf":
+        return math.inf  # The command line has only text.
+    try:
+        # Dask reads a bare unit as one of it, which is what "${HOURS}h" gives without the variable.
+        is_unit = isinstance(value, str) and value.strip().isalpha()
+        seconds = 0 if is_unit else _arguments.duration(value, name)
+    except ValueError:
+        seconds = 0
+    if seconds == 0:
+        raise ValueError(
+            "time_limit must be above zero, in seconds or with one unit, such as '90m', '1.5h' or "
+            f"'2d', not {shown(value)}"
+        )
     return math.inf if seconds is None else seconds
 
 

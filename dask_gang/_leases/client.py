@@ -237,9 +237,10 @@ class ClientLease(Receiver):
                 self._stop_watching()
         return self._wanted
 
-    def restart_limit(self) -> None:
+    async def restart_limit(self) -> None:
+        """Have its whole time limit again. A notice of the old one is withdrawn by the return."""
         if self.time_limit is not None and self.held:
-            self.channel.send(messages.RestartLimit(self.id))
+            await self.channel.ask(messages.RestartLimit(self.id))
 
     def finish(self) -> None:
         """Forget it here. The scheduler has ended it, or has been told to."""

@@ -58,7 +58,7 @@ class Renew(Message):
     id: str
 
 
-class RestartLimit(Message):
+class RestartLimit(Question[None]):
     """A gang begins another trial, which gets the whole time limit."""
 
     id: str

@@ -305,6 +305,7 @@ class Executor:
 
     async def _begin(self, run: Stint) -> Steps:
         gang, trial, lease = run.gang, run.trial, run.gang.lease
+        await lease.restart_limit()
         if gang.actor is None:
             is_class, arguments = (
                 isinstance(self._trainable, type),

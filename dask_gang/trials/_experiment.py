@@ -338,7 +338,7 @@ class Experiment:
             losers = self.podium.enter(trial) if trial.is_judged else []
         for loser in losers:
             # A restore with more time, or with retry_errors, goes on from the checkpoint.
-            if not (loser.is_cut or (loser.was_lost and self.journal is not None)):
+            if not (loser.was_cut_short or (loser.was_lost and self.journal is not None)):
                 self._replace_checkpoint(loser, None)
 
     def _is_last_state(self, trial: TrialState) -> bool:

@@ -126,7 +126,6 @@ class Placement:
         """Take an idle gang, and prefer one that has an actor, which saves a set-up."""
         gang = min((g for g in self.idle if g.shape == shape), key=lambda g: g.actor is None)
         self.idle.remove(gang)
-        gang.lease.restart_limit()
         return gang
 
     def put_back(self, gang: TrialGang, timeout: float | None = None) -> None:

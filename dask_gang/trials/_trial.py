@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from dask_gang._arguments import duration, resource_amounts, whole_number
-from dask_gang._errors import GangError, WorkerLostError
+from dask_gang._errors import GangError, TimeLimitError, WorkerLostError
 from dask_gang._reports import values
 from dask_gang._reports.values import plain
 from dask_gang._spec import GangSpec, check_spec
@@ -224,6 +224,11 @@ class TrialState:
     def was_lost(self) -> bool:
         """Whether a lost worker has ended it, as happens to all trials of a cluster that ends."""
         return isinstance(self.error, WorkerLostError)
+
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether the time budget or its time limit has ended it, so that it may go on later."""
+        return self.is_cut or isinstance(self.error, TimeLimitError)
 
     @property
     def has_just_inherited(self) -> bool:

@@ -10,6 +10,8 @@ from clusters import start_cluster, until
 from distributed import Client, Event
 
 from dask_gang import LeaseLostError, TimeLimitError, reserve, status, submit_gang
+from dask_gang._leases.scheduler import LeaseService
+from dask_gang._spec import check_spec
 from dask_gang.trials import TrialRunner, TrialStatus
 
 
@@ -47,10 +49,19 @@ def waiter(name):
     return until(lambda: [entry for entry in status().waiters if entry.name == name])[0]
 
 
-@pytest.mark.parametrize("limit", [0, -1, "0s", "-5m", "soon", "", float("nan"), True, [1]])
+@pytest.mark.parametrize(
+    "limit", [0, -1, "0s", "-5m", "soon", "", "h", "1:30", float("nan"), True, [1]]
+)
 def test_a_bad_limit_is_refused_without_a_cluster(limit):
     with pytest.raises((TypeError, ValueError), match="time_limit"):
         reserve(1, time_limit=limit)
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("90", 90), ("90m", 5400), (" 1.5 H", 5400), ("inf", float("inf"))]
+)
+def test_a_limit_as_the_command_line_gives_it(text, seconds):
+    assert check_spec({"time_limit": text})["time_limit"] == seconds
 
 
 def test_a_gang_has_notice_and_then_ends(two):
@@ -153,6 +164,34 @@ def test_each_trial_has_the_whole_limit_which_ends_only_that_trial(two, function
     assert [trial.status for trial in trials] == [TrialStatus.TERMINATED] * 5
     assert (endless.status, endless.failures) == (TrialStatus.ERROR, 1)
     assert isinstance(endless.error, TimeLimitError)
+    assert endless.checkpoint == (len(endless.results) if function is pause else None)
+
+
+def test_a_trial_goes_on_from_the_checkpoint_at_its_limit(two, tmp_path):
+    with TrialRunner(pause, metric="loss", mode="min", time_limit=0.6, path=tmp_path) as runner:
+        trial = runner.add_trial({"steps": 10**6})
+        runner.run()
+    first = trial.checkpoint
+    assert first == len(trial.results)
+    with TrialRunner.restore(tmp_path, pause, retry_errors=True) as runner:
+        assert runner.trials[0].checkpoint == first
+        runner.run()
+    assert runner.trials[0].checkpoint > first
+
+
+def test_a_notice_that_crosses_the_start_of_a_trial_does_not_end_it(two, monkeypatch):
+    leases = two.cluster.scheduler.plugins["dask-gang"].service(LeaseService)
+    restart = leases.notices.restart_clock
+
+    def after_a_notice(lease):
+        leases.notices._run_out(lease, 60)
+        restart(lease)
+
+    monkeypatch.setattr(leases.notices, "restart_clock", after_a_notice)
+    with TrialRunner(pause, metric="loss", mode="min", time_limit="1h") as runner:
+        trial = runner.add_trial({"steps": 2})
+        runner.run()
+    assert trial.status is TrialStatus.TERMINATED
 
 
 def test_a_preemptible_trial_borrows_and_keeps_its_place(two):

@@ -1,6 +1,7 @@
 """Backfill, borrowing and the default overtakes over time, and the replay of a log."""
 
 import csv
+import gzip
 import heapq
 import itertools
 import math
@@ -220,3 +221,25 @@ def test_a_replay_is_a_valid_schedule_that_compares_with_easy(log, flags, times,
     assert (len(rows) > len(jobs)) == ("--preemptible" in flags)
     easy = trace.waits(jobs, trace.easy(jobs, workers))
     assert statistics.fmean(waits) <= times * statistics.fmean(easy)
+
+
+@pytest.mark.parametrize("name", ["log.swf", "log.swf.gz"])
+@pytest.mark.parametrize(
+    ("header", "numbers", "workers"),
+    [("; MaxProcs: 8", "14", 8), ("; MaxNodes: 8", "134", 16), ("; MaxProcs: -1", "134", 16)],
+)
+def test_a_log_as_it_comes(header, numbers, workers, name, tmp_path):
+    lines = [
+        header,
+        ";",
+        "  1  0 -1 50  4 -1 -1  4 -1 -1",
+        "  2  5 -1 -1  4 -1 -1  4 60 -1",
+        "",
+        "  3  6 -1 50 16 -1 -1 16 60 -1",
+        "4\t7\t-1\t90.0\t2\t-1\t-1\t2\t60\t-1 ; cut",
+    ]
+    data = "\r\n".join(lines).encode()
+    (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
+    jobs, size = trace.read(tmp_path / name)
+    assert ("".join(job.number for job in jobs), size) == (numbers, workers)
+    assert (jobs[0], jobs[-1]) == (("1", 0, 4, 50, None), ("4", 7, 2, 60, 60))
