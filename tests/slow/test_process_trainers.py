@@ -1,5 +1,6 @@
 """Unmodified XGBoost, LightGBM and PyTorch with ``isolation="process"``."""
 
+import logging
 import os
 import signal
 import time
@@ -59,6 +60,17 @@ class TestBoosting:
         workers = set(client.run(os.getpid).values())
         assert workers.isdisjoint(int(line.split()[-1]) for line in lines)
         assert np.array_equal(in_children, predictions(trainer, "thread"))
+
+    def test_the_callers_log_levels_hold(self, client, trainer, capsys, caplog):
+        def each_round():
+            logging.getLogger("training").debug("in detail")
+            logging.getLogger("training").info("a round is done")
+
+        caplog.set_level(logging.INFO, "training")
+        predictions(trainer, "process", each_round)
+        shown = capsys.readouterr().err
+        assert all(f"[rank {index}] a round is done" in shown for index in range(2))
+        assert "in detail" not in shown
 
     def test_a_fit_gives_the_same_model_every_time(self, client, trainer):
         with reserve(2) as gang:

@@ -22,6 +22,7 @@ from dask_gang._dask.patches import Feature, Name, SharedPatches, patched
 from dask_gang._errors import GangError
 from dask_gang._gangs.client import origins
 from dask_gang._hosting.awaited import noting_waits
+from dask_gang._hosting.processes.script import LOG_LEVELS, log_levels
 from dask_gang._leases.client import GANGS
 from dask_gang._leases.messages import CheckHeld
 from dask_gang._locks.multilock import STOCK_LOCK, TURNS, Turn
@@ -41,7 +42,9 @@ def _submit(original: Callable[..., Any], client: Client, *args: Any, **kwargs: 
     if lease is not None and scheduler_of(lease.client) is scheduler_of(client):
         lease.raise_if_lost()
     give_lightgbm_turns()
-    marks = {GANG: block.gang} if block.turn is None else {GANG: block.gang, TURN: block.turn}
+    marks: dict[str, object] = {GANG: block.gang}
+    if block.turn is not None:
+        marks.update({TURN: block.turn, LOG_LEVELS: log_levels()})
     with dask.annotate(**marks):
         futures = original(client, *args, **kwargs)
     origins.remember(client, futures.keys(), block.gangs())

@@ -25,6 +25,7 @@ from dask_gang._hosting.messages import HostStopped, Replies, Reply, RunCall
 from dask_gang._hosting.processes.messages import ForWorker, HostExited, Isolate
 from dask_gang._hosting.processes.parcels import Parcel, unpack
 from dask_gang._hosting.processes.pipe import Pipe
+from dask_gang._hosting.processes.script import LOG_LEVELS, WithLogLevels
 from dask_gang._hosting.processes.worker import Child, ProcessService
 from dask_gang._hosting.worker import HostService
 from dask_gang._runtime import payload
@@ -131,9 +132,10 @@ class TrainerService(WorkerService):
     def _start(self, key: Key, task: Any, inputs: Mapping[Key, Any]) -> Any:
         if key in internals.cancelled_tasks(self.worker):
             raise GangError(_CANCELLED)
-        fields = internals.annotations_of(self.worker, key)[PROCESS]
+        marks = internals.annotations_of(self.worker, key)
         id = f"trainer-{uuid.uuid4().hex}"
-        spec = Isolate(**{**fields, "id": id})
+        spec = Isolate(**{**marks[PROCESS], "id": id})
+        task = WithLogLevels(task, marks.get(LOG_LEVELS, {}))
         rank = self._ranks[id] = _TrainerRank(self.agent, spec, task, inputs)
         rank.stopped._when_done(partial(self._ranks.pop, id))
         return rank.result

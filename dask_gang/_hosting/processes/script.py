@@ -11,6 +11,8 @@ from typing import Any
 
 from cloudpickle import cloudpickle
 
+#: The annotation in which a trainer's tasks have their submitter's `log_levels`.
+LOG_LEVELS = "gang-log-levels"
 #: The caller's levels that this child has taken on, by logger. It is None outside children.
 _adopted: dict[str, int] | None = None
 
@@ -42,17 +44,18 @@ def _publishing(set_state: Callable[[Any, Any], Any]) -> Callable[[Any, Any], An
     return set_state_and_publish
 
 
-class WithLogLevels:
-    """Unpickles as ``target``, and gives a child the levels that the caller's loggers have now."""
+def log_levels() -> dict[str, int]:
+    """The level of each logger of this process that has one."""
+    loggers = [logging.root, *logging.root.manager.loggerDict.copy().values()]
+    return {one.name: one.level for one in loggers if isinstance(one, logging.Logger) and one.level}
 
-    def __init__(self, target: object) -> None:
+
+class WithLogLevels:
+    """Unpickles as ``target``, and gives a child ``levels``, or else this process's present ones."""
+
+    def __init__(self, target: object, levels: Mapping[str, int] | None = None) -> None:
         self._target = target
-        loggers = [logging.root, *logging.root.manager.loggerDict.copy().values()]
-        self._levels = {
-            logger.name: logger.level
-            for logger in loggers
-            if isinstance(logger, logging.Logger) and logger.level
-        }
+        self._levels = log_levels() if levels is None else levels
 
     def __reduce__(self) -> tuple[object, ...]:
         return _adopt_levels, (self._levels, self._target)
