@@ -24,11 +24,13 @@ from dask_gang._errors import (
 )
 from dask_gang._hosting import messages
 from dask_gang._hosting.processes.messages import (
+    AwaitExits,
     FetchesCode,
     Finishing,
     HostExited,
     LetFinish,
     Printed,
+    StopExits,
 )
 from dask_gang._hosting.processes.scheduler import IsolationService, in_processes
 from dask_gang._leases.lease import Lease, LeaseObserver
@@ -90,6 +92,7 @@ class HostedActor(Hosted):
         self.is_isolated = False
         #: Whether its process has been told that it may end as a script does.
         self.may_finish = False
+        self.has_stopped = asyncio.Event()
 
     def replied(self, message: messages.Replies) -> None:
         self.owner.send(message)
@@ -99,6 +102,7 @@ class HostedActor(Hosted):
     def stopped(self) -> None:
         self.lose(to_problem(GangError(f"{self.label} has stopped")))
         self.owner.send(messages.HostStopped(self.id))
+        self.has_stopped.set()
 
     def exited(self, message: HostExited) -> None:
         kind = RankExitError if message.overdue is None else WaitTimeoutError
@@ -250,8 +254,33 @@ class HostingService(Service, LeaseObserver):
         """Call it before an actor is stopped without an error. Its exit occupies its worker."""
         if actor.is_isolated and not actor.stopping:
             actor.may_finish = True
+            if actor.calls == actor.linked:
+                actor.rest()  # An idle link counts as a call for a moment, and would be shown.
             self._occupy(actor, f"the exit of {actor.label}")
             actor.worker.send(LetFinish(actor.id))
+
+    @handles(AwaitExits)
+    async def _await_exits(self, message: AwaitExits, peer: Peer) -> None:
+        isolation, gang = self.hub.service(IsolationService), self._leases.leases.get(message.gang)
+        if gang is None or isolation.is_outlasted(gang):
+            return
+        try:
+            await asyncio.shield(asyncio.gather(*isolation.exits_of(gang)))
+        except GangError as error:
+            text = f"a worker was lost while the processes of {gang.title} ended: {error}"
+            raise WorkerLostError(text) from None
+        for actor in self._finishing_in(gang):
+            await actor.has_stopped.wait()
+
+    @handles(StopExits)
+    def _stop_exits(self, message: StopExits, peer: Peer) -> None:
+        if (gang := self._leases.leases.get(message.gang)) is not None:
+            self.hub.service(IsolationService).stop_exits(gang)
+            for actor in self._finishing_in(gang):
+                actor.worker.send(messages.StopHost(actor.id))
+
+    def _finishing_in(self, gang: Lease) -> list[HostedActor]:
+        return [actor for actor in self.actors() if actor.lease is gang and actor.may_finish]
 
     def _live_actor(self, id: str) -> HostedActor | None:
         actor = self.hosts.get(id)

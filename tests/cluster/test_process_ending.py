@@ -20,7 +20,7 @@ from distributed import Client
 from leases import is_empty
 from processes import is_gone
 
-from dask_gang import Pool, RankExitError, reserve, status, submit_gang
+from dask_gang import Pool, RankExitError, WorkerLostError, reserve, status, submit_gang
 
 
 @pytest.fixture(scope="module")
@@ -55,14 +55,58 @@ def is_draining():
     return any("the exit of" in repr(entry) for entry in status().draining)
 
 
-def test_a_released_gang_drains_until_its_threads_have_ended(tmp_path, capsys):
-    with reserve(1, isolation="process") as gang:
-        [pid] = gang.run(saver(tmp_path))
+def test_a_released_gang_drains_until_its_threads_have_ended(tmp_path, capsys, threads):
+    gang = reserve(1, isolation="process").acquire()
+    [pid] = gang.run(saver(tmp_path))
+    releasing = threads.submit(gang.release)
     later = submit_gang(lambda rank: ((tmp_path / "model").read_text(), is_gone(pid)), size=1)
     until(lambda: is_draining() and status().waiters)
+    assert not releasing.done()
     (tmp_path / "go").touch()
-    assert later.result() == [("saved", True)]
+    releasing.result()
     assert capsys.readouterr().out == "[rank 0] at exit: True\n"
+    assert later.result() == [("saved", True)]
+
+
+def leave_a_saver(gang, folder, where):
+    """Returns its process id, and what has to stay alive until the gang's end."""
+    if where == "rank":
+        return gang.run(saver(folder))[0], None
+    pool = Pool(type("Saver", (), {"start": saver(folder)}))
+    return pool.submit("start").result(), pool
+
+
+@pytest.mark.parametrize("where", ["rank", "open pool"])
+def test_the_end_of_a_block_waits_for_its_processes(tmp_path, threads, where):
+    with reserve(1, isolation="process") as gang:
+        pid, _pool = leave_a_saver(gang, tmp_path, where)
+        threads.submit(lambda: (until(is_draining), (tmp_path / "go").touch()))
+    assert is_gone(pid)
+    assert (tmp_path / "model").read_text() == "saved"
+
+
+@pytest.mark.parametrize("where", ["rank", "open pool"])
+def test_ctrl_c_ends_that_wait_and_the_processes(tmp_path, threads, where):
+    main = threading.main_thread().ident
+    with pytest.raises(KeyboardInterrupt), reserve(1, isolation="process") as gang:
+        pid, _pool = leave_a_saver(gang, tmp_path, where)
+        threads.submit(lambda: (until(is_draining), signal.pthread_kill(main, signal.SIGINT)))
+    until(lambda: is_gone(pid))
+    assert not (tmp_path / "model").exists()
+
+
+def test_a_release_does_not_wait_for_a_run_that_outlasts_the_gang(tmp_path, threads):
+    def work(rank):
+        (tmp_path / "started").touch()
+        while not (tmp_path / "go").exists():
+            time.sleep(0.01)
+        return "done"
+
+    with reserve(1, isolation="process") as gang:
+        running = threads.submit(gang.run, work)
+        until((tmp_path / "started").exists)
+    (tmp_path / "go").touch()
+    assert running.result() == ["done"]
 
 
 def test_a_job_is_not_done_before_its_processes_have_ended(tmp_path):
@@ -103,7 +147,7 @@ def test_the_owner_hears_when_the_limit_has_passed(tmp_path, capsys):
         capsys.readouterr()
         with reserve(1, isolation="process") as gang:
             gang.run(saver(tmp_path))
-        until(lambda: "exit-timeout" in capsys.readouterr().err)
+        assert "exit-timeout" in capsys.readouterr().err
 
 
 def test_after_an_error_exit_functions_run_and_threads_are_not_waited_for(tmp_path, capsys):
@@ -114,11 +158,15 @@ def test_after_an_error_exit_functions_run_and_threads_are_not_waited_for(tmp_pa
     assert "Traceback" not in capsys.readouterr().err
 
 
-def test_a_closing_worker_says_that_it_cuts_an_exit_short(tmp_path, caplog):
-    with start_cluster(1) as cluster, Client(cluster):
-        with reserve(1, isolation="process") as gang:
-            [pid] = gang.run(saver(tmp_path))
+def test_a_closing_worker_says_that_it_cuts_an_exit_short(tmp_path, caplog, threads):
+    with start_cluster(1) as cluster, Client(cluster) as client:
+        gang = reserve(1, isolation="process").acquire()
+        [pid] = gang.run(saver(tmp_path))
+        releasing = threads.submit(gang.release)
         until(is_draining)
+        client.sync(cluster.workers[0].close)
+        with pytest.raises(WorkerLostError, match="while the processes of .* ended"):
+            releasing.result()
     assert "is killed as its worker closes" in caplog.text
     until(lambda: is_gone(pid))
 

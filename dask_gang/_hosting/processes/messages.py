@@ -11,6 +11,21 @@ from dask_gang._code.messages import Code
 from dask_gang._hosting.processes.parcels import Parcel
 from dask_gang._leases.share import SentShare
 
+# From a gang's owner to the scheduler
+
+
+class AwaitExits(Question[None]):
+    """The answer waits until the processes of this released gang have ended."""
+
+    gang: str
+
+
+class StopExits(Message):
+    """The owner has given up that wait, so the processes have only their grace."""
+
+    gang: str
+
+
 # Between the scheduler and a worker
 
 

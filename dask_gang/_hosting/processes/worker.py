@@ -7,7 +7,6 @@ import logging
 import os
 import pickle
 import sys
-import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -28,7 +27,6 @@ from dask_gang._hosting.messages import HostStopped, Replies, StopHost
 from dask_gang._hosting.processes import environment, memory, messages, shares, surroundings
 from dask_gang._hosting.processes.launcher import Launcher, check_system
 from dask_gang._hosting.processes.messages import Isolate
-from dask_gang._hosting.processes.monitor import is_alive
 from dask_gang._hosting.processes.parcels import Parcel
 from dask_gang._hosting.processes.process import Process
 from dask_gang._hosting.processes.relay import RemoteHost, pass_on
@@ -41,8 +39,6 @@ logger = logging.getLogger("dask_gang")
 _MEMORY_INTERVAL = 0.2
 #: After this many seconds the owner is told what a child that is ending waits for.
 _SLOW_EXIT = 10
-#: For how many seconds a closing worker waits for such children. Its nanny soon kills it.
-_LAST_MOMENT = 1
 
 
 def _environment(
@@ -265,14 +261,9 @@ class ProcessService(WorkerService):
             self.agent.stream.send(messages.ProcessList(rows))
 
     def _close(self) -> None:
-        """A script may close its cluster right after a gang, whose children are still ending."""
-        deadline = time.monotonic() + _LAST_MOMENT
         for child in self._children:
-            while child.finishing and child.process.pid and is_alive(child.process.pid):
-                if time.monotonic() > deadline:
-                    child.warn("is killed as its worker closes, before its threads have ended")
-                    break
-                time.sleep(0.01)  # A worker's teardown cannot await.
+            if child.finishing:
+                child.warn("is killed as its worker closes, before its threads have ended")
             child.process.ending = True
             child.process.kill()
         self.launcher.close()
