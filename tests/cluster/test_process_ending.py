@@ -165,7 +165,7 @@ def test_a_closing_worker_says_that_it_cuts_an_exit_short(tmp_path, caplog, thre
         releasing = threads.submit(gang.release)
         until(is_draining)
         client.sync(cluster.workers[0].close)
-        with pytest.raises(WorkerLostError, match="while the processes of .* ended"):
+        with pytest.raises(WorkerLostError, match=r"while the processes of .* ended"):
             releasing.result()
     assert "is killed as its worker closes" in caplog.text
     until(lambda: is_gone(pid))

@@ -51,7 +51,7 @@ def log_levels() -> dict[str, int]:
 
 
 class WithLogLevels:
-    """Unpickles as ``target``, and gives a child ``levels``, or else this process's present ones."""
+    """Unpickles as ``target``, and gives a child ``levels``, by default this process's."""
 
     def __init__(self, target: object, levels: Mapping[str, int] | None = None) -> None:
         self._target = target
