@@ -17,6 +17,7 @@ from dask_gang._errors import add_note
 from dask_gang._gangs.client.launch import launch_arguments, pack_launch
 from dask_gang._gangs.client.run import pack_ranks
 from dask_gang._hosting.call import pack
+from dask_gang._hosting.processes.script import WithLogLevels
 from dask_gang._jobs import detaching, driving, identity
 from dask_gang._jobs.attached import AttachedJob
 from dask_gang._jobs.handle import Job
@@ -192,7 +193,7 @@ def submit_driver(
     else:
         _arguments.function(fn, "fn")
         whole = fn, args, dict(kwargs or {})
-        call = pack(driving.drive, whole, None, "fn or one of its arguments")
+        call = pack(WithLogLevels(driving.drive), whole, None, "fn or one of its arguments")
     require(Feature.GANGS)
     request = SubmitJob(spec, (), list(call.inputs), call=call.packed, retries=retries)
     request.program, request.is_driver = is_program, True

@@ -1,5 +1,6 @@
 """A driver is a client in a process on a worker."""
 
+import logging
 import os
 import sys
 
@@ -96,3 +97,16 @@ def test_a_cluster_within_one_process_is_named():
     with Client(processes=False, n_workers=1, dashboard_address="127.0.0.1:0"):
         with pytest.raises(GangError, match="inproc://"):
             submit_driver(os.getpid).result()
+
+
+def test_a_driver_and_its_ranks_log_at_the_callers_levels(client, caplog):
+    def search():
+        logging.getLogger("search").info("driver info")
+        with reserve(1, isolation="process") as gang:
+            gang.run(lambda rank: logging.getLogger("search").info("rank info"))
+
+    caplog.set_level(logging.INFO, "search")
+    job = submit_driver(search)
+    job.result()
+    assert "driver info" in job.logs()
+    assert "rank info" in job.logs()
