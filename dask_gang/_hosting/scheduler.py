@@ -30,7 +30,6 @@ from dask_gang._hosting.processes.messages import (
     HostExited,
     LetFinish,
     Printed,
-    StopExits,
 )
 from dask_gang._hosting.processes.scheduler import IsolationService, in_processes
 from dask_gang._leases.lease import Lease, LeaseObserver
@@ -264,23 +263,10 @@ class HostingService(Service, LeaseObserver):
         isolation, gang = self.hub.service(IsolationService), self._leases.leases.get(message.gang)
         if gang is None or isolation.is_outlasted(gang):
             return
-        try:
-            await asyncio.shield(asyncio.gather(*isolation.exits_of(gang)))
-        except GangError as error:
-            text = f"a worker was lost while the processes of {gang.title} ended: {error}"
-            raise WorkerLostError(text) from None
-        for actor in self._finishing_in(gang):
+        if exits := isolation.exits_of(gang):
+            await asyncio.wait(exits)
+        for actor in [one for one in self.actors() if one.lease is gang and one.may_finish]:
             await actor.has_stopped.wait()
-
-    @handles(StopExits)
-    def _stop_exits(self, message: StopExits, peer: Peer) -> None:
-        if (gang := self._leases.leases.get(message.gang)) is not None:
-            self.hub.service(IsolationService).stop_exits(gang)
-            for actor in self._finishing_in(gang):
-                actor.worker.send(messages.StopHost(actor.id))
-
-    def _finishing_in(self, gang: Lease) -> list[HostedActor]:
-        return [actor for actor in self.actors() if actor.lease is gang and actor.may_finish]
 
     def _live_actor(self, id: str) -> HostedActor | None:
         actor = self.hosts.get(id)

@@ -293,10 +293,8 @@ class Watcher(Receiver):
 
     def before_closing(self, work: Work[None]) -> Future[None]:
         """Start work that the client's ``close`` and the next question about jobs wait for."""
-        future = clients.start(self.client, work)
-        for pending in (self._sendings, self._attachment.unfinished):
-            pending.add(future)
-            future.add_done_callback(pending.discard)
+        self._sendings.add(future := self._attachment.before_closing(work))
+        future.add_done_callback(self._sendings.discard)
         return future
 
     async def settle(self) -> None:

@@ -6,7 +6,10 @@ Interrupting or cancelling the caller cancels the coroutine, and closing the cli
 from __future__ import annotations
 
 import asyncio
+import atexit
+import functools
 import threading
+import time
 from collections.abc import Coroutine
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
@@ -21,7 +24,7 @@ from dask_gang._dask.client import (
     loop_of,
     runs_on,
 )
-from dask_gang._dask.patches import Feature, require
+from dask_gang._dask.patches import Feature, handling, require
 from dask_gang._dask.worker import client_of
 from dask_gang._errors import GangError
 from dask_gang._runtime.future import Background, Future, Work
@@ -131,9 +134,22 @@ class Attachment:
         self.background = Background(loop_of(client), CLOSED)
         #: It is unwound when the client starts to close.
         self.teardown = ExitStack()
-        #: What has to reach the scheduler before the client closes.
         self.unfinished: set[Future[Any]] = set()
         self.teardown.enter_context(before_close(client, self._close))
+        self.teardown.enter_context(handling(vars(client), "close", self._close_patiently))
+
+    def before_closing(self, work: Work[T]) -> Future[T]:
+        """Start work that the client's ``close`` waits for, and so does the end of the program."""
+        _wait_at_exit()
+        self.unfinished.add(future := start(self.client, work))
+        future.add_done_callback(self.unfinished.discard)
+        return future
+
+    def _close_patiently(self, *args: Any, **kwargs: Any) -> Any:
+        """By default, Dask gives up closing after a minute."""
+        if self.unfinished and not args:
+            kwargs.setdefault("timeout", None)
+        return type(self.client).close(self.client, *args, **kwargs)
 
     async def _close(self) -> None:
         while self.unfinished and not is_reconnecting(self.client):
@@ -153,6 +169,23 @@ class Attachment:
 
 _attachments: dict[Client, Attachment] = {}
 _lock = threading.Lock()
+
+
+@functools.cache
+def _wait_at_exit() -> None:
+    """Dask's own exit functions, which close clients and clusters at once, run after this one."""
+
+    @atexit.register
+    def wait() -> None:
+        for attachment in list(_attachments.values()):
+            while attachment.unfinished and _works(attachment):
+                time.sleep(0.01)
+
+
+def _works(attachment: Attachment) -> bool:
+    client = attachment.client
+    runs = attachment.background.loop.is_running()
+    return runs and not is_inherited(client) and not is_reconnecting(client)
 
 
 def attachment_of(client: Client) -> Attachment:

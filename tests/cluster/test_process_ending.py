@@ -15,12 +15,12 @@ from pathlib import Path
 import dask
 import psutil
 import pytest
-from clusters import start_cluster, until
-from distributed import Client
+from clusters import python, start_cluster, until
+from distributed import Client, get_client
 from leases import is_empty
 from processes import is_gone
 
-from dask_gang import Pool, RankExitError, WorkerLostError, reserve, status, submit_gang
+from dask_gang import Pool, RankExitError, reserve, status, submit_gang
 
 
 @pytest.fixture(scope="module")
@@ -55,17 +55,14 @@ def is_draining():
     return any("the exit of" in repr(entry) for entry in status().draining)
 
 
-def test_a_released_gang_drains_until_its_threads_have_ended(tmp_path, capsys, threads):
-    gang = reserve(1, isolation="process").acquire()
-    [pid] = gang.run(saver(tmp_path))
-    releasing = threads.submit(gang.release)
+def test_a_released_gang_drains_until_its_threads_have_ended(tmp_path, capsys):
+    with reserve(1, isolation="process") as gang:
+        [pid] = gang.run(saver(tmp_path))
     later = submit_gang(lambda rank: ((tmp_path / "model").read_text(), is_gone(pid)), size=1)
     until(lambda: is_draining() and status().waiters)
-    assert not releasing.done()
     (tmp_path / "go").touch()
-    releasing.result()
-    assert capsys.readouterr().out == "[rank 0] at exit: True\n"
     assert later.result() == [("saved", True)]
+    assert capsys.readouterr().out == "[rank 0] at exit: True\n"
 
 
 def leave_a_saver(gang, folder, where):
@@ -77,22 +74,31 @@ def leave_a_saver(gang, folder, where):
 
 
 @pytest.mark.parametrize("where", ["rank", "open pool"])
-def test_the_end_of_a_block_waits_for_its_processes(tmp_path, threads, where):
-    with reserve(1, isolation="process") as gang:
-        pid, _pool = leave_a_saver(gang, tmp_path, where)
-        threads.submit(lambda: (until(is_draining), (tmp_path / "go").touch()))
+def test_closing_the_client_waits_for_a_gangs_processes(tmp_path, threads, where):
+    with Client(get_client().scheduler.address) as own:
+        with reserve(1, isolation="process") as gang:
+            pid, _pool = leave_a_saver(gang, tmp_path, where)
+        until(is_draining)
+        threads.submit(lambda: (until(lambda: own.status == "closing"), (tmp_path / "go").touch()))
     assert is_gone(pid)
     assert (tmp_path / "model").read_text() == "saved"
 
 
-@pytest.mark.parametrize("where", ["rank", "open pool"])
-def test_ctrl_c_ends_that_wait_and_the_processes(tmp_path, threads, where):
-    main = threading.main_thread().ident
-    with pytest.raises(KeyboardInterrupt), reserve(1, isolation="process") as gang:
-        pid, _pool = leave_a_saver(gang, tmp_path, where)
-        threads.submit(lambda: (until(is_draining), signal.pthread_kill(main, signal.SIGINT)))
-    until(lambda: is_gone(pid))
-    assert not (tmp_path / "model").exists()
+def test_so_does_the_end_of_a_script_with_a_cluster_of_its_own(tmp_path):
+    source = """
+        import pathlib, sys, clusters, dask_gang, distributed, test_process_ending
+        client = distributed.Client(clusters.start_cluster(1))
+        with dask_gang.reserve(1, isolation="process") as gang:
+            gang.run(test_process_ending.saver(pathlib.Path(sys.argv[1])))
+        print("released")
+    """
+    with python(source, tmp_path) as script:
+        assert script.stdout.readline() == "released\n"
+        with pytest.raises(subprocess.TimeoutExpired):
+            script.wait(1.5)
+        (tmp_path / "go").touch()
+        assert script.wait() == 0
+    assert (tmp_path / "model").read_text() == "saved"
 
 
 def test_a_release_does_not_wait_for_a_run_that_outlasts_the_gang(tmp_path, threads):
@@ -147,7 +153,7 @@ def test_the_owner_hears_when_the_limit_has_passed(tmp_path, capsys):
         capsys.readouterr()
         with reserve(1, isolation="process") as gang:
             gang.run(saver(tmp_path))
-        assert "exit-timeout" in capsys.readouterr().err
+        until(lambda: "exit-timeout" in capsys.readouterr().err)
 
 
 def test_after_an_error_exit_functions_run_and_threads_are_not_waited_for(tmp_path, capsys):
@@ -158,15 +164,12 @@ def test_after_an_error_exit_functions_run_and_threads_are_not_waited_for(tmp_pa
     assert "Traceback" not in capsys.readouterr().err
 
 
-def test_a_closing_worker_says_that_it_cuts_an_exit_short(tmp_path, caplog, threads):
+def test_a_closing_worker_says_that_it_cuts_an_exit_short(tmp_path, caplog):
     with start_cluster(1) as cluster, Client(cluster) as client:
-        gang = reserve(1, isolation="process").acquire()
-        [pid] = gang.run(saver(tmp_path))
-        releasing = threads.submit(gang.release)
+        with reserve(1, isolation="process") as gang:
+            [pid] = gang.run(saver(tmp_path))
         until(is_draining)
         client.sync(cluster.workers[0].close)
-        with pytest.raises(WorkerLostError, match=r"while the processes of .* ended"):
-            releasing.result()
     assert "is killed as its worker closes" in caplog.text
     until(lambda: is_gone(pid))
 

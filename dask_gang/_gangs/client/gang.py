@@ -95,10 +95,7 @@ class Gang:
         return cast("_LaterGang", lease.call(lambda: self._hold(lease, in_block=False)))
 
     def release(self) -> Later[None]:
-        """Give the workers back, and wait for the gang's processes to end, if it has any.
-
-        Raises why the gang was lost, unless a call has said so.
-        """
+        """Give the workers back. Raises why the gang was lost, unless a call has said so."""
         lease = self._leave()
 
         async def release_async() -> None:

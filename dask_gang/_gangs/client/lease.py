@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from distributed import Client
@@ -15,11 +15,11 @@ from dask_gang._errors import GangError
 from dask_gang._gangs import messages
 from dask_gang._gangs.client import inputs
 from dask_gang._gangs.client.block import SUBMISSIONS
-from dask_gang._hosting.processes.messages import AwaitExits, StopExits
+from dask_gang._hosting.processes.messages import AwaitExits
 from dask_gang._hosting.processes.printing import PrintingLease
 from dask_gang._leases.client import GANGS
 from dask_gang._leases.messages import Preempting
-from dask_gang._runtime import scope
+from dask_gang._runtime import clients, scope
 from dask_gang._spec import GangSpec
 
 _NO_DATA = Parts()
@@ -44,17 +44,16 @@ class GangLease(PrintingLease):
         return replace(parts, homes=tuple(self._homes))
 
     async def release(self, *, aborted: bool = False, cause: BaseException | None = None) -> None:
-        """A good end waits for its processes, since the owner may close the cluster next."""
-        waits = self.state == "held" and not aborted and self.spec["isolation"] == "process"
-        try:
-            await super().release(aborted=aborted, cause=cause)
-            if waits and self.error is None:
-                await self.channel.ask(AwaitExits(self.id))
-        except GangError as error:
-            self.error = error
-        except asyncio.CancelledError:
-            self.channel.send(StopExits(self.id))
-            raise
+        """The client waits for its processes before it closes, since the cluster may go next."""
+        ends_well = self.state == "held" and not aborted
+        await super().release(aborted=aborted, cause=cause)
+        if ends_well and self.error is None and self.spec["isolation"] == "process":
+            with suppress(GangError):  # The client has closed.
+                clients.attachment_of(self.client).before_closing(self._await_exits)
+
+    async def _await_exits(self) -> None:
+        with suppress(GangError):  # They have gone with their worker or the cluster.
+            await self.channel.ask(AwaitExits(self.id))
 
     @handles(Preempting)
     def _on_preempting(self, message: Preempting) -> None:

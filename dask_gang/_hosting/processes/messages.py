@@ -20,12 +20,6 @@ class AwaitExits(Question[None]):
     gang: str
 
 
-class StopExits(Message):
-    """The owner has given up that wait, so the processes have only their grace."""
-
-    gang: str
-
-
 # Between the scheduler and a worker
 
 

@@ -90,10 +90,6 @@ class IsolationService(Service, LeaseObserver):
         """Whether a run or a training goes on in the processes of this released gang."""
         return any(user.held for user, used in self._users.items() if used is gang)
 
-    def stop_exits(self, gang: Lease) -> None:
-        if gang in self._exits:
-            self._end_processes(gang, is_orderly=False)
-
     def _end_processes(
         self, gang: Lease, is_orderly: bool
     ) -> dict[str, asyncio.Future[messages.FailedExit | None]]:
@@ -142,8 +138,8 @@ class IsolationService(Service, LeaseObserver):
 
     def outcome_changed(self, lease: Lease) -> None:
         """A job that is cancelled while its processes end does not wait for them."""
-        if lease.job is not None and lease.job.has_ended:
-            self.stop_exits(lease)
+        if lease in self._exits and lease.job is not None and lease.job.has_ended:
+            self._end_processes(lease, is_orderly=False)
 
     def lease_freed(self, lease: Lease) -> None:
         if lease in self._gangs or lease in self._users:
