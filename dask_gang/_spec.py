@@ -20,7 +20,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar, cast, get_args, get_type
 
 from typing_extensions import TypedDict
 
-from dask_gang import _arguments
+from dask_gang import _archive, _arguments
 from dask_gang._arguments import Duration, shown
 from dask_gang._runtime import settings
 
@@ -97,6 +97,23 @@ def _stall_timeout(value: object, name: str) -> float | None:
 def _idle_timeout(value: object, name: str) -> float:
     """No limit has to differ from None, which leaves the limit to the scheduler's setting."""
     seconds = _arguments.duration(value, name)
+    return math.inf if seconds is None else seconds
+
+
+def _time_limit(value: object, name: str) -> float:
+    if isinstance(value, str) and value.strip().lower() == "inf":
+        return math.inf  # The command line has only text.
+    try:
+        # Dask reads a bare unit as one of it, which is what "${HOURS}h" gives without the variable.
+        is_unit = isinstance(value, str) and value.strip().isalpha()
+        seconds = 0 if is_unit else _arguments.duration(value, name)
+    except ValueError:
+        seconds = 0
+    if seconds == 0:
+        raise ValueError(
+            "time_limit must be above zero, in seconds or with one unit, such as '90m', '1.5h' or "
+            f"'2d', not {shown(value)}"
+        )
     return math.inf if seconds is None else seconds
 
 
@@ -189,12 +206,20 @@ class GangOptions(TypedDict, total=False):
         Duration | None,
         Option(None, _idle_timeout, "End a gang that is idle for this long while others wait."),
     ]
+    time_limit: Annotated[
+        Duration | None,
+        Option(None, _time_limit, "End it after this long on its workers. A short one waits less."),
+    ]
     isolation: Annotated[
         str | None,
         Option(None, _isolation, "Where ranks run: thread or process. By default gang.isolation."),
     ]
     env: Annotated[
         Mapping[str, object] | None, Option(None, _env, "Environment variables for the processes.")
+    ]
+    working_dir: Annotated[
+        str | os.PathLike[str] | None,
+        Option(None, _archive.take, "A folder of code, in a copy of which the processes run."),
     ]
     ranks_per_worker: Annotated[int, Option(1, _count, "How many processes a run has on a member.")]
     name: Annotated[str | None, Option(None, _text, "What the status and errors call the gang.")]
@@ -225,7 +250,8 @@ def check_spec(given: Mapping[str, object], caller: str = "reserve") -> GangSpec
         if value is not option.default:
             checked[name] = option.check(value, name)
     spec = cast("GangSpec", checked)
-    spec["isolation"] = spec["isolation"] or settings.ISOLATION.get()
+    implied = "process" if spec["working_dir"] else None
+    spec["isolation"] = spec["isolation"] or implied or settings.ISOLATION.get()
     spec["account"] = spec["account"] or _login_name()
     _check_together(spec)
     return spec
@@ -242,6 +268,8 @@ def _check_together(spec: GangSpec) -> None:
         raise ValueError("a gang cannot both be exclusive and share its workers through uses")
     if spec["isolation"] == "thread" and spec["env"]:
         raise ValueError('env needs isolation="process": threads share their worker\'s variables')
+    if spec["isolation"] == "thread" and spec["working_dir"]:
+        raise ValueError('working_dir needs isolation="process": threads share their modules')
     if spec["isolation"] == "thread" and spec["ranks_per_worker"] > 1:
         raise ValueError('ranks_per_worker needs isolation="process"')
 
@@ -259,8 +287,17 @@ def seconds(duration: Duration | None) -> float | None:
     return cast("float | None", duration)
 
 
+def time_limit_of(spec: GangSpec) -> float | None:
+    """Infinity is for no limit, and None leaves it to the scheduler's settings."""
+    return seconds(spec.get("time_limit"))  # A job's record may be older than this option.
+
+
 def named_workers(spec: GangSpec) -> tuple[str | int, ...]:
     return cast("tuple[str | int, ...]", spec["workers"] or ())
+
+
+def code_digest(spec: GangSpec) -> str | None:
+    return cast("str | None", spec["working_dir"])
 
 
 def variables(spec: GangSpec) -> Mapping[str, str]:

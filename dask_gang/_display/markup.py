@@ -17,4 +17,6 @@ _environment = jinja2.Environment(
 
 def render(template: str, /, **values: object) -> str:
     """Render the template whose path within the package is ``template``."""
-    return _environment.get_template(template).render(values)
+    # Jinja's own `render` keeps each escaped value as a `Markup`, which the garbage collector
+    # tracks. A long table would set off a full collection, which pauses every thread.
+    return "".join(map(str, _environment.get_template(template).generate(values)))

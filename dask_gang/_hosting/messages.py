@@ -38,6 +38,10 @@ class OpenActor(Message):
     isolation: str | None = None
     env: Mapping[str, str] | None = None
     manner: Manner = Manner()
+    #: The digest of its ``working_dir`` and the id of its pool, unless it has that of its gang.
+    code: tuple[str, str] | None = None
+    #: The job whose log gets what it prints on a thread. The scheduler fills it in.
+    job: str | None = None
 
 
 class RunCall(Message):
@@ -81,8 +85,8 @@ class HostStopped(Addressed):
     """Its thread has ended, or its process is idle or gone."""
 
 
-class FindInputs(Question[tuple[bytes | None, Mapping[Key, Sequence[str]]]]):
-    """The answer waits for these keys. It is the error of one of them, or who holds each."""
+class FindInputs(Question[tuple[bytes | None, Mapping[Key, Sequence[str]], Sequence[int]]]):
+    """The answer waits for these keys. It is one's error, or each one's holders and bytes."""
 
     id: str
     keys: Sequence[Key]

@@ -7,10 +7,10 @@ import logging
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from dask_gang._channel.messages import Addressed, Problem, Question
-from dask_gang._channel.scheduler import Peer
+from dask_gang._channel.scheduler import Party
 from dask_gang._leases.allocator import Name
 from dask_gang._leases.life import NOT_YET_HELD, STILL_HELD, Life, State
 from dask_gang._leases.share import Share
@@ -25,11 +25,21 @@ T = TypeVar("T")
 FAILURES = (Exception, asyncio.CancelledError)
 
 #: A "stock" lock is a ``distributed.MultiLock``. A "turn" is one inside a gang, as a trainer takes.
-Kind = Literal["lock", "stock", "gang", "run", "turn"]
+#: A "driver" names the worker of its process, and keeps nobody else from that.
+Kind = Literal["lock", "stock", "gang", "run", "turn", "driver"]
+
+
+class OuterLimit(NamedTuple):
+    """The time limit of a gang that has ended, for a lease that was inside it."""
+
+    deadline: float
+    seconds: float
 
 
 class Owner(Protocol):
     """A job, as the lease of one of its attempts sees it."""
+
+    id: str
 
     @property
     def has_ended(self) -> bool: ...
@@ -57,12 +67,20 @@ class Lease:
     spec: GangSpec = field(default_factory=lambda: DEFAULTS)
     #: After how many idle seconds it may be ended, by its spec or by the scheduler's setting.
     idle_limit: float | None = None
+    #: For how many seconds it may be held, by its spec or by the scheduler's settings, until when,
+    #: and whether it has notice of that.
+    time_limit: float | None = None
+    deadline: float | None = None
+    out_of_time: bool = False
+    outer_limit: OuterLimit | None = None
+    #: Its place in the queue, which the next request of a preempted job or trial takes over.
+    place: int | None = None
     #: What it has of each worker, if it or a gang around it has only a share.
     shares: Mapping[str, Share] | None = None
 
     #: The owner's description and stream. A stock lock that Dask itself sent has neither.
     owner: str | None = None
-    peer: Peer | None = None
+    peer: Party | None = None
     #: The job that this is an attempt of. It hears of the lease in place of `peer`.
     job: Owner | None = None
     #: The id of that job, while this is its latest attempt. Users know the lease by it.
@@ -86,12 +104,16 @@ class Lease:
     problem: Problem | None = None
     #: The error with which its own work has ended it, as text.
     failure: str | None = None
+    #: The traceback of that error, if a rank has raised it.
+    traceback: str = ""
     #: What became of a job's attempt, in the job's words.
     outcome: str | None = None
     #: Its timeout, its ttl or its grace, whichever applies in its state.
     timer: asyncio.TimerHandle | None = None
     #: What ends it when it has been preempted.
     notice: asyncio.TimerHandle | None = None
+    #: What gives it notice of its time limit, and then ends it.
+    clock: asyncio.TimerHandle | None = None
     #: Questions to workers whose answers the owner's ``release`` waits for, briefly.
     probes: tuple[asyncio.Future[None], ...] = ()
 
@@ -106,7 +128,7 @@ class Lease:
     @property
     def own_gang(self) -> Lease | None:
         """The gang that it is, or is in. There may be runs between the two."""
-        return self if self.kind == "gang" else self.gang and self.gang.own_gang
+        return self if self.kind in ("gang", "driver") else self.gang and self.gang.own_gang
 
     @property
     def deferred(self) -> bool:
@@ -132,7 +154,7 @@ class Lease:
 
     @property
     def yielding(self) -> Lease | None:
-        """The outermost gang that has been preempted, of itself and those around it."""
+        """The outermost gang that has notice, of itself and those around it."""
         outer = self.gang and self.gang.yielding
         return outer or (self if self.life.state is State.YIELDING else None)
 
@@ -148,7 +170,7 @@ class Lease:
     @property
     def on_workers(self) -> bool:
         """Whether its names stand for workers, so that it cannot outlive them."""
-        return self.kind in ("gang", "run", "turn")
+        return self.kind in ("gang", "run", "turn", "driver")
 
     @property
     def clears(self) -> bool:
@@ -187,6 +209,11 @@ class Lease:
         owner = self.job or self.peer
         assert owner is not None
         return owner.ask(question)
+
+    def stop_clock(self) -> None:
+        if self.clock is not None:
+            self.clock.cancel()
+            self.clock = None
 
     def cancel_notice(self) -> None:
         if self.notice is not None:

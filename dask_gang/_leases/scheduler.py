@@ -10,12 +10,11 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from dask_gang._channel.messages import Ended, Problem, to_error, to_problem
-from dask_gang._channel.scheduler import Hub, Peer, Service
+from dask_gang._channel.scheduler import Hub, Party, Peer, Service
 from dask_gang._errors import (
     DeadlockError,
     GangError,
     LeaseLostError,
-    PreemptedError,
     WaitTimeoutError,
     WorkerLostError,
 )
@@ -33,12 +32,14 @@ from dask_gang._leases.allocator import (
 from dask_gang._leases.explain import Explainer, SlowWaits
 from dask_gang._leases.lease import FAILURES, Kind, Lease, Observers
 from dask_gang._leases.life import SETTLED, Effect, Effects, Event, State
+from dask_gang._leases.limits import TimeLimits
 from dask_gang._leases.messages import Acquire
+from dask_gang._leases.notices import Notices
 from dask_gang._leases.recovery import Recovery
 from dask_gang._leases.share import as_share
 from dask_gang._runtime import settings
 from dask_gang._runtime.loops import run_logged
-from dask_gang._spec import THREADS
+from dask_gang._spec import DEFAULTS, THREADS, time_limit_of
 
 logger = logging.getLogger("dask_gang")
 
@@ -59,7 +60,8 @@ class LeaseService(Service):
         self._allocator = Allocator(
             settings.MAX_OVERTAKES.get(), time.time_ns() // 1000, self._fairness
         )
-        self._notice = settings.PREEMPTION_GRACE.get()
+        self.limits = TimeLimits()
+        self.notices = Notices(hub.loop, self)
         self.leases: dict[str, Lease] = {}
         self.observers = Observers()
         #: Why the latest aborted gangs, runs and turns ended, for their work that is on its way.
@@ -72,7 +74,7 @@ class LeaseService(Service):
         )
         self.explainer = Explainer(hub, self.allocator, self.leases, self.recovery, self.observers)
         self._slow = SlowWaits(hub, self.explainer)
-        self._by_peer: dict[Peer, dict[Lease, None]] = {}
+        self._by_peer: dict[Party, dict[Lease, None]] = {}
         self._watched: dict[Lease, None] = {}
         self._decisions: deque[Decision] = deque()
         self._applying = False
@@ -84,8 +86,7 @@ class LeaseService(Service):
     @property
     def allocator(self) -> Allocator:
         """It has no clock of its own, so it is told the time before every use."""
-        if self._fairness is not None:
-            self._allocator.set_time(time.monotonic())
+        self._allocator.set_time(time.monotonic())
         return self._allocator
 
     def queue(self) -> list[str]:
@@ -110,7 +111,7 @@ class LeaseService(Service):
         return self.held(gang)
 
     def new_lease(
-        self, request: Acquire, peer: Peer, kind: Kind, names: Sequence[Name], count: int
+        self, request: Acquire, peer: Party, kind: Kind, names: Sequence[Name], count: int
     ) -> Lease:
         """Check a client's request against the limits. Nothing changes until `open`."""
         self.check_size(names)
@@ -139,7 +140,7 @@ class LeaseService(Service):
 
     def defer(self, lease: Lease, request: Acquire) -> None:
         """Take a request in that cannot be queued yet. `open` queues it."""
-        self._handle(lease, Event.DEFER)
+        self.handle_event(lease, Event.DEFER)
         self._take_in(lease)
         self._watch_wait(lease, request.timeout)
 
@@ -153,6 +154,8 @@ class LeaseService(Service):
     ) -> None:
         """Queue a request, for its own names, for those of a group, or for those in both."""
         parent = self.held(request.parent) or lease.gang
+        if lease.spec is not DEFAULTS:
+            lease.time_limit = self.limits.choose(lease.spec, takes_workers=group is not None)
         decisions = self.allocator.request(
             lease.id,
             lease.names,
@@ -166,9 +169,13 @@ class LeaseService(Service):
             uses=lease.uses,
             preemptible=lease.spec["preemptible"],
             account=lease.spec["account"] or "",
+            limit=lease.time_limit,
+            is_stated=lease.time_limit == time_limit_of(lease.spec),
+            borrows=lease.spec["preemptible"] and (request.requeues or lease.job is not None),
+            place=request.place,
         )
         if was_deferred := lease.deferred:
-            self._handle(lease, Event.QUEUE)
+            self.handle_event(lease, Event.QUEUE)
         else:
             self._take_in(lease)
         self.apply(decisions)
@@ -185,10 +192,12 @@ class LeaseService(Service):
     def grant(self, lease: Lease) -> None:
         """The resources of a lease that `Lease.clears` are clear."""
         if lease.life.state is State.CLEARING:
-            self._handle(lease, Event.GRANT)
+            self.handle_event(lease, Event.GRANT)
+            if lease.held:
+                self.notices.restart_clock(lease)  # The allocator has counted from the assignment.
 
     def renew(self, lease: Lease) -> None:
-        self._handle(lease, Event.RENEW)
+        self.handle_event(lease, Event.RENEW)
 
     def watch(self, lease: Lease) -> None:
         """Tell its owner, once, when somebody else waits for its names."""
@@ -196,24 +205,24 @@ class LeaseService(Service):
         self.tell_wanted()
 
     def give_way(self, lease: Lease) -> None:
-        """If this lease or a gang around it has been preempted, end that gang now."""
+        """If this lease or a gang around it has notice, end that gang now."""
         if (gang := lease.yielding) is not None:
-            self._preempt(gang)
+            self.notices.end(gang)
 
     def release(self, lease: Lease, *, aborted: bool = False, failure: str | None = None) -> None:
         """End a lease on its owner's behalf, unless it has ended. ``failure`` says why."""
         if lease.life.state is State.YIELDING:
             # The leases inside it would inherit its workers, and have no notice.
-            self._revoke_inner(lease, self._preemption(lease))
+            self._revoke_inner(lease, self.notices.why(lease))
         if lease.waiting or lease.held:
             lease.failure = failure
-            self._handle(lease, Event.ABORT if aborted else Event.RELEASE)
+            self.handle_event(lease, Event.ABORT if aborted else Event.RELEASE)
 
     def revoke(self, lease: Lease, problem: Problem) -> None:
         """End a lease and tell its owner why, unless it has ended."""
         if lease.waiting or lease.held:
             lease.problem = problem
-            self._handle(lease, Event.REVOKE)
+            self.handle_event(lease, Event.REVOKE)
 
     def revoke_all(self, leases: Iterable[Lease], problem: Problem) -> None:
         """The waiters go first, from the back, so that none of them is granted on the way."""
@@ -288,19 +297,18 @@ class LeaseService(Service):
         if isinstance(decision, Granted):
             if state is State.WAITING:
                 lease.names, lease.token = decision.names, decision.token
-                lease.count = len(lease.names)
+                lease.count, lease.place = len(lease.names), self._allocator.place(lease.id)
                 self._note_shares(lease)
-                self._handle(lease, Event.ASSIGN if lease.clears else Event.GRANT)
+                self.handle_event(lease, Event.ASSIGN if lease.clears else Event.GRANT)
+                if lease.held and lease.outer_limit is not None:
+                    self.notices.restart_clock(lease)  # Its request did not have that limit.
         elif isinstance(decision, Deadlocked):
             if state is State.WAITING:
                 self.revoke(lease, to_problem(DeadlockError(self.explainer.cycle(decision))))
-        elif not isinstance(decision, Preempted):
-            if state is State.YIELDING:
-                self._handle(lease, Event.SPARE)
-        elif state is State.HELD:
-            self._handle(lease, Event.PREEMPT)
-        elif state is State.CLEARING:
-            self._preempt(lease)  # It has no work to save.
+        elif isinstance(decision, Preempted):
+            self.notices.preempt(lease)
+        else:
+            self.notices.spare(lease)
 
     def _note_shares(self, lease: Lease) -> None:
         if lease.uses is not None:
@@ -313,19 +321,12 @@ class LeaseService(Service):
         elif lease.gang is not None:
             lease.shares = lease.gang.shares
 
-    def _preempt(self, gang: Lease) -> None:
-        self.revoke(gang, self._preemption(gang))
-
-    def _preemption(self, gang: Lease) -> Problem:
-        why = f"{gang.title} was preempted by {self.explainer.preemptor(gang)}"
-        return to_problem(PreemptedError(why))
-
     async def _tick(self) -> None:
         while self.leases:
             await asyncio.sleep(_FAIR_INTERVAL)
             self.apply(self.allocator.tick())
 
-    def _handle(self, lease: Lease, event: Event) -> None:
+    def handle_event(self, lease: Lease, event: Event) -> None:
         self._carry_out(lease, lease.life.handle(event))
 
     def _carry_out(self, lease: Lease, effects: Effects) -> None:
@@ -374,33 +375,28 @@ class LeaseService(Service):
         assert lease.token is not None
         lease.since = time.monotonic()
         self._slow.discard(lease)
+        self.notices.start_clock(lease)
         self.observers.notify("lease_granted", lease)
         share = next(iter(lease.shares.values()), None) if lease.shares else None
         threads = None if share is None else share.threads
-        lease.tell(messages.LeaseGranted(lease.id, lease.names, lease.token, threads))
+        lease.tell(
+            messages.LeaseGranted(
+                lease.id, lease.names, lease.token, threads, lease.place, lease.time_limit
+            )
+        )
         if lease.gang is not None and lease.kind == "gang" and lease.preempted:
             lease.tell(messages.Preempting(lease.id, True))
 
     def _give_notice(self, lease: Lease) -> None:
-        if self._notice is not None:
-            lease.notice = self.hub.loop.call_later(self._notice, self._preempt, lease)
-        self._announce_preemption(lease)
+        self.notices.give(lease)
 
     def _withdraw_notice(self, lease: Lease) -> None:
-        lease.cancel_notice()
-        self._announce_preemption(lease)
-
-    def _announce_preemption(self, lease: Lease) -> None:
-        if lease.kind == "gang":
-            lease.tell(messages.Preempting(lease.id, lease.preempted))
-            self.observers.notify("preemption_changed", lease)
-        for inner in list(lease.inner):
-            if inner.held:
-                self._announce_preemption(inner)
+        self.notices.withdraw(lease)
 
     def _detach(self, lease: Lease) -> None:
         lease.set_timer(None)
         lease.cancel_notice()
+        lease.stop_clock()
         self._slow.discard(lease)
         self._watched.pop(lease, None)
         if lease.gang is not None:
@@ -429,6 +425,7 @@ class LeaseService(Service):
         self.revoke_all(inner, problem)
 
     def _announce_end(self, lease: Lease) -> None:
+        self.notices.pass_limit_on(lease)
         # What goes on inside it belongs to the next gang out from now on.
         for inner in lease.inner:
             inner.gang = lease.gang
@@ -439,11 +436,13 @@ class LeaseService(Service):
 
     def _settle(self, lease: Lease) -> None:
         lease.since = time.monotonic()
-        self._handle(lease, Event.SETTLE)
+        self.handle_event(lease, Event.SETTLE)
 
     def _start_grace(self, lease: Lease) -> None:
         if (grace := self.recovery.grace) is not None:
-            lease.set_timer(self.hub.loop.call_later(grace, self._handle, lease, Event.GRACE_OVER))
+            lease.set_timer(
+                self.hub.loop.call_later(grace, self.handle_event, lease, Event.GRACE_OVER)
+            )
 
     def _free_idle_names(self, lease: Lease) -> None:
         idle = [name for name in self.allocator.held(lease.id) if name not in lease.life.occupants]

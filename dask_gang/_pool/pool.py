@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import AsyncIterable, Callable, Generator, Iterable, Iterator, Mapping
 from functools import partial
@@ -12,6 +13,7 @@ from distributed import Client
 from dask_gang import _arguments
 from dask_gang._display.live import ProgressLine
 from dask_gang._hosting.call import Call, pack
+from dask_gang._hosting.processes.script import WithLogLevels
 from dask_gang._pool.batches import Feed, Ordered, Progress, Unordered
 from dask_gang._pool.broadcasts import Broadcast
 from dask_gang._pool.dispatcher import Item
@@ -57,6 +59,8 @@ class Pool:
     isolation, env
         With ``"process"``, each actor has a process of its own, with these variables. By default
         it is as in the enclosing gang, or else as the setting ``gang.isolation`` says.
+    working_dir
+        A folder of code, in a copy of which the actors run. It implies processes.
     close_actors
         Whether to call each actor's ``close()`` method, if it has one, when the pool ends.
     client
@@ -84,6 +88,7 @@ class Pool:
         timeout: _arguments.Duration | None = None,
         isolation: str | None = None,
         env: Mapping[str, str] | None = None,
+        working_dir: str | os.PathLike[str] | None = None,
         close_actors: bool = False,
         client: Client | None = None,
     ) -> None:
@@ -92,9 +97,10 @@ class Pool:
             raise TypeError(f"init_kwargs must be a dict, not {init_kwargs!r}")
         name = printable(getattr(cls, "__name__", type(cls).__name__))
         settings.check()
+        what = f"{name} or one of its arguments"
         options = check_options(
             f"Pool({name})",
-            pack(cls, init_args, init_kwargs, f"{name} or one of its arguments", many=True),
+            pack(WithLogLevels(cls), init_args, init_kwargs, what, many=True),
             block_for(find_client(client)).gang if current_block.get().gang else None,
             size=size,
             buffer=buffer,
@@ -106,6 +112,7 @@ class Pool:
             timeout=timeout,
             isolation=isolation,
             env=env,
+            working_dir=working_dir,
             close_actors=close_actors,
         )
         self._client = find_client(client)

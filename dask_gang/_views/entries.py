@@ -7,14 +7,15 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Entry:
+class LeaseEntry:
     """A holder or a waiter."""
 
     #: What `force_release` takes. A job's entry has the job's id.
     id: str
     #: The name given to `reserve`, if any.
     name: str | None
-    #: "lock", "stock" (a ``distributed.MultiLock``), "gang", "run" or "turn" (a trainer's).
+    #: "lock", "stock" (a ``distributed.MultiLock``), "gang", "run", "turn" (a trainer's) or
+    #: "driver". A driver's ``names`` has the worker of its process, which it does not hold.
     kind: str
     #: "waiting", "held", "draining" or "quarantined".
     state: str
@@ -42,6 +43,10 @@ class Entry:
     preempted: bool = False
     #: For how many seconds a held gang has done nothing. It is 0 while it is at work.
     idle: float | None = None
+    #: For how many seconds a gang may hold its workers.
+    time_limit: float | None = None
+    #: In how many seconds a waiter starts, if all before it use up their time limits.
+    expected_start: float | None = None
 
 
 @dataclass(frozen=True)

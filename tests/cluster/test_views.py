@@ -73,7 +73,7 @@ def test_long_names_and_numbers_leave_a_reason_readable(client, threads):
     MultiLock(names).acquire()
     queue_up(threads, MultiLock(names).acquire)
     now = status()
-    assert re.match(r"needs 'x{76}\.\.\. and the name 3, held by lock-", now.waiters[0].reason)
+    assert re.match(r"needs 'x{50}\.\.\.x{25}' and the name 3, held by", now.waiters[0].reason)
     assert list(now.holders[0].names) == names
     assert max(len(str(event)) for event in client.get_events("gang")) < 1000
 
@@ -184,10 +184,10 @@ def test_a_grant_during_a_report_is_listed_once(client, threads, monkeypatch):
     leases = client.cluster.scheduler.plugins["dask-gang"].service(snapshot.LeaseService)
     entry, once = leases.explainer.entry, threading.Lock()
 
-    def release_after_the_first(record, now):
+    def release_after_the_first(record, *rest):
         if once.acquire(blocking=False):
             leases.hub.loop.call_soon(leases.release, leases.leases[before.holders[0].id])
-        return entry(record, now)
+        return entry(record, *rest)
 
     monkeypatch.setattr(snapshot, "_SLICE", -1)
     monkeypatch.setattr(leases.explainer, "entry", release_after_the_first)

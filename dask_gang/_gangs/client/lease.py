@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from distributed import Client
@@ -10,18 +11,21 @@ from distributed import Client
 from dask_gang._channel.messages import handles
 from dask_gang._dask.patches import Feature, require
 from dask_gang._data.parts import Parts
+from dask_gang._errors import GangError
 from dask_gang._gangs import messages
 from dask_gang._gangs.client import inputs
 from dask_gang._gangs.client.block import SUBMISSIONS
-from dask_gang._leases.client import GANGS, ClientLease
+from dask_gang._hosting.processes.messages import AwaitExits
+from dask_gang._hosting.processes.printing import PrintingLease
+from dask_gang._leases.client import GANGS
 from dask_gang._leases.messages import Preempting
-from dask_gang._runtime import scope
+from dask_gang._runtime import clients, scope
 from dask_gang._spec import GangSpec
 
 _NO_DATA = Parts()
 
 
-class GangLease(ClientLease):
+class GangLease(PrintingLease):
     def __init__(self, client: Client, spec: GangSpec) -> None:
         require(Feature.GANGS)
         scope.step_aside()
@@ -38,6 +42,18 @@ class GangLease(ClientLease):
         self.channel.use(SUBMISSIONS)
         GANGS[self.id] = self
         return replace(parts, homes=tuple(self._homes))
+
+    async def release(self, *, aborted: bool = False, cause: BaseException | None = None) -> None:
+        """The client waits for its processes before it closes, since the cluster may go next."""
+        ends_well = self.state == "held" and not aborted
+        await super().release(aborted=aborted, cause=cause)
+        if ends_well and self.error is None and self.spec["isolation"] == "process":
+            with suppress(GangError):  # The client has closed.
+                clients.attachment_of(self.client).before_closing(self._await_exits)
+
+    async def _await_exits(self) -> None:
+        with suppress(GangError):  # They have gone with their worker or the cluster.
+            await self.channel.ask(AwaitExits(self.id))
 
     @handles(Preempting)
     def _on_preempting(self, message: Preempting) -> None:

@@ -7,8 +7,18 @@ from collections.abc import Mapping, Sequence
 from dask.typing import Key
 
 from dask_gang._channel.messages import Addressed, Message, Question
+from dask_gang._code.messages import Code
 from dask_gang._hosting.processes.parcels import Parcel
 from dask_gang._leases.share import SentShare
+
+# From a gang's owner to the scheduler
+
+
+class AwaitExits(Question[None]):
+    """The answer waits until the processes of this released gang have ended."""
+
+    gang: str
+
 
 # Between the scheduler and a worker
 
@@ -31,12 +41,48 @@ class Isolate(Message):
     program: bool = False
     #: What the child may use of the worker, unless that is all of it.
     share: SentShare | None = None
+    code: Code | None = None
+    #: The job in whose log its output is kept, and whether the owner is shown it too.
+    job: str | None = None
+    is_shown: bool = True
 
 
-class EndProcesses(Message):
-    """The next run of this gang, if it has one, gets new processes."""
+class WarmUp(Message):
+    """A gang has got this worker, and is going to need children."""
+
+    env: Mapping[str, str]
+    share: SentShare | None
+    #: What the latest child with this ``env`` has used, on any worker.
+    libraries: Sequence[str]
+
+
+class LibrariesUsed(Message):
+    """The vetted modules that a child with this ``env`` has."""
+
+    env: Mapping[str, str]
+    libraries: Sequence[str]
+
+
+#: The rank of a child whose exit has failed, its return code, and the story.
+FailedExit = tuple[int, int | None, str]
+
+
+class EndProcesses(Question[FailedExit | None]):
+    """The next run of this gang, if it has one, gets new processes. The answer waits for these."""
 
     gang: str
+    #: Whether they end as scripts do. Otherwise they have only their grace.
+    is_orderly: bool
+
+
+class LetFinish(Message):
+    """If the actor with this id is idle when it is stopped, its process ends as a script does."""
+
+    id: str
+
+
+class Finishing(Addressed):
+    """An actor's process has begun to end as a script does. `HostStopped` follows its end."""
 
 
 class ProcessLost(Message):
@@ -69,6 +115,13 @@ class Printing(Addressed):
     on: bool
 
 
+class FetchesCode(Message):
+    """Whether a host waits for its ``working_dir``."""
+
+    id: str
+    is_waiting: bool
+
+
 class ProcessList(Message):
     """The label, process id and bytes of memory of each of a worker's children."""
 
@@ -84,9 +137,27 @@ class ForWorker:
 
 class SetUp(Message):
     env: Mapping[str, str]
+    #: The entries of ``sys.path`` that come from the user's ``PYTHONPATH``.
+    path: Sequence[str]
     directory: str
     #: A pickle of Dask's settings, the stand-in for the worker, and the classes of the services.
     data: bytes
+
+
+class Enter(Message):
+    """The child starts no host before it has this."""
+
+    job: str | None
+    #: Its copy of a ``working_dir``.
+    folder: str | None
+
+
+class Finish(Message):
+    """The child is to end as a script does."""
+
+
+class GetLibraries(Question[Sequence[str]]):
+    """Which of the modules that a template may import does the child have?"""
 
 
 class SetImports(Message):

@@ -3,26 +3,47 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 
 from dask_gang._leases.allocator import shares, waits
 from dask_gang._leases.allocator.accounts import Account, Accounts, Fairness
 from dask_gang._leases.allocator.answers import Name
-from dask_gang._leases.allocator.model import Claim, Group, Hold, NameEntry, Queue, Request
+from dask_gang._leases.allocator.model import (
+    Claim,
+    Group,
+    Hold,
+    Kind,
+    NameEntry,
+    NameRequest,
+    Queue,
+)
 from dask_gang._leases.allocator.shares import WHOLE, Stock
+
+#: Without ``max_overtakes``: how often a lock may be passed, and a gang at least.
+OVERTAKES = 8
+#: Names lie idle while they are kept, so a wide gang has more patience: `OVERTAKES` for each name
+#: that it needs, but no more than this many for each further name that it could have.
+OVERTAKES_PER_NAME = 2.5
+#: Beyond this, the widest gangs of a large cluster lose more than the others gain.
+_MOST_OVERTAKES = 256
+#: A queue with more waiters than this, or than names, is long. If all its gangs counted passes,
+#: all would soon be starved, and the order would be strict just when that costs most.
+_LONG_QUEUE = 100
 
 
 class Books:
-    def __init__(self, max_overtakes: int, fairness: Fairness | None) -> None:
+    def __init__(self, max_overtakes: int | None, fairness: Fairness | None) -> None:
         self.max_overtakes = max_overtakes
+        self.now = 0.0
         self.accounts = Accounts(fairness)
-        self.requests: dict[str, Request] = {}
-        self.entries: dict[tuple[Request | None, Name], NameEntry] = {}
+        self.requests: dict[str, NameRequest] = {}
+        self.entries: dict[tuple[NameRequest | None, Name], NameEntry] = {}
         self.groups: dict[Hashable, Group] = {}
         self.capacities: dict[Name, Stock] = {}
         #: Starved waiters, each with a parent whose child gave way. Later waits may overturn that.
-        self.deferred: dict[tuple[Request, Request], None] = {}
+        self.deferred: dict[tuple[NameRequest, NameRequest], None] = {}
         #: The entries that are waited for by name, and that no holder has to itself.
         self.open: dict[NameEntry, None] = {}
         #: The entries that have a preemptible holder, and the priorities of those holders.
@@ -30,18 +51,71 @@ class Books:
         self.priorities: Counter[float] = Counter()
         #: Only a priority above this can preempt anybody.
         self.lowest = math.inf
-        self.claimants: dict[Request, None] = {}
+        self.claimants: dict[NameRequest, None] = {}
+        #: The holders that have a time limit, and how many names each borrower has.
+        self.timed: dict[NameRequest, None] = {}
+        self.loans: Counter[NameRequest] = Counter()
+        #: The waiting gangs that differ only in their limits and arrivals, the shortest first.
+        self.by_length: dict[Hashable, list[NameRequest]] = {}
+        #: How many of those may borrow.
+        self.borrowers = 0
         # What has changed since the last decisions.
         self.dirty: dict[Queue, None] = {}
         self.claims_changed = False
         self.claims_in_doubt = False
+        #: Whether anything has happened to the names of a group. Other locks need no look ahead.
+        self.gangs_changed = False
 
     # Questions
 
-    def is_starved(self, request: Request) -> bool:
-        return request.passes >= self.max_overtakes
+    def patience(self, waiter: NameRequest, passer: NameRequest) -> float:
+        """How many passes make the waiter starved, if this is the last one to pass it."""
+        if self.max_overtakes is not None:
+            return self.max_overtakes
+        if waiter.group is None or passer.priority < waiter.priority:
+            return OVERTAKES
+        most = OVERTAKES_PER_NAME * (len(waiter.candidates) - 1)
+        return max(OVERTAKES, min(OVERTAKES * waiter.count, most, _MOST_OVERTAKES))
 
-    def kept_for(self, entry: NameEntry, request: Request) -> Request | None:
+    def first_gangs(self) -> set[NameRequest]:
+        """The gang that is first in each queue."""
+        queues: list[Queue] = [*self.groups.values()]
+        for group in self.groups.values():
+            queues += (group.entries[name] for name in group.named if name in group.entries)
+        return {first for queue in queues if (first := queue.first_gang()) is not None}
+
+    def passed_by(
+        self, request: NameRequest, entries: Iterable[NameEntry], *, queued: bool, only_firsts: bool
+    ) -> set[NameRequest]:
+        """The earlier waiters for these names. Of the gangs, maybe only each queue's first."""
+        passed: set[NameRequest] = set()
+        if not self.by_length:  # No gang waits, so this is the short way for locks.
+            for entry in entries:
+                if entry.length:
+                    entry.collect_before(request.order, passed, gangs=True)
+            return passed
+        queues: set[Queue] = set()
+        for entry in entries:
+            if entry.length:
+                queues.add(entry)
+            if entry.groups:
+                queues.update(entry.groups)
+        own = request.group if queued and not request.names else None
+        for queue in queues:
+            every_gang = not only_firsts
+            if every_gang and self.max_overtakes is None:
+                others = queue.length - (queue is own)
+                every_gang = isinstance(queue, Group) and others <= min(
+                    len(queue.entries), _LONG_QUEUE
+                )
+            queue.collect_before(request.order, passed, gangs=every_gang)
+            if not every_gang:
+                first = queue.first_gang()
+                if first is not None and first.order < request.order:
+                    passed.add(first)
+        return passed
+
+    def kept_for(self, entry: NameEntry, request: NameRequest) -> NameRequest | None:
         """The starved waiter that keeps ``entry`` from ``request``, if any."""
         if entry.starved or entry.groups:
             parent = request.parent
@@ -53,7 +127,7 @@ class Books:
                     return starved
         return None
 
-    def is_available(self, entry: NameEntry, request: Request) -> bool:
+    def is_available(self, entry: NameEntry, request: NameRequest) -> bool:
         if entry.holders and not entry.has_room(request.uses):
             return False
         if entry.claims and entry.share_for(request) is None:
@@ -62,7 +136,7 @@ class Books:
 
     # Names
 
-    def entry(self, lender: Request | None, name: Name) -> NameEntry:
+    def entry(self, lender: NameRequest | None, name: Name) -> NameEntry:
         entry = self.entries.get((lender, name))
         if entry is None:
             if lender is None:
@@ -86,7 +160,7 @@ class Books:
         del group.entries[entry.name]
         group.free.pop(entry, None)
         entry.groups = tuple(other for other in entry.groups if other is not group)
-        self.claims_in_doubt = True
+        self.claims_in_doubt = self.gangs_changed = True
         self.look_again(entry)
         self.forget_if_unused(entry)
 
@@ -96,6 +170,7 @@ class Books:
                 self.dirty[entry] = None
             for group in entry.groups:
                 self.dirty[group] = None
+                self.gangs_changed = True
 
     def recount(self, entry: NameEntry) -> None:
         """Work out what follows from an entry's holders."""
@@ -104,6 +179,7 @@ class Books:
             shared = taken and WHOLE not in taken
             entry.free = shares.without(entry.capacity, taken) if shared else None
         for group in entry.groups:
+            self.gangs_changed = True
             if entry.has_room(group.uses):
                 group.free[entry] = None
             else:
@@ -116,14 +192,14 @@ class Books:
 
     # Waiters
 
-    def set_parent(self, request: Request, parent: Request | None) -> None:
+    def set_parent(self, request: NameRequest, parent: NameRequest | None) -> None:
         request.parent = parent
         if parent is not None:
             if parent.children is None:
                 parent.children = {}
             parent.children[request] = None
 
-    def enqueue(self, request: Request) -> None:
+    def enqueue(self, request: NameRequest) -> None:
         if (group := request.group) is not None:
             for name in request.names:
                 group.named.setdefault(name, {})[request] = None
@@ -133,35 +209,34 @@ class Books:
         kind = request.kind
         for queue in request.queues:
             queue.add(request, kind)
+        if group is not None:
+            insort(self.by_length.setdefault(_sort(request, kind), []), request, key=_length)
+            self.borrowers += request.borrows
+            self.gangs_changed = True
         for entry in request.entries:
             if not entry.holders or entry.free is not None:
                 self.open[entry] = None
-        if self.is_starved(request):
+        if request.is_starved:
             self.starve(request)
 
-    def count_passes(self, granted: Request, entries: Iterable[NameEntry]) -> None:
-        passed: set[Request] = set()
-        groups: set[Group] = set()
-        for entry in entries:
-            if entry.length:
-                entry.collect_before(granted.order, passed)
-            if entry.groups:
-                groups.update(entry.groups)
-        for group in groups:
-            group.collect_before(granted.order, passed)
-        parent, most = granted.parent, self.max_overtakes
+    def count_passes(self, granted: NameRequest, passed: Collection[NameRequest]) -> None:
+        parent, least = (
+            granted.parent,
+            OVERTAKES if self.max_overtakes is None else self.max_overtakes,
+        )
         for waiter in passed:
-            if waiter.passes < most and (parent is None or parent is waiter.parent):
+            if not waiter.is_starved and (parent is None or parent is waiter.parent):
                 waiter.passes += 1
-                if waiter.passes == most:
+                if waiter.passes >= least and waiter.passes >= self.patience(waiter, granted):
                     self.starve(waiter)
 
-    def starve(self, request: Request) -> None:
+    def starve(self, request: NameRequest) -> None:
+        request.is_starved = True
         for queue in request.queues:
             queue.keep_for(request)
         self.claims_in_doubt = True
 
-    def dequeue(self, request: Request) -> None:
+    def dequeue(self, request: NameRequest) -> None:
         if (group := request.group) is not None:
             for name in request.names:
                 del group.named[name][request]
@@ -171,9 +246,16 @@ class Books:
                 del group.infeasible[request]
                 return
         self.drop_claim(request)
-        kind, starved = request.kind, self.is_starved(request)
+        kind, starved = request.kind, request.is_starved
         for queue in request.queues:
             queue.remove(request, kind, starved)
+        if group is not None:
+            alike = self.by_length[sort := _sort(request, kind)]
+            del alike[bisect_left(alike, _length(request), key=_length)]
+            if not alike:
+                del self.by_length[sort]
+            self.borrowers -= request.borrows
+            self.gangs_changed = True
         for entry in request.entries:
             if not entry.length:
                 self.open.pop(entry, None)
@@ -181,7 +263,7 @@ class Books:
             for entry in request.candidates:
                 self.look_again(entry)
 
-    def remove(self, request: Request) -> None:
+    def remove(self, request: NameRequest) -> None:
         del self.requests[request.id]
         request.ended = True
         request.account.requests -= 1
@@ -194,6 +276,7 @@ class Books:
             for entry in request.entries:
                 self.forget_if_unused(entry)
             return
+        self.timed.pop(request, None)
         for entry in list(request.held.values()):
             self.let_go(request, entry)
         for child in request.children or ():
@@ -210,8 +293,18 @@ class Books:
 
     # Holders
 
+    def start_clock(self, request: NameRequest) -> None:
+        request.ends = self.now + request.limit
+        self.timed[request] = None
+        self.gangs_changed = True
+
     def hold(
-        self, request: Request, entry: NameEntry, share: Stock, account: Account, source: Request
+        self,
+        request: NameRequest,
+        entry: NameEntry,
+        share: Stock,
+        account: Account,
+        source: NameRequest,
     ) -> None:
         assert request.held is not None
         charge = 0
@@ -224,11 +317,13 @@ class Books:
             self.reclaimable[entry] = None
             self.priorities[source.priority] += 1
             self.lowest = min(self.lowest, source.priority)
+            if source.creditors:
+                self.loans[source] += 1
         if entry.claims:
             self.claims_in_doubt = True
         self.recount(entry)
 
-    def let_go(self, request: Request, entry: NameEntry) -> None:
+    def let_go(self, request: NameRequest, entry: NameEntry) -> None:
         hold = self._unhold(request, entry)
         copy = self.entries.pop((request, entry.name), None) if request.lends else None
         if copy is not None:
@@ -245,7 +340,7 @@ class Books:
         self.look_again(entry)
         self.forget_if_unused(entry)
 
-    def _unhold(self, request: Request, entry: NameEntry) -> Hold:
+    def _unhold(self, request: NameRequest, entry: NameEntry) -> Hold:
         assert request.held is not None
         del request.held[entry.name]
         hold = entry.holders.pop(request)
@@ -258,11 +353,15 @@ class Books:
             if not self.priorities[hold.source.priority]:
                 del self.priorities[hold.source.priority]
                 self.lowest = min(self.priorities, default=math.inf)
+            if hold.source.creditors:
+                self.loans[hold.source] -= 1
+                if not self.loans[hold.source]:
+                    del self.loans[hold.source]
         return hold
 
     # Claims
 
-    def set_claim(self, request: Request, claim: Claim) -> None:
+    def set_claim(self, request: NameRequest, claim: Claim) -> None:
         self.drop_claim(request)
         for entry in claim.entries:
             share = entry.share_for(request, claim.victims)
@@ -271,18 +370,18 @@ class Books:
             entry.claims[request] = share
         request.claim = claim
         self.claimants[request] = None
-        self.claims_changed = True
+        self.claims_changed = self.gangs_changed = True
 
-    def drop_claim(self, request: Request) -> None:
+    def drop_claim(self, request: NameRequest) -> None:
         if request.claim is not None:
             for entry in request.claim.entries:
                 del entry.claims[request]
                 self.look_again(entry)
             request.claim = None
             del self.claimants[request]
-            self.claims_changed = True
+            self.claims_changed = self.gangs_changed = True
 
-    def drop_void_claims(self, claimants: Iterable[Request]) -> bool:
+    def drop_void_claims(self, claimants: Iterable[NameRequest]) -> bool:
         """Drop each claim that would not let its waiter start any more. Return whether any went."""
         before = len(self.claimants)
         for request in sorted(claimants, key=lambda request: request.order):
@@ -292,7 +391,7 @@ class Books:
                 self.dirty.update(dict.fromkeys(request.queues))
         return len(self.claimants) < before
 
-    def _stands(self, request: Request, claim: Claim, entry: NameEntry) -> bool:
+    def _stands(self, request: NameRequest, claim: Claim, entry: NameEntry) -> bool:
         if request.group is not None and request.group not in entry.groups:
             return False
         if self.kept_for(entry, request) is not None:
@@ -301,3 +400,11 @@ class Books:
         if share is WHOLE or entry.capacity is None or WHOLE in taken:
             return not taken
         return shares.covers(shares.without(entry.capacity, taken), share)
+
+
+def _sort(request: NameRequest, kind: Kind) -> Hashable:
+    return kind, request.group, request.names, request.priority, request.borrows
+
+
+def _length(request: NameRequest) -> tuple[float, int, int]:
+    return request.limit, request.order[2], request.order[3]

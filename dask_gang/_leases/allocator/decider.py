@@ -4,27 +4,31 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Container
 
 from dask_gang._leases.allocator import shares, victims, waits
 from dask_gang._leases.allocator.answers import Decision, Granted, Preempted, Spared
+from dask_gang._leases.allocator.backfill import Backfill
 from dask_gang._leases.allocator.books import Books
-from dask_gang._leases.allocator.model import ANY_PARENT, Group, Lane, NameEntry, Order, Request
+from dask_gang._leases.allocator.model import ANY_PARENT, Group, Lane, NameEntry, NameRequest, Order
 from dask_gang._leases.allocator.shares import WHOLE
+from dask_gang._leases.allocator.timetable import Outlook
 
 
 class Decider:
     def __init__(self, books: Books, first_token: int) -> None:
         self.books = books
-        self.warned: dict[Request, None] = {}
+        self.warned: dict[NameRequest, None] = {}
         self._tokens = itertools.count(first_token)
         self._serials = itertools.count()
         # The work of the current event: a cursor into each lane that needs another look.
-        self._cursors: list[tuple[Order, int, Request, Lane]] = []
-        self._scanning: dict[Lane, Request] = {}
+        self._cursors: list[tuple[Order, int, NameRequest, Lane]] = []
+        self._scanning: dict[Lane, NameRequest] = {}
         self._decisions: list[Decision] = []
+        self._may_backfill = False
 
-    def admit(self, request: Request) -> None:
+    def admit(self, request: NameRequest) -> None:
         """Grant a new request, or queue it."""
         books = self.books
         reordered = self._rank()
@@ -38,7 +42,7 @@ class Decider:
         if not request.ended and not request.infeasible and (reordered or self._urgent(request)):
             books.dirty.update(dict.fromkeys(request.queues))
 
-    def refuse_if_deadlocked(self, request: Request) -> None:
+    def refuse_if_deadlocked(self, request: NameRequest) -> None:
         if (deadlock := waits.find_deadlock(request)) is not None:
             self._decisions.append(deadlock)
             self.books.remove(request)
@@ -47,7 +51,7 @@ class Decider:
         """Make every grant and claim that has become possible, and return the event's decisions."""
         books = self.books
         self._review()
-        while books.dirty or self._review_children():
+        while books.dirty or self._review_children() or (self._may_backfill and self._backfill()):
             self._scan()
         if books.claims_changed:
             self._tell_victims()
@@ -56,14 +60,14 @@ class Decider:
 
     # One waiter
 
-    def _serve(self, request: Request) -> bool:
+    def _serve(self, request: NameRequest) -> bool:
         """Grant it, or make or reduce its claim. Return whether anything changed."""
         if entries := self._pick(request):
             self._grant(request, entries, queued=True)
             return True
         return self._urgent(request) and self._claim(request)
 
-    def _pick(self, request: Request) -> list[NameEntry]:
+    def _pick(self, request: NameRequest) -> list[NameEntry]:
         """What it would get if it were granted now."""
         is_available = self.books.is_available
         candidates = self._perhaps_free(request)
@@ -78,18 +82,27 @@ class Decider:
                 spare -= 1
         if not request.fits(free):
             return []
-        count = min(request.most, len(free))
-        while request.placement and not request.placement.fits([e.name for e in free], count):
-            count -= 1
-        if len(free) > count:
-            free.sort(key=lambda entry: _merit(entry, request))
-        return request.choose(free, count)
+        return free if len(free) == request.count else _best(request, free)
 
-    def _perhaps_free(self, request: Request) -> Collection[NameEntry]:
+    def _perhaps_free(self, request: NameRequest) -> Collection[NameEntry]:
         return request.entries if request.group is None or request.names else request.group.free
 
-    def _grant(self, request: Request, entries: list[NameEntry], *, queued: bool) -> None:
+    def _grant(
+        self, request: NameRequest, entries: list[NameEntry], *, queued: bool, fills: bool = False
+    ) -> None:
         books = self.books
+        owes_all = (
+            request.borrows
+            and books.max_overtakes is None
+            and (not fills or bool(request.creditors))
+        )
+        passed = books.passed_by(request, entries, queued=queued, only_firsts=fills or owes_all)
+        if owes_all:
+            # It gives the names back, which is better for a waiter than to count a pass.
+            request.creditors = {*request.creditors, *(w for w in passed if w.group is not None)}
+            passed.difference_update(request.creditors)
+        if request.limit < math.inf:
+            books.start_clock(request)
         request.held = {}
         for entry in entries:
             share = WHOLE if request.uses is None else entry.share_for(request)
@@ -102,13 +115,13 @@ class Decider:
             books.forget_if_unused(entry)
         request.entries, request.names, request.group, request.placement = (), (), None, None
         self._decisions.append(Granted(request.id, tuple(request.held), next(self._tokens)))
+        if passed:
+            books.count_passes(request, passed)
 
-        books.count_passes(request, entries)
-
-    def _urgent(self, request: Request) -> bool:
+    def _urgent(self, request: NameRequest) -> bool:
         return -request.order[0] > self.books.lowest
 
-    def _claim(self, request: Request) -> bool:
+    def _claim(self, request: NameRequest) -> bool:
         books, old = self.books, request.claim
         entries = dict.fromkeys(self._perhaps_free(request))
         if old is None:
@@ -179,7 +192,7 @@ class Decider:
             self._scanning[lane] = request
             heapq.heappush(self._cursors, (request.order, next(self._serials), request, lane))
 
-    def _may_gain(self, lane: Lane, request: Request) -> bool:
+    def _may_gain(self, lane: Lane, request: NameRequest) -> bool:
         """False if it is plain that neither this waiter nor one behind it can gain in this lane."""
         books, queue, urgent = self.books, lane.queue, self._urgent(request)
         if isinstance(queue, Group):
@@ -193,7 +206,7 @@ class Decider:
             return False
         return bool(lane.kind.parent or not queue.keeps_from(request.order))
 
-    def _is_spent(self, lane: Lane, request: Request) -> bool:
+    def _is_spent(self, lane: Lane, request: NameRequest) -> bool:
         """Whether all that are behind a waiter that was tried in vain would be so too."""
         books, queue = self.books, lane.queue
         if lane.kind.parent is ANY_PARENT:
@@ -208,12 +221,54 @@ class Decider:
         lane.misses = 0
         return self._within_reach(books.open | others, request) < request.count
 
-    def _within_reach(self, entries: Collection[NameEntry], request: Request) -> int:
+    def _within_reach(self, entries: Collection[NameEntry], request: NameRequest) -> int:
         gone = victims.eligible(request, entries) if self._urgent(request) else ()
         return sum(
             entry.share_for(request, gone) is not None and not self.books.kept_for(entry, request)
             for entry in entries
         )
+
+    # Looking ahead
+
+    def _look_ahead(self) -> bool:
+        """Promise starts, and call loans in. Return whether a claim was made or reduced."""
+        books = self.books
+        books.gangs_changed, self._may_backfill = False, bool(books.timed or books.borrowers)
+        if not (books.timed or books.loans):
+            return False
+        waiters = books.first_gangs()
+        if books.timed and books.max_overtakes is None:
+            for first in waiters:
+                if not first.is_starved:
+                    outlook = Outlook(first, bool(books.reclaimable), stated_only=True)
+                    if math.isfinite(outlook.start):
+                        books.starve(first)
+        if not books.loans:
+            return False
+        creditors = {creditor for loan in books.loans for creditor in loan.creditors}
+        waiters.update(c for c in creditors if c.held is None and not (c.ended or c.infeasible))
+        waiters.update(books.claimants)
+        return any(map(self._recall, sorted(waiters, key=lambda waiter: waiter.order)))
+
+    def _recall(self, waiter: NameRequest) -> bool:
+        if waiter.claim is None:
+            owed = sum(count for loan, count in self.books.loans.items() if loan.owes(waiter))
+            is_short = len(self._perhaps_free(waiter)) + owed < waiter.count
+            if not owed or (is_short and not self._urgent(waiter)):
+                return False
+        return not self._pick(waiter) and self._claim(waiter)
+
+    def _backfill(self) -> bool:
+        """Grant one gang names that are kept for another, if there is such a one."""
+        if (gap := Backfill(self.books).find()) is None:
+            self._may_backfill = False
+            return False
+        request, borrowed = gap.request, gap.borrowed
+        entries = _best(request, gap.entries, last=borrowed)
+        request.creditors = {borrowed[entry] for entry in entries if entry in borrowed}
+        self._grant(request, entries, queued=True, fills=True)
+        self._review()
+        return True
 
     # What an event may have overturned
 
@@ -226,15 +281,18 @@ class Decider:
             if entry.groups:
                 books.look_again(entry)
         books.dirty.update(dict.fromkeys(books.groups.values()))
-        books.claims_in_doubt = True
+        books.claims_in_doubt = books.gangs_changed = True
         return True
 
     def _review(self) -> bool:
         """Bring the order and the claims up to date. Return whether earlier waiters may gain."""
         books, changed = self.books, self._rank()
-        if books.claims_in_doubt:
-            changed |= bool(books.claimants) and books.drop_void_claims(books.claimants)
-            books.claims_in_doubt = False
+        while books.claims_in_doubt or books.gangs_changed:
+            if books.claims_in_doubt:
+                changed |= bool(books.claimants) and books.drop_void_claims(books.claimants)
+                books.claims_in_doubt = False
+            else:
+                changed |= self._look_ahead()
         return changed
 
     def _review_children(self) -> bool:
@@ -249,6 +307,8 @@ class Decider:
                 del books.deferred[starved, parent]
                 for entry in starved.candidates:
                     books.look_again(entry)
+        if books.gangs_changed:
+            self._review()
         return bool(books.dirty)
 
     def _tell_victims(self) -> None:
@@ -256,7 +316,7 @@ class Decider:
         self.books.claims_changed = False
         claims = (request.claim for request in self.books.claimants)
         now = {victim for claim in claims if claim for victim in claim.victims if not victim.ended}
-        for victim in sorted(now ^ self.warned.keys(), key=lambda victim: victim.order[2]):
+        for victim in sorted(now ^ self.warned.keys(), key=lambda victim: victim.order[3]):
             if victim in now:
                 self.warned[victim], victim.warned = None, True
                 self._decisions.append(Preempted(victim.id))
@@ -267,7 +327,19 @@ class Decider:
                     self._decisions.append(Spared(victim.id))
 
 
-def _merit(entry: NameEntry, request: Request) -> tuple[bool, int, int]:
+def _best(
+    request: NameRequest, entries: list[NameEntry], last: Container[NameEntry] = ()
+) -> list[NameEntry]:
+    """What a request takes of entries that fit."""
+    count = request.size_among(entries)
+    if len(entries) > count:
+        entries.sort(key=lambda entry: _merit(entry, request))
+        if last:
+            entries.sort(key=last.__contains__)
+    return request.choose(entries, count)
+
+
+def _merit(entry: NameEntry, request: NameRequest) -> tuple[bool, int, int]:
     """The best come first: those that others have not claimed, the fullest, the least wanted."""
     claimed = len(entry.claims) > (request in entry.claims)
     if entry.free is None or entry.capacity is None or request.uses is None:
