@@ -62,7 +62,7 @@ docs: $(VENV)/.docs
 	$(BIN)/mkdocs build --strict
 
 benchmarks: $(VENV)/.slow
-	for name in locks data processes training tasks readiness pool bulk collectives trials search page queues day; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in locks data processes training jobs tasks readiness pool bulk collectives trials search page queues day; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 clean:
 	rm -rf $(VENV) build dist site
