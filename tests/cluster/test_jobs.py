@@ -89,7 +89,8 @@ def test_a_job_that_fails_for_good_is_listed_as_failed(client):
 def test_a_job_that_is_refused_at_once_is_among_the_past_gangs(client):
     job = submit_gang(lambda rank: 1, size=9, fail_fast=True)
     error = job.exception()
-    (span,) = service(client, InspectionService)._history.past(None, None, job.id).spans
+    history = service(client, InspectionService)._history
+    (span,) = client.sync(history.past, None, None, job.id).spans
     assert (span.outcome, span.error) == ("failed", f"InfeasibleError: {error}")
 
 

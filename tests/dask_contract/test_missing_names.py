@@ -34,7 +34,9 @@ def test_importing_needs_none_of_them():
             try:
                 importlib.import_module(module.name)
             except ImportError as error:  # Some modules need one of our extras.
-                assert "pip install 'dask-gang[" in str(error), error
+                # A trainer's own files are imported only after the trainer has been.
+                is_own = module.name.startswith(f"dask_gang._trainers.{error.name}_")
+                assert is_own or "pip install 'dask-gang[" in str(error), error
         print("imported")
     """
     with python(source) as process:
