@@ -90,7 +90,7 @@ def test_a_job_that_is_refused_at_once_is_among_the_past_gangs(client):
     job = submit_gang(lambda rank: 1, size=9, fail_fast=True)
     error = job.exception()
     history = service(client, InspectionService)._history
-    (span,) = client.sync(history.past, None, None, job.id).spans
+    (span,) = client.sync(history.past, None, None, job.id).rows
     assert (span.outcome, span.error) == ("failed", f"InfeasibleError: {error}")
 
 
