@@ -22,7 +22,7 @@ plugins:
             filters: ["!^_"]
 nav:
   - index.md
-  - Features: [locks.md, gangs.md, data.md, processes.md, training.md, checkpoints.md, jobs.md, tasks.md, readiness.md, pool.md, trials.md, trials-distributed.md, trials-steering.md, sklearn.md, inspection.md]
+  - Features: [locks.md, gangs.md, data.md, processes.md, training.md, checkpoints.md, frameworks.md, jobs.md, tasks.md, readiness.md, pool.md, trials.md, trials-distributed.md, trials-steering.md, sklearn.md, inspection.md]
   - Running it: [guarantees.md, large-values.md, deployment.md, sharing.md, migrating.md]
   - Reference: [api.md, journal.md, benchmarks.md]
   - Maintaining it: [architecture.md, development.md]

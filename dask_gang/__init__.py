@@ -37,6 +37,7 @@ __all__ = [
     "WorkerLostError",
     "actor_index",
     "as_completed",
+    "current_rank",
     "dask_setup",
     "force_release",
     "gather",
@@ -73,6 +74,7 @@ if TYPE_CHECKING:
     )
     from dask_gang._gangs.client.gang import Gang
     from dask_gang._gangs.client.reserve import reserve
+    from dask_gang._gangs.worker.current import current_rank
     from dask_gang._gangs.worker.rank import Rank
     from dask_gang._jobs.finding import get_job, jobs
     from dask_gang._jobs.handle import Job
@@ -111,6 +113,7 @@ else:
         ),
         "_gangs.client.gang": ("Gang",),
         "_gangs.client.reserve": ("reserve",),
+        "_gangs.worker.current": ("current_rank",),
         "_gangs.worker.rank": ("Rank",),
         "_jobs.handle": ("Job",),
         "_jobs.finding": ("get_job", "jobs"),

@@ -10,6 +10,7 @@ from distributed import Client
 from distributed.worker_state_machine import InvalidTaskState, InvalidTransition
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 # Or LocalCluster closes a nanny that is between two workers 15 s after an earlier death.
 dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"})
 dask.config.set({"distributed.scheduler.validate": True, "distributed.worker.validate": True})

@@ -170,14 +170,16 @@ class _WithGangOptions(click.Command):
 @gang.command(
     cls=_WithGangOptions,
     epilog="Exits with the code of the first rank to fail, or 128 plus the number of the signal "
-    "that killed it, and with 130 after Ctrl-C. Otherwise with 0 if done, 1 if refused, 2 on bad "
-    "usage, 3 if no scheduler answers.",
+    "that killed it or this command, and with 130 after Ctrl-C. Otherwise with 0 if done, 1 if "
+    "refused, 2 on bad usage, 3 if no scheduler answers.",
 )
 @click.argument("arguments", nargs=-1, metavar="[ADDRESS] -- COMMAND...")
 @click.option("--cwd", metavar="DIRECTORY", help="Where to run.  [default: here, if they have it]")
 @click.option(
     "--retries", type=click.IntRange(min=0), default=0, help="How often to start it again."
 )
+@click.option("--path", metavar="FOLDER", help="Keep its checkpoints here, and go on from them.")
+@click.option("--resume", is_flag=True, help="Go on from --path even if its command was another.")
 @click.option("--detach", is_flag=True, help="Print the job's ID, and leave it to the scheduler.")
 @click.option("--driver", is_flag=True, help="Detach COMMAND as one client of the cluster.")
 @_connection_options

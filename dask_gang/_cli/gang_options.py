@@ -11,8 +11,8 @@ import click
 from dask_gang._arguments import Duration
 from dask_gang._spec import OPTIONS, TYPES
 
-#: A program always has a process of its own, and has no way to report.
-_NAMES = [name for name in OPTIONS if name not in ("isolation", "stall_timeout")]
+#: A program always has a process of its own.
+_NAMES = [name for name in OPTIONS if name != "isolation"]
 
 
 def _pairs(context: click.Context, option: click.Parameter, words: tuple[str, ...]) -> Any:

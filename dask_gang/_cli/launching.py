@@ -14,23 +14,33 @@ from typing import Any, NamedTuple, NoReturn
 import click
 from distributed import Client
 
-from dask_gang._channel.client import open_channel_of
+from dask_gang._channel.client import ask_scheduler, open_channel_of
 from dask_gang._cli.commands import Connection, Unreachable, echo, silence_dask
 from dask_gang._cli.gang_options import flag_of
 from dask_gang._errors import GangError, RankExitError
 from dask_gang._jobs.handle import Job
+from dask_gang._jobs.messages import SignalJob
 from dask_gang._jobs.record import CANCELLED_CODE
 from dask_gang._jobs.submit import submit_driver, submit_gang
+from dask_gang._runtime import clients
 from dask_gang._spec import OPTIONS, check_spec
 from dask_gang._text import printable
 
 #: For how many seconds at most the command waits for its ranks to be gone.
 _PATIENCE = 15
+#: The signals that it passes on, and the seconds that ranks then have, both as under torchrun.
+_PASSED_ON, _AFTER_SIGNAL = ("SIGTERM", "SIGHUP", "SIGQUIT"), 30
+
+
+class _Signalled(KeyboardInterrupt):
+    """Its argument is the number of the signal."""
 
 
 class Manner(NamedTuple):
     cwd: str | None
     retries: int
+    path: str | None
+    resume: bool
     detach: bool
     driver: bool
 
@@ -39,8 +49,11 @@ def run(
     connection: Connection, command: Sequence[str], manner: Manner, options: dict[str, Any]
 ) -> None:
     given = {name: value for name, value in options.items() if _is_given(name, value)}
+    if manner.resume and manner.path is None:
+        raise click.UsageError("--resume needs the --path to resume from.")
+    folder = {} if manner.path is None else {"path": manner.path, "resume": manner.resume}
     if manner.driver and (
-        extra := given.keys() - inspect.signature(submit_driver).parameters.keys()
+        extra := {*given, *folder} - inspect.signature(submit_driver).parameters.keys()
     ):
         flags = ", ".join(sorted(map(flag_of, extra)))
         raise click.UsageError(f"A driver reserves its gangs itself, so it takes no {flags}.")
@@ -49,7 +62,7 @@ def run(
         spec = check_spec({**given, "isolation": "process"})
     except (TypeError, ValueError) as error:
         raise click.UsageError(str(error)) from None
-    given.update(working_dir=spec["working_dir"], cwd=manner.cwd, retries=manner.retries)
+    given.update(working_dir=spec["working_dir"], cwd=manner.cwd, retries=manner.retries, **folder)
     silence_dask()
     # A shell makes its background jobs ignore this signal.
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -82,8 +95,20 @@ def _is_given(name: str, value: object) -> bool:
 
 
 def _see_through(client: Client, job: Job[Any]) -> None:
+    def interrupt(number: int, frame: object) -> None:
+        raise _Signalled(number)
+
     try:
+        for number in signal.Signals:
+            if number.name in _PASSED_ON and signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, interrupt)
         job.result()
+    except _Signalled as signalled:
+        question = SignalJob(job.id, signalled.args[0])
+        with suppress(Exception, CancelledError, KeyboardInterrupt):  # It ends either way.
+            clients.call(client, lambda: ask_scheduler(client, question))
+            job.result(_AFTER_SIGNAL)
+        sys.exit(128 + question.number)
     finally:
         job.cancel()
         _wait_for_last_output(client)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from dask.typing import Key
 
 from dask_gang._bulk.packing import Packed
 from dask_gang._channel.messages import Addressed, Message, Question
 from dask_gang._data.parts import Dataset
+from dask_gang._gangs.seating import Devices
 from dask_gang._hosting.messages import Reply
 from dask_gang._hosting.processes.messages import ForWorker
 from dask_gang._leases.messages import Acquire
@@ -54,6 +55,8 @@ class RunRanks(Acquire):
     program: bool = False
     #: If the ranks store checkpoints themselves: a pickle of the store, and the files' prefix.
     storage: tuple[bytes, str] | None = None
+    #: Those of its job.
+    retries: int = 0
 
 
 class QuietFor(Question[float]):
@@ -91,6 +94,30 @@ class RankEnded(Addressed):
 # Between the scheduler and a rank. ``id`` is that of the rank's host.
 
 
+class Venue(NamedTuple):
+    """Where the ranks of a run meet for PyTorch. It arrives as a plain tuple."""
+
+    port: int
+    run_id: str
+    #: By the address of each member.
+    devices: Mapping[str, Devices]
+
+
+class GetVenue(Question[Venue]):
+    id: str
+
+
+class HoldPort(Question[int]):
+    """The worker keeps a free port for a run of this gang."""
+
+    gang: str
+
+
+class GetDevices(Question[Devices]):
+    share: SentShare | None
+    env: Mapping[str, str]
+
+
 class OpenRank(Message):
     run: str
     index: int
@@ -110,6 +137,11 @@ class OpenRank(Message):
     storage: tuple[bytes, str] | None = None
     #: The job in whose log a rank on a thread keeps what it prints.
     job: str | None = None
+    retries: int = 0
+    #: "function", "program" or "driver".
+    role: str = "function"
+    #: If it is not known yet, the rank asks for it.
+    venue: Venue | None = None
 
     @property
     def id(self) -> str:
@@ -117,7 +149,7 @@ class OpenRank(Message):
 
 
 class ForgetState(Message):
-    """The gang has ended, and its ``rank.state`` with it."""
+    """The gang has ended, and its ``rank.state`` and its ports with it."""
 
     gang: str
 

@@ -69,6 +69,10 @@ def describe(
     return facts
 
 
+def describe_program(words: Sequence[str]) -> dict[str, str]:
+    return {"the function": "a program", "the command": _hashed(repr(list(words)))}
+
+
 def differences(stored: Mapping[str, str], present: Mapping[str, str]) -> list[str]:
     """In words. What only one of the two knows is no difference."""
 

@@ -133,6 +133,13 @@ class ListJobs(Question[Sequence[tuple[Record, str | None]]]):
     explain: bool = False
 
 
+class SignalJob(Question[None]):
+    """Its programs get this signal, and it is cancelled when they have ended."""
+
+    job: str
+    number: int
+
+
 class StopJob(Question[Record]):
     """Cancel it, unless it has ended. The answer comes when its end has been recorded."""
 

@@ -54,6 +54,11 @@ class JobRequestService(Service):
         await self._jobs.stop(dossier.record.id, f"it was cancelled by {peer.label}")
         return dossier.record.pack()
 
+    @handles(messages.SignalJob)
+    def _signal(self, message: messages.SignalJob, peer: Peer) -> None:
+        if job := self._jobs.jobs.get(message.job):
+            job.stop_by_signal(message.number, f"{peer.label} got signal {message.number}")
+
     @handles(messages.ReadLog)
     def _read_log(self, message: messages.ReadLog, peer: Peer) -> Awaitable[messages.LogPart]:
         return self._jobs.find(message.job).read_log(message.offset, message.follow)

@@ -37,6 +37,7 @@ from dask_gang._gangs.messages import Homes, RankEnded, RunRanks
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
 from dask_gang._gangs.scheduler.inputs import InputService
 from dask_gang._gangs.scheduler.names import waits_for_return
+from dask_gang._gangs.scheduler.ranks import Ranks
 from dask_gang._gangs.scheduler.reservations import ReservationService
 from dask_gang._gangs.scheduler.runs import RunService
 from dask_gang._jobs import messages
@@ -115,6 +116,7 @@ class ScheduledJob(Receiver):
         self._has_lease = self._has_begun = False
         self._drained = asyncio.Event()
         self._commits: Commits | None = None
+        self._ranks: Ranks | None = None
         #: How many workers it got last, and for each partition the position of its member.
         self._size: int | None = None
         self._places: Sequence[int] = ()
@@ -152,6 +154,13 @@ class ScheduledJob(Receiver):
         news = Ended(self.id, to_problem(LeaseLostError(f"{self.id} has ended: {why}")))
         self.peer.send(messages.CancelledByOther(self.id))
         self._handle(JobEvent.CANCEL, news, why)
+
+    def stop_by_signal(self, number: int, why: str) -> None:
+        """Signal its programs, and cancel it when they have ended."""
+        if self._life.state is JobState.RUNNING and self._ranks is not None:
+            self._ranks.pass_signal(number, partial(self.stop, why))
+        else:
+            self.stop(why)
 
     def cancel(self, failure: str | None) -> None:
         """End it for its owner, who knows why."""
@@ -387,7 +396,8 @@ class ScheduledJob(Receiver):
             {None: Parts(tuple(map(tuple, request.parts)), request.zipped, homes)}
         )
         run = RunRanks(request.call, request.inputs, datasets, request.program, request.storage)
-        ranks = self._hub.service(RunService).start(lease, run, number, is_sharded)
+        run.retries = request.retries
+        ranks = self._ranks = self._hub.service(RunService).start(lease, run, number, is_sharded)
         self._commits, ranks.check_inputs = ranks.commits, self._data_check.recheck
         room = None
         if lease.spec["min_size"] and lease.gang is None and request.grow_after is not None:
@@ -398,6 +408,7 @@ class ScheduledJob(Receiver):
 
     def _end_lease(self) -> None:
         lease, had_lease, self._has_lease = self._lease, self._has_lease, False
+        self._ranks = None
         if lease is None or not had_lease:
             return
         state = self._life.state

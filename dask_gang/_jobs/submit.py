@@ -114,8 +114,8 @@ def submit_gang(
     store, ranking = CheckpointStore(path, storage_options), check_ranking(metric, mode, keep)
     if resume and path is None:
         raise ValueError("resume=True needs the path to resume from")
-    if is_program and (path is not None or data is not None):
-        raise ValueError("a program takes no path and no data, since it gets no Rank")
+    if is_program and data is not None:
+        raise ValueError("a program takes no data. Let it read its rows itself.")
     function = cast("Callable[..., T]", fn)
     call = pack_launch(fn, cwd, spec) if is_program else pack_ranks(function, args, kwargs or {})
     require(Feature.GANGS)
@@ -123,10 +123,14 @@ def submit_gang(
     request = SubmitJob(spec, parts.keys, list(call.inputs), call=call.packed, retries=retries)
     request.zipped, request.tables, request.program = parts.zipped, parts.tables, is_program
     request.grow_after = None if spec["min_size"] is None else settings.GROW_AFTER.get()
-    facts = {} if path is None else identity.describe(function, args, kwargs or {})
+    facts: dict[str, str] = {}
+    if path is not None and is_program:
+        facts = identity.describe_program(launch_arguments(fn, cwd, spec)[0])
+    elif path is not None:
+        facts = identity.describe(function, args, kwargs or {})
     request.path = None if path is None else str(store.shared())
     if detach:
-        request.keeping = None if is_program else _keeping(store, facts, resume, ranking)
+        request.keeping = _keeping(store, facts, resume, ranking)
         return detaching.detach(client, request, call, parts.futures, callbacks, display)
     record = Progress(callbacks, store, ranking)
     if path is not None:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import gc
 import os
 import socket
+import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, Protocol
 
@@ -31,6 +32,7 @@ class GroupHost(Protocol):
     def check(self) -> None: ...
     def clean_up(self) -> None: ...
     def meet(self, call: str, value: Any) -> Sequence[Any]: ...
+    def torchrun_variables(self) -> AbstractContextManager[None]: ...
     def leave_torch(self) -> bool: ...
 
 
@@ -47,11 +49,13 @@ def torch_group(link: GroupHost, backend: str, options: dict[str, Any]) -> Itera
             f"torch_group needs PyTorch on worker {link.worker.address}: pip install torch"
         ) from error
 
+    variables = ExitStack()
+
     def tear_down() -> None:
         try:
-            if dist.is_initialized():
-                dist.destroy_process_group()
+            _destroy_group()
         finally:
+            variables.close()
             _in_use.release()
 
     def tear_down_after_error() -> None:
@@ -68,7 +72,12 @@ def torch_group(link: GroupHost, backend: str, options: dict[str, Any]) -> Itera
     link.cleanups.append(tear_down_after_error)
     # Torch names a group's keys in the store by this count, which a failed start leaves raised.
     dist.distributed_c10d._world.group_count = 0
+    variables.enter_context(link.torchrun_variables())
+    if "nccl" in str(backend).lower() and dist.is_nccl_available():
+        sys.modules["torch"].cuda.set_device(int(os.environ["LOCAL_RANK"]))
     store = _store(dist, link)
+    # Torch passes its timeout only to a store that it has made itself.
+    store.set_timeout(options.get("timeout") or dist.default_pg_timeout)
     size = len(link.members)
     # If a peer fails to start, this rank would wait for it in the store until torch's timeout.
     link.on_interrupt = partial(_hang_up, store.port)
@@ -83,6 +92,31 @@ def torch_group(link: GroupHost, backend: str, options: dict[str, Any]) -> Itera
         link.cleanups.append(gc.collect)
     link.cleanups.remove(tear_down_after_error)
     tear_down()
+
+
+@contextmanager
+def ending_own_group_after_error(link: GroupHost) -> Iterator[None]:
+    """A group that a failed run has made itself may be halfway through a collective."""
+    had_group = _has_group()
+    try:
+        yield
+    except BaseException:
+        if not had_group and _has_group():
+            link.cleanups[:0] = gc.collect, _destroy_group
+        raise
+
+
+def _has_group() -> bool:
+    dist = sys.modules.get("torch.distributed")
+    return dist is not None and dist.is_available() and dist.is_initialized()
+
+
+def _destroy_group() -> None:
+    if _has_group():
+        sys.modules["torch.distributed"].destroy_process_group()
+    if state := sys.modules.get("accelerate.state"):
+        # Accelerate would keep this group's rank and size for the next one.
+        state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def _hang_up(port: int) -> None:

@@ -10,13 +10,14 @@ from queue import SimpleQueue
 from typing import Any, NoReturn
 
 from dask_gang._errors import GangError
-from dask_gang._gangs.client.gang import Gang
+from dask_gang._gangs.client.gang import Gang, start_run
 from dask_gang._hosting import stacks
 from dask_gang._hosting.host import Host
 from dask_gang._reports.values import plain
 from dask_gang._reports.worker import StepSender
 from dask_gang._runtime.scope import current_block, current_scope
 from dask_gang._runtime.waiting import this_thread
+from dask_gang.trials._ranks import StepRelay
 from dask_gang.trials._trainable import name_of, takes_trial
 
 
@@ -49,9 +50,14 @@ class TrialHandle:
         The trial's place in ``runner.trials``.
     gang : Gang
         The trial's workers. Whatever the function submits to Dask runs on them.
+    metric : str
+        The runner's ``metric``.
     """
 
-    def __init__(self, call: FunctionCall, id: int, gang: Gang, reports: StepSender) -> None:
+    def __init__(
+        self, call: FunctionCall, id: int, gang: Gang, reports: StepSender, metric: str
+    ) -> None:
+        self.metric = metric
         self.id = id
         self.gang = gang
         self._call = call
@@ -84,6 +90,20 @@ class TrialHandle:
         """
         self._call.report(metrics, checkpoint)
 
+    def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
+        """`Gang.run`, with the trial's checkpoint as ``rank.checkpoint``.
+
+        Each report of rank 0 that has the runner's ``metric`` is a step, with its checkpoint. If
+        the trial ends or is paused with one, the ranks are stopped and this raises.
+        """
+
+        def step(metrics: dict[str, Any], checkpoint: Any) -> None:
+            if self.metric in metrics:
+                self.report(metrics, checkpoint)
+
+        relay = StepRelay(self.checkpoint)
+        return relay.follow(start_run(self.gang, fn, args, kwargs, relay), step)
+
     def __repr__(self) -> str:
         return f"<TrialHandle of trial {self.id}>"
 
@@ -112,7 +132,7 @@ class FunctionCall(Host[bool]):
     ) -> None:
         self._name = name_of(function)
         super().__init__(f"dask-gang: {self._name} of trial {id}")
-        handle = TrialHandle(self, id, gang, reports)
+        handle = TrialHandle(self, id, gang, reports, metric)
         self._arguments = (config, handle) if takes_trial(function) else (config,)
         self.is_preempted = False
         self._function = function

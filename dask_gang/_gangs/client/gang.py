@@ -21,12 +21,14 @@ from dask_gang._gangs.client.launch import pack_launch
 from dask_gang._gangs.client.lease import GangLease
 from dask_gang._gangs.client.run import RunLease, pack_ranks
 from dask_gang._gangs.client.use import GangBlock, Held
+from dask_gang._hosting.call import Call
 from dask_gang._leases.client import GANGS
 from dask_gang._leases.own_gangs import OWN_GANGS, OwnGang
 from dask_gang._reports.callbacks import Callbacks
 from dask_gang._reports.progress import Progress
 from dask_gang._runtime import clients, scope
 from dask_gang._runtime.clients import Later, LaterList
+from dask_gang._runtime.future import Future
 from dask_gang._spec import GangSpec
 from dask_gang._text import listing, plural, printable
 
@@ -122,16 +124,7 @@ class Gang:
         blocks = self._lease is not None and not clients.is_asynchronous(self._lease.client)
         call = pack_ranks(fn, args, kwargs, snapshot=not blocks)
         lease = self._new_run()
-        self._progress = lease.progress
-
-        async def work() -> list[T]:
-            try:
-                return await lease.call_ranks(call, self._data, self.name)
-            finally:
-                lease.progress.close()
-                await lease.progress.catch_up()
-
-        return cast("LaterList[T]", lease.call(work))
+        return cast("LaterList[T]", lease.call(lambda: self._call_ranks(lease, call)))
 
     def launch(
         self, command: Sequence[object], *, cwd: str | PathLike[str] | None = None
@@ -152,9 +145,16 @@ class Gang:
         lease = self._new_run()
 
         async def work() -> None:
-            await lease.call_ranks(call, self._data, self.name, program=True)
+            await self._call_ranks(lease, call, program=True)
 
         return cast("Later[None]", lease.call(work))
+
+    async def _call_ranks(self, lease: RunLease, call: Call, program: bool = False) -> list[Any]:
+        try:
+            return await lease.call_ranks(call, {} if program else self._data, self.name, program)
+        finally:
+            lease.progress.close()
+            await lease.progress.catch_up()
 
     def stacks(self) -> LaterList[str]:
         """Where each rank of a run, program or trainer is now, as text, in rank order."""
@@ -330,10 +330,11 @@ class Gang:
             self._lease.raise_if_lost()
         return Held(self._id, self._find_client(), self._lease)
 
-    def _new_run(self) -> RunLease:
+    def _new_run(self, progress: Progress | None = None) -> RunLease:
         held = self._held()
         scope.step_aside()
-        return RunLease(held.client, held.id, Progress(self._callbacks))
+        self._progress = progress or Progress(self._callbacks)
+        return RunLease(held.client, held.id, self._progress)
 
     def _ranks(self) -> list[str]:
         """The member of each rank."""
@@ -374,6 +375,14 @@ class _LaterGang(Later[Gang], Gang):
 def copy_for(lease: GangLease) -> Gang:
     """What code on a worker gets of a gang whose owner has only its lease, as a trial's has."""
     return _rebuild(lease.spec, Parts(), lease.id, list(lease.names), lease.token, {None: Parts()})
+
+
+def start_run(
+    gang: Gang, fn: Callable[..., T], args: Sequence[Any], kwargs: Any, progress: Progress
+) -> Future[list[T]]:
+    """`Gang.run` without waiting, and with reports that go to ``progress``."""
+    call, lease = pack_ranks(fn, args, kwargs), gang._new_run(progress)
+    return clients.start(lease.client, lambda: gang._call_ranks(lease, call))
 
 
 def _rebuild(

@@ -17,7 +17,9 @@ def pack_launch(command: object, cwd: object, spec: GangSpec) -> Call:
     return pack(launch, launch_arguments(command, cwd, spec), None, "command")
 
 
-def launch_arguments(command: object, cwd: object, spec: GangSpec) -> tuple[object, ...]:
+def launch_arguments(
+    command: object, cwd: object, spec: GangSpec
+) -> tuple[list[str], str, bool, bool]:
     """Those of `launch`, after the rank."""
     if isinstance(command, str):
         raise TypeError(f"command must be a list of words, such as {shlex.split(command)!r}")

@@ -14,16 +14,18 @@ from dask.typing import Key
 from dask_gang._channel.messages import Ended, Problem, to_problem
 from dask_gang._channel.scheduler import Hub, Peer
 from dask_gang._data.parts import Dataset
-from dask_gang._errors import GangError, RankExitError, WorkerLostError
+from dask_gang._errors import GangError, PreemptedError, RankExitError, WorkerLostError
 from dask_gang._gangs import messages
 from dask_gang._gangs.scheduler import candidates, sharing
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
 from dask_gang._gangs.scheduler.stalls import StallWatch
+from dask_gang._gangs.scheduler.venues import Venues
 from dask_gang._hosting.messages import Replies, Reply, RunCall, StopHost
-from dask_gang._hosting.processes.messages import FailedExit, HostExited
+from dask_gang._hosting.processes.messages import FailedExit, HostExited, PassSignal
 from dask_gang._hosting.processes.scheduler import IsolationService
 from dask_gang._hosting.scheduler import Hosted, HostingService
 from dask_gang._leases.lease import Lease
+from dask_gang._leases.messages import Preempting
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._reports.commits import Commits
 from dask_gang._reports.messages import GetPosition
@@ -42,7 +44,7 @@ class Ranks:
     watch: StallWatch
     commits: Commits
 
-    def __init__(self, hub: Hub, lease: Lease, mesh: str) -> None:
+    def __init__(self, hub: Hub, lease: Lease, mesh: str, venues: Venues) -> None:
         self.hub = hub
         self.lease = lease
         #: The address of each rank.
@@ -67,18 +69,26 @@ class Ranks:
         #: The first rank whose process has ended unasked, and the error that says so.
         self._exit: tuple[int, Reply] | None = None
         self._returncode: int | None = None
+        self._venues = venues
+        self._venue: asyncio.Task[messages.Venue] | None = None
+        #: Once programs have been told to end: what to do when all have, and those that have.
+        self._after_signal: Callable[[], None] | None = None
+        self._obeyed: set[int] = set()
 
     def start(
         self, gang: Lease, request: messages.RunRanks, attempt: int, is_sharded: bool
     ) -> None:
         hosting, lease, mesh = self.hub.service(HostingService), self.lease, self.mesh or ""
         isolating, each = self.hub.service(IsolationService), gang.spec["ranks_per_worker"]
-        # A program has no way to report.
-        stall_timeout = None if request.program else seconds(gang.spec["stall_timeout"])
+        stall_timeout = seconds(gang.spec["stall_timeout"])
         is_isolated = gang.spec["isolation"] == "process" or request.program
         job = lease.job.id if lease.job else lease.peer.job if lease.peer else None
         shares = sharing.by_member(request.datasets, lease.names)
         self.members = [address for address in lease.names for _ in range(each)]
+        role = "driver" if lease.kind == "driver" else "program" if request.program else "function"
+        venue = None
+        if is_isolated and role != "driver" and (asked := self.venue()).done():
+            venue = None if asked.exception() else asked.result()
         for index, address in enumerate(self.members):
             rank = self.running[index] = HostedRank(self, index, self.hub.workers[address])
             hosting.hosts[rank.id] = rank
@@ -101,13 +111,38 @@ class Ranks:
                     mesh,
                     request.storage,
                     None if is_isolated else job,
+                    request.retries,
+                    role,
+                    venue,
                 )
             )
+            if request.program and lease.preempted:
+                rank.worker.send(Preempting(rank.id, True))
             rank.worker.send(RunCall(rank.id, request.data, request.keys))
         self.watch = StallWatch(self, attempt, stall_timeout)
+        if not request.program:  # That is watched from its first pulse on, if it ever gives one.
+            self.watch.begin()
         self.commits = Commits(self.hub, lease, len(self.members), is_sharded, self._locate)
         self.hub.service(ReportService).gather_checkpoints(lease, self.commits)
         self.hub.touch()
+
+    def venue(self) -> asyncio.Task[messages.Venue]:
+        self._venue = self._venue or self._venues.take(self.members)
+        return self._venue
+
+    def warned(self) -> None:
+        """A program that exits after a preemption's SIGTERM has neither finished nor failed."""
+        self._after_signal = self._after_signal or self._give_way
+
+    def pass_signal(self, number: int, then: Callable[[], None]) -> None:
+        self._after_signal = then
+        for rank in self.running.values():
+            rank.worker.send(PassSignal(rank.id, number))
+
+    def _give_way(self) -> None:
+        self._leases.give_way(self.lease)
+        text = f"{self.lease.title} has ended for a preemption, which was then withdrawn"
+        self._leases.revoke(self.lease, to_problem(PreemptedError(text)))
 
     def stop(self) -> None:
         """Tell the ranks that still run. Their answers show that their workers are alive."""
@@ -152,6 +187,13 @@ class Ranks:
         return all_left.is_set()
 
     def replied(self, index: int, reply: Reply) -> None:
+        if self._after_signal is not None:  # The others may still be saving.
+            self._obeyed.add(index)
+            if not reply[1]:
+                self.commits.returned(index, self.watch.activity.counts.get(index, 0))
+            if self.running.keys() <= self._obeyed:
+                self._after_signal()
+            return
         if failure := reply[1]:
             text = f"{self.named([index])} failed with {failure}"
             self._cause = to_problem(GangError(text))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+
 from dask_gang._channel.messages import handles
 from dask_gang._channel.scheduler import Hub, Peer, Service
 from dask_gang._errors import LeaseLostError
@@ -9,6 +11,8 @@ from dask_gang._gangs import messages
 from dask_gang._gangs.scheduler.inputs import InputService
 from dask_gang._gangs.scheduler.pace import Late
 from dask_gang._gangs.scheduler.ranks import HostedRank, Ranks
+from dask_gang._gangs.scheduler.venues import Venues
+from dask_gang._hosting.processes.messages import Warned
 from dask_gang._hosting.scheduler import HostingService
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.messages import Preempting
@@ -23,8 +27,8 @@ class RunService(Service, LeaseObserver):
         self._hosts = hub.service(HostingService).hosts
         self._waiting: dict[Lease, messages.RunRanks] = {}
         self._started: dict[Lease, Ranks] = {}
-        #: The gangs whose ranks may have left a ``rank.state`` on threads.
-        self._with_state: set[Lease] = set()
+        #: By each gang that has had ranks, whose workers may keep ports and a ``rank.state``.
+        self._venues: dict[Lease, Venues] = {}
         #: For each gang whose last run has ended well, the id of its ranks' connections.
         self._meshes: dict[Lease | None, str] = {}
         self._leases.observers.append(self)
@@ -39,10 +43,10 @@ class RunService(Service, LeaseObserver):
         """
         gang = lease.own_gang
         assert gang is not None
-        ranks = self._started[lease] = Ranks(self.hub, lease, self._meshes.pop(gang, lease.id))
+        venues = self._venues.setdefault(gang, Venues(self.hub, gang))
+        mesh = self._meshes.pop(gang, lease.id)
+        ranks = self._started[lease] = Ranks(self.hub, lease, mesh, venues)
         ranks.start(gang, request, attempt, is_sharded)
-        if gang.spec["isolation"] == "thread":
-            self._with_state.add(gang)
         return ranks
 
     @handles_request(messages.RunRanks)
@@ -95,6 +99,17 @@ class RunService(Service, LeaseObserver):
         if rank := self._live(message.id):
             rank.ranks.watch.pulse(rank.index, message.collectives, message.is_moving)
 
+    @handles(messages.GetVenue)
+    async def _on_get_venue(self, message: messages.GetVenue, peer: Peer) -> messages.Venue:
+        if (rank := self._live(message.id)) is None:
+            raise LeaseLostError("the run has ended")
+        return await asyncio.shield(rank.ranks.venue())
+
+    @handles(Warned)
+    def _on_warned(self, message: Warned, peer: Peer) -> None:
+        if rank := self._live(message.id):
+            rank.ranks.warned()
+
     @handles(messages.LeaveTorch)
     async def _on_leave_torch(self, message: messages.LeaveTorch, peer: Peer) -> bool:
         rank = self._live(message.id)
@@ -122,8 +137,7 @@ class RunService(Service, LeaseObserver):
                 self._meshes[gang] = ranks.mesh
             ranks.stop()
         self._meshes.pop(lease, None)
-        if lease in self._with_state:
-            self._with_state.remove(lease)
+        if self._venues.pop(lease, None):
             for address in lease.names:
                 if worker := self.hub.workers.get(address):
                     worker.send(messages.ForgetState(lease.id))

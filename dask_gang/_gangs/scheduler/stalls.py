@@ -54,8 +54,13 @@ class StallWatch:
         self._pulsed: dict[int, float] = {}
         self._storing: set[int] = set()
         self._task: asyncio.Task[None] | None = None
-        if stall_timeout is not None:
-            self._task = run.hub.background.start(self._end_stall(stall_timeout))
+        self._timeout = stall_timeout
+
+    def begin(self) -> None:
+        """Repeating it does nothing."""
+        if self._timeout is not None and self._task is None:
+            self._excused = time.monotonic()
+            self._task = self._run.hub.background.start(self._end_stall(self._timeout))
 
     def stop(self) -> None:
         if self._task is not None:
@@ -66,6 +71,7 @@ class StallWatch:
 
     def pulse(self, index: int, collectives: int | None, is_moving: bool) -> None:
         """Waiting for peers is no silence, as long as the rank's process has not frozen."""
+        self.begin()
         self._pulsed[index] = time.monotonic()
         (self._storing.add if is_moving else self._storing.discard)(index)
         if collectives is None:

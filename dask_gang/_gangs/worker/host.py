@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import os
 import pickle
+import socket
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
+
+from dask.typing import Key
 
 from dask_gang._channel.messages import Problem, handles, to_problem
 from dask_gang._channel.worker import Agent, WorkerService
 from dask_gang._dask import resources
 from dask_gang._errors import GangError
 from dask_gang._gangs import messages
-from dask_gang._gangs.worker import datasets
+from dask_gang._gangs.seating import Devices, neighbours
+from dask_gang._gangs.worker import datasets, torchrun
 from dask_gang._gangs.worker.mesh import Mesh
 from dask_gang._gangs.worker.peers import Peers
 from dask_gang._gangs.worker.pulse import pulsing
@@ -22,6 +27,7 @@ from dask_gang._gangs.worker.rank import Rank
 from dask_gang._gangs.worker.wiring import WiringService
 from dask_gang._hosting.host import CallHost
 from dask_gang._hosting.messages import Reply, RunCall
+from dask_gang._hosting.processes import shares
 from dask_gang._hosting.worker import HostService
 from dask_gang._leases.messages import Preempting
 from dask_gang._leases.share import all_units, received
@@ -34,10 +40,14 @@ from dask_gang._reports.worker import Destination, RankSender
 from dask_gang._runtime import payload
 from dask_gang._runtime.loops import Callback, post, run_logged
 from dask_gang._runtime.scope import Block
+from dask_gang._trainers import torch
+from dask_gang._trainers.network import reserve_port
 from dask_gang._trainers.torch_activity import count_collectives
 
 #: The most characters of a traceback that the scheduler gets.
 _TRACEBACK = 20_000
+#: A gang holds the ports of so many runs: the next, the present one, and those around that.
+_PORTS = 4
 
 
 class Kept:
@@ -47,6 +57,14 @@ class Kept:
         self.state: dict[Any, Any] = {}
         self._mesh: Mesh | None = None
         self._has_ended = False
+        self._ports: list[socket.socket] = []
+
+    def hold_port(self, host: str) -> int:
+        port, holder = reserve_port(host)
+        self._ports.append(holder)
+        if len(self._ports) > _PORTS:
+            self._ports.pop(0).close()
+        return port
 
     def take_mesh(self, id: str) -> Mesh | None:
         if self._mesh is not None and self._mesh.id != id:
@@ -63,6 +81,8 @@ class Kept:
 
     def end(self) -> None:
         self._has_ended = True
+        while self._ports:
+            self._ports.pop().close()
         self.keep_mesh(None)
 
 
@@ -74,6 +94,8 @@ class RankHost(CallHost):
     """
 
     keeps_inputs = True
+    #: In a child, the one whose function is running.
+    of_process: ClassVar[RankHost | None] = None
 
     def __init__(self, agent: Agent, rank: messages.OpenRank, kept: Kept) -> None:
         # The run lends its workers as a gang does, so the rank's own requests do not wait for it.
@@ -88,6 +110,12 @@ class RankHost(CallHost):
         self.peers = Peers(self, rank, agent.service(WiringService), kept.take_mesh(rank.mesh))
         #: It is called on the loop if the rank is stopped, to wake it from native code.
         self.on_interrupt: Callback | None = None
+        #: It is called on the loop when the rank gets notice.
+        self.on_preemption: Callback = lambda: None
+        self.pid = os.getpid()
+        #: What its code has, while that runs. A driver has none.
+        self.rank: Rank | None = None
+        self._venue = rank.venue
         self._rank = rank
         self._kept = kept
         origin, size = (rank.run, rank.run, rank.index), len(rank.members)
@@ -102,7 +130,9 @@ class RankHost(CallHost):
 
     @preempted.setter
     def preempted(self, preempted: bool) -> None:
-        self._preempted = preempted
+        is_news, self._preempted = preempted and not self._preempted, preempted
+        if is_news:
+            self.on_preemption()
 
     def whereabouts(self) -> Whereabouts:
         return self.reports.position(), self._is_unwarned
@@ -115,6 +145,42 @@ class RankHost(CallHost):
     def meet(self, call: str, value: Any) -> Sequence[Any]:
         """Wait until every rank has made this call, and return the plain ``value`` of each."""
         return self.peers.meet(call, value)
+
+    def local_index(self) -> int:
+        if self.agent.in_child or shares.DEVICES in os.environ or self.share is not None:
+            return torchrun.seat(self._rank, self.venue(), self.agent.in_child).local_index
+        return neighbours(self.members, self.index).index(self.index)
+
+    def venue(self) -> messages.Venue:
+        async def ask() -> messages.Venue:
+            return await self.stream.ask(messages.GetVenue(self.id))
+
+        self._venue = self._venue or self.run_on_loop(ask)
+        return messages.Venue(*self._venue)
+
+    def in_process(self) -> bool:
+        return self.agent.in_child
+
+    def torchrun_variables(self) -> AbstractContextManager[None]:
+        """Set them for a block. A rank in a process has them anyway."""
+        return nullcontext() if self.agent.in_child else self._setting_variables()
+
+    def _setting_variables(self) -> AbstractContextManager[None]:
+        ip, in_child = self.worker.ip.strip("[]"), self.agent.in_child
+        values = torchrun.variables(self._rank, self.venue(), ip, in_child)
+        return torchrun.setting(values, stay=in_child)
+
+    def make_rank(self, values: Mapping[Key, Any]) -> Rank:
+        """``values`` has its partitions."""
+        rank = Rank(self, self._rank.attempt, *datasets.fill(self._rank, values), self._kept.state)
+        if self._rank.storage is not None:  # Here, since it may import a library.
+            store, prefix = self._rank.storage
+            name = partial(piece_name, prefix, self._rank.attempt, rank=self.index)
+            self.reports.destination = Destination(pickle.loads(store), name)
+        return rank
+
+    def pulsing(self) -> AbstractContextManager[None]:
+        return pulsing(self._rank.stall_timeout, self._count_collectives, self._pulse)
 
     def units(self) -> dict[str, list[int]]:
         if self.share is None:
@@ -132,15 +198,24 @@ class RankHost(CallHost):
         return self.run_on_loop(leave)
 
     def _execute(self, message: RunCall) -> Any:
+        if not self.agent.in_child or self._rank.role == "driver":
+            return self._run(message)
+        RankHost.of_process = self
+        try:
+            # They come before the call is unpickled, which imports the libraries that read them.
+            with self._setting_variables(), torch.ending_own_group_after_error(self):
+                return self._run(message)
+        finally:
+            RankHost.of_process = None
+
+    def _run(self, message: RunCall) -> Any:
         keys = {*message.keys, *datasets.keys_of(self._rank)}
         (fn, args, kwargs), values = self._unpack(message, list(keys))
-        rank = Rank(self, self._rank.attempt, *datasets.fill(self._rank, values), self._kept.state)
-        if self._rank.storage is not None:  # Here, since it may import a library.
-            store, prefix = self._rank.storage
-            name = partial(piece_name, prefix, self._rank.attempt, rank=self.index)
-            self.reports.destination = Destination(pickle.loads(store), name)
+        rank = self.make_rank(values)
+        self.rank = None if self._rank.role == "driver" else rank
         try:
-            pulse = pulsing(self._rank.stall_timeout, self._count_collectives, self._pulse)
+            # A program pulses itself, once it has called current_rank().
+            pulse = nullcontext() if self._rank.role == "program" else self.pulsing()
             with pulse, self._logging():
                 result = self._call(partial(fn, rank, *args, **kwargs))
         except BaseException as error:
@@ -150,6 +225,7 @@ class RankHost(CallHost):
                 raise
             result = None  # As in a script, ``sys.exit(0)`` is a way to finish.
         finally:
+            self.rank = None
             self.reports.close()
         self._wind_down()
         if self.peers.count:
@@ -225,6 +301,16 @@ class RankService(WorkerService):
     @handles(messages.OpenRank)
     def _open(self, message: messages.OpenRank) -> None:
         self._hosts.open(RankHost(self.agent, message, self._kept.setdefault(message.gang, Kept())))
+
+    @handles(messages.HoldPort)
+    def _hold_port(self, message: messages.HoldPort) -> int:
+        return self._kept.setdefault(message.gang, Kept()).hold_port(self.worker.ip.strip("[]"))
+
+    @handles(messages.GetDevices)
+    def _devices(self, message: messages.GetDevices) -> Devices:
+        limits = shares.environment(received(message.share), resources.declared(self.worker))
+        is_share = shares.DEVICES in limits and shares.DEVICES not in message.env
+        return shares.listed({**os.environ, **limits, **message.env}), is_share
 
     @handles(messages.ForgetState)
     def _forget_state(self, message: messages.ForgetState) -> None:

@@ -7,8 +7,6 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from distributed.comm import get_address_host
-
 from dask_gang import _arguments
 from dask_gang._channel.messages import Problem
 from dask_gang._errors import GangError
@@ -16,7 +14,7 @@ from dask_gang._gangs.worker import collectives
 from dask_gang._gangs.worker.peers import Peers
 from dask_gang._gangs.worker.reduction import OPS
 from dask_gang._reports.worker import RankSender
-from dask_gang._trainers import torch
+from dask_gang._trainers import jax, torch
 from dask_gang._trainers.xgboost_group import xgboost_group
 
 
@@ -29,6 +27,8 @@ class RankLink(torch.GroupHost, Protocol):
     preempted: bool
 
     def check(self) -> None: ...
+    def local_index(self) -> int: ...
+    def in_process(self) -> bool: ...
     def units(self) -> dict[str, list[int]]: ...
     def shares_its_process(self) -> bool: ...
 
@@ -44,7 +44,7 @@ class Rank:
     index
         Its position in ``gang.workers``, or among all ranks with ``ranks_per_worker``.
     local_index
-        Its position among the ranks on its host.
+        The index of its own GPU, which is ``LOCAL_RANK``. Without GPUs, its position on its host.
     size
         The number of ranks.
     attempt
@@ -77,8 +77,7 @@ class Rank:
 
     @property
     def local_index(self) -> int:
-        hosts = [get_address_host(address) for address in self._link.members[: self.index + 1]]
-        return hosts.count(hosts[-1]) - 1
+        return self._link.local_index()
 
     @property
     def cancelled(self) -> bool:
@@ -167,7 +166,8 @@ class Rank:
     def torch_group(self, backend: str = "gloo", **options: Any) -> AbstractContextManager[Any]:
         """Make the ranks the default process group of ``torch.distributed`` within a block.
 
-        ``options``, such as ``timeout``, go to ``init_process_group``.
+        ``options``, such as ``timeout``, go to ``init_process_group``. The block has torchrun's
+        variables and, with NCCL, the rank's own GPU as its device.
         """
         if self._link.shares_its_process():
             raise GangError(
@@ -175,6 +175,18 @@ class Rank:
                 "default group in a process, and this one may have other gangs' ranks."
             )
         return torch.torch_group(self._link, backend, options)
+
+    def jax_group(self, **options: Any) -> AbstractContextManager[None]:
+        """Make the ranks the processes of one JAX system. Enter it before any work with JAX.
+
+        ``options`` go to ``jax.distributed.initialize``, the first time in a gang.
+        """
+        if not self._link.in_process():
+            raise GangError(
+                'jax_group() needs isolation="process": JAX can join a system once in a process, '
+                "and ends the process when it loses that system."
+            )
+        return jax.jax_group(self._link, options)
 
     def xgboost_group(self) -> AbstractContextManager[None]:
         """Make the ranks XGBoost's workers within a block, as `dask_gang.xgboost.communicator`."""

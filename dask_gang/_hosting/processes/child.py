@@ -24,7 +24,7 @@ import dask.config
 from dask.typing import Key
 from distributed.utils import import_file
 
-from dask_gang._channel.messages import handles, to_problem
+from dask_gang._channel.messages import handles, to_error, to_problem
 from dask_gang._channel.worker import Agent, WorkerService
 from dask_gang._errors import GangError
 from dask_gang._hosting.host import CallHost
@@ -52,7 +52,7 @@ def main(descriptors: Descriptors) -> None:
     faulthandler.enable(all_threads=False)
     answer_with_stacks(descriptors.stacks)
     program.stacks_descriptor = descriptors.stacks
-    child, own = _Child(descriptors), os.getpid()
+    child, own = _Child(descriptors.messages, descriptors.parcels), os.getpid()
     try:
         signal.signal(signal.SIGINT, _interrupt)
         while isinstance(work := child.work.get(), CallHost):
@@ -68,6 +68,13 @@ def main(descriptors: Descriptors) -> None:
         ending.at_once(128 + signal.SIGINT)
     except SystemExit as request:  # A signal's handler has asked for it.
         _exit(request)
+
+
+def attach(messages: int, parcels: int) -> CallHost:
+    """In a program: serve a new pipe to the worker, and return the host that it opens."""
+    if not isinstance(host := _Child(messages, parcels).work.get(), CallHost):
+        raise to_error(_CLOSED)
+    return host
 
 
 def _exit(request: SystemExit) -> NoReturn:
@@ -92,7 +99,7 @@ def _interrupt(number: int, frame: object) -> None:
 
 
 class _Child:
-    def __init__(self, descriptors: Descriptors) -> None:
+    def __init__(self, *descriptors: int) -> None:
         #: For the main thread. None ends it at once.
         self.work: SimpleQueue[CallHost | messages.Finish | None] = SimpleQueue()
         self.is_finishing = False
@@ -104,7 +111,7 @@ class _Child:
         atexit.register(self._close)  # It runs after the exit functions of the user's code.
         self._thread.start()
 
-    def _run_dask_gang_loop(self, descriptors: Descriptors) -> None:
+    def _run_dask_gang_loop(self, descriptors: Sequence[int]) -> None:
         # The signal has to reach the main thread, or it would not wake that from a system call.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         asyncio.set_event_loop(self._loop)
@@ -113,8 +120,8 @@ class _Child:
         finally:
             self.work.put(None)
 
-    async def _serve(self, descriptors: Descriptors) -> None:
-        sockets = [socket.socket(fileno=fd) for fd in (descriptors.messages, descriptors.parcels)]
+    async def _serve(self, descriptors: Sequence[int]) -> None:
+        sockets = [socket.socket(fileno=fd) for fd in descriptors]
         self._pipe = Pipe(sockets[0], sockets[1], self._receive)
         await self._pipe.serve(_CLOSED)
         for service in self._agent.services if self._agent else ():

@@ -85,6 +85,19 @@ class Finishing(Addressed):
     """An actor's process has begun to end as a script does. `HostStopped` follows its end."""
 
 
+class PassSignal(Message):
+    """A program is to get this signal, and may then take its time to end."""
+
+    id: str
+    number: int
+
+
+class Warned(Message):
+    """A program has been sent SIGTERM for a preemption, so its exit does not mean it is done."""
+
+    id: str
+
+
 class ProcessLost(Message):
     """One of a gang's processes has died or was killed, and its ``rank.state`` with it."""
 

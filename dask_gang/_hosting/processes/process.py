@@ -68,9 +68,19 @@ class Process:
         self._control = near[0]
         self._control.setblocking(False)
         self.pipe = Pipe(near[1], near[2], receive)
+        #: It is done when the child has hung up, as it does by becoming a program.
+        self.hung_up = start_task(self._loop, self.pipe.serve(_ENDED))
+        self._serving, self._receive = self.hung_up, receive
         self.output = Output(pipes[0], pipes[1], printed)
         #: It is done when the child and all that it has started are gone.
         self.gone = start_task(self._loop, self._watch())
+
+    def attach(self, messages: socket.socket, parcels: socket.socket) -> None:
+        """Talk to its program on these sockets from now on."""
+        self.pipe.close(_ENDED)
+        self.pipe.parcels.close()
+        self.pipe = Pipe(messages, parcels, self._receive)
+        self._serving = start_task(self._loop, self.pipe.serve(_ENDED))
 
     def interrupt(self) -> None:
         self.ending = True
@@ -78,7 +88,6 @@ class Process:
 
     def signal_group(self, number: int) -> None:
         """Signal a program as a terminal would, which also reaches what a shell has started."""
-        self.ending = True
         if self.pid is not None and not self.gone.done():
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, number)
@@ -147,7 +156,6 @@ class Process:
                 os.kill(pid or self.pid, number)
 
     async def _watch(self) -> None:
-        serving = start_task(self._loop, self.pipe.serve(_ENDED))
         said = b""
         try:
             with suppress(OSError):
@@ -160,13 +168,14 @@ class Process:
                 with suppress(ProcessLookupError):
                     os.killpg(self.pid, signal.SIGKILL)
             if self.pid is not None:
-                await asyncio.wait([serving], timeout=0.2)  # It may have replied just before.
+                # It may have replied just before.
+                await asyncio.wait([self._serving], timeout=0.2)
         finally:
             for timer in self._timers:
                 timer.cancel()
             self.kill()
             self.pipe.close(_ENDED)
-            serving.cancel()
+            self._serving.cancel()
             for resource in (self.output, self.pipe.parcels, self._control, self._stacks):
                 resource.close()
 

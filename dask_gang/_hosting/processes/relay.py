@@ -6,6 +6,7 @@ import asyncio
 import pickle
 import signal
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Protocol
 
 from dask_gang._channel.messages import Message, Problem, Question
@@ -16,6 +17,7 @@ from dask_gang._hosting.messages import GetStack, HostStopped, Replies, RunCall,
 from dask_gang._hosting.processes import messages
 from dask_gang._hosting.processes.messages import Isolate
 from dask_gang._hosting.processes.process import Process
+from dask_gang._leases.messages import Preempting
 from dask_gang._text import printable
 
 #: The part of the grace in which a host may end by itself, before it is interrupted.
@@ -54,6 +56,11 @@ class RemoteHost:
         self._unanswered = 0
         #: Whether it is an actor whose process is to end as a script does.
         self._may_finish = False
+        #: For a program: what has opened its host, the latest news of a preemption, and whether it
+        #: has a host of its own again.
+        self._opening: Message | None = None
+        self._notice = Preempting(self.id, False)
+        self._is_attached = False
         child.hosts[self.id] = self
         agent.relays[self.id] = self.relay
 
@@ -66,10 +73,36 @@ class RemoteHost:
         if isinstance(message, messages.LetFinish):
             self._may_finish = not self._unanswered
             return None
+        if isinstance(message, messages.PassSignal):
+            self._once_started(partial(self.child.process.signal_group, message.number))
+            return None
+        if self._spec.program:
+            self._opening = self._opening or message
+            if isinstance(message, Preempting):
+                self._notice = message
+                self._once_started(self._warn)
         if isinstance(message, RunCall):
             self._unanswered += 1
             self.child.share_imports()
         return pass_on(message, self.child.process.pipe)
+
+    def reopen(self) -> None:
+        """Give a program the host that its child had."""
+        assert self._opening is not None
+        self._is_attached = True
+        self.child.process.pipe.send(self._opening)
+        self.child.process.pipe.send(self._notice)
+
+    def _once_started(self, action: Callable[[], None]) -> None:
+        """A signal for a program must not hit the child that is about to become it."""
+        self.child.process.hung_up.add_done_callback(lambda _: action())
+
+    def _warn(self) -> None:
+        """A program with a host hears of a preemption there, and signals itself."""
+        is_running = self.id in self.child.hosts and not self._timers
+        if self._notice.preempted and is_running and not self._is_attached:
+            self._report(messages.Warned(self.id))
+            self.child.process.signal_group(signal.SIGTERM)
 
     def stop(self, problem: Problem | None) -> asyncio.Future[None]:
         """Ask it to stop, then interrupt it, and then kill it. Returns the child's answer."""
@@ -80,7 +113,8 @@ class RemoteHost:
             process.close(grace)
         elif not self._timers and not self.returned:
             self._timers = [loop.call_later(grace, process.kill)]
-            if self._spec.program and process.pipe.problem:
+            if self._spec.program and process.hung_up.done():
+                process.ending = True
                 # As torchrun does, pass on Ctrl-C, which ends the lease, and else terminate.
                 interrupted = problem is not None and problem[0] == LeaseLostError.__name__
                 process.signal_group(signal.SIGINT if interrupted else signal.SIGTERM)

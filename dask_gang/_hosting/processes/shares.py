@@ -31,6 +31,11 @@ def environment(share: Share | None, declared: Mapping[str, float]) -> dict[str,
     return env
 
 
+def listed(variables: Mapping[str, str]) -> list[str]:
+    """The devices that these variables make visible. Empty if they do not say."""
+    return [device.strip() for device in variables.get(DEVICES, "").split(",") if device.strip()]
+
+
 def _devices(share: Share, gpu: str, count: int) -> list[str]:
     """Units count within what the worker can see. It may declare several for each device."""
     units = share.units.get(gpu, ())

@@ -6,9 +6,10 @@ import asyncio
 import logging
 import os
 import pickle
+import socket
 import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -24,7 +25,7 @@ from dask_gang._dask import children as internals
 from dask_gang._dask import resources
 from dask_gang._hosting.inputs import fetch_inputs
 from dask_gang._hosting.messages import HostStopped, Replies, StopHost
-from dask_gang._hosting.processes import environment, memory, messages, shares, surroundings
+from dask_gang._hosting.processes import door, environment, memory, messages, shares, surroundings
 from dask_gang._hosting.processes.launcher import Launcher, check_system
 from dask_gang._hosting.processes.messages import Isolate
 from dask_gang._hosting.processes.parcels import Parcel
@@ -74,16 +75,29 @@ class Child:
         # A driver makes a client of its own, and is on no worker as far as its code can tell.
         stand_in = internals.StandIn(service.worker, threads, is_ambient=first.mark != "driver")
         data = cloudpickle.dumps((config, stand_in, service.shared))
-        # If this fails, nothing has started.
-        set_up = messages.SetUp(env.variables, env.path, os.getcwd(), data)
-        self.process = Process(service.launcher, env, self._receive, self._printed)
-        self.process.pipe.send(set_up)
+        variables, directory = dict(env.variables), os.getcwd()
+        with ExitStack() as stack:  # If this fails, nothing has started.
+            if first.program and first.mark != "driver":
+                entrance = door.Door(partial(self._admit, data))
+                stack.callback(entrance.close)
+                variables[door.VARIABLE] = entrance.path
+            self.process = Process(service.launcher, env, self._receive, self._printed)
+            after_exit = stack.pop_all()
+        self.process.gone.add_done_callback(lambda _: after_exit.close())
+        self.process.pipe.send(messages.SetUp(variables, env.path, directory, data))
         #: It is done when the process is gone, and its ``working_dir`` has been dealt with.
         self.ended = surroundings.provide(service.agent, self.process, first, self._printed)
 
     @property
     def idle(self) -> bool:
         return all(host.returned for host in self.hosts.values())
+
+    def _admit(self, data: bytes, *sockets: socket.socket) -> None:
+        """Its program has called ``current_rank``. It keeps its variables and its directory."""
+        self.process.attach(*sockets)
+        self.process.pipe.send(messages.SetUp({}, (), os.curdir, data))
+        self.process.pipe.send(messages.Enter(None, None))
+        self.hosts[self.first.id].reopen()
 
     def share_imports(self) -> None:
         """Let it import what the worker can. Each ``upload_file`` adds a plugin to the worker."""

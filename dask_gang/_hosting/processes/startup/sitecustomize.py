@@ -1,16 +1,25 @@
-"""Lets the worker ask an unmodified script for its stacks, and then steps out of the way.
+"""Lets the worker ask an unmodified script for its stacks, and makes its frameworks safe as ranks.
 
 Any Python may run this, so it must not depend on dask_gang.
 """
 
+from __future__ import annotations
+
 import faulthandler
+import functools
 import importlib.util
 import os
 import signal
+import socket
 import sys
 import threading
 from contextlib import suppress
 from importlib.machinery import PathFinder
+from typing import Any
+
+#: A rank has its worker's address in this variable. Without it, the frameworks are as they were.
+HOST = "_DASK_GANG_HOST"
+USE_CPU = "ACCELERATE_USE_CPU"
 
 
 def answer_with_stacks(descriptor: int) -> None:
@@ -41,6 +50,92 @@ class _DriverFinder:
                 importlib.import_module("dask_gang._runtime.connecting").connect_on_demand()
 
 
+def _is_one_of_several() -> bool:
+    return HOST in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+
+
+def _confine_store(rendezvous: Any) -> None:
+    """``init_process_group`` listens on every interface, unless its store is handed a socket."""
+    plain = rendezvous.TCPStore
+
+    def store(*args: Any, **options: Any) -> Any:
+        host, port = os.environ.get(HOST), options.get("port")
+        if host and options.get("is_master") and str(port) == os.environ.get("MASTER_PORT"):
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            with suppress(OSError):  # An earlier store of this process listens, and is used again.
+                listener = socket.create_server((host, port), family=family, backlog=4096)
+                options["master_listen_fd"] = listener.detach()
+        return plain(*args, **options)
+
+    rendezvous.TCPStore = store
+
+
+def _join_on_cpus(state: Any) -> None:
+    """Without a GPU that torch can use, Accelerate trains each rank alone unless it is told."""
+    if _is_one_of_several() and not state.torch.accelerator.is_available():
+        os.environ.setdefault(USE_CPU, "true")
+
+
+def _refuse_lone_fits(module: Any) -> None:
+    """By default Lightning takes one device for the whole world, whatever the variables say."""
+    plain = module.Trainer.fit
+
+    @functools.wraps(plain)
+    def fit(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_one_of_several() and self.world_size == 1:
+            raise RuntimeError(
+                "this Lightning Trainer would train a separate model on each rank. Use "
+                "dask_gang.lightning.Trainer, or pass strategy, devices and num_nodes. If separate "
+                "models are what you want, delete WORLD_SIZE from os.environ first."
+            )
+        return plain(self, *args, **kwargs)
+
+    module.Trainer.fit = fit
+
+
+_PENDING = {
+    "torch.distributed.rendezvous": _confine_store,
+    "accelerate.state": _join_on_cpus,
+    "lightning.pytorch.trainer.trainer": _refuse_lone_fits,
+    "pytorch_lightning.trainer.trainer": _refuse_lone_fits,
+}
+
+
+class _FrameworkFinder:
+    """Has each module of `_PENDING` prepared as soon as it has been imported."""
+
+    def find_spec(self, name: str, path: Any = None, target: object = None) -> Any:
+        spec: Any = PathFinder.find_spec(name, path) if name in _PENDING else None
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_prepare(module: Any) -> None:
+                execute(module)
+                _prepare(name)
+
+            spec.loader.exec_module = execute_and_prepare
+        return spec
+
+
+_FINDER = _FrameworkFinder()
+
+
+def _prepare(name: str) -> None:
+    if name in _PENDING and name in sys.modules:
+        prepare = _PENDING[name]
+        if prepare is not _join_on_cpus:  # The others wrap a function, which must happen once.
+            del _PENDING[name]
+        prepare(sys.modules[name])
+
+
+def prepare_frameworks() -> None:
+    """Call it when the variables of a rank have been set. It imports nothing."""
+    for name in list(_PENDING):
+        _prepare(name)
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
+
+
 def _start() -> None:
     here = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != here]
@@ -50,6 +145,8 @@ def _start() -> None:
     faulthandler.enable(all_threads=False)
     if os.environ.pop("_DASK_GANG_DRIVER", None):
         sys.meta_path.insert(0, _DriverFinder())
+    if HOST in os.environ:
+        prepare_frameworks()
     with suppress(OSError, ValueError):
         descriptor, inode = map(int, os.environ.pop("_DASK_GANG_STACKS", "").split())
         if os.fstat(descriptor).st_ino == inode:  # A wrapper may have closed it.

@@ -1,0 +1,108 @@
+"""Hugging Face's ``Trainer`` in a gang or a trial."""
+
+from __future__ import annotations
+
+import math
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from transformers import TrainerCallback
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
+
+from dask_gang._errors import GangError
+from dask_gang._gangs.worker.fits import ReportedFit, find_reportee
+from dask_gang._gangs.worker.rank import Rank
+
+__all__ = ["train"]
+
+
+def train(trainer: Any, *, to: Any = None, **options: Any) -> Any:
+    """Call ``trainer.train(**options)``, report what it logs and saves, and resume from that.
+
+    A checkpoint is a `Folder` with the trainer's own files. Under plain Python nothing is changed.
+
+    Parameters
+    ----------
+    trainer
+        A ``transformers.Trainer``, or one of a subclass.
+    to
+        A rank or a trial. By default `current_rank`.
+    """
+    if (to := find_reportee(to)) is None:
+        return trainer.train(**options)
+    if isinstance(to, Rank) and trainer.args.world_size != to.size:
+        raise GangError(
+            f"this trainer is for {trainer.args.world_size} of {to.size} ranks. Make its "
+            "TrainingArguments in the rank, and inside torch_group() if you use that."
+        )
+    fit = ReportedFit(to)
+    if fit.start is not None:
+        options["resume_from_checkpoint"] = os.fspath(fit.start)
+    trainer.add_callback(reporter := _Reporter(fit, trainer.accelerator))
+    try:
+        return trainer.train(**options)
+    except _NothingLeft:
+        return TrainOutput(trainer.state.global_step, math.nan, {})
+    finally:
+        trainer.remove_callback(reporter)
+
+
+class _NothingLeft(Exception):
+    """From a checkpoint at ``max_steps``, a trainer would take one more step before it looks."""
+
+
+class _Reporter(TrainerCallback):
+    """What the trainer logs, evaluates and saves at one go makes one report."""
+
+    def __init__(self, fit: ReportedFit, accelerator: Any) -> None:
+        self._fit, self._accelerator = fit, accelerator
+        self._metrics: dict[str, Any] = {}
+        self._step = -1
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._fit.start and state.global_step >= state.max_steps and state.epoch % 1:
+            raise _NothingLeft
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if isinstance(self._fit.to, Rank):
+            # The ranks hear of a preemption at different times, and have to save at one step.
+            heard = torch.tensor(float(self._fit.to.preempted), device=args.device)
+            control.should_save |= bool(self._accelerator.reduce(heard, "sum"))
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        is_new = state.global_step != self._step  # The summary at the end is no further step.
+        self._note(state, logs)
+        if is_new and not control.should_evaluate and not control.should_save:
+            self._fit.report(self._metrics)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if not control.should_save:
+            self._fit.report(self._metrics)
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._note(state, {})
+        source = Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}").absolute()
+        self._fit.report(self._metrics, partial(self._link_files, source, args.process_index))
+
+    def _note(self, state: Any, logs: dict[str, Any]) -> None:
+        earlier = self._metrics if state.global_step == self._step else {}
+        self._step = state.global_step
+        self._metrics = {**earlier, "step": state.global_step, "epoch": state.epoch, **logs}
+
+    def _link_files(self, source: Path, index: int, folder: Path) -> None:
+        """Ranks may share their ``output_dir`` or not, and each file is to travel once."""
+        self._accelerator.wait_for_everyone()
+        names = {str(file.relative_to(source)) for file in source.rglob("*") if file.is_file()}
+        listings = gather_object([names])
+        # Another host may have an older file of that name, from a rank of an earlier attempt.
+        owners = {f"rng_state_{rank}.pth": rank for rank in range(len(listings))}
+        for rank, listing in enumerate(listings):
+            owners = {**dict.fromkeys(listing, rank), **owners}
+        for name in names:
+            if owners[name] == index:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).symlink_to(source / name)
