@@ -19,9 +19,15 @@ def size():
 
 
 def die(epoch, victim):
-    """In the second epoch of the first attempt, the last rank kills itself or a worker."""
+    """In the second epoch of the first attempt, the last rank kills itself or a worker.
+
+    With "wait", the ranks wait there until they are preempted.
+    """
     rank = current_rank()
-    if victim is not None and epoch == 1 and rank.attempt == 0:
+    if victim == "wait":
+        while epoch == 1 and rank.attempt == 0 and not rank.preempted:
+            time.sleep(0.01)
+    elif victim is not None and epoch == 1 and rank.attempt == 0:
         rank.barrier()  # The first epoch's checkpoint has been stored.
         if rank.index == rank.size - 1:
             os.kill(victim(), signal.SIGKILL)

@@ -52,12 +52,26 @@ def test_undisturbed_and_one_after_another_in_the_same_processes(client):
             check(name, gang.run(getattr(frameworks, name)), gang.reports)
         with pytest.raises(RuntimeError, match="separate model on each rank"):
             gang.run(frameworks.lightning, plain=True)
+        with pytest.raises(RuntimeError, match="Fabric would train a separate model"):
+            gang.run(lambda rank: __import__("lightning").Fabric().setup(frameworks.network()))
 
 
 @pytest.mark.parametrize("name", ["transformers", "accelerate", "jax"])
 def test_a_function_resumes_after_a_sigkill(client, name):
     function = getattr(frameworks, name)
     job = submit_gang(function, os.getpid, size=2, retries=1, isolation="process")
+    check(name, job.result(), job.reports)
+    assert len(job.attempts) == 2
+
+
+@pytest.mark.parametrize("name", ["lightning", "transformers"])
+def test_a_preempted_function_gives_way_at_a_checkpoint(client, name):
+    options = {"size": 2, "isolation": "process", "preemptible": True, "priority": -1}
+    job = submit_gang(getattr(frameworks, name), "wait", **options)
+    until(lambda: job.reports)
+    with Client(client.scheduler.address, set_as_default=False) as urgent:
+        with reserve(2, priority=5, client=urgent, timeout=20):  # It is less than the grace.
+            pass
     check(name, job.result(), job.reports)
     assert len(job.attempts) == 2
 

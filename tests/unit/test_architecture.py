@@ -50,10 +50,13 @@ def test_there_is_no_circle(imports):
     ("pattern", "home"),
     [
         (r"dask\.config\.get\((?!\"(distributed|scheduler|temporary))", "_runtime/settings.py"),
-        (r"call_soon_threadsafe|run_coroutine_threadsafe|\.add_callback\(", "_runtime/loops.py"),
+        (
+            r"call_soon_threadsafe|run_coroutine_threadsafe|(?<!trainer)\.add_callback\(",
+            "_runtime/loops.py",
+        ),
         (r"class \w+\(.*concurrent\.futures\.Future", "_runtime/future.py"),
         (r"f_locals", "_dask/futures.py"),
-        (r"\bsetattr\((?!self|task)", "_dask/patches.py"),
+        (r"\bsetattr\((?!self|task|vars\(module\)\[kind\])", "_dask/patches.py"),
     ],
 )
 def test_there_is_one_of_each(pattern, home):

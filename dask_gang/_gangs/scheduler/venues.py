@@ -31,6 +31,8 @@ class Venues:
         # The questions leave now, so that they cannot come after the news of the gang's end.
         gang, workers = self._gang, self._hub.workers
         port = workers[members[0]].ask(messages.HoldPort(gang.id))
+        if not gang.held:  # A run has outlasted it, and no news of its end will follow.
+            workers[members[0]].send(messages.ForgetState(gang.id))
         env = variables(gang.spec) if gang.spec["isolation"] == "process" else {}
         answers = {
             address: workers[address].ask(messages.GetDevices(gang.share(address), env))

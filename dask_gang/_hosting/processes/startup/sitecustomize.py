@@ -13,6 +13,7 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from importlib.machinery import PathFinder
 from typing import Any
@@ -72,32 +73,34 @@ def _confine_store(rendezvous: Any) -> None:
 
 def _join_on_cpus(state: Any) -> None:
     """Without a GPU that torch can use, Accelerate trains each rank alone unless it is told."""
-    if _is_one_of_several() and not state.torch.accelerator.is_available():
+    devices = getattr(state.torch, "accelerator", state.torch.cuda)  # It is new in torch 2.6.
+    if _is_one_of_several() and not devices.is_available() and not state.is_torch_xla_available():
         os.environ.setdefault(USE_CPU, "true")
 
 
-def _refuse_lone_fits(module: Any) -> None:
+def _refuse_alone(kind: str, method: str, module: Any) -> None:
     """By default Lightning takes one device for the whole world, whatever the variables say."""
-    plain = module.Trainer.fit
+    plain = vars(vars(module)[kind])[method]
 
     @functools.wraps(plain)
-    def fit(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
         if _is_one_of_several() and self.world_size == 1:
             raise RuntimeError(
-                "this Lightning Trainer would train a separate model on each rank. Use "
+                f"this Lightning {kind} would train a separate model on each rank. Use "
                 "dask_gang.lightning.Trainer, or pass strategy, devices and num_nodes. If separate "
                 "models are what you want, delete WORLD_SIZE from os.environ first."
             )
         return plain(self, *args, **kwargs)
 
-    module.Trainer.fit = fit
+    setattr(vars(module)[kind], method, checked)
 
 
-_PENDING = {
+_PENDING: dict[str, Callable[[Any], None]] = {
     "torch.distributed.rendezvous": _confine_store,
     "accelerate.state": _join_on_cpus,
-    "lightning.pytorch.trainer.trainer": _refuse_lone_fits,
-    "pytorch_lightning.trainer.trainer": _refuse_lone_fits,
+    "lightning.pytorch.trainer.trainer": functools.partial(_refuse_alone, "Trainer", "fit"),
+    "pytorch_lightning.trainer.trainer": functools.partial(_refuse_alone, "Trainer", "fit"),
+    "lightning.fabric.fabric": functools.partial(_refuse_alone, "Fabric", "setup"),
 }
 
 
