@@ -12,7 +12,7 @@ import frameworks
 import numpy as np
 import psutil
 import pytest
-from clusters import TESTS, start_cluster
+from clusters import TESTS, start_cluster, until
 from distributed import Client
 
 from dask_gang import GangError, reserve, submit_gang

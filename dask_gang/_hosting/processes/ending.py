@@ -72,6 +72,7 @@ class _Farewell:
             for namespace, names in _names_at_start:
                 for name in namespace.keys() - names:
                     del namespace[name]
+            gc.callbacks.clear()  # Their modules have been taken apart. JAX has one.
             gc.collect()
             flush_files()
             os._exit(0)
