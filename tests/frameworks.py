@@ -105,6 +105,8 @@ def transformers(to=None, victim=None, rate=0.05):
             per_device_train_batch_size=BATCH // size(),
             learning_rate=rate,
             optim="sgd",
+            max_grad_norm=1e9,  # Clipping would hide a wrong scale of the gradients.
+            average_tokens_across_devices=False,
             logging_steps=1,
             save_steps=1,
             disable_tqdm=True,
