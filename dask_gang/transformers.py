@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 import os
-from functools import partial
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import gather_object
+from filelock import FileLock
 from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
 
@@ -41,14 +44,59 @@ def train(trainer: Any, *, to: Any = None, **options: Any) -> Any:
         )
     fit = ReportedFit(to)
     if fit.start is not None:
+        if trainer.args.save_only_model:
+            raise GangError("cannot resume: with save_only_model, checkpoints lack the optimiser")
         options["resume_from_checkpoint"] = os.fspath(fit.start)
+    if trainer.args.world_size > 1:
+        _keep_scale_of_loss(trainer)
     trainer.add_callback(reporter := _Reporter(fit, trainer.accelerator))
     try:
-        return trainer.train(**options)
+        with _own_output_dir(trainer.args):
+            return trainer.train(**options)
     except _NothingLeft:
         return TrainOutput(trainer.state.global_step, math.nan, {})
     finally:
         trainer.remove_callback(reporter)
+
+
+def _keep_scale_of_loss(trainer: Any) -> None:
+    """Make the ranks' mean loss that of one process, for the rest of the trainer's life.
+
+    The trainer gives a model the count of all ranks' labels, and multiplies the loss by the number
+    of ranks. That is wrong for the many models that ignore the count, such as BERT's classifiers.
+    Dividing the count instead is right for both kinds.
+    """
+    plain = trainer.compute_loss
+
+    @wraps(plain)
+    def compute_loss(*args: Any, **options: Any) -> Any:
+        count = options.get("num_items_in_batch")
+        if count is None or not trainer.args.average_tokens_across_devices:
+            return plain(*args, **options)
+        replicas = trainer.accelerator.num_processes // trainer.get_tp_size()
+        trainer.args.average_tokens_across_devices = False
+        try:
+            return plain(*args, **{**options, "num_items_in_batch": count / replicas})
+        finally:
+            trainer.args.average_tokens_across_devices = True
+
+    trainer.compute_loss = compute_loss
+
+
+@contextmanager
+def _own_output_dir(args: Any) -> Iterator[None]:
+    """Trials that save into one folder at the same time would report each other's weights."""
+    given, subfolder = args.output_dir, None
+    with ExitStack() as stack:
+        if args.process_index == 0:
+            try:
+                stack.enter_context(FileLock(Path(given, ".dask-gang-lock"), timeout=0))
+            except (OSError, NotImplementedError):  # It is taken, or the file system has no locks.
+                subfolder = f"run-{os.urandom(6).hex()}"
+        if subfolder := gather_object([subfolder])[0]:
+            args.output_dir = os.path.join(given, subfolder)
+            stack.callback(setattr, args, "output_dir", given)
+        yield
 
 
 class _NothingLeft(Exception):

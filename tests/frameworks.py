@@ -106,7 +106,6 @@ def transformers(to=None, victim=None, rate=0.05):
             learning_rate=rate,
             optim="sgd",
             max_grad_norm=1e9,  # Clipping would hide a wrong scale of the gradients.
-            average_tokens_across_devices=False,
             logging_steps=1,
             save_steps=1,
             disable_tqdm=True,
@@ -114,6 +113,37 @@ def transformers(to=None, victim=None, rate=0.05):
             use_cpu=current_rank() is None,
         )
         train(hf.Trainer(model, arguments, train_dataset=rows, callbacks=[Dying()]), to=to)
+    return flat(model)
+
+
+def language_model(rank, folder, **options):
+    """Its loss, unlike BERT's, is a sum over the count of labels, which differs between ranks."""
+    import torch
+    import transformers as hf
+
+    from dask_gang.transformers import train
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "vocab_size": 10}
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=1, **sizes))
+    tokens = (X * 10).astype(int).tolist()
+    rows = [
+        {"input_ids": row, "labels": row[: 2 + index % 3] + [-100] * (2 - index % 3)}
+        for index, row in enumerate(tokens)
+    ]
+    arguments = hf.TrainingArguments(
+        folder,
+        max_steps=2,
+        per_device_train_batch_size=BATCH // size(),
+        learning_rate=0.5,
+        optim="sgd",
+        max_grad_norm=1e9,
+        disable_tqdm=True,
+        report_to="none",
+        use_cpu=rank is None,
+        **options,
+    )
+    train(hf.Trainer(model, arguments, train_dataset=rows))
     return flat(model)
 
 

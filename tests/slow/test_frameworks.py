@@ -14,6 +14,7 @@ import psutil
 import pytest
 from clusters import TESTS, start_cluster, until
 from distributed import Client
+from filelock import FileLock
 
 from dask_gang import GangError, reserve, submit_gang
 from dask_gang.trials import ASHA, TrialRunner
@@ -54,6 +55,28 @@ def test_undisturbed_and_one_after_another_in_the_same_processes(client):
             gang.run(frameworks.lightning, plain=True)
         with pytest.raises(RuntimeError, match="Fabric would train a separate model"):
             gang.run(lambda rank: __import__("lightning").Fabric().setup(frameworks.network()))
+
+
+def test_a_language_model_is_that_of_one_process_and_spares_a_folder_in_use(client, tmp_path):
+    expected = frameworks.language_model(None, tmp_path / "alone")
+    with reserve(2, isolation="process") as gang:
+        for name in ("free", "taken"):
+            with FileLock(tmp_path / "taken" / ".dask-gang-lock"):
+                results = gang.run(frameworks.language_model, tmp_path / name)
+            np.testing.assert_allclose(results, [expected] * 2, atol=1e-5)
+            assert (gang.checkpoint / "model.safetensors").exists()
+    assert (tmp_path / "free" / "checkpoint-2").exists()
+    assert not (tmp_path / "taken" / "checkpoint-2").exists()
+    assert len(list(tmp_path.glob("taken/run-*/checkpoint-2"))) == 1
+
+
+def test_the_trainer_does_not_resume_without_its_optimiser(client, tmp_path):
+    def train(rank):
+        frameworks.language_model(rank, tmp_path, save_only_model=True)
+        raise OSError("once")
+
+    with pytest.raises(GangError, match="save_only_model"):
+        submit_gang(train, size=1, retries=1, isolation="process").result()
 
 
 @pytest.mark.parametrize("name", ["transformers", "accelerate", "jax"])
