@@ -107,10 +107,11 @@ class GetVenue(Question[Venue]):
     id: str
 
 
-class HoldPort(Question[int]):
-    """The worker keeps a free port for a run of this gang."""
+class HoldPorts(Question[Sequence[int]]):
+    """The worker keeps free ports for the next runs of this gang."""
 
     gang: str
+    count: int
 
 
 class GetDevices(Question[Devices]):

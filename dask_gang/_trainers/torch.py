@@ -8,7 +8,7 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any, Protocol
 
@@ -49,13 +49,10 @@ def torch_group(link: GroupHost, backend: str, options: dict[str, Any]) -> Itera
             f"torch_group needs PyTorch on worker {link.worker.address}: pip install torch"
         ) from error
 
-    variables = ExitStack()
-
     def tear_down() -> None:
         try:
             _destroy_group()
         finally:
-            variables.close()
             _in_use.release()
 
     def tear_down_after_error() -> None:
@@ -72,7 +69,17 @@ def torch_group(link: GroupHost, backend: str, options: dict[str, Any]) -> Itera
     link.cleanups.append(tear_down_after_error)
     # Torch names a group's keys in the store by this count, which a failed start leaves raised.
     dist.distributed_c10d._world.group_count = 0
-    variables.enter_context(link.torchrun_variables())
+    with link.torchrun_variables():
+        _start_group(dist, link, backend, options)
+        yield dist.group.WORLD
+    # A peer may still be reading what this rank has sent. But one that waits for more must wake.
+    if not link.leave_torch():
+        link.cleanups.append(gc.collect)
+    link.cleanups.remove(tear_down_after_error)
+    tear_down()
+
+
+def _start_group(dist: Any, link: GroupHost, backend: str, options: dict[str, Any]) -> None:
     if "nccl" in str(backend).lower() and dist.is_nccl_available():
         sys.modules["torch"].cuda.set_device(int(os.environ["LOCAL_RANK"]))
     store = _store(dist, link)
@@ -86,12 +93,6 @@ def torch_group(link: GroupHost, backend: str, options: dict[str, Any]) -> Itera
         dist.init_process_group(backend, store=store, rank=link.index, world_size=size, **options)
     finally:
         link.on_interrupt = None
-    yield dist.group.WORLD
-    # A peer may still be reading what this rank has sent. But one that waits for more must wake.
-    if not link.leave_torch():
-        link.cleanups.append(gc.collect)
-    link.cleanups.remove(tear_down_after_error)
-    tear_down()
 
 
 @contextmanager

@@ -2,8 +2,10 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from clusters import start_cluster, until
 from distributed import Client
 
 from dask_gang import CheckpointError, StalledError, current_rank, reserve, submit_gang
+from dask_gang._hosting.processes.environment import for_child
 from dask_gang.trials import TrialRunner
 
 COUNTS = """
@@ -67,6 +70,39 @@ def test_a_function_has_the_variables_and_a_new_port_in_each_run(client):
     with reserve(2) as gang:
         assert gang.run(lambda rank: current_rank() is rank) == [True, True]
     assert current_rank() is None and "RANK" not in os.environ
+
+
+def test_no_port_comes_twice_in_a_row_and_few_are_held(client):
+    def port(rank):
+        return int(os.environ["MASTER_PORT"])
+
+    def is_held(port):
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                return True
+        return False
+
+    with reserve(1, isolation="process") as gang:
+        ports = []
+        for _ in range(50):
+            ports += gang.run(port)
+            assert ports[-1] not in ports[-3:-1] and is_held(ports[-1])
+        assert sum(map(is_held, set(ports))) < 25
+
+
+def test_a_threads_variables_reach_no_child_and_end_with_an_error(client):
+    pytest.importorskip("torch")
+
+    def fail(rank):
+        with suppress(ZeroDivisionError), rank.torch_group():
+            inside = os.environ["RANK"], for_child({}, {}).variables.get("RANK")
+            raise ZeroDivisionError
+        return *inside, os.environ.get("RANK")
+
+    with reserve(1) as gang:
+        assert gang.run(fail) == [("0", None, None)]
 
 
 def test_ranks_with_a_gpu_each_can_select_it(monkeypatch):

@@ -12,6 +12,9 @@ from dask_gang._gangs.seating import Devices
 from dask_gang._leases.lease import Lease
 from dask_gang._spec import variables
 
+#: The most ports that one question asks for. A question for each run would slow short runs down.
+_BATCH = 16
+
 
 class Venues:
     """Those of one gang. Each run has a port of its own, since an earlier store may still be up."""
@@ -19,18 +22,21 @@ class Venues:
     def __init__(self, hub: Hub, gang: Lease) -> None:
         self._hub, self._gang = hub, gang
         self._devices: dict[str, Devices] = {}
-        self._spare: asyncio.Task[messages.Venue] | None = None
+        self._spare: list[asyncio.Task[messages.Venue]] = []
+        self._runs = 0
 
     def take(self, members: Sequence[str]) -> asyncio.Task[messages.Venue]:
         """From a gang's second run on it is ready, so that those wait for no round trip."""
-        taken = self._spare or self._start(members)
-        self._spare = self._start(members) if self._gang.job is None else None
+        self._runs += 1
+        taken = (self._spare or self._start(members, 1)).pop(0)
+        if not self._spare and self._gang.job is None:
+            self._spare = self._start(members, min(self._runs, _BATCH))
         return taken
 
-    def _start(self, members: Sequence[str]) -> asyncio.Task[messages.Venue]:
+    def _start(self, members: Sequence[str], count: int) -> list[asyncio.Task[messages.Venue]]:
         # The questions leave now, so that they cannot come after the news of the gang's end.
         gang, workers = self._gang, self._hub.workers
-        port = workers[members[0]].ask(messages.HoldPort(gang.id))
+        ports = workers[members[0]].ask(messages.HoldPorts(gang.id, count))
         if not gang.held:  # A run has outlasted it, and no news of its end will follow.
             workers[members[0]].send(messages.ForgetState(gang.id))
         env = variables(gang.spec) if gang.spec["isolation"] == "process" else {}
@@ -39,11 +45,14 @@ class Venues:
             for address in set(members) - self._devices.keys()
         }
 
-        async def gather() -> messages.Venue:
-            await asyncio.gather(port, *answers.values())
-            self._devices.update({address: one.result() for address, one in answers.items()})
-            return messages.Venue(port.result(), os.urandom(8).hex(), self._devices)
+        answered = asyncio.gather(ports, *answers.values())
 
-        task = asyncio.create_task(gather())
-        task.add_done_callback(lambda _: task.cancelled() or task.exception())
-        return task
+        async def venue(index: int) -> messages.Venue:
+            await answered
+            self._devices.update({address: one.result() for address, one in answers.items()})
+            return messages.Venue(ports.result()[index], os.urandom(8).hex(), self._devices)
+
+        tasks = [asyncio.create_task(venue(index)) for index in range(count)]
+        for task in tasks:
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return tasks

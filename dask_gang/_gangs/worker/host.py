@@ -46,8 +46,8 @@ from dask_gang._trainers.torch_activity import count_collectives
 
 #: The most characters of a traceback that the scheduler gets.
 _TRACEBACK = 20_000
-#: A gang holds the ports of so many runs: the next, the present one, and those around that.
-_PORTS = 4
+#: Beside its newest ports, a gang holds those of so many runs: the present one and those before.
+_OLDER_PORTS = 3
 
 
 class Kept:
@@ -59,12 +59,16 @@ class Kept:
         self._has_ended = False
         self._ports: list[socket.socket] = []
 
-    def hold_port(self, host: str) -> int:
+    def _hold_port(self, host: str) -> int:
         port, holder = reserve_port(host)
         self._ports.append(holder)
-        if len(self._ports) > _PORTS:
-            self._ports.pop(0).close()
         return port
+
+    def hold_ports(self, host: str, count: int) -> list[int]:
+        ports = [self._hold_port(host) for _ in range(count)]
+        while len(self._ports) > count + _OLDER_PORTS:
+            self._ports.pop(0).close()
+        return ports
 
     def take_mesh(self, id: str) -> Mesh | None:
         if self._mesh is not None and self._mesh.id != id:
@@ -302,9 +306,10 @@ class RankService(WorkerService):
     def _open(self, message: messages.OpenRank) -> None:
         self._hosts.open(RankHost(self.agent, message, self._kept.setdefault(message.gang, Kept())))
 
-    @handles(messages.HoldPort)
-    def _hold_port(self, message: messages.HoldPort) -> int:
-        return self._kept.setdefault(message.gang, Kept()).hold_port(self.worker.ip.strip("[]"))
+    @handles(messages.HoldPorts)
+    def _hold_ports(self, message: messages.HoldPorts) -> list[int]:
+        kept = self._kept.setdefault(message.gang, Kept())
+        return kept.hold_ports(self.worker.ip.strip("[]"), message.count)
 
     @handles(messages.GetDevices)
     def _devices(self, message: messages.GetDevices) -> Devices:

@@ -13,6 +13,7 @@ from distributed.comm import get_address_host
 
 from dask_gang._gangs import messages
 from dask_gang._gangs.seating import Seat, seat_of
+from dask_gang._hosting.processes import environment
 from dask_gang._hosting.processes.shares import DEVICES, listed
 from dask_gang._hosting.processes.startup import sitecustomize
 from dask_gang._trainers.network import interface_of
@@ -80,11 +81,12 @@ def setting(values: Mapping[str, str], stay: bool) -> Iterator[None]:
     """
     names = values.keys() & {DEVICES} if stay else {*values, sitecustomize.USE_CPU}
     before = {name: os.environ.get(name) for name in names}
-    os.environ.update(values)
-    if "OMP_NUM_THREADS" in values and "torch" in sys.modules:  # The template has imported it.
-        sys.modules["torch"].set_num_threads(int(values["OMP_NUM_THREADS"]))
-    sitecustomize.prepare_frameworks()
+    environment.displaced.update(before)  # A child that starts meanwhile is not this rank.
     try:
+        os.environ.update(values)
+        if "OMP_NUM_THREADS" in values and "torch" in sys.modules:  # The template has imported it.
+            sys.modules["torch"].set_num_threads(int(values["OMP_NUM_THREADS"]))
+        sitecustomize.prepare_frameworks()
         yield
     finally:
         for name, value in before.items():
@@ -92,3 +94,4 @@ def setting(values: Mapping[str, str], stay: bool) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+        environment.displaced.clear()

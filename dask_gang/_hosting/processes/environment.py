@@ -16,6 +16,8 @@ _INCIDENTAL = (
     "TORCHINDUCTOR_CACHE_DIR",
     "PYTEST_CURRENT_TEST",
 )
+#: The variables that a rank on a thread has set for a while, with the worker's own value of each.
+displaced: dict[str, str | None] = {}
 
 
 class Environment(NamedTuple):
@@ -29,7 +31,8 @@ class Environment(NamedTuple):
 
 def for_child(limits: Mapping[str, str], given: Mapping[str, str]) -> Environment:
     """The worker's variables, then those of the gang's share, and then the user's ``env``."""
-    variables = {**os.environ, **limits}
+    merged = {**os.environ, **displaced, **limits}
+    variables = {name: value for name, value in merged.items() if value is not None}
     if threads := given.get("OMP_NUM_THREADS"):
         # A nanny sets MKL_NUM_THREADS=1 and its kin, which libraries prefer to OpenMP's number.
         # A share's limits stay, except MKL's, since PyTorch takes that for its own.
