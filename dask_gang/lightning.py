@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 import threading
 from typing import Any
@@ -19,12 +20,8 @@ from dask_gang._gangs.worker.rank import Rank
 __all__ = ["Trainer"]
 
 _FILE = "last.ckpt"
-_DDP: dict[str, dict[str, Any]] = {
-    "auto": {},
-    "ddp": {},
-    "ddp_find_unused_parameters_false": {},
-    "ddp_find_unused_parameters_true": {"find_unused_parameters": True},
-}
+#: Lightning's names for DDP. The gang has started the processes, so no rank may spawn its own.
+_DDP = re.compile(r"auto|ddp(_spawn|_fork|_notebook)?(_find_unused_parameters_(true|false))?")
 
 
 class Trainer(pl.Trainer):
@@ -46,8 +43,7 @@ class Trainer(pl.Trainer):
         if size > 1:
             options["devices"] = int(os.environ["LOCAL_WORLD_SIZE"])
             options["num_nodes"] = int(os.environ["GROUP_WORLD_SIZE"])
-            if isinstance(name := options.get("strategy", "auto"), str) and name in _DDP:
-                options["strategy"] = _GangDDP(cluster_environment=_AnyHosts(), **_DDP[name])
+            options["strategy"] = _for_gang(options.get("strategy", "auto"))
         elif self._to is not None:
             options.setdefault("devices", 1)  # Lightning cannot start processes from a worker.
         super().__init__(**options)
@@ -68,6 +64,16 @@ class Trainer(pl.Trainer):
             super().fit(*args, ckpt_path=ckpt_path, **kwargs)
         finally:
             self.callbacks.remove(reporter)
+
+
+def _for_gang(strategy: Any) -> Any:
+    """Make plain DDP fit any hosts. Other strategies stay as they are."""
+    if isinstance(strategy, str) and _DDP.fullmatch(strategy):
+        strategy = DDPStrategy(find_unused_parameters=strategy.endswith("_true"))
+    if type(strategy) is DDPStrategy and strategy.cluster_environment is None:
+        strategy.__class__ = _GangDDP  # A strategy does not give its options back, for a copy.
+        strategy.cluster_environment = _AnyHosts()
+    return strategy
 
 
 class _AnyHosts(TorchElasticEnvironment):

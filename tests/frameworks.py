@@ -51,7 +51,7 @@ def error(model, x):
     return (model(x) - x.sum(1, keepdim=True)).square().mean()
 
 
-def lightning(to=None, victim=None, rate=0.05, plain=False):
+def lightning(to=None, victim=None, rate=0.05, plain=False, strategy="auto"):
     import lightning as L
     import torch
 
@@ -75,7 +75,7 @@ def lightning(to=None, victim=None, rate=0.05, plain=False):
 
     quiet = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
     options = {"max_epochs": EPOCHS, "accelerator": "cpu", **dict.fromkeys(quiet, False)}
-    trainer = L.Trainer(**options) if plain else Trainer(to=to, **options)
+    trainer = L.Trainer(**options) if plain else Trainer(to=to, strategy=strategy, **options)
     # Without a sampler of ours, Lightning shuffles on several ranks and not on one.
     sampler = torch.utils.data.DistributedSampler(X, size(), trainer.global_rank)
     trainer.fit(model := Module(), torch.utils.data.DataLoader(X, BATCH // size(), sampler=sampler))

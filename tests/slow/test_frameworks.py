@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from datetime import timedelta
+from unittest import mock
 
 import frameworks
 import numpy as np
@@ -55,6 +56,27 @@ def test_undisturbed_and_one_after_another_in_the_same_processes(client):
             gang.run(frameworks.lightning, plain=True)
         with pytest.raises(RuntimeError, match="Fabric would train a separate model"):
             gang.run(lambda rank: __import__("lightning").Fabric().setup(frameworks.network()))
+
+
+def test_lightning_takes_ddp_in_any_form_and_refuses_a_lone_fabric(client):
+    def train(rank):
+        import lightning
+        import lightning_fabric
+        from lightning.pytorch.strategies import DDPStrategy
+
+        from dask_gang.lightning import Trainer
+
+        for library in (lightning, lightning_fabric):
+            with pytest.raises(RuntimeError, match="Fabric would train a separate model"):
+                library.Fabric().setup_module(frameworks.network())
+        with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="1"):  # As if hosts were unequal.
+            strategy = Trainer(strategy=DDPStrategy(), logger=False).strategy
+            strategy.cluster_environment.validate_settings(num_devices=1, num_nodes=1)
+            assert strategy.distributed_sampler_kwargs["num_replicas"] == 2
+        return frameworks.lightning(strategy="ddp_spawn")
+
+    with reserve(2, isolation="process") as gang:
+        check("lightning", gang.run(train), gang.reports)
 
 
 def test_a_language_model_is_that_of_one_process_and_spares_a_folder_in_use(client, tmp_path):

@@ -78,6 +78,11 @@ def _join_on_cpus(state: Any) -> None:
         os.environ.setdefault(USE_CPU, "true")
 
 
+def _refuse_lone_fabric(module: Any) -> None:
+    for method in ("setup", "setup_module"):
+        _refuse_alone("Fabric", method, module)
+
+
 def _refuse_alone(kind: str, method: str, module: Any) -> None:
     """By default Lightning takes one device for the whole world, whatever the variables say."""
     plain = vars(vars(module)[kind])[method]
@@ -100,7 +105,8 @@ _PENDING: dict[str, Callable[[Any], None]] = {
     "accelerate.state": _join_on_cpus,
     "lightning.pytorch.trainer.trainer": functools.partial(_refuse_alone, "Trainer", "fit"),
     "pytorch_lightning.trainer.trainer": functools.partial(_refuse_alone, "Trainer", "fit"),
-    "lightning.fabric.fabric": functools.partial(_refuse_alone, "Fabric", "setup"),
+    "lightning.fabric.fabric": _refuse_lone_fabric,
+    "lightning_fabric.fabric": _refuse_lone_fabric,
 }
 
 
