@@ -1,6 +1,7 @@
 """A reported metric is that of all rows, or its name says that it is not."""
 
 import socket
+from importlib import import_module
 
 import dask.array as da
 import lightgbm
@@ -163,7 +164,7 @@ def test_xgboost_says_which_metrics_are_means_of_its_workers(client, size):
 @pytest.mark.parametrize("trainer", TRAINERS)
 def test_a_trial_that_is_ended_gets_no_half_trained_model(client, trainer, tmp_path):
     def objective(config, trial):
-        callbacks = [getattr(dask_gang, trainer).ReportCallback(trial)]
+        callbacks = [import_module(f"dask_gang.{trainer}").ReportCallback(trial)]
         estimator, data = model(trainer, rounds=100), trial.gang.distribute(*dataset())
         try:
             if trainer == "xgboost":
