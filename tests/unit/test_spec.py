@@ -35,7 +35,7 @@ def test_the_command_line_has_every_option_that_a_program_can_use():
     run = gang.commands["run"]
     flags = {flag for parameter in run.get_params(click.Context(run)) for flag in parameter.opts}
     missing = {name for name in OPTIONS if f"--{name.replace('_', '-')}" not in flags}
-    assert missing == {"isolation", "stall_timeout"}
+    assert missing == {"isolation"}
 
 
 @pytest.mark.parametrize(("call", "given"), CALLS)
