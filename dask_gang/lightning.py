@@ -8,14 +8,19 @@ import signal
 import threading
 from typing import Any
 
-import lightning.pytorch as pl
-from lightning.pytorch.callbacks import Checkpoint
-from lightning.pytorch.plugins.environments import TorchElasticEnvironment
-from lightning.pytorch.strategies import DDPStrategy
-
 from dask_gang._errors import GangError
 from dask_gang._gangs.worker.fits import ReportedFit, find_reportee
 from dask_gang._gangs.worker.rank import Rank
+
+try:
+    import lightning.pytorch as pl
+    from lightning.pytorch.callbacks import Checkpoint
+    from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+    from lightning.pytorch.strategies import DDPStrategy
+except ImportError as error:
+    raise ImportError(
+        "dask_gang.lightning needs Lightning: pip install 'dask-gang[lightning]'"
+    ) from error
 
 __all__ = ["Trainer"]
 

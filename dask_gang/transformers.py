@@ -10,15 +10,20 @@ from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
-import torch
-from accelerate.utils import gather_object
-from filelock import FileLock
-from transformers import TrainerCallback
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
-
 from dask_gang._errors import GangError
 from dask_gang._gangs.worker.fits import ReportedFit, find_reportee
 from dask_gang._gangs.worker.rank import Rank
+
+try:
+    import torch
+    from accelerate.utils import gather_object
+    from filelock import FileLock
+    from transformers import TrainerCallback
+    from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
+except ImportError as error:
+    raise ImportError(
+        "dask_gang.transformers needs Transformers and Accelerate: pip install 'dask-gang[transformers]'"
+    ) from error
 
 __all__ = ["train"]
 
