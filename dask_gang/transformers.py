@@ -22,7 +22,7 @@ try:
     from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
 except ImportError as error:
     raise ImportError(
-        "dask_gang.transformers needs Transformers and Accelerate: pip install 'dask-gang[transformers]'"
+        "dask_gang.transformers needs Transformers: pip install 'dask-gang[transformers]'"
     ) from error
 
 __all__ = ["train"]
