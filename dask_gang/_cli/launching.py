@@ -20,7 +20,7 @@ from dask_gang._cli.gang_options import flag_of
 from dask_gang._errors import GangError, RankExitError
 from dask_gang._jobs.handle import Job
 from dask_gang._jobs.messages import SignalJob
-from dask_gang._jobs.record import CANCELLED_CODE
+from dask_gang._jobs.record import CANCELLED_CODE, failure_code
 from dask_gang._jobs.submit import submit_driver, submit_gang
 from dask_gang._runtime import clients
 from dask_gang._spec import OPTIONS, check_spec
@@ -80,8 +80,7 @@ def run(
             _fail("the job was cancelled from another client", CANCELLED_CODE)
         except RankExitError as error:
             # Its last output has been shown already.
-            code = error.returncode or 1
-            _fail(str(error).partition(" Its last output:")[0], code if code > 0 else 128 - code)
+            _fail(str(error).partition(" Its last output:")[0], failure_code(error.returncode))
         except (GangError, OSError, ValueError) as error:
             code = 1 if client.status == "running" else Unreachable.exit_code
             is_about_command = getattr(error, "filename", None) != manner.cwd

@@ -18,6 +18,12 @@ CANCELLED_CODE = 130
 _POINTS, _CURVES = 256, 12
 
 
+def failure_code(returncode: int | None) -> int:
+    """The exit code of a failed job, as a shell would give it for its rank's process, if any."""
+    code = returncode or 1
+    return code if code > 0 else 128 - code
+
+
 @dataclass(frozen=True)
 class Attempt:
     """One start of a job's ranks.

@@ -53,7 +53,7 @@ from dask_gang._jobs.life import (
     at_checkpoint,
     event_for,
 )
-from dask_gang._jobs.record import CANCELLED_CODE, JobRecord
+from dask_gang._jobs.record import CANCELLED_CODE, JobRecord, failure_code
 from dask_gang._leases.lease import Lease
 from dask_gang._leases.messages import LeaseGranted, Preempting
 from dask_gang._leases.scheduler import LeaseService
@@ -463,7 +463,8 @@ class ScheduledJob(Receiver):
         if self._news is not None:
             self._pass_on(self._news)
         state: Any = self._life.state.name.lower()
-        code = {"done": 0, "cancelled": CANCELLED_CODE}.get(state, _exit_code(self._news))
+        returncode = self._news.returncode if isinstance(self._news, RankEnded) else None
+        code = {"done": 0, "cancelled": CANCELLED_CODE}.get(state, failure_code(returncode))
         error = self._reason or (None if state == "done" else "it was cancelled")
         record = self.dossier.record
         self._on_end(replace(record, state=state, ended=time.time(), error=error, exit_code=code))
@@ -494,9 +495,3 @@ class ScheduledJob(Receiver):
             self._handle(
                 event, reason=f"it ended at a checkpoint, to add {plural(spare, 'worker')}"
             )
-
-
-def _exit_code(news: Ended | RankEnded | None) -> int:
-    """That of a failed job, as a shell would give it for the rank's process."""
-    code = news.returncode or 1 if isinstance(news, RankEnded) else 1
-    return code if code > 0 else 128 - code
