@@ -5,8 +5,6 @@ from __future__ import annotations
 from distributed import Scheduler, SchedulerPlugin, Worker
 from distributed.protocol.pickle import dumps
 
-from dask_gang._bulk.scheduler import BulkService
-from dask_gang._bulk.worker import PieceService
 from dask_gang._channel.bootstrap import PLUGIN_NAME, Recipe
 from dask_gang._channel.scheduler import Hub
 from dask_gang._channel.worker import Agent
@@ -46,6 +44,8 @@ from dask_gang._tasks.census import CensusService
 from dask_gang._tasks.scheduler import TaskService
 from dask_gang._tasks.worker import TaskRuntime
 from dask_gang._trainers.stopping import FitService, RoundGateService
+from dask_gang._values.scheduler import BulkService
+from dask_gang._values.worker import PieceService
 from dask_gang._views.scheduler.service import InspectionService
 
 #: Hooks are called in this order, and a service can look up those before it when it is made.

@@ -6,6 +6,7 @@ gang:
   log-after: 30s  # a wait this long logs its reason once; null for never
   grow-after: 5s  # how long more workers are free before a run with min_size takes them; read by its client
   isolation: thread  # or process: where ranks and actors run unless a call says; read by the caller
+  shared-memory: true  # the processes of a Linux host share large values; each process reads it
   order: arrival  # within a priority; or fair, where the account that has lately used least is first
   idle-timeout: null  # a gang that is idle for this long ends if somebody waits for its workers
   time-limit: null  # for a gang, job or trial that gives none; null for the maximum

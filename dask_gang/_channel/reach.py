@@ -31,13 +31,17 @@ _MEMORY = 600
 _hosts: WeakKeyDictionary[Client, dict[str, float | None]] = WeakKeyDictionary()
 
 
+def is_direct_forbidden(client: Client) -> bool:
+    return client.direct_to_workers is not None and not client.direct_to_workers
+
+
 async def try_directly(
     client: Client, address: str, attempt: Callable[[], Awaitable[T]]
 ) -> T | None:
     """The result of a quick exchange with a worker, or None if the scheduler has to relay."""
     hosts, host = _hosts.setdefault(client, {}), get_address_host(address)
-    never = client.direct_to_workers is not None and not client.direct_to_workers
-    if never or ((failed := hosts.get(host)) and time.monotonic() - failed < _MEMORY):
+    failed = hosts.get(host)
+    if is_direct_forbidden(client) or (failed and time.monotonic() - failed < _MEMORY):
         return None
     expected = client.direct_to_workers or (host in hosts and failed is None)
     try:

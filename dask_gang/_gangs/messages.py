@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from dask.typing import Key
 
-from dask_gang._bulk.packing import Packed
 from dask_gang._channel.messages import Addressed, Message, Question
 from dask_gang._data.parts import Dataset
 from dask_gang._gangs.seating import Devices
@@ -16,6 +15,7 @@ from dask_gang._hosting.processes.messages import ForWorker
 from dask_gang._leases.messages import Acquire
 from dask_gang._leases.share import SentShare
 from dask_gang._spec import GangSpec, seconds
+from dask_gang._values.pieces import Packed
 
 # Between the owner and the scheduler. ``id`` is the lease's.
 

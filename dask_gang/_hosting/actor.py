@@ -12,8 +12,6 @@ from typing import Any
 
 from distributed import Client
 
-from dask_gang._bulk.client import Transfers
-from dask_gang._bulk.messages import Collect, Supply
 from dask_gang._channel.client import Channel, channel_of
 from dask_gang._channel.messages import Ended, Message, Receiver, handles, to_error
 from dask_gang._channel.stream import Stream
@@ -26,6 +24,8 @@ from dask_gang._hosting.processes.printing import Printer
 from dask_gang._hosting.processes.script import WithLogLevels
 from dask_gang._runtime import payload
 from dask_gang._runtime.loops import run_logged, start_task
+from dask_gang._values.client import Transfers
+from dask_gang._values.messages import Collect, Supply
 
 #: It gets a call's result and None, or None and its exception.
 OnReply = Callable[[Any, Exception | None], object]

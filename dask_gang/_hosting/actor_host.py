@@ -9,10 +9,8 @@ from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any
 
-from dask_gang._bulk.packing import Bulk, Writer
 from dask_gang._channel.messages import Problem
 from dask_gang._channel.worker import Agent
-from dask_gang._dask.buffers import copy_of
 from dask_gang._errors import GangError
 from dask_gang._hosting.host import LATER, CallHost
 from dask_gang._hosting.messages import Manner, OpenActor, Reply, RunCall
@@ -21,6 +19,8 @@ from dask_gang._logs.writer import LogWriter, copying_prints
 from dask_gang._runtime.future import Future
 from dask_gang._runtime.loops import post, run_logged
 from dask_gang._runtime.scope import Block
+from dask_gang._values import pickling
+from dask_gang._values.pickling import Frames
 
 _NOTHING = object()
 _index: ContextVar[int | None] = ContextVar("dask_gang.actor_index", default=None)
@@ -142,7 +142,7 @@ class ConcurrentActorHost(ActorHost):
 
     async def _run(self, number: int, call: Awaitable[object]) -> None:
         try:
-            data = Writer(snapshot=False).dump(await call, self._result_name)
+            data = pickling.split(await call, self._result_name)
             reply: Reply = data if isinstance(data, bytes) else await self._deliver(data), ""
         except BaseException as error:
             reply = self._pack_error(error)
@@ -150,10 +150,9 @@ class ConcurrentActorHost(ActorHost):
         self._reply(number, reply, more=False)
         self._changed.set()
 
-    def _deliver(self, result: Bulk) -> Future[str]:
-        for piece in result.pieces:  # The other calls go on meanwhile, and may change its arrays.
-            piece.data = copy_of(piece.data)
-        return super()._deliver(result)
+    def _deliver(self, result: Frames) -> Future[str]:
+        # The other calls go on meanwhile, and may change its arrays.
+        return super()._deliver(result.snapshot())
 
     def _run_until_changed(self) -> None:
         CallHost._finish(self, self._changed.wait())

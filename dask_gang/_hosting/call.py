@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,16 +11,15 @@ from typing import Any, NamedTuple
 from dask.typing import Key
 from distributed import Client, Future
 
-from dask_gang._bulk import packing
-from dask_gang._bulk.client import Transfers
-from dask_gang._bulk.packing import Bulk, Known, Packed, Reference, Writer
-from dask_gang._bulk.worker import Received
 from dask_gang._channel.client import channel_of
-from dask_gang._dask.buffers import copy_of
 from dask_gang._dask.client import settled
 from dask_gang._hosting.isolation import NEEDS_PROCESS
 from dask_gang._hosting.messages import Admit, Reply
 from dask_gang._runtime import clients, nests, payload
+from dask_gang._values import pickling, pieces
+from dask_gang._values.client import Transfers
+from dask_gang._values.pickling import Frames, Hook, Splitter
+from dask_gang._values.pieces import Bulk, Known, Packed
 
 Futures = dict[Key, "Future[Any]"]
 
@@ -38,7 +37,7 @@ class Call(NamedTuple):
     @property
     def packed(self) -> Packed:
         """For a message. The call has to be kept until that has been answered."""
-        return self.data if isinstance(self.data, bytes) else self.data.reference
+        return pieces.packed(self.data)
 
 
 class Prefix(NamedTuple):
@@ -69,57 +68,55 @@ def pack(
     ``many`` says that several workers will get the call.
     """
 
-    def write(value: object, pickler: Callable[..., Any]) -> bytes | Bulk:
-        writer = Writer(snapshot, pickler, known)
-        if prefix is None:
-            return writer.dump(value, what)
-        writer.pickler.memo = prefix.memo
-        return writer.dump(value, what, after=prefix.bulk)
+    def write(value: object, hook: Hook | None) -> bytes | Frames:
+        splitter = Splitter(hook)
+        if prefix is not None:
+            splitter.pickler.memo = prefix.memo
+        splitter.add(value, what)
+        return splitter.result() if prefix is None else splitter.frames()
 
     call = (target, tuple(args), dict(kwargs or {}))
     futures: Futures = {}
-    data, inputs = write(call, partial(_FutureFinder, futures)), futures
+    frames, inputs = write(call, leaving_gaps(futures)), futures
     if futures and not anywhere:
         inputs = {future.key: future for future in nests.find(call, (Future,))}
-        del data  # Its pieces must not count as used twice.
-        data = write(nests.replace(call, (Future,), lambda x: Gap(x.key)), payload.Pickler)
-    if many and isinstance(data, Bulk):
-        for piece in data.pieces:
-            piece.is_for_many = True
-    return Call(data, inputs, futures)
+        frames = write(nests.replace(call, (Future,), lambda x: Gap(x.key)), None)
+    if isinstance(frames, bytes):
+        return Call(frames, inputs, futures)
+    data = pieces.name(frames, snapshot, known, prefix.bulk if prefix else None)
+    return Call(data.for_many() if many else data, inputs, futures)
 
 
 def pack_prefix(objects: Sequence[object], snapshot: bool, known: Known) -> Prefix | None:
     """None if they are small, or hold futures, or cannot be pickled, which `pack` will then say."""
     futures: Futures = {}
-    writer = Writer(snapshot, partial(_FutureFinder, futures), known)
+    splitter = Splitter(leaving_gaps(futures))
     try:
-        data = writer.dump(objects, "an argument")
+        splitter.add(objects, "an argument")
     except TypeError:
         return None
-    return None if futures or isinstance(data, bytes) else Prefix(data, writer.pickler.memo)
+    if futures or isinstance(frames := splitter.result(), bytes):
+        return None
+    return Prefix(pieces.name(frames, snapshot, known), splitter.pickler.memo)
 
 
-def dump(value: Any, what: str) -> tuple[bytes, Futures]:
-    """Pickle ``value`` with a gap for each Dask future in it, and return those futures too."""
-    futures: Futures = {}
-    return payload.dump(value, what, partial(_FutureFinder, futures)), futures
+def leaving_gaps(futures: Futures) -> Hook:
+    """For a pickle with a `Gap` in place of each Dask future. Those are added to ``futures``."""
+
+    def reduce(obj: object) -> object:
+        if not isinstance(obj, Future):
+            return None
+        futures[obj.key] = obj
+        return Gap(obj.key).__reduce__()
+
+    return reduce
 
 
-def load(data: Packed, values: Mapping[Key, Any], pieces: Sequence[Received] = ()) -> Any:
+def load(data: bytes | Frames, values: Mapping[Key, Any]) -> Any:
     """Unpickle, and fill the gap of each future with what ``values`` has for its key."""
     token = _values.set(values)
     try:
-        if isinstance(data, bytes):
-            return pickle.loads(data)
-        reference = Reference(*data)
-        # The pickle is only read, while the arrays that come out of it may be changed.
-        first_buffer = len(pieces) - len(reference.buffers)
-        views = [
-            copy_of(view) if shared and index >= first_buffer else view
-            for index, (view, shared) in enumerate(pieces)
-        ]
-        return packing.load(reference, views)
+        return pickling.unsplit(data)
     finally:
         _values.reset(token)
 
@@ -139,7 +136,7 @@ def read_reply(
         if isinstance(data, bytes):
             return pickle.loads(data), None
         assert transfers is not None
-        return transfers.load(data), None
+        return transfers.take(data).load(), None
     except Exception as unreadable:
         return None, payload.caused_by(unreadable, f"the result of {who} cannot be unpickled here:")
 
@@ -168,15 +165,3 @@ class Gap:
 
     def __reduce__(self) -> tuple[object, ...]:
         return _value_of, (self._key,)
-
-
-class _FutureFinder(payload.Pickler):
-    def __init__(self, futures: Futures, file: object, **options: object) -> None:
-        super().__init__(file, **options)
-        self._futures = futures
-
-    def reducer_override(self, obj: object) -> object:
-        if isinstance(obj, Future):
-            self._futures[obj.key] = obj
-            return Gap(obj.key).__reduce__()
-        return super().reducer_override(obj)

@@ -18,8 +18,6 @@ from typing import Any, Generic, TypeVar
 
 from dask.typing import Key
 
-from dask_gang._bulk.packing import Bulk, Reference, Writer
-from dask_gang._bulk.worker import Pieces, Received
 from dask_gang._channel.messages import Problem, to_error, to_problem
 from dask_gang._channel.worker import Agent
 from dask_gang._errors import GangError
@@ -33,12 +31,17 @@ from dask_gang._runtime.future import Future, Work
 from dask_gang._runtime.loops import Batcher, Callback, run_logged
 from dask_gang._runtime.scope import Block, Scope
 from dask_gang._runtime.waiting import block_thread, this_thread
+from dask_gang._values import pickling, pieces
+from dask_gang._values.memory import Block as Bytes
+from dask_gang._values.pickling import Frames
+from dask_gang._values.pieces import Reference
+from dask_gang._values.worker import Pieces
 
 T = TypeVar("T")
 Fetch = Callable[[Sequence[Key], dict[Key, Any]], Coroutine[Any, Any, bytes | None]]
 
-#: The seconds for which, and the bytes below which, a reply may wait for others.
-_GATHERING, _SMALL = 0.003, 2**16
+#: The seconds for which a reply may wait for others, if it is tiny.
+_GATHERING = 0.003
 _CANCELLED = "the call was cancelled"
 #: In place of a result: the call goes on, and is replied to when it ends.
 LATER = object()
@@ -99,7 +102,7 @@ class CallHost(Host[RunCall]):
         self._replies = _ReplyBuffer(agent, id)
         self._pieces = agent.service(Pieces)
         #: The large arguments of the calls in the inbox, which travel while earlier calls run.
-        self._arrivals: deque[Future[list[Received]]] = deque()
+        self._arrivals: deque[Future[list[Bytes]]] = deque()
         self._number = -1
         self._skipped: set[int] = set()
         #: What the hosted code waits for, each with the call whose skipping ends the wait.
@@ -169,14 +172,18 @@ class CallHost(Host[RunCall]):
 
     def _unpack(self, message: RunCall, keys: Sequence[Key]) -> tuple[Any, Mapping[Key, Any]]:
         """The call with its inputs in place, and the values of ``keys``, which include those."""
-        pieces = () if isinstance(message.data, bytes) else self.wait(self._arrivals.popleft())
+        data: bytes | Frames
+        if isinstance(message.data, bytes):
+            data = message.data
+        else:
+            data = Reference(*message.data).frames(self.wait(self._arrivals.popleft()))
         values: dict[Key, Any] = {}
         if keys:
             self._replies.flush()  # The inputs may be waiting for what the owner does with those.
             if (failure := self.run_on_loop(lambda: self.fetch(keys, values))) is not None:
                 raise payload.load_error(failure)
         self.check()
-        return call.load(message.data, values, pieces), values
+        return call.load(data, values), values
 
     def _finish(self, result: Any) -> Any:
         """If ``result`` comes from an ``async def``, run it on the host's own loop."""
@@ -232,17 +239,16 @@ class CallHost(Host[RunCall]):
 
     def _pack_result(self, result: object) -> Reply:
         """A large result is not copied, so the next call waits until the owner has it."""
-        data = Writer(snapshot=False).dump(result, self._result_name)
+        data = pickling.split(result, self._result_name)
         if isinstance(data, bytes):
             return data, ""
         self.check()
         # The owner keeps what it has collected until a reply brings the ticket.
         return self.wait(self._deliver(data), skippable=False), ""
 
-    def _deliver(self, result: Bulk) -> Future[str]:
+    def _deliver(self, result: Frames) -> Future[str]:
         self._replies.flush()
-        views = [piece.data for piece in result.pieces]
-        deliver = partial(self._pieces.deliver, self.id, result.reference, views)
+        deliver = partial(self._pieces.deliver, self.id, pieces.name(result))
         return contextvars.Context().run(self.agent.background.submit, deliver)
 
     def _pack_error(self, error: BaseException) -> Reply:
@@ -288,7 +294,7 @@ class _ReplyBuffer:
     def add(self, number: int, reply: Reply, more: bool) -> None:
         with self._lock:
             self._held[number] = reply
-        if not (more and self._batcher.is_active() and len(reply[0]) < _SMALL):
+        if not (more and self._batcher.is_active() and len(reply[0]) < pickling.TINY):
             self.flush()
 
     def flush(self) -> bool:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from dask.typing import Key
 
-from dask_gang._bulk.packing import Packed
 from dask_gang._channel.messages import Addressed, Ended, Message, Problem, Question
+from dask_gang._values.pieces import Packed
 
 #: A pickled result and "", or a pickled exception and its description. In place of a large result
 #: there is the ticket under which the owner has collected it.

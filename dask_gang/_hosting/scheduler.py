@@ -9,7 +9,6 @@ from typing import cast
 
 from dask.typing import Key
 
-from dask_gang._bulk.messages import Collect, Supply
 from dask_gang._channel.messages import Problem, Question, handles, to_problem
 from dask_gang._channel.scheduler import Hub, Party, Peer, Service
 from dask_gang._channel.stream import Ping
@@ -35,6 +34,7 @@ from dask_gang._hosting.processes.scheduler import IsolationService, in_processe
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._text import printable
+from dask_gang._values.messages import Collect, Supply
 
 #: For how many seconds a worker may take to say where its code is.
 _STACK_PATIENCE = 3

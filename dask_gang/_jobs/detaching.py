@@ -11,7 +11,6 @@ from typing import Any
 
 from distributed import Client, Future
 
-from dask_gang._bulk import packing
 from dask_gang._channel.client import Channel, open_channel_of
 from dask_gang._display.live import Display
 from dask_gang._errors import GangError
@@ -23,6 +22,7 @@ from dask_gang._reports.callbacks import Callbacks
 from dask_gang._runtime import clients
 from dask_gang._runtime.scope import current_scope
 from dask_gang._runtime.waiting import block
+from dask_gang._values import pieces
 
 
 def detach(
@@ -73,9 +73,9 @@ def detach(
 
 
 def _read_piece(message: messages.ReadPiece) -> memoryview:
-    if (piece := packing.pieces.get(message.piece)) is None:
+    if (piece := pieces.by_id.get(message.piece)) is None:
         raise GangError("the job was withdrawn")
-    return piece.data[message.start : message.end]
+    return piece.block.read(message.start, message.end)
 
 
 Channel.answerers[messages.ReadPiece] = _read_piece

@@ -9,8 +9,6 @@ from typing import Any
 
 import msgpack
 
-from dask_gang._bulk.client import Transfers
-from dask_gang._bulk.packing import Reference
 from dask_gang._channel.client import Channel
 from dask_gang._channel.messages import to_error
 from dask_gang._dask.buffers import empty_buffer
@@ -21,6 +19,9 @@ from dask_gang._jobs.keeper import OUTCOME, RESULTS
 from dask_gang._jobs.record import JobRecord
 from dask_gang._reports.progress import Progress
 from dask_gang._runtime import payload
+from dask_gang._values.client import Transfers
+from dask_gang._values.memory import Block
+from dask_gang._values.pieces import Reference
 
 
 class ReportCopy:
@@ -101,9 +102,7 @@ async def read_outcome(channel: Channel, record: JobRecord) -> tuple[Any, Except
     return results[0] if record.kind == "driver" else results, None
 
 
-async def _pieces(
-    channel: Channel, job: str, ticket: str, reference: Reference
-) -> list[memoryview]:
+async def _pieces(channel: Channel, job: str, ticket: str, reference: Reference) -> list[Block]:
     views = [empty_buffer(size) for _, size in reference.labels()]
     rest = views[::-1]
 
@@ -118,7 +117,7 @@ async def _pieces(
     await _read(channel, job, f"{RESULTS}/{ticket}", put)
     if rest:
         raise GangError(f"the result of {job} is missing or cut short on the scheduler's disk")
-    return views
+    return [Block(view) for view in views]
 
 
 async def _read(channel: Channel, job: str, name: str, put: Callable[[bytes], object]) -> bool:

@@ -10,7 +10,8 @@ import asyncio
 import logging
 import os
 import shutil
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -19,13 +20,10 @@ from typing import Any, TypeVar, cast
 
 import msgpack
 
-from dask_gang._bulk import chunks
-from dask_gang._bulk.messages import Collect, Supply
-from dask_gang._bulk.packing import Packed, Reference
 from dask_gang._channel.messages import Ended, Message, Problem, Question, Receiver, handles
 from dask_gang._channel.scheduler import Hub, Peer
 from dask_gang._dask import scheduler as internals
-from dask_gang._dask.buffers import as_frames, own_frames, unwrapped
+from dask_gang._dask.buffers import own_frames, unwrapped
 from dask_gang._errors import GangError, WorkerLostError
 from dask_gang._gangs.messages import RankEnded, Stalled
 from dask_gang._jobs import disk, messages
@@ -36,6 +34,10 @@ from dask_gang._leases.lease import Lease
 from dask_gang._leases.messages import Warn
 from dask_gang._reports.messages import AboutRanks, Acknowledge, Reports
 from dask_gang._storage.files import private
+from dask_gang._values import chunks, transport
+from dask_gang._values.holders import Holders
+from dask_gang._values.messages import Collect, DropPiece, Sources, Supply
+from dask_gang._values.pieces import Packed, Reference
 
 logger = logging.getLogger("dask_gang")
 
@@ -65,6 +67,9 @@ class Keeper(Receiver):
         self._clerk: Peer | None = None
         #: Where each piece of its arguments begins in their file.
         self._offsets: dict[str, int] = {}
+        #: Who has each of those pieces in this attempt, and every worker that keeps some.
+        self._holders: defaultdict[str, Holders] = defaultdict(Holders)
+        self._supplied: set[str] = set()
         self._outcome = _no_outcome()
         #: Why its reports could not be written.
         self._failure: str | None = None
@@ -112,7 +117,7 @@ class Keeper(Receiver):
 
     async def prepare(self, lease: Lease) -> messages.SubmitJob:
         """Return its request with all that the ranks of a new attempt need."""
-        await self._close_clerk()
+        await self._end_attempt()
         self.token, self._outcome = os.urandom(8).hex(), _no_outcome()
         if self._dossier.record.attempts:
             self._dossier.course = await self._dossier.read_course()
@@ -120,7 +125,8 @@ class Keeper(Receiver):
         ((packed,),) = await self._disk.sql("SELECT call FROM jobs WHERE id = ?", self.id)
         call: Packed = disk.unpack(packed)
         if not isinstance(call, bytes):
-            sizes = dict(Reference(*call).labels())
+            call = Reference(*call)._replace(origin=self.id)
+            sizes = dict(call.labels())
             self._offsets = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
         if self._request.keeping is None:
             return replace(self._request, call=call)
@@ -178,7 +184,12 @@ class Keeper(Receiver):
         (done := self._disk.in_order(append)).add_done_callback(appended)
         return done
 
-    async def _close_clerk(self) -> None:
+    async def _end_attempt(self) -> None:
+        for address in self._supplied & self._hub.workers.keys():
+            for id in self._holders:
+                self._hub.workers[address].send(DropPiece(address, id))
+        self._holders.clear()
+        self._supplied.clear()
         clerk, self._clerk = self._clerk, None
         if clerk is not None:
             closing = clerk.ask(messages.CloseClerk(self.token))
@@ -188,7 +199,7 @@ class Keeper(Receiver):
 
     async def conclude(self, record: JobRecord) -> JobRecord:
         """Store its end, which nobody may hear of before. Return the record as it was stored."""
-        await self._close_clerk()
+        await self._end_attempt()
         self.release_futures()
         outcome, self._outcome = self._outcome, _no_outcome()
         await asyncio.wait([self._disk.in_order(lambda: None)])  # Its last reports and lines.
@@ -261,16 +272,23 @@ class Keeper(Receiver):
             peer.send(Warn(messages.WATCHER, message.text))
 
     @handles(Supply)
-    async def _supply(self, message: Supply) -> Mapping[str, str]:
+    async def _supply(self, message: Supply) -> Sources:
         def read(chunk: chunks.Chunk) -> memoryview:
             with open(self._dossier.path(_ARGUMENTS), "rb") as file:
                 spans = ((self._offsets[id] + start, end - start) for id, start, end in chunk)
                 return chunks.join([_read_span(file, *span) for span in spans])
 
-        for chunk in chunks.cut(message.labels):
-            frame = await self._disk.apart(partial(read, chunk))
-            await self._move(message.address, chunk=chunk, frames=as_frames([frame]))
-        return {}
+        address, ids = message.address, [id for id, _ in message.labels]
+        self._supplied.add(address)
+        found = (
+            self._holders[id].source_for(address, message.host, message.failed, True) for id in ids
+        )
+        holders = {id: holder for id, holder in zip(ids, found, strict=True) if holder}
+        own = [label for label in message.labels if label[0] not in holders]
+        await transport.write_chunks(
+            partial(self._move, address), own, lambda chunk: self._disk.apart(partial(read, chunk))
+        )
+        return Sources({}, holders, ids, None)
 
     @handles(Collect)
     async def _collect(self, message: Collect) -> bool:
@@ -291,7 +309,7 @@ class Keeper(Receiver):
 
     async def _move(self, address: str, **request: object) -> Any:
         try:
-            return await self._hub.scheduler.rpc(address).gang_bulk(**request)
+            return await transport.handler_of(self._hub.scheduler.rpc(address))(**request)
         except OSError as error:
             raise WorkerLostError(f"the scheduler cannot reach worker {address}") from error
 

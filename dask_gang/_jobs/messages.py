@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from dask.typing import Key
 
-from dask_gang._bulk.packing import Packed, Reference
 from dask_gang._channel.messages import Addressed, Message, Problem, Question
 from dask_gang._gangs.messages import Reserve
+from dask_gang._values.pieces import Packed, Reference
 
 #: A `JobRecord`, packed.
 Record = Mapping[str, Any]

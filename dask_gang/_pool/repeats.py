@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from dask_gang._bulk.packing import Known
 from dask_gang._hosting.call import Call, Prefix, pack, pack_prefix
+from dask_gang._values.pieces import Known
 
 #: Looking into a longer item would cost about as much as pickling it.
 _FEW = 32

@@ -8,8 +8,6 @@ import zlib
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, cast
 
-from dask_gang._bulk.client import Transfers
-from dask_gang._bulk.packing import Bulk
 from dask_gang._channel.messages import Receiver, handles
 from dask_gang._errors import CheckpointError, GangError
 from dask_gang._reports import messages, transfer
@@ -18,6 +16,8 @@ from dask_gang._runtime import payload
 from dask_gang._storage.folder import check_no_clash
 from dask_gang._storage.runs import Saved
 from dask_gang._storage.store import Blob
+from dask_gang._values.client import Transfers
+from dask_gang._values.pieces import Bulk, packed
 
 
 class Inbox(Receiver):
@@ -81,7 +81,7 @@ class Inbox(Receiver):
         offers = self._offers[saved]
         for rank in set(ranks) - offers.keys():
             offers[rank] = transfer.offer(saved.pieces[rank].data)
-        return saved.size, {rank: (transfer.packed(offers[rank]), None) for rank in ranks}
+        return saved.size, {rank: (packed(offers[rank]), None) for rank in ranks}
 
     @handles(messages.CommitStep)
     def _on_commit(self, message: messages.CommitStep) -> Awaitable[bytes]:

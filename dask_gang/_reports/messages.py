@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from dask_gang._bulk.packing import Packed
 from dask_gang._channel.messages import Addressed, Question
 from dask_gang._reports.scores import Score
 from dask_gang._reports.steps import Whereabouts
+from dask_gang._values.pieces import Packed
 
 #: What `status` shows of a report.
 Summary = Mapping[str, bool | int | float | str | None]

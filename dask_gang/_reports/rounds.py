@@ -15,8 +15,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from distributed import get_worker
 
-from dask_gang._bulk.client import Transfers
-from dask_gang._bulk.messages import Collect
 from dask_gang._channel.client import Channel
 from dask_gang._channel.messages import Ended, Receiver, handles
 from dask_gang._channel.worker import Agent, nearest_agent
@@ -27,6 +25,8 @@ from dask_gang._reports.values import summarize
 from dask_gang._runtime import payload
 from dask_gang._runtime.future import Work
 from dask_gang._runtime.waiting import block_thread
+from dask_gang._values.client import Transfers
+from dask_gang._values.messages import Collect
 
 T = TypeVar("T")
 

@@ -1,4 +1,4 @@
-"""Moves checkpoints between code on a worker and its owner: large ones as `_bulk` does results.
+"""Moves checkpoints between code on a worker and its owner: large ones as `_values` does results.
 
 A checkpoint is one ordinary pickle, without out-of-band buffers, so that it can be stored as it is.
 """
@@ -9,21 +9,21 @@ import asyncio
 import pickle
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import groupby
 from typing import Any, TypeVar
 
-from dask_gang._bulk.client import Transfers
-from dask_gang._bulk.packing import SMALL, Bulk, Packed, Piece, Reference
-from dask_gang._bulk.worker import Pieces
 from dask_gang._channel.messages import Question
 from dask_gang._channel.worker import Agent
-from dask_gang._dask.buffers import copy_of, empty_buffer
+from dask_gang._dask.buffers import empty_buffer
 from dask_gang._errors import CheckpointError, GangError
 from dask_gang._hosting.host import CallHost
 from dask_gang._reports import messages
 from dask_gang._reports.messages import Sent
-from dask_gang._runtime import payload
 from dask_gang._runtime.future import Future, Work
+from dask_gang._values import pieces
+from dask_gang._values.client import Transfers
+from dask_gang._values.pickling import SMALL, Frames, Splitter
+from dask_gang._values.pieces import Bulk, Packed, Reference
+from dask_gang._values.worker import Pieces
 
 T = TypeVar("T")
 
@@ -35,31 +35,19 @@ LOST = messages.Piece(None, None, None)
 
 def dump(checkpoint: Any, what: str = "the checkpoint", snapshot: bool = False) -> list[memoryview]:
     """The parts of its pickle. Unless it is a ``snapshot``, some are views of its arrays."""
-    frames = _Frames()
+    splitter = Splitter(in_band=True)
     try:
-        payload.Pickler(frames, protocol=5).dump(checkpoint)
-    except OSError as error:  # Such as a `Folder` whose files have gone.
-        raise CheckpointError(error.errno, f"{what} cannot be read: {error}") from error
-    except Exception as error:
-        raise TypeError(f"{what} cannot be pickled: {error}") from error
-    views: list[memoryview] = []
-    for is_small, group in groupby(frames, lambda frame: len(frame) < SMALL):
-        if is_small:
-            views.append(memoryview(b"".join(group)))
-        else:
-            views += (copy_of(v) if snapshot and type(v.obj) is not bytes else v for v in group)
-    return views
+        splitter.add(checkpoint, what)
+    except TypeError as error:
+        if isinstance(cause := error.__cause__, OSError):  # Such as a `Folder` without its files.
+            raise CheckpointError(cause.errno, f"{what} cannot be read: {cause}") from cause
+        raise
+    frames = splitter.frames()
+    return list((frames.snapshot() if snapshot else frames).stream)
 
 
 def if_small(frames: Sequence[memoryview]) -> bytes | None:
     return b"".join(frames) if sum(map(len, frames)) < SMALL else None
-
-
-class _Frames(list[memoryview]):
-    """The pickler hands a large buffer over as it is."""
-
-    def write(self, frame: bytes | bytearray | pickle.PickleBuffer) -> None:
-        self.append(pickle.PickleBuffer(frame).raw())
 
 
 class Courier:
@@ -94,15 +82,15 @@ class Courier:
         """Return when the owner has the pickle, or at once if a message can carry it."""
         if (small := if_small(views)) is not None:
             return small
-        data = Bulk([Piece(view) for view in views], [])
-        return str(self._run(partial(self._pieces.deliver, self._id, data.reference, views)))
+        return str(self._run(partial(self._pieces.deliver, self._id, pieces.name(Frames(views)))))
 
     def load(self, offered: Packed) -> Any:
         """The checkpoint of which the owner has made an `offer`."""
         if isinstance(offered, bytes):
             return pickle.loads(offered) if offered else None
-        (piece,) = self._run(partial(self._pieces.receive_pieces, self._id, Reference(*offered)))
-        return pickle.loads(piece.view)
+        reference = Reference(*offered)
+        blocks = self._run(partial(self._pieces.receive_pieces, self._id, reference))
+        return reference.frames(blocks).load()
 
 
 class HostCourier(Courier):
@@ -123,13 +111,7 @@ def offer(data: bytes | memoryview | None) -> bytes | Bulk:
     """On the owner's side. Ranks can fetch a `Bulk` for as long as it is kept."""
     if data is None or len(data) < SMALL:
         return bytes(data or b"")
-    piece = Piece(memoryview(data))
-    piece.is_for_many = True
-    return Bulk([piece], [])
-
-
-def packed(offered: bytes | Bulk) -> Packed:
-    return offered if isinstance(offered, bytes) else offered.reference
+    return pieces.name(Frames([memoryview(data)])).for_many()
 
 
 def take(transfers: Transfers | None, sent: Sent | None) -> list[memoryview]:
@@ -137,7 +119,7 @@ def take(transfers: Transfers | None, sent: Sent | None) -> list[memoryview]:
     if not isinstance(sent, str):
         return [memoryview(sent or b"")]
     assert transfers is not None
-    return transfers.take(sent)
+    return list(transfers.take(sent).stream)
 
 
 async def join(views: list[memoryview]) -> bytes | memoryview:

@@ -3,7 +3,7 @@
 ``from random import random`` binds a method of a hidden generator. A plain pickle of a function
 that uses it holds that generator's state, so everybody who loads it draws the same numbers. In our
 pickles the global generator stands for that of the process which loads them. Where Dask makes the
-pickle, `payload.GeneratorsOf` has the clone adopted.
+pickle, `pickling.GeneratorsOf` has the clone adopted.
 """
 
 from __future__ import annotations

@@ -1,20 +1,16 @@
-"""Packs users' functions, values and exceptions as bytes that a message can carry."""
+"""Packs values and exceptions as bytes that a message can carry."""
 
 from __future__ import annotations
 
-import io
 import pickle
-from collections.abc import Callable
 from concurrent.futures import CancelledError
-from contextlib import suppress
-from types import SimpleNamespace, TracebackType
+from types import TracebackType
 from typing import Any
 
-import cloudpickle
 from tblib import Traceback
 
 from dask_gang._errors import GangError, add_note
-from dask_gang._runtime import generators
+from dask_gang._values.pickling import Hook, dumps
 
 #: Dask's comms carry at most 2 GiB of msgpack at a time.
 MAX_BYTES = 2**30
@@ -23,61 +19,14 @@ MAX_BYTES = 2**30
 _Frames = list[tuple[str, str, int]]
 
 
-class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """The base of every pickler of users' code and values."""
-
-    def reducer_override(self, obj: Any) -> Any:
-        if (module := generators.module_of(obj)) is not None:
-            return generators.of, (module,)
-        if type(obj) is GeneratorsOf:
-            return GeneratorsOf, (obj.function,)
-        return super().reducer_override(obj)
-
-
-class GeneratorsOf:
-    """Goes beside a function that Dask may pickle, and undoes its cloning of global generators.
-
-    Within one pickle, this object and the function get the very same clones.
-    """
-
-    def __init__(self, function: object, clones: list[object] | None = None) -> None:
-        self.function, self._clones = function, clones
-        for clone in clones or ():
-            generators.adopt(clone)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        found = self._clones
-        if found is None:
-            finder = _GeneratorFinder(found := [])
-            with suppress(Exception):  # Dask will say what cannot be pickled.
-                finder.dump(self.function)
-        return GeneratorsOf, (self.function, found)
-
-
-class _GeneratorFinder(Pickler):
-    def __init__(self, found: list[object]) -> None:
-        super().__init__(SimpleNamespace(write=id), protocol=5, buffer_callback=lambda _: False)
-        self._found = found
-
-    def reducer_override(self, obj: Any) -> Any:
-        if generators.module_of(obj) is not None:
-            self._found.append(obj)
-        return super().reducer_override(obj)
-
-
-def dump(value: Any, what: str, pickler: Callable[..., Any] = Pickler) -> bytes:
+def dump(value: Any, what: str, hook: Hook | None = None) -> bytes:
     """Pickle ``value``, which errors call ``what``."""
-    file = io.BytesIO()
-    try:
-        pickler(file, protocol=pickle.HIGHEST_PROTOCOL).dump(value)
-    except Exception as error:
-        raise TypeError(f"{what} cannot be pickled: {error}") from error
-    if file.tell() > MAX_BYTES:
+    if len(data := dumps(value, what, hook)) > MAX_BYTES:
         raise ValueError(
-            f"{what} takes {file.tell():,} bytes, and the limit is {MAX_BYTES:,}. "
+            f"{what} takes {len(data):,} bytes, and the limit is {MAX_BYTES:,}. "
             "Pass large data as Dask futures or collections."
         )
-    return file.getvalue()
+    return data
 
 
 def dump_error(error: BaseException) -> bytes:

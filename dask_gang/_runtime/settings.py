@@ -198,6 +198,7 @@ TRIALS_MAX_RESOURCE_REQUESTS = Setting("gang.trials.max-resource-requests", part
 INSPECTION_PAGE = Setting("gang.inspection.page", _flag_or_auto)
 INSPECTION_HISTORY = Setting("gang.inspection.history", partial(_count, 0))
 INSPECTION_EVENTS_PER_SECOND = Setting("gang.inspection.events-per-second", partial(_count, 0))
+SHARED_MEMORY = Setting("gang.shared-memory", _flag)
 ISOLATION = Setting("gang.isolation", partial(_choice, ("thread", "process")))
 PROCESSES_GRACE = Setting("gang.processes.grace", _duration)
 PROCESSES_EXIT_TIMEOUT = Setting("gang.processes.exit-timeout", _duration, only_workers=True)

@@ -25,7 +25,6 @@ from dask_gang._dask.patches import Feature, require
 from dask_gang._dask.worker import client_of
 from dask_gang._errors import GangError
 from dask_gang._runtime import clients
-from dask_gang._runtime.payload import GeneratorsOf
 from dask_gang._runtime.scope import Scope, TaskScope, current_block, current_scope
 from dask_gang._tasks.arguments import SCALARS, Sharing, survey
 from dask_gang._tasks.dask_wait import WAITING_FOR_HANDLES
@@ -41,6 +40,7 @@ from dask_gang._tasks.trees import DirectTree, JobScope, WorkerTree, waits_for_i
 from dask_gang._tasks.waiters import on_worker_loop, waits_outside_jobs
 from dask_gang._tasks.waiting import RESOLVED, direct_call
 from dask_gang._tasks.worker import TaskRuntime
+from dask_gang._values.pickling import GeneratorsOf
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")

@@ -10,9 +10,10 @@ from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 from dask_gang._runtime import nests
+from dask_gang._values.pieces import Bulk
 
 SCALARS = frozenset({int, float, bool, type(None)})
-#: A value of this many bytes is worth sending by itself, once for all the children that get it.
+#: An argument of this many bytes is not copied for each child: they all share the one object.
 LARGE = 2**16
 #: `spawn` looks at no more than this many items of containers. It leaves longer ones for later.
 _ITEMS = 256
@@ -54,7 +55,7 @@ class Shared:
     #: Its name among the workers, once it has moved. It is empty if it travels within calls.
     name: str | None = None
     #: Its pickle, and the objects in it that other arguments may refer to.
-    frames: list[memoryview] | None = None
+    bulk: Bulk | None = None
     members: Sequence[object] = ()
     member_indexes: dict[int, int] | None = None
     #: If it comes from another worker: this is done once it is here, or has the reason why not.

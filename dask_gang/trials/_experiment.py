@@ -17,6 +17,7 @@ from dask_gang._runtime import payload
 from dask_gang._storage.checkpoints import FOLDER, Checkpoint
 from dask_gang._storage.store import CheckpointStore
 from dask_gang._text import listing, printable
+from dask_gang._values import pickling
 from dask_gang.trials._best import Podium, ranked
 from dask_gang.trials._policies import CheckedPolicy
 from dask_gang.trials._records import (
@@ -399,5 +400,5 @@ def _checked_copy(config: object) -> dict[str, Any]:
     if not isinstance(config, Mapping):
         raise TypeError(f"a configuration must be a dict, not {config!r}")
     copy = snapshot(dict(config))
-    call.dump(copy, "the configuration")
+    pickling.check(copy, "the configuration", call.leaving_gaps({}))
     return copy

@@ -6,13 +6,14 @@ import os
 import pickle
 from typing import Any
 
-from dask_gang._bulk.client import Transfers
 from dask_gang._channel.client import Channel
 from dask_gang._channel.messages import Ended, Receiver, handles
 from dask_gang._errors import CheckpointError
 from dask_gang._reports import messages, transfer
 from dask_gang._runtime import payload
 from dask_gang._storage.checkpoints import Checkpoint
+from dask_gang._values.client import Transfers
+from dask_gang._values.pieces import packed
 from dask_gang.trials._sending import Enclosed
 from dask_gang.trials._storage.checkpoints import TrialFiles, in_file, resuming
 from dask_gang.trials._trial import TrialState
@@ -81,7 +82,7 @@ class StepInbox(Receiver):
         except CheckpointError as error:
             self.trouble = error
             return None
-        return 1, {0: (transfer.packed(offered), None)}
+        return 1, {0: (packed(offered), None)}
 
     @handles(Ended)
     def _on_channel_closed(self, message: Ended) -> None:

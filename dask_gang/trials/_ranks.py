@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 from dask_gang._errors import CheckpointError
 from dask_gang._reports.progress import Progress
-from dask_gang._runtime import payload
 from dask_gang._runtime.future import Future
 from dask_gang._runtime.scope import Scope, current_block, current_scope
 from dask_gang._storage.runs import Saved
 from dask_gang._storage.store import Blob
+from dask_gang._values import pickling
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ class StepRelay(Progress):
         self._taken: Future[None] = Future()
         self._has_left = False
         if checkpoint is not None:
-            data = payload.dump(checkpoint, "the trial's checkpoint")
+            data = pickling.dumps(checkpoint, "the trial's checkpoint")
             self.begin()
             self.commit(0, Saved(0, 1, {0: Blob("", len(data), 0, data)}, False, False))
 

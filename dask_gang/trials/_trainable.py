@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, overload
 
 from dask_gang._gangs.client.gang import Gang
-from dask_gang._runtime import payload
+from dask_gang._values import pickling
 
 
 class _TrialId:
@@ -102,7 +102,7 @@ def check_trainable(trainable: Any) -> None:
     if isinstance(trainable, type) and issubclass(trainable, Trainable):
         if not defines(trainable, "step"):
             raise TypeError(f"{trainable.__name__} must define step()")
-        payload.dump(trainable, f"the class {trainable.__name__}")
+        pickling.check(trainable, f"the class {trainable.__name__}")
         return
     if isinstance(trainable, type | Trainable) or not callable(trainable):
         raise TypeError(
@@ -118,7 +118,7 @@ def check_trainable(trainable: Any) -> None:
         takes_trial(trainable)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must take (config, trial) or (config): {error}") from None
-    payload.dump(trainable, f"the function {name}")
+    pickling.check(trainable, f"the function {name}")
 
 
 def lacks_checkpoints(trainable: Objective) -> str | None:

@@ -9,8 +9,6 @@ from typing import Any
 from distributed import Client, Future
 
 from dask_gang import _arguments
-from dask_gang._bulk.client import Transfers
-from dask_gang._bulk.messages import Collect, Supply
 from dask_gang._channel.messages import Message, handles
 from dask_gang._data.parts import Parts, as_datasets
 from dask_gang._errors import LeaseLostError, StalledError, add_note
@@ -24,6 +22,8 @@ from dask_gang._reports.client import Inbox
 from dask_gang._reports.messages import AboutRanks
 from dask_gang._reports.progress import Progress
 from dask_gang._runtime.scope import Block
+from dask_gang._values.client import Transfers
+from dask_gang._values.messages import Collect, Supply
 
 
 def pack_ranks(

@@ -3,32 +3,28 @@
 Each begins with an announcement from every rank to every other, which carries small values.
 A large array is cut into one slice for each rank. That moves as few bytes as a ring does, in two
 steps in place of one for each rank, and keeps the order in which floats are added.
+A large value crosses to each host once, and the ranks there share it: see `neighbours`.
 """
 
 from __future__ import annotations
 
 import copy
 import functools
-import io
-import pickle
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
-from dask_gang._dask.buffers import copy_of, empty_buffer
+from dask_gang._dask.buffers import empty_buffer
+from dask_gang._gangs.worker.neighbours import SLOT, Neighbours, Views
 from dask_gang._gangs.worker.peers import Peers
 from dask_gang._gangs.worker.reduction import combine, combine_into
-from dask_gang._runtime import payload
+from dask_gang._values import pickling
+from dask_gang._values.pickling import Frames
 
-#: A pickle and its out-of-band buffers.
-Frames = Sequence[memoryview]
 #: The keys and indexes that lead to one element of a nest.
 _Path = tuple[object, ...]
-
-#: A value of more bytes is not sent until its receiver is known to be reading.
-_SMALL = 2**15
-#: An array is reduced in slices of at most this many bytes, which stay in the processor's cache.
-_SLICE = 2**20
+#: What a rank announces of a value: its pickle, or the sizes of the parts of that and its buffers.
+_Described = bytes | tuple[Sequence[int], Sequence[int]]
 
 
 def barrier(peers: Peers) -> None:
@@ -37,20 +33,18 @@ def barrier(peers: Peers) -> None:
 
 
 def broadcast(peers: Peers, value: Any, root: int) -> Any:
-    is_root = peers.index == root
-    own = _pack(value) if is_root else ()
+    own, described = _pack(value, peers) if peers.index == root else ((), b"")
     with peers.entered(f"broadcast(root={root})"):
-        frames, is_coming = _frames_for(peers.announce(_described(own))[root], own, is_root)
-        if is_coming:
-            _spread(peers, own if is_root else frames, root)
-    return _unpack(frames)
+        announced = {root: peers.announce(described)[root]}
+        (pickled,) = _move(peers, own, announced)
+    return pickling.unsplit(pickled)
 
 
 def allgather(peers: Peers, value: Any, call: str = "allgather()") -> list[Any]:
-    own = _pack(value)
+    own, described = _pack(value, peers)
     with peers.entered(call):
-        everyones = _gather(peers, own, peers.announce(_described(own)))
-    return [_unpack(frames) for frames in everyones]
+        everyones = _move(peers, own, dict(enumerate(peers.announce(described))))
+    return [pickling.unsplit(one) for one in everyones]
 
 
 def allreduce(peers: Peers, value: Any, op: str | Callable[[Any, Any], Any]) -> Any:
@@ -59,75 +53,110 @@ def allreduce(peers: Peers, value: Any, op: str | Callable[[Any, Any], Any]) -> 
     large: dict[_Path, Any] = {}
 
     def set_aside(path: _Path, element: Any) -> Any:
-        if (array := _as_large_array(element)) is None:
+        if (array := _as_large_array(element, _carried(peers))) is None:
             return element
         large[path] = array, array is not element
         return 0
 
-    own = _pack(_rebuilt(value, set_aside))
+    own, described = _pack(_rebuilt(value, set_aside), peers)
     layout = repr([(path, a.dtype.str, a.shape, tensor) for path, (a, tensor) in large.items()])
     with peers.entered(f"allreduce(op={op!r})"):
-        layouts, described = zip(*peers.announce((layout, _described(own))), strict=True)
+        layouts, announced = zip(*peers.announce((layout, described)), strict=True)
         if len(set(layouts)) > 1:
             # `combine` knows whether such values go together, and what to say if they do not.
-            large, own = {}, _pack(value)
-            described = tuple(peers.announce(_described(own)))
-        everyones = _gather(peers, own, described)
-        reduced = {path: _reduce(peers, array, op) for path, (array, _) in large.items()}
+            large, (own, described) = {}, _pack(value, peers)
+            announced = tuple(peers.announce(described))
+        everyones = _move(peers, own, dict(enumerate(announced)))
+        if large:
+            near = peers.neighbours(sum(array.nbytes for array, _ in large.values()))
+            reduced = {path: _reduce(peers, near, one, op) for path, (one, _) in large.items()}
 
     def put_back(path: _Path, element: Any) -> Any:
         if path not in large:
             return element
         return sys.modules["torch"].from_numpy(reduced[path]) if large[path][1] else reduced[path]
 
-    result = combine([_unpack(frames) for frames in everyones], op)
+    result = combine([pickling.unsplit(one) for one in everyones], op)
     return _rebuilt(result, put_back) if large else result
 
 
-def _gather(peers: Peers, own: Frames, described: Sequence[Any]) -> list[Frames]:
-    found = [_frames_for(one, own, index == peers.index) for index, one in enumerate(described)]
-    sources = dict.fromkeys(peers.others, own) if found[peers.index][1] else {}
-    targets = {peer: found[peer][0] for peer in peers.others if found[peer][1]}
-    if sources or targets:
-        peers.exchange(sources, targets)
-    return [frames for frames, _ in found]
+def _move(peers: Peers, own: Views, announced: dict[int, _Described]) -> list[bytes | Frames]:
+    """Bring each announced value to every rank. Each gets bytes of its own to change."""
+    sizes = {r: [*one[0], *one[1]] for r, one in announced.items() if not isinstance(one, bytes)}
+    if not sizes:
+        return cast("list[bytes | Frames]", list(announced.values()))
+    near, me = peers.neighbours(sum(map(sum, sizes.values()))), peers.index
+    held: dict[int, Views] = {
+        source: own if source == me else [empty_buffer(size) for size in sizes[source]]
+        for source in sizes
+        if near.holder(source, me) == me
+    }
+    if len(announced) == 1:
+        (root,) = sizes
+        _spread(peers, held.get(root, ()), root, _far_holders(near, root))
+    else:
+        sources = dict.fromkeys(_far_holders(near, me), own) if me in sizes else {}
+        peers.exchange(sources, {source: views for source, views in held.items() if source != me})
+    values = near.hand_round(peers, held, sizes)
+
+    def frames(source: int, count: int) -> Frames:
+        found = Frames(values[source][:count], values[source][count:])
+        return found.snapshot() if values[source] is own else found
+
+    return [d if isinstance(d, bytes) else frames(r, len(d[0])) for r, d in announced.items()]
 
 
-def _spread(peers: Peers, frames: Frames, root: int) -> None:
-    """The root gives each other rank a slice, and those pass theirs on to each other."""
-    receivers = [index for index in range(peers.size) if index != root]
+def _far_holders(near: Neighbours, source: int) -> list[int]:
+    return sorted(set(near.firsts) - {near.firsts[source]})
+
+
+def _spread(peers: Peers, views: Views, root: int, receivers: list[int]) -> None:
+    """The root gives each receiver a slice, and those pass theirs on to each other."""
 
     def slices(receiver: int) -> list[memoryview]:
-        return [
-            frame[_slice(len(frame), receivers.index(receiver), len(receivers))] for frame in frames
-        ]
+        return [one[_slice(len(one), receivers.index(receiver), len(receivers))] for one in views]
 
     if peers.index == root:
         peers.exchange({peer: slices(peer) for peer in receivers}, {})
-    else:
-        own, others = slices(peers.index), [peer for peer in peers.others if peer != root]
+    elif peers.index in receivers:
+        own, others = slices(peers.index), [peer for peer in receivers if peer != peers.index]
         peers.exchange({}, {root: own})
         peers.exchange(dict.fromkeys(others, own), {peer: slices(peer) for peer in others})
 
 
-def _reduce(peers: Peers, array: Any, op: str) -> Any:
-    """Each rank combines one slice, and gives the result to the others."""
-    numpy, size, flat = sys.modules["numpy"], peers.size, array.ravel()
+def _reduce(peers: Peers, near: Neighbours, array: Any, op: str) -> Any:
+    """Each rank combines one slice, and gives the result to the others.
+
+    A rank leaves a neighbour's slice in that one's slot of its board, and its result in its own
+    slot. A byte on their socket says that the slot is filled, and that the one before was read.
+    """
+    numpy, size, me, flat = sys.modules["numpy"], peers.size, peers.index, array.ravel()
     result = numpy.empty(flat.shape, combine([flat[:0]] * size, op).dtype)
-    length = min(_SLICE // flat.itemsize, -(-len(flat) // size))
-    arriving = {peer: numpy.empty(length, flat.dtype) for peer in peers.others}
+    length = min(SLOT // result.itemsize, -(-len(flat) // size))
+    close = [peer for peer in peers.others if near.is_near(peer)]
+    arriving = {p: numpy.empty(length, flat.dtype) for p in peers.others if p not in close}
+    signs = {peer: [memoryview(bytearray(1))] for peer in close}
+
+    def slot(of: int, number: int, like: Any) -> Any:
+        return numpy.frombuffer(near.slot(of, number), like.dtype, len(like))
 
     def views(arrays: dict[int, Any]) -> dict[int, list[memoryview]]:
-        return {peer: [arrays[peer].view("u1").data] for peer in peers.others}
+        return {peer: signs.get(peer) or [arrays[peer].view("u1").data] for peer in peers.others}
 
     for start in range(0, len(flat), length * size):
         cuts = {i: slice(start + i * length, start + (i + 1) * length) for i in range(size)}
-        own = flat[cuts[peers.index]]
-        parts = {peer: buffer[: len(own)] for peer, buffer in arriving.items()}
-        peers.exchange(views({i: flat[cut] for i, cut in cuts.items()}), views(parts))
-        results = {i: result[cut] for i, cut in cuts.items()}
-        combine_into(results[peers.index], [parts.get(i, own) for i in range(size)], op)
-        peers.exchange(views(dict.fromkeys(cuts, results[peers.index])), views(results))
+        given, results = ({i: one[cut] for i, cut in cuts.items()} for one in (flat, result))
+        parts = {peer: buffer[: len(given[me])] for peer, buffer in arriving.items()}
+        for peer in close:
+            slot(me, peer, given[peer])[:] = given[peer]
+            parts[peer] = slot(peer, me, given[me])
+        peers.exchange(views(given), views(parts))
+        combine_into(results[me], [parts.get(i, given[me]) for i in range(size)], op)
+        if close:
+            slot(me, me, results[me])[:] = results[me]
+        peers.exchange(views(dict.fromkeys(cuts, results[me])), views(results))
+        for peer in close:
+            results[peer][:] = slot(peer, peer, results[peer])
     return result.reshape(array.shape)
 
 
@@ -135,14 +164,14 @@ def _slice(length: int, index: int, count: int) -> slice:
     return slice(length * index // count, length * (index + 1) // count)
 
 
-def _as_large_array(value: Any) -> Any:
+def _as_large_array(value: Any, least: int) -> Any:
     """A large array of numbers, or such a view of a tensor whose sums are the same. Else None."""
     if type(value) is getattr(sys.modules.get("torch"), "Tensor", None) and "numpy" in sys.modules:
         is_plain = value.is_cpu and not value.requires_grad and str(value.layout) == "torch.strided"
         if is_plain and str(value.dtype) in ("torch.float32", "torch.float64"):
             value = value.resolve_neg().numpy()
     is_array = type(value) is getattr(sys.modules.get("numpy"), "ndarray", None)
-    return value if is_array and value.dtype.kind in "biufc" and value.nbytes > _SMALL else None
+    return value if is_array and value.dtype.kind in "biufc" and value.nbytes >= least else None
 
 
 def _rebuilt(nest: Any, change: Callable[[_Path, Any], Any], path: _Path = ()) -> Any:
@@ -156,28 +185,15 @@ def _rebuilt(nest: Any, change: Callable[[_Path, Any], Any], path: _Path = ()) -
     return rebuilt
 
 
-def _pack(value: Any) -> Frames:
-    buffers: list[pickle.PickleBuffer] = []
-    header = io.BytesIO()
-    try:
-        payload.Pickler(header, protocol=5, buffer_callback=buffers.append).dump(value)
-    except Exception as error:
-        raise TypeError(f"the value of a collective cannot be pickled: {error}") from error
-    return [memoryview(header.getvalue()), *(buffer.raw() or memoryview(b"") for buffer in buffers)]
+def _carried(peers: Peers) -> int:
+    """An announcement carries fewer bytes than this, so that a rank sends little to all."""
+    return max(pickling.SMALL // peers.size, pickling.TINY)
 
 
-def _described(frames: Frames) -> Sequence[bytes] | Sequence[int]:
-    """What is announced: the frames if they are small, and else their sizes."""
-    sizes = [len(frame) for frame in frames]
-    return sizes if sum(sizes) > _SMALL else [bytes(frame) for frame in frames]
-
-
-def _frames_for(described: Sequence[Any], own: Frames, is_own: bool) -> tuple[Frames, bool]:
-    """Writable frames for what a rank has announced, and whether they are yet to be sent."""
-    if not isinstance(described[0], int):
-        return [memoryview(bytearray(frame)) for frame in described], False
-    return [*map(copy_of, own)] if is_own else [*map(empty_buffer, described)], True
-
-
-def _unpack(frames: Frames) -> Any:
-    return pickle.loads(frames[0], buffers=frames[1:])
+def _pack(value: Any, peers: Peers) -> tuple[Views, _Described]:
+    """What is left to send after the announcement, and what that says."""
+    data = pickling.split(value, "the value of a collective", below=_carried(peers))
+    if isinstance(data, bytes):
+        return (), data
+    stream, buffers = data.stream, [pickling.flat(view) for view in data.buffers]
+    return [*stream, *buffers], ([*map(len, stream)], [*map(len, buffers)])

@@ -261,8 +261,7 @@ class RankHost(CallHost):
 
     def _wind_down(self) -> None:
         super()._wind_down()
-        mesh, self.peers.mesh = self.peers.mesh, None
-        if mesh is not None:
+        if (mesh := self.peers.end()) is not None:
             post(self.agent.loop, partial(self._kept.keep_mesh, mesh))
 
     def _pack_result(self, result: object) -> Reply:

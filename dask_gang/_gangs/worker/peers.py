@@ -18,6 +18,7 @@ from dask_gang._errors import GangError, WorkerLostError
 from dask_gang._gangs import messages
 from dask_gang._gangs.scheduler.pace import Late, Lateness
 from dask_gang._gangs.worker.mesh import Mesh, PeerLost
+from dask_gang._gangs.worker.neighbours import Neighbours
 from dask_gang._gangs.worker.wiring import WiringService
 from dask_gang._hosting.host import CallHost
 from dask_gang._runtime.future import Future
@@ -27,6 +28,8 @@ _CAUSE_PATIENCE = 10
 #: Unless another rank has become the late one, the scheduler hears of it once in so many seconds.
 _LATE_INTERVAL = 1
 _LENGTH = 4
+#: Below this many bytes, finding the ranks of a host and sharing memory take longer than sockets.
+_WORTH_SHARING = 2**21
 
 
 class Peers:
@@ -40,6 +43,7 @@ class Peers:
         #: How many collectives it has entered.
         self.count = 0
         self.met: Future[Sequence[Any]] = Future()
+        self._neighbours: Neighbours | None = None
         self._host, self._rank, self._wiring = host, rank, wiring
         self._call = ""
         self._is_connected = self._has_told = False
@@ -77,6 +81,18 @@ class Peers:
             raise
         if self._has_told:
             self.tell_count()
+
+    def neighbours(self, nbytes: int) -> Neighbours:
+        """For a collective that moves so many bytes. Every rank has to ask with the same number."""
+        if nbytes < _WORTH_SHARING or not self.others:
+            return Neighbours(self)
+        self._neighbours = self._neighbours or Neighbours.find(self)
+        return self._neighbours
+
+    def end(self) -> Mesh | None:
+        """Let go of the run's shared memory, and hand over the connections for the next run."""
+        mesh, self.mesh, self._neighbours = self.mesh, None, None
+        return mesh
 
     def tell_count(self) -> None:
         self._host.stream.send(messages.Left(self._host.id, self.count))

@@ -21,14 +21,13 @@ from dask_gang._dask.patches import handling
 from dask_gang._errors import GangError, RankExitError
 from dask_gang._hosting.call import read_reply
 from dask_gang._hosting.host import CallHost
-from dask_gang._hosting.messages import HostStopped, Replies, Reply, RunCall
+from dask_gang._hosting.messages import HostStopped, Replies, RunCall
 from dask_gang._hosting.processes.messages import ForWorker, HostExited, Isolate
-from dask_gang._hosting.processes.parcels import Parcel, unpack
+from dask_gang._hosting.processes.parcels import Claimed, Parcel, unpack
 from dask_gang._hosting.processes.pipe import Pipe
 from dask_gang._hosting.processes.script import LOG_LEVELS, WithLogLevels
 from dask_gang._hosting.processes.worker import Child, ProcessService
 from dask_gang._hosting.worker import HostService
-from dask_gang._runtime import payload
 from dask_gang._runtime.annotations import EXECUTOR, PROCESS
 from dask_gang._runtime.future import Future
 from dask_gang._runtime.scope import Block
@@ -49,6 +48,11 @@ class GetTask(Question[tuple[list[Key], Parcel]], ForWorker):
     id: str
 
 
+class PutResult(Question[None], ForWorker):
+    id: str
+    parcel: Parcel
+
+
 class ReleasePorts(Question[None], ForWorker):
     id: str
 
@@ -63,18 +67,16 @@ class _TrainerHost(CallHost):
     async def _ask(self, question: Question[None]) -> None:
         await self.stream.ask(question)
 
-    def _execute(self, message: RunCall) -> Any:
+    def _execute(self, message: RunCall) -> None:
         assert isinstance(self.stream, Pipe)
         ports, parcel = self.run_on_loop(partial(self.stream.ask_parcel, GetTask(self.id)))
         task, inputs = unpack(parcel)
         self.check()
         result = task({**inputs, **dict.fromkeys(ports, self)})
+        # However large it is, it goes to the worker, as the result of the task.
+        packed = self.stream.parcels.pack(result, f"the result of {self.scope.label}")
+        self.run_on_loop(partial(self._ask, PutResult(self.id, packed)))
         self.stop(to_problem(GangError("this rank has returned")))
-        return result
-
-    def _pack_result(self, result: object) -> Reply:
-        """However large it is, it goes to the worker, as the result of the task."""
-        return payload.dump(result, f"the result of {self.scope.label}"), ""
 
 
 class _TrainerRank:
@@ -85,7 +87,8 @@ class _TrainerRank:
         self.task = task
         self.inputs = inputs
         self.ports = [key for key, value in inputs.items() if lightgbm.holds_port(value)]
-        #: Its result, as a function that unpickles it.
+        self.parcel: Claimed = b""
+        #: Its reply, as a function that unpickles it.
         self.outcome: Future[Any] = Future()
         self.stopped: Future[None] = Future()
         self.host = agent.service(ProcessService).open(spec, self._hear)
@@ -99,10 +102,9 @@ class _TrainerRank:
     def result(self) -> Any:
         """Wait for it, on the thread of its task."""
         self.stopped.result()
-        value, error = self.outcome.result()()
-        if error is not None:
+        if (error := self.outcome.result()()[1]) is not None:
             raise error
-        return value
+        return unpack(self.parcel)
 
     def _hear(self, message: Message) -> None:
         if isinstance(message, Replies):
@@ -154,6 +156,12 @@ class TrainerService(WorkerService):
         inputs = {key: value for key, value in rank.inputs.items() if key not in rank.ports}
         what = f"the data of {rank.spec.label}"
         return rank.ports, await child.process.pipe.pack((rank.task, inputs), what)
+
+    @handles(PutResult)
+    def _put_result(self, message: PutResult, child: Child) -> None:
+        parcel = child.process.pipe.parcels.claim(message.parcel)
+        if rank := self._ranks.get(message.id):
+            rank.parcel = parcel
 
     @handles(ReleasePorts)
     def _release_ports(self, message: ReleasePorts, child: Child) -> None:

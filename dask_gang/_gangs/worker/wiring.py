@@ -73,7 +73,7 @@ class WiringService(WorkerService):
             connecting.cancel()
         connection, unread = connecting.result()
         with connection:
-            send = child.process.pipe.parcels.send_descriptor
+            send = child.process.pipe.parcels.send_descriptors
             return await asyncio.to_thread(send, connection.fileno()), unread
 
     async def _call(self, request: Connect) -> Connection:

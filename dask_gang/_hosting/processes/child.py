@@ -187,11 +187,11 @@ class _ChildService(WorkerService):
         assert isinstance(host.stream, Pipe)
         kept, self._kept = {key: self._kept[key] for key in keys if key in self._kept}, {}
         question = messages.GetInputs(host.id, keys, list(kept))
-        failure, buffers = await host.stream.ask_parcel(question)
+        failure, parcel = await host.stream.ask_parcel(question)
         if failure is None:
             # Unpickling may import a library, for which the loop cannot wait.
             values.update(kept)
-            values.update(await asyncio.to_thread(unpack, buffers))
+            values.update(await asyncio.to_thread(unpack, parcel))
             if host.keeps_inputs:
                 self._kept = dict(values)
         return failure  # type: ignore[no-any-return]

@@ -5,12 +5,15 @@ from __future__ import annotations
 import asyncio
 import socket
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from dask_gang._channel.messages import Question
 from dask_gang._channel.stream import Stream
 from dask_gang._channel.wire import SocketWire
-from dask_gang._hosting.processes.parcels import Parcel, Parcels
+from dask_gang._hosting.processes.parcels import Claimed, Parcel, Parcels
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 
 class Pipe(Stream):
@@ -25,13 +28,15 @@ class Pipe(Stream):
     async def pack(self, value: Any, what: str) -> Parcel:
         return await asyncio.to_thread(self.parcels.pack, value, what)
 
-    async def ask_parcel(self, question: Question[tuple[Any, Parcel]]) -> tuple[Any, Any]:
-        """`ask`, with the parcel claimed. That happens even if the caller is cancelled."""
+    async def ask_parcel(self, question: Question[tuple[Any, Parcel]]) -> tuple[Any, Claimed]:
+        return await self.ask_and_claim(question, lambda to: (to[0], self.parcels.claim(to[1])))
 
-        async def claim() -> tuple[Any, Any]:
-            plain, parcel = await self.ask(question)
-            return plain, self.parcels.claim(parcel)
+    async def ask_and_claim(self, question: Question[T], claim: Callable[[T], U]) -> U:
+        """`ask`, and claim the descriptors of the answer, even if the caller is cancelled."""
 
-        claiming = asyncio.ensure_future(claim())
+        async def ask() -> U:
+            return claim(await self.ask(question))
+
+        claiming = asyncio.ensure_future(ask())
         claiming.add_done_callback(lambda done: done.cancelled() or done.exception())
         return await asyncio.shield(claiming)

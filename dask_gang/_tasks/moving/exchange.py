@@ -13,7 +13,6 @@ from distributed.core import Status
 from dask_gang._channel.messages import Receiver, handles, to_problem
 from dask_gang._channel.stream import greet, welcome
 from dask_gang._channel.worker import Agent
-from dask_gang._dask.buffers import as_frames
 from dask_gang._dask.patches import handling
 from dask_gang._errors import GangError, WorkerLostError
 from dask_gang._tasks.arguments import Shared
@@ -22,10 +21,13 @@ from dask_gang._tasks.job import Job
 from dask_gang._tasks.messages import Origin, TakeFrom
 from dask_gang._tasks.moving import link as messages
 from dask_gang._tasks.moving import parcels, placed
+from dask_gang._tasks.moving.cargo import Cargo
 from dask_gang._tasks.moving.giver import Giver
 from dask_gang._tasks.moving.link import Mover, WorkerLink
 from dask_gang._tasks.moving.taker import Taker
 from dask_gang._tasks.trees import WorkerTree
+from dask_gang._values.messages import Sources, Supply
+from dask_gang._values.pieces import Reference
 
 _HANDLER = "gang_children"
 _DIED = to_problem(WorkerLostError("the other worker has died"))
@@ -58,9 +60,9 @@ class Exchange(Receiver):
         self._names: WeakValueDictionary[str, Shared] = WeakValueDictionary()
         self._mover = Mover(agent)
         self._giver = Giver(agent, engine, self._mover, self._names, announce)
-        self._taker = Taker(agent, engine, self._mover, self._names, self._branch_for)
+        self._cargo = Cargo(agent)
+        self._taker = Taker(agent, engine, self._mover, self._cargo, self._names, self._branch_for)
         agent.teardown.enter_context(handling(agent.worker.handlers, _HANDLER, self._answer))
-        agent.teardown.enter_context(handling(agent.worker.handlers, "gang_shared", self._share))
 
     def close(self) -> None:
         self._hang_up()
@@ -197,14 +199,25 @@ class Exchange(Receiver):
         for link in self._links:
             link.close(_HUNG_UP)
 
-    async def _share(self, name: str) -> object:
-        if (shared := self._names.get(name)) is None:
-            raise OSError("no child needs that argument any more")
-        if (frames := shared.frames) is None:
-            frames = await asyncio.wrap_future(self._mover.submit(parcels.frames_of, shared))
-        return as_frames(frames)
-
     # Messages from other workers
+
+    @handles(messages.ReadShared)
+    async def _read_shared(self, message: messages.ReadShared, link: WorkerLink) -> Reference:
+        if (shared := self._names.get(message.name)) is None:
+            raise GangError("no child needs that argument any more")
+        if shared.bulk is not None:
+            return shared.bulk.reference
+        return await asyncio.wrap_future(self._mover.submit(parcels.reference_to, shared))
+
+    @handles(Supply)
+    def _supply(self, message: Supply, link: WorkerLink) -> Sources | None:
+        return self._cargo.sources_for(message)
+
+    @handles(messages.LargeOutcome)
+    async def _large_outcome(self, message: messages.LargeOutcome, link: WorkerLink) -> None:
+        if message.number in link.given:
+            outcome = await self._cargo.fetch_result(link, message.outcome)
+            self._outcomes(messages.Outcomes([(message.number, outcome)]), link)
 
     @handles(messages.WantChildren)
     def _want(self, message: messages.WantChildren, link: WorkerLink) -> None:

@@ -27,6 +27,7 @@ from dask_gang._tasks.moving.link import (
     WantChildren,
     WorkerLink,
 )
+from dask_gang._tasks.moving.parcels import size_of
 from dask_gang._tasks.moving.taker import STANDS, Visitor
 from dask_gang._tasks.trees import WorkerTree, tree_of, waits_for_hidden_inputs
 
@@ -211,12 +212,16 @@ class Giver:
         for number, outcome in message.outcomes:
             if (job := link.given.pop(number, None)) is None:
                 continue
-            kind, data, seconds, has_children = outcome
+            kind, _, seconds, has_children = outcome
             if kind == "returned":
                 job.tree.start(job)
                 continue
             pace = job.pace
-            pace.seconds, pace.has_children, pace.result_bytes = seconds, has_children, len(data)
+            pace.seconds, pace.has_children, pace.result_bytes = (
+                seconds,
+                has_children,
+                size_of(outcome),
+            )
             if isinstance(job, Visitor):
                 job.seconds, job.spawned = seconds, has_children
             try:

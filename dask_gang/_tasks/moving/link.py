@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from dask_gang._channel.messages import Message
+from dask_gang._channel.messages import Message, Question
 from dask_gang._channel.stream import Stream
 from dask_gang._channel.wire import Wire
 from dask_gang._channel.worker import Agent
@@ -21,6 +21,7 @@ from dask_gang._tasks.arguments import Shared
 from dask_gang._tasks.job import Job
 from dask_gang._tasks.messages import Origin
 from dask_gang._tasks.moving.parcels import Outcome
+from dask_gang._values.pieces import Reference
 
 T = TypeVar("T")
 
@@ -51,12 +52,25 @@ class Children(Message):
     data: bytes
     #: The names of the large arguments, which the taker reads if it lacks them.
     shared: Sequence[str]
-    #: Whether this is less than the taker's share, so that asking ahead for more is worth it.
+    #: Whether the batch is less than the taker's share, so that it is worth asking ahead for more.
     has_more: bool
 
 
 class Outcomes(Message):
     outcomes: Sequence[tuple[int, Outcome]]
+
+
+class LargeOutcome(Question[None]):
+    """The taker offers the pieces of the child's result until the answer."""
+
+    number: int
+    outcome: Outcome
+
+
+class ReadShared(Question[Reference]):
+    """From a taker that lacks this argument."""
+
+    name: str
 
 
 class CancelChildren(Message):

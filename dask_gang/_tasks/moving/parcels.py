@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping, Sequence
 from functools import partial
 from itertools import chain
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, Literal, NamedTuple
 
 from distributed import Future, get_worker
@@ -34,9 +34,14 @@ from dask_gang._tasks.handle import Handle
 from dask_gang._tasks.inherited import Inherited
 from dask_gang._tasks.job import Arguments, Job
 from dask_gang._tasks.waiting import RESOLVED
+from dask_gang._values import pickling, pieces
+from dask_gang._values.memory import Block
+from dask_gang._values.pickling import Frames
+from dask_gang._values.pieces import Bulk, Reference
 
 #: A kind, what goes with it, the seconds that the call took, and whether it had children. "unfit"
 #: means that the call or its outcome could not travel, and "returned" that it is still to be run.
+#: A large value is `Frames` in a process, and a `Reference` between two.
 Outcome = tuple[Literal["value", "error", "unfit", "returned"], Any, float, bool]
 RETURNED: Outcome = ("returned", None, 0, False)
 
@@ -91,7 +96,7 @@ def _is_variable_of(fn: object, value: object) -> bool:
     )
 
 
-class BatchPickler(payload.Pickler):
+class BatchPickler(pickling.Pickler):
     """Packs calls one after another, so that what they have in common is in the pickle once.
 
     It enters what is to travel by itself in ``names``. After a failure it is of no further use.
@@ -99,7 +104,7 @@ class BatchPickler(payload.Pickler):
 
     def __init__(self, names: MutableMapping[str, Shared]) -> None:
         self.file = io.BytesIO()
-        super().__init__(self.file, protocol=5)
+        super().__init__(self.file)
         self.shared: dict[str, Shared] = {}
         self._names = names
         self._own: dict[int, Shared] = {}
@@ -129,7 +134,7 @@ class BatchPickler(payload.Pickler):
         if (size := self.file.tell()) > payload.MAX_BYTES:
             raise ValueError("the call is too large for a message")
         new = (shared for name, shared in self.shared.items() if name not in without)
-        return size + sum(len(frame) for shared in new for frame in shared.frames or ())
+        return size + sum(shared.bulk.reference.count_bytes() for shared in new if shared.bulk)
 
     def persistent_id(self, value: Any) -> tuple[str, int] | None:
         if (kind := type(value)) in _INLINE:
@@ -190,65 +195,57 @@ def _check_movable(future: Future[Any]) -> None:
         raise TypeError(f"{future!r} belongs to another cluster")
 
 
-class _SharedPickler(payload.Pickler):
-    """Notes the objects that are known by their identity, such as the nodes of a graph."""
-
-    def __init__(self, write: Callable[[Any], object], buffers: list[Any]) -> None:
-        super().__init__(SimpleNamespace(write=write), protocol=5, buffer_callback=buffers.append)
-        self.members: list[object] = []
-        self.has_futures = False
-
-    def reducer_override(self, value: object) -> object:
-        if isinstance(value, Future):
-            self.has_futures = True
-            return int, ()
-        if type(value).__hash__ is object.__hash__ and not isinstance(value, _CODE):
-            self.members.append(value)
-        return super().reducer_override(value)
-
-
 def _freeze(shared: Shared) -> bool:
     """Pickle it, and return whether it is fit and large enough to travel by itself."""
-    parts: list[bytes] = []
-    buffers: list[pickle.PickleBuffer] = []
-    pickler = _SharedPickler(parts.append, buffers)
+    # Other arguments may refer to what is known by its identity, such as the nodes of a graph.
+    members: list[object] = []
+    futures: list[object] = []
+
+    def note(value: object) -> object:
+        if isinstance(value, Future):
+            futures.append(value)
+            return int, ()
+        if type(value).__hash__ is object.__hash__ and not isinstance(value, _CODE):
+            members.append(value)
+        return None
+
+    splitter = pickling.Splitter(note)
     try:
-        pickler.dump(shared.value)
-    except Exception:
+        splitter.add(shared.value, "an argument")
+    except TypeError:
         shared.is_unpicklable = True
         raise
-    members = list(shared.members or pickler.members)
-    pickler.dump(members)
-    frames = [memoryview(b"".join(parts)), *(buffer.raw() for buffer in buffers)]
-    if pickler.has_futures or (not shared.name and sum(map(len, frames)) < LARGE):
+    known = list(shared.members or members)
+    splitter.add(known, "an argument")
+    frames = splitter.frames()
+    if futures or (not shared.name and frames.nbytes < LARGE):
         return False
-    shared.frames = frames
-    shared.set_members(members)
+    shared.bulk = pieces.name(frames).for_many()
+    shared.set_members(known)
     return True
 
 
-def frames_of(shared: Shared) -> list[memoryview]:
-    """The pickle of an argument that has a name. One that came from elsewhere is pickled anew."""
+def reference_to(shared: Shared) -> Reference:
+    """For an argument that has a name. One that came from elsewhere is pickled anew."""
     if isinstance(shared.value, Future):
-        return [memoryview(pickle.dumps(_FutureOf(shared.value.key)) + pickle.dumps([]))]
-    if shared.frames is None:
+        return Bulk([pickle.dumps(_FutureOf(shared.value.key))]).reference
+    if shared.bulk is None:
         _freeze(shared)
-    assert shared.frames is not None
-    return shared.frames
+    assert shared.bulk is not None
+    return shared.bulk.reference
 
 
 class _FutureOf(NamedTuple):
     key: Any
 
 
-def thaw(shared: Shared, frames: Sequence[memoryview]) -> None:
-    """Undo `frames_of`. Arrays are views of the frames."""
-    unpickler = pickle.Unpickler(io.BytesIO(frames[0]), buffers=frames[1:])
-    value = unpickler.load()
+def thaw(shared: Shared, reference: Reference, blocks: Sequence[Block]) -> None:
+    """Undo `reference_to`."""
+    value, *members = reference.frames(blocks).load_all()
     if type(value) is _FutureOf:
         value = parking.future_for(client_of(get_worker()), value.key)
     else:
-        shared.set_members(unpickler.load())
+        shared.set_members(*members)
     shared.arrive(value)
 
 
@@ -278,13 +275,19 @@ def pack_outcome(value: Any, error: BaseException | None, seconds: float, parent
         return "error", (payload.dump_error(error), type(error).__name__), seconds, parent
     if type(value) in SCALARS:
         return "value", pickle.dumps(value), seconds, parent
+    futures: call.Futures = {}
     try:
-        data, futures = call.dump(value, "its result")
-    except (TypeError, ValueError) as problem:
+        data = pickling.split(value, "its result", call.leaving_gaps(futures))
+    except TypeError as problem:
         return "unfit", str(problem), seconds, parent
     if futures:
         return "unfit", "its result holds futures, which end with the task", seconds, parent
     return "value", data, seconds, parent
+
+
+def size_of(outcome: Outcome) -> int:
+    """About how many bytes it has."""
+    return outcome[1].nbytes if isinstance(outcome[1], Frames) else len(outcome[1])
 
 
 def unpack_outcome(outcome: Outcome, *, exact: bool) -> tuple[Any, BaseException | None]:
@@ -301,6 +304,6 @@ def unpack_outcome(outcome: Outcome, *, exact: bool) -> tuple[Any, BaseException
             raise GangError("its exception cannot be pickled")
         return None, error
     try:
-        return pickle.loads(data), None
+        return pickling.unsplit(data), None
     except Exception as error:
         raise GangError(f"its result cannot be unpickled: {error}") from error

@@ -31,6 +31,8 @@ from dask_gang._tasks.moving.link import Mover
 from dask_gang._tasks.moving.parcels import Outcome
 from dask_gang._tasks.trees import WorkerTree, run_body, tree_of, waits_for_hidden_inputs
 from dask_gang._tasks.waiting import RESOLVED
+from dask_gang._values import pickling
+from dask_gang._values.pickling import Frames
 
 
 def submit(mover: Mover, job: Job) -> None:
@@ -66,7 +68,8 @@ def _pack(job: Job) -> tuple[bytes, call.Futures, list[Key]]:
         arguments = nests.replace(arguments, (distributed.Future,), gap, skip)
     packed = job.fn, arguments, job.inherited, job.retries
     # Futures inside other objects, such as a persisted collection, stay futures.
-    data, inner = call.dump(packed, f"the call of {job.name}")
+    inner: call.Futures = {}
+    data = pickling.dumps(packed, f"the call of {job.name}", call.leaving_gaps(inner))
     return data, inputs, list(inner)
 
 
@@ -88,7 +91,9 @@ def run_moved(data: bytes, values: dict[Key, Any], inner_keys: list[Key]) -> Out
             value = run_body(job, arguments)
     except BaseException as raised:
         error = raised
-    return parcels.pack_outcome(value, error, time.monotonic() - start, bool(job.spawned))
+    seconds, has_children = time.monotonic() - start, bool(job.spawned)
+    kind, result, _, _ = parcels.pack_outcome(value, error, seconds, has_children)
+    return kind, result.joined() if isinstance(result, Frames) else result, seconds, has_children
 
 
 vars(run_moved)[MARK] = Mark.MOVED

@@ -12,7 +12,7 @@ import distributed
 from distributed.core import Status
 
 from dask_gang._channel.worker import Agent
-from dask_gang._dask.buffers import own_frames
+from dask_gang._errors import GangError
 from dask_gang._runtime import payload
 from dask_gang._runtime.loops import post
 from dask_gang._tasks.arguments import Shared, Sharing
@@ -21,6 +21,7 @@ from dask_gang._tasks.engine import Engine
 from dask_gang._tasks.job import Job
 from dask_gang._tasks.messages import Origin
 from dask_gang._tasks.moving import parcels
+from dask_gang._tasks.moving.cargo import Cargo
 from dask_gang._tasks.moving.link import (
     Children,
     Mover,
@@ -31,6 +32,7 @@ from dask_gang._tasks.moving.link import (
 )
 from dask_gang._tasks.moving.parcels import RETURNED, Outcome
 from dask_gang._tasks.trees import WorkerTree
+from dask_gang._values.pickling import Frames
 
 #: An idle worker's wish for children stands for this many seconds.
 STANDS = 1.0
@@ -78,11 +80,12 @@ class Taker:
         agent: Agent,
         engine: Engine,
         mover: Mover,
+        cargo: Cargo,
         names: MutableMapping[str, Shared],
         branch_for: Callable[[Origin], WorkerTree],
     ) -> None:
         self._agent, self._engine, self._mover = agent, engine, mover
-        self._names, self._branch_for = names, branch_for
+        self._cargo, self._names, self._branch_for = cargo, names, branch_for
         #: The links on which a wish may stand.
         self._asked: set[WorkerLink] = set()
         #: Where the latest batch came from, and how many batches are being unpacked.
@@ -169,11 +172,10 @@ class Taker:
     async def _read(self, link: WorkerLink, shared: Shared) -> Exception | None:
         try:
             try:
-                frames = await self._agent.worker.rpc(link.address).gang_shared(name=shared.name)
-            except OSError as error:
+                reference, blocks = await self._cargo.fetch_argument(link, shared)
+            except (OSError, GangError) as error:
                 raise _Unread from error
-            frames = own_frames(frames, link.address)
-            await asyncio.wrap_future(self._mover.submit(parcels.thaw, shared, frames))
+            await asyncio.wrap_future(self._mover.submit(parcels.thaw, shared, reference, blocks))
         except Exception as error:
             self._names.pop(shared.name or "", None)
             return error.with_traceback(None)
@@ -275,9 +277,12 @@ class Taker:
             outcome = RETURNED
             if not job.cancelled:
                 outcome = parcels.pack_outcome(job.value, job.error, job.seconds, job.spawned > 0)
-                size += len(outcome[1])
+                size += parcels.size_of(outcome)
             job.value = job.error = None
-            outcomes[job.link].append((job.number, outcome))
+            if isinstance(outcome[1], Frames):
+                self._cargo.offer_result(job.link, job.number, outcome)
+            else:
+                outcomes[job.link].append((job.number, outcome))
         for link, some in outcomes.items():
             link.send(Outcomes(some))
         if size >= _MESSAGE_BYTES:

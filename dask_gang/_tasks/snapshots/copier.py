@@ -12,10 +12,10 @@ from operator import length_hint
 from types import CellType, FunctionType, SimpleNamespace
 from typing import Any
 
-from dask_gang._runtime import payload
 from dask_gang._tasks.arguments import LARGE, Shared, Sharing, is_large_array, is_long
 from dask_gang._tasks.snapshots import kinds
 from dask_gang._tasks.snapshots.kinds import ATOMS, LEAVES
+from dask_gang._values.pickling import Pickler
 
 _UNKNOWN: Any = object()
 _FLAT = frozenset({list, dict, set, tuple, frozenset})
@@ -150,11 +150,11 @@ def _is_large(value: Any) -> bool:
     return is_opaque and any(map(is_large_array, vars(value).values()))
 
 
-class _Pickler(payload.Pickler):
+class _Pickler(Pickler):
     """What needs no pickle goes into ``beside``, and the pickle has its index."""
 
     def __init__(self, copier: Copier, write: Callable[[Any], None]) -> None:
-        super().__init__(SimpleNamespace(write=write), protocol=5)
+        super().__init__(SimpleNamespace(write=write))
         self._copier = copier
         self.beside: list[object] = []
         self.variables: list[object] = []

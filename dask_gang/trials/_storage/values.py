@@ -97,7 +97,8 @@ def _describe(value: Any) -> tuple[int, object]:
             code = ARRAY if kind is numpy.ndarray else SCALAR
             return code, [array.dtype.str, list(array.shape), array.tobytes()]
     name = f"{kind.__module__}.{kind.__qualname__}"
-    pickled, futures = call.dump(value, f"a value of type {name}")
+    futures: call.Futures = {}
+    pickled = payload.dump(value, f"a value of type {name}", call.leaving_gaps(futures))
     if futures:
         raise TypeError(
             "Dask futures and persisted collections end with their cluster. "

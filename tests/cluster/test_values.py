@@ -13,12 +13,11 @@ from distributed import Client, Event
 from waitables import results
 
 from dask_gang import GangError, Pool, reserve, status, submit_gang
-from dask_gang._bulk import client as bulk_client
-from dask_gang._bulk.packing import pieces
-from dask_gang._bulk.worker import PieceService
 from dask_gang._channel.stream import Ping
 from dask_gang._hosting.scheduler import HostingService
 from dask_gang._hosting.worker import HostService
+from dask_gang._values import client as bulk_client
+from dask_gang._values.worker import PieceService
 
 SIZE = 9 * 2**20 + 5
 
@@ -239,7 +238,7 @@ def test_a_blocking_map_sends_a_list_from_its_own_memory(client, traffic, monkey
     supply = bulk_client.Transfers._supply
 
     def looking(self, message):
-        own.extend(np.shares_memory(pieces[id].data, array) for id, _ in message.labels)
+        own.extend(np.shares_memory(by_id[id].block.view(), array) for id, _ in message.labels)
         return supply(self, message)
 
     monkeypatch.setattr(bulk_client.Transfers, "_supply", looking)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from dask_gang._bulk.packing import Label
+from dask_gang._values.pieces import Label
 
 #: For each span in it, the id of the piece and where in that it starts and ends.
 Chunk = Sequence[tuple[str, int, int]]

@@ -1,0 +1,128 @@
+"""The requests to a worker's handler that move pieces, whoever makes them and on either route."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from dask_gang._channel.stream import Stream
+from dask_gang._dask.buffers import as_frames, own_frames
+from dask_gang._errors import GangError
+from dask_gang._values import chunks, memory, messages
+from dask_gang._values.chunks import Chunk
+from dask_gang._values.memory import Block
+from dask_gang._values.pieces import Label
+
+T = TypeVar("T")
+
+#: It makes one request to the handler of a worker, with the arguments of `PieceService._serve`.
+Handler = Callable[..., Awaitable[Any]]
+
+#: So many chunks of one transfer are on their way at a time.
+WINDOW = 2
+#: A wait that has lasted this many seconds asks whether the worker still runs, and takes it for
+#: frozen if the answer takes `_PATIENCE` more.
+_SUSPICION, _PATIENCE = 1.0, 2.0
+
+
+class Frozen(OSError):
+    pass
+
+
+def handler_of(rpc: Any) -> Handler:
+    """Frames are plain bytes, whatever ``serializers`` the client has for users' values."""
+
+    def call(**request: object) -> Awaitable[Any]:
+        return rpc.gang_bulk(serializers=["dask"], deserializers=["dask"], **request)  # type: ignore[no-any-return]
+
+    return call
+
+
+async def borrow(handler: Handler, labels: Sequence[Label]) -> list[Block] | None:
+    """Wait until the worker has the pieces, and open its memory. None if that is not to be had."""
+    places = await handler(share=[id for id, _ in labels], host=memory.host())
+    if places is not None:
+        with suppress(OSError):
+            return memory.borrow([tuple(one) for one in places], [size for _, size in labels])
+    return None
+
+
+async def take(
+    handler: Handler, labels: Sequence[Label], address: str, may_borrow: bool = True
+) -> list[Block]:
+    """For a value that nobody else wants: `borrow`, or else one request whose frames are kept."""
+    if not labels:
+        return []
+    if may_borrow and (blocks := await borrow(handler, labels)):
+        return blocks
+    frames = await handler(read=[id for id, _ in labels])
+    return [Block(frame) for frame in own_frames(frames, address)]
+
+
+async def read_chunks(
+    handler: Handler, labels: Sequence[Label], address: str, blocks: Sequence[Block]
+) -> None:
+    targets = {id: block for (id, _), block in zip(labels, blocks, strict=True)}
+
+    async def read(chunk: Chunk) -> None:
+        frames = own_frames(await handler(chunk=chunk), address)
+        for id, start, part in chunks.split(chunk, *frames):
+            targets[id].write(start, part)
+
+    await _in_chunks(labels, read)
+
+
+async def write_chunks(
+    handler: Handler, labels: Sequence[Label], read: Callable[[Chunk], Awaitable[memoryview]]
+) -> None:
+    async def write(chunk: Chunk) -> None:
+        await handler(chunk=chunk, frames=as_frames([await read(chunk)]))
+
+    await _in_chunks(labels, write)
+
+
+async def _in_chunks(labels: Sequence[Label], move: Callable[[Chunk], Awaitable[None]]) -> None:
+    rest = chunks.cut(labels)
+
+    async def work() -> None:
+        for chunk in rest:
+            await move(chunk)
+
+    await together([work() for _ in range(WINDOW)])
+
+
+async def together(works: Sequence[Coroutine[Any, Any, None]]) -> None:
+    """Like ``asyncio.gather``, but the first error ends the others."""
+    tasks = [asyncio.ensure_future(work) for work in works]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def until_done_or_frozen(work: asyncio.Future[Any], address: str, scheduler: Stream) -> None:
+    """Wait for ``work``, but only while the worker answers. A slow link is no reason to stop."""
+    while not (await asyncio.wait([work], timeout=_SUSPICION))[0]:
+        ping = scheduler.ask(messages.PingWorker(address))
+        ping.add_done_callback(lambda done: done.cancelled() or done.exception())
+        for _ in range(2):  # In two steps, so that a stall of this loop itself does not count.
+            await asyncio.wait(
+                [work, ping], timeout=_PATIENCE / 2, return_when=asyncio.FIRST_COMPLETED
+            )
+        if not ping.done() or isinstance(ping.exception(), GangError):
+            return
+
+
+async def unless_frozen(work: Coroutine[Any, Any, T], address: str, scheduler: Stream) -> T:
+    """The result of ``work``. It is cancelled for `Frozen` if the worker stops answering."""
+    task = asyncio.ensure_future(work)
+    try:
+        await until_done_or_frozen(task, address, scheduler)
+        if not task.done():
+            raise Frozen(f"worker {address} does not answer")
+        return task.result()
+    finally:
+        task.cancel()
