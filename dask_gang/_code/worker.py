@@ -3,14 +3,19 @@
 The folder has ``DIGEST.tar`` for each snapshot and ``GROUP`` for each unpacked copy. Each worker
 that uses a copy holds a shared lock on ``GROUP.users``, so the last to leave can tell, and so can
 whoever finds the copy of a worker that was killed.
+
+One worker at a time has the *turn* to fetch or unpack, and touches that lock's file while it gets
+on. If that stops, because it or its client is frozen, a waiting worker makes a copy of its own.
 """
 
 from __future__ import annotations
 
 import asyncio
+import math
 import os
 import shutil
-from collections.abc import AsyncIterator, Awaitable
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -23,8 +28,14 @@ from dask_gang._code.messages import Code, ReadArchive
 #: How many snapshots a host keeps for later jobs.
 _KEPT = 4
 _PAUSE = 0.02
+#: The holder of a turn touches it at this interval, and is given up after so many silent seconds.
+_BEAT, _SILENCE = 0.5, 4.0
 
 _sweepers: WeakSet[Agent] = WeakSet()
+
+
+class _Stuck(Exception):
+    """The worker that has a turn does not get on."""
 
 
 class Copy:
@@ -35,6 +46,8 @@ class Copy:
         self._root = Path(agent.worker.local_directory).parent / f"dask-gang-code-{os.getuid()}"
         self.folder = self._root / code.group
         self._hold: IO[bytes] | None = None
+        #: Since when it waits for the next chunk.
+        self._asked = math.inf
 
     async def get(self) -> None:
         """Return when `folder` has the files."""
@@ -42,17 +55,29 @@ class Copy:
         if self._agent not in _sweepers:  # Nobody's code stays on a host after its workers.
             _sweepers.add(self._agent)
             self._agent.teardown.callback(_sweep, self._root, kept=0)
-        async with _alone(self._root / f"{self._code.group}.turn"):
+        try:
+            await self._make(self._code.digest)
+        except _Stuck:
+            self.release()
+            own = f"-{os.urandom(4).hex()}"
+            self.folder = self._root / (self._code.group + own)
+            await self._make(self._code.digest + own)
+        await asyncio.to_thread(_sweep, self._root)
+
+    async def _make(self, archive_name: str) -> None:
+        async with _alone(Path(f"{self.folder}.turn"), lambda: True):
             self._hold = open(f"{self.folder}.users", "ab")  # noqa: SIM115
             while not _lock(self._hold, shared=True):
                 await asyncio.sleep(_PAUSE)
             if not Path(f"{self.folder}.whole").exists():
-                archive = self._root / f"{self._code.digest}.tar"
-                async with _alone(archive.with_suffix(".turn")):
+                archive = self._root / f"{archive_name}.tar"
+                async with _alone(archive.with_suffix(".turn"), self._gets_chunks):
                     if not archive.exists():
                         await self._fetch(archive)
                     await _to_its_end(asyncio.to_thread(self._unpack, archive))
-        await asyncio.to_thread(_sweep, self._root)
+
+    def _gets_chunks(self) -> bool:
+        return time.monotonic() - self._asked < _BEAT
 
     def release(self) -> bool:
         """Return whether it was the last user, and files that the job has written remain."""
@@ -65,13 +90,19 @@ class Copy:
         partial = archive.with_suffix(".partial")
         try:
             with open(partial, "wb") as file:
-                while chunk := await self._agent.stream.ask(
-                    ReadArchive(self._code.digest, self._code.client, file.tell())
-                ):
+                while chunk := await self._read(file.tell()):
                     file.write(chunk)
             partial.rename(archive)
         finally:
             partial.unlink(missing_ok=True)
+
+    async def _read(self, offset: int) -> bytes:
+        self._asked = time.monotonic()
+        chunk = await self._agent.stream.ask(
+            ReadArchive(self._code.digest, self._code.client, offset)
+        )
+        self._asked = math.inf
+        return chunk
 
     def _unpack(self, archive: Path) -> None:
         archive.touch()
@@ -110,13 +141,27 @@ def _take_turn(path: Path) -> IO[bytes] | None:
 
 
 @asynccontextmanager
-async def _alone(path: Path) -> AsyncIterator[None]:
+async def _alone(path: Path, gets_on: Callable[[], bool]) -> AsyncIterator[None]:
+    touched, silent = None, 0.0
     while (turn := _take_turn(path)) is None:
         await asyncio.sleep(_PAUSE)
+        with suppress(FileNotFoundError):
+            before, touched = touched, path.stat().st_mtime_ns
+            if (silent := silent + _PAUSE if touched == before else 0) > _SILENCE:
+                raise _Stuck
+
+    async def beat() -> None:
+        while True:
+            await asyncio.sleep(_BEAT)
+            if gets_on():
+                os.utime(turn.fileno())
+
     with turn:
+        beating = asyncio.ensure_future(beat())
         try:
             yield
         finally:
+            beating.cancel()
             path.unlink(missing_ok=True)
 
 

@@ -22,7 +22,7 @@ class Archives:
         self._hub, self._disk = hub, storage
         #: How many detached jobs and transfers need each.
         self.users = Counter[str]()
-        self._fetches: dict[str, asyncio.Task[GangError | None]] = {}
+        self._fetches: dict[tuple[str, str], asyncio.Task[GangError | None]] = {}
 
     async def read(self, message: ReadArchive) -> bytes:
         read = partial(self._read, message.digest, message.offset)
@@ -37,10 +37,10 @@ class Archives:
         return chunk
 
     async def fetch(self, digest: str, client: str) -> None:
-        """Return when it is on the disk. If another client's sending fails, this one sends it."""
-        while (running := self._fetches.get(digest)) is not None:
-            await asyncio.wait([running])
-        running = self._fetches[digest] = self._hub.background.start(self._fetch(digest, client))
+        """Return when it is on the disk. Another client that sends the same may be frozen."""
+        if (running := self._fetches.get((digest, client))) is None:
+            running = self._hub.background.start(self._fetch(digest, client))
+            self._fetches[digest, client] = running
         await asyncio.wait([running])
         if error := running.result():
             raise error
@@ -62,7 +62,7 @@ class Archives:
         except GangError as error:
             return error
         finally:
-            del self._fetches[digest]
+            del self._fetches[digest, client]
         return None
 
     def _path(self, digest: str) -> Path:

@@ -133,9 +133,11 @@ class Disk:
         for parent in reversed(path.relative_to(root := self.root).parents):
             (root / parent).mkdir(mode=0o700, exist_ok=True)
 
-    def write(self, path: Path, offset: int, data: bytes | memoryview, is_last: bool) -> None:
-        """The file appears, whole, with its last part."""
-        partial = path.with_name(path.name + PARTIAL)
+    def write(
+        self, path: Path, offset: int, data: bytes | memoryview, is_last: bool, writer: str = ""
+    ) -> None:
+        """The file appears, whole, with its last part. Each ``writer`` has a draft of its own."""
+        partial = path.with_name(path.name + writer + PARTIAL)
         try:
             if not offset:
                 self.make_parents(path)
@@ -156,10 +158,10 @@ class Disk:
         self, path: Callable[[], Path], next_chunk: Callable[[int], Awaitable[bytes | memoryview]]
     ) -> None:
         """Write what ``next_chunk(offset)`` gives, until that is empty."""
-        offset, chunk = 0, None
+        offset, chunk, writer = 0, None, f".{os.urandom(4).hex()}"
         while chunk is None or len(chunk):
             chunk = await next_chunk(offset)
-            await self.apart(lambda: self.write(path(), offset, chunk, not len(chunk)))  # noqa: B023
+            await self.apart(lambda: self.write(path(), offset, chunk, not len(chunk), writer))  # noqa: B023
             offset += len(chunk)
 
     def close(self) -> None:

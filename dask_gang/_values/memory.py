@@ -1,8 +1,9 @@
 """Memory that the processes of one host share.
 
-A *segment* is a file without a name, which is usually written once. Each process that needs its bytes maps
-them privately, so the pages are shared until somebody changes one. The kernel frees the file with
-its last descriptor and mapping, however their processes end, and it takes no room in ``/dev/shm``.
+A *segment* is a file without a name. A value is written into it once, and each process that needs
+the value maps it privately, so the pages are shared until somebody changes one. The kernel frees
+the file with its last descriptor and mapping, however their processes end, and it takes no room in
+``/dev/shm``.
 
 A child gets the descriptor from its worker. Any other process opens it under ``/proc``, which the
 kernel allows to the same user alone, and which works while the holder is frozen. Where that fails,

@@ -1,11 +1,17 @@
 """Collectives from rank to rank: their values, their connections and their failures."""
 
+import errno
+import importlib
+import itertools
 import os
 import signal
 import socket
+import threading
 from collections import Counter
 from functools import partial
+from operator import attrgetter
 
+import dask
 import numpy as np
 import psutil
 import pytest
@@ -14,6 +20,10 @@ from distributed import Client, Event
 
 from dask_gang import GangError, WorkerLostError, reserve, status, submit_gang
 from dask_gang._gangs.worker import collectives
+from dask_gang._values import memory
+
+#: The host that the rank on a thread pretends to be on.
+PLACE = threading.local()
 
 
 @pytest.fixture(scope="module")
@@ -47,13 +57,13 @@ def check_every_collective(rank):
         got["large"][:] = 0
     np.testing.assert_equal(own, everyones[rank.index])
     # Only some ranks have a large value, or the keys are in another order.
-    ones = np.ones(10_000)
-    assert rank.allreduce(ones if rank.index else 0).sum() == 10_000 * (rank.size - 1)
+    ones = np.ones(20_000)
+    assert rank.allreduce(ones if rank.index else 0).sum() == 20_000 * (rank.size - 1)
     pairs = [("a", ones), ("b", 2 * ones)][:: -1 if rank.index else 1]
     assert rank.allreduce(dict(pairs))["a"][0] == rank.size
     assert [len(x) for x in rank.allgather(bytes(10**6 * rank.index))][1] == 10**6
     with pytest.raises(ValueError, match="same shape"):
-        rank.allreduce(np.ones(10_000 + rank.index))
+        rank.allreduce(np.ones(20_000 + rank.index))
     return rank.allreduce(1)
 
 
@@ -66,6 +76,33 @@ def test_values_equal_those_of_numpy(shared, options):
     assert sizes == [len(sizes)] * (4 if options else 3)
 
 
+@pytest.mark.parametrize("hosts", ["abc", "aba", "abb", [None, "a", "a"]], ids=str)
+def test_values_are_the_same_wherever_the_ranks_are(shared, monkeypatch, hosts):
+    monkeypatch.setattr(memory, "host", lambda: getattr(PLACE, "host", None))
+
+    def run(rank):
+        vars(importlib.import_module(__name__).PLACE)["host"] = hosts[rank.index]
+        return check_every_collective(rank), rank._link.peers._neighbours.firsts
+
+    with reserve(3) as gang:
+        assert gang.run(run) == [(3, [hosts.index(host) for host in hosts])] * 3
+
+
+@pytest.mark.parametrize("broken", ["borrow", "shared_copies", "Segment.open", "Segment.create"])
+def test_ranks_that_cannot_share_memory_use_their_sockets(shared, monkeypatch, broken):
+    original, calls = attrgetter(broken)(memory), itertools.count()
+
+    def fail_now_and_then(*args):
+        if next(calls) % 2:
+            raise OSError(errno.EMFILE, "Too many open files")
+        return original(*args)
+
+    monkeypatch.setattr(f"dask_gang._values.memory.{broken}", fail_now_and_then)
+    with reserve(3) as gang:
+        assert gang.run(check_every_collective) == [3] * 3
+    assert next(calls) > 1
+
+
 @pytest.mark.parametrize("isolation", ["thread", "process"])
 def test_collectives_and_large_values_over_tls(isolation):
     options = {"protocol": "tls://", "security": True}
@@ -74,6 +111,7 @@ def test_collectives_and_large_values_over_tls(isolation):
         return rank.allreduce(array), rank.allgather(rank.index)
 
     with (
+        dask.config.set({"gang.shared-memory": False}),
         start_cluster(2, **options) as cluster,
         Client(cluster),
         reserve(isolation=isolation) as gang,
@@ -84,8 +122,8 @@ def test_collectives_and_large_values_over_tls(isolation):
 
 
 def test_one_rank_and_slices_that_are_uneven_or_empty(shared, monkeypatch):
-    monkeypatch.setattr(collectives, "_SLICE", 2**13)
-    array = np.arange(3 * 2**10 * 2 + 1.0)
+    monkeypatch.setattr(collectives, "SLOT", 2**13)
+    array = np.arange(3 * 2**10 * 4 + 1.0)
     for size in (1, 3):
         with reserve(size) as gang:
             for total, copy in gang.run(lambda r, x: (r.allreduce(x), r.broadcast(x)), array):
@@ -130,12 +168,12 @@ def test_a_rank_may_return_while_its_peers_still_read(shared):
                 advance(*args)
 
             rank._link.peers.exchange = slowly
-        return len(rank.broadcast(bytes(40_000)))
+        return len(rank.broadcast(bytes(140_000)))
 
     future = submit_gang(run, size=2)
     until(lambda: "in broadcast(root=0)" in (text := str(status())) and "waiting for" not in text)
     Event("returned").set()
-    assert future.result(PATIENCE) == [40_000] * 2
+    assert future.result(PATIENCE) == [140_000] * 2
 
 
 @pytest.mark.parametrize(

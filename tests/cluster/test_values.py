@@ -1,14 +1,21 @@
-"""Large arguments and results, on both routes."""
+"""Large arguments and results, on each route."""
 
 import asyncio
+import errno
+import gc
+import inspect
+import os
+import stat
 import threading
 from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 
+import dask
 import numpy as np
 import pandas as pd
 import pytest
-from clusters import PATIENCE, other_client, start_cluster, until, until_async
+from clusters import PATIENCE, addresses, other_client, start_cluster, until, until_async
 from distributed import Client, Event
 from waitables import results
 
@@ -17,6 +24,9 @@ from dask_gang._channel.stream import Ping
 from dask_gang._hosting.scheduler import HostingService
 from dask_gang._hosting.worker import HostService
 from dask_gang._values import client as bulk_client
+from dask_gang._values import memory, transport
+from dask_gang._values.pieces import by_id
+from dask_gang._values.scheduler import BulkService
 from dask_gang._values.worker import PieceService
 
 SIZE = 9 * 2**20 + 5
@@ -28,11 +38,20 @@ def cluster():
         yield cluster
 
 
-@pytest.fixture(params=[True, False], ids=["direct", "relayed"])
+@pytest.fixture(params=["shared", "direct", "relayed"])
 def client(cluster, request):
-    with Client(cluster, direct_to_workers=request.param) as client:
+    """Without shared memory, the workers and the client are like so many hosts."""
+    with (
+        dask.config.set({"gang.shared-memory": request.param.startswith("shared")}),
+        Client(cluster, direct_to_workers=not request.param.endswith("relayed")) as client,
+    ):
+        client.route = request.param
         yield client
         until(lambda: not kept(cluster))
+
+
+def only(*routes):
+    return pytest.mark.parametrize("client", routes, indirect=True)
 
 
 def agents(cluster):
@@ -149,6 +168,7 @@ def test_ranks_get_their_own_copy_which_is_relayed_once(client, traffic, isolati
     assert traffic["relayed"] // SIZE == (0 if client.direct_to_workers else 1)
 
 
+@only("shared", "direct")
 def test_a_call_that_returns_at_once_takes_a_snapshot(client):
     array = noise()
     with reserve(3):
@@ -167,6 +187,7 @@ def test_a_call_that_returns_at_once_takes_a_snapshot(client):
             assert [one[SIZE // 2 + 1] for one in echoed] == list(range(6))
 
 
+@only("shared", "direct")
 @pytest.mark.parametrize(("method", "concurrency"), [("fill", 1), ("fill", 3), ("fill_async", 3)])
 def test_a_result_is_not_changed_by_the_next_call(client, method, concurrency):
     with Pool(Actor, size=1, concurrency=concurrency) as pool:
@@ -189,9 +210,8 @@ def test_one_object_for_many_items_is_pickled_once_and_sent_once_to_each(client,
     first = int(shared.array[0])
     with Pool(Actor, per_worker=2) as pool:
         assert pool.map("spoil", [(shared, n) for n in range(30)]) == [first + n for n in range(30)]
-        assert Counted.pickled == 1 and traffic.total() // SIZE == (
-            3 if client.direct_to_workers else 1
-        )
+        assert Counted.pickled == 1
+        assert traffic.total() // SIZE == {"shared": 0, "direct": 3, "relayed": 1}[client.route]
         until(lambda: not kept(client.cluster))
 
 
@@ -202,7 +222,7 @@ def test_submitting_one_array_again_and_again_sends_it_once(client, traffic):
         futures = [pool.submit("echo", gate)] + [pool.submit("spoil", (array, n)) for n in range(9)]
         Event("open").set()
         assert results(futures)[1:] == [int(array[0]) + n for n in range(9)]
-    assert traffic.total() // SIZE == 1
+    assert traffic.total() // SIZE == (client.route != "shared")
 
 
 def test_a_constructor_is_relayed_once(client, traffic):
@@ -211,6 +231,7 @@ def test_a_constructor_is_relayed_once(client, traffic):
     assert traffic["relayed"] // SIZE == (0 if client.direct_to_workers else 1)
 
 
+@only("shared")
 def test_a_transfer_is_seen_and_can_be_cancelled(client, monkeypatch):
     async def stall(self, message):
         await asyncio.Event().wait()
@@ -250,24 +271,27 @@ def test_a_blocking_map_sends_a_list_from_its_own_memory(client, traffic, monkey
     assert own == [True, True]
 
 
-@pytest.mark.parametrize("client", [False], indirect=True)
+@only("relayed")
 def test_a_worker_does_not_pass_on_a_piece_that_it_has_in_part(client, monkeypatch):
-    relayed, answers = bulk_client.Transfers._relayed, []
+    relayed, answers, has_read = bulk_client.Transfers._relayed, [], asyncio.Event()
 
     async def reading_early(self, address, chunk, frames):
         ((piece, start, _),) = chunk
         if start:
-            await until_async(lambda: answers)
+            await has_read.wait()
         else:
             for _ in range(2):  # What comes twice must not count twice.
                 await relayed(self, address, chunk=chunk, frames=frames)
-            reading = self._rpc(address).gang_bulk(read=[piece])
+            reading = self._direct(address)(read=[piece])
             answers.extend(await asyncio.gather(reading, return_exceptions=True))
+            has_read.set()
         return await relayed(self, address, chunk=chunk, frames=frames)
 
     monkeypatch.setattr(bulk_client.Transfers, "_relayed", reading_early)
+    # An equal array that an earlier test still has would make this one a piece for many.
+    array = noise(seed=1)
     with Pool(Actor, size=1) as pool:
-        assert pool.submit("spoil", (noise(), 0)).result(PATIENCE) == noise()[0]
+        assert pool.submit("spoil", (array, 0)).result(PATIENCE) == array[0]
     assert isinstance(answers[0], GangError)
 
 
@@ -285,6 +309,7 @@ def hold_up_arguments(monkeypatch):
     return reached, may_go
 
 
+@only("shared")
 def test_a_result_that_is_cancelled_on_its_way_is_not_kept(client, monkeypatch):
     collect, futures = bulk_client.Transfers._collect, []
 
@@ -304,6 +329,7 @@ def test_a_result_that_is_cancelled_on_its_way_is_not_kept(client, monkeypatch):
         assert futures[0].cancelled() and not actor.transfers._collected
 
 
+@only("shared")
 def test_a_closed_actor_lets_go_of_the_arguments_that_it_has_not_used(client):
     Event("unused").clear()
     pool = Pool(Actor, size=1)
@@ -316,7 +342,7 @@ def test_a_closed_actor_lets_go_of_the_arguments_that_it_has_not_used(client):
     assert not host._arrivals
 
 
-@pytest.mark.parametrize("client", [True], indirect=True)
+@only("direct")
 def test_an_item_is_retried_if_its_link_breaks_during_a_transfer(client, monkeypatch):
     reached, may_go = hold_up_arguments(monkeypatch)
     Event("cut").clear()
@@ -339,7 +365,7 @@ async def stop_reading(link):
     link._wire._transport.pause_reading()
 
 
-@pytest.mark.parametrize("client", [True], indirect=True)
+@only("direct")
 def test_an_item_is_retried_if_its_actor_is_stopped_before_the_pool_hears(client, monkeypatch):
     reached, may_go = hold_up_arguments(monkeypatch)
     with Pool(Actor, size=1) as pool:
@@ -362,6 +388,7 @@ def test_an_item_is_retried_if_its_actor_is_stopped_before_the_pool_hears(client
         assert same(noise(), future.result(PATIENCE))
 
 
+@only("shared")
 def test_a_result_that_cannot_be_unpickled_names_its_rank(client):
     class Unreadable:
         def __reduce__(self):
@@ -372,6 +399,7 @@ def test_a_result_that_cannot_be_unpickled_names_its_rank(client):
     assert "rank 0" in "".join([str(caught.value), *caught.value.__notes__])
 
 
+@only("shared")
 def test_a_killed_client_leaves_no_pieces(client):
     source = """
         import time, dask_gang
@@ -384,3 +412,139 @@ def test_a_killed_client_leaves_no_pieces(client):
     with other_client(client, source):
         until(lambda: kept(client.cluster) == 3)
     until(lambda: not kept(client.cluster))
+
+
+@only("direct")
+def test_a_piece_is_not_kept_for_a_client_that_has_left_before_its_answer(client, monkeypatch):
+    fetch = PieceService._fetch
+
+    def late(self, sources, sizes):
+        return fetch(self, sources._replace(keeper="a client that has left"), sizes)
+
+    monkeypatch.setattr(PieceService, "_fetch", late)
+    with Pool(Actor, noise(), size=1) as pool:
+        assert pool.submit("total", None).result(PATIENCE) == noise().sum()
+        until(lambda: not kept(client.cluster))
+
+
+def file_behind(array):
+    """The name and the inode of the file that is mapped at the array's address."""
+    with open("/proc/self/maps") as maps:
+        for span, _, _, _, inode, *name in map(str.split, maps):
+            start, end = (int(bound, 16) for bound in span.split("-"))
+            if start <= array.ctypes.data < end:
+                return " ".join(name), inode
+
+
+def open_segments():
+    gc.collect()
+    with open("/proc/self/maps") as maps:
+        return len(memory._segments) + maps.read().count("memfd:dask-gang")
+
+
+@only("shared", "shared, relayed")
+@pytest.mark.parametrize("detach", [False, True])
+def test_a_host_has_one_copy_which_ends_with_the_job(client, traffic, detach):
+    def look(rank, array):
+        first = int(array[0])
+        rank.barrier()
+        array[0] = 100 + rank.index
+        rank.barrier()
+        given = rank.broadcast(array)
+        return first, int(array[0]), file_behind(array), file_behind(given)
+
+    before = open_segments()
+    job = submit_gang(look, noise(), size=3, isolation="process", detach=detach)
+    firsts, own, files, broadcasts = zip(*job.result(PATIENCE), strict=True)
+    assert firsts == (noise()[0],) * 3 and own == (100, 101, 102)
+    for ((name, _),) in (set(files), set(broadcasts)):
+        assert name.startswith("/memfd:dask-gang")
+    assert traffic.total() // SIZE == (detach or client.route != "shared")
+    del job
+    until(lambda: open_segments() <= before)
+
+
+@only("shared")
+@pytest.mark.parametrize("isolation", ["thread", "process"])
+def test_a_small_part_of_a_result_does_not_keep_the_rest(client, isolation):
+    with Pool(Actor, size=1, isolation=isolation) as pool:
+        large, *small = pool.submit(
+            "echo", [noise(), *(np.full(2**18 + n, n, "u1") for n in range(20))]
+        ).result(PATIENCE)
+    files = Counter(file for file in map(file_behind, [large, *small]) if "memfd" in file[0])
+    assert file_behind(large) in files and set(files.values()) == {1}
+
+
+@only("shared")
+@pytest.mark.parametrize("broken", ["Segment.open", "Segment.create", "_most_segments"])
+def test_values_travel_without_memory_in_common(client, monkeypatch, broken):
+    def fail(*args):
+        if args:
+            raise OSError(errno.EACCES, "Permission denied")
+        return 0
+
+    monkeypatch.setattr(f"dask_gang._values.memory.{broken}", fail)
+    with reserve(3) as gang:
+        added = gang.run(lambda rank, x: np.add(x, rank.index, out=x), noise())
+    assert all(np.array_equal(one, noise() + index) for index, one in enumerate(added))
+
+
+@only("shared")
+def test_only_its_user_may_open_a_segment(client):
+    with Pool(Actor, noise(), size=1):
+        modes = {stat.S_IMODE(os.fstat(descriptor).st_mode) for descriptor in memory._segments}
+    assert modes == {0o600}
+
+
+@pytest.mark.parametrize("direct", [True, False])
+def test_a_client_may_have_only_pickle(cluster, direct):
+    options = {"serializers": ["pickle"], "deserializers": ["pickle"], "direct_to_workers": direct}
+    with dask.config.set({"gang.shared-memory": False}), Client(cluster, **options):
+        with reserve(2) as gang:
+            assert all(same(noise(), one) for one in gang.run(lambda rank, x: x, noise()))
+        with Pool(Actor, size=1) as pool:
+            assert same(noise(), pool.submit("echo", noise()).result(PATIENCE))
+
+
+@pytest.fixture
+def frozen(client, monkeypatch):
+    """The addresses in this set take no pieces and answer no ping, until they are removed."""
+    addresses, ping = set(), BulkService._ping
+
+    async def thawed(address, work):
+        await until_async(lambda: address not in addresses)
+        return await answer if inspect.isawaitable(answer := work()) else answer
+
+    def slow_ping(self, message, peer):
+        return thawed(message.address, partial(ping, self, message, peer))
+
+    def slowly(address, handler):
+        return lambda **request: thawed(address, partial(handler, **request))
+
+    monkeypatch.setattr(transport, "_SUSPICION", 0.05)
+    monkeypatch.setattr(transport, "_PATIENCE", 0.2)
+    monkeypatch.setattr(BulkService, "_ping", slow_ping)
+    with reserve(3):
+        for worker in client.cluster.workers.values():
+            handler = slowly(worker.address, worker.handlers["gang_bulk"])
+            monkeypatch.setitem(worker.handlers, "gang_bulk", handler)
+    yield addresses
+    addresses.clear()
+
+
+@only("relayed", "shared, relayed")
+def test_frozen_workers_hold_up_neither_the_relay_nor_a_value_that_they_were_to_pass_on(
+    client, frozen
+):
+    *sick, healthy = addresses(client)
+    frozen.update(sick)
+    array, total = np.tile(noise(), 3), 3 * noise().sum()
+    stuck = [submit_gang(lambda rank, x: x.sum(), array, workers=[one]) for one in sick]
+    stuck.append(submit_gang(lambda rank, x: x.sum(), array, workers=sick, size=2))
+    until(lambda: kept(client.cluster) == 2)
+    assert submit_gang(lambda rank, x: x.sum(), array, workers=[healthy]).result(PATIENCE) == [
+        total
+    ]
+    assert not any(job.done() for job in stuck)
+    frozen.clear()
+    assert results(stuck) == [[total], [total], [total] * 2]
