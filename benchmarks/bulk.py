@@ -15,6 +15,8 @@ from dask_gang import Pool, reserve
 
 MB = 10**6
 ITEMS = 40
+#: In MB/s. It is 1.8 times the rate of results that pass through a socket on this machine.
+RESULTS_RATE = 1886
 
 
 class Mover:
@@ -133,6 +135,12 @@ def rates(client, pool, route):
             lambda: client.gather(futures),
             "gather",
         ),
+        (
+            "results that are read",
+            lambda: [one[::4096].sum() for one in pool.map("give", range(ITEMS))],
+            lambda: [one[::4096].sum() for one in client.gather(futures)],
+            "gather",
+        ),
     ):
         rate, theirs = (10 * ITEMS / taken for taken in median_seconds(ours, stock, repeats=3))
         cpu = scheduler_seconds(client, ours)
@@ -140,15 +148,54 @@ def rates(client, pool, route):
             f"A pool with {ITEMS} {what} of 10 MB, {route}, against `{name}`",
             f"{rate / theirs:.1f}x ({rate:,.0f} against {theirs:,.0f} MB/s); "
             f"scheduler {cpu * 1000:.0f} ms",
-            "800 MB/s",
-            rate >= 800,
+            f"{(least := RESULTS_RATE if name == 'gather' else 800):,} MB/s",
+            rate >= least,
         )
+
+
+def shared_memory():
+    """The bytes of this machine that are in files without a name, among others."""
+    return psutil.virtual_memory().shared
+
+
+def to_process_ranks(client):
+    array = np.ones(200 * MB, "u1")
+
+    def read(rank, array):
+        """It reads from every page, since a mapping alone has moved nothing."""
+        total = int(array[::4096].sum())
+        rank.barrier()
+        return total
+
+    def measure(rank, array):
+        read(rank, array)
+        used = psutil.Process().memory_full_info().uss, shared_memory()
+        rank.barrier()
+        return used
+
+    with reserve(4, isolation="process") as gang:
+        ours, stock = median_seconds(
+            lambda: gang.run(read, array),
+            lambda: client.scatter(array, workers=gang.workers[:1], direct=True, hash=False),
+        )
+        (own, shared), (own_before, shared_before) = (
+            zip(*gang.run(measure, one), strict=True) for one in (array, array[:1])
+        )
+    copies = (sum(own) - sum(own_before) + max(shared) - min(shared_before)) / len(array)
+    report(
+        "200 MB to four process ranks on one host, against a direct `scatter` to one worker",
+        f"{ours / stock:.2f}x the time ({ours * 1000:.0f} against {stock * 1000:.0f} ms); "
+        f"{copies:.1f} copies in memory",
+        "at most 1.5x, and one copy",
+        ours <= 1.5 * stock and copies < 1.5,
+    )
 
 
 def main():
     with separate_client(4) as first:
+        to_process_ranks(first)
         # A client that says nothing tries to go direct, while Dask's own calls then do not.
-        for route, direct in (("direct", None), ("relayed", False)):
+        for route, direct in (("on one host", None), ("relayed", False)):
             with Client(first.scheduler.address, direct_to_workers=direct) as client:
                 load_on_the_scheduler(client, route)
                 with Pool(Mover) as pool:

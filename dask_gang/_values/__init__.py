@@ -5,7 +5,7 @@
 | `pickling` | The one pickler. It gives *frames*: a pickle, and views of the value's buffers |
 | `payload` | Values and exceptions that have to fit in a message |
 | `pieces` | Names the frames of a large value, so that a message needs only a `Reference` |
-| `memory` | Files without a name, through which the processes of a host share those bytes |
+| `memory`, `segments` | Their bytes, and the nameless files in which a host shares those |
 | `transport`, `chunks` | Borrowing, reading and writing pieces with a worker's handler |
 | `holders` | The rule by which a piece crosses to each host once |
 | `client`, `scheduler`, `worker` | The owner's end, the relay, and the worker's end |

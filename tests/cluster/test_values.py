@@ -24,7 +24,7 @@ from dask_gang._channel.stream import Ping
 from dask_gang._hosting.scheduler import HostingService
 from dask_gang._hosting.worker import HostService
 from dask_gang._values import client as bulk_client
-from dask_gang._values import memory, transport
+from dask_gang._values import segments, transport
 from dask_gang._values.pieces import by_id
 from dask_gang._values.scheduler import BulkService
 from dask_gang._values.worker import PieceService
@@ -439,7 +439,7 @@ def file_behind(array):
 def open_segments():
     gc.collect()
     with open("/proc/self/maps") as maps:
-        return len(memory._segments) + maps.read().count("memfd:dask-gang")
+        return len(segments._descriptors) + maps.read().count("memfd:dask-gang")
 
 
 @only("shared", "shared, relayed")
@@ -476,7 +476,7 @@ def test_a_small_part_of_a_result_does_not_keep_the_rest(client, isolation):
 
 
 @only("shared")
-@pytest.mark.parametrize("broken", ["Segment.open", "Segment.create", "_most_segments"])
+@pytest.mark.parametrize("broken", ["Segment.open", "Segment.create", "segments.has_room"])
 def test_values_travel_without_memory_in_common(client, monkeypatch, broken):
     def fail(*args):
         if args:
@@ -492,7 +492,7 @@ def test_values_travel_without_memory_in_common(client, monkeypatch, broken):
 @only("shared")
 def test_only_its_user_may_open_a_segment(client):
     with Pool(Actor, noise(), size=1):
-        modes = {stat.S_IMODE(os.fstat(descriptor).st_mode) for descriptor in memory._segments}
+        modes = {stat.S_IMODE(os.fstat(descriptor).st_mode) for descriptor in segments._descriptors}
     assert modes == {0o600}
 
 

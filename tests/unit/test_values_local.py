@@ -9,9 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dask_gang._values import memory, pickling, pieces
+from dask_gang._values import memory, pickling, pieces, segments
 from dask_gang._values.holders import Holders
-from dask_gang._values.memory import Block, Segment, SharedBlock
+from dask_gang._values.memory import Block, SharedBlock
+from dask_gang._values.segments import Segment
 
 needs_proc = pytest.mark.skipif(memory.host() is None, reason="only Linux shares memory")
 GRID = np.arange(2**19, dtype="i4").reshape(2**9, -1)
@@ -83,9 +84,9 @@ def test_any_number_of_arrays_takes_a_few_descriptors_and_none_stays():
 
 @needs_proc
 def test_segments_leave_most_descriptors_to_others(monkeypatch):
-    monkeypatch.setattr(os, "sysconf", lambda name: 8 * (len(memory._segments) // 8 * 8 + 16))
+    monkeypatch.setattr(os, "sysconf", lambda name: 8 * (len(segments._descriptors) // 8 * 8 + 16))
     blocks = [memory.allocate([2**18])[0] for _ in range(4)]
-    monkeypatch.setattr(os, "sysconf", lambda name: 8 * len(memory._segments))
+    monkeypatch.setattr(os, "sysconf", lambda name: 8 * len(segments._descriptors))
     assert {type(block) for block in blocks} == {SharedBlock}
     assert type(memory.allocate([2**18])[0]) is Block
 

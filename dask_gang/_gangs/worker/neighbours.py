@@ -8,7 +8,8 @@ from typing import Any, Protocol
 
 from dask_gang._dask.buffers import empty_buffer
 from dask_gang._values import memory
-from dask_gang._values.memory import Block, Segment
+from dask_gang._values.memory import Block
+from dask_gang._values.segments import Segment
 
 #: The bytes of one slot of a board. Slices of this size stay in the processor's cache.
 SLOT = 2**20

@@ -12,8 +12,9 @@ from typing import Any
 
 from dask_gang._errors import GangError
 from dask_gang._values import memory, pickling
-from dask_gang._values.memory import Block, Segment, SharedBlock
+from dask_gang._values.memory import Block, SharedBlock
 from dask_gang._values.pickling import Frames
+from dask_gang._values.segments import Segment
 
 #: For each block: the number of its segment, its offset and size, and whether it is for many.
 Shipment = Sequence[tuple[int, int, int, bool]]
