@@ -71,7 +71,7 @@ def test_a_checkpoint_for_the_next_attempt(client):
         rank.report({}, checkpoint=huge())
         os._exit(1)
 
-    assert submit_gang(run, retries=1, isolation="process").result() == [True]
+    assert submit_gang(run, size=1, retries=1, isolation="process").result() == [True]
 
 
 def test_the_configuration_and_the_checkpoint_of_a_trial_with_ranks(client):
