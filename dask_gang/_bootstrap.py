@@ -11,6 +11,9 @@ from typing import Any
 
 from distributed import Worker, WorkerPlugin
 
+#: Among a worker's extensions: why it cannot set the plugin up. A `task` there fails with that.
+_UNFIT = "dask-gang unfit"
+
 
 def _load(where: str, version: str, protocol: int) -> Any:
     advice = f"Install dask-gang {version} for {sys.executable} there, and start it again."
@@ -51,9 +54,11 @@ def worker_plugin(version: str, protocol: int) -> WorkerPlugin:
                 problem = str(error)
                 if where not in problem:
                     problem = f"{where} cannot set dask-gang up: {type(error).__name__}: {error}"
+                worker.extensions[_UNFIT] = problem
                 worker.log_event("gang-unfit", {"problem": problem})
 
         async def teardown(self, worker: Worker) -> None:
+            worker.extensions.pop(_UNFIT, None)
             if (starting := self.starting) is None:
                 return
             # Dask may remove or replace a plugin that is still connecting.

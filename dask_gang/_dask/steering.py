@@ -62,6 +62,21 @@ def unplaced(scheduler: Scheduler) -> Collection[TaskState]:
     return scheduler.unrunnable.keys()
 
 
+def unplaced_for(scheduler: Scheduler, task: TaskState) -> float:
+    """For how many seconds it has been among the `unplaced`."""
+    return float(monotonic() - scheduler.unrunnable[task])
+
+
+def holding_threads(worker: WorkerState) -> dict[TaskState, float] | None:
+    """The tasks on its threads, with their seconds, if its last heartbeat told of one that waits.
+
+    A cancelled task that still runs is not among them.
+    """
+    if not worker.metrics.get("task_counts", {}).get("ready"):
+        return None
+    return {task: age for task, age in worker.executing.items() if task not in worker.long_running}
+
+
 def queued(scheduler: Scheduler) -> Iterable[TaskState]:
     return scheduler.queued
 

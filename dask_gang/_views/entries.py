@@ -141,3 +141,16 @@ class TreeEntry:
     waiting: int
     #: Whether the retirement of its worker is waiting for it.
     retiring: bool
+
+
+@dataclass(frozen=True)
+class UnplacedEntry:
+    """Dask tasks that are ready and have no worker for the same reason, as items of `schedule`."""
+
+    #: The key of the one that has waited longest, and its client if it has one.
+    name: str
+    owner: str | None
+    #: Seconds since it became ready.
+    age: float
+    count: int
+    reason: str

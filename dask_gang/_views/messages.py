@@ -10,3 +10,7 @@ class GetStatus(Question[dict[str, object]]):
 
 class GetTimeline(Question[dict[str, object]]):
     last: float | None
+
+
+class GetFitness(Question[tuple[list[str], dict[str, str], list[str]]]):
+    """The workers that have the plugin, what is wrong with the unfit ones, and all the others."""

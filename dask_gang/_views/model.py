@@ -25,6 +25,7 @@ from dask_gang._views.entries import (
     ProcessEntry,
     RunEntry,
     TreeEntry,
+    UnplacedEntry,
 )
 
 #: How many rows of a table are shown, unless the reader asks for another number.
@@ -63,6 +64,10 @@ class Status:
         ``metrics``, their ``age``, ``checkpoint_age`` and ``late_rank``.
     processes
         The workers' child processes, each with ``worker``, ``label``, ``pid`` and ``memory``.
+    unplaced
+        The Dask tasks for which there is no worker, such as items of `schedule` and children
+        with ``workers``. Each entry has the ``count`` of those with one ``reason``, and the
+        ``name``, ``owner`` and ``age`` of the oldest.
     page
         The address of the live page, if the scheduler serves one.
     """
@@ -80,6 +85,7 @@ class Status:
     accounts: list[AccountEntry] = field(default_factory=list)
     processes: list[ProcessEntry] = field(default_factory=list)
     page: str | None = None
+    unplaced: list[UnplacedEntry] = field(default_factory=list)
 
     def __repr__(self) -> str:
         return status_report(self, ROWS).text(_terminal_width())
@@ -279,6 +285,14 @@ def status_report(
         Column("MEMORY", [format_bytes(p.memory) for p in processes], "number"),
         sentence_column("RUNS", [p.label for p in processes]),
     ]
+    unplaced = status.unplaced[:most]
+    unplaced_columns = [
+        name_column("FIRST", [u.name for u in unplaced]),
+        Column("TASKS", [f"{u.count:,}" for u in unplaced], "number"),
+        Column("FOR", [age(u.age) for u in unplaced], "number"),
+        Column("OWNER", [short_owner(u.owner) for u in unplaced], "minor"),
+        sentence_column("REASON", [u.reason for u in unplaced]),
+    ]
     holders = [e for e in status.holders if e.kind != "driver"][:most]
     drivers = [e for e in status.holders if e.kind == "driver"][:most]
     driving = status.totals.get("drivers", 0)
@@ -287,6 +301,7 @@ def status_report(
         ("Holders", status.totals["holders"] - driving, leases(holders, "HOLDS", "NOTE")),
         ("Drivers", driving, leases(drivers, "RUNS ON", "NOTE")),
         ("Waiters", status.totals["waiters"], leases(status.waiters[:most], "WANTS", "REASON")),
+        ("Tasks without a worker", len(status.unplaced), unplaced_columns),
         ("Runs", sum(bool(r.reports) for r in status.runs), run_columns),
         ("Accounts", len(status.accounts), account_columns),
         ("Draining workers", len(status.draining), draining_columns),
@@ -318,6 +333,8 @@ def summary(status: Status) -> str:
         parts.append(f"{quarantined} quarantined")
     if status.unfit:
         parts.append(f"{len(status.unfit)} unfit")
+    if status.unplaced:
+        parts.append(f"{plural(sum(u.count for u in status.unplaced), 'task')} without a worker")
     if status.parked:
         parts.append(plural(sum(status.parked.values()), "parked task"))
     if status.pools:

@@ -42,6 +42,7 @@ from dask_gang._runtime.loops import Callback, post, run_logged
 from dask_gang._runtime.scope import Block
 from dask_gang._trainers import torch
 from dask_gang._trainers.network import reserve_port
+from dask_gang._trainers.ports import UsesOwnPorts
 from dask_gang._trainers.torch_activity import count_collectives
 
 #: The most characters of a traceback that the scheduler gets.
@@ -148,6 +149,8 @@ class RankHost(CallHost):
 
     def meet(self, call: str, value: Any) -> Sequence[Any]:
         """Wait until every rank has made this call, and return the plain ``value`` of each."""
+        if self.index == 0 and not self.agent.in_child:  # Only a framework's group meets.
+            self.stream.send(UsesOwnPorts(self.id))
         return self.peers.meet(call, value)
 
     def local_index(self) -> int:

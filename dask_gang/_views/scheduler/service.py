@@ -11,7 +11,7 @@ from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._runtime import settings
 from dask_gang._text import printable
-from dask_gang._views.messages import GetStatus, GetTimeline
+from dask_gang._views.messages import GetFitness, GetStatus, GetTimeline
 from dask_gang._views.scheduler import routes
 from dask_gang._views.scheduler.events import Events
 from dask_gang._views.scheduler.history import SpanHistory
@@ -46,6 +46,11 @@ class InspectionService(Service, LeaseObserver):
     @handles(GetTimeline)
     def _timeline(self, message: GetTimeline, peer: Peer) -> dict[str, object]:
         return self._history.report(message.last)
+
+    @handles(GetFitness)
+    def _fitness(self, message: GetFitness, peer: Peer) -> tuple[object, ...]:
+        fit, unfit = self.hub.workers, self.hub.unfit
+        return list(fit), unfit, sorted(self.scheduler.workers.keys() - fit.keys() - unfit.keys())
 
     def lease_requested(self, lease: Lease) -> None:
         self._asked[lease] = lease.since
