@@ -25,6 +25,7 @@ from dask_gang._gangs.worker.resources import WithholdingService
 from dask_gang._gangs.worker.trainer import TrainerService
 from dask_gang._gangs.worker.wiring import WiringService
 from dask_gang._hosting.links import LinkService
+from dask_gang._hosting.mixed import ShieldService, SignalService
 from dask_gang._hosting.processes.pieces import PieceRelay
 from dask_gang._hosting.processes.scheduler import IsolationService
 from dask_gang._hosting.processes.worker import ProcessService
@@ -43,10 +44,12 @@ from dask_gang._runtime import settings
 from dask_gang._tasks.census import CensusService
 from dask_gang._tasks.scheduler import TaskService
 from dask_gang._tasks.worker import TaskRuntime
+from dask_gang._trainers.ports import PortService, ProbeService
 from dask_gang._trainers.stopping import FitService, RoundGateService
 from dask_gang._values.scheduler import BulkService
 from dask_gang._values.worker import PieceService
 from dask_gang._views.scheduler.service import InspectionService
+from dask_gang._views.scheduler.waits import WaitService
 
 #: Hooks are called in this order, and a service can look up those before it when it is made.
 _SERVICES = (
@@ -74,11 +77,16 @@ _SERVICES = (
     CensusService,
     TaskService,
     PoolService,
+    ShieldService,
+    ProbeService,
+    WaitService,
     InspectionService,
 )
 _WORKER_SERVICES = (
     PieceService,
     PieceRelay,
+    SignalService,
+    PortService,
     HostService,
     LinkService,
     TrainerService,

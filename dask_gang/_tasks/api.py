@@ -24,7 +24,7 @@ from dask_gang._dask.children import StandIn
 from dask_gang._dask.patches import Feature, require
 from dask_gang._dask.worker import client_of
 from dask_gang._errors import GangError
-from dask_gang._runtime import clients
+from dask_gang._runtime import clients, shield
 from dask_gang._runtime.scope import Scope, TaskScope, current_block, current_scope
 from dask_gang._tasks.arguments import SCALARS, Sharing, survey
 from dask_gang._tasks.dask_wait import WAITING_FOR_HANDLES
@@ -81,6 +81,8 @@ def task(fn: Any = None, /, *, keep_resources: bool = False) -> Any:
     _arguments.function(fn, "the argument of @task")
     if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
         raise TypeError(f"@task cannot wrap the generator {funcname(fn)}: return a list")
+    if getattr(fn, "__module__", None) != __name__:  # Importing the package wraps nothing.
+        shield.take_precautions()
     call = _call_async if inspect.iscoroutinefunction(fn) else _call
 
     # The wrapper is never an ``async def``, because Dask would run that on the worker's loop.
@@ -215,6 +217,8 @@ async def _register(client: Client, worker: Worker) -> None:
     await channel_of(client)
     deadline = time.monotonic() + _ROLLOUT
     while _runtime_of(worker) is None:
+        if problem := worker.extensions.get(shield.UNFIT):
+            raise GangError(problem)
         if time.monotonic() > deadline:
             raise GangError(f"worker {worker.address} did not get the dask-gang plugin")
         await asyncio.sleep(0.01)
@@ -326,6 +330,7 @@ class Spawn:
             raise GangError(
                 "spawn needs a Client, or a function with @dask_gang.task around it"
             ) from None
+        shield.take_precautions()
         key = f"{funcname(fn)}-{uuid.uuid4().hex}"
         generators = GeneratorsOf([*filter(callable, (fn, *args, *kwargs.values()))])
         return client.submit(_apply, fn, list(args), kwargs, generators, key=key, **self._options)

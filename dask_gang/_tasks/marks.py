@@ -7,9 +7,7 @@ import enum
 from distributed.worker_state_machine import TaskState
 
 from dask_gang._dask import parking
-
-#: A mark is an attribute of the function, so that it survives pickling and `functools.wraps`.
-MARK = "_dask_gang_task"
+from dask_gang._runtime.shield import MARK as MARK
 
 
 class Mark(enum.Enum):

@@ -7,13 +7,13 @@ import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import cloudpickle
 
 from dask_gang._dask.buffers import copy_of
-from dask_gang._runtime import generators
+from dask_gang._runtime import generators, pythons, shield, signals
 
 #: A value with fewer bytes travels inside its message.
 SMALL = 2**18
@@ -37,6 +37,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         if (module := generators.module_of(obj)) is not None:
             return generators.of, (module,)
+        if type(obj) is CodeType:
+            return pythons.reduce_code(obj)
         if type(obj) is GeneratorsOf:
             return GeneratorsOf, (obj.function,)
         return super().reducer_override(obj)
@@ -45,17 +47,20 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 class GeneratorsOf:
     """Goes beside a function that Dask may pickle, and undoes its cloning of global generators.
 
-    Within one pickle, this object and the function get the very same clones.
+    Within one pickle, this object and the function get the very same clones. The ``stamp``
+    is there for what its own pickling does: see `shield.Stamp`.
     """
 
-    def __init__(self, function: object, clones: list[object] | None = None) -> None:
+    def __init__(
+        self, function: object, clones: list[object] | None = None, stamp: object = None
+    ) -> None:
         self.function, self._clones = function, clones
         for clone in clones or ():
             generators.adopt(clone)
 
     def __reduce__(self) -> tuple[object, ...]:
         if self._clones is not None:
-            return GeneratorsOf, (self.function, self._clones)
+            return GeneratorsOf, (self.function, self._clones, shield.Stamp())
         found: list[object] = []
 
         def note(obj: object) -> None:
@@ -64,7 +69,7 @@ class GeneratorsOf:
 
         with suppress(TypeError):  # Dask will say what cannot be pickled.
             check(self.function, "the function", note)
-        return GeneratorsOf, (self.function, found)
+        return GeneratorsOf, (self.function, found, shield.Stamp())
 
 
 class Frames(NamedTuple):
@@ -100,9 +105,10 @@ class Frames(NamedTuple):
         # With `peek`, the unpickler would read ahead into the next pickle.
         reader = SimpleNamespace(read=file.read, readinto=file.readinto, readline=file.readline)
         unpickler = pickle.Unpickler(reader, buffers=self.buffers)
-        values = [unpickler.load()]
-        while file.peek(1):
-            values.append(unpickler.load())
+        with signals.UNPICKLING:
+            values = [unpickler.load()]
+            while file.peek(1):
+                values.append(unpickler.load())
         return values
 
 
@@ -157,7 +163,10 @@ def dumps(value: object, what: str, hook: Hook | None = None) -> bytes:
 
 
 def unsplit(data: bytes | Frames) -> Any:
-    return pickle.loads(data) if isinstance(data, bytes) else data.load()
+    if not isinstance(data, bytes):
+        return data.load()
+    with signals.UNPICKLING:
+        return pickle.loads(data)
 
 
 def check(value: object, what: str, hook: Hook | None = None) -> None:

@@ -18,7 +18,7 @@ from dask_gang._dask import parking
 from dask_gang._dask.worker import client_of
 from dask_gang._errors import GangError
 from dask_gang._hosting import call
-from dask_gang._runtime import nests, payload
+from dask_gang._runtime import nests, payload, signals
 from dask_gang._tasks.arguments import (
     LARGE,
     SCALARS,
@@ -267,7 +267,9 @@ def unpack_calls(
     unpickler = _BatchUnpickler(data, names)
     for _ in range(count):
         unpickler.used = []
-        yield Call(*unpickler.load()), unpickler.used
+        with signals.UNPICKLING:
+            fields = unpickler.load()
+        yield Call(*fields), unpickler.used
 
 
 def pack_outcome(value: Any, error: BaseException | None, seconds: float, parent: bool) -> Outcome:
