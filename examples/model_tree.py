@@ -1,6 +1,6 @@
 """Fit a model tree, a decision tree with linear models as leaves, with tasks that wait on tasks.
 
-    pip install dask-gang scikit-learn
+    pip install . scikit-learn
     python examples/model_tree.py
 
 Each node searches all features for its best split in parallel, and then fits its two subtrees in

@@ -4,7 +4,7 @@ JAX returns an update's arrays before it has computed them. So the loop takes in
 long as `is_ready` says that the update is under way, and then `broadcast` gives the new table to
 every simulator, before its next episode. A simulator that is rebuilt gets the latest one too.
 
-    pip install jax
+    pip install . jax
     python examples/replay_buffer.py
 """
 

@@ -1,6 +1,6 @@
 """Tune two-worker XGBoost trainings on four workers, two at a time, with Optuna and ASHA.
 
-    pip install 'dask-gang[xgboost,optuna,plot]'
+    pip install ".[xgboost,optuna,plot]"
     python examples/tune_xgboost.py --path tuning --plot curves.png
 
 With --path, the same command continues the experiment after Ctrl-C or a crash.
