@@ -1,4 +1,4 @@
-"""``dask gang demo``: several XGBoost and LightGBM trainings at once on one cluster."""
+"""``dask gang demo``: trainings that share a cluster, and a job that outlives its client."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Final
 
 from distributed import Client, LocalCluster, get_worker
 from distributed.comm import get_address_host
@@ -25,7 +25,10 @@ from dask_gang._text import listing, plural, printable
 
 _NEEDS = ("xgboost", "lightgbm", "sklearn", "pandas", "pyarrow")
 _ROUNDS = 12
+#: The detached job gives a checkpoint after every so many rounds, and crashes once in this round.
+_CHECKPOINT_EVERY, _CRASH_ROUND = 4, 7
 _HAS_PROCESSES = os.name == "posix"
+_ISOLATION: Final = "process" if _HAS_PROCESSES else "thread"
 
 
 @dataclass
@@ -72,10 +75,35 @@ def run(client: Client | None) -> None:
 
 
 def _import_trainers(where: str) -> None:
-    """Import them ahead of time, because that takes longer than a training does here."""
+    """Import the trainers ahead of time, because that takes longer than a training here."""
     _check_installed(where)
     import_module("lightgbm.dask")
     import_module("xgboost.dask")
+
+
+def _boost(rank: dask_gang.Rank, x: Any, y: Any, crash_round: int | None) -> Any:
+    """The detached job's ranks. In the first attempt, the last rank crashes in ``crash_round``."""
+    import xgboost
+
+    from dask_gang.xgboost import ReportCallback, communicator
+
+    class Crash(xgboost.callback.TrainingCallback):  # type: ignore[misc]
+        def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
+            if epoch + 1 == crash_round and rank.attempt == 0 and rank.index == rank.size - 1:
+                raise RuntimeError(f"a crash on purpose, in round {crash_round}")
+            return False
+
+    callback = ReportCallback(rank, checkpoint_every=_CHECKPOINT_EVERY)
+    first, mine = callback.rounds, slice(rank.index, None, rank.size)
+    with communicator(rank):
+        booster = xgboost.train(
+            {"objective": "multi:softprob", "num_class": 10, "max_depth": 3, "nthread": 1},
+            xgboost.DMatrix(x[mine], y[mine]),
+            num_boost_round=_ROUNDS - first,
+            xgb_model=callback.checkpoint,
+            callbacks=[callback, Crash()],
+        )
+    return first, booster
 
 
 class _Demo:
@@ -107,7 +135,7 @@ class _Demo:
         ]
         _import_trainers("here")
         self.client.gather(imports)
-        # The processes of later gangs start with what these have imported.
+        # The processes of later gangs start with what this gang's ranks have imported.
         with self.reserve(workers, "imports") as gang:
             gang.run(lambda rank: _import_trainers("in a rank"))
         workers.sort(key=self.names.__getitem__)
@@ -144,9 +172,10 @@ class _Demo:
         finally:
             threads.shutdown(wait=False)
         self.report([first, *later])
+        self.detach(left)
 
     def start(self, threads: ThreadPoolExecutor, training: _Training) -> Future[None]:
-        """Return once it is in the queue, so that the trainings keep their order."""
+        """Return once the training is in the queue, so that the trainings keep their order."""
         future = threads.submit(self.train, training)
         while not (future.done() or self.entry(training)):
             time.sleep(0.01)
@@ -158,7 +187,7 @@ class _Demo:
         return next((e.id for e in ours if e.kind == "gang" and e.name == training.name), None)
 
     def interrupt(self, training: _Training, future: Future[None]) -> None:
-        """End it from outside. Its ranks are stopped just as they are after Ctrl-C."""
+        """End the training from outside. Its ranks are stopped just as after Ctrl-C."""
         while not (training.start or future.done()):
             time.sleep(0.01)
         if id := self.entry(training):
@@ -169,9 +198,8 @@ class _Demo:
             future.result()
 
     def reserve(self, workers: list[str], name: str) -> dask_gang.Gang:
-        isolation = "process" if _HAS_PROCESSES else "thread"
         return dask_gang.reserve(
-            workers=workers, name=name, isolation=isolation, client=self.client
+            workers=workers, name=name, isolation=_ISOLATION, client=self.client
         )
 
     def train(self, training: _Training) -> None:
@@ -233,3 +261,43 @@ class _Demo:
             Column("where", [self.show(t.workers) for t in rows]),
         ]
         print(*Table(columns).lines(), sep="\n")
+
+    def detach(self, workers: list[str]) -> None:
+        """Show a job that runs after its client has closed, crashes, and resumes."""
+
+        def submit(client: Client, name: str, crash_round: int | None) -> dask_gang.Job[Any]:
+            return dask_gang.submit_gang(
+                _boost,
+                self.x,
+                self.y,
+                crash_round,
+                workers=workers,
+                name=name,
+                retries=1,
+                isolation=_ISOLATION,
+                detach=True,
+                client=client,
+            )
+
+        print("\nA job that outlives its client\n", flush=True)
+        assert self.client.scheduler is not None
+        address, security = self.client.scheduler.address, self.client.security
+        # The job is so short that it could end before its client does, unless its workers are held.
+        with self.reserve(workers, "in-the-way"):
+            with Client(address, security=security, set_as_default=False) as laptop:
+                id = submit(laptop, "overnight", _CRASH_ROUND).id
+            job = dask_gang.get_job(id, client=self.client)
+            print(f"A second client has submitted {id} and closed. The job is {job.state}.")
+        print("The first client finds it by that id, and waits for its result.", flush=True)
+        first, booster = job.result()[0]
+        for number, attempt in enumerate(job.attempts):
+            story = (
+                f"went on from round {first}'s checkpoint, and ended with round {len(job.reports)}"
+            )
+            print(f"  attempt {number}: {printable(attempt.reason or story)}")
+        _, undisturbed = submit(self.client, "undisturbed", None).result()[0]
+        chances = [model.inplace_predict(self.x_test) for model in (booster, undisturbed)]
+        print(
+            f"Its predictions differ from an undisturbed job's by at most "
+            f"{abs(chances[0] - chances[1]).max():.6f}."
+        )

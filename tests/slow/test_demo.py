@@ -25,3 +25,9 @@ def test_demo_on_a_local_cluster():
     story = output[output.index("is interrupted") :]
     assert "next     has its workers" in story
     assert "~" not in output and "[LightGBM]" not in output
+
+    detached = output[output.index("outlives its client") :]
+    assert "closed. The job is waiting" in detached
+    assert re.search(r"attempt 0: .*RuntimeError.*round 7", detached)
+    assert re.search(r"attempt 1: .*round 4.*round 12", detached)
+    assert float(re.search(r"at most ([\d.]+\d)", detached)[1]) < 1e-5
