@@ -22,7 +22,11 @@ plugins:
             filters: ["!^_"]
 nav:
   - index.md
-  - Features: [locks.md, gangs.md, data.md, processes.md, training.md, checkpoints.md, frameworks.md, jobs.md, tasks.md, readiness.md, pool.md, trials.md, trials-distributed.md, trials-steering.md, sklearn.md, inspection.md]
-  - Running it: [guarantees.md, large-values.md, deployment.md, sharing.md, migrating.md]
-  - Reference: [api.md, journal.md, benchmarks.md]
+  - tutorial.md
+  - choosing.md
+  - Training: [gangs.md, data.md, batches.md, training.md, checkpoints.md, jobs.md, processes.md, boosting.md, frameworks.md]
+  - Tuning: [trials.md, trials-distributed.md, sklearn.md]
+  - Tasks, pools and locks: [tasks.md, pool.md, readiness.md, locks.md]
+  - Running a cluster: [deployment.md, sharing.md, inspection.md]
+  - Reference: [options.md, errors.md, guarantees.md, large-values.md, migrating.md, api.md, benchmarks.md]
   - Maintaining it: [architecture.md, development.md]

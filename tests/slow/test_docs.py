@@ -1,6 +1,7 @@
-"""The manual's examples run."""
+"""The manual's examples run. The tutorial has a file of its own."""
 
 import re
+import subprocess
 import sys
 import types
 
@@ -14,7 +15,7 @@ PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if BLOCK.search(page.re
 
 
 def run(source, name, monkeypatch, **variables):
-    """As in a notebook, what it defines cannot be imported by the workers."""
+    """As in a notebook, the workers cannot import what the source defines."""
     module = types.ModuleType("__main__")
     vars(module).update(variables)
     monkeypatch.setitem(sys.modules, "__main__", module)
@@ -34,14 +35,18 @@ def test_examples_of_a_page(client, monkeypatch, page):
     run("\n".join(BLOCK.findall(page.read_text())), page.name, monkeypatch, client=client)
 
 
-def test_example_of_the_readme(client, monkeypatch, capsys):
-    from trainers import dataset, error_of
-
+def test_example_of_the_readme(tmp_path):
+    """It runs as a script, on its own cluster. Only the dashboard's fixed port is changed."""
     source = re.search(r"```py\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    source = source.replace("tcp://scheduler:8786", client.scheduler.address)
-    source = source.replace("Regressor()", "Regressor(coll_cfg=tracker())")
-    x, y = dataset()
-    module = run(f"from trainers import tracker\n{source}", "README.md", monkeypatch, X=x, y=y)
-    with module.client:
-        assert error_of(module.model, x, y) < 1
-    assert "0 waiters" in capsys.readouterr().out
+    source = source.replace("Client(", 'Client(dashboard_address="127.0.0.1:0", ')
+    source += "    print(model.get_booster().inplace_predict([[0.5] * 4])[0])\n"
+    (script := tmp_path / "example.py").write_text(source)
+    output = subprocess.check_output([sys.executable, script], cwd=tmp_path, text=True)
+    assert "4 workers, 1 holder, 0 waiters" in output
+    assert float(output.split()[-1]) == pytest.approx(2, abs=0.2)
+
+
+@pytest.mark.parametrize("name", ["README.md", "CHANGELOG.md"])
+def test_links_of_a_page_that_mkdocs_does_not_check(name):
+    links = re.findall(r"\]\((?!https:)([^)]+)\)", (ROOT / name).read_text())
+    assert links and not [link for link in links if not (ROOT / link).exists()]
