@@ -28,7 +28,7 @@ def pictures(notebook):
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_and_draws(path, tmp_path):
-    """Each has assertions of its own."""
+    """Each notebook has assertions of its own."""
     for module in ("matplotlib", "sklearn", "xgboost"):
         pytest.importorskip(module)
     notebook = pytest.importorskip("nbformat").read(path, as_version=4)
