@@ -55,6 +55,39 @@ class ReportCallback(RoundReporter):
         The metrics of each round.
     checkpoint
         The latest booster, or None. Pass it as ``init_model`` to go on from it.
+
+    Notes
+    -----
+    The workers' mean is reported for ``auc``, ``average_precision``, ``auc_mu``, ``r2`` and custom
+    metrics, unless one worker has all the rows. Early stopping goes by the reported metrics, so all
+    workers stop together. LightGBM's own ``evals_result_`` remains that of one worker, as does
+    ``best_score_`` without early stopping. If ranks set LightGBM's network up themselves, each must
+    pass ``ReportCallback(rank)``. Without the rank it sees only its own rows, and its names end in
+    ``-this-worker``.
+
+    Each round's samples depend only on your seed and the round's number, so they are not those of a
+    fit without the callback. A checkpoint has no ``best_iteration``, and predicts with all its
+    trees. Early stopping goes on from its best round, also with other parameters. It starts afresh
+    if the metric has another name, or from the model that a fit has returned, so start from that
+    model if the validation data has changed.
+
+    LightGBM sets these limits to a resumed fit:
+
+    - It refuses a fit of no rounds, so call it only while `rounds` is less than you want.
+    - DART cannot drop the checkpoint's trees, and logs a warning. Each resume makes it more like
+      plain boosting: at a learning rate of 0.9, an RMSE of 2.18 became 2.23 after one resume and
+      3.16 after 19.
+    - ``rf`` fails.
+    - GOSS trains on all rows for its first ``1 / learning_rate`` rounds, and then draws fresh
+      samples.
+    - Early stopping acts only after a round that no pause has cut short. If the checkpoint is of
+      the last round, one more is reported, and a trial that pauses at every step goes on to
+      ``max_steps``. The best round is the same.
+    - A checkpoint that went through ``save_model`` has lost its best round, and repeats the first
+      round's sample. Pickle it instead.
+    - On a gang of another size, or with rows on other workers, it has other bins and samples.
+    - ``rank_xendcg`` and ``use_quantized_grad`` repeat their random numbers.
+    - A schedule such as ``reset_parameter`` counts from 0 again, so add `rounds` to it.
     """
 
     @property

@@ -39,6 +39,20 @@ def train(trainer: Any, *, to: Any = None, **options: Any) -> Any:
         A ``transformers.Trainer``, or one of a subclass.
     to
         A rank or a trial. By default `current_rank`.
+
+    Notes
+    -----
+    What the trainer logs, evaluates and saves at one step is one report. A preempted job saves
+    after its present step, and gives way. With ``save_only_model`` a checkpoint lacks the
+    optimiser, so resuming from it raises. If a function has several fits, a checkpoint resumes the
+    one that made it, and those before it run again.
+
+    Without a shared ``output_dir``, take ``job.best_checkpoint`` in place of
+    ``load_best_model_at_end``. While another training is using that folder, this one saves in a new
+    subfolder ``run-*`` of it.
+
+    The loss has the scale that it has on one process. A bare ``trainer.train()``, under any
+    launcher, multiplies it by the number of ranks if the model ignores ``num_items_in_batch``.
     """
     if (to := find_reportee(to)) is None:
         return trainer.train(**options)

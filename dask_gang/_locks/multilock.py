@@ -54,6 +54,34 @@ class MultiLock:
     ttl
         Also end the lease when its owner has been frozen for this long.
 
+    Notes
+    -----
+    A bare string is one name, duplicates count once, and a number has at most 64 bits. A name may
+    be nested 100 deep, and have 1,048,576 characters, bytes and items in all, as may a gang's
+    ``name``. The settings ``gang.max-names`` and ``gang.max-requests`` limit the names of a request
+    and the requests of a client.
+
+    Threads can share one lock, and a pickled copy is a new lock on the same names. ``async with``
+    works on any event loop, such as a notebook's.
+
+    The owner is the calling client, task, rank, or actor of a pool or trial. The lease of one of
+    Dask's own actors lasts until its worker leaves, and a thread that a task starts locks for the
+    worker's client. An owner may sleep or hold the GIL for as long as Dask does not evict it,
+    unless there is a ``ttl``, which the client renews in the background. An ordinary task that
+    locks gives up its slot for the rest of its run, but keeps its thread and resources.
+
+    Names that are kept for a waiter go only to a higher priority. A request inside the ``with``
+    block of a lock or gang is its *child*. It passes any waiter that its parent blocks, directly or
+    through others, and counts as passing only its siblings. The block follows context variables, so
+    it reaches coroutines but not new threads. A plain `acquire` has no children, so a cycle through
+    one shows only in `status`.
+
+    Once the plugin is registered, the requests of ``distributed.MultiLock`` go through the same
+    queue, also those from before. Subclasses keep their methods, and whoever knows such a lock's
+    ``id`` can still release it. It has an owner if it is taken in a gang's block, on a worker, or
+    by a client that has used a lock or gang of ours. Otherwise only its ``release`` or
+    `force_release` ends it.
+
     Examples
     --------
     >>> with MultiLock(["table-a", "table-b"]) as lock:  # doctest: +SKIP

@@ -30,6 +30,10 @@ class Folder(os.PathLike[str]):
     They are read when it is reported, so the folder may be deleted afterwards. It comes back as
     another local folder, which has the files of all the ranks that gave one. That lasts as long as
     the rank, or on the caller's side as long as the process.
+
+    Ranks may give equal files of one name, but not different ones. Each rank gets a whole copy in
+    its worker's local directory, and unpacks one rank's files at a time in memory. With
+    ``wait=False``, `Rank.report` copies the files into memory.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:

@@ -1,4 +1,4 @@
-"""The folder of a run, which docs/checkpoints.md describes: its checkpoints and their reports.
+"""The folder of a run: its checkpoints and their reports.
 
 An object store has no rename, append or lock. So no file is changed, and a commit ends by writing
 a new *manifest* that names all the files which count. A crash at any point leaves one whole commit.
@@ -6,6 +6,26 @@ a new *manifest* that names all the files which count. A crash at any point leav
 Each run that opens the folder takes the next *epoch*, with which all its files' names begin. The
 last manifest by name is the folder's state, so what an earlier run still writes does no harm. That
 run looks for later epochs before it deletes anything, and gives up when it sees one.
+
+This is format version 2, of which ``tests/samples/run-v2`` is a sample:
+
+- ``run.json`` has the ``format``, which is "dask-gang-run", and the ``version``.
+- ``commits/*.json`` are the manifests.
+- ``commits/*.claim`` tells earlier runs to stop, where there are no locks.
+- ``checkpoints/`` has one pickle for each rank that gave something at a step.
+- ``reports/`` has pickled lists of reports.
+- ``lock`` is locked by the run that uses the folder. The lock ends with its process.
+
+A manifest has the run's ``identity``, with text only as hashes; the ``latest`` step and the
+``best`` ones; and the files of ``reports``, in order. A step has the number of reports ``covered``,
+the gang's ``size``, its ``pieces`` by rank, and whether it is a ``folder`` or ``presumed`` whole.
+Each ``file`` has its ``size`` and a CRC-32 as ``checksum``.
+
+Version 1 (``tests/samples/run-v1``) opens, and becomes version 2 at its next commit. Its
+``run.json`` names one ``file`` in ``checkpoints/`` with its ``checksum``. The first
+``reports_bytes`` of ``reports.pickle``, with the CRC-32 ``reports_checksum``, are pickles of
+``(kept, reports)``, each of which replaces all but the first ``kept`` reports. It has no identity,
+so any run may go on from it.
 """
 
 from __future__ import annotations

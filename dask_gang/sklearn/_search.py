@@ -90,6 +90,59 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         For the `TrialRunner`, such as ``num_trials``, ``time_budget``, ``policy``, ``resources``
         and ``client``, and ``progress`` for its ``run``. A candidate is a trial, and a fold a step.
         ``max_failures`` counts only lost workers, and is 3 by default.
+
+    Notes
+    -----
+    Fits and scorers run under the caller's ``sklearn.set_config``, so metadata routing works. At
+    most one fit of each candidate runs at a time, and the metric is the mean score so far. A
+    candidate that a policy stops has NaN for its other folds and its mean. ``time_budget`` does not
+    end the refit, and the best candidate is one that got through all folds.
+
+    **Failures.** A fit or scorer that raises gets ``error_score``, with scikit-learn's warnings,
+    and is not repeated. With ``"raise"``, the first error is raised once the other candidates have
+    ended. A candidate that loses more than ``max_failures`` workers might have been the best, so
+    the search raises that loss at its end, whatever ``error_score`` is. An estimator's own warnings
+    appear on its worker, since Python's filters belong to a whole process.
+
+    **Data.** The folds are found once, on the client, and a splitter sees only the number of rows
+    of an ``X`` that is a collection. `fit` and `score` refuse collections whose rows may not belong
+    together, and a partition that has other rows after the loss of its worker is a ``ValueError``.
+    Each candidate is asked whether it is distributed and whether ``X`` is a precomputed kernel, so
+    a grid may mix the kinds. If only the candidates of a generator or a study are distributed, pass
+    ``X`` as a collection.
+
+    An ordinary estimator gets a copy of its rows for each fit, and its scorer gets data in memory.
+    Data in memory of over 128 MiB is scattered for it. If that copy is lost, each later gang gets
+    the data from the client, which raises for more than 1 GiB, so pass such data as a collection.
+
+    A distributed estimator gets the rows of a fold in their original order, unless a member would
+    then lack a class, in which case each class is dealt out evenly. LightGBM needs a row of each
+    class for each member. The scorer gets ``X`` as a collection, ``y`` in memory, and a model whose
+    predictions are computed. An ``eval_set``, or LightGBM's ``eval_X`` and ``eval_y``, may be in
+    memory with their weights, and each gang spreads them once.
+
+    **Callbacks.** With scikit-learn 1.9, ``set_callbacks`` gives the tasks and hooks of
+    ``GridSearchCV``. Both hooks of a fold are called when its result comes, on the client's event
+    loop, so they must not block. Their ``X`` is None if the search's is a collection. A callback
+    that is propagated into the estimator, or set on it, runs on the workers as a copy.
+    scikit-learn's own reach the caller only within one machine. Across machines, a ``ProgressBar``
+    is refused unless it has ``max_propagation_depth=0``, and a ``ScoringMonitor`` keeps no log.
+
+    **Continuing.** Each search has a folder of its own below ``path``, which may be a ``file://``
+    URL. A search is the same if it has the same estimator, candidates, data, folds, scoring,
+    ``workers_per_fit``, settings of scikit-learn and code. The data is compared by a hash of all
+    its rows. The code is that of each class and function in the estimator, the candidates, the
+    scorer and the parameters of `fit`: the file of its module and those of your own modules that it
+    imports, and for a library also its version. For one in a script or notebook, it is its own
+    code, the values that it refers to and the modules that it uses. Of an Optuna space that is a
+    function, its source and plain values count. After you edit a module, restart the client and the
+    workers, since Python keeps running the old one.
+
+    Candidates that ended with a lost worker or a raised error run again, and so do those that a
+    different policy stopped. ``num_trials`` and ``time_budget`` are those of the present `fit`, and
+    count what was spent before, while options such as ``resources`` and ``max_failures`` stay as
+    they first were. A generator or a sampler without a seed is not known beforehand, so it adds to
+    the candidates that such a search has had at that ``path``.
     """
 
     def __init__(
