@@ -108,4 +108,6 @@ class _Reporter(Checkpoint):
     def on_train_epoch_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         metrics = {name: value.item() for name, value in trainer.callback_metrics.items()}
         metrics = {"epoch": trainer.current_epoch, "step": trainer.global_step, **metrics}
-        self._fit.report(metrics, lambda folder: trainer.save_checkpoint(folder / _FILE))
+        self._fit.report(
+            metrics, lambda folder: trainer.save_checkpoint(folder / _FILE, weights_only=False)
+        )

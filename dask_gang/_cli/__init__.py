@@ -158,6 +158,22 @@ def cancel(arguments: tuple[str, ...], **options: str) -> None:
     job_commands.cancel(connection, arguments[-1])
 
 
+@gang.command(
+    "check",
+    epilog="Exits with 0 if all works, 1 on a fault, 2 on bad usage, 3 if no scheduler answers.",
+)
+@click.argument("address", required=False)
+@_connection_options
+def check_cluster(**options: str) -> None:
+    """Tell what will not work on a cluster.
+
+    It checks the versions, the package, process isolation, and the connections between workers.
+    """
+    from dask_gang._cli import check, commands
+
+    check.check(commands.Connection(**options))
+
+
 class _WithGangOptions(click.Command):
     """It loads the options of a gang only when they are needed."""
 

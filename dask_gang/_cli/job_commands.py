@@ -55,7 +55,11 @@ def jobs(connection: Connection, as_json: bool, limit: int | None) -> None:
 
 
 def _why(record: JobRecord, waits_for: str | None) -> str:
-    return clip((record.error or waits_for or "").partition("\n")[0], 300)
+    """One line. Where the first only introduces others, the last ends a traceback, and is added."""
+    first, *rest = (record.error or waits_for or "").rstrip().split("\n")
+    if rest and first.endswith(":"):
+        return f"{clip(first, 300)} {clip(rest[-1].strip(), 200)}"
+    return clip(first, 300)
 
 
 def logs(connection: Connection, job: str, follow: bool) -> None:

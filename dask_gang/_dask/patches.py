@@ -44,6 +44,7 @@ class Feature(Enum):
     ACTIVITY = "Counting ranks and actors as the scheduler's activity"
     RESOURCES = "Noticing resources that a running worker declares"
     DASK_ACTORS = "Keeping a Dask actor's tasks in its gang"
+    SHIELDING = "Keeping a @task from a worker that cannot load it"
     UNREGISTERING = "Cleaning up when the plugin is unregistered"
 
 
@@ -88,6 +89,9 @@ class Name(Enum):
     VALID_WORKERS = "distributed:Scheduler.valid_workers", _F.SHARES
     RESCHEDULE = "distributed:Scheduler._reschedule", _F.SHARES
     NEXT_TASK = "distributed.worker_state_machine:WorkerState._next_ready_task", _F.SHARES
+
+    TASK_MESSAGE = "distributed:Scheduler._task_to_msg", _F.SHIELDING
+    CLIENT_CONNECT = "distributed:Client._ensure_connected", _F.SHIELDING
 
     CALL_ACTOR = "distributed:Worker.actor_execute", _F.DASK_ACTORS
     TO_THREAD = "distributed.threadpoolexecutor:ThreadPoolExecutor.submit", _F.DASK_ACTORS

@@ -138,7 +138,8 @@ class Explainer:
             stuck = listing([f"{self._name(n)}: {self._stuck(lease, n)}" for n in names], 3)
             reason = "; ".join(filter(None, [stuck, self._described(lease)]))
         elif lease.owner is None:
-            reason = "has no known owner: only its release or force_release ends it"
+            ownerless = "has no known owner: only its release or force_release ends it"
+            reason = "; ".join(filter(None, [self._described(lease), ownerless]))
         else:
             reason = "; ".join(filter(None, [self._notice(lease), self._described(lease)])) or None
         return {

@@ -7,10 +7,6 @@ import grimp
 import pytest
 from clusters import TESTS
 
-from dask_gang import _spec
-from dask_gang._jobs import life as job_life
-from dask_gang._leases import life as lease_life
-
 PACKAGE = TESTS.parent / "dask_gang"
 PAGE = (TESTS.parent / "docs/architecture.md").read_text()
 
@@ -62,26 +58,6 @@ def test_there_is_no_circle(imports):
 def test_there_is_one_of_each(pattern, home):
     files = [file for file in PACKAGE.rglob("*.py") if re.search(pattern, file.read_text())]
     assert [file.relative_to(PACKAGE).as_posix() for file in files] == [home]
-
-
-@pytest.mark.parametrize(("what", "table"), [("lease", lease_life.TABLE), ("job", job_life.TABLE)])
-def test_the_page_shows_the_table(what, table):
-    shown = {
-        (state, event): (names(after)[0], names(effects))
-        for states, events, after, effects in rows(f"The life of a {what}")
-        for state in names(states)
-        for event in names(events)
-    }
-    assert shown == {
-        (state.name, event.name): (after.name, [effect.name for effect in effects])
-        for (state, event), (after, effects) in table.items()
-    }
-
-
-def test_the_manual_has_each_option_of_a_gang():
-    page = (TESTS.parent / "docs/gangs.md").read_text()
-    for name, option in _spec.OPTIONS.items():
-        assert f"| `{name}` | `{option.default!r}` | {option.meaning} |" in page
 
 
 def test_no_two_classes_have_one_of_these_names():

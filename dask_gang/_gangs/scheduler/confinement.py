@@ -64,6 +64,8 @@ class ConfinementService(Service, LeaseObserver):
             for task in (self.scheduler.tasks[key] for key in keys):
                 if (asked := self._spent.pop(task, None)) is not None:
                     steering.restrict(task, asked)
+        if self._work:
+            self._free_released(graph)
         if not isinstance(id := marks.get(GANG), str):
             return
         gang, turn = self._leases.held(id), self._leases.held(marks.get(TURN))
@@ -84,6 +86,9 @@ class ConfinementService(Service, LeaseObserver):
                 self._refuse(task, to_error(abort))
             elif gang is not None:
                 self._confine(task, gang, turn)
+
+    def tasks_of(self, gang: Lease) -> list[TaskState]:
+        return list(self._work[gang].confined) if gang in self._work else []
 
     def _work_of(self, lease: Lease) -> _Work:
         return self._work.get(lease) or self._work.setdefault(lease, _Work(set(lease.names)))
@@ -128,6 +133,26 @@ class ConfinementService(Service, LeaseObserver):
                     f", which none of its workers in the gang {gang.title} has"
                 )
         return allowed
+
+    def _free_released(self, graph: Graph) -> None:
+        """Take from other gangs the tasks that they have finished with, and the graph runs anew.
+
+        Dask remembers a released task for as long as a result that stems from it, such as the
+        loading of a gang's data. Left on that gang's members, it would wait for the training there.
+        """
+        own, new = graph.annotations.get(GANG), graph.new.get(GANG, {})
+        for task in (self.scheduler.tasks[key] for key in graph.keys):
+            marks = task.annotations
+            if not marks or task.state != "released" or task.key in new or PINNED in marks:
+                continue
+            gang = self._leases.held(marks.get(GANG))
+            if gang is None or gang.id == own or task in self._homes:
+                continue
+            confined = self._work_of(gang).confined
+            if task in confined:
+                asked, given = confined.pop(task)
+                steering.unrestrict(task, given, asked)
+                del marks[GANG]
 
     def _home(self, task: TaskState) -> str | None:
         """Keep the work on one member's partitions there, so that no trainer loses a member."""

@@ -71,7 +71,9 @@ def _leave(host: RankHost, work: ExitStack) -> None:
         if host.peers.count:
             host.peers.tell_count()
         host.run_on_loop(ping)
-    except Exception:  # Python would print it, and still exit with 0.
+    except Exception:  # Python would print the error, and still exit with 0.
+        if host.problem is not None:  # The run has ended meanwhile, and its owner knows why.
+            return
         traceback.print_exc()
         sys.stdout.flush()
         os._exit(1)
