@@ -30,7 +30,7 @@ from dask_gang._channel.messages import (
     RunsInJob,
     to_problem,
 )
-from dask_gang._channel.stream import Ping, Stream, greet
+from dask_gang._channel.stream import Stream, greet
 from dask_gang._channel.wire import Wire
 from dask_gang._dask.client import address_of, is_reconnecting, scheduler_of, stream_of, timeout_of
 from dask_gang._dask.comms import close_in_children
@@ -90,15 +90,11 @@ class Channel(Stream):
         """
         while True:
             await asyncio.sleep(patience / 2)
-            if self.listeners or self._questions:
-                answer = self.ask(Ping())
-                answer.add_done_callback(lambda done: done.cancelled() or done.exception())
-                # In two steps, so that a stall of this loop itself does not count.
-                for _ in range(2):
-                    await asyncio.wait([answer], timeout=patience / 2)
-                if not answer.done():
-                    _log_silence(self.client, patience)
-                    await asyncio.wait([answer])
+            is_needed = self.listeners or self._questions
+            if is_needed and not await self.answers_within(patience):
+                _log_silence(self.client, patience)
+                while not await self.answers_within(patience):
+                    pass
 
     def page(self, id: str | None = None) -> str | None:
         """The address of the live page, or of one lease on it, as this client's user reaches it."""

@@ -6,7 +6,7 @@ A field may hold what msgpack carries, and lists arrive as tuples. Users' object
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -59,6 +59,26 @@ class Message:
 
 class Question(Message, Generic[T]):
     """A message whose handler returns an answer of type ``T``, or an awaitable of it."""
+
+
+class Latest:
+    """A message of this kind outdates the last one, which a peer that lags may thus never get."""
+
+    def subject(self) -> Hashable | None:
+        """It outdates only a message with the same subject. None keeps it in any case."""
+        return getattr(self, "id", "")
+
+
+class Expendable:
+    """A message of this kind may be left out if its peer lags, as long as the peer is told so."""
+
+    def subject(self) -> Hashable:
+        """Whose output it is."""
+        raise NotImplementedError
+
+    def left_out(self, before: Any) -> Message:
+        """What says that this one is missing. It replaces ``before``, the last such, or None."""
+        raise NotImplementedError
 
 
 class Addressed(Message):

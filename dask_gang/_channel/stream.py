@@ -2,6 +2,8 @@
 
 On the wire a message is ``(kind, number, fields)`` in msgpack. With a number it is a question, and
 the other side answers with that number.
+
+Sending never waits. While the peer takes nothing in, messages stay in a bounded `Backlog`.
 """
 
 from __future__ import annotations
@@ -11,19 +13,24 @@ import inspect
 import itertools
 import logging
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
 
 import msgpack
+from dask.utils import format_bytes
 from distributed.comm import Comm
 
 from dask_gang._channel import messages
+from dask_gang._channel.backlog import Backlog
 from dask_gang._channel.messages import Message, Problem, Question, to_error, to_problem
 from dask_gang._channel.wire import CommWire, TcpWire, Wire
 from dask_gang._dask.comms import is_plain_tcp
 from dask_gang._errors import GangError
-from dask_gang._runtime.future import Background
+from dask_gang._runtime.future import Background, Future
+from dask_gang._runtime.loops import post, running_loop
+from dask_gang._runtime.waiting import block_thread
 
 logger = logging.getLogger("dask_gang")
 
@@ -35,6 +42,10 @@ PROTOCOL = 3
 
 #: How a worker that goes on without the plugin closes its stream.
 PLUGIN_REMOVED = ("GangError", "the dask-gang plugin was removed from this worker")
+
+#: A peer is given up once it has taken nothing for so many seconds, and so many bytes wait for it.
+_STUCK_SECONDS, _STUCK_BYTES = 60, 2**28
+_PING_INTERVAL = 0.5
 
 # A file name that is not UTF-8 has lone surrogates in Python, and may be the name of a lock.
 _packer = partial(msgpack.Packer, unicode_errors="surrogatepass")
@@ -75,16 +86,31 @@ async def welcome(comm: Comm, plain_tcp: bool) -> Wire:
     return TcpWire(comm) if plain_tcp else CommWire(comm)
 
 
+def wait_beside(loop: asyncio.AbstractEventLoop, future: Future[None]) -> None:
+    """Hold up a thread that produces output until ``future`` is done, or ``loop`` is stuck.
+
+    The thread may have a lock of logging, for which the loop may be waiting.
+    """
+    while not future.done() and running_loop() is not loop:
+        post(loop, (has_run := threading.Event()).set)
+        block_thread(future._when_done, 1)
+        if not has_run.is_set():
+            return
+
+
 class Ping(Question[None]):
     """Any stream answers it, if the loop of its process runs."""
 
 
 class Stream:
-    """One end of a stream. Make it on the loop; only `send` may be called from other threads.
+    """One end of a stream. Make it on the loop; other threads may `send` and `wait_for_room`.
 
     ``receive(message)`` gets each message in order. For a question, what it returns or raises is
     the answer. If it returns an awaitable, later messages do not wait for that.
     """
+
+    #: What a log line calls the other end.
+    label = "a peer"
 
     def __init__(self, wire: Wire, receive: Callable[[Any], object]) -> None:
         #: Why the stream closed. It is None while the stream is open.
@@ -96,10 +122,26 @@ class Stream:
         self._packer = _packer()
         self._numbers = itertools.count(1)
         self._questions: dict[int, asyncio.Future[Any]] = {}
+        self._ping: asyncio.Future[None] | None = None
+        #: Since when the wire takes nothing. It is None while messages go straight there.
+        self._blocked_at: float | None = None
+        #: It guards the next two. It is reentrant, because a finalizer may send at any time.
+        self._holding = threading.RLock()
+        self._backlog = Backlog(lambda one: _packer().pack((type(one).__name__, 0, vars(one))))
+        self._room: Future[None] | None = None
+        wire.on_blocked = self._set_blocked
 
     def send(self, message: Message) -> None:
         """Send a message. On a closed stream it is dropped."""
-        self._put(type(message).__name__, 0, vars(message))
+        self._put(type(message).__name__, 0, vars(message), message)
+
+    def wait_for_room(self) -> None:
+        """For a thread that could send without end what must not be left out."""
+        with self._holding:
+            if self._blocked_at is None or self.problem:
+                return
+            room = self._room = self._room or Future()
+        wait_beside(self._background.loop, room)
 
     def ask(self, question: Question[T]) -> asyncio.Future[T]:
         """Send a question at once. Its future raises if the stream closes before the answer."""
@@ -111,6 +153,30 @@ class Stream:
             self._put(type(question).__name__, number, vars(question))
             self._questions[number] = answer
         return answer
+
+    async def answers_within(self, seconds: float) -> bool:
+        """Whether the peer answers a ping, or the stream closes. Only one ping is ever open."""
+        if self._ping is None or self._ping.done():
+            self._ping = self.ask(Ping())
+            self._ping.add_done_callback(asyncio.Future.exception)
+        ping = self._ping
+        for _ in range(2):  # In two steps, so that a stall of this loop itself does not count.
+            await asyncio.wait([ping], timeout=seconds / 2)
+        return ping.done()
+
+    async def while_it_answers(self, work: Awaitable[object], patience: float) -> bool:
+        """Await ``work``, unless the peer is silent for ``patience``. Return whether it ended."""
+
+        async def silence() -> None:
+            while await self.answers_within(patience):
+                await asyncio.sleep(_PING_INTERVAL)
+
+        both = working, _ = asyncio.ensure_future(work), asyncio.ensure_future(silence())
+        try:
+            return working in (await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED))[0]
+        finally:
+            for task in both:
+                task.cancel()
 
     async def serve(self, if_broken: Problem) -> None:
         """Carry messages until the stream closes. ``if_broken`` is the reason if none is given."""
@@ -126,20 +192,49 @@ class Stream:
             return
         self._put("close", 0, problem)
         self.problem = problem
+        self._set_blocked(False)
         self._wire.close()
         for answer in self._questions.values():
             if not answer.done():
                 answer.set_exception(to_error(problem))
         self._questions.clear()
 
-    def _put(self, kind: str, number: int, body: object) -> None:
+    def _put(self, kind: str, number: int, body: object, message: Message | None = None) -> None:
         if self.problem:
             return
         if threading.get_ident() != self._thread:
-            return self._wire.put(_packer().pack((kind, number, body)))
-        self._wire.put(packed := self._packer.pack((kind, number, body)))
-        if len(packed) > 2**18:
+            packed = _packer().pack((kind, number, body))
+        elif len(packed := self._packer.pack((kind, number, body))) > 2**18:
             self._packer = _packer()  # The old one would keep its large buffer for ever.
+        if self._blocked_at is None:
+            return self._wire.put(packed)
+        with self._holding:
+            if self._blocked_at is None:
+                return self._wire.put(packed)
+            self._backlog.add(packed, message)
+            is_old = time.monotonic() - self._blocked_at > _STUCK_SECONDS
+        if is_old and self._backlog.size > _STUCK_BYTES:
+            post(self._background.loop, self._give_up)
+
+    def _set_blocked(self, is_blocked: bool) -> None:
+        if is_blocked:
+            self._blocked_at = self._blocked_at or time.monotonic()
+            return
+        with self._holding:
+            while self._backlog.size:
+                self._wire.put_all(self._backlog.drain())
+            self._blocked_at, room, self._room = None, self._room, None
+        if room is not None:
+            room._settle()
+
+    def _give_up(self) -> None:
+        if not self.problem:
+            text = (
+                f"{self.label} has taken in nothing for {_STUCK_SECONDS} s, and "
+                f"{format_bytes(self._backlog.size)} were waiting for it, so its stream was closed"
+            )
+            logger.warning("%s", text)
+            self.close(to_problem(GangError(text)))
 
     def _take(self, batch: bytes | memoryview) -> int:
         items = _unpack(batch)

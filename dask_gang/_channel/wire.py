@@ -10,13 +10,13 @@ import socket
 import struct
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import cast
 
 from distributed.comm import Comm
 
-from dask_gang._dask.comms import close_in_children, take_socket
+from dask_gang._dask.comms import close_in_children, iostream_of, take_socket, unsent_bytes
 from dask_gang._runtime.loops import post
 
 #: Takes in a batch, and returns how many messages it had.
@@ -27,6 +27,8 @@ _MESSAGES_A_TURN = 16
 _INBOX_BYTES = 2**15
 #: A burst leaves in batches of this many messages, so that both sides work on it at the same time.
 _BURST = 32
+#: A closing wire drops what is unsent if the peer takes none of that for this many seconds.
+_LINGER = 1.5
 _LENGTH = struct.Struct("!Q")
 #: The start of a msgpack array: this marker, and the number of its items.
 _ARRAY, _ARRAY_MARKER = struct.Struct("!BI"), 0xDD
@@ -36,12 +38,16 @@ class Wire:
     """Make it on the loop. Only `put` may be called from other threads."""
 
     def __init__(self) -> None:
+        #: It is called with True when the connection takes no more, and with False once it does.
+        self.on_blocked: Callable[[bool], object] = bool
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
         self._outbox: deque[bytes] = deque()
         #: While it is set, what is put needs no wake-up, because a flush follows.
         self._flush_follows = False
         self._closing = False
+        self._ended = asyncio.Event()
+        self._lingering: asyncio.TimerHandle | None = None
 
     def put(self, packed: bytes) -> None:
         self._outbox.append(packed)
@@ -52,13 +58,36 @@ class Wire:
         elif len(self._outbox) >= _BURST:
             self._write_now()
 
+    def put_all(self, packed: Iterable[bytes]) -> None:
+        """Unlike `put`, this writes nothing before it returns, so the wire cannot block in it."""
+        self._outbox.extend(packed)
+        if self._outbox:
+            self._wake()
+
     def close(self) -> None:
-        """Hang up after what has been put."""
+        """Hang up after what has been put, or without it if the peer is frozen."""
         self._closing = True
         self._wake()
+        if not self._ended.is_set():
+            self._linger(None)
 
     async def run(self, take: Take) -> None:
         """Carry batches until either side hangs up or the connection breaks."""
+        raise NotImplementedError
+
+    def _linger(self, unsent_before: int | None) -> None:
+        if (unsent := self._unsent()) == unsent_before:
+            self._end()
+        else:
+            self._lingering = self._loop.call_later(_LINGER, self._linger, unsent)
+
+    def _end(self) -> None:
+        self._ended.set()
+        if self._lingering is not None:
+            self._lingering.cancel()
+
+    def _unsent(self) -> int:
+        """How many of the bytes that have left the outbox the socket has yet to take."""
         raise NotImplementedError
 
     def _wake(self) -> None:
@@ -86,15 +115,31 @@ class CommWire(Wire):
         super().__init__()
         close_in_children(comm)
         self._comm = comm
+        self._iostream = iostream_of(comm)
         comm.allow_offload = False  # It carries bytes, which a thread would not pack any faster.
         self._woken = asyncio.Event()
         self._flushing = asyncio.Lock()
 
     async def run(self, take: Take) -> None:
-        writing, taken = asyncio.ensure_future(self._write()), 0
+        tasks = [asyncio.ensure_future(work) for work in (self._read(take), self._write())]
+        try:
+            await self._ended.wait()
+            for task in filter(asyncio.Task.done, tasks):
+                task.result()
+        finally:
+            self._end()
+            # The reading stops first: Dask logs an error if a websocket ends within a message.
+            for task in tasks:
+                task.cancel()
+            self._comm.abort()
+            if self._iostream is not None:  # A websocket would wait for its peer to close too.
+                self._iostream.close()
+
+    async def _read(self, take: Take) -> None:
+        taken = 0
         try:
             with suppress(OSError):
-                while not self._closing:
+                while True:
                     try:
                         batch = await self._comm.read()
                     except TypeError:
@@ -106,10 +151,8 @@ class CommWire(Wire):
                     if taken >= _MESSAGES_A_TURN:
                         taken = 0
                         await asyncio.sleep(0)
-                await self._flush()
         finally:
-            writing.cancel()
-            self._comm.abort()
+            self._end()
 
     def _take(self, take: Take, batch: bytes) -> int:
         self._flush_follows = True
@@ -128,14 +171,31 @@ class CommWire(Wire):
                 self._woken.clear()
                 await self._flush()
             await self._flush()
-            await self._comm.close()
+            if self._iostream is not None and self._unsent():
+                await self._iostream.write(b"")
         except OSError:
-            self._comm.abort()
+            self._comm.abort()  # That ends the reading, after what has already arrived.
+        else:
+            self._end()
 
     async def _flush(self) -> None:
+        """A websocket's write waits for the socket. That of TCP or TLS fills tornado's buffer."""
         async with self._flushing:
+            self.on_blocked(True)
             while self._outbox:
                 await self._comm.write(b"".join(self._next_batch()))
+        self._unblock_once_sent()
+
+    def _unblock_once_sent(self, written: object = None) -> None:
+        if self._flushing.locked():
+            return
+        if self._iostream is not None and self._unsent():
+            self._iostream.write(b"").add_done_callback(self._unblock_once_sent)
+        else:
+            self.on_blocked(False)
+
+    def _unsent(self) -> int:
+        return unsent_bytes(self._iostream)
 
 
 class SocketWire(Wire, asyncio.BufferedProtocol):
@@ -151,7 +211,6 @@ class SocketWire(Wire, asyncio.BufferedProtocol):
         super().__init__()
         close_in_children(connection)
         self._socket = connection
-        self._ended = asyncio.Event()
         self._transport: asyncio.Transport | None = None
         #: What has arrived and is not yet taken in is at the start of the inbox.
         self._inbox = bytearray(arrived) + bytes(_INBOX_BYTES)
@@ -164,6 +223,7 @@ class SocketWire(Wire, asyncio.BufferedProtocol):
                 await self._loop.create_connection(lambda: self, sock=self._socket)
                 await self._ended.wait()
         finally:
+            self._end()
             (self._socket.close if self._transport is None else self._transport.abort)()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -171,7 +231,13 @@ class SocketWire(Wire, asyncio.BufferedProtocol):
         self.buffer_updated(0)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._ended.set()
+        self._end()
+
+    def pause_writing(self) -> None:
+        self.on_blocked(True)
+
+    def resume_writing(self) -> None:
+        self.on_blocked(False)
 
     def get_buffer(self, size_hint: int) -> memoryview:
         return memoryview(self._inbox)[self._filled :]
@@ -207,6 +273,9 @@ class SocketWire(Wire, asyncio.BufferedProtocol):
     def _wake_from_afar(self) -> None:
         self._flush()
 
+    def _unsent(self) -> int:
+        return 0 if self._transport is None else self._transport.get_write_buffer_size()
+
     def _flush(self) -> None:
         self._flush_follows = False
         self._write_now()
@@ -230,7 +299,7 @@ class TcpWire(SocketWire):
     """On the socket of a plain TCP comm. Closing either of the two closes the other."""
 
     def __init__(self, comm: Comm) -> None:
-        super().__init__(*take_socket(comm, lambda: self._ended.set()))
+        super().__init__(*take_socket(comm, self._end))
         close_in_children(comm)
         self._comm = comm
 

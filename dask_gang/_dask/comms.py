@@ -10,6 +10,7 @@ from weakref import WeakSet
 
 from distributed.comm import Comm, CommClosedError
 from distributed.comm.tcp import TCP
+from tornado.iostream import IOStream
 
 _not_inherited: WeakSet[Comm | socket.socket] = WeakSet()
 
@@ -44,15 +45,23 @@ def close_in_children(comm: Comm | socket.socket | None) -> None:
         _not_inherited.add(comm)
 
 
-def _descriptor(comm: Any) -> int:
-    """It is -1 for a comm that has closed, or that has no socket."""
-    if isinstance(comm, socket.socket):
-        return comm.fileno()
+def iostream_of(comm: Any) -> IOStream | None:
+    """Tornado's stream under a comm. None for one that has closed, or that has no socket."""
     # A websocket's client has `sock` and its server `handler`. A TCP or TLS comm has the stream.
     holder = getattr(getattr(comm, "sock", None), "protocol", None) or getattr(
         getattr(comm, "handler", None), "ws_connection", comm
     )
-    found = getattr(getattr(holder, "stream", None), "socket", None)
+    return getattr(holder, "stream", None)
+
+
+def unsent_bytes(stream: IOStream | None) -> int:
+    """How much of what was written the socket has not yet taken."""
+    return 0 if stream is None else len(stream._write_buffer or ())
+
+
+def _descriptor(comm: Comm | socket.socket) -> int:
+    """It is -1 for a comm that has closed, or that has no socket."""
+    found = comm if isinstance(comm, socket.socket) else getattr(iostream_of(comm), "socket", None)
     return -1 if found is None else int(found.fileno())
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from dask_gang._channel.stream import wait_beside
 from dask_gang._channel.worker import Agent
 from dask_gang._errors import GangError
 from dask_gang._logs import messages
@@ -18,13 +19,10 @@ from dask_gang._logs.lines import Lines
 from dask_gang._runtime.future import Future
 from dask_gang._runtime.loops import Batcher, running_loop
 from dask_gang._runtime.scope import Scope, entered_scope
-from dask_gang._runtime.waiting import block_thread
 
 _GATHERING = 0.05
 #: After so many characters the printer waits for the scheduler's disk, or they would pile up.
 _WINDOW = 2**18
-#: The most seconds that one write waits. It may hold a lock of logging that the loop needs.
-_PATIENCE = 1
 
 
 class LogWriter:
@@ -70,7 +68,7 @@ class LogWriter:
         if self._catching_up is None or self._catching_up.done():
             submit = self._agent.background.submit
             self._catching_up = contextvars.Context().run(submit, self.catch_up)
-        block_thread(self._catching_up._when_done, _PATIENCE)
+        wait_beside(self._agent.loop, self._catching_up)
 
     def _add(self, lines: list[str]) -> None:
         now, self._has_news = time.time(), True

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from dask.typing import Key
 
-from dask_gang._channel.messages import Addressed, Question
+from dask_gang._channel.messages import Addressed, Latest, Question
 
 
 class OpenPool(Addressed, Question[None]):
@@ -24,7 +24,7 @@ class AskForWorkers(Addressed):
     """An actor was lost, and its worker may still be fit for another."""
 
 
-class PoolState(Addressed):
+class PoolState(Addressed, Latest):
     #: The worker of each actor, and how many of those are still in their constructors.
     addresses: Sequence[str] = ()
     building: int = 0
@@ -52,7 +52,7 @@ class FindStranded(Question[Mapping[Key, str]]):
     keys: Sequence[Key]
 
 
-class PoolWorkers(Addressed):
+class PoolWorkers(Addressed, Latest):
     #: The workers that may get an actor, the best first.
     addresses: Sequence[str]
     #: The members of exclusive gangs, which get neither new actors nor items.

@@ -66,21 +66,24 @@ class Commits:
                 self._following.add(rank)
                 self._hub.background.start(self._follow(rank))
         self._settle()
-        return self._hub.background.start(self._answer(closed))
+        return self._hub.background.start(self._answer(message.rank, closed))
 
     def returned(self, rank: int, reports: int) -> None:
         self._steps.returned(rank, reports)
         self._settle()
 
     async def _answer(
-        self, closed: asyncio.Future[asyncio.Future[bytes | None] | None]
+        self, rank: int, closed: asyncio.Future[asyncio.Future[bytes | None] | None]
     ) -> bytes | None:
         await asyncio.wait([closed], timeout=_PATIENCE)
         if not closed.done():
             self._steps.presume()
             self._settle()
         if closed.cancel() or (answer := closed.result()) is None:
-            return b"" if self._lease.held else None
+            if not self._lease.held:
+                return None
+            # Or the rank could go on for ever, while its pieces pile up for a frozen owner.
+            answer = self._lease.ask(messages.Acknowledge(self._lease.id, self._lease.id, rank))
         await asyncio.wait([answer])
         return None if answer.exception() else answer.result()
 

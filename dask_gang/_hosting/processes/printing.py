@@ -13,6 +13,7 @@ from dask_gang._channel.messages import Addressed, handles
 from dask_gang._hosting.processes.messages import Printed, Printing
 from dask_gang._hosting.processes.output import as_text
 from dask_gang._leases.client import ClientLease
+from dask_gang._text import plural
 
 
 class Printer:
@@ -25,7 +26,11 @@ class Printer:
         self._context = contextvars.copy_context()
 
     def show(self, message: Printed) -> None:
-        text = "".join(f"[{message.mark}] {as_text(line)}\n" for line in message.lines)
+        lines = list(message.lines)
+        if message.dropped:
+            why = "this client or the scheduler was frozen, or too slow for it"
+            lines.append(f"... dropped {plural(message.dropped, 'line')} of output: {why}")
+        text = "".join(f"[{message.mark}] {as_text(line)}\n" for line in lines)
         stream: Any = sys.stderr if message.stderr else sys.stdout
         encoding = getattr(stream, "encoding", None) or "utf-8"
         with suppress(OSError, ValueError):  # The stream is closed, which must not end the run.
