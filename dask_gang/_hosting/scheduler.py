@@ -23,6 +23,7 @@ from dask_gang._errors import (
     WorkerLostError,
 )
 from dask_gang._hosting import messages
+from dask_gang._hosting.owners import Owners
 from dask_gang._hosting.processes.messages import (
     AwaitExits,
     FetchesCode,
@@ -38,6 +39,7 @@ from dask_gang._text import printable
 
 #: For how many seconds a worker may take to say where its code is.
 _STACK_PATIENCE = 3
+_CODE = "its working_dir"
 
 
 class Hosted:
@@ -52,10 +54,15 @@ class Hosted:
         self.calls = 0
         #: Whether it has been told to stop.
         self.stopping = False
-        #: What is on its way between it and its owner, if that is large.
-        self.moving: str | None = None
+        #: The large things that are on their way between it and its owner, in words.
+        self.transfers: list[str] = []
         #: While it occupies its worker: what ends that.
         self.vacate: Callable[[], None] | None = None
+
+    @property
+    def moving(self) -> str | None:
+        """The oldest of its `transfers`."""
+        return next(iter(self.transfers), None)
 
     def rest(self) -> None:
         """Its code is idle, so its worker may go to the next gang."""
@@ -132,7 +139,8 @@ class HostingService(Service, LeaseObserver):
         #: It gets the lease under which a child has printed, the child's mark and its lines.
         self.on_output: Callable[[Lease, str, Sequence[str]], object] | None = None
         self._leases = hub.service(LeaseService)
-        self._leases.observers.append(self)
+        self.owners = Owners(hub)
+        self._leases.observers.extend([self.owners, self])
         self._leases.recovery.residents.append(self._actors_on)
 
     def actors(self) -> list[HostedActor]:
@@ -188,6 +196,7 @@ class HostingService(Service, LeaseObserver):
         else:
             worker, message.label = self.hub.workers[address], label
             actor = self.hosts[message.id] = HostedActor(message.id, label, worker, lease, peer)
+            self.owners.add(peer, actor)
             isolation = self.hub.service(IsolationService)
             if message.isolation == "process" or (
                 message.isolation is None and in_processes(lease)
@@ -259,14 +268,25 @@ class HostingService(Service, LeaseObserver):
             actor.worker.send(LetFinish(actor.id))
 
     @handles(AwaitExits)
-    async def _await_exits(self, message: AwaitExits, peer: Peer) -> None:
+    async def _await_exits(self, message: AwaitExits, peer: Peer) -> list[str]:
         isolation, gang = self.hub.service(IsolationService), self._leases.leases.get(message.gang)
         if gang is None or isolation.is_outlasted(gang):
-            return
-        if exits := isolation.exits_of(gang):
-            await asyncio.wait(exits)
-        for actor in [one for one in self.actors() if one.lease is gang and one.may_finish]:
-            await actor.has_stopped.wait()
+            return []
+
+        exits = isolation.exits_of(gang)
+        actors = [one for one in self.actors() if one.lease is gang and one.may_finish]
+
+        async def ended_on(worker: Peer) -> None:
+            if worker.id in exits:
+                await asyncio.wait([exits[worker.id]])
+            for actor in actors:
+                if actor.worker is worker:
+                    await actor.has_stopped.wait()
+
+        workers = [self.hub.workers[one] for one in gang.names if one in self.hub.workers]
+        waits = (one.while_it_answers(ended_on(one), message.patience) for one in workers)
+        ended = await asyncio.gather(*waits)
+        return [one.id for one, has_ended in zip(workers, ended, strict=True) if not has_ended]
 
     def _live_actor(self, id: str) -> HostedActor | None:
         actor = self.hosts.get(id)
@@ -312,11 +332,14 @@ class HostingService(Service, LeaseObserver):
         else:
             assert host.lease is not None
             owner, message.id = host.lease, host.lease.id
-        host.moving = what
+        answer = owner.ask(cast("Question[object]", message))
+        if host.lease is not None:
+            host.lease.wait_for_owner(answer)
+        host.transfers.append(what)
         try:
-            return await owner.ask(cast("Question[object]", message))
+            return await answer
         finally:
-            host.moving = None
+            host.transfers.remove(what)
 
     @handles(HostExited)
     def _exited(self, message: HostExited, peer: Peer) -> None:
@@ -330,8 +353,10 @@ class HostingService(Service, LeaseObserver):
 
     @handles(FetchesCode)
     def _fetches_code(self, message: FetchesCode, peer: Peer) -> None:
-        if host := self.hosts.get(message.id):
-            host.moving = "its working_dir" if message.is_waiting else None
+        if (host := self.hosts.get(message.id)) and message.is_waiting:
+            host.transfers.append(_CODE)
+        elif host and _CODE in host.transfers:
+            host.transfers.remove(_CODE)
 
     @handles(Printed)
     def _printed(self, message: Printed, peer: Peer) -> None:
@@ -347,10 +372,19 @@ class HostingService(Service, LeaseObserver):
     def _stopped(self, message: messages.HostStopped, peer: Peer) -> None:
         if host := self.hosts.pop(message.id, None):
             self.hub.touch()
+            if isinstance(host, HostedActor):
+                self.owners.discard(host.owner, host)
             host.stopped()
             host.rest()
 
     # Hooks
+
+    def describe_lease(self, lease: Lease) -> str:
+        if lease.open_questions:
+            for actor in self.actors():
+                if actor.lease is lease and actor.moving:
+                    return f"{actor.label} waits for the transfer of {actor.moving}"
+        return ""
 
     def lease_ended(self, lease: Lease) -> None:
         if lease.on_workers:

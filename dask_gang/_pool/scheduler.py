@@ -66,7 +66,8 @@ class PoolRecord:
         needs = f" with {amounts(self.resources)}" if self.resources else ""
         return f"waits for {'one of its workers' if self.workers else 'a worker'}{needs} to join"
 
-    def entry(self) -> dict[str, object]:
+    def entry(self, silence: str) -> dict[str, object]:
+        """Without its owner, an actor gets no item and is rid of no large result."""
         return {
             "id": self.state.id,
             "name": self.name,
@@ -75,7 +76,7 @@ class PoolRecord:
             "actors": list(self.state.addresses),
             "backlog": self.state.backlog,
             "in_flight": self.state.in_flight,
-            "reason": self.reason(),
+            "reason": f"waits for its owner, which {silence}" if silence else self.reason(),
         }
 
 
@@ -218,4 +219,5 @@ class PoolService(Service, LeaseObserver):
                 yield from pool.state.addresses
 
     def report(self) -> dict[str, object]:
-        return {"pools": [pool.entry() for pool in self.pools.values()]}
+        silence = self._hosting.owners.silence
+        return {"pools": [pool.entry(silence(pool.owner)) for pool in self.pools.values()]}

@@ -41,6 +41,7 @@ class Supervisor(Receiver):
     """Any thread may call the public methods. The others run on the client's loop."""
 
     def __init__(self, client: Client, options: Options) -> None:
+        clients.require_pickle(client, f"the results of {options.name}")
         self.options = options
         self.loop = loop_of(client)
         broadcasts = self._broadcasts = Broadcasts(self._broadcast_ended)

@@ -19,6 +19,14 @@ from dask_gang._reports.commits import Commits
 
 T = TypeVar("T")
 
+#: What the owner is to do for each kind of question.
+_ASKED_FOR: dict[type, str] = {
+    messages.Acknowledge: "take its reports",
+    messages.GiveCheckpoint: "take its checkpoint",
+    messages.GetCheckpoint: "send its checkpoint",
+    messages.EndRound: "take the report of its round",
+}
+
 
 @dataclass
 class Activity:
@@ -28,8 +36,8 @@ class Activity:
     #: How many reports each rank has made, and when it last reported or had an answer.
     counts: dict[int, int] = field(default_factory=dict)
     heard: dict[int, float] = field(default_factory=dict)
-    #: The ranks that wait for an answer of the owner.
-    asking: list[int] = field(default_factory=list)
+    #: For each rank that waits for the owner, what that is to do, in words.
+    asking: dict[int, list[str]] = field(default_factory=dict)
     #: The last report of the lowest rank that reports.
     latest: messages.Summary = field(default_factory=dict)
     reported: float | None = None
@@ -94,7 +102,7 @@ class ReportService(Service, LeaseObserver):
         lease = self._leases.held(message.lease)
         if lease is None or (commits := self.activity(lease).commits) is None:
             return self._relay(message, commits=True)
-        return self._while_asking(lease, message.rank, commits.give(message))
+        return self._while_asking(lease, message, commits.give(message))
 
     @handles(messages.EndRound)
     def _end_round(self, message: messages.EndRound, peer: Peer) -> Awaitable[object] | None:
@@ -117,18 +125,21 @@ class ReportService(Service, LeaseObserver):
 
         answer: asyncio.Future[object] = lease.ask(message)
         answer.add_done_callback(answered)
-        return _unless_owner_left(lease, self._while_asking(lease, message.rank, answer))
+        return _unless_owner_left(lease, self._while_asking(lease, message, answer))
 
     def _while_asking(
-        self, lease: Lease, rank: int, answer: asyncio.Future[T]
+        self, lease: Lease, question: messages.FromRank, answer: asyncio.Future[T]
     ) -> asyncio.Future[T]:
-        activity = self.activity(lease)
+        activity, rank, what = self.activity(lease), question.rank, _ASKED_FOR[type(question)]
 
         def answered(answer: object) -> None:
-            activity.asking.remove(rank)
+            activity.asking[rank].remove(what)
+            if not activity.asking[rank]:
+                del activity.asking[rank]
             activity.heard[rank] = time.monotonic()
 
-        activity.asking.append(rank)
+        activity.asking.setdefault(rank, []).append(what)
+        lease.wait_for_owner(answer)
         answer.add_done_callback(answered)
         return answer
 
@@ -139,6 +150,14 @@ class ReportService(Service, LeaseObserver):
             activity.on_checkpoint()
         elif lease.kind != "gang":
             self._leases.give_way(lease)
+
+    def describe_lease(self, lease: Lease) -> str:
+        if (activity := self._activities.get(lease)) is None or not activity.asking:
+            return ""
+        rank = min(activity.asking)
+        is_trial = lease.kind == "gang" and activity.commits is None
+        who = "its trial" if is_trial else f"rank {rank}"
+        return f"{who} waits for its owner to {activity.asking[rank][0]}"
 
     def lease_ended(self, lease: Lease) -> None:
         self._activities.pop(lease, None)

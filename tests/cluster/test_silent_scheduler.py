@@ -82,3 +82,29 @@ def test_unbounded_calls_outlast_a_freeze_and_tell_of_it(caplog, threads):
         scheduler.send_signal(signal.SIGCONT)
         release.result(20)
         assert not status().holders
+
+
+@pytest.mark.parametrize("ending", ["await client.close()", "pass"])
+def test_closing_and_the_end_of_the_program_give_up_a_hand_over(ending):
+    source = f"""
+        import asyncio, logging, os, signal, sys, threading, distributed, dask_gang
+        from dask_gang._runtime import clients
+
+        async def main():
+            client = await distributed.Client(sys.argv[1], asynchronous=True, timeout=2)
+            await dask_gang.status()
+            os.kill(int(sys.argv[2]), signal.SIGSTOP)
+            dask_gang.submit_gang(print, size=1, detach=True)
+            {ending}
+
+        clients._SLOW_CLOSING = 0.5
+        logging.getLogger("dask_gang").addHandler(logging.StreamHandler(sys.stdout))
+        threading.Thread(target=(loop := asyncio.new_event_loop()).run_forever, daemon=True).start()
+        asyncio.run_coroutine_threadsafe(main(), loop).result()
+    """
+    with python(SCHEDULER) as scheduler:
+        with python(source, scheduler.stdout.readline().strip(), str(scheduler.pid)) as owner:
+            said = owner.communicate(timeout=60)[0]
+    assert "Closing the client waits for the hand-over of job-" in said
+    assert "The client closes without the hand-over of job-" in said
+    assert owner.returncode == 0

@@ -131,6 +131,10 @@ class RemoteHost:
         self._limits[call.number] = self._agent.background.start(self._enforce(call))
         return None
 
+    def stop_clock(self, number: int) -> None:
+        if self._overdue is None and number in self._limits:
+            self._limits.pop(number).cancel()
+
     async def _enforce(self, call: messages.LimitCall) -> None:
         await asyncio.sleep(call.seconds)
         where = f"{self._spec.label} on worker {self._agent.worker.address}"
@@ -149,8 +153,8 @@ class RemoteHost:
         if isinstance(message, Replies):
             if self._overdue is not None:
                 return
-            for number in self._limits.keys() & message.numbers:
-                self._limits.pop(number).cancel()
+            for number in message.numbers if self._limits else ():
+                self.stop_clock(number)
             self._unanswered -= len(message.numbers)
             is_rank = self._spec.rank is not None
             self.returned = is_rank and not self._timers and not message.replies[0][1]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from dask_gang._channel.messages import handles
 from dask_gang._channel.scheduler import Hub, Party, Peer, Service
@@ -38,7 +38,7 @@ class IsolationService(Service, LeaseObserver):
         #: For each lease whose ranks are in processes, the gang that keeps those.
         self._users: dict[Lease, Lease] = {}
         #: For each released gang that drains, the answers that tell when its processes have ended.
-        self._exits: dict[Lease, list[asyncio.Future[messages.FailedExit | None]]] = {}
+        self._exits: dict[Lease, dict[str, asyncio.Future[messages.FailedExit | None]]] = {}
         self._libraries: dict[object, Sequence[str]] = {}
 
     def for_rank(
@@ -82,9 +82,9 @@ class IsolationService(Service, LeaseObserver):
             _log_for(owner, isolate)
         return isolate
 
-    def exits_of(self, gang: Lease) -> Sequence[asyncio.Future[messages.FailedExit | None]]:
+    def exits_of(self, gang: Lease) -> Mapping[str, asyncio.Future[messages.FailedExit | None]]:
         """Right after its release: for each member, the end of its processes, and their failure."""
-        return self._exits.get(gang, ())
+        return self._exits.get(gang, {})
 
     def is_outlasted(self, gang: Lease) -> bool:
         """Whether a run or a training goes on in the processes of this released gang."""
@@ -131,7 +131,7 @@ class IsolationService(Service, LeaseObserver):
             return
         answers = self._end_processes(lease, is_orderly=not lease.life.aborted)
         if not lease.life.aborted:
-            self._exits[lease] = list(answers.values())
+            self._exits[lease] = answers
             for address, answer in answers.items():
                 vacate = self._leases.occupy(lease, address, "the exit of its processes")
                 answer.add_done_callback(lambda _, vacate=vacate: vacate())  # type: ignore[misc]
@@ -145,7 +145,7 @@ class IsolationService(Service, LeaseObserver):
         if lease in self._gangs or lease in self._users:
             lease.tell(messages.Printing(lease.id, False))
         self._gangs.discard(lease)
-        if not all(answer.done() for answer in self._exits.pop(lease, ())):
+        if not all(answer.done() for answer in self._exits.pop(lease, {}).values()):
             self._end_processes(lease, is_orderly=False)  # It was forced to give up its workers.
         # A trainer's task travels on Dask's stream, so it may arrive after its gang's end.
         if (gang := self._users.pop(lease, lease)) is not lease and not gang.held:
