@@ -38,7 +38,7 @@ T = TypeVar("T")
 
 #: Raise it with any change that makes two versions unable to work together. Every version must
 #: keep it here, where the `_bootstrap` of every other version looks for it.
-PROTOCOL = 3
+PROTOCOL = 4
 
 #: How a worker that goes on without the plugin closes its stream.
 PLUGIN_REMOVED = ("GangError", "the dask-gang plugin was removed from this worker")

@@ -70,6 +70,12 @@ def is_inherited(client: Client) -> bool:
     return client in _inherited
 
 
+def deserializers_of(client: Client) -> Sequence[str] | None:
+    """The formats that the client takes from the cluster. None stands for all."""
+    formats: Sequence[str] | None = client._deserializers
+    return formats
+
+
 def timeout_of(client: Client) -> float:
     """For how many seconds the client tries to connect."""
     return float(client._timeout)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from dask.typing import Key
 
-from dask_gang._channel.messages import Addressed, Message, Question
+from dask_gang._channel.messages import Addressed, Latest, Message, Question
 from dask_gang._data.parts import Dataset
 from dask_gang._gangs.seating import Devices
 from dask_gang._hosting.messages import Reply
@@ -162,7 +162,7 @@ class RankRaised(Message):
     traceback: str
 
 
-class Pulse(Message):
+class Pulse(Message, Latest):
     """With a ``stall_timeout``: the rank is alive, and has entered so many collectives."""
 
     id: str
@@ -172,7 +172,7 @@ class Pulse(Message):
     is_moving: bool = False
 
 
-class Waiting(Message):
+class Waiting(Message, Latest):
     """The rank has waited for a moment in a collective. It counts those from 1."""
 
     id: str
@@ -186,7 +186,7 @@ class Meet(Waiting):
     value: Any
 
 
-class Left(Message):
+class Left(Message, Latest):
     """The rank has finished so many collectives, and waits in none."""
 
     id: str
@@ -194,8 +194,11 @@ class Left(Message):
     #: Whether the next one has ended with an error, after which its connections are of no use.
     broken: bool = False
 
+    def subject(self) -> str | None:
+        return None if self.broken else self.id
 
-class LateRank(Message):
+
+class LateRank(Message, Latest):
     id: str
     #: A `pace.Late`, or None if no rank is late any more.
     late: tuple[int, int, int, float] | None

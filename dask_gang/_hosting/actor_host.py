@@ -14,7 +14,7 @@ from dask_gang._channel.worker import Agent
 from dask_gang._errors import GangError
 from dask_gang._hosting.host import LATER, CallHost
 from dask_gang._hosting.messages import Manner, OpenActor, Reply, RunCall
-from dask_gang._hosting.processes.messages import LimitCall
+from dask_gang._hosting.processes.messages import LimitCall, StopClock
 from dask_gang._logs.writer import LogWriter, copying_prints
 from dask_gang._runtime.future import Future
 from dask_gang._runtime.loops import post, run_logged
@@ -84,6 +84,11 @@ class ActorHost(CallHost):
         self._replies.flush()
         self.run_on_loop(ask)
 
+    def _deliver(self, result: Frames, number: int) -> Future[str]:
+        if self._manner.timeout is not None:  # The owner may take any time to collect it.
+            self.stream.send(StopClock(self.id, number))
+        return super()._deliver(result, number)
+
     def _close_object(self) -> None:
         must_close, self._must_close = self._must_close, False
         if must_close and callable(close := getattr(self._object, "close", None)):
@@ -143,16 +148,17 @@ class ConcurrentActorHost(ActorHost):
     async def _run(self, number: int, call: Awaitable[object]) -> None:
         try:
             data = pickling.split(await call, self._result_name)
-            reply: Reply = data if isinstance(data, bytes) else await self._deliver(data), ""
+            sent = data if isinstance(data, bytes) else await self._deliver(data, number)
+            reply: Reply = sent, ""
         except BaseException as error:
             reply = self._pack_error(error)
         del self._running[number]
         self._reply(number, reply, more=False)
         self._changed.set()
 
-    def _deliver(self, result: Frames) -> Future[str]:
-        # The other calls go on meanwhile, and may change its arrays.
-        return super()._deliver(result.snapshot())
+    def _deliver(self, result: Frames, number: int) -> Future[str]:
+        result = result.snapshot()  # The other calls go on meanwhile, and may change its arrays.
+        return super()._deliver(result, number)
 
     def _run_until_changed(self) -> None:
         CallHost._finish(self, self._changed.wait())

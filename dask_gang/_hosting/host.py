@@ -244,9 +244,9 @@ class CallHost(Host[RunCall]):
             return data, ""
         self.check()
         # The owner keeps what it has collected until a reply brings the ticket.
-        return self.wait(self._deliver(data), skippable=False), ""
+        return self.wait(self._deliver(data, self._number), skippable=False), ""
 
-    def _deliver(self, result: Frames) -> Future[str]:
+    def _deliver(self, result: Frames, number: int) -> Future[str]:
         self._replies.flush()
         deliver = partial(self._pieces.deliver, self.id, pieces.name(result))
         return contextvars.Context().run(self.agent.background.submit, deliver)

@@ -18,7 +18,7 @@ from dask_gang._jobs import disk, messages
 from dask_gang._jobs.keeper import OUTCOME, RESULTS
 from dask_gang._jobs.record import JobRecord
 from dask_gang._reports.progress import Progress
-from dask_gang._runtime import payload
+from dask_gang._runtime import clients, payload
 from dask_gang._values.client import Transfers
 from dask_gang._values.memory import Block
 from dask_gang._values.pieces import Reference
@@ -36,6 +36,7 @@ class ReportCopy:
         self._turn = asyncio.Lock()
 
     async def update(self, channel: Channel) -> None:
+        clients.require_pickle(channel.client, f"the reports of {self._job}")
         async with self._turn:
             data = None
             while data is None or len(data) == disk.CHUNK:
@@ -74,6 +75,7 @@ async def read_outcome(channel: Channel, record: JobRecord) -> tuple[Any, Except
     if not record.detached:
         why = f"{record.id} was not detached, so only its own client has its result"
         return None, GangError(why if record.error is None else record.error)
+    clients.require_pickle(channel.client, f"the results of {record.id}")
     parts: list[bytes] = []
     if not await _read(channel, record.id, OUTCOME, parts.append):
         return None, GangError(record.error or f"the result of {record.id} is gone from the disk")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from dask.typing import Key
 
-from dask_gang._channel.messages import Addressed, Message, Problem, Question
+from dask_gang._channel.messages import Addressed, Latest, Message, Problem, Question
 from dask_gang._gangs.messages import Reserve
 from dask_gang._values.pieces import Packed, Reference
 
@@ -168,8 +168,11 @@ class GetKeeping(Question[Keeping]):
     job: str
 
 
-class JobChanged(Addressed):
+class JobChanged(Addressed, Latest):
     record: Record
+
+    def subject(self) -> str:
+        return str(self.record["id"])
 
 
 class JobReported(Addressed):

@@ -82,6 +82,7 @@ class RemoteJob(Job[Any]):
         return list(self._progress.reports)
 
     def result(self, timeout: float | None = None) -> Any:
+        clients.require_pickle(self._client, f"the results of {self.id}")
         if (value := super().result(timeout)) is _UNREAD:
             value, error = self._read_now()
             if error is not None:
@@ -103,7 +104,7 @@ class RemoteJob(Job[Any]):
         if self._may_block():
             clients.call_sync(self._client, self._stop)
             return self._record.state == "cancelled" and super().cancel()
-        self._watcher.before_closing(self._stop)
+        self._watcher.before_closing(self._stop, f"the cancellation of {self.id}")
         return super().cancel()
 
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
@@ -125,7 +126,7 @@ class RemoteJob(Job[Any]):
                 self._settle(error=error)
                 raise
 
-        self._sending = self._watcher.before_closing(send)
+        self._sending = self._watcher.before_closing(send, f"the hand-over of {self.id}")
         return self._sending
 
     # On the client's loop
@@ -215,6 +216,7 @@ class RemoteJob(Job[Any]):
 
     async def _outcome(self) -> Any:
         """Giving up the wait leaves the job alone."""
+        clients.require_pickle(self._client, f"the results of {self.id}")
         await until(self._when_done)
         if self.cancelled():
             raise asyncio.CancelledError
@@ -242,6 +244,7 @@ class RemoteJob(Job[Any]):
 
     def _load(self, best: bool, every: bool) -> Any:
         self._check_detached("checkpoints")
+        clients.require_pickle(self._client, f"the checkpoints of {self.id}")
 
         def ask(question: Question[T]) -> T:
             async def on_loop() -> T:
@@ -291,9 +294,9 @@ class Watcher(Receiver):
         if not job.done():
             self.kept.add(job)
 
-    def before_closing(self, work: Work[None]) -> Future[None]:
+    def before_closing(self, work: Work[None], what: str) -> Future[None]:
         """Start work that the client's ``close`` and the next question about jobs wait for."""
-        self._sendings.add(future := self._attachment.before_closing(work))
+        self._sendings.add(future := self._attachment.before_closing(work, what))
         future.add_done_callback(self._sendings.discard)
         return future
 

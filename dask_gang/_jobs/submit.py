@@ -119,7 +119,8 @@ def submit_gang(
     function = cast("Callable[..., T]", fn)
     call = pack_launch(fn, cwd, spec) if is_program else pack_ranks(function, args, kwargs or {})
     require(Feature.GANGS)
-    client, display = clients.find_client(client), open_display(bool(progress))
+    clients.require_pickle(client := clients.find_client(client), "the results of a job")
+    display = open_display(bool(progress))
     request = SubmitJob(spec, parts.keys, list(call.inputs), call=call.packed, retries=retries)
     request.zipped, request.tables, request.program = parts.zipped, parts.tables, is_program
     request.grow_after = None if spec["min_size"] is None else settings.GROW_AFTER.get()
@@ -201,7 +202,8 @@ def submit_driver(
     require(Feature.GANGS)
     request = SubmitJob(spec, (), list(call.inputs), call=call.packed, retries=retries)
     request.program, request.is_driver = is_program, True
-    return detaching.detach(clients.find_client(client), request, call)
+    clients.require_pickle(client := clients.find_client(client), "the results of a driver")
+    return detaching.detach(client, request, call)
 
 
 def _check_call(fn: object, args: Sequence[object], kwargs: object, cwd: object) -> bool:

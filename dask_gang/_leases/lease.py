@@ -99,6 +99,8 @@ class Lease:
     #: When anything last happened in a gang, and whether its Dask tasks or actors may be at work.
     active_at: float = 0
     has_tasks: bool = False
+    #: How many questions of its ranks or actors the owner has yet to answer.
+    open_questions: int = 0
     token: int | None = None
     #: Why it was revoked.
     problem: Problem | None = None
@@ -198,7 +200,18 @@ class Lease:
 
     def quiet_for(self, now: float) -> float:
         """`idle_for`, if its own ranks and actors did not count."""
-        return 0 if self.has_tasks or self.inner else now - max(self.since, self.active_at)
+        is_busy = self.has_tasks or self.inner or self.open_questions
+        return 0 if is_busy else now - max(self.since, self.active_at)
+
+    def wait_for_owner(self, answer: asyncio.Future[T]) -> None:
+        """Until ``answer`` is done, the silence of its code is neither idleness nor a stall."""
+
+        def answered(_: object) -> None:
+            self.open_questions -= 1
+            self.active_at = time.monotonic()
+
+        self.open_questions += 1
+        answer.add_done_callback(answered)
 
     def tell(self, message: Addressed) -> None:
         if (owner := self.job or self.peer) is not None:

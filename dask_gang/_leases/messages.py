@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY
 
 from dask.typing import Key
 
-from dask_gang._channel.messages import Addressed, Message, Problem, Question
+from dask_gang._channel.messages import Addressed, Latest, Message, Problem, Question
 from dask_gang._leases.allocator import Name
 
 # To the scheduler
@@ -54,7 +54,7 @@ class Release(Question[Problem | None]):
     failure: str | None = None
 
 
-class Renew(Message):
+class Renew(Message, Latest):
     id: str
 
 
@@ -106,7 +106,7 @@ class Wanted(Addressed):
     """Another request waits for one of the lease's names."""
 
 
-class Preempting(Addressed):
+class Preempting(Addressed, Latest):
     """The gang around this lease or host has to give up its workers soon, or no longer."""
 
     preempted: bool

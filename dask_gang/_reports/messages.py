@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from dask_gang._channel.messages import Addressed, Question
+from dask_gang._channel.messages import Addressed, Latest, Question
 from dask_gang._reports.scores import Score
 from dask_gang._reports.steps import Whereabouts
 from dask_gang._values.pieces import Packed
@@ -44,7 +44,7 @@ class FromRank(AboutRanks):
     rank: int
 
 
-class Reports(FromRank):
+class Reports(FromRank, Latest):
     #: The pickle of each new report. Only rank 0 sends these.
     rows: Sequence[Sent]
     #: How many reports the rank has made in this attempt, and the last of them.
@@ -52,6 +52,9 @@ class Reports(FromRank):
     latest: Summary
     #: Some of the new ones, for the curves of a job's page.
     points: Sequence[Point] = ()
+
+    def subject(self) -> tuple[str, int] | None:
+        return None if self.rows else (self.lease, self.rank)
 
 
 # The answer to each question is None if the lease has ended, or if the owner listens no more.

@@ -22,7 +22,7 @@ from dask_gang._errors import GangError
 from dask_gang._reports import messages, transfer
 from dask_gang._reports.scores import Score, combine
 from dask_gang._reports.values import summarize
-from dask_gang._runtime import payload
+from dask_gang._runtime import clients, payload
 from dask_gang._runtime.future import Work
 from dask_gang._runtime.waiting import block_thread
 from dask_gang._values.client import Transfers
@@ -70,6 +70,7 @@ class Relay(Receiver):
     def __init__(
         self, channel: Channel, id: str, report: Callable[[dict[str, Any], Any], object]
     ) -> None:
+        clients.require_pickle(channel.client, "the checkpoints of a fit")
         self._channel = channel
         self._id = id
         self._report = report

@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import atexit
 import functools
+import logging
 import threading
 import time
 from collections.abc import Coroutine
@@ -19,10 +20,13 @@ from distributed import Client, get_client
 from dask_gang._dask.client import (
     address_of,
     before_close,
+    deserializers_of,
     is_inherited,
     is_reconnecting,
     loop_of,
     runs_on,
+    scheduler_of,
+    timeout_of,
 )
 from dask_gang._dask.patches import Feature, handling, require
 from dask_gang._dask.worker import client_of
@@ -31,10 +35,15 @@ from dask_gang._runtime.future import Background, Future, Work
 from dask_gang._runtime.loops import Callback, post, run_logged, running_loop
 from dask_gang._runtime.scope import current_scope
 from dask_gang._runtime.waiting import block
+from dask_gang._text import listing
+
+logger = logging.getLogger("dask_gang")
 
 T = TypeVar("T")
 
 CLOSED = "the client was closed"
+#: After this many seconds, a client that is closing logs what it waits for.
+_SLOW_CLOSING = 5
 
 
 class Later(Coroutine[Any, Any, T]):
@@ -68,6 +77,16 @@ def find_client(client: Client | None) -> Client:
         return current
     scope = current_scope()
     return get_client() if scope is None else client_of(scope.worker)
+
+
+def require_pickle(client: Client, what: str) -> None:
+    """Refuse to bring ``what`` to a client that has told Dask to take no pickles."""
+    if (formats := deserializers_of(client)) is not None and "pickle" not in formats:
+        raise GangError(
+            f"{what} would come as pickles, which this client does not take: it has "
+            f"deserializers={list(formats)!r}. Add 'pickle' to Client(deserializers=...), "
+            "whose default is the client's serializers."
+        )
 
 
 def is_asynchronous(client: Client) -> bool:
@@ -134,15 +153,16 @@ class Attachment:
         self.background = Background(loop_of(client), CLOSED)
         #: It is unwound when the client starts to close.
         self.teardown = ExitStack()
-        self.unfinished: set[Future[Any]] = set()
+        #: What closing waits for, each in words.
+        self.unfinished: dict[Future[Any], str] = {}
         self.teardown.enter_context(before_close(client, self._close))
         self.teardown.enter_context(handling(vars(client), "close", self._close_patiently))
 
-    def before_closing(self, work: Work[T]) -> Future[T]:
+    def before_closing(self, work: Work[T], what: str) -> Future[T]:
         """Start work that the client's ``close`` waits for, and so does the end of the program."""
         _wait_at_exit()
-        self.unfinished.add(future := start(self.client, work))
-        future.add_done_callback(self.unfinished.discard)
+        self.unfinished[future := start(self.client, work)] = what
+        future.add_done_callback(lambda _: self.unfinished.pop(future))
         return future
 
     def _close_patiently(self, *args: Any, **kwargs: Any) -> Any:
@@ -151,9 +171,43 @@ class Attachment:
             kwargs.setdefault("timeout", None)
         return type(self.client).close(self.client, *args, **kwargs)
 
+    async def finish(self) -> None:
+        """Wait for `unfinished`, unless the scheduler is silent for the client's ``timeout``."""
+        clock, echo = self.background.loop.time, None
+        waited = silent = 0.0
+        try:
+            while self.unfinished and not is_reconnecting(self.client):
+                before = clock()
+                await asyncio.sleep(0.01)
+                step = min(clock() - before, 1)  # A stall of this process itself does not count.
+                if waited < _SLOW_CLOSING <= (waited := waited + step) and self.unfinished:
+                    logger.warning("Closing the client waits for %s", self._describe())
+                if (silent := silent + step) > 0.5 and echo is None:
+                    echo = asyncio.ensure_future(scheduler_of(self.client).echo())
+                elif echo is not None and echo.done():
+                    silent, echo = silent if isinstance(echo.exception(), OSError) else 0, None
+                if silent > 0.5 + timeout_of(self.client) and self.unfinished:
+                    self._give_up()
+                    await asyncio.sleep(0.01)  # What is cancelled withdraws its request.
+        finally:
+            if echo is not None and not echo.cancel():
+                echo.exception()
+
+    def _describe(self) -> str:
+        return listing(sorted(set(self.unfinished.copy().values())), 3)
+
+    def _give_up(self) -> None:
+        logger.warning(
+            "The client closes without %s, because the scheduler does not answer at %s after %g s",
+            self._describe(),
+            address_of(self.client),
+            timeout_of(self.client),
+        )
+        for future in list(self.unfinished):
+            future.cancel()
+
     async def _close(self) -> None:
-        while self.unfinished and not is_reconnecting(self.client):
-            await asyncio.sleep(0.01)
+        await self.finish()
         if is_reconnecting(self.client):
             lost = f"the scheduler at {address_of(self.client)} was lost"
             self.background.closed = f"{CLOSED}, because {lost}"
@@ -178,8 +232,10 @@ def _wait_at_exit() -> None:
     @atexit.register
     def wait() -> None:
         for attachment in list(_attachments.values()):
-            while attachment.unfinished and _works(attachment):
-                time.sleep(0.01)
+            if attachment.unfinished and _works(attachment):
+                finishing = attachment.background.submit(attachment.finish)
+                while not finishing.done() and _works(attachment):
+                    time.sleep(0.01)
 
 
 def _works(attachment: Attachment) -> bool:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from dask.typing import Key
 
-from dask_gang._channel.messages import Message
+from dask_gang._channel.messages import Latest, Message
 
 
 class Origin(NamedTuple):
@@ -29,7 +29,7 @@ class Counts(NamedTuple):
     root_runs: bool
 
 
-class EngineReport(Message):
+class EngineReport(Message, Latest):
     """From a worker, whenever its jobs have changed."""
 
     #: Whether it has any job.
@@ -43,11 +43,14 @@ class EngineReport(Message):
     spare: int
 
 
-class TreeReport(Message):
+class TreeReport(Message, Latest):
     origin: Origin
     #: How many seconds ago the root started, or None if this part is not the root's.
     age: float | None
     counts: Counts
+
+    def subject(self) -> str:
+        return self.origin[0]
 
 
 class TreeOver(Message):
@@ -56,7 +59,7 @@ class TreeOver(Message):
     tree: str
 
 
-class TakeFrom(Message):
+class TakeFrom(Message, Latest):
     """To an idle worker: it may ask this giver for children of these gangs, until `StopTaking`."""
 
     giver: str
@@ -64,8 +67,11 @@ class TakeFrom(Message):
     #: How many threads could run those children.
     threads: int
 
+    def subject(self) -> str:
+        return self.giver
 
-class StopTaking(Message):
+
+class StopTaking(Message, Latest):
     """To a worker: ask for no more children, and give back those that have not started."""
 
 

@@ -208,6 +208,7 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         """
         self._check_arguments()
         client = clients.find_client(self._options.get("client"))
+        clients.require_pickle(client, "the results of a search")
         held = ExitStack()
         runners, progress = self._fit(X, y, params, client, held), self._options.get("progress")
         config = get_config()

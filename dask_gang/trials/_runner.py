@@ -403,7 +403,9 @@ class TrialRunner:
     def _connect(self) -> Client:
         with self._connecting:
             if self._engine.client is None:
-                self._engine.client = clients.find_client(self._client)
+                client = clients.find_client(self._client)
+                clients.require_pickle(client, "the results of trials")
+                self._engine.client = client
             return self._engine.client
 
     def _call(self, method: Work[None]) -> Later[None]:

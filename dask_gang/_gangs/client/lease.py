@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -9,6 +10,7 @@ from dataclasses import replace
 from distributed import Client
 
 from dask_gang._channel.messages import handles
+from dask_gang._dask.client import timeout_of
 from dask_gang._dask.patches import Feature, require
 from dask_gang._data.parts import Parts
 from dask_gang._errors import GangError
@@ -21,6 +23,8 @@ from dask_gang._leases.client import GANGS
 from dask_gang._leases.messages import Preempting
 from dask_gang._runtime import clients, scope
 from dask_gang._spec import GangSpec
+
+logger = logging.getLogger("dask_gang")
 
 _NO_DATA = Parts()
 
@@ -49,11 +53,15 @@ class GangLease(PrintingLease):
         await super().release(aborted=aborted, cause=cause)
         if ends_well and self.error is None and self.spec["isolation"] == "process":
             with suppress(GangError):  # The client has closed.
-                clients.attachment_of(self.client).before_closing(self._await_exits)
+                what = f"the exit of the processes of {self.id}"
+                clients.attachment_of(self.client).before_closing(self._await_exits, what)
 
     async def _await_exits(self) -> None:
         with suppress(GangError):  # They have gone with their worker or the cluster.
-            await self.channel.ask(AwaitExits(self.id))
+            patience = timeout_of(self.client)
+            for address in await self.channel.ask(AwaitExits(self.id, patience)):
+                text = "The processes of %s may not have ended: worker %s is silent after %g s"
+                logger.warning(text, self.id, address, patience)
 
     @handles(Preempting)
     def _on_preempting(self, message: Preempting) -> None:

@@ -21,6 +21,7 @@ from dask_gang._leases.messages import Acquire
 from dask_gang._reports.client import Inbox
 from dask_gang._reports.messages import AboutRanks
 from dask_gang._reports.progress import Progress
+from dask_gang._runtime.clients import require_pickle
 from dask_gang._runtime.scope import Block
 from dask_gang._values.client import Transfers
 from dask_gang._values.messages import Collect, Supply
@@ -39,6 +40,7 @@ class RanksLease(PrintingLease):
     """It takes in what the ranks report, print, return and raise."""
 
     def __init__(self, client: Client, kind: str, progress: Progress) -> None:
+        require_pickle(client, "the results and errors of ranks")
         super().__init__(client, kind)
         self.progress = progress
         self._transfers = Transfers(client)

@@ -16,6 +16,7 @@ from dask_gang._errors import LeaseLostError
 from dask_gang._gangs.messages import ActorsAtWork, QuietFor
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
 from dask_gang._gangs.scheduler.resources import ResourceService
+from dask_gang._hosting.scheduler import HostingService
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._runtime.annotations import GANG
@@ -113,4 +114,6 @@ class IdlenessService(Service, LeaseObserver):
                 f"{waiter} waited for its workers "
                 f"(its idle_timeout is {self._limited[gang]:g} s)"
             )
+            if silence := self.hub.service(HostingService).owners.silence(gang.peer):
+                why += f". Its owner {silence}"
             self._leases.revoke(gang, to_problem(LeaseLostError(why)))

@@ -209,7 +209,7 @@ class Ranks:
             self._check_nobody_left()
         elif self.lease.job is not None and self.lease.spec["isolation"] == "process":
             self._leases.release(self.lease)
-            exits = self.hub.service(IsolationService).exits_of(self.lease)
+            exits = [*self.hub.service(IsolationService).exits_of(self.lease).values()]
             self.hub.background.start(self._tell_after(exits, ended))
         else:
             self.lease.tell(ended)

@@ -157,11 +157,15 @@ class _Child:
         if config.get("scheduler") == "dask.distributed":
             del config["scheduler"]  # The worker's client has set it, and a child has none yet.
         dask.config.update(dask.config.config, config)
-        worker.start(lambda *event: self._pipe.send(messages.LogEvent(cloudpickle.dumps(event))))
+        worker.start(self._log_event)
         agent = self._agent = Agent(worker)
         agent.attach(self._pipe, [*services, _ChildService, ChildPieces])
         agent.service(_ChildService).own_path = list(message.path)
         agent.service(HostService).start = partial(self._start, agent.service(_ChildService))
+
+    def _log_event(self, topic: str, event: object) -> None:
+        self._pipe.send(messages.LogEvent(cloudpickle.dumps((topic, event))))
+        self._pipe.wait_for_room()
 
     def _start(self, service: _ChildService, host: CallHost) -> None:
         host.fetch = partial(service.fetch, host)

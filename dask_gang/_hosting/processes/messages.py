@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from dask.typing import Key
 
-from dask_gang._channel.messages import Addressed, Message, Question
+from dask_gang._channel.messages import Addressed, Expendable, Latest, Message, Question
 from dask_gang._code.messages import Code
 from dask_gang._hosting.processes.parcels import Parcel
 from dask_gang._leases.share import SentShare
@@ -14,10 +14,14 @@ from dask_gang._leases.share import SentShare
 # From a gang's owner to the scheduler
 
 
-class AwaitExits(Question[None]):
-    """The answer waits until the processes of this released gang have ended."""
+class AwaitExits(Question[Sequence[str]]):
+    """The answer waits until the processes of this released gang have ended.
+
+    It has the workers that were given up, after they had been silent for ``patience`` seconds.
+    """
 
     gang: str
+    patience: float
 
 
 # Between the scheduler and a worker
@@ -114,12 +118,21 @@ class HostExited(Message):
     overdue: int | None = None
 
 
-class Printed(Addressed):
+class Printed(Addressed, Expendable):
     """``id`` is the listener's."""
 
     mark: str
     lines: Sequence[str]
     stderr: bool
+    #: How many lines were left out here, because a process on their way took nothing in.
+    dropped: int = 0
+
+    def subject(self) -> tuple[str, str]:
+        return self.id, self.mark
+
+    def left_out(self, before: Printed | None) -> Printed:
+        dropped = len(self.lines) + self.dropped + (0 if before is None else before.dropped)
+        return Printed(self.id, self.mark, (), True, dropped)
 
 
 class Printing(Addressed):
@@ -135,7 +148,7 @@ class FetchesCode(Message):
     is_waiting: bool
 
 
-class ProcessList(Message):
+class ProcessList(Message, Latest):
     """The label, process id and bytes of memory of each of a worker's children."""
 
     rows: Sequence[tuple[str, int, int]]
@@ -197,6 +210,13 @@ class LimitCall(Question[None], ForWorker):
     #: None stands for ``close``.
     method: str | None
     seconds: float
+
+
+class StopClock(Message, ForWorker):
+    """This call has returned in time. Its reply follows once the owner has taken its result."""
+
+    id: str
+    number: int
 
 
 class LogEvent(Message, ForWorker):

@@ -355,6 +355,10 @@ class ProcessService(WorkerService):
     def _limit(self, message: messages.LimitCall, child: Child) -> object:
         return child.hosts[message.id].limit(message)
 
+    @handles(messages.StopClock)
+    def _stop_clock(self, message: messages.StopClock, child: Child) -> None:
+        child.hosts[message.id].stop_clock(message.number)
+
     @handles(messages.LogEvent)
     def _log_event(self, message: messages.LogEvent, child: Child) -> None:
         self.worker.log_event(*pickle.loads(message.data))
