@@ -65,7 +65,8 @@ class AwaitLeaving(Question[None]):
     client: str
 
 
-class PingWorker(Question[None]):
-    """The answer comes when the worker's loop has run."""
+class PingWorker(Question[bool]):
+    """Whether the worker is in the cluster, and its loop runs within so many seconds."""
 
     address: str
+    seconds: float

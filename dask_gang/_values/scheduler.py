@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable
 from contextlib import suppress
 
 from dask_gang._channel.messages import handles
 from dask_gang._channel.scheduler import Hub, Peer, Service
-from dask_gang._channel.stream import Ping
 from dask_gang._dask.patches import handling
-from dask_gang._errors import WorkerLostError
 from dask_gang._values import messages
 from dask_gang._values.transport import handler_of
 
@@ -36,10 +33,9 @@ class BulkService(Service):
             worker.send(message)
 
     @handles(messages.PingWorker)
-    def _ping(self, message: messages.PingWorker, peer: Peer) -> Awaitable[None]:
-        if (worker := self.hub.workers.get(message.address)) is None:
-            raise WorkerLostError(f"worker {message.address} is not in the cluster")
-        return worker.ask(Ping())
+    async def _ping(self, message: messages.PingWorker, peer: Peer) -> bool:
+        worker = self.hub.workers.get(message.address)
+        return worker is not None and await worker.answers_within(message.seconds)
 
     @handles(messages.AwaitLeaving)
     async def _await_leaving(self, message: messages.AwaitLeaving, peer: Peer) -> None:

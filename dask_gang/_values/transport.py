@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 from dask_gang._channel.stream import Stream
 from dask_gang._dask.buffers import as_frames, own_frames
-from dask_gang._errors import GangError
 from dask_gang._values import chunks, memory, messages
 from dask_gang._values.chunks import Chunk
 from dask_gang._values.memory import Block
@@ -106,13 +105,10 @@ async def together(works: Sequence[Coroutine[Any, Any, None]]) -> None:
 async def until_done_or_frozen(work: asyncio.Future[Any], address: str, scheduler: Stream) -> None:
     """Wait for ``work``, but only while the worker answers. A slow link is no reason to stop."""
     while not (await asyncio.wait([work], timeout=_SUSPICION))[0]:
-        ping = scheduler.ask(messages.PingWorker(address))
+        ping = scheduler.ask(messages.PingWorker(address, _PATIENCE))
         ping.add_done_callback(lambda done: done.cancelled() or done.exception())
-        for _ in range(2):  # In two steps, so that a stall of this loop itself does not count.
-            await asyncio.wait(
-                [work, ping], timeout=_PATIENCE / 2, return_when=asyncio.FIRST_COMPLETED
-            )
-        if not ping.done() or isinstance(ping.exception(), GangError):
+        await asyncio.wait([work, ping], return_when=asyncio.FIRST_COMPLETED)
+        if work.done() or ping.exception() or not ping.result():
             return
 
 

@@ -515,15 +515,14 @@ def frozen(client, monkeypatch):
         await until_async(lambda: address not in addresses)
         return await answer if inspect.isawaitable(answer := work()) else answer
 
-    def slow_ping(self, message, peer):
-        return thawed(message.address, partial(ping, self, message, peer))
+    async def no_answer(self, message, peer):
+        return message.address not in addresses and await ping(self, message, peer)
 
     def slowly(address, handler):
         return lambda **request: thawed(address, partial(handler, **request))
 
     monkeypatch.setattr(transport, "_SUSPICION", 0.05)
-    monkeypatch.setattr(transport, "_PATIENCE", 0.2)
-    monkeypatch.setattr(BulkService, "_ping", slow_ping)
+    monkeypatch.setattr(BulkService, "_ping", no_answer)
     with reserve(3):
         for worker in client.cluster.workers.values():
             handler = slowly(worker.address, worker.handlers["gang_bulk"])
