@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import asyncio
 import pickle
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import dask.config
+from dask.utils import parse_timedelta
 from distributed import Scheduler, SpecCluster
+from distributed.core import Status
 from distributed.scheduler import WorkerState
 
 from dask_gang._dask.patches import Feature, Name, handling, is_available, patched, patched_handler
@@ -25,6 +29,27 @@ class Jobs:
         self._available = is_available(Feature.ADAPTIVE)
         #: The ``worker_key`` of the call of ``workers_to_close`` that is under way.
         self._key: Callable[[WorkerState], Hashable] | None = None
+        #: The workers that such calls have ever given by name, while they are here.
+        self._named: set[Hashable] = set()
+        #: The name of each worker, which Dask has forgotten when it tells of its removal.
+        self._names = {address: worker.name for address, worker in scheduler.workers.items()}
+        #: For each job of the cluster, the names of its workers that have ended.
+        self._lost: dict[object, set[str]] = {}
+
+    def worker_added(self, address: str) -> None:
+        self._names[address] = self._scheduler.workers[address].name
+
+    def worker_removed(self, address: str) -> None:
+        """Have a job replaced once its workers are gone, as Dask does for a job of one worker."""
+        lost, cluster = self._names.pop(address, None), _cluster_of(self._scheduler)
+        self._named.discard(lost)
+        if not self._available or not _is_running(cluster):
+            return
+        for name, spec in list(cluster.worker_spec.items()):
+            if lost in _members(name, spec):
+                job = cluster.workers.get(name)  # It is None while the cluster awaits its start.
+                delay = parse_timedelta(dask.config.get("distributed.deploy.lost-worker-timeout"))
+                asyncio.get_running_loop().call_later(delay, self._close_if_ended, name, job, lost)
 
     def with_siblings(self, addresses: Collection[str]) -> set[str]:
         """These workers, and those that cannot be closed without them."""
@@ -54,16 +79,19 @@ class Jobs:
 
         def target(original: Callable[..., int], *args: Any, **kwargs: Any) -> int:
             own, ours = original(*args, **kwargs), demand()
-            wanted = self._in_whole_jobs(max(own, ours)) if ours else own
+            wanted = self._in_whole_jobs(max(own, ours + self._missing())) if ours else own
             return max(wanted, self._while_arriving(needed()))
 
         def choose(original: Callable[..., list[str]], *args: Any, **options: Any) -> list[str]:
             key = options.get("key")
             self._key = pickle.loads(key) if isinstance(key, bytes) else key
             try:
-                return original(*args, **options)
+                workers = original(*args, **options)
             finally:
                 self._key = None
+            if options.get("attribute") == "name":
+                self._named.update(workers)
+            return workers
 
         def answer(**options: Any) -> list[str]:
             workers = scheduler.workers_to_close(**options)
@@ -71,19 +99,32 @@ class Jobs:
                 on_surplus(address)
             return workers
 
+        async def retire(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+            """Dask Gateway calls its server between choosing workers and retiring them.
+
+            It stops only those that have then left, so one that is needed by now can stay.
+            """
+            if names := options.get("names"):
+                kept = self.with_siblings(needed())
+                stays = {name for name in self._named if scheduler.aliases.get(name) in kept}
+                options["names"] = [name for name in names if name not in stays]
+            return await original(*args, **options)
+
         if not self._available:
             yield
             return
         with (
             patched_handler(Feature.ADAPTIVE, Name.ADAPTIVE_TARGET, target, scheduler),
             patched(Feature.ADAPTIVE, {Name.WORKERS_TO_CLOSE: choose}, on=scheduler),
+            # Not the handler: a cluster that asks from outside closes the workers regardless.
+            patched(Feature.PLANNED_ENDS, {Name.RETIRE_WORKERS: retire}, on=scheduler),
             handling(scheduler.handlers, "workers_to_close", answer),
         ):
             yield
 
     def _in_whole_jobs(self, workers: int) -> int:
         """With a target of half a job, the cluster would cancel that job while it is queued."""
-        cluster = self._cluster()
+        cluster = _cluster_of(self._scheduler)
         spec = (cluster is not None and cluster.new_spec) or {}
         size = len(spec.get("group", ())) or 1
         return -(-workers // size) * size
@@ -96,21 +137,66 @@ class Jobs:
         """
         arrived = self._scheduler.aliases.keys()
         is_incomplete = any(not job <= arrived for job in self._jobs_of(needed))
-        return len(self._cluster().plan) if is_incomplete else 0
+        return len(_cluster_of(self._scheduler).plan) if is_incomplete else 0
 
     def _jobs_of(self, addresses: Collection[str]) -> list[set[str]]:
         """The names of all workers of each job that has one of these workers."""
-        if not addresses or (cluster := self._cluster()) is None:
+        if not addresses or (cluster := _cluster_of(self._scheduler)) is None:
             return []
         workers = self._scheduler.workers
         names = {workers[address].name for address in addresses if address in workers}
         specs = list(cluster.worker_spec.items())
-        jobs = ({f"{name}{suffix}" for suffix in spec.get("group", ())} for name, spec in specs)
+        jobs = (_members(name, spec) for name, spec in specs)
         return [job for job in jobs if not job.isdisjoint(names)]
 
-    def _cluster(self) -> Any:
-        while True:
-            with suppress(RuntimeError):  # Another thread may make a cluster meanwhile.
-                clusters = list(SpecCluster._instances)
-                break
-        return next((c for c in clusters if getattr(c, "scheduler", None) is self._scheduler), None)
+    def _close_if_ended(self, name: str, known: object, lost: str) -> None:
+        cluster, present = _cluster_of(self._scheduler), self._scheduler.aliases
+        job = cluster.workers.get(name) if _is_running(cluster) else None
+        if job is None or known not in (None, job) or lost in present:
+            return
+        if present.keys().isdisjoint(_members(name, cluster.worker_spec.get(name, {}))):
+            self._lost.pop(job, None)
+            cluster._futures.add(asyncio.ensure_future(_close(cluster.workers.pop(name))))
+        else:
+            self._lost.setdefault(job, set()).add(lost)
+
+    def _missing(self) -> int:
+        """How many workers have ended in jobs that go on. The cluster counts them as present."""
+        cluster, present = _cluster_of(self._scheduler), self._scheduler.aliases
+        jobs = () if cluster is None else cluster.workers.values()
+        self._lost = {job: self._lost[job] for job in jobs if job in self._lost}
+        return sum(len(names - present.keys()) for names in self._lost.values())
+
+
+def scaled_away(scheduler: Scheduler, jobs: Collection[object]) -> list[str]:
+    """The workers of these jobs, if a ``SpecCluster`` that goes on is about to close them.
+
+    After ``scale`` it passes their names to ``retire_workers`` as addresses, which retires none.
+    """
+    if not jobs or not _is_running(cluster := _cluster_of(scheduler)):
+        return []
+    closing = (job for job in jobs if job in cluster.workers and job not in cluster.worker_spec)
+    names = {name for job in closing for name in _members(job, cluster.new_spec or {}) or [job]}
+    return [scheduler.aliases[name] for name in names if name in scheduler.aliases]
+
+
+async def _close(job: Any) -> None:
+    with suppress(ProcessLookupError):  # dask-jobqueue's local runner kills what has ended.
+        await job.close()
+
+
+def _members(job: object, spec: Mapping[str, Any]) -> set[str]:
+    """The names of a job's workers, or none if it is a single worker."""
+    return {f"{job}{suffix}" for suffix in spec.get("group", ())}
+
+
+def _is_running(cluster: Any) -> bool:
+    return cluster is not None and cluster.status == Status.running
+
+
+def _cluster_of(scheduler: Scheduler) -> Any:
+    while True:
+        with suppress(RuntimeError):  # Another thread may make a cluster meanwhile.
+            clusters = list(SpecCluster._instances)
+            break
+    return next((c for c in clusters if getattr(c, "scheduler", None) is scheduler), None)

@@ -41,6 +41,7 @@ class Feature(Enum):
     ACTOR_FUTURES = "Watching the future of a Dask actor"
     STOCK_LOCKS = "Sharing names with distributed.MultiLock"
     ADAPTIVE = "Asking an adaptive cluster for workers"
+    PLANNED_ENDS = "Giving jobs and trials notice before a worker is retired"
     ACTIVITY = "Counting ranks and actors as the scheduler's activity"
     RESOURCES = "Noticing resources that a running worker declares"
     DASK_ACTORS = "Keeping a Dask actor's tasks in its gang"
@@ -114,6 +115,9 @@ class Name(Enum):
     ADAPTIVE_TARGET = "distributed:Scheduler.adaptive_target", _F.ADAPTIVE
     WORKERS_TO_CLOSE = "distributed:Scheduler.workers_to_close", _F.ADAPTIVE
     IDLE_SINCE = "distributed:Scheduler.check_idle", _F.ACTIVITY
+    TRANSITION = "distributed.scheduler:Transition", _F.ACTIVITY
+    RETIRE_WORKERS = "distributed:Scheduler.retire_workers", _F.PLANNED_ENDS
+    RESTART_WORKERS = "distributed:Scheduler.restart_workers", _F.PLANNED_ENDS
     ADD_RESOURCES = "distributed:Scheduler.add_resources", _F.RESOURCES
     REMOVE_PLUGIN = "distributed:Scheduler.remove_plugin", _F.UNREGISTERING
     REMOVE_WORKER_PLUGIN = (

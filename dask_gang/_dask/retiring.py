@@ -1,14 +1,22 @@
-"""Private names of ``distributed.Scheduler`` for emptying and restarting one worker."""
+"""Private names of ``distributed.Scheduler`` for retiring, emptying and restarting workers."""
 
 from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
+from typing import Any, NamedTuple
 
 from distributed import Scheduler
 from distributed.core import Status
+
+from dask_gang._dask.adaptive import scaled_away
+from dask_gang._dask.patches import Feature, Name, patched_handler
+
+#: Its arguments are the addresses, words for what happens to them, and whether Dask cannot call
+#: that off.
+PlannedEnd = Callable[[Collection[str], str, bool], AbstractAsyncContextManager[None]]
 
 
 class UniqueData(NamedTuple):
@@ -28,6 +36,39 @@ def unique_data(scheduler: Scheduler, address: str) -> UniqueData:
         sum(task.get_nbytes() for task in tasks),
         sum(task.run_spec is None or task.actor for task in tasks),
     )
+
+
+@contextmanager
+def around_planned_ends(scheduler: Scheduler, around: PlannedEnd) -> Iterator[None]:
+    """Have Dask retire or restart workers only within ``around``, whoever asks for that."""
+
+    async def retire(
+        original: Callable[..., Awaitable[Any]], workers: Any = None, **options: Any
+    ) -> Any:
+        names, given = set(map(str, options.get("names") or ())), set(workers or ())
+        present = scheduler.workers.values()
+        retired = [w.address for w in present if w.address in given or str(w.name) in names]
+        closed = [] if retired else scaled_away(scheduler, given)
+        async with around(retired or closed, "is being retired", bool(closed)):
+            return await original(workers, **options)
+
+    async def restart(
+        original: Callable[..., Awaitable[Any]], workers: Any = None, **options: Any
+    ) -> Any:
+        # Without workers it is a restart of the whole cluster, which has ended every lease.
+        async with around(scheduler.workers.keys() & set(workers or ()), "is restarting", False):
+            return await original(workers, **options)
+
+    with (
+        patched_handler(Feature.PLANNED_ENDS, Name.RETIRE_WORKERS, retire, scheduler),
+        patched_handler(Feature.PLANNED_ENDS, Name.RESTART_WORKERS, restart, scheduler),
+    ):
+        yield
+
+
+async def retire(scheduler: Scheduler, address: str) -> None:
+    """Retire and close a worker as a client would, through every wrapper of the handler."""
+    await scheduler.handlers["retire_workers"](workers=[address], close_workers=True)
 
 
 async def copy_away(scheduler: Scheduler, address: str) -> None:

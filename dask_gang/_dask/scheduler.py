@@ -9,12 +9,19 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import dask.config
+import distributed.scheduler
 from dask.typing import Key
 from distributed import Scheduler
 from distributed.diskutils import WorkSpace
 from distributed.scheduler import TaskState
+from tornado.ioloop import PeriodicCallback
 
 from dask_gang._dask.patches import Feature, Name, handling, is_available, patched, patched_handler
+
+#: The key of our one entry at the end of the scheduler's log of transitions.
+_ACTIVITY = "dask-gang-activity"
+#: The milliseconds between two such entries while there is work.
+_ACTIVITY_INTERVAL = 250
 
 
 def on_submission(
@@ -62,6 +69,13 @@ def scratch_folder(prefix: str) -> Iterator[str]:
 
 def reset_idle_clock(scheduler: Scheduler) -> None:
     scheduler.idle_since = None
+    if "gateway" in scheduler.services and Name.TRANSITION.exists():
+        # Dask Gateway takes the time of the last entry of this log for the last activity.
+        log, now = scheduler.transition_log, scheduler.loop.time()
+        if log and log[-1].key == _ACTIVITY:
+            log.pop()
+        entry = distributed.scheduler.Transition(_ACTIVITY, "released", "released", {}, "", now)
+        log.append(entry)
 
 
 @contextmanager
@@ -74,6 +88,10 @@ def staying_awake(scheduler: Scheduler, busy: Callable[[], bool]) -> Iterator[No
         reset_idle_clock(scheduler)
         return None
 
+    def show_gateway() -> None:
+        if "gateway" in scheduler.services and busy():
+            reset_idle_clock(scheduler)
+
     if not is_available(Feature.ACTIVITY):
         yield
         return
@@ -82,7 +100,13 @@ def staying_awake(scheduler: Scheduler, busy: Callable[[], bool]) -> Iterator[No
         patched_handler(Feature.ACTIVITY, Name.IDLE_SINCE, check_idle, scheduler),
         handling(vars(timer), "callback", scheduler.check_idle),
     ):
-        yield
+        # Gateway never calls check_idle, and its service may be added after the plugin.
+        showing = PeriodicCallback(show_gateway, _ACTIVITY_INTERVAL)
+        showing.start()
+        try:
+            yield
+        finally:
+            showing.stop()
 
 
 def on_resources(scheduler: Scheduler, hook: Callable[[str], None]) -> AbstractContextManager[None]:

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import distributed.worker
+import psutil
 from dask.typing import Key
 from distributed import Client, Worker, get_client, threadpoolexecutor, worker_state_machine
 from distributed.core import send_recv
@@ -43,6 +44,21 @@ def client_of(worker: Worker) -> Client:
     if not in_async_call(worker.loop) and (client := worker.client).status != "closed":
         return client
     return get_client()
+
+
+def lifetime_of(worker: Worker) -> tuple[float, float] | None:
+    """Its ``--lifetime`` with the stagger, and how much of that is left. Call it on its loop.
+
+    Only the loop's timer knows when the lifetime began. Where a loop hides its timers, as uvloop
+    does, it is counted from the start of the process, which errs on the safe side.
+    """
+    if not worker.lifetime:
+        return None
+    loop = asyncio.get_running_loop()
+    for timer in getattr(loop, "_scheduled", ()):
+        if any(getattr(arg, "func", None) == worker.close_gracefully for arg in timer._args or ()):
+            return worker.lifetime, timer.when() - loop.time()
+    return worker.lifetime, worker.lifetime - (time.time() - psutil.Process().create_time())
 
 
 def current_key(worker: Worker) -> Key | None:

@@ -39,6 +39,12 @@ class Reserve(Acquire):
         return [*(key for part in self.parts for key in part), *self.inputs]
 
 
+class Drain(Question[tuple[str, Sequence[str]]]):
+    """The answer is the worker's address, and the titles of the leases that it waits for."""
+
+    worker: str
+
+
 class Homes(Addressed):
     """The member that gets each partition. It comes just before the grant."""
 

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from distributed.comm import get_address_host
 
 _host = functools.lru_cache(maxsize=2**14)(get_address_host)
+
+#: Workers with at least this part of another's time left are as good, so that hosts still count.
+_ABOUT_AS_LONG = 0.9
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,8 @@ class ByHost:
     partitions: Mapping[str, int]
     #: Whether the gang would have to wait on a worker, for tasks that have its resources.
     is_crowded: Callable[[str], bool] | None = None
+    #: The seconds until the end of a worker's lifetime.
+    time_left: Callable[[str], float] | None = None
 
     def capacity(self, names: Collection[str]) -> int:
         """The size of the largest gang that these workers allow."""
@@ -37,6 +44,7 @@ class ByHost:
         if self.is_crowded is not None:
             clear = [name for name in names if not self.is_crowded(name)]
             names = clear if self.fits(clear, count) else names
+        names = self.longest_lived(names, count)
         best_first = sorted(names, key=lambda name: -self.partitions.get(name, 0))
         if self.strategy in ("spread", "strict_spread"):
             in_turns = itertools.chain.from_iterable(itertools.zip_longest(*_by_host(best_first)))
@@ -50,6 +58,16 @@ class ByHost:
                 [n for n in best_first if n not in begun], count - len(shared)
             )
         return self._pack(best_first, count)
+
+    def longest_lived(self, names: Sequence[str], count: int) -> Sequence[str]:
+        """Those that last about as long as the longest-lived gang would, the longest first."""
+        if self.time_left is None or min(map(self.time_left, names), default=math.inf) == math.inf:
+            return names
+        left = {name: max(self.time_left(name), 0) for name in names}
+        ranked = sorted(names, key=left.__getitem__, reverse=True)
+        sizes = range(count, len(ranked) + 1)
+        enough = sizes[bisect_left(sizes, True, key=lambda size: self.fits(ranked[:size], count))]
+        return [name for name in ranked if left[name] >= left[ranked[enough - 1]] * _ABOUT_AS_LONG]
 
     def _pack(self, names: list[str], count: int) -> list[str]:
         hosts = _by_host(names)

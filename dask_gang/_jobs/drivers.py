@@ -8,6 +8,7 @@ from collections.abc import Hashable
 
 from dask_gang._channel.scheduler import Hub, Party, Peer, Service
 from dask_gang._gangs.messages import Reserve
+from dask_gang._gangs.placement import ByHost
 from dask_gang._gangs.scheduler import candidates
 from dask_gang._gangs.scheduler.reservations import ReservationService
 from dask_gang._leases.lease import Lease, LeaseObserver
@@ -55,12 +56,15 @@ class DriverService(Service, LeaseObserver):
     def _best_for(self, lease: Lease) -> str | None:
         drivers, named = Counter(self._homes.values()), named_workers(lease.spec)
         names = self.hub.service(ReservationService).worker_names
-        among = names.addresses(named) if named else self.scheduler.workers
+        departures = self._leases.departures
+        present = candidates.present(self.scheduler, departures.leaving)
+        among = names.addresses(named) if named else present
         usable = filter(self.hub.is_usable, among)
         offering = candidates.offering(self.scheduler, usable, lease.spec["resources"] or {})
         stuck = self._leases.recovery.quarantined.keys() | self._leases.recovery.restarting.keys()
-        free = (one for one in offering if drivers[one] < self._most and one not in stuck)
-        return min(free, key=drivers.__getitem__, default=None)
+        free = [one for one in offering if drivers[one] < self._most and one not in stuck]
+        lasting = ByHost("pack", {}, time_left=departures.time_left).longest_lived(free, 1)
+        return min(lasting, key=drivers.__getitem__, default=None)
 
     def lease_granted(self, lease: Lease) -> None:
         if lease.kind == "driver":
@@ -100,12 +104,16 @@ class DriverService(Service, LeaseObserver):
     def quarantine_changed(self, address: str) -> None:
         self.worker_changed(address)
 
+    def worker_staying(self, address: str) -> None:
+        self.worker_changed(address)
+
     def busy(self) -> bool:
         return any(self._waiting.values())
 
     def demand(self) -> int:
         waiting = sum(map(len, self._waiting.values()))
-        return waiting and math.ceil((waiting + len(self._homes)) / self._most)
+        leaving = len(self._leases.departures.leaving)
+        return waiting and math.ceil((waiting + len(self._homes)) / self._most) + leaving
 
 
 def _needs(lease: Lease) -> Hashable:

@@ -9,7 +9,6 @@ import asyncio
 import contextvars
 import inspect
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ import dask.config
 from distributed import Client, get_worker
 
 from dask_gang._errors import GangError
-from dask_gang._hosting.processes import program
+from dask_gang._gangs.worker.launch import launch
 
 _TLS = "DASK_DISTRIBUTED__COMM__TLS__"
 
@@ -41,14 +40,10 @@ _clients: list[Client] = []
 
 
 def drive_program(
-    rank: object, command: Sequence[str], cwd: str, strict: bool, own_python: bool
+    rank: Any, command: Sequence[str], cwd: str, strict: bool, own_python: bool
 ) -> None:
-    """As `launch` does for a rank."""
-    if strict or os.path.isdir(cwd):
-        os.chdir(cwd)
-    if own_python and command[0] in ("python", "python3"):
-        command = [sys.executable, *command[1:]]
-    program.become(command, {**_way_to_the_cluster(), "PWD": os.getcwd(), "_DASK_GANG_DRIVER": "1"})
+    os.environ.update(_way_to_the_cluster(), PWD=os.getcwd(), _DASK_GANG_DRIVER="1")
+    launch(rank, command, cwd, strict, own_python)
 
 
 def _way_to_the_cluster() -> dict[str, str]:

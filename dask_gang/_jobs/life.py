@@ -8,6 +8,8 @@ The scheduler runs it for `submit_gang`, and a trial runner for each trial. The 
    failures as it has retries, and the next one ends it.
 3. To give way, or to grow, costs no retry. A job does either at a checkpoint, so that it loses
    nothing, and giving way comes first. Only the end of its notice preempts it between checkpoints.
+   A worker's planned end is such a notice. But a job that uses up one lifetime of its workers
+   after another without a checkpoint would never finish, so after a few that is a failure.
 4. A worker that is lost before the job's code has begun on it is a *false start*, which costs no
    retry either. After a few in a row it does, since what the job sends may be killing the workers.
 5. A *refusal* ends the job, since trying again cannot help: a timeout, a request that cannot be
@@ -21,9 +23,10 @@ from __future__ import annotations
 
 from enum import IntEnum, auto
 
-from dask_gang._errors import PreemptedError, StalledError, WorkerLostError
+from dask_gang._errors import LifetimeError, PreemptedError, StalledError, WorkerLostError
 
 MOST_FALSE_STARTS = 5
+MOST_WASTED_LIFETIMES = 5
 
 
 class JobState(IntEnum):
@@ -149,6 +152,28 @@ def event_for(loss: BaseException) -> JobEvent:
 def at_checkpoint(*, preempted: bool, may_grow: bool = False) -> JobEvent | None:
     """Why a running job stops at the checkpoint that has just been stored, if it does."""
     return JobEvent.PREEMPT if preempted else JobEvent.GROW if may_grow else None
+
+
+class Headway:
+    """Counts the lifetimes that a job has used up since its last checkpoint."""
+
+    def __init__(self) -> None:
+        self._checkpoints = self._wasted = 0
+
+    def is_hopeless(self, loss: BaseException, checkpoints: int) -> bool:
+        """Whether this end of an attempt is a failure. ``checkpoints`` changes with each one."""
+        if checkpoints != self._checkpoints:
+            self._checkpoints, self._wasted = checkpoints, 0
+        elif isinstance(loss, LifetimeError):
+            self._wasted += 1
+            return self._wasted > MOST_WASTED_LIFETIMES
+        return False
+
+    def explain(self, loss: BaseException) -> WorkerLostError:
+        return WorkerLostError(
+            f"{loss}, as in {self._wasted} attempts with no checkpoint. Report checkpoints more "
+            "often, or give the workers a longer lifetime."
+        )
 
 
 class Room:

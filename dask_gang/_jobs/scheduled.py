@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-import math
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from dask_gang._channel.messages import (
     Addressed,
@@ -24,7 +23,6 @@ from dask_gang._channel.messages import (
     to_problem,
 )
 from dask_gang._channel.scheduler import Hub, Party
-from dask_gang._data.parts import Parts, as_datasets
 from dask_gang._data.scheduler import DataService
 from dask_gang._errors import (
     GangError,
@@ -33,23 +31,24 @@ from dask_gang._errors import (
     WorkerLostError,
     WorkerNotBackError,
 )
-from dask_gang._gangs.messages import Homes, RankEnded, RunRanks
+from dask_gang._gangs.messages import Homes, RankEnded
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
 from dask_gang._gangs.scheduler.inputs import InputService
 from dask_gang._gangs.scheduler.names import waits_for_return
 from dask_gang._gangs.scheduler.ranks import Ranks
 from dask_gang._gangs.scheduler.reservations import ReservationService
-from dask_gang._gangs.scheduler.runs import RunService
 from dask_gang._jobs import messages
+from dask_gang._jobs.attempts import Attempts
 from dask_gang._jobs.dossier import Dossier
 from dask_gang._jobs.drivers import DriverService
+from dask_gang._jobs.growth import Growth
 from dask_gang._jobs.keeper import Keeper
 from dask_gang._jobs.life import (
     ENDED,
+    Headway,
     JobEvent,
     JobLife,
     JobState,
-    Room,
     at_checkpoint,
     event_for,
 )
@@ -57,9 +56,7 @@ from dask_gang._jobs.record import CANCELLED_CODE, JobRecord, failure_code
 from dask_gang._leases.lease import Lease
 from dask_gang._leases.messages import LeaseGranted, Preempting
 from dask_gang._leases.scheduler import LeaseService
-from dask_gang._reports.commits import Commits
 from dask_gang._reports.messages import Reports
-from dask_gang._reports.scheduler import ReportService
 from dask_gang._spec import named_workers
 from dask_gang._text import plural
 
@@ -69,8 +66,6 @@ T = TypeVar("T")
 _DRAINING = 10
 #: Ranks that heed their cancellation have stopped after this many seconds.
 _MOMENT = 0.5
-#: The fewest seconds between two checkpoints at which a detached job's curves are stored too.
-_COURSE_SAVING = 5
 #: What the views call an attempt after which the job goes on. Its last one has the job's state.
 _OUTCOMES = {JobEvent.PREEMPT: "preempted", JobEvent.GROW: "grown"}
 _DOING = {
@@ -107,19 +102,15 @@ class ScheduledJob(Receiver):
             request.parts, request.tables, request.inputs
         )
         self._lease_numbers = itertools.count(len(dossier.record.attempts))
-        #: The request as the ranks of the next attempt get it, and the reports before those.
-        self._prepared: messages.SubmitJob | None = None
-        self._covered = request.covered
-        self._course_saved = -math.inf
+        self._attempts = Attempts(hub, request, dossier, peer)
+        self._headway = Headway()
         #: Its latest lease, whether that has yet to end, and whether ranks have begun under it.
         self._lease: Lease | None = None
         self._has_lease = self._has_begun = False
         self._drained = asyncio.Event()
-        self._commits: Commits | None = None
         self._ranks: Ranks | None = None
-        #: How many workers it got last, and for each partition the position of its member.
+        #: How many workers it got last.
         self._size: int | None = None
-        self._places: Sequence[int] = ()
         #: The latest event, what the owner is told if the job ends with it, and that as text.
         self._event = JobEvent.SUBMIT
         self._news: Ended | RankEnded | None = None
@@ -207,15 +198,8 @@ class ScheduledJob(Receiver):
 
     @handles(Homes)
     def _on_homes(self, message: Homes) -> None:
-        """A rank that resumes needs the partitions that it had, wherever Dask has put them now."""
         assert self._lease is not None
-        spec, members = self._request.spec, list(self._lease.names)
-        if spec["size"] or spec["min_size"] or self._request.path:
-            self._places = [index % len(members) for index in range(len(message.homes))]
-        elif not self._places:  # The caller may have placed them, and the size stays the same.
-            self._places = list(
-                map({a: i for i, a in enumerate(members)}.__getitem__, message.homes)
-            )
+        self._attempts.place(message.homes, self._lease.names)
 
     @handles(Preempting)
     def _on_preempting(self, message: Preempting) -> None:
@@ -231,8 +215,7 @@ class ScheduledJob(Receiver):
 
     @handles(Reports)
     def _on_reports(self, message: Reports) -> None:
-        if (course := self.dossier.course) is not None:
-            course.add(self._covered, message.count, message.points, message.latest)
+        self._attempts.note_reports(message)
         message.points = ()
         self._pass_on(message)
 
@@ -263,6 +246,10 @@ class ScheduledJob(Receiver):
             self.refuse(to_problem(WorkerNotBackError(f"{before}{error}")))
         elif isinstance(error, ValueError):
             self._cannot_start(error)  # Such as for a resource that only the lost worker had.
+        elif self._headway.is_hopeless(error, self._attempts.checkpoints):
+            self._handle(JobEvent.LOSE, Ended(self.id, to_problem(self._headway.explain(error))))
+        elif isinstance(error, WorkerLostError) and self._lease.departure is not None:
+            self._handle(JobEvent.PREEMPT, message)  # Its processes were still exiting.
         elif type(error) is GangError and self._life.state is JobState.RUNNING:
             self._handle(JobEvent.ERROR, message)  # Such as a rank that has left its peers waiting.
         else:
@@ -365,8 +352,7 @@ class ScheduledJob(Receiver):
         async def check() -> None:
             try:
                 await self._data_check.run(self._request.may_repeat)
-                if self._keeper is not None:
-                    self._prepared = await self._keeper.prepare(lease)
+                await self._attempts.prepare(lease)
                 self._handle(JobEvent.BEGIN)
             except Exception as error:
                 self._handle(event_for(error), Ended(self.id, to_problem(error)))
@@ -376,35 +362,14 @@ class ScheduledJob(Receiver):
         self._in_background(check())
 
     def _start_ranks(self) -> None:
-        lease, request, self._prepared = self._lease, self._prepared or self._request, None
+        lease, patience, growth = self._lease, self._request.grow_after, None
         assert lease is not None
         self._has_begun = True
-        is_sharded = request.is_sharded
-        if self._keeper is not None or self._commits is None:
-            self._covered = request.covered
-        else:
-            is_sharded, self._covered = (
-                self._commits.is_sharded,
-                self._covered + self._commits.covered,
-            )
-        number = len(self.dossier.record.attempts)
-        attempt = self.dossier.begin_attempt(cast("Sequence[str]", lease.names), self._covered)
-        self.peer.send(messages.AttemptBegan(self.id, attempt.workers, attempt.start))
-        self._save()
-        homes = tuple(lease.names[place] for place in self._places)
-        datasets = as_datasets(
-            {None: Parts(tuple(map(tuple, request.parts)), request.zipped, homes)}
-        )
-        run = RunRanks(request.call, request.inputs, datasets, request.program, request.storage)
-        run.retries = request.retries
-        ranks = self._ranks = self._hub.service(RunService).start(lease, run, number, is_sharded)
-        self._commits, ranks.check_inputs = ranks.commits, self._data_check.recheck
-        room = None
-        if lease.spec["min_size"] and lease.gang is None and request.grow_after is not None:
-            room = Room(request.grow_after)
-            self._in_background(self._keep_looking(lease, room, request.grow_after))
-        activity = self._hub.service(ReportService).activity(lease)
-        activity.on_checkpoint = lambda: self._at_checkpoint(lease, room)
+        if lease.spec["min_size"] and lease.gang is None and patience is not None:
+            growth = Growth(self._reservations, lease, patience)
+            self._in_background(growth.keep_looking())
+        self._ranks = self._attempts.begin(lease, partial(self._at_checkpoint, lease, growth))
+        self._ranks.check_inputs = self._data_check.recheck
 
     def _end_lease(self) -> None:
         lease, had_lease, self._has_lease = self._lease, self._has_lease, False
@@ -418,12 +383,7 @@ class ScheduledJob(Receiver):
             self._leases.release(lease, aborted=state is not JobState.DONE, failure=self._reason)
         self._record_outcome(lease)
         if self._has_begun:
-            attempt = self.dossier.end_attempt(self._reason, goes_on=state not in ENDED)
-            self.peer.send(messages.AttemptEnded(self.id, attempt.end or 0, self._reason))
-
-    def _save(self) -> None:
-        if self._keeper is not None:
-            self._keeper.save()
+            self._attempts.end(self._reason, goes_on=state not in ENDED)
 
     def _record_outcome(self, lease: Lease) -> None:
         state, restart = self._life.state, _OUTCOMES.get(self._event, "retried")
@@ -439,7 +399,8 @@ class ScheduledJob(Receiver):
     def _await_drain(self) -> None:
         self._has_restarted = True
         self._failure = None if self._event in _OUTCOMES else self._news
-        self._save()
+        if self._keeper is not None:
+            self._keeper.save()
 
         async def wait() -> None:
             # Or an elastic job would start on the first few workers whose ranks have stopped, a job
@@ -469,26 +430,11 @@ class ScheduledJob(Receiver):
         record = self.dossier.record
         self._on_end(replace(record, state=state, ended=time.time(), error=error, exit_code=code))
 
-    # Checkpoints and growth
+    # Checkpoints
 
-    def _spare_workers(self, lease: Lease) -> int:
-        named = named_workers(self._request.spec)
-        return self._reservations.room_to_grow(
-            lease, self._reservations.worker_names.addresses(named) if named else None
-        )
-
-    async def _keep_looking(self, lease: Lease, room: Room, patience: float) -> None:
-        while lease.held:
-            room.look(time.monotonic(), self._spare_workers(lease))
-            await asyncio.sleep(min(max(patience / 4, 0.05), 1))
-
-    def _at_checkpoint(self, lease: Lease, room: Room | None) -> None:
-        if self._keeper is not None and time.monotonic() > self._course_saved + _COURSE_SAVING:
-            self._course_saved = time.monotonic()
-            self.dossier.save_course()
-        spare = 0 if room is None else self._spare_workers(lease)
-        may_grow = room is not None and room.look(time.monotonic(), spare)
-        event = at_checkpoint(preempted=lease.preempted, may_grow=may_grow)
+    def _at_checkpoint(self, lease: Lease, growth: Growth | None) -> None:
+        spare = 0 if growth is None else growth.look()
+        event = at_checkpoint(preempted=lease.preempted, may_grow=spare > 0)
         if event is JobEvent.PREEMPT:
             self._leases.give_way(lease)  # It may be the gang around the job that has to.
         elif event is JobEvent.GROW:

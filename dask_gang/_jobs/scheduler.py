@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import shutil
 import time
 from collections import deque
@@ -45,7 +46,11 @@ class JobService(Service, LeaseObserver):
         self.keepers: dict[str, Keeper] = {}
         self._retention = settings.JOBS_RETENTION.get()
         self._log_limit = settings.JOBS_MAX_LOG_SIZE.get()
-        self.disk = Disk(settings.JOBS_FOLDER.get())
+        folder = settings.JOBS_FOLDER.get()
+        # Only here is that an error: a client with the same settings may well lack the variable.
+        if unset := re.search(r"\$(\w+|\{[^}]*\})", folder or ""):
+            raise ValueError(f"gang.jobs.folder has {unset[0]}, which is not set on the scheduler")
+        self.disk = Disk(folder)
         hub.on_close.callback(self.disk.close)
         self.archives = Archives(hub, self.disk)
         self._ended: dict[bool, deque[Dossier]] = {False: deque(), True: deque()}

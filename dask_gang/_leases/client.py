@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import os
+import time
 import warnings
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import AbstractContextManager
@@ -55,6 +57,8 @@ class ClientLease(Receiver):
         self.time_limit: float | None = None
         #: Whether it has had notice of that limit.
         self.out_of_time = False
+        #: When the first of its workers reaches the end of its lifetime, by `time.monotonic`.
+        self.workers_end = math.inf
         #: Whether its owner asks again after a preemption, and its place in the queue.
         self.requeues = False
         self.place: int | None = None
@@ -327,6 +331,8 @@ class ClientLease(Receiver):
         self.names, self.token, self.state = tuple(message.names), message.token, "held"
         self.threads, self.place = message.threads, message.place
         self.time_limit = message.time_limit
+        if message.time_left is not None:
+            self.workers_end = time.monotonic() + message.time_left
         self._set_timer(None)
         if self._granted is not None and not self._granted.done():
             self._granted.set_result(None)

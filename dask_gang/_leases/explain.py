@@ -204,7 +204,7 @@ class Explainer:
             if lease.deadline is not None:
                 terms.append(f"reaches its time limit in {_time_left(lease.deadline)}")
             return " and ".join(terms)
-        text = f"is preempted by {self.preemptor(lease)}"
+        text = "is moving" if lease.departure else f"is preempted by {self.preemptor(lease)}"
         if lease.notice is None:
             return text
         return f"{text}, and ends within {age(max(lease.notice.when() - self._hub.loop.time(), 0))}"

@@ -75,6 +75,10 @@ class Lease:
     outer_limit: OuterLimit | None = None
     #: Its place in the queue, which the next request of a preempted job or trial takes over.
     place: int | None = None
+    #: Whether its owner is a trial runner, which asks again after a preemption.
+    requeues: bool = False
+    #: What it ends with, once it has notice because one of its workers is leaving.
+    departure: Problem | None = None
     #: What it has of each worker, if it or a gang around it has only a share.
     shares: Mapping[str, Share] | None = None
 
@@ -161,6 +165,15 @@ class Lease:
     @property
     def preempted(self) -> bool:
         return self.yielding is not None
+
+    @property
+    def asks_again(self) -> bool:
+        return self.requeues or self.job is not None
+
+    @property
+    def can_move(self) -> bool:
+        """Whether its work goes on with other workers if it is ended with `PreemptedError`."""
+        return self.asks_again and self.gang is None
 
     @property
     def phase(self) -> str:
@@ -265,7 +278,10 @@ class LeaseObserver:
         return ""
 
     def worker_leaving(self, address: str, why: str) -> None:
-        """A worker is lost. This comes before its leases end, and so before its name is free."""
+        """A worker is lost or about to end. Its leases end, and free its name, only after this."""
+
+    def worker_staying(self, address: str) -> None:
+        """The planned end of a worker has been called off."""
 
     def quarantine_changed(self, address: str) -> None:
         """A worker's quarantine has begun or ended."""

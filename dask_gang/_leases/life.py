@@ -15,7 +15,8 @@ The rules:
 7. A request is *deferred* while it needs something other than names first, such as its data. It is
    seen, and it times out and ends like any other, but it has no place in the queue yet.
 8. A held lease that is *preempted* goes on as before, but has notice. Unless it is *spared* or
-   ends before the notice is over, it is revoked. The end of a time limit comes in the same way.
+   ends before the notice is over, it is revoked. The end of a time limit comes in the same way,
+   and so does the planned end of a worker.
 
 An event that has no row in the table raises ValueError and changes nothing.
 """

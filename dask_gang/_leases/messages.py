@@ -59,7 +59,10 @@ class Renew(Message):
 
 
 class RestartLimit(Question[None]):
-    """A gang begins another trial, which gets the whole time limit."""
+    """A gang begins another trial, which gets the whole time limit.
+
+    A gang whose workers do not last for that long is ended, so that its owner asks for others.
+    """
 
     id: str
 
@@ -96,6 +99,8 @@ class LeaseGranted(Addressed):
     threads: int | None = None
     place: int | None = None
     time_limit: float | None = None
+    #: In how many seconds the first of its workers reaches the end of its lifetime.
+    time_left: float | None = None
 
 
 class Queued(Addressed):
@@ -103,7 +108,7 @@ class Queued(Addressed):
 
 
 class Wanted(Addressed):
-    """Another request waits for one of the lease's names."""
+    """Another request waits for one of the lease's names, or one of its workers is leaving."""
 
 
 class Preempting(Addressed):

@@ -1,4 +1,4 @@
-"""Gives a gang notice and then ends it, for a preemption or at its time limit."""
+"""Gives a gang notice and then ends it, for a preemption, a leaving worker or its time limit."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from dask_gang._leases.life import Event, State
 from dask_gang._leases.limits import time_limit_error
 from dask_gang._runtime import settings
 
-#: The notice takes this part of a limit at most, since a gang's next checkpoint then ends it.
+#: The notice takes this part of a limit or lifetime at most, since the next checkpoint ends a gang.
 _MOST_NOTICE = 0.25
 
 
@@ -38,7 +38,11 @@ class Notices:
     def __init__(self, loop: asyncio.AbstractEventLoop, leases: _Leases) -> None:
         self._loop, self._leases = loop, leases
         grace = settings.PREEMPTION_GRACE.get()
-        self._grace = math.inf if grace is None else grace
+        self.grace = math.inf if grace is None else grace
+
+    def length(self, seconds: float) -> float:
+        """How long before the end of a time limit or a lifetime of ``seconds`` the notice comes."""
+        return min(self.grace, seconds * _MOST_NOTICE)
 
     def end(self, gang: Lease) -> None:
         self._leases.revoke(gang, self.why(gang))
@@ -46,6 +50,8 @@ class Notices:
     def why(self, gang: Lease) -> Problem:
         if gang.out_of_time:
             return to_problem(time_limit_error(gang))
+        if gang.departure is not None:
+            return gang.departure
         text = f"{gang.title} was preempted by {self._leases.explainer.preemptor(gang)}"
         return to_problem(PreemptedError(text))
 
@@ -58,19 +64,36 @@ class Notices:
             self.end(lease)  # It has no work to save.
 
     def spare(self, lease: Lease) -> None:
+        if lease.departure is not None:
+            return
         if lease.out_of_time:
             lease.cancel_notice()  # Its own clock ends it.
         elif lease.life.state is State.YIELDING:
             self._leases.handle_event(lease, Event.SPARE)
 
     def give(self, lease: Lease) -> None:
-        if self._grace < math.inf and not lease.out_of_time and lease.notice is None:
-            lease.notice = self._loop.call_later(self._grace, self.end, lease)
+        if not lease.out_of_time:
+            self._end_within(lease, self.grace)
         self._announce(lease)
 
     def withdraw(self, lease: Lease) -> None:
         lease.cancel_notice()
         self._announce(lease)
+
+    def move(self, lease: Lease, why: Problem, seconds: float) -> None:
+        """Give a lease ``seconds`` to get off a worker that is leaving. Nothing spares it."""
+        lease.departure = lease.departure or why
+        if lease.held or lease.waiting:
+            self._end_within(lease, seconds)
+            self.preempt(lease)
+
+    def _end_within(self, lease: Lease, seconds: float) -> None:
+        """An earlier end stands."""
+        if self._loop.time() + seconds < (
+            math.inf if lease.notice is None else lease.notice.when()
+        ):
+            lease.cancel_notice()
+            lease.notice = self._loop.call_later(seconds, self.end, lease)
 
     def _announce(self, lease: Lease) -> None:
         if lease.kind == "gang":
@@ -89,7 +112,7 @@ class Notices:
             seconds, lease.time_limit = max(outer.deadline - now, 0), outer.seconds
         if seconds is not None:
             lease.stop_clock()
-            lease.deadline, notice = now + seconds, min(self._grace, seconds * _MOST_NOTICE)
+            lease.deadline, notice = now + seconds, self.length(seconds)
             lease.clock = self._loop.call_later(seconds - notice, self._run_out, lease, notice)
         return seconds
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from dask_gang._channel.messages import Ended, handles, to_problem
 from dask_gang._channel.scheduler import Hub, Peer, Service
-from dask_gang._errors import GangError, LeaseLostError
+from dask_gang._errors import GangError, LeaseLostError, PreemptedError
 from dask_gang._leases import messages
 from dask_gang._leases.scheduler import LeaseService
+from dask_gang._spec import time_limit_of
 
 S = TypeVar("S")
 A = TypeVar("A", bound=messages.Acquire)
@@ -59,7 +61,13 @@ class RequestService(Service):
 
     @handles(messages.RestartLimit)
     def _on_restart_limit(self, message: messages.RestartLimit, peer: Peer) -> None:
-        if lease := self._service.held(message.id):
+        if (lease := self._service.held(message.id)) is None:
+            return
+        left = self._service.departures.least_time_left(lease.names)
+        if lease.can_move and left < (time_limit_of(lease.spec) or -math.inf):
+            why = f"{lease.title} had to move: a member ends before the next time limit"
+            self._service.revoke(lease, to_problem(PreemptedError(why)))
+        else:
             self._service.notices.restart_clock(lease)
 
     @handles(messages.WatchWanted)

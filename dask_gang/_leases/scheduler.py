@@ -5,38 +5,36 @@ from __future__ import annotations
 import asyncio
 import functools
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from dask_gang._channel.messages import Ended, Problem, to_error, to_problem
 from dask_gang._channel.scheduler import Hub, Party, Peer, Service
-from dask_gang._errors import (
-    DeadlockError,
-    GangError,
-    LeaseLostError,
-    WaitTimeoutError,
-    WorkerLostError,
-)
+from dask_gang._errors import DeadlockError, GangError, LeaseLostError, WorkerLostError
 from dask_gang._leases import messages
 from dask_gang._leases.allocator import (
     Allocator,
     Deadlocked,
     Decision,
-    Fairness,
     Granted,
     Name,
     Placement,
     Preempted,
 )
+from dask_gang._leases.departures import Departures
 from dask_gang._leases.explain import Explainer, SlowWaits
+from dask_gang._leases.fair_order import FairOrder
 from dask_gang._leases.lease import FAILURES, Kind, Lease, Observers
 from dask_gang._leases.life import SETTLED, Effect, Effects, Event, State
 from dask_gang._leases.limits import TimeLimits
 from dask_gang._leases.messages import Acquire
 from dask_gang._leases.notices import Notices
+from dask_gang._leases.owners import Owners
 from dask_gang._leases.recovery import Recovery
 from dask_gang._leases.share import as_share
+from dask_gang._leases.timeouts import Timeouts
 from dask_gang._runtime import settings
 from dask_gang._runtime.loops import run_logged
 from dask_gang._spec import DEFAULTS, THREADS, time_limit_of
@@ -44,25 +42,22 @@ from dask_gang._spec import DEFAULTS, THREADS, time_limit_of
 logger = logging.getLogger("dask_gang")
 
 _REMEMBERED_ABORTS = 1000
-#: The seconds in which workers may say that they are clear, however short a gang's timeout is.
-_ROUND_TRIP = 0.5
-#: The seconds between two looks at whether fair order has changed by the mere passing of time.
-_FAIR_INTERVAL = 1
 
 
 class LeaseService(Service):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
-        self._max_names = settings.MAX_NAMES.get()
-        self._max_requests = settings.MAX_REQUESTS.get()
-        self._fairness = _fairness()
+        self.leases: dict[str, Lease] = {}
+        self._order = FairOrder(
+            hub.background, self.leases, lambda: self.apply(self.allocator.tick())
+        )
         # Tokens start from the clock, so that they also grow from one scheduler to the next.
         self._allocator = Allocator(
-            settings.MAX_OVERTAKES.get(), time.time_ns() // 1000, self._fairness
+            settings.MAX_OVERTAKES.get(), time.time_ns() // 1000, self._order.fairness
         )
+        self.owners = Owners()
         self.limits = TimeLimits()
         self.notices = Notices(hub.loop, self)
-        self.leases: dict[str, Lease] = {}
         self.observers = Observers()
         #: Why the latest aborted gangs, runs and turns ended, for their work that is on its way.
         self.aborts: dict[str, Problem] = {}
@@ -74,12 +69,14 @@ class LeaseService(Service):
         )
         self.explainer = Explainer(hub, self.allocator, self.leases, self.recovery, self.observers)
         self._slow = SlowWaits(hub, self.explainer)
-        self._by_peer: dict[Party, dict[Lease, None]] = {}
+        self._timeouts = Timeouts(hub.loop, self.explainer, self.revoke)
+        self.departures = Departures(
+            hub, self.leases, self.notices, self.observers, self.recovery.restarting
+        )
         self._watched: dict[Lease, None] = {}
         self._decisions: deque[Decision] = deque()
         self._applying = False
         self._effects = {effect: getattr(self, f"_{effect.name.lower()}") for effect in Effect}
-        self._ticking: asyncio.Task[None] | None = None
 
     # For the other services
 
@@ -114,12 +111,8 @@ class LeaseService(Service):
         self, request: Acquire, peer: Party, kind: Kind, names: Sequence[Name], count: int
     ) -> Lease:
         """Check a client's request against the limits. Nothing changes until `open`."""
-        self.check_size(names)
-        if len(self._by_peer.get(peer, ())) >= self._max_requests:
-            raise GangError(
-                f"this client has {self._max_requests:,} leases and waiting requests, "
-                "which is the limit (gang.max-requests)"
-            )
+        self.owners.check_size(names)
+        self.owners.check_room(peer)
         worker = request.worker
         if (
             worker is not None
@@ -130,13 +123,8 @@ class LeaseService(Service):
         lease = Lease(request.id, kind, names, count, request.name, request.priority, request.ttl)
         lease.owner = peer.label if worker is None else f"{request.task} on {worker}"
         lease.peer, lease.worker, lease.gang = peer, worker, self.held(request.gang)
+        lease.requeues = request.requeues
         return lease
-
-    def check_size(self, names: Sequence[Name]) -> None:
-        if len(names) > self._max_names:
-            raise ValueError(
-                f"a request may have {self._max_names:,} names (gang.max-names), not {len(names):,}"
-            )
 
     def defer(self, lease: Lease, request: Acquire) -> None:
         """Take a request in that cannot be queued yet. `open` queues it."""
@@ -171,7 +159,7 @@ class LeaseService(Service):
             account=lease.spec["account"] or "",
             limit=lease.time_limit,
             is_stated=lease.time_limit == time_limit_of(lease.spec),
-            borrows=lease.spec["preemptible"] and (request.requeues or lease.job is not None),
+            borrows=lease.spec["preemptible"] and lease.asks_again,
             place=request.place,
         )
         if was_deferred := lease.deferred:
@@ -183,8 +171,7 @@ class LeaseService(Service):
             self._watch_wait(lease, request.timeout)
         if not lease.waiting:
             return
-        if self._fairness is not None and (self._ticking is None or self._ticking.done()):
-            self._ticking = self.hub.background.start(self._tick())
+        self._order.keep_ticking()
         if request.tell_queued:
             lease.tell(messages.Queued(lease.id))
         self.tell_wanted()
@@ -200,7 +187,7 @@ class LeaseService(Service):
         self.handle_event(lease, Event.RENEW)
 
     def watch(self, lease: Lease) -> None:
-        """Tell its owner, once, when somebody else waits for its names."""
+        """Tell its owner, once, when somebody else waits for its names or a member is leaving."""
         self._watched[lease] = None
         self.tell_wanted()
 
@@ -264,7 +251,8 @@ class LeaseService(Service):
     def tell_wanted(self) -> None:
         for lease in list(self._watched):
             waiters = (self.leases[id] for id in self.allocator.waiters_for(lease.id))
-            if any((other.peer, other.name) != (lease.peer, lease.name) for other in waiters):
+            others = ((other.peer, other.name) != (lease.peer, lease.name) for other in waiters)
+            if any(others) or self.departures.describe(lease.names):
                 del self._watched[lease]
                 lease.tell(messages.Wanted(lease.id))
 
@@ -275,20 +263,14 @@ class LeaseService(Service):
 
     def _take_in(self, lease: Lease) -> None:
         self.leases[lease.id] = lease
-        if lease.peer is not None:
-            self._by_peer.setdefault(lease.peer, {})[lease] = None
+        self.owners.add(lease)
         if lease.gang is not None:
             lease.gang.inner[lease] = None
         self.observers.notify("lease_requested", lease)
 
     def _watch_wait(self, lease: Lease, timeout: float | None) -> None:
-        is_clearing = lease.life.state is State.CLEARING
-        if timeout == 0 and not is_clearing:
-            return self._time_out(lease, 0)
-        if timeout is not None:
-            delay = max(timeout, _ROUND_TRIP) if is_clearing else timeout
-            lease.set_timer(self.hub.loop.call_later(delay, self._time_out, lease, timeout))
         self._slow.add(lease)
+        self._timeouts.start_wait(lease, timeout)
 
     # Events
 
@@ -321,11 +303,6 @@ class LeaseService(Service):
         elif lease.gang is not None:
             lease.shares = lease.gang.shares
 
-    async def _tick(self) -> None:
-        while self.leases:
-            await asyncio.sleep(_FAIR_INTERVAL)
-            self.apply(self.allocator.tick())
-
     def handle_event(self, lease: Lease, event: Event) -> None:
         self._carry_out(lease, lease.life.handle(event))
 
@@ -348,25 +325,10 @@ class LeaseService(Service):
             run_logged(functools.partial(self.recovery.vacated, lease, address))
         self._carry_out(lease, effects)
 
-    def _time_out(self, lease: Lease, timeout: float) -> None:
-        reason = self.explainer.reason(lease)
-        error = WaitTimeoutError(f"{lease.title} timed out after {timeout:g} s: it {reason}")
-        self.revoke(lease, to_problem(error))
-
-    def _expire(self, lease: Lease, ttl: float) -> None:
-        assert lease.timer is not None
-        if self.hub.loop.time() - lease.timer.when() > max(ttl / 3, 0.05):
-            # It is the scheduler that stood still, and renewals may lie unread.
-            lease.set_timer(self.hub.loop.call_later(ttl / 3, self._expire, lease, ttl))
-        else:
-            error = LeaseLostError(f"{lease.title} was not renewed within its ttl of {ttl:g} s")
-            self.revoke(lease, to_problem(error))
-
     # Effects. Each method has the name of its `Effect`.
 
     def _start_ttl(self, lease: Lease) -> None:
-        ttl, loop = lease.ttl, self.hub.loop
-        lease.set_timer(None if ttl is None else loop.call_later(ttl, self._expire, lease, ttl))
+        self._timeouts.start_ttl(lease)
 
     def _announce_assignment(self, lease: Lease) -> None:
         self.observers.notify("lease_assigned", lease)
@@ -379,11 +341,9 @@ class LeaseService(Service):
         self.observers.notify("lease_granted", lease)
         share = next(iter(lease.shares.values()), None) if lease.shares else None
         threads = None if share is None else share.threads
-        lease.tell(
-            messages.LeaseGranted(
-                lease.id, lease.names, lease.token, threads, lease.place, lease.time_limit
-            )
-        )
+        left = self.departures.least_time_left(lease.names)
+        terms = threads, lease.place, lease.time_limit, left if left < math.inf else None
+        lease.tell(messages.LeaseGranted(lease.id, lease.names, lease.token, *terms))
         if lease.gang is not None and lease.kind == "gang" and lease.preempted:
             lease.tell(messages.Preempting(lease.id, True))
 
@@ -402,10 +362,7 @@ class LeaseService(Service):
         if lease.gang is not None:
             del lease.gang.inner[lease]
             lease.gang.active_at = time.monotonic()
-        if lease.peer is not None:
-            del self._by_peer[lease.peer][lease]
-            if not self._by_peer[lease.peer]:
-                del self._by_peer[lease.peer]
+        self.owners.remove(lease)
 
     def _tell_owner(self, lease: Lease) -> None:
         assert lease.problem is not None
@@ -463,10 +420,11 @@ class LeaseService(Service):
 
     def client_left(self, peer: Peer) -> None:
         problem = to_problem(LeaseLostError(f"the owner, {peer.label}, left the cluster"))
-        self.revoke_all(self._by_peer.get(peer, ()), problem)
+        self.revoke_all(self.owners.leases_of(peer), problem)
 
     def worker_changed(self, address: str) -> None:
         if (worker := self.scheduler.workers.get(address)) is not None:
+            self.departures.worker_changed(address)
             capacity = {**worker.resources, THREADS: worker.nthreads}
             self.apply(self.allocator.set_capacity(address, capacity))
 
@@ -474,6 +432,7 @@ class LeaseService(Service):
         how = self.recovery.restarting.get(address, how)
         problem = to_problem(WorkerLostError(f"worker {self.hub.describe_worker(address)} {how}"))
         self.observers.notify("worker_leaving", address, problem[1])
+        self.departures.worker_lost(address)
         leases = list(self.leases.values())
         self.revoke_all((lease for lease in leases if self._needs(lease, address)), problem)
         if address not in self.scheduler.workers:
@@ -508,12 +467,3 @@ class LeaseService(Service):
         """A waiter that chooses from a group may do without it, which `worker_leaving` decides."""
         named = lease.on_workers and lease.id in self.leases and address in lease.names
         return named and not lease.deferred and not self.allocator.draws_on_group(lease.id)
-
-
-def _fairness() -> Fairness | None:
-    if settings.ORDER.get() != "fair":
-        return None
-    weights = settings.FAIR_WEIGHTS.get()
-    return Fairness(
-        lambda account: weights.get(settings.as_key(account), 1), settings.FAIR_HALF_LIFE.get()
-    )

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import asyncio
 import pickle
+import time
+from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
@@ -27,7 +29,15 @@ from dask_gang._errors import (
 from dask_gang._gangs.client.gang import copy_for
 from dask_gang._gangs.messages import GetStacks, QuietFor
 from dask_gang._hosting.actor import Actor
-from dask_gang._jobs.life import JobEffect, JobEvent, JobLife, JobState, at_checkpoint, event_for
+from dask_gang._jobs.life import (
+    Headway,
+    JobEffect,
+    JobEvent,
+    JobLife,
+    JobState,
+    at_checkpoint,
+    event_for,
+)
 from dask_gang._runtime import payload
 from dask_gang._runtime.loops import Callback
 from dask_gang._spec import seconds
@@ -74,6 +84,13 @@ class Stint:
     reports: StepInbox
     #: The last result and its verdict, while they wait to be recorded together with the state.
     unsaved: tuple[dict[str, Any], Verdict] | None = None
+    #: The seconds that its longest call has taken.
+    longest_call: float = 0
+
+    @property
+    def may_miss_notice(self) -> bool:
+        """Whether a worker's lifetime may end before another step and its save have."""
+        return self.gang.lease.workers_end - time.monotonic() < 3 * self.longest_call
 
 
 class Executor:
@@ -102,6 +119,7 @@ class Executor:
         self._changed = changed
         self._crashed = crashed
         self._false_starts = 0
+        self._headway = defaultdict[TrialState, Headway](Headway)
         store = experiment.checkpoints.store
         self._store = pickle.dumps(store) if store.is_shared else None
 
@@ -158,6 +176,7 @@ class Executor:
         is_preempted = run.gang.lease.preempted
         is_leaving = trial.status is PAUSED or (is_preempted and self._can_resume)
         is_due = is_leaving or (every is not None and run.steps % every == 0)
+        is_due = is_due or (run.may_miss_notice and self._can_resume)
         is_due = is_due and self._can_save and run.steps > trial.saved_steps and not trial.is_over
         stops = at_checkpoint(preempted=is_preempted) if run.steps == trial.saved_steps else None
         if run.unsaved is not None or is_due:
@@ -212,7 +231,7 @@ class Executor:
         (result, verdict), run.unsaved = run.unsaved, None
         if isinstance(outcome, BaseException):
             can_retry = run.gang.is_broken and run.life.retries > 0
-            if can_retry or self._event_for(outcome) is JobEvent.PREEMPT:
+            if can_retry or self._event_for(run, outcome) is JobEvent.PREEMPT:
                 return outcome
             # Nobody asked for this save, so it is no reason to fail a trial that has its result.
             text = payload.describe_error(outcome)
@@ -236,9 +255,11 @@ class Executor:
         self.handled += 1
         self._changed()
 
-    def _event_for(self, error: BaseException) -> JobEvent:
+    def _event_for(self, run: Stint, error: BaseException) -> JobEvent:
         """An error that would end a job for good is a failure, if the trial's code raises it."""
-        event, may_give_way = event_for(error), self._experiment.settings.is_preemptible
+        event, lease = event_for(error), run.gang.lease
+        had_to_move = error is lease.error and lease.block.gang is None
+        may_give_way = had_to_move or self._experiment.settings.is_preemptible
         is_error = event is JobEvent.REFUSE or (event is JobEvent.PREEMPT and not may_give_way)
         return JobEvent.ERROR if is_error else event
 
@@ -246,7 +267,9 @@ class Executor:
         self.runs.pop(run.trial).reports.close()
         self.placement.release(run.gang, aborted=True, cause=error)
         is_over = run.gang.lease.out_of_time and isinstance(error, TimeLimitError)
-        self._follow_life(run, JobEvent.REFUSE if is_over else self._event_for(error), error)
+        if (headway := self._headway[run.trial]).is_hopeless(error, run.trial.saved_steps):
+            error = headway.explain(error)
+        self._follow_life(run, JobEvent.REFUSE if is_over else self._event_for(run, error), error)
 
     def _follow_life(self, run: Stint, event: JobEvent, error: BaseException | None = None) -> None:
         effects = run.life.handle(event)
@@ -259,9 +282,10 @@ class Executor:
 
     def _call(self, run: Stint, call: Callable[[], Coroutine[None, None, Steps]]) -> None:
         run.gang.call = task = asyncio.create_task(_with_news_of_gang(run, call))
-        task.add_done_callback(partial(self._called, run))
+        task.add_done_callback(partial(self._called, run, time.monotonic()))
 
-    def _called(self, run: Stint, call: asyncio.Task[Steps]) -> None:
+    def _called(self, run: Stint, began: float, call: asyncio.Task[Steps]) -> None:
+        run.longest_call = max(run.longest_call, time.monotonic() - began)
         run.gang.call, trial, lease = None, run.trial, run.gang.lease
         error = GangError("the call was cancelled") if call.cancelled() else call.exception()
         outcome = call.result() if error is None else lease.error or error

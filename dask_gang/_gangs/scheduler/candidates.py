@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from dask.typing import Key
 from distributed import Scheduler
@@ -15,10 +15,11 @@ from dask_gang._spec import THREADS
 from dask_gang._text import amounts, listing
 
 
-def present(scheduler: Scheduler) -> list[str]:
-    """The workers that are not on their way out."""
-    leaving = (Status.closing_gracefully, Status.closing, Status.closed)
-    return [address for address, w in scheduler.workers.items() if w.status not in leaving]
+def present(scheduler: Scheduler, leaving: Container[str] = ()) -> list[str]:
+    """The workers that are neither closing nor ``leaving``."""
+    closing = (Status.closing_gracefully, Status.closing, Status.closed)
+    workers = scheduler.workers.items()
+    return [address for address, w in workers if w.status not in closing and address not in leaving]
 
 
 def offering(

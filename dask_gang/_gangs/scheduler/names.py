@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 
 from dask_gang._channel.scheduler import Hub
@@ -20,8 +20,8 @@ def waits_for_return(spec: GangSpec) -> bool:
 
 
 class WorkerNames:
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
+    def __init__(self, hub: Hub, leaving: Container[str]) -> None:
+        self._hub, self._leaving = hub, leaving
         #: The name of each worker, by its address without the scheme. It outlasts the worker.
         self._names: dict[str, str | int] = {}
 
@@ -48,7 +48,7 @@ class WorkerNames:
     def _find(self, workers: Sequence[str | int]) -> dict[str | int, str]:
         """The address of each that is here. A worker that comes back keeps only its name."""
         scheduler, found = self._hub.scheduler, {}
-        present = set(candidates.present(scheduler))
+        present = set(candidates.present(scheduler, self._leaving))
         for worker in workers:
             for spelling in (worker, self._names.get(str(worker).rpartition("://")[2], worker)):
                 with suppress(ValueError):

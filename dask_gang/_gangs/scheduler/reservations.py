@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from dask.typing import Key
 
-from dask_gang._channel.messages import to_problem
+from dask_gang._channel.messages import handles, to_problem
 from dask_gang._channel.scheduler import Hub, Party, Peer, Service
 from dask_gang._dask.patches import Feature, require
-from dask_gang._errors import GangError, InfeasibleError, WorkerLostError
-from dask_gang._gangs.messages import Homes, Reserve
+from dask_gang._errors import GangError, InfeasibleError, PreemptedError, WorkerLostError
+from dask_gang._gangs.messages import Drain, Homes, Reserve
 from dask_gang._gangs.placement import ByHost
 from dask_gang._gangs.scheduler import candidates, sharing
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
@@ -25,7 +26,7 @@ from dask_gang._leases.messages import Warn
 from dask_gang._leases.requests import handles_request
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._runtime import settings
-from dask_gang._spec import GangSpec, named_workers, seconds
+from dask_gang._spec import GangSpec, named_workers, seconds, time_limit_of
 from dask_gang._text import amounts, listing, plural, printable
 
 _STRICT = {"strict_pack": " on one host", "strict_spread": " on different hosts"}
@@ -41,16 +42,20 @@ class _Group:
 
     #: That of its first waiter. The others need the same of a worker.
     spec: GangSpec
+    #: For how many seconds a worker has to last.
+    limit: float
     #: Those that qualify, and those of them that can be granted now.
     present: dict[str, None] = field(default_factory=dict)
     usable: dict[str, None] = field(default_factory=dict)
     waiters: dict[Lease, _Waiter] = field(default_factory=dict)
     expiry: asyncio.TimerHandle | None = None
+    #: The timer for when the next of its workers has too little time left.
+    aging: asyncio.TimerHandle | None = None
 
     @property
     def key(self) -> Hashable:
         needs = self.spec["resources"], self.spec["uses"]
-        return tuple(frozenset((amounts or {}).items()) for amounts in needs)
+        return self.limit, *(frozenset((amounts or {}).items()) for amounts in needs)
 
 
 @dataclass
@@ -74,7 +79,10 @@ class ReservationService(Service, LeaseObserver):
         self._groups: dict[Hashable, _Group] = {}
         self._waiters: dict[Lease, _Waiter] = {}
         self._resources = hub.service(ResourceService)
-        self.worker_names = WorkerNames(hub)
+        self._departures = self._leases.departures
+        #: Whether groups differ by time limit. Until a worker has a lifetime, one queue will do.
+        self._minds_time = False
+        self.worker_names = WorkerNames(hub, self._departures.leaving)
         self._idle_timeout = settings.IDLE_TIMEOUT.get()
         self._leases.observers.append(self)
 
@@ -83,8 +91,9 @@ class ReservationService(Service, LeaseObserver):
 
         It would have to queue again, so workers that others wait for do not count, even its own.
         """
-        usable = filter(self.hub.is_usable, self.scheduler.workers if among is None else among)
-        unwanted = self._leases.allocator.unwanted(gang.id, self._suitable(usable, gang.spec))
+        usable = filter(self.hub.is_usable, self._present() if among is None else among)
+        suitable = self._suitable(usable, gang.spec, self._limit(gang.spec))
+        unwanted = self._leases.allocator.unwanted(gang.id, suitable)
         spare = ByHost(gang.spec["strategy"], {}).capacity(unwanted)
         return max(min(spare, gang.spec["size"] or spare) - gang.count, 0)
 
@@ -96,6 +105,13 @@ class ReservationService(Service, LeaseObserver):
         if not waits_for_return(request.spec) and (lack := lacks()):
             raise InfeasibleError(f"{lease.title} {lack}")
         self.hub.service(InputService).when_ready(lease, request, queue, request.keys, lacks)
+
+    @handles(Drain)
+    def _drain(self, question: Drain, peer: Peer) -> tuple[str, list[str]]:
+        (address,) = candidates.resolve(self.scheduler, [question.worker])
+        self._departures.drain(address)
+        holders = self._departures.holders(address)
+        return address, [lease.title for lease in holders if lease.gang is None]
 
     def lacks_workers(self, request: Reserve, count: int) -> str:
         """Which of the workers that it has named have to come back before it can be queued."""
@@ -131,14 +147,14 @@ class ReservationService(Service, LeaseObserver):
         if declared and (outer is None or outer.shares is None):
             is_crowded = partial(self._resources.is_crowded, declared)
         partitions = candidates.count_partitions(self.scheduler, request.parts)
-        placement = ByHost(spec["strategy"], partitions, is_crowded)
+        placement = ByHost(spec["strategy"], partitions, is_crowded, self._departures.time_left)
         size = spec["size"] or (_EVERY_WORKER if spec["min_size"] and not spec["workers"] else None)
         names = self._names(spec, size, placement, outer, request.again)
         most = size or len(names or ()) or 1
         count = min(spec["min_size"] or most, most)
         if names is not None:
-            names = self._qualified(names, count, spec, placement, outer)
-        self._leases.check_size(names or ())
+            names = self._qualified(names, count, spec, placement, outer, request.again)
+        self._leases.owners.check_size(names or ())
         lease.names, lease.count = names or (), count
         if spec["resources"] or spec["uses"] or spec["strategy"] in _STRICT:
             lease.needs = _describe(count, spec)
@@ -155,12 +171,21 @@ class ReservationService(Service, LeaseObserver):
             raise
 
     def _group(self, spec: GangSpec) -> _Group:
-        group = _Group(spec)
+        group = _Group(spec, self._limit(spec))
         if self._groups.setdefault(group.key, group) is group:
             self._refresh(group)
         return self._groups[group.key]
 
-    def _suitable(self, addresses: Iterable[str], spec: GangSpec) -> list[str]:
+    def _limit(self, spec: GangSpec) -> float:
+        """The cluster's default limit says nothing of how long a gang needs its workers."""
+        return (time_limit_of(spec) or 0) if self._minds_time else 0
+
+    def _present(self) -> list[str]:
+        return candidates.present(self.scheduler, self._departures.leaving)
+
+    def _suitable(self, addresses: Iterable[str], spec: GangSpec, limit: float = 0) -> list[str]:
+        if limit:
+            addresses = [one for one in addresses if self._departures.time_left(one) >= limit]
         return candidates.offering(self.scheduler, addresses, spec["resources"] or {}, spec["uses"])
 
     def _names(
@@ -179,8 +204,10 @@ class ReservationService(Service, LeaseObserver):
             return names
         if size is not None:
             return None if outer is None else list(outer.names)
-        everyone = candidates.present(self.scheduler) if outer is None else outer.names
-        names = sorted(self._suitable(everyone, spec))
+        everyone, limit = (
+            (self._present(), self._limit(spec)) if outer is None else (outer.names, 0)
+        )
+        names = sorted(self._suitable(everyone, spec, limit))
         names = [name for name in names if name in placement.partitions] or names
         return names if names or outer is not None else None
 
@@ -191,14 +218,19 @@ class ReservationService(Service, LeaseObserver):
         spec: GangSpec,
         placement: ByHost,
         outer: Lease | None,
+        again: bool,
     ) -> list[str]:
         """Those of the named workers that can be members. No joining worker will add to them."""
-        staying = set(candidates.present(self.scheduler))
+        # A gang may use its members until they are gone.
+        staying = set(self._present() if outer is None else candidates.present(self.scheduler))
         retiring = [name for name in names if name not in staying]
         if retiring and len(names) - len(retiring) < count:
-            raise WorkerLostError(f"worker {self.hub.describe_worker(retiring[0])} is retiring")
+            why = f"worker {self.hub.describe_worker(retiring[0])} is retiring"
+            raise WorkerLostError(self._departures.describe(retiring) or why)
         members = staying if outer is None else set(outer.names)
-        qualified = [name for name in self._suitable(names, spec) if name in members]
+        # A job that starts again waits for its workers to come back with more time.
+        limit = self._limit(spec) if outer is None and not again else 0
+        qualified = [name for name in self._suitable(names, spec, limit) if name in members]
         if outer is not None and (uses := spec["uses"]) is not None:
             has_room = partial(self._leases.allocator.could_lend, outer.id, uses)
             qualified = list(filter(has_room, qualified))
@@ -208,8 +240,9 @@ class ReservationService(Service, LeaseObserver):
                 outside = [name for name in names if name not in members]
                 among = f"the enclosing gang {outer.title} has"
                 among = f"{listing(outside)} are not members, so {among}" if outside else among
+            needs = _describe(count, spec, limit)
             raise InfeasibleError(
-                f"the gang needs {_describe(count, spec)}; {among} {placement.capacity(qualified)}"
+                f"the gang needs {needs}; {among} {placement.capacity(qualified)}"
             )
         usable = [name for name in qualified if self.hub.is_usable(name)]
         return usable if outer is not None and placement.fits(usable, count) else qualified
@@ -227,12 +260,17 @@ class ReservationService(Service, LeaseObserver):
             self.hub.service(ExclusionService).fence(lease)
 
     def lease_freed(self, lease: Lease) -> None:
-        if (waiter := self._waiters.pop(lease, None)) and (group := waiter.group) is not None:
-            del group.waiters[lease]
-            if not group.waiters and group.expiry is None:
-                group.expiry = self.hub.loop.call_later(_LINGER, self._drop_if_unused, group)
+        if (waiter := self._waiters.pop(lease, None)) and waiter.group is not None:
+            self._leave(lease, waiter.group)
+
+    def _leave(self, lease: Lease, group: _Group) -> None:
+        del group.waiters[lease]
+        if not group.waiters and group.expiry is None:
+            group.expiry = self.hub.loop.call_later(_LINGER, self._drop_if_unused, group)
 
     def describe_lease(self, lease: Lease) -> str:
+        if lease.held and lease.on_workers and lease.gang is None:
+            return self._departures.describe(lease.names)
         waiter = self._waiters.get(lease)
         if waiter is None or waiter.group is None or not lease.queued:
             return ""
@@ -242,11 +280,18 @@ class ReservationService(Service, LeaseObserver):
         group.expiry = None
         if not group.waiters:
             del self._groups[group.key]
+            if group.aging is not None:
+                group.aging.cancel()
             self._leases.allocator.drop_group(group.key)
 
     def _refresh(self, group: _Group) -> None:
-        offering = self._suitable(candidates.present(self.scheduler), group.spec)
+        offering = self._suitable(self._present(), group.spec, group.limit)
         group.present = {address: None for address in offering if address not in self.hub.unfit}
+        if group.aging is not None:
+            group.aging.cancel()
+        if group.limit and (left := self._departures.least_time_left(offering)) < math.inf:
+            first = min(offering, key=self._departures.time_left)
+            group.aging = self.hub.loop.call_later(left - group.limit, self._recheck, first)
         quarantined = self._leases.recovery.quarantined
         usable = filter(self.hub.is_usable, group.present)
         group.usable = {address: None for address in usable if address not in quarantined}
@@ -263,7 +308,8 @@ class ReservationService(Service, LeaseObserver):
         if unfit := self._suitable(waiter.among(self.hub.unfit), group.spec):
             return GangError(self.hub.unfit[unfit[0]])
         if waiter.asked is not None and lost:
-            return WorkerLostError(lost)
+            is_planned = any(address in self._departures.leaving for address in waiter.asked)
+            return (PreemptedError if is_planned and lease.can_move else WorkerLostError)(lost)
         text = f"{lease.title} {self._shortfall(lease, waiter, group)}"
         if lease.spec["fail_fast"]:
             return InfeasibleError(text)
@@ -274,10 +320,11 @@ class ReservationService(Service, LeaseObserver):
 
     def _shortfall(self, lease: Lease, waiter: _Waiter, group: _Group) -> str:
         placement, present = waiter.placement, waiter.among(group.present)
-        text = f"needs {_describe(lease.count, lease.spec)}"
+        text = f"needs {_describe(lease.count, lease.spec, group.limit)}"
         text += f", the cluster has {placement.capacity(present)}"
         if not placement.fits(present, lease.count):
-            return text
+            leaving = self._departures.describe(waiter.among(self._departures.leaving))
+            return f"{text}, and {leaving}" if leaving else text
         held_up = [self._why_unusable(a) for a in present if a not in group.usable]
         return f"{text}, but {listing(held_up, 3)}"
 
@@ -291,6 +338,21 @@ class ReservationService(Service, LeaseObserver):
 
     def worker_changed(self, address: str) -> None:
         self.worker_names.note(address)
+        if self._departures.has_lifetimes and not self._minds_time:
+            self._minds_time = True
+            self._regroup()
+        self._recheck(address)
+
+    def _regroup(self) -> None:
+        """Sort the waiters by time limit, before the first worker with a lifetime is granted."""
+        for lease, waiter in list(self._waiters.items()):
+            if waiter.group is not None and lease.queued and self._limit(lease.spec):
+                self._leave(lease, waiter.group)
+                group = waiter.group = self._group(lease.spec)
+                group.waiters[lease] = waiter
+                self._leases.apply(self._leases.allocator.regroup(lease.id, group.key))
+
+    def worker_staying(self, address: str) -> None:
         self._recheck(address)
 
     def quarantine_changed(self, address: str) -> None:
@@ -318,11 +380,20 @@ class ReservationService(Service, LeaseObserver):
         wanted = candidates.workers_for(self.scheduler, [(one.count, one.uses) for one in shapes])
         if wanted:
             taken.update(a for a in self.hub.workers if not self.hub.is_usable(a))
+            taken.update(self._departures.leaving, self._too_old())
         return len(taken) + wanted + bool(self.hub.service(ExclusionService).kept_waiting())
 
+    def _too_old(self) -> Iterable[str]:
+        """The workers that end before a waiter's time limit, although new ones would not."""
+        limits = [group.limit for group in self._groups.values() if group.waiters]
+        for address, (lifetime, _) in self.hub.lifetimes.items():
+            if any(self._departures.time_left(address) < limit < lifetime for limit in limits):
+                yield address
 
-def _describe(count: int, spec: GangSpec) -> str:
+
+def _describe(count: int, spec: GangSpec, limit: float = 0) -> str:
     text = plural(count, "worker")
     if needs := {**(spec["resources"] or {}), **(spec["uses"] or {})}:
         text += f" with {printable(amounts(needs))}"
-    return text + _STRICT.get(spec["strategy"], "")
+    text += _STRICT.get(spec["strategy"], "")
+    return f"{text} whose lifetime covers its time_limit of {limit:g} s" if limit else text

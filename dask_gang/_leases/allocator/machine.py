@@ -136,6 +136,20 @@ class Allocator:
                 self._decider.refuse_if_deadlocked(request)
         return self._settle()
 
+    def regroup(self, id: str, key: Hashable) -> list[Decision]:
+        """Have a waiter draw on another group with the same ``uses``. It keeps its place."""
+        books, request, group = self.books, self.requests[id], self.groups[key]
+        if request.group is None or request.uses != group.uses:
+            raise ValueError(f"request {id!r} cannot draw on group {key!r}")
+        books.dequeue(request)
+        request.group = group
+        _find_entries(request, group)
+        books.enqueue(request)
+        books.dirty.update(dict.fromkeys(request.queues))
+        if request.parent is not None and not request.infeasible:
+            self._decider.refuse_if_deadlocked(request)
+        return self._settle()
+
     def drop_group(self, key: Hashable) -> None:
         group = self.groups[key]
         if group.length or group.infeasible or group.named:
