@@ -87,6 +87,23 @@ def release(arguments: tuple[str, ...], **options: str) -> None:
 
 
 @gang.command(epilog=_EXIT_CODES)
+@click.argument("arguments", nargs=-1, metavar="[ADDRESS] WORKER")
+@click.option("--wait", is_flag=True, help="Return only when the worker is gone.")
+@_connection_options
+def drain(arguments: tuple[str, ...], wait: bool, **options: str) -> None:
+    """Grant a worker no more, and retire it when its gangs have ended.
+
+    WORKER is its name or its address.
+    """
+    if not 1 <= len(arguments) <= 2:
+        raise click.UsageError("Give the scheduler's ADDRESS and one WORKER.")
+    from dask_gang._cli import commands
+
+    connection = commands.Connection(arguments[0] if len(arguments) == 2 else None, **options)
+    commands.drain(connection, arguments[-1], wait)
+
+
+@gang.command(epilog=_EXIT_CODES)
 @click.argument("arguments", nargs=-1, metavar="[ADDRESS] GANG")
 @_connection_options
 def stacks(arguments: tuple[str, ...], **options: str) -> None:

@@ -28,12 +28,13 @@ from distributed.comm import connect, get_address_host_port, parse_address
 from dask_gang import _arguments
 from dask_gang._channel.client import ask_scheduler, channel_of
 from dask_gang._channel.messages import Question
+from dask_gang._cli import gateway
 from dask_gang._display import live
 from dask_gang._errors import GangError, LeaseLostError
-from dask_gang._gangs.messages import GetStacks
+from dask_gang._gangs.messages import Drain, GetStacks
 from dask_gang._leases.messages import ForceRelease
 from dask_gang._runtime import clients
-from dask_gang._text import printable
+from dask_gang._text import listing, printable
 from dask_gang._views import model
 from dask_gang._views.messages import GetStatus
 from dask_gang._views.scheduler.snapshot import to_json
@@ -64,6 +65,7 @@ class Connection:
 
     @contextmanager
     def client(self) -> Iterator[Client]:
+        """Every command connects through this."""
         address, seconds = self._address(), self.seconds
         security = self._security(address)
         try:
@@ -113,6 +115,8 @@ class Connection:
         if "://" not in address and (self.tls_ca_file or self.tls_cert):
             address = f"tls://{address}"
         try:
+            if address.startswith(gateway.SCHEME):
+                gateway.load(address)
             get_address_host_port(address)
         except (ValueError, NotImplementedError):
             raise click.UsageError(
@@ -121,7 +125,7 @@ class Connection:
         return address
 
     def _security(self, address: str) -> Security:
-        """The TLS options take precedence over Dask's ``distributed.comm.tls`` settings."""
+        """The TLS options take precedence over Dask's ``distributed.comm.tls`` and Gateway."""
         files = {
             "tls_ca_file": self.tls_ca_file,
             "tls_client_cert": self.tls_cert,
@@ -129,6 +133,11 @@ class Connection:
         }
         given: dict[str, Any] = {name: file for name, file in files.items() if file is not None}
         scheme = parse_address(address)[0]
+        if address.startswith(gateway.SCHEME) and not given:
+            try:
+                return asyncio.run(gateway.security_of(address, self.seconds))
+            except ConnectionError as error:
+                raise Unreachable(str(error)) from None
         if given and scheme in ("tcp", "ws"):
             raise click.UsageError(f"The TLS options need a tls:// address, not {address!r}.")
         try:
@@ -136,7 +145,7 @@ class Connection:
             context = security.get_connection_args("client")["ssl_context"]
         except (OSError, ValueError) as error:
             raise click.UsageError(f"Cannot load the TLS files ({_TLS_OPTIONS}): {error}") from None
-        if scheme == "tls" and context is None:
+        if scheme in ("tls", "gateway") and context is None:
             raise click.UsageError(f"{address!r} needs {_TLS_OPTIONS}.")
         return security
 
@@ -177,6 +186,16 @@ def release(connection: Connection, id: str) -> None:
         for row in msgspec.convert(connection.ask(client, GetStatus(0)), model.Status).draining:
             if row.lease == id:
                 echo(f"{row.worker} is not free yet: {printable(row.reason)}")
+
+
+def drain(connection: Connection, worker: str, wait: bool) -> None:
+    silence_dask()
+    with connection.client() as client:
+        address, holders = connection.ask(client, Drain(worker))
+        after = f" after {listing(holders, 5)}" if holders else ""
+        echo(f"Draining {printable(address)}. It is retired{after or ' now'}.")
+        while wait and address in client.nthreads():
+            time.sleep(0.2)
 
 
 def stacks(connection: Connection, gang: str) -> None:
@@ -250,7 +269,9 @@ def _why_unreachable(address: str, error: BaseException) -> str:
         socket.create_connection(get_address_host_port(address), timeout=2).close()
     except OSError as plain:
         return f"{text}: {printable(plain.strerror or plain)}. Is it running there?"
-    if address.startswith("tls://"):
+    if address.startswith(gateway.SCHEME):
+        hint = "Is that the address of Gateway's proxy for schedulers?"
+    elif address.startswith("tls://"):
         hint = f"Does it use TLS, and accept the certificate? Check {_TLS_OPTIONS}."
     else:
         hint = f"Is that the scheduler's own port? If it uses TLS, give tls:// and {_TLS_OPTIONS}."
