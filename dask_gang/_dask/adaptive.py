@@ -7,6 +7,7 @@ import pickle
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
+from weakref import WeakKeyDictionary, ref
 
 import dask.config
 from dask.utils import parse_timedelta
@@ -33,8 +34,9 @@ class Jobs:
         self._named: set[Hashable] = set()
         #: The name of each worker, which Dask has forgotten when it tells of its removal.
         self._names = {address: worker.name for address, worker in scheduler.workers.items()}
-        #: For each job of the cluster, the names of its workers that have ended.
-        self._lost: dict[object, set[str]] = {}
+        #: For each job of the cluster, the names of its workers that have ended. Every
+        #: reference to a job is weak: dask-jobqueue fails to close while an old one is alive.
+        self._lost = WeakKeyDictionary[object, set[str]]()
 
     def worker_added(self, address: str) -> None:
         self._names[address] = self._scheduler.workers[address].name
@@ -48,8 +50,11 @@ class Jobs:
         for name, spec in list(cluster.worker_spec.items()):
             if lost in _members(name, spec):
                 job = cluster.workers.get(name)  # It is None while the cluster awaits its start.
+                known = None if job is None else ref(job)
                 delay = parse_timedelta(dask.config.get("distributed.deploy.lost-worker-timeout"))
-                asyncio.get_running_loop().call_later(delay, self._close_if_ended, name, job, lost)
+                asyncio.get_running_loop().call_later(
+                    delay, self._close_if_ended, name, known, lost
+                )
 
     def with_siblings(self, addresses: Collection[str]) -> set[str]:
         """These workers, and those that cannot be closed without them."""
@@ -149,13 +154,12 @@ class Jobs:
         jobs = (_members(name, spec) for name, spec in specs)
         return [job for job in jobs if not job.isdisjoint(names)]
 
-    def _close_if_ended(self, name: str, known: object, lost: str) -> None:
+    def _close_if_ended(self, name: str, known: ref[object] | None, lost: str) -> None:
         cluster, present = _cluster_of(self._scheduler), self._scheduler.aliases
         job = cluster.workers.get(name) if _is_running(cluster) else None
-        if job is None or known not in (None, job) or lost in present:
+        if job is None or (known is not None and known() is not job) or lost in present:
             return
         if present.keys().isdisjoint(_members(name, cluster.worker_spec.get(name, {}))):
-            self._lost.pop(job, None)
             cluster._futures.add(asyncio.ensure_future(_close(cluster.workers.pop(name))))
         else:
             self._lost.setdefault(job, set()).add(lost)
@@ -163,9 +167,8 @@ class Jobs:
     def _missing(self) -> int:
         """How many workers have ended in jobs that go on. The cluster counts them as present."""
         cluster, present = _cluster_of(self._scheduler), self._scheduler.aliases
-        jobs = () if cluster is None else cluster.workers.values()
-        self._lost = {job: self._lost[job] for job in jobs if job in self._lost}
-        return sum(len(names - present.keys()) for names in self._lost.values())
+        jobs = cluster.workers.values() if self._lost and cluster is not None else ()
+        return sum(len(self._lost.get(job, set()) - present.keys()) for job in jobs)
 
 
 def scaled_away(scheduler: Scheduler, jobs: Collection[object]) -> list[str]:

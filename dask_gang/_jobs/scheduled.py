@@ -246,7 +246,7 @@ class ScheduledJob(Receiver):
             self.refuse(to_problem(WorkerNotBackError(f"{before}{error}")))
         elif isinstance(error, ValueError):
             self._cannot_start(error)  # Such as for a resource that only the lost worker had.
-        elif self._headway.is_hopeless(error, self._attempts.checkpoints):
+        elif self._is_hopeless(error):
             self._handle(JobEvent.LOSE, Ended(self.id, to_problem(self._headway.explain(error))))
         elif isinstance(error, WorkerLostError) and self._lease.departure is not None:
             self._handle(JobEvent.PREEMPT, message)  # Its processes were still exiting.
@@ -254,6 +254,11 @@ class ScheduledJob(Receiver):
             self._handle(JobEvent.ERROR, message)  # Such as a rank that has left its peers waiting.
         else:
             self._handle(event_for(error), message)
+
+    def _is_hopeless(self, loss: Exception) -> bool:
+        if self._request.program or self._request.is_driver:
+            return False  # They keep their progress in files of their own, which nobody reports.
+        return self._headway.is_hopeless(loss, self._attempts.checkpoints)
 
     # Events
 

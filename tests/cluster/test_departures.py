@@ -13,6 +13,7 @@ import dask_gang
 from dask_gang import InfeasibleError, WorkerLostError, reserve, status, submit_driver, submit_gang
 from dask_gang._cli import gang as cli
 from dask_gang._jobs import life
+from dask_gang._leases.scheduler import LeaseService
 from dask_gang.trials import Trainable, TrialRunner
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*waits for workers to join")
@@ -225,6 +226,40 @@ def test_notice_comes_before_the_end_of_a_lifetime(empty):
     lasting = add_worker(empty, "lasting")
     assert job.result(PATIENCE) == ["saved"]
     assert "lifetime" in job.attempts[0].reason and job.attempts[1].workers == [lasting]
+
+
+def test_a_trial_whose_steps_outlast_the_notice_saves_in_time(empty):
+    class Slow(Counting):
+        def step(self):
+            time.sleep(0.3)
+            return super().step()
+
+    with dask.config.set({"gang.preemption.grace": "1ms"}):
+        add_worker(empty, "brief", lifetime=4)
+    runner = TrialRunner(Slow, metric="steps")
+    trial = runner.add_trial({})
+    while not trial.results:
+        runner.step()
+    add_worker(empty, "lasting")
+    runner.run()
+    assert Event("finish").is_set() and not trial.failures
+
+
+def test_the_next_trial_gets_workers_that_cover_its_limit(empty):
+    def located(config, trial):
+        trial.report({"score": 0, "worker": trial.gang.workers[0]})
+
+    aging = add_worker(empty, "aging", lifetime=603)
+    runner = TrialRunner(located, metric="score", time_limit=600, max_concurrent=1)
+    first, second = runner.add_trial({}), runner.add_trial({})
+    while not first.results:
+        runner.step()
+    fresh = add_worker(empty, "fresh", lifetime="1h")
+    leases = empty.cluster.scheduler.plugins["dask-gang"].service(LeaseService)
+    until(lambda: leases.departures.time_left(aging) < 600)
+    runner.run()
+    assert [one.results[0]["worker"] for one in (first, second)] == [aging, fresh]
+    assert not second.failures
 
 
 def test_a_job_that_never_checkpoints_fails_in_the_end(empty, monkeypatch):

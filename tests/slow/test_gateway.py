@@ -114,7 +114,7 @@ async def test_a_gang_that_is_granted_during_a_heartbeat_keeps_its_workers(clien
     await submit_gang(lambda rank: None, size=2)
     scheduler = client.cluster.scheduler
     service = GatewaySchedulerService(scheduler, gateway=Server())
-    service.count = 2
+    service.api_address, service.count = "unused", 2
     for address in scheduler.workers:
         service.worker_added(address)
     service.count = 1

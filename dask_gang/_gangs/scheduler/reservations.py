@@ -346,10 +346,12 @@ class ReservationService(Service, LeaseObserver):
     def _regroup(self) -> None:
         """Sort the waiters by time limit, before the first worker with a lifetime is granted."""
         for lease, waiter in list(self._waiters.items()):
-            if waiter.group is not None and lease.queued and self._limit(lease.spec):
+            if waiter.group is None or not lease.queued or not self._limit(lease.spec):
+                continue
+            group = self._group(lease.spec)
+            if lease.queued:  # Making a group is an event, at which any waiter may be granted.
                 self._leave(lease, waiter.group)
-                group = waiter.group = self._group(lease.spec)
-                group.waiters[lease] = waiter
+                waiter.group, group.waiters[lease] = group, waiter
                 self._leases.apply(self._leases.allocator.regroup(lease.id, group.key))
 
     def worker_staying(self, address: str) -> None:
