@@ -72,7 +72,7 @@ $(BIN)/python:
 
 extras-demo = demo
 extras-test = test
-extras-slow = test,s3,s3-server,browser,demo,optuna,plot,notebooks,lightning,transformers,jax
+extras-slow = test,clusters,s3,s3-server,browser,demo,optuna,plot,notebooks,lightning,transformers,jax
 extras-lint = test,demo,optuna,plot,notebooks,lint
 extras-docs = docs
 also-slow = "$(TORCH)"

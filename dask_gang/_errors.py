@@ -22,6 +22,10 @@ class PreemptedError(LeaseLostError):
     """A preemptible gang has had to give way to a higher priority, or to return a loan."""
 
 
+class LifetimeError(PreemptedError):
+    """A job or trial has had most of a worker's lifetime, and has to move now that it ends."""
+
+
 class TimeLimitError(LeaseLostError):
     """A gang, job or trial has held its workers for its ``time_limit``."""
 

@@ -139,6 +139,8 @@ class Hub(Router[Service], SchedulerPlugin):
         self.workers: dict[str, Peer] = {}
         #: What is wrong with each worker that cannot set the plugin up, or has lost it.
         self.unfit: dict[str, str] = {}
+        #: For each worker with a lifetime, its seconds, and those that were left as it connected.
+        self.lifetimes: dict[str, tuple[float, float]] = {}
         #: The workers that an adaptive cluster may be retiring at this moment.
         self.surplus: dict[str, asyncio.TimerHandle] = {}
         #: The path of the live page on the scheduler's HTTP server, if it has one.
@@ -252,7 +254,15 @@ class Hub(Router[Service], SchedulerPlugin):
         if address in self.workers:
             self._notify("worker_changed", address)
 
-    async def _serve(self, comm: Comm, role: str, id: str, label: str, plain_tcp: bool) -> Status:
+    async def _serve(
+        self,
+        comm: Comm,
+        role: str,
+        id: str,
+        label: str,
+        plain_tcp: bool,
+        lifetime: tuple[float, float] | None = None,
+    ) -> Status:
         peers = self.workers if role == "worker" else self.clients
         members = self.scheduler.workers if role == "worker" else self.scheduler.clients
         peer = Peer(self, await welcome(comm, plain_tcp), id, label)
@@ -263,6 +273,8 @@ class Hub(Router[Service], SchedulerPlugin):
             if role == "worker":
                 peer.send(ClusterId(str(self.scheduler.id)))
                 self.unfit.pop(id, None)
+                if lifetime is not None:
+                    self.lifetimes[id] = lifetime
                 self._notify("worker_changed", id)
             elif self.page is not None:
                 peer.send(PagePath(self.page))
@@ -339,10 +351,13 @@ class Hub(Router[Service], SchedulerPlugin):
         self._reset(to_problem(LeaseLostError("the cluster was restarted")))
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        self._jobs.worker_added(worker)
         self._notify("worker_changed", worker)
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: object) -> None:
         self.unfit.pop(worker, None)
+        self.lifetimes.pop(worker, None)
+        self._jobs.worker_removed(worker)
         if worker in self.workers:
             self._drop("worker", worker, "left the cluster")
         else:

@@ -61,11 +61,12 @@ async def greet(
     label: str,
     if_absent: str | None = None,
     handler: str = "gang_channel",
+    **facts: object,
 ) -> Wire:
     """Ask the scheduler, or a worker, to take ``comm`` for a stream. It answers with `welcome`."""
     hello = {"role": role, "id": id, "label": label, "plain_tcp": is_plain_tcp(comm)}
     try:
-        await comm.write({"op": handler, **hello})
+        await comm.write({"op": handler, **hello, **facts})
         answer = await comm.read()
         if answer is None:  # This is what Dask answers if it has no such handler.
             raise GangError(if_absent or "the scheduler does not have the dask-gang plugin")

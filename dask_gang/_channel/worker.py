@@ -15,7 +15,7 @@ from distributed.core import Status
 
 from dask_gang._channel.messages import ClusterId, Message, Problem, Receiver, Router, to_problem
 from dask_gang._channel.stream import PLUGIN_REMOVED, Stream, greet
-from dask_gang._dask.worker import CLUSTER
+from dask_gang._dask.worker import CLUSTER, lifetime_of
 from dask_gang._errors import GangError, WorkerLostError
 from dask_gang._runtime import scope
 from dask_gang._runtime.future import Background
@@ -119,7 +119,8 @@ class Agent(Router[WorkerService]):
     async def _connect(self) -> None:
         address = self.worker.contact_address or self.worker.address
         comm = await connect(self.worker.scheduler.address, **self.worker.connection_args)
-        self.stream = Stream(await greet(comm, "worker", address, address), self.route)
+        wire = await greet(comm, "worker", address, address, lifetime=lifetime_of(self.worker))
+        self.stream = Stream(wire, self.route)
 
     async def _serve(self) -> None:
         broken = to_problem(GangError("the worker lost its connection to the scheduler"))

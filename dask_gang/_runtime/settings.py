@@ -143,7 +143,7 @@ def _folder(value: object, name: str) -> str | None:
         return None
     if not isinstance(value, str | os.PathLike) or "://" in str(value):
         raise ValueError(f"{name} must be a folder on the scheduler's machine, not {value!r}")
-    return os.path.abspath(os.path.expanduser(value))
+    return os.path.abspath(os.path.expanduser(os.path.expandvars(value)))
 
 
 def _words(value: object, name: str) -> tuple[str, ...]:

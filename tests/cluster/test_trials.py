@@ -329,7 +329,7 @@ def test_losing_another_member_restarts_the_trial(client, lab):
     runner.step()  # The save.
     gate.wait()
     lost = trial.results[0]["gang"][1]
-    client.retire_workers([lost], close_workers=True)
+    client.sync(client.scheduler.unregister, address=lost, stimulus_id="evict")
     step_until(runner, lambda: trial.failures)
     gate.open()
     runner.run()

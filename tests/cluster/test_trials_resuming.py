@@ -221,7 +221,7 @@ def test_a_trial_that_a_lost_worker_has_ended_keeps_its_checkpoint(client, tmp_p
         runner = TrialRunner(held_up, metric="loss", search=search, path=path, client=own)
         running = pool.submit(runner.run)
         until(lambda: [trial.checkpoint for trial in runner.trials] == [2])
-        cluster.scale(0)
+        cluster.sync(cluster.workers[0].close)
         running.result(PATIENCE)
         (tmp_path / "go").touch()
     TrialRunner.restore(path, held_up, client=client).run()
