@@ -1,6 +1,20 @@
-"""The scheduler's folder of jobs, which docs/jobs.md describes. Its loop never waits for that.
+"""The scheduler's folder of jobs. The scheduler's loop never waits for that.
 
 Without ``gang.jobs.folder`` the same is kept in a temporary folder, and nothing is synced.
+
+A job is recorded before `submit_gang` returns, and its end before anybody hears of that. This is
+format version 1:
+
+- ``jobs.sqlite`` has the format's version as its ``user_version``. Its table ``jobs`` has, in order
+  of arrival, each detached job's record, its request and, until its end, its call, all as msgpack.
+- ``ends/ID.STATE.CODE`` is an empty file for a job whose end the full database could not take.
+- ``code/DIGEST.tar`` are the snapshots.
+- ``jobs/ID/log-OFFSET`` is the log as text, in up to four parts.
+- ``jobs/ID/arguments``, ``results/`` and ``outcome`` are the pickles of large arguments, of large
+  results, and of the other results or the error.
+- ``jobs/ID/reports`` has each report's pickle as a msgpack string, and ``course`` has what the page
+  shows.
+- ``jobs/ID/run/`` is the folder of a run, for a job without a ``path``.
 """
 
 from __future__ import annotations

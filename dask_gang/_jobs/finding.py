@@ -40,7 +40,12 @@ def get_job(job: str, *, client: Client | None = None) -> Any:
 
 
 def jobs(*, client: Client | None = None) -> LaterList[Job[Any]]:
-    """The jobs that the scheduler has, present and past, in the order of their arrival."""
+    """The jobs that the scheduler has, present and past, in the order of their arrival.
+
+    It fetches no results, so with an asynchronous client await a handle before you ask for its
+    ``result()``. The scheduler forgets ended jobs after ``gang.jobs.retention``, and beyond 100,000
+    detached or 1,000 other ones.
+    """
     watcher = watcher_of(client := clients.find_client(client))
     is_async = clients.is_asynchronous(client)
 

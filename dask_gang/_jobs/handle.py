@@ -35,6 +35,16 @@ class Job(Future[T]):
         The name that it was given, or None.
     detached
         Whether it outlives its client.
+
+    Notes
+    -----
+    Any client can read the `state`, `attempts` and `logs` of any job, and cancel it. Another client
+    gets the result, reports and checkpoints only of a detached job. For other jobs it gets a
+    `GangError`, with the error's text if the job has failed. A client that reconnects to a
+    restarted scheduler in time keeps its handles.
+
+    ``add_done_callback`` calls back on the client's loop, so use `on_done` for a callback that
+    reads logs or checkpoints.
     """
 
     def __init__(self, client: Client, id: str, name: str | None, detached: bool) -> None:
@@ -52,7 +62,10 @@ class Job(Future[T]):
 
     @property
     def attempts(self) -> list[Attempt]:
-        """Each start of its ranks, with ``workers``, ``start``, ``end`` and ``reason``."""
+        """Each start of its ranks, with ``workers``, ``start``, ``end`` and ``reason``.
+
+        The times are Unix times. The reason is None while the attempt runs, and after a success.
+        """
         raise NotImplementedError
 
     @property
@@ -88,6 +101,15 @@ class Job(Future[T]):
 
         With ``follow``, an iterator of the lines, which waits for more until the job has ended.
         An asynchronous client awaits the text, or uses ``async for``.
+
+        Times are in UTC. A progress bar is one line with its last state, and colours are left out.
+        A rank that prints faster than the scheduler can write waits for it. Beyond
+        ``gang.jobs.max-log-size``, the first quarter and the end are kept. Lines that a full disk
+        has cost are counted.
+
+        Of a rank on a thread, the log has what that thread writes to ``sys.stdout`` or
+        ``sys.stderr``, also by way of ``logging``. The rest goes to the worker's log, since the
+        worker's streams are shared by all its tasks.
         """
         if follow not in (True, False):
             raise TypeError(f"follow must be True or False, not {follow!r}")
@@ -105,7 +127,10 @@ class Job(Future[T]):
         return clients.call(self._client, read)
 
     def submitted(self) -> Later[None]:
-        """Wait until the scheduler has the job. Only an asynchronous client needs this."""
+        """Wait until the scheduler has the job. Only an asynchronous client needs this.
+
+        Closing the client waits for that too.
+        """
         return cast("Later[None]", clients.call(self._client, self._arrival))
 
     def __repr__(self) -> str:

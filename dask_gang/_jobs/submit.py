@@ -86,12 +86,66 @@ def submit_gang(
     progress
         Show a live table and curve of the reports, in a terminal or a notebook.
     **options
-        The [options of a gang](gangs.md#options).
+        The [options of a gang](options.md).
 
     Returns
     -------
     Job
         A future of the list of results, with the job's state, attempts, reports and checkpoint.
+
+    Notes
+    -----
+    **Retries.** A member that is lost before the ranks have begun costs no retry, up to five times
+    in a row. With ``min_size``, an attempt first lets the ranks of the last one stop, for at most
+    ``gang.drain.grace``, and the job grows once more workers have been free for
+    ``gang.grow-after``.
+
+    With ``workers``, a retry goes on with those that are left if ``size`` or ``min_size`` allows
+    it. Otherwise it waits until a lost one is back under the same name or address, as one is that
+    its nanny restarts. After ``timeout`` it raises a `WorkerLostError` that is also a
+    ``TimeoutError``. If all were given by address and there is no ``timeout``, the loss is final.
+
+    **Data.** A job with a ``size``, ``min_size`` or ``path`` gives partition ``i`` to member
+    ``i % size``. With ``retries``, ``min_size`` or ``preemptible``, the workers hash the inputs
+    before each attempt, and a change is a ``ValueError``. Each partition of an array or frame in
+    ``data`` must have the rows of the first attempt, in an order that may change only in all
+    collections alike. Futures in ``data`` must have equal values, and those that cannot be pickled
+    are refused once they are lost. Futures of arrays and frames among the arguments must have the
+    same rows in the same order.
+
+    **Stalls.** Ranks get 60 s more to start and to import libraries, and waiting for inputs is no
+    silence. Nor is the longest time that one checkpoint took to be stored during a silence. Further
+    ones do count, so that a rank which gives them all the time cannot hide a peer that hangs. A
+    program is watched from when one of its ranks calls `current_rank`, which all of them then have
+    to do.
+
+    **Reports.** Errors of ``on_report`` are logged. The result waits up to 3 s for it to catch up,
+    after which it goes on in the background. The result also waits for the job's processes to end,
+    and an exit that fails raises `RankExitError`.
+
+    **The path.** The call raises `CheckpointError`, and changes nothing, if another run is using a
+    folder of this machine, or if the folder is damaged, out of reach or from a newer release. A
+    damaged file at a URL is named when a rank reads it. The next run removes what a killed one has
+    left over, except for the parts of an unfinished upload to S3, which need a lifecycle rule of
+    the bucket.
+
+    A run is known by the function's name and source, and by those of the functions, decorators and
+    classes of its module that it uses. Without a source, the bytecode counts. So does what it reads
+    from a module of yours, such as ``config.RATE``, and the numbers, text, paths, dates and enums
+    among its arguments, globals and closure, also inside lists, dicts, sets, dataclasses, partials
+    and ``argparse`` namespaces. Comments, layout, the code of other modules, values from installed
+    modules, arrays, futures, ``data``, other objects, a time that this process has read from the
+    clock, and the gang's options are not compared.
+
+    **Detached jobs.** The scheduler keeps the job's Dask futures, and a waiting job needs no
+    process. The job is in no gang, even if it is submitted in a gang's block. It fails at its start
+    if its members do not see its ``path``. If the scheduler's disk is full, a new job is refused,
+    and a running one fails at its next report, checkpoint or result.
+
+    **The working directory.** The snapshot follows links, and obeys the ``.gitignore`` files of the
+    repository above the folder too. Its limit is ``gang.working-dir.max-size``. Each gang gets a
+    fresh copy on each host, which its ranks there share and which goes with the gang, except for
+    the files that they have written.
     """
     is_program = _check_call(fn, args, kwargs, cwd)
     retries = _arguments.whole_number(retries, "retries", minimum=0)
@@ -179,7 +233,7 @@ def submit_driver(
     retries
         After its exception or the loss of its worker, start it again, this many times at most.
     name, working_dir, env, timeout, time_limit
-        As the [options of a gang](gangs.md#options).
+        As the [options of a gang](options.md).
     workers, resources
         It runs on one of these workers, and on one that declares these amounts.
 
@@ -187,6 +241,12 @@ def submit_driver(
     -------
     Job
         A future of what the function returns.
+
+    Notes
+    -----
+    An adaptive cluster scales up for a driver and keeps its worker. A worker has at most
+    ``gang.jobs.drivers-per-worker`` of them, and further ones wait. The driver's log also has the
+    output of its gangs, trials and pools, while a job that it submits has a log of its own.
     """
     is_program = _check_call(fn, args, kwargs, cwd)
     retries = _arguments.whole_number(retries, "retries", minimum=0)

@@ -66,6 +66,43 @@ class Pool:
     client
         By default the current client.
 
+    Notes
+    -----
+    **Calls.** Actors run beside the worker's tasks, and start their calls in order. Methods and the
+    function that makes an actor may be ``async def``, and may use ``get_client()``, `spawn` and
+    locks. With ``concurrency``, an actor has ``concurrency + buffer - 1`` items in flight. At the
+    end of a backlog, one that has proved much slower than the others gets no more than it can run
+    at once. An actor reads the values of Dask futures straight from their workers, once for each
+    call. A future's ``add_done_callback`` runs on the client's loop and must not block, unlike
+    `on_done`. In a coroutine with a synchronous client, `map` blocks.
+
+    **Failures.** A retried item runs alone on its actor, so one that kills workers costs the items
+    beside it one retry at most. An actor whose process a signal has interrupted while it was idle
+    is replaced too. If the constructor raises on a worker that joins later, the pool logs that and
+    goes without the worker, and if no other is left, items fail with that exception. A pool without
+    workers stays open.
+
+    ``timeout`` counts the method and the pickling of its result, but not the way of an argument or
+    a result. It also limits broadcasts and an actor's ``close()``, but not the constructor. The
+    error shows where the call was, and the actor's other items are sent again at no cost in
+    retries. With ``concurrency``, a call that blocks the actor's loop uses up the time of those
+    beside it, and with ``retries=0`` as well they fail with `WorkerLostError`, because they may
+    have started.
+
+    **Ending.** The pool ends, and its items fail with an error that says why, when its client
+    closes, the cluster restarts, or its gang ends. It also gives its actors back when it is
+    dropped, or when the task that made it has ended. A gang's worker goes to the next gang only
+    when its running call has ended.
+
+    **Other work.** With too few workers for ``size``, the pool starts small and grows. On an
+    adaptive cluster it asks for that many workers and keeps them, and without a ``size`` for twice
+    its workers while items wait. No worker is retired under a running call, for which a call waits
+    up to half a second on a worker that has just been named for retiring.
+
+    A pool outside any gang gives no new actors or items to the members of an exclusive gang. If
+    that leaves none, its items wait for the gang to end, unless one is submitted in that gang's
+    block.
+
     Examples
     --------
     >>> with Pool(Simulator, seed) as pool:
@@ -170,6 +207,22 @@ class Pool:
         concurrent.futures.Future
             Of one result for each actor, in the order of `actor_index`, or of the first exception.
             It can also be awaited. Cancelling it only drops the results.
+
+        Notes
+        -----
+        It overtakes the items that have not yet been sent to an actor, and with ``concurrency``
+        running calls go on beside it. Its future also waits for the actors that are being built. If
+        an actor is lost before it has answered, its successor answers, or else its result is
+        missing. The broadcast fails instead with ``replay=False``, or if it kills that successor.
+
+        A failure is logged. An item that was already on an actor behind the broadcast may still
+        run, but fails all the same. With ``replay=False``, the failure concerns only the
+        broadcast's own future.
+
+        Replays come in the order of their broadcasts, and not at an index where the broadcast has
+        failed. One that has only failed is not replayed at all. If a replay raises, the pool logs
+        that and goes without the worker until the next broadcast of that method succeeds. The pool
+        keeps the arguments for replays, but scattered data is lost with its worker.
         """
         self._check(method)
         if replay not in (True, False):
@@ -237,6 +290,10 @@ class Pool:
         return_exceptions
             Whether a failed item's exception is yielded. Otherwise it is raised, and the
             iterator can go on after that.
+
+        Notes
+        -----
+        ``items`` may be an asynchronous iterable, also one that is fed by the results.
         """
         self._check(method)
         source = aiter(items) if isinstance(items, AsyncIterable) else _iterator(items)
@@ -253,6 +310,15 @@ class Pool:
         wait
             Whether submitted items are finished first. Otherwise they fail with `GangError`.
             Leaving a ``with`` block waits, unless it is by an exception.
+
+        Notes
+        -----
+        It waits for the actors' processes to end. Without ``wait``, a call that has started runs to
+        its end, unless it is in a process, which is killed, or is one of several concurrent calls,
+        which are cancelled.
+
+        An exception of an actor's ``close()`` is raised here. When the pool ends in another way the
+        worker logs it, and a process has only ``gang.processes.grace`` for that method.
         """
         closed = self._begin_closing(wait)
         if is_asynchronous(self._client):

@@ -72,6 +72,26 @@ def schedule(
         At once, one for each item, in order. Each gets its item's result or exception, and can
         be awaited. Cancelling one succeeds until its item is dispatched, and skips the item.
 
+    Notes
+    -----
+    An item's result is its future's value, which for a Dask future is fetched to the client. A
+    persisted collection, a JAX array, a CUDA event or stream, a collective, a ``Popen`` and any
+    object without ``result()`` stand for themselves. Futures in lists, tuples and dicts are
+    replaced by their results, and those in other containers stay as they are. If ``work[i]``
+    raises, or its future fails or is cancelled, only that item fails. No workers, or a buffer below
+    1, is a ``ValueError``, and no work gives an empty list.
+
+    A worker is dead if it is a lost Dask actor, an executor that is broken or shut down, a closed
+    client or pool, or stands for a Dask worker that has left. Items whose tasks are restricted to
+    that worker fail with `WorkerLostError` within a few seconds, and so do all that remain when no
+    worker does. Finding those tasks needs the plugin, which is registered when a task has no
+    worker. As in Dask, a task waits for a worker that has never joined.
+
+    The functions are never called from within a done-callback, and the done-callbacks of the
+    returned futures should not wait. On a running event loop, this calls ``work[0]`` before it
+    returns, or as many functions as it takes until one does not raise. If that gives an asyncio
+    future or a coroutine, or the client is asynchronous, the others are called on that loop too.
+
     Examples
     --------
     >>> work = [lambda actor, n=n: actor.simulate(n) for n in range(100)]

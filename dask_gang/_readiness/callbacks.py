@@ -55,6 +55,18 @@ def on_done(x: T, callback: Callable[[T], object]) -> Future[Any]:
         A handle, which can also be awaited. ``result()`` gives what the callback returned, or
         raises what it raised, which is also logged. ``cancel()`` succeeds until the callback
         starts, and lets go of ``x`` and the callback.
+
+    Notes
+    -----
+    The callback fires even if you keep no reference to ``x`` or the handle. An ``async def``
+    callback without a running loop is a ``TypeError``, and a callback's ``StopIteration`` comes as
+    the cause of a `GangError`.
+
+    All callbacks of a process share the threads, which end when they are idle. A slow callback
+    holds up no other until all threads are taken, so fewer callbacks than there are threads should
+    wait for later ones. A callback that is registered inside `reserve` submits its work to that
+    gang, but does not hold the locks of the code that registered it. If a client closes, its
+    watched actor calls fail with `GangError`.
     """
     _arguments.function(callback, "callback")
     loop = running_loop()

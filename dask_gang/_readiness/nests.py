@@ -40,6 +40,20 @@ def is_ready(x: object) -> bool:
     ------
     ValueError
         If ``x`` holds a collection that is not persisted.
+
+    Notes
+    -----
+    ``x`` may also be a CUDA stream, an asynchronous collective of ``torch.distributed`` or any
+    object with ``done()`` and ``result()``. Those offer no callback, and nor do JAX arrays, CUDA
+    events, an ``AsyncResult`` or a ``Popen``. While something waits for one, a single thread looks
+    at them all every 10 ms or sooner, unless that would take more than a tenth of a core.
+
+    Nests may have any depth, and include deques, the keys of dicts and JAX's containers. A nest is
+    ready when all its futures are ready at the same time.
+
+    A generator, a ``map`` or ``filter`` object, or a coroutine that has not been started is a
+    ``TypeError``. A collection that is not persisted is a ``ValueError``, even if it is derived
+    from a persisted one. Neither applies inside a dataclass.
     """
     if type(x) is Future:
         try:

@@ -66,6 +66,49 @@ def task(fn: Any = None, /, *, keep_resources: bool = False) -> Any:
         Keep the task's Dask resources while it waits. By default it lends them out, and takes
         them back before it continues.
 
+    Notes
+    -----
+    **Calling.** The first use registers the plugin. Inside another ``@task``, ``f(x)`` is an
+    ordinary call. Outside a worker, the children share one helper thread, which Dask's waits and
+    locks block, and options other than ``priority`` are ignored. If an undecorated task calls it or
+    is fused with it, the caller secedes and keeps its thread. An ``async def`` gives a coroutine
+    there, so keep Dask from fusing it. The decorator keeps the function's signature for type
+    checkers.
+
+    **Parking.** Every blocking method of a client parks, as do ``wait``, ``as_completed``, actor
+    calls, and Dask's events, queues and locks. ``distributed.wait`` also takes handles, but
+    ``client.gather`` and ``distributed.as_completed`` do not. After ``secede()`` or inside
+    ``worker_client()``, other blocking code gives up its slot within 0.2 s, until ``rejoin()``.
+    That is how ``joblib.Parallel`` on the Dask backend waits.
+
+    A task resumes on the same thread, with its own context variables, annotations, spans,
+    ``get_worker()`` and ``get_client()``. Each task and child starts with the defaults of PyTorch's
+    grad, inference and autocast modes, and of scikit-learn's and joblib's configuration. A body
+    that keeps ready tasks from resuming for ``gang.tasks.blocked-warning`` is logged with its
+    stack, once for each function and worker.
+
+    **Coroutines.** An ``async def`` task is parked whenever its loop is idle. The client stays
+    synchronous there: its methods and ``.compute()`` park the whole task and return values, unless
+    you pass ``asynchronous=True``. asyncio objects belong to one task's loop, so do not share them
+    with children. Open sockets are polled, at most 20 ms apart.
+
+    **Slots.** A worker runs at most ``nthreads`` bodies at once, on ``nthreads + 1`` threads beside
+    Dask's own, and one more thread pickles the children that move. These bodies share the slots
+    with ordinary tasks, and each kind waits for the other for at most ``gang.tasks.patience``.
+    Ranks, actors and tasks that hold a lock or gang take no slot.
+
+    A child that may be slow starts on the thread with the fewest parked tasks. A wait with a
+    timeout, or for the first of several children, keeps its thread clear, for which a worker has up
+    to ``nthreads + 3`` threads. Beyond that, and in a tree that is deeper than there are threads, a
+    slow child can delay a task that is parked beneath it.
+
+    **Ending.** A task's failure or cancellation cancels all its descendants. A running body gets
+    ``asyncio.CancelledError`` at its next wait or `spawn`, and its ``finally`` blocks may wait
+    again. If the root's worker dies, Dask runs the root again. A worker with parked tasks is not
+    scaled away, and retiring it waits until its trees finish or only wait, for
+    ``gang.tasks.retire-timeout`` at most. Unregistering the plugin ends its tasks with a
+    `GangError`.
+
     Examples
     --------
     >>> @task
@@ -251,6 +294,57 @@ class Spawn:
     -------
     Handle or distributed.Future
         A handle inside a task, and a future on a client. Type checkers take both for a handle.
+
+    Notes
+    -----
+    It also works in undecorated tasks, ranks and actors. An undecorated task secedes, and keeps its
+    thread and resources while it waits; a worker warns once when ten of those pile up. A type
+    checker does not check the arguments, since a handle may stand in for any of them.
+    ``examples/typed.py`` passes ``mypy --strict``.
+
+    **Where a child runs.** Children run depth first, so memory follows the depth of the tree, and
+    Python's recursion limit does not bound it. A child that takes other children's results runs as
+    soon as it has them, so ``[spawn(reduce, spawn(load, i)) for i in ...]`` holds only a few loaded
+    parts at a time. If such a ``load`` moves, its ``reduce`` goes along and cancelling that cancels
+    both. For this the handle must be kept nowhere else, and neither child may have options.
+
+    An idle worker takes a busy one's oldest children in batches of up to 0.25 s of work, and the
+    results of short ones come back up to 0.3 s late. Children that keep waiting ask an adaptive
+    cluster for more workers. One that has been lost twice with a worker becomes a Dask task, and so
+    fails with ``KilledWorker`` if it goes on killing workers. A child runs in place, if need be for
+    a second time, if its function, arguments, result or exception cannot be pickled, or its result
+    contains Dask futures.
+
+    Children of a task in a gang stay on its members. Those that are spawned in a `reserve` block
+    which the parent itself entered are Dask tasks from the start, as are those with ``resources``
+    or ``workers``, and these fail if they cannot be pickled.
+
+    **What is copied.** The arguments, the function's closure and defaults, a ``partial``'s
+    arguments and a bound method's object are copied, and each child holds its copy until it ends. A
+    flat dict or a small array takes about 10 µs, and other objects are pickled and loaded again.
+    These stay the parent's own objects, even inside a container that is copied:
+
+    - A value of 64 kB or more, a collection of 8,192 items or more, and a part of such a value in
+      the same call. It is pickled once and reaches each worker once, for all the children that a
+      task spawns between two of its waits and their descendants. It is freed when the last of them
+      ends. The same goes for the value of a Dask future. A container of more than 256 items is
+      searched for handles and futures when the first of those children starts.
+    - What cannot be pickled, such as a lock or a generator, and any other object that holds one.
+    - Handles, futures, clients, locks, open files, classes, global variables, and objects with a
+      ``__del__`` and no pickling of their own, since each stands for one thing.
+    - A *memo*: a dict or list in a closure or object through which tasks share handles. It must
+      hold a handle when the child starts, nothing that it had at the `spawn` may have been removed
+      or replaced by anything but a handle, and only parts with handles may have grown. Among the
+      arguments, it is copied like any other.
+
+    After ``from random import random``, or NumPy's equivalent, children draw their own numbers on
+    each worker. A generator of your own is copied in the same state for each child, so give each a
+    seed. So is such a function among the arguments of ``client.submit``, which Dask pickles.
+
+    **What is inherited.** A child takes over Dask's annotations and span, and the lock and gang
+    blocks around its `spawn`. Other context variables start from their defaults.
+    ``dask.annotate(retries=2)`` acts as `options` does, but the child's own children do not inherit
+    its retries. Before a retry, the failed attempt's children are cancelled and its locks released.
     """
 
     def __init__(self, options: Mapping[str, Any]) -> None:

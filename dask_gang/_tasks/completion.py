@@ -77,6 +77,12 @@ def wait(
         Two lists, each in the order of ``items``. More than ``count`` may be done, and after a
         timeout fewer.
 
+    Notes
+    -----
+    Like `as_completed`, it goes through a dict's keys, and raises ``TypeError`` if only its values
+    are futures. In a coroutine with a synchronous client it blocks even if it is awaited, which
+    `ready` and ``async for`` do not.
+
     Examples
     --------
     >>> done, pending = wait([spawn(ask, server) for server in servers], count=1, timeout="2s")

@@ -99,6 +99,15 @@ def gather(futures: Any, /, return_exceptions: bool = False) -> Any:
     Exception
         That of the first to fail, without waiting for the others. They go on until their parent
         ends.
+
+    Notes
+    -----
+    An exception keeps the innermost 60 frames of its traceback, and of a long chain of causes the
+    latest seven and the first. A wait without a timeout that would close a circle of shared handles
+    raises `DeadlockError`. A wait for the next of several handles finds only the circles that are
+    there when it begins, and `ready` finds none.
+
+    Type checkers know the results of a list, dict or tuple of handles. Deeper nests give ``Any``.
     """
     if type(futures) is list and return_exceptions is False and (caller := current_job()):
         jobs = [x._job for x in futures if type(x) is Handle]

@@ -70,6 +70,27 @@ class Status:
         ``name``, ``owner`` and ``age`` of the oldest.
     page
         The address of the live page, if the scheduler serves one.
+
+    Notes
+    -----
+    The printed tables stop at 100 rows and shorten long names, but the attributes are complete.
+
+    A holder or waiter also has its ``token`` and the enclosing ``gang``, and a waiter its
+    ``position``. A gang has ``uses``, ``account``, ``preemptible`` and ``preempted``, and in
+    seconds ``idle``, ``time_limit`` and ``expected_start``. A job is one gang under the job's id,
+    and an earlier attempt whose ranks have not stopped is listed apart, with its number after that
+    id. An entry of the kind ``driver`` names the worker of its process, but does not hold it.
+
+    A draining entry has ``worker``, ``lease``, ``age``, ``reason``, and a ``state`` of
+    ``draining``, ``copying its data``, ``restarting`` or ``quarantined``. A pool has its
+    ``actors``, the items ``in_flight``, its ``backlog`` and a ``reason``. A run also has its number
+    of ``reports`` and a ``reason``. The counts of a tree are up to 0.2 s old.
+
+    ``expected_start`` assumes that the waiters go in order and that everybody uses up their limit,
+    so most gangs start sooner. It is None for all but the first 100 waiters, or fewer on more than
+    100 workers. No later request moves it for a first waiter whose workers are kept. A higher
+    priority, a change of fair order, a lost or draining worker, the notice of a gang that has
+    borrowed the workers, and Dask's tasks that a share waits for still can.
     """
 
     holders: list[LeaseEntry]
@@ -150,6 +171,23 @@ class Timeline:
         For each time that a worker was gone: its name, when it left, and when it was back or None.
     omitted
         How many older spans the scheduler has, but has left out.
+
+    Notes
+    -----
+    A bar is a gang, or a lock on workers' addresses such as XGBoost takes, and a dark strip is a
+    sub-lease. Gangs that share a worker lie side by side, and a thin line on top of a row is a
+    driver. A job's bar is dark red if it has failed or stalled, and grey if it was cancelled. A red
+    end marks a lost lease or failed work, only on the worker whose death was the cause if there is
+    one. Pale red is a worker that was gone, and amber one that was draining.
+
+    A span's ``job`` is the id of the job in whose gang or process it was asked for, and its
+    ``error`` is the text of what ended it. The ``outcome`` of a job's last attempt is ``done``,
+    ``failed`` or ``cancelled``, and that of an earlier one ``retried``, ``preempted`` or ``grown``.
+    Any other lease is ``released``, ``ended by an error``, ``preempted`` or ``lost``.
+
+    The history starts when the plugin is registered, and has no locks on other names. A plain
+    XGBoost fit outside any gang gets the name "XGBoost training", and its owner, once it has
+    started.
     """
 
     spans: list[Span]

@@ -87,6 +87,12 @@ class TrialHandle:
         wait : bool
             For functions that also serve as ranks. A trial waits for its checkpoint either way,
             because whether it goes on is decided on the stored step.
+
+        Notes
+        -----
+        ``except Exception`` does not catch that. Every checkpoint is stored, whatever
+        ``checkpoint_every`` is. A `Folder` comes back as a local copy, which lasts until its worker
+        begins another trial or resumes one.
         """
         self._call.report(metrics, checkpoint)
 

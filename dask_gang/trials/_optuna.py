@@ -35,6 +35,10 @@ class OptunaSearch:
         A dict of ``optuna.distributions``, in which any other value is a constant. Or a function
         that takes an ``optuna.Trial``, calls its ``suggest_*`` methods and returns the
         configuration, or None to use the suggested values as they are.
+
+    Notes
+    -----
+    Constraints come from ``set_constraint`` or from a sampler's ``constraints_func``.
     """
 
     def __init__(

@@ -37,6 +37,18 @@ class PBT(Rungs):
         The share of the trials that count as weakest, and as strongest. At most 0.5.
     seed : int, optional
         Makes the policy's own choices repeatable, whatever the timing, and across a restore.
+
+    Notes
+    -----
+    The population may be larger than the cluster. The heir's value is a neighbour of the parent's
+    in a list. For a range or a function without arguments it is the parent's times 0.8 or 1.2,
+    within the range, and an integer if both ends are. In these three cases a value is drawn anew
+    one time in four, and whenever scaling would not change it. A positive range that spans a factor
+    of 100 is drawn on a log scale.
+
+    A function should give a checkpoint at every ``interval``. Otherwise an heir replays the steps
+    since the last one with its new configuration, and a crash during a selection can change the
+    outcome despite a ``seed``.
     """
 
     def __init__(

@@ -42,6 +42,8 @@ class Policy(Protocol):
     paused until the next call. Without ``choose``, paused trials resume in turn.
 
     Both methods run on the client's event loop, so they must not block or wait for Dask.
+
+    They may call `TrialRunner.add_trial`.
     """
 
     def on_result(self, trial: Trial, result: dict[str, Any]) -> Decision:

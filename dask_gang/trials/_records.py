@@ -1,4 +1,54 @@
-"""The records of the journal, which docs/journal.md describes, and how they are read back."""
+"""The records of the journal, and how they are read back.
+
+Each record has a ``type``. The first is the ``experiment``, and all but that, ``time`` and
+``extension`` name a ``trial`` by its id. Readers ignore fields that they do not know.
+
+- ``experiment``, with ``id``, ``settings``, ``checkpoint_path``. ``checkpoint_path`` is absent, or
+  the URL without its user, password and query. ``settings`` has the runner's ``metric``, ``mode``,
+  ``max_steps``, ``num_trials``, ``workers_per_trial``, ``resources``, ``reuse_actors``,
+  ``max_resource_requests``, ``checkpoint_every``, ``max_failures``, ``time_budget``, ``keep_best``,
+  ``best_of`` and ``max_concurrent``, and in ``reserve`` the further arguments for its gangs, such
+  as ``priority`` and ``env``.
+- ``time``, with ``seconds``. How much of the time budget is used up. It is written every hundredth
+  of the budget (0.1 s to 60 s), and when the runner lets go.
+- ``extension``, with ``max_steps``, ``num_trials``, ``time_budget``, ``reopened``. The limits after
+  a ``restore``. ``reopened`` maps each ended trial that runs again to whether it still has its
+  checkpoint.
+- ``trial``, with ``config``, ``workers``, ``resources``, ``origin``. A new ``PENDING`` trial. Ids
+  count from 0. If the last id comes again, the later record counts.
+- ``status``, with ``status``, ``held``, ``cut``. A new status. ``held`` is true if the user paused
+  the trial, and ``cut`` if the time budget stopped it.
+- ``result``, with ``step``, ``result``, ``verdict``, ``checkpoint``. The result of a step, counted
+  from 1. It replaces the trial's results from that step on, voids a checkpoint of that step or a
+  later one, and at step 1 empties its lineage. ``verdict`` is the policy's ``continue``, ``pause``
+  or ``stop``, or ``done`` after a last step. ``checkpoint`` is nil, or a map of the next record's
+  fields.
+- ``checkpoint``, with ``step``, ``file``, ``checksum``. The state after that step, in
+  ``checkpoints/``, with its CRC-32. It replaces the trial's last one.
+- ``failure``, with ``status``, ``error``. A failure and the status that it led to. ``error`` has a
+  ``text``, a ``traceback``, and a ``pickle`` or nil.
+- ``return``, with ``step``. The trial's function returned after that step, whose verdict is now
+  ``done``.
+- ``constraints``, with ``feasible``. What Optuna said of the trial's constraints when it ended.
+- ``inheritance``, with ``parent``, ``config``, ``checkpoint``. The trial goes on with this
+  configuration and its parent's checkpoint, whose file they share.
+
+``origin`` is nil for a trial from ``add_trial``, and an empty map for one from an iterable. For one
+from Optuna it has ``params``, ``distributions`` in Optuna's JSON, ``user_attrs`` and
+``system_attrs`` as far as they can be kept, ``feasible``, and ``key``, which is also the user
+attribute ``dask_gang`` of the study's trial. Where a parameter's choices are not all None, bools,
+numbers and strings, its distribution is nil and its value is the index of the choice.
+
+The verdict ``pause`` makes a RUNNING trial PAUSED, whether or not a ``status`` follows. After the
+last record, a reader settles the trials that were on workers. One that is RUNNING or paused by the
+policy becomes TERMINATED if its last verdict was ``stop`` or ``done``. Otherwise a RUNNING trial
+becomes SCHEDULED, and so does one that the policy paused, if its last result has no checkpoint.
+
+Version 2 has no ``checkpoint_path``. Version 1 has only the records ``experiment``, ``trial``,
+``status``, ``result``, ``checkpoint`` and ``failure``, and no checkpoints of ended trials. It lacks
+the settings from ``time_budget`` on, which take their defaults, the fields ``cut`` and
+``checkpoint``, and the attributes and ``feasible`` in ``origin``.
+"""
 
 from __future__ import annotations
 

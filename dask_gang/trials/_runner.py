@@ -95,7 +95,51 @@ class TrialRunner:
         For the URL's fsspec file system. They are stored nowhere.
     client : distributed.Client, optional
     **options
-        The [options](gangs.md#options) of each trial's gang.
+        The [options](options.md) of each trial's gang.
+
+    Notes
+    -----
+    A runner also works inside a task, and inside a gang, whose members it then shares out. A
+    trial's function or instance runs on the first of its workers. In a process, the methods of a
+    class run on the main thread, but a function does not, so it cannot set signal handlers.
+
+    **Results.** A nested result has flat columns, which ``metric`` can name, such as ``val/loss``.
+    A tensor or array of one number counts as that number. A replayed step replaces its earlier
+    result. A class is saved at its end only if it gets a place among the best. If that save fails,
+    a notice says why, and the trial keeps its result without a checkpoint.
+
+    **Configurations.** Each trial has a deep copy of its configuration, and its trainable gets a
+    copy of that. Functions, classes, futures, collections and arrays of over 1 MiB stay shared. An
+    object that equals only itself, such as an estimator, stays itself if it comes from a collection
+    such as a list or from Optuna's choices, so do not change it while the search runs.
+
+    **Workers.** A trial that needs more than the cluster has waits for it to grow. A gang is given
+    back when no waiting trial can use it, and between trials when somebody else waits for one of
+    its workers. If one of the named ``workers`` is lost, trials use the others, or wait for it.
+    With Optuna, only one trial asks at a time so that suggestions use the latest results.
+
+    ``timeout`` and ``fail_fast`` end `run`, but a wait behind the runner's own trials does not time
+    out. With ``stall_timeout``, a trial fails if it makes no report for that long, set-up included,
+    while nothing runs in its gang. At its ``time_limit`` it ends in ERROR whatever ``max_failures``
+    says, and keeps its results and checkpoint.
+
+    A ``preemptible`` trial gives way after its step, and resumes at no cost in ``max_failures``.
+    Since a step may outlast the grace, a class is then saved after every step, unless
+    ``checkpoint_every`` says otherwise. A function gives way at its next checkpoint, and a trial
+    without any starts again. Any trial gives way like this before the planned end of one of its
+    workers, and a class is saved then.
+
+    **The time budget** runs from the first `run` or `step` until the runner lets go, waits for
+    workers included. When it ends, a step under way gets one second and is dropped, an Optuna
+    sampler that is at work is waited for, and trials that you paused stay paused. There is no time
+    to save then, so a class is saved after each step that would give it a place among the best.
+    With ``keep_best=0`` or ``best_of="finished"`` no such step does, so set ``checkpoint_every`` if
+    you may add time later.
+
+    **Storage.** Experiments may share a ``checkpoint_path``. ``path`` itself cannot be on an object
+    store, which can neither append to the journal nor lock it. A pickled `Trial` finds its
+    checkpoint only with the credentials of its environment. A runner lets go of its folder when
+    `run` ends, on `close` and when it is garbage-collected.
     """
 
     @shows_options(GangOptions)
@@ -201,6 +245,21 @@ class TrialRunner:
             start at step 1. Without it, such a checkpoint is a `CheckpointError` of `run`.
         checkpoint_path, storage_options : optional
             The journal has the URL but no credentials, so pass those again.
+
+        Notes
+        -----
+        Ended trials come back whole, and those that you paused stay paused. With ``retry_errors``,
+        a trial has ``max_failures`` anew. It goes on from its checkpoint if a lost worker or a time
+        limit ended it, and otherwise from step 1. A ``working_dir`` gets a new snapshot.
+
+        The journal has only the configurations that were drawn, so without ``search`` no more are
+        run, and a notice says so. A random search is moved past as many as it gave before. That is
+        a sampler which gives others each time it is read, or a generator that repeats none of the
+        earlier ones.
+
+        An Optuna study is told the trials that it lacks, and gets a second trial for one of ours
+        that runs again. Its sampler is reseeded, so that it does not repeat itself. A
+        ``GridSampler`` may have another grid, of which each new point runs once.
         """
         if not isinstance(retry_errors, bool):
             raise TypeError(f"retry_errors must be True or False, not {retry_errors!r}")
@@ -260,6 +319,8 @@ class TrialRunner:
         """The trial whose last result is best, or None. Its ``checkpoint`` is the best model.
 
         None is best that failed, has no score, breaks a constraint or is ruled out by ``best_of``.
+
+        Nor is an heir of `PBT`, until it has a result of its new configuration.
         """
         return next((trial.view for trial in ranked(self._states, 1)), None)
 
@@ -302,6 +363,9 @@ class TrialRunner:
 
         It does not wait for a step that is under way. When that ends, its result is recorded, the
         trial is saved and its workers are freed.
+
+        If that step was its last, the trial ends when you resume it. A function that is paused
+        without a checkpoint of that step replays the steps since its last one.
         """
         state = self._own(trial)
         if lack := lacks_checkpoints(self._engine.trainable):
@@ -309,7 +373,12 @@ class TrialRunner:
         return self._call(lambda: self._engine.pause(state))
 
     def stop_trial(self, trial: Trial) -> Later[None]:
-        """Make a trial TERMINATED. The result of a step that is under way is dropped."""
+        """Make a trial TERMINATED. The result of a step that is under way is dropped.
+
+        A step that goes on for longer than ``gang.drain.grace`` is treated like a cancelled rank:
+        its process is killed, or its worker restarted. The trial has a checkpoint only if it was
+        saved after its last result.
+        """
         state = self._own(trial)
         return self._call(lambda: self._engine.stop(state))
 
@@ -318,6 +387,9 @@ class TrialRunner:
 
         An event is a result, a save, a restore or a placement. If the runner is `finished`, there
         is none to wait for.
+
+        Running trials get no more than one call ahead of it. Under `run` with no policy, budget or
+        preemption, steps that keep taking less than a millisecond share a call.
         """
         return self._call(self._engine.step)
 
@@ -331,6 +403,21 @@ class TrialRunner:
         ----------
         progress : bool, optional
             Whether to show a live table. By default, it does in a terminal and in a notebook.
+
+        Notes
+        -----
+        Outside a terminal or notebook, ``progress=True`` prints the table every 30 seconds.
+
+        Like `step`, it raises the errors that are no trial's fault: those of a policy or a search,
+        of a checkpoint that cannot be written or read, and the end of a trial's gang from outside,
+        as by ``client.restart()``, ``cluster.close()``, `force_release`, an unregistered plugin or
+        a lost scheduler. They cost no failure and no checkpoint. Steps under way then get one
+        second to end, and ``cleanup`` gets ``gang.drain.grace``.
+
+        A cluster closes its workers before its scheduler. A client that was given only the
+        scheduler's address cannot tell that from the loss of those workers, so it counts as a
+        failure of the running trials. Under a ``path`` they keep their checkpoints, and `restore`
+        with ``retry_errors`` goes on from there.
         """
         self._connect()
         display = live.open_display(progress)
@@ -359,11 +446,16 @@ class TrialRunner:
         """One row for each trial with its last result, or with ``all_steps`` one for each step.
 
         The configuration is in the columns ``config/<key>``.
+
+        It needs pandas.
         """
         return _views.dataframe(self._states, all_steps)
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw each trial's metric by step, on ``ax`` or on a new figure, and return the axes."""
+        """Draw each trial's metric by step, on ``ax`` or on a new figure, and return the axes.
+
+        It needs ``dask-gang[plot]``.
+        """
         return _views.plot(self._states, self._experiment.settings, ax)
 
     def __enter__(self) -> TrialRunner:

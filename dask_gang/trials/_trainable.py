@@ -58,11 +58,18 @@ class Trainable:
         raise NotImplementedError
 
     def reset(self, config: dict[str, Any]) -> bool | None:
-        """Get ready for another trial, in place of `setup`. Return False to decline."""
+        """Get ready for another trial, in place of `setup`. Return False to decline.
+
+        If it is missing, declines or raises, the trial gets a new instance, and one notice is
+        logged.
+        """
         return False
 
     def cleanup(self) -> None:
-        """Let go of what `setup` took. It is called once, when the instance is dropped."""
+        """Let go of what `setup` took. It is called once, when the instance is dropped.
+
+        It is not called if the gang is lost or a step is abandoned.
+        """
 
 
 def swap_trial_id(instance: Trainable, id: int) -> int:

@@ -119,6 +119,38 @@ class Gang:
 
         Dask futures among the arguments arrive as their values. The first exception of any `Rank`
         is raised here, and cancels the others.
+
+        Each run starts without a checkpoint, and leaves its last one in `checkpoint`. A call's
+        partitions and futures are all in its worker's memory at once, even if Dask had spilled
+        them. If that would pass the worker's limit, the call raises `GangError` and the worker
+        lives on.
+
+        With ``isolation="process"``:
+
+        - ``sys.exit(0)`` returns None. A child that ends unasked raises `RankExitError`.
+        - The classes and functions of your script or notebook that the call refers to are in the
+          child's ``__main__``, so ``torch.save(model)`` and ``pickle`` work. Each call brings new
+          copies of its functions, so ``pickle`` refuses an object in ``rank.state`` that holds an
+          earlier run's copy, while ``cloudpickle`` takes it.
+        - The child connects as a client at its first use of Dask, on any thread, which a cluster
+          that listens only on ``inproc://`` does not allow. `spawn` returns Dask futures there,
+          modules from ``upload_file`` can be imported, and ``get_worker()`` has only facts such as
+          ``address``, ``name`` and ``state.nthreads``.
+        - Partitions and the values of futures are copied once, into shared memory, so a change does
+          not reach the worker's copy. Data on a GPU cannot be handed over, and is an error.
+        - ``PYTHONPATH`` in ``env`` comes after a ``working_dir`` and before the worker's
+          ``sys.path``, and a relative entry counts from the child's directory. ``OMP_NUM_THREADS``
+          there also replaces the worker's ``MKL_NUM_THREADS``, ``OPENBLAS_NUM_THREADS`` and their
+          kin, unless ``env`` has those too. Of a share's limits it replaces only MKL's, which
+          PyTorch follows.
+        - Ranks log at the levels that the caller's loggers had at the call, except in a library
+          with a handler of its own. The caller is shown 2,000 lines of each rank at once and 200 a
+          second after that, and a note counts the rest. Control characters are shown as escapes,
+          and each state of a progress bar is a line. A trainer's rank is marked with its worker's
+          place in `workers`, which need not be the trainer's own number for it.
+        - The block does not wait for the processes to end, but closing the client or ending the
+          script does, and an exit that fails is printed. Meanwhile the workers show as draining.
+          After ``gang.processes.exit-timeout`` a child is killed, and the owner is told.
         """
         # A caller that blocks until the end cannot change the arguments, so they need no copy.
         blocks = self._lease is not None and not clients.is_asynchronous(self._lease.client)
@@ -140,6 +172,17 @@ class Gang:
             Its words, such as ``["python", "train.py", "--epochs", "3"]``.
         cwd
             The directory to run in. By default the caller's, on workers that have it.
+
+        Notes
+        -----
+        It works in a gang of either isolation. Where the caller's directory does not exist, ranks
+        start in their worker's. If ``env`` sets ``PATH``, "python" is looked up there. After a
+        rank's failure the others get SIGTERM, and Ctrl-C reaches them as SIGINT. Both are followed
+        by a kill after ``gang.processes.grace``.
+
+        A program that has notice gives way at its next checkpoint, or once all its ranks have
+        exited. A preempted job then starts again at no cost in retries, whatever the exit codes
+        were.
         """
         call = pack_launch(command, cwd, self._spec)
         lease = self._new_run()
@@ -157,7 +200,11 @@ class Gang:
             await lease.progress.catch_up()
 
     def stacks(self) -> LaterList[str]:
-        """Where each rank of a run, program or trainer is now, as text, in rank order."""
+        """Where each rank of a run, program or trainer is now, as text, in rank order.
+
+        Call it from another thread or cell. A process answers even while native code holds its GIL.
+        A thread that does so silences its whole worker, which is then what the answer says.
+        """
         client, question = self._find_client(), messages.GetStacks(self._held().id)
 
         async def ask() -> list[str]:
@@ -193,6 +240,62 @@ class Gang:
         name
             Ranks get them as ``rank.datasets[name]``. Without a name they become ``rank.parts``,
             unless the gang was reserved with ``data``.
+
+        Notes
+        -----
+        Only counts, hashes and categories reach the client. Local data travels in the graph, so
+        that Dask can compute it again. A task whose inputs all stem from one member's partitions
+        runs on that member, which is what makes a trainer use every one. Scattered groups come
+        sorted by id. With ``drop_remainder``, all groups must have one size.
+
+        **Types.**
+
+        - A Dask or pandas frame or series, or a Dask index, becomes a Dask frame or series without
+          divisions, and ranks get pandas.
+        - A Dask or NumPy array, a list, or a pandas index or extension array becomes a Dask array.
+          Ranks get NumPy, or the Dask array's own blocks.
+        - A SciPy sparse matrix or array becomes a Dask array of ``csr_matrix``, and ranks get its
+          own class in CSR.
+        - A torch tensor becomes a Dask array of NumPy blocks. Ranks get tensors on the CPU, with
+          ``float32`` for ``bfloat16``.
+
+        **Categories.** Unordered ones come in the order in which the partitions have them, as after
+        ``compute()``. Ordered ones are those of a partition that has them all, or else sorted, and
+        another order in some partition is a ``ValueError``. In a dataset with a ``name``, those
+        that the column already has in the ranks' other data come first and keep their codes, unless
+        you have declared yours. If a member lacks a common category, LightGBM's classifier and
+        regressor first deal a copy of the rows to all members.
+
+        **These are paired:**
+
+        - Lazy dataframes and series from one frame, whatever steps made it.
+        - Arrays such as ``frame[columns].values`` or ``.to_dask_array()``, while you still hold
+          ``frame``, unless the array does not show its frame, as after ``from_map``. Any further
+          step on the array but a P2P rechunk is fine, as are ``astype``, ``fillna`` and arithmetic
+          with numbers before it. Persisting the frame is then faster, since Dask otherwise repeats
+          a sort for each array to count its blocks.
+        - Anything from one persisted frame, or after steps that keep the order, such as filtering.
+        - Arrays that are split by one mask or index.
+        - Local data, which includes what you ``compute()``, and collections from different sources,
+          as they come.
+
+        **These are refused,** unless their indexes prove the same order:
+
+        - Other arrays, or collections that were persisted one by one, after a sort, shuffle, merge,
+          sample, ``drop_duplicates`` or a function of yours that Dask runs for each. Your functions
+          are not looked into, since any of them might reorder rows.
+        - Collections from one source of which only one has such a step of Dask's, or that have the
+          same labels in different orders.
+
+        An index proves nothing if it merely counts rows, is sorted with ties, or was reset after
+        the collections parted. A named index such as ``set_index("id")`` may count, unless a
+        function of yours has run since. A function or an array of positions that reorders only one
+        collection is as wrong as it would be in pandas.
+
+        Frames that come back with the same index are aligned for Dask, so ``X.assign(y=y)`` moves
+        nothing. A frame whose unnamed index merely counts its rows takes the index of the others. A
+        partition that is lost and computed again must have the same rows in the same order as at
+        this call, and every value is compared.
         """
         client = self._find_client()
         with self.use():

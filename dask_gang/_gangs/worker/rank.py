@@ -56,6 +56,12 @@ class Rank:
     state
         A dict that lasts from one run to the next in a gang, such as for a model and its optimiser.
         If one rank's process dies or is killed, every rank gets an empty one.
+
+    Notes
+    -----
+    Collectives go from rank to rank through the workers' own ports, with their TLS, on connections
+    that last as long as the gang. In `allreduce` of large arrays and in a large `broadcast`, a rank
+    sends at most twice the value, however large the gang is.
     """
 
     def __init__(
@@ -95,7 +101,11 @@ class Rank:
 
     @property
     def units(self) -> dict[str, list[int]]:
-        """Which of its worker's GPUs and other countable resources its gang has, from 0."""
+        """Which of its worker's GPUs and other countable resources its gang has, from 0.
+
+        A whole number of a resource, up to 64, is that many units. An amount below one lies within
+        one unit.
+        """
         return self._link.units()
 
     @property
@@ -129,6 +139,29 @@ class Rank:
         wait
             With False, return as soon as there is a copy, and store that in the background. If that
             fails, the next report or the rank's end raises.
+
+        Notes
+        -----
+        Scalars of NumPy and PyTorch become Python's own. Rank 0 waits for the owner after each 1
+        MiB of reports. With ``wait=False``, the next checkpoint and the rank's end wait for the
+        copy to be stored.
+
+        The n-th reports of all ranks are one step, and a report with a checkpoint waits up to a
+        second for the others' part of it. Ranks that report at different rates are matched by their
+        collectives, those of `Rank` and of PyTorch, and where that cannot be done this raises. If a
+        rank other than 0 gives the checkpoints and reports less often than rank 0, a retry drops
+        too many reports.
+
+        A step is dropped with a warning if fewer ranks give than at the step before, if one could
+        not write its piece, or if it is the first and a rank had not yet seen `preempted`. Fewer
+        ranks do count once they give twice in a row, and so does one rank's last checkpoint if all
+        make that report. Once a rank that gives has returned, the others' further checkpoints are
+        dropped. A rank that shows neither a report nor a collective is presumed to give nothing,
+        from the second checkpoint on. A checkpoint from an attempt that has ended is refused.
+
+        It raises `CheckpointError`, and the previous checkpoint is kept, if the disk is full or the
+        store does not answer. It also does if a later run has opened the same URL on an object
+        store, which has no locks; that run goes on.
         """
         self._link.check()
         self._link.reports.report(metrics, checkpoint, wait)
@@ -157,6 +190,10 @@ class Rank:
         "sum", "mean", "prod", "min" and "max" work element by element on arrays, lists, tuples and
         dicts, as NumPy's do. Shapes that differ are a ``ValueError``. ``op`` may also be a function
         of two values, which gets them whole.
+
+        Tensors work as arrays do. A NaN on any rank is the result, booleans are counted, and small
+        integers are widened. Keys or labels that differ are a ``ValueError`` too, but a number goes
+        with any array.
         """
         if not callable(op) and (not isinstance(op, str) or op not in OPS):
             raise ValueError(f"op must be a function or one of {list(OPS)}, not {op!r}")
@@ -168,6 +205,31 @@ class Rank:
 
         ``options``, such as ``timeout``, go to ``init_process_group``. The block has torchrun's
         variables and, with NCCL, the rank's own GPU as its device.
+
+        It needs a process for each rank, be that the worker's or a child. A rank that leaves the
+        block while its peers wait in one of torch's collectives fails the run after 5 s. The store
+        and gloo's connections are PyTorch's own, which the cluster's TLS does not cover.
+
+        A rank in a child always has torchrun's variables. One on a thread has them only within the
+        block, where the worker's other threads see them too, but not the children that it starts.
+
+        - ``RANK``, ``WORLD_SIZE``, ``LOCAL_WORLD_SIZE``, ``GROUP_*`` and ``ROLE_*``, for which a
+          host is a group.
+        - ``MASTER_ADDR``, ``MASTER_PORT`` and ``TORCHELASTIC_RUN_ID``. Each run has a new port, on
+          which the store listens only at its worker's address.
+        - ``TORCHELASTIC_RESTART_COUNT`` and ``TORCHELASTIC_MAX_RESTARTS``, which are `attempt` and
+          the job's ``retries``.
+        - ``LOCAL_RANK``, which is `local_index`. If the workers of a host see different GPUs, their
+          ranks get one ``CUDA_VISIBLE_DEVICES`` with the own device of each in rank order, and any
+          further ones after those. Ranks that share a device have the same index.
+
+        These are set unless the worker or ``env`` has them:
+
+        - ``GLOO_SOCKET_IFNAME`` and ``NCCL_SOCKET_IFNAME``, to the interface of the worker's
+          address.
+        - ``OMP_NUM_THREADS``, to 1 if the host has several ranks. Libraries other than PyTorch that
+          a template has loaded follow only ``env``.
+        - ``ACCELERATE_USE_CPU``, if there are several ranks and no GPU.
         """
         if self._link.shares_its_process():
             raise GangError(
@@ -180,6 +242,9 @@ class Rank:
         """Make the ranks the processes of one JAX system. Enter it before any work with JAX.
 
         ``options`` go to ``jax.distributed.initialize``, the first time in a gang.
+
+        It needs ``isolation="process"``, and the system lasts as long as the gang's processes.
+        Where a host has several ranks, each gets its own GPU.
         """
         if not self._link.in_process():
             raise GangError(

@@ -10,4 +10,22 @@ works in a child.
     child       runs the hosts, and then its `ending`
 
 The worker itself is never forked, because it has threads and an event loop.
+
+The scheduler sends `Isolate` before it opens a host, and the worker then relays every message with
+that host's id. A child has only the services that set ``in_children``.
+
+A worker keeps a template for each of its last four environments, in which ``CUDA_VISIBLE_DEVICES``
+does not count. A template imports only vetted modules, which start neither CUDA nor OpenMP's
+threads. It imports each once its worker has seen it in a child or the scheduler names it with
+`WarmUp`, and only if its package is in ``gang.processes.preload``. Children are new interpreters
+instead if CUDA has started there all the same, if ``gang.processes.fork`` is off, and on systems
+other than Linux.
+
+A child ends by Python's own exit after `Finish`, and at once when its pipe closes. A released gang
+occupies its workers until they answer `EndProcesses`, and a job's last result or the closing of the
+gang's client waits for those answers. A child that is told to stop runs its exit functions and
+flushes its files, but waits for no thread. Shared memory of ours, of PyTorch and of
+``multiprocessing`` goes with it. Only on Linux is a process found that has left the child's process
+group and lost its parent. A child's memory includes that of the processes it has started, and
+counts shared pages once.
 """

@@ -44,6 +44,12 @@ The rules:
     the oldest in the end.
 
 An illegal event raises ValueError or KeyError and changes nothing.
+
+`machine` takes the events and questions. `books` records them, and marks the queues of the `model`
+that need another look, and `decider` goes through those. A queue has a *lane* for each kind of
+waiter, and gives up on a lane as a whole. So the cost of an event grows with the workers, with the
+distinct sizes, shares and accounts that wait, and with the claims that stand, but hardly with the
+number of waiters. The tests check all this against a naive reference.
 """
 
 from dask_gang._leases.allocator.accounts import Fairness

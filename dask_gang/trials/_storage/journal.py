@@ -1,4 +1,18 @@
-"""The append-only file of records, and the lock that keeps it to one runner."""
+"""The append-only file of records, and the lock that keeps it to one runner.
+
+The journal is a sequence of msgpack objects. In every version, the first is the map
+``{"format": "dask-gang-trials", "version": <integer>}``. Each of the others is an array of four
+(the byte ``94``): the record's length in bytes, the CRC-32 of those four bytes, the CRC-32 of the
+record, and the record, which is a map. Each integer is the byte ``ce`` and four more, big-endian.
+So any msgpack library can read it:
+
+    with open("experiment/journal.msgpack", "rb") as file:
+        header, *frames = msgpack.Unpacker(file, strict_map_key=False)
+    records = [frame[3] for frame in frames]
+
+Opening an earlier version changes nothing. Before the first new record, the file is replaced in one
+step by a copy whose header says version 3. From then on, older releases refuse it.
+"""
 
 from __future__ import annotations
 

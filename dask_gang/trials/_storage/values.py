@@ -1,4 +1,22 @@
-"""Users' values as msgpack. Common types have a form that no library's version affects."""
+"""Users' values as msgpack. Common types have a form that no library's version affects.
+
+None, ``bool``, ``int``, ``float``, ``str``, ``bytes``, ``list`` and ``dict`` are plain msgpack.
+Other values are extension types whose data is msgpack again. Their codes are:
+
+- 1, 2 and 3 for ``tuple``, ``set`` and ``frozenset``, as an array of the items.
+- 4 for an ``int`` beyond 64 bits, as its hexadecimal string, such as ``"-0x1f"``.
+- 5 for ``complex``, as ``[real, imaginary]``.
+- 6 and 7 for a NumPy array and scalar, as ``[dtype.str, shape, bytes in C order]``.
+- 127 for anything else, arrays of objects or records included, as ``[name of the type, pickle]``.
+
+A configuration or result may be nested 100 levels deep and take 1 GiB, and each pickle in it must
+load again. Dask futures cannot be kept, because they end with their cluster. ``add_trial`` refuses
+such a configuration with a ``TypeError``, and such a result fails its trial.
+
+A value of type 127 opens only where its module can be imported. Elsewhere ``restore`` logs its type
+and puts a stand-in in its place. An unfinished trial whose configuration has one is in ERROR for
+that runner alone, and goes on when it is restored where the module is.
+"""
 
 from __future__ import annotations
 
