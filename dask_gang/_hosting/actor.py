@@ -22,8 +22,8 @@ from dask_gang._hosting.links import BROKEN, open_link
 from dask_gang._hosting.processes.messages import Finishing, Printed
 from dask_gang._hosting.processes.printing import Printer
 from dask_gang._hosting.processes.script import WithLogLevels
-from dask_gang._runtime import payload
 from dask_gang._runtime.loops import run_logged, start_task
+from dask_gang._values import payload
 from dask_gang._values.client import Transfers
 from dask_gang._values.messages import Collect, Supply
 

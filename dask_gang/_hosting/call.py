@@ -15,8 +15,8 @@ from dask_gang._channel.client import channel_of
 from dask_gang._dask.client import settled
 from dask_gang._hosting.isolation import NEEDS_PROCESS
 from dask_gang._hosting.messages import Admit, Reply
-from dask_gang._runtime import clients, nests, payload
-from dask_gang._values import pickling, pieces
+from dask_gang._runtime import clients, nests
+from dask_gang._values import payload, pickling, pieces
 from dask_gang._values.client import Transfers
 from dask_gang._values.pickling import Frames, Hook, Splitter
 from dask_gang._values.pieces import Bulk, Known, Packed

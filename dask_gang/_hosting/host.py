@@ -26,12 +26,11 @@ from dask_gang._hosting.inputs import fetch_inputs
 from dask_gang._hosting.isolation import explain_missing_module, explain_thread_limit
 from dask_gang._hosting.messages import HostStopped, Replies, Reply, RunCall
 from dask_gang._hosting.waking import Waker
-from dask_gang._runtime import payload
 from dask_gang._runtime.future import Future, Work
 from dask_gang._runtime.loops import Batcher, Callback, run_logged
 from dask_gang._runtime.scope import Block, Scope
 from dask_gang._runtime.waiting import block_thread, this_thread
-from dask_gang._values import pickling, pieces
+from dask_gang._values import payload, pickling, pieces
 from dask_gang._values.memory import Block as Bytes
 from dask_gang._values.pickling import Frames
 from dask_gang._values.pieces import Reference

@@ -10,7 +10,7 @@ from dask_gang._hosting import messages, stacks
 from dask_gang._hosting.actor_host import ActorHost, ConcurrentActorHost
 from dask_gang._hosting.host import CallHost
 from dask_gang._hosting.waking import WAKING
-from dask_gang._runtime import payload
+from dask_gang._values import payload
 
 
 class HostService(WorkerService):

@@ -13,8 +13,9 @@ from dask_gang._jobs.handle import Job, failed_with
 from dask_gang._jobs.lease import JobLease
 from dask_gang._jobs.record import Attempt, State
 from dask_gang._reports import view
-from dask_gang._runtime import clients, payload
+from dask_gang._runtime import clients
 from dask_gang._runtime.future import Work
+from dask_gang._values import payload
 
 
 class AttachedJob(Job[list[Any]]):

@@ -24,7 +24,7 @@ from dask_gang._reports import sealed
 from dask_gang._reports.client import Inbox
 from dask_gang._reports.messages import AboutRanks
 from dask_gang._reports.progress import Progress, Ranking
-from dask_gang._runtime import payload
+from dask_gang._values import payload
 
 
 class ClerkService(WorkerService):

@@ -18,7 +18,8 @@ from dask_gang._jobs import disk, messages
 from dask_gang._jobs.keeper import OUTCOME, RESULTS
 from dask_gang._jobs.record import JobRecord
 from dask_gang._reports.progress import Progress
-from dask_gang._runtime import clients, payload
+from dask_gang._runtime import clients
+from dask_gang._values import payload
 from dask_gang._values.client import Transfers
 from dask_gang._values.memory import Block
 from dask_gang._values.pieces import Reference

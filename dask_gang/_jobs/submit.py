@@ -28,9 +28,10 @@ from dask_gang._jobs.resuming import check_folder, check_ranking, open_folder
 from dask_gang._jobs.store import mark
 from dask_gang._reports.callbacks import Callbacks, OnReport
 from dask_gang._reports.progress import Progress, Ranking
-from dask_gang._runtime import clients, payload, settings
+from dask_gang._runtime import clients, settings
 from dask_gang._spec import OPTIONS, GangSpec, check_spec, shows_options
 from dask_gang._storage.store import CheckpointStore
+from dask_gang._values import payload
 
 T = TypeVar("T")
 

@@ -22,10 +22,11 @@ from dask_gang._dask.client import address_of
 from dask_gang._errors import GangError, LeaseLostError, WaitTimeoutError
 from dask_gang._leases import messages, own_gangs
 from dask_gang._leases.allocator import Name
-from dask_gang._runtime import clients, payload
+from dask_gang._runtime import clients
 from dask_gang._runtime.future import Work
 from dask_gang._runtime.loops import Callback, run_logged
 from dask_gang._runtime.scope import block_for, current_scope
+from dask_gang._values import payload
 
 logger = logging.getLogger("dask_gang")
 

@@ -30,7 +30,7 @@ from dask_gang._readiness.watch import FuturesWatch
 from dask_gang._runtime import clients, nests
 from dask_gang._runtime.future import Background, Future
 from dask_gang._runtime.loops import Callback, post, run_logged, running_loop, start_task
-from dask_gang._runtime.payload import describe_error
+from dask_gang._values.payload import describe_error
 
 T = TypeVar("T")
 W = TypeVar("W")

@@ -21,9 +21,9 @@ from dask_gang._readiness.watch import FuturesWatch
 from dask_gang._runtime import dask_wait, settings
 from dask_gang._runtime.future import Background, Future
 from dask_gang._runtime.loops import post, running_loop
-from dask_gang._runtime.payload import caused_by
 from dask_gang._runtime.scope import NO_BLOCK, Scope, current_block, current_scope
 from dask_gang._text import printable
+from dask_gang._values.payload import caused_by
 
 logger = logging.getLogger("dask_gang")
 

@@ -12,10 +12,10 @@ from dask_gang._channel.messages import Receiver, handles
 from dask_gang._errors import CheckpointError, GangError
 from dask_gang._reports import messages, transfer
 from dask_gang._reports.progress import Progress
-from dask_gang._runtime import payload
 from dask_gang._storage.folder import check_no_clash
 from dask_gang._storage.runs import Saved
 from dask_gang._storage.store import Blob
+from dask_gang._values import payload
 from dask_gang._values.client import Transfers
 from dask_gang._values.pieces import Bulk, packed
 

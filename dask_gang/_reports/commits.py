@@ -13,7 +13,7 @@ from dask_gang._leases.lease import Lease
 from dask_gang._reports import messages
 from dask_gang._reports.steps import Position, Step, Steps, Whereabouts
 from dask_gang._reports.transfer import LOST
-from dask_gang._runtime import payload
+from dask_gang._values import payload
 
 #: For how many seconds a rank's checkpoint waits for those of the others. One of them may in turn
 #: be waiting for this rank, in a way that cannot be seen.

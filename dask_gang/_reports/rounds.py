@@ -22,9 +22,10 @@ from dask_gang._errors import GangError
 from dask_gang._reports import messages, transfer
 from dask_gang._reports.scores import Score, combine
 from dask_gang._reports.values import summarize
-from dask_gang._runtime import clients, payload
+from dask_gang._runtime import clients
 from dask_gang._runtime.future import Work
 from dask_gang._runtime.waiting import block_thread
+from dask_gang._values import payload
 from dask_gang._values.client import Transfers
 from dask_gang._values.messages import Collect
 

@@ -9,8 +9,8 @@ from itertools import islice
 from typing import Any
 
 from dask_gang._reports.messages import Summary
-from dask_gang._runtime import payload
 from dask_gang._text import clip
+from dask_gang._values import payload
 
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 _SUMMARY_KEYS = 20

@@ -13,11 +13,11 @@ from dask_gang._errors import CheckpointError
 from dask_gang._reports import messages, transfer, values
 from dask_gang._reports.progress import assemble
 from dask_gang._reports.steps import Position
-from dask_gang._runtime import payload
 from dask_gang._runtime.future import Future
 from dask_gang._runtime.loops import Batcher
 from dask_gang._storage.folder import Folder, checksums
 from dask_gang._storage.store import Blob, CheckpointStore
+from dask_gang._values import payload
 
 #: For how many seconds a report waits for others, since a message costs far more than a report.
 _GATHERING = 0.01

@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from dask_gang._errors import GangError
-from dask_gang._runtime import payload
+from dask_gang._values import payload
 
 _EVALUATION, _REFIT = "candidate-split-evaluation", "refit-with-best-params"
 

@@ -25,7 +25,7 @@ from sklearn.model_selection._validation import _score
 
 from dask_gang._errors import LeaseLostError, RankExitError, StalledError, WorkerLostError
 from dask_gang._gangs.client.gang import Gang
-from dask_gang._runtime import payload
+from dask_gang._values import payload
 from dask_gang.sklearn._callbacks import Propagation
 from dask_gang.sklearn._data import (
     Labels,

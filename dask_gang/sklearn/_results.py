@@ -9,8 +9,8 @@ from typing import Any
 from sklearn.model_selection._validation import _warn_or_raise_about_fit_failures
 
 from dask_gang._errors import add_note
-from dask_gang._runtime import payload
 from dask_gang._text import plural
+from dask_gang._values import payload
 from dask_gang.sklearn._fits import CODE, POLICY, RAISED, REPEATS, parameters
 from dask_gang.sklearn._identity import digest
 from dask_gang.trials import Trial

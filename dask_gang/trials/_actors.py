@@ -15,8 +15,8 @@ from typing import Any
 from dask_gang._gangs.client.gang import Gang
 from dask_gang._hosting.host import current_host
 from dask_gang._reports.transfer import HostCourier
-from dask_gang._runtime import payload
 from dask_gang._storage.store import CheckpointStore
+from dask_gang._values import payload
 from dask_gang.trials._function import FunctionCall, Step, report_step
 from dask_gang.trials._sending import Enclosed, Start, TrialSender, open_store
 from dask_gang.trials._trainable import Trainable, defines, name_of, swap_trial_id

@@ -38,10 +38,10 @@ from dask_gang._jobs.life import (
     at_checkpoint,
     event_for,
 )
-from dask_gang._runtime import payload
 from dask_gang._runtime.loops import Callback
 from dask_gang._spec import seconds
 from dask_gang._storage.checkpoints import Checkpoint
+from dask_gang._values import payload
 from dask_gang.trials._actors import ClassActor, FunctionActor
 from dask_gang.trials._experiment import Experiment
 from dask_gang.trials._inbox import StepInbox

@@ -13,11 +13,10 @@ from typing import Any
 from dask_gang._errors import CheckpointError
 from dask_gang._hosting import call
 from dask_gang._reports import values
-from dask_gang._runtime import payload
 from dask_gang._storage.checkpoints import FOLDER, Checkpoint
 from dask_gang._storage.store import CheckpointStore
 from dask_gang._text import listing, printable
-from dask_gang._values import pickling
+from dask_gang._values import payload, pickling
 from dask_gang.trials._best import Podium, ranked
 from dask_gang.trials._policies import CheckedPolicy
 from dask_gang.trials._records import (

@@ -10,8 +10,8 @@ from dask_gang._channel.client import Channel
 from dask_gang._channel.messages import Ended, Receiver, handles
 from dask_gang._errors import CheckpointError
 from dask_gang._reports import messages, transfer
-from dask_gang._runtime import payload
 from dask_gang._storage.checkpoints import Checkpoint
+from dask_gang._values import payload
 from dask_gang._values.client import Transfers
 from dask_gang._values.pieces import packed
 from dask_gang.trials._sending import Enclosed

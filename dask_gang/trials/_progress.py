@@ -9,8 +9,8 @@ from itertools import chain, islice
 from numbers import Integral, Real
 
 from dask_gang._display.report import Column, Report, Share, Table
-from dask_gang._runtime.payload import describe_error
 from dask_gang._text import clip, printable
+from dask_gang._values.payload import describe_error
 from dask_gang.trials._best import ranked
 from dask_gang.trials._states import ERROR, PAUSED, PENDING, RUNNING, SCHEDULED, TERMINATED
 from dask_gang.trials._trial import Settings, TrialState

@@ -62,8 +62,8 @@ from typing import Any, TypedDict
 import msgspec
 
 from dask_gang._errors import GangError, add_note
-from dask_gang._runtime import payload
 from dask_gang._storage.checkpoints import Checkpoint
+from dask_gang._values import payload
 from dask_gang.trials._policies import Policy
 from dask_gang.trials._states import ERROR, PAUSED, PENDING, RUNNING, TrialStatus
 from dask_gang.trials._storage.checkpoints import NAME

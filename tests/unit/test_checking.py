@@ -7,8 +7,9 @@ import pytest
 
 from dask_gang import GangError
 from dask_gang._cli.check import compare_versions
-from dask_gang._runtime import payload, pythons
+from dask_gang._runtime import pythons
 from dask_gang._trainers.ports import routes_among
+from dask_gang._values import payload
 
 
 @pytest.mark.parametrize("count", [0, 1, 2, 3, 9])

@@ -31,9 +31,9 @@ from dask_gang._reports.commits import Commits
 from dask_gang._reports.messages import GetPosition
 from dask_gang._reports.scheduler import ReportService
 from dask_gang._reports.steps import Whereabouts
-from dask_gang._runtime import payload
 from dask_gang._spec import seconds
 from dask_gang._text import listing
+from dask_gang._values import payload
 
 #: For how many seconds a rank that leaves ``torch_group()`` keeps its sockets open for its peers.
 _LINGER = 5

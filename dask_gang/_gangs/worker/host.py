@@ -37,13 +37,13 @@ from dask_gang._reports.progress import piece_name
 from dask_gang._reports.steps import Whereabouts
 from dask_gang._reports.transfer import HostCourier
 from dask_gang._reports.worker import Destination, RankSender
-from dask_gang._runtime import payload
 from dask_gang._runtime.loops import Callback, post, run_logged
 from dask_gang._runtime.scope import Block
 from dask_gang._trainers import torch
 from dask_gang._trainers.network import reserve_port
 from dask_gang._trainers.ports import UsesOwnPorts
 from dask_gang._trainers.torch_activity import count_collectives
+from dask_gang._values import payload
 
 #: The most characters of a traceback that the scheduler gets.
 _TRACEBACK = 20_000

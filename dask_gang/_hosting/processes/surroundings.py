@@ -13,7 +13,7 @@ from dask_gang._code.worker import Copy
 from dask_gang._hosting.processes import messages
 from dask_gang._hosting.processes.process import Process
 from dask_gang._logs.writer import LogWriter
-from dask_gang._runtime import payload
+from dask_gang._values import payload
 
 logger = logging.getLogger("dask_gang")
 

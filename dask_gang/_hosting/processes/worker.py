@@ -32,7 +32,8 @@ from dask_gang._hosting.processes.parcels import Parcel
 from dask_gang._hosting.processes.process import Process
 from dask_gang._hosting.processes.relay import RemoteHost, pass_on
 from dask_gang._leases.share import SentShare, received
-from dask_gang._runtime import payload, settings
+from dask_gang._runtime import settings
+from dask_gang._values import payload
 
 logger = logging.getLogger("dask_gang")
 

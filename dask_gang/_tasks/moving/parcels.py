@@ -18,7 +18,7 @@ from dask_gang._dask import parking
 from dask_gang._dask.worker import client_of
 from dask_gang._errors import GangError
 from dask_gang._hosting import call
-from dask_gang._runtime import nests, payload, signals
+from dask_gang._runtime import nests, signals
 from dask_gang._tasks.arguments import (
     LARGE,
     SCALARS,
@@ -34,7 +34,7 @@ from dask_gang._tasks.handle import Handle
 from dask_gang._tasks.inherited import Inherited
 from dask_gang._tasks.job import Arguments, Job
 from dask_gang._tasks.waiting import RESOLVED
-from dask_gang._values import pickling, pieces
+from dask_gang._values import payload, pickling, pieces
 from dask_gang._values.memory import Block
 from dask_gang._values.pickling import Frames
 from dask_gang._values.pieces import Bulk, Reference

@@ -20,7 +20,7 @@ from dask_gang._dask.client import fetch_when_done
 from dask_gang._dask.worker import client_of
 from dask_gang._errors import GangError
 from dask_gang._hosting import call
-from dask_gang._runtime import clients, nests, payload
+from dask_gang._runtime import clients, nests
 from dask_gang._runtime.future import Future
 from dask_gang._runtime.scope import current_block
 from dask_gang._tasks.arguments import without_futures
@@ -31,7 +31,7 @@ from dask_gang._tasks.moving.link import Mover
 from dask_gang._tasks.moving.parcels import Outcome
 from dask_gang._tasks.trees import WorkerTree, run_body, tree_of, waits_for_hidden_inputs
 from dask_gang._tasks.waiting import RESOLVED
-from dask_gang._values import pickling
+from dask_gang._values import payload, pickling
 from dask_gang._values.pickling import Frames
 
 

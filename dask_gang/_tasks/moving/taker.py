@@ -13,7 +13,6 @@ from distributed.core import Status
 
 from dask_gang._channel.worker import Agent
 from dask_gang._errors import GangError
-from dask_gang._runtime import payload
 from dask_gang._runtime.loops import post
 from dask_gang._tasks.arguments import Shared, Sharing
 from dask_gang._tasks.carrier import OUTSIDE, QUEUED
@@ -32,6 +31,7 @@ from dask_gang._tasks.moving.link import (
 )
 from dask_gang._tasks.moving.parcels import RETURNED, Outcome
 from dask_gang._tasks.trees import WorkerTree
+from dask_gang._values import payload
 from dask_gang._values.pickling import Frames
 
 #: An idle worker's wish for children stands for this many seconds.

@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-from dask_gang._runtime import nests, payload
+from dask_gang._runtime import nests
 from dask_gang._tasks.handle import Handle
 from dask_gang._tasks.snapshots.kinds import ATOMS, parts_of
+from dask_gang._values import payload
 
 
 def is_memo(original: object, copy: object, skip: Collection[int]) -> bool:

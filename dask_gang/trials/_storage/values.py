@@ -28,7 +28,7 @@ from typing import Any
 import msgpack
 
 from dask_gang._hosting import call
-from dask_gang._runtime import payload
+from dask_gang._values import payload
 
 TUPLE, SET, FROZENSET, INTEGER, COMPLEX, ARRAY, SCALAR = range(1, 8)
 PICKLE = 127
