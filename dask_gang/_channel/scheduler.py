@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from asyncio import FIRST_COMPLETED
 from collections.abc import Coroutine, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -41,6 +42,8 @@ T = TypeVar("T")
 
 #: Workers that cannot set the plugin up report it under this event topic.
 UNFIT_TOPIC = "gang-unfit"
+#: The seconds that first calls wait for a worker to show life, and then to set the plugin up.
+_ANSWERING, _SETTING_UP = 5, 12
 
 
 class Party(Protocol):
@@ -201,16 +204,22 @@ class Hub(Router[Service], SchedulerPlugin):
 
     async def rolled_out(self) -> None:
         """Wait until the present workers have the plugin, but not for a frozen one."""
-        await asyncio.wait([self._rollout], timeout=5)
+        await asyncio.wait([self._rollout])
 
     def _roll_out(self, plugin: bytes) -> Coroutine[None, None, None]:
         """Future workers get the plugin from now on, and the present ones from the coroutine."""
         message = internals.offer_worker_plugin(self.scheduler, PLUGIN_NAME, plugin)
         workers = list(self.scheduler.workers)
 
-        async def give(address: str) -> None:
+        async def send(address: str, msg: dict[str, Any]) -> None:
+            await self.scheduler.broadcast(msg=msg, workers=[address], on_error="raise")
+
+        async def give(address: str, answered: asyncio.Future[None]) -> None:
             try:
-                await self.scheduler.broadcast(msg=message, workers=[address], on_error="raise")
+                # A worker that imports the package is as silent as a frozen one, so ask it first.
+                await send(address, {"op": "echo"})
+                answered.set_result(None)
+                await send(address, message)
             except Exception as error:
                 # A worker that has just died is unreachable too, and Dask is about to remove it.
                 await asyncio.sleep(1 if isinstance(error, OSError) else 0)
@@ -218,8 +227,15 @@ class Hub(Router[Service], SchedulerPlugin):
                     worker = self.describe_worker(address)
                     self._mark_unfit(address, f"worker {worker} did not take dask-gang: {error!r}")
 
+        async def wait_for(address: str) -> None:
+            answered = self.loop.create_future()
+            giving = self.background.start(give(address, answered))
+            await asyncio.wait([answered, giving], timeout=_ANSWERING, return_when=FIRST_COMPLETED)
+            if answered.done():
+                await asyncio.wait([giving], timeout=_SETTING_UP)
+
         async def give_all() -> None:
-            await asyncio.gather(*map(give, workers))
+            await asyncio.gather(*map(wait_for, workers))
 
         return give_all()
 
@@ -263,6 +279,10 @@ class Hub(Router[Service], SchedulerPlugin):
         plain_tcp: bool,
         lifetime: tuple[float, float] | None = None,
     ) -> Status:
+        if role == "client" and not self._rollout.done():
+            await self.rolled_out()  # Only the client that registered the plugin has waited so far.
+            if self._rollout.cancelled():
+                raise GangError("the plugin was unregistered, or the scheduler has closed")
         peers = self.workers if role == "worker" else self.clients
         members = self.scheduler.workers if role == "worker" else self.scheduler.clients
         peer = Peer(self, await welcome(comm, plain_tcp), id, label)

@@ -1,5 +1,8 @@
 """Registering and unregistering, and clusters on which the package is missing."""
 
+import asyncio
+import threading
+
 import distributed
 import pytest
 from clusters import addresses, other_client, python, start_cluster, until
@@ -7,7 +10,8 @@ from distributed import Client
 from leases import where
 
 import dask_gang
-from dask_gang import GangError, GangPlugin, LeaseLostError, MultiLock, reserve, status
+from dask_gang import GangError, GangPlugin, LeaseLostError, MultiLock, _plugin, reserve, status
+from dask_gang._channel import scheduler as hub
 
 MISSING = "sys.modules['dask_gang'] = None"
 OTHER_VERSION = "import dask_gang._channel.stream as stream; stream.PROTOCOL = 0"
@@ -29,6 +33,27 @@ def wrappable():
         distributed.MultiLock.acquire,
         distributed.worker.tpe_secede,
     ]
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_first_call_waits_for_a_worker_that_sets_the_plugin_up(
+    client, threads, monkeypatch, is_first
+):
+    start, begun = _plugin.start_agent, threading.Event()
+
+    async def slowly(worker):
+        if worker.name == 0:
+            begun.set()
+            await asyncio.sleep(1.5)
+        return await start(worker)
+
+    monkeypatch.setattr(_plugin, "start_agent", slowly)
+    monkeypatch.setattr(hub, "_ANSWERING", 1)
+    if not is_first:
+        threads.submit(client.register_plugin, GangPlugin())
+        begun.wait()
+    with reserve(min_size=1) as gang:
+        assert gang.workers == addresses(client)
 
 
 def test_registering_again_keeps_the_state(client):
