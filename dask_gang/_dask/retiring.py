@@ -49,7 +49,9 @@ def around_planned_ends(scheduler: Scheduler, around: PlannedEnd) -> Iterator[No
         present = scheduler.workers.values()
         retired = [w.address for w in present if w.address in given or str(w.name) in names]
         closed = [] if retired else scaled_away(scheduler, given)
-        async with around(retired or closed, "is being retired", bool(closed)):
+        # `Worker.close_gracefully` closes even if its data cannot be moved.
+        closes_itself = str(options.get("stimulus_id")).startswith("worker-close-gracefully")
+        async with around(retired or closed, "is being retired", bool(closed) or closes_itself):
             return await original(workers, **options)
 
     async def restart(

@@ -28,7 +28,8 @@ def until_moved(rank):
     if rank.checkpoint is not None:
         return rank.checkpoint
     Event("running").set()
-    while not rank.allreduce(int(rank.preempted)):
+    # A first checkpoint is dropped if a rank that gives none has yet to hear of the notice.
+    while not rank.allreduce(int(rank.preempted), "min"):
         time.sleep(0.01)
     rank.report({}, checkpoint="saved" if rank.index == 0 else None)
     rank.barrier()
@@ -117,8 +118,9 @@ def test_a_program_hears_of_a_retirement(client, tmp_path):
     assert len(job.attempts) == 2
 
 
-def test_scaling_down_gives_notice():
-    with start_cluster(2) as cluster, Client(cluster) as client:
+@pytest.mark.parametrize("processes", [False, True])
+def test_scaling_down_gives_notice(processes):
+    with start_cluster(2, processes=processes) as cluster, Client(cluster) as client:
         job = submit_gang(until_moved, size=2)
         member()
         cluster.scale(1)
@@ -161,6 +163,27 @@ def test_a_worker_whose_retirement_is_called_off_is_granted_again(empty):
     assert empty.retire_workers([member()]) == {}
     assert job.result(PATIENCE) == ["saved"] and kept.result() == 1
     assert job.attempts[1].workers == [only]
+
+
+def test_a_worker_that_closes_gracefully_is_not_granted_again(empty):
+    add_worker(empty, "only")
+    kept = empty.scatter(1)  # No other worker can take it, so Dask calls the retirement off.
+    job = submit_gang(until_moved, size=1)
+    member()
+    worker = empty.cluster.workers["only"]
+    close, leases = worker.close, empty.cluster.scheduler.plugins["dask-gang"].service(LeaseService)
+    leaving = []
+
+    async def closing(**options):
+        leaving.extend(leases.departures.leaving)
+        return await close(**options)
+
+    worker.close = closing
+    empty.cluster.sync(worker.close_gracefully)
+    assert worker.address in leaving
+    del kept
+    new = add_worker(empty, "new")
+    assert job.result(PATIENCE) == ["saved"] and job.attempts[1].workers == [new]
 
 
 class Counting(Trainable):
