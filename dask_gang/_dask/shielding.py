@@ -32,7 +32,7 @@ except Exception as error:
 """
 _FAIL = """
 from dask._task_spec import Task
-problem = ImportError(f"{type(error).__name__}: {error}, so {refusal}. {advice}")
+problem = ImportError(f"{type(error).__name__}: {str(error).rstrip('.')}, so {refusal}. {advice}")
 def cannot_be_loaded():
     raise problem
 spec = Task(key, cannot_be_loaded)
@@ -48,6 +48,11 @@ def _python_behind(comm: Any) -> str | None:
 def other_python_of(scheduler: Scheduler, address: str) -> str | None:
     """A worker's minor version of Python, if it is not the scheduler's."""
     return _python_behind(getattr(scheduler.stream_comms.get(address), "comm", None))
+
+
+def other_python_for(client: Client) -> str | None:
+    """The scheduler's minor version of Python, if it is not the client's."""
+    return _python_behind(getattr(getattr(client, "scheduler_comm", None), "comm", None))
 
 
 class _Shielded:
@@ -121,7 +126,7 @@ def submitting_to_other_pythons(
     attribute = Name.SUBMIT_GRAPH.attribute
 
     def consider(client: Client) -> None:
-        version = _python_behind(getattr(getattr(client, "scheduler_comm", None), "comm", None))
+        version = other_python_for(client)
 
         def submit(*args: Any, **kwargs: Any) -> Any:
             assert version is not None

@@ -32,6 +32,7 @@ from dask_gang._runtime import clients, settings
 from dask_gang._spec import OPTIONS, GangSpec, check_spec, shows_options
 from dask_gang._storage.store import CheckpointStore
 from dask_gang._values import payload
+from dask_gang._values.bytecode import require_loadable
 
 T = TypeVar("T")
 
@@ -175,6 +176,7 @@ def submit_gang(
     call = pack_launch(fn, cwd, spec) if is_program else pack_ranks(function, args, kwargs or {})
     require(Feature.GANGS)
     clients.require_pickle(client := clients.find_client(client), "the results of a job")
+    require_loadable(client, fn, args, kwargs)
     display = open_display(bool(progress))
     request = SubmitJob(spec, parts.keys, list(call.inputs), call=call.packed, retries=retries)
     request.zipped, request.tables, request.program = parts.zipped, parts.tables, is_program
@@ -264,6 +266,7 @@ def submit_driver(
     request = SubmitJob(spec, (), list(call.inputs), call=call.packed, retries=retries)
     request.program, request.is_driver = is_program, True
     clients.require_pickle(client := clients.find_client(client), "the results of a driver")
+    require_loadable(client, fn, args, kwargs)
     return detaching.detach(client, request, call)
 
 

@@ -26,6 +26,7 @@ from dask_gang._runtime.clients import Later
 from dask_gang._runtime.future import Work
 from dask_gang._runtime.scope import step_aside
 from dask_gang._spec import GangOptions, check_spec, shows_options
+from dask_gang._values.bytecode import require_loadable
 from dask_gang.trials import _progress, _views
 from dask_gang.trials._best import ranked
 from dask_gang.trials._engine import Engine
@@ -497,6 +498,7 @@ class TrialRunner:
             if self._engine.client is None:
                 client = clients.find_client(self._client)
                 clients.require_pickle(client, "the results of trials")
+                require_loadable(client, self._engine.trainable)
                 self._engine.client = client
             return self._engine.client
 

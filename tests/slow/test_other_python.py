@@ -1,6 +1,6 @@
 """A client and a worker of another minor version of Python. They need ``OTHER_PYTHON``.
 
-That is the path of such an interpreter, with this version of distributed installed.
+That is the path of such an interpreter, with dask-gang and this version of distributed installed.
 """
 
 import os
@@ -40,9 +40,8 @@ def pool(**options):
 
 def trial():
     runner = TrialRunner(lambda config, trial: None, metric="loss")
-    added = runner.add_trial({})
+    runner.add_trial({})
     runner.run()
-    raise added.error
 
 early = dg.task(function)
 with Client(sys.argv[1]) as client:
@@ -52,9 +51,9 @@ with Client(sys.argv[1]) as client:
         lambda: dg.spawn(function).result(),
         run,
         lambda: run(isolation="process"),
-        lambda: dg.submit_gang(function, size=1, retries=1).result(),
-        lambda: dg.submit_gang(function, size=1, detach=True).result(),
-        lambda: dg.submit_driver(function).result(),
+        lambda: dg.submit_gang(function, size=1, retries=1),
+        lambda: dg.submit_gang(function, size=1, detach=True),
+        lambda: dg.submit_driver(print, function),
         pool,
         lambda: pool(isolation="process"),
         trial,
@@ -64,6 +63,7 @@ with Client(sys.argv[1]) as client:
         except dg.GangError as error:
             print(repr(str(error)))
     dg.submit_gang(["true"], size=1).result()
+    assert dg.submit_driver(abs, client.scatter(-1)).result() == 1
     assert dg.submit_gang(bool, size=1).result() == [True]
 """
 
