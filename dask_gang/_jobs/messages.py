@@ -64,10 +64,6 @@ class SubmitJob(Reserve):
     keeping: Keeping | None = None
     other_futures: Sequence[Key] = ()
 
-    @property
-    def may_repeat(self) -> bool:
-        return bool(self.retries or self.spec["preemptible"] or self.spec["min_size"])
-
 
 class CancelJob(Message):
     id: str

@@ -356,7 +356,8 @@ class ScheduledJob(Receiver):
 
         async def check() -> None:
             try:
-                await self._data_check.run(self._request.may_repeat)
+                # Even a job without retries starts again, after the planned end of a worker.
+                await self._data_check.run(may_repeat=True)
                 await self._attempts.prepare(lease)
                 self._handle(JobEvent.BEGIN)
             except Exception as error:

@@ -108,7 +108,7 @@ def submit_gang(
     ``TimeoutError``. If all were given by address and there is no ``timeout``, the loss is final.
 
     **Data.** A job with a ``size``, ``min_size`` or ``path`` gives partition ``i`` to member
-    ``i % size``. With ``retries``, ``min_size`` or ``preemptible``, the workers hash the inputs
+    ``i % size``. Any job may have to move when a worker ends, so the workers hash the inputs
     before each attempt, and a change is a ``ValueError``. Each partition of an array or frame in
     ``data`` must have the rows of the first attempt, in an order that may change only in all
     collections alike. Futures in ``data`` must have equal values, and those that cannot be pickled

@@ -4,6 +4,7 @@ import sys
 import time
 
 import dask
+import numpy as np
 import pytest
 from click.testing import CliRunner
 from clusters import PATIENCE, addresses, start_cluster, until
@@ -378,3 +379,25 @@ def test_the_jobs_folder_needs_its_variables(empty):
         pytest.raises(ValueError, match=r"\$NOT_SET_ANYWHERE, which is not set"),
     ):
         empty.register_plugin(dask_gang.GangPlugin())
+
+
+@pytest.mark.parametrize("is_seeded", [True, False])
+def test_a_job_without_retries_resumes_only_on_the_same_rows(process_client, is_seeded):
+    def rows():
+        return np.random.default_rng(0 if is_seeded else None).random(10)
+
+    def train(rank):
+        Event("running").set()
+        while rank.checkpoint is None:
+            rank.report({}, checkpoint=rank.parts[0].sum())
+        return rank.checkpoint - rank.parts[0].sum()
+
+    data = process_client.submit(rows)
+    job = submit_gang(train, size=2, data=[data, data])
+    member()
+    process_client.restart_workers(addresses(process_client))
+    if is_seeded:
+        assert job.result(PATIENCE) == [0, 0]
+    else:
+        with pytest.raises(ValueError, match="other rows"):
+            job.result(PATIENCE)
