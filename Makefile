@@ -6,6 +6,8 @@ BIN = $(VENV)/bin
 TORCH ?= torch==2.13.0
 # How many processes run tests at once. With 0 they run in pytest's own, as a debugger needs.
 JOBS ?= 2
+# The quick tests spend much of their time in waits, so a third process keeps two cores busy.
+test test-smoke: JOBS = 3
 PYTEST = $(BIN)/python -m pytest --numprocesses $(JOBS) --dist worksteal
 
 # These use every feature once, so they show quickly whether a version of Python or Dask works.
@@ -32,6 +34,9 @@ PROCESSES = \
 	tests/cluster/test_process_faults.py \
 	tests/cluster/test_launch.py
 
+# Every script, but for two that others import and one that needs a log of jobs.
+BENCHMARKS = $(filter-out %/common.py %/chaos_detached.py %/trace.py,$(sort $(wildcard benchmarks/*.py)))
+
 .PHONY: demo test test-slow test-all test-smoke test-processes lint docs benchmarks clean
 # Two targets must not install into one environment at the same time.
 .NOTPARALLEL:
@@ -40,10 +45,10 @@ demo: $(VENV)/.demo
 	$(BIN)/dask gang demo
 
 test: $(VENV)/.test
-	$(PYTEST) tests/unit tests/dask_contract tests/cluster $(ARGS)
+	$(PYTEST) -m "not slow" --ignore tests/slow $(ARGS)
 
 test-slow: $(VENV)/.slow
-	$(PYTEST) tests/slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 test-all: test test-slow
 
@@ -62,7 +67,15 @@ docs: $(VENV)/.docs
 	$(BIN)/mkdocs build --strict
 
 benchmarks: $(VENV)/.slow
-	for name in locks data processes training jobs tasks readiness pool bulk collectives trials search page queues day; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for script in $(BENCHMARKS); do $(BIN)/python $$script || exit; done
+	$(BIN)/python benchmarks/chaos.py --detached --jobs 100
+ifdef TRACE
+	$(BIN)/python benchmarks/trace.py $(TRACE)
+	$(BIN)/python benchmarks/trace.py $(TRACE) --limits
+	$(BIN)/python benchmarks/trace.py $(TRACE) --preemptible
+else
+	@echo "To replay a log of jobs too, give TRACE=FILE.swf."
+endif
 
 clean:
 	rm -rf $(VENV) build dist site
