@@ -32,6 +32,8 @@ class ValidatedCluster(LocalCluster):
     async def _close(self):
         if self.status == Status.running:
             self._validate()
+            if self.scheduler.status == Status.closed:
+                self.scheduler_comm.timeout = 0.01  # Or Dask tries to reach it for 30 s.
         await super()._close()
 
     def _validate(self):
@@ -62,6 +64,26 @@ def start_cluster(n_workers, *, processes=False, threads_per_worker=1, **options
     )
 
 
+def restoring_scheduler():
+    """To go around ``with Client(...)`` if the client may be closed within that block.
+
+    Dask then leaves ``scheduler: dask.distributed`` in its configuration for good.
+    """
+    return dask.config.set(scheduler="dask.distributed")
+
+
+def module_client(n_workers, **options):
+    """A fixture: the client of one cluster that all tests of a module share."""
+    import pytest  # The scripts that tests start import this module too, and need no pytest.
+
+    @pytest.fixture(scope="module")
+    def client():
+        with start_cluster(n_workers, **options) as cluster, Client(cluster) as client:
+            yield client
+
+    return client
+
+
 @contextmanager
 def single_slot():
     """A client of one thread with no limit on patience: a wait that keeps its slot never ends."""
@@ -87,7 +109,8 @@ def with_async_client(n_workers, **options):
 
         @functools.wraps(test)
         def run():
-            asyncio.run(main())
+            with restoring_scheduler():
+                asyncio.run(main())
 
         del run.__wrapped__
         return run

@@ -1,19 +1,80 @@
+import gc
 import logging
 import os
+import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
 import pytest
-from clusters import invalid_states, start_cluster
+from clusters import (
+    TESTS,
+    addresses,
+    invalid_states,
+    module_client,
+    restoring_scheduler,
+    start_cluster,
+    until,
+)
 from distributed import Client
+from distributed.utils import get_mp_context
 from distributed.worker_state_machine import InvalidTaskState, InvalidTransition
+from leases import is_empty
 
+pytest_plugins = ["config_leaks", "time_limit"]
+
+# Container images often forbid bytecode. Each process of a test would compile the package anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+# Other processes must import this checkout, whichever one is installed.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(TESTS.parent), os.environ.get("PYTHONPATH")])
+)
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 # Or LocalCluster closes a nanny that is between two workers 15 s after an earlier death.
 dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"})
 dask.config.set({"distributed.scheduler.validate": True, "distributed.worker.validate": True})
+
+SLOW = TESTS / "slow"
+#: Dask's watching of itself costs up to a quarter of a test's CPU time. The programs that tests
+#: start, such as the examples and the chaos run, keep it.
+UNWATCHED = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "500ms",
+    "distributed.admin.system-monitor.disk": False,
+}
+#: What the fork server imports once, so that worker processes start without importing it.
+PRELOADED = [
+    *("distributed", "distributed.http.worker.prometheus", "dask_gang._plugin"),
+    *("numpy", "pandas", "pytest"),
+]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW in item.path.parents:
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def thrift(request):
+    # Collections, which some tests force in a loop, then pass over all that earlier modules left.
+    gc.collect()
+    gc.freeze()
+    # Trainers read their numbers of threads as they load, so their workers must start from nothing.
+    method = "spawn" if SLOW in request.path.parents else "forkserver"
+    with dask.config.set({**UNWATCHED, "distributed.worker.multiprocessing-method": method}):
+        get_mp_context().set_forkserver_preload(PRELOADED)  # Dask's first call sets its own list.
+        yield
+
+
+@pytest.fixture
+def new_interpreters():
+    """Worker processes of this test start with nothing imported, and with its ``os.environ``."""
+    with dask.config.set({"distributed.worker.multiprocessing-method": "spawn"}):
+        yield
 
 
 class Collector(logging.Handler):
@@ -61,16 +122,38 @@ def validation():
 
 
 @pytest.fixture
-def client():
+def fresh_client():
     """A client of a fresh cluster of four in-process workers with one thread each."""
-    with start_cluster(4) as cluster, Client(cluster) as client:
+    with restoring_scheduler(), start_cluster(4) as cluster, Client(cluster) as client:
         yield client
+
+
+@pytest.fixture
+def client(fresh_client):
+    """A module whose tests can share a cluster replaces this with `shared_client`."""
+    return fresh_client
+
+
+four_workers = module_client(4)
+
+
+@pytest.fixture
+def shared_client(four_workers):
+    """Like `fresh_client`, but one for a whole module. Each test must leave its workers free."""
+    workers = addresses(four_workers)
+    yield four_workers
+    until(is_empty)
+    assert addresses(four_workers) == workers
 
 
 @pytest.fixture
 def process_client():
     """A client of a fresh cluster of two worker processes with nannies, one thread each."""
-    with start_cluster(2, processes=True) as cluster, Client(cluster) as client:
+    with (
+        restoring_scheduler(),
+        start_cluster(2, processes=True) as cluster,
+        Client(cluster) as client,
+    ):
         yield client
 
 

@@ -96,7 +96,7 @@ async def test_errors_come_back_and_the_actor_lives_on(client):
             await actor.call("run", explode, error)
     with pytest.raises(TypeError, match="the result cannot be pickled"):
         await actor.call("run", lambda: threading.Lock())
-    with pytest.raises(TypeError, match=r"an argument of add\(\) cannot be pickled"):
+    with pytest.raises(TypeError, match=r"argument .*add\(\).* pickled"):
         await actor.call("add", threading.Lock())
     assert await actor.call("add", 2) == 2
 

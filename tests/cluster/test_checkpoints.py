@@ -11,18 +11,14 @@ from pathlib import Path
 import dask.array as da
 import numpy as np
 import pytest
-from clusters import addresses, start_cluster, until
-from distributed import Client, Event, wait
+from clusters import addresses, module_client, until
+from distributed import Event, wait
 
 from dask_gang import CheckpointError, Folder, StalledError, reserve, status, submit_gang
 from dask_gang._storage.store import CheckpointStore
 from dask_gang.trials import TrialRunner
 
-
-@pytest.fixture(scope="module")
-def client():
-    with start_cluster(3) as cluster, Client(cluster) as client:
-        yield client
+client = module_client(3)
 
 
 @pytest.fixture(params=["memory", "path", "url"])
@@ -312,6 +308,7 @@ def test_a_slow_store_is_seen_and_is_no_stall(client, tmp_path, monkeypatch):
     assert job.result() == [0.0625]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("url", [True, False])
 def test_a_worker_that_freezes_in_mid_checkpoint_is_a_stall(process_client, tmp_path, url):
     def freeze(dask_worker):

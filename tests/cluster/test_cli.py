@@ -13,6 +13,7 @@ import types
 from contextlib import contextmanager
 
 import pytest
+from cases import slow
 from click.testing import CliRunner
 from clusters import TESTS, start_cluster, until
 from distributed import Client, Security
@@ -124,7 +125,7 @@ def test_watch_redraws_a_terminal_until_ctrl_c(client):
         assert process.wait(60) == 0 and process.stderr.read() == ""
 
 
-@pytest.mark.parametrize("listens", [False, True])
+@pytest.mark.parametrize("listens", [False, slow(True)])
 def test_no_scheduler(listens):
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
@@ -136,6 +137,7 @@ def test_no_scheduler(listens):
     assert ("scheduler's own port" if listens else "refused") in done.stderr
 
 
+@pytest.mark.slow
 def test_tls(tmp_path):
     pytest.importorskip("cryptography")
 

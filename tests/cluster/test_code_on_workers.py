@@ -5,7 +5,7 @@ import threading
 
 import distributed
 import pytest
-from clusters import start_cluster, until
+from clusters import module_client, start_cluster, until
 from distributed import Client, get_client
 from leases import is_empty, where
 
@@ -15,10 +15,7 @@ from dask_gang import LeaseLostError, MultiLock, Pool, gather, on_done, reserve,
 shared = {}
 
 
-@pytest.fixture(scope="module")
-def client():
-    with start_cluster(2) as cluster, Client(cluster) as client:
-        yield client
+client = module_client(2)
 
 
 async def for_a_lock(future):

@@ -7,8 +7,8 @@ import sys
 
 import distributed
 import pytest
-from clusters import PATIENCE, start_cluster, with_async_client
-from distributed import Client, Event, wait
+from clusters import PATIENCE, module_client, with_async_client
+from distributed import Event, wait
 from waitables import gated
 
 from dask_gang import Pool, on_done, schedule, spawn, submit_gang, task
@@ -19,10 +19,7 @@ class Waiter:
         return gated(1, name)
 
 
-@pytest.fixture(scope="module")
-def shared():
-    with start_cluster(2) as cluster, Client(cluster) as client:
-        yield client
+shared = module_client(2)
 
 
 STARTS = {

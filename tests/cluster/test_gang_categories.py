@@ -4,16 +4,11 @@ import dask
 import dask.dataframe as dd
 import pandas as pd
 import pytest
-from clusters import start_cluster
-from distributed import Client
+from clusters import module_client
 
 from dask_gang import reserve, submit_gang
 
-
-@pytest.fixture(scope="module")
-def client():
-    with start_cluster(2) as cluster, Client(cluster) as client:
-        yield client
+client = module_client(2)
 
 
 @pytest.fixture

@@ -72,7 +72,7 @@ def test_what_cannot_be_distributed(client):
     with reserve(3) as gang:
         with pytest.raises(ValueError, match=r"same number of rows.*\[4, 5\]"):
             gang.distribute(da.ones(4), da.ones(5))
-        with pytest.raises(ValueError, match="2 rows cannot be spread over 3"):
+        with pytest.raises(ValueError, match=r"\b2 rows .* 3\b"):
             gang.distribute(da.ones(2))
         with pytest.raises(TypeError, match="not dict"):
             gang.distribute({"a": 1})

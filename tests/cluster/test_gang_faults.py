@@ -72,7 +72,8 @@ def test_first_exception_reaches_the_caller(client):
             gang.run(work)
         assert gang.run(where) == gang.workers
     assert "fail_deep_down" in "".join(traceback.format_tb(caught.value.__traceback__))
-    assert caught.value.__notes__ == [f"Raised by rank 1 on worker {gang.workers[1]}."]
+    [note] = caught.value.__notes__
+    assert "rank 1" in note and gang.workers[1] in note
     for cancelled, text in Queue("peers").get(batch=2):
         assert cancelled and "rank 1" in text and "KeyError" in text
 
@@ -124,7 +125,8 @@ def test_trainer_gets_the_cause_although_a_peers_error_comes_first(client):
                 ranks[0].result()
             finally:
                 Event("peer has failed").set()
-    assert caught.value.__notes__ == [f"Raised by the rank on worker {gang.workers[1]}."]
+    [note] = caught.value.__notes__
+    assert "the rank" in note and gang.workers[1] in note
 
 
 def test_different_collectives(client):

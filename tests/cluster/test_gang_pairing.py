@@ -8,8 +8,8 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
-from clusters import start_cluster
-from distributed import Client, wait
+from clusters import module_client
+from distributed import wait
 from loads import FEATURES, REORDERING, ROWS, SOURCES, label_of, table
 
 from dask_gang import reserve, status, submit_gang
@@ -17,10 +17,7 @@ from dask_gang import reserve, status, submit_gang
 REMEDY = r"may no longer belong together(.|\n)*frame\.persist\(\)"
 
 
-@pytest.fixture(scope="module")
-def client():
-    with start_cluster(2) as cluster, Client(cluster) as client:
-        yield client
+client = module_client(2)
 
 
 @pytest.fixture

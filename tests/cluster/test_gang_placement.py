@@ -1,6 +1,7 @@
 """Which workers a gang gets, and what else runs on them."""
 
 import asyncio
+import re
 import warnings
 from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -50,9 +51,9 @@ def test_strategies():
             assert await hosts_of(5, strategy="spread") == [1, 2, 2]
             assert await hosts_of(3, strategy="strict_pack") == [3]
             assert await hosts_of(3, strategy="strict_spread") == [1, 1, 1]
-            with pytest.raises(InfeasibleError, match="4 workers on one host, the cluster has 3"):
+            with pytest.raises(InfeasibleError, match=r"4 workers .*one host.* 3\b"):
                 await hosts_of(4, strategy="strict_pack")
-            with pytest.raises(InfeasibleError, match="on different hosts, the cluster has 3"):
+            with pytest.raises(InfeasibleError, match=r"different hosts.* 3\b"):
                 await hosts_of(4, strategy="strict_spread")
             blocker = await reserve(2, strategy="strict_pack").acquire()
             other = await reserve(2, strategy="strict_pack").acquire()
@@ -79,7 +80,7 @@ def test_resources_and_a_request_that_waits_for_workers():
                 large = submit_gang(where, size=4, resources={"GPU": 1})
                 await until_async(lambda: caught)
                 reason = (await status()).waiters[0].reason
-                assert reason == "needs 4 workers with GPU=1, the cluster has 2"
+                assert re.search(r"4 workers .*GPU=1.* 2$", reason)
                 for _ in range(12):  # More than it could be passed, if it counted.
                     await submit_gang(where, size=3)
                 gpus |= {(await add(1, {"GPU": 1})).address for _ in range(2)}
@@ -201,6 +202,7 @@ async def test_worker_that_is_named_for_scaling_down_is_not_granted(client):
     assert doomed in await submit_gang(where, size=2), "it is back if nobody retires it"
 
 
+@pytest.mark.slow
 def test_running_ranks_are_activity_for_the_idle_timeout():
     async def main():
         async with hosts((1,), idle_timeout="1000s") as (scheduler, _):

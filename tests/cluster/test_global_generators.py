@@ -5,17 +5,13 @@ import time
 
 import numpy as np
 import pytest
-from clusters import PATIENCE, start_cluster
-from distributed import Client, get_worker
+from clusters import PATIENCE, module_client
+from distributed import get_worker
 
 from dask_gang import Pool, gather, reserve, spawn, task
 from dask_gang.trials import TrialRunner
 
-
-@pytest.fixture(scope="module")
-def shared():
-    with start_cluster(2) as cluster, Client(cluster) as client:
-        yield client
+shared = module_client(2)
 
 
 @pytest.fixture(params=[random.random, np.random.rand], ids=["python", "numpy"])

@@ -7,8 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from clusters import addresses, start_cluster, until
-from distributed import Client
+from clusters import addresses, module_client, until
 from leases import is_empty
 from processes import hold_gil, is_gone
 
@@ -33,10 +32,7 @@ except KeyboardInterrupt:
 """
 
 
-@pytest.fixture(scope="module")
-def client():
-    with start_cluster(2) as cluster, Client(cluster) as client:
-        yield client
+client = module_client(2)
 
 
 @pytest.fixture(autouse=True)

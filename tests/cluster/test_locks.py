@@ -325,6 +325,7 @@ async def test_timeout_that_crosses_the_grant(client):
     assert outcomes == {True, False}
 
 
+@pytest.mark.slow
 @with_async_client(0)
 async def test_ten_thousand_waiters_on_one_client(client):
     served = []

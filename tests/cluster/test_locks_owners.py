@@ -115,6 +115,7 @@ def test_task_gives_back_its_lock_when_its_code_stops(client, threads, ending, r
     assert waiting.result()
 
 
+@pytest.mark.slow
 def test_holder_that_keeps_the_gil_keeps_its_lease(process_client):
     def hog():
         with MultiLock("a"):
@@ -124,6 +125,7 @@ def test_holder_that_keeps_the_gil_keeps_its_lease(process_client):
     assert process_client.submit(hog).result() == "kept"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ttl", "outcome"), [(None, "kept"), (1, "not renewed within its ttl")])
 def test_frozen_holder_loses_its_lease_only_with_a_ttl(client, ttl, outcome):
     with other_client(client, HOLD.format(ttl=ttl)) as holder:

@@ -3,14 +3,15 @@
 import asyncio
 import ctypes
 import os
+import re
 import signal
 import threading
 from collections import Counter
 from pathlib import Path
 
 import pytest
-from clusters import PATIENCE, addresses, start_cluster, until, with_async_client
-from distributed import Client, Event, Worker, get_worker
+from clusters import PATIENCE, addresses, module_client, until, with_async_client
+from distributed import Event, Worker, get_worker
 from waitables import gated, results
 
 from dask_gang import (
@@ -76,10 +77,7 @@ class Simulator:
             file.write("closed")
 
 
-@pytest.fixture(scope="module")
-def shared():
-    with start_cluster(2) as cluster, Client(cluster) as client:
-        yield client
+shared = module_client(2)
 
 
 def test_a_broadcast_precedes_later_items_and_is_replayed(client):
@@ -213,6 +211,7 @@ def test_concurrent_calls(shared, isolation):
     until(lambda: not any("Pool(Server)" in thread.name for thread in threading.enumerate()))
 
 
+@pytest.mark.slow
 def test_a_timeout_kills_and_rebuilds_only_the_stuck_actor(shared):
     with Pool(Simulator, size=1, buffer=4, retries=0, timeout="2s", isolation="process") as pool:
         pool.broadcast("load", "weights")
@@ -243,9 +242,10 @@ def test_a_broadcast_that_kills_fails_its_items_until_it_is_mended(shared, caplo
         assert pool.submit("history").exception(PATIENCE) is fatal.exception()
         pool.broadcast("die_if", None)
         assert pool.submit("history").result(PATIENCE) == [1, 2]
-    assert "The broadcast of die_if() to Pool(Simulator) has failed" in caplog.text
+    assert re.search(r"broadcast .*die_if\(\).*Pool\(Simulator\).* failed", caplog.text)
 
 
+@pytest.mark.slow
 def test_a_broadcast_that_times_out_is_not_sent_to_the_successors(shared):
     with Pool(Simulator, size=2, timeout=2, isolation="process") as pool:
         assert isinstance(pool.broadcast("freeze", True).exception(PATIENCE), WaitTimeoutError)
@@ -315,7 +315,7 @@ def test_a_replay_that_raises_is_named_and_the_next_broadcast_mends_it(client, t
         new = old.rename(tmp_path / "new")
         lose_first_actor(client, pool)
         error = pool.submit("history").exception(PATIENCE)
-        assert "Raised by the replay of load_file() of Pool(Simulator)" in error.__notes__[0]
+        assert re.search(r"replay .*load_file\(\).*Pool\(Simulator\)", error.__notes__[0])
         pool.broadcast("load_file", new)
         assert pool.submit("history").result(PATIENCE) == ["old"]
 

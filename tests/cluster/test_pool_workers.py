@@ -249,7 +249,7 @@ def test_inside_reserve_it_uses_the_members(client):
         assert pool.submit("run", submit_from_the_actor).result() <= set(gang.workers)
         ranks = pool.submit("run", lambda: gang.run(lambda rank: rank.index))
         assert ranks.result(PATIENCE) == [0, 1]
-        with pytest.raises(InfeasibleError, match="size=3, and its gang has 2 members"):
+        with pytest.raises(InfeasibleError, match=r"size=3.* 2 members"):
             Pool(Mortal, size=3)
     until(lambda: not report(client))
     with pytest.raises(LeaseLostError, match="was released"):

@@ -15,18 +15,14 @@ from pathlib import Path
 import dask
 import psutil
 import pytest
-from clusters import python, start_cluster, until
+from clusters import module_client, python, start_cluster, until
 from distributed import Client, get_client
 from leases import is_empty
 from processes import is_gone
 
 from dask_gang import Pool, RankExitError, reserve, status, submit_gang
 
-
-@pytest.fixture(scope="module")
-def client():
-    with start_cluster(1) as cluster, Client(cluster) as client:
-        yield client
+client = module_client(1)
 
 
 @pytest.fixture(autouse=True)

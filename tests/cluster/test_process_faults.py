@@ -152,6 +152,7 @@ class TestStopping:
                 gang.launch(["sh", "-c", hungry])
             assert gang.run(lambda rank: list(rank.state)) == [["kept"]]
 
+    @pytest.mark.slow
     def test_parts_that_do_not_fit_cost_no_worker(self, client):
         here, there = addresses(client)
         parts = client.map(lambda n: bytes([n]) * 2**25, range(19), workers=[here])
@@ -182,6 +183,7 @@ def test_nothing_outlives_a_killed_worker(client, tmp_path):
     until(lambda: are_gone() and all(map(is_gone, family)))
 
 
+@pytest.mark.slow
 def test_a_rank_that_freezes_while_it_waits_in_a_collective_is_a_stall(
     client, workers_stay, tmp_path
 ):

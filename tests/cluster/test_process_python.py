@@ -12,17 +12,13 @@ import distributed
 import numpy as np
 import psutil
 import pytest
-from clusters import start_cluster, until
+from clusters import module_client, until
 from distributed import Client, get_client
 
 from dask_gang import Pool, submit_gang
 from dask_gang._hosting.processes import environment
 
-
-@pytest.fixture(scope="module")
-def client():
-    with start_cluster(1, threads_per_worker=2) as cluster, Client(cluster) as client:
-        yield client
+client = module_client(1, threads_per_worker=2)
 
 
 def in_child(function, *args, **options):

@@ -11,8 +11,8 @@ import dask
 import distributed
 import numpy as np
 import pytest
-from clusters import addresses, start_cluster, until
-from distributed import Client, Event, as_completed, get_client, get_worker, wait
+from clusters import addresses, module_client, until
+from distributed import Event, as_completed, get_client, get_worker, wait
 from leases import is_empty
 from processes import hold_gil, is_gone
 
@@ -31,11 +31,7 @@ from dask_gang._hosting.actor import Actor
 from dask_gang._hosting.call import pack
 from dask_gang._hosting.processes.launcher import Launcher
 
-
-@pytest.fixture(scope="module")
-def client():
-    with start_cluster(2) as cluster, Client(cluster) as client:
-        yield client
+client = module_client(2)
 
 
 def count_runs(rank):
@@ -238,6 +234,7 @@ def test_data_on_a_gpu_is_refused(client):
             gang.run(lambda rank: None)
 
 
+@pytest.mark.slow
 def test_without_fork_each_child_is_a_new_interpreter(client):
     def work(rank):
         is_new = "numpy" not in Path(f"/proc/{os.getppid()}/maps").read_text()

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from clusters import start_cluster, until
+from clusters import module_client, start_cluster, until
 from distributed import Client
 
 from dask_gang import CheckpointError, StalledError, current_rank, reserve, submit_gang
@@ -41,10 +41,7 @@ if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
 """
 
 
-@pytest.fixture(scope="module")
-def client():
-    with start_cluster(2) as cluster, Client(cluster) as client:
-        yield client
+client = module_client(2)
 
 
 @pytest.fixture(autouse=True)
@@ -92,6 +89,7 @@ def test_no_port_comes_twice_in_a_row_and_few_are_held(client):
         assert sum(map(is_held, set(ports))) < 25
 
 
+@pytest.mark.slow
 def test_a_threads_variables_reach_no_child_and_end_with_an_error(client):
     pytest.importorskip("torch")
 

@@ -7,17 +7,13 @@ import threading
 
 import numpy as np
 import pytest
-from clusters import start_cluster, until, with_async_client
+from clusters import module_client, until, with_async_client
 from distributed import Client, Event, Queue
 from pages import fetch
 
 from dask_gang import CheckpointError, GangError, reserve, status, submit_gang
 
-
-@pytest.fixture(scope="module")
-def client():
-    with start_cluster(3) as cluster, Client(cluster) as client:
-        yield client
+client = module_client(3)
 
 
 def count_up(rank, steps, fail_at=None, giver=0):

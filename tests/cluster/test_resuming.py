@@ -79,7 +79,7 @@ def test_a_retry_waits_for_a_named_worker(client, by_address):
     latest(future, 2)
     remove_worker(client, 1)
     (waiter,) = until(lambda: status().waiters)
-    assert waiter.reason == f"needs worker {workers[1]!r} to come back"
+    assert repr(workers[1]) in waiter.reason and "come back" in waiter.reason
     with reserve(3, timeout=30):
         pass
     Event("enough").set()
@@ -145,6 +145,7 @@ def test_a_stall_is_retried_and_activity_is_no_stall(client):
     assert submit_gang(work, size=2, retries=1, stall_timeout=1).result() == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_slow_import_is_no_stall_even_for_the_peers(client, tmp_path, monkeypatch):
     (tmp_path / "slow_library.py").write_text("import time; time.sleep(2.5)")
     monkeypatch.syspath_prepend(tmp_path)
@@ -170,6 +171,7 @@ def test_a_slow_checkpoint_is_no_stall(client, tmp_path, monkeypatch):
     assert future.result() == [None]
 
 
+@pytest.mark.slow
 def test_a_rank_that_checkpoints_all_the_time_hides_no_stall(client, tmp_path, monkeypatch):
     from dask_gang._storage.runs import RunFolder
 

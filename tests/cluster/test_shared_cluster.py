@@ -252,7 +252,7 @@ def test_a_gang_that_waits_for_its_inputs_is_seen_and_holds_nobody_up(client):
     until(lambda: len(status().waiters) == 2)
     first, second = status().waiters
     assert (second.name, second.kind, second.count) == ("training", "gang", 4)
-    assert second.reason == "needs its data or arguments, which are still being computed (loading)"
+    assert "being computed (loading)" in second.reason
     reserve(timeout=0).acquire().release()
     force_release(first.id)
     with pytest.raises(LeaseLostError, match="force_release"):

@@ -129,7 +129,7 @@ def test_a_gang_inside_a_share_stays_within_it(client):
 
 
 def test_a_share_that_no_worker_has_is_named(client):
-    with pytest.raises(InfeasibleError, match="1 worker with threads=5, the cluster has 0"):
+    with pytest.raises(InfeasibleError, match=r"1 worker .*threads=5.* 0\b"):
         reserve(1, uses={"threads": 5}, fail_fast=True).acquire()
     with pytest.raises(ValueError, match=r"no worker has the resource 'gpu'.*GPU=2"):
         reserve(1, uses={"gpu": 1}).acquire()

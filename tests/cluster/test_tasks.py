@@ -12,6 +12,7 @@ import weakref
 
 import dask
 import pytest
+from cases import slow
 from clusters import other_client, start_cluster, until, with_async_client
 from distributed import Client, Event, Future, get_client, get_worker
 from trees import async_tree, tree
@@ -73,8 +74,8 @@ def test_every_way_to_submit(client, function):
 
 
 @both_kinds
-@pytest.mark.parametrize("processes", [False, True])
-def test_many_at_once_as_the_first_use(function, processes):
+@pytest.mark.parametrize("processes", [False, slow(True)])
+def test_many_at_once_as_the_first_use(function, processes, new_interpreters):
     before = {thread.name for thread in threading.enumerate()}
     with start_cluster(2, processes=processes) as cluster, Client(cluster) as client:
         assert client.gather(client.map(function, [3] * 60, pure=False)) == [8] * 60
@@ -124,9 +125,10 @@ def test_functions_defined_in_a_notebook(process_client):
         assert process.stdout.readline() == "32 [True, True]\n"
 
 
-def test_a_chain_10_000_deep(run):
-    assert run(lambda: chain(10_000)) == 10_000
-    assert run(lambda: spawn(async_chain, 10_000).result()) == 10_000
+@pytest.mark.parametrize("depth", [1_500, slow(10_000)])
+def test_a_chain_deeper_than_the_recursion_limit(run, depth):
+    assert run(lambda: chain(depth)) == depth
+    assert run(lambda: spawn(async_chain, depth).result()) == depth
 
 
 def test_an_exception_climbs_a_deep_chain(run):

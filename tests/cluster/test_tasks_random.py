@@ -5,7 +5,9 @@ import random
 import sys
 import threading
 
+import dask
 import pytest
+from cases import slow
 from clusters import start_cluster, until
 from distributed import Client, get_client, get_worker
 
@@ -68,17 +70,19 @@ async def async_node(seed, depth, unpicklable=None):
     return 1 + sum(await asyncio.gather(*start_children(seed, depth)))
 
 
+@pytest.mark.parametrize("trees", [2, slow(12)])
 @pytest.mark.parametrize("nthreads", [1, 3])
-def test_answers_are_right_and_nothing_is_left(nthreads, seeds=range(12)):
+def test_answers_are_right_and_nothing_is_left(nthreads, trees):
     interval = sys.getswitchinterval()
     with (
+        dask.config.set({"distributed.worker.profile.enabled": True}),  # It samples their frames.
         start_cluster(3, threads_per_worker=nthreads, resources={"R": 1}) as cluster,
         Client(cluster) as client,
     ):
         client.register_plugin(GangPlugin())
         sys.setswitchinterval(1e-5)
         try:
-            roots = {random.Random(seed).random(): None for seed in seeds}
+            roots = {random.Random(seed).random(): None for seed in range(trees)}
             futures = client.map(node, list(roots), depth=5)
             doomed = client.map(async_node, list(roots), depth=6)
             for root, future, other in zip(roots, futures, doomed, strict=True):

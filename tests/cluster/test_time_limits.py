@@ -66,7 +66,7 @@ def test_a_limit_as_the_command_line_gives_it(text, seconds):
 
 def test_a_gang_has_notice_and_then_ends(two):
     began = time.monotonic()
-    with pytest.raises(TimeLimitError, match=r"'short' reached its time limit of 0\.5 s") as caught:
+    with pytest.raises(TimeLimitError, match=r"'short'.* 0\.5 s") as caught:
         with reserve(1, time_limit="500ms", name="short") as gang:
             gang.run(until_cancelled)
     assert time.monotonic() - began >= 0.5

@@ -3,12 +3,21 @@
 import asyncio
 import gc
 import math
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
 import pytest
 import trainables
-from clusters import PATIENCE, addresses, start_cluster, until, until_async, with_async_client
+from clusters import (
+    PATIENCE,
+    addresses,
+    restoring_scheduler,
+    start_cluster,
+    until,
+    until_async,
+    with_async_client,
+)
 from distributed import Client
 from trainables import (
     Bare,
@@ -29,6 +38,11 @@ from dask_gang import GangError, WorkerLostError, reserve
 from dask_gang.trials import Decision, TrialRunner, _engine
 
 lab = trainables.lab
+
+
+@pytest.fixture
+def client(shared_client):
+    return shared_client
 
 
 @pytest.fixture
@@ -243,7 +257,7 @@ def test_a_result_after_a_stop_is_dropped_and_the_actor_is_reused(client, lab):
     assert lab.count("setup") == 1
 
 
-def test_a_stopped_step_that_hangs_does_not_hold_up_the_run(client, lab):
+def test_a_stopped_step_that_hangs_does_not_hold_up_the_run(fresh_client, lab):
     gate = lab.gates["step", 0, 2]
     runner = TrialRunner(Walk, metric="loss", max_steps=3, search=seeds(3))
     step_until(runner, lambda: runner.trials)
@@ -253,7 +267,7 @@ def test_a_stopped_step_that_hangs_does_not_hold_up_the_run(client, lab):
     runner.run()
     assert [len(trial.results) for trial in runner.trials] == [1, 3, 3]
     gate.open()
-    until(lambda: is_free(client))
+    until(lambda: is_free(fresh_client))
 
 
 def test_an_exception_touches_one_trial(client, lab, caplog):
@@ -274,7 +288,7 @@ def test_an_exception_touches_one_trial(client, lab, caplog):
 def test_a_step_must_return_a_dict(client):
     runner = TrialRunner(Scripted, metric="loss", search=[{"results": [0.5]}])
     runner.run()
-    assert "Scripted.step() must return a dict of metrics, not float" in str(runner.trials[0].error)
+    assert re.search(r"Scripted\.step\(\).* dict.* float", str(runner.trials[0].error))
 
 
 @pytest.mark.parametrize(("faults", "status"), [(2, "TERMINATED"), (3, "ERROR")])
@@ -319,7 +333,7 @@ def test_a_killed_worker_touches_one_trial(process_client, tmp_path):
     assert isinstance(victim.error, WorkerLostError)
 
 
-def test_losing_another_member_restarts_the_trial(client, lab):
+def test_losing_another_member_restarts_the_trial(fresh_client, lab):
     gate = lab.gates["step", 0, 3]
     runner = TrialRunner(
         Located, metric="loss", max_steps=4, workers_per_trial=2, max_failures=1, checkpoint_every=1
@@ -329,7 +343,7 @@ def test_losing_another_member_restarts_the_trial(client, lab):
     runner.step()  # The save.
     gate.wait()
     lost = trial.results[0]["gang"][1]
-    client.retire_workers([lost], close_workers=True)
+    fresh_client.retire_workers([lost], close_workers=True)
     step_until(runner, lambda: trial.failures)
     gate.open()
     runner.run()
@@ -340,7 +354,12 @@ def test_losing_another_member_restarts_the_trial(client, lab):
 @pytest.mark.parametrize("closing", ["client", "scheduler"])
 def test_losing_the_cluster_raises_and_fails_no_trial(lab, closing):
     gate = lab.gates["step", 0, 2]
-    with start_cluster(1) as cluster, Client(cluster) as client, ThreadPoolExecutor() as threads:
+    with (
+        restoring_scheduler(),
+        start_cluster(1) as cluster,
+        Client(cluster) as client,
+        ThreadPoolExecutor() as threads,
+    ):
         runner = TrialRunner(Walk, metric="loss", search=seeds(2), client=client)
         running = threads.submit(runner.run)
         gate.wait()

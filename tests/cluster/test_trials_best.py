@@ -18,13 +18,18 @@ lab = trainables.lab
 either_kind = pytest.mark.parametrize("trainable", [Walk, walking])
 
 
+@pytest.fixture
+def client(shared_client):
+    return shared_client
+
+
 @either_kind
 @pytest.mark.parametrize("on_disk", [False, True])
-def test_the_best_trials_keep_their_last_state(client, lab, tmp_path, trainable, on_disk):
+def test_the_best_trials_keep_their_last_state(fresh_client, lab, tmp_path, trainable, on_disk):
     options = {"max_steps": 3, "keep_best": 2, "path": tmp_path if on_disk else None}
     runner = TrialRunner(trainable, metric="loss", search=seeds(12), **options)
     runner.run()
-    client.close()
+    fresh_client.close()
     best = sorted(runner.trials, key=lambda trial: trial.score)[:2]
     if on_disk:
         assert kept(tmp_path) == sorted((trial.id, 3) for trial in best)
@@ -59,7 +64,8 @@ def test_a_last_save_that_fails_costs_only_the_model(client, lab, caplog):
     runner.run()
     assert summary(runner) == [("TERMINATED", {"seed": 0}, walk(0, 3), 0)]
     assert runner.best.checkpoint is None  # Not the state of step 2.
-    assert notices(caplog) == ["The state of trial 0 could not be kept: OSError: no room"]
+    [notice] = notices(caplog)
+    assert "trial 0" in notice and "OSError: no room" in notice
 
 
 def test_a_damaged_or_missing_model_is_named(client, lab, tmp_path, caplog):

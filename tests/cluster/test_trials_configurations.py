@@ -8,6 +8,11 @@ import pytest
 from dask_gang.trials import PBT, Decision, OptunaSearch, TrialRunner
 
 
+@pytest.fixture
+def client(shared_client):
+    return shared_client
+
+
 class Plain:
     def __init__(self, rate):
         self.rate = rate
@@ -76,6 +81,7 @@ def test_a_generator_may_change_what_it_gave(client, kind):
     assert [rate_of(trial.config["held"]) for trial in runner.trials] == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_an_optuna_space_may_change_what_it_gave_and_keeps_its_choices(client):
     optuna = pytest.importorskip("optuna")
     held, choice = Plain(0), Plain(0)

@@ -21,6 +21,11 @@ from dask_gang.trials import ASHA, PBT, SuccessiveHalving, Trainable, TrialRunne
 lab = trainables.lab
 
 
+@pytest.fixture
+def client(shared_client):
+    return shared_client
+
+
 def threads_of_trials():
     return [thread for thread in threading.enumerate() if " of trial " in thread.name]
 

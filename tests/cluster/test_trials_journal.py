@@ -30,6 +30,11 @@ sample, sample_2 = journals.sample, journals.sample_2
 lab = trainables.lab
 
 
+@pytest.fixture
+def client(shared_client):
+    return shared_client
+
+
 def test_the_version_1_sample_opens_whole_and_continues(client, lab, sample):
     runner = TrialRunner.restore(sample, Walk, search=seeds(9))
     done, failed, paused, running, stopped, pending = runner.trials
@@ -312,6 +317,7 @@ TUNE = """
 """
 
 
+@pytest.mark.slow
 def test_kill_and_ctrl_c_at_random_moments(client, lab, tmp_path):
     path = tmp_path / "run"
     ended = {}

@@ -17,6 +17,11 @@ from dask_gang.trials import Trainable, TrialRunner, _engine
 lab = trainables.lab
 
 
+@pytest.fixture
+def client(shared_client):
+    return shared_client
+
+
 def test_reset_replaces_setup(client, lab, caplog):
     runner = TrialRunner(Walk, metric="loss", max_steps=2, search=seeds(30))
     runner.run()
@@ -218,7 +223,7 @@ def test_a_gang_is_kept_if_the_other_user_was_served_meanwhile(client, lab):
 
 
 def test_a_cleanup_that_hangs_does_not_keep_a_closed_runner_s_workers(
-    client, lab, monkeypatch, caplog
+    fresh_client, lab, monkeypatch, caplog
 ):
     gate = lab.gates["cleanup",]
     runner = TrialRunner(Walk, metric="loss", search=seeds(1))
@@ -230,20 +235,20 @@ def test_a_cleanup_that_hangs_does_not_keep_a_closed_runner_s_workers(
         runner.close()
     assert not caplog.text.count("cleanup() raised")  # As it would if the gate had timed out.
     gate.open()
-    until(lambda: is_free(client))
+    until(lambda: is_free(fresh_client))
 
 
 @pytest.mark.parametrize(("losses", "status"), [(2, "TERMINATED"), (99, "ERROR")])
 def test_workers_lost_before_a_trial_began_are_not_its_failure(
-    client, lab, monkeypatch, losses, status
+    fresh_client, lab, monkeypatch, losses, status
 ):
     create, left = Actor.create, list(range(losses))
 
-    async def create_on_a_lost_worker(client, address, *args, **kwargs):
+    async def create_on_a_lost_worker(fresh_client, address, *args, **kwargs):
         if left:
             left.pop()
             address = "a worker that has left"
-        return await create(client, address, *args, **kwargs)
+        return await create(fresh_client, address, *args, **kwargs)
 
     monkeypatch.setattr(Actor, "create", create_on_a_lost_worker)
     runner = TrialRunner(Walk, metric="loss", max_steps=1, search=seeds(1))

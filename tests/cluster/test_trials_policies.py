@@ -13,6 +13,11 @@ from dask_gang.trials import ASHA, Decision, SuccessiveHalving, TrialRunner
 lab = trainables.lab
 
 
+@pytest.fixture
+def client(shared_client):
+    return shared_client
+
+
 def starts(*values):
     """Walks that keep the order of their starts."""
     return [{"seed": seed, "start": 100 * value} for seed, value in enumerate(values)]

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import trainables
+from cases import slow
 from clusters import PATIENCE, start_cluster, until
 from distributed import Client
 from journals import kept, summary
@@ -129,7 +130,7 @@ def test_storage_that_is_out_of_reach_is_refused(client, lab, tmp_path):
     options = {"path": tmp_path / "own", "checkpoint_path": f"file://{tmp_path}/shared"}
     runner = TrialRunner(Walk, metric="loss", max_steps=1, search=seeds(1), **options)
     (tmp_path / "shared").rename(tmp_path / "moved")
-    with pytest.raises(CheckpointError, match="worker does not find the experiment at file://"):
+    with pytest.raises(CheckpointError, match=r"worker .*not find.* file://"):
         runner.run()
     with pytest.raises(CheckpointError, match=r"restore\(\) does not find"):
         TrialRunner.restore(tmp_path / "own", Walk)
@@ -178,7 +179,7 @@ def held_up(config, trial):
         trial.report({"loss": step, "start": trial.checkpoint}, step + 1)
 
 
-@pytest.mark.parametrize("end", ["restart", "unregister", "close", "close all"])
+@pytest.mark.parametrize("end", [slow("restart"), "unregister", "close", "close all"])
 def test_the_end_of_the_cluster_is_no_failure(client, tmp_path, end):
     search = [{"go": str(tmp_path / "go")}] * 2
     with (

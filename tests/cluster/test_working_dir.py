@@ -59,6 +59,7 @@ def test_it_travels_once_and_the_ranks_of_a_host_share_a_copy_of_their_own(
         os.remove(f"{folder}/out.txt"), os.rmdir(folder)
 
 
+@pytest.mark.slow
 def test_programs_gangs_pools_and_trials_take_it(client, tmp_path):
     class Actor:
         get = version

@@ -6,6 +6,7 @@ import re
 
 import distributed
 import pytest
+from cases import slow
 from clusters import python, until_async, with_async_client
 
 import dask_gang
@@ -14,6 +15,7 @@ from dask_gang._dask.patches import Feature, Name
 from dask_gang._runtime import dask_wait
 from dask_gang._runtime.future import Future
 
+TRAINERS = "jax lightgbm lightning sklearn torch transformers xgboost"
 NAMES = [name for name in Name if name.features]
 
 
@@ -21,9 +23,11 @@ def test_this_dask_has_every_name():
     assert [name.title for name in NAMES if not name.exists()] == []
 
 
-def test_importing_needs_none_of_them():
+@pytest.mark.parametrize("absent", [TRAINERS, slow("")], ids=["bare", "all"])
+def test_importing_needs_none_of_them(absent):
     source = """
-        import importlib, pkgutil, distributed, dask_gang
+        import importlib, pkgutil, sys, distributed, dask_gang
+        sys.modules.update(dict.fromkeys(sys.argv[1].split()))  # These take seconds to import.
         from dask_gang._dask.patches import Name
         for name in Name:
             if name.features and not name.handler:
@@ -39,7 +43,7 @@ def test_importing_needs_none_of_them():
                 assert is_own or "pip install 'dask-gang[" in str(error), error
         print("imported")
     """
-    with python(source) as process:
+    with python(source, absent) as process:
         assert process.stdout.read() == "imported\n"
 
 

@@ -8,19 +8,14 @@ import pytest
 import scipy.sparse
 import torch
 import xgboost
-from clusters import start_cluster
-from distributed import Client
+from clusters import module_client
 from sklearn.datasets import load_iris
 from trainers import tracker
 from xgboost.dask import DaskXGBRanker, DaskXGBRegressor
 
 from dask_gang import reserve
 
-
-@pytest.fixture(scope="module")
-def client():
-    with start_cluster(2, processes=True) as cluster, Client(cluster) as client:
-        yield client
+client = module_client(2, processes=True)
 
 
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.coo_array, torch.tensor])

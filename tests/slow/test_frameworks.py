@@ -13,7 +13,7 @@ import frameworks
 import numpy as np
 import psutil
 import pytest
-from clusters import TESTS, start_cluster, until
+from clusters import TESTS, module_client, start_cluster, until
 from distributed import Client
 from filelock import FileLock
 
@@ -24,10 +24,7 @@ PATH = f"{TESTS}{os.pathsep}{TESTS.parent}"
 REPORTS = {"lightning": 3, "transformers": 5, "accelerate": 3, "fsdp": 3, "jax": 3}
 
 
-@pytest.fixture(scope="module")
-def client():
-    with start_cluster(2) as cluster, Client(cluster) as client:
-        yield client
+client = module_client(2)
 
 
 @functools.cache

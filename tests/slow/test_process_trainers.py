@@ -7,8 +7,8 @@ import time
 
 import numpy as np
 import pytest
-from clusters import addresses, other_client, python, start_cluster, until
-from distributed import Client, get_worker
+from clusters import addresses, module_client, other_client, python, until
+from distributed import get_worker
 from leases import is_empty
 from processes import is_gone
 from trainers import TRAINERS, dataset, model
@@ -31,10 +31,7 @@ dist.destroy_process_group()
 """
 
 
-@pytest.fixture(scope="module")
-def client():
-    with start_cluster(2, processes=True) as cluster, Client(cluster) as client:
-        yield client
+client = module_client(2, processes=True)
 
 
 @pytest.fixture(autouse=True)

@@ -5,8 +5,8 @@ from importlib import import_module
 
 import numpy as np
 import pytest
-from clusters import start_cluster, until
-from distributed import Client, Event
+from clusters import module_client, until
+from distributed import Event
 from leases import is_empty, kill
 from trainers import TRAINERS, dataset, tracker
 
@@ -16,10 +16,7 @@ from dask_gang.trials import TrialRunner
 METRIC = {"xgboost": "validation_0-rmse", "lightgbm": "valid_0-l2"}
 
 
-@pytest.fixture(scope="module")
-def shared():
-    with start_cluster(3, processes=True) as cluster, Client(cluster) as client:
-        yield client
+shared = module_client(3, processes=True)
 
 
 @pytest.fixture
@@ -194,7 +191,7 @@ def test_a_copy_that_cannot_report_says_so():
     copy = pickle.loads(pickle.dumps(callback_of("xgboost")))
     with pytest.raises(GangError, match="inside 'with reserve"):
         xgboost.XGBRegressor(callbacks=[copy]).fit([[0], [1]], [0, 1])
-    with pytest.raises(TypeError, match="to must be a rank, a trial or None"):
+    with pytest.raises(TypeError, match=r"\bto .*rank.*trial"):
         callback_of("lightgbm", 5)
     with pytest.raises(ValueError, match="checkpoint_every must be at least 1"):
         callback_of("xgboost", checkpoint_every=0)

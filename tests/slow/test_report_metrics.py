@@ -7,8 +7,7 @@ import dask.array as da
 import lightgbm
 import numpy as np
 import pytest
-from clusters import start_cluster, until
-from distributed import Client
+from clusters import module_client, until
 from sklearn.metrics import log_loss, roc_auc_score
 from trainers import TRAINERS, dataset, model, tracker
 from xgboost.dask import DaskXGBClassifier
@@ -35,10 +34,7 @@ TASKS = {
 }
 
 
-@pytest.fixture(scope="module")
-def client():
-    with start_cluster(3, processes=True) as cluster, Client(cluster) as client:
-        yield client
+client = module_client(3, processes=True)
 
 
 def rows(task, count, seed):

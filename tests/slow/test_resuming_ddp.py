@@ -4,18 +4,14 @@ import signal
 import time
 
 import pytest
-from clusters import other_client, start_cluster, until
+from clusters import module_client, other_client, until
 from ddp import EPOCHS, train
-from distributed import Client, Event
+from distributed import Event
 from leases import is_empty, kill
 
 from dask_gang import StalledError, status, submit_gang
 
-
-@pytest.fixture(scope="module")
-def shared():
-    with start_cluster(3, processes=True) as cluster, Client(cluster) as client:
-        yield client
+shared = module_client(3, processes=True)
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import sklearn
-from clusters import PATIENCE, TESTS, start_cluster, until
+from clusters import PATIENCE, TESTS, module_client, start_cluster, until
 from distributed import Client
 from scipy import sparse
 from sklearn.base import BaseEstimator, clone, is_classifier
@@ -51,10 +51,7 @@ FRAME = pd.DataFrame(X, columns=list("abcd"), index=chance.permutation(240))
 ALPHAS = {"alpha": [10, 0.01, 1]}
 
 
-@pytest.fixture(scope="module")
-def client():
-    with start_cluster(4, processes=True) as cluster, Client(cluster) as client:
-        yield client
+client = module_client(4, processes=True)
 
 
 def assert_same(ours, theirs, tolerance=1e-9):

@@ -7,19 +7,15 @@ import time
 import dask
 import numpy as np
 import pytest
-from clusters import addresses, other_client, start_cluster, until
-from distributed import Client, Event, get_worker, wait
+from clusters import addresses, module_client, other_client, until
+from distributed import Event, get_worker, wait
 from distributed.worker_state_machine import RescheduleEvent
 from leases import is_empty
 from trainers import TRAINERS, dataset, error_of, model
 
 from dask_gang import GangError, force_release, reserve, status, submit_gang
 
-
-@pytest.fixture(scope="module")
-def shared():
-    with start_cluster(3, processes=True) as cluster, Client(cluster) as client:
-        yield client
+shared = module_client(3, processes=True)
 
 
 @pytest.fixture

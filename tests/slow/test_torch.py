@@ -1,15 +1,11 @@
 import pytest
-from clusters import start_cluster, until
+from clusters import module_client, start_cluster, until
 from distributed import Client, Event
 from leases import is_empty, kill
 
 from dask_gang import GangError, WorkerLostError, reserve, submit_gang
 
-
-@pytest.fixture(scope="module")
-def client():
-    with start_cluster(4, processes=True) as cluster, Client(cluster) as client:
-        yield client
+client = module_client(4, processes=True)
 
 
 def train(seed, rank=None, each_step=lambda step: None):

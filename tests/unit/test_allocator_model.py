@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 from allocator_checks import validate
+from cases import slow
 from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -375,12 +376,13 @@ class Everything(Fair, Nested):
         self.ask(names, len(names), parent=parent.id, lends=True, **options)
 
 
+@pytest.mark.parametrize("examples", [10, slow(100)])
 @pytest.mark.parametrize("machine", [Flat, Nested, Shared, Fair, Everything])
-def test_allocator_follows_the_rules(machine):
+def test_allocator_follows_the_rules(machine, examples):
     run_state_machine_as_test(
         seed(1)(lambda: machine()),
         settings=settings(
-            max_examples=100,
+            max_examples=examples,
             stateful_step_count=50,
             deadline=None,
             database=None,

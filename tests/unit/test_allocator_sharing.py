@@ -119,6 +119,7 @@ def calls_for_each(kind, waiters):
     return sum(entry.callcount for entry in profile.getstats()) / waiters
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", REQUESTS)
 def test_ten_times_the_queue_is_at_most_twice_the_work_for_each(kind):
     assert calls_for_each(kind, 1500) <= 2 * calls_for_each(kind, 150)

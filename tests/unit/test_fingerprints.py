@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+from cases import slow
 
 from dask_gang._data.fingerprints import fingerprint
 
@@ -51,7 +52,7 @@ TABLES = {
 
 
 @pytest.mark.parametrize("any_order", [False, True])
-@pytest.mark.parametrize("kind", TABLES)
+@pytest.mark.parametrize("kind", [slow(kind) if kind == "tensor" else kind for kind in TABLES])
 def test_one_value_changes_it_and_a_copy_does_not(kind, any_order):
     def of(values):
         return fingerprint([TABLES[kind](values)], any_order)

@@ -11,6 +11,7 @@ from functools import partial
 
 import dask.array as da
 import pytest
+from cases import slow
 from clusters import PATIENCE, until
 from hypothesis import given
 from hypothesis import strategies as st
@@ -83,8 +84,9 @@ def test_a_worker_may_complete_a_future_under_the_lock_of_its_submit():
     assert results(futures) == list(range(200))
 
 
-def test_100_000_finished_futures():
-    assert results(schedule(takes(100_000), [Echo(), Echo()])) == list(range(100_000))
+@pytest.mark.parametrize("count", [5_000, slow(100_000)])
+def test_many_finished_futures(count):
+    assert results(schedule(takes(count), [Echo(), Echo()])) == list(range(count))
 
 
 def test_only_the_failing_item_fails():

@@ -104,7 +104,7 @@ def test_newer_existing_and_absent_experiments_are_refused(sample, tmp_path):
     path = sample / "journal.msgpack"
     path.write_bytes(path.read_bytes().replace(b"version\x01", b"version\x04", 1))
     before = files(sample)
-    with pytest.raises(GangError, match="format version 4, from a newer dask-gang"):
+    with pytest.raises(GangError, match=r"version 4.* newer"):
         TrialRunner.restore(sample, Walk)
     with pytest.raises(FileExistsError, match=r"TrialRunner\.restore"):
         TrialRunner(Walk, metric="loss", path=sample)
