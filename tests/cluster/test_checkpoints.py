@@ -46,6 +46,7 @@ def test_each_rank_gets_its_own_state_back(client, path, length, waits):
     assert job.checkpoint[1][0] == 6
 
 
+@pytest.mark.slow
 def test_ranks_in_processes_write_to_a_url(client, tmp_path):
     options = {"isolation": "process", "path": f"file://{tmp_path}"}
     assert submit_gang(count_shard, 1, size=2, retries=1, **options).result() == [6, 106]

@@ -54,6 +54,7 @@ def watching(*args, **options):
             process.kill()
 
 
+@pytest.mark.slow
 def test_status_needs_nothing_before_it_and_release_clears_a_stock_lock(client, tmp_path):
     StockLock(["table"]).acquire()
     assert "dask-gang" not in client.cluster.scheduler.plugins
@@ -83,6 +84,7 @@ def test_status_and_release(client, threads):
         held.release()
 
 
+@pytest.mark.slow
 def test_watch_follows_the_cluster_until_the_scheduler_goes(client):
     with watching(client.scheduler.address, "--json", "--timeout", "20s") as process:
         assert json.loads(process.stdout.readline())["holders"] == []

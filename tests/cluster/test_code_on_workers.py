@@ -5,6 +5,7 @@ import threading
 
 import distributed
 import pytest
+from cases import slow
 from clusters import module_client, start_cluster, until
 from distributed import Client, get_client
 from leases import is_empty, where
@@ -108,7 +109,7 @@ def use_pool(address):
         return pool.submit("where").result()
 
 
-@pytest.mark.parametrize("isolation", ["thread", "process"])
+@pytest.mark.parametrize("isolation", ["thread", slow("process")])
 def test_a_gang_does_not_count_on_another_cluster(client, isolation):
     with start_cluster(1) as cluster, reserve(1, isolation=isolation) as gang:
         address, (worker,) = cluster.scheduler_address, cluster.scheduler.workers

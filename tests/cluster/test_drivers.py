@@ -15,6 +15,7 @@ from dask_gang import GangError, RankExitError, WaitTimeoutError, reserve, statu
 from dask_gang.trials import TrialRunner
 
 
+@pytest.mark.slow
 def test_it_is_an_ordinary_client_that_may_reserve_every_worker(client):
     def drive(array, number, *, factor):
         with pytest.raises(ValueError):
@@ -38,6 +39,7 @@ def test_it_is_an_ordinary_client_that_may_reserve_every_worker(client):
     until(lambda: is_empty() and not client.cluster.scheduler.tasks)
 
 
+@pytest.mark.slow
 def test_it_starts_again_elsewhere_and_its_gangs_end_with_it(process_client):
     def drive():
         with reserve(1, name="inner"):

@@ -8,6 +8,7 @@ import traceback
 import dask
 import distributed
 import pytest
+from cases import slow
 from clusters import PATIENCE, addresses, other_client, start_cluster, until, until_async
 from distributed import Client, Event, Queue, wait
 from leases import is_empty, kill, queue_up, where
@@ -250,7 +251,7 @@ def test_cancel_drains_worker_by_worker(client):
     assert following.result() == [second]
 
 
-@pytest.mark.parametrize("stage", ["queued", "running"])
+@pytest.mark.parametrize("stage", [slow("queued"), "running"])
 def test_same_client_trains_again_after_ctrl_c(client, stage):
     source = """
         from dask_gang import reserve
@@ -307,6 +308,7 @@ def test_stuck_workers_are_restarted_and_keep_their_data():
         assert client.gather(data) == [f"only on {worker}" for worker in old]
 
 
+@pytest.mark.slow
 def test_worker_whose_rank_stops_during_its_restart_is_not_handed_on(monkeypatch):
     restarting, restart = threading.Event(), retiring.restart
 
@@ -354,6 +356,7 @@ def test_quarantine(processes, restart, why):
         assert data.result() == "irreplaceable"
 
 
+@pytest.mark.slow
 def test_quarantined_worker_is_restarted_once_another_can_take_its_data():
     with (
         dask.config.set({"gang.drain.grace": "100ms"}),

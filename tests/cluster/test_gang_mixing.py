@@ -168,6 +168,7 @@ async def test_asynchronous_client(client):
         assert list(await client.compute(await gang.group_sizes(ids))) == [3] * 4
 
 
+@pytest.mark.slow
 def test_arrays_under_query_planning():
     pytest.importorskip("dask.array._array_expr")
     source = """

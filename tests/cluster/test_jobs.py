@@ -301,6 +301,7 @@ def test_a_retry_holds_no_worker_while_its_inputs_are_computed_again(process_cli
     assert job.result() == [7]
 
 
+@pytest.mark.slow
 def test_a_retry_whose_input_is_lost_for_good_says_so(process_client):
     worker, _ = process_client.nthreads()
     value = process_client.scatter(7, workers=[worker])

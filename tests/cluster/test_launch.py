@@ -91,6 +91,7 @@ def test_the_command_passes_on_the_first_failing_code(client):
     assert "Error: the process of rank 1" in errors
 
 
+@pytest.mark.slow
 def test_the_commands_show_stacks_and_pass_on_ctrl_c(client):
     words = "--size", "2", "--name", "job", "--", "sh", "-c", "python waits.py; true"
     with command(client, "run", *words) as process:

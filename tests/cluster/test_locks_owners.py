@@ -140,6 +140,7 @@ def test_frozen_holder_loses_its_lease_only_with_a_ttl(client, ttl, outcome):
         assert outcome in holder.communicate("\n")[0]
 
 
+@pytest.mark.slow
 def test_restart_wakes_waiters_and_ends_leases(process_client, threads):
     with pytest.raises(LeaseLostError, match="restarted"), MultiLock("a"):
         waiting = queue_up(threads, MultiLock("a").acquire)

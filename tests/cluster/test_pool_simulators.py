@@ -10,6 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from cases import slow
 from clusters import PATIENCE, addresses, module_client, until, with_async_client
 from distributed import Event, Worker, get_worker
 from waitables import gated, results
@@ -187,7 +188,7 @@ class Server:
         return getattr(self, name)
 
 
-@pytest.mark.parametrize("isolation", ["thread", "process"])
+@pytest.mark.parametrize("isolation", ["thread", slow("process")])
 def test_concurrent_calls(shared, isolation):
     with Pool(Server, size=1, concurrency=3, buffer=4, isolation=isolation) as pool:
         a, b = pool.submit("wait_for", "a"), pool.submit("wait_for", "b")

@@ -72,6 +72,7 @@ def test_a_killed_actor_is_rebuilt_and_its_items_are_retried(process_client):
         assert sorted(set(pool.map("where", range(4)))) == addresses(client)
 
 
+@pytest.mark.slow
 def test_an_item_that_kills_workers_uses_up_only_its_own_retries(tmp_path):
     with (
         start_cluster(1, processes=True) as cluster,
@@ -94,6 +95,7 @@ def test_a_failing_constructor_is_an_error(client):
     until(lambda: not report(client))
 
 
+@pytest.mark.slow
 def test_a_constructor_that_kills_its_worker_is_an_error(process_client):
     with pytest.raises(WorkerLostError, match="while the constructor ran"):
         Pool(die)
@@ -229,6 +231,7 @@ async def test_running_calls_count_as_activity(client):
         await until_async(lambda: time.time() - (scheduler.idle_since or time.time()) > 0.5)
 
 
+@pytest.mark.slow
 def test_a_restart_ends_the_pool(process_client):
     with Pool(Mortal) as pool:
         future = pool.submit("run", lambda: time.sleep(PATIENCE))

@@ -80,6 +80,7 @@ def test_closing_the_client_waits_for_a_gangs_processes(tmp_path, threads, where
     assert (tmp_path / "model").read_text() == "saved"
 
 
+@pytest.mark.slow
 def test_so_does_the_end_of_a_script_with_a_cluster_of_its_own(tmp_path):
     source = """
         import pathlib, sys, clusters, dask_gang, distributed, test_process_ending

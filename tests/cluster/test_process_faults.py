@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from cases import slow
 from clusters import addresses, other_client, start_cluster, until
 from distributed import Client, wait
 from leases import is_empty, kill
@@ -87,7 +88,7 @@ class TestStopping:
         with reserve(2):
             assert are_gone()
 
-    @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+    @pytest.mark.parametrize("number", [signal.SIGINT, slow(signal.SIGKILL)])
     def test_the_owner_is_interrupted_or_dies(self, client, tmp_path, number):
         source = f"""
             from dask_gang import reserve

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from cases import slow
 from clusters import module_client, start_cluster, until
 from distributed import Client
 
@@ -118,7 +119,7 @@ def test_ranks_with_a_gpu_each_can_select_it(monkeypatch):
         taken.release()
 
 
-@pytest.mark.parametrize("detach", [False, True])
+@pytest.mark.parametrize("detach", [False, slow(True)])
 def test_a_program_reports_and_resumes(client, detach):
     words = ["python", "-c", COUNTS]
     job = submit_gang(words, size=2, retries=1, path="run", detach=detach)
@@ -150,6 +151,7 @@ def test_a_preempted_program_saves_and_starts_again_without_a_retry(client):
     ]
 
 
+@pytest.mark.slow
 def test_the_command_passes_sigterm_on_and_waits(client):
     words = "run", client.scheduler.address, "--retries", "1", "--", "python", "-c", SAVES, "1.3"
     with subprocess.Popen([sys.executable, "-m", "dask", "gang", *words]) as process:

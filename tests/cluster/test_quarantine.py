@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import dask
 import pytest
+from cases import slow
 from clusters import addresses, start_cluster, until
 from distributed import Client, Event
 from leases import is_empty, where
@@ -74,7 +75,7 @@ def rank_state(client):
     gang.release()
 
 
-@pytest.mark.parametrize("other", [pool_actor, dask_actor, rank_state])
+@pytest.mark.parametrize("other", [slow(pool_actor), dask_actor, rank_state])
 def test_the_restart_waits_for_other_work(client, other):
     old = addresses(client)
     with other(client) as (holder, add):

@@ -7,6 +7,7 @@ import threading
 
 import numpy as np
 import pytest
+from cases import slow
 from clusters import module_client, until, with_async_client
 from distributed import Client, Event, Queue
 from pages import fetch
@@ -73,7 +74,7 @@ def test_a_failed_run_keeps_what_it_has_reported(client):
 
 
 @pytest.mark.parametrize("direct", [True, False])
-@pytest.mark.parametrize("isolation", ["thread", "process"])
+@pytest.mark.parametrize("isolation", ["thread", slow("process")])
 def test_a_checkpoint_is_a_snapshot(client, tmp_path, direct, isolation):
     def work(rank):
         if rank.attempt:

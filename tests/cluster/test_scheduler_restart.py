@@ -111,6 +111,7 @@ def test_after_kill_9_they_go_on_in_their_order_and_keep_all_that_they_had(tmp_p
     assert all(not path.stat().st_mode & 0o077 for path in [folder, *folder.rglob("*")])
 
 
+@pytest.mark.slow
 def test_they_go_on_after_client_restart_at_no_cost(tmp_path):
     with cluster_on(None, processes=True) as client:
         job = submit_gang(train, np.ones(3), tmp_path / "gate", detach=True)

@@ -284,6 +284,7 @@ def test_a_child_gets_its_share_of_devices_and_threads(monkeypatch):
         ]
 
 
+@pytest.mark.slow
 def test_a_stuck_rank_does_not_take_its_neighbours_with_it():
     config = dask.config.set({"gang.drain.grace": "100ms"})
     with config, start_cluster(1, processes=True, threads_per_worker=2) as cluster, Client(cluster):

@@ -13,6 +13,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
+from cases import slow
 from clusters import start_cluster, until
 from distributed import Client, Event, get_client, get_worker
 
@@ -536,7 +537,7 @@ def leaves(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("shape", ["tree", "flat"])
+@pytest.mark.parametrize("shape", ["tree", slow("flat")])
 def test_killing_the_roots_worker_runs_the_tree_again(process_client, tmp_path, shape):
     future, _, pid = start_root(process_client, tmp_path, shape)
     os.kill(pid, signal.SIGKILL)
@@ -545,6 +546,7 @@ def test_killing_the_roots_worker_runs_the_tree_again(process_client, tmp_path, 
     until(lambda: not status().trees)
 
 
+@pytest.mark.slow
 def test_retiring_the_roots_worker_waits_for_the_tree(process_client, tmp_path):
     future, address, _ = start_root(process_client, tmp_path, "tree")
     assert list(process_client.retire_workers([address])) == [address]

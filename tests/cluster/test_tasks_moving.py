@@ -11,6 +11,7 @@ import weakref
 
 import dask
 import pytest
+from cases import slow
 from clusters import addresses, start_cluster, until
 from distributed import Client, Event, get_client, get_worker, profile, span, wait
 
@@ -359,7 +360,7 @@ def test_a_task_submitted_again_while_it_is_being_cancelled_runs_afresh(pair):
     assert log == ["run", "run"]
 
 
-@pytest.mark.parametrize("victim", ["child", "root"])
+@pytest.mark.parametrize("victim", ["child", slow("root")])
 def test_a_killed_workers_part_is_recomputed(process_client, victim, tmp_path):
     def leaf(i, root_pid):
         time.sleep(0.02)

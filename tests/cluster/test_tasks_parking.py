@@ -167,6 +167,7 @@ def is_for_tasks(thread):
     return "dask-gang" in thread.name or "Dask-Default" in thread.name
 
 
+@pytest.mark.slow
 def test_parked_tasks_hold_no_thread_and_leave_the_worker_free(start):
     client = start()
     futures = [client.submit(wait_for, "go", pure=False) for _ in range(10)]

@@ -486,6 +486,7 @@ def tune():
     return [trial.results for trial in runner.trials]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parks", [False, True])
 def test_inside_a_task(process_client, parks):
     function = dask_gang.task(tune) if parks else tune

@@ -7,6 +7,7 @@ import dask
 import numpy as np
 import pytest
 import trainables
+from cases import slow
 from clusters import addresses, start_cluster, until
 from distributed import Client, Event
 from trainables import Walk, seeds
@@ -17,6 +18,7 @@ from dask_gang.trials import SuccessiveHalving, Trainable, TrialRunner
 lab = trainables.lab
 
 
+@pytest.mark.slow
 def test_a_trial_has_the_options_of_a_gang_also_after_a_restore(client, tmp_path):
     def look(config, trial):
         return {"loss": 0, "ranks": len(trial.gang.run(id)), "workers": trial.gang.workers}
@@ -80,7 +82,7 @@ def test_a_silent_trial_stalls_and_one_whose_ranks_work_does_not(client):
     assert (busy.error, busy.score) == (None, 0)
 
 
-@pytest.mark.parametrize("isolation", ["thread", "process"])
+@pytest.mark.parametrize("isolation", ["thread", slow("process")])
 def test_without_reuse_a_trial_inherits_nothing(isolation):
     def visit(rank):
         rank.state["visits"] = rank.state.get("visits", 0) + 1

@@ -34,6 +34,7 @@ def test_a_killed_trial_resumes_and_its_worker_lives(client, tmp_path, trainable
     assert (trial.results, trial.failures, trial.checkpoint[1]) == (walk(0, 5), 1, 5)
 
 
+@pytest.mark.slow
 def test_env_and_isolation_reach_ranks_and_last_through_a_restore(client, tmp_path):
     def objective(config, trial):
         if config.get("crash"):
@@ -50,6 +51,7 @@ def test_env_and_isolation_reach_ranks_and_last_through_a_restore(client, tmp_pa
     assert isinstance(runner.trials[1].error, RankExitError)
 
 
+@pytest.mark.slow
 def test_a_stop_kills_a_step_that_never_ends(client, tmp_path):
     def stuck(config, trial):
         trial.report({"loss": 1, "pid": os.getpid()}, checkpoint="early")

@@ -5,6 +5,7 @@ import signal
 import threading
 
 import pytest
+from cases import slow
 from clusters import PATIENCE, addresses, start_cluster, until, with_async_client
 from distributed import Client, Event, get_worker
 from waitables import Echo, gated
@@ -60,7 +61,7 @@ def stay_on(doomed, n):
     return gated(n) if get_worker().address == doomed else n
 
 
-@pytest.mark.parametrize("chained", [False, True])
+@pytest.mark.parametrize("chained", [False, slow(True)])
 def test_schedule_gives_a_dead_address_no_more_items(client, chained):
     doomed, *_ = workers = addresses(client)
     given = []
@@ -109,6 +110,7 @@ class Mortal(Echo):
         return super().double(item)
 
 
+@pytest.mark.slow
 def test_schedule_gives_a_dead_actor_no_more_items(process_client):
     actors = [
         process_client.submit(Mortal, not index, actor=True, workers=[address]).result()

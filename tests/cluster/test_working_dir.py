@@ -23,6 +23,7 @@ def version(*args):
     return myproj.VERSION
 
 
+@pytest.mark.slow
 def test_each_job_runs_the_code_of_its_call_beside_an_installed_version(
     client, tmp_path, monkeypatch
 ):

@@ -463,8 +463,9 @@ class Timed(Everything):
         self.overtaking_is_bounded()
 
 
-@pytest.mark.parametrize("fair", [False, True])
-@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(
+    ("fair", "nested"), [(False, False), slow(False, True), slow(True, False), (True, True)]
+)
 def test_allocator_follows_the_rules_of_backfill(
     fair,
     nested,

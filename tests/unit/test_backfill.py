@@ -178,6 +178,7 @@ class Day:
         self.note_promise()
 
 
+@pytest.mark.slow
 def test_promises_are_kept_and_nobody_starves_in_an_endless_stream():
     kept = 0
     for seed in range(10):
