@@ -29,12 +29,21 @@ INVALID_WORKER = ("invalid-worker-transition", "invalid-worker-task-state", "wor
 class ValidatedCluster(LocalCluster):
     """Checks the whole state of its scheduler and of its in-process workers before it closes."""
 
+    def __init__(self, **options):
+        self._was_scheduler_set = "scheduler" in dask.config.config
+        super().__init__(**options)
+
     async def _close(self):
-        if self.status == Status.running:
+        was_running = self.status == Status.running
+        if was_running:
             self._validate()
             if self.scheduler.status == Status.closed:
                 self.scheduler_comm.timeout = 0.01  # Or Dask tries to reach it for 30 s.
         await super()._close()
+        # Dask leaves `scheduler: dask.distributed` set for good if a client is closed inside its
+        # own `with` block, or before a client that an in-process worker has made.
+        if was_running and not self._was_scheduler_set:
+            dask.config.config.pop("scheduler", None)
 
     def _validate(self):
         for topic in INVALID_WORKER:
@@ -62,14 +71,6 @@ def start_cluster(n_workers, *, processes=False, threads_per_worker=1, **options
         host="127.0.0.1",
         **options,
     )
-
-
-def restoring_scheduler():
-    """To go around ``with Client(...)`` if the client may be closed within that block.
-
-    Dask then leaves ``scheduler: dask.distributed`` in its configuration for good.
-    """
-    return dask.config.set(scheduler="dask.distributed")
 
 
 def module_client(n_workers, **options):
@@ -109,8 +110,7 @@ def with_async_client(n_workers, **options):
 
         @functools.wraps(test)
         def run():
-            with restoring_scheduler():
-                asyncio.run(main())
+            asyncio.run(main())
 
         del run.__wrapped__
         return run

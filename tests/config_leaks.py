@@ -1,7 +1,7 @@
 """A pytest plugin that fails the test, or the module, that leaves Dask's configuration changed.
 
-A leak of ``scheduler: dask.distributed`` comes from a default client that is still open, or that
-was closed out of turn. For the latter, see `clusters.restoring_scheduler`.
+A leak of ``scheduler: dask.distributed`` comes from a default client that is still open. An
+in-process worker makes one when its code needs a client and its cluster has no default one.
 """
 
 import copy

@@ -3,6 +3,7 @@ import logging
 import os
 import sys
 import traceback
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
@@ -12,7 +13,6 @@ from clusters import (
     addresses,
     invalid_states,
     module_client,
-    restoring_scheduler,
     start_cluster,
     until,
 )
@@ -61,7 +61,9 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True, scope="module")
 def thrift(request):
     # Collections, which some tests force in a loop, then pass over all that earlier modules left.
-    gc.collect()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ResourceWarning)  # They are not this module's.
+        gc.collect()
     gc.freeze()
     # Trainers read their numbers of threads as they load, so their workers must start from nothing.
     method = "spawn" if SLOW in request.path.parents else "forkserver"
@@ -124,7 +126,7 @@ def validation():
 @pytest.fixture
 def fresh_client():
     """A client of a fresh cluster of four in-process workers with one thread each."""
-    with restoring_scheduler(), start_cluster(4) as cluster, Client(cluster) as client:
+    with start_cluster(4) as cluster, Client(cluster) as client:
         yield client
 
 
@@ -150,7 +152,6 @@ def shared_client(four_workers):
 def process_client():
     """A client of a fresh cluster of two worker processes with nannies, one thread each."""
     with (
-        restoring_scheduler(),
         start_cluster(2, processes=True) as cluster,
         Client(cluster) as client,
     ):

@@ -1,5 +1,6 @@
 """What a job prints is kept whole, whatever its owner is shown."""
 
+import contextvars
 import logging
 import os
 import re
@@ -88,7 +89,10 @@ def test_a_thread_logs_through_an_older_handler_even_if_the_workers_loop_wants_t
     def talk(rank):
         logger, is_blocked = logging.getLogger("older"), threading.Event()
         with logger.handlers[0].lock:
-            get_worker().loop.add_callback(lambda: is_blocked.set() or logger.warning("loop"))
+            # In the rank's context, the loop's line would be the job's too.
+            contextvars.Context().run(
+                get_worker().loop.add_callback, lambda: is_blocked.set() or logger.warning("loop")
+            )
             is_blocked.wait()
             logger.warning("line\n" * 10_000 + "last")
 

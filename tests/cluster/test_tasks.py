@@ -45,11 +45,13 @@ both_kinds = pytest.mark.parametrize("function", [tree, async_tree], ids=["def",
 def single():
     """One worker with one thread, where a wait that keeps its slot is a deadlock."""
     with start_cluster(1) as cluster, Client(cluster, set_as_default=False) as client:
+        # The worker's own client changes Dask's configuration, for which no test is to be blamed.
+        client.submit(lambda: get_client().id).result()
         yield client
 
 
 @pytest.fixture(params=["cluster", "direct"])
-def run(request):
+def run(request, single):
     """Runs a function as a task, on a cluster and without."""
     if request.param == "direct":
         return lambda function: (
@@ -57,8 +59,7 @@ def run(request):
             if asyncio.iscoroutinefunction(function)
             else task(function)()
         )
-    client = request.getfixturevalue("single")
-    return lambda function: client.submit(task(function), pure=False).result()
+    return lambda function: single.submit(task(function), pure=False).result()
 
 
 @both_kinds

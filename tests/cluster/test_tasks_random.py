@@ -97,4 +97,4 @@ def test_answers_are_right_and_nothing_is_left(nthreads, trees):
             until(lambda: not engine.is_active() and not worker.state.tasks)  # noqa: B023
             assert engine.running == engine.backlog.size == 0
             assert worker.state.available_resources == {"R": 1}
-            worker.validate_state()
+        client.run(lambda dask_worker: dask_worker.validate_state())  # On the loop that changes it.

@@ -12,7 +12,6 @@ import trainables
 from clusters import (
     PATIENCE,
     addresses,
-    restoring_scheduler,
     start_cluster,
     until,
     until_async,
@@ -355,7 +354,6 @@ def test_losing_another_member_restarts_the_trial(fresh_client, lab):
 def test_losing_the_cluster_raises_and_fails_no_trial(lab, closing):
     gate = lab.gates["step", 0, 2]
     with (
-        restoring_scheduler(),
         start_cluster(1) as cluster,
         Client(cluster) as client,
         ThreadPoolExecutor() as threads,

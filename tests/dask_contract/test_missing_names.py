@@ -39,7 +39,8 @@ def test_importing_needs_none_of_them(absent):
                 importlib.import_module(module.name)
             except ImportError as error:  # Some modules need one of our extras.
                 # A trainer's own files are imported only after the trainer has been.
-                is_own = module.name.startswith(f"dask_gang._trainers.{error.name}_")
+                library = str(error.name).partition(".")[0]
+                is_own = module.name.startswith(f"dask_gang._trainers.{library}_")
                 assert is_own or "pip install 'dask-gang[" in str(error), error
         print("imported")
     """

@@ -11,7 +11,7 @@ from datetime import datetime
 from zoneinfo import ZoneInfo
 
 import pytest
-from clusters import PATIENCE, addresses, restoring_scheduler, start_cluster, until
+from clusters import PATIENCE, addresses, start_cluster, until
 from distributed import Client, Event, Queue, Security
 from distributed.utils import open_port
 from leases import queue_up
@@ -308,7 +308,6 @@ def nginx(folder, upstream):
 
 def test_behind_a_proxy_with_a_prefix_and_https(page, tmp_path):
     with (
-        restoring_scheduler(),
         start_cluster(2, scheduler_kwargs={"http_prefix": "team"}) as cluster,
         Client(cluster) as client,
         nginx(tmp_path, url(client, "")) as outside,

@@ -1,7 +1,6 @@
 """Checks the rules of a lease's life in every state that it can reach on two workers."""
 
 import copy
-import functools
 from dataclasses import dataclass, field
 
 import pytest
@@ -85,7 +84,6 @@ class World:
         assert did(Effect.START_GRACE) or not did(Effect.RECOVER)
 
 
-@functools.cache
 def explore():
     """Try every step in every world. Return the worlds, their successors and the rows used."""
     worlds, successors, used = {World().key(): World()}, {}, set()
