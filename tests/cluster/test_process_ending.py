@@ -15,18 +15,14 @@ from pathlib import Path
 import dask
 import psutil
 import pytest
-from clusters import python, start_cluster, until
+from clusters import module_client, python, start_cluster, until
 from distributed import Client, get_client
 from leases import is_empty
 from processes import is_gone
 
 from dask_gang import Pool, RankExitError, reserve, status, submit_gang
 
-
-@pytest.fixture(scope="module")
-def client():
-    with start_cluster(1) as cluster, Client(cluster) as client:
-        yield client
+client = module_client(1)
 
 
 @pytest.fixture(autouse=True)
@@ -84,6 +80,7 @@ def test_closing_the_client_waits_for_a_gangs_processes(tmp_path, threads, where
     assert (tmp_path / "model").read_text() == "saved"
 
 
+@pytest.mark.slow
 def test_so_does_the_end_of_a_script_with_a_cluster_of_its_own(tmp_path):
     source = """
         import pathlib, sys, clusters, dask_gang, distributed, test_process_ending

@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from clusters import start_cluster, until
+from cases import slow
+from clusters import module_client, start_cluster, until
 from distributed import Client
 
 from dask_gang import CheckpointError, StalledError, current_rank, reserve, submit_gang
@@ -41,10 +42,7 @@ if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
 """
 
 
-@pytest.fixture(scope="module")
-def client():
-    with start_cluster(2) as cluster, Client(cluster) as client:
-        yield client
+client = module_client(2)
 
 
 @pytest.fixture(autouse=True)
@@ -92,6 +90,7 @@ def test_no_port_comes_twice_in_a_row_and_few_are_held(client):
         assert sum(map(is_held, set(ports))) < 25
 
 
+@pytest.mark.slow
 def test_a_threads_variables_reach_no_child_and_end_with_an_error(client):
     pytest.importorskip("torch")
 
@@ -120,7 +119,7 @@ def test_ranks_with_a_gpu_each_can_select_it(monkeypatch):
         taken.release()
 
 
-@pytest.mark.parametrize("detach", [False, True])
+@pytest.mark.parametrize("detach", [False, slow(True)])
 def test_a_program_reports_and_resumes(client, detach):
     words = ["python", "-c", COUNTS]
     job = submit_gang(words, size=2, retries=1, path="run", detach=detach)
@@ -152,6 +151,7 @@ def test_a_preempted_program_saves_and_starts_again_without_a_retry(client):
     ]
 
 
+@pytest.mark.slow
 def test_the_command_passes_sigterm_on_and_waits(client):
     words = "run", client.scheduler.address, "--retries", "1", "--", "python", "-c", SAVES, "1.3"
     with subprocess.Popen([sys.executable, "-m", "dask", "gang", *words]) as process:

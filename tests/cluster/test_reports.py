@@ -7,17 +7,14 @@ import threading
 
 import numpy as np
 import pytest
-from clusters import start_cluster, until, with_async_client
+from cases import slow
+from clusters import module_client, until, with_async_client
 from distributed import Client, Event, Queue
 from pages import fetch
 
 from dask_gang import CheckpointError, GangError, reserve, status, submit_gang
 
-
-@pytest.fixture(scope="module")
-def client():
-    with start_cluster(3) as cluster, Client(cluster) as client:
-        yield client
+client = module_client(3)
 
 
 def count_up(rank, steps, fail_at=None, giver=0):
@@ -77,7 +74,7 @@ def test_a_failed_run_keeps_what_it_has_reported(client):
 
 
 @pytest.mark.parametrize("direct", [True, False])
-@pytest.mark.parametrize("isolation", ["thread", "process"])
+@pytest.mark.parametrize("isolation", ["thread", slow("process")])
 def test_a_checkpoint_is_a_snapshot(client, tmp_path, direct, isolation):
     def work(rank):
         if rank.attempt:
