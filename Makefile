@@ -34,8 +34,8 @@ PROCESSES = \
 	tests/cluster/test_process_faults.py \
 	tests/cluster/test_launch.py
 
-# Every script, but for two that others import and one that needs a log of jobs.
-BENCHMARKS = $(filter-out %/common.py %/chaos_detached.py %/trace.py,$(sort $(wildcard benchmarks/*.py)))
+# Every script, but for three that others import and one that needs a log of jobs.
+BENCHMARKS = $(filter-out %/common.py %/chaos_detached.py %/hosts.py %/trace.py,$(sort $(wildcard benchmarks/*.py)))
 
 .PHONY: demo test test-slow test-all test-smoke test-processes lint docs benchmarks clean
 # Two targets must not install into one environment at the same time.

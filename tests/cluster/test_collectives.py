@@ -15,6 +15,7 @@ import dask
 import numpy as np
 import psutil
 import pytest
+from cases import slow
 from clusters import PATIENCE, start_cluster, until
 from distributed import Client, Event
 
@@ -68,7 +69,7 @@ def check_every_collective(rank):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"isolation": "process", "size": 2, "ranks_per_worker": 2}], ids=str
+    "options", [{}, slow({"isolation": "process", "size": 2, "ranks_per_worker": 2})], ids=str
 )
 def test_values_equal_those_of_numpy(shared, options):
     with reserve(**options) as gang:
@@ -103,7 +104,7 @@ def test_ranks_that_cannot_share_memory_use_their_sockets(shared, monkeypatch, b
     assert next(calls) > 1
 
 
-@pytest.mark.parametrize("isolation", ["thread", "process"])
+@pytest.mark.parametrize("isolation", ["thread", slow("process")])
 def test_collectives_and_large_values_over_tls(isolation):
     options = {"protocol": "tls://", "security": True}
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import dask
 import pytest
+from cases import slow
 from clusters import python, until
 from distributed import Client
 
@@ -33,7 +34,7 @@ def scheduler_and_client(timeout):
 
 
 @pytest.mark.parametrize("used", [False, True])
-@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("fate", [signal.SIGKILL, slow(signal.SIGSTOP)])
 def test_bounded_calls_end(monkeypatch, caplog, threads, fate, used):
     monkeypatch.setattr(lease_client, "_SCHEDULER_SLACK", 0.2)
     with scheduler_and_client(30 if fate == signal.SIGKILL else 4) as (scheduler, client):
@@ -62,6 +63,7 @@ def test_bounded_calls_end(monkeypatch, caplog, threads, fate, used):
             assert not now.holders and not now.waiters
 
 
+@pytest.mark.slow
 def test_unbounded_calls_end_when_the_client_gives_up(threads):
     with scheduler_and_client(3) as (scheduler, client):
         scheduler.kill()

@@ -15,6 +15,7 @@ import dask
 import numpy as np
 import pandas as pd
 import pytest
+from cases import slow
 from clusters import PATIENCE, addresses, other_client, start_cluster, until, until_async
 from distributed import Client, Event
 from waitables import results
@@ -127,7 +128,7 @@ def same(a, b):
     return type(a) is type(b) and a == b
 
 
-@pytest.mark.parametrize("isolation", ["thread", "process"])
+@pytest.mark.parametrize("isolation", ["thread", slow("process")])
 def test_values_of_every_shape_come_back_equal(client, isolation):
     frozen = noise()
     frozen.flags.writeable = False
@@ -153,7 +154,7 @@ def test_values_of_every_shape_come_back_equal(client, isolation):
         assert a is b and not np.shares_memory(a, c) and d == 1
 
 
-@pytest.mark.parametrize("isolation", ["thread", "process"])
+@pytest.mark.parametrize("isolation", ["thread", slow("process")])
 def test_ranks_get_their_own_copy_which_is_relayed_once(client, traffic, isolation):
     def add(rank, array):
         array += rank.index
