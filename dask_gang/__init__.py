@@ -13,6 +13,7 @@ from dask_gang import _config as _config
 from dask_gang._version import __version__ as __version__
 
 __all__ = [
+    "Batches",
     "CheckpointError",
     "DeadlockError",
     "Folder",
@@ -59,6 +60,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from dask_gang._data.batches.public import Batches
     from dask_gang._errors import (
         CheckpointError,
         DeadlockError,
@@ -98,6 +100,7 @@ if TYPE_CHECKING:
     from dask_gang.trials import JournalError
 else:
     _EXPORTS = {
+        "_data.batches.public": ("Batches",),
         "_errors": (
             "CheckpointError",
             "DeadlockError",

@@ -1,16 +1,21 @@
-"""Reports and checkpoints for XGBoost."""
+"""Data, reports and checkpoints for XGBoost."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
+from dask_gang import _arguments
+from dask_gang._data.batches.public import Batches, seat_of
+from dask_gang._errors import GangError
 from dask_gang._gangs.client.rounds import RoundReporter
 from dask_gang._gangs.worker.rank import Rank
 from dask_gang._reports.rounds import Place
 from dask_gang._reports.scores import WORKER_MEAN, as_scores
+from dask_gang._runtime.scope import current_scope
 from dask_gang._trainers.xgboost_group import in_group
 
 try:
@@ -18,13 +23,14 @@ try:
     from xgboost import collective
     from xgboost.callback import CallbackContainer, TrainingCallback
 
+    from dask_gang._trainers import xgboost_matrix
     from dask_gang._trainers.xgboost_resuming import resumable
 except ImportError as error:
     raise ImportError(
         "dask_gang.xgboost needs XGBoost: pip install 'dask-gang[xgboost]'"
     ) from error
 
-__all__ = ["ReportCallback", "communicator"]
+__all__ = ["ReportCallback", "communicator", "matrix"]
 
 
 class ReportCallback(RoundReporter, TrainingCallback):  # type: ignore[misc]
@@ -97,6 +103,40 @@ def communicator(rank: Rank) -> AbstractContextManager[None]:
     if not isinstance(rank, Rank):
         raise TypeError(f"rank must be the first argument of a gang's function, not {rank!r}")
     return rank.xgboost_group()
+
+
+def matrix(rank: Rank | None, batches: Batches, on_disk: bool = False, **options: Any) -> Any:
+    """A ``QuantileDMatrix`` of this rank's even share of the rows, which is never in memory whole.
+
+    On several ranks it is a collective, within `communicator`.
+
+    Parameters
+    ----------
+    batches
+        ``Batches(X)``, ``Batches(X, y)`` or ``Batches(X, y, weights)``. Its options do not count:
+        the matrix has all rows, in their order. Categorical columns stay categorical.
+    on_disk
+        Use XGBoost's external memory. The files are in the worker's local directory, and go with
+        the matrix.
+    **options
+        XGBoost's own, such as ``max_bin``, and ``ref`` for the matrix of a validation set.
+    """
+    seat = seat_of(rank)
+    if not isinstance(batches, Batches):
+        raise TypeError(f"batches must be a dask_gang.Batches, not {_arguments.shown(batches)}")
+    if on_disk not in (True, False):
+        raise TypeError(f"on_disk must be True or False, not {_arguments.shown(on_disk)}")
+    if (count := len(batches._recipe.columns)) > 3:
+        raise ValueError(f"a matrix takes features, labels and weights, not {count} collections")
+    if collective.get_world_size() != seat.size:
+        raise GangError(
+            "each rank would train on its own rows alone. Make the matrix of this rank inside "
+            '"with dask_gang.xgboost.communicator(rank):".'
+        )
+    scope = current_scope()
+    directory = None if scope is None else scope.worker.local_directory
+    batches._pages(seat)  # Too few rows are an error here, and not within XGBoost's collectives.
+    return xgboost_matrix.build(partial(batches._pages, seat), on_disk, directory, options)
 
 
 def _before_training(container: CallbackContainer, model: Any) -> Any:

@@ -20,7 +20,7 @@ from dask_gang._data import categories, mixing, rows, sources
 from dask_gang._data._dask.graphs import array_from_futures
 from dask_gang._data.categories import Categories
 from dask_gang._data.lineage import PAIRED
-from dask_gang._data.measures import has_default_index, index_of
+from dask_gang._data.measures import common_length, index_donors, index_of
 from dask_gang._data.parts import Parts, fetch, parts_of
 from dask_gang._data.sources import Source
 from dask_gang._data.tables import Table, measure_paired
@@ -109,7 +109,8 @@ async def _distribute(
     titles = [*(f"argument {index + 1}" for index in range(options.wanted)), "groups"]
     tables = await measure_paired(client, loaded, titles, earlier)
     lengths = [table.lengths for table in tables]
-    total = _common_length(lengths, len(members))
+    if (total := common_length([table.measures for table in tables])) < len(members):
+        raise ValueError(f"{total} rows cannot be spread over {len(members)} workers")
     # As many partitions as before, rounded up to the same number for each member.
     each = min(-(-max(map(len, lengths)) // len(members)), total // len(members))
     count = each * len(members)
@@ -153,15 +154,6 @@ async def _group_sizes(client: Client, ids: Source) -> Any:
     futures = client.get(graph, list(graph), sync=False)
     await wait_for_inputs(client, futures, current_block.get().gang)
     return array_from_futures(futures, (tuple(counts),), np.empty(0, "int64"))
-
-
-def _common_length(lengths: list[list[int]], members: int) -> int:
-    totals = [sum(sizes) for sizes in lengths]
-    if len(set(totals)) > 1:
-        raise ValueError(f"the collections must have the same number of rows, but have {totals}")
-    if totals[0] < members:
-        raise ValueError(f"{totals[0]} rows cannot be spread over {members} workers")
-    return totals[0]
 
 
 def _even(total: int, count: int) -> list[int]:
@@ -220,23 +212,17 @@ class _Tasks:
         return self._submit(joins, PAIRED, slices, 1 + len(source.shape or ()))
 
     def align(self, columns: list[Column], tables: Sequence[Table]) -> list[str]:
-        """Return a name for each column, which frames share if they have the same index.
-
-        pandas pairs by index, and we by position. So that these agree, a frame whose index merely
-        counts its rows is given that of another.
-        """
-        frames = {i: index for i, each in enumerate(tables) if (index := index_of(each.measures))}
-        counting = {i for i in frames if has_default_index(tables[i].measures)}
-        first = min(frames, key=counting.__contains__, default=0)
-        token = uuid.uuid4().hex
-        names = [f"{token}-{position}" for position in range(len(columns))]
-        for position, index in frames.items():
-            if position in counting and index[:2] != frames[first][:2]:
-                pairs = zip(columns[position], columns[first], strict=True)
-                tasks = [(rows.with_index_of, *pair) for pair in pairs]
-                columns[position], index = self._submit(tasks, PAIRED), frames[first]
-            names[position] = f"{token}-{index.members}-{index.order}"
-        return names
+        """Return a name for each column, which frames share if they have the same index."""
+        donors, token = index_donors([table.measures for table in tables]), uuid.uuid4().hex
+        for position, donor in donors.items():
+            pairs = zip(columns[position], columns[donor], strict=True)
+            tasks = [(rows.with_index_of, *pair) for pair in pairs]
+            columns[position] = self._submit(tasks, PAIRED)
+        indexes = [index_of(tables[donors.get(i, i)].measures) for i in range(len(tables))]
+        return [
+            f"{token}-{index.members}-{index.order}" if index else f"{token}-{position}"
+            for position, index in enumerate(indexes)
+        ]
 
     def shuffle(
         self, columns: list[Column], even: list[int], kept: int, seed: int | None

@@ -9,7 +9,8 @@ from __future__ import annotations
 import itertools
 import uuid
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 from distributed import Client, Future
 
@@ -17,16 +18,18 @@ from dask_gang._data import rows
 from dask_gang._data._dask import graphs
 from dask_gang._data.pairing import SELECT_TOGETHER
 from dask_gang._data.parts import fetch
+from dask_gang._data.sources import Further, Source
 from dask_gang._errors import RowsError
 
 
-class Further(NamedTuple):
-    array: Any
-    #: The conversions of dataframes that it starts with, and the partitions that replace each.
-    bases: Sequence[tuple[graphs.Base, Sequence[Future[Any]]]]
+async def complete(client: Client, loaded: Sequence[Source]) -> list[Source]:
+    """The same sources, each with its futures."""
+    arrays = {index: source.further for index, source in enumerate(loaded) if source.further}
+    made = await _submit(client, arrays) if arrays else {}
+    return [replace(each, futures=made.get(i, each.futures)) for i, each in enumerate(loaded)]
 
 
-async def submit(client: Client, arrays: Mapping[int, Further]) -> dict[int, list[Future[Any]]]:
+async def _submit(client: Client, arrays: Mapping[int, Further]) -> dict[int, list[Future[Any]]]:
     """The partitions of each of the arrays."""
     bases = {base.name: (base, new) for each in arrays.values() for base, new in each.bases}
     blocks: dict[Any, Any] = {}

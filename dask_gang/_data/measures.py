@@ -75,7 +75,26 @@ def index_of(measures: Sequence[Measure]) -> Labels | None:
     return Labels(members % 2**64, order % 2**64, 0 if counts else None, named, tied)
 
 
-def has_default_index(measures: Sequence[Measure]) -> bool:
+def common_length(collections: Sequence[Sequence[Measure]]) -> int:
+    totals = [sum(each.length for each in measures) for measures in collections]
+    if len(set(totals)) > 1:
+        raise ValueError(f"the collections must have the same number of rows, but have {totals}")
+    return totals[0]
+
+
+def index_donors(collections: Sequence[Sequence[Measure]]) -> dict[int, int]:
+    """The frames that take the index of another, and that other, by their positions.
+
+    pandas pairs by index, and we by position. So that these agree, a frame whose index merely
+    counts its rows is given that of another.
+    """
+    frames = {i: index for i, each in enumerate(collections) if (index := index_of(each))}
+    counting = [i for i in frames if _has_default_index(collections[i])]
+    first = min(frames, key=counting.__contains__, default=0)
+    return {i: first for i in counting if frames[i][:2] != frames[first][:2]}
+
+
+def _has_default_index(measures: Sequence[Measure]) -> bool:
     """Whether the index has no name, and counts from zero in each partition or through all."""
     offsets = itertools.accumulate((each.length for each in measures), initial=0)
     return all(

@@ -27,6 +27,12 @@ class CheckData(Question[None]):
     tables: Sequence[int]
 
 
+class LocatePieces(Question[Sequence[Sequence[str]]]):
+    """To the scheduler. The answer has the workers that hold each key, and none while it runs."""
+
+    keys: Sequence[Key]
+
+
 class MeasurePiece(Question[Any]):
     """To a worker. The answer has the fields of a `Measure`, or is None if the piece is gone."""
 

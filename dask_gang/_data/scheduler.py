@@ -18,7 +18,14 @@ from dask_gang._channel.messages import Question, handles
 from dask_gang._channel.scheduler import Hub, Peer, Service
 from dask_gang._data import lineage, pairing
 from dask_gang._data.measures import GIVE_A_SEED, Labels, Measure
-from dask_gang._data.messages import CheckData, FingerprintPieces, Holders, MeasurePiece, TraceRows
+from dask_gang._data.messages import (
+    CheckData,
+    FingerprintPieces,
+    Holders,
+    LocatePieces,
+    MeasurePiece,
+    TraceRows,
+)
 from dask_gang._errors import GangError, RowsError, WorkerLostError
 from dask_gang._text import listing
 
@@ -39,6 +46,11 @@ class DataService(Service):
     @handles(CheckData)
     async def _check(self, message: CheckData, peer: Peer) -> None:
         await self.new_check(message.keys, message.tables).run(may_repeat=False)
+
+    @handles(LocatePieces)
+    def _locate(self, message: LocatePieces, peer: Peer) -> list[list[str]]:
+        tasks = _living(self.hub, message.keys)
+        return [[worker.address for worker in task.who_has or ()] for task in tasks]
 
     @handles(TraceRows)
     def _trace(self, message: TraceRows, peer: Peer) -> list[lineage.Lineage]:
@@ -183,16 +195,7 @@ class DataCheck:
                 failing = 0 if missing else failing + pause
 
     def _tasks(self, keys: Sequence[Key]) -> list[TaskState]:
-        tasks = []
-        for key in keys:
-            task = self._hub.scheduler.tasks.get(key)
-            if task is None or task.state == "released":
-                raise GangError(f"the gang's data {key!r} was lost or cancelled")
-            if task.exception_blame is not None:
-                why = task.exception_blame.exception_text
-                raise GangError(f"the gang's data {key!r} could not be computed: {why}")
-            tasks.append(task)
-        return tasks
+        return _living(self._hub, keys)
 
     def _nearest_worker(self, tasks: Sequence[TaskState]) -> Peer:
         """Of the workers with the plugin, the one that has the least of these pieces to fetch."""
@@ -206,6 +209,20 @@ class DataCheck:
         if not address:
             raise WorkerLostError("no worker is left that could read the gang's data")
         return workers[address]
+
+
+def _living(hub: Hub, keys: Sequence[Key]) -> list[TaskState]:
+    """Raise unless each of the tasks has a value, or is going to."""
+    tasks = []
+    for key in keys:
+        task = hub.scheduler.tasks.get(key)
+        if task is None or task.state == "released":
+            raise GangError(f"the gang's data {key!r} was lost or cancelled")
+        if task.exception_blame is not None:
+            why = task.exception_blame.exception_text
+            raise GangError(f"the gang's data {key!r} could not be computed: {why}")
+        tasks.append(task)
+    return tasks
 
 
 def _change(before: _Answer, after: _Answer) -> str | None:

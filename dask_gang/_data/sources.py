@@ -1,4 +1,4 @@
-"""Turns what ``distribute`` is given into partitions on the cluster."""
+"""Turns what ``distribute`` and `Batches` are given into partitions that are planned together."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import sys
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import dask
 from dask.core import flatten
@@ -16,8 +16,9 @@ from distributed import Client, Future
 
 from dask_gang._data import rows
 from dask_gang._data._dask import graphs
-from dask_gang._data.further import Further
-from dask_gang._data.lineage import HARMLESS, REORDERING, Effect, effects_of
+from dask_gang._data.lineage import HARMLESS, REORDERING, Effect, Lineage, effects_of
+from dask_gang._data.measures import Measure
+from dask_gang._data.pairing import Evidence
 from dask_gang._data.parts import parts_of
 from dask_gang._data.rows import is_a
 from dask_gang._runtime.annotations import HOME
@@ -26,9 +27,16 @@ from dask_gang._runtime.annotations import HOME
 _PARTITION_BYTES = 2**27
 
 
+class Further(NamedTuple):
+    array: Any
+    #: The conversions of dataframes that it starts with, and the partitions that replace each.
+    bases: Sequence[tuple[graphs.Base, Sequence[Future[Any]]]]
+
+
 @dataclass(frozen=True)
 class Source:
-    futures: Sequence[Future[Any]]
+    #: Its partitions, as its `Starter` has given them.
+    futures: Sequence[Any]
     #: A partition without rows.
     meta: Any
     #: For an array, its shape without the rows. None for a dataframe or series.
@@ -39,14 +47,29 @@ class Source:
     origins: frozenset[str] | None = None
     #: The names of its steps that were planned together with the other collections.
     planned: frozenset[str] = frozenset()
-    #: An array whose ``futures`` are yet to be made by `further.submit`.
+    #: An array whose ``futures`` are yet to be made by `further.complete`.
     further: Further | None = None
 
+    def evidence(self, title: str, lineage: Lineage, measures: Sequence[Measure]) -> Evidence:
+        return Evidence(title, lineage, measures, self.origins, self.planned)
 
-def check(data: Any, what: str = "distribute") -> Any:
+
+class Starter(Protocol):
+    """Makes partitions. Each has a ``key``, as a future does."""
+
+    def start(self, collections: Sequence[Any]) -> list[list[Any]]:
+        """They go in one graph. Apart, each would compute a shared source anew."""
+
+    def map(self, function: Any, partitions: Sequence[Any]) -> list[Any]: ...
+
+    def send(self, data: Any) -> Source:
+        """For data in the caller's own memory."""
+
+
+def check(data: Any, what: str = "distribute", call: str = "gang.distribute") -> Any:
     """A local value that can be cut, or a Dask collection that is partitioned by rows alone."""
     if isinstance(data, list | tuple | range):
-        return _from_list(data, what)
+        return _from_list(data, what, call)
     if is_a(data, "pandas", "Index") or is_a(data, "pandas.api.extensions", "ExtensionArray"):
         return data.to_numpy()
     if is_a(data, "dask.dataframe", "Index"):
@@ -70,7 +93,7 @@ def check(data: Any, what: str = "distribute") -> Any:
     )
 
 
-def _from_list(items: Sequence[Any], what: str) -> Any:
+def _from_list(items: Sequence[Any], what: str, call: str) -> Any:
     import numpy as np
 
     first = items[0] if items else None
@@ -78,14 +101,14 @@ def _from_list(items: Sequence[Any], what: str) -> Any:
     if whole or (isinstance(items, tuple) and getattr(first, "ndim", 0) > 0):
         raise TypeError(
             f"{what} takes no {type(items).__name__} of {type(first).__name__}. "
-            "Pass each collection by itself: gang.distribute(X, y)"
+            f"Pass each collection by itself: {call}(X, y)"
         )
     try:
         array = np.asarray(items)
     except ValueError:
         raise ValueError(
             f"{what} takes a list only if its items are rows of one shape. Pass other rows as "
-            "pandas.Series(rows), and each collection by itself: gang.distribute(X, y)"
+            f"pandas.Series(rows), and each collection by itself: {call}(X, y)"
         ) from None
     # NumPy would turn the numbers among text into text too.
     return np.array(items, dtype=object) if array.dtype.kind in "SU" else array
@@ -96,10 +119,15 @@ def load(client: Client, members: Sequence[str], inputs: Sequence[Any]) -> list[
 
     Planning a dataframe may compute parts of it.
     """
+    return load_with(_OnCluster(client, members), inputs)
+
+
+def load_with(starter: Starter, inputs: Sequence[Any], with_further: bool = True) -> list[Source]:
+    """Without ``with_further``, arrays that would need `further` stay as Dask has planned them."""
     lazy: dict[Any, Any] = {
         index: data for index, data in enumerate(inputs) if dask.is_dask_collection(data)
     }
-    bases, converted = _frames_behind(lazy)
+    bases, converted = _frames_behind(lazy, with_further)
     # The frame of each base, by its name, takes the place of the arrays that stem from it.
     lazy = {**{key: data for key, data in lazy.items() if key not in bases}, **converted}
     origins, steps = {}, {}
@@ -107,15 +135,18 @@ def load(client: Client, members: Sequence[str], inputs: Sequence[Any]) -> list[
         from dask_gang._data._dask import frames
 
         origins = {key: frames.origins(frame) for key, frame in planned.items()}
-        plans = frames.plan_together(list(planned.values()), lambda f: _start(client, [f])[0])
+        plans = frames.plan_together(list(planned.values()), lambda f: starter.start([f])[0])
         lazy.update(zip(planned, plans, strict=True))
         steps = {key: frames.planned_steps(frame, lazy[key]) for key, frame in planned.items()}
-    futures = dict(zip(lazy, _start(client, list(lazy.values())), strict=True))
-    futures.update({name: _values(client, futures[name]) for name in converted})
+    futures = dict(zip(lazy, starter.start(list(lazy.values())), strict=True))
+    for name in converted:
+        from dask.dataframe.methods import values
+
+        futures[name] = starter.map(values, futures[name])
 
     def source(index: int, data: Any) -> Source:
         if not dask.is_dask_collection(data):
-            return _send(client, members, data)
+            return starter.send(data)
         key = data.name if index in bases else index
         if key in futures:
             known = origins.get(key), steps.get(key, frozenset())
@@ -126,7 +157,9 @@ def load(client: Client, members: Sequence[str], inputs: Sequence[Any]) -> list[
     return [source(index, data) for index, data in enumerate(inputs)]
 
 
-def _frames_behind(lazy: dict[Any, Any]) -> tuple[dict[int, list[graphs.Base]], dict[str, Any]]:
+def _frames_behind(
+    lazy: dict[Any, Any], with_further: bool
+) -> tuple[dict[int, list[graphs.Base]], dict[str, Any]]:
     """Find the frames of arrays that Dask has planned apart, if their rows could differ for that.
 
     Return the bases of each such array, and the frame of each base.
@@ -146,19 +179,17 @@ def _frames_behind(lazy: dict[Any, Any]) -> tuple[dict[int, list[graphs.Base]], 
     further = [arrays[index] for index in bases if arrays[index].name not in distinct]
     # Arrays share such steps by their names, which costs less than computing them anew.
     shared = len(arrays) == len(lazy) and (len(distinct) < 2 or effects.isdisjoint(REORDERING))
-    if not bases or (further and shared) or not all(map(graphs.can_rebase, further)):
+    if (
+        not bases
+        or (further and (shared or not with_further))
+        or not all(map(graphs.can_rebase, further))
+    ):
         return {}, {}
     from dask_gang._data._dask.conversions import frames_of
 
     shapes = {array.name: array.shape[1:] for array in arrays.values()}
     found = frames_of(list(distinct.values()), shapes, list(filter(_is_frame, lazy.values())))
     return (bases, dict(zip(distinct, found, strict=True))) if found else ({}, {})
-
-
-def _values(client: Client, futures: Sequence[Future[Any]]) -> list[Future[Any]]:
-    from dask.dataframe.methods import values
-
-    return list(client.map(values, futures))
 
 
 def _is_frame(data: Any) -> bool:
@@ -176,28 +207,38 @@ def _layout(collection: Any) -> tuple[Any, tuple[Any, ...] | None]:
     return meta_from_array(collection), tuple(collection.shape[1:])
 
 
-def _start(client: Client, collections: Sequence[Any]) -> list[list[Future[Any]]]:
-    """They go in one graph. Apart, each would compute a shared source anew."""
-    if not collections:
-        return []
-    each = [collection.__dask_graph__() for collection in collections]
-    if not any(map(_is_frame, collections)) and not any(map(graphs.has_fused_tasks, each)):
-        return [list(parts_of(array).futures) for array in client.persist(list(collections))]
-    keys = [list(flatten(collection.__dask_keys__())) for collection in collections]
-    return list(client.get(graphs.merge(each, keys), keys, sync=False))
-
-
-def _send(client: Client, members: Sequence[str], data: Any) -> Source:
-    """The rows travel in a graph, so that Dask can compute them again if a worker is lost."""
-    length, name = rows.count(data), f"distribute_input-{uuid.uuid4().hex}"
-    each = -(-sizeof(data) // (_PARTITION_BYTES * len(members))) or 1
-    count = each * len(members)
-    graph: dict[Key, Any] = {}
-    for index in range(count):
-        start, stop = length * index // count, length * (index + 1) // count
-        graph[name, index] = (rows.join, rows.cut(data, start, stop))
-    homes = {key: members[index // each] for index, key in enumerate(graph)}
-    with dask.annotate(**{HOME: homes.get}):
-        futures = client.get(graph, list(graph), sync=False)
+def local(partitions: Sequence[Any], data: Any) -> Source:
     shape = None if hasattr(data, "iloc") else tuple(data.shape[1:])
-    return Source(futures, rows.cut(data, 0, 0), shape, local=True)
+    return Source(partitions, rows.cut(data, 0, 0), shape, local=True)
+
+
+class _OnCluster:
+    """The `Starter` whose partitions are futures."""
+
+    def __init__(self, client: Client, members: Sequence[str]) -> None:
+        self._client, self._members = client, members
+
+    def start(self, collections: Sequence[Any]) -> list[list[Future[Any]]]:
+        if not collections:
+            return []
+        each = [collection.__dask_graph__() for collection in collections]
+        if not any(map(_is_frame, collections)) and not any(map(graphs.has_fused_tasks, each)):
+            return [list(parts_of(a).futures) for a in self._client.persist(list(collections))]
+        keys = [list(flatten(collection.__dask_keys__())) for collection in collections]
+        return list(self._client.get(graphs.merge(each, keys), keys, sync=False))
+
+    def map(self, function: Any, partitions: Sequence[Any]) -> list[Future[Any]]:
+        return list(self._client.map(function, partitions))
+
+    def send(self, data: Any) -> Source:
+        """The rows travel in a graph, so that Dask can compute them again if a worker is lost."""
+        length, name = rows.count(data), f"distribute_input-{uuid.uuid4().hex}"
+        each = -(-sizeof(data) // (_PARTITION_BYTES * len(self._members))) or 1
+        count = each * len(self._members)
+        graph: dict[Key, Any] = {}
+        for index in range(count):
+            start, stop = length * index // count, length * (index + 1) // count
+            graph[name, index] = (rows.join, rows.cut(data, start, stop))
+        homes = {key: self._members[index // each] for index, key in enumerate(graph)}
+        with dask.annotate(**{HOME: homes.get}):
+            return local(self._client.get(graph, list(graph), sync=False), data)

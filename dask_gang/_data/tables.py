@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -68,9 +68,7 @@ async def measure_paired(
 
     Categories that Dask has to find in the rows continue the ``earlier`` ones.
     """
-    if arrays := {i: source.further for i, source in enumerate(loaded) if source.further}:
-        made = await further.submit(client, arrays)
-        loaded = [replace(each, futures=made.get(i, each.futures)) for i, each in enumerate(loaded)]
+    loaded = await further.complete(client, loaded)
     # An array's own chunks will not do: they may have been counted in an earlier computation.
     several = sum(source.shape is None for source in loaded) > 1
     measuring = [
@@ -83,10 +81,7 @@ async def measure_paired(
         question = TraceRows([[future.key for future in loaded[i].futures] for i in remote])
         lineages = dict(zip(remote, await ask_scheduler(client, question), strict=True))
         pairing.check(
-            [
-                pairing.Evidence(titles[i], each, measures[i], loaded[i].origins, loaded[i].planned)
-                for i, each in lineages.items()
-            ]
+            [loaded[i].evidence(titles[i], each, measures[i]) for i, each in lineages.items()]
         )
     return [
         Table(source, own, tasks, *await _categories(client, source, own, earlier))

@@ -34,6 +34,8 @@ from dask.dataframe.utils import is_dataframe_like, is_series_like
 from dask.typing import Key
 from distributed import Future
 
+from dask_gang._data._dask.recipes import Planned
+
 
 class HeldPartitions(IO):
     """A persisted frame. Dask takes those with the same ``alignment`` to have the same rows.
@@ -52,9 +54,12 @@ class HeldPartitions(IO):
 
     def _layer(self) -> dict[Key, Any]:
         layer: dict[Key, Any] = {}
-        for key, future in zip(self.__dask_keys__(), self.operand("_series")[2], strict=True):
-            layer.update({future.key: future, key: Alias(key, future.key)})
-        return layer
+        partitions = self.operand("_series")[2]
+        for key, partition in zip(self.__dask_keys__(), partitions, strict=True):
+            layer[key] = Alias(key, partition.key)
+        if isinstance(partitions[0], Planned):
+            return {**partitions[0].graph, **layer}
+        return {**{future.key: future for future in partitions}, **layer}
 
 
 def from_futures(
@@ -77,7 +82,7 @@ def origins(frame: Any) -> frozenset[str] | None:
 def plan_together(frames: Sequence[Any], start: Callable[[Any], list[Future[Any]]]) -> list[Any]:
     """Plan frames so that what they share is computed once, unless it is the same every time.
 
-    ``start`` submits a planned frame, and returns the futures of its partitions.
+    ``start`` takes a planned frame, and returns its partitions as futures or as `Planned`.
     """
     roots = [_with_true_counts(frame.expr) for frame in frames]
     with divisions_unlocked():

@@ -43,13 +43,13 @@ def functions_in(task: Any) -> Iterator[tuple[str, Any]]:
     """Each function that a task calls or passes on, with the name of its step before fusion."""
     for key, step in _steps(task).items():
         for name, function in functions_in(step):
-            yield name if _steps(step) else _group(key), function
+            yield name if _steps(step) else group_of(key), function
     for item in contents(task.args[1:] if _steps(task) else task):
         if callable(item) and not isinstance(item, type | GraphNode | functools.partial):
-            yield _group(getattr(task, "key", "")), item
+            yield group_of(getattr(task, "key", "")), item
 
 
-def _group(key: Any) -> str:
+def group_of(key: Any) -> str:
     return str(key[0] if isinstance(key, tuple) else key)
 
 

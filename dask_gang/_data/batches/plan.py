@@ -1,0 +1,211 @@
+"""Which row goes where. All of it is pure, and follows from the lengths of the partitions.
+
+An epoch lines the partitions up and cuts the line into *lanes*, whose number does not depend on the
+gang. Each lane fills its own slots of every batch. A rank has a stretch of the slots, so it reads
+only the lanes under that stretch, and its neighbour shares just one partition with it.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from dask_gang._data.rows import overlaps
+
+#: Gangs of 1, 2, 3, 4, 6 and 12 ranks divide it, and then no two ranks read one lane.
+READERS = 12
+
+
+class Seat(NamedTuple):
+    """A rank's position in its gang."""
+
+    rank: int
+    size: int
+
+
+class Passage(NamedTuple):
+    """Rows of one partition that a rank gets from one lane, in steps of one length.
+
+    In each step the lane gives ``stride`` rows, of which ``width`` are in the rank's ``part``.
+    Those are numbered through the steps, and the passage has the numbers from ``low`` to ``high``.
+    """
+
+    low: int
+    high: int
+    width: int
+    stride: int
+    part: int
+    #: The row in the partition, and the place, that number 0 has or would have.
+    row: int
+    place: int
+
+    def rows(self) -> Any:
+        """A slice or an array of positions, in the partition's `Plan.order`."""
+        if self.width == self.stride:
+            return slice(self.row + self.low, self.row + self.high)
+        return self._spread(self.row, self.stride)
+
+    def places(self) -> Any:
+        """The position of each row among all that the rank gets in the epoch. They ascend."""
+        return self._spread(self.place, self.part)
+
+    def _spread(self, first: int, each_step: int) -> Any:
+        import numpy as np
+
+        step, skipped = divmod(self.low, self.width)
+        steps = np.arange(step, -(-self.high // self.width))
+        grid = (first + steps * each_step)[:, None] + np.arange(self.width)
+        return grid.ravel()[skipped : skipped + self.high - self.low]
+
+
+class Read(NamedTuple):
+    """All that a rank takes from one partition."""
+
+    #: The first step that needs it.
+    step: int
+    partition: int
+    passages: list[Passage]
+
+    @property
+    def length(self) -> int:
+        return sum(passage.high - passage.low for passage in self.passages)
+
+
+@dataclass(frozen=True)
+class Plan:
+    lengths: Sequence[int]
+    batch_size: int
+    #: None if the rows are not shuffled.
+    seed: int | None = None
+    drop_last: bool = False
+    readers: int = READERS
+
+    @cached_property
+    def _ending(self) -> tuple[int, int]:
+        full, rest = divmod(sum(self.lengths), self.batch_size)
+        if self.drop_last or not rest:
+            return full, self.batch_size
+        # As a step of their own, so few rows would leave some rank without any.
+        if full and rest < min(self.batch_size, max(self.readers, READERS)):
+            return full, self.batch_size + rest
+        return full + 1, rest
+
+    @property
+    def steps(self) -> int:
+        return self._ending[0]
+
+    def rows_in(self, step: int) -> int:
+        """Of all ranks together."""
+        return self._ending[1] if step == self.steps - 1 else self.batch_size
+
+    def check(self, size: int) -> None:
+        """Raise unless each of so many ranks gets a row in every step."""
+        if self.batch_size < size:
+            raise ValueError(
+                f"batch_size is {self.batch_size}, which counts the rows of all ranks together. "
+                f"A gang of {size} needs at least {size}."
+            )
+        if self.steps and (last := self.rows_in(self.steps - 1)) < size:
+            advice = f" Pass readers={size}, or drop_last=True." if self.steps > 1 else ""
+            raise ValueError(
+                f"the last batch has {last} rows, which cannot be spread over {size} ranks.{advice}"
+            )
+
+    def part(self, step: int, seat: Seat) -> int:
+        """How many rows of a step are the rank's."""
+        return len(_share(self.rows_in(step), *seat))
+
+    def place(self, step: int, seat: Seat) -> int:
+        """How many rows the rank gets before a step, which may be the one after the last."""
+        if 0 < step == self.steps:
+            return self.place(step - 1, seat) + self.part(step - 1, seat)
+        return step * self.part(0, seat)
+
+    def order(self, epoch: int, partition: int) -> Any:
+        """The order of a partition's rows, or None if they keep theirs."""
+        if self.seed is None:
+            return None
+        return _random(self.seed, epoch, partition + 1).permutation(self.lengths[partition])
+
+    def reads(self, epoch: int, start: int, seat: Seat) -> list[Read]:
+        """What the rank needs from the step ``start`` on, in the order in which it needs that."""
+        found: dict[int, list[tuple[int, Passage]]] = defaultdict(list)
+        last = self.steps - 1
+        for lane, pieces in enumerate(self._lanes(epoch) if start <= last else ()):
+            for steps in (range(start, last), range(last, last + 1)):
+                for partition, step, passage in self._passages(lane, pieces, steps, seat):
+                    found[partition].append((step, passage))
+        return sorted(
+            Read(min(each)[0], partition, [passage for _, passage in each])
+            for partition, each in found.items()
+        )
+
+    def _slots(self, step: int, lane: int) -> range:
+        return _share(self.rows_in(step), lane, self._lane_count)
+
+    @property
+    def _lane_count(self) -> int:
+        return min(self.readers, self.batch_size)
+
+    def _line(self, epoch: int) -> list[int]:
+        """The partitions, in the order in which they are cut into lanes."""
+        line = [partition for partition, length in enumerate(self.lengths) if length]
+        if self.seed is None:
+            return line
+        # A lane keeps to one region of the data, so that each batch has rows from all over it. With
+        # partitions drawn freely, a batch of sorted data would often lack most labels.
+        random, total, count = _random(self.seed, epoch, 0), sum(self.lengths), self._lane_count
+        turn, regions = random.randint(len(line)), random.permutation(count)
+        line = line[turn:] + line[:turn]
+        starts = itertools.accumulate((self.lengths[each] for each in line), initial=0)
+        keys = zip(starts, random.permutation(len(line)), line, strict=False)
+        return [key[2] for key in sorted((regions[s * count // total], n, p) for s, n, p in keys)]
+
+    def _lanes(self, epoch: int) -> Iterator[list[tuple[int, int, int]]]:
+        """The pieces of each lane: a partition, and which of its rows."""
+        line, low, last = self._line(epoch), 0, self.steps - 1
+        starts = [0, *itertools.accumulate(self.lengths[partition] for partition in line)]
+        for lane in range(self._lane_count):
+            high = low + last * len(self._slots(0, lane)) + len(self._slots(last, lane))
+            pieces = [(line[index], *span) for index, *span in overlaps(starts, low, high)]
+            # Two neighbours then need the partition between them at the same time.
+            yield pieces[::-1] if lane % 2 else pieces  # type: ignore[misc]
+            low = high
+
+    def _passages(
+        self, lane: int, pieces: Sequence[tuple[int, int, int]], steps: range, seat: Seat
+    ) -> Iterator[tuple[int, int, Passage]]:
+        """Each passage of a lane within ``steps``, after its partition and its first step."""
+        slots, own = self._slots(steps.start, lane), _share(self.rows_in(steps.start), *seat)
+        first, stride = max(slots.start, own.start), len(slots)
+        if not steps or (width := min(slots.stop, own.stop) - first) <= 0:
+            return
+        place = self.place(steps.start, seat) + first - own.start
+
+        def number(position: int) -> int:
+            whole, rest = divmod(max(position, 0), stride)
+            return min(whole * width + min(rest, width), len(steps) * width)
+
+        # Positions in the lane are counted from the first row that the rank gets in these steps.
+        position = slots.start - first - steps.start * len(self._slots(0, lane))
+        for partition, start, stop in pieces:
+            low, high = number(position), number(position + stop - start)
+            if low < high:
+                passage = Passage(low, high, width, stride, len(own), start - position, place)
+                yield partition, steps.start + low // width, passage
+            position += stop - start
+
+
+def _share(total: int, index: int, count: int) -> range:
+    return range(total * index // count, total * (index + 1) // count)
+
+
+def _random(*key: int) -> Any:
+    """Of NumPy's generators, only this one promises the same numbers in every release."""
+    import numpy as np
+
+    return np.random.RandomState(np.random.PCG64(list(key)))

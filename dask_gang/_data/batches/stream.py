@@ -1,0 +1,172 @@
+"""Turns a rank's partitions into its batches, ahead of time and in bounded memory.
+
+A partition is cut into *chunks* as soon as it is read, one for each *block* of steps that it has
+rows for. So its memory is given back little by little, which makes room for the next partitions.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextvars
+import itertools
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from dask_gang._data import rows
+from dask_gang._data.batches.partitions import Partitions
+from dask_gang._data.batches.plan import Plan, Read, Seat
+from dask_gang._data.batches.survey import Recipe, Survey
+from dask_gang._runtime.future import Future
+from dask_gang._runtime.scope import current_scope
+from dask_gang._runtime.waiting import block
+
+T = TypeVar("T")
+
+#: A block has about so many values at most. Smaller ones cost more calls of pandas.
+_BLOCK_VALUES = 2**20
+
+
+class _Chunk(NamedTuple):
+    places: Any
+    tables: list[Any]
+
+
+#: The chunks of one partition, by the number of their block.
+_Chunks = dict[int, list[_Chunk]]
+
+
+class _Threads:
+    """They run in the context of the rank, and not on Dask's threads."""
+
+    def __init__(self, count: int) -> None:
+        self._pool = ThreadPoolExecutor(count, "dask-gang: batches")
+        self._futures: set[Future[Any]] = set()
+
+    def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
+        def run() -> None:
+            try:
+                future._settle(function(*args))
+            except BaseException as error:
+                future._settle(error=error)
+
+        self._futures.add(future := Future[T]())
+        future.add_done_callback(self._futures.discard)
+        self._pool.submit(contextvars.copy_context().run, run)
+        return future
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        for future in list(self._futures):
+            future.cancel()
+
+
+def stream(
+    recipe: Recipe,
+    survey: Survey,
+    plan: Plan,
+    epoch: int,
+    start: int,
+    seat: Seat,
+    convert: Callable[[Any], Any] | None = None,
+    ahead: int = 2,
+) -> Generator[list[Any], None, None]:
+    """The rank's rows of each collection in each step. ``convert`` gets them in larger tables.
+
+    It reads ``ahead`` partitions at a time, and holds that many more than it has lanes.
+    """
+    if not (unread := deque(plan.reads(epoch, start, seat))):
+        return
+    lanes, largest = -(-plan.readers // seat.size), max(read.length for read in unread)
+    most = min(_BLOCK_VALUES // sum(column.width for column in survey), largest)
+    firsts = [*range(start, plan.steps, max(most // plan.part(start, seat), 1)), plan.steps]
+    edges = [plan.place(step, seat) for step in firsts]
+    partitions = Partitions(recipe, survey, lanes)
+    readers, joiner = _Threads(ahead), _Threads(1)
+    #: Each partition that is being read or used, with its chunks.
+    begun: list[tuple[Read, Future[_Chunks]]] = []
+    #: The place up to which the rows of all partitions that were begun would reach.
+    wanted = edges[0]
+
+    def read(what: Read) -> _Chunks:
+        return _cut(partitions.read(what.partition), plan.order(epoch, what.partition), what, edges)
+
+    def prepare(number: int) -> Future[list[Any]]:
+        nonlocal wanted
+        limit = edges[number] + (lanes + ahead) * largest
+        while unread and (
+            unread[0].step < firsts[number + 1] or wanted + unread[0].length <= limit
+        ):
+            wanted += (what := unread.popleft()).length
+            begun.append((what, readers.submit(read, what)))
+        begun[:] = [(what, chunks) for what, chunks in begun if not _is_used_up(chunks)]
+        needed = [chunks for what, chunks in begun if what.step < firsts[number + 1]]
+        return joiner.submit(_join, needed, number, edges[number], convert)
+
+    def close() -> None:
+        partitions.close()
+        readers.close()
+        joiner.close()
+
+    # A traceback or ``rank.state`` can keep this generator from ending with its rank.
+    if (scope := current_scope()) is not None:
+        scope.on_end(close)
+    try:
+        coming = prepare(0)
+        for number, steps in enumerate(itertools.pairwise(firsts)):
+            block(coming._when_done)
+            tables = coming.result()
+            if steps[1] < plan.steps:
+                coming = prepare(number + 1)
+            cuts = [
+                plan.place(step, seat) - edges[number] for step in range(steps[0], steps[1] + 1)
+            ]
+            indexers = [getattr(table, "iloc", table) for table in tables]
+            for low, high in itertools.pairwise(cuts):
+                yield [indexer[low:high] for indexer in indexers]
+    finally:
+        close()
+        if scope is not None:
+            scope.forget(close)
+
+
+def _is_used_up(chunks: Future[_Chunks]) -> bool:
+    return chunks.done() and chunks.exception() is None and not chunks.result()
+
+
+def _cut(tables: Sequence[Any], order: Any, read: Read, edges: Sequence[int]) -> _Chunks:
+    """``edges`` has the place at which each block starts."""
+    import numpy as np
+
+    chunks: _Chunks = {}
+    for passage in read.passages:
+        places, chosen = passage.places(), passage.rows()
+        if order is not None:
+            chosen = order[chosen]
+        first = bisect.bisect_right(edges, places[0]) - 1
+        inner = edges[first + 1 : bisect.bisect_right(edges, places[-1])]
+        cuts = [0, *np.searchsorted(places, inner).tolist(), len(places)]
+        for number, (low, high) in enumerate(itertools.pairwise(cuts), first):
+            if isinstance(chosen, slice):
+                take = partial(rows.cut, start=chosen.start + low, stop=chosen.start + high)
+            else:
+                take = partial(rows.view, rows=chosen[low:high])
+            chunks.setdefault(number, []).append(_Chunk(places[low:high], [*map(take, tables)]))
+    return chunks
+
+
+def _join(partitions: Sequence[Future[_Chunks]], number: int, edge: int, convert: Any) -> list[Any]:
+    import numpy as np
+
+    chunks = [chunk for each in partitions for chunk in each.result().pop(number, ())]
+    places = np.concatenate([chunk.places for chunk in chunks]) - edge
+    order = np.empty_like(places)
+    order[places] = np.arange(len(places))
+    tables = []
+    for pieces in zip(*(chunk.tables for chunk in chunks), strict=True):
+        table = rows.join(*pieces)
+        table = table if (np.diff(places) > 0).all() else rows.view(table, order)
+        tables.append(table if convert is None else convert(table))
+    return tables

@@ -1,0 +1,55 @@
+"""Feeds XGBoost's quantile matrices page by page. This module imports XGBoost."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Generator, Mapping
+from typing import Any
+
+import xgboost
+
+#: Begins a pass over the pages. Each has the features, and perhaps the labels and the weights.
+Pages = Callable[[], Generator[list[Any], None, None]]
+
+
+class _Feed(xgboost.DataIter):  # type: ignore[misc]
+    def __init__(self, pages: Pages, fields: Mapping[str, Any], folder: str | None) -> None:
+        self._begin, self._fields = pages, fields
+        self._pages: Generator[list[Any], None, None] | None = None
+        super().__init__(cache_prefix=folder and os.path.join(folder, "pages"), on_host=False)
+
+    def reset(self) -> None:
+        pages, self._pages = self._pages, None
+        if pages is not None:
+            pages.close()
+
+    def next(self, input_data: Callable[..., None]) -> bool:
+        self._pages = self._pages or self._begin()
+        if (page := next(self._pages, None)) is None:
+            return False
+        input_data(**dict(zip(("data", "label", "weight"), page, strict=False)), **self._fields)
+        return True
+
+
+def build(pages: Pages, on_disk: bool, directory: str | None, options: Mapping[str, Any]) -> Any:
+    """With ``on_disk``, the matrix has a folder in ``directory`` for as long as it lives."""
+    options = {"enable_categorical": True, **options}
+    fields = {key: options.pop(key) for key in ("feature_names", "feature_types") if key in options}
+    if on_disk and not hasattr(xgboost, "ExtMemQuantileDMatrix"):
+        raise ImportError(f"on_disk=True needs XGBoost 3.0 or later, not {xgboost.__version__}")
+    folder = tempfile.mkdtemp(prefix="dask-gang-xgboost-", dir=directory) if on_disk else None
+    feed = _Feed(pages, fields, folder)
+    try:
+        if folder is None:
+            return xgboost.QuantileDMatrix(feed, **options)
+        matrix = xgboost.ExtMemQuantileDMatrix(feed, **options)
+        weakref.finalize(matrix, shutil.rmtree, folder, True)
+        folder = None
+        return matrix
+    finally:
+        feed.reset()
+        if folder is not None:
+            shutil.rmtree(folder, True)
