@@ -73,9 +73,8 @@ class Trainer(pl.Trainer):
         if size > 1 and self.world_size != size:
             raise GangError(f"this strategy would train a model on each of the {size} ranks alone")
         # Each data loader passes here, be it an argument or from a module or a data module.
-        vars(self.strategy)["process_dataloader"] = partial(
-            _as_loader, self, self.strategy.process_dataloader
-        )
+        strategy: Any = self.strategy
+        strategy.process_dataloader = partial(_as_loader, self, strategy.process_dataloader)
 
     def fit(self, *args: Any, ckpt_path: Any = None, **kwargs: Any) -> None:
         """As in Lightning. The job's or trial's own checkpoint comes before ``ckpt_path``."""
@@ -143,7 +142,7 @@ def _for_gang(strategy: Any) -> Any:
 
 def _loaders(trainer: pl.Trainer) -> list[Any]:
     """The data loaders for training, of which there may be a list or a dict."""
-    return CombinedLoader(trainer.train_dataloader).flattened
+    return list(CombinedLoader(trainer.train_dataloader).flattened)
 
 
 class _AnyHosts(TorchElasticEnvironment):
@@ -188,7 +187,7 @@ class _Reporter(Checkpoint):
         self, trainer: pl.Trainer, module: pl.LightningModule, loss: torch.Tensor
     ) -> None:
         if (weight := self._weight) != 1:
-            loss.register_hook(lambda gradient: gradient * weight)  # type: ignore[no-untyped-call]
+            loss.register_hook(lambda gradient: gradient * weight)
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, module: pl.LightningModule, outputs: Any, batch: Any, index: int

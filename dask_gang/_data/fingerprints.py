@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
-from dask_gang._data.rows import counts_from, is_a, is_pandas, is_sparse, is_tensor
+from dask_gang._data.rows import counts_from, is_a, is_numbers, is_pandas, is_sparse, is_tensor
 
 #: So many bytes are hashed at a time, so that they stay in the processor's cache.
 _BLOCK = 2**18
@@ -69,6 +69,8 @@ class _StablePickler(pickle.Pickler):
             return _hash_object(sorted(map(_hash_object, value)))
         if isinstance(value, type | FunctionType):
             return _hash_object(value.__qualname__)
+        if is_numbers(value):  # One array costs half as much as its columns one by one.
+            return _hash_object([value.to_numpy().T, *map(_array_of, _telling_index(value))])
         if is_pandas(value):
             return _hash_object([len(value), *map(_array_of, _columns(value))])
         if not is_table(value):
@@ -112,9 +114,13 @@ def _hash_rows(table: Any) -> Any:
 
 def _columns(frame: Any) -> list[Any]:
     columns = [frame] if frame.ndim == 1 else [column for _, column in frame.items()]
-    # An index that counts the rows says where they are, and not what they hold.
+    return [*columns, *_telling_index(frame)]
+
+
+def _telling_index(frame: Any) -> list[Any]:
+    """An index that counts the rows says where they are, and not what they hold."""
     counts = frame.index.name is None and counts_from(frame.index) is not None
-    return columns if counts else [*columns, frame.index]
+    return [] if counts else [frame.index]
 
 
 def _array_of(column: Any) -> Any:

@@ -21,6 +21,14 @@ def is_pandas(value: Any) -> bool:
     return is_a(value, "pandas", "DataFrame", "Series")
 
 
+def is_numbers(value: Any) -> bool:
+    """Whether it is a frame or a series whose values all have one of NumPy's types of numbers."""
+    if not is_pandas(value):
+        return False
+    dtypes = {value.dtype} if value.ndim == 1 else set(value.dtypes)
+    return len(dtypes) == 1 and all(is_a(d, "numpy", "dtype") and d.kind in "biuf" for d in dtypes)
+
+
 def is_sparse(value: Any) -> bool:
     return "scipy.sparse" in sys.modules and bool(sys.modules["scipy.sparse"].issparse(value))
 

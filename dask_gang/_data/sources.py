@@ -57,6 +57,9 @@ class Source:
 class Starter(Protocol):
     """Makes partitions. Each has a ``key``, as a future does."""
 
+    #: Whether it only plans them. Sharing a step then takes no memory.
+    is_lazy: bool
+
     def start(self, collections: Sequence[Any]) -> list[list[Any]]:
         """They go in one graph. Apart, each would compute a shared source anew."""
 
@@ -135,7 +138,9 @@ def load_with(starter: Starter, inputs: Sequence[Any], with_further: bool = True
         from dask_gang._data._dask import frames
 
         origins = {key: frames.origins(frame) for key, frame in planned.items()}
-        plans = frames.plan_together(list(planned.values()), lambda f: starter.start([f])[0])
+        plans = frames.plan_together(
+            list(planned.values()), lambda f: starter.start([f])[0], starter.is_lazy
+        )
         lazy.update(zip(planned, plans, strict=True))
         steps = {key: frames.planned_steps(frame, lazy[key]) for key, frame in planned.items()}
     futures = dict(zip(lazy, starter.start(list(lazy.values())), strict=True))
@@ -214,6 +219,8 @@ def local(partitions: Sequence[Any], data: Any) -> Source:
 
 class _OnCluster:
     """The `Starter` whose partitions are futures."""
+
+    is_lazy = False
 
     def __init__(self, client: Client, members: Sequence[str]) -> None:
         self._client, self._members = client, members

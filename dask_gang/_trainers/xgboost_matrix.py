@@ -14,6 +14,8 @@ import xgboost
 #: Begins a pass over the pages. Each has the features, and perhaps the labels and the weights.
 Pages = Callable[[], Generator[list[Any], None, None]]
 
+_OF_EACH_PAGE: list[str] = ["feature_names", "feature_types"]
+
 
 class _Feed(xgboost.DataIter):  # type: ignore[misc]
     def __init__(self, pages: Pages, fields: Mapping[str, Any], folder: str | None) -> None:
@@ -37,7 +39,7 @@ class _Feed(xgboost.DataIter):  # type: ignore[misc]
 def build(pages: Pages, on_disk: bool, directory: str | None, options: Mapping[str, Any]) -> Any:
     """With ``on_disk``, the matrix has a folder in ``directory`` for as long as it lives."""
     options = {"enable_categorical": True, **options}
-    fields = {key: options.pop(key) for key in ("feature_names", "feature_types") if key in options}
+    fields = {key: options.pop(key) for key in _OF_EACH_PAGE if key in options}
     if on_disk and not hasattr(xgboost, "ExtMemQuantileDMatrix"):
         raise ImportError(f"on_disk=True needs XGBoost 3.0 or later, not {xgboost.__version__}")
     folder = tempfile.mkdtemp(prefix="dask-gang-xgboost-", dir=directory) if on_disk else None

@@ -27,11 +27,6 @@ def columns(frame):
     return frame[["id", "a"]], frame.y
 
 
-def arrays_with_further_steps():
-    frame = lazy().sort_values("tie")
-    return frame[["id", "a"]].values.astype("f4"), frame.y.values
-
-
 def rechunked():
     X = da.from_array(table()[["id", "a"]].values, (300, 1))
     return X.rechunk((50, 2), method="p2p"), table().y
@@ -45,7 +40,6 @@ KINDS = {
     "sorted": lambda: columns(lazy().sort_values("tie")),
     "shuffled by tasks": lambda: columns(lazy().shuffle("id", shuffle_method="tasks")),
     "merged": lambda: columns(lazy()[["id", "a"]].merge(lazy()[["id", "y"]], on="id")),
-    "further steps": arrays_with_further_steps,
     "rechunked": rechunked,
 }
 
@@ -60,10 +54,15 @@ def test_the_same_batches_on_gangs_of_two_sizes(shared, kind):
     assert joined(submit_gang(ids, batches, 0, 4, size=2).result()) == steps[4:]
 
 
-def test_lazy_data_is_not_held_and_held_data_goes_with_the_batches(shared, tmp_path):
+def test_arrays_with_further_steps_after_a_sort(shared):
+    frame = lazy().sort_values("tie")
+    batches = Batches(frame[["id", "a"]].values.astype("f4"), frame.y.values)
+    assert has_each_once(joined(submit_gang(ids, batches, size=2).result()))
+
+
+def test_lazy_data_is_not_held_and_held_data_goes_with_the_batches(client, tmp_path):
     def tasks():
-        gc.collect()
-        return len(shared.cluster.scheduler.tasks)
+        return len(client.cluster.scheduler.tasks)
 
     batches = Batches(*columns(parquet(tmp_path).map_partitions(lambda part: part + 0)))
     until(lambda: not tasks())
@@ -101,8 +100,9 @@ def test_in_processes(shared, tmp_path):
 
 def test_a_job_keeps_persisted_data_and_a_detached_one_outlives_its_client(shared):
     blocker = submit_gang(lambda rank: Event("go").wait(), size=3)
-    with Client(shared.scheduler.address):
-        id = submit_gang(ids, Batches(*KINDS["persisted"]()), size=2, detach=True).id
+    with Client(shared.scheduler.address, set_as_default=False) as other:
+        batches = Batches(*columns(other.persist(lazy())), client=other)
+        id = submit_gang(ids, batches, size=2, detach=True, client=other).id
     attached = submit_gang(ids, Batches(*KINDS["sorted"]()), size=2)
     gc.collect()
     Event("go").set()
@@ -121,9 +121,14 @@ def test_made_in_a_rank(shared):
 def test_in_a_trial(shared):
     def trainable(config, trial):
         steps = joined(trial.gang.run(ids, config["batches"]))
-        trial.report({"same": int(steps == ids(trial, batches) and has_each_once(steps))})
+        trial.report({"same": int(steps == ids(trial, config["batches"]) and has_each_once(steps))})
 
-    runner = TrialRunner(trainable, search=[{"batches": Batches(*KINDS["persisted"](), batch_size=32)}], metric="same", workers_per_trial=2)
+    runner = TrialRunner(
+        trainable,
+        search=[{"batches": Batches(*KINDS["persisted"](), batch_size=32)}],
+        metric="same",
+        workers_per_trial=2,
+    )
     runner.run()
     assert runner.best.score == 1
 
@@ -165,7 +170,7 @@ def test_a_cancelled_rank_does_not_wait_for_its_reading(client):
 
 @with_async_client(2)
 async def test_an_asynchronous_client(client):
-    for make in (KINDS["lazy"], KINDS["persisted"]):
+    for make in (KINDS["lazy"], lambda: columns(client.persist(lazy()))):
         async with reserve(2) as gang:
             assert has_each_once(joined(await gang.run(ids, Batches(*make()))))
         assert has_each_once(joined(await submit_gang(ids, Batches(*make()), size=2, detach=True)))

@@ -1,5 +1,7 @@
 """The plan of batches, for any partitions and any gang."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
@@ -33,7 +35,7 @@ def parts(plan, seat, epoch=0, start=0):
             got[passage.places()] = starts[read.partition] + order[passage.rows()]
     edges = [plan.place(step, seat) for step in range(start, plan.steps + 1)]
     assert (got[: edges[0]] == -1).all()
-    return [got[low:high].tolist() for low, high in zip(edges, edges[1:], strict=False)]
+    return [got[low:high].tolist() for low, high in itertools.pairwise(edges)]
 
 
 def whole(plan, size=1, epoch=0, start=0):
@@ -94,7 +96,11 @@ def test_the_order_without_shuffle():
 
 
 def test_a_checkpoint_keeps_its_meaning_in_later_releases():
-    assert whole(Plan([3, 3, 3, 3], 4, seed=7), epoch=2) == [[2, 6, 5, 9], [1, 8, 3, 10], [0, 7, 4, 11]]
+    assert whole(Plan([3, 3, 3, 3], 4, seed=7), epoch=2) == [
+        [2, 6, 5, 9],
+        [1, 8, 3, 10],
+        [0, 7, 4, 11],
+    ]
 
 
 def test_each_epoch_and_seed_has_its_own_order_and_drops_other_rows():

@@ -19,6 +19,7 @@ from typing import Any
 from dask._task_spec import Alias
 from dask.dataframe.dask_expr import new_collection
 from dask.dataframe.dask_expr._expr import (
+    Drop,
     Elemwise,
     Expr,
     Filter,
@@ -79,14 +80,17 @@ def origins(frame: Any) -> frozenset[str] | None:
     return frozenset(_tokenize_partial(leaf, ignored) for leaf in leaves)
 
 
-def plan_together(frames: Sequence[Any], start: Callable[[Any], list[Future[Any]]]) -> list[Any]:
+def plan_together(
+    frames: Sequence[Any], start: Callable[[Any], list[Any]], read_once: bool = False
+) -> list[Any]:
     """Plan frames so that what they share is computed once, unless it is the same every time.
 
-    ``start`` takes a planned frame, and returns its partitions as futures or as `Planned`.
+    ``start`` takes a planned frame, and returns its partitions as futures or as `Planned`. With
+    ``read_once``, selections from Parquet files also share their reading.
     """
     roots = [_with_true_counts(frame.expr) for frame in frames]
     with divisions_unlocked():
-        while shared := next(_shared(roots), None):
+        while shared := next(_shared(roots, read_once), None):
             node, needed = shared
             plan = _plan(needed)
             held = from_futures(start(plan), needed._meta, uuid.uuid4().hex, plan.divisions)
@@ -136,7 +140,7 @@ def _with_true_counts(root: Any) -> Any:
     return root
 
 
-def _shared(roots: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+def _shared(roots: Sequence[Any], read_once: bool) -> Iterator[tuple[Any, Any]]:
     """Each step at which frames part and that may vary, with what they need of it. Inputs first."""
     users: dict[str, set[int]] = defaultdict(set)
     parents: dict[str, list[Any]] = defaultdict(list)
@@ -152,7 +156,9 @@ def _shared(roots: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
     for name, node in steps.items():
         varies[name] = may_vary(node) or any(varies[c._name] for c in node.dependencies())
         fork = any(parent is None or users[parent._name] != users[name] for parent in parents[name])
-        if len(users[name]) > 1 and fork and varies[name] and has_rows(node):
+        if len(users[name]) < 2 or not fork or not has_rows(node):
+            continue
+        if varies[name] or (read_once and _selects(parents[name]) and _reads_parquet(node)):
             yield node, _needed(node, parents[name])
 
 
@@ -182,8 +188,16 @@ def has_rows(node: Any) -> bool:
         return False
 
 
+def _selects(parents: Sequence[Any]) -> bool:
+    return all(isinstance(parent, Projection | Drop) for parent in parents)
+
+
+def _reads_parquet(node: Any) -> bool:
+    return any(isinstance(step, ReadParquet) for step in node.walk())
+
+
 def _needed(node: Any, parents: Sequence[Any]) -> Any:
-    if node.ndim < 2 or not all(isinstance(parent, Projection) for parent in parents):
+    if node.ndim < 2 or not _selects(parents):
         return node
     wanted = {column for parent in parents for column in parent.columns}
     columns = [column for column in node.columns if column in wanted]

@@ -7,14 +7,16 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import dask
 from dask._task_spec import DataNode, Task, TaskRef, convert_legacy_graph
 from dask.core import toposort
 from dask.local import get_sync
 from dask.typing import Key
-from distributed import Future
+from distributed import Client, Future, futures_of
 from distributed.shuffle._core import P2PBarrierTask
 
 from dask_gang._data._dask import graphs
+from dask_gang._data.rows import is_a
 
 #: Tasks by their keys. What a task needs and the graph lacks is held by workers.
 Graph = dict[Key, Any]
@@ -43,6 +45,20 @@ def as_tasks(graph: Mapping[Any, Any]) -> Graph:
 
 def _wraps_future(node: Any) -> bool:
     return isinstance(node, DataNode) and isinstance(node.value, Future)
+
+
+def client_behind(collections: Iterable[Any]) -> Client | None:
+    """The client that has persisted a part of one. Another's graph might overtake that one's."""
+    for collection in filter(dask.is_dask_collection, collections):
+        if is_a(collection, "dask.array", "Array"):
+            found = futures_of(collection)
+        else:  # Building the graph of a lazy dataframe may compute.
+            found = graphs.contents([node.operands for node in collection.expr.walk()])
+        for item in found:
+            if isinstance(item, Future) and item.client is not None:
+                client: Client = item.client
+                return client
+    return None
 
 
 def task(key: Key, function: Any, inputs: Sequence[Key], *constants: Any) -> Any:

@@ -67,7 +67,7 @@ class Partitions:
         )
         tables = []
         for position, (column, own) in enumerate(zip(self._survey, spans, strict=True)):
-            pieces = (rows.view(values[position, index], slice(*span)) for index, *span in own)
+            pieces = (_stretch(values[position, index], *span) for index, *span in own)
             wanted = column.categories if column.recodes else {}
             tables.append(rows.join(*(categories.recode(piece, wanted) for piece in pieces)))
         return [
@@ -124,6 +124,11 @@ class Partitions:
         with self._lock:
             older = [(key, value) for key, value in self._recent.items() if key not in values]
             self._recent = dict([*older, *values.items()][-self._room :])
+
+
+def _stretch(partition: Any, start: int, stop: int) -> Any:
+    is_whole = stop - start == rows.count(partition)
+    return partition if is_whole else rows.view(partition, slice(start, stop))
 
 
 def fetch(keys: Collection[Key], closed: threading.Event | None = None) -> dict[Key, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import dask
 from distributed import Client, Future
@@ -15,6 +15,7 @@ from distributed import Client, Future
 from dask_gang import _arguments
 from dask_gang._dask.client import runs_on
 from dask_gang._data import sources
+from dask_gang._data._dask.recipes import client_behind
 from dask_gang._data.batches import partitions, survey, tensors
 from dask_gang._data.batches.plan import READERS, Plan, Seat
 from dask_gang._data.batches.stream import stream
@@ -56,7 +57,8 @@ class Batches:
     categories
         Other batches, such as those for training. Columns of the same name keep their codes.
     client
-        By default the current one. Without any, the partitions are counted on local threads.
+        By default that of a persisted collection, or else the current one. Without any, the
+        partitions are counted on local threads.
     """
 
     batch_size: int
@@ -89,14 +91,16 @@ class Batches:
         self.shuffle, self.drop_last = bool(shuffle), bool(drop_last)
         self._token = uuid.uuid4().hex
         inputs = [sources.check(each, "Batches", "Batches") for each in collections]
-        earlier = None if categories is None else categories._found
+        earlier: Any = getattr(categories, "_found", None)
         needs_client = isinstance(earlier, Future) or any(map(dask.is_dask_collection, inputs))
-        if clients.check_client(client) is None and needs_client:
-            with suppress(ValueError):  # There is none.
-                client = clients.find_client(None)
+        clients.check_client(client)
         if needs_client:
+            with suppress(ValueError):  # There is none.
+                client = clients.find_client(client or client_behind(inputs))
             step_aside()
-        self._recipe, held, self._found = survey.start(client, inputs, earlier)
+        self._recipe, held, found = survey.start(client, inputs, earlier)
+        #: The survey, or its future.
+        self._found: Any = found
         self._kept = Kept(held)
         if client is not None and isinstance(self._found, Future):
             work = partial(self._receive, client, block_for(client).gang)
@@ -123,8 +127,7 @@ class Batches:
             if future.client is not None and runs_on(future.client, running_loop()):
                 raise TypeError("the rows are not counted yet: use batches = await Batches(...)")
             self._found = partitions.fetch([future.key])[future.key]
-        found: survey.Survey = self._found
-        return found
+        return cast(survey.Survey, self._found)
 
     @cached_property
     def _plan(self) -> Plan:

@@ -1,21 +1,15 @@
-"""Turns a rank's partitions into its batches, ahead of time and in bounded memory.
-
-A partition is cut into *chunks* as soon as it is read, one for each *block* of steps that it has
-rows for. So its memory is given back little by little, which makes room for the next partitions.
-"""
+"""Makes a rank's batches ahead of time, on threads of its own and in bounded memory."""
 
 from __future__ import annotations
 
-import bisect
 import contextvars
 import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from dask_gang._data import rows
+from dask_gang._data.batches import chunks
 from dask_gang._data.batches.partitions import Partitions
 from dask_gang._data.batches.plan import Plan, Read, Seat
 from dask_gang._data.batches.survey import Recipe, Survey
@@ -29,13 +23,8 @@ T = TypeVar("T")
 _BLOCK_VALUES = 2**20
 
 
-class _Chunk(NamedTuple):
-    places: Any
-    tables: list[Any]
-
-
 #: The chunks of one partition, by the number of their block.
-_Chunks = dict[int, list[_Chunk]]
+_Chunks = dict[int, list[chunks.Chunk]]
 
 
 class _Threads:
@@ -91,7 +80,8 @@ def stream(
     wanted = edges[0]
 
     def read(what: Read) -> _Chunks:
-        return _cut(partitions.read(what.partition), plan.order(epoch, what.partition), what, edges)
+        tables = partitions.read(what.partition)
+        return chunks.cut(tables, plan.order(epoch, what.partition), what, edges)
 
     def prepare(number: int) -> Future[list[Any]]:
         nonlocal wanted
@@ -101,9 +91,9 @@ def stream(
         ):
             wanted += (what := unread.popleft()).length
             begun.append((what, readers.submit(read, what)))
-        begun[:] = [(what, chunks) for what, chunks in begun if not _is_used_up(chunks)]
-        needed = [chunks for what, chunks in begun if what.step < firsts[number + 1]]
-        return joiner.submit(_join, needed, number, edges[number], convert)
+        begun[:] = [(what, made) for what, made in begun if not _is_used_up(made)]
+        needed = [made for what, made in begun if what.step < firsts[number + 1]]
+        return joiner.submit(_join, needed, number, convert)
 
     def close() -> None:
         partitions.close()
@@ -132,41 +122,10 @@ def stream(
             scope.forget(close)
 
 
-def _is_used_up(chunks: Future[_Chunks]) -> bool:
-    return chunks.done() and chunks.exception() is None and not chunks.result()
+def _is_used_up(partition: Future[_Chunks]) -> bool:
+    return partition.done() and partition.exception() is None and not partition.result()
 
 
-def _cut(tables: Sequence[Any], order: Any, read: Read, edges: Sequence[int]) -> _Chunks:
-    """``edges`` has the place at which each block starts."""
-    import numpy as np
-
-    chunks: _Chunks = {}
-    for passage in read.passages:
-        places, chosen = passage.places(), passage.rows()
-        if order is not None:
-            chosen = order[chosen]
-        first = bisect.bisect_right(edges, places[0]) - 1
-        inner = edges[first + 1 : bisect.bisect_right(edges, places[-1])]
-        cuts = [0, *np.searchsorted(places, inner).tolist(), len(places)]
-        for number, (low, high) in enumerate(itertools.pairwise(cuts), first):
-            if isinstance(chosen, slice):
-                take = partial(rows.cut, start=chosen.start + low, stop=chosen.start + high)
-            else:
-                take = partial(rows.view, rows=chosen[low:high])
-            chunks.setdefault(number, []).append(_Chunk(places[low:high], [*map(take, tables)]))
-    return chunks
-
-
-def _join(partitions: Sequence[Future[_Chunks]], number: int, edge: int, convert: Any) -> list[Any]:
-    import numpy as np
-
-    chunks = [chunk for each in partitions for chunk in each.result().pop(number, ())]
-    places = np.concatenate([chunk.places for chunk in chunks]) - edge
-    order = np.empty_like(places)
-    order[places] = np.arange(len(places))
-    tables = []
-    for pieces in zip(*(chunk.tables for chunk in chunks), strict=True):
-        table = rows.join(*pieces)
-        table = table if (np.diff(places) > 0).all() else rows.view(table, order)
-        tables.append(table if convert is None else convert(table))
-    return tables
+def _join(partitions: Sequence[Future[_Chunks]], number: int, convert: Any) -> list[Any]:
+    tables = chunks.join([chunk for each in partitions for chunk in each.result().pop(number, ())])
+    return tables if convert is None else [*map(convert, tables)]

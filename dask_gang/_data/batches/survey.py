@@ -64,6 +64,8 @@ Survey = Sequence[Column]
 class _Graphs:
     """A `sources.Starter` that computes nothing, and only gathers the tasks."""
 
+    is_lazy = True
+
     def __init__(self) -> None:
         self.graph: Graph = {}
 
