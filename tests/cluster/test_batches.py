@@ -9,7 +9,7 @@ from batching import has_each_once, ids, joined, parquet, table
 from clusters import remove_worker, start_cluster, until, with_async_client
 from distributed import Client, Event, wait
 
-from dask_gang import Batches, get_job, reserve, submit_gang
+from dask_gang import Batches, GangError, get_job, reserve, submit_gang
 from dask_gang.trials import TrialRunner
 
 
@@ -116,6 +116,16 @@ def test_made_in_a_rank(shared):
         return ids(rank, Batches(*columns(lazy()), batch_size=32, shuffle=True))
 
     assert has_each_once(joined(submit_gang(work, size=2, exclusive=True).result()))
+
+
+def test_a_loop_that_outlasts_its_run_says_where_to_go_on(shared):
+    def begin(rank, batches):
+        next(rank.state.setdefault("loop", batches.of(rank)))
+
+    with reserve(1) as gang:
+        gang.run(begin, Batches(*KINDS["lazy"](), batch_size=50))
+        with pytest.raises(GangError, match="epoch=0, start=1"):
+            gang.run(lambda rank: list(rank.state["loop"]))
 
 
 def test_in_a_trial(shared):

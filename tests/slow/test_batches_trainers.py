@@ -24,6 +24,8 @@ EPOCHS = 3
 WORKER = """
     import asyncio, sys, distributed
 
+    sys.path.append(sys.argv[2])  # It has this module.
+
     async def main():
         options = dict(host="127.0.0.1", nthreads=1, dashboard_address="127.0.0.1:0")
         async with distributed.Worker(sys.argv[1], **options) as worker:
@@ -100,14 +102,15 @@ def ddp(rank, batches):
 
 def test_ddp_goes_from_3_ranks_to_2_and_back_to_3_in_mid_epoch(batches):
     with start_cluster(2, processes=True) as cluster, Client(cluster) as client:
-        with python(WORKER, client.scheduler.address) as third:
+        arguments = client.scheduler.address, str(Path(__file__).parent)
+        with python(WORKER, *arguments) as third:
             client.wait_for_workers(3)
             with dask.config.set({"gang.grow-after": "100ms"}):
                 job = submit_gang(ddp, batches, size=3, min_size=2, retries=1)
             assert Event("ddp").wait(120)
             third.kill()
         assert Event("shrunk").wait(120)
-        with python(WORKER, client.scheduler.address):
+        with python(WORKER, *arguments):
             results = job.result()
         assert [len(attempt.workers) for attempt in job.attempts] == [3, 2, 3]
     steps = len(batches)

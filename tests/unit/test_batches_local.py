@@ -11,6 +11,7 @@ import pytest
 import scipy.sparse
 from batching import has_each_once, ids, joined, noted, parquet, reads, seats, table
 from clusters import until
+from dask.dataframe.io.parquet.arrow import ArrowDatasetEngine
 
 from dask_gang import Batches
 from dask_gang._jobs import identity
@@ -111,6 +112,35 @@ def test_a_random_step_without_a_seed_is_an_error():
     batches = Batches(*columns(lazy().map_partitions(lambda part: part.sample(frac=1))))
     with pytest.raises(ValueError, match=r"partition \d .*other rows.*seed"):
         ids(None, batches)
+
+
+def test_a_random_step_with_a_seed_gives_its_rows_in_every_epoch():
+    batches = Batches(da.random.default_rng(0).choice(1000, 60, chunks=10))
+    first, second = (np.concatenate(list(batches.of(None, epoch))) for epoch in (0, 1))
+    assert (first == second).all()
+
+
+def test_dropping_the_label_reads_each_file_once(tmp_path, monkeypatch):
+    frame, opened = parquet(tmp_path), []
+    batches = Batches(frame.drop(columns="y"), frame.y)
+    read = ArrowDatasetEngine.read_partition
+    monkeypatch.setattr(
+        ArrowDatasetEngine, "read_partition", lambda *a, **k: opened.append(1) or read(*a, **k)
+    )
+    assert has_each_once(ids(None, batches)) and len(opened) == 6
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("index", ["a", "word", "day", ["tie", "id"]], ids=str)
+def test_types_and_indexes_are_kept(index, shuffle):
+    rows = ROWS.assign(word=ROWS.id.astype(str), day=pd.to_datetime(ROWS.id, unit="D"))
+    rows = rows.set_index(index, drop=False)
+    batches = Batches(rows, rows[["id", "y"]], rows.a, batch_size=30, shuffle=shuffle)
+    for mixed, numbers, series in batches.of(seats(5)[2]):
+        expected = rows.iloc[mixed.id.to_numpy()]
+        pd.testing.assert_frame_equal(mixed, expected)
+        pd.testing.assert_frame_equal(numbers, expected[["id", "y"]])
+        pd.testing.assert_series_equal(series, expected.a)
 
 
 def test_rows_that_may_not_belong_together_are_refused():

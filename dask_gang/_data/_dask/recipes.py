@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from types import SimpleNamespace
@@ -95,7 +96,21 @@ def cull(graph: Graph, keys: Iterable[Key], given: Collection[Key] = ()) -> tupl
 def compute(tasks: Graph, inputs: Mapping[Key, Any], keys: Sequence[Key]) -> list[Any]:
     """On this thread. ``tasks`` and the keys of ``inputs`` are a result of `cull`."""
     given = {key: DataNode(key, value) for key, value in inputs.items()}
-    return list(get_sync({**tasks, **given}, list(keys)))
+    return list(get_sync({**unspent(tasks), **given}, list(keys)))
+
+
+def unspent(tasks: Graph) -> Graph:
+    """With copies of those that hold a random generator, as Dask's seeded ``choice`` does.
+
+    Running such a task changes it. A worker gets a new copy each time.
+    """
+
+    def has_generator(node: Any) -> bool:
+        kinds = "BitGenerator", "Generator", "RandomState"
+        items = graphs.contents(node) if isinstance(node, Task) else ()
+        return any(is_a(item, "numpy.random", *kinds) for item in items)
+
+    return {key: copy.deepcopy(n) if has_generator(n) else n for key, n in tasks.items()}
 
 
 def shared(graph: Graph, columns: Sequence[Sequence[Key]], most: int) -> set[Key]:

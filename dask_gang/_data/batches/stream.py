@@ -13,6 +13,7 @@ from dask_gang._data.batches import chunks
 from dask_gang._data.batches.partitions import Partitions
 from dask_gang._data.batches.plan import Plan, Read, Seat
 from dask_gang._data.batches.survey import Recipe, Survey
+from dask_gang._errors import GangError
 from dask_gang._runtime.future import Future
 from dask_gang._runtime.scope import current_scope
 from dask_gang._runtime.waiting import block
@@ -106,6 +107,11 @@ def stream(
     try:
         coming = prepare(0)
         for number, steps in enumerate(itertools.pairwise(firsts)):
+            if scope is not None and scope.ended:
+                raise GangError(
+                    f"this loop has ended with {scope.label}. Go on with batches.of(rank, "
+                    f"epoch={epoch}, start={steps[0]})."
+                )
             block(coming._when_done)
             tables = coming.result()
             if steps[1] < plan.steps:

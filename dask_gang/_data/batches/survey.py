@@ -114,7 +114,7 @@ def start(
     wanted = [last, *(needed - theirs)]
     tasks, _ = recipes.cull({**graph, **tasks}, wanted)
     if client is None or not (remote or isinstance(earlier, Future)):
-        survey, *values = dask.threaded.get(tasks, wanted)
+        survey, *values = dask.threaded.get(recipes.unspent(tasks), wanted)
         streamed |= {k: recipes.constant(k, v) for k, v in zip(wanted[1:], values, strict=True)}
         return Recipe(streamed, columns), [], survey
     futures = {key: Future[Any](key, client) for key in theirs}
