@@ -25,6 +25,7 @@ def rows_of(seed, rows, columns):
     """Their label follows from some of the features, with noise."""
     random = np.random.default_rng(seed)
     X = random.random((columns, rows)).T
+    X[:, 20:] = (X[:, 20:] * 4).round()  # Finding the bins of so many columns would take minutes.
     y = X[:, :4].sum(axis=1) + X[:, 4] * X[:, 5] + 0.3 * random.normal(size=rows)
     return pd.DataFrame(X, copy=False).add_prefix("f").assign(y=y)
 
@@ -33,7 +34,7 @@ def write(folder, files, rows, columns=20):
     folder.mkdir()
     for index in range(files):
         path = folder / f"{index:04}.parquet"
-        rows_of(index, rows, columns).to_parquet(path, index=False, use_dictionary=False)
+        rows_of(index, rows, columns).to_parquet(path, index=False, use_dictionary=columns > 20)
     return sorted(folder.iterdir())
 
 
@@ -153,24 +154,24 @@ def boost(rank, batches, on_disk):
     from dask_gang.xgboost import communicator, matrix
 
     with communicator(rank):
-        rows = matrix(rank, batches, on_disk=on_disk, max_bin=64, nthread=1)
-        model = xgboost.train({"max_depth": 4, "max_bin": 64, "nthread": 1, "eta": 0.5}, rows, 8)
+        rows = matrix(rank, batches, on_disk=on_disk, max_bin=64)
+        model = xgboost.train({"max_depth": 4, "max_bin": 64, "eta": 0.5}, rows, 8)
     valid = rows_of(10**6, 20_000, model.num_features())
     labels = valid.pop("y")
     return float(np.sqrt(np.mean((model.inplace_predict(valid) - labels) ** 2))), peak_bytes()
 
 
 def beyond_memory(folder, small):
-    limit, columns, rows = 500e6, 100, 20_000
-    count = 24 if small else int(3 * 2 * limit / (8 * columns * rows)) + 1
+    limit, columns, rows = 500e6, 100, 10_000
+    count = 24 if small else int(3 * limit / (8 * columns * rows)) + 1
     files, results = write(folder / "wide", count, rows, columns), []
     for on_disk in (True, False):
-        with cluster_client(2, memory_limit=limit if on_disk else 0):
-            results.append(submit_gang(boost, batches_of(files), on_disk, size=2).result())
+        with cluster_client(1, memory_limit=limit if on_disk else 0):
+            results.append(submit_gang(boost, batches_of(files), on_disk, size=1).result())
     (error, _), (in_memory, _) = results[0][0], results[1][0]
-    times, peak = count * rows * columns * 8 / (2 * limit), max(each for _, each in results[0])
-    measured = f"{error:.4f} against {in_memory:.4f} in memory; a worker took {peak / 1e6:.0f} MB"
-    work = f"XGBoost's error on {times:.1f}x the memory of 2 workers of {limit / 1e6:.0f} MB"
+    times, peak = count * rows * columns * 8 / limit, max(each for _, each in results[0])
+    measured = f"{error:.4f} against {in_memory:.4f} in memory; it took {peak / 1e6:.0f} MB"
+    work = f"XGBoost's error on {times:.1f}x the memory of a worker of {limit / 1e6:.0f} MB"
     report(work, measured, "1%, on 3x", abs(error / in_memory - 1) < 0.01 and times >= 3)
 
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import shutil
-import tempfile
-import weakref
 from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
 import xgboost
+
+from dask_gang._dask.workdirs import new_workdir
 
 #: Begins a pass over the pages. Each has the features, and perhaps the labels and the weights.
 Pages = Callable[[], Generator[list[Any], None, None]]
@@ -40,18 +39,13 @@ def build(pages: Pages, on_disk: bool, directory: str | None, options: Mapping[s
     """With ``on_disk``, the matrix has a folder in ``directory`` for as long as it lives."""
     options = {"enable_categorical": True, **options}
     fields = {key: options.pop(key) for key in _OF_EACH_PAGE if key in options}
-    if on_disk and not hasattr(xgboost, "ExtMemQuantileDMatrix"):
-        raise ImportError(f"on_disk=True needs XGBoost 3.0 or later, not {xgboost.__version__}")
-    folder = tempfile.mkdtemp(prefix="dask-gang-xgboost-", dir=directory) if on_disk else None
-    feed = _Feed(pages, fields, folder)
+    folder = new_workdir(directory, "dask-gang-xgboost") if on_disk else None
+    feed = _Feed(pages, fields, None if folder is None else folder.dir_path)
     try:
         if folder is None:
             return xgboost.QuantileDMatrix(feed, **options)
         matrix = xgboost.ExtMemQuantileDMatrix(feed, **options)
-        weakref.finalize(matrix, shutil.rmtree, folder, True)
-        folder = None
+        vars(matrix)["_dask_gang_folder"] = folder
         return matrix
     finally:
         feed.reset()
-        if folder is not None:
-            shutil.rmtree(folder, True)

@@ -65,6 +65,11 @@ def wait_to_be_killed(rank, name):
     rank.barrier()  # It raises.
 
 
+def reach(job, name):
+    while not Event(name).wait(1):
+        assert not job.done(), job.result()
+
+
 def ddp(rank, batches):
     import torch
 
@@ -107,9 +112,9 @@ def test_ddp_goes_from_3_ranks_to_2_and_back_to_3_in_mid_epoch(batches):
             client.wait_for_workers(3)
             with dask.config.set({"gang.grow-after": "100ms"}):
                 job = submit_gang(ddp, batches, size=3, min_size=2, retries=1)
-            assert Event("ddp").wait(120)
+            reach(job, "ddp")
             third.kill()
-        assert Event("shrunk").wait(120)
+        reach(job, "shrunk")
         with python(WORKER, *arguments):
             results = job.result()
         assert [len(attempt.workers) for attempt in job.attempts] == [3, 2, 3]
@@ -245,10 +250,10 @@ def boost(rank, batches, on_disk, dies_at=None):
             verbose_eval=False,
         )
     folder, count = Path(get_worker().local_directory), rows.num_row()
-    assert any(folder.glob("dask-gang-xgboost-*/*")) == on_disk
+    assert any(folder.glob("dask-gang-xgboost/*/pages*")) == on_disk
     del rows, valid
     gc.collect()
-    assert not any(folder.glob("dask-gang-xgboost-*"))
+    assert not any(folder.glob("dask-gang-xgboost/part-*"))
     return model, count
 
 
@@ -264,7 +269,7 @@ def test_xgboost_with_weights_and_categories_that_differ_by_partition(client, on
     batches = Batches(frame[["a", "kind"]], frame.y, frame.w)
     job = submit_gang(boost, batches, on_disk, dies_at, size=3, min_size=2, retries=1)
     if dies_at:
-        assert Event("boost").wait(120)
+        reach(job, "boost")
         kill(client, status().holders[0].names[1])
     models, counts = zip(*job.result(), strict=True)
     assert sum(counts) == 900 and len(job.attempts) >= 1 + bool(dies_at)

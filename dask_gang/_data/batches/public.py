@@ -26,8 +26,8 @@ from dask_gang._runtime import clients
 from dask_gang._runtime.loops import running_loop
 from dask_gang._runtime.scope import block_for, step_aside
 
-#: A page for XGBoost has about so many values.
-_PAGE_VALUES = 2**21
+#: A page for XGBoost has about so many values. Making its bins takes some 50 bytes for each.
+_PAGE_VALUES = 2**19
 
 
 # As a dataclass, its options are among the facts by which a job's folder recognises its run.
