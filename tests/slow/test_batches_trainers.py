@@ -110,6 +110,8 @@ def test_ddp_goes_from_3_ranks_to_2_and_back_to_3_in_mid_epoch(batches):
         arguments = client.scheduler.address, str(Path(__file__).parent)
         with python(WORKER, *arguments) as third:
             client.wait_for_workers(3)
+            submit_gang(lambda rank: None, size=3).result()  # Now all three can be members.
+            until(is_empty)
             with dask.config.set({"gang.grow-after": "100ms"}):
                 job = submit_gang(ddp, batches, size=3, min_size=2, retries=1)
             reach(job, "ddp")
