@@ -13,7 +13,7 @@ def new_workdir(parent: str | None, name: str) -> WorkDir:
     if parent is None:  # Other users of the machine could not write to this one's folder.
         parent, name = tempfile.gettempdir(), f"{name}-{getattr(os, 'getuid', int)()}"
     base = os.path.join(parent, name)
-    workdir = WorkSpace(base).new_work_dir(prefix="part-")
+    workdir: WorkDir = WorkSpace(base).new_work_dir(prefix="part-")
     # At exit, the folder's user is still alive, and is yet to remove its own files.
     workdir._finalizer.atexit = False
     return workdir

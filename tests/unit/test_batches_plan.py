@@ -91,15 +91,15 @@ def test_neighbours_share_one_partition_at_most(lengths, batch_size, seed, size)
 
 def test_the_order_without_shuffle():
     plan = Plan([3, 3, 3, 3], 4, readers=2)
-    assert whole(plan) == whole(plan, epoch=1) == [[0, 1, 9, 10], [2, 3, 11, 6], [4, 5, 7, 8]]
+    assert whole(plan) == whole(plan, epoch=1) == [[0, 1, 6, 7], [2, 3, 8, 9], [4, 5, 10, 11]]
     assert whole(Plan([3, 0, 5], 4, readers=1), 2) == [[0, 1, 2, 3], [4, 5, 6, 7]]
 
 
 def test_a_checkpoint_keeps_its_meaning_in_later_releases():
     assert whole(Plan([3, 3, 3, 3], 4, seed=7), epoch=2) == [
-        [2, 6, 5, 9],
-        [1, 8, 3, 10],
-        [0, 7, 4, 11],
+        [2, 5, 6, 9],
+        [1, 3, 8, 10],
+        [0, 4, 7, 11],
     ]
 
 
@@ -114,6 +114,12 @@ def test_each_batch_of_sorted_data_has_its_labels_in_about_their_proportions(epo
     for step in whole(Plan([100] * 60, 120, 0), epoch=epoch):
         assert len({row // 100 for row in step}) >= 12
         assert 50 <= sum(row < 3000 for row in step) <= 70
+
+
+@pytest.mark.parametrize("files", [20, 30, 50])
+def test_no_batch_of_sorted_data_lacks_one_of_ten_labels(files):
+    for step in whole(Plan([6000 // files] * files, 240, 0), epoch=files):
+        assert len({row // 600 for row in step}) == 10
 
 
 def test_a_gang_larger_than_the_last_batch_is_told_what_to_do():

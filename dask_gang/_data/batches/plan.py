@@ -43,6 +43,10 @@ class Passage(NamedTuple):
     row: int
     place: int
 
+    @property
+    def length(self) -> int:
+        return self.high - self.low
+
     def rows(self) -> Any:
         """A slice or an array of positions, in the partition's `Plan.order`."""
         if self.width == self.stride:
@@ -68,11 +72,12 @@ class Read(NamedTuple):
     #: The first step that needs it.
     step: int
     partition: int
+    #: In the order of their first steps.
     passages: list[Passage]
 
     @property
     def length(self) -> int:
-        return sum(passage.high - passage.low for passage in self.passages)
+        return sum(passage.length for passage in self.passages)
 
 
 @dataclass(frozen=True)
@@ -140,7 +145,7 @@ class Plan:
                 for partition, step, passage in self._passages(lane, pieces, steps, seat):
                     found[partition].append((step, passage))
         return sorted(
-            Read(min(each)[0], partition, [passage for _, passage in each])
+            Read(min(each)[0], partition, [passage for _, passage in sorted(each)])
             for partition, each in found.items()
         )
 
@@ -156,14 +161,10 @@ class Plan:
         line = [partition for partition, length in enumerate(self.lengths) if length]
         if self.seed is None:
             return line
-        # A lane keeps to one region of the data, so that each batch has rows from all over it. With
-        # partitions drawn freely, a batch of sorted data would often lack most labels.
-        random, total, count = _random(self.seed, epoch, 0), sum(self.lengths), self._lane_count
-        turn, regions = random.randint(len(line)), random.permutation(count)
-        line = line[turn:] + line[:turn]
-        starts = itertools.accumulate((self.lengths[each] for each in line), initial=0)
-        keys = zip(starts, random.permutation(len(line)), line, strict=False)
-        return [key[2] for key in sorted((regions[s * count // total], n, p) for s, n, p in keys)]
+        # The line is only turned, so the lanes stay evenly spaced all through the epoch. With
+        # partitions drawn freely, the batches of sorted data would lack some labels for long.
+        turn = _random(self.seed, epoch, 0).randint(len(line))
+        return line[turn:] + line[:turn]
 
     def _lanes(self, epoch: int) -> Iterator[list[tuple[int, int, int]]]:
         """The pieces of each lane: a partition, and which of its rows."""
@@ -171,9 +172,7 @@ class Plan:
         starts = [0, *itertools.accumulate(self.lengths[partition] for partition in line)]
         for lane in range(self._lane_count):
             high = low + last * len(self._slots(0, lane)) + len(self._slots(last, lane))
-            pieces = [(line[index], *span) for index, *span in overlaps(starts, low, high)]
-            # Two neighbours then need the partition between them at the same time.
-            yield pieces[::-1] if lane % 2 else pieces  # type: ignore[misc]
+            yield [(line[index], start, stop) for index, start, stop in overlaps(starts, low, high)]
             low = high
 
     def _passages(

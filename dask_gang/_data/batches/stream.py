@@ -65,7 +65,8 @@ def stream(
 ) -> Generator[list[Any], None, None]:
     """The rank's rows of each collection in each step. ``convert`` gets them in larger tables.
 
-    It reads ``ahead`` partitions at a time, and holds that many more than it has lanes.
+    It reads ``ahead`` partitions at a time, and holds that many more than it has lanes. It also
+    keeps the rows with which a lane ends, if the next lane begins in their partition.
     """
     if not (unread := deque(plan.reads(epoch, start, seat))):
         return
@@ -90,7 +91,8 @@ def stream(
         while unread and (
             unread[0].step < firsts[number + 1] or wanted + unread[0].length <= limit
         ):
-            wanted += (what := unread.popleft()).length
+            # What the end of the lane before needs of it would take the room of the next ones.
+            wanted += (what := unread.popleft()).passages[0].length
             begun.append((what, readers.submit(read, what)))
         begun[:] = [(what, made) for what, made in begun if not _is_used_up(made)]
         needed = [made for what, made in begun if what.step < firsts[number + 1]]
