@@ -53,6 +53,17 @@ class Trainer(pl.Trainer):
         with which a fit goes on in the middle of an epoch, on a gang of any size.
     **options
         Lightning's own. On several ranks, ``devices`` and ``num_nodes`` are those of the gang.
+
+    Notes
+    -----
+    Hosts may have unequal numbers of ranks. A report has ``epoch``, ``step`` and all that the
+    module has logged. With a loader other than `Batches`, a preempted job gives way at the end of
+    an epoch, or repeats it if the grace ends first. If a function has several fits, a checkpoint
+    resumes the one that made it, and those before it run again.
+
+    Lightning's own ``Trainer`` works with the ``strategy``, ``devices`` and ``num_nodes`` that it
+    would need under torchrun, and does not report. Where it would train a model on each rank alone,
+    its ``fit`` raises, and so do ``Fabric.setup`` and ``setup_module``.
     """
 
     def __init__(

@@ -58,6 +58,25 @@ class ReportCallback(RoundReporter, TrainingCallback):  # type: ignore[misc]
         The metrics of each round.
     checkpoint
         The latest booster, or None. Pass it as ``xgb_model`` to go on from it.
+
+    Notes
+    -----
+    In ``xgboost.dask``, each round goes back to the process that called ``fit``, and waits for it.
+    The workers' mean is reported for ``auc`` and ``aucpr``, except in ranking or if one worker has
+    all the rows.
+
+    Each round's samples depend only on your seed and the round's number, so they are not those of a
+    fit without the callback. A checkpoint has the ``best_iteration`` up to its own round, and early
+    stopping goes on from there, also with other parameters. It starts afresh if the metric has
+    another name, or from the model that a fit has returned, so start from that model if the
+    validation data has changed.
+
+    A resumed fit differs from an undisturbed one in these cases:
+
+    - On a gang of another size, with rows on other workers, or with ``approx`` and ``subsample``,
+      it has other bins and samples.
+    - With ``lambdarank_pair_method="mean"``, it repeats the random numbers of that feature.
+    - A schedule such as ``LearningRateScheduler`` counts from 0 again, so add `rounds` to it.
     """
 
     @property

@@ -14,6 +14,7 @@ from distributed import Client, Future
 from dask_gang._channel.client import channel_of
 from dask_gang._dask.client import settled
 from dask_gang._hosting.isolation import NEEDS_PROCESS
+from dask_gang._hosting.kept import Kept
 from dask_gang._hosting.messages import Admit, Reply
 from dask_gang._runtime import clients, nests
 from dask_gang._values import payload, pickling, pieces
@@ -77,20 +78,22 @@ def pack(
 
     call = (target, tuple(args), dict(kwargs or {}))
     futures: Futures = {}
-    frames, inputs = write(call, leaving_gaps(futures)), futures
+    kept: Futures = {}
+    frames, inputs = write(call, leaving_gaps(futures, kept)), futures
+    kept.update(futures)
     if futures and not anywhere:
         inputs = {future.key: future for future in nests.find(call, (Future,))}
         frames = write(nests.replace(call, (Future,), lambda x: Gap(x.key)), None)
     if isinstance(frames, bytes):
-        return Call(frames, inputs, futures)
+        return Call(frames, inputs, kept)
     data = pieces.name(frames, snapshot, known, prefix.bulk if prefix else None)
-    return Call(data.for_many() if many else data, inputs, futures)
+    return Call(data.for_many() if many else data, inputs, kept)
 
 
 def pack_prefix(objects: Sequence[object], snapshot: bool, known: Known) -> Prefix | None:
     """None if they are small, or hold futures, or cannot be pickled, which `pack` will then say."""
     futures: Futures = {}
-    splitter = Splitter(leaving_gaps(futures))
+    splitter = Splitter(leaving_gaps(futures, futures))
     try:
         splitter.add(objects, "an argument")
     except TypeError:
@@ -100,14 +103,19 @@ def pack_prefix(objects: Sequence[object], snapshot: bool, known: Known) -> Pref
     return Prefix(pieces.name(frames, snapshot, known), splitter.pickler.memo)
 
 
-def leaving_gaps(futures: Futures) -> Hook:
-    """For a pickle with a `Gap` in place of each Dask future. Those are added to ``futures``."""
+def leaving_gaps(futures: Futures, kept: Futures | None = None) -> Hook:
+    """For a pickle with a `Gap` in place of each Dask future. Those are added to ``futures``.
+
+    ``kept`` gets the futures that have to outlive the pickle, but whose values it does not need.
+    """
 
     def reduce(obj: object) -> object:
-        if not isinstance(obj, Future):
-            return None
-        futures[obj.key] = obj
-        return Gap(obj.key).__reduce__()
+        if isinstance(obj, Future):
+            futures[obj.key] = obj
+            return Gap(obj.key).__reduce__()
+        if kept is not None and isinstance(obj, Kept):
+            kept.update({future.key: future for future in obj.futures})
+        return None
 
     return reduce
 
