@@ -7,6 +7,7 @@ Nothing here imports a private module, so the same code describes every release.
 import ast
 import dataclasses
 import enum
+import importlib
 import inspect
 from importlib.metadata import entry_points
 from typing import Generic, Protocol
@@ -192,10 +193,18 @@ def describe(thing, inherited=True):
 # The parts of the API that can be seen without a cluster
 
 
-def exports(inherited=True):
+#: The public modules that need other libraries.
+GLUE = ("xgboost", "lightgbm", "lightning", "transformers", "sklearn")
+
+
+def glue(inherited=True):
+    return exports(inherited, [importlib.import_module(f"dask_gang.{name}") for name in GLUE])
+
+
+def exports(inherited=True, modules=(dask_gang, dask_gang.trials)):
     return {
         f"{module.__name__}.{name}": describe(getattr(module, name), inherited)
-        for module in (dask_gang, dask_gang.trials)
+        for module in modules
         for name in module.__all__
     } | {"dask_gang.__version__": kind_of(dask_gang.__version__)}
 

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import dask.config
+import numpy as np
 import pytest
 from clusters import PATIENCE, addresses, python, until
 from distributed import Event
@@ -22,7 +23,7 @@ from trainables import Walk
 
 import dask_gang
 from dask_gang import GangError, MultiLock, Pool, reserve, spawn, status, submit_gang, timeline
-from dask_gang.trials import ASHA, SuccessiveHalving, TrialRunner
+from dask_gang.trials import ASHA, PBT, SuccessiveHalving, TrialRunner
 
 
 class Waiter:
@@ -31,6 +32,10 @@ class Waiter:
 
     def echo(self, item):
         return item
+
+
+def report_once(rank):
+    rank.report({"loss": 1.0}, checkpoint=1)
 
 
 def ignore_cancel(rank):
@@ -134,6 +139,15 @@ def returned_objects(client, folder, inherited=True):
         (found["rank"],) = gang.run(describe, inherited)
     note("submit_gang(...)", future := submit_gang(repr, size=1))
     future.result()
+    detached = submit_gang(report_once, size=1, detach=True, name="detached")
+    detached.result()
+    note("submit_gang(..., detach=True)", detached)
+    note("job.attempts[i]", detached.attempts[0])
+    note("get_job(...)", dask_gang.get_job("detached"))
+    note("wait(...)", dask_gang.wait([future]))
+    note("Folder(...)", dask_gang.Folder(folder))
+    note("Batches(...)", batches := dask_gang.Batches(np.arange(24), batch_size=12))
+    note("batches.of(...)", batches.of(None))
 
     @dask_gang.task
     def parent():
@@ -151,6 +165,7 @@ def returned_objects(client, folder, inherited=True):
     note("TrialRunner(...)", trials.runner)
     note("runner.trials[i]", trials.trial)
     note("ASHA()", ASHA())
+    note("PBT(...)", PBT(2, {"rate": (0.1, 1.0)}))
     note("SuccessiveHalving()", SuccessiveHalving())
     for cause, error in {"timeout": timeout_error(), **trials.errors}.items():
         note(f"error: {cause}", error)

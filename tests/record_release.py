@@ -1,6 +1,7 @@
 """Records the public API and sample pickles of the installed dask-gang, for later ones to keep.
 
-Run ``python tests/record_release.py`` once for each release, and commit the new folder.
+Run ``python tests/record_release.py`` once for each release, with the extras of the slow tests, and
+ commit the new folder.
 """
 
 import pickle
@@ -33,8 +34,13 @@ def api(folder):
         if "concurrent.Future" in facts.get("is a", ()):
             for name in (".start", ".watch", ".set_exception"):
                 facts.pop(name, None)
+    glue = public_api.glue(inherited=False)
+    for facts in glue.values():
+        if isinstance(facts, dict) and "is a" in facts:
+            del facts["is a"][1:]  # The further bases are the other library's to change.
     return {
         "exports": public_api.exports(inherited=False),
+        "glue": glue,
         "commands": public_api.commands(),
         "settings": public_api.settings(),
         "returned objects": objects,
@@ -53,6 +59,7 @@ def storable_objects(folder):
         "TrialStatus": list(trials.TrialStatus),
         "Decision": list(trials.Decision),
         "ASHA": trials.ASHA(2, 4),
+        "PBT": trials.PBT(2, {"rate": (0.1, 1.0)}),
         "SuccessiveHalving": trials.SuccessiveHalving(2, 4),
         "trial-classes": {name: getattr(trials, name) for name in trials.__all__},
     }

@@ -13,10 +13,16 @@ import dask_gang
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 def test_nothing_of_a_release_is_lost(release, section):
     old = recorded(release, section)
-    if section == "settings":  # The page now follows Dask's own, which are served by default.
-        old["gang.inspection.page"] = "auto"
+    if section == "settings" and release.name == "release-0.1.0":
+        old["gang.inspection.page"] = "auto"  # It follows Dask's own pages, which are served.
         old["gang.max-overtakes"] = "auto"  # That is 8 as before, but more for a wide gang.
     assert breaks(old, getattr(public_api, section)()) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda release: release.name)
+def test_nothing_of_the_modules_for_other_libraries_is_lost(release):
+    assert breaks(recorded(release, "glue"), public_api.glue()) == []
 
 
 def test_the_first_release_is_recorded():

@@ -60,6 +60,14 @@ def test_enums(load, name):
     assert members and all(member is getattr(trials, name)[member.name] for member in members)
 
 
+@pytest.mark.parametrize("load", RELEASES[1:], ids=lambda release: release.name, indirect=True)
+def test_what_came_after_the_first_release(load):
+    for name in ("Checkpoint", "Preempted", "RankExit", "Stalled", "TimeLimit"):
+        error = load(f"{name}Error")
+        assert isinstance(error, getattr(dask_gang, f"{name}Error")) and str(error) == "the cause"
+    assert isinstance(policy := load("PBT"), trials.PBT) and policy.interval == 2
+
+
 def test_classes_by_reference(load):
     """The pickle of a user's subclass, or of an instance of it, names its base class this way."""
     classes = load("trial-classes")
