@@ -5,7 +5,8 @@ that uses a copy holds a shared lock on ``GROUP.users``, so the last to leave ca
 whoever finds the copy of a worker that was killed.
 
 One worker at a time has the *turn* to fetch or unpack, and touches that lock's file while it gets
-on. If that stops, because it or its client is frozen, a waiting worker makes a copy of its own.
+on. If that stops, because it or its client is frozen, those that wait go on under the same
+name with an underscore at its end. So they still share one copy.
 """
 
 from __future__ import annotations
@@ -34,10 +35,6 @@ _BEAT, _SILENCE = 0.5, 4.0
 _sweepers: WeakSet[Agent] = WeakSet()
 
 
-class _Stuck(Exception):
-    """The worker that has a turn does not get on."""
-
-
 class Copy:
     """One child's hold on the unpacked copy of its group."""
 
@@ -55,26 +52,16 @@ class Copy:
         if self._agent not in _sweepers:  # Nobody's code stays on a host after its workers.
             _sweepers.add(self._agent)
             self._agent.teardown.callback(_sweep, self._root, kept=0)
-        try:
-            await self._make(self._code.digest)
-        except _Stuck:
-            self.release()
-            own = f"-{os.urandom(4).hex()}"
-            self.folder = self._root / (self._code.group + own)
-            await self._make(self._code.digest + own)
-        await asyncio.to_thread(_sweep, self._root)
-
-    async def _make(self, archive_name: str) -> None:
-        async with _alone(Path(f"{self.folder}.turn"), lambda: True):
+        async with _alone(self.folder, lambda: True) as self.folder:
             self._hold = open(f"{self.folder}.users", "ab")  # noqa: SIM115
             while not _lock(self._hold, shared=True):
                 await asyncio.sleep(_PAUSE)
             if not Path(f"{self.folder}.whole").exists():
-                archive = self._root / f"{archive_name}.tar"
-                async with _alone(archive.with_suffix(".turn"), self._gets_chunks):
-                    if not archive.exists():
+                async with _alone(self._root / self._code.digest, self._gets_chunks) as name:
+                    if not (archive := Path(f"{name}.tar")).exists():
                         await self._fetch(archive)
                     await _to_its_end(asyncio.to_thread(self._unpack, archive))
+        await asyncio.to_thread(_sweep, self._root)
 
     def _gets_chunks(self) -> bool:
         return time.monotonic() - self._asked < _BEAT
@@ -141,14 +128,15 @@ def _take_turn(path: Path) -> IO[bytes] | None:
 
 
 @asynccontextmanager
-async def _alone(path: Path, gets_on: Callable[[], bool]) -> AsyncIterator[None]:
+async def _alone(name: Path, gets_on: Callable[[], bool]) -> AsyncIterator[Path]:
+    """Have the turn for ``name``, or for the next name if its holder is stuck, and give which."""
     touched, silent = None, 0.0
-    while (turn := _take_turn(path)) is None:
+    while (turn := _take_turn(path := Path(f"{name}.turn"))) is None:
         await asyncio.sleep(_PAUSE)
         with suppress(FileNotFoundError):
             before, touched = touched, path.stat().st_mtime_ns
             if (silent := silent + _PAUSE if touched == before else 0) > _SILENCE:
-                raise _Stuck
+                name, silent = Path(f"{name}_"), 0
 
     async def beat() -> None:
         while True:
@@ -159,7 +147,7 @@ async def _alone(path: Path, gets_on: Callable[[], bool]) -> AsyncIterator[None]
     with turn:
         beating = asyncio.ensure_future(beat())
         try:
-            yield
+            yield name
         finally:
             beating.cancel()
             path.unlink(missing_ok=True)

@@ -27,7 +27,7 @@ import stat
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -151,7 +151,7 @@ class Disk:
         self, path: Path, offset: int, data: bytes | memoryview, is_last: bool, writer: str = ""
     ) -> None:
         """The file appears, whole, with its last part. Each ``writer`` has a draft of its own."""
-        partial = path.with_name(path.name + writer + PARTIAL)
+        partial = _draft_of(path, writer)
         try:
             if not offset:
                 self.make_parents(path)
@@ -174,7 +174,12 @@ class Disk:
         """Write what ``next_chunk(offset)`` gives, until that is empty."""
         offset, chunk, writer = 0, None, f".{os.urandom(4).hex()}"
         while chunk is None or len(chunk):
-            chunk = await next_chunk(offset)
+            try:
+                chunk = await next_chunk(offset)
+            except GangError:
+                with suppress(GangError):
+                    await self.apart(lambda: _draft_of(path(), writer).unlink(missing_ok=True))
+                raise
             await self.apart(lambda: self.write(path(), offset, chunk, not len(chunk), writer))  # noqa: B023
             offset += len(chunk)
 
@@ -236,6 +241,10 @@ class Disk:
         for name in ("jobs", "ends"):
             (root / name).mkdir(mode=0o700, exist_ok=True)
         self._database = database
+
+
+def _draft_of(path: Path, writer: str) -> Path:
+    return path.with_name(path.name + writer + PARTIAL)
 
 
 def read(path: Path, offset: int, count: int = CHUNK) -> bytes | None:
