@@ -6,7 +6,6 @@ import asyncio
 import math
 import uuid
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -23,7 +22,7 @@ from dask_gang._hosting.processes.messages import Finishing, Printed
 from dask_gang._hosting.processes.printing import Printer
 from dask_gang._hosting.processes.script import WithLogLevels
 from dask_gang._runtime.loops import run_logged, start_task
-from dask_gang._values import payload
+from dask_gang._values import payload, transport
 from dask_gang._values.client import Transfers
 from dask_gang._values.messages import Collect, Supply
 
@@ -186,11 +185,15 @@ class Actor(Receiver):
         """
         wait = self.error is None and not self._waiting
         self.abandon()
-        if wait:
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._stopped.wait(), _CLOSE_PATIENCE)
-            if self._is_finishing:  # Its worker limits that.
-                await self._stopped.wait()
+        if not wait:
+            return
+        stopped = asyncio.ensure_future(self._stopped.wait())
+        try:
+            await asyncio.wait([stopped], timeout=_CLOSE_PATIENCE)
+            if self._is_finishing:  # Its worker limits that, unless it is frozen.
+                await transport.until_done_or_frozen(stopped, self.address, self._channel)
+        finally:
+            stopped.cancel()
 
     def _hear_rest(self, message: Message) -> None:
         """The listener of an actor that has ended here, until its code has stopped too."""

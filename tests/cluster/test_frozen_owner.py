@@ -9,12 +9,12 @@ import time
 from contextlib import contextmanager
 
 import pytest
-from clusters import other_client, start_cluster, until
+from clusters import PATIENCE, other_client, start_cluster, until
 from distributed import Client, Event
 
-from dask_gang import reserve, status
+from dask_gang import Pool, reserve, status
 from dask_gang._channel.bootstrap import PLUGIN_NAME
-from dask_gang._hosting import owners
+from dask_gang._hosting import actor, owners
 
 #: For a client in another process. ``pause()`` returns once that client has been frozen.
 PRELUDE = """
@@ -174,6 +174,29 @@ def test_closing_does_not_wait_for_the_children_of_a_frozen_worker(caplog):
         finally:
             os.kill(pid, signal.SIGCONT)
     assert "may not have ended: worker tcp://127.0.0.1" in caplog.text
+
+
+def test_a_pool_closes_though_a_worker_freezes_while_its_child_ends(threads, monkeypatch):
+    class Lingering:
+        def start(self, worker):
+            def freeze():
+                threading.main_thread().join()
+                time.sleep(0.3)  # For the news that the child is ending.
+                os.kill(worker, signal.SIGSTOP)
+
+            threading.Thread(target=freeze, daemon=False).start()
+
+    monkeypatch.setattr(actor, "_CLOSE_PATIENCE", 1)
+    with start_cluster(1, processes=True) as cluster, Client(cluster) as client:
+        (pid,) = client.run(os.getpid).values()
+        pool = Pool(Lingering, isolation="process")
+        pool.submit("start", pid).result()
+        (closed,) = pool._supervisor._actors
+        try:
+            threads.submit(pool.close).result(PATIENCE / 3)
+            assert closed._is_finishing and not closed._stopped.is_set()
+        finally:
+            os.kill(pid, signal.SIGCONT)
 
 
 def test_closing_a_websocket_client_logs_nothing(caplog):
