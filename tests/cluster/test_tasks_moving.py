@@ -10,11 +10,14 @@ import traceback
 import weakref
 
 import dask
+import numpy as np
 import pytest
 from clusters import addresses, start_cluster, until
 from distributed import Client, Event, get_client, get_worker, profile, span, wait
 
 from dask_gang import GangError, GangPlugin, gather, spawn, task
+from dask_gang._tasks.moving import exchange
+from dask_gang._values import pieces, transport
 
 # In-process workers import this module, so its globals are shared with the tasks.
 flags = {}
@@ -403,3 +406,35 @@ def test_a_closing_workers_parked_task_runs_elsewhere(pair):
     until(lambda: len(log) == 2)
     Event("go").set()
     assert future.result() == log[1] != first
+
+
+@pytest.mark.parametrize("shares_memory", [True, False])
+def test_a_moved_child_s_large_argument_and_result_travel_and_are_not_kept(pair, shares_memory):
+    @task
+    def parent():
+        given = np.arange(2**20)
+        result = with_moved_child(lambda x: [np.add(x, 1, out=x), x[::2]], given)
+        result[0] -= 1
+        return np.array_equal(result[0], np.arange(2**20)), result[1][1], given[0]
+
+    before = set(pieces.by_id)
+    with dask.config.set({"gang.shared-memory": shares_memory}):
+        assert pair.submit(parent).result() == (True, 3, 0)
+    assert len(log) == 1
+    until(lambda: set(pieces.by_id) <= before)
+
+
+@pytest.mark.parametrize(("trouble", "runs"), [("slow", 1), ("broken", 2)])
+def test_a_moved_child_runs_again_only_if_its_large_result_is_lost(
+    pair, monkeypatch, trouble, runs
+):
+    async def take(*args, take=transport.take):
+        if trouble == "broken":
+            raise OSError("the connection broke")
+        await asyncio.sleep(1)
+        return await take(*args)
+
+    monkeypatch.setattr(transport, "take", take)
+    monkeypatch.setattr(exchange, "_UNUSED", 0.3)
+    assert pair.submit(with_moved_child, np.ones, 2**20).result().sum() == 2**20
+    assert len(log) == runs

@@ -17,7 +17,7 @@ from dask_gang._values import memory, pieces, transport
 from dask_gang._values.holders import Holders
 from dask_gang._values.memory import Block
 from dask_gang._values.messages import Sources, Supply
-from dask_gang._values.pieces import Piece, Reference
+from dask_gang._values.pieces import Bulk, Piece, Reference
 from dask_gang._values.worker import PieceService
 
 
@@ -28,6 +28,8 @@ class Cargo:
         self._agent = agent
         self._pieces = agent.service(PieceService)
         self._holders: weakref.WeakKeyDictionary[Piece, Holders] = weakref.WeakKeyDictionary()
+        #: The results that their givers have yet to fetch.
+        self.offered: set[Bulk] = set()
 
     def sources_for(self, message: Supply) -> Sources | None:
         """Other workers read from this one, or from the first of their host that has done so."""
@@ -59,15 +61,18 @@ class Cargo:
     def offer_result(self, link: WorkerLink, number: int, outcome: Outcome) -> None:
         """Any thread may call this. The worker's next children may change the result's arrays."""
         kind, frames, seconds, has_children = outcome
-        bulk = pieces.name(frames.snapshot())
 
-        async def offer(kept: object) -> None:
-            with suppress(GangError):  # The link has ended, and the giver runs the child again.
-                await link.ask(LargeOutcome(number, (kind, reference, seconds, has_children)))
+        async def offer(bulk: Bulk) -> None:
+            self.offered.add(bulk)
+            try:
+                await link.ask(LargeOutcome(number, (kind, bulk.reference, seconds, has_children)))
+            except GangError:
+                pass  # The link has ended, and the giver runs the child again.
+            finally:
+                self.offered.remove(bulk)
 
-        reference = bulk.reference
         with suppress(GangError):  # This worker is closing.
-            self._agent.background.submit(partial(offer, bulk))
+            self._agent.background.submit(partial(offer, pieces.name(frames.snapshot())))
 
     async def fetch_result(self, link: WorkerLink, outcome: Outcome) -> Outcome:
         """The outcome with the frames of its value, or else one that has the child run again."""

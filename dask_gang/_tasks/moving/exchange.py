@@ -192,7 +192,9 @@ class Exchange(Receiver):
             self._engine.before_step = None
 
     def _hang_up_if_unused(self) -> None:
-        if not self.is_active():
+        if self._cargo.offered:
+            self._hang_up_timer = self._agent.loop.call_later(_UNUSED, self._hang_up_if_unused)
+        elif not self.is_active():
             self._hang_up()
 
     def _hang_up(self) -> None:
