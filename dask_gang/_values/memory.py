@@ -131,13 +131,17 @@ def places_of(blocks: Sequence[Block]) -> list[Place] | None:
 
 def borrow(places: Sequence[Place], sizes: Sequence[int]) -> list[Block]:
     """The blocks of another process. It raises an OSError if those cannot be opened."""
-    keeps_descriptors = may_share()
     opened = {where: Segment.open(*where) for where in {place[:2] for place in places}}
     blocks: list[Block] = [
         SharedBlock(opened[place[:2]], place[2], size)
         for place, size in zip(places, sizes, strict=True)
     ]
-    return blocks if keeps_descriptors else [Block(block.own()) for block in blocks]
+    return sparing_descriptors(blocks)
+
+
+def sparing_descriptors(blocks: list[Block]) -> list[Block]:
+    """Blocks that have just come. If too many segments are open, these no longer need theirs."""
+    return blocks if segments.has_room() else [Block(block.own()) for block in blocks]
 
 
 def _allocate_shared(sizes: Sequence[int]) -> list[SharedBlock]:

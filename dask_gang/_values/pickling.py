@@ -190,10 +190,11 @@ class _Arrays:
     def __init__(self, hook: Hook | None) -> None:
         self.buffers: list[memoryview] = []
         self._hook = hook
-        self._strided: dict[int, memoryview] = {}
+        #: The buffers that NumPy does not offer, by the ids of their placeholders.
+        self._placed: dict[int, memoryview] = {}
 
     def is_tiny(self, buffer: pickle.PickleBuffer) -> bool:
-        if (view := self._strided.pop(id(buffer), None)) is None:
+        if (view := self._placed.pop(id(buffer), None)) is None:
             view = buffer.raw()
         if view.nbytes >= TINY:
             self.buffers.append(view)
@@ -204,9 +205,11 @@ class _Arrays:
             return reduced
         name = (kind := type(obj)).__name__
         if name == "ndarray" and kind is getattr(sys.modules.get("numpy"), name, None):
-            if not obj.flags.forc and not obj.dtype.hasobject and obj.nbytes >= TINY:
+            is_dates = obj.dtype.kind in "mM" and obj.flags.c_contiguous
+            if (is_dates or not obj.flags.forc) and not obj.dtype.hasobject and obj.nbytes >= TINY:
                 placeholder = pickle.PickleBuffer(bytearray(1))
-                self._strided[id(placeholder)] = memoryview(obj.view(f"V{obj.itemsize}"))
+                raw = obj.reshape(-1).view("u1") if is_dates else obj.view(f"V{obj.itemsize}")
+                self._placed[id(placeholder)] = memoryview(raw)
                 return kind, (obj.shape, obj.dtype, placeholder)
         elif name == "Tensor" and kind is getattr(torch := sys.modules.get("torch"), name, None):
             # These errors say that it has gradients, or a layout or dtype that NumPy lacks.
@@ -256,6 +259,10 @@ class _WithBuffers(NamedTuple):
 def _loads(data: bytes, buffers: Sequence[bytearray]) -> Any:
     """The calls that the scheduler has stored name this function, so it has to stay here."""
     return pickle.loads(data, buffers=buffers)
+
+
+# Folders of jobs also hold calls and results that name `_loads` by this module's earlier name.
+sys.modules["dask_gang._bulk.packing"] = sys.modules[__name__]
 
 
 class _Joined(io.RawIOBase):

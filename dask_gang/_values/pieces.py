@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-import socket
 import threading
 import uuid
 import weakref
@@ -18,6 +17,9 @@ from dask_gang._values.pickling import SMALL, TINY, Frames, flat, snapshot_of
 
 #: The id of a piece, and its number of bytes.
 Label = tuple[str, int]
+
+#: Containers can have the same host name and process id. A fork has this, but not the id.
+_PROCESS = uuid.uuid4().hex
 
 
 class Reference(NamedTuple):
@@ -79,7 +81,7 @@ class Bulk:
         for piece in self.pieces:
             piece.uses += 1
         self.reference = Reference(
-            f"{os.getpid()} on {socket.gethostname()}",
+            f"{_PROCESS} {os.getpid()}",
             [part if isinstance(part, bytes) else part.label for part in stream],
             [piece.label for piece in buffers],
         )

@@ -3,12 +3,15 @@
 import os
 import pickle
 import resource
+import socket
+from contextlib import closing
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dask_gang._hosting.processes.parcels import Parcels
 from dask_gang._values import memory, pickling, pieces, segments
 from dask_gang._values.holders import Holders
 from dask_gang._values.memory import Block, SharedBlock
@@ -23,6 +26,8 @@ ARRAYS = {
     "backwards": GRID[::-1],
     "repeated": np.broadcast_to(GRID[0], GRID.shape),
     "dates": GRID.astype("M8[s]")[:, ::2],
+    "plain dates": GRID.astype("M8[s]"),
+    "fortran durations": GRID.astype("m8[ns]").T,
     "records": np.rec.fromarrays([GRID, GRID / 2]).view(np.ndarray)[::2],
     "text": GRID.astype("U3")[::4],
     "objects": GRID[::8].astype(object)[:, ::2],
@@ -125,3 +130,30 @@ def test_no_worker_waits_for_itself_or_for_one_that_has_failed_it(requests):
         for _ in WORKERS:
             source = waits.get(source)
         assert source is None
+
+
+def test_a_call_that_an_earlier_scheduler_has_stored_opens():
+    class Stored:
+        def __reduce__(self):
+            return pickling._loads, (pickle.dumps("value"), [])
+
+    stored = pickle.dumps(Stored(), 2).replace(b"_values.pickling", b"_bulk.packing")
+    assert b"_bulk.packing" in stored and pickling.unsplit(stored) == "value"
+
+
+def test_dates_stay_out_of_the_pickle():
+    dates = GRID.astype("M8[s]")
+    (buffer,) = pickling.split(dates, "it").buffers
+    assert np.shares_memory(buffer, dates)
+
+
+@needs_proc
+def test_a_child_with_many_calls_waiting_keeps_few_descriptors(monkeypatch):
+    worker, child = map(Parcels, socket.socketpair(type=socket.SOCK_DGRAM))
+    limit = len(segments._descriptors) + 4
+    monkeypatch.setattr(os, "sysconf", lambda name: 8 * limit)
+    with closing(worker), closing(child):
+        values = [memoryview(bytes([n]) * 2**18) for n in range(20)]
+        waiting = [child.receive(worker.ship([Block(value)]))[0] for value in values]
+    assert len(segments._descriptors) <= limit
+    assert [bytes(block.own()) for block in waiting] == values

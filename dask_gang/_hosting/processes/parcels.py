@@ -84,7 +84,7 @@ class Parcels:
         for number, offset, size, is_for_many in shipment:
             blocks.append(SharedBlock(segments[number], offset, size))
             blocks[-1].is_for_many = is_for_many
-        return blocks
+        return memory.sparing_descriptors(blocks)
 
     def claim(self, parcel: Parcel) -> Claimed:
         return parcel if isinstance(parcel, bytes) else (parcel[0], self.receive(parcel[1]))
