@@ -261,10 +261,6 @@ def _loads(data: bytes, buffers: Sequence[bytearray]) -> Any:
     return pickle.loads(data, buffers=buffers)
 
 
-# Folders of jobs also hold calls and results that name `_loads` by this module's earlier name.
-sys.modules["dask_gang._bulk.packing"] = sys.modules[__name__]
-
-
 class _Joined(io.RawIOBase):
     """Reads several views as one file, since joining them would be one more copy."""
 

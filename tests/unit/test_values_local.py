@@ -132,15 +132,6 @@ def test_no_worker_waits_for_itself_or_for_one_that_has_failed_it(requests):
         assert source is None
 
 
-def test_a_call_that_an_earlier_scheduler_has_stored_opens():
-    class Stored:
-        def __reduce__(self):
-            return pickling._loads, (pickle.dumps("value"), [])
-
-    stored = pickle.dumps(Stored(), 2).replace(b"_values.pickling", b"_bulk.packing")
-    assert b"_bulk.packing" in stored and pickling.unsplit(stored) == "value"
-
-
 def test_dates_stay_out_of_the_pickle():
     dates = GRID.astype("M8[s]")
     (buffer,) = pickling.split(dates, "it").buffers
