@@ -29,10 +29,21 @@ INVALID_WORKER = ("invalid-worker-transition", "invalid-worker-task-state", "wor
 class ValidatedCluster(LocalCluster):
     """Checks the whole state of its scheduler and of its in-process workers before it closes."""
 
+    def __init__(self, **options):
+        self._was_scheduler_set = "scheduler" in dask.config.config
+        super().__init__(**options)
+
     async def _close(self):
-        if self.status == Status.running:
+        was_running = self.status == Status.running
+        if was_running:
             self._validate()
+            if self.scheduler.status == Status.closed:
+                self.scheduler_comm.timeout = 0.01  # Or Dask tries to reach it for 30 s.
         await super()._close()
+        # Dask leaves `scheduler: dask.distributed` set for good if a client is closed inside its
+        # own `with` block, or before a client that an in-process worker has made.
+        if was_running and not self._was_scheduler_set:
+            dask.config.config.pop("scheduler", None)
 
     def _validate(self):
         for topic in INVALID_WORKER:
@@ -60,6 +71,18 @@ def start_cluster(n_workers, *, processes=False, threads_per_worker=1, **options
         host="127.0.0.1",
         **options,
     )
+
+
+def module_client(n_workers, **options):
+    """A fixture: the client of one cluster that all tests of a module share."""
+    import pytest  # The scripts that tests start import this module too, and need no pytest.
+
+    @pytest.fixture(scope="module")
+    def client():
+        with start_cluster(n_workers, **options) as cluster, Client(cluster) as client:
+            yield client
+
+    return client
 
 
 @contextmanager

@@ -11,18 +11,14 @@ from pathlib import Path
 import dask.array as da
 import numpy as np
 import pytest
-from clusters import addresses, start_cluster, until
-from distributed import Client, Event, wait
+from clusters import addresses, module_client, until
+from distributed import Event, wait
 
 from dask_gang import CheckpointError, Folder, StalledError, reserve, status, submit_gang
 from dask_gang._storage.store import CheckpointStore
 from dask_gang.trials import TrialRunner
 
-
-@pytest.fixture(scope="module")
-def client():
-    with start_cluster(3) as cluster, Client(cluster) as client:
-        yield client
+client = module_client(3)
 
 
 @pytest.fixture(params=["memory", "path", "url"])
@@ -50,6 +46,7 @@ def test_each_rank_gets_its_own_state_back(client, path, length, waits):
     assert job.checkpoint[1][0] == 6
 
 
+@pytest.mark.slow
 def test_ranks_in_processes_write_to_a_url(client, tmp_path):
     options = {"isolation": "process", "path": f"file://{tmp_path}"}
     assert submit_gang(count_shard, 1, size=2, retries=1, **options).result() == [6, 106]
@@ -312,6 +309,7 @@ def test_a_slow_store_is_seen_and_is_no_stall(client, tmp_path, monkeypatch):
     assert job.result() == [0.0625]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("url", [True, False])
 def test_a_worker_that_freezes_in_mid_checkpoint_is_a_stall(process_client, tmp_path, url):
     def freeze(dask_worker):

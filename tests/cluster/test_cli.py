@@ -13,6 +13,7 @@ import types
 from contextlib import contextmanager
 
 import pytest
+from cases import slow
 from click.testing import CliRunner
 from clusters import TESTS, start_cluster, until
 from distributed import Client, Security
@@ -53,6 +54,7 @@ def watching(*args, **options):
             process.kill()
 
 
+@pytest.mark.slow
 def test_status_needs_nothing_before_it_and_release_clears_a_stock_lock(client, tmp_path):
     StockLock(["table"]).acquire()
     assert "dask-gang" not in client.cluster.scheduler.plugins
@@ -82,6 +84,7 @@ def test_status_and_release(client, threads):
         held.release()
 
 
+@pytest.mark.slow
 def test_watch_follows_the_cluster_until_the_scheduler_goes(client):
     with watching(client.scheduler.address, "--json", "--timeout", "20s") as process:
         assert json.loads(process.stdout.readline())["holders"] == []
@@ -124,7 +127,7 @@ def test_watch_redraws_a_terminal_until_ctrl_c(client):
         assert process.wait(60) == 0 and process.stderr.read() == ""
 
 
-@pytest.mark.parametrize("listens", [False, True])
+@pytest.mark.parametrize("listens", [False, slow(True)])
 def test_no_scheduler(listens):
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
@@ -136,6 +139,7 @@ def test_no_scheduler(listens):
     assert ("scheduler's own port" if listens else "refused") in done.stderr
 
 
+@pytest.mark.slow
 def test_tls(tmp_path):
     pytest.importorskip("cryptography")
 

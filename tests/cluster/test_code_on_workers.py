@@ -5,7 +5,8 @@ import threading
 
 import distributed
 import pytest
-from clusters import start_cluster, until
+from cases import slow
+from clusters import module_client, start_cluster, until
 from distributed import Client, get_client
 from leases import is_empty, where
 
@@ -15,10 +16,7 @@ from dask_gang import LeaseLostError, MultiLock, Pool, gather, on_done, reserve,
 shared = {}
 
 
-@pytest.fixture(scope="module")
-def client():
-    with start_cluster(2) as cluster, Client(cluster) as client:
-        yield client
+client = module_client(2)
 
 
 async def for_a_lock(future):
@@ -111,7 +109,7 @@ def use_pool(address):
         return pool.submit("where").result()
 
 
-@pytest.mark.parametrize("isolation", ["thread", "process"])
+@pytest.mark.parametrize("isolation", ["thread", slow("process")])
 def test_a_gang_does_not_count_on_another_cluster(client, isolation):
     with start_cluster(1) as cluster, reserve(1, isolation=isolation) as gang:
         address, (worker,) = cluster.scheduler_address, cluster.scheduler.workers

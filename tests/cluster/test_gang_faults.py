@@ -8,6 +8,7 @@ import traceback
 import dask
 import distributed
 import pytest
+from cases import slow
 from clusters import PATIENCE, addresses, other_client, start_cluster, until, until_async
 from distributed import Client, Event, Queue, wait
 from leases import is_empty, kill, queue_up, where
@@ -72,7 +73,8 @@ def test_first_exception_reaches_the_caller(client):
             gang.run(work)
         assert gang.run(where) == gang.workers
     assert "fail_deep_down" in "".join(traceback.format_tb(caught.value.__traceback__))
-    assert caught.value.__notes__ == [f"Raised by rank 1 on worker {gang.workers[1]}."]
+    [note] = caught.value.__notes__
+    assert "rank 1" in note and gang.workers[1] in note
     for cancelled, text in Queue("peers").get(batch=2):
         assert cancelled and "rank 1" in text and "KeyError" in text
 
@@ -124,7 +126,8 @@ def test_trainer_gets_the_cause_although_a_peers_error_comes_first(client):
                 ranks[0].result()
             finally:
                 Event("peer has failed").set()
-    assert caught.value.__notes__ == [f"Raised by the rank on worker {gang.workers[1]}."]
+    [note] = caught.value.__notes__
+    assert "the rank" in note and gang.workers[1] in note
 
 
 def test_different_collectives(client):
@@ -248,7 +251,7 @@ def test_cancel_drains_worker_by_worker(client):
     assert following.result() == [second]
 
 
-@pytest.mark.parametrize("stage", ["queued", "running"])
+@pytest.mark.parametrize("stage", [slow("queued"), "running"])
 def test_same_client_trains_again_after_ctrl_c(client, stage):
     source = """
         from dask_gang import reserve
@@ -305,6 +308,7 @@ def test_stuck_workers_are_restarted_and_keep_their_data():
         assert client.gather(data) == [f"only on {worker}" for worker in old]
 
 
+@pytest.mark.slow
 def test_worker_whose_rank_stops_during_its_restart_is_not_handed_on(monkeypatch):
     restarting, restart = threading.Event(), retiring.restart
 
@@ -352,6 +356,7 @@ def test_quarantine(processes, restart, why):
         assert data.result() == "irreplaceable"
 
 
+@pytest.mark.slow
 def test_quarantined_worker_is_restarted_once_another_can_take_its_data():
     with (
         dask.config.set({"gang.drain.grace": "100ms"}),

@@ -7,8 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from clusters import addresses, start_cluster, until
-from distributed import Client
+from clusters import addresses, module_client, until
 from leases import is_empty
 from processes import hold_gil, is_gone
 
@@ -33,10 +32,7 @@ except KeyboardInterrupt:
 """
 
 
-@pytest.fixture(scope="module")
-def client():
-    with start_cluster(2) as cluster, Client(cluster) as client:
-        yield client
+client = module_client(2)
 
 
 @pytest.fixture(autouse=True)
@@ -95,6 +91,7 @@ def test_the_command_passes_on_the_first_failing_code(client):
     assert "Error: the process of rank 1" in errors
 
 
+@pytest.mark.slow
 def test_the_commands_show_stacks_and_pass_on_ctrl_c(client):
     words = "--size", "2", "--name", "job", "--", "sh", "-c", "python waits.py; true"
     with command(client, "run", *words) as process:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from cases import slow
 from clusters import addresses, other_client, start_cluster, until
 from distributed import Client, wait
 from leases import is_empty, kill
@@ -87,7 +88,7 @@ class TestStopping:
         with reserve(2):
             assert are_gone()
 
-    @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+    @pytest.mark.parametrize("number", [signal.SIGINT, slow(signal.SIGKILL)])
     def test_the_owner_is_interrupted_or_dies(self, client, tmp_path, number):
         source = f"""
             from dask_gang import reserve
@@ -152,6 +153,7 @@ class TestStopping:
                 gang.launch(["sh", "-c", hungry])
             assert gang.run(lambda rank: list(rank.state)) == [["kept"]]
 
+    @pytest.mark.slow
     def test_parts_that_do_not_fit_cost_no_worker(self, client):
         here, there = addresses(client)
         parts = client.map(lambda n: bytes([n]) * 2**25, range(19), workers=[here])
@@ -182,6 +184,7 @@ def test_nothing_outlives_a_killed_worker(client, tmp_path):
     until(lambda: are_gone() and all(map(is_gone, family)))
 
 
+@pytest.mark.slow
 def test_a_rank_that_freezes_while_it_waits_in_a_collective_is_a_stall(
     client, workers_stay, tmp_path
 ):

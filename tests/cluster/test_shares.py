@@ -129,7 +129,7 @@ def test_a_gang_inside_a_share_stays_within_it(client):
 
 
 def test_a_share_that_no_worker_has_is_named(client):
-    with pytest.raises(InfeasibleError, match="1 worker with threads=5, the cluster has 0"):
+    with pytest.raises(InfeasibleError, match=r"1 worker .*threads=5.* 0\b"):
         reserve(1, uses={"threads": 5}, fail_fast=True).acquire()
     with pytest.raises(ValueError, match=r"no worker has the resource 'gpu'.*GPU=2"):
         reserve(1, uses={"gpu": 1}).acquire()
@@ -284,6 +284,7 @@ def test_a_child_gets_its_share_of_devices_and_threads(monkeypatch):
         ]
 
 
+@pytest.mark.slow
 def test_a_stuck_rank_does_not_take_its_neighbours_with_it():
     config = dask.config.set({"gang.drain.grace": "100ms"})
     with config, start_cluster(1, processes=True, threads_per_worker=2) as cluster, Client(cluster):

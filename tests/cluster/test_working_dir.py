@@ -23,6 +23,7 @@ def version(*args):
     return myproj.VERSION
 
 
+@pytest.mark.slow
 def test_each_job_runs_the_code_of_its_call_beside_an_installed_version(
     client, tmp_path, monkeypatch
 ):
@@ -59,6 +60,7 @@ def test_it_travels_once_and_the_ranks_of_a_host_share_a_copy_of_their_own(
         os.remove(f"{folder}/out.txt"), os.rmdir(folder)
 
 
+@pytest.mark.slow
 def test_programs_gangs_pools_and_trials_take_it(client, tmp_path):
     class Actor:
         get = version
