@@ -123,7 +123,7 @@ def test_collectives_and_large_values_over_tls(isolation):
 
 
 def test_one_rank_and_slices_that_are_uneven_or_empty(shared, monkeypatch):
-    monkeypatch.setattr(collectives, "SLOT", 2**13)
+    monkeypatch.setattr(collectives, "SLOT", 2**9)
     array = np.arange(3 * 2**10 * 4 + 1.0)
     for size in (1, 3):
         with reserve(size) as gang:

@@ -132,13 +132,19 @@ def _reduce(peers: Peers, near: Neighbours, array: Any, op: str) -> Any:
     """
     numpy, size, me, flat = sys.modules["numpy"], peers.size, peers.index, array.ravel()
     result = numpy.empty(flat.shape, combine([flat[:0]] * size, op).dtype)
-    length = min(SLOT // result.itemsize, -(-len(flat) // size))
+    # Sockets are quickest with few, long writes.
+    most = SLOT if near.are_any() else 16 * SLOT
+    length = min(most // result.itemsize, -(-len(flat) // size))
     close = [peer for peer in peers.others if near.is_near(peer)]
-    arriving = {p: numpy.empty(length, flat.dtype) for p in peers.others if p not in close}
     signs = {peer: [memoryview(bytearray(1))] for peer in close}
 
     def slot(of: int, number: int, like: Any) -> Any:
         return numpy.frombuffer(near.slot(of, number), like.dtype, len(like))
+
+    def room(unfilled: Any, count: int) -> Any:
+        """A peer's slice arrives where its result will, which spares the time of new memory."""
+        fits = unfilled.dtype == flat.dtype and len(unfilled) >= count
+        return unfilled[:count] if fits else numpy.empty(count, flat.dtype)
 
     def views(arrays: dict[int, Any]) -> dict[int, list[memoryview]]:
         return {peer: signs.get(peer) or [arrays[peer].view("u1").data] for peer in peers.others}
@@ -146,7 +152,7 @@ def _reduce(peers: Peers, near: Neighbours, array: Any, op: str) -> Any:
     for start in range(0, len(flat), length * size):
         cuts = {i: slice(start + i * length, start + (i + 1) * length) for i in range(size)}
         given, results = ({i: one[cut] for i, cut in cuts.items()} for one in (flat, result))
-        parts = {peer: buffer[: len(given[me])] for peer, buffer in arriving.items()}
+        parts = {p: room(results[p], len(given[me])) for p in peers.others if p not in signs}
         for peer in close:
             slot(me, peer, given[peer])[:] = given[peer]
             parts[peer] = slot(peer, me, given[me])

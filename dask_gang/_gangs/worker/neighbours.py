@@ -59,6 +59,10 @@ class Neighbours:
         found._boards = boards if host not in failed and len(boards) > 1 else {}
         return found
 
+    def are_any(self) -> bool:
+        """Whether any two ranks of the gang share memory."""
+        return len(set(self.firsts)) < len(self.firsts)
+
     def is_near(self, rank: int) -> bool:
         return rank in self._boards
 
@@ -76,7 +80,7 @@ class Neighbours:
 
         They are keyed by their sources. The views of ``held`` come back if this rank is alone.
         """
-        if len(set(self.firsts)) == talk.size:
+        if not self.are_any():
             return dict(held)
         shared: dict[int, Sequence[Block]] = {}
         with suppress(OSError):
