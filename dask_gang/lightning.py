@@ -156,6 +156,20 @@ def _loaders(trainer: pl.Trainer) -> list[Any]:
     return list(CombinedLoader(trainer.train_dataloader).flattened)
 
 
+def _leave_ended_epoch(trainer: pl.Trainer) -> None:
+    """Go on from an epoch's last checkpoint with the next epoch, also under ``max_steps``.
+
+    Lightning would enter the ended epoch again, train on one more batch, and count it twice.
+    """
+    loop = trainer.fit_loop
+    epochs, batches = loop.epoch_progress, loop.epoch_loop.batch_progress
+    has_ended = epochs.current.processed > epochs.current.completed
+    if loop.restarting and has_ended and batches.current.ready >= trainer.num_training_batches:
+        epochs.increment_completed()
+        for each in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
+            each.on_iteration_done()
+
+
 class _AnyHosts(TorchElasticEnvironment):
     def validate_settings(self, num_devices: int, num_nodes: int) -> None:
         """Their product is not the world's size if hosts have unequal numbers of ranks."""
@@ -181,6 +195,7 @@ class _Reporter(Checkpoint):
                 "checkpoint_every needs dask_gang.Batches as the data loader. Another one would "
                 "start its epoch again after a restart, and give some rows twice."
             )
+        _leave_ended_epoch(trainer)
         # After SIGTERM Lightning exits without a checkpoint, while a preempted job is to give way
         # at its next one. Lightning puts the earlier handler back when the fit ends.
         is_main = threading.current_thread() is threading.main_thread()

@@ -20,6 +20,8 @@ class _Feed(xgboost.DataIter):  # type: ignore[misc]
     def __init__(self, pages: Pages, fields: Mapping[str, Any], folder: str | None) -> None:
         self._begin, self._fields = pages, fields
         self._pages: Generator[list[Any], None, None] | None = None
+        #: XGBoost's C code would drop a ``KeyboardInterrupt``, and keep the pages before it.
+        self.interruption: BaseException | None = None
         super().__init__(cache_prefix=folder and os.path.join(folder, "pages"), on_host=False)
 
     def reset(self) -> None:
@@ -28,10 +30,16 @@ class _Feed(xgboost.DataIter):  # type: ignore[misc]
             pages.close()
 
     def next(self, input_data: Callable[..., None]) -> bool:
-        self._pages = self._pages or self._begin()
-        if (page := next(self._pages, None)) is None:
-            return False
-        input_data(**dict(zip(("data", "label", "weight"), page, strict=False)), **self._fields)
+        try:
+            self._pages = self._pages or self._begin()
+            if (page := next(self._pages, None)) is None:
+                return False
+            input_data(**dict(zip(("data", "label", "weight"), page, strict=False)), **self._fields)
+        except Exception:
+            raise
+        except BaseException as error:
+            self.interruption = error
+            raise RuntimeError("the reading was interrupted") from None
         return True
 
 
@@ -49,3 +57,5 @@ def build(pages: Pages, on_disk: bool, directory: str | None, options: Mapping[s
         return matrix
     finally:
         feed.reset()
+        if feed.interruption is not None:
+            raise feed.interruption

@@ -1,6 +1,7 @@
 """`Batches` with the real PyTorch, Lightning and XGBoost, on gangs that shrink and grow."""
 
 import gc
+import itertools
 import time
 from contextlib import nullcontext
 from pathlib import Path
@@ -179,6 +180,56 @@ def test_lightning_goes_on_in_mid_epoch_on_a_gang_of_another_size(
     assert seen[0]["step"] == dies_at[0] * len(batches) + dies_at[1] + 1
 
 
+def steps_of_lightning(rank, loader, validates, options):
+    import lightning as L
+    import torch
+
+    from dask_gang.lightning import Trainer
+
+    class Module(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.seen = torch.nn.Linear(1, 1), []
+
+        def training_step(self, batch, index):
+            if rank and (rank.attempt, self.current_epoch) == (0, 1):
+                raise RuntimeError("this attempt ends here")
+            rate = self.optimizers().param_groups[0]["lr"]
+            self.seen.append((self.current_epoch, self.global_step, rate, batch.tolist()))
+            return self.net(batch).mean()
+
+        def validation_step(self, batch, index):
+            pass
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), 0.05)
+            return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+    quiet = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+    trainer = Trainer(max_epochs=4, accelerator="cpu", **dict.fromkeys(quiet, False), **options)
+    if not isinstance(loader, Batches):
+        loader = torch.utils.data.DataLoader(loader.astype("f4"), batch_size=10)
+    trainer.fit(model := Module(), loader, loader if validates else None)
+    return model.seen
+
+
+@pytest.mark.parametrize(
+    ("is_batches", "validates", "options"),
+    [
+        (True, False, {}),
+        (True, False, {"max_steps": 7}),
+        (False, False, {"max_steps": 7}),
+        (True, True, {"max_steps": 7, "limit_train_batches": 2}),
+    ],
+)
+def test_lightning_goes_on_after_the_end_of_an_epoch(client, is_batches, validates, options):
+    rows = np.arange(30.0)[:, None]
+    call = Batches(rows, batch_size=10, shuffle=True) if is_batches else rows, validates, options
+    job = submit_gang(steps_of_lightning, *call, size=1, retries=1)
+    assert job.result()[0] == [step for step in steps_of_lightning(None, *call) if step[0] > 0]
+    assert [report["epoch"] for report in job.reports].count(0) == 1
+
+
 def test_lightning_checkpoints_within_an_epoch_only_with_batches(client):
     def train(rank):
         import torch
@@ -291,3 +342,21 @@ def test_a_matrix_of_sparse_rows_and_what_is_refused(client):
         submit_gang(matrix, Batches(X), size=2).result()
     with pytest.raises(ValueError, match="not 4 collections"):
         matrix(None, Batches(X, X, X, X))
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+@pytest.mark.parametrize("good_pages", [0, 1, 3])
+def test_a_matrix_whose_reading_is_interrupted_raises(on_disk, error, good_pages):
+    from dask_gang._trainers.xgboost_matrix import build
+
+    count = itertools.count()
+
+    def pages():
+        for _ in range(2):
+            if next(count) == good_pages:
+                raise error("here")
+            yield [np.eye(3), np.ones(3)]
+
+    with pytest.raises(error, match="here"):
+        build(pages, on_disk, None, {})
