@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import bisect
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 
@@ -47,6 +47,8 @@ def counts_from(index: Any) -> int | None:
 
     if not len(index):
         return 0
+    if is_a(index, "pandas", "RangeIndex") and index.step > 0:
+        return int(index.start)
     if index.dtype.kind not in "iu" or index.hasnans:
         return None
     labels = index.to_numpy("int64")
@@ -96,6 +98,32 @@ def join(*pieces: Any) -> Any:
     from dask.array.dispatch import concatenate_lookup
 
     return concatenate_lookup.dispatch(type(first))(list(pieces), axis=0)
+
+
+def types_of(partition: Any) -> tuple[Any, ...]:
+    """One for each column of a frame, and one for anything else. Categories are left as None."""
+    types = partition.dtypes if is_pandas(partition) and partition.ndim == 2 else [partition.dtype]
+    return tuple(None if getattr(each, "name", "") == "category" else each for each in types)
+
+
+def common_type(types: Sequence[Any], of_pandas: bool) -> Any:
+    """The type that `join` gives to pieces of these types."""
+    if of_pandas:
+        pandas = sys.modules["pandas"]
+        return pandas.concat([pandas.Series(dtype=each) for each in types]).dtype
+    return sys.modules["numpy"].result_type(*types)
+
+
+def with_types(partition: Any, types: Mapping[int, Any]) -> Any:
+    """``types`` has the positions of `types_of` that are to change."""
+    if not types:
+        return partition
+    if not is_pandas(partition) or partition.ndim == 1:
+        return partition.astype(types[0])
+    partition = partition.copy(deep=False)
+    for position, dtype in types.items():
+        partition.isetitem(position, partition.iloc[:, position].astype(dtype))
+    return partition
 
 
 def for_dask(partition: Any) -> Any:

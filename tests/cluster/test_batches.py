@@ -1,6 +1,7 @@
 """`Batches` in gangs, jobs, tasks and trials."""
 
 import gc
+import weakref
 
 import dask.array as da
 import dask.dataframe as dd
@@ -10,6 +11,7 @@ from clusters import remove_worker, start_cluster, until, with_async_client
 from distributed import Client, Event, wait
 
 from dask_gang import Batches, GangError, get_job, reserve, submit_gang
+from dask_gang._data.batches import partitions
 from dask_gang.trials import TrialRunner
 
 
@@ -70,6 +72,25 @@ def test_lazy_data_is_not_held_and_held_data_goes_with_the_batches(client, tmp_p
     assert tasks()
     del batches
     until(lambda: not tasks())
+
+
+def test_a_rank_drops_persisted_partitions_and_keeps_what_they_share(shared, monkeypatch):
+    def fetch(keys, closed, fetch=partitions.fetch):
+        values = fetch(keys, closed)
+        copies = {key: value.copy() for key, value in values.items() if value.ndim == 2}
+        frames.extend(map(weakref.ref, copies.values()))
+        means.extend(values.keys() - copies.keys())
+        return values | copies
+
+    frame, frames, means = dd.from_pandas(table(), npartitions=12).persist(), [], []
+    batches = Batches(frame[["id", "a"]] - frame.a.mean(), frame.y, batch_size=25)
+    monkeypatch.setattr(partitions, "fetch", fetch)
+    reader = partitions.Partitions(batches._recipe, batches._survey, 12)
+    for index in range(12):
+        reader.read(index)
+    gc.collect()
+    assert len(frames) == 12 and not any(frame() is not None for frame in frames)
+    assert len(means) == 1
 
 
 def test_collections_that_were_sorted_apart_are_refused(shared):

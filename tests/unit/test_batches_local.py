@@ -7,6 +7,8 @@ import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import scipy.sparse
 from batching import has_each_once, ids, joined, noted, parquet, reads, seats, table
@@ -141,6 +143,17 @@ def test_types_and_indexes_are_kept(index, shuffle):
         pd.testing.assert_frame_equal(mixed, expected)
         pd.testing.assert_frame_equal(numbers, expected[["id", "y"]])
         pd.testing.assert_series_equal(series, expected.a)
+
+
+@pytest.mark.parametrize("select", [lambda f: f, lambda f: f.n, lambda f: f[["n"]].values])
+def test_a_missing_value_in_one_file_gives_all_batches_its_type(tmp_path, select):
+    for index, (n, flag) in enumerate([(1, True), (None, None), (2, False)]):
+        file = pa.table({"n": [0, n] * 10, "flag": [True, flag] * 10})
+        pq.write_table(file, tmp_path / f"{index}.parquet")
+    frame = dd.read_parquet(tmp_path)
+    expected, batches = select(frame.compute()), Batches(select(frame), batch_size=6, readers=3)
+    for batch in (batch for rank in seats(3) for batch in batches.of(rank)):
+        assert pd.DataFrame(batch).dtypes.equals(pd.DataFrame(expected).dtypes)
 
 
 def test_rows_that_may_not_belong_together_are_refused():

@@ -19,7 +19,8 @@ from dask_gang._dask import worker
 from dask_gang._data import categories, rows
 from dask_gang._data._dask import recipes
 from dask_gang._data.batches.survey import Recipe, Survey
-from dask_gang._data.measures import GIVE_A_SEED, measure
+from dask_gang._data.fingerprints import fingerprint
+from dask_gang._data.measures import GIVE_A_SEED
 from dask_gang._data.messages import LocatePieces
 from dask_gang._errors import GangError, RowsError, WorkerLostError, add_note
 from dask_gang._hosting.messages import Admit
@@ -43,7 +44,6 @@ class Partitions:
         self._recipe, self._survey = recipe, survey
         self._starts = [[0, *itertools.accumulate(column.lengths)] for column in survey]
         self._bounds = self._starts[leader(survey)]
-        self._outputs = {key for keys in recipe.columns for key in keys}
         self._closed = threading.Event()
         #: The latest values that serve several partitions: held inputs such as a mean, and the
         #: partitions of a collection that is cut at other rows than the leader.
@@ -68,6 +68,7 @@ class Partitions:
         tables = []
         for position, (column, own) in enumerate(zip(self._survey, spans, strict=True)):
             pieces = (_stretch(values[position, index], *span) for index, *span in own)
+            pieces = (rows.with_types(piece, column.types) for piece in pieces)
             wanted = column.categories if column.recodes else {}
             tables.append(rows.join(*(categories.recode(piece, wanted) for piece in pieces)))
         return [
@@ -95,7 +96,7 @@ class Partitions:
             self._check(each, value)
         known.update(zip(missing.values(), new, strict=True))
         self._remember({key: known[key] for each, key in missing.items() if wanted[each]})
-        self._remember({key: fetched[key] for key in fetched.keys() - self._outputs})
+        self._remember({key: fetched[key] for key in fetched.keys() & self._recipe.reused})
         return {each: known[key] for each, key in keys.items()}
 
     def _title(self, which: tuple[int, int]) -> str:
@@ -106,7 +107,7 @@ class Partitions:
         length, first = column.lengths[index], column.fingerprints[index]
         if (now := rows.count(value)) != length:
             change = f"{now} rows instead of {length}"
-        elif first is not None and measure(value, with_rows=True).fingerprint != first:
+        elif first is not None and fingerprint([value]) != first:
             change = "other values, or another order"
         else:
             return

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import math
 import uuid
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -40,6 +41,8 @@ class Recipe(NamedTuple):
     graph: Graph
     #: The key of each partition of each collection.
     columns: Sequence[Sequence[Key]]
+    #: What workers hold and several partitions of a collection need, such as a mean.
+    reused: frozenset[Key]
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class Column:
     fingerprints: Sequence[int | None]
     categories: Categories
     recodes: bool
+    #: For `rows.with_types`, the common type of each column whose partitions differ in it.
+    types: Mapping[int, Any]
     #: The collection whose index it takes.
     donor: int | None
     #: How many values a row has.
@@ -59,6 +64,14 @@ class Column:
 
 
 Survey = Sequence[Column]
+
+
+class _Look(NamedTuple):
+    """What was found of one partition."""
+
+    measure: Measure
+    categories: Categories
+    types: tuple[Any, ...]
 
 
 class _Graphs:
@@ -116,10 +129,15 @@ def start(
     if client is None or not (remote or isinstance(earlier, Future)):
         survey, *values = dask.threaded.get(recipes.unspent(tasks), wanted)
         streamed |= {k: recipes.constant(k, v) for k, v in zip(wanted[1:], values, strict=True)}
-        return Recipe(streamed, columns), [], survey
+        return Recipe(streamed, columns, frozenset()), [], survey
     futures = {key: Future[Any](key, client) for key in theirs}
     survey, *made = client.get({**futures, **tasks}, wanted, sync=False)
-    return Recipe(streamed, columns), [*futures.values(), *made], survey
+    return Recipe(streamed, columns, _reused(streamed, columns)), [*futures.values(), *made], survey
+
+
+def _reused(graph: Graph, columns: Sequence[Sequence[Key]]) -> frozenset[Key]:
+    uses = (Counter(k for key in keys for k in recipes.cull(graph, [key])[1]) for keys in columns)
+    return frozenset(key for each in uses for key, count in each.items() if count > 1)
 
 
 def _load(client: Client | None, inputs: Sequence[Any]) -> tuple[Graph, list[Source]]:
@@ -187,8 +205,9 @@ def _surveying(
     return {**tasks, last: conclude}, last  # type: ignore[dict-item]
 
 
-def _look(with_index: bool, with_rows: bool, partition: Any) -> tuple[Measure, Categories]:
-    return measure(partition, with_index, with_rows), categories.of(partition)
+def _look(with_index: bool, with_rows: bool, partition: Any) -> _Look:
+    found = measure(partition, with_index, with_rows)
+    return _Look(found, categories.of(partition), rows.types_of(partition))
 
 
 def _conclude(
@@ -196,12 +215,12 @@ def _conclude(
     columns: Sequence[Sequence[Key]],
     lineages: Sequence[lineage.Lineage] | None,
     earlier: Survey,
-    *looks: tuple[Measure, Categories],
+    *looks: _Look,
 ) -> Survey:
     """It is a task, so that an asynchronous client can pass a `Batches` on without waiting."""
     rest = iter(looks)
     found = [[next(rest) for _ in keys] for keys in columns]
-    measures = [[each for each, _ in column] for column in found]
+    measures = [[look.measure for look in column] for column in found]
     remote = [index for index, source in enumerate(loaded) if not source.local]
     if len(remote) > 1:
         if lineages is None:
@@ -217,7 +236,7 @@ def _conclude(
     known = categories.longest([column.categories for column in earlier])
     donors, survey = index_donors(measures), []
     for index, source in enumerate(loaded):
-        kinds = {each.categories: own for each, own in found[index]}
+        kinds = {look.measure.categories: look.categories for look in found[index]}
         united = categories.unite(*kinds.values())
         continued = categories.continuing(known, united, categories.of(source.meta))
         column = Column(
@@ -225,12 +244,27 @@ def _conclude(
             fingerprints=[each.fingerprint for each in measures[index]],
             categories={**united, **continued},
             recodes=len(kinds) > 1 or bool(continued),
+            types=_common_types(found[index], of_pandas=source.shape is None),
             donor=donors.get(index),
             width=_width(source),
             local=source.local,
         )
         survey.append(column)
     return survey
+
+
+def _common_types(looks: Sequence[_Look], of_pandas: bool) -> dict[int, Any]:
+    """Parquet's integers, for one, come as floats from just those files that lack a value.
+
+    The type of a batch must not depend on which partitions its rank happens to read.
+    """
+    columns = zip(*(look.types for look in looks if look.measure.length), strict=False)
+    distinct = ([*dict.fromkeys(types)] for types in columns)
+    return {
+        position: rows.common_type(types, of_pandas)
+        for position, types in enumerate(distinct)
+        if len(types) > 1 and all(each is not None for each in types)
+    }
 
 
 def _width(source: Source) -> int:
