@@ -32,31 +32,27 @@ class _Plain(NamedTuple):
     arrays: list[Any]
     #: For pandas, the table without rows.
     empty: Any
+    #: Where it is equal, the arrays of two tables can be joined as they are.
+    layout: list[Any]
 
-    def is_like(self, other: Any) -> bool:
-        return (
-            isinstance(other, _Plain)
-            and [(a.dtype, a.shape[1:]) for a in self.arrays]
-            == [(a.dtype, a.shape[1:]) for a in other.arrays]
-            and (self.empty is None or self.empty.ndim == 1 or self.has_columns_of(other))
-        )
 
-    def has_columns_of(self, other: _Plain) -> bool:
-        return bool(self.empty.columns.equals(other.empty.columns))
+def _plain(arrays: list[Any], empty: Any = None) -> _Plain:
+    columns = empty.columns.tolist() if empty is not None and empty.ndim == 2 else None
+    return _Plain(arrays, empty, [columns, *((each.dtype, each.shape[1:]) for each in arrays)])
 
 
 def _as_plain(table: Any) -> Any:
     import numpy as np
 
     if type(table) is np.ndarray:
-        return _Plain([table], None)
+        return _plain([table])
     # The index of another type, such as one of several levels, is more than its labels.
     if (
         rows.is_numbers(table)
         and isinstance(kind := table.index.dtype, np.dtype)
         and kind.kind != "O"
     ):
-        return _Plain([table.to_numpy(), table.index.to_numpy()], rows.cut(table, 0, 0))
+        return _plain([table.to_numpy(), table.index.to_numpy()], rows.cut(table, 0, 0))
     return table
 
 
@@ -81,7 +77,7 @@ def _copy(table: Any, chosen: Any) -> Any:
             return array[chosen].copy(order="K")
         return array.T.take(chosen, axis=-1).T if array.flags.f_contiguous else array[chosen]
 
-    return _Plain([*map(copy, table.arrays)], table.empty)
+    return table._replace(arrays=[*map(copy, table.arrays)])
 
 
 def cut(
@@ -118,12 +114,12 @@ def _join(chunks: Sequence[Chunk], pieces: Sequence[Any]) -> Any:
     import numpy as np
 
     first, length = pieces[0], sum(len(chunk.places) for chunk in chunks)
-    if isinstance(first, _Plain) and all(map(first.is_like, pieces)):
+    if all(isinstance(piece, _Plain) and piece.layout == first.layout for piece in pieces):
         arrays = [np.empty_like(each, shape=(length, *each.shape[1:])) for each in first.arrays]
         for chunk, piece in zip(chunks, pieces, strict=True):
             for whole, values in zip(arrays, piece.arrays, strict=True):
                 _put(whole, chunk, values)
-        return _as_table(_Plain(arrays, first.empty))
+        return _as_table(first._replace(arrays=arrays))
     order = np.empty(length, "int64")
     order[np.concatenate([chunk.places for chunk in chunks])] = np.arange(length)
     return rows.view(rows.join(*map(_as_table, pieces)), order)

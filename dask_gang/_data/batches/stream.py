@@ -22,7 +22,8 @@ T = TypeVar("T")
 
 #: A block has about so many values at most. Smaller ones cost more calls of pandas.
 _BLOCK_VALUES = 2**20
-
+#: It also has so many steps at most, since all their batches are made ahead of time.
+_BLOCK_STEPS = 512
 
 #: The chunks of one partition, by the number of their block.
 _Chunks = dict[int, list[chunks.Chunk]]
@@ -72,7 +73,8 @@ def stream(
         return
     lanes, largest = -(-plan.readers // seat.size), max(read.length for read in unread)
     most = min(_BLOCK_VALUES // sum(column.width for column in survey), largest)
-    firsts = [*range(start, plan.steps, max(most // plan.part(start, seat), 1)), plan.steps]
+    each = min(max(most // plan.part(start, seat), 1), _BLOCK_STEPS)
+    firsts = [*range(start, plan.steps, each), plan.steps]
     edges = [plan.place(step, seat) for step in firsts]
     partitions = Partitions(recipe, survey, lanes)
     readers, joiner = _Threads(ahead), _Threads(1)
@@ -85,7 +87,14 @@ def stream(
         tables = partitions.read(what.partition)
         return chunks.cut(tables, plan.order(epoch, what.partition), what, edges)
 
-    def prepare(number: int) -> Future[list[Any]]:
+    def make(number: int, needed: Sequence[Future[_Chunks]]) -> list[list[Any]]:
+        tables = chunks.join([chunk for made in needed for chunk in made.result().pop(number, ())])
+        indexers = [getattr(t, "iloc", t) for t in (map(convert, tables) if convert else tables)]
+        steps = range(firsts[number], firsts[number + 1] + 1)
+        cuts = itertools.pairwise(plan.place(step, seat) - edges[number] for step in steps)
+        return [[indexer[low:high] for indexer in indexers] for low, high in cuts]
+
+    def prepare(number: int) -> Future[list[list[Any]]]:
         nonlocal wanted
         limit = edges[number] + (lanes + ahead) * largest
         while unread and (
@@ -96,12 +105,13 @@ def stream(
             begun.append((what, readers.submit(read, what)))
         begun[:] = [(what, made) for what, made in begun if not _is_used_up(made)]
         needed = [made for what, made in begun if what.step < firsts[number + 1]]
-        return joiner.submit(_join, needed, number, convert)
+        return joiner.submit(make, number, needed)
 
     def close() -> None:
         partitions.close()
         readers.close()
         joiner.close()
+        begun.clear()
 
     # A traceback or ``rank.state`` can keep this generator from ending with its rank.
     if (scope := current_scope()) is not None:
@@ -115,15 +125,12 @@ def stream(
                     f"epoch={epoch}, start={steps[0]})."
                 )
             block(coming._when_done)
-            tables = coming.result()
+            batches = coming.result()
             if steps[1] < plan.steps:
                 coming = prepare(number + 1)
-            cuts = [
-                plan.place(step, seat) - edges[number] for step in range(steps[0], steps[1] + 1)
-            ]
-            indexers = [getattr(table, "iloc", table) for table in tables]
-            for low, high in itertools.pairwise(cuts):
-                yield [indexer[low:high] for indexer in indexers]
+            batches.reverse()
+            while batches:  # Freeing them all at once would hold up one step.
+                yield batches.pop()
     finally:
         close()
         if scope is not None:
@@ -132,8 +139,3 @@ def stream(
 
 def _is_used_up(partition: Future[_Chunks]) -> bool:
     return partition.done() and partition.exception() is None and not partition.result()
-
-
-def _join(partitions: Sequence[Future[_Chunks]], number: int, convert: Any) -> list[Any]:
-    tables = chunks.join([chunk for each in partitions for chunk in each.result().pop(number, ())])
-    return tables if convert is None else [*map(convert, tables)]
