@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import uuid
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
@@ -26,7 +27,7 @@ from dask_gang._runtime import clients
 from dask_gang._runtime.loops import running_loop
 from dask_gang._runtime.scope import block_for, step_aside
 
-#: A page for XGBoost has about so many values. Making its bins takes some 50 bytes for each.
+#: A page for XGBoost has at least so many values. Making its bins takes some 50 bytes for each.
 _PAGE_VALUES = 2**19
 
 
@@ -174,7 +175,9 @@ class Batches:
     def _pages(self, seat: Seat) -> Generator[list[Any], None, None]:
         """An even share of all rows in their order, read with as little memory as can be."""
         lengths, width = self._plan.lengths, sum(column.width for column in self._survey)
-        page = max(_PAGE_VALUES // width, READERS)
+        # Training takes memory for each page too. The sum of both is least near the square root.
+        values = max(64 * math.isqrt(sum(lengths) * width // seat.size), _PAGE_VALUES)
+        page = max(values // width, READERS)
         plan = Plan(lengths, page * seat.size, readers=seat.size)
         plan.check(seat.size)
         return stream(self._recipe, self._survey, plan, 0, 0, seat, ahead=1)
