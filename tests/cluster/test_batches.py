@@ -181,6 +181,24 @@ def test_lost_partitions_are_computed_again_in_an_exclusive_gang(client):
         assert has_each_once(joined(gang.run(ids, batches)))
 
 
+def test_a_wait_for_lost_partitions_is_logged(client, monkeypatch, caplog):
+    def slow(part):
+        if Event("lost").is_set():
+            Event("again").wait()
+        return part
+
+    monkeypatch.setattr(partitions, "_QUIET", 0)
+    batches = Batches(*columns(lazy().map_partitions(slow, meta=table(0)).persist()))
+    Event("lost").set()
+    remove_worker(client, next(n for n, worker in client.cluster.workers.items() if worker.data))
+    job = submit_gang(ids, batches, size=1)
+    try:
+        until(lambda: "Batches waits for Dask to compute" in caplog.text)
+    finally:
+        Event("again").set()
+    assert has_each_once(joined(job.result()))
+
+
 def test_a_cancelled_rank_does_not_wait_for_its_reading(client):
     def slow(part):
         if Event("hang").is_set():

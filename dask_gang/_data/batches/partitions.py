@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import logging
 import threading
 import time
 from collections.abc import Collection, Sequence
@@ -28,6 +29,10 @@ from dask_gang._runtime import clients
 from dask_gang._runtime.scope import current_block, current_scope
 from dask_gang._text import listing
 
+logger = logging.getLogger("dask_gang")
+
+#: After so many seconds, a wait for pieces that no worker has is logged.
+_QUIET = 5
 #: For how many seconds pieces that are said to exist may be unreadable.
 _PATIENCE = 60
 
@@ -146,7 +151,7 @@ async def _fetch(
     client: Client, reader: Any, keys: Sequence[Key], gang: str | None, closed: Any
 ) -> dict[Key, Any]:
     values: dict[Key, Any] = {}
-    pause, hopeful = 0.01, time.monotonic()
+    pause, hopeful, is_logged = 0.01, (began := time.monotonic()), False
     while True:
         holders = await ask_scheduler(client, LocatePieces(keys))
         values |= await worker.fetch(reader, dict(zip(keys, holders, strict=True)))
@@ -156,6 +161,8 @@ async def _fetch(
             raise GangError("these batches are no longer wanted")
         if not all(holders):
             hopeful = time.monotonic()
+            if not is_logged and (is_logged := hopeful - began >= _QUIET):
+                logger.warning("Batches waits for Dask to compute %s", listing(keys, 3))
             if gang is not None:  # An exclusive gang would keep the tasks off its workers.
                 (await channel_of(client)).send(Admit(gang, keys))
         elif time.monotonic() - hopeful > _PATIENCE:
