@@ -32,6 +32,7 @@ from dask_gang._runtime import clients, settings
 from dask_gang._spec import OPTIONS, GangSpec, check_spec, shows_options
 from dask_gang._storage.store import CheckpointStore
 from dask_gang._values import payload
+from dask_gang._values.bytecode import require_loadable
 
 T = TypeVar("T")
 
@@ -107,7 +108,7 @@ def submit_gang(
     ``TimeoutError``. If all were given by address and there is no ``timeout``, the loss is final.
 
     **Data.** A job with a ``size``, ``min_size`` or ``path`` gives partition ``i`` to member
-    ``i % size``. With ``retries``, ``min_size`` or ``preemptible``, the workers hash the inputs
+    ``i % size``. Any job may have to move when a worker ends, so the workers hash the inputs
     before each attempt, and a change is a ``ValueError``. Each partition of an array or frame in
     ``data`` must have the rows of the first attempt, in an order that may change only in all
     collections alike. Futures in ``data`` must have equal values, and those that cannot be pickled
@@ -175,6 +176,7 @@ def submit_gang(
     call = pack_launch(fn, cwd, spec) if is_program else pack_ranks(function, args, kwargs or {})
     require(Feature.GANGS)
     clients.require_pickle(client := clients.find_client(client), "the results of a job")
+    require_loadable(client, fn, args, kwargs)
     display = open_display(bool(progress))
     request = SubmitJob(spec, parts.keys, list(call.inputs), call=call.packed, retries=retries)
     request.zipped, request.tables, request.program = parts.zipped, parts.tables, is_program
@@ -264,6 +266,7 @@ def submit_driver(
     request = SubmitJob(spec, (), list(call.inputs), call=call.packed, retries=retries)
     request.program, request.is_driver = is_program, True
     clients.require_pickle(client := clients.find_client(client), "the results of a driver")
+    require_loadable(client, fn, args, kwargs)
     return detaching.detach(client, request, call)
 
 
