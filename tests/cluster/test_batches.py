@@ -1,6 +1,7 @@
 """`Batches` in gangs, jobs, tasks and trials."""
 
 import gc
+import weakref
 
 import dask.array as da
 import dask.dataframe as dd
@@ -10,6 +11,7 @@ from clusters import remove_worker, start_cluster, until, with_async_client
 from distributed import Client, Event, wait
 
 from dask_gang import Batches, GangError, get_job, reserve, submit_gang
+from dask_gang._data.batches import partitions
 from dask_gang.trials import TrialRunner
 
 
@@ -70,6 +72,25 @@ def test_lazy_data_is_not_held_and_held_data_goes_with_the_batches(client, tmp_p
     assert tasks()
     del batches
     until(lambda: not tasks())
+
+
+def test_a_rank_drops_persisted_partitions_and_keeps_what_they_share(shared, monkeypatch):
+    def fetch(keys, closed, fetch=partitions.fetch):
+        values = fetch(keys, closed)
+        copies = {key: value.copy() for key, value in values.items() if value.ndim == 2}
+        frames.extend(map(weakref.ref, copies.values()))
+        means.extend(values.keys() - copies.keys())
+        return values | copies
+
+    frame, frames, means = dd.from_pandas(table(), npartitions=12).persist(), [], []
+    batches = Batches(frame[["id", "a"]] - frame.a.mean(), frame.y, batch_size=25)
+    monkeypatch.setattr(partitions, "fetch", fetch)
+    reader = partitions.Partitions(batches._recipe, batches._survey, 12)
+    for index in range(12):
+        reader.read(index)
+    gc.collect()
+    assert len(frames) == 12 and not any(frame() is not None for frame in frames)
+    assert len(means) == 1
 
 
 def test_collections_that_were_sorted_apart_are_refused(shared):
@@ -158,6 +179,24 @@ def test_lost_partitions_are_computed_again_in_an_exclusive_gang(client):
     with reserve(workers=others, exclusive=True) as gang:
         remove_worker(client, name)
         assert has_each_once(joined(gang.run(ids, batches)))
+
+
+def test_a_wait_for_lost_partitions_is_logged(client, monkeypatch, caplog):
+    def slow(part):
+        if Event("lost").is_set():
+            Event("again").wait()
+        return part
+
+    monkeypatch.setattr(partitions, "_QUIET", 0)
+    batches = Batches(*columns(lazy().map_partitions(slow, meta=table(0)).persist()))
+    Event("lost").set()
+    remove_worker(client, next(n for n, worker in client.cluster.workers.items() if worker.data))
+    job = submit_gang(ids, batches, size=1)
+    try:
+        until(lambda: "Batches waits for Dask to compute" in caplog.text)
+    finally:
+        Event("again").set()
+    assert has_each_once(joined(job.result()))
 
 
 def test_a_cancelled_rank_does_not_wait_for_its_reading(client):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import logging
 import threading
 import time
 from collections.abc import Collection, Sequence
@@ -19,7 +20,8 @@ from dask_gang._dask import worker
 from dask_gang._data import categories, rows
 from dask_gang._data._dask import recipes
 from dask_gang._data.batches.survey import Recipe, Survey
-from dask_gang._data.measures import GIVE_A_SEED, measure
+from dask_gang._data.fingerprints import fingerprint
+from dask_gang._data.measures import GIVE_A_SEED
 from dask_gang._data.messages import LocatePieces
 from dask_gang._errors import GangError, RowsError, WorkerLostError, add_note
 from dask_gang._hosting.messages import Admit
@@ -27,6 +29,10 @@ from dask_gang._runtime import clients
 from dask_gang._runtime.scope import current_block, current_scope
 from dask_gang._text import listing
 
+logger = logging.getLogger("dask_gang")
+
+#: After so many seconds, a wait for pieces that no worker has is logged.
+_QUIET = 5
 #: For how many seconds pieces that are said to exist may be unreadable.
 _PATIENCE = 60
 
@@ -43,7 +49,6 @@ class Partitions:
         self._recipe, self._survey = recipe, survey
         self._starts = [[0, *itertools.accumulate(column.lengths)] for column in survey]
         self._bounds = self._starts[leader(survey)]
-        self._outputs = {key for keys in recipe.columns for key in keys}
         self._closed = threading.Event()
         #: The latest values that serve several partitions: held inputs such as a mean, and the
         #: partitions of a collection that is cut at other rows than the leader.
@@ -68,6 +73,7 @@ class Partitions:
         tables = []
         for position, (column, own) in enumerate(zip(self._survey, spans, strict=True)):
             pieces = (_stretch(values[position, index], *span) for index, *span in own)
+            pieces = (rows.with_types(piece, column.types) for piece in pieces)
             wanted = column.categories if column.recodes else {}
             tables.append(rows.join(*(categories.recode(piece, wanted) for piece in pieces)))
         return [
@@ -95,7 +101,7 @@ class Partitions:
             self._check(each, value)
         known.update(zip(missing.values(), new, strict=True))
         self._remember({key: known[key] for each, key in missing.items() if wanted[each]})
-        self._remember({key: fetched[key] for key in fetched.keys() - self._outputs})
+        self._remember({key: fetched[key] for key in fetched.keys() & self._recipe.reused})
         return {each: known[key] for each, key in keys.items()}
 
     def _title(self, which: tuple[int, int]) -> str:
@@ -106,7 +112,7 @@ class Partitions:
         length, first = column.lengths[index], column.fingerprints[index]
         if (now := rows.count(value)) != length:
             change = f"{now} rows instead of {length}"
-        elif first is not None and measure(value, with_rows=True).fingerprint != first:
+        elif first is not None and fingerprint([value]) != first:
             change = "other values, or another order"
         else:
             return
@@ -145,7 +151,7 @@ async def _fetch(
     client: Client, reader: Any, keys: Sequence[Key], gang: str | None, closed: Any
 ) -> dict[Key, Any]:
     values: dict[Key, Any] = {}
-    pause, hopeful = 0.01, time.monotonic()
+    pause, hopeful, is_logged = 0.01, (began := time.monotonic()), False
     while True:
         holders = await ask_scheduler(client, LocatePieces(keys))
         values |= await worker.fetch(reader, dict(zip(keys, holders, strict=True)))
@@ -155,6 +161,8 @@ async def _fetch(
             raise GangError("these batches are no longer wanted")
         if not all(holders):
             hopeful = time.monotonic()
+            if not is_logged and (is_logged := hopeful - began >= _QUIET):
+                logger.warning("Batches waits for Dask to compute %s", listing(keys, 3))
             if gang is not None:  # An exclusive gang would keep the tasks off its workers.
                 (await channel_of(client)).send(Admit(gang, keys))
         elif time.monotonic() - hopeful > _PATIENCE:
