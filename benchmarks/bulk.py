@@ -6,6 +6,7 @@ import threading
 import time
 from contextlib import contextmanager
 
+import dask
 import numpy as np
 import psutil
 from common import median_seconds, report, scheduler_seconds, separate_client
@@ -15,8 +16,6 @@ from dask_gang import Pool, reserve
 
 MB = 10**6
 ITEMS = 40
-#: In MB/s. It is 1.8 times the rate of results that pass through a socket on this machine.
-RESULTS_RATE = 1886
 
 
 class Mover:
@@ -135,12 +134,6 @@ def rates(client, pool, route):
             lambda: client.gather(futures),
             "gather",
         ),
-        (
-            "results that are read",
-            lambda: [one[::4096].sum() for one in pool.map("give", range(ITEMS))],
-            lambda: [one[::4096].sum() for one in client.gather(futures)],
-            "gather",
-        ),
     ):
         rate, theirs = (10 * ITEMS / taken for taken in median_seconds(ours, stock, repeats=3))
         cpu = scheduler_seconds(client, ours)
@@ -148,9 +141,27 @@ def rates(client, pool, route):
             f"A pool with {ITEMS} {what} of 10 MB, {route}, against `{name}`",
             f"{rate / theirs:.1f}x ({rate:,.0f} against {theirs:,.0f} MB/s); "
             f"scheduler {cpu * 1000:.0f} ms",
-            f"{(least := RESULTS_RATE if name == 'gather' else 800):,} MB/s",
-            rate >= least,
+            "800 MB/s",
+            rate >= 800,
         )
+
+
+def results_against_a_socket(pool):
+    def read():
+        """It reads from every page, since a mapping alone has moved nothing."""
+        return [one[::4096].sum() for one in pool.map("give", range(ITEMS))]
+
+    def through_a_socket():
+        with dask.config.set({"gang.shared-memory": False}):
+            read()
+
+    rate, theirs = (10 * ITEMS / s for s in median_seconds(read, through_a_socket, repeats=15))
+    report(
+        f"A pool with {ITEMS} results of 10 MB that are read, against the same through a socket",
+        f"{rate / theirs:.2f}x ({rate:,.0f} against {theirs:,.0f} MB/s)",
+        "1.8x",
+        rate >= 1.8 * theirs,
+    )
 
 
 def shared_memory():
@@ -202,6 +213,7 @@ def main():
                     echo(client, pool, route)
                     if direct is None:
                         rates(client, pool, route)
+                        results_against_a_socket(pool)
 
 
 if __name__ == "__main__":

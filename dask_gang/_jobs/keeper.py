@@ -305,7 +305,7 @@ class Keeper(Receiver):
             partial(self._dossier.path, f"{RESULTS}/{message.ticket}"), next_chunk
         )
         cast("dict[str, Reference]", references)[message.ticket] = reference
-        return True
+        return False
 
     async def _move(self, address: str, **request: object) -> Any:
         try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import weakref
 from collections.abc import Awaitable, Coroutine, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -21,7 +21,7 @@ from dask_gang._runtime.loops import Callback, post
 from dask_gang._values import chunks, memory, messages, pieces, transport
 from dask_gang._values.chunks import Chunk
 from dask_gang._values.holders import Holders
-from dask_gang._values.memory import Block
+from dask_gang._values.memory import Block, SharedBlock
 from dask_gang._values.messages import OWNER, Sources
 from dask_gang._values.pickling import Frames
 from dask_gang._values.pieces import Label, Piece, Reference
@@ -155,9 +155,13 @@ class Transfers(Receiver):
 
     async def _collect(self, message: messages.Collect) -> bool:
         reference = Reference(*message.reference)
-        blocks = await self._read(message.address, message.host, reference.labels())
+        labels, blocks = reference.labels(), None
+        if message.places and self._is_near(message.host):
+            with suppress(OSError):
+                blocks = memory.borrow(message.places, [size for _, size in labels])
+        blocks = blocks or await self._read(message.address, message.host, labels)
         self._collected[message.ticket] = reference, blocks
-        return True
+        return any(isinstance(block, SharedBlock) for block in blocks)
 
     async def _read(self, address: str, host: str | None, labels: list[Label]) -> list[Block]:
         if labels and await self._reaches(address, labels[0][0]):

@@ -41,12 +41,17 @@ class Supply(Addressed, Question[Sources | None]):
 
 
 class Collect(Addressed, Question[bool | None]):
-    """The worker offers the pieces of a result until the answer. Its reply will be ``ticket``."""
+    """The worker offers the pieces of a result until the answer. Its reply will be ``ticket``.
+
+    The answer says whether the owner has borrowed the worker's memory.
+    """
 
     address: str
     host: str | None
     reference: Reference
     ticket: str
+    #: Where the pieces lie, for an owner that has borrowed before. That saves it a request.
+    places: Sequence[Place] | None = None
 
 
 # To the scheduler

@@ -9,9 +9,10 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from dask_gang._channel.messages import Problem, handles
+from dask_gang._channel.stream import Stream
 from dask_gang._channel.worker import Agent, WorkerService
 from dask_gang._dask.buffers import as_frames, own_frames
 from dask_gang._dask.patches import handling
@@ -85,6 +86,8 @@ class PieceService(Pieces):
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         #: The clients whose leaving the scheduler has been asked to tell.
         self._keepers: set[str] = set()
+        #: The links whose owners share this host's memory.
+        self._borrowers: WeakSet[Stream] = WeakSet()
         agent.teardown.enter_context(handling(self.worker.handlers, messages.HANDLER, self._serve))
 
     async def receive_pieces(self, host: str, reference: Reference) -> list[Block]:
@@ -117,10 +120,17 @@ class PieceService(Pieces):
                 self._forget_if_unused(piece)
 
     async def deliver(self, host: str, value: Bulk) -> str:
-        ticket = uuid.uuid4().hex
-        collect = messages.Collect(host, self.address, memory.host(), value.reference, ticket)
-        if not await self.agent.stream_for(host).ask(collect):
+        stream, ticket = self.agent.stream_for(host), uuid.uuid4().hex
+        places = await pieces.share(value.pieces) if stream in self._borrowers else None
+        has_borrowed = await stream.ask(
+            messages.Collect(host, self.address, memory.host(), value.reference, ticket, places)
+        )
+        if has_borrowed is None:
             raise GangError(_GONE)
+        if has_borrowed and stream is not self.agent.stream:
+            self._borrowers.add(stream)
+        else:
+            self._borrowers.discard(stream)
         return ticket
 
     def drop(self, id: str) -> None:

@@ -491,6 +491,19 @@ def test_values_travel_without_memory_in_common(client, monkeypatch, broken):
 
 
 @only("shared")
+def test_a_client_that_has_borrowed_a_result_is_told_where_the_next_ones_lie(client, monkeypatch):
+    with Pool(Actor, size=1) as pool:
+        first = pool.submit("fill", 1).result(PATIENCE)
+        with monkeypatch.context() as patch:
+            patch.delattr(bulk_client.Transfers, "_read")
+            second = pool.submit("fill", 2).result(PATIENCE)
+        with dask.config.set({"gang.shared-memory": False}):
+            third = pool.submit("fill", 3).result(PATIENCE)
+    assert [set(one[::1000]) for one in (first, second, third)] == [{1}, {2}, {3}]
+    assert ["memfd" in file_behind(one)[0] for one in (second, third)] == [True, False]
+
+
+@only("shared")
 def test_only_its_user_may_open_a_segment(client):
     with Pool(Actor, noise(), size=1):
         modes = {stat.S_IMODE(os.fstat(descriptor).st_mode) for descriptor in segments._descriptors}
