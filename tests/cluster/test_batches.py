@@ -56,6 +56,7 @@ def test_the_same_batches_on_gangs_of_two_sizes(shared, kind):
     assert joined(submit_gang(ids, batches, 0, 4, size=2).result()) == steps[4:]
 
 
+@pytest.mark.slow
 def test_arrays_with_further_steps_after_a_sort(shared):
     frame = lazy().sort_values("tie")
     batches = Batches(frame[["id", "a"]].values.astype("f4"), frame.y.values)
@@ -112,6 +113,7 @@ def test_ranks_need_no_thread_of_dask_and_the_scheduler_gathers_no_rows(shared, 
         wait(busy)
 
 
+@pytest.mark.slow
 def test_in_processes(shared, tmp_path):
     with reserve(2, isolation="process") as gang:
         for frame in (parquet(tmp_path), lazy().persist()):
@@ -199,6 +201,7 @@ def test_a_wait_for_lost_partitions_is_logged(client, monkeypatch, caplog):
     assert has_each_once(joined(job.result()))
 
 
+@pytest.mark.slow
 def test_a_cancelled_rank_does_not_wait_for_its_reading(client):
     def slow(part):
         if Event("hang").is_set():
@@ -217,6 +220,7 @@ def test_a_cancelled_rank_does_not_wait_for_its_reading(client):
         Event("end").set()
 
 
+@pytest.mark.slow
 @with_async_client(2)
 async def test_an_asynchronous_client(client):
     for make in (KINDS["lazy"], lambda: columns(client.persist(lazy()))):

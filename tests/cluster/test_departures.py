@@ -252,6 +252,7 @@ def test_notice_comes_before_the_end_of_a_lifetime(empty):
     assert "lifetime" in job.attempts[0].reason and job.attempts[1].workers == [lasting]
 
 
+@pytest.mark.slow
 def test_a_trial_whose_steps_outlast_the_notice_saves_in_time(empty):
     class Slow(Counting):
         def step(self):

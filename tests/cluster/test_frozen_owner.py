@@ -80,6 +80,7 @@ print(len(dask_gang.submit_gang(train, size=1, stall_timeout=2).result()))
         assert thaw(owner) == "1\n"
 
 
+@pytest.mark.slow
 def test_a_trial_is_shown_to_wait_and_has_not_stalled(client):
     source = """
 from dask_gang.trials import TrialRunner
@@ -99,6 +100,7 @@ print(runner.trials[0].error, len(runner.trials[0].results))
 
 
 @pytest.mark.parametrize("concurrency", [1, 2])
+@pytest.mark.slow
 def test_the_timeout_of_a_pool_does_not_count_the_wait_for_its_owner(client, concurrency):
     source = f"""
 import os, signal

@@ -87,6 +87,7 @@ def test_unbounded_calls_outlast_a_freeze_and_tell_of_it(caplog, threads):
 
 
 @pytest.mark.parametrize("ending", ["await client.close()", "pass"])
+@pytest.mark.slow
 def test_closing_and_the_end_of_the_program_give_up_a_hand_over(ending):
     source = f"""
         import asyncio, logging, os, signal, sys, threading, distributed, dask_gang
