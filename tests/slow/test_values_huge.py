@@ -1,14 +1,13 @@
 """A value of more than 2 GiB on each path within one host."""
 
 import os
-import sys
 
 import dask
 import dask.array as da
 import numpy as np
 import pytest
-from clusters import start_cluster
-from distributed import Client, Event, get_worker
+from clusters import start_cluster, until
+from distributed import Client, get_worker
 from lightgbm import DaskLGBMRegressor
 
 from dask_gang import Pool, gather, reserve, spawn, submit_gang, task
@@ -86,7 +85,10 @@ def test_the_configuration_and_the_checkpoint_of_a_trial_with_ranks(client):
 
 def test_the_result_of_a_trainer_in_a_process(client):
     class Objective:
+        has_run = False
+
         def __call__(self, labels, scores):
+            self.has_run = True
             return scores - labels, np.ones(len(labels))
 
         def __deepcopy__(self, memo):
@@ -94,11 +96,7 @@ def test_the_result_of_a_trainer_in_a_process(client):
 
         def __reduce__(self):
             """The fitted model has it, and it becomes huge on its way out of the child."""
-            return (
-                (is_whole, (huge(),))
-                if "dask_gang._hosting.processes.child" in sys.modules
-                else (Objective, ())
-            )
+            return (is_whole, (huge(),)) if self.has_run else (Objective, ())
 
     rows = da.random.default_rng(0).random((200, 3), chunks=(100, 3))
     with reserve(2, isolation="process") as gang:
@@ -107,12 +105,14 @@ def test_the_result_of_a_trainer_in_a_process(client):
     assert fitted.objective is True
 
 
-def test_children_that_move_to_another_worker(client):
+def test_children_that_move_to_another_worker(client, tmp_path):
     def child(table, home):
-        if get_worker().address != home and not Event("moved").is_set():
-            Event("moved").set()
+        if get_worker().address != home and not (tmp_path / "moved").exists():
+            (tmp_path / "moved").touch()
             return table
-        return Event("moved").wait(120) and None
+        # A wait that parks would let all the children start at home.
+        until((tmp_path / "moved").exists)
+        return None
 
     @task
     def parent():

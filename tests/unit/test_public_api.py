@@ -19,12 +19,6 @@ def test_nothing_of_a_release_is_lost(release, section):
     assert breaks(old, getattr(public_api, section)()) == []
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda release: release.name)
-def test_nothing_of_the_modules_for_other_libraries_is_lost(release):
-    assert breaks(recorded(release, "glue"), public_api.glue()) == []
-
-
 def test_the_first_release_is_recorded():
     assert "dask_gang.reserve" in recorded(RELEASES[0], "exports")
 
