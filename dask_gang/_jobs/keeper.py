@@ -285,8 +285,12 @@ class Keeper(Receiver):
         )
         holders = {id: holder for id, holder in zip(ids, found, strict=True) if holder}
         own = [label for label in message.labels if label[0] not in holders]
+        # One chunk at a time, since each takes the scheduler's memory several times over.
         await transport.write_chunks(
-            partial(self._move, address), own, lambda chunk: self._disk.apart(partial(read, chunk))
+            partial(self._move, address),
+            own,
+            lambda chunk: self._disk.apart(partial(read, chunk)),
+            window=1,
         )
         return Sources({}, holders, ids, None)
 

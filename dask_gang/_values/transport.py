@@ -74,22 +74,27 @@ async def read_chunks(
 
 
 async def write_chunks(
-    handler: Handler, labels: Sequence[Label], read: Callable[[Chunk], Awaitable[memoryview]]
+    handler: Handler,
+    labels: Sequence[Label],
+    read: Callable[[Chunk], Awaitable[memoryview]],
+    window: int = WINDOW,
 ) -> None:
     async def write(chunk: Chunk) -> None:
         await handler(chunk=chunk, frames=as_frames([await read(chunk)]))
 
-    await _in_chunks(labels, write)
+    await _in_chunks(labels, write, window)
 
 
-async def _in_chunks(labels: Sequence[Label], move: Callable[[Chunk], Awaitable[None]]) -> None:
+async def _in_chunks(
+    labels: Sequence[Label], move: Callable[[Chunk], Awaitable[None]], window: int = WINDOW
+) -> None:
     rest = chunks.cut(labels)
 
     async def work() -> None:
         for chunk in rest:
             await move(chunk)
 
-    await together([work() for _ in range(WINDOW)])
+    await together([work() for _ in range(window)])
 
 
 async def together(works: Sequence[Coroutine[Any, Any, None]]) -> None:
