@@ -64,6 +64,12 @@ def _as_float(value: Real, argument: str) -> float:
         raise ValueError(f"{argument} is too large: {shown(value)}") from None
 
 
+def flag(value: object, argument: str) -> bool:
+    if value not in (True, False):
+        raise TypeError(f"{argument} must be True or False, not {shown(value)}")
+    return bool(value)
+
+
 def whole_number(value: object, argument: str, *, minimum: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{argument} must be an integer, not {shown(value)}")

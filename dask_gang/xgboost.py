@@ -143,8 +143,7 @@ def matrix(rank: Rank | None, batches: Batches, on_disk: bool = False, **options
     seat = seat_of(rank)
     if not isinstance(batches, Batches):
         raise TypeError(f"batches must be a dask_gang.Batches, not {_arguments.shown(batches)}")
-    if on_disk not in (True, False):
-        raise TypeError(f"on_disk must be True or False, not {_arguments.shown(on_disk)}")
+    _arguments.flag(on_disk, "on_disk")
     if (count := len(batches._recipe.columns)) > 3:
         raise ValueError(f"a matrix takes features, labels and weights, not {count} collections")
     if collective.get_world_size() != seat.size:

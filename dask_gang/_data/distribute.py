@@ -66,9 +66,8 @@ def start_distribute(
     """
     if not collections:
         raise TypeError("distribute needs at least one array or dataframe")
-    for argument, flag in (("shuffle", shuffle), ("drop_remainder", drop_remainder)):
-        if flag not in (True, False):
-            raise TypeError(f"{argument} must be True or False, not {flag!r}")
+    _arguments.flag(shuffle, "shuffle")
+    _arguments.flag(drop_remainder, "drop_remainder")
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be a string, not {name!r}")
     number = (

@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -28,6 +28,16 @@ def start_task(
     _tasks.add(task := loop.create_task(coroutine))
     task.add_done_callback(_tasks.discard)
     return task
+
+
+async def together(works: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """Like ``asyncio.gather``, but the first error ends the others."""
+    tasks = [asyncio.ensure_future(work) for work in works]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:

@@ -53,17 +53,6 @@ class Block:
     def write(self, start: int, data: memoryview) -> None:
         self._view[start : start + len(data)] = data
 
-    def parts(self) -> Iterator[memoryview]:
-        """Its bytes in order. A strided array is copied a few rows at a time."""
-        if self._view.c_contiguous:
-            yield self._view
-            return
-        array: Any = self._view.obj
-        rows = max(STEP * len(array) // self.size, 1)
-        for start in range(0, len(array), rows):
-            part = sys.modules["numpy"].ascontiguousarray(array[start : start + rows])
-            yield memoryview(part.reshape(-1).view("u1"))
-
 
 class SharedBlock(Block):
     """Bytes in a segment. Its views do not keep the descriptor open."""
@@ -89,9 +78,6 @@ class SharedBlock(Block):
     def write(self, start: int, data: memoryview) -> None:
         self.segment.write(self.offset + start, data)
 
-    def parts(self) -> Iterator[memoryview]:
-        return (self.read(start, start + STEP) for start in range(0, self.size, STEP))
-
 
 def may_share() -> bool:
     return host() is not None and segments.has_room()
@@ -113,7 +99,7 @@ def shared_copies(blocks: Sequence[Block]) -> list[SharedBlock]:
         if not isinstance(block, SharedBlock):
             original, block, start = block, next(copies), 0
             block.is_for_many = original.is_for_many
-            for part in original.parts():
+            for part in _parts_of(original._view):
                 block.write(start, part)
                 start += len(part)
         shared.append(block)
@@ -142,6 +128,18 @@ def borrow(places: Sequence[Place], sizes: Sequence[int]) -> list[Block]:
 def sparing_descriptors(blocks: list[Block]) -> list[Block]:
     """Blocks that have just come. If too many segments are open, these no longer need theirs."""
     return blocks if segments.has_room() else [Block(block.own()) for block in blocks]
+
+
+def _parts_of(view: memoryview) -> Iterator[memoryview]:
+    """Its bytes in order. A strided array is copied a few rows at a time."""
+    if view.c_contiguous:
+        yield view
+        return
+    array: Any = view.obj
+    rows = max(STEP * len(array) // view.nbytes, 1)
+    for start in range(0, len(array), rows):
+        part = sys.modules["numpy"].ascontiguousarray(array[start : start + rows])
+        yield memoryview(part.reshape(-1).view("u1"))
 
 
 def _allocate_shared(sizes: Sequence[int]) -> list[SharedBlock]:

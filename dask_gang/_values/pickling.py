@@ -138,13 +138,14 @@ class Splitter:
     def frames(self) -> Frames:
         return Frames(list(_regrouped(self._parts)), self._arrays.buffers)
 
-    def joined(self) -> bytes:
-        return self.frames().joined() if self._arrays.buffers else b"".join(self._parts)
+    def stream(self) -> bytes:
+        """The pickle, without its out-of-band buffers."""
+        return b"".join(self._parts)
 
     def result(self, below: int = SMALL) -> bytes | Frames:
         """One pickle if it is small enough for a message."""
         if len(self._parts) == 1 and not self._arrays.buffers and len(self._parts[0]) < below:
-            return self.joined()
+            return self.stream()
         frames = self.frames()
         return frames.joined() if frames.nbytes < below else frames
 
@@ -159,7 +160,7 @@ def dumps(value: object, what: str, hook: Hook | None = None) -> bytes:
     """One ordinary pickle, of any size."""
     splitter = Splitter(hook, in_band=True)
     splitter.add(value, what)
-    return splitter.joined()
+    return splitter.stream()
 
 
 def unsplit(data: bytes | Frames) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from dask_gang._channel.stream import Stream
 from dask_gang._dask.buffers import as_frames, own_frames
+from dask_gang._runtime.loops import together
 from dask_gang._values import chunks, memory, messages
 from dask_gang._values.chunks import Chunk
 from dask_gang._values.memory import Block
@@ -95,16 +96,6 @@ async def _in_chunks(
             await move(chunk)
 
     await together([work() for _ in range(window)])
-
-
-async def together(works: Sequence[Coroutine[Any, Any, None]]) -> None:
-    """Like ``asyncio.gather``, but the first error ends the others."""
-    tasks = [asyncio.ensure_future(work) for work in works]
-    try:
-        await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
 
 
 async def until_done_or_frozen(work: asyncio.Future[Any], address: str, scheduler: Stream) -> None:

@@ -17,6 +17,7 @@ from dask_gang._channel.worker import Agent, WorkerService
 from dask_gang._dask.buffers import as_frames, own_frames
 from dask_gang._dask.patches import handling
 from dask_gang._errors import GangError
+from dask_gang._runtime.loops import together
 from dask_gang._values import chunks, memory, messages, pieces, transport
 from dask_gang._values.chunks import Chunk
 from dask_gang._values.memory import Block, Place
@@ -174,7 +175,7 @@ class PieceService(Pieces):
         for id, holder in sources.holders.items():
             elsewhere[holder].append((id, sizes[id]))
         if elsewhere:
-            await transport.together([fetch(*both) for both in elsewhere.items()])
+            await together([fetch(*both) for both in elsewhere.items()])
         return failed
 
     async def _pull(self, holder: str, labels: list[Label]) -> None:

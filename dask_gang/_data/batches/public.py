@@ -81,15 +81,13 @@ class Batches:
     ) -> None:
         if not collections:
             raise TypeError("Batches needs at least one array or dataframe")
-        for argument, flag in (("shuffle", shuffle), ("drop_last", drop_last)):
-            if flag not in (True, False):
-                raise TypeError(f"{argument} must be True or False, not {_arguments.shown(flag)}")
+        self.shuffle = _arguments.flag(shuffle, "shuffle")
+        self.drop_last = _arguments.flag(drop_last, "drop_last")
         if categories is not None and not isinstance(categories, Batches):
             raise TypeError(f"categories must be Batches, not {_arguments.shown(categories)}")
         self.batch_size = _arguments.whole_number(batch_size, "batch_size", minimum=1)
         self.seed = _arguments.whole_number(seed, "seed", minimum=0)
         self.readers = _arguments.whole_number(readers, "readers", minimum=1)
-        self.shuffle, self.drop_last = bool(shuffle), bool(drop_last)
         self._token = uuid.uuid4().hex
         inputs = [sources.check(each, "Batches", "Batches") for each in collections]
         earlier: Any = getattr(categories, "_found", None)

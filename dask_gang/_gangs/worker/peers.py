@@ -22,6 +22,7 @@ from dask_gang._gangs.worker.neighbours import Neighbours
 from dask_gang._gangs.worker.wiring import WiringService
 from dask_gang._hosting.host import CallHost
 from dask_gang._runtime.future import Future
+from dask_gang._runtime.loops import together
 
 #: For how many seconds a rank whose peer has hung up waits for the scheduler to name the cause.
 _CAUSE_PATIENCE = 10
@@ -164,17 +165,9 @@ class Peers:
             request = messages.Connect(rank.id, rank.run, rank.index, peer, rank.members[peer])
             mesh.add(peer, await self._wiring.connect(request))
 
-        async def connect_all() -> None:
-            tasks = [asyncio.ensure_future(connect(peer)) for peer in missing]
-            try:
-                await asyncio.gather(*tasks)
-            finally:
-                for task in tasks:
-                    task.cancel()
-
         self._waiting()
         try:
-            self._host.run_on_loop(connect_all)
+            self._host.run_on_loop(lambda: together(map(connect, missing)))
         except WorkerLostError as error:
             self._await_verdict(error)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import weakref
-from contextlib import suppress
 from functools import partial
 
 from dask_gang._channel.worker import Agent
@@ -71,8 +70,7 @@ class Cargo:
             finally:
                 self.offered.remove(bulk)
 
-        with suppress(GangError):  # This worker is closing.
-            self._agent.background.submit(partial(offer, pieces.name(frames.snapshot())))
+        self._agent.background.submit(partial(offer, pieces.name(frames.snapshot())))
 
     async def fetch_result(self, link: WorkerLink, outcome: Outcome) -> Outcome:
         """The outcome with the frames of its value, or else one that has the child run again."""
