@@ -42,6 +42,11 @@ def leader(survey: Survey) -> int:
     return max(range(len(survey)), key=lambda index: (not survey[index].local, survey[index].width))
 
 
+def empty_partitions(survey: Survey) -> list[int]:
+    """The indexes at which some collection had an empty partition. No plan reads those."""
+    return sorted({i for column in survey for i, length in enumerate(column.lengths) if not length})
+
+
 class Partitions:
     """Call `read` in the rank's context, on any number of threads."""
 
@@ -80,6 +85,11 @@ class Partitions:
             table if column.donor is None else rows.with_index_of(table, tables[column.donor])
             for table, column in zip(tables, self._survey, strict=True)
         ]
+
+    def check_empty(self, index: int) -> None:
+        """Raise `RowsError` if a partition with this index was counted as empty and has rows."""
+        empty = (i for i, column in enumerate(self._survey) if 0 in column.lengths[index : index + 1])
+        self._get({(position, index): False for position in empty})
 
     def _get(self, wanted: dict[tuple[int, int], bool]) -> dict[tuple[int, int], Any]:
         """``wanted`` has a collection and a partition of it, and whether to remember that one.

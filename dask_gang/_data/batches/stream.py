@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from dask_gang._data.batches import chunks
-from dask_gang._data.batches.partitions import Partitions
+from dask_gang._data.batches.partitions import Partitions, empty_partitions
 from dask_gang._data.batches.plan import Plan, Read, Seat
 from dask_gang._data.batches.survey import Recipe, Survey
 from dask_gang._errors import GangError
@@ -68,15 +68,23 @@ def stream(
 
     It reads ``ahead`` partitions at a time, and holds that many more than it has lanes. It also
     keeps the rows with which a lane ends, if the next lane begins in their partition.
+
+    Partitions that were counted as empty are computed too, to check that they still are. The ranks
+    divide them, and each spreads its share over its blocks so that no step waits for all of them.
     """
+    lanes = -(-plan.readers // seat.size)
+    partitions = Partitions(recipe, survey, lanes)
+    empty = empty_partitions(survey)[seat.rank :: seat.size]
+    if not plan.steps:
+        for index in empty:
+            partitions.check_empty(index)
     if not (unread := deque(plan.reads(epoch, start, seat))):
         return
-    lanes, largest = -(-plan.readers // seat.size), max(read.length for read in unread)
+    largest = max(read.length for read in unread)
     most = min(_BLOCK_VALUES // sum(column.width for column in survey), largest)
     each = min(max(most // plan.part(start, seat), 1), _BLOCK_STEPS)
     firsts = [*range(start, plan.steps, each), plan.steps]
     edges = [plan.place(step, seat) for step in firsts]
-    partitions = Partitions(recipe, survey, lanes)
     readers, joiner = _Threads(ahead), _Threads(1)
     #: Each partition that is being read or used, with its chunks.
     begun: list[tuple[Read, Future[_Chunks]]] = []
@@ -86,6 +94,10 @@ def stream(
     def read(what: Read) -> _Chunks:
         tables = partitions.read(what.partition)
         return chunks.cut(tables, plan.order(epoch, what.partition), what, edges)
+
+    def check(index: int) -> _Chunks:
+        partitions.check_empty(index)
+        return {}
 
     def make(number: int, needed: Sequence[Future[_Chunks]]) -> list[list[Any]]:
         tables = chunks.join([chunk for made in needed for chunk in made.result().pop(number, ())])
@@ -103,6 +115,9 @@ def stream(
             # What the end of the lane before needs of it would take the room of the next ones.
             wanted += (what := unread.popleft()).passages[0].length
             begun.append((what, readers.submit(read, what)))
+        for index in empty[number :: len(firsts) - 1]:  # The next block waits for these checks.
+            due = Read(min(firsts[number + 1], plan.steps - 1), index, [])
+            begun.append((due, readers.submit(check, index)))
         begun[:] = [(what, made) for what, made in begun if not _is_used_up(made)]
         needed = [made for what, made in begun if what.step < firsts[number + 1]]
         return joiner.submit(make, number, needed)
