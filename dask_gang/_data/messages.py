@@ -7,7 +7,7 @@ from typing import Any
 
 from dask.typing import Key
 
-from dask_gang._channel.messages import Question
+from dask_gang._channel.messages import Message, Question
 from dask_gang._data.lineage import Lineage
 
 #: The workers that hold each piece.
@@ -30,6 +30,17 @@ class CheckData(Question[None]):
 class LocatePieces(Question[Sequence[Sequence[str]]]):
     """To the scheduler. The answer has the workers that hold each key, and none while it runs."""
 
+    keys: Sequence[Key]
+
+
+class AwaitsPieces(Message):
+    """To the scheduler, for `status`: a reader of `Batches` waits for Dask to compute ``keys``."""
+
+    #: Tells this wait from others. A message without ``keys`` ends the wait with its id.
+    id: str
+    #: The id of the lease under which the reader runs, and the reader in words, such as a rank.
+    gang: str
+    who: str
     keys: Sequence[Key]
 
 

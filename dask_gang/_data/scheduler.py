@@ -19,6 +19,7 @@ from dask_gang._channel.scheduler import Hub, Peer, Service
 from dask_gang._data import lineage, pairing
 from dask_gang._data.measures import GIVE_A_SEED, Labels, Measure
 from dask_gang._data.messages import (
+    AwaitsPieces,
     CheckData,
     FingerprintPieces,
     Holders,
@@ -27,13 +28,22 @@ from dask_gang._data.messages import (
     TraceRows,
 )
 from dask_gang._errors import GangError, RowsError, WorkerLostError
-from dask_gang._text import listing
+from dask_gang._leases.lease import Lease, LeaseObserver
+from dask_gang._leases.scheduler import LeaseService
+from dask_gang._text import listing, printable
 
 #: For how many seconds pieces that are said to exist may be unreadable.
 _PATIENCE = 60
 
 
-class DataService(Service):
+class DataService(Service, LeaseObserver):
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self._leases = hub.service(LeaseService)
+        self._leases.observers.append(self)
+        #: The waits of readers of `Batches` under each held lease, by their ids.
+        self._waits: dict[Lease, dict[str, AwaitsPieces]] = {}
+
     def new_check(
         self, keys: Sequence[Sequence[Key]], tables: Sequence[int], arguments: Sequence[Key] = ()
     ) -> DataCheck:
@@ -55,6 +65,25 @@ class DataService(Service):
     @handles(TraceRows)
     def _trace(self, message: TraceRows, peer: Peer) -> list[lineage.Lineage]:
         return lineage.trace(self.scheduler.tasks, message.collections)
+
+    @handles(AwaitsPieces)
+    def _note_wait(self, message: AwaitsPieces, peer: Peer) -> None:
+        if (lease := self._leases.held(message.gang)) is not None:
+            waits = self._waits.setdefault(lease, {})
+            waits[message.id] = message
+            if not message.keys:
+                del waits[message.id]
+
+    def lease_ended(self, lease: Lease) -> None:
+        self._waits.pop(lease, None)
+
+    def describe_lease(self, lease: Lease) -> str:
+        tasks = self.scheduler.tasks
+        for wait in self._waits.get(lease, {}).values():
+            if keys := [key for key in wait.keys if key in tasks and not tasks[key].who_has]:
+                who, named = printable(wait.who), listing(keys, 3)
+                return f"{who} waits for Dask to compute data of its Batches ({named})"
+        return ""
 
 
 class _Answer(NamedTuple):

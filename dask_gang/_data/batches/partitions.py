@@ -7,6 +7,7 @@ import itertools
 import logging
 import threading
 import time
+import uuid
 from collections.abc import Collection, Sequence
 from functools import partial
 from types import SimpleNamespace
@@ -22,7 +23,7 @@ from dask_gang._data._dask import recipes
 from dask_gang._data.batches.survey import Recipe, Survey
 from dask_gang._data.fingerprints import fingerprint
 from dask_gang._data.measures import GIVE_A_SEED
-from dask_gang._data.messages import LocatePieces
+from dask_gang._data.messages import AwaitsPieces, LocatePieces
 from dask_gang._errors import GangError, RowsError, WorkerLostError, add_note
 from dask_gang._hosting.messages import Admit
 from dask_gang._runtime import clients
@@ -88,7 +89,9 @@ class Partitions:
 
     def check_empty(self, index: int) -> None:
         """Raise `RowsError` if a partition with this index was counted as empty and has rows."""
-        empty = (i for i, column in enumerate(self._survey) if 0 in column.lengths[index : index + 1])
+        empty = (
+            i for i, column in enumerate(self._survey) if 0 in column.lengths[index : index + 1]
+        )
         self._get({(position, index): False for position in empty})
 
     def _get(self, wanted: dict[tuple[int, int], bool]) -> dict[tuple[int, int], Any]:
@@ -153,28 +156,37 @@ def fetch(keys: Collection[Key], closed: threading.Event | None = None) -> dict[
         return {}
     client, scope = clients.find_client(None), current_scope()
     reader = SimpleNamespace(rpc=client.rpc, address=scope and scope.worker.address)
-    gang = current_block.get().gang
-    return clients.call_sync(client, partial(_fetch, client, reader, [*keys], gang, closed))
+    gang, who = current_block.get().gang, "its owner" if scope is None else scope.label
+    return clients.call_sync(client, partial(_fetch, client, reader, [*keys], gang, who, closed))
 
 
 async def _fetch(
-    client: Client, reader: Any, keys: Sequence[Key], gang: str | None, closed: Any
+    client: Client, reader: Any, keys: Sequence[Key], gang: str | None, who: str, closed: Any
 ) -> dict[Key, Any]:
     values: dict[Key, Any] = {}
     pause, hopeful, is_logged = 0.01, (began := time.monotonic()), False
-    while True:
-        holders = await ask_scheduler(client, LocatePieces(keys))
-        values |= await worker.fetch(reader, dict(zip(keys, holders, strict=True)))
-        if not (keys := [key for key in keys if key not in values]):
-            return values
-        if closed is not None and closed.is_set():
-            raise GangError("these batches are no longer wanted")
-        if not all(holders):
-            hopeful = time.monotonic()
-            if not is_logged and (is_logged := hopeful - began >= _QUIET):
-                logger.warning("Batches waits for Dask to compute %s", listing(keys, 3))
-            if gang is not None:  # An exclusive gang would keep the tasks off its workers.
-                (await channel_of(client)).send(Admit(gang, keys))
-        elif time.monotonic() - hopeful > _PATIENCE:
-            raise WorkerLostError(f"no worker hands over the data of Batches ({listing(keys, 3)})")
-        await asyncio.sleep(pause := min(2 * pause, 0.5))
+    wait_id, channel = uuid.uuid4().hex, None
+    try:
+        while True:
+            holders = await ask_scheduler(client, LocatePieces(keys))
+            values |= await worker.fetch(reader, dict(zip(keys, holders, strict=True)))
+            if not (keys := [key for key in keys if key not in values]):
+                return values
+            if closed is not None and closed.is_set():
+                raise GangError("these batches are no longer wanted")
+            if not all(holders):
+                hopeful = time.monotonic()
+                if not is_logged and (is_logged := hopeful - began >= _QUIET):
+                    logger.warning("Batches waits for Dask to compute %s", listing(keys, 3))
+                if gang is not None:
+                    channel = await channel_of(client)
+                    # An exclusive gang would otherwise keep these tasks off its workers.
+                    channel.send(Admit(gang, keys))
+                    channel.send(AwaitsPieces(wait_id, gang, who, keys))
+            elif time.monotonic() - hopeful > _PATIENCE:
+                named = listing(keys, 3)
+                raise WorkerLostError(f"no worker hands over the data of Batches ({named})")
+            await asyncio.sleep(pause := min(2 * pause, 0.5))
+    finally:
+        if gang is not None and channel is not None:
+            channel.send(AwaitsPieces(wait_id, gang, who, ()))
