@@ -14,7 +14,6 @@ from dask._task_spec import (
     DataNode,
     GraphNode,
     Task,
-    TaskRef,
     _execute_subgraph,
     convert_legacy_graph,
 )
@@ -51,15 +50,6 @@ def functions_in(task: Any) -> Iterator[tuple[str, Any]]:
 
 def group_of(key: Any) -> str:
     return str(key[0] if isinstance(key, tuple) else key)
-
-
-def is_masking(item: Any) -> bool:
-    """Whether this part of a task indexes a value by the result of another task."""
-    if not isinstance(item, Task):
-        return False
-    function = item.kwargs.get("enforce_dtype_function", item.func)
-    by_task = any(isinstance(index, TaskRef | Alias) for index in item.args[1:])
-    return by_task and getattr(function, "__name__", "") == "getitem"
 
 
 def fused_groups(task: Any) -> set[str]:
