@@ -13,8 +13,8 @@ One ``distribute`` goes through these steps:
    `mixing` then deal the rows to the members.
 
 A gang's ``data`` gets the same verdict from a `DataCheck` on the scheduler, which also compares
-each attempt's fingerprints with the first's. It asks the workers' `MeasuringService`, so it needs
-neither a client nor a thread of Dask's.
+each attempt's fingerprints with the first attempt's. The check asks the workers'
+`MeasuringService`, so it needs neither a client nor a thread of Dask's.
 
 For `Batches`, `batches.survey` plans the collections but starts nothing, and has tasks count and
 hash each partition for the same verdict. From the counts, `batches.plan` cuts an epoch into

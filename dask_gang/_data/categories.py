@@ -23,7 +23,10 @@ def of(partition: Any) -> Categories:
 
 
 def unite(*partitions: Categories) -> Categories:
-    """Unordered categories come in the order in which they appear, as after ``compute()``."""
+    """The categories of all partitions together.
+
+    Unordered categories come in the order in which they appear, as after ``compute()``.
+    """
     names = dict.fromkeys(name for each in partitions for name in each)
     return {n: _unite(n, [each[n] for each in partitions if n in each]) for n in names}
 
@@ -52,13 +55,13 @@ def _unite(name: Hashable, dtypes: Sequence[Any]) -> Any:
 
 
 def longest(collections: Sequence[Categories]) -> Categories:
-    """For each name, the most categories that it has. Those continue any that came before."""
+    """For each column name, the dtype with the most categories, which extends the earlier ones."""
     pairs = [pair for each in collections for pair in each.items()]
     return dict(sorted(pairs, key=lambda pair: len(pair[1].categories)))
 
 
 def continuing(earlier: Categories, found: Categories, declared: Categories) -> Categories:
-    """The columns that get the ``earlier`` categories of their name first, to share their codes.
+    """New dtypes that start with the ``earlier`` categories of a column, so that codes agree.
 
     Categories that the user has ``declared`` stay as they are.
     """

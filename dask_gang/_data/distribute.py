@@ -37,7 +37,8 @@ Column = Sequence["Future[Any]"]
 class _Options:
     """The arguments of ``distribute``, checked."""
 
-    #: How many collections there are. The ids of the groups follow, unless they are one of them.
+    #: How many collections the user gets back. If the ids of the groups are not among them, the ids
+    #: are one more input, after those.
     wanted: int
     #: None if the rows keep their order.
     seed: int | None
@@ -60,9 +61,10 @@ def start_distribute(
 ) -> Work[tuple[Any, Parts]]:
     """Check the arguments of `Gang.distribute`, and start computing them.
 
-    Call this in the gang's block on the caller's thread, and the result in that block on the
-    client's loop. That gives what the user gets, and the partitions for the ranks. A worker is
-    among the ``members`` once for each of its ranks, and ``datasets`` is what these have so far.
+    Call this in the gang's block, on the caller's thread. Run the returned coroutine function in
+    that block too, on the client's event loop: it gives the user's result, and the partitions for
+    the ranks. A worker is among the ``members`` once for each of its ranks, and ``datasets`` has
+    what was distributed to them before.
     """
     if not collections:
         raise TypeError("distribute needs at least one array or dataframe")
@@ -164,7 +166,7 @@ def _name(step: str) -> str:
 
 
 class _Tasks:
-    """Submits the steps. A task that is given no member runs where its input lies."""
+    """Submits the tasks of one ``distribute``. A task with no member runs where its input is."""
 
     def __init__(self, client: Client, members: Sequence[str]) -> None:
         self._client = client
@@ -182,7 +184,7 @@ class _Tasks:
     ) -> Column:
         """Run the same number of ``tasks`` on each member, after the ``inner`` ones.
 
-        Their keys can be those of the blocks of an array with so many ``axes``.
+        The keys of ``tasks`` have the form of the block keys of an array with ``axes`` dimensions.
         """
         name = f"{self._results}-{next(self._numbers)}" if step == PAIRED else _name(step)
         zeros = [0] * (axes - 1)
@@ -192,7 +194,7 @@ class _Tasks:
             return list(self._client.get({**graph, **(inner or {})}, list(graph), sync=False))
 
     def recut(self, table: Table, bounds: Sequence[int]) -> Column:
-        """Slices are cut where their source lies, so that only they travel."""
+        """Cut a collection at ``bounds``. Slices are cut at the source, so only they travel."""
         sizes, source = table.lengths, table.source
         pairs = enumerate(zip(source.futures, table.measuring, strict=True))
         partitions = [(table.reader(index), *pair) for index, pair in pairs]
@@ -211,7 +213,10 @@ class _Tasks:
         return self._submit(joins, PAIRED, slices, 1 + len(source.shape or ()))
 
     def align(self, columns: list[Column], tables: Sequence[Table]) -> list[str]:
-        """Return a name for each column, which frames share if they have the same index."""
+        """Give frames their donors' indexes, by replacing entries of ``columns``.
+
+        Returns a name for each column. Frames that have the same index get the same name.
+        """
         donors, token = index_donors([table.measures for table in tables]), uuid.uuid4().hex
         for position, donor in donors.items():
             pairs = zip(columns[position], columns[donor], strict=True)

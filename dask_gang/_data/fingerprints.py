@@ -1,7 +1,7 @@
-"""Hashes of all that a piece of data holds, which are the same in every process.
+"""Fingerprints: hashes of the values in a piece of data, which are the same in every process.
 
 Dask's ``tokenize`` will not do: it gives no hash for each row, and it depends on how a frame's
-columns lie in memory.
+columns lie in memory. A fingerprint leaves out the names of columns, and an array's dtype.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _BLOCK = 2**18
 
 
 def is_table(value: Any) -> bool:
-    """Whether its rows can be hashed one by one."""
+    """Whether ``value`` has rows that can be hashed one by one."""
     if is_a(value, "numpy", "ndarray") or is_tensor(value):
         return bool(value.ndim)
     return is_pandas(value) or is_sparse(value)
@@ -31,7 +31,7 @@ def is_table(value: Any) -> bool:
 def fingerprint(pieces: Sequence[Any], any_order: bool = False) -> int | None:
     """One hash of the pieces of a partition, or None if they cannot be pickled.
 
-    With ``any_order`` it stays the same if all tables of one length are reordered alike.
+    With ``any_order``, the hash stays the same if all tables of one length are reordered alike.
     """
     try:
         if not any_order or not all(map(is_table, pieces)):
@@ -63,7 +63,7 @@ class _StablePickler(pickle.Pickler):
         kind = type(value)
         if kind in (int, float, list, tuple, dict):
             return None
-        if kind is str:  # A pickle shows which of the equal strings are one object.
+        if kind is str:  # A plain pickle depends on which equal strings are the same object.
             return _hash_object(value)
         if kind in (set, frozenset):
             return _hash_object(sorted(map(_hash_object, value)))
@@ -118,7 +118,7 @@ def _columns(frame: Any) -> list[Any]:
 
 
 def _telling_index(frame: Any) -> list[Any]:
-    """An index that counts the rows says where they are, and not what they hold."""
+    """The frame's index in a list, or an empty list if that index only numbers the rows."""
     counts = frame.index.name is None and counts_from(frame.index) is not None
     return [] if counts else [frame.index]
 
@@ -128,7 +128,8 @@ def _array_of(column: Any) -> Any:
     import numpy as np
     import pandas as pd
 
-    # pandas is fast for its own types. But it hashes an object by its text, or by its address.
+    # pandas hashes its extension types quickly. It is not used for other objects, which it would
+    # hash by their text or address.
     dtype = column.dtype
     is_plain = dtype.kind not in "OV" or dtype.type is str or dtype.name == "category"
     if is_plain and not isinstance(dtype, np.dtype):

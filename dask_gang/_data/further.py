@@ -1,7 +1,8 @@
-"""Runs the further steps of arrays on the rows of a dataframe that was computed once for all.
+"""Runs the *further* steps of arrays: those that follow their conversion from a dataframe.
 
-Those steps may count on the lengths of the blocks that Dask planned for each array by itself, as a
-slice or a mask does. So these blocks are counted, and the shared rows are cut to their lengths.
+The dataframe is computed once for all the arrays. But a further step, such as a slice or a mask,
+may count on the lengths of the blocks that Dask planned for each array by itself. So these blocks
+are counted, and the shared rows are cut to their lengths.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from dask_gang._errors import RowsError
 
 
 async def complete(client: Client, loaded: Sequence[Source]) -> list[Source]:
-    """The same sources, each with its futures."""
+    """Return the sources, with futures also for those arrays that have further steps."""
     arrays = {index: source.further for index, source in enumerate(loaded) if source.further}
     made = await _submit(client, arrays) if arrays else {}
     return [replace(each, futures=made.get(i, each.futures)) for i, each in enumerate(loaded)]

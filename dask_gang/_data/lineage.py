@@ -1,7 +1,7 @@
 """Tells which of the steps that made a collection could have changed the order of its rows.
 
-Only the scheduler knows that of a collection that is persisted, and of what was really run. Dask's
-own steps are known by their names. A user's function is never looked into: it might do anything.
+Only the scheduler knows the steps of a persisted collection, and which tasks really ran. Dask's own
+steps are recognised by their names. A user's function is never looked into: it might do anything.
 """
 
 from __future__ import annotations
@@ -28,9 +28,9 @@ class Effect:
     SHUFFLE = "a shuffle"
     #: An inner merge that needs no shuffle.
     LOOKUP = "an inner merge"
-    #: The name of a user's function follows.
+    #: In an effect, this text is followed by the name of a user's function.
     FUNCTION = "the function"
-    #: After this, the index no longer tells which row is which.
+    #: After such a step, the index no longer tells which row is which.
     NEW_INDEX = "a new index"
     FRAME = "a step of a dataframe"
 
@@ -45,18 +45,19 @@ REORDERING = (
     Effect.LOOKUP,
     Effect.SHUFFLE,
 )
-#: The groups of the results of ``distribute`` start with this, and then with the same token.
+#: The task groups of the results of one ``distribute`` are named by this prefix and one token.
 PAIRED = "distribute"
 
-#: The effects of each step that a collection stems from. A step is a group of tasks and a number
-#: that tells its runs apart. With the number -1 it only shows which collections are related.
+#: The effects of each step that a collection stems from. A step is the name of a task group and a
+#: number that tells its runs apart. An entry with the number -1 has no effects, and only shows
+#: which collections are related.
 Lineage = Mapping[tuple[str, int], Sequence[str]]
 
 _LIBRARIES = {
     *("dask", "distributed", "fsspec", "numpy", "pandas", "partd", "pyarrow", "scipy"),
     *("cytoolz", "tlz", "toolz", *sys.stdlib_module_names),
 } - {"random"}
-#: By the names of these libraries' functions.
+#: Each effect, with a pattern for the names of the functions in `_LIBRARIES` that have it.
 _EFFECTS = {
     Effect.SORT: re.compile("sort_values|sort_index|SortValues|SortIndex|largest|smallest"),
     Effect.SHUFFLE: re.compile("shuffle", re.IGNORECASE),
@@ -71,7 +72,8 @@ def trace(tasks: Mapping[Key, TaskState], collections: Sequence[Sequence[Key]]) 
     """The lineage of each collection, from the keys of its partitions and the scheduler's tasks."""
     ends = [[tasks[key] for key in keys if key in tasks] for keys in collections]
     pasts = [_past(each) for each in ends]
-    # What came before a call of distribute that all stem from is left out: it paired the rows.
+    # If all collections stem from one call of distribute, that call has paired their rows, so the
+    # steps before it are left out.
     calls = set.intersection(*({_call_of(task) for task in past} for past in pasts)) - {""}
     if calls:
         pasts = [_past(each, calls) for each in ends]
@@ -128,7 +130,11 @@ def _lineage(
     repeated: set[TaskState],
     calls: Collection[str],
 ) -> Lineage:
-    """``stale`` has run again since this collection used it, and ``repeated`` since any did."""
+    """The lineage of a collection that stems from the tasks in ``past``.
+
+    The tasks in ``stale`` have run again since this collection used them, and those in ``repeated``
+    since any of the collections did. ``calls`` are those of ``distribute`` that all stem from.
+    """
     related: set[str] = set()
     effects: dict[str, set[str]] = {}
     runs: Counter[str] = Counter()
@@ -142,7 +148,7 @@ def _lineage(
         is_partition = isinstance(task.key, tuple)
         name = task.group.name if is_partition else str(task.key)
         runs[name] += stale.get(task, 0)
-        # The tasks of a group do the same, but for aliases.
+        # All tasks of a group do the same, except aliases, so one of each type is examined.
         if (is_partition or task in repeated) and (name, type(task.run_spec)) not in examined:
             examined.add((name, type(task.run_spec)))
             effects.setdefault(name, set()).update(effects_of(task.run_spec))
@@ -176,12 +182,13 @@ def effects_of(task: Any) -> set[str]:
 
 
 def _library_effects(module: str, name: str, ways: set[str]) -> Iterator[str]:
-    """``ways`` has the arguments ``how`` of the task's merges."""
+    """The effects of a library's function. ``ways`` has the ``how`` of each merge in its task."""
     if module.startswith(("dask.dataframe", "pandas")):
         yield Effect.FRAME
     effects = {effect for effect, pattern in _EFFECTS.items() if pattern.search(name)}
     if name == "merge_chunk" and ways and not ways & {"right", "outer"}:
-        # The others keep the order of the left side. A shuffle before them is a step of its own.
+        # Merges other than right and outer ones keep the order of the left side. A shuffle before
+        # the merge is a step of its own.
         effects.remove(Effect.MERGE)
         if "left" not in ways or "inner" in ways:
             yield Effect.LOOKUP

@@ -1,4 +1,4 @@
-"""What is measured of a partition. It is small, and consists of plain values."""
+"""What workers measure of a partition. A `Measure` is small, and consists of plain values."""
 
 from __future__ import annotations
 
@@ -24,15 +24,15 @@ class Labels(NamedTuple):
     #: The first label, if the labels merely count the rows.
     counts_from: int | None
     named: bool
-    #: Whether it is sorted and has a label twice, so that ties may be in any order.
+    #: Whether the index is sorted and has a label twice, so that ties may be in any order.
     tied: bool
 
 
 class Measure(NamedTuple):
     length: int
-    #: A hash of the categories of its categorical columns, if it has any.
+    #: A hash of the categories of the partition's categorical columns, if it has any.
     categories: int | None = None
-    #: These two are measured only on request.
+    #: ``labels`` and ``fingerprint`` are measured only on request.
     labels: Labels | None = None
     fingerprint: int | None = None
 
@@ -83,10 +83,10 @@ def common_length(collections: Sequence[Sequence[Measure]]) -> int:
 
 
 def index_donors(collections: Sequence[Sequence[Measure]]) -> dict[int, int]:
-    """The frames that take the index of another, and that other, by their positions.
+    """Map the position of each frame that is to take another's index to that other's position.
 
-    pandas pairs by index, and we by position. So that these agree, a frame whose index merely
-    counts its rows is given that of another.
+    pandas pairs rows by index, and we pair them by position. So that the two agree, a frame whose
+    index merely counts its rows gets the index of another frame, its *donor*.
     """
     frames = {i: index for i, each in enumerate(collections) if (index := index_of(each))}
     counting = [i for i in frames if _has_default_index(collections[i])]

@@ -15,20 +15,20 @@ Holders = Mapping[Key, Sequence[str]]
 
 
 class TraceRows(Question[Sequence[Lineage]]):
-    """To the scheduler, with the keys of each collection's partitions."""
+    """Asks the scheduler for each collection's lineage, given the keys of its partitions."""
 
     collections: Sequence[Sequence[Key]]
 
 
 class CheckData(Question[None]):
-    """To the scheduler, with the fields of a gang's `Parts`."""
+    """Asks the scheduler to check a gang's ``data``. The fields are those of its `Parts`."""
 
     keys: Sequence[Sequence[Key]]
     tables: Sequence[int]
 
 
 class LocatePieces(Question[Sequence[Sequence[str]]]):
-    """To the scheduler. The answer has the workers that hold each key, and none while it runs."""
+    """Asks the scheduler which workers hold each key. A key that is being computed has none."""
 
     keys: Sequence[Key]
 
@@ -54,10 +54,10 @@ class MeasurePiece(Question[Any]):
 class FingerprintPieces(Question[Any]):
     """To a worker. The answer is None if a piece is gone.
 
-    Otherwise it has the fingerprint of the pieces, and whether all of them are tables.
+    Otherwise the answer has the fingerprint of the pieces, and whether all of them are tables.
     """
 
     holders: Holders
     any_order: bool
-    #: Whether any other value gets the fingerprint 0, and so always counts as unchanged.
+    #: If set, a value that is no table gets the fingerprint 0, and so always counts as unchanged.
     only_tables: bool = False

@@ -1,8 +1,9 @@
 """Chooses the partition of each row when rows are shuffled or come in groups.
 
 All of this runs in tasks, so that neither rows nor ids reach the client. Each partition *deals* its
-rows to the members, each row with a key, and each member sorts what it gets by those keys. That
-takes one task for each partition and member, where one for each two partitions would be too many.
+rows: it makes one *hand* for each member, in which each row has a sort key. Each member then sorts
+the rows of its hands by those keys. That takes one task for each partition and member, where one
+for each pair of partitions would be too many.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ class GroupPlan(NamedTuple):
 
 
 def deal_shuffled(seed: int, start: int, members: int, *partitions: Any) -> list[Hand]:
-    """Every member gets an equal share of every partition, so the counts are known beforehand."""
+    """Deal a partition's rows at random, but in equal shares, so the counts are known ahead."""
     import numpy as np
 
     random, length = np.random.default_rng([seed, start]), rows.count(partitions[0])
@@ -34,7 +35,11 @@ def deal_shuffled(seed: int, start: int, members: int, *partitions: Any) -> list
 
 
 def deal_groups(targets: Any, ends: Sequence[int], *partitions: Any) -> list[Hand]:
-    """``targets`` has where each row's group starts, and ``ends`` where each member's rows end."""
+    """Deal a partition's rows so that each group stays together.
+
+    ``targets`` has where each row's group is going to start, and ``ends`` where each member's rows
+    end.
+    """
     import numpy as np
 
     return _deal(partitions, np.searchsorted(ends, targets, side="right"), targets, len(ends))
@@ -94,7 +99,7 @@ def runs(partition: Any) -> tuple[Any, Any]:
 
 
 def tally(partition: Any) -> tuple[Any, Any, Any]:
-    """The distinct ids, and the first and last position and the number of the rows of each."""
+    """The distinct ids of a partition, the first and last position of each, and its row count."""
     import numpy as np
 
     ids, lengths = runs(partition)
@@ -119,10 +124,10 @@ def _merge(ids: Any, spans: Any, sizes: Any) -> tuple[Any, Any, Any, Any]:
 def plan_groups(
     members: int, each: int, seed: int | None, drop_remainder: bool, *tallies: Any
 ) -> tuple[GroupPlan, list[Any]]:
-    """Also return, for each partition, where each of its groups is going to start.
+    """Return the plan and, for each partition, where each of its groups is going to start.
 
-    With a seed, groups are in a random order. Without, they keep theirs if each is in one piece,
-    and are otherwise sorted by id, as XGBoost wants them.
+    With a seed, groups are in a random order. Without one, they keep their order if each is in one
+    piece, and are otherwise sorted by id, as XGBoost wants them.
     """
     import numpy as np
 
@@ -153,7 +158,7 @@ def plan_groups(
 
 
 def _bounds(edges: Any, members: int, each: int) -> list[int]:
-    """Cut only between groups: first into members' shares, and then each into its partitions."""
+    """The partitions' bounds. Groups are divided among members first, and then partitions."""
     each = min(each, (len(edges) - 1) // members)
     bounds = [0]
     for low, high in itertools.pairwise(_cuts(edges, members, each)):
@@ -163,7 +168,7 @@ def _bounds(edges: Any, members: int, each: int) -> list[int]:
 
 
 def _cuts(edges: Any, pieces: int, least: int) -> list[int]:
-    """The edges that give the most even pieces, of ``least`` groups or more."""
+    """The indexes of the ``edges`` that give the most even pieces, of ``least`` groups or more."""
     cuts, last = [0], len(edges) - 1
     for left in range(pieces, 1, -1):
         ideal = edges[cuts[-1]] + (edges[-1] - edges[cuts[-1]]) / left
@@ -181,7 +186,7 @@ def targets_of(starts: Any, partition: Any) -> Any:
 
 
 def check_whole(*stretches: tuple[Any, Any]) -> list[int]:
-    """The number of groups in each partition, from their `runs`."""
+    """Count each partition's groups from its `runs`, and raise if a group is not in one piece."""
     import numpy as np
 
     ids = np.concatenate([ids for ids, _ in stretches if len(ids)])

@@ -31,7 +31,7 @@ class Evidence:
     title: str
     lineage: Lineage
     measures: Sequence[Measure]
-    #: What it is read from, if that is known.
+    #: Tokens of the files or other inputs that the collection is read from, if those are known.
     origins: frozenset[str] | None = None
     #: The steps that were planned with the other collections in view, so that none runs twice.
     planned: Collection[str] = ()
@@ -46,14 +46,14 @@ class Evidence:
 
 
 def check(collections: Sequence[Evidence]) -> None:
-    """For collections that are going to be cut at the same rows."""
+    """Raise `RowsError` unless the collections can be paired by cutting them at the same rows."""
     for one, other in itertools.combinations(collections, 2):
         if cause := doubt(one, other):
             raise _refusal(one, other, cause)
 
 
 def check_partitions(collections: Sequence[Evidence]) -> None:
-    """For collections whose partitions go to the ranks as they are."""
+    """Raise `RowsError` unless the collections' partitions can go to the ranks as they are."""
     for one, other in itertools.combinations(collections, 2):
         # Collections of different lengths, such as two splits, are not meant to be paired.
         if sum(one.lengths) == sum(other.lengths):
@@ -70,12 +70,13 @@ def check_partitions(collections: Sequence[Evidence]) -> None:
 
 
 def doubt(one: Evidence, other: Evidence) -> str | None:
-    """Why their rows may not belong together, or None if they do."""
+    """Why the rows of two collections may not belong together, or None if they do."""
     related = bool(
         one.lineage.keys() & other.lineage.keys()
         or (one.origins or set()) & (other.origins or set())
     )
-    # Dask gives the reading of each selection of columns another name.
+    # Two frames of unknown origin may be related although they share no step, because Dask gives
+    # the reading of each selection of columns another name.
     hidden = one.origins is None or other.origins is None
     if not related and not (hidden and _is_from_frame(one) and _is_from_frame(other)):
         return None
@@ -83,7 +84,7 @@ def doubt(one: Evidence, other: Evidence) -> str | None:
     own, others = _own_effects(one, other), _own_effects(other, one)
     moves = [effect for effect in REORDERING if effect in own | others]
     if moves == [Effect.LOOKUP] and Effect.LOOKUP in own & others and one.lengths == other.lengths:
-        moves = []  # It gives the same order for the same partitions.
+        moves = []  # Such a merge gives the same order for the same partitions.
     # A function that is only in planned steps was applied to each by the user, as in pandas.
     unplanned = _own_effects(one, other, one.planned) | _own_effects(other, one, other.planned)
     twice = sorted(e for e in own & others & unplanned if e.startswith(Effect.FUNCTION))

@@ -15,8 +15,8 @@ from dask_gang._dask.futures import persisted_futures
 from dask_gang._data.categories import Categories
 from dask_gang._data.rows import is_a
 
-#: Partitions for ranks: their name, which is None for ``rank.parts``; the member and the keys of
-#: each; and whether a rank gets each as a tuple.
+#: A set of partitions for ranks, as three fields: the set's name, which is None for ``rank.parts``;
+#: the member and the keys of each partition; and whether a rank gets each partition as a tuple.
 Dataset = tuple[str | None, Sequence[tuple[str, Sequence[Key]]], bool]
 
 
@@ -26,7 +26,7 @@ class Parts:
     keys: tuple[tuple[Key, ...], ...] = ()
     #: Whether a rank gets each partition as a tuple.
     zipped: bool = False
-    #: The member that gets each partition. It is fixed, whatever copies Dask makes later.
+    #: The member that gets each partition. Copies that Dask makes later do not change this.
     homes: tuple[str, ...] = ()
     #: Keeps the data alive.
     futures: tuple[Future[Any], ...] = ()

@@ -22,7 +22,7 @@ def is_pandas(value: Any) -> bool:
 
 
 def is_numbers(value: Any) -> bool:
-    """Whether it is a frame or a series whose values all have one of NumPy's types of numbers."""
+    """Whether ``value`` is a frame or series whose columns all have one NumPy number type."""
     if not is_pandas(value):
         return False
     dtypes = {value.dtype} if value.ndim == 1 else set(value.dtypes)
@@ -57,7 +57,10 @@ def counts_from(index: Any) -> int | None:
 
 
 def overlaps(starts: Sequence[int], low: int, high: int) -> Iterator[tuple[int, int, int]]:
-    """Each source partition that has some of the rows ``low:high``, and which of its own."""
+    """For each partition with some of the rows ``low:high``: its index, and their range in it.
+
+    ``starts`` has the first row of each partition, and then the number of all rows.
+    """
     for source in range(bisect.bisect_right(starts, low) - 1, bisect.bisect_left(starts, high)):
         start, stop = max(low, starts[source]), min(high, starts[source + 1])
         if start < stop:
@@ -72,7 +75,7 @@ def view(partition: Any, rows: Any) -> Any:
 
 
 def cut(partition: Any, start: int, stop: int) -> Any:
-    """A view would keep all the other rows alive, and a tensor's would take them along."""
+    """Copy some rows. A view would keep the others alive, and torch would pickle them too."""
     rows = view(partition, slice(start, stop))
     return rows.clone() if is_tensor(rows) else rows.copy()
 
@@ -101,7 +104,7 @@ def join(*pieces: Any) -> Any:
 
 
 def types_of(partition: Any) -> tuple[Any, ...]:
-    """One for each column of a frame, and one for anything else. Categories are left as None."""
+    """The dtype of each column of a frame, or the one of anything else. None for categories."""
     types = partition.dtypes if is_pandas(partition) and partition.ndim == 2 else [partition.dtype]
     return tuple(None if getattr(each, "name", "") == "category" else each for each in types)
 
@@ -115,7 +118,7 @@ def common_type(types: Sequence[Any], of_pandas: bool) -> Any:
 
 
 def with_types(partition: Any, types: Mapping[int, Any]) -> Any:
-    """``types`` has the positions of `types_of` that are to change."""
+    """Cast columns to ``types``, whose keys are positions in the result of `types_of`."""
     if not types:
         return partition
     if not is_pandas(partition) or partition.ndim == 1:

@@ -1,6 +1,8 @@
 """Checks a gang's ``data``: that its collections are paired, and that a retry has the same rows.
 
-The workers do the measuring, so the scheduler sees only counts and hashes.
+The workers do the measuring, so the scheduler sees only counts and hashes. A *piece* is the value
+of one key, such as one collection's share of a partition. The service also tells readers of
+`Batches` where pieces are, and tells `status` which pieces they wait for.
 """
 
 from __future__ import annotations
@@ -47,7 +49,7 @@ class DataService(Service, LeaseObserver):
     def new_check(
         self, keys: Sequence[Sequence[Key]], tables: Sequence[int], arguments: Sequence[Key] = ()
     ) -> DataCheck:
-        """``keys`` and ``tables`` are those of `Parts`. The service keeps no reference to it.
+        """A check for the ``keys`` and ``tables`` of a `Parts`. Only the caller keeps it.
 
         ``arguments`` has the futures among the arguments of the ranks, which may hold rows too.
         """
@@ -102,14 +104,15 @@ class DataCheck:
         tables: Sequence[int],
         arguments: Sequence[Key],
     ) -> None:
-        #: While `run` waits for Dask to compute lost pieces, this is called with their keys every
-        #: so often. An exclusive gang has to admit their tasks.
+        #: While `run` waits for Dask to compute lost pieces, it calls this callback with their keys
+        #: every so often, so that an exclusive gang can admit their tasks.
         self.on_missing: Callable[[Sequence[Key]], object] = lambda keys: None
         self._hub = hub
         self._keys = keys
         self._tables = tables
         self._is_paired = not tables
-        #: What is compared: the pieces of each partition, and then each argument by itself.
+        #: The groups of keys that get one fingerprint each: the pieces of each partition, and then
+        #: each argument by itself.
         self._groups = [*keys, *([key] for key in arguments)]
         #: The fingerprint of each group before the first attempt.
         self._first: dict[int, _Answer] = {}
@@ -117,7 +120,11 @@ class DataCheck:
         self._runs: dict[int, list[int | None]] = {}
 
     async def run(self, may_repeat: bool) -> None:
-        """Call it before the ranks of each attempt start. It may be cancelled and called again."""
+        """Raise `RowsError` if the data is not paired, or differs from the first attempt's.
+
+        Call this before the ranks of each attempt start. It may be cancelled and called again.
+        Fingerprints are taken only if the ranks ``may_repeat``.
+        """
         if not self._is_paired:
             await self._check_pairing()
             self._is_paired = True
@@ -125,7 +132,7 @@ class DataCheck:
             await self._compare(range(len(self._groups)))
 
     async def recheck(self) -> None:
-        """Call it before a rank fetches pieces, which may have been lost since `run`."""
+        """Compare what Dask has computed again since `run`. Call this before a rank fetches."""
         tasks, known = self._hub.scheduler.tasks, self._runs.items()
         if again := [
             index
@@ -159,7 +166,9 @@ class DataCheck:
         columns = [[part[position] for part in self._keys] for position in self._tables]
         pieces = [[key] for column in columns for key in column]
         question = partial(MeasurePiece, with_index=len(columns) > 1)
-        if len(columns) == 1:  # Only its categories can be at fault, and most have none.
+        if len(columns) == 1:
+            # In a single collection only the categories can be at fault, and most collections have
+            # none.
             (first,) = await self._ask(pieces[:1], question)
             if Measure(*first.value).categories is None:
                 return
@@ -241,7 +250,7 @@ class DataCheck:
 
 
 def _living(hub: Hub, keys: Sequence[Key]) -> list[TaskState]:
-    """Raise unless each of the tasks has a value, or is going to."""
+    """The tasks of ``keys``. Raises unless each has a value, or is going to."""
     tasks = []
     for key in keys:
         task = hub.scheduler.tasks.get(key)
@@ -257,7 +266,7 @@ def _living(hub: Hub, keys: Sequence[Key]) -> list[TaskState]:
 def _change(before: _Answer, after: _Answer) -> str | None:
     (old, _), (new, are_tables) = before.value, after.value
     if before.runs == after.runs:
-        # Any other object may merely have filled a cache.
+        # Only tables count as changed. Any other object may merely have filled a cache.
         changed = are_tables and old != new
         return "was changed in place. Let the ranks work on a copy." if changed else None
     if old is None or new is None:

@@ -1,4 +1,8 @@
-"""Turns what ``distribute`` and `Batches` are given into partitions that are planned together."""
+"""Turns the arguments of ``distribute`` and `Batches` into partitions, all planned together.
+
+A *base* of an array is a layer of its graph that needs no other layer, such as the conversion of a
+dataframe. See `graphs.Base`.
+"""
 
 from __future__ import annotations
 
@@ -29,25 +33,25 @@ _PARTITION_BYTES = 2**27
 
 class Further(NamedTuple):
     array: Any
-    #: The conversions of dataframes that it starts with, and the partitions that replace each.
+    #: The array's bases that convert dataframes, each with the partitions that replace it.
     bases: Sequence[tuple[graphs.Base, Sequence[Future[Any]]]]
 
 
 @dataclass(frozen=True)
 class Source:
-    #: Its partitions, as its `Starter` has given them.
+    #: The collection's partitions, as a `Starter` made them: futures, or `recipes.Planned`.
     futures: Sequence[Any]
     #: A partition without rows.
     meta: Any
     #: For an array, its shape without the rows. None for a dataframe or series.
     shape: tuple[Any, ...] | None
-    #: Whether it came from the caller's own memory.
+    #: Whether the collection came from the caller's own memory.
     local: bool = False
-    #: What it is read from, if that is known.
+    #: Tokens of the files or other inputs that the collection is read from, if those are known.
     origins: frozenset[str] | None = None
-    #: The names of its steps that were planned together with the other collections.
+    #: The names of the steps that were planned together with the other collections.
     planned: frozenset[str] = frozenset()
-    #: An array whose ``futures`` are yet to be made by `further.complete`.
+    #: Set for an array whose ``futures`` are yet to be made by `further.complete`.
     further: Further | None = None
 
     def evidence(self, title: str, lineage: Lineage, measures: Sequence[Measure]) -> Evidence:
@@ -55,22 +59,22 @@ class Source:
 
 
 class Starter(Protocol):
-    """Makes partitions. Each has a ``key``, as a future does."""
+    """Turns collections into partitions, each of which has a ``key``, as a future does."""
 
-    #: Whether it only plans them. Sharing a step then takes no memory.
+    #: Whether the partitions are only planned, not computed. Sharing a step then takes no memory.
     is_lazy: bool
 
     def start(self, collections: Sequence[Any]) -> list[list[Any]]:
-        """They go in one graph. Apart, each would compute a shared source anew."""
+        """The partitions of each collection. One graph has all, so a shared source runs once."""
 
     def map(self, function: Any, partitions: Sequence[Any]) -> list[Any]: ...
 
     def send(self, data: Any) -> Source:
-        """For data in the caller's own memory."""
+        """Make a `Source` of data that is in the caller's own memory."""
 
 
 def check(data: Any, what: str = "distribute", call: str = "gang.distribute") -> Any:
-    """A local value that can be cut, or a Dask collection that is partitioned by rows alone."""
+    """Return ``data`` as a local value that can be cut, or a collection split only by rows."""
     if isinstance(data, list | tuple | range):
         return _from_list(data, what, call)
     if is_a(data, "pandas", "Index") or is_a(data, "pandas.api.extensions", "ExtensionArray"):
@@ -126,7 +130,10 @@ def load(client: Client, members: Sequence[str], inputs: Sequence[Any]) -> list[
 
 
 def load_with(starter: Starter, inputs: Sequence[Any], with_further: bool = True) -> list[Source]:
-    """Without ``with_further``, arrays that would need `further` stay as Dask has planned them."""
+    """Plan the checked inputs together, and have ``starter`` make their partitions.
+
+    Without ``with_further``, arrays that would need the module `further` stay as Dask planned them.
+    """
     lazy: dict[Any, Any] = {
         index: data for index, data in enumerate(inputs) if dask.is_dask_collection(data)
     }
@@ -165,7 +172,7 @@ def load_with(starter: Starter, inputs: Sequence[Any], with_further: bool = True
 def _frames_behind(
     lazy: dict[Any, Any], with_further: bool
 ) -> tuple[dict[int, list[graphs.Base]], dict[str, Any]]:
-    """Find the frames of arrays that Dask has planned apart, if their rows could differ for that.
+    """Find the dataframes behind arrays whose rows could differ because Dask planned them apart.
 
     Return the bases of each such array, and the frame of each base.
     """
@@ -182,7 +189,8 @@ def _frames_behind(
                 effects |= own
     distinct = {base.name: base for each in bases.values() for base in each}
     further = [arrays[index] for index in bases if arrays[index].name not in distinct]
-    # Arrays share such steps by their names, which costs less than computing them anew.
+    # If the arrays have the same keys for those steps, Dask runs them once anyway, which costs less
+    # than planning the dataframe anew.
     shared = len(arrays) == len(lazy) and (len(distinct) < 2 or effects.isdisjoint(REORDERING))
     if (
         not bases
@@ -238,7 +246,7 @@ class _OnCluster:
         return list(self._client.map(function, partitions))
 
     def send(self, data: Any) -> Source:
-        """The rows travel in a graph, so that Dask can compute them again if a worker is lost."""
+        """Send the rows in a graph, so that Dask can make them again if a worker is lost."""
         length, name = rows.count(data), f"distribute_input-{uuid.uuid4().hex}"
         each = -(-sizeof(data) // (_PARTITION_BYTES * len(self._members))) or 1
         count = each * len(self._members)

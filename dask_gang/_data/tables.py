@@ -25,7 +25,7 @@ class Table:
     measures: Sequence[Measure]
     #: The tasks that took the measures.
     measuring: Sequence[Future[Any]]
-    #: The categories of all partitions together, and whether some partition has to be given them.
+    #: The categories of all partitions together, and whether some partition needs recoding to them.
     categories: Categories
     recodes: bool
 
@@ -47,9 +47,11 @@ class Table:
 def _read(
     first: Measure | None, wanted: Categories, partition: Any, now: Measure | None = None
 ) -> Any:
-    """If Dask computes a lost partition again, its rows must fit those that were not lost.
+    """Raise if a partition differs from its ``first`` measure, and else recode it to ``wanted``.
 
-    ``now`` saves hashing them anew. It comes from a task that Dask then runs again as well.
+    If Dask computes a lost partition again, its rows must fit those that were not lost. Passing the
+    present measure as ``now`` saves hashing them here. It comes from a task that Dask then runs
+    again as well.
     """
     if first is not None:
         now = now or measure(partition, with_rows=True)
@@ -64,7 +66,7 @@ def _read(
 async def measure_paired(
     client: Client, loaded: Sequence[Source], titles: Sequence[str], earlier: Categories
 ) -> list[Table]:
-    """Raise `RowsError` if the rows may not belong together.
+    """Measure the collections, and raise `RowsError` if their rows may not belong together.
 
     Categories that Dask has to find in the rows continue the ``earlier`` ones.
     """

@@ -30,7 +30,8 @@ class MeasuringService(WorkerService):
         return await self._apply(work, message.holders)
 
     async def _apply(self, function: Callable[[list[Any]], Any], holders: Holders) -> Any:
-        # This reads a spilled piece on the loop, as Dask does: its store is not for other threads.
+        # A spilled piece is read on the event loop, as Dask does it: `worker.data` is not
+        # thread-safe.
         data = self.worker.data
         values = {key: data[key] for key in holders if key in data}
         values |= await fetch(self.worker, {k: w for k, w in holders.items() if k not in values})

@@ -26,7 +26,7 @@ from dask_gang._values import payload, transport
 from dask_gang._values.client import Transfers
 from dask_gang._values.messages import Collect, Supply
 
-#: It gets a call's result and None, or None and its exception.
+#: A callback that gets a call's result and None, or None and its exception.
 OnReply = Callable[[Any, Exception | None], object]
 
 #: For how many seconds closing waits for an idle actor to stop. Its worker may be frozen.
@@ -39,7 +39,7 @@ _PLAIN = messages.Manner()
 class Actor(Receiver):
     """An object on one worker, whose methods start there in the order of the calls.
 
-    Use `create`, or else make one and `send` it the call of its factory first.
+    Use `create`, or else construct an `Actor` and `send` it the call of its factory first.
     """
 
     def __init__(
@@ -53,13 +53,13 @@ class Actor(Receiver):
         manner: messages.Manner = _PLAIN,
         code: tuple[str, str] | None = None,
     ) -> None:
-        """Without ``isolation``, it has that of its gang. Closing it kills its process, if any."""
+        """Open the actor's host. Without ``isolation``, the actor has that of its gang."""
         self.id = f"actor-{uuid.uuid4().hex}"
         self.address = address
         self.label = label
         #: Why the actor has ended. None while it lives.
         self.error: Exception | None = None
-        #: Once it is lost: how many of the unanswered calls may have reached it.
+        #: Once the actor is lost: how many of the unanswered calls may have reached it.
         self.delivered = 0
         self._channel = channel
         self._gang = gang
@@ -70,13 +70,15 @@ class Actor(Receiver):
         self._waiting: dict[int, tuple[Call, OnReply]] = {}
         self._inputs: dict[int, asyncio.Task[None]] = {}
         self._link: Stream | None = None
-        #: Whether the scheduler takes it for busy, which it has to before the link carries calls.
+        #: Whether `ActorBusy` has been sent. The link carries calls only while the scheduler takes
+        #: the actor for busy.
         self._busy = False
-        #: What waits to be sent until the scheduler has confirmed that.
+        #: The messages that wait until the scheduler has answered `ActorBusy`.
         self._held: list[messages.RunCall | messages.SkipCall] = []
         self._confirmation: asyncio.Future[None] | None = None
         self._sent_before_break = math.inf
-        #: Once it has ended: whether its process has begun to end, and whether it has stopped.
+        #: Once the actor has ended here: whether its process has begun to exit, and whether its
+        #: host has stopped.
         self._is_finishing = False
         self._stopped = asyncio.Event()
         self._on_lost: list[Callable[[Exception], object]] | None = []
@@ -139,7 +141,7 @@ class Actor(Receiver):
             self._transmit(messages.SkipCall(self.id, number))
 
     async def connect(self) -> None:
-        """From now on call it directly, if its worker can be reached. It must have been built."""
+        """Open a link for later calls, if the worker can be reached. The object must be built."""
         link = await open_link(self._channel.client, self.address, self.id, self.receive)
         if link is None:
             return
@@ -151,7 +153,7 @@ class Actor(Receiver):
             link.close(BROKEN)
 
     async def close_object(self) -> Exception | None:
-        """Call its object's ``close()``, and return the exception of that."""
+        """Call the ``close()`` of the actor's object, and return its exception, if any."""
         try:
             await self._ask(pack(None, (), None, "close"))
         except Exception as error:
@@ -161,7 +163,7 @@ class Actor(Receiver):
     def on_lost(self, callback: Callable[[Exception], object]) -> None:
         """Call ``callback(error)`` if the actor ends, or has ended, other than by being closed.
 
-        That comes before the unanswered calls fail.
+        The callback runs before the unanswered calls fail.
         """
         if self._on_lost is None:
             return
@@ -180,8 +182,8 @@ class Actor(Receiver):
     async def close(self) -> None:
         """End the actor. Unanswered calls fail, and those that have not started never will.
 
-        It waits for an idle actor to let go of its object, and for its process to end, but not for
-        a running call.
+        This waits for an idle actor to let go of its object, and for its process, if it has one, to
+        end. It does not wait for a running call.
         """
         wait = self.error is None and not self._waiting
         self.abandon()
@@ -190,7 +192,8 @@ class Actor(Receiver):
         stopped = asyncio.ensure_future(self._stopped.wait())
         try:
             await asyncio.wait([stopped], timeout=_CLOSE_PATIENCE)
-            if self._is_finishing:  # Its worker limits that, unless it is frozen.
+            if self._is_finishing:
+                # The worker limits how long the exit takes, unless it is frozen.
                 await transport.until_done_or_frozen(stopped, self.address, self._channel)
         finally:
             stopped.cancel()
@@ -206,7 +209,11 @@ class Actor(Receiver):
             self._stopped.set()
 
     def _receive_relayed(self, link: Stream, first_on_link: int, message: Message) -> object:
-        """A worker whose link has broken replies this way, maybe with an error that this caused."""
+        """Receive a message through the scheduler while the actor has a link.
+
+        A reply to a call from the link comes this way only if the link has broken. The reply may be
+        an error that the break has caused, so it is dropped.
+        """
         if isinstance(message, messages.Replies) and max(message.numbers) >= first_on_link:
             link.close(BROKEN)
             return None

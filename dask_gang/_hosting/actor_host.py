@@ -42,7 +42,7 @@ def actor_index() -> int:
 
 
 class ActorHost(CallHost):
-    """Its first call builds an object, and the others are methods of that."""
+    """A host whose first call builds an object. Later calls are methods of that object."""
 
     _object: Any = _NOTHING
 
@@ -77,7 +77,8 @@ class ActorHost(CallHost):
             super()._reply(number, reply, more)
 
     def _start_clock(self, limit: LimitCall) -> None:
-        # The call may keep the GIL for ever, so the earlier replies have to have left by then.
+        # Wait for the worker's answer, so that the earlier replies have left before the call
+        # starts: the call may keep the GIL for ever.
         async def ask() -> None:
             await self.stream.ask(limit)
 
@@ -85,7 +86,8 @@ class ActorHost(CallHost):
         self.run_on_loop(ask)
 
     def _deliver(self, result: Frames, number: int) -> Future[str]:
-        if self._manner.timeout is not None:  # The owner may take any time to collect it.
+        if self._manner.timeout is not None:
+            # The time that the owner takes to collect the result does not count.
             self.stream.send(StopClock(self.id, number))
         return super()._deliver(result, number)
 
@@ -103,8 +105,8 @@ class ActorHost(CallHost):
 class ConcurrentActorHost(ActorHost):
     """Runs several calls of ``async def`` methods at once.
 
-    Its loop runs whenever the host would otherwise wait. So calls still start in order, and a
-    plain method still runs outside the loop.
+    The host's event loop runs whenever the host would otherwise wait. So calls still start in
+    order, and a plain method still runs outside the loop.
     """
 
     def __init__(self, agent: Agent, message: OpenActor) -> None:
@@ -123,7 +125,8 @@ class ConcurrentActorHost(ActorHost):
         self._wake()
 
     def _next_call(self) -> RunCall | None:
-        self._changed.set()  # One turn is due, or a stream of plain calls would starve the others.
+        # Let the event loop run once, or a stream of plain calls would starve the async ones.
+        self._changed.set()
         while self._running and self.problem is None:
             self._run_until_changed()
             has_room = len(self._running) < self._manner.concurrency

@@ -1,7 +1,8 @@
 """Tells the scheduler which Dask futures a gang's block waits for.
 
-Otherwise an exclusive gang would keep their tasks off its members, and so might wait for itself.
-An owner that waits outside the block for a task which its gang keeps out is warned instead.
+An exclusive gang keeps other tasks off its members. If the code in its ``with`` block waited for
+such a task, the gang might wait for itself, so the scheduler lets that task in. An owner that waits
+outside the block for a task which its gang keeps out is warned instead.
 """
 
 from __future__ import annotations
@@ -50,7 +51,10 @@ _batches: dict[tuple[Client, str], list[Key]] = {}
 
 
 def noting_waits() -> AbstractContextManager[None]:
-    """Note Dask's own waits. They all end up in one method, in a copy of the caller's context."""
+    """Patch Dask so that each wait for a future calls `note_wait`.
+
+    All such waits end up in the one patched method, in a copy of the caller's context.
+    """
 
     def wait(original: Callable[..., Any], state: Any, *args: Any, **kwargs: Any) -> Any:
         if (OWN_GANGS or current_block.get().gang is not None) and not state.done():
@@ -64,7 +68,7 @@ def noting_waits() -> AbstractContextManager[None]:
 
 
 def note_wait(client: Client, key: Key) -> None:
-    """The caller, on any thread, is about to wait for this future of ``client``."""
+    """Note that the caller, on any thread, is about to wait for the future with this key."""
     block = block_for(client)
     for own in list(OWN_GANGS.values()) if OWN_GANGS else ():
         is_owner = own.lease.client is client and current_scope() in (None, own.lease.scope)
@@ -110,7 +114,10 @@ def _add_outside(own: OwnGang, key: Key) -> None:
 
 
 async def _warn_if_kept_out(own: OwnGang) -> None:
-    """Ask now and then, because a graph may get stuck long after the wait for it began."""
+    """Warn the owner if its gang keeps out a task that the owner waits for.
+
+    The scheduler is asked repeatedly, because a graph may get stuck long after the wait began.
+    """
     client, gang, pause = own.lease.client, own.lease.id, 0.1
     try:
         while gang in OWN_GANGS:

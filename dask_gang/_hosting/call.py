@@ -28,21 +28,21 @@ _values: ContextVar[Mapping[Key, Any]] = ContextVar("dask_gang.values")
 
 
 class Call(NamedTuple):
-    #: `load` turns it into the target, the arguments and the keyword arguments.
+    #: The pickle, which `load` turns into the target, the arguments and the keyword arguments.
     data: bytes | Bulk
     #: The Dask futures whose values the call gets.
     inputs: Futures
-    #: All the Dask futures inside it, such as those of collections, which must outlive the call.
+    #: All Dask futures in the call, such as those of collections. They must outlive the call.
     kept: Futures
 
     @property
     def packed(self) -> Packed:
-        """For a message. The call has to be kept until that has been answered."""
+        """``data`` in the form for a message. Keep the call until the message is answered."""
         return pieces.packed(self.data)
 
 
 class Prefix(NamedTuple):
-    """Large objects that are pickled once for several calls, and the pickler's memory of them."""
+    """Large objects that are pickled once for several calls, and the pickler's memo of them."""
 
     bulk: Bulk
     memo: object
@@ -91,7 +91,10 @@ def pack(
 
 
 def pack_prefix(objects: Sequence[object], snapshot: bool, known: Known) -> Prefix | None:
-    """None if they are small, or hold futures, or cannot be pickled, which `pack` will then say."""
+    """Pickle ``objects`` once, for the ``prefix`` of several calls of `pack`.
+
+    Returns None if they are small, hold futures, or cannot be pickled. `pack` reports the last.
+    """
     futures: Futures = {}
     splitter = Splitter(leaving_gaps(futures, futures))
     try:
@@ -104,7 +107,7 @@ def pack_prefix(objects: Sequence[object], snapshot: bool, known: Known) -> Pref
 
 
 def leaving_gaps(futures: Futures, kept: Futures | None = None) -> Hook:
-    """For a pickle with a `Gap` in place of each Dask future. Those are added to ``futures``.
+    """A pickling hook that writes a `Gap` for each Dask future, and adds the future to ``futures``.
 
     ``kept`` gets the futures that have to outlive the pickle, but whose values it does not need.
     """
@@ -166,7 +169,7 @@ def _value_of(key: Key) -> Any:
 
 
 class Gap:
-    """It unpickles as the value that `load` is given for its key."""
+    """Stands for a future in a pickle, and unpickles as the value that `load` has for its key."""
 
     def __init__(self, key: Key) -> None:
         self._key = key

@@ -1,6 +1,7 @@
-"""The one host of users' code, which needs none of the worker's slots.
+"""`CallHost`, which runs users' code on a worker without taking one of Dask's threads.
 
-It has a thread of its own on the worker, or else the main thread of a child: see `processes`.
+A host has a thread of its own on the worker, or else the main thread of a child process: see
+`processes`.
 """
 
 from __future__ import annotations
@@ -42,7 +43,7 @@ Fetch = Callable[[Sequence[Key], dict[Key, Any]], Coroutine[Any, Any, bytes | No
 #: The seconds for which a reply may wait for others, if it is tiny.
 _GATHERING = 0.003
 _CANCELLED = "the call was cancelled"
-#: In place of a result: the call goes on, and is replied to when it ends.
+#: `_execute` returns this if the call goes on in the background, and replies itself when it ends.
 LATER = object()
 #: The host whose call is running.
 current_host: contextvars.ContextVar[CallHost] = contextvars.ContextVar("dask_gang.host")
@@ -76,7 +77,7 @@ class CallHost(Host[RunCall]):
 
     #: What an error calls a result that cannot be pickled.
     _result_name = "the result"
-    #: Whether the next host in its process is likely to have the same inputs.
+    #: Whether a child process keeps this host's inputs, as its next host likely has the same ones.
     keeps_inputs = False
 
     def __init__(self, agent: Agent, id: str, label: str, block: Block) -> None:
@@ -86,15 +87,15 @@ class CallHost(Host[RunCall]):
         self.worker = agent.worker
         self.stream = agent.stream
         self.scope = Scope(agent.worker, label)
-        #: Why it has been stopped.
+        #: Why the host has been stopped. None until then.
         self.problem: Problem | None = None
-        #: They are run, last first, when it has stopped and its errors have been reported.
+        #: Callbacks that run, last first, once the host has stopped and its errors are reported.
         self.cleanups: list[Callback] = []
-        #: It is called on the host's thread, as the last thing before the scheduler is told.
+        #: A callback that runs on the host's thread, just before `HostStopped` is sent.
         self.on_stop: Callback = lambda: None
-        #: It is called on the loop, like `fetch_inputs`. A child asks its worker instead.
+        #: Gets a call's inputs, on the event loop. A child process replaces it, to ask its worker.
         self.fetch: Fetch = partial(fetch_inputs, agent, id)
-        #: In a child it ends the process, as the hosted code has asked to.
+        #: Handles a ``SystemExit`` of the hosted code. A child process replaces it, to exit.
         self.exit: Callable[[SystemExit], None] = lambda request: None
         self.agent = agent
         self._waker = Waker()
@@ -104,7 +105,8 @@ class CallHost(Host[RunCall]):
         self._arrivals: deque[Future[list[Bytes]]] = deque()
         self._number = -1
         self._skipped: set[int] = set()
-        #: What the hosted code waits for, each with the call whose skipping ends the wait.
+        #: The futures that the hosted code waits for. Each has the number of the call whose
+        #: skipping cancels it, or None.
         self._waits: dict[Future[Any], int | None] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -237,7 +239,7 @@ class CallHost(Host[RunCall]):
         self._reply(self._number, reply, more=not self.inbox.empty())
 
     def _pack_result(self, result: object) -> Reply:
-        """A large result is not copied, so the next call waits until the owner has it."""
+        """The reply for a result. A large one is not copied, so wait until the owner has it."""
         data = pickling.split(result, self._result_name)
         if isinstance(data, bytes):
             return data, ""
@@ -277,7 +279,7 @@ class _ReplyBuffer:
     """Sends a host's replies. Those to a burst of quick calls leave together.
 
     A write costs far more than a quick call. So for a moment after calls pile up, a reply may wait
-    for the next one. A timer on the loop ends that moment, in case the next call is slow.
+    for the next reply. A timer on the event loop sends it anyway, in case the next call is slow.
     """
 
     def __init__(self, agent: Agent, id: str) -> None:

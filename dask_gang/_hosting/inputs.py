@@ -45,19 +45,22 @@ async def fetch_inputs(
             _make_room(agent.worker, size, values)
             values.update(await fetch(agent.worker, {key: who_has.get(key, ()) for key in batch}))
         if any(key not in values for key in missing):
-            # A holder has died, and those who are asked have yet to hear of it.
+            # A holder has died, and the scheduler has yet to hear of it.
             await asyncio.sleep(pause)
             pause = min(2 * pause, 1)
         failing += time.monotonic() - started
 
 
 def _margin(worker: Worker) -> int:
-    """The most bytes that are kept free for the copies which reading and unpickling make."""
+    """The most bytes to keep free for the copies that reading and unpickling an input make."""
     return children.memory_limit(worker) // 8
 
 
 def _batches(keys: list[Key], sizes: Sequence[int], most: int) -> Iterator[tuple[list[Key], int]]:
-    """Runs of keys with their bytes: one key, or else at most ``most`` bytes unless that is 0."""
+    """Split ``keys`` into batches of at most ``most`` bytes, and yield each with its bytes.
+
+    A larger key is a batch by itself. If ``most`` is 0, all keys are one batch.
+    """
     batch, total = list[Key](), 0
     for key, size in zip(keys, sizes, strict=True):
         if batch and 0 < most < total + size:
@@ -69,7 +72,7 @@ def _batches(keys: list[Key], sizes: Sequence[int], most: int) -> Iterator[tuple
 
 
 def _make_room(worker: Worker, size: int, values: dict[Key, Any]) -> None:
-    """Raise if loading ``size`` more bytes would have the nanny kill the worker.
+    """Spill until ``size`` more bytes fit, or raise: the nanny would kill the worker.
 
     Dask cannot spill a call's inputs, because the call holds them all at once.
     """

@@ -19,7 +19,7 @@ def explain_missing_module(error: BaseException) -> None:
 def explain_thread_limit(error: BaseException) -> None:
     """If only a process can do what has raised ``error``, say so in its message."""
     if isinstance(error, SystemExit):
-        add_note(error, NEEDS_PROCESS)  # Its argument is its exit code.
+        add_note(error, NEEDS_PROCESS)  # The argument is the exit code, so it must not change.
         return
     limits = ("only works in main thread", "daemonic processes are not allowed to have children")
     text = error.args[0] if len(error.args) == 1 else None

@@ -9,9 +9,10 @@ from distributed import Future
 
 
 class Kept:
-    """An object holds this if it reads the values itself, by their keys, when it needs them.
+    """The futures of an object, such as `Batches`, that fetches their values itself by key.
 
-    `call.pack` counts the futures among those that must outlive the call. No pickle has them.
+    `call.pack` counts these futures among those that must outlive the call. A `Kept` unpickles
+    empty.
     """
 
     def __init__(self, futures: Iterable[Future[Any]] = ()) -> None:

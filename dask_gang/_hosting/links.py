@@ -47,7 +47,8 @@ class LinkService(WorkerService):
             return None
 
         def receive(message: Message) -> object:
-            # Until the owner uses the link, it may have given up waiting for it.
+            # Replies take the link only once a message has come on it, because the owner may have
+            # given up waiting for the connection.
             agent.links[id] = link
             return agent.route(message)
 

@@ -10,8 +10,8 @@ from dask.typing import Key
 from dask_gang._channel.messages import Addressed, Ended, Message, Problem, Question
 from dask_gang._values.pieces import Packed
 
-#: A pickled result and "", or a pickled exception and its description. In place of a large result
-#: there is the ticket under which the owner has collected it.
+#: The outcome of a call: a pickled result and "", or a pickled exception and its description. In
+#: place of a large result there is a ticket, the string under which the owner has collected it.
 Reply = tuple[bytes | str, str]
 
 
@@ -22,7 +22,7 @@ class Manner(NamedTuple):
     number: int | None = None
     concurrency: int = 1
     timeout: float | None = None
-    #: Whether its object's ``close()`` is called at the end.
+    #: Whether the ``close()`` of the actor's object is called at the end.
     closes: bool = False
 
 
@@ -34,22 +34,22 @@ class OpenActor(Message):
     address: str
     label: str
     gang: str | None
-    #: None stands for that of its gang, and outside a gang for a thread.
+    #: None stands for the isolation of the actor's gang, and outside a gang for a thread.
     isolation: str | None = None
     env: Mapping[str, str] | None = None
     manner: Manner = Manner()
-    #: The digest of its ``working_dir`` and the id of its pool, unless it has that of its gang.
+    #: The digest of the actor's ``working_dir`` and the id of its pool. None if it uses its gang's.
     code: tuple[str, str] | None = None
-    #: The job whose log gets what it prints on a thread. The scheduler fills it in.
+    #: The job whose log gets what the actor prints on a thread. The scheduler fills this in.
     job: str | None = None
 
 
 class RunCall(Message):
     id: str
     data: Packed
-    #: The keys of the Dask futures whose values it needs.
+    #: The keys of the Dask futures whose values the call needs.
     keys: Sequence[Key]
-    #: Whether later calls wait for its end, even on an actor that runs several at once.
+    #: Whether later calls wait for this one's end, even on an actor that runs several at once.
     barrier: bool = False
 
 
@@ -59,7 +59,7 @@ class SkipCall(Message):
 
 
 class StopHost(Question[None]):
-    """No more calls start, and what the running one waits for raises ``problem``.
+    """Stops a host: no more calls start, and a wait of the running call raises ``problem``.
 
     An answer shows only that the worker is alive. `HostStopped` says when the code has ended.
     """
@@ -77,16 +77,20 @@ class GetStack(Question[str]):
 
 class Replies(Addressed):
     replies: Sequence[Reply]
-    #: The calls that they answer. A host counts its calls from 0, in the order of their arrival.
+    #: The number of the call that each reply answers. A host counts its calls from 0, in the order
+    #: of their arrival.
     numbers: Sequence[int] = (0,)
 
 
 class HostStopped(Addressed):
-    """Its thread has ended, or its process is idle or gone."""
+    """The host's thread has ended, or its process is idle or gone."""
 
 
 class FindInputs(Question[tuple[bytes | None, Mapping[Key, Sequence[str]], Sequence[int]]]):
-    """The answer waits for these keys. It is one's error, or each one's holders and bytes."""
+    """Asks the scheduler where a call's inputs are. It answers once all are computed.
+
+    The answer has the pickled error of a failed input or None, each key's holders, and its bytes.
+    """
 
     id: str
     keys: Sequence[Key]
@@ -96,13 +100,16 @@ class FindInputs(Question[tuple[bytes | None, Mapping[Key, Sequence[str]], Seque
 
 
 class AwaitInputs(Addressed, Question[bytes | None]):
-    """The answer waits for the futures of the call with these. It is the error of one of them."""
+    """Asks an actor's owner to wait for the futures of the call that has these keys.
+
+    The answer is the pickled error of a failed future, or None.
+    """
 
     keys: Sequence[Key]
 
 
 class ActorBusy(Question[None]):
-    """After the answer and until `ActorIdle`, the owner may send calls on its link.
+    """After the answer and until `ActorIdle`, the owner may send calls on the actor's link.
 
     Meanwhile the scheduler takes the actor to be in a call.
     """
@@ -115,7 +122,7 @@ class ActorIdle(Message):
 
 
 class LinkBroke(Message):
-    """Calls or replies may be missing, so the actor is lost, whether or not its worker is."""
+    """An actor's link broke. Messages may be lost, so the actor ends even if its worker lives."""
 
     id: str
 
@@ -123,9 +130,9 @@ class LinkBroke(Message):
 class ActorLost(Ended):
     #: How many of the unanswered calls that went through the scheduler may have reached the actor.
     delivered: int
-    #: That of its process, if the problem is that this has ended.
+    #: The return code of the actor's process, if the problem is that the process has ended.
     returncode: int | None = None
-    #: The number of the call for whose timeout its process was killed.
+    #: The number of the call whose timeout had the actor's process killed.
     overdue: int | None = None
 
 

@@ -1,4 +1,8 @@
-"""Lets users' code fail on an unlike worker without ending it, and be imported on any thread."""
+"""Protects workers whose environment is unlike the client's, and imports on other threads.
+
+A task that a worker cannot load fails without ending that worker (`_dask.shielding`). A module may
+set a signal handler while a host's thread imports it (`_runtime.signals`).
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from dask_gang._runtime import shield, signals
 
 
 class ShieldService(Service):
-    """Any task may import the package, so all are shielded on a worker that may lack it."""
+    """Shields every task on a worker that may lack this package, since any task may import it."""
 
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)

@@ -14,7 +14,7 @@ _INTERVAL, _PATIENCE = 0.5, 1.5
 
 
 class Owners(LeaseObserver):
-    """It pings a client for as long as that owns something. Nothing is ended for a silence."""
+    """Pings each client for as long as that owns something. A silent client loses nothing."""
 
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
@@ -33,7 +33,7 @@ class Owners(LeaseObserver):
             self._owned[owner].discard(thing)
 
     def silence(self, owner: Party | None) -> str:
-        """If it is silent, the words that follow "its owner" to say so. Otherwise nothing."""
+        """For a silent owner, the words that follow "its owner" in a status. Otherwise ""."""
         if (since := self._silent_since.get(owner)) is None:
             return ""
         return f"has not answered for {age(time.monotonic() - since)} (that client may be frozen)"

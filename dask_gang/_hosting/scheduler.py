@@ -1,4 +1,8 @@
-"""Relays the calls of hosts, and stops those whose owner, worker or lease is gone."""
+"""Relays the calls of hosts, and stops those whose owner, worker or lease is gone.
+
+A host with a running call *occupies* its worker: if its lease ends, the worker goes to no other
+gang until the call has stopped.
+"""
 
 from __future__ import annotations
 
@@ -52,38 +56,38 @@ class Hosted:
         self.lease = lease
         #: How many calls are not yet answered.
         self.calls = 0
-        #: Whether it has been told to stop.
+        #: Whether the host has been told to stop.
         self.stopping = False
-        #: The large things that are on their way between it and its owner, in words.
+        #: The large values that are on their way between the host and its owner, in words.
         self.transfers: list[str] = []
-        #: While it occupies its worker: what ends that.
+        #: While the host occupies its worker: the function that ends the occupation.
         self.vacate: Callable[[], None] | None = None
 
     @property
     def moving(self) -> str | None:
-        """The oldest of its `transfers`."""
+        """The oldest of the host's `transfers`, or None."""
         return next(iter(self.transfers), None)
 
     def rest(self) -> None:
-        """Its code is idle, so its worker may go to the next gang."""
+        """Stop occupying the worker, which may go to the next gang, since the code is idle."""
         vacate, self.vacate = self.vacate, None
         if vacate is not None:
             vacate()
 
     def replied(self, message: messages.Replies) -> None:
-        """Some calls have ended. This is not called once it is stopping."""
+        """Hook: some calls have ended. It is not called once the host is `stopping`."""
 
     def stopped(self) -> None:
-        """Its thread has ended, or its worker is gone."""
+        """Hook: the host's thread has ended, or its worker is gone."""
 
     def exited(self, message: HostExited) -> None:
-        """Its process has ended unasked, or could not be started. It has yet to be stopped."""
+        """Hook: the host's process has ended unasked, or did not start. It still needs a stop."""
 
     def lose(self, problem: Problem) -> None:
-        """Its worker or the cluster is going."""
+        """Hook: the host's worker or the whole cluster is going away."""
 
     async def wait_for_inputs(self, keys: Sequence[Key]) -> bytes | None:
-        """Wait until the inputs of its running call are done, and return the error of one."""
+        """Wait for the inputs of the running call. Return a failed one's pickled error, or None."""
         raise NotImplementedError
 
 
@@ -91,12 +95,13 @@ class HostedActor(Hosted):
     def __init__(self, id: str, label: str, worker: Peer, lease: Lease | None, owner: Peer) -> None:
         super().__init__(id, label, worker, lease)
         self.owner = owner
-        #: Its latest calls, which wait to see whether an adaptive cluster retires the worker.
+        #: Calls that are held back until it is clear whether an adaptive cluster retires the
+        #: worker.
         self.deferred: list[messages.RunCall] = []
-        #: Whether its owner may be sending calls on a link. That counts as one call more.
+        #: Whether the owner may be sending calls on a link. That counts as one more in `calls`.
         self.linked = False
         self.is_isolated = False
-        #: Whether its process has been told that it may end as a script does.
+        #: Whether the actor's process has been told that it may end as a script does.
         self.may_finish = False
         self.has_stopped = asyncio.Event()
 
@@ -117,7 +122,7 @@ class HostedActor(Hosted):
     def lose(
         self, problem: Problem | None, returncode: int | None = None, overdue: int | None = None
     ) -> None:
-        """Tell it to stop and, if there is a ``problem``, tell its owner."""
+        """Tell the actor to stop and, if there is a ``problem``, tell its owner."""
         if not self.stopping:
             self.stopping = True
             self.worker.send(messages.StopHost(self.id))
@@ -136,7 +141,8 @@ class HostingService(Service, LeaseObserver):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         self.hosts: dict[str, Hosted] = {}
-        #: It gets the lease under which a child has printed, the child's mark and its lines.
+        #: A callback for what child processes print. It gets the lease, the child's mark (the
+        #: prefix of its lines, such as "rank 0") and the lines.
         self.on_output: Callable[[Lease, str, Sequence[str]], object] | None = None
         self._leases = hub.service(LeaseService)
         self.owners = Owners(hub)
@@ -156,7 +162,7 @@ class HostingService(Service, LeaseObserver):
         return lease
 
     def count_call(self, host: Hosted, what: str) -> None:
-        """Note a call that is about to be sent. Until `Hosted.rest`, it occupies its worker."""
+        """Count a call that is about to be sent. The host occupies its worker until it rests."""
         self._occupy(host, what)
         host.calls += 1
 
@@ -165,7 +171,7 @@ class HostingService(Service, LeaseObserver):
             host.vacate = self._leases.occupy(host.lease, host.worker.id, what)
 
     async def stack_of(self, host: Hosted) -> str:
-        """Where its code is, or why that cannot be said."""
+        """The stack of the host's code as text, or why the worker cannot give it."""
         return await self.ask_for_stack(host.worker, messages.GetStack(host.id))
 
     async def ask_for_stack(self, worker: Peer, question: Question[str]) -> str:
@@ -225,7 +231,8 @@ class HostingService(Service, LeaseObserver):
                 await asyncio.sleep(0.05)
             if actor.calls > 1:  # A call on the link must not overtake one that was relayed.
                 await actor.worker.ask(Ping())
-        # Its owner has been told why, so this answer only has to keep the calls from being sent.
+        # `ActorLost` has told the owner why, so this error only has to keep the calls from being
+        # sent.
         if actor is None or actor.stopping:
             raise GangError("the actor has ended")
 
@@ -240,7 +247,7 @@ class HostingService(Service, LeaseObserver):
     @handles(messages.LinkBroke)
     async def _link_broke(self, message: messages.LinkBroke, peer: Peer) -> None:
         if actor := self._live_actor(message.id):
-            # If its worker has died, that is the cause to name, and `worker_lost` does so.
+            # If the worker has died, that is the cause to name, and `worker_lost` does so.
             with suppress(GangError):
                 await actor.worker.ask(Ping())
                 worker = self.hub.describe_worker(actor.worker.id)
@@ -259,7 +266,10 @@ class HostingService(Service, LeaseObserver):
             actor.lose(None)
 
     def _let_finish(self, actor: HostedActor) -> None:
-        """Call it before an actor is stopped without an error. Its exit occupies its worker."""
+        """Let an actor's process end as a script does, and occupy its worker meanwhile.
+
+        Call this before an actor is stopped without an error.
+        """
         if actor.is_isolated and not actor.stopping:
             actor.may_finish = True
             if actor.calls == actor.linked:

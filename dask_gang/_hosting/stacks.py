@@ -12,13 +12,13 @@ from dask_gang._text import printable
 NOT_RUNNING = "  It runs no code at present.\n"
 
 _PACKAGE = str(Path(__file__).parents[1])
-#: These functions mark a child's own threads.
+#: A thread with one of these functions on its stack is ours, not the user's, and is not shown.
 _OURS = {"_run_dask_gang_loop", "_dask_gang_stacks"}
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 #: The file, line and function of each call, the outermost first.
 Frames = list[tuple[str, int, str]]
 
-#: For a host's thread that only waits for another to run its code, the ident of that other.
+#: Maps the ident of a host's thread that only waits to the ident of the thread that runs its code.
 DELEGATES: dict[int, int] = {}
 
 
@@ -31,7 +31,7 @@ def of_thread(ident: int | None) -> str:
 
 
 def of_dump(dump: str) -> str:
-    """Read what `faulthandler` has written. It lists the newest thread and call first."""
+    """Format a dump of `faulthandler`, which lists the newest thread and call first."""
     threads = [
         [(file, int(line), name) for file, line, name in _FRAME.findall(block)[::-1]]
         for block in dump.split("\n\n")[::-1]
@@ -43,11 +43,11 @@ def _is_of_interest(calls: Frames) -> bool:
     if not calls or any(name in _OURS for _, _, name in calls):
         return False
     file, _, name = calls[-1]
-    return not (name == "_worker" and file.endswith("thread.py"))  # It is idle, in an executor.
+    return not (name == "_worker" and file.endswith("thread.py"))  # An executor's idle thread.
 
 
 def _format(calls: Frames) -> str:
-    """The calls that lead to the user's code are left out."""
+    """Format a stack like a traceback, without our own calls that lead to the user's code."""
     for depth, (file, _, function) in enumerate(calls):
         if function == "_execute" and file.startswith(_PACKAGE):
             calls = calls[depth + 1 :] or calls

@@ -18,14 +18,14 @@ from dask_gang._runtime.clients import wait_on
 from dask_gang._runtime.loops import Callback
 from dask_gang._runtime.waiting import Subscribe, this_thread, until_on_loop
 
-#: For how many seconds a wait may last that begins after the stop, as in a ``finally`` clause.
+#: The most seconds for a wait that begins after the host was stopped, as in a ``finally`` clause.
 _CLEANING_UP = 2.0
 
 
 class Waker:
     def __init__(self) -> None:
         self._problem: Problem | None = None
-        #: One for each wait that is under way. Coroutines can have several at once.
+        #: The callback that wakes each wait under way. Coroutines can have several waits at once.
         self._wakes: set[Callback] = set()
 
     def stop(self, problem: Problem) -> None:
@@ -52,7 +52,11 @@ class Waker:
     def _stoppable(
         self, subscribe: Subscribe, timeout: float | None
     ) -> Iterator[tuple[Subscribe, float | None]]:
-        """What to wait for, and how long. It raises afterwards if the stop has ended the wait."""
+        """Yield ``subscribe`` and ``timeout``, changed so that a stop of the host ends the wait.
+
+        After the block, raise the host's problem if the stop, and not the event, has ended the
+        wait.
+        """
         is_late = self._problem is not None
         is_cut_short = is_late and (timeout is None or timeout > _CLEANING_UP)
         happened: list[bool] = []
@@ -66,7 +70,8 @@ class Waker:
             if not is_late:
                 wakes.append(wake)
                 self._wakes.add(wake)
-                if self._problem is not None:  # The stop has come just now.
+                if self._problem is not None:
+                    # `stop` ran just now, and may have missed this callback.
                     wake()
             return subscribe(happen)
 

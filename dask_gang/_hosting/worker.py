@@ -1,4 +1,4 @@
-"""A worker's hosts."""
+"""Opens a worker's hosts, and passes the scheduler's messages on to them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class HostService(WorkerService):
     def __init__(self, agent: Agent) -> None:
         super().__init__(agent)
         self.hosts: dict[str, CallHost] = {}
-        #: A child replaces this, to run hosts on its main thread.
+        #: Starts a host. A child process replaces this function, to run hosts on its main thread.
         self.start: Callable[[CallHost], None] = CallHost.start
         agent.teardown.enter_context(WAKING)
 

@@ -2,8 +2,8 @@
 
 ``to_dask_array`` plans the frame at once and keeps only the tasks, which no longer show what two
 arrays have in common. But the array's name is a hash of that plan, and Dask has a table of the
-expressions that are still alive. So a selection from one of those whose array gets the same name is
-the same computation.
+expressions that are still alive. So this module tries selections of columns from those expressions.
+If converting one gives an array of the same name, it is the same computation.
 """
 
 from __future__ import annotations
@@ -39,8 +39,8 @@ def frames_of(
 ) -> list[Any] | None:
     """The dataframe or series of each base, or None unless all are found.
 
-    ``shapes`` has the shape of one row, by the name of the base, where that is known.
-    They are most likely to stem from the ``known`` frames, and from one another's.
+    ``shapes`` has the shape of one row, by the name of the base, where that is known. The steps of
+    the ``known`` frames, and of frames already found, are tried first.
     """
     if not Name.COMPUTE_DIVISIONS.exists():
         return None
@@ -48,7 +48,8 @@ def frames_of(
     found: list[Any] = []
 
     def compute(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        # Dask remembers the divisions of the right frame. A wrong guess must not read any data.
+        # Dask has cached the divisions of the right frame, so only a wrong guess needs them
+        # computed. That must not read any data.
         if threading.get_ident() == thread:
             raise LookupError("these divisions are not known")
         return original(*args, **kwargs)
@@ -95,7 +96,11 @@ def _operand(step: Any, name: str) -> Any:
 
 
 def _with_last_steps(base: graphs.Base, frames: Iterator[Any]) -> Iterator[Any]:
-    """In ``frame[columns].astype(float).values``, nobody holds the frame that was converted."""
+    """Yield each frame, and also the frame with the base's last simple steps applied.
+
+    After ``frame[columns].astype(float).values``, the expression that was converted is no longer
+    alive, so it has to be rebuilt.
+    """
 
     def is_simple(task: Task) -> bool:
         method = getattr(task.func, "method", None)
@@ -139,7 +144,7 @@ def _selections(
 
 
 def _columns(base: graphs.Base) -> Iterator[tuple[Any, ...]]:
-    """The selections that its tasks mention, the last steps first."""
+    """The selections of columns that the base's tasks mention, those of the last steps first."""
     for task in base.samples():
         for item in graphs.contents(task):
             columns: Any = ()

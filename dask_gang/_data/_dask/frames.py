@@ -41,7 +41,8 @@ from dask_gang._data._dask.recipes import Planned
 class HeldPartitions(IO):
     """A persisted frame. Dask takes those with the same ``alignment`` to have the same rows.
 
-    Its test for that ignores an operand with the name ``_series``, so all the rest is in there.
+    Dask's test for that compares all operands except one with the name ``_series``. So the meta,
+    the divisions and the partitions are kept in that operand.
     """
 
     _parameters = ["alignment", "_series"]  # noqa: RUF012
@@ -71,7 +72,7 @@ def from_futures(
 
 
 def origins(frame: Any) -> frozenset[str] | None:
-    """What a frame is read from, whichever columns it takes. None if a graph hides that."""
+    """Tokens of a frame's inputs, whichever columns it takes. None if a graph hides the inputs."""
     leaves = [node for node in frame.expr.walk() if isinstance(node, IO)]
     if any(isinstance(leaf, FromGraph | HeldPartitions) for leaf in leaves):
         return None
@@ -110,10 +111,11 @@ def planned_steps(frame: Any, plan: Any) -> frozenset[str]:
 
 @contextmanager
 def divisions_unlocked() -> Iterator[None]:
-    """Before Python 3.12, a cached property has one lock for all the objects of its class.
+    """Within the block, Dask's cached property ``divisions`` takes no lock.
 
-    Planning a sort holds that of ``divisions`` while it computes them. A scheduler in the same
-    process may need it for that very computation, and both would wait for ever.
+    Before Python 3.12, a cached property has one lock for all the objects of its class. Planning a
+    sort holds that lock while it computes the divisions. A scheduler in the same process may need
+    the lock for that very computation, and both would wait for ever.
     """
     state = vars(inspect.getattr_static(Expr, "divisions"))
     lock, state["lock"] = state.get("lock"), nullcontext()
@@ -124,15 +126,19 @@ def divisions_unlocked() -> Iterator[None]:
 
 
 def _plan(node: Any) -> Any:
-    # Dask's full plan joins files if few columns are read. Other frames would then no longer match
-    # this one's partitions. But a sort chooses its method by looking at files that are joined so.
+    # Dask's full optimization joins files into one partition if few columns are read. Other frames
+    # would then no longer match this one's partitions, so it is avoided. Only a sort gets it,
+    # because a sort chooses its method by looking at the joined partitions.
     if any(isinstance(step, BaseSetIndexSortValues) for step in node.walk()):
         return new_collection(node.optimize())
     return new_collection(optimize_blockwise_fusion(node.simplify().lower_completely().simplify()))
 
 
 def _with_true_counts(root: Any) -> Any:
-    """``client.persist`` gives a frame the number of partitions that it had before planning."""
+    """Correct the number of partitions of the persisted frames within ``root``.
+
+    ``client.persist`` gives a frame the number of partitions that it had before planning.
+    """
     for node in list(root.walk()):
         if isinstance(node, FromGraph) and len(keys := node.operand("keys")) != node.npartitions:
             unknown = {"divisions": (None,) * (len(keys) + 1)}
@@ -141,7 +147,11 @@ def _with_true_counts(root: Any) -> Any:
 
 
 def _shared(roots: Sequence[Any], read_once: bool) -> Iterator[tuple[Any, Any]]:
-    """Each step at which frames part and that may vary, with what they need of it. Inputs first."""
+    """Yield the shared steps that must run only once, inputs first, each with what is needed of it.
+
+    Those are the steps after which frames go separate ways, if their rows may vary or, with
+    ``read_once``, come from Parquet files.
+    """
     users: dict[str, set[int]] = defaultdict(set)
     parents: dict[str, list[Any]] = defaultdict(list)
     steps: dict[str, Any] = {}
@@ -184,7 +194,7 @@ def may_vary(node: Any) -> bool:
 def has_rows(node: Any) -> bool:
     try:
         return bool(is_dataframe_like(node._meta) or is_series_like(node._meta))
-    except NotImplementedError:  # It wraps delayed values.
+    except NotImplementedError:  # The expression wraps delayed values.
         return False
 
 

@@ -65,7 +65,10 @@ class Base(NamedTuple):
     tasks: Mapping[Key, Any]
 
     def blocks(self) -> list[Any]:
-        """The keys of its blocks, in order. The frame's partitions may have the same name."""
+        """The keys of the base's blocks, in order.
+
+        The frame's partitions may have the same name, but shorter keys.
+        """
         keys = [key for key in self.tasks if isinstance(key, tuple) and key[0] == self.name]
         longest = max(map(len, keys), default=0)
         return sorted(key for key in keys if len(key) == longest)
@@ -76,7 +79,7 @@ class Base(NamedTuple):
         return list({key[0]: t for key, t in pairs if isinstance(t, Task | tuple)}.values())
 
     def last_steps(self) -> Iterator[Task]:
-        """The steps that lead to the first block, from the last, while each has one input."""
+        """The steps that lead to the first block, last first, as long as each has one input."""
         graph = dict(self.tasks)
         task = graph.get((self.name, 0))
         while isinstance(task, GraphNode):
@@ -101,7 +104,7 @@ def bases(array: Any) -> list[Base]:
 
 
 def can_rebase(array: Any) -> bool:
-    """The tasks of a P2P rechunk find each other by their names."""
+    """Whether `rebase` may rename the array's tasks. A P2P rechunk relies on their names."""
     return not any("p2p" in name for name in _layered(array.__dask_graph__()).layers)
 
 
@@ -129,7 +132,7 @@ def rebase(arrays: Sequence[Any], blocks: Mapping[Any, Any]) -> tuple[dict[Key, 
 
 
 def has_fused_tasks(graph: Any) -> bool:
-    """Whether Dask has planned a part of it already, as when it makes an array of a dataframe."""
+    """Whether a part of the graph is fused already, as that of an array made from a dataframe."""
     return any(_steps(task) for layer in _planned_layers(graph) for task in layer.values())
 
 
@@ -150,8 +153,8 @@ def merge(graphs: Sequence[Any], keys: Sequence[Any]) -> HighLevelGraph:
                     opened.update({**_steps(task), key: Alias(key, task.args[1])})
             if opened:
                 layers[name] = MaterializedLayer({**layer, **opened}, layer.annotations)
-    # The scheduler may know a task that is no longer needed, and would add its new dependencies to
-    # its old ones. That can make a circle.
+    # Cull the tasks that are no longer needed. The scheduler may know one of them, and would add
+    # its new dependencies to its old ones, which can make a cycle.
     return HighLevelGraph(layers, merged.dependencies).cull(set(flatten(keys)))
 
 
@@ -171,7 +174,7 @@ def _steps(task: Any) -> Mapping[Key, Any]:
 
 
 def array_from_futures(futures: Sequence[Future[Any]], chunks: Any, meta: Any) -> Any:
-    """The futures' keys are those of the array's blocks."""
+    """A Dask array of futures, whose keys must already have the form of an array's block keys."""
     import dask.array
 
     layer: dict[Any, Any] = {future.key: future for future in futures}

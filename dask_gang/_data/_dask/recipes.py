@@ -34,7 +34,7 @@ class Planned:
 
 
 def as_tasks(graph: Mapping[Any, Any]) -> Graph:
-    """The tasks in their present form, without the futures that are among them."""
+    """Convert a graph to Dask's `Task` objects, and leave out the futures that are in it."""
 
     def is_future(key: Key, node: Any) -> bool:
         return isinstance(node, Future) and node.key == key
@@ -49,7 +49,10 @@ def _wraps_future(node: Any) -> bool:
 
 
 def client_behind(collections: Iterable[Any]) -> Client | None:
-    """The client that has persisted a part of one. Another's graph might overtake that one's."""
+    """The client that has persisted a part of one of the collections, or None.
+
+    Use that client: a graph from another one might reach the scheduler before the persisted one.
+    """
     for collection in filter(dask.is_dask_collection, collections):
         if is_a(collection, "dask.array", "Array"):
             found = futures_of(collection)
@@ -63,7 +66,7 @@ def client_behind(collections: Iterable[Any]) -> Client | None:
 
 
 def task(key: Key, function: Any, inputs: Sequence[Key], *constants: Any) -> Any:
-    """``function(*constants, *values of the inputs)``."""
+    """A task that calls ``function(*constants, *values of the inputs)``."""
     return Task(key, function, *(DataNode(None, c) for c in constants), *map(TaskRef, inputs))
 
 
@@ -76,7 +79,7 @@ def is_constant(node: Any) -> bool:
 
 
 def is_barrier(node: Any) -> bool:
-    """Whether the tasks after it read from a P2P shuffle or rechunk, which only workers can."""
+    """Whether the tasks after ``node`` read from a P2P shuffle or rechunk, as only workers can."""
     return isinstance(node, P2PBarrierTask)
 
 
@@ -94,15 +97,16 @@ def cull(graph: Graph, keys: Iterable[Key], given: Collection[Key] = ()) -> tupl
 
 
 def compute(tasks: Graph, inputs: Mapping[Key, Any], keys: Sequence[Key]) -> list[Any]:
-    """On this thread. ``tasks`` and the keys of ``inputs`` are a result of `cull`."""
+    """Compute ``keys`` on this thread. ``tasks`` and the keys of ``inputs`` come from `cull`."""
     given = {key: DataNode(key, value) for key, value in inputs.items()}
     return list(get_sync({**unspent(tasks), **given}, list(keys)))
 
 
 def unspent(tasks: Graph) -> Graph:
-    """With copies of those that hold a random generator, as Dask's seeded ``choice`` does.
+    """The same tasks, but with a copy of each that holds a random generator.
 
-    Running such a task changes it. A worker gets a new copy each time.
+    Running such a task, as in Dask's seeded ``choice``, advances its generator. A worker unpickles
+    a new copy each time, so it would get other numbers than a second run here.
     """
 
     def has_generator(node: Any) -> bool:
@@ -135,7 +139,7 @@ def shared(graph: Graph, columns: Sequence[Sequence[Key]], most: int) -> set[Key
 
 
 class _TaskState:
-    """What `lineage.trace` reads of the scheduler's tasks, for one that has not run."""
+    """A stand-in for the scheduler's `TaskState`, with what `lineage.trace` reads of one."""
 
     run_id = None
 

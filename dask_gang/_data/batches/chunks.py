@@ -1,7 +1,8 @@
 """Cuts partitions into *chunks*, and joins chunks into *blocks* of a rank's steps.
 
-A partition has a chunk for each block that it has rows for. Those are copies, so its memory is
-given back little by little, which makes room for the next partitions.
+A block is a few consecutive steps that are made at once. A partition has a chunk for each block
+that it has rows for. Chunks are copies, so the partition's memory is freed block by block, which
+makes room for the next partitions.
 """
 
 from __future__ import annotations
@@ -18,10 +19,10 @@ from dask_gang._data.batches.plan import Passage, Read
 
 class Chunk(NamedTuple):
     passage: Passage
-    #: The number of its first row in the passage, and the place of each row in the block.
+    #: The number in the passage of the chunk's first row, and the place of each row in the block.
     first: int
     places: Any
-    #: Its rows of each collection, as a table or as `_Plain`.
+    #: The chunk's rows of each collection, as a table or as `_Plain`.
     tables: list[Any]
 
 
@@ -32,7 +33,7 @@ class _Plain(NamedTuple):
     arrays: list[Any]
     #: For pandas, the table without rows.
     empty: Any
-    #: Where it is equal, the arrays of two tables can be joined as they are.
+    #: The arrays of two tables can be joined as they are if the tables have equal layouts.
     layout: list[Any]
 
 
@@ -46,7 +47,7 @@ def _as_plain(table: Any) -> Any:
 
     if type(table) is np.ndarray:
         return _plain([table])
-    # The index of another type, such as one of several levels, is more than its labels.
+    # Any other index, such as a MultiIndex, could not be rebuilt from an array of its labels.
     if (
         rows.is_numbers(table)
         and isinstance(kind := table.index.dtype, np.dtype)
@@ -67,7 +68,7 @@ def _as_table(plain: Any) -> Any:
 
 
 def _copy(table: Any, chosen: Any) -> Any:
-    """``chosen`` is a slice, or an array of positions."""
+    """A copy of the ``chosen`` rows, which is a slice or an array of positions."""
     is_slice = isinstance(chosen, slice)
     if not isinstance(table, _Plain):
         return rows.cut(table, chosen.start, chosen.stop) if is_slice else rows.view(table, chosen)
@@ -91,7 +92,8 @@ def cut(
     for passage in read.passages:
         places, chosen, own = passage.places(), passage.rows(), tables
         if order is not None or not isinstance(chosen, slice):
-            # For each chunk by itself, this would pull the whole partition through the cache.
+            # Gather the passage's rows once. Gathering for each chunk would pull the whole
+            # partition through the processor's cache each time.
             own = [_copy(table, chosen if order is None else order[chosen]) for table in tables]
             chosen = slice(0, None)
         first = bisect.bisect_right(edges, places[0]) - 1

@@ -1,4 +1,8 @@
-"""Gets the rows of one partition of all collections, on a thread of the rank's own."""
+"""Gets the rows of one partition of all collections, on a thread of the rank's own.
+
+The plan counts in the partitions of one collection, the *leader*. The other collections are cut at
+the leader's rows. A *piece* is a value that workers hold, such as a persisted partition.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +43,7 @@ _PATIENCE = 60
 
 
 def leader(survey: Survey) -> int:
-    """The collection whose partitions the plan is made of: the one that costs most to read."""
+    """The position of the collection whose partitions the plan uses: the costliest one to read."""
     return max(range(len(survey)), key=lambda index: (not survey[index].local, survey[index].width))
 
 
@@ -49,15 +53,18 @@ def empty_partitions(survey: Survey) -> list[int]:
 
 
 class Partitions:
-    """Call `read` in the rank's context, on any number of threads."""
+    """Computes or fetches partitions, and checks them against the survey.
+
+    Any number of threads may call `read` and `check_empty`, in a copy of the rank's context.
+    """
 
     def __init__(self, recipe: Recipe, survey: Survey, lanes: int) -> None:
         self._recipe, self._survey = recipe, survey
         self._starts = [[0, *itertools.accumulate(column.lengths)] for column in survey]
         self._bounds = self._starts[leader(survey)]
         self._closed = threading.Event()
-        #: The latest values that serve several partitions: held inputs such as a mean, and the
-        #: partitions of a collection that is cut at other rows than the leader.
+        #: A cache of the latest values that serve several partitions: inputs from workers, such as
+        #: a mean, and the partitions of a collection that is cut at other rows than the leader.
         self._recent: dict[Key, Any] = {}
         self._room = (lanes + 1) * len(survey)
         self._lock = threading.Lock()
@@ -95,9 +102,10 @@ class Partitions:
         self._get({(position, index): False for position in empty})
 
     def _get(self, wanted: dict[tuple[int, int], bool]) -> dict[tuple[int, int], Any]:
-        """``wanted`` has a collection and a partition of it, and whether to remember that one.
+        """The checked value of each wanted partition.
 
-        They are computed together, so that what they share runs once.
+        ``wanted`` maps a collection's position and a partition's index to whether that partition is
+        to be cached. All are computed together, so that the tasks they share run once.
         """
         keys = {each: self._recipe.columns[each[0]][each[1]] for each in wanted}
         known = self._recall(keys.values())

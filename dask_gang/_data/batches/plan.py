@@ -1,8 +1,10 @@
 """Which row goes where. All of it is pure, and follows from the lengths of the partitions.
 
-An epoch lines the partitions up and cuts the line into *lanes*, whose number does not depend on the
-gang. Each lane fills its own slots of every batch. A rank has a stretch of the slots, so it reads
-only the lanes under that stretch, and its neighbour shares just one partition with it.
+An epoch lines the partitions up and cuts that line into *lanes*, whose number does not depend on
+the gang. A *slot* is the position of a row within a batch, and each lane fills its own slots of
+every batch. A rank gets a consecutive range of slots, so it reads only the lanes that fill those,
+and shares just one partition with its neighbour. A row's *place* is its position among all the rows
+that its rank gets in the epoch.
 """
 
 from __future__ import annotations
@@ -16,7 +18,7 @@ from typing import Any, NamedTuple
 
 from dask_gang._data.rows import overlaps
 
-#: Gangs of 1, 2, 3, 4, 6 and 12 ranks divide it, and then no two ranks read one lane.
+#: The default number of lanes. In a gang of 1, 2, 3, 4, 6 or 12 ranks, no two ranks read one lane.
 READERS = 12
 
 
@@ -30,8 +32,9 @@ class Seat(NamedTuple):
 class Passage(NamedTuple):
     """Rows of one partition that a rank gets from one lane, in steps of one length.
 
-    In each step the lane gives ``stride`` rows, of which ``width`` are in the rank's ``part``.
-    Those are numbered through the steps, and the passage has the numbers from ``low`` to ``high``.
+    In each step the lane gives ``stride`` rows. Of those, ``width`` go to this rank, which gets
+    ``part`` rows from all lanes together. The rank's rows of the lane are numbered from 0, on
+    through the steps, and the passage has the numbers ``range(low, high)``.
     """
 
     low: int
@@ -39,7 +42,7 @@ class Passage(NamedTuple):
     width: int
     stride: int
     part: int
-    #: The row in the partition, and the place, that number 0 has or would have.
+    #: The position in the partition, and the place, that the row with number 0 has or would have.
     row: int
     place: int
 
@@ -48,13 +51,13 @@ class Passage(NamedTuple):
         return self.high - self.low
 
     def rows(self) -> Any:
-        """A slice or an array of positions, in the partition's `Plan.order`."""
+        """The positions of the passage's rows in the partition's `Plan.order`: a slice or array."""
         if self.width == self.stride:
             return slice(self.row + self.low, self.row + self.high)
         return self._spread(self.row, self.stride)
 
     def places(self) -> Any:
-        """The position of each row among all that the rank gets in the epoch. They ascend."""
+        """The places of the passage's rows, which ascend."""
         return self._spread(self.place, self.part)
 
     def _spread(self, first: int, each_step: int) -> Any:
@@ -69,7 +72,7 @@ class Passage(NamedTuple):
 class Read(NamedTuple):
     """All that a rank takes from one partition."""
 
-    #: The first step that needs it.
+    #: The first step that needs rows of the partition.
     step: int
     partition: int
     #: In the order of their first steps.
@@ -94,7 +97,8 @@ class Plan:
         full, rest = divmod(sum(self.lengths), self.batch_size)
         if self.drop_last or not rest:
             return full, self.batch_size
-        # As a step of their own, so few rows would leave some rank without any.
+        # So small a remainder joins the step before: in a step of its own, some rank would get no
+        # row.
         if full and rest < min(self.batch_size, max(self.readers, READERS)):
             return full, self.batch_size + rest
         return full + 1, rest
@@ -104,7 +108,7 @@ class Plan:
         return self._ending[0]
 
     def rows_in(self, step: int) -> int:
-        """Of all ranks together."""
+        """How many rows all ranks together get in a step."""
         return self._ending[1] if step == self.steps - 1 else self.batch_size
 
     def check(self, size: int) -> None:
@@ -137,7 +141,7 @@ class Plan:
         return _random(self.seed, epoch, partition + 1).permutation(self.lengths[partition])
 
     def reads(self, epoch: int, start: int, seat: Seat) -> list[Read]:
-        """What the rank needs from the step ``start`` on, in the order in which it needs that."""
+        """What the rank has to read for the steps from ``start`` on, in the order of first use."""
         found: dict[int, list[tuple[int, Passage]]] = defaultdict(list)
         last = self.steps - 1
         for lane, pieces in enumerate(self._lanes(epoch) if start <= last else ()):
@@ -161,13 +165,13 @@ class Plan:
         line = [partition for partition, length in enumerate(self.lengths) if length]
         if self.seed is None:
             return line
-        # The line is only turned, so the lanes stay evenly spaced all through the epoch. With
-        # partitions drawn freely, the batches of sorted data would lack some labels for long.
+        # The line is only rotated, so the lanes stay evenly spaced all through the epoch. With a
+        # random permutation, the batches of sorted data would lack some labels for long.
         turn = _random(self.seed, epoch, 0).randint(len(line))
         return line[turn:] + line[:turn]
 
     def _lanes(self, epoch: int) -> Iterator[list[tuple[int, int, int]]]:
-        """The pieces of each lane: a partition, and which of its rows."""
+        """The pieces of each lane: a partition, and the start and stop of the lane's rows in it."""
         line, low, last = self._line(epoch), 0, self.steps - 1
         starts = [0, *itertools.accumulate(self.lengths[partition] for partition in line)]
         for lane in range(self._lane_count):
@@ -178,7 +182,7 @@ class Plan:
     def _passages(
         self, lane: int, pieces: Sequence[tuple[int, int, int]], steps: range, seat: Seat
     ) -> Iterator[tuple[int, int, Passage]]:
-        """Each passage of a lane within ``steps``, after its partition and its first step."""
+        """Yield the partition, the first step and the passage, for a lane within ``steps``."""
         slots, own = self._slots(steps.start, lane), _share(self.rows_in(steps.start), *seat)
         first, stride = max(slots.start, own.start), len(slots)
         if not steps or (width := min(slots.stop, own.stop) - first) <= 0:
@@ -204,7 +208,7 @@ def _share(total: int, index: int, count: int) -> range:
 
 
 def _random(*key: int) -> Any:
-    """Of NumPy's generators, only this one promises the same numbers in every release."""
+    """A generator seeded by ``key``. Only `RandomState` keeps its numbers across NumPy releases."""
     import numpy as np
 
     return np.random.RandomState(np.random.PCG64(list(key)))

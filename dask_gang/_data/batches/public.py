@@ -27,11 +27,13 @@ from dask_gang._runtime import clients
 from dask_gang._runtime.loops import running_loop
 from dask_gang._runtime.scope import block_for, step_aside
 
-#: A page for XGBoost has at least so many values. Making its bins takes some 50 bytes for each.
+#: A page for XGBoost has at least this many values. XGBoost needs some 50 bytes for each value
+#: while it makes the page's bins.
 _PAGE_VALUES = 2**19
 
 
-# As a dataclass, its options are among the facts by which a job's folder recognises its run.
+# `Batches` is a dataclass so that `_jobs.identity` sees its options, and a job's folder is not
+# resumed with other ones.
 @dataclass(init=False, eq=False)
 class Batches:
     """Streams collections into ranks, as the same batches on a gang of any size.
@@ -94,7 +96,7 @@ class Batches:
         needs_client = isinstance(earlier, Future) or any(map(dask.is_dask_collection, inputs))
         clients.check_client(client)
         if needs_client:
-            with suppress(ValueError):  # There is none.
+            with suppress(ValueError):  # There is no client, so local threads count the rows.
                 client = clients.find_client(client or client_behind(inputs))
             step_aside()
         self._recipe, held, found = survey.start(client, inputs, earlier)
@@ -171,9 +173,10 @@ class Batches:
         return self._plan.part(step, seat) * seat.size / self._plan.rows_in(step)
 
     def _pages(self, seat: Seat) -> Generator[list[Any], None, None]:
-        """An even share of all rows in their order, read with as little memory as can be."""
+        """For XGBoost: the rank's even share of the rows, in order, in pages that save memory."""
         lengths, width = self._plan.lengths, sum(column.width for column in self._survey)
-        # Training takes memory for each page too. The sum of both is least near the square root.
+        # Large pages take memory while they are read, and training takes some for each page. The
+        # sum is least if a page's size grows with the square root of the data's.
         values = max(64 * math.isqrt(sum(lengths) * width // seat.size), _PAGE_VALUES)
         page = max(values // width, READERS)
         plan = Plan(lengths, page * seat.size, readers=seat.size)
@@ -181,7 +184,8 @@ class Batches:
         return stream(self._recipe, self._survey, plan, 0, 0, seat, ahead=1)
 
     def __iter__(self) -> Iterator[Any]:
-        # Lightning calls iter() on a data loader before it lets us replace that.
+        # Raise at the first next(), not here: Lightning calls iter() on a data loader before it
+        # lets us replace the loader.
         yield from ()
         raise TypeError(
             "each rank would get all rows. Iterate over batches.of(rank, epoch), or give the "
@@ -192,7 +196,7 @@ class Batches:
         return self._token
 
     def __deepcopy__(self, memo: object) -> Batches:
-        return self  # A copy would not keep the futures.
+        return self  # A copy would lose the futures, since `Kept` copies as empty.
 
 
 def seat_of(rank: Any) -> Seat:
@@ -242,7 +246,7 @@ class Epoch:
         return begun or self._read()
 
     def __next__(self) -> Any:
-        """The next loop goes on after the batches that were taken in this way."""
+        """Take one batch. The next ``for`` loop goes on after the batches taken in this way."""
         self._begun = self._begun or self._read()
         return next(self._begun)
 

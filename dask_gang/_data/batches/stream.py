@@ -1,4 +1,8 @@
-"""Makes a rank's batches ahead of time, on threads of its own and in bounded memory."""
+"""Makes a rank's batches ahead of time, on threads of its own and in bounded memory.
+
+*Reader* threads compute partitions and cut them into `chunks`. One *joiner* thread joins the chunks
+of a block of steps, while the rank uses the block before.
+"""
 
 from __future__ import annotations
 
@@ -20,9 +24,9 @@ from dask_gang._runtime.waiting import block
 
 T = TypeVar("T")
 
-#: A block has about so many values at most. Smaller ones cost more calls of pandas.
+#: A block has about this many values at most. Smaller blocks cost more calls of pandas.
 _BLOCK_VALUES = 2**20
-#: It also has so many steps at most, since all their batches are made ahead of time.
+#: A block has this many steps at most, since all its batches are made ahead of time.
 _BLOCK_STEPS = 512
 
 #: The chunks of one partition, by the number of their block.
@@ -30,7 +34,7 @@ _Chunks = dict[int, list[chunks.Chunk]]
 
 
 class _Threads:
-    """They run in the context of the rank, and not on Dask's threads."""
+    """A pool of threads, apart from Dask's. Its calls run in a copy of the submitter's context."""
 
     def __init__(self, count: int) -> None:
         self._pool = ThreadPoolExecutor(count, "dask-gang: batches")
@@ -64,10 +68,10 @@ def stream(
     convert: Callable[[Any], Any] | None = None,
     ahead: int = 2,
 ) -> Generator[list[Any], None, None]:
-    """The rank's rows of each collection in each step. ``convert`` gets them in larger tables.
+    """Yield the rank's rows of each collection for each step. ``convert`` gets whole blocks.
 
-    It reads ``ahead`` partitions at a time, and holds that many more than it has lanes. It also
-    keeps the rows with which a lane ends, if the next lane begins in their partition.
+    The rank reads ``ahead`` partitions at a time, and holds that many more than it has lanes. It
+    also keeps the rows with which a lane ends, if the next lane begins in their partition.
 
     Partitions that were counted as empty are computed too, to check that they still are. The ranks
     divide them, and each spreads its share over its blocks so that no step waits for all of them.
@@ -88,7 +92,7 @@ def stream(
     readers, joiner = _Threads(ahead), _Threads(1)
     #: Each partition that is being read or used, with its chunks.
     begun: list[tuple[Read, Future[_Chunks]]] = []
-    #: The place up to which the rows of all partitions that were begun would reach.
+    #: The place that the rank would reach with the rows of all the partitions begun so far.
     wanted = edges[0]
 
     def read(what: Read) -> _Chunks:
@@ -112,7 +116,9 @@ def stream(
         while unread and (
             unread[0].step < firsts[number + 1] or wanted + unread[0].length <= limit
         ):
-            # What the end of the lane before needs of it would take the room of the next ones.
+            # Only the first passage counts. Rows that the end of the previous lane needs are kept
+            # until the epoch ends, and counting them would keep the next partitions from being
+            # read.
             wanted += (what := unread.popleft()).passages[0].length
             begun.append((what, readers.submit(read, what)))
         for index in empty[number :: len(firsts) - 1]:  # The next block waits for these checks.

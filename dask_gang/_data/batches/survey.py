@@ -31,7 +31,8 @@ from dask_gang._data.sources import Source
 from dask_gang._runtime import clients
 from dask_gang._runtime.loops import running_loop
 
-#: A rank repeats a task for so many partitions, as ``map_overlap`` needs. Workers hold any other.
+#: Ranks compute a task themselves, again for each partition, if at most this many partitions need
+#: it, as with ``map_overlap``. Workers hold the result of a task that more partitions need.
 _REPEATS = 3
 
 
@@ -41,22 +42,22 @@ class Recipe(NamedTuple):
     graph: Graph
     #: The key of each partition of each collection.
     columns: Sequence[Sequence[Key]]
-    #: What workers hold and several partitions of a collection need, such as a mean.
+    #: The keys that workers hold and several partitions of one collection need, such as a mean.
     reused: frozenset[Key]
 
 
 @dataclass(frozen=True)
 class Column:
-    """What was found of one collection."""
+    """What the survey has found out about one collection."""
 
     lengths: Sequence[int]
-    #: None for one that cannot be hashed, or is local and so cannot change.
+    #: The hash of each partition. None if it cannot be hashed, or is local and so cannot change.
     fingerprints: Sequence[int | None]
     categories: Categories
     recodes: bool
     #: For `rows.with_types`, the common type of each column whose partitions differ in it.
     types: Mapping[int, Any]
-    #: The collection whose index it takes.
+    #: The position of the collection whose index this one takes: see `measures.index_donors`.
     donor: int | None
     #: How many values a row has.
     width: int
@@ -67,7 +68,7 @@ Survey = Sequence[Column]
 
 
 class _Look(NamedTuple):
-    """What was found of one partition."""
+    """What the survey has found out about one partition."""
 
     measure: Measure
     categories: Categories
@@ -105,9 +106,10 @@ class _Graphs:
 def start(
     client: Client | None, inputs: Sequence[Any], earlier: Any
 ) -> tuple[Recipe, list[Future[Any]], Any]:
-    """The recipe for checked inputs, the futures that it needs, and the survey or its future.
+    """Start the survey of checked inputs.
 
-    ``earlier`` is None, or the survey, or the future of the one, whose categories these continue.
+    Returns the recipe, the futures that the recipe needs, and the survey or its future. ``earlier``
+    is the survey of the `Batches` whose categories these continue, or its future, or None.
     """
     graph, loaded = _load(client, inputs)
     columns = [[partition.key for partition in source.futures] for source in loaded]
@@ -144,7 +146,8 @@ def _load(client: Client | None, inputs: Sequence[Any]) -> tuple[Graph, list[Sou
     can_wait = client is not None and not runs_on(client, running_loop())
     loaded = sources.load_with(starter := _Graphs(), inputs, with_further=can_wait)
     if client is not None and any(source.further for source in loaded):
-        # Those arrays are cut at rows that have to be counted first, so workers hold them.
+        # Arrays with further steps are cut at rows that have to be counted first, so the workers
+        # compute and hold all the collections that are not local.
         lazy = [index for index, source in enumerate(loaded) if not source.local]
         held = sources.load(client, (), [inputs[index] for index in lazy])
         held = clients.call_sync(client, partial(further.complete, client, held))
@@ -157,7 +160,7 @@ def _load(client: Client | None, inputs: Sequence[Any]) -> tuple[Graph, list[Sou
 def _left_to_dask(graph: Graph, columns: Sequence[Sequence[Key]]) -> set[Key]:
     """The tasks whose results workers hold, because a rank would have to read too much for them.
 
-    They are those that many partitions share, and the partitions that come out of a shuffle.
+    Those are the tasks that many partitions share, and the partitions that come out of a shuffle.
     """
     shared = recipes.shared(graph, columns, _REPEATS)
     kinds = {graphs.group_of(key): node for key, node in graph.items() if isinstance(key, tuple)}
@@ -217,7 +220,10 @@ def _conclude(
     earlier: Survey,
     *looks: _Look,
 ) -> Survey:
-    """It is a task, so that an asynchronous client can pass a `Batches` on without waiting."""
+    """Check that the rows are paired, and put the survey together from the ``looks``.
+
+    This runs as a task, so that an asynchronous client can pass a `Batches` on without waiting.
+    """
     rest = iter(looks)
     found = [[next(rest) for _ in keys] for keys in columns]
     measures = [[look.measure for look in column] for column in found]
@@ -254,9 +260,10 @@ def _conclude(
 
 
 def _common_types(looks: Sequence[_Look], of_pandas: bool) -> dict[int, Any]:
-    """Parquet's integers, for one, come as floats from just those files that lack a value.
+    """The common type of each column whose partitions differ in type, by the column's position.
 
-    The type of a batch must not depend on which partitions its rank happens to read.
+    Parquet's integers, for example, come as floats from just those files that lack a value. The
+    type of a batch must not depend on which partitions its rank happens to read.
     """
     columns = zip(*(look.types for look in looks if look.measure.length), strict=False)
     distinct = ([*dict.fromkeys(types)] for types in columns)
@@ -269,6 +276,7 @@ def _common_types(looks: Sequence[_Look], of_pandas: bool) -> dict[int, Any]:
 
 def _width(source: Source) -> int:
     if rows.is_sparse(source.meta) and source.shape:
-        return min(source.shape[0], 100)  # Its shape does not tell, and most values are missing.
+        # A guess: the shape does not tell how many values a sparse row has.
+        return min(source.shape[0], 100)
     cells = math.prod(source.meta.shape[1:] if source.shape is None else source.shape)
     return 1 if math.isnan(cells) else max(int(cells), 1)

@@ -8,7 +8,7 @@ from dask_gang._data import categories, rows
 
 
 def as_tensor(table: Any, floats: Any) -> Any:
-    """``floats`` is the type for floating-point numbers. Sparse rows come back as they are."""
+    """The rows as a tensor whose floats have the dtype ``floats``. Sparse rows stay as they are."""
     import numpy as np
     import torch
 
@@ -29,7 +29,7 @@ def as_tensor(table: Any, floats: Any) -> Any:
 
 
 def dense(batch: Any, floats: Any) -> Any:
-    """Sparse rows become a tensor only as a batch, since many of them might not fit."""
+    """Make a tensor of a sparse batch. A whole block of such rows might not fit once dense."""
     return as_tensor(batch.toarray(), floats) if rows.is_sparse(batch) else batch
 
 

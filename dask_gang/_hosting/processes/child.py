@@ -1,4 +1,4 @@
-"""The program of a child. Hosts run on its main thread, and its agent on a loop beside that."""
+"""The main code of a child. Hosts run on its main thread, and its `Agent` on another thread."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ _CLOSED = to_problem(GangError("the worker has gone"))
 
 
 def main(descriptors: Descriptors) -> None:
-    """It returns if the child is to end as a script does."""
+    """Run hosts until the child is to end. This returns only if it is to end as a script does."""
     ending.prepare()
     script.move_in()
     _reseed()
@@ -71,19 +71,19 @@ def main(descriptors: Descriptors) -> None:
 
 
 def attach(messages: int, parcels: int) -> CallHost:
-    """In a program: serve a new pipe to the worker, and return the host that it opens."""
+    """In a launched program: serve a new pipe to the worker, and return the host opened on it."""
     if not isinstance(host := _Child(messages, parcels).work.get(), CallHost):
         raise to_error(_CLOSED)
     return host
 
 
 def _exit(request: SystemExit) -> NoReturn:
-    """The worker tells the owner of the exit."""
+    """End the process with the request's exit code. The worker tells the owner of that."""
     ending.at_once(ending.exit_code(request))
 
 
 def _reseed() -> None:
-    """Without this, all the children of a template would draw the same random numbers."""
+    """Seed NumPy and PyTorch anew, or all children of a template would draw the same numbers."""
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
     if "torch" in sys.modules:
@@ -91,7 +91,7 @@ def _reseed() -> None:
 
 
 def _interrupt(number: int, frame: object) -> None:
-    """The child is about to be killed. Code that has a handler for SIGTERM expects it now."""
+    """Handle the SIGINT that comes before a kill. Code that handles SIGTERM gets that instead."""
     if callable(signal.getsignal(signal.SIGTERM)):
         signal.raise_signal(signal.SIGTERM)
     else:
@@ -100,7 +100,7 @@ def _interrupt(number: int, frame: object) -> None:
 
 class _Child:
     def __init__(self, *descriptors: int) -> None:
-        #: For the main thread. None ends it at once.
+        #: The main thread's queue: a host to run, `Finish`, or None to end the child at once.
         self.work: SimpleQueue[CallHost | messages.Finish | None] = SimpleQueue()
         self.is_finishing = False
         self._agent: Agent | None = None
@@ -108,11 +108,12 @@ class _Child:
         self._thread = threading.Thread(
             target=self._run_dask_gang_loop, args=[descriptors], daemon=True
         )
-        atexit.register(self._close)  # It runs after the exit functions of the user's code.
+        # Registered first, so it runs after the user's exit functions.
+        atexit.register(self._close)
         self._thread.start()
 
     def _run_dask_gang_loop(self, descriptors: Sequence[int]) -> None:
-        # The signal has to reach the main thread, or it would not wake that from a system call.
+        # SIGINT has to reach the main thread, or it would not wake that thread from a system call.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         asyncio.set_event_loop(self._loop)
         try:
@@ -128,10 +129,11 @@ class _Child:
             service.disconnected(self._pipe.problem or _CLOSED)
 
     def _close(self) -> None:
-        """The services let go of the user's objects, such as ``rank.state``, so that those end."""
+        """Close the pipe, so that the services release users' objects such as ``rank.state``."""
         if self.is_finishing:
-            # The collector closes a file before its buffer is written. So what is open is flushed,
-            # and the hosts are collected first, or they would take those objects with them.
+            # The garbage collector may close a raw file before its buffer is written. So open files
+            # are flushed first. The hosts are collected next, while the services still hold the
+            # user's objects: those would otherwise be collected along with the hosts.
             ending.flush_files()
             gc.collect()
             post(self._loop, partial(self._pipe.close, _CLOSED))
@@ -155,7 +157,8 @@ class _Child:
         os.chdir(message.directory)
         config, worker, services = pickle.loads(message.data)
         if config.get("scheduler") == "dask.distributed":
-            del config["scheduler"]  # The worker's client has set it, and a child has none yet.
+            # A client on the worker has set this, but a child has no client yet.
+            del config["scheduler"]
         dask.config.update(dask.config.config, config)
         worker.start(self._log_event)
         agent = self._agent = Agent(worker)
@@ -174,13 +177,13 @@ class _Child:
 
 
 class _ChildService(WorkerService):
-    """Gets from the worker what hosts would find there."""
+    """Gets from the worker what hosts on its threads have at hand: inputs and importable code."""
 
     def __init__(self, agent: Agent) -> None:
         super().__init__(agent)
         #: The inputs of the last run, since the next one is likely to have the same partitions.
         self._kept: dict[Key, Any] = {}
-        #: It gets the child's copy of a ``working_dir``, or None.
+        #: Done once `Enter` has come. Its result is the child's copy of a ``working_dir``, or None.
         self.entered: Future[str | None] = Future()
         #: The entries of ``sys.path`` that stay before the worker's.
         self.own_path: list[str] = []
@@ -193,7 +196,7 @@ class _ChildService(WorkerService):
         question = messages.GetInputs(host.id, keys, list(kept))
         failure, parcel = await host.stream.ask_parcel(question)
         if failure is None:
-            # Unpickling may import a library, for which the loop cannot wait.
+            # Unpickle on a thread, since that may import a library and so block the event loop.
             values.update(kept)
             values.update(await asyncio.to_thread(unpack, parcel))
             if host.keeps_inputs:

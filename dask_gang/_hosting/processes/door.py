@@ -1,6 +1,7 @@
-"""The socket at which a program asks its worker for a pipe, such as the child had that it replaced.
+"""The *door*: a Unix socket at which a launched program asks its worker for a new `Pipe`.
 
-It has a path, in a folder that only the user can enter, since a wrapper may close descriptors.
+The program cannot inherit the pipe of the child that it replaced, since a wrapper such as a shell
+script may close descriptors. So the door has a path, in a folder that only the user can enter.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ VARIABLE = "_DASK_GANG_DOOR"
 
 
 class Door:
-    """On the worker's loop. It opens once, and ``admit`` gets this side's ends of the pipe."""
+    """Accepts one connection on the worker's event loop, and passes its sockets to ``admit``."""
 
     def __init__(self, admit: Callable[[socket.socket, socket.socket], None]) -> None:
         self._admit, self._loop = admit, asyncio.get_running_loop()
@@ -42,13 +43,14 @@ class Door:
         guest, _ = self._listener.accept()
         self.close()
         ours, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
-        with theirs, suppress(OSError):  # A guest that has died shows as a closed pipe.
+        with theirs, suppress(OSError):
+            # If the program has died, the worker finds the pipe closed.
             socket.send_fds(guest, [b"+"], [theirs.fileno()])
         self._admit(guest, ours)
 
 
 def knock(path: str) -> tuple[int, int]:
-    """In the program. Returns the descriptors for its messages and for its parcels."""
+    """In the program: connect to the door. Returns the descriptors for messages and parcels."""
     with socket.socket(socket.AF_UNIX) as messages:
         try:
             messages.connect(path)

@@ -1,7 +1,7 @@
 """The two ways in which a child ends: as a script does, or at once.
 
-In the first, the child's program just returns. Python waits for its threads, runs its exit
-functions, and takes its modules apart, the latest first. `_Farewell` cuts that short at the
+In the first, `child.main` just returns. Python waits for the threads, runs the exit functions, and
+clears the modules, the latest first. `_Farewell` exits the process when Python gets to the
 template's modules, which hold nothing of the user's and take most of the time.
 """
 
@@ -23,14 +23,15 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 _libc = ctypes.CDLL(None)
-#: Python takes this module apart after all that the child has imported, and before the template's.
+#: Python clears this module after all that the child has imported, and before the template's.
 _boundary = ModuleType("_dask_gang_boundary")
-#: What ``sys`` and ``builtins`` had at the start. Python takes those two apart last.
+#: The namespaces of ``sys`` and ``builtins``, with the names that they had at the start. Python
+#: clears those two last, so `_Farewell` deletes what was added to them.
 _names_at_start: list[tuple[dict[str, Any], set[str]]] = []
 
 
 def prepare() -> None:
-    """Call it before the child imports or makes anything."""
+    """Mark where the template's modules end. Call this before the child imports anything."""
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         finalizer.atexit = False  # What the template has made is not this child's to remove.
     sys.modules[_boundary.__name__] = _boundary
@@ -38,8 +39,9 @@ def prepare() -> None:
 
 
 def as_a_script() -> None:
-    """Call it before the program returns."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python would skip the wait, and exit with 0.
+    """Arrange for Python's own exit. Call this before `child.main` returns."""
+    # With Python's handler, SIGINT would only skip the wait for threads, and exit with 0.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     vars(_boundary)["farewell"] = _Farewell()
 
 
@@ -72,18 +74,19 @@ class _Farewell:
             for namespace, names in _names_at_start:
                 for name in namespace.keys() - names:
                     del namespace[name]
-            gc.callbacks.clear()  # Their modules have been taken apart. JAX has one.
+            # The callbacks' modules have been cleared. JAX has such a callback.
+            gc.callbacks.clear()
             gc.collect()
             flush_files()
             os._exit(0)
 
 
 def flush_files() -> None:
-    """Files that are still open lose nothing that was written to them, by Python or by C."""
+    """Flush the regular files that are still open, whether Python or C wrote to them."""
     kinds = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
     for one in gc.get_objects():
         if issubclass(type(one), kinds):
-            with suppress(Exception):  # It is closed, or cannot be written.
+            with suppress(Exception):  # The file is closed, or cannot be written.
                 if stat.S_ISREG(os.fstat(one.fileno()).st_mode):  # A pipe might block.
                     one.flush()
     _libc.fflush(None)

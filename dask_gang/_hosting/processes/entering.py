@@ -16,7 +16,10 @@ _IN_USE = sys.stdlib_module_names | {"__main__", "dask_gang", "dask", "distribut
 
 
 def enter(message: messages.Enter) -> list[str]:
-    """In the child, before any of the user's code. Returns what it has put on ``sys.path``."""
+    """Set the job's variable and enter the folder, before any of the user's code runs.
+
+    Returns the entries that were put on ``sys.path``.
+    """
     if message.job is not None:
         os.environ[JOB_VARIABLE] = message.job
     if (folder := message.folder) is None:

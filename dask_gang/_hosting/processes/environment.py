@@ -22,20 +22,22 @@ displaced: dict[str, str | None] = {}
 
 class Environment(NamedTuple):
     variables: Mapping[str, str]
-    #: The folders of a ``PYTHONPATH`` that the user has given. They come before the worker's.
+    #: The folders of a ``PYTHONPATH`` that the user has given, which come before the worker's.
     path: list[str]
-    #: Any variable may be read as a library loads, so only children for which this is equal may
-    #: share a template. CUDA reads its list of devices at its first use, which is in the child.
+    #: Children share a template only if their keys are equal, since a library may read any variable
+    #: as it loads. The list of CUDA's devices is left out: CUDA reads it at its first use, which is
+    #: in the child.
     key: object
 
 
 def for_child(limits: Mapping[str, str], given: Mapping[str, str]) -> Environment:
-    """The worker's variables, then those of the gang's share, and then the user's ``env``."""
+    """Merge the worker's variables, the ``limits`` of the gang's share and the user's ``env``."""
     merged = {**os.environ, **displaced, **limits}
     variables = {name: value for name, value in merged.items() if value is not None}
     if threads := given.get("OMP_NUM_THREADS"):
-        # A nanny sets MKL_NUM_THREADS=1 and its kin, which libraries prefer to OpenMP's number.
-        # A share's limits stay, except MKL's, since PyTorch takes that for its own.
+        # A nanny sets MKL_NUM_THREADS=1 and similar variables, which libraries prefer to
+        # OMP_NUM_THREADS, so the user's number replaces them. A share's limits stay, except MKL's,
+        # since PyTorch takes that as its own number of threads.
         inherited = (variables.keys() & shares.THREAD_POOLS) - (limits.keys() - {"MKL_NUM_THREADS"})
         variables.update(dict.fromkeys(inherited, threads.partition(",")[0]))
     variables.update(given)

@@ -1,4 +1,4 @@
-"""Starts a worker's children from templates. Only on Linux do those import anything first."""
+"""Starts a worker's children from templates. Only on Linux do templates preload modules."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _MOST_TEMPLATES = 4
 
 class _Template:
     def __init__(self, env: Environment, modules: Sequence[str]) -> None:
-        """`multiprocessing` will not do: it refuses to start anything from a nanny's worker."""
+        """Start a template. `multiprocessing` would refuse to, in a nanny's daemonic worker."""
         self.imported: set[str] = set()
         self.requests, theirs = socket.socketpair()
         self.requests.setblocking(False)
@@ -31,7 +31,8 @@ class _Template:
                 stdout=subprocess.DEVNULL,
                 env={name: text for name, text in env.variables.items() if name != shares.DEVICES},
                 pass_fds=[theirs.fileno()],
-                # A signal to the worker's group, such as a terminal's Ctrl-C, must not reach it.
+                # A signal to the worker's process group, such as Ctrl-C, must not reach the
+                # template.
                 start_new_session=True,
             )
 
@@ -43,7 +44,7 @@ class _Template:
                 self.requests.send(bytes([index]))
 
     def retire(self) -> None:
-        """It serves the requests that it has, and ends after its last child."""
+        """Let the template serve the requests that it has, and end after its last child."""
         self.requests.close()
 
 
@@ -51,7 +52,7 @@ class Launcher:
     def __init__(self, modules: Sequence[str]) -> None:
         """``modules`` are those of the services that a child has."""
         self._modules = [template.CHILD, *modules]
-        #: The one that was used last comes last.
+        #: The templates by `Environment.key`, the most recently used one last.
         self._templates: dict[object, _Template] = {}
         self._started: list[_Template] = []
 

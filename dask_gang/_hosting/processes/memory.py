@@ -10,7 +10,7 @@ import psutil
 
 
 def of_families(children: Collection[int], limit: int) -> dict[int, int]:
-    """The bytes of each of these children of this process's monitors. It may take a while."""
+    """The bytes that each child and its descendants use, by pid. This may take a while."""
     below = defaultdict(list)
     parents = {}
     for process in psutil.Process().children(recursive=True):
@@ -21,12 +21,12 @@ def of_families(children: Collection[int], limit: int) -> dict[int, int]:
     def family(pid: int) -> list[psutil.Process]:
         return [one for child in below[pid] for one in (child, *family(child.pid))]
 
-    # The monitor has adopted the orphans.
+    # Measure from the child's parent, its monitor, which has adopted the child's orphans.
     return {pid: _measure(family(parents[pid]), limit) for pid in children if pid in parents}
 
 
 def of_one(pid: int) -> int:
-    """A quick figure for a child that is too new to have been measured."""
+    """The resident bytes of one process, for a child that `of_families` has not yet measured."""
     try:
         return _bytes(psutil.Process(pid), is_exact=False)
     except psutil.Error:
@@ -34,7 +34,7 @@ def of_one(pid: int) -> int:
 
 
 def _measure(family: list[psutil.Process], limit: int) -> int:
-    """Forks share most of their pages, which only the slower measure counts once."""
+    """The bytes of all these processes. Only the slower measure counts shared pages once."""
     resident = sum(_bytes(process, is_exact=False) for process in family)
     if len(family) == 1 and not 0 < limit < resident:
         return resident

@@ -15,9 +15,9 @@ from dask_gang._leases.share import SentShare
 
 
 class AwaitExits(Question[Sequence[str]]):
-    """The answer waits until the processes of this released gang have ended.
+    """Asks the scheduler to answer once the processes of this released gang have ended.
 
-    It has the workers that were given up, after they had been silent for ``patience`` seconds.
+    The answer has the workers that were given up, after ``patience`` seconds of silence.
     """
 
     gang: str
@@ -35,7 +35,8 @@ class Isolate(Message):
     env: Mapping[str, str]
     #: The seconds from being told to stop to being killed.
     grace: float
-    #: The id of the lease or actor whose owner gets its output, and the mark of each line.
+    #: The id of the lease or actor whose owner gets the child's output, and the prefix of each
+    #: line.
     listener: str
     mark: str
     #: A rank's gang, which keeps the process for its next run, and the rank's index there.
@@ -46,7 +47,7 @@ class Isolate(Message):
     #: What the child may use of the worker, unless that is all of it.
     share: SentShare | None = None
     code: Code | None = None
-    #: The job in whose log its output is kept, and whether the owner is shown it too.
+    #: The job whose log keeps the child's output, and whether the owner is shown that output too.
     job: str | None = None
     is_shown: bool = True
 
@@ -56,26 +57,26 @@ class WarmUp(Message):
 
     env: Mapping[str, str]
     share: SentShare | None
-    #: What the latest child with this ``env`` has used, on any worker.
+    #: The vetted modules that the latest child with this ``env`` has imported, on any worker.
     libraries: Sequence[str]
 
 
 class LibrariesUsed(Message):
-    """The vetted modules that a child with this ``env`` has."""
+    """The modules of `template.VETTED` that a child with this ``env`` has imported."""
 
     env: Mapping[str, str]
     libraries: Sequence[str]
 
 
-#: The rank of a child whose exit has failed, its return code, and the story.
+#: The rank of a child whose exit has failed, its return code, and a description for the user.
 FailedExit = tuple[int, int | None, str]
 
 
 class EndProcesses(Question[FailedExit | None]):
-    """The next run of this gang, if it has one, gets new processes. The answer waits for these."""
+    """Ends a gang's processes, and is answered once they are gone. A later run gets new ones."""
 
     gang: str
-    #: Whether they end as scripts do. Otherwise they have only their grace.
+    #: Whether the processes end as scripts do. Otherwise they are killed after their grace.
     is_orderly: bool
 
 
@@ -119,7 +120,7 @@ class HostExited(Message):
 
 
 class Printed(Addressed, Expendable):
-    """``id`` is the listener's."""
+    """Lines that a child has printed. ``id`` is the `Isolate.listener`."""
 
     mark: str
     lines: Sequence[str]
@@ -171,10 +172,10 @@ class SetUp(Message):
 
 
 class Enter(Message):
-    """The child starts no host before it has this."""
+    """Gives a child its job and folder. The child starts no host before it has this message."""
 
     job: str | None
-    #: Its copy of a ``working_dir``.
+    #: The child's copy of a ``working_dir``.
     folder: str | None
 
 
@@ -194,16 +195,19 @@ class SetImports(Message):
 
 
 class GetInputs(Question[tuple[bytes | None, Parcel]], ForWorker):
-    """The answer is the error of one key, or the values of those that the child does not have."""
+    """Asks the worker for a call's inputs.
+
+    The answer has the pickled error of a failed input or None, and the values that the child lacks.
+    """
 
     id: str
     keys: Sequence[Key]
-    #: Those that it has kept from its last run.
+    #: The keys whose values the child has kept from its last run.
     kept: Sequence[Key]
 
 
 class LimitCall(Question[None], ForWorker):
-    """This call starts now. Unless it is answered in time, the child is killed."""
+    """The call with this number starts now. Unless it returns in time, the child is killed."""
 
     id: str
     number: int
@@ -213,7 +217,7 @@ class LimitCall(Question[None], ForWorker):
 
 
 class StopClock(Message, ForWorker):
-    """This call has returned in time. Its reply follows once the owner has taken its result."""
+    """A call has returned in time. Its reply follows once the owner has taken its result."""
 
     id: str
     number: int

@@ -1,7 +1,8 @@
-"""The parent of one child. It runs none of the user's code, so it can always clean up after it.
+"""The monitor: a child's parent. It runs no code of the user's, so it can always clean up.
 
-It writes two lines to the worker: the child's process id, and its return code once the child and
-all that it has started are gone. It kills them when the worker shuts that socket down, or dies.
+The monitor writes two lines to the worker's control socket: the child's process id, and its return
+code once the child and all its descendants are gone. It kills them all when the worker shuts that
+socket down, or dies.
 """
 
 from __future__ import annotations
@@ -47,7 +48,7 @@ class Reaper:
         signal.signal(signal.SIGCHLD, lambda *_: None)
 
     def wait(self, descriptors: Collection[int]) -> bool:
-        """Whether one of these can be read. It returns early if a process has ended."""
+        """Wait briefly, or until a process ends. Return whether a descriptor can be read."""
         # Unlike select(), this takes descriptors of any number.
         ready = multiprocessing.connection.wait([*descriptors, self._woken], 0.5)
         if self._woken in ready:
@@ -55,7 +56,7 @@ class Reaper:
         return any(descriptor in ready for descriptor in descriptors)
 
     def leave(self) -> None:
-        """Undo it in a fork."""
+        """In a fork: restore the handling of SIGCHLD, and close the wake-up pipe."""
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.close(self._woken)
@@ -63,7 +64,7 @@ class Reaper:
 
 
 def fork_child(worker: int, descriptors: Descriptors) -> None:
-    """Become the monitor of a new child, in which alone this returns. ``worker`` is a pid."""
+    """Fork a child and become its monitor. Only the child returns. ``worker`` is a pid."""
     try:
         reaper = Reaper()
         if (child := os.fork()) == 0:
@@ -79,7 +80,7 @@ def fork_child(worker: int, descriptors: Descriptors) -> None:
 
 
 def is_alive(pid: int) -> bool:
-    """The end of a socket does not always tell, because a fork of the worker may hold it open."""
+    """Whether a process runs. Its socket cannot tell, since a fork may hold that open."""
     try:
         return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
     except psutil.NoSuchProcess:
@@ -89,7 +90,7 @@ def is_alive(pid: int) -> bool:
 def _become_child(descriptors: Descriptors) -> None:
     os.setsid()
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # While it starts, it has nothing to clean up.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A starting child has nothing to clean up.
     os.dup2(descriptors.stdout, 1)
     os.dup2(descriptors.stderr, 2)
     for descriptor in (descriptors.control, descriptors.stdout, descriptors.stderr):
@@ -121,7 +122,10 @@ def _monitor(worker: int, child: int, control: int, reaper: Reaper) -> None:
 def kill_descendants(
     known: Collection[psutil.Process] = (), spared: Collection[int] = ()
 ) -> set[int]:
-    """Kill the ``known`` processes and all below this one, but the families of the ``spared``."""
+    """Kill the ``known`` processes and all descendants of this one. Return the killed pids.
+
+    The ``spared`` processes and their descendants are left alone.
+    """
 
     def find() -> list[psutil.Process]:
         found = set(psutil.Process().children(recursive=True))
@@ -147,7 +151,7 @@ def kill_descendants(
 
 
 def remove_shared_memory(pids: Collection[int]) -> None:
-    """PyTorch names its files after their processes, and leaves them if those are killed."""
+    """Remove PyTorch's shared memory files of these processes, which a kill leaves behind."""
     for pid in pids:
         for file in Path("/dev/shm").glob(f"torch_{pid}_*"):
             file.unlink(missing_ok=True)
@@ -163,7 +167,7 @@ def reap() -> dict[int, int]:
 
 
 def _has_children() -> bool:
-    """It is far quicker than psutil, which reads about every process of the machine."""
+    """Whether this process has children. psutil would read every process of the machine."""
     try:
         os.waitpid(-1, os.WNOHANG)
     except ChildProcessError:

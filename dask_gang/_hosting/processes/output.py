@@ -90,7 +90,7 @@ class Output:
         self._take([*lines, rest[:whole]] if whole else lines, pipe)
 
     async def _wait_for(self, log: LogWriter) -> None:
-        """Once the pipes are full, the child waits too."""
+        """Stop reading until the log catches up. Once the pipes are full, the child waits too."""
         for pipe in self._decoders:
             self._loop.remove_reader(pipe)
         await log.catch_up()

@@ -1,4 +1,9 @@
-"""Hands large values between a worker and its child, as the descriptors of shared memory."""
+"""Hands large values between a worker and its child, as the descriptors of shared memory.
+
+A *parcel* is the part of a message that stands for such a value, and a *shipment* says where its
+blocks of bytes lie. The descriptors travel ahead on a socket of their own. The receiver has to
+*claim* them, or they stay open until that socket closes.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +21,13 @@ from dask_gang._values.memory import Block, SharedBlock
 from dask_gang._values.pickling import Frames
 from dask_gang._values.segments import Segment
 
-#: For each block: the number of its segment, its offset and size, and whether it is for many.
+#: For each block: the number of its segment's descriptor, its offset, its size, and
+#: `Block.is_for_many`.
 Shipment = Sequence[tuple[int, int, int, bool]]
-#: A plain pickle, or how many of the blocks of a shipment are the pickle's own, and that shipment.
+#: A plain pickle, or a count and a shipment. That many of the first blocks are the pickle itself,
+#: and the rest are its buffers.
 Parcel = bytes | tuple[int, Shipment]
-#: A parcel whose descriptors have been taken in.
+#: A parcel whose descriptors have been claimed, so that it has the blocks themselves.
 Claimed = bytes | tuple[int, Sequence[Block]]
 
 #: So many descriptors travel in one datagram. Linux allows 253.
@@ -37,7 +44,7 @@ class Parcels:
         carrier.setblocking(True)
 
     def pack(self, value: Any, what: str) -> Parcel:
-        """Any thread may call this. ``what`` names the value in errors."""
+        """Pickle and ship a value, on any thread. ``what`` names the value in errors."""
         try:
             frames = pickling.split(value, what, partial(_refuse_gpu_data, what))
         except TypeError as error:
@@ -50,7 +57,7 @@ class Parcels:
         return len(frames.stream), self.ship(blocks)
 
     def ship(self, blocks: Sequence[Block]) -> Shipment:
-        """Any thread may call this. It copies the blocks that are not in shared memory."""
+        """Send the blocks' descriptors, on any thread. Blocks not in shared memory are copied."""
         shared = memory.shared_copies(blocks)
         segments = list(dict.fromkeys(block.segment for block in shared))
         numbers: dict[Segment, int] = {}
@@ -61,13 +68,14 @@ class Parcels:
         return [(numbers[one.segment], one.offset, one.size, one.is_for_many) for one in shared]
 
     def send_descriptors(self, *descriptors: int) -> int:
-        """Give the other process copies. It claims them by the numbers from the returned one on."""
+        """Send descriptors, and return the number that claims the first. The others count on."""
         number = next(self._numbers)
         socket.send_fds(self._carrier, [b"%d" % number], descriptors)
         return number
 
     def claim_descriptor(self, number: int) -> int:
-        while number not in self._arrived:  # It was sent before the message that names it.
+        while number not in self._arrived:
+            # The descriptor was sent before the message that names it.
             text, descriptors, flags, _ = socket.recv_fds(self._carrier, 32, _AT_ONCE)
             for descriptor in descriptors:
                 os.set_inheritable(descriptor, False)
@@ -77,7 +85,7 @@ class Parcels:
         return self._arrived.pop(number)
 
     def receive(self, shipment: Shipment) -> list[Block]:
-        """Call it, or `claim`, on the loop for each that arrives."""
+        """Claim a shipment's blocks. Call this or `claim` on the event loop for every shipment."""
         numbers = {number for number, *_ in shipment}
         segments = {number: Segment(self.claim_descriptor(number)) for number in numbers}
         blocks: list[Block] = []

@@ -40,7 +40,7 @@ class ChildPieces(Pieces):
 
 
 class PieceRelay(WorkerService):
-    """The worker's end. Its handlers also get the child that asks."""
+    """The worker's end of `ChildPieces`. Its handlers also get the `worker.Child` that asks."""
 
     @handles(GetPieces)
     async def _get(self, message: GetPieces, child: Any) -> Shipment:

@@ -17,7 +17,7 @@ U = TypeVar("U")
 
 
 class Pipe(Stream):
-    """Large values travel beside it, as `parcels`."""
+    """A stream on a socket, with a second socket for the `parcels` of large values."""
 
     def __init__(
         self, messages: socket.socket, parcels: socket.socket, receive: Callable[[Any], object]

@@ -43,7 +43,8 @@ class Printer:
 class PrintingLease(ClientLease):
     """A lease under which ranks may run in children.
 
-    What they print while they are being stopped is shown too, though the lease has ended here.
+    What the children print while they are being stopped is shown too, although the lease has ended
+    on the client.
     """
 
     def __init__(self, client: Client, kind: str) -> None:

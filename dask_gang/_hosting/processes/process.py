@@ -27,7 +27,7 @@ _ENDED = to_problem(GangError("the process has ended"))
 
 
 class Process:
-    """Messages can be sent to it at once. They wait in the socket until the child has started."""
+    """Starts a child. Messages can be sent at once, and wait in the socket until it has started."""
 
     def __init__(
         self,
@@ -37,13 +37,13 @@ class Process:
         printed: Callable[[list[str], bool], None],
     ) -> None:
         self.pid: int | None = None
-        #: It stays None if the child never started, or its monitor was killed.
+        #: The return code stays None if the child never started, or its monitor was killed.
         self.returncode: int | None = None
-        #: Whether the worker has begun to end it. If not, its end is news.
+        #: Whether the worker has begun to end the child. If not, an exit is reported as a failure.
         self.ending = False
-        #: Why the worker has killed it, if its host was not asked to stop.
+        #: Why the worker has killed the child, if its host was not asked to stop.
         self.killed_for = ""
-        #: The bytes that it and its descendants had when they were last measured.
+        #: The bytes that the child and its descendants used when they were last measured.
         self.memory = 0
         self._loop = asyncio.get_running_loop()
         self._timers: list[asyncio.TimerHandle] = []
@@ -68,15 +68,15 @@ class Process:
         self._control = near[0]
         self._control.setblocking(False)
         self.pipe = Pipe(near[1], near[2], receive)
-        #: It is done when the child has hung up, as it does by becoming a program.
+        #: Done when the child has closed its pipe, which also happens when it becomes a program.
         self.hung_up = start_task(self._loop, self.pipe.serve(_ENDED))
         self._serving, self._receive = self.hung_up, receive
         self.output = Output(pipes[0], pipes[1], printed)
-        #: It is done when the child and all that it has started are gone.
+        #: Done when the child and all that it has started are gone.
         self.gone = start_task(self._loop, self._watch())
 
     def attach(self, messages: socket.socket, parcels: socket.socket) -> None:
-        """Talk to its program on these sockets from now on."""
+        """From now on, talk on these sockets, to the program that has replaced the child."""
         self.pipe.close(_ENDED)
         self.pipe.parcels.close()
         self.pipe = Pipe(messages, parcels, self._receive)
@@ -101,9 +101,10 @@ class Process:
         return None
 
     def kill(self) -> None:
-        """Kill it and all that it has started."""
+        """Have the monitor kill the child and all that the child has started."""
         with suppress(OSError):
-            # If there is no monitor yet, there is nothing to wait for: it will do this by itself.
+            # If there is no monitor yet, stop listening too, so that `gone` does not wait. The
+            # monitor will find the socket shut down, and kill the child then.
             self._control.shutdown(socket.SHUT_RDWR if self.pid is None else socket.SHUT_WR)
 
     def close(self, grace: float) -> None:
@@ -113,18 +114,18 @@ class Process:
         self._timers.append(self._loop.call_later(grace, self.kill))
 
     def descendants(self) -> list[psutil.Process]:
-        """The processes that it has started, including those whose parents have ended."""
+        """The processes that the child has started, including those whose parents have ended."""
         with suppress(psutil.Error):
             if self.pid is not None and (monitor := psutil.Process(self.pid).parent()):
                 return [one for one in monitor.children(recursive=True) if one.pid != self.pid]
         return []
 
     async def stack(self, pid: int | None = None) -> str:
-        """The stacks of the child, or of a process of its own that writes to the same file."""
+        """The stacks of the child, or of its descendant ``pid``, which writes to the same file."""
         async with self._dumping:
             if self.pid is None or self.gone.done():
                 return "  Its process is starting.\n" if self.pid is None else stacks.NOT_RUNNING
-            self._stacks.seek(0)  # The child has the same position.
+            self._stacks.seek(0)  # The child's descriptor shares this file position.
             self._stacks.truncate()
             size = 0
             for step in range(80):
@@ -139,7 +140,7 @@ class Process:
         return stacks.of_dump(dump)
 
     def describe_end(self) -> str:
-        """It completes the sentence "The process ...", and adds the last output."""
+        """How the child ended, in words that follow "The process", and then its last output."""
         if self.pid is None:
             why = f", because {self.killed_for}." if self.killed_for else ""
             return "could not be started" + (why or ". The worker's log may say why.")
@@ -164,11 +165,11 @@ class Process:
                     self.pid = int(said.split()[0])
             if said.count(b"\n") == 2:
                 self.returncode = int(said.split()[1])
-            elif self.pid is not None:  # Its monitor was killed, and maybe its template too.
+            elif self.pid is not None:  # The monitor was killed, and maybe the template too.
                 with suppress(ProcessLookupError):
                     os.killpg(self.pid, signal.SIGKILL)
             if self.pid is not None:
-                # It may have replied just before.
+                # Read the pipe to its end: the child may have replied just before its exit.
                 await asyncio.wait([self._serving], timeout=0.2)
         finally:
             for timer in self._timers:

@@ -20,7 +20,7 @@ from dask_gang._hosting.processes.process import Process
 from dask_gang._leases.messages import Preempting
 from dask_gang._text import printable
 
-#: The part of the grace in which a host may end by itself, before it is interrupted.
+#: The fraction of the grace in which a host may end by itself, before it is interrupted.
 _UNDISTURBED = 1 / 3
 
 
@@ -44,20 +44,20 @@ class RemoteHost:
     ) -> None:
         self.id = spec.id
         self.child = child
-        #: Whether it is a rank that has its result, and so is about to end by itself.
+        #: Whether the host is a rank that has its result, and so is about to end by itself.
         self.returned = False
         self._agent = agent
         self._spec = spec
         self._report = report
         self._timers: list[asyncio.TimerHandle] = []
-        #: For each running call with a timeout, what kills the process when that has passed.
+        #: For each running call with a timeout, the task that kills the process at that time.
         self._limits: dict[int, asyncio.Task[None]] = {}
         self._overdue: tuple[int, str] | None = None
         self._unanswered = 0
-        #: Whether it is an actor whose process is to end as a script does.
+        #: Whether the host is an actor whose process is to end as a script does.
         self._may_finish = False
-        #: For a program: what has opened its host, the latest news of a preemption, and whether it
-        #: has a host of its own again.
+        #: For a program: the message that opened the host, the latest `Preempting`, and whether the
+        #: program has connected through its `door` and so has a host again.
         self._opening: Message | None = None
         self._notice = Preempting(self.id, False)
         self._is_attached = False
@@ -87,27 +87,27 @@ class RemoteHost:
         return pass_on(message, self.child.process.pipe)
 
     def reopen(self) -> None:
-        """Give a program the host that its child had."""
+        """Open the host again in a program that has connected through its `door`."""
         assert self._opening is not None
         self._is_attached = True
         self.child.process.pipe.send(self._opening)
         self.child.process.pipe.send(self._notice)
 
     def _once_started(self, action: Callable[[], None]) -> None:
-        """A signal for a program must not hit the child that is about to become it."""
+        """Run ``action`` once the child has become the program, so no signal hits the child."""
         self.child.process.hung_up.add_done_callback(lambda _: action())
 
     def _warn(self) -> None:
-        """A program with a host hears of a preemption there, and signals itself."""
+        """Send a preempted program SIGTERM, unless it has a host: then it signals itself."""
         is_running = self.id in self.child.hosts and not self._timers
         if self._notice.preempted and is_running and not self._is_attached:
             self._report(messages.Warned(self.id))
             self.child.process.signal_group(signal.SIGTERM)
 
     def stop(self, problem: Problem | None) -> asyncio.Future[None]:
-        """Ask it to stop, then interrupt it, and then kill it. Returns the child's answer."""
+        """Ask the host to stop, then interrupt it, then kill it. Returns the child's answer."""
         process, grace, loop = self.child.process, self._spec.grace, self._agent.loop
-        if self._timers and self._may_finish:  # Its gang has failed since the first stop.
+        if self._timers and self._may_finish:  # The actor's gang has failed since the first stop.
             self._may_finish = False
             self.child.retire(is_orderly=False)
             process.close(grace)
@@ -115,7 +115,8 @@ class RemoteHost:
             self._timers = [loop.call_later(grace, process.kill)]
             if self._spec.program and process.hung_up.done():
                 process.ending = True
-                # As torchrun does, pass on Ctrl-C, which ends the lease, and else terminate.
+                # As torchrun does, send SIGINT for a Ctrl-C (which shows as a lost lease), and
+                # otherwise SIGTERM.
                 interrupted = problem is not None and problem[0] == LeaseLostError.__name__
                 process.signal_group(signal.SIGINT if interrupted else signal.SIGTERM)
             else:
@@ -125,7 +126,7 @@ class RemoteHost:
         return answer
 
     def limit(self, call: messages.LimitCall) -> Awaitable[object] | None:
-        """Start the clock of a call. In a process that is being killed, it never starts."""
+        """Start the clock of a call. If the process is being killed, the call never starts."""
         if self._overdue is not None:
             return asyncio.shield(self.child.process.gone)
         self._limits[call.number] = self._agent.background.start(self._enforce(call))
@@ -143,7 +144,8 @@ class RemoteHost:
             "so its process was killed"
         )
         if self._overdue is None:
-            # The signal that asks for the stack may end a system call early, and with it the call.
+            # Set `_overdue` before asking for the stack, so that replies are ignored: the signal
+            # that asks may end a system call early, and with it the call.
             self._overdue = call.number, text
             self._overdue = call.number, f"{text}. It was here:\n{await self.stack()}"
             self.child.process.kill()
@@ -160,7 +162,8 @@ class RemoteHost:
             self.returned = is_rank and not self._timers and not message.replies[0][1]
             self._report(message)
         elif not self.returned and not self._timers:
-            # Only a signal ends a host unasked. Its owner must not send it more while it exits.
+            # Only a signal ends a host unasked. Tell the owner now, so that it sends no more calls
+            # while the process exits.
             self._report(messages.HostExited(self.id, None, f"{self._title()} was interrupted"))
             process.close(self._spec.grace)
         elif self.returned or (child.gang and not process.ending and not process.descendants()):
@@ -173,7 +176,8 @@ class RemoteHost:
             self._report(messages.Finishing(self.id))
             child.finish()
         else:
-            process.close(self._spec.grace)  # It keeps its worker until the process is gone.
+            # The host occupies its worker until the process is gone.
+            process.close(self._spec.grace)
 
     def _title(self) -> str:
         return f"the process of {self._spec.label} on worker {self._agent.worker.address}"
@@ -197,7 +201,11 @@ class RemoteHost:
         self._report(HostStopped(self.id))
 
     async def _confirm(self, answer: asyncio.Future[None]) -> None:
-        """A peer's error may be the echo of this child's death, which has to be reported first."""
+        """Delay the answer to `StopHost` briefly, in case the child has just died.
+
+        Another rank's error may be a mere consequence of that death, which has to be reported
+        first.
+        """
         await asyncio.wait([answer], timeout=0.4)
         if answer.done() and answer.exception():
             await asyncio.wait([self.child.process.gone], timeout=0.55)

@@ -24,7 +24,7 @@ _REMEMBERED = 16
 class IsolationService(Service, LeaseObserver):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
-        #: What each worker has last said of its children.
+        #: The latest list of its children from each worker.
         self._listed: dict[str, messages.ProcessList] = {}
         self._leases = hub.service(LeaseService)
         self._leases.observers.append(self)
@@ -44,7 +44,7 @@ class IsolationService(Service, LeaseObserver):
     def for_rank(
         self, id: str, label: str, lease: Lease, address: str, index: int, program: bool = False
     ) -> messages.Isolate:
-        """What puts a rank of a run or turn in the process that its gang has for that index.
+        """The message that puts a rank of a run or turn in its gang's process for that index.
 
         A ``program`` replaces its process, so it gets one of its own.
         """
@@ -83,7 +83,7 @@ class IsolationService(Service, LeaseObserver):
         return isolate
 
     def exits_of(self, gang: Lease) -> Mapping[str, asyncio.Future[messages.FailedExit | None]]:
-        """Right after its release: for each member, the end of its processes, and their failure."""
+        """For each member of a just released gang, a future of its processes' exit and failure."""
         return self._exits.get(gang, {})
 
     def is_outlasted(self, gang: Lease) -> bool:
@@ -109,7 +109,7 @@ class IsolationService(Service, LeaseObserver):
 
     @handles(messages.ProcessLost)
     def _process_lost(self, message: messages.ProcessLost, peer: Peer) -> None:
-        """Ranks of which only some have their state would disagree, so all start afresh."""
+        """End all the gang's processes. Ranks would disagree if only some had ``rank.state``."""
         if gang := self._leases.held(message.gang):
             self._end_processes(gang, is_orderly=True)
 
@@ -118,7 +118,7 @@ class IsolationService(Service, LeaseObserver):
         self._listed[peer.id] = message
 
     def lease_granted(self, lease: Lease) -> None:
-        """A new worker's template starts while that worker loads the libraries and the data."""
+        """Have the members start their templates now, while they load libraries and data."""
         if lease.kind == "gang" and in_processes(lease):
             env = variables(lease.spec)
             libraries = self._libraries.get(frozenset(env.items()), ())
@@ -146,7 +146,8 @@ class IsolationService(Service, LeaseObserver):
             lease.tell(messages.Printing(lease.id, False))
         self._gangs.discard(lease)
         if not all(answer.done() for answer in self._exits.pop(lease, {}).values()):
-            self._end_processes(lease, is_orderly=False)  # It was forced to give up its workers.
+            # The lease was forced to give up its workers.
+            self._end_processes(lease, is_orderly=False)
         # A trainer's task travels on Dask's stream, so it may arrive after its gang's end.
         if (gang := self._users.pop(lease, lease)) is not lease and not gang.held:
             self._end_processes(gang, is_orderly=not gang.life.aborted)
@@ -177,7 +178,10 @@ def _code_of(gang: Lease | None) -> Code | None:
 
 
 def _log_for(owner: Party, isolate: messages.Isolate) -> None:
-    """By way of the job's own process that owns it, the output would be thinned."""
+    """Send the output of a child whose owner runs in a job straight to that job's log.
+
+    Passing it through the owner's process would drop lines, at the rate limit of `output`.
+    """
     isolate.job, isolate.is_shown = owner.job, False
 
 

@@ -1,4 +1,4 @@
-"""Makes the caller's script at home in a child: its classes and functions, and its log levels."""
+"""Gives a child the classes, functions and log levels of the caller's script."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from cloudpickle import cloudpickle
 
 #: The annotation in which a trainer's tasks have their submitter's `log_levels`.
 LOG_LEVELS = "gang-log-levels"
-#: The caller's levels that this child has taken on, by logger. It is None outside children.
+#: The caller's log levels that this child has taken on, by logger. None outside children.
 _adopted: dict[str, int] | None = None
 
 
@@ -24,9 +24,10 @@ def move_in() -> None:
     """
     global _adopted
     _adopted = {}
-    if logging.lastResort is not None:  # A logger that was given a level needs no handler too.
+    if logging.lastResort is not None:
+        # So a logger with a level prints without a handler of its own.
         logging.lastResort.setLevel(logging.NOTSET)
-    del sys.modules["__main__"]  # The new one comes after the template's modules: see `ending`.
+    del sys.modules["__main__"]  # The new module must come after the template's: see `ending`.
     sys.modules["__main__"] = ModuleType("__main__")
     # A pickle calls these by name, as the last step for each class or function that it contains.
     cloudpickle._class_setstate = _publishing(cloudpickle._class_setstate)
@@ -62,7 +63,9 @@ class WithLogLevels:
 
 
 def _adopt_levels(levels: Mapping[str, int], target: object) -> object:
-    """Only what the caller has changed is set, so a level that the child's own code set stays.
+    """Set the caller's log ``levels`` in a child, and return ``target``.
+
+    Only levels that the caller has changed are set, so a level that the child's own code set stays.
 
     The scheduler's folder has pickled calls of this function, so its name and parameters stay.
     """

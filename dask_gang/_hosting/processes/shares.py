@@ -21,7 +21,7 @@ DEVICES = "CUDA_VISIBLE_DEVICES"
 
 
 def environment(share: Share | None, declared: Mapping[str, float]) -> dict[str, str]:
-    """Call it on the worker, whose resources are ``declared``."""
+    """The variables for a share. Call this on the worker, whose resources are ``declared``."""
     if share is None:
         return {}
     env = dict.fromkeys(THREAD_POOLS, str(share.threads))
@@ -37,7 +37,11 @@ def listed(variables: Mapping[str, str]) -> list[str]:
 
 
 def _devices(share: Share, gpu: str, count: int) -> list[str]:
-    """Units count within what the worker can see. It may declare several for each device."""
+    """The devices of a share's GPU units.
+
+    Units count within the devices that the worker can see. A worker may declare several units for
+    each device.
+    """
     units = share.units.get(gpu, ())
     if DEVICES not in os.environ:
         return list(map(str, units))

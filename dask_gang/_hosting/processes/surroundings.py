@@ -21,9 +21,10 @@ logger = logging.getLogger("dask_gang")
 def provide(
     agent: Agent, process: Process, spec: messages.Isolate, tell: Callable[[list[str], bool], None]
 ) -> asyncio.Task[None]:
-    """On the worker. ``tell(lines, is_stderr)`` shows lines to the owner.
+    """On the worker: give a new child its job's log and its ``working_dir``.
 
-    The task is done when the process is gone, and all has been said about it.
+    ``tell(lines, is_stderr)`` shows lines to the owner. The returned task is done when the process
+    is gone, and the owner has been told of any files that it left.
     """
     if spec.job is not None:
         process.output.log = LogWriter(agent, spec.job, spec.mark)

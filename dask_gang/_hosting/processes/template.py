@@ -35,7 +35,7 @@ _SPARE_CUDA = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 def command(path: Sequence[str], function: str, *args: object) -> list[str]:
-    """What calls a function of this module in a new interpreter, whose ``sys.path`` is ``path``."""
+    """The command that calls a function of this module in a new interpreter with ``path``."""
     program = (
         "import json, sys; sys.path[:], function, args = json.loads(sys.argv.pop()); "
         f"import {__name__} as template; getattr(template, function)(*args)"
@@ -44,7 +44,10 @@ def command(path: Sequence[str], function: str, *args: object) -> list[str]:
 
 
 def serve(worker: int, requests: int, modules: Sequence[str]) -> None:
-    """Each byte on the socket ``requests`` brings a child's descriptors, or indexes `VETTED`."""
+    """Import ``modules``, and then serve the socket ``requests``. Only a child returns.
+
+    A request is one byte. With descriptors it asks for a child, and without it indexes `VETTED`.
+    """
     gc.disable()  # Imports make little garbage, and looking for it slows them.
     for name in modules:
         importlib.import_module(name)
@@ -66,9 +69,10 @@ def run_child(descriptors: Sequence[int]) -> None:
 
 
 def _fork_on_request(worker: int, listener: socket.socket) -> Descriptors:
-    """It returns only in a fork, which is to be a monitor."""
+    """Serve requests. This returns only in a fork, which is to become a child's monitor."""
     reaper = monitor.Reaper()
-    #: By monitor. While its socket is open here, the worker takes its child's family to be alive.
+    #: The control socket of each monitor, by pid. While it is open here, the worker takes the
+    #: monitor's child and its descendants to be alive.
     controls: dict[int, int] = {}
     sources = [listener.fileno()]
     while (sources or controls) and monitor.is_alive(worker):
@@ -79,7 +83,7 @@ def _fork_on_request(worker: int, listener: socket.socket) -> Descriptors:
             elif not descriptors:
                 _import(VETTED[request[0]])
             else:
-                gc.freeze()  # A child's collector would write to, and so copy, every page.
+                gc.freeze()  # A child's garbage collector would write to, and so copy, every page.
                 if (pid := os.fork()) == 0:
                     reaper.leave()
                     for descriptor in (listener.detach(), *controls.values()):
@@ -106,7 +110,10 @@ def _import(name: str) -> None:
 
 
 def _has_started_cuda() -> bool:
-    """A later release of a vetted module, or a ``sitecustomize``, might. No fork could use it."""
+    """Whether CUDA has started in this process, so that no fork could use it.
+
+    A later release of a vetted module, or a ``sitecustomize``, might start it.
+    """
     if (cuda := sys.modules.get("torch.cuda")) is not None and cuda.is_initialized():
         return True
     return "/dev/nvidia-uvm" in map(os.path.realpath, Path("/proc/self/fd").glob("*"))

@@ -51,16 +51,16 @@ def _environment(
 
 
 class Child:
-    """A process and the hosts in it. Only the latest runs, but an earlier one may be ending."""
+    """A child process and its hosts. Only the latest runs, but an earlier one may be ending."""
 
     def __init__(self, service: ProcessService, first: Isolate) -> None:
         self.hosts: dict[str, RemoteHost] = {}
         self.first = self.latest = first
-        #: The gang that keeps it between runs. Without one it ends with its host.
+        #: The gang that keeps the child between runs. Without one, the child ends with its host.
         self.gang = first.gang
-        #: For each input that it has kept, what tells whether the worker's value is still that one.
+        #: The worker's version of each input that the child has kept, to tell if it is still valid.
         self.versions: dict[Key, object] = {}
-        #: Once it has begun to end as a script does: the task that waits for that.
+        #: Once the child has begun to end as a script does: the task that waits for its exit.
         self.finishing: asyncio.Task[messages.FailedExit | None] | None = None
         self._service = service
         self._agent = service.agent
@@ -86,7 +86,7 @@ class Child:
             after_exit = stack.pop_all()
         self.process.gone.add_done_callback(lambda _: after_exit.close())
         self.process.pipe.send(messages.SetUp(variables, env.path, directory, data))
-        #: It is done when the process is gone, and its ``working_dir`` has been dealt with.
+        #: Done when the process is gone, and its ``working_dir`` has been dealt with.
         self.ended = surroundings.provide(service.agent, self.process, first, self._printed)
 
     @property
@@ -94,14 +94,17 @@ class Child:
         return all(host.returned for host in self.hosts.values())
 
     def _admit(self, data: bytes, *sockets: socket.socket) -> None:
-        """Its program has called ``current_rank``. It keeps its variables and its directory."""
+        """Connect a program that has called ``current_rank``. Its variables and directory stay."""
         self.process.attach(*sockets)
         self.process.pipe.send(messages.SetUp({}, (), os.curdir, data))
         self.process.pipe.send(messages.Enter(None, None))
         self.hosts[self.first.id].reopen()
 
     def share_imports(self) -> None:
-        """Let it import what the worker can. Each ``upload_file`` adds a plugin to the worker."""
+        """Let the child import what the worker can.
+
+        Each ``upload_file`` adds a plugin to the worker, so the number of plugins shows a change.
+        """
         worker = self._agent.worker
         if self._plugins != (count := len(worker.plugins)):
             self._plugins, uploads = count, internals.uploads(worker)
@@ -110,7 +113,7 @@ class Child:
             self.process.pipe.send(messages.SetImports(list(map(str, sys.path)), new))
 
     def retire(self, is_orderly: bool) -> None:
-        """End it as soon as it is idle: as a script ends, unless anybody has asked otherwise."""
+        """End the child once it is idle: as a script ends, unless any caller was not orderly."""
         self.gang = None
         self._is_orderly &= is_orderly
         if self.idle and self._is_orderly:
@@ -126,7 +129,7 @@ class Child:
             self.finishing = self._agent.background.start(self._await_exit())
 
     def note_libraries(self) -> None:
-        """Have the template import the vetted modules that it uses, for the next child's sake."""
+        """Have the template import the vetted modules that this child uses, for later children."""
 
         def note(answer: asyncio.Future[Sequence[str]]) -> None:
             if answer.cancelled() or answer.exception() or answer.result() == self._libraries:
@@ -136,7 +139,8 @@ class Child:
             with suppress(OSError):  # The template has just died.
                 self._service.launcher.preload(self._env, libraries)
 
-        if self._asking is None or self._asking.done():  # Native code may keep it from answering.
+        if self._asking is None or self._asking.done():
+            # Ask one at a time, since native code may keep the child from answering.
             self._asking = self.process.pipe.ask(messages.GetLibraries())
             self._asking.add_done_callback(note)
 
@@ -190,11 +194,11 @@ class Child:
 
 
 class ProcessService(WorkerService):
-    """It costs nothing until the first child is needed."""
+    """Starts and ends a worker's children. It costs nothing until the first child is needed."""
 
     def __init__(self, agent: Agent) -> None:
         super().__init__(agent)
-        #: The services that a child has too. They come before this one.
+        #: The services that a child has too. `_plugin` has to list them before this service.
         self.shared = [type(service) for service in agent.services if service.in_children]
         self.launcher = Launcher([service.__module__ for service in self.shared])
         self._children: list[Child] = []
@@ -235,7 +239,8 @@ class ProcessService(WorkerService):
             if not child.hosts and not child.process.ending:
                 child.warn(child.process.describe_end())
         self._list()
-        # After a good end, the owner hears all about the process before it hears of that end.
+        # After exit code 0, wait for `ended`, so that the owner gets all output and warnings before
+        # the news of the host's end.
         last = child.ended if child.process.returncode == 0 else child.process.gone
         for host in list(child.hosts.values()):
             if (step := child.finishing or last).done():
@@ -299,7 +304,7 @@ class ProcessService(WorkerService):
             where = f"{message.label} on worker {self.worker.address}"
             text = f"cannot start a process for {where}: {payload.describe_error(error)}"
             self._tell_scheduler(messages.HostExited(message.id, None, text))
-            # What is on its way to the host must not open it on a thread.
+            # Drop the host's later messages, which would otherwise open it on a thread.
             self.agent.relays[message.id] = self._drop_until_stopped
 
     def _drop_until_stopped(self, message: Message) -> None:
@@ -315,7 +320,7 @@ class ProcessService(WorkerService):
             self.agent.stream.send(message)
 
     def _list_new(self) -> None:
-        """Whoever has had a reply from a process finds it in `status`."""
+        """List a new child before its first reply, so that the receiver finds it in `status`."""
         if len(self._listed) != len(self._children):
             self._list()
 

@@ -1,6 +1,6 @@
 """Lets the worker ask an unmodified script for its stacks, and makes its frameworks safe as ranks.
 
-Any Python may run this, so it must not depend on dask_gang.
+A launched program may use any Python, so this module must not depend on dask_gang.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from contextlib import suppress
 from importlib.machinery import PathFinder
 from typing import Any
 
-#: A rank has its worker's address in this variable. Without it, the frameworks are as they were.
+#: A rank has its worker's address in this variable. Without it, the frameworks behave as usual.
 HOST = "_DASK_GANG_HOST"
 USE_CPU = "ACCELERATE_USE_CPU"
 
@@ -42,7 +42,7 @@ def _dask_gang_stacks(descriptor: int) -> None:
 
 
 class _DriverFinder:
-    """Finds nothing. If a driver's script imports distributed, it prepares ``get_client``."""
+    """An import hook that prepares ``get_client`` when a driver's script imports distributed."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name == "distributed":
@@ -56,7 +56,7 @@ def _is_one_of_several() -> bool:
 
 
 def _confine_store(rendezvous: Any) -> None:
-    """``init_process_group`` listens on every interface, unless its store is handed a socket."""
+    """Have torch's store listen only on the worker's address, and not on every interface."""
     plain = rendezvous.TCPStore
 
     def store(*args: Any, **options: Any) -> Any:
@@ -72,8 +72,8 @@ def _confine_store(rendezvous: Any) -> None:
 
 
 def _join_on_cpus(state: Any) -> None:
-    """Without a GPU that torch can use, Accelerate trains each rank alone unless it is told."""
-    devices = getattr(state.torch, "accelerator", state.torch.cuda)  # It is new in torch 2.6.
+    """Have Accelerate join ranks on CPUs. Without a GPU, it would train each rank alone."""
+    devices = getattr(state.torch, "accelerator", state.torch.cuda)  # New in torch 2.6.
     if _is_one_of_several() and not devices.is_available() and not state.is_torch_xla_available():
         os.environ.setdefault(USE_CPU, "true")
 
@@ -84,7 +84,10 @@ def _refuse_lone_fabric(module: Any) -> None:
 
 
 def _refuse_alone(kind: str, method: str, module: Any) -> None:
-    """By default Lightning takes one device for the whole world, whatever the variables say."""
+    """Make ``method`` of Lightning's class ``kind`` raise if it would train each rank alone.
+
+    By default Lightning takes one device for the whole world, whatever the variables say.
+    """
     plain = vars(vars(module)[kind])[method]
 
     @functools.wraps(plain)
@@ -111,7 +114,7 @@ _PENDING: dict[str, Callable[[Any], None]] = {
 
 
 class _FrameworkFinder:
-    """Has each module of `_PENDING` prepared as soon as it has been imported."""
+    """An import hook that prepares each module of `_PENDING` as soon as it is imported."""
 
     def find_spec(self, name: str, path: Any = None, target: object = None) -> Any:
         spec: Any = PathFinder.find_spec(name, path) if name in _PENDING else None
@@ -138,7 +141,7 @@ def _prepare(name: str) -> None:
 
 
 def prepare_frameworks() -> None:
-    """Call it when the variables of a rank have been set. It imports nothing."""
+    """Patch the frameworks, now or when imported. Call this once a rank's variables are set."""
     for name in list(_PENDING):
         _prepare(name)
     if _FINDER not in sys.meta_path:
@@ -158,7 +161,7 @@ def _start() -> None:
         prepare_frameworks()
     with suppress(OSError, ValueError):
         descriptor, inode = map(int, os.environ.pop("_DASK_GANG_STACKS", "").split())
-        if os.fstat(descriptor).st_ino == inode:  # A wrapper may have closed it.
+        if os.fstat(descriptor).st_ino == inode:  # A wrapper may have closed the descriptor.
             answer_with_stacks(descriptor)
     hidden = PathFinder.find_spec("sitecustomize")
     if hidden is not None and hidden.loader is not None:
