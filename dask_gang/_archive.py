@@ -25,8 +25,8 @@ from dask_gang._runtime import settings
 from dask_gang._text import listing
 
 _LEFT_OUT = frozenset({".git", ".env", "__pycache__"})
-#: Unpacked files get this time, which tells them from those that a job has written. Zip files,
-#: which a job may make of them, have no earlier year than 1980.
+#: Unpacked files get this modification time, which tells them from those that a job has written. It
+#: is in 2000 and not 1970, because a job may zip them, and zip has no dates before 1980.
 _UNTOUCHED = 946_684_800
 #: pathspec also applies a pattern to all that is inside a match, and then disagrees with git about
 #: exceptions such as ``!*/``. With these ends on paths and patterns, each entry is judged alone.
@@ -37,7 +37,7 @@ _Rules = Sequence[tuple[Path, GitIgnoreSpec]]
 
 
 class Archive(str):
-    """A snapshot in a nameless tar file. As text, and so in a message, it is its digest."""
+    """A snapshot in an unnamed tar file. As a string, and so in a message, it is just its digest."""
 
     folder: Path
     _file: IO[bytes]
@@ -55,7 +55,7 @@ class Archive(str):
         return self
 
 
-#: Those of this process, by their digests, for as long as a spec has them.
+#: The snapshots of this process by digest, for as long as a spec refers to them.
 archives: weakref.WeakValueDictionary[str, Archive] = weakref.WeakValueDictionary()
 
 
@@ -70,7 +70,7 @@ class _Found(NamedTuple):
 
 
 def take(value: object, name: str = "working_dir") -> Archive:
-    """Equal contents give an equal digest, whatever the files' times and owners."""
+    """Take a snapshot of a folder. Its digest does not depend on the files' times and owners."""
     if isinstance(value, Archive):
         return value
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
@@ -100,7 +100,7 @@ def _rules_in(folder: Path) -> _Rules:
 
 
 def _rules_above(folder: Path) -> _Rules:
-    """Those of its repository, unless they ignore the very folder that the user has chosen."""
+    """The repository's rules from above ``folder``, or none if they ignore ``folder`` itself."""
     rules: list[tuple[Path, GitIgnoreSpec]] = []
     root = next((one for one in (folder, *folder.parents) if (one / ".git").exists()), folder)
     for parent in reversed(folder.parents):
@@ -119,7 +119,10 @@ def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
 
 
 def _walk(folder: Path, prefix: str, rules: _Rules, around: set[Path]) -> Iterator[_Found]:
-    """Links are followed, since workers lack their targets. ``around`` ends a circle of them."""
+    """Yield the entries to pack, following links, since workers lack their targets.
+
+    ``around`` has the real paths of the enclosing folders, to stop at a cycle of links.
+    """
     rules = [*rules, *_rules_in(folder)]
     for path in sorted(folder.iterdir()):
         if path.name in _LEFT_OUT or not path.exists():
@@ -199,7 +202,7 @@ def unpack(file: Path, folder: Path) -> None:
 
 
 def remove_unpacked(folder: Path) -> bool:
-    """Delete all but what the job has written. Return whether there is any of that."""
+    """Delete a copy, except for files that the job has written. Return whether there are any."""
     for parent, _, files in os.walk(folder, topdown=False):
         for path in [Path(parent, name) for name in files]:
             if path.parent.name == "__pycache__" or path.lstat().st_mtime == _UNTOUCHED:

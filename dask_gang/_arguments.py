@@ -15,7 +15,7 @@ Duration = float | str | timedelta
 
 #: A duration of this many seconds, about 30 years, is no limit. Timers overflow not far above it.
 _FOREVER = 1e9
-#: The characters in the name of a lock or gang. Every status report carries it.
+#: The most characters in the name of a lock or gang. Every status report carries the name.
 MAX_NAME_SIZE = 2**20
 
 

@@ -1,6 +1,7 @@
-"""Runs as source text on a scheduler or worker; nothing imports it. See `_channel.bootstrap`.
+"""Sets the plugin up on a scheduler or worker, which gets this file as source text.
 
-The three names that it takes from the installed package must stay where they are in every version.
+Nothing imports it: see `_channel.bootstrap`. The names that it takes from the installed package
+(``PROTOCOL``, ``GangPlugin`` and ``start_agent``) must stay where they are in every version.
 """
 
 from __future__ import annotations
@@ -11,7 +12,8 @@ from typing import Any
 
 from distributed import Worker, WorkerPlugin
 
-#: Among a worker's extensions: why it cannot set the plugin up. A `task` there fails with that.
+#: The key in ``worker.extensions`` of why the plugin cannot be set up. A `task` there fails with
+#: it.
 _UNFIT = "dask-gang unfit"
 
 

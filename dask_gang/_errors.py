@@ -75,7 +75,7 @@ class StalledError(GangError):
 
 
 class CheckpointError(GangError, OSError):
-    """The ``path`` of a run is in use, or cannot be read or written. What it had is kept."""
+    """The ``path`` of a run is in use, or cannot be read or written. Its contents are kept."""
 
 
 class RowsError(ValueError):

@@ -3,7 +3,7 @@
 The signatures and docstrings of `reserve`, `submit_gang` and `TrialRunner`, the flags of
 ``dask gang run`` and the manual's table are all made from these declarations. A spec is a typed
 dict, since only that shows keyword arguments to type checkers, and a message carries it as it is.
-It lies below the leases, which keep it.
+This module is in a layer below the leases, since a lease keeps its spec.
 """
 
 import difflib
@@ -34,7 +34,7 @@ _MEANT_THREADS = ("thread", "threads", "nthreads", "n_threads", "num_threads")
 
 class Option(NamedTuple):
     default: Any
-    #: It takes the value and the option's name, and returns the value in the form that we keep.
+    #: ``check(value, name)`` raises for a bad value, and otherwise returns it normalised.
     check: Callable[[Any, str], Any]
     meaning: str
 
@@ -54,12 +54,6 @@ def _workers(value: object, name: str) -> tuple[str | int, ...]:
 
 def _resources(value: object, name: str) -> dict[str, float]:
     return _arguments.resource_amounts(value)
-
-
-def _flag(value: object, name: str) -> bool:
-    if value not in (True, False):
-        raise TypeError(f"{name} must be True or False, not {shown(value)}")
-    return bool(value)
 
 
 def _strategy(value: object, name: str) -> str:
@@ -95,7 +89,7 @@ def _stall_timeout(value: object, name: str) -> float | None:
 
 
 def _idle_timeout(value: object, name: str) -> float:
-    """No limit has to differ from None, which leaves the limit to the scheduler's setting."""
+    """Return infinity for no limit, since None leaves the limit to the scheduler's setting."""
     seconds = _arguments.duration(value, name)
     return math.inf if seconds is None else seconds
 
@@ -104,7 +98,7 @@ def _time_limit(value: object, name: str) -> float:
     if isinstance(value, str) and value.strip().lower() == "inf":
         return math.inf  # The command line has only text.
     try:
-        # Dask reads a bare unit as one of it, which is what "${HOURS}h" gives without the variable.
+        # Dask reads a bare "h" as one hour, and "${HOURS}h" gives that if the variable is unset.
         is_unit = isinstance(value, str) and value.strip().isalpha()
         seconds = 0 if is_unit else _arguments.duration(value, name)
     except ValueError:
@@ -184,9 +178,11 @@ class GangOptions(TypedDict, total=False):
         Mapping[str, float] | None,
         Option(None, _uses, "Take only this much of each member's threads and resources."),
     ]
-    exclusive: Annotated[bool, Option(False, _flag, "Keep new ordinary tasks off the members.")]
+    exclusive: Annotated[
+        bool, Option(False, _arguments.flag, "Keep new ordinary tasks off the members.")
+    ]
     priority: Annotated[float, Option(0, _arguments.finite_number, "Higher goes first.")]
-    preemptible: Annotated[bool, Option(False, _flag, "Give way to a higher priority.")]
+    preemptible: Annotated[bool, Option(False, _arguments.flag, "Give way to a higher priority.")]
     account: Annotated[
         str | None,
         Option(None, _account, "Who is charged in fair order. By default the login name."),
@@ -196,7 +192,8 @@ class GangOptions(TypedDict, total=False):
         Option(None, _arguments.duration, "Give up after waiting this long for workers."),
     ]
     fail_fast: Annotated[
-        bool, Option(False, _flag, "Give up at once if the cluster cannot meet the request.")
+        bool,
+        Option(False, _arguments.flag, "Give up at once if the cluster cannot meet the request."),
     ]
     stall_timeout: Annotated[
         Duration | None,
@@ -226,7 +223,7 @@ class GangOptions(TypedDict, total=False):
 
 
 class GangSpec(GangOptions, total=False):
-    """What `check_spec` returns has every key, and its durations are seconds."""
+    """All options of a gang. After `check_spec`, every key is there and durations are seconds."""
 
     size: Annotated[int | None, Option(None, _size, "Any this many workers. By default all.")]
 
@@ -280,7 +277,7 @@ def _login_name() -> str:
     return "unknown"
 
 
-# Users may give these in several forms, and a checked spec has one.
+# Typed access to a checked spec. The declared types are wider, since users may give several forms.
 
 
 def seconds(duration: Duration | None) -> float | None:
@@ -288,7 +285,7 @@ def seconds(duration: Duration | None) -> float | None:
 
 
 def time_limit_of(spec: GangSpec) -> float | None:
-    """Infinity is for no limit, and None leaves it to the scheduler's settings."""
+    """The limit in seconds: infinity for none, and None to leave it to the scheduler's settings."""
     return seconds(spec.get("time_limit"))  # A job's record may be older than this option.
 
 
@@ -307,7 +304,7 @@ def variables(spec: GangSpec) -> Mapping[str, str]:
 def shows_options(kind: type[GangOptions], *, keep_rest: bool = False) -> Callable[[F], F]:
     """List the options of ``**options: Unpack[kind]`` for ``help`` and for completion.
 
-    They take the place of that parameter, unless ``keep_rest``, and of its entry in the docstring.
+    The options replace that parameter, unless ``keep_rest``, and its entry in the docstring.
     """
     names = [name for name in OPTIONS if name in kind.__annotations__]
 

@@ -21,7 +21,7 @@ def printable(text: object) -> str:
 
 
 def quoted(name: object) -> str:
-    """Like `repr`, which however escapes the joiners and spaces of ordinary writing."""
+    """Like `repr`, but without escaping the joiners and unusual spaces of ordinary writing."""
     if isinstance(name, str) and not name.isprintable():
         return f"'{printable(name)}'"
     return repr(name)
@@ -34,7 +34,7 @@ def clip(text: object, most: int) -> str:
 
 
 def clip_name(name: object, most: int) -> str:
-    """Like `clip`, but it keeps the end too, which is where the names of a series differ."""
+    """Like `clip`, but cut out the middle, since the names of a series differ at their ends."""
     shown, tail = printable(name), most // 3
     return shown if len(shown) <= most else f"{shown[: most - tail - 3]}...{shown[-tail:]}"
 
@@ -87,6 +87,6 @@ def amounts(resources: Mapping[str, float]) -> str:
 
 
 def clock(moment: float, zone: tzinfo | None = None) -> str:
-    """A Unix time by the clock, with its date unless that is today."""
+    """Format a Unix time as the time of day, with its date unless that is today."""
     then = datetime.fromtimestamp(moment, zone)
     return f"{then:%H:%M:%S}" if then.date() == datetime.now(zone).date() else f"{then:%F %H:%M:%S}"

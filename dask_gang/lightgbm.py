@@ -92,7 +92,7 @@ class ReportCallback(RoundReporter):
 
     @property
     def rounds(self) -> int:
-        """How many rounds the checkpoint has. LightGBM adds those that it is asked for to them."""
+        """How many rounds the checkpoint has. A resumed fit adds its own rounds to these."""
         booster = self.checkpoint
         return 0 if booster is None else int(booster.current_iteration())
 

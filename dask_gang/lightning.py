@@ -94,7 +94,7 @@ class Trainer(pl.Trainer):
             return
         fit = ReportedFit(self._to)
         if fit.start is not None:
-            # It is this run's own file, and may have any object among its hyperparameters.
+            # The file is this run's own, so is trusted, and its hyperparameters may be any object.
             ckpt_path, kwargs["weights_only"] = fit.start / _FILE, False
         self.callbacks.append(reporter := _Reporter(fit, self._checkpoint_every))
         try:
@@ -113,7 +113,10 @@ def _as_loader(trainer: Trainer, original: Any, loader: Any) -> Any:
 
 
 class _Loader:
-    """It begins where Lightning's counters stand, which are in every checkpoint."""
+    """A data loader over `Batches` that starts at the epoch and step of Lightning's counters.
+
+    Those counters are in every checkpoint, so the loader has no state of its own.
+    """
 
     def __init__(self, trainer: Trainer, epoch: Epoch) -> None:
         self._trainer, self._epoch, self._trains = trainer, epoch, trainer.training
@@ -172,7 +175,7 @@ def _leave_ended_epoch(trainer: pl.Trainer) -> None:
 
 class _AnyHosts(TorchElasticEnvironment):
     def validate_settings(self, num_devices: int, num_nodes: int) -> None:
-        """Their product is not the world's size if hosts have unequal numbers of ranks."""
+        """Skip the check that nodes times devices is the world's size: hosts may be unequal."""
 
 
 class _GangDDP(DDPStrategy):
@@ -182,7 +185,10 @@ class _GangDDP(DDPStrategy):
 
 
 class _Reporter(Checkpoint):
-    """As a ``Checkpoint`` it runs last, when the module has logged all of an epoch's metrics."""
+    """Reports and checkpoints a fit.
+
+    It is a ``Checkpoint`` because Lightning runs those last, after an epoch's metrics are logged.
+    """
 
     def __init__(self, fit: ReportedFit, every: int | None) -> None:
         self._fit, self._every = fit, every
@@ -218,7 +224,7 @@ class _Reporter(Checkpoint):
     def on_train_batch_end(
         self, trainer: pl.Trainer, module: pl.LightningModule, outputs: Any, batch: Any, index: int
     ) -> None:
-        # The step stands still while gradients accumulate, which no checkpoint would hold.
+        # ``global_step`` stands still while gradients accumulate. A checkpoint would lose those.
         every = self._every
         is_due = every and trainer.global_step // every > self._step_before // every
         if is_due and index + 1 < trainer.num_training_batches:

@@ -104,13 +104,16 @@ def _keep_scale_of_loss(trainer: Any) -> None:
 
 @contextmanager
 def _own_output_dir(args: Any) -> Iterator[None]:
-    """Trials that save into one folder at the same time would report each other's weights."""
+    """Save into a new subfolder if another training is using ``output_dir``.
+
+    Trials that saved into one folder at the same time would report each other's weights.
+    """
     given, subfolder = args.output_dir, None
     with ExitStack() as stack:
         if args.process_index == 0:
             try:
                 stack.enter_context(FileLock(Path(given, ".dask-gang-lock"), timeout=0))
-            except (OSError, NotImplementedError):  # It is taken, or the file system has no locks.
+            except (OSError, NotImplementedError):  # The lock is taken, or locks do not work here.
                 subfolder = f"run-{os.urandom(6).hex()}"
         if subfolder := gather_object([subfolder])[0]:
             args.output_dir = os.path.join(given, subfolder)
@@ -119,11 +122,11 @@ def _own_output_dir(args: Any) -> Iterator[None]:
 
 
 class _NothingLeft(Exception):
-    """From a checkpoint at ``max_steps``, a trainer would take one more step before it looks."""
+    """Ends a fit that resumes at ``max_steps``, where the trainer would take one step too many."""
 
 
 class _Reporter(TrainerCallback):
-    """What the trainer logs, evaluates and saves at one go makes one report."""
+    """Makes one report of what the trainer logs, evaluates and saves at one step."""
 
     def __init__(self, fit: ReportedFit, accelerator: Any) -> None:
         self._fit, self._accelerator = fit, accelerator
@@ -161,7 +164,10 @@ class _Reporter(TrainerCallback):
         self._metrics = {**earlier, "step": state.global_step, "epoch": state.epoch, **logs}
 
     def _link_files(self, source: Path, index: int, folder: Path) -> None:
-        """Ranks may share their ``output_dir`` or not, and each file is to travel once."""
+        """Link this rank's share of the checkpoint's files into ``folder``.
+
+        Ranks may or may not share their ``output_dir``, and each file should be sent only once.
+        """
         self._accelerator.wait_for_everyone()
         names = {str(file.relative_to(source)) for file in source.rglob("*") if file.is_file()}
         listings = gather_object([names])

@@ -81,7 +81,7 @@ class ReportCallback(RoundReporter, TrainingCallback):  # type: ignore[misc]
 
     @property
     def rounds(self) -> int:
-        """How many rounds the checkpoint has. XGBoost adds those that it is asked for to them."""
+        """How many rounds the checkpoint has. A resumed fit adds its own rounds to these."""
         booster = self.checkpoint
         return 0 if booster is None else int(booster.num_boosted_rounds())
 
@@ -104,7 +104,10 @@ class ReportCallback(RoundReporter, TrainingCallback):  # type: ignore[misc]
         return self._end_round(round, as_scores(metrics), lambda: model, place) is None
 
     def _is_worker_mean(self, metric: str, index: int | None) -> bool:
-        """``index`` is the metric's place among those of its data set. Built-in ones come first."""
+        """Whether XGBoost's value of the metric is only a mean of the workers' values.
+
+        ``index`` is the metric's place among those of its data set. Built-in ones come first.
+        """
         if self._learner is None:
             return False
         if index is None or index >= len(self._learner["metrics"]):
@@ -158,7 +161,7 @@ def matrix(rank: Rank | None, batches: Batches, on_disk: bool = False, **options
 
 
 def _before_training(container: CallbackContainer, model: Any) -> Any:
-    """Only XGBoost's container knows a fit's other callbacks, early stopping among them."""
+    """Make a reported fit resumable. Only this container can reach the fit's other callbacks."""
     reporters = [one for one in container.callbacks if isinstance(one, ReportCallback)]
     is_reported = bool(reporters)
     if in_group.get():  # If only some ranks report, all must still sample and stop alike.

@@ -1,4 +1,4 @@
-"""What is said about snapshots."""
+"""The messages about snapshots of ``working_dir``."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ class Code(NamedTuple):
     """The ``working_dir`` of a child. In a message it arrives as a plain tuple."""
 
     digest: str
-    #: The id of the client that has it.
+    #: The id of the client that has the snapshot.
     client: str
-    #: The children of a host that have the same one here share one unpacked copy.
+    #: Children on one host that have the same group share one unpacked copy.
     group: str
 
 
 class ReadArchive(Question[bytes]):
-    """A worker asks the scheduler, and that a client. The answer is empty at the end."""
+    """Asks for a chunk: a worker asks the scheduler, which asks the client. The last is empty."""
 
     digest: str
     client: str

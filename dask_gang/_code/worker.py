@@ -1,12 +1,12 @@
 """The unpacked snapshots of a host, which its workers share.
 
 The folder has ``DIGEST.tar`` for each snapshot and ``GROUP`` for each unpacked copy. Each worker
-that uses a copy holds a shared lock on ``GROUP.users``, so the last to leave can tell, and so can
-whoever finds the copy of a worker that was killed.
+that uses a copy holds a shared lock on ``GROUP.users``. So the last user can tell that it is the
+last, and any worker can tell that the copy of a killed worker is unused.
 
-One worker at a time has the *turn* to fetch or unpack, and touches that lock's file while it gets
-on. If that stops, because it or its client is frozen, those that wait go on under the same
-name with an underscore at its end. So they still share one copy.
+One worker at a time has the *turn* to fetch or unpack, which is a lock on ``NAME.turn``. It touches
+that file for as long as it makes progress. If that stops, because the worker or the client is
+frozen, the waiting workers go on under ``NAME_``, and so still share one copy.
 """
 
 from __future__ import annotations
@@ -29,7 +29,8 @@ from dask_gang._code.messages import Code, ReadArchive
 #: How many snapshots a host keeps for later jobs.
 _KEPT = 4
 _PAUSE = 0.02
-#: The holder of a turn touches it at this interval, and is given up after so many silent seconds.
+#: The holder of a turn touches its file every `_BEAT` seconds, and counts as stuck after
+#: `_SILENCE`.
 _BEAT, _SILENCE = 0.5, 4.0
 
 _sweepers: WeakSet[Agent] = WeakSet()
@@ -43,7 +44,7 @@ class Copy:
         self._root = Path(agent.worker.local_directory).parent / f"dask-gang-code-{os.getuid()}"
         self.folder = self._root / code.group
         self._hold: IO[bytes] | None = None
-        #: Since when it waits for the next chunk.
+        #: When the outstanding request for a chunk was sent, or infinity if there is none.
         self._asked = math.inf
 
     async def get(self) -> None:
@@ -67,7 +68,7 @@ class Copy:
         return time.monotonic() - self._asked < _BEAT
 
     def release(self) -> bool:
-        """Return whether it was the last user, and files that the job has written remain."""
+        """Give up the hold. Return whether it was the last one and files of the job's own remain."""
         if self._hold is None:
             return False
         self._hold.close()
@@ -101,7 +102,7 @@ class Copy:
 
 
 async def _to_its_end(work: Awaitable[None]) -> None:
-    """A thread cannot be cancelled, so its locks must be held until it has ended."""
+    """Await a thread's work even if cancelled, so that the caller's locks outlast the thread."""
     task = asyncio.ensure_future(work)
     try:
         await asyncio.shield(task)
@@ -119,7 +120,10 @@ def _lock(file: IO[bytes], shared: bool = False) -> bool:
 
 
 def _take_turn(path: Path) -> IO[bytes] | None:
-    """Its holder deletes the file, so a lock on one that has been deleted is worth nothing."""
+    """Lock the file and return it, or return None if another process has the turn.
+
+    A holder deletes the file when it is done, so a lock on a deleted file does not count.
+    """
     file = open(path, "ab")  # noqa: SIM115
     if _lock(file) and os.fstat(file.fileno()).st_nlink:
         return file
@@ -129,7 +133,10 @@ def _take_turn(path: Path) -> IO[bytes] | None:
 
 @asynccontextmanager
 async def _alone(name: Path, gets_on: Callable[[], bool]) -> AsyncIterator[Path]:
-    """Have the turn for ``name``, or for the next name if its holder is stuck, and give which."""
+    """Hold the turn for ``name``, or for ``name_`` if its holder is stuck, and yield that name.
+
+    ``gets_on()`` says whether the block is making progress.
+    """
     touched, silent = None, 0.0
     while (turn := _take_turn(path := Path(f"{name}.turn"))) is None:
         await asyncio.sleep(_PAUSE)

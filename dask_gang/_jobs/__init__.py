@@ -1,4 +1,4 @@
-"""Jobs: a function that runs on one gang after another, until it is done or may not try again.
+"""Jobs: a function that runs on one gang after another, until it is done or has no retry left.
 
 `scheduled` runs the table of `life` for one job, with one method for each effect. On the client, a
 `JobLease` says when the job's futures have finished, supplies large values and stores checkpoints.

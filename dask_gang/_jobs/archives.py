@@ -1,4 +1,7 @@
-"""The snapshots on the scheduler's disk: those of detached jobs, and the latest few others."""
+"""Keeps snapshots of ``working_dir`` on the scheduler's disk, as tar files named by digest.
+
+Those that detached jobs need stay, and so do the few most recently used others.
+"""
 
 from __future__ import annotations
 
@@ -14,13 +17,14 @@ from dask_gang._code.messages import ReadArchive
 from dask_gang._errors import GangError
 from dask_gang._jobs import disk
 
+#: How many snapshots stay although no job needs them, so that they are not sent again.
 _KEPT = 4
 
 
 class Archives:
     def __init__(self, hub: Hub, storage: disk.Disk) -> None:
         self._hub, self._disk = hub, storage
-        #: How many detached jobs and transfers need each.
+        #: For each digest, how many detached jobs and running transfers need that snapshot.
         self.users = Counter[str]()
         self._fetches: dict[tuple[str, str], asyncio.Task[GangError | None]] = {}
 
@@ -37,7 +41,10 @@ class Archives:
         return chunk
 
     async def fetch(self, digest: str, client: str) -> None:
-        """Return when it is on the disk. Another client that sends the same may be frozen."""
+        """Return once the snapshot is on the disk, fetching it from ``client`` if necessary.
+
+        Fetches are not shared between clients, since another client may be frozen.
+        """
         if (running := self._fetches.get((digest, client))) is None:
             running = self._hub.background.start(self._fetch(digest, client))
             self._fetches[digest, client] = running

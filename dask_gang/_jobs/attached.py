@@ -23,7 +23,7 @@ class AttachedJob(Job[list[Any]]):
         super().__init__(lease.client, lease.id, lease.name, detached=False)
         self._lease = lease
         self._progress = lease.progress
-        #: What has ended it. The last drawing needs that before the future is done.
+        #: How the job has ended, in words. The display's last update needs it before `done`.
         self._outcome_text: str | None = None
         self._ended_at: float | None = None
         self._when_done(self._note_end)
@@ -44,7 +44,7 @@ class AttachedJob(Job[list[Any]]):
     def attempts(self) -> list[Attempt]:
         attempts = list(self._lease.attempts)
         if attempts and self.done() and attempts[-1].reason is None and self.state != "done":
-            # It has ended on this side, and the scheduler's word no longer arrives.
+            # The job has ended on the client, so the scheduler's `AttemptEnded` will not arrive.
             error = None if self.cancelled() else self.exception()
             reason = "it was cancelled" if error is None else payload.describe_error(error)
             end = attempts[-1].end or max(self._ended_at or time.time(), attempts[-1].start)
@@ -59,7 +59,7 @@ class AttachedJob(Job[list[Any]]):
         return self._progress.load(best=best, every=every)
 
     async def _arrival(self) -> None:
-        """What is sent after its request gets to the scheduler after it."""
+        """Wait until the request has been sent. Later messages cannot overtake it."""
         while self._lease.state in ("new", "starting") and not self.done():
             await asyncio.sleep(0.005)
 

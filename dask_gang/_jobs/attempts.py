@@ -20,7 +20,7 @@ from dask_gang._reports.commits import Commits
 from dask_gang._reports.messages import Reports
 from dask_gang._reports.scheduler import ReportService
 
-#: The fewest seconds between two checkpoints at which a detached job's curves are stored too.
+#: The shortest time, in seconds, between two saves of a detached job's `Course`.
 _COURSE_SAVING = 5
 
 
@@ -32,16 +32,21 @@ class Attempts:
         self._keeper = peer if isinstance(peer, Keeper) else None
         #: How many checkpoints all attempts have committed.
         self.checkpoints = 0
-        #: The request as the ranks of the next attempt get it, and the reports before those.
+        #: The request that the keeper has completed for the next attempt of a detached job.
         self._prepared: messages.SubmitJob | None = None
+        #: How many reports the checkpoint covers from which the present attempt started.
         self._covered = request.covered
         self._course_saved = -math.inf
         self._commits: Commits | None = None
-        #: For each partition, the position of its member.
+        #: For each partition of the data, the index of the member that gets it.
         self._places: Sequence[int] = ()
 
     def place(self, homes: Sequence[str], members: Sequence[str]) -> None:
-        """A rank that resumes needs the partitions that it had, wherever Dask has put them now."""
+        """Assign the partitions to members, given the worker where Dask has each (``homes``).
+
+        A rank that resumes needs the partitions that it had, so the assignment must not depend on
+        where Dask has put them this time.
+        """
         spec = self._request.spec
         if spec["size"] or spec["min_size"] or self._request.path:
             self._places = [index % len(members) for index in range(len(homes))]

@@ -1,8 +1,8 @@
 """Commits the checkpoints of a detached job, as the client of an attached one does.
 
-The scheduler cannot: it unpickles nothing of users', and may not reach their storage. So the first
-member of each attempt has a *clerk*, which opens the job's run folder as a new run would. That
-fences the clerks and ranks of earlier attempts.
+The scheduler cannot do that, because it unpickles no user data and may not reach the user's
+storage. So the first member of each attempt has a *clerk*, which opens the job's run folder as a
+new run would. Opening the folder locks out the clerks and ranks of earlier attempts.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from dask_gang._values import payload
 class ClerkService(WorkerService):
     def __init__(self, agent: Agent) -> None:
         super().__init__(agent)
-        #: Both by token.
+        #: The open clerks, and those that are still opening, by the token of their attempt.
         self._clerks: dict[str, tuple[Progress, Inbox]] = {}
         self._openings: dict[str, asyncio.Task[object]] = {}
 
@@ -82,7 +82,8 @@ class ClerkService(WorkerService):
     @handles(messages.CloseClerk)
     async def _close(self, message: messages.CloseClerk) -> None:
         if opening := self._openings.get(message.id):
-            await asyncio.wait([opening])  # Or its claim might come after that of the next run.
+            # Otherwise its claim on the folder might land after the next attempt's.
+            await asyncio.wait([opening])
         if clerk := self._clerks.pop(message.id, None):
             progress, inbox = clerk
             await inbox.settle()

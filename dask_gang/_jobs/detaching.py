@@ -33,7 +33,10 @@ def detach(
     callbacks: Callbacks | None = None,
     display: Display | None = None,
 ) -> RemoteJob:
-    """It is in no gang and has no owner, whatever block or task the caller is in."""
+    """Submit a detached job and return its handle. A synchronous client waits for the hand-over.
+
+    The job is in no gang and has no owner, whatever ``with`` block or task the caller is in.
+    """
     request.id = f"job-{os.urandom(6).hex()}"
     request.other_futures = [key for key in call.kept if key not in call.inputs]
     futures, watcher = [*data, *call.kept.values()], watcher_of(client)
@@ -48,7 +51,7 @@ def detach(
         request.task = f"{scope.label} on {scope.worker.address}"
 
     async def hand_over(kept: list[object]) -> None:
-        """``kept`` has what the scheduler fetches meanwhile."""
+        """``kept`` keeps the call and the futures alive while the scheduler takes them over."""
         try:
             await watcher.find(messages.Detach(vars(request)))
         except BaseException:

@@ -1,6 +1,6 @@
-"""The scheduler's folder of jobs. The scheduler's loop never waits for that.
+"""The scheduler's folder of jobs. All I/O runs on threads, so the event loop never waits for it.
 
-Without ``gang.jobs.folder`` the same is kept in a temporary folder, and nothing is synced.
+Without ``gang.jobs.folder`` the same files are in a temporary folder, and none is fsynced.
 
 A job is recorded before `submit_gang` returns, and its end before anybody hears of that. This is
 format version 1:
@@ -39,7 +39,7 @@ from dask_gang._storage.files import PARTIAL, FolderLock, private, sync
 
 T = TypeVar("T")
 
-#: Raise it with any change that an older release would misread, and go on reading the old ones.
+#: Raise the version with any change that an older release would misread, and keep reading old ones.
 VERSION = 1
 #: The most bytes of a file in one message, and so in the scheduler's memory for one transfer.
 CHUNK = 2**20
@@ -73,7 +73,8 @@ class Disk:
         self._database: sqlite3.Connection | None = None
         self._making, self._open = threading.Lock(), ExitStack()
         self._is_closed = False
-        # Each keeps its order. Large files use other threads, so their syncing holds up neither.
+        # One thread each for SQL and for appends keeps their order. Large files use the default
+        # executor, so that a long fsync holds up neither.
         self._rows = ThreadPoolExecutor(1, "dask-gang: jobs")
         self._appends = ThreadPoolExecutor(1, "dask-gang: logs")
         if self._root is not None:
@@ -103,7 +104,7 @@ class Disk:
         return self.root / "jobs" / job
 
     def stored(self) -> list[tuple[Any, Any]]:
-        """The record and request of each job, in order. What belongs to none of them is deleted."""
+        """Return each stored job's record and request, in order, and delete the files of no job."""
         if self._database is None:
             return []
         with self._naming():
@@ -124,7 +125,10 @@ class Disk:
             return list(jobs.values())
 
     def mark_end(self, job: str, state: str, exit_code: int | None) -> asyncio.Future[None]:
-        """A full disk still takes an empty file, which keeps an ended job from starting again."""
+        """Record a job's end in the name of an empty file, for when the database is full.
+
+        A full disk still accepts an empty file, which keeps the job from starting again.
+        """
         return self.apart(lambda: (self.root / "ends" / f"{job}.{state}.{exit_code}").touch(0o600))
 
     def sql(self, statement: str, *values: object) -> asyncio.Future[list[Any]]:
@@ -137,10 +141,11 @@ class Disk:
         return self._on(self._rows, execute)
 
     def in_order(self, work: Callable[[], T]) -> asyncio.Future[T]:
-        """Do quick work with files, after all that was asked for in this way before."""
+        """Run quick file work on a thread, after all earlier work that was passed to this method."""
         return self._on(self._appends, work)
 
     def apart(self, work: Callable[[], T]) -> asyncio.Future[T]:
+        """Run slow file work on a thread, in no particular order."""
         return self._on(None, work)
 
     def make_parents(self, path: Path) -> None:
@@ -150,7 +155,11 @@ class Disk:
     def write(
         self, path: Path, offset: int, data: bytes | memoryview, is_last: bool, writer: str = ""
     ) -> None:
-        """The file appears, whole, with its last part. Each ``writer`` has a draft of its own."""
+        """Write one chunk of a file, which appears under its name only with its last chunk.
+
+        Until then the chunks go to a draft. Concurrent writers of one path differ in ``writer``, so
+        that each has its own draft.
+        """
         partial = _draft_of(path, writer)
         try:
             if not offset:
@@ -197,11 +206,13 @@ class Disk:
 
         loop = asyncio.get_running_loop()
         done = loop.run_in_executor(None if self._is_closed else executor, run)
-        done.add_done_callback(lambda _: done.cancelled() or done.exception())  # Else it is logged.
+        # Otherwise asyncio logs an unread error.
+        done.add_done_callback(lambda _: done.cancelled() or done.exception())
         return done
 
     @contextmanager
     def _naming(self) -> Iterator[None]:
+        """Turn errors of the disk and of SQLite into a `GangError` that names the folder."""
         try:
             yield
         except (OSError, sqlite3.Error) as error:
@@ -216,7 +227,8 @@ class Disk:
             self._open.callback(FolderLock(root).release)
         except BlockingIOError:
             raise GangError(f"another scheduler is using {self}") from None
-        for name in ("jobs", "code", "ends"):  # What is unknown in these gets deleted.
+        # `stored` would delete the user's own files in these.
+        for name in ("jobs", "code", "ends"):
             if (root / name).exists() and not (root / _DATABASE).exists():
                 raise GangError(f"{self} has a folder {name!r} but no {_DATABASE}. Choose another.")
         root.chmod(0o700)
@@ -227,7 +239,8 @@ class Disk:
         (root / _DATABASE).touch(mode=0o600)
         database = sqlite3.connect(root / _DATABASE, isolation_level=None, check_same_thread=False)
         self._open.callback(database.close)
-        # With this the write-ahead log needs no shared memory, which network file systems lack.
+        # With exclusive locking, the write-ahead log needs no shared memory, which network file
+        # systems lack.
         database.execute("PRAGMA locking_mode = EXCLUSIVE")
         if (version := database.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
             raise GangError(
@@ -248,7 +261,7 @@ def _draft_of(path: Path, writer: str) -> Path:
 
 
 def read(path: Path, offset: int, count: int = CHUNK) -> bytes | None:
-    """None if there is no such file."""
+    """Read up to ``count`` bytes from ``offset``, or return None if there is no such file."""
     try:
         with open(path, "rb") as file:
             file.seek(offset)

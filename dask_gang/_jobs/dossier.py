@@ -1,4 +1,7 @@
-"""All that the scheduler keeps of one job, also after its end: its record, course and log."""
+"""A job's *dossier*: all that the scheduler keeps of it, also after its end.
+
+That is its `JobRecord`, its `Course` (the curves and traceback for the page) and its log.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ from dask_gang._jobs.disk import CHUNK, Disk
 from dask_gang._jobs.record import Attempt, Course, JobRecord
 from dask_gang._logs import book
 
-#: The mark of the lines that are ours.
+#: Each line of a log has a mark, such as "rank 0". This one is for dask-gang's own lines.
 OURS = "dask-gang"
 #: For how many seconds after its end a job's stopping ranks may still add to its log.
 _LAST_WORDS = 3
@@ -32,26 +35,27 @@ class Dossier:
     def __init__(self, record: JobRecord, storage: Disk, log_limit: int) -> None:
         self.record = record
         self.disk = storage
-        #: None once it has been put away on the disk.
+        #: None before the first attempt, and after the job's end, when the course is only on disk.
         self.course: Course | None = None
         #: The clients that are told of each change, and those that wait to hear of a new report.
         self.watchers: set[Peer] = set()
         self.report_readers: set[Peer] = set()
-        #: It changes whenever the file of its reports is cut short, to so many of them.
+        #: A new attempt truncates the file of reports to ``reports_kept`` rows. The edition then
+        #: changes, which tells clients to read the file again from its start.
         self.reports_edition = os.urandom(4).hex()
         self.reports_kept: int | None = None
         self.has_files = False
         self._log_limit = log_limit
-        #: How many of its leases have not been freed.
+        #: How many of the job's leases have not been freed. Their ranks may still print.
         self._leases = 0
-        #: By worker and mark.
+        #: The printed lines that have no newline yet, by worker and mark.
         self._unfinished: dict[tuple[str, str], Sequence[str]] = {}
         #: How many lines could not be written since the last that could, and why.
         self._lost: tuple[int, str] = (0, "")
         self._news: asyncio.Future[None] | None = None
 
     def path(self, name: str = "") -> Path:
-        """It may make the scheduler's folder, so it is for the disk's threads."""
+        """The path of one of the job's files. Call it on a thread, as it may create the folder."""
         return self.disk.folder_of(self.record.id) / name
 
     def changed(self) -> None:
@@ -113,7 +117,7 @@ class Dossier:
     def count_lease(self, change: int) -> None:
         self._leases += change
         if not self._leases:
-            # Their workers were lost in the middle of these lines.
+            # No rank is left to finish these lines: their workers were lost.
             for (_, mark), lines in self._unfinished.items():
                 self.note("\n".join(lines), mark)
             self._unfinished = {}
@@ -153,9 +157,8 @@ class Dossier:
             left = 0 if ended is None or not self._leases else ended + _LAST_WORDS - time.time()
             is_over = left <= 0 and (ended is not None or not follow)
             data, after, end = await self.disk.in_order(read)
-            if (
-                is_over and after >= end
-            ):  # A job that keeps printing would never give an empty part.
+            # Stop at the log's present end: a job that keeps printing never gives an empty part.
+            if is_over and after >= end:
                 return data + self._rest(), after, True
             if data or time.monotonic() > deadline:
                 return data, after, False
@@ -169,7 +172,7 @@ class Dossier:
         return lines + self._rest().decode().splitlines()
 
     def _rest(self) -> bytes:
-        """What belongs at the end of the log, and is not on the disk."""
+        """The end of the log that is not on the disk: unfinished lines, and a count of lost ones."""
         lines = (_now(mark, lines) for (_, mark), lines in self._unfinished.items())
         return self._lost_lines() + b"".join(lines)
 

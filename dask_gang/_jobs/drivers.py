@@ -1,4 +1,4 @@
-"""Finds a worker for each driver, on the scheduler. A driver takes nothing that gangs want."""
+"""Finds a worker for each driver, on the scheduler. The worker stays available to gangs."""
 
 from __future__ import annotations
 
@@ -19,14 +19,19 @@ from dask_gang._text import amounts, listing, printable
 
 
 class DriverService(Service, LeaseObserver):
-    """A driver's lease is deferred until a worker has room, and then locks a name of its own."""
+    """Keeps a driver's lease out of the allocator until a worker has room for the driver.
+
+    The lease then locks only its own id as a name, so it is granted at once and blocks nobody.
+    """
 
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         self._leases = hub.service(LeaseService)
         self._most = settings.JOBS_DRIVERS_PER_WORKER.get()
-        #: In the order of their arrival, for each thing that they need of a worker.
+        #: The waiting drivers in order of arrival, grouped by what they need of a worker
+        #: (`_needs`).
         self._waiting: dict[Hashable, dict[Lease, Reserve]] = {}
+        #: The worker of each driver that has been placed.
         self._homes: dict[Lease, str] = {}
         #: For each ended lease, the clients that were in its processes.
         self._clients: dict[Lease, list[Peer]] = {}
@@ -82,7 +87,10 @@ class DriverService(Service, LeaseObserver):
             self.hub.loop.call_soon(self._after, self._clients.pop(lease, []))
 
     def _after(self, clients: list[Peer]) -> None:
-        """A driver's process may outlive a frozen worker, and must not keep its gangs then."""
+        """Disconnect an ended driver's clients, and give its place to the next driver.
+
+        The driver's process may outlive a frozen worker, and must not keep its gangs then.
+        """
         for peer in clients:
             self.hub.drop_client(peer, "was in a driver that has ended")
         self._place()

@@ -1,4 +1,4 @@
-"""What the one rank of a driver runs, in its child.
+"""The functions that a driver's only rank runs, in its child process.
 
 The scheduler's folder has pickled calls of these functions, so their names and parameters stay.
 """
@@ -25,14 +25,14 @@ def drive(
     rank: object, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     def call() -> Any:
-        # It stays open, for the threads and exit functions that the process still waits for.
+        # The client stays open after ``fn`` returns, since threads and atexit functions may use it.
         _clients.append(Client())
         result = fn(*args, **kwargs)
         return asyncio.run(result) if inspect.iscoroutine(result) else result
 
     os.environ.update(variables := _way_to_the_cluster())
     dask.config.update(dask.config.config, dask.config.collect_env(variables))
-    # In a new context it is on no worker and in no gang, as on the user's own machine.
+    # An empty context hides the worker and the gang, so that ``fn`` runs as on the user's machine.
     return contextvars.Context().run(call)
 
 

@@ -32,7 +32,8 @@ class ReportCopy:
         self._job, self._progress = job, progress
         self._edition, self._offset = "", 0
         self._rows = msgpack.Unpacker(max_buffer_size=0)
-        #: How many rows of this edition have been read. The first of them are known already.
+        #: How many rows of the file's present edition have been read, and how many of its first
+        #: rows ``on_report`` has already seen in an earlier edition.
         self._count = self._known = 0
         self._turn = asyncio.Lock()
 
@@ -50,7 +51,7 @@ class ReportCopy:
                 self._take(list(self._rows))
 
     def _start_over(self, edition: str, kept: int | None) -> None:
-        """A new attempt replays the reports that came after its checkpoint."""
+        """Read the file from its start, since a new attempt has truncated it to ``kept`` rows."""
         self._edition, self._offset, self._count = edition, 0, 0
         self._rows = msgpack.Unpacker(max_buffer_size=0)
         self._known, self._progress.reports = len(self._progress.reports[:kept]), []
@@ -62,7 +63,7 @@ class ReportCopy:
         try:
             reports = [pickle.loads(row) for row in rows]
         except Exception as cause:
-            self._edition = ""  # The next try starts again, and fails again or has them all.
+            self._edition = ""  # Start over at the next try, so that no row is skipped.
             raise payload.caused_by(cause, "a report cannot be unpickled here:") from cause
         old = max(self._known - self._count, 0)
         self._progress.reports += reports[:old]
@@ -124,7 +125,7 @@ async def _pieces(channel: Channel, job: str, ticket: str, reference: Reference)
 
 
 async def _read(channel: Channel, job: str, name: str, put: Callable[[bytes], object]) -> bool:
-    """Return whether there is such a file."""
+    """Pass each chunk of a job's file to ``put``. Return False if the file does not exist."""
     offset = 0
     while (chunk := await channel.ask(messages.ReadFile(job, name, offset))) is not None:
         put(chunk)

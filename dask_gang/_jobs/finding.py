@@ -25,7 +25,8 @@ def get_job(job: str, *, client: Client | None = None) -> Any:
     if not isinstance(job, str):
         raise TypeError(f"job must be the id or name of a job, not {shown(job)}")
     watcher = watcher_of(client := clients.find_client(client))
-    is_async = clients.is_asynchronous(client)  # On its own loop, every client says that it is.
+    # Ask here: on its event loop, every client seems asynchronous.
+    is_async = clients.is_asynchronous(client)
 
     async def find() -> Job[Any]:
         await watcher.settle()

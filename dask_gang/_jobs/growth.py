@@ -12,14 +12,14 @@ from dask_gang._spec import named_workers
 
 
 class Growth:
-    """That of one attempt. Workers count once they have been free for ``patience`` seconds."""
+    """Watches during one attempt. Workers count after being free for ``patience`` seconds."""
 
     def __init__(self, reservations: ReservationService, lease: Lease, patience: float) -> None:
         self._reservations, self._lease, self._patience = reservations, lease, patience
         self._room = Room(patience)
 
     def look(self) -> int:
-        """By how many workers the job should grow now."""
+        """Return by how many workers the job should grow now, or 0."""
         named, reservations = named_workers(self._lease.spec), self._reservations
         among = reservations.worker_names.addresses(named) if named else None
         spare = reservations.room_to_grow(self._lease, among)

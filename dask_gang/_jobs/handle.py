@@ -1,4 +1,4 @@
-"""`Job`: what every handle of a job has, wherever its attempts and reports come from."""
+"""`Job`, the base class of the handles of attached and detached jobs."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 from distributed import Client
 
+from dask_gang import _arguments
 from dask_gang._channel.client import channel_of, open_channel_of
 from dask_gang._display.live import Display, Notebook, open_display, showing
 from dask_gang._display.report import Report
@@ -30,7 +31,7 @@ class Job(Future[T]):
     Attributes
     ----------
     id
-        That of its entry in `status`, over all its attempts.
+        The job's id, which is the same in all attempts and in `status`.
     name
         The name that it was given, or None.
     detached
@@ -56,13 +57,14 @@ class Job(Future[T]):
     def state(self) -> State:
         """One of "waiting", "running", "done", "failed" and "cancelled".
 
-        It is "waiting" before its first attempt, and between two.
+        A job is "waiting" before its first attempt, and between two attempts.
         """
         raise NotImplementedError
 
     @property
     def attempts(self) -> list[Attempt]:
-        """Each start of its ranks, with ``workers``, ``start``, ``end`` and ``reason``.
+        """One entry for each start of the ranks, with ``workers``, ``start``, ``end`` and
+        ``reason``.
 
         The times are Unix times. The reason is None while the attempt runs, and after a success.
         """
@@ -75,15 +77,16 @@ class Job(Future[T]):
 
     @property
     def checkpoint(self) -> Any:
-        """A copy of the latest checkpoint, or None. Of several ranks' own, that of the first.
+        """A copy of the latest checkpoint, or None. If several ranks gave one, the first rank's.
 
-        For a detached job, an asynchronous client awaits this and the next three.
+        For a detached job, an asynchronous client awaits this, `best_checkpoint`, `checkpoints` and
+        `best_checkpoints`.
         """
         return self._load(best=False, every=False)
 
     @property
     def best_checkpoint(self) -> Any:
-        """The same for the checkpoint whose report has the best ``metric``."""
+        """Like `checkpoint`, but the one whose report has the best ``metric``."""
         return self._load(best=True, every=False)
 
     @property
@@ -93,27 +96,25 @@ class Job(Future[T]):
 
     @property
     def best_checkpoints(self) -> Sequence[Any]:
-        """The same for the best."""
+        """Like `checkpoints`, but for the checkpoint whose report has the best ``metric``."""
         return cast("Sequence[Any]", self._load(best=True, every=True))
 
     def logs(self, *, follow: bool = False) -> Any:
-        """All that it has printed, as text. Each line begins with its time and its rank.
+        """All that the job has printed, as text. Each line begins with its time and its rank.
 
         With ``follow``, an iterator of the lines, which waits for more until the job has ended.
         An asynchronous client awaits the text, or uses ``async for``.
 
         Times are in UTC. A progress bar is one line with its last state, and colours are left out.
         A rank that prints faster than the scheduler can write waits for it. Beyond
-        ``gang.jobs.max-log-size``, the first quarter and the end are kept. Lines that a full disk
-        has cost are counted.
+        ``gang.jobs.max-log-size``, the first quarter and the end are kept. If a full disk loses
+        lines, the log says how many.
 
         Of a rank on a thread, the log has what that thread writes to ``sys.stdout`` or
         ``sys.stderr``, also by way of ``logging``. The rest goes to the worker's log, since the
         worker's streams are shared by all its tasks.
         """
-        if follow not in (True, False):
-            raise TypeError(f"follow must be True or False, not {follow!r}")
-        if follow:
+        if _arguments.flag(follow, "follow"):
             is_async = clients.is_asynchronous(self._client)
             return self._follow_async() if is_async else self._follow_sync()
 
@@ -129,7 +130,7 @@ class Job(Future[T]):
     def submitted(self) -> Later[None]:
         """Wait until the scheduler has the job. Only an asynchronous client needs this.
 
-        Closing the client waits for that too.
+        Closing the client also waits until the scheduler has the job.
         """
         return cast("Later[None]", clients.call(self._client, self._arrival))
 
@@ -141,6 +142,7 @@ class Job(Future[T]):
         raise NotImplementedError
 
     async def _arrival(self) -> None:
+        """Wait until the scheduler has the job, so that it can answer questions about it."""
         raise NotImplementedError
 
     def _view(self, height: int = 24) -> Report:
@@ -170,7 +172,7 @@ class Job(Future[T]):
                 yield line
 
     def _title(self, outcome: str | None, noun: str = "Gang") -> str:
-        """``outcome`` says how it has ended, if it has."""
+        """The heading of the job's display. ``outcome`` says how the job has ended, if it has."""
         doing, attempts = outcome or "waits for workers", self.attempts
         if self.cancelled():
             doing = "was cancelled"

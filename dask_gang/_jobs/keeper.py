@@ -1,7 +1,7 @@
-"""Stands in for the client of a detached job, on the scheduler.
+"""The *keeper* stands in for the client of a detached job, on the scheduler.
 
-It has the job's call, reports and results on the disk, and moves them a chunk at a time. What needs
-unpickling goes to the attempt's `clerk`.
+The keeper has the job's call, reports and results on the disk, and moves them a chunk at a time.
+Whatever needs unpickling goes to the attempt's `clerk`.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ OUTCOME, RESULTS, REPORTS = "outcome", "results", "reports"
 _ARGUMENTS = "arguments"
 #: For how many seconds a job waits for its clerk's last commit. The worker may be frozen.
 _CLOSING = 10
-#: For how many seconds a future that the client has may be unknown here, as its graph is read.
+#: For how many seconds to wait for the job's futures to appear, while Dask reads their graph.
 _ARRIVING = 60
 
 
@@ -58,26 +58,26 @@ class Keeper(Receiver):
     def __init__(self, hub: Hub, dossier: Dossier, request: messages.SubmitJob) -> None:
         self.id = dossier.record.id
         self.label = f"nobody: detached by {dossier.record.owner}"
-        #: That of the present attempt.
+        #: A random name for the present attempt. Only its holders may change the job's files.
         self.token = ""
-        #: It ends the job for an error of which no rank would hear.
+        #: Called to end the job with an error that no rank would otherwise raise.
         self.on_failure: Callable[[Problem], object] = str
         self._hub, self._dossier, self._disk = hub, dossier, dossier.disk
         self._request = request
         self._clerk: Peer | None = None
-        #: Where each piece of its arguments begins in their file.
+        #: The offset of each piece of the large arguments in the file `_ARGUMENTS`.
         self._offsets: dict[str, int] = {}
-        #: Who has each of those pieces in this attempt, and every worker that keeps some.
+        #: The workers that have each of those pieces in this attempt, and all workers that got any.
         self._holders: defaultdict[str, Holders] = defaultdict(Holders)
         self._supplied: set[str] = set()
         self._outcome = _no_outcome()
-        #: Why its reports could not be written.
+        #: Why the job's reports could not be written, if they could not.
         self._failure: str | None = None
 
-    # Before it is queued
+    # Before the job is queued
 
     async def take_in(self, peer: Peer) -> None:
-        """Fetch what it needs from its client, and record it."""
+        """Fetch the job's large arguments from its client, and insert the job into the database."""
         request, call = self._request, self._request.call
         request.call = b""
         await self._keep_futures()
@@ -109,6 +109,7 @@ class Keeper(Receiver):
         internals.release(self._hub.scheduler, self.id)
 
     def save(self, record: JobRecord | None = None) -> asyncio.Future[Any]:
+        """Update the stored record. Pass ``record`` only at the job's end: it also drops the call."""
         packed = disk.pack((record or self._dossier.record).pack())
         call = ", call = NULL" if record is not None else ""
         return self._disk.sql(f"UPDATE jobs SET record = ?{call} WHERE id = ?", packed, self.id)
@@ -116,7 +117,7 @@ class Keeper(Receiver):
     # Attempts
 
     async def prepare(self, lease: Lease) -> messages.SubmitJob:
-        """Return its request with all that the ranks of a new attempt need."""
+        """Set up a new attempt, and return the job's request with all that the ranks need."""
         await self._end_attempt()
         self.token, self._outcome = os.urandom(8).hex(), _no_outcome()
         if self._dossier.record.attempts:
@@ -145,7 +146,10 @@ class Keeper(Receiver):
         )
 
     async def _rewind_reports(self, clerk: Peer, covered: int) -> None:
-        """Keep those that the checkpoint covers. An earlier run may have made some of them."""
+        """Make the file of reports hold exactly the ``covered`` reports of the checkpoint.
+
+        Those that an earlier job with the same ``path`` has made are fetched from the clerk.
+        """
         count = await self._disk.in_order(partial(self._cut_reports, covered))
         while count < covered and (rows := await clerk.ask(messages.GetRows(self.token, count))):
             await self._append_reports(rows)
@@ -153,10 +157,11 @@ class Keeper(Receiver):
         self._dossier.reported()
 
     def _cut_reports(self, most: int) -> int:
+        """Truncate the file of reports to at most ``most`` rows, and return how many it has."""
         count = end = 0
         with suppress(FileNotFoundError), open(self._dossier.path(REPORTS), "r+b") as file:
             rows = msgpack.Unpacker(file, max_buffer_size=0)
-            with suppress(msgpack.UnpackException, ValueError):  # A crash has torn its end.
+            with suppress(msgpack.UnpackException, ValueError):  # A crash tore the last row.
                 while count < most:
                     rows.skip()
                     count, end = count + 1, rows.tell()
@@ -167,7 +172,7 @@ class Keeper(Receiver):
 
     def _append_reports(self, rows: Sequence[object]) -> asyncio.Future[None]:
         def append() -> None:
-            if self._failure is None:  # Or the later ones would hide the gap.
+            if self._failure is None:  # After a failure, later rows would hide the gap.
                 self._disk.make_parents(path := self._dossier.path(REPORTS))
                 with open(path, "ab", opener=private) as file:
                     file.write(b"".join(map(disk.pack, rows)))
@@ -198,11 +203,12 @@ class Keeper(Receiver):
         self.token = ""
 
     async def conclude(self, record: JobRecord) -> JobRecord:
-        """Store its end, which nobody may hear of before. Return the record as it was stored."""
+        """Store the job's end before anybody hears of it, and return the record as stored."""
         await self._end_attempt()
         self.release_futures()
         outcome, self._outcome = self._outcome, _no_outcome()
-        await asyncio.wait([self._disk.in_order(lambda: None)])  # Its last reports and lines.
+        # Flush the last reports and log lines.
+        await asyncio.wait([self._disk.in_order(lambda: None)])
         record = _unless_lost(record, self._failure)
         try:
             await self._disk.apart(partial(self._store_outcome, record, outcome))
@@ -228,7 +234,7 @@ class Keeper(Receiver):
         else:
             path.unlink(missing_ok=True)
 
-    # As the owner of its leases
+    # What the job would send to its client comes here.
 
     def send(self, message: Message) -> None:
         if type(message) in self.handlers:
@@ -285,7 +291,7 @@ class Keeper(Receiver):
         )
         holders = {id: holder for id, holder in zip(ids, found, strict=True) if holder}
         own = [label for label in message.labels if label[0] not in holders]
-        # One chunk at a time, since each takes the scheduler's memory several times over.
+        # One chunk at a time, since sending a chunk takes several times its size in memory.
         await transport.write_chunks(
             partial(self._move, address),
             own,
@@ -323,7 +329,7 @@ def _no_outcome() -> messages.Outcome:
 
 
 def _unless_lost(record: JobRecord, loss: str | None) -> JobRecord:
-    """A job is not done if the disk has not taken all that it has made."""
+    """Turn a "done" record into a failed one if reports or results could not be stored."""
     if loss is None or record.state != "done":
         return record
     return replace(record, state="failed", exit_code=1, error=loss)

@@ -1,4 +1,4 @@
-"""The owner's end of a job. Everything here runs on the client's loop."""
+"""The client's side of an attached job. Everything here runs on the client's event loop."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ logger = logging.getLogger("dask_gang")
 
 
 class JobLease(RanksLease):
-    """It looks like one run that is granted several times, since the scheduler does the rest."""
+    """To the client, a job is one run that is granted several times. The scheduler restarts it."""
 
     def __init__(
         self,
@@ -41,7 +41,10 @@ class JobLease(RanksLease):
         self._unsent = [(request, call, data)]
 
     def take_work(self) -> Work[list[Any]]:
-        """What submits the job and returns its results. Only that keeps the call and the data."""
+        """Return the coroutine function that submits the job and returns its results.
+
+        Only that function refers to the call and the data, so they are freed when the job ends.
+        """
         return partial(self._follow, *self._unsent.pop())
 
     async def _follow(self, request: messages.SubmitJob, call: Call, data: Parts) -> list[Any]:

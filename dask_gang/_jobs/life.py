@@ -31,13 +31,13 @@ MOST_WASTED_LIFETIMES = 5
 
 class JobState(IntEnum):
     NEW = auto()
-    #: It waits for its inputs, or for the workers that it has named to come back.
+    #: The job waits for its inputs, or for the workers that it has named to come back.
     PREPARING = auto()
     QUEUED = auto()
-    #: It holds its workers, and its code has not begun.
+    #: The job holds its workers, and its code has not begun.
     STARTING = auto()
     RUNNING = auto()
-    #: It has no request, while the code of its last attempt stops.
+    #: The job has no lease, and waits for the code of its last attempt to stop.
     RESTARTING = auto()
     DONE = auto()
     FAILED = auto()
@@ -60,7 +60,7 @@ class JobEvent(IntEnum):
 
 
 class JobEffect(IntEnum):
-    """What has to be done. `ScheduledJob` has a method for each."""
+    """The actions that a transition asks for. `ScheduledJob` has a method for each."""
 
     REQUEST_LEASE = auto()
     CHECK_DATA = auto()
@@ -76,7 +76,7 @@ _Row = tuple[JobState, Effects]
 
 _S, _E, _DO = JobState, JobEvent, JobEffect
 _RESTART = _S.RESTARTING, (_DO.END_LEASE, _DO.AWAIT_DRAIN)
-#: By rule 2, it becomes `_GIVE_UP` if the job has no retry left.
+#: By rule 2, `JobLife.handle` uses `_GIVE_UP` instead if the job has no retry left.
 _RETRY = _S.RESTARTING, (_DO.END_LEASE, _DO.CHARGE, _DO.AWAIT_DRAIN)
 _GIVE_UP = _S.FAILED, (_DO.END_LEASE, _DO.CHARGE, _DO.CONCLUDE)
 
@@ -99,7 +99,7 @@ TABLE: dict[tuple[JobState, JobEvent], _Row] = {
     **_with_lease(_S.QUEUED),
     (_S.QUEUED, _E.GRANT): (_S.STARTING, (_DO.CHECK_DATA,)),
     **_with_lease(_S.STARTING),
-    # By rule 4, it becomes `_RETRY` after too many in a row.
+    # By rule 4, `JobLife.handle` uses `_RETRY` instead after too many false starts in a row.
     (_S.STARTING, _E.LOSE): _RESTART,
     (_S.STARTING, _E.ERROR): _RETRY,
     (_S.STARTING, _E.BEGIN): (_S.RUNNING, (_DO.START_RANKS,)),
@@ -141,7 +141,7 @@ class JobLife:
 
 
 def event_for(loss: BaseException) -> JobEvent:
-    """What it means for a job that its lease was ended with this error."""
+    """The event for a job whose lease was ended with the error ``loss``."""
     if isinstance(loss, PreemptedError):
         return JobEvent.PREEMPT
     if isinstance(loss, StalledError):
@@ -150,18 +150,21 @@ def event_for(loss: BaseException) -> JobEvent:
 
 
 def at_checkpoint(*, preempted: bool, may_grow: bool = False) -> JobEvent | None:
-    """Why a running job stops at the checkpoint that has just been stored, if it does."""
+    """The event that stops a running job after a stored checkpoint, or None if the job goes on."""
     return JobEvent.PREEMPT if preempted else JobEvent.GROW if may_grow else None
 
 
 class Headway:
-    """Counts the lifetimes that a job has used up since its last checkpoint."""
+    """Counts the attempts that ended with a worker's lifetime since the job's last checkpoint."""
 
     def __init__(self) -> None:
         self._checkpoints = self._wasted = 0
 
     def is_hopeless(self, loss: BaseException, checkpoints: int) -> bool:
-        """Whether this end of an attempt is a failure. ``checkpoints`` changes with each one."""
+        """Whether an attempt that ``loss`` has ended counts as a failure, by rule 3.
+
+        ``checkpoints`` is how many the job has stored so far.
+        """
         if checkpoints != self._checkpoints:
             self._checkpoints, self._wasted = checkpoints, 0
         elif isinstance(loss, LifetimeError):
@@ -177,7 +180,7 @@ class Headway:
 
 
 class Room:
-    """Whether more workers have been free for long enough that a restart is worth it."""
+    """Decides whether spare workers have been free for long enough to be worth a restart."""
 
     def __init__(self, patience: float) -> None:
         self._patience = patience

@@ -16,20 +16,21 @@ from dask_gang._values.pieces import Packed, Reference
 Record = Mapping[str, Any]
 #: Some lines of a log, the offset after them, and whether no more will follow.
 LogPart = tuple[bytes, int, bool]
-#: The listener of a client that hears of the jobs for which it has handles.
+#: The id under which a client's `Watcher` receives news of jobs.
 WATCHER = "jobs"
 
 
 class Keeping(NamedTuple):
     """How a detached job keeps its checkpoints. In a message it arrives as a plain tuple."""
 
-    #: A pickle of its store, or None for the scheduler's disk.
+    #: A pickle of the job's `CheckpointStore`, or None for the scheduler's disk.
     location: bytes | None
-    #: What the caller has found in that folder's file ``id``.
+    #: The content of that folder's file ``id``, by which workers check that they see the same
+    #: folder.
     mark: str
     identity: Mapping[str, str]
     resume: bool
-    #: The fields of its `Ranking`.
+    #: The fields of the job's `Ranking`.
     ranking: tuple[str | None, str, int]
 
 
@@ -37,46 +38,46 @@ class Keeping(NamedTuple):
 
 
 class SubmitJob(Reserve):
-    """It is answered like a request for a run: by the ranks' results, or by what has ended it.
+    """Starts a job. As for a run, the answer is the ranks' results or the error that ended it.
 
-    The scheduler's folder stores the fields of a detached one, so a new field needs a default.
+    The scheduler's folder stores these fields for detached jobs, so a new field needs a default.
     """
 
     _: KW_ONLY
     #: The ranks' function and arguments. `Reserve.inputs` has the futures among them.
     call: Packed
-    #: Of its data, as in `Parts`.
+    #: The layout of the job's ``data``, as in `Parts`.
     zipped: bool = False
     tables: Sequence[int] = ()
     retries: int = 0
-    #: With ``min_size``, it grows once more workers have been free for this long.
+    #: With ``min_size``, the job grows once more workers have been free for this many seconds.
     grow_after: float | None = None
     #: As in `RunRanks`.
     program: bool = False
     storage: tuple[bytes, str] | None = None
-    #: Of the checkpoint from which it starts: whether several ranks gave it, and its reports.
+    #: Whether several ranks gave the checkpoint to start from, and how many reports it covers.
     is_sharded: bool = False
     covered: int = 0
-    #: Its folder, without credentials.
+    #: The URL of the job's run folder, without credentials.
     path: str | None = None
     is_driver: bool = False
-    #: Only a detached job has these. The futures are those inside a driver's collections.
+    #: Only detached jobs have these two. ``other_futures`` are inside a driver's collections.
     keeping: Keeping | None = None
     other_futures: Sequence[Key] = ()
 
 
 class CancelJob(Message):
     id: str
-    #: The error that has ended it on the owner's side, as text. With one, the job has failed.
+    #: The text of an error on the owner's side. With one, the job counts as failed, not cancelled.
     failure: str | None
 
 
 class CancelledByOther(Addressed):
-    """The `Ended` that follows is no failure."""
+    """Another client has cancelled the job, so the `Ended` that follows is no failure."""
 
 
 class JobWaits(Addressed):
-    """It has asked for workers again."""
+    """The job has asked for workers again, for a new attempt."""
 
 
 class AttemptBegan(Addressed):
@@ -91,12 +92,12 @@ class AttemptEnded(Addressed):
 
 
 class Retrying(Addressed):
-    #: How many of its retries it has used, and why it needs this one.
+    #: How many retries the job has used, and why it needs this one.
     count: int
     reason: str
 
 
-# Between any client and the scheduler. One that gets the record of a job hears of its changes.
+# Between any client and the scheduler. A client that gets a job's record also hears of its changes.
 
 
 class Detach(Question[Record]):
@@ -120,9 +121,9 @@ class FindJob(Question[Record]):
 
 
 class ListJobs(Question[Sequence[tuple[Record, str | None]]]):
-    """The answer has the jobs that came before one, or else the last: the latest first.
+    """Asks for one page of jobs, newest first: those older than ``before``, or else the latest.
 
-    With ``explain`` the client does not watch them, and gets the reason of each that waits.
+    With ``explain``, each waiting job comes with its reason, and the client hears of no changes.
     """
 
     before: str | None
@@ -130,14 +131,14 @@ class ListJobs(Question[Sequence[tuple[Record, str | None]]]):
 
 
 class SignalJob(Question[None]):
-    """Its programs get this signal, and it is cancelled when they have ended."""
+    """Sends a signal to the job's programs, and cancels the job when they have ended."""
 
     job: str
     number: int
 
 
 class StopJob(Question[Record]):
-    """Cancel it, unless it has ended. The answer comes when its end has been recorded."""
+    """Cancels a job, unless it has ended. The answer comes when its end has been recorded."""
 
     job: str
 
@@ -149,10 +150,10 @@ class ReadLog(Question[LogPart]):
 
 
 class ReadReports(Question[tuple[str, int | None, bytes]]):
-    """The answer has the present edition, the reports before the attempt, and more of the file.
+    """Asks for a chunk of the file of a job's reports. The answer is ``(edition, kept, chunk)``.
 
-    For another edition than the client's, that is from the start. The count is None until this
-    scheduler has cut the file short.
+    If the file's edition is not the client's, the chunk is the file's first. ``kept`` is the number
+    of reports to which the file was last truncated, or None if this scheduler has not truncated it.
     """
 
     job: str
@@ -172,17 +173,17 @@ class JobChanged(Addressed, Latest):
 
 
 class JobReported(Addressed):
-    """It is sent once after each `ReadReports`."""
+    """Tells a client that there are new reports, at most once after each of its `ReadReports`."""
 
     job: str
 
 
 class Outcome(NamedTuple):
-    """What the file ``outcome`` of an ended detached job has."""
+    """The content of the file ``outcome`` of an ended detached job."""
 
     #: The index, address, reply and note of each rank, or of the one that has failed.
     ranks: Sequence[tuple[int, str, tuple[bytes | str, str], str]]
-    #: For each large result by its ticket, which is also the name of its file.
+    #: The layout of each large result, by its ticket. The ticket is also the name of its file.
     references: Mapping[str, Reference]
     problem: Problem | None
     #: The ranks and stacks of a `StalledError`.
@@ -232,13 +233,13 @@ class OpenClerk(Question[tuple[tuple[bytes, str], bool, int]]):
 
 
 class CheckFolder(Question[None]):
-    """It raises unless this worker sees the folder that the caller saw."""
+    """Raises `CheckpointError` unless the worker sees the folder that the caller saw."""
 
     keeping: Keeping
 
 
 class GetRows(Question[Sequence[bytes]]):
-    """The answer has the pickles of some reports from this one on, if there are any."""
+    """Asks for the pickles of the next reports from index ``start``. It gets none at the end."""
 
     id: str
     start: int

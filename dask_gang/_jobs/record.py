@@ -1,4 +1,4 @@
-"""What is known of a job. It goes to any client, to the page and to the disk: it has no secrets."""
+"""What is known of a job. Records go to any client, the page and the disk, so hold no secrets."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from dask_gang._reports.messages import Point, Summary
 
 State = Literal["waiting", "running", "done", "failed", "cancelled"]
 
-#: What a shell gives for a command that Ctrl-C has ended.
+#: The exit code that a shell gives for a command that Ctrl-C has ended.
 CANCELLED_CODE = 130
-#: A curve has at most so many points, and a job so many curves.
+#: The most points in one curve, and the most curves of one job.
 _POINTS, _CURVES = 256, 12
 
 
@@ -33,9 +33,9 @@ class Attempt:
     workers
         The members' addresses, in rank order.
     start, end
-        As Unix times. The end is None while it runs.
+        As Unix times. The end is None while the attempt runs.
     reason
-        Why it ended. None while it runs, and after a success.
+        Why the attempt ended. None while it runs, and after a success.
     """
 
     workers: list[str]
@@ -56,14 +56,14 @@ class JobRecord:
     ended: float | None = None
     state: State = "waiting"
     attempts: list[Attempt] = field(default_factory=list)
-    #: Why it has failed or was cancelled, and what ``dask gang wait`` exits with.
+    #: Why the job has failed or was cancelled, and what ``dask gang wait`` exits with.
     error: str | None = None
     exit_code: int | None = None
     retries: int = 0
     retries_used: int = 0
-    #: The number of workers that it asks for again, if its options leave that open.
+    #: The number of workers to ask for in the next attempt, if the job's options leave that open.
     size: int | None = None
-    #: Where its checkpoints are, without credentials.
+    #: Where the job's checkpoints are, without credentials.
     path: str | None = None
     has_reports: bool = False
 
@@ -79,18 +79,18 @@ class JobRecord:
 class Course:
     """What the page shows of a job besides its record. Its size is bounded."""
 
-    #: For each metric, some of rank 0's reports by their numbers, from 1. The last is always there.
+    #: For each metric, a sample of (report number from 1, value) that includes the last report.
     curves: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
-    #: The numbers of the reports from which attempts went on.
+    #: The numbers of the reports from which attempts have resumed.
     resumptions: list[int] = field(default_factory=list)
     reports: int = 0
     metrics: dict[str, bool | int | float | str | None] = field(default_factory=dict)
-    #: Of the latest error that ended an attempt, and the rank that raised it.
+    #: The traceback of the latest error that ended an attempt, and the rank that raised it.
     traceback: str = ""
     failed_rank: int | None = None
 
     def resume(self, covered: int) -> None:
-        """An attempt begins after so many reports. It replaces those that came later."""
+        """Note that an attempt begins after ``covered`` reports, and drop the later points."""
         self.reports = covered
         kept = {key: [p for p in old if p[0] <= covered] for key, old in self.curves.items()}
         self.curves = {key: points for key, points in kept.items() if points}
@@ -98,7 +98,7 @@ class Course:
         self.resumptions = marks[-20:]
 
     def add(self, base: int, count: int, points: Sequence[Point], latest: Summary) -> None:
-        """The attempt began after ``base`` reports, and has made ``count`` since."""
+        """Add points of an attempt that began after ``base`` reports and has made ``count``."""
         self.reports, self.metrics = base + count, dict(latest)
         for number, numbers in points:
             for key, value in numbers.items():
@@ -107,7 +107,7 @@ class Course:
 
 
 def _extend(curve: list[tuple[int, float]], point: tuple[int, float]) -> None:
-    """A full curve keeps one point for each of half as many equal stretches."""
+    """Append a point. A full curve is thinned to half, with one point per equal interval."""
     curve.append(point)
     if len(curve) > _POINTS:
         first, step = curve[0][0], (point[0] - curve[0][0]) / (_POINTS // 2) or 1

@@ -1,4 +1,4 @@
-"""The handle of a job that lives on the scheduler alone, and a client's news of such jobs."""
+"""The handle of a detached job or of another client's job, and the `Watcher` that updates it."""
 
 from __future__ import annotations
 
@@ -36,14 +36,14 @@ logger = logging.getLogger("dask_gang")
 
 T = TypeVar("T")
 
-#: The result of the future underneath, while the real one is still on the scheduler's disk.
+#: Stands in as the future's result while the real result is still on the scheduler's disk.
 _UNREAD = object()
-#: The fewest seconds between two fetches of new reports, and between two tries to reconnect.
+#: The pauses, in seconds, between two fetches of new reports and between two tries to reconnect.
 _PAUSE, _RECONNECTING = 0.05, 0.5
 
 
 class RemoteJob(Job[Any]):
-    """A list of these must cost little, so each fetches only what is asked of it."""
+    """A handle that fetches reports and results only on demand, so that `jobs()` stays cheap."""
 
     def __init__(
         self, watcher: Watcher, record: JobRecord, callbacks: Callbacks | None = None
@@ -53,8 +53,9 @@ class RemoteJob(Job[Any]):
         self._record = record
         self._progress = Progress(callbacks)
         self._copy = ReportCopy(self.id, self._progress)
-        #: Whether reports are fetched as they come, and the outcome as soon as there is one. An
-        #: asynchronous caller needs both, since it cannot fetch anything from a plain method.
+        #: ``follows_reports`` fetches reports as they come, and ``is_wanted`` the outcome as soon
+        #: as there is one. An asynchronous caller needs both, since a plain method cannot fetch for
+        #: it.
         self.follows_reports = callbacks is not None
         self.is_wanted = False
         self._sending: Future[None] | None = None
@@ -92,7 +93,8 @@ class RemoteJob(Job[Any]):
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if (error := super().exception(timeout)) is not None or super().result(0) is not _UNREAD:
             return error
-        # concurrent.futures.wait asks while it holds locks which the client's loop may need.
+        # concurrent.futures.wait calls this with the future's lock held. The client's event loop
+        # may need that lock, so fetching now would deadlock.
         is_locked = self._condition._is_owned()  # type: ignore[attr-defined]
         if self._fetched is not None or (self._may_block() and not is_locked):
             return self._read_now()[1]
@@ -108,19 +110,19 @@ class RemoteJob(Job[Any]):
         return super().cancel()
 
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
-        self.follows_reports = True  # It runs on the client's loop, and cannot wait for them there.
+        self.follows_reports = True  # ``fn`` runs on the client's loop, so it cannot fetch reports.
         self._watcher.keep(self)
         super().add_done_callback(fn)
 
     def send(self, work: Work[None]) -> Future[None]:
-        """``work`` hands the job to the scheduler."""
+        """Start ``work``, which hands the job to the scheduler. If that raises, the job fails."""
         is_async = clients.is_asynchronous(self._client)
 
         async def send() -> None:
             try:
                 await work()
             except Exception as error:
-                if is_async:  # Its caller may never look at the handle again.
+                if is_async:  # An asynchronous caller may never look at the handle again.
                     logger.error("%s was not submitted: %s", self.id, printable(error))
                 self._record.state = "failed"
                 self._settle(error=error)
@@ -143,14 +145,15 @@ class RemoteJob(Job[Any]):
             self.end_unread()
 
     def end_unread(self) -> None:
+        """Complete the future without fetching the result, which `result` then does."""
         self._end(_UNREAD, None)
 
     def when_ended(self, callback: Callback) -> Callback:
-        """Its end, for a caller that does not want the result."""
+        """Call back when the job ends, without fetching its result."""
         return super()._when_done(callback)
 
     def lose(self, why: str, may_go_on: bool = True) -> None:
-        """No more news will come."""
+        """Fail the future because no more news of the job will come, for the reason ``why``."""
         if self._record.ended is None:
             advice = f". It may go on: see get_job({self.id!r})" * (may_go_on and self.detached)
             self._settle(error=GangError(f"the end of {self.id} cannot be seen, as {why}{advice}"))
@@ -159,7 +162,7 @@ class RemoteJob(Job[Any]):
     async def follow(self) -> None:
         """Fetch now what an asynchronous caller may read."""
         self.follows_reports = True
-        # A job's record does not tell of its first report, and the news of that may have passed.
+        # ``has_reports`` may be out of date while the job runs, and its news may have been missed.
         if self._record.has_reports or self._record.state == "running":
             await self.fetch_reports()
         if self.is_wanted and self._record.state in ("done", "failed"):
@@ -189,7 +192,10 @@ class RemoteJob(Job[Any]):
             self._end(value, error)
 
     def _needs_outcome(self) -> bool:
-        """Callbacks run on the client's loop, where nothing can be waited for."""
+        """Whether to fetch the result before the future completes.
+
+        Callbacks and waiters need that, since nothing can be waited for on the client's loop.
+        """
         return self.is_wanted or bool(self._waiters) or self in self._watcher.kept
 
     def _end(self, value: Any, error: Exception | None) -> None:
@@ -215,7 +221,7 @@ class RemoteJob(Job[Any]):
     # On any thread
 
     async def _outcome(self) -> Any:
-        """Giving up the wait leaves the job alone."""
+        """Await the result. Cancelling this wait does not cancel the job."""
         clients.require_pickle(self._client, f"the results of {self.id}")
         await until(self._when_done)
         if self.cancelled():
@@ -265,7 +271,7 @@ class RemoteJob(Job[Any]):
     def _view(self, height: int = 24) -> Report:
         record = self._record
         if self.detached and not self.follows_reports and self._may_block():
-            with suppress(GangError, ValueError):  # A picture of what is known is better than none.
+            with suppress(GangError, ValueError):  # Stale reports are better than no display.
                 clients.call_sync(self._client, self.fetch_reports)
                 self.follows_reports = True
         outcome = {"done": "has finished", "failed": failed_with(record.error or "an error")}
@@ -275,17 +281,18 @@ class RemoteJob(Job[Any]):
 
 
 class Watcher(Receiver):
-    """One client's handles. It keeps them up to date, also under the next scheduler."""
+    """Keeps one client's job handles up to date, also across a restart of the scheduler."""
 
     def __init__(self, client: Client) -> None:
         self.client = client
         self._attachment = clients.attachment_of(client)
         self.background = self._attachment.background
         self.jobs: weakref.WeakValueDictionary[str, Job[Any]] = weakref.WeakValueDictionary()
-        #: Those that somebody waits for, who may have nothing but a callback.
+        #: Strong references to the handles that are waited for, perhaps only by a callback.
         self.kept: set[RemoteJob] = set()
         self._sendings: set[Future[None]] = set()
-        #: News can overtake the answer that it follows, so it is kept while answers are awaited.
+        #: A `JobChanged` can be handled before the answer that was sent ahead of it. So while
+        #: ``_asking`` questions are open, ``_news`` keeps the newer records.
         self._asking = 0
         self._news: dict[str, JobRecord] = {}
         self._attachment.teardown.callback(self._close)
@@ -333,6 +340,7 @@ class Watcher(Receiver):
                 self._news = {}
 
     def _adopt(self, fields: messages.Record) -> Job[Any]:
+        """Return the one handle of the job with this record, making or updating it."""
         record = JobRecord.unpack(fields)
         record = record if record.ended else self._news.get(record.id, record)
         if (job := self.jobs.get(record.id)) is None:
@@ -358,7 +366,7 @@ class Watcher(Receiver):
     def _on_reported(self, message: messages.JobReported) -> None:
         async def fetch(job: RemoteJob) -> None:
             await asyncio.sleep(_PAUSE)
-            with suppress(ValueError):  # It has been forgotten, and its end has said so.
+            with suppress(ValueError):  # The scheduler has forgotten the job, which has ended.
                 await job.fetch_reports()
 
         if isinstance(job := self.jobs.get(message.job), RemoteJob) and job.follows_reports:
@@ -366,7 +374,7 @@ class Watcher(Receiver):
 
     @handles(Warn)
     def _on_warn(self, message: Warn) -> None:
-        with suppress(UserWarning):  # Even as an error, it is no reason to end a detached job.
+        with suppress(UserWarning):  # Warnings as errors must not break the watcher.
             warnings.warn(message.text, UserWarning, stacklevel=1)
 
     @handles(Ended)
@@ -376,7 +384,10 @@ class Watcher(Receiver):
             self.background.start(self._find_again(message.problem[1]))
 
     async def _find_again(self, why: str) -> None:
-        """Dask's client tries the same address for a while, and then closes."""
+        """Subscribe to each unfinished job again, once the client has reconnected.
+
+        Dask's client tries the same address for a while and then closes, which ends this loop.
+        """
         for job in self._unfinished():
             while not job.done() and _watchers.get(self.client) is self:
                 try:

@@ -20,7 +20,7 @@ from dask_gang._jobs.keeper import REPORTS
 from dask_gang._jobs.scheduler import JobService
 from dask_gang._logs.messages import Logged, LogsStored
 
-#: So many records are in one answer.
+#: The most records in one answer to `ListJobs`.
 _PAGE = 200
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")
 
@@ -143,6 +143,6 @@ def _watched(dossier: Dossier, peer: Peer) -> messages.Record:
 def _sizes(folder: Path) -> dict[str, int]:
     sizes = {}
     for name in os.listdir(folder) if folder.is_dir() else ():
-        with suppress(FileNotFoundError):  # It has just been renamed or deleted.
+        with suppress(FileNotFoundError):  # The file has just been renamed or deleted.
             sizes[name] = (folder / name).stat().st_size
     return sizes

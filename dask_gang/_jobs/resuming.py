@@ -31,14 +31,14 @@ def check_ranking(metric: object, mode: object, keep: object) -> Ranking:
 def open_folder(
     progress: Progress, identity: Mapping[str, str], resume: bool, for_clerk: bool = False
 ) -> None:
-    """Raise `CheckpointError` if it has a checkpoint of another run, unless ``resume``."""
+    """Take the run folder over. Unless ``resume``, another run's checkpoint is an error."""
     progress.open(identity, partial(_accept, progress.store, identity, resume), for_clerk)
     if progress.latest is not None:
         progress.warn(_resuming(progress.store, progress.latest))
 
 
 def check_folder(store: CheckpointStore, identity: Mapping[str, str], resume: bool) -> None:
-    """The same on the caller of a detached job, whose clerk opens the folder later."""
+    """Raise what `open_folder` would, on the caller of a detached job. A clerk opens it later."""
     contents = RunFolder(store, load_reports=None).check(partial(_accept, store, identity, resume))
     if contents.latest is not None:
         logger.warning("%s", _resuming(store, contents.latest))

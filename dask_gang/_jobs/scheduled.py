@@ -1,4 +1,4 @@
-"""One job on the scheduler: it turns news of its leases into the events of `life`, and acts."""
+"""One job on the scheduler: turns news of its leases into events of `life`, and does the effects."""
 
 from __future__ import annotations
 
@@ -62,11 +62,11 @@ from dask_gang._text import plural
 
 T = TypeVar("T")
 
-#: For how many seconds an attempt waits for the ranks of the last, if their grace has no end.
+#: For how many seconds a restart waits for the old ranks to stop, if ``gang.drain.grace`` is off.
 _DRAINING = 10
 #: Ranks that heed their cancellation have stopped after this many seconds.
 _MOMENT = 0.5
-#: What the views call an attempt after which the job goes on. Its last one has the job's state.
+#: How the views label an attempt that ended with one of these events.
 _OUTCOMES = {JobEvent.PREEMPT: "preempted", JobEvent.GROW: "grown"}
 _DOING = {
     JobState.STARTING: "checks its data and its checkpoint",
@@ -75,7 +75,7 @@ _DOING = {
 
 
 class ScheduledJob(Receiver):
-    """It owns one lease after another, and passes on to its own owner what is not for itself."""
+    """Owns one lease per attempt, and forwards their other messages to the job's owner."""
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class ScheduledJob(Receiver):
         self.id = request.id
         self.peer = peer
         self.dossier = dossier
-        #: It stands in for the client, if the job is detached.
+        #: The keeper stands in for the client if the job is detached.
         self._keeper = peer if isinstance(peer, Keeper) else None
         if self._keeper is not None:
             self._keeper.on_failure = self.refuse
@@ -104,22 +104,22 @@ class ScheduledJob(Receiver):
         self._lease_numbers = itertools.count(len(dossier.record.attempts))
         self._attempts = Attempts(hub, request, dossier, peer)
         self._headway = Headway()
-        #: Its latest lease, whether that has yet to end, and whether ranks have begun under it.
+        #: The latest lease, whether that has yet to end, and whether ranks have begun under it.
         self._lease: Lease | None = None
         self._has_lease = self._has_begun = False
         self._drained = asyncio.Event()
         self._ranks: Ranks | None = None
-        #: How many workers it got last.
+        #: How many workers the latest lease was granted.
         self._size: int | None = None
-        #: The latest event, what the owner is told if the job ends with it, and that as text.
+        #: The latest event, the message for the owner if the job ends with it, and its text.
         self._event = JobEvent.SUBMIT
         self._news: Ended | RankEnded | None = None
         self._reason: str | None = None
-        #: Whether it has had to start again. If a failure was the last reason for that, its news is
-        #: the cause to raise should the next attempt be impossible.
+        #: Whether the job has had to start again. If a failure caused the last restart,
+        #: ``_failure`` is its message, which is raised should the next attempt be impossible.
         self._has_restarted = False
         self._failure: Ended | RankEnded | None = None
-        #: What it does in the background in its present state.
+        #: The background work of the present state, which the next event cancels.
         self._task: asyncio.Task[None] | None = None
 
     def submit(self) -> None:
@@ -127,7 +127,7 @@ class ScheduledJob(Receiver):
             self._handle(JobEvent.SUBMIT)
 
     def recall(self) -> None:
-        """Go on from its record, which an earlier scheduler has written."""
+        """Restore the counts from the job's record, which an earlier scheduler has written."""
         record = self.dossier.record
         self._life.failures, self._size, self._has_restarted = (
             record.retries_used,
@@ -136,25 +136,25 @@ class ScheduledJob(Receiver):
         )
 
     def suspend(self) -> None:
-        """The cluster restarts, which has ended its lease. It waits for `submit`."""
+        """Pause during ``client.restart()``, which has ended the lease, until `submit` is called."""
         if self._task is not None:
             self._task.cancel()
 
     def stop(self, why: str | None) -> None:
-        """Cancel it for any client."""
+        """Cancel the job at the request of any client, and tell its owner why."""
         news = Ended(self.id, to_problem(LeaseLostError(f"{self.id} has ended: {why}")))
         self.peer.send(messages.CancelledByOther(self.id))
         self._handle(JobEvent.CANCEL, news, why)
 
     def stop_by_signal(self, number: int, why: str) -> None:
-        """Signal its programs, and cancel it when they have ended."""
+        """Signal the job's programs, and cancel the job when they have ended."""
         if self._life.state is JobState.RUNNING and self._ranks is not None:
             self._ranks.pass_signal(number, partial(self.stop, why))
         else:
             self.stop(why)
 
     def cancel(self, failure: str | None) -> None:
-        """End it for its owner, who knows why."""
+        """End the job at its owner's request. The owner already knows why, so gets no news."""
         self._handle(JobEvent.REFUSE if failure else JobEvent.CANCEL, reason=failure)
 
     def refuse(self, problem: Problem) -> None:
@@ -179,7 +179,7 @@ class ScheduledJob(Receiver):
         if lease is self._lease:
             self._drained.set()
 
-    # As the owner of its leases
+    # What the job's leases would send to a client comes here.
 
     def send(self, message: Addressed) -> None:
         if type(message) not in self.handlers:
@@ -203,7 +203,7 @@ class ScheduledJob(Receiver):
 
     @handles(Preempting)
     def _on_preempting(self, message: Preempting) -> None:
-        """The ranks hear of it themselves, and the job asks the lease at each checkpoint."""
+        """Ignore it: the ranks are told directly, and `_at_checkpoint` asks the lease."""
 
     @handles(LeaseGranted)
     def _on_granted(self, message: LeaseGranted) -> None:
@@ -245,19 +245,21 @@ class ScheduledJob(Receiver):
             before = "" if self._failure is None else f"{self._failure_text()}. Then "
             self.refuse(to_problem(WorkerNotBackError(f"{before}{error}")))
         elif isinstance(error, ValueError):
-            self._cannot_start(error)  # Such as for a resource that only the lost worker had.
+            self._cannot_start(error)  # For example, only the lost worker had a required resource.
         elif self._is_hopeless(error):
             self._handle(JobEvent.LOSE, Ended(self.id, to_problem(self._headway.explain(error))))
         elif isinstance(error, WorkerLostError) and self._lease.departure is not None:
-            self._handle(JobEvent.PREEMPT, message)  # Its processes were still exiting.
+            self._handle(JobEvent.PREEMPT, message)  # A leaving worker went while its ranks exited.
         elif type(error) is GangError and self._life.state is JobState.RUNNING:
-            self._handle(JobEvent.ERROR, message)  # Such as a rank that has left its peers waiting.
+            # For example, a rank returned while its peers waited.
+            self._handle(JobEvent.ERROR, message)
         else:
             self._handle(event_for(error), message)
 
     def _is_hopeless(self, loss: Exception) -> bool:
         if self._request.program or self._request.is_driver:
-            return False  # They keep their progress in files of their own, which nobody reports.
+            # Programs and drivers may keep their progress in files that we do not see.
+            return False
         return self._headway.is_hopeless(loss, self._attempts.checkpoints)
 
     # Events
@@ -265,7 +267,10 @@ class ScheduledJob(Receiver):
     def _handle(
         self, event: JobEvent, news: Ended | RankEnded | None = None, reason: str | None = None
     ) -> None:
-        """An effect may cause the next event at once, so such effects come last in their rows."""
+        """Pass an event to the state machine, and run its effects. ``news`` is for the job's owner.
+
+        An effect may cause the next event at once, so such effects come last in their rows.
+        """
         if self.has_ended:
             return
         effects = self._life.handle(event)
@@ -281,6 +286,7 @@ class ScheduledJob(Receiver):
         self._task = self._hub.background.start(work)
 
     def _cannot_start(self, error: Exception) -> None:
+        """End the job with the failure that made it restart, or else with ``error``."""
         if self._failure is None:
             self.refuse(to_problem(error))
         else:
@@ -305,14 +311,15 @@ class ScheduledJob(Receiver):
             return self._hub.service(DriverService).queue(lease, request)
         self._reservations.queue(lease, request)
         if self._keeper is not None and not spec["size"] and not spec["min_size"] and lease.names:
-            # After a restart, the workers that are present would be the first to join.
+            # Record the size, or after a scheduler's restart "all workers" would be the first to
+            # join.
             self._size = self.dossier.record.size = lease.count
 
     # Effects. Each method has the name of its `JobEffect`.
 
     def _request_lease(self) -> None:
         request = replace(self._request, id=f"{self.id}.{next(self._lease_numbers)}")
-        self._request.pending = ()  # Only the first request has an owner who waits for them.
+        self._request.pending = ()  # Only the first lease waits for the owner's pending futures.
         if self._lease is not None:
             # A job that has outlasted the gang around it belongs to the next gang out.
             outer = self._lease.gang
@@ -326,7 +333,8 @@ class ScheduledJob(Receiver):
             lease = (drivers.new_lease if request.is_driver else gangs.new_gang)(request, self.peer)
         except (GangError, ValueError) as error:
             return self.refuse(to_problem(error))
-        # The gang around a job does not outlive any of its members.
+        # Inside a gang there is no waiting for a lost worker to return, since the loss ends that
+        # gang.
         request.again = self._request.again = self._has_restarted and lease.gang is None
         if self._lease is not None:
             self._lease.alias = None
@@ -385,7 +393,7 @@ class ScheduledJob(Receiver):
         state = self._life.state
         if self._event is JobEvent.GROW:
             self._leases.revoke(lease, to_problem(GangError(self._reason)))
-        if lease.id in self._leases.leases:  # One that was refused at once has never been there.
+        if lease.id in self._leases.leases:  # A lease that was refused at once was never added.
             self._leases.release(lease, aborted=state is not JobState.DONE, failure=self._reason)
         self._record_outcome(lease)
         if self._has_begun:
@@ -409,8 +417,9 @@ class ScheduledJob(Receiver):
             self._keeper.save()
 
         async def wait() -> None:
-            # Or an elastic job would start on the first few workers whose ranks have stopped, a job
-            # with data on workers that do not have it, and one that may not wait would give up.
+            # Some jobs wait for their old ranks to stop. An elastic job would otherwise start on
+            # the first few workers to come free, a job with data on workers that lack it, and a job
+            # with timeout=0 would give up.
             spec = self._request.spec
             # The next driver needs the files and folders that the last one has locked.
             is_elastic = spec["min_size"] is not None or self._request.is_driver
@@ -424,8 +433,8 @@ class ScheduledJob(Receiver):
 
     def _conclude(self) -> None:
         if self._lease is not None and self._lease.outcome != self._life.state.name.lower():
-            self._record_outcome(self._lease)  # It has ended between two attempts.
-        # A lease that drains keeps the job, and the call may be large.
+            self._record_outcome(self._lease)  # The job has ended between two attempts.
+        # A draining lease still refers to this job, so drop the call, which may be large.
         self._request.call, self._request.storage = b"", None
         if self._news is not None:
             self._pass_on(self._news)
@@ -442,7 +451,7 @@ class ScheduledJob(Receiver):
         spare = 0 if growth is None else growth.look()
         event = at_checkpoint(preempted=lease.preempted, may_grow=spare > 0)
         if event is JobEvent.PREEMPT:
-            self._leases.give_way(lease)  # It may be the gang around the job that has to.
+            self._leases.give_way(lease)  # This may end the gang around the job too.
         elif event is JobEvent.GROW:
             self._handle(
                 event, reason=f"it ended at a checkpoint, to add {plural(spare, 'worker')}"

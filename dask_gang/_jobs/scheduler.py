@@ -28,9 +28,9 @@ from dask_gang._runtime import settings
 from dask_gang._spec import DEFAULTS, code_digest
 from dask_gang._text import printable, quoted
 
-#: How many ended jobs are kept at most, whatever their age: attached ones, and detached ones.
+#: The most ended jobs that are kept, whatever their age, by whether they were detached.
 _KEPT = {False: 1000, True: 100_000}
-#: So many jobs are queued again in one turn of the loop.
+#: How many jobs are queued again in one turn of the event loop, after a restart.
 _AT_ONCE = 50
 #: For how many seconds after ``client.restart()`` jobs wait for the old workers to be gone.
 _RESTARTING = 30
@@ -40,14 +40,14 @@ _LOST_FUTURES = "its inputs were Dask futures, which were lost when the schedule
 class JobService(Service, LeaseObserver):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
-        #: Those that have not ended, and all that are kept, by id and in order of arrival.
+        #: The jobs that have not ended, and the dossiers of all, by id and in order of arrival.
         self.jobs: dict[str, ScheduledJob] = {}
         self.dossiers: dict[str, Dossier] = {}
         self.keepers: dict[str, Keeper] = {}
         self._retention = settings.JOBS_RETENTION.get()
         self._log_limit = settings.JOBS_MAX_LOG_SIZE.get()
         folder = settings.JOBS_FOLDER.get()
-        # Only here is that an error: a client with the same settings may well lack the variable.
+        # Check this on the scheduler alone: a client with the same config may lack the variable.
         if unset := re.search(r"\$(\w+|\{[^}]*\})", folder or ""):
             raise ValueError(f"gang.jobs.folder has {unset[0]}, which is not set on the scheduler")
         self.disk = Disk(folder)
@@ -59,13 +59,13 @@ class JobService(Service, LeaseObserver):
         #: The detached jobs that are being fetched, and those whose end is being stored.
         self._arriving: dict[str, asyncio.Task[Any]] = {}
         self._ending: dict[str, asyncio.Task[None]] = {}
-        #: The jobs that have each folder, and whether they are detached.
+        #: For each checkpoint folder, the ids of the jobs that use it and whether each is detached.
         self._paths: dict[str, dict[str, bool]] = {}
         hub.service(LeaseService).observers.append(self)
         self._requeueing = hub.background.start(self._requeue(self._read_folder()))
 
     def find(self, job: str) -> Dossier:
-        """By id, or the latest of that name."""
+        """The dossier of the job with this id, or else of the latest job with this name."""
         named = (one for one in reversed(self.dossiers.values()) if one.record.name == job)
         if (dossier := self.dossiers.get(job) or next(named, None)) is None:
             lasts = (
@@ -78,7 +78,7 @@ class JobService(Service, LeaseObserver):
         return dossier
 
     async def stop(self, id: str, why: str | None) -> None:
-        """Cancel it unless it has ended, and return when its end is recorded."""
+        """Cancel a job unless it has ended, and return when its end is recorded."""
         if job := self.jobs.get(id):
             job.stop(why)
         if ending := self._ending.get(id):
@@ -121,7 +121,7 @@ class JobService(Service, LeaseObserver):
     def _unless_it_fails(
         self, request: messages.SubmitJob, dossier: Dossier, keeper: Keeper
     ) -> Iterator[None]:
-        """Take what a detached job keeps while it lasts, and leave nothing if the block raises."""
+        """Claim a detached job's path and snapshot, and undo the whole arrival if the block raises."""
         self._take_path(request, detached=True)
         self.archives.users[code_digest(request.spec) or ""] += 1
         try:
@@ -140,11 +140,15 @@ class JobService(Service, LeaseObserver):
         return Dossier(record, self.disk, self._log_limit)
 
     def _take_path(self, request: messages.SubmitJob, detached: bool) -> None:
-        """A detached job holds no lock on its folder, since a frozen worker would keep that."""
+        """Note that a job uses its path, or raise `CheckpointError` if another job does.
+
+        This replaces the folder's lock for detached jobs, which a frozen worker would never
+        release.
+        """
         if (path := request.path) is None:
             return
         for other, is_detached in self._paths.get(path, {}).items():
-            # In an object store, an attached run has fenced the other one already.
+            # In an object store a new attached run takes the folder over, so it is not refused.
             if detached or (is_detached and path.startswith("file://")):
                 raise CheckpointError(
                     f"another run, {other}, is using {path}. Wait until it ends, cancel it, or "
@@ -232,7 +236,7 @@ class JobService(Service, LeaseObserver):
     # After a restart
 
     def _read_folder(self) -> list[ScheduledJob]:
-        """Return the jobs that had not ended."""
+        """Load the jobs of an earlier scheduler, and return those that had not ended."""
         unfinished, ended = [], []
         for fields, stored in self.disk.stored():
             dossier = Dossier(record := JobRecord.unpack(fields), self.disk, self._log_limit)
@@ -242,7 +246,8 @@ class JobService(Service, LeaseObserver):
                 continue
             if record.state == "running":
                 dossier.end_attempt("the scheduler was restarted", goes_on=True)
-            # Its workers have yet to join, which is no reason to give up.
+            # The workers have yet to join the new scheduler, so their absence must not fail the
+            # job.
             spec = {**DEFAULTS, **stored["spec"], "fail_fast": False}
             spec["timeout"] = spec["timeout"] or None
             request = messages.SubmitJob(**{**stored, "spec": spec})
@@ -295,7 +300,7 @@ class JobService(Service, LeaseObserver):
     def busy(self) -> bool:
         return bool(self.keepers or self._arriving)
 
-    # The end of its lease has told every job but those that are between two attempts.
+    # These two hooks are for jobs between two attempts. The others hear from their leases.
 
     def client_left(self, peer: Peer) -> None:
         for job in list(self.jobs.values()):

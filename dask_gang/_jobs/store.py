@@ -19,16 +19,16 @@ from dask_gang._jobs import messages
 from dask_gang._jobs.disk import CHUNK
 from dask_gang._storage.store import CheckpointStore
 
-#: It asks the scheduler, and waits for the answer.
+#: A function that asks the scheduler a question, and blocks until the answer.
 Ask = Callable[[Question[Any]], Any]
 
-#: The folder of a job that has its run folder.
+#: The name of the run folder within a job's folder on the scheduler.
 RUN = "run"
 _MARK = "id"
 
 
 class SchedulerStore(CheckpointStore):
-    """Without a ``token`` it can only be read."""
+    """A run folder on the scheduler's disk. Only the present attempt's ``token`` can write it."""
 
     def __init__(self, ask: Ask, job: str, token: str = "") -> None:
         super().__init__()
@@ -106,7 +106,7 @@ class _Upload:
 
 
 def asking_from(agent: Agent) -> Ask:
-    """For any thread of a worker or child but its loop's."""
+    """An `Ask` for any thread of a worker or child, except that of its event loop."""
 
     def ask(question: Question[Any]) -> Any:
         async def on_loop() -> Any:
@@ -124,14 +124,14 @@ def _for_rank(job: str, token: str) -> SchedulerStore:
 
 
 def mark(store: CheckpointStore) -> str:
-    """On the caller: what tells its folder from any other of the same name."""
+    """The random id in the folder, made on first use, which tells it from others of its name."""
     if (found := store.read_file(_MARK)) is None:
         store.write(_MARK, [found := os.urandom(8).hex().encode()])
     return found.decode(errors="replace")
 
 
 def shared_store(keeping: messages.Keeping, who: str) -> CheckpointStore:
-    """That of a job with a ``path``, if this process sees the very folder that the caller saw."""
+    """The store of a job with a ``path``. Raise unless it is the folder that the caller saw."""
     assert keeping.location is not None
     store: CheckpointStore = pickle.loads(keeping.location)
     if (store.read_file(_MARK) or b"").decode(errors="replace") != keeping.mark:

@@ -70,14 +70,14 @@ def submit_gang(
         After a rank's exception, a stall or a lost worker, run all ranks again on a fresh
         reservation, this many times at most. They get the latest checkpoint.
     detach
-        Let it outlive this client. The call returns once the scheduler has all that the job needs.
+        Let the job outlive this client. The call returns once the scheduler has all that it needs.
     cwd
         For a program, as in `Gang.launch`.
     path
         A folder that keeps the checkpoints, from which a later call of the same run goes on. A
-        plain path is on this machine, which a detached job's workers must then see too.
-        A URL, such as ``s3://bucket/run`` or ``file:///nfs/run``, is
-        storage that every worker reaches too, and the ranks write to it directly.
+        plain path is on this machine, and a detached job's workers must see it too. A URL, such as
+        ``s3://bucket/run`` or ``file:///nfs/run``, is storage that every worker reaches, and the
+        ranks write to it directly.
     storage_options
         For the fsspec file system of that URL, such as credentials.
     resume
@@ -151,11 +151,10 @@ def submit_gang(
     """
     is_program = _check_call(fn, args, kwargs, cwd)
     retries = _arguments.whole_number(retries, "retries", minimum=0)
-    if progress is not None and not isinstance(progress, bool):
-        raise TypeError(f"progress must be True or False, not {_arguments.shown(progress)}")
-    for flag, value in (("detach", detach), ("resume", resume)):
-        if value not in (True, False):
-            raise TypeError(f"{flag} must be True or False, not {_arguments.shown(value)}")
+    if progress is not None:
+        _arguments.flag(progress, "progress")
+    _arguments.flag(detach, "detach")
+    _arguments.flag(resume, "resume")
     try:
         spec = check_spec(
             {**options, "isolation": "process"} if is_program else options, "submit_gang"
@@ -225,7 +224,7 @@ def submit_driver(
 ) -> Job[T]:
     """Run ``fn(*args, **kwargs)`` or a program as a client of this cluster, in a detached job.
 
-    It has a process on a worker, and reserves nothing itself. ``Client()`` and ``get_client()``
+    The driver has a process on a worker, and reserves nothing itself. ``Client()`` and ``get_client()``
     reach this cluster there. Its gangs, pools and futures end with it.
 
     Parameters
@@ -271,7 +270,7 @@ def submit_driver(
 
 
 def _check_call(fn: object, args: Sequence[object], kwargs: object, cwd: object) -> bool:
-    """Return whether it is a program."""
+    """Check the arguments that describe the call, and return whether ``fn`` is a program."""
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise TypeError(f"kwargs must be a mapping, not {kwargs!r}")
     is_program = isinstance(fn, list | tuple)

@@ -1,4 +1,4 @@
-"""The files of one job's log. Only the thread of the scheduler's disk uses them.
+"""The files of one job's log. Only the scheduler's thread for appends (`Disk.in_order`) uses them.
 
 A log is a series of *volumes*, each named for the offset of its first byte in all that was ever
 written. The first has the beginning. Of the others, the oldest are deleted to make room.
@@ -18,12 +18,12 @@ from dask_gang._storage.files import private
 from dask_gang._text import printable
 
 _PREFIX = "log-"
-#: The limit is that of so many volumes together.
+#: A log keeps this many volumes, each with an equal share of ``gang.jobs.max-log-size``.
 _VOLUMES = 4
 
 
 def as_lines(mark: str, lines: Iterable[tuple[float, str]]) -> bytes:
-    """Each line gets its time, in UTC, and its printer."""
+    """Encode lines for the log, each with its time in UTC and the ``mark`` of who printed it."""
     stamps: dict[int, str] = {}
     texts = []
     for moment, line in lines:
@@ -35,7 +35,7 @@ def as_lines(mark: str, lines: Iterable[tuple[float, str]]) -> bytes:
 
 
 def append(folder: Path, data: bytes, limit: int) -> None:
-    """``data`` has whole lines."""
+    """Append ``data``, which has whole lines, and delete old volumes beyond ``limit`` bytes."""
     folder.mkdir(mode=0o700, exist_ok=True)
     starts = _starts(folder) or [0]
     size = _size(_volume(folder, starts[-1]))

@@ -10,8 +10,8 @@ _WIDTH = 2**16
 _DRAWING = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x08+")
 #: tqdm draws an inner bar by going down with line ends, and then up again with these.
 _INNER_BAR = re.compile(r"(?<!\n)\n+\r[^\r\n]*?(?:\x1b\[A)+")
-#: Until something follows them, line ends after a bar may be the start of an inner one. Both
-#: patterns start only once in each line, or a quick bar would cost the worker's loop seconds.
+#: Newlines after a bar are held back, since they may turn out to start an inner bar. Both patterns
+#: can start only once in each line, or a fast bar would cost the worker's loop seconds.
 _LAST_BAR = re.compile(r"^[^\r\n]*(\r[^\n]*\n+(?:\r[^\n]*)?)\Z", re.MULTILINE)
 
 

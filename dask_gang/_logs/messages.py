@@ -9,9 +9,9 @@ from dask_gang._channel.messages import Message, Question
 
 class Logged(Message):
     job: str
-    #: Who has printed it, such as "rank 2".
+    #: Who has printed the lines, such as "rank 2".
     mark: str
-    #: Each with its Unix time.
+    #: Each line with its Unix time.
     lines: Sequence[tuple[float, str]]
     #: The lines that have no end yet, such as the present state of a progress bar.
     unfinished: Sequence[str]

@@ -20,13 +20,14 @@ from dask_gang._runtime.future import Future
 from dask_gang._runtime.loops import Batcher, running_loop
 from dask_gang._runtime.scope import Scope, entered_scope
 
+#: For how many seconds lines are batched into one message.
 _GATHERING = 0.05
-#: After so many characters the printer waits for the scheduler's disk, or they would pile up.
+#: After this many characters the printing code waits for the scheduler's disk, to bound memory.
 _WINDOW = 2**18
 
 
 class LogWriter:
-    """Any thread may call it."""
+    """Sends the output of one rank or driver to the job's log. Any thread may use it."""
 
     def __init__(self, agent: Agent, job: str, mark: str) -> None:
         self._agent, self._job, self._mark = agent, job, mark
@@ -40,7 +41,7 @@ class LogWriter:
 
     @property
     def is_ahead(self) -> bool:
-        """Whether the printer should wait for `catch_up`."""
+        """Whether so much is unconfirmed that the printing code should wait for `catch_up`."""
         return self._unconfirmed > _WINDOW
 
     def write(self, text: str, is_stderr: bool) -> None:
@@ -49,7 +50,7 @@ class LogWriter:
         self._batcher.poke()
 
     def end(self) -> None:
-        """Send the rest, so that it arrives before whatever is sent next."""
+        """Send all remaining output now, so that it arrives before the news of the code's end."""
         with self._lock:
             for stream in self._streams:
                 if rest := stream.end():
@@ -73,7 +74,8 @@ class LogWriter:
     def _add(self, lines: list[str]) -> None:
         now, self._has_news = time.time(), True
         self._lines += [(now, line) for line in lines]
-        self._unconfirmed += sum(map(len, lines)) + 40 * len(lines)  # With its time and mark.
+        # 40 is for a line's time and mark.
+        self._unconfirmed += sum(map(len, lines)) + 40 * len(lines)
 
     def _send(self) -> bool:
         with self._lock:
@@ -90,7 +92,7 @@ _installing = threading.Lock()
 
 
 class _Tee:
-    """Stands in for a standard stream of a worker, and passes everything on to that."""
+    """Replaces ``sys.stdout`` or ``sys.stderr`` on a worker, and copies jobs' output to logs."""
 
     def __init__(self, stream: Any, is_stderr: bool) -> None:
         self.stream, self._is_stderr = stream, is_stderr
@@ -139,7 +141,7 @@ def copying_prints(writer: LogWriter, scope: Scope) -> Iterator[None]:
 
 
 def _stream_handlers() -> Iterator[logging.StreamHandler[Any]]:
-    """Those that keep a stream of their own, as the libraries' do from their import on."""
+    """The logging handlers that hold on to a stream, and so would bypass a new ``sys.stderr``."""
     for logger in [logging.root, *list(logging.root.manager.loggerDict.values())]:
         for handler in getattr(logger, "handlers", ()):
             if isinstance(handler, logging.StreamHandler) and "stream" in vars(handler):

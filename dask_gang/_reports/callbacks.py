@@ -22,11 +22,11 @@ PATIENCE = 3
 
 
 class Callbacks:
-    """Calls it in order, on a thread of its own, so that it holds up neither ranks nor the loop."""
+    """Calls ``on_report`` in order, on its own thread, so as to block neither ranks nor the loop."""
 
     def __init__(self, on_report: OnReport) -> None:
         _arguments.function(on_report, "on_report")
-        #: It is done when every report so far has been dealt with.
+        #: This future is done when ``on_report`` has seen every report so far.
         self.last: Future[None] | None = None
         self._on_report = on_report
         self._thread: ThreadPoolExecutor | None = None
@@ -37,7 +37,7 @@ class Callbacks:
         self.last = self._thread.submit(self._call, reports, asyncio.get_running_loop())
 
     async def catch_up(self) -> None:
-        """Give it a moment for what it has not seen. It goes on afterwards."""
+        """Wait up to `PATIENCE` for the pending calls. Any that remain go on in the background."""
         if self.last is not None and not self.last.done():
             await asyncio.wait([asyncio.wrap_future(self.last)], timeout=PATIENCE)
         self.rest()
@@ -52,7 +52,7 @@ class Callbacks:
         for report in reports:
             try:
                 if inspect.iscoroutine(result := self._on_report(dict(report))):
-                    # It may use an asynchronous client, which works only on its own loop.
+                    # The coroutine may use an asynchronous client, which works only on its loop.
                     Background(loop).submit(partial(_await, result)).result()
             except Exception:
                 if not self._failed:

@@ -1,4 +1,4 @@
-"""The receiving end of one attempt. Its handlers run on the client's loop."""
+"""Receives the reports and checkpoints of one attempt, on the owner's event loop."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from dask_gang._values.pieces import Bulk, packed
 class Inbox(Receiver):
     """Puts what the ranks send into a `Progress` that has just begun an attempt.
 
-    ``fail`` gets an error of which no rank would hear.
+    ``fail(error)`` is called for an error that no rank is waiting to raise.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class Inbox(Receiver):
         #: The large pieces that ranks may be fetching. Those of one step are offered only once.
         self._offers: dict[Saved, dict[int, bytes | Bulk]] = {}
         self._fetching: dict[int, Saved] = {}
-        #: The last change to the store. Each waits for the one before.
+        #: The last change to the store. Each change waits for the one before.
         self._last: asyncio.Task[bytes] | None = None
         self._has_dropped = False
 
@@ -57,7 +57,7 @@ class Inbox(Receiver):
 
     @handles(messages.Reports)
     def _on_reports(self, message: messages.Reports) -> None:
-        rows = cast("Sequence[bytes]", message.rows)  # A rank's are never large.
+        rows = cast("Sequence[bytes]", message.rows)  # A rank's reports are never tickets.
         try:
             reports: list[dict[str, Any]] = [self._load_row(row) for row in rows]
         except Exception as cause:
@@ -86,7 +86,7 @@ class Inbox(Receiver):
     @handles(messages.CommitStep)
     def _on_commit(self, message: messages.CommitStep) -> Awaitable[bytes]:
         pieces = {rank: messages.Piece(*piece) for rank, piece in sorted(message.pieces.items())}
-        # They are taken now, since the attempt may have ended when their turn comes.
+        # Take the bytes now, since the attempt may have ended by the time that the commit runs.
         sent = {rank: transfer.take(self._transfers, piece.sent) for rank, piece in pieces.items()}
         listings = [
             (rank, piece.files) for rank, piece in pieces.items() if piece.files is not None
@@ -137,7 +137,7 @@ class Inbox(Receiver):
         async def in_turn(before: asyncio.Task[bytes] | None) -> bytes:
             if before is not None and not before.done():
                 await asyncio.wait([before])
-            del before  # Or each task would keep all the earlier ones.
+            del before  # Otherwise each task would keep all the earlier ones alive.
             try:
                 await change()
             except Exception as cause:
@@ -158,7 +158,7 @@ def _failed_commit(cause: Exception) -> CheckpointError:
 
 
 def _pieces_for(saved: Saved, asker: messages.GetCheckpoint) -> list[int]:
-    """The ranks whose pieces make the checkpoint of the one that asks."""
+    """The ranks whose pieces make the checkpoint of the rank that asks."""
     ranks = sorted(saved.pieces)
     if asker.every or saved.is_folder or len(ranks) == 1:
         return ranks

@@ -15,8 +15,8 @@ from dask_gang._reports.steps import Position, Step, Steps, Whereabouts
 from dask_gang._reports.transfer import LOST
 from dask_gang._values import payload
 
-#: For how many seconds a rank's checkpoint waits for those of the others. One of them may in turn
-#: be waiting for this rank, in a way that cannot be seen.
+#: For how many seconds a rank's checkpoint waits for those of the others. The wait is bounded,
+#: since a peer may in turn be waiting for this rank, in a way that cannot be seen.
 _PATIENCE = 1
 #: The shortest and the longest pause between two questions about where a rank is.
 _FIRST_PAUSE, _LAST_PAUSE = 0.002, 0.25
@@ -25,7 +25,7 @@ _Step = Step[messages.Piece]
 
 
 class Commits:
-    """Those of one attempt. ``locate(rank)`` asks a rank for its `Position`."""
+    """The checkpoints of one attempt. ``locate(rank)`` asks a rank for its `Position`."""
 
     def __init__(
         self,
@@ -37,9 +37,9 @@ class Commits:
     ) -> None:
         #: Whether several ranks have given the latest checkpoint.
         self.is_sharded = is_sharded
-        #: How many of the attempt's reports the latest covers.
+        #: How many of the attempt's reports the latest checkpoint covers.
         self.covered = 0
-        #: It is called after each commit, before the ranks hear of that, and may end the lease.
+        #: A hook that runs after each commit, before the ranks hear of it. It may end the lease.
         self.on_commit: Callable[[], object] = str
         self._hub = hub
         self._lease = lease
@@ -51,7 +51,7 @@ class Commits:
         self._following: set[int] = set()
 
     def give(self, message: messages.GiveCheckpoint) -> asyncio.Task[bytes | None]:
-        """Take a piece at once, so that it keeps its place among what the rank says."""
+        """Take a rank's piece. This is no coroutine, to keep the order of the rank's messages."""
         closed = self._hub.loop.create_future()
         try:
             step = self._steps.give(message.rank, Position(*message.at), message.piece)
@@ -82,7 +82,7 @@ class Commits:
         if closed.cancel() or (answer := closed.result()) is None:
             if not self._lease.held:
                 return None
-            # Or the rank could go on for ever, while its pieces pile up for a frozen owner.
+            # Wait for the owner anyway, or the rank's pieces could pile up for a frozen one.
             answer = self._lease.ask(messages.Acknowledge(self._lease.id, self._lease.id, rank))
         await asyncio.wait([answer])
         return None if answer.exception() else answer.result()
@@ -93,13 +93,13 @@ class Commits:
         try:
             while self._lease.held and any(rank in step.awaited for step in self._steps.open):
                 started = time.monotonic()
-                # What the rank has said before its answer is handled before this goes on.
+                # Messages are ordered, so the rank's earlier pieces arrive before its answer.
                 answer = self._locate(rank)
                 await asyncio.wait([answer])
                 if not answer.exception() and (found := answer.result()) is not None:
                     at, is_unwarned = found
                     if is_unwarned and self._lease.preempted:
-                        # It might have given its shard too, had it heard of the preemption.
+                        # The rank might have given its shard too, had it heard of the preemption.
                         self._steps.expect_all()
                     self._steps.see(rank, Position(*at))
                     self._settle()

@@ -1,4 +1,4 @@
-"""What code on a worker says to the owner of its lease. ``id`` is that of the owner's listener."""
+"""Messages from code on a worker to the owner of its lease. ``id`` names the owner's listener."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from dask_gang._reports.scores import Score
 from dask_gang._reports.steps import Whereabouts
 from dask_gang._values.pieces import Packed
 
-#: What `status` shows of a report.
+#: The part of a report that `status` shows.
 Summary = Mapping[str, bool | int | float | str | None]
-#: The number of a report, and its finite numbers.
+#: A report's number, and those of its metrics that are finite numbers.
 Point = tuple[int, Mapping[str, float]]
 #: A pickle or, if it is large, the ticket under which the owner has collected it.
 Sent = bytes | str
@@ -20,7 +20,7 @@ Sent = bytes | str
 
 #: The name, size and checksum of a file that a rank writes or reads itself.
 Stored = tuple[str, int, int]
-#: How many ranks made a checkpoint, and for some of them where their piece is to be had.
+#: The size of the gang that made a checkpoint, and by rank each wanted piece or its file.
 Offer = tuple[int, Mapping[int, tuple[Packed | None, Stored | None]]]
 
 
@@ -29,16 +29,16 @@ class Piece(NamedTuple):
 
     sent: Sent | None
     stored: Stored | None
-    #: None unless it is a `Folder`, and then the checksums of its files.
+    #: For a `Folder`, the checksums of its files. None for any other checkpoint.
     files: Mapping[str, int] | None
 
 
 class AboutRanks(Addressed):
-    """The owner's `Inbox` takes it."""
+    """A message that the owner's `Inbox` handles."""
 
 
 class FromRank(AboutRanks):
-    """The scheduler passes it on only while ``lease`` is held, which fences earlier attempts."""
+    """The scheduler relays these only while ``lease`` is held, which shuts out ended attempts."""
 
     lease: str
     rank: int
@@ -50,14 +50,14 @@ class Reports(FromRank, Latest):
     #: How many reports the rank has made in this attempt, and the last of them.
     count: int
     latest: Summary
-    #: Some of the new ones, for the curves of a job's page.
+    #: A sample of the new reports, for the curves of a job's page.
     points: Sequence[Point] = ()
 
     def subject(self) -> tuple[str, int] | None:
         return None if self.rows else (self.lease, self.rank)
 
 
-# The answer to each question is None if the lease has ended, or if the owner listens no more.
+# The answer to each question is None if the lease has ended, or if the owner no longer listens.
 
 
 class Acknowledge(FromRank, Question[bytes | None]):
@@ -67,21 +67,21 @@ class Acknowledge(FromRank, Question[bytes | None]):
 class GiveCheckpoint(FromRank, Question[bytes | None]):
     """The answer is empty or a pickled error."""
 
-    #: The `Position` of the report that it came with.
+    #: The `Position` of the report that came with the checkpoint.
     at: tuple[int, int, int]
     piece: Piece
 
 
 class GetCheckpoint(FromRank, Question[Offer | None]):
-    #: Whether it wants the latest checkpoint, and not the one from which the attempt started.
+    #: True for the latest checkpoint, and false for the one from which the attempt started.
     latest: bool
-    #: How many ranks there are now, and whether it wants the piece of each that there was.
+    #: The present size of the gang, and whether the rank wants the pieces of all ranks.
     size: int
     every: bool
 
 
 class EndRound(FromRank, Question[bytes | None]):
-    """One of the ``size`` workers of a trainer's fit waits to hear whether it is to go on."""
+    """One of a fit's ``size`` workers has finished a round, and asks whether to go on."""
 
     size: int
     round: int
@@ -93,7 +93,7 @@ class EndRound(FromRank, Question[bytes | None]):
 
 
 class GetPosition(Question[Whereabouts | None]):
-    """``id`` is that of a rank's host. The answer is None if that has ended."""
+    """Asks a rank how far it has come. ``id`` names its host. An ended rank answers None."""
 
     id: str
 
@@ -101,7 +101,7 @@ class GetPosition(Question[Whereabouts | None]):
 class CommitStep(AboutRanks, Question[bytes | None]):
     """These pieces make a whole checkpoint. The answer is empty or a pickled error."""
 
-    #: How many of the attempt's reports it covers, and how many ranks there are.
+    #: How many of the attempt's reports the checkpoint covers, and how many ranks there are.
     reports: int
     size: int
     pieces: Mapping[int, Piece]
@@ -115,4 +115,4 @@ class DropPieces(AboutRanks):
 
 
 class Retract(AboutRanks):
-    """What was committed in this attempt has turned out not to be whole."""
+    """Undoes this attempt's commits, which have turned out to lack some ranks' pieces."""

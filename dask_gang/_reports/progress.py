@@ -1,4 +1,4 @@
-"""What an owner knows of a training, over all of its attempts."""
+"""A training's reports and checkpoints over all of its attempts, as its owner keeps them."""
 
 from __future__ import annotations
 
@@ -27,21 +27,21 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Ranking:
-    """Which checkpoints are kept beside the latest. Without a metric, those that were so far."""
+    """Chooses the checkpoints to keep beside the latest. Without a metric, the choice stays as is."""
 
     metric: str | None = None
     mode: str = "min"
     keep: int = 0
 
     def cost(self, reports: list[dict[str, Any]], saved: Saved) -> float:
-        """Lower is better. It is NaN if the report of the checkpoint has no such number."""
+        """The checkpoint's metric, so that lower is better, or NaN if its report has none."""
         if self.metric is None or not 0 < saved.covered <= len(reports):
             return math.nan
         score = values.score(reports[saved.covered - 1], self.metric)
         return score if self.mode == "min" else -score
 
     def best(self, reports: list[dict[str, Any]], before: list[Saved], new: Saved) -> list[Saved]:
-        """The best first, and of equals the earliest."""
+        """The checkpoints to keep of ``before`` and ``new``: best first, earliest of equals."""
         if self.metric is None:
             return before
         costs = {saved: self.cost(reports, saved) for saved in (*before, new)}
@@ -66,7 +66,7 @@ _NO_RANKING = Ranking()
 class Progress:
     """The reports, the latest checkpoint and the best ones.
 
-    Any thread may call it. Unless its store is in memory, most methods wait for that.
+    Any thread may call the methods. Unless the store is in memory, most of them block on its I/O.
     """
 
     def __init__(
@@ -78,20 +78,20 @@ class Progress:
         self.store = store or CheckpointStore()
         self.reports: list[dict[str, Any]] = []
         self.attempt = -1
-        #: It gets each line that the user should see.
+        #: Called with each line that the user should see.
         self.warn: Callable[[str], object] = partial(logger.warning, "%s")
         #: For each attempt that went on from earlier reports, how many of them there were.
         self.resumptions: list[int] = []
-        #: What it has now, and had when the attempt began. Neither is changed, only replaced.
+        #: The checkpoints now, and at the attempt's start. A `_Kept` is replaced, never changed.
         self._kept = self._at_start = _Kept()
         self._folder = None if self.store.in_memory else RunFolder(self.store)
         self._identity: Mapping[str, str] = {}
         self._ranking = ranking
         self._callbacks = callbacks
-        #: The first guards the attributes. The second is held while the store is written.
+        #: ``_lock`` guards the attributes. ``_writing`` is held while the store is written.
         self._lock, self._writing = threading.Lock(), threading.Lock()
         self._closed = self._has_warned = False
-        #: How many reports the folder has as they are here, and the attempt of its last sweep.
+        #: How many of the reports are already in the folder, and the attempt that last swept it.
         self._stored, self._swept = 0, -1
 
     def open(
@@ -100,16 +100,16 @@ class Progress:
         accept: Callable[[Contents], None],
         for_clerk: bool = False,
     ) -> None:
-        """Take the folder, and go on from what it has, unless ``accept`` raises for that.
+        """Take over the run folder and load its contents, unless ``accept(contents)`` raises.
 
-        A clerk takes no lock, which its worker might keep when it freezes.
+        A clerk takes no lock, because a frozen worker would never release it.
         """
         if for_clerk:
             self._folder = RunFolder(self.store, sealed.load_file, locks=False)
         assert self._folder is not None
         contents, self._identity = self._folder.open(accept), identity
         self.reports, self._stored = contents.reports, len(contents.reports)
-        # The latest may be among the best too, and is the only one that has been read.
+        # The latest may be among the best too. Use that copy, since only its data has been read.
         latest = contents.latest
         best = [latest if latest and s.files == latest.files else s for s in contents.best]
         if latest is not None and self._ranking.metric is not None:
@@ -126,12 +126,12 @@ class Progress:
 
     @property
     def start(self) -> Saved | None:
-        """Every rank starts from this one, even if a quicker rank has replaced it by then."""
+        """The checkpoint that each rank of the attempt starts from, even if a newer one exists."""
         return self._at_start.latest
 
     @property
     def prefix(self) -> str:
-        """How the names of the files of this run's checkpoints begin. The attempt comes next."""
+        """The start of this run's checkpoint file names. `piece_name` adds the rest."""
         return "" if self._folder is None else f"checkpoints/{self._folder.epoch}"
 
     def load(self, *, best: bool = False, every: bool = False) -> Any:
@@ -139,7 +139,7 @@ class Progress:
         return _load(self.store, lambda: self._kept, best, every)
 
     def begin(self) -> None:
-        """Start an attempt. It will replay what came after the checkpoint, so that is dropped."""
+        """Start an attempt, and drop the reports after the checkpoint, which it will make again."""
         with self._lock:
             self.attempt += 1
             self._at_start = self._kept
@@ -179,7 +179,7 @@ class Progress:
             self._replace(attempt, self._at_start)
 
     def close(self) -> None:
-        """Let another run have the folder. Repeating it does nothing."""
+        """Delete leftover files, and let another run have the folder. This is idempotent."""
         with self._writing:
             if self._folder is not None and not self._closed:
                 self._folder.sweep(keep=self._kept.files.__contains__)
@@ -225,8 +225,8 @@ class Progress:
         contents = Contents(kept.latest, kept.best, reports, self._identity)
         obsolete = set() if self._folder is None else self._folder.commit(contents, unchanged)
         with self._lock:
-            # The next attempt may have begun from the checkpoint before. The folder is whole all
-            # the same, and the next commit replaces what this one has written.
+            # Meanwhile the next attempt may have begun from the previous checkpoint. The folder is
+            # still consistent, and the next commit replaces what this one has written.
             self._check(attempt)
             self._kept, self._stored, in_use = kept, len(reports), self._at_start.files
         self.store.delete(obsolete - in_use)
@@ -235,7 +235,7 @@ class Progress:
             self._folder.sweep(lambda name: name in in_use or self._may_be_written(name, attempt))
 
     def _may_be_written(self, name: str, attempt: int) -> bool:
-        """Whether a file is one of the ranks' of this attempt, or of a later one."""
+        """Whether the file's name shows that a rank of this or a later attempt writes it."""
         number = name.removeprefix(f"{self.prefix}-").partition("-")[0]
         return name.startswith(self.prefix) and int(number) >= attempt
 
@@ -270,7 +270,7 @@ def _load(store: CheckpointStore, look: Callable[[], _Kept], best: bool, every: 
         try:
             found = {rank: pickle.loads(store.read(saved.pieces[rank])) for rank in ranks}
         except CheckpointError:
-            if kept.files == (kept := look()).files:  # Or a commit has just replaced it.
+            if kept.files == (kept := look()).files:  # Otherwise a commit has just replaced them.
                 raise
         else:
             return assemble(found, saved.size, every)

@@ -52,7 +52,7 @@ def run_on_agent(agent: Agent, work: Work[T]) -> T:
 def send_round(
     route: tuple[str, str], place: Place, round: int, scores: Sequence[Score], checkpoint: Any
 ) -> dict[str, Any] | None:
-    """Each worker calls this after each round. It gets the report, or None if it has to stop."""
+    """Report a worker's round. Return the metrics over all workers, or None if it has to stop."""
     if (agent := nearest_agent(get_worker())) is None:
         raise GangError("this worker no longer has the dask-gang plugin")
     courier = transfer.Courier(agent, route[0], partial(run_on_agent, agent))
@@ -125,5 +125,5 @@ class Relay(Receiver):
         except Exception as error:
             return payload.dump_error(error)
         except BaseException:
-            return _STOP  # That is how a trial ends. The trainers could not pass it on.
+            return _STOP  # A trial ends with a BaseException, which trainers cannot pass on.
         return _GO_ON + json.dumps(metrics).encode()

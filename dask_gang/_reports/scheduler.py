@@ -19,7 +19,7 @@ from dask_gang._reports.commits import Commits
 
 T = TypeVar("T")
 
-#: What the owner is to do for each kind of question.
+#: For each kind of question, the words with which `status` says what a rank waits for.
 _ASKED_FOR: dict[type, str] = {
     messages.Acknowledge: "take its reports",
     messages.GiveCheckpoint: "take its checkpoint",
@@ -30,26 +30,26 @@ _ASKED_FOR: dict[type, str] = {
 
 @dataclass
 class Activity:
-    """What has been heard of a run or of a trainer's turn. Times are those of `time.monotonic`."""
+    """The reports and waits of one run, or of a fit's turn. Times are those of `time.monotonic`."""
 
     attempt: int = 0
     #: How many reports each rank has made, and when it last reported or had an answer.
     counts: dict[int, int] = field(default_factory=dict)
     heard: dict[int, float] = field(default_factory=dict)
-    #: For each rank that waits for the owner, what that is to do, in words.
+    #: For each rank that waits for the owner, the `_ASKED_FOR` of its open questions.
     asking: dict[int, list[str]] = field(default_factory=dict)
     #: The last report of the lowest rank that reports.
     latest: messages.Summary = field(default_factory=dict)
     reported: float | None = None
     checkpointed: float | None = None
-    #: The rank that is persistently the last to reach collectives, and that in words.
+    #: The rank that is persistently the last to reach collectives, and a sentence that says so.
     late_rank: int | None = None
     note: str | None = None
-    #: What decides, once a checkpoint is committed and before its rank hears of that, whether the
-    #: lease goes on. Without it, a run or turn gives way if need be, and a trial's runner decides.
+    #: Called after a commit and before the ranks hear of it, to decide whether the lease goes on.
+    #: Without this, a preempted run or turn gives way, and for a trial its runner decides.
     on_checkpoint: Callable[[], object] | None = None
 
-    #: Only ranks have them. A trial or a trainer gives its checkpoints straight to its owner.
+    #: None for a trial or a fit, which give their checkpoints straight to the owner.
     commits: Commits | None = None
 
     def note_report(self, rank: int, count: int, latest: messages.Summary) -> None:
@@ -59,7 +59,10 @@ class Activity:
 
 
 async def _unless_owner_left(lease: Lease, answer: Awaitable[T]) -> T | None:
-    """A trial waits for no answer, so the end of its runner would be logged as an error."""
+    """Await the owner's answer, or return None if the owner has left.
+
+    A trial does not wait for the answer, so the end of its runner would be logged as an error.
+    """
     peer = lease.peer
     try:
         return await answer
@@ -77,11 +80,11 @@ class ReportService(Service, LeaseObserver):
         self._leases.observers.append(self)
 
     def activity(self, lease: Lease) -> Activity:
-        """That of a lease which is held."""
+        """The `Activity` of a held lease, which is made on first use."""
         return self._activities.get(lease) or self._activities.setdefault(lease, Activity())
 
     def gather_checkpoints(self, lease: Lease, commits: Commits) -> None:
-        """The ranks of this lease have started."""
+        """Route the checkpoints of a lease whose ranks have just started through ``commits``."""
         self.activity(lease).commits = commits
         commits.on_commit = partial(self._committed, lease)
 
@@ -113,7 +116,10 @@ class ReportService(Service, LeaseObserver):
         return self._relay(message)
 
     def _relay(self, message: messages.FromRank, commits: bool = False) -> Awaitable[object] | None:
-        """It is no coroutine, so that the question keeps its place among the rank's reports."""
+        """Pass a rank's question on to the owner.
+
+        This is not a coroutine, so that the question keeps its order among the rank's reports.
+        """
         assert isinstance(message, Question)
         if (lease := self._leases.held(message.lease)) is None or lease.peer is None:
             return None

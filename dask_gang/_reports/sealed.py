@@ -1,4 +1,8 @@
-"""Reads reports on a worker, which may lack the modules of their values or have other versions."""
+"""Lets a clerk read reports without importing the modules of their values.
+
+The clerk's worker may lack those modules, or have other versions. It needs only the numbers, to
+rank checkpoints, and must write each report back unchanged.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ _READ = ("builtins", "collections", "numpy")
 
 
 class _Sealed(dict[str, Any]):
-    """It has the plain values of a report, and pickles as the whole of that."""
+    """A report's plain values. Pickling it gives back the whole original report, ``row``."""
 
     row = b""
 
@@ -21,7 +25,7 @@ class _Sealed(dict[str, Any]):
 
 
 class _Unread:
-    """Stands for any class or function, and for all that is made with it."""
+    """Stands in for any class or function that is not imported, and for the objects they make."""
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         pass
@@ -55,7 +59,7 @@ def load_row(row: bytes) -> Any:
             return report
         sealed.update(report)
     except Exception:
-        pass  # Then it has no metric to rank by.
+        pass  # The report is kept, but has no metric to rank by.
     sealed.row = row
     return sealed
 

@@ -35,7 +35,8 @@ class Position(NamedTuple):
     """How far a rank has come. In a message it arrives as a plain tuple."""
 
     reports: int
-    #: How many collectives it has entered, torch's included, and its reports before the last.
+    #: How many collectives the rank has entered, torch's included, and how many reports it had made
+    #: before the last of them.
     collectives: int
     earlier: int
 
@@ -53,24 +54,24 @@ Whereabouts = tuple[tuple[int, int, int], bool]
 
 @dataclass(eq=False)
 class Step(Generic[P]):
-    #: That of the first rank to give, or of rank 0 if it has.
+    #: The position of the first rank to give a piece, or of rank 0 if that has given one.
     at: Position
     pieces: dict[int, P]
     #: The ranks that have neither given nor passed, and those that were only counted out.
     awaited: set[int]
     counted_out: set[int] = field(default_factory=set)
-    #: Awaited ranks that have made its report without a checkpoint, and may give with the next.
+    #: Awaited ranks that have made this report without a checkpoint, and may give with the next.
     lingering: set[int] = field(default_factory=set)
     is_dropped: bool = False
     presumed: bool = False
 
 
 class Steps(Generic[P]):
-    """Those of one attempt. ``is_sharded`` says that several ranks gave its first checkpoint."""
+    """The steps of one attempt. ``is_sharded``: several ranks gave its starting checkpoint."""
 
     def __init__(self, size: int, is_sharded: bool = False) -> None:
         self.open: list[Step[P]] = []
-        #: The caller has to undo this attempt's commits and then clear it.
+        #: When this is set, the caller has to undo this attempt's commits and then clear it.
         self.must_retract = False
         self._size = size
         self._is_sharded = is_sharded
@@ -110,7 +111,7 @@ class Steps(Generic[P]):
         return step
 
     def see(self, rank: int, at: Position) -> None:
-        """Note where a rank is. It has given all its checkpoints up to there."""
+        """Note a rank's position, up to which it has given all its checkpoints."""
         at = self._placed(rank, at)
         for step in [step for step in self.open if rank in step.awaited]:
             is_later, has_reported = (
@@ -139,7 +140,7 @@ class Steps(Generic[P]):
         self._usual = self._usual or self._size
 
     def presume(self) -> None:
-        """A giver has waited for the others in vain."""
+        """Stop waiting for silent ranks (rule 4), as a giver has waited for them in vain."""
         for step in self.open:
             step.awaited -= step.lingering
         if len(self.open) > 1 and len(self._givers) == 1 and not self._is_sharded:
@@ -163,7 +164,7 @@ class Steps(Generic[P]):
         return closed
 
     def _counts_with_fewer(self, step: Step[P]) -> bool | None:
-        """For the first open step, by rule 3. None if that cannot be told yet."""
+        """Whether the first open step counts with fewer pieces (rule 3), or None if unknown yet."""
         if len(self.open) > 1:
             after = self.open[1]
             if after.is_dropped or after.pieces.keys() - step.pieces.keys():
@@ -174,7 +175,7 @@ class Steps(Generic[P]):
         return None
 
     def _may_be_ahead(self, rank: int, behind: Position) -> bool:
-        """Whether it may give to the step at ``behind`` with a later report, by rule 1."""
+        """Whether ``rank`` may give to the step at ``behind`` with a later report, by rule 1."""
         is_first = behind.reports == behind.earlier + 1 and (rank == 0 or behind.collectives > 0)
         gives = self._usual > 1 and (rank in self._givers or self._is_sharded)
         return is_first and len(self.open) == 1 and (gives or not self._usual)

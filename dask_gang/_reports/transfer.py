@@ -1,4 +1,4 @@
-"""Moves checkpoints between code on a worker and its owner: large ones as `_values` does results.
+"""Moves checkpoints between code on a worker and its owner. Large ones go through `_values`.
 
 A checkpoint is one ordinary pickle, without out-of-band buffers, so that it can be stored as it is.
 """
@@ -34,7 +34,7 @@ LOST = messages.Piece(None, None, None)
 
 
 def dump(checkpoint: Any, what: str = "the checkpoint", snapshot: bool = False) -> list[memoryview]:
-    """The parts of its pickle. Unless it is a ``snapshot``, some are views of its arrays."""
+    """Pickle a checkpoint into frames. Unless ``snapshot``, some are views of its live arrays."""
     splitter = Splitter(in_band=True)
     try:
         splitter.add(checkpoint, what)
@@ -51,9 +51,10 @@ def if_small(frames: Sequence[memoryview]) -> bytes | None:
 
 
 class Courier:
-    """The worker's end. ``run(work)`` runs a coroutine on the agent's loop and waits for it.
+    """Sends and fetches checkpoints on a worker.
 
-    ``id`` is that of the host, by which the scheduler finds the owner.
+    ``run(work)`` runs a coroutine on the agent's loop and waits for it. ``id`` names the host of
+    the code, by which the scheduler finds the owner.
     """
 
     def __init__(self, agent: Agent, id: str, run: Callable[[Work[Any]], Any]) -> None:
@@ -73,7 +74,7 @@ class Courier:
         return answer
 
     def check(self) -> None:
-        """Raise if the code that it serves has been told to stop."""
+        """Raise if the code that uses this courier has been told to stop."""
 
     def wait(self, future: Future[T]) -> T:
         return future.result()
@@ -85,7 +86,7 @@ class Courier:
         return str(self._run(partial(self._pieces.deliver, self._id, pieces.name(Frames(views)))))
 
     def load(self, offered: Packed) -> Any:
-        """The checkpoint of which the owner has made an `offer`."""
+        """Fetch and unpickle a checkpoint of which the owner has made an `offer`."""
         if isinstance(offered, bytes):
             return pickle.loads(offered) if offered else None
         reference = Reference(*offered)
@@ -94,7 +95,7 @@ class Courier:
 
 
 class HostCourier(Courier):
-    """That of a rank or an actor, whose waits end when it is stopped."""
+    """The courier of a rank or an actor, whose waits raise when that is stopped."""
 
     def __init__(self, host: CallHost) -> None:
         super().__init__(host.agent, host.id, host.run_on_loop)
@@ -108,7 +109,7 @@ class HostCourier(Courier):
 
 
 def offer(data: bytes | memoryview | None) -> bytes | Bulk:
-    """On the owner's side. Ranks can fetch a `Bulk` for as long as it is kept."""
+    """On the owner, make a pickle fetchable. Ranks can fetch a `Bulk` while it is referenced."""
     if data is None or len(data) < SMALL:
         return bytes(data or b"")
     return pieces.name(Frames([memoryview(data)])).for_many()

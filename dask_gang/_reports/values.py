@@ -15,7 +15,7 @@ from dask_gang._values import payload
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 _SUMMARY_KEYS = 20
 MISSING = object()
-#: Dicts that lie deeper than this stay whole in their column. This also ends a circle.
+#: Dicts that are nested deeper than this stay whole in their column, which also ends cycles.
 _MOST_LEVELS = 8
 
 
@@ -34,7 +34,7 @@ def plain_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def plain(value: Any) -> Any:
-    """What a tensor, an array or a NumPy scalar holds if that is one thing, or else the value."""
+    """The Python scalar in a one-element tensor, array or NumPy scalar, or else ``value`` itself."""
     shape = getattr(value, "shape", None)
     # The item() of a date or a duration can be a bare number of nanoseconds.
     is_time = getattr(getattr(value, "dtype", None), "kind", None) in ("m", "M")
@@ -60,7 +60,7 @@ def summarize(metrics: dict[str, Any]) -> Summary:
 
 
 def numbers(metrics: dict[str, Any]) -> dict[str, float]:
-    """The first few that a curve can show."""
+    """The first few metrics that are finite numbers, for the curves."""
     first = islice(_leaves(metrics, None, 2), _SUMMARY_KEYS)
     return {
         clip(key, 40): float(value)
@@ -97,7 +97,7 @@ def _leaves(nest: Mapping[Any, Any], prefix: str | None, levels: int) -> Iterato
 
 
 def score(result: Mapping[Any, Any], metric: str) -> float:
-    """The number in the column ``metric``: NaN if it is missing or no number."""
+    """The number in the column ``metric``, or NaN if it is missing or not a number."""
     value = plain(find(result, metric))
     try:
         return math.nan if isinstance(value, str | bytes) else float(value)

@@ -1,4 +1,4 @@
-"""What the live table and curves of a training say. Their cost does not grow with its reports."""
+"""Builds the live table and curves of a training, at a cost that does not grow with reports."""
 
 from __future__ import annotations
 
@@ -39,7 +39,10 @@ def thinned_curves(
     resumptions: Sequence[int],
     latest: Mapping[str, object],
 ) -> list[Curve]:
-    """From points that are all floats. Only the ``latest`` report tells which were integers."""
+    """The curves of a job's stored points, without counters such as the epoch.
+
+    The points are all floats, so only the ``latest`` report tells which metrics were integers.
+    """
 
     def is_counter(key: str, ys: list[float]) -> bool:
         is_whole = type(latest.get(key)) is not float and all(y % 1 == 0 for y in ys)
@@ -64,7 +67,7 @@ def _keys(rows: list[dict[str, Any]]) -> list[str]:
 
 def _curves(progress: Progress) -> list[Curve]:
     count = len(progress.reports)
-    # An odd step sees both kinds of report where two take turns.
+    # An odd step samples both kinds of report where two alternate, such as train and validation.
     step = (count // _SAMPLES) | 1
     rows = progress.reports[(count - 1) % step : count : step]
     numbers = range((count - 1) % step + 1, count + 1, step)
@@ -76,7 +79,7 @@ def _curves(progress: Progress) -> list[Curve]:
         ]
         ys = [y for _, y in finite]
         is_counter = all(type(y) is int for y in ys) and _never_falls(ys)
-        if not is_counter:  # That includes a metric without any number.
+        if not is_counter:  # A metric without any number also counts as a counter.
             curves.append(Curve(clip_name(key, 24), finite, progress.resumptions[-20:]))
     return curves[:_CURVES]
 

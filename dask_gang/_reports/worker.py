@@ -1,4 +1,4 @@
-"""The sending end: the one ``report`` of ranks and of trials."""
+"""The sending end of reports and checkpoints: the one ``report`` of ranks and of trials."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from dask_gang._storage.folder import Folder, checksums
 from dask_gang._storage.store import Blob, CheckpointStore
 from dask_gang._values import payload
 
-#: For how many seconds a report waits for others, since a message costs far more than a report.
+#: For how many seconds reports are batched, since a message costs far more than a report.
 _GATHERING = 0.01
-#: Waking the loop also costs more than a report. So for `_ALERT` seconds after the last one, the
-#: loop looks for the next by itself, at this interval.
+#: Waking the event loop also costs more than a report. So for `_ALERT` seconds after a report, the
+#: loop polls for the next one every `_LOOKING` seconds.
 _LOOKING, _ALERT = 0.04, 5
-#: After this many bytes of reports the rank waits for the owner, or they might pile up on the way.
+#: After this many bytes of reports the rank waits for the owner, so that they cannot pile up.
 _WINDOW = 2**20
 #: The most bytes of metrics that go inside a message, and so through the scheduler's memory.
 _ROW_BYTES = 2**24
@@ -46,13 +46,13 @@ class _Pickled(NamedTuple):
 
 
 class Sender:
-    """Any thread may call it, except that of the worker's loop.
+    """Sends reports and checkpoints. Any thread may use it, except the worker's event loop.
 
     A subclass says when reports leave, and what the code waits for after one. Without a
     ``destination``, checkpoints go to the owner and come from there.
     """
 
-    #: What errors call a report.
+    #: How error messages refer to a report.
     _what = "the metrics"
 
     def __init__(
@@ -62,19 +62,20 @@ class Sender:
         size: int,
     ) -> None:
         """``origin`` has the fields of `messages.FromRank`."""
-        #: Whether it is writing to its destination or reading from there.
+        #: Whether a checkpoint is being written to the destination, or read from there.
         self.is_moving = False
         self.destination: Destination | None = None
         self._courier = courier
         self._origin = origin
         self._size = size
         self._keeps_rows = origin[2] == 0
-        #: It keeps each checkpoint together with its report, and guards the next two.
+        #: This lock keeps each checkpoint together with its report, and guards the next two fields.
         self._one_at_a_time = threading.RLock()
         self._has_given = False
-        #: The checkpoint under False, and those of all ranks under True.
+        #: The result of `checkpoint` for each value of ``every``.
         self._fetched: dict[bool, Any] = {}
-        #: It guards what has not been sent. The loop takes it too, so its holder never waits.
+        #: This lock guards the unsent reports. The event loop takes it too, so never block under
+        #: it.
         self._lock = threading.Lock()
         self._count = 0
         self._rows: list[messages.Sent] = []
@@ -98,14 +99,14 @@ class Sender:
                 self._give(pickled, wait)
 
     def checkpoint(self, every: bool = False) -> Any:
-        """The one from which the code started or, once it has given one, the latest."""
+        """The checkpoint from which the code started or, once it has given one, the latest."""
         with self._one_at_a_time:
             if every not in self._fetched:
                 self._fetched[every] = self.fetch_checkpoint(every)
             return self._fetched[every]
 
     def fetch_checkpoint(self, every: bool = False) -> Any:
-        """`checkpoint`, without keeping it."""
+        """Like `checkpoint`, but without caching the result."""
         question = messages.GetCheckpoint(*self._origin, self._has_given, self._size, every)
         offer = self._courier.ask(question)
         while True:
@@ -113,13 +114,14 @@ class Sender:
             try:
                 loaded = {rank: self._load(*piece) for rank, piece in pieces.items()}
             except CheckpointError:
-                if offer == (offer := self._courier.ask(question)):  # Or it was just replaced.
+                # Otherwise a commit has just replaced the file.
+                if offer == (offer := self._courier.ask(question)):
                     raise
             else:
                 return assemble(loaded, size, every) if loaded else [] if every else None
 
     def flush(self) -> bool:
-        """Send the reports that wait, and return whether there were any."""
+        """Send the unsent reports, and return whether there were any."""
         with self._lock:
             return self._flush()
 
@@ -153,7 +155,7 @@ class Sender:
         try:
             piece = self._deposit(pickled, at)
         except Exception:
-            if self._size > 1:  # Or the other ranks' pieces would pass for the whole step.
+            if self._size > 1:  # Otherwise the other ranks' pieces would pass for the whole step.
                 self._courier.stream.send(messages.GiveCheckpoint(*self._origin, at, transfer.LOST))
             raise
         self._tell(messages.GiveCheckpoint(*self._origin, at, piece))
@@ -178,7 +180,7 @@ class Sender:
         self._count += 1
 
     def _reported(self, size: int) -> None:
-        """A report of so many bytes, without a checkpoint, waits to be sent."""
+        """Called after a report of ``size`` bytes without a checkpoint has been queued."""
 
     def _give(self, pickled: _Pickled, wait: bool) -> None:
         raise NotImplementedError
@@ -191,9 +193,9 @@ class Sender:
 
 
 class RankSender(Sender):
-    """Nobody steers a rank, so it waits only for its checkpoints to be committed.
+    """The sender of a rank. Unlike a trial, a rank waits only for its checkpoints' commits.
 
-    ``collectives()`` counts those that the rank has entered.
+    ``collectives()`` returns how many collectives the rank has entered.
     """
 
     def __init__(
@@ -207,7 +209,7 @@ class RankSender(Sender):
         self._count_collectives = collectives if size > 1 else int
         #: How many collectives came before the last report, and how many reports before those.
         self._collectives = self._earlier = 0
-        #: That of the checkpoint which is on its way, and the end of that if nobody waits for it.
+        #: The position of the checkpoint being stored and, with ``wait=False``, its future.
         self._giving: Position | None = None
         self._flight: Future[None] | None = None
         self._unacknowledged = 0
@@ -225,7 +227,7 @@ class RankSender(Sender):
             super().report(metrics, checkpoint, wait)
 
     def position(self) -> Position:
-        """On the loop: up to where the rank has sent all its reports and checkpoints."""
+        """How far the rank has sent all its reports and checkpoints. This runs on the event loop."""
         with self._lock:
             self._flush()
             if (giving := self._giving) is not None:
@@ -306,7 +308,7 @@ class RankSender(Sender):
 
 
 class StepSender(Sender):
-    """That of a trial. Its actor flushes it after each step, and then waits for the runner."""
+    """The sender of a trial. Its actor flushes it after each step, then waits for the runner."""
 
     _what = "the result"
 
@@ -319,7 +321,7 @@ class StepSender(Sender):
     ) -> None:
         super().__init__(courier, (listener, lease, 0), 1)
         self.started_afresh = not has_checkpoint
-        #: The pickle of its latest checkpoint if that is small, which saves asking for it.
+        #: The pickle of the trial's latest checkpoint if that is small, which saves fetching it.
         self._own = None if has_checkpoint else pickle.dumps(None)
 
     def save(self, checkpoint: Any, what: str) -> None:

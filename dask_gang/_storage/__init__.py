@@ -1,1 +1,1 @@
-"""The one store of checkpoints, for trials and for runs. Its files live on the client."""
+"""The one store of checkpoints, for trials and for runs: in memory, on disk or at a URL."""

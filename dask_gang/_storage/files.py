@@ -1,4 +1,4 @@
-"""Files on this machine: writes that a crash leaves done or not done, and a lock on a folder."""
+"""Local files: atomic writes that survive a crash, and a lock on a folder."""
 
 from __future__ import annotations
 
@@ -48,11 +48,11 @@ def sync(path: Path, flags: int = os.O_WRONLY) -> None:
 
 
 class FolderLock:
-    """It is held from its making until `release`, or until this process ends.
+    """An exclusive lock on a folder, held from construction until `release` or the process's end.
 
-    Making it raises ``BlockingIOError`` if another has it, in any process. A fork gives the child
-    the lock too, so the child closes its copy: lock libraries do not, and the orphans of a killed
-    process would keep the folder for ever.
+    The constructor raises ``BlockingIOError`` if the lock is held, in any process. A forked child
+    inherits the lock, so it closes its copy. Lock libraries do not do that, and the orphans of a
+    killed process would keep the folder for ever.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -65,7 +65,7 @@ class FolderLock:
             raise
 
     def release(self) -> None:
-        """Repeating it does nothing."""
+        """Release the lock. This is idempotent."""
         self._file.close()
 
 

@@ -16,7 +16,7 @@ from typing import Any, SupportsIndex
 from dask_gang._errors import CheckpointError
 from dask_gang._runtime.scope import current_scope
 
-#: A file of more bytes is mapped, and so takes no memory while it is stored, but a descriptor.
+#: Larger files are memory-mapped while they are stored, which costs a descriptor but no memory.
 _MAPPED = 2**24
 
 #: The copies that were made outside any rank, trial or task. Nothing says when they are no longer
@@ -27,9 +27,9 @@ _copies: dict[tuple[str, ...], Folder] = {}
 class Folder(os.PathLike[str]):
     """The files in a local folder, as a checkpoint.
 
-    They are read when it is reported, so the folder may be deleted afterwards. It comes back as
-    another local folder, which has the files of all the ranks that gave one. That lasts as long as
-    the rank, or on the caller's side as long as the process.
+    The files are read during `Rank.report`, so you may delete the folder afterwards. The checkpoint
+    comes back as another local folder, with the files of all the ranks that gave one. That copy
+    lasts as long as the rank, or on the caller's side as long as the process.
 
     Ranks may give equal files of one name, but not different ones. Each rank gets a whole copy in
     its worker's local directory, and unpacks one rank's files at a time in memory. With
@@ -72,7 +72,8 @@ class Folder(os.PathLike[str]):
         folder._sources = sources
         weakref.finalize(folder, _remove, os.fspath(folder), os.getpid())
         if scope is not None:
-            scope.on_end(lambda: folder)  # This reference keeps it until then.
+            # The callback's reference keeps the folder until the scope ends.
+            scope.on_end(lambda: folder)
         return folder, True
 
     @classmethod
@@ -94,7 +95,7 @@ def merge(folders: Sequence[Folder]) -> Folder:
 
 
 def checksums(folder: Folder) -> dict[str, int]:
-    """Of each file, by its name within the folder."""
+    """The CRC-32 of each file, by its name within the folder."""
     contents = _contents(Path(folder))
     return {name: zlib.crc32(data) for name, data in contents.items() if data is not None}
 
@@ -136,7 +137,7 @@ def _read(path: Path) -> bytes | mmap.mmap:
 
 
 def _unpack(id: str, files: Mapping[str, bytes | None]) -> Folder:
-    """Stored checkpoints name this function, so it has to stay here."""
+    """Unpickle a `Folder`. Stored checkpoints name this function, so it has to stay here."""
     folder, is_new = Folder._copy((id,))
     for name, data in files.items() if is_new else ():
         (folder / name).mkdir() if data is None else (folder / name).write_bytes(data)

@@ -48,7 +48,7 @@ from dask_gang._storage.files import FolderLock
 from dask_gang._storage.store import Blob, CheckpointStore
 
 FORMAT = "dask-gang-run"
-#: Raise it with any change that an older release would misread, and go on reading the old ones.
+#: Raise the version with any change that an older release would misread, and keep reading old ones.
 VERSION = 2
 
 _HEADER, _COMMITS, _FOLDERS = "run.json", "commits", ("checkpoints", "reports")
@@ -62,12 +62,12 @@ _OLD_REPORTS = "reports.pickle"
 class Saved:
     """The checkpoint of one step, whole."""
 
-    #: How many of rank 0's reports came up to it, and how many ranks there were.
+    #: How many of rank 0's reports the checkpoint covers, and how many ranks there were.
     covered: int
     size: int
     #: What each rank gave, of those that gave something.
     pieces: Mapping[int, Blob]
-    #: Whether the pieces are `Folder`s, which make one.
+    #: Whether the pieces are `Folder`s, which are merged into one when they are loaded.
     is_folder: bool = False
     #: Whether it is only presumed that the other ranks had nothing to give.
     presumed: bool = False
@@ -77,7 +77,7 @@ class Saved:
         return [blob.file for blob in self.pieces.values()]
 
     def without_data(self) -> Saved:
-        """The same, but it takes no memory if it is on disk."""
+        """A copy without the bytes of those pieces that are also in a file."""
         pieces = {r: b._replace(data=None) if b.file else b for r, b in self.pieces.items()}
         return replace(self, pieces=pieces)
 
@@ -87,7 +87,7 @@ class Contents:
     latest: Saved | None = None
     best: Sequence[Saved] = ()
     reports: list[dict[str, Any]] = field(default_factory=list)
-    #: What `identity` said of the run that made it. Version 1 has none.
+    #: The facts of `_jobs.identity` about the run that wrote the folder. Version 1 has none.
     identity: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -145,7 +145,7 @@ class _Manifest(msgspec.Struct):
 
 
 class RunFolder:
-    """Call `open` first, and one method at a time."""
+    """Reads and commits the folder of a run. Call `open` first. It is not thread-safe."""
 
     def __init__(
         self,
@@ -153,20 +153,20 @@ class RunFolder:
         load_reports: Callable[[bytes | memoryview], Any] | None = pickle.loads,
         locks: bool = True,
     ) -> None:
-        """Without ``load_reports`` it leaves the reports out, and can only `read`."""
+        """With ``load_reports=None`` the reports are not read, and the folder cannot be written."""
         self.store = store
         self._load_reports, self._locks = load_reports, locks
-        #: The names of the files of this run begin with it.
+        #: The prefix of the names of this run's files, which `open` chooses.
         self.epoch = ""
         self._lock: FolderLock | None = None
         self._commits = 0
         self._has_header = self._has_committed = False
-        #: What the latest manifest names, or may name.
+        #: The files that the latest manifest names, or may name if its write has raised.
         self._reports: list[_Reports] = []
         self._files: set[str] = set()
 
     def open(self, accept: Callable[[Contents], None]) -> Contents:
-        """Take the folder over, unless it or ``accept`` raises. Then it is left as it is."""
+        """Take the folder over. If reading it or ``accept`` raises, it is left as it is."""
         try:
             self._take_lock()
             accept(contents := self.read())
@@ -191,10 +191,10 @@ class RunFolder:
             self.close()
 
     def commit(self, contents: Contents, unchanged: int) -> set[str]:
-        """Make ``contents`` the folder's state. Its pieces have been written.
+        """Make ``contents`` the folder's state. Its pieces must have been written.
 
-        The folder has its first ``unchanged`` reports already. It returns the files that only
-        earlier states named. If it raises, the state is the old one or the new one.
+        The folder has the first ``unchanged`` reports already. Return the files that only earlier
+        states named. After an error, the state is either the old one or the new one.
         """
         store, self._commits = self.store, self._commits + 1
         prefix = f"{self.epoch}-{self._commits:012}"
@@ -217,7 +217,7 @@ class RunFolder:
         """Delete what crashes and ended attempts have left, as far as that can be done now."""
         with suppress(CheckpointError):
             self._check_not_replaced()
-            # Before its own first manifest, an earlier run may yet write the last one.
+            # Until this run has committed, an earlier run may still write the latest manifest.
             if self._has_committed and self.store.size_of(_OLD_REPORTS) is not None:
                 self.store.delete([_OLD_REPORTS])
             for name in [name for folder in _FOLDERS for name in self.store.names(folder)]:
@@ -231,7 +231,7 @@ class RunFolder:
             self._lock.release()
 
     def _take_lock(self) -> None:
-        """Where there are locks, a second run is refused at once and the first goes on."""
+        """Lock a local folder, so that a second run is refused at once and the first goes on."""
         if (folder := self.store.folder) is None or not self._locks:
             return
         if folder.is_file():
@@ -247,7 +247,7 @@ class RunFolder:
             raise CheckpointError(error.errno, f"cannot use {self.store}: {error}") from error
 
     def _check_not_replaced(self) -> list[str]:
-        """Return the manifests and claims."""
+        """Raise if a later run has opened the folder. Return the manifests' and claims' names."""
         names = self._ours(self.store.names(_COMMITS))
         if any(_epoch_of(name) > self.epoch for name in names):
             raise CheckpointError(f"another run has taken {self.store} over, so this one must stop")
@@ -260,7 +260,10 @@ class RunFolder:
     def _write_reports(
         self, name: str, reports: Sequence[dict[str, Any]], unchanged: int
     ) -> list[_Reports]:
-        """The new file also replaces the last ones unless they are longer, so files are few."""
+        """Write the new reports to a file, and return the files that now hold all reports.
+
+        The new file absorbs the last ones unless they are longer, which keeps the files few.
+        """
         files, start = list(self._reports), sum(file.count for file in self._reports)
         if start == unchanged == len(reports):
             return files
@@ -299,7 +302,7 @@ class RunFolder:
             try:
                 return self._read_manifest(name)
             except CheckpointError:
-                if name == self._last_manifest():  # Or an earlier run has just replaced it.
+                if name == self._last_manifest():  # Otherwise another run has just replaced it.
                     raise
         if self._has_header:
             raise ValueError(f"the manifest in {_COMMITS}/ is missing")
@@ -322,7 +325,7 @@ class RunFolder:
         return contents
 
     def _checked(self, saved: Saved) -> Saved:
-        """Ranks read from a shared store themselves. Otherwise they get the bytes from here."""
+        """Check the pieces' files, and read them unless the ranks can reach the store."""
         pieces = dict(saved.pieces)
         for rank, blob in pieces.items():
             if not self.store.is_shared:
@@ -357,7 +360,7 @@ def _decode(data: bytes, kind: Any, name: str) -> Any:
 
 
 def _epoch_of(name: str) -> str:
-    """Empty for a file that is not ours."""
+    """The epoch in a file's name, or "" for a file that no run has written."""
     return found[1] if (found := _OURS.fullmatch(name)) else ""
 
 

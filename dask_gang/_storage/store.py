@@ -1,7 +1,7 @@
 """The one store of checkpoints: in memory, or on any fsspec file system.
 
-It keeps named pickles, and checks them as it reads. What says which of them count, a run's
-manifest or a trial's journal, is written after them. Its methods wait for the disk or the network.
+The store keeps named pickles, and verifies their checksums as it reads. A run's manifest or a
+trial's journal is written after them, and says which of them count. The methods block on I/O.
 """
 
 from __future__ import annotations
@@ -42,12 +42,12 @@ class Blob(NamedTuple):
 
 
 class CheckpointStore:
-    """Without a ``path`` it keeps nothing itself, and each `Blob` has its own data."""
+    """A folder or URL of pickles. Without a ``path`` it keeps nothing, and blobs hold the data."""
 
     def __init__(
         self, path: str | os.PathLike[str] | None = None, options: Mapping[str, Any] | None = None
     ) -> None:
-        """It checks its arguments, and touches no file."""
+        """Check the arguments, without touching any file."""
         if path is not None and (not isinstance(path, str | os.PathLike) or not os.fspath(path)):
             kind = ValueError if path == "" else TypeError
             raise kind(f"path must be the path of a folder or a URL, not {shown(path)}")
@@ -56,7 +56,7 @@ class CheckpointStore:
         text = "" if path is None else os.fsdecode(path)
         if not isinstance(path, str) and re.match(r"\w\w+:/", text):
             raise ValueError("a URL must be a string, since a Path drops one of its slashes")
-        #: Whether every worker reaches it, as with a URL. A plain path is on one machine.
+        #: Whether every worker reaches the store, as with a URL. A plain path is on one machine.
         self.is_shared = "://" in text
         if options and not self.is_shared:
             raise ValueError("storage_options needs a path that is a URL, such as s3://bucket/run")
@@ -68,7 +68,7 @@ class CheckpointStore:
             raise ValueError("each process has a memory:// of its own. Leave path out instead.")
 
     def __str__(self) -> str:
-        """Its path, without credentials."""
+        """The path or URL, without credentials."""
         return printable(_CREDENTIALS.sub("", self._url) if self.is_shared else self._url)
 
     def __repr__(self) -> str:
@@ -83,7 +83,7 @@ class CheckpointStore:
 
     @property
     def folder(self) -> Path | None:
-        """Where it is in this machine's file system, if it is."""
+        """The store's local folder, or None if it is on a remote file system."""
         return Path(self._root) if isinstance(self._fs, LocalFileSystem) else None
 
     def shared(self) -> CheckpointStore:
@@ -100,7 +100,7 @@ class CheckpointStore:
             if size <= _SLICE:
                 file.writelines(frames)
                 return Blob(name, size, _checksum(frames))
-            with ThreadPoolExecutor(1) as beside:  # Neither of the two holds the GIL.
+            with ThreadPoolExecutor(1) as beside:  # CRC and write both release the GIL.
                 checksum = beside.submit(_checksum, frames)
                 for frame in [memoryview(frame) for frame in frames]:
                     for start in range(0, len(frame), _SLICE):
@@ -118,13 +118,13 @@ class CheckpointStore:
         return data
 
     def read_file(self, name: str) -> bytes | None:
-        """None if there is no such file."""
+        """The file's bytes, or None if there is no such file."""
         with self._naming("read", name), suppress(FileNotFoundError):
             return bytes(self._fs.cat_file(f"{self._root}/{name}"))
         return None
 
     def size_of(self, name: str) -> int | None:
-        """None if there is no such file."""
+        """The file's size, or None if there is no such file."""
         with self._naming("read", name), suppress(FileNotFoundError):
             self._fs.invalidate_cache()
             return int(self._fs.size(f"{self._root}/{name}"))
@@ -139,7 +139,7 @@ class CheckpointStore:
         return []
 
     def delete(self, names: Iterable[str]) -> None:
-        """What cannot be deleted now is left for a later sweep."""
+        """Delete files. Any that cannot be deleted now are left for a later sweep."""
         for name in names:
             with suppress(CheckpointError), self._naming("delete", name):
                 self._fs.rm_file(f"{self._root}/{name}")
@@ -188,7 +188,7 @@ class CheckpointStore:
 
     @contextmanager
     def _naming(self, verb: str, name: str) -> Iterator[None]:
-        """Each file system has errors of its own, whose causes may show credentials."""
+        """Raise any file system's error as a `CheckpointError`, whose text has no credentials."""
         try:
             yield
         except GangError:

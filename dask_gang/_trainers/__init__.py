@@ -1,4 +1,4 @@
-"""What is particular to each trainer. No trainer is imported before its user has imported it.
+"""Code that is particular to each trainer. None is imported before the user has imported it.
 
 These names are wrapped once their library is imported, and pass the calls of other code through:
 

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 class FitCall:
     def __init__(self) -> None:
-        #: What the call raises in place of returning a model that was cut short.
+        #: An exception for ``fit`` to raise, instead of returning a model that was cut short.
         self.cut_short_by: BaseException | None = None
         self._is_interrupted = False
         self._tasks: list[asyncio.Task[Any]] = []
@@ -50,7 +50,7 @@ current_fit_call: ContextVar[FitCall | None] = ContextVar("dask_gang.fit_call", 
 
 @contextmanager
 def fit_call() -> Iterator[None]:
-    """The block waits for a fit. Coroutines that it starts inherit `current_fit_call`."""
+    """Wrap a block that waits for a fit. Coroutines that it starts inherit `current_fit_call`."""
     call = FitCall()
     token = current_fit_call.set(call)
     try:

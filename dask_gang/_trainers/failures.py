@@ -25,7 +25,10 @@ _BROKEN = re.compile("collective|socket|connection|tracker", re.IGNORECASE)
 async def find_cause(
     turn: ClientLease, ranks: Mapping[Future[Any], str], error: BaseException | None
 ) -> BaseException | None:
-    """Return the cause if ``error`` is only its echo. Either way, note its worker on it."""
+    """Return the real cause if ``error`` is only an echo, else None. The cause gets a note.
+
+    The note names the worker of the rank that raised it.
+    """
     if not isinstance(error, Exception) or isinstance(error, GangError):
         return None
     clock = asyncio.get_running_loop().time

@@ -18,7 +18,7 @@ from dask_gang._trainers.torch import GroupHost
 
 @contextmanager
 def jax_group(link: GroupHost, options: dict[str, Any]) -> Iterator[None]:
-    """JAX can join only once in a process, so the system stays up for the gang's later runs."""
+    """Join the ranks' JAX system. A process can join only once, so it stays up for later runs."""
     try:
         import jax
     except ImportError as error:
@@ -47,7 +47,8 @@ def _join(jax: Any, link: GroupHost, own: str, port: int, options: dict[str, Any
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
     defaults: dict[str, Any] = {"coordinator_bind_address": endpoint(own)}
-    if os.environ["LOCAL_WORLD_SIZE"] != "1":  # Or each rank would take every GPU of its host.
+    # Otherwise each rank would take every GPU of its host.
+    if os.environ["LOCAL_WORLD_SIZE"] != "1":
         defaults["local_device_ids"] = [int(os.environ["LOCAL_RANK"])]
     jax.distributed.initialize(
         endpoint(get_address_host(link.members[0]).strip("[]")),
@@ -61,7 +62,10 @@ def _join(jax: Any, link: GroupHost, own: str, port: int, options: dict[str, Any
 
 
 def _choose_gloo_interface() -> None:
-    """JAX has no option for it, and takes the address of the host's name, which may be loopback."""
+    """Make JAX's CPU collectives use ``GLOO_SOCKET_IFNAME``.
+
+    JAX has no option for that, and takes the address of the host's name, which may be loopback.
+    """
     from jax._src import distributed, xla_bridge
     from jax._src.lib import _jax
 
@@ -75,7 +79,10 @@ def _choose_gloo_interface() -> None:
 
 
 def _skip_shutdown_after_error() -> None:
-    """At its exit JAX waits for all ranks, while those wait in a collective for the failed one."""
+    """Exit at once if an exception has ended the script.
+
+    JAX's exit handler would wait for all ranks, while those wait in a collective for this one.
+    """
     if hasattr(sys, "last_value"):  # An exception has ended the script.
         sys.stdout.flush()
         os._exit(1)

@@ -30,12 +30,12 @@ lacks_turns = _TRAINER.lacks_patches
 
 
 def takes_port(key: object) -> bool:
-    """Whether this task binds the port of a rank. Its socket has to stay in the worker."""
+    """Whether the task binds a LightGBM rank's port. Its socket has to stay in the worker."""
     return str(key).startswith(f"{Name.LIGHTGBM_TAKE_PORT.attribute}-")
 
 
 def holds_port(value: object) -> bool:
-    """Whether this input of a rank is that socket, on which the rank calls ``release()``."""
+    """Whether ``value`` is the socket from a `takes_port` task, which the rank releases."""
     return type(value).__name__ == Name.LIGHTGBM_PORT.attribute
 
 
@@ -51,7 +51,7 @@ def taking_turns(
 ) -> AbstractContextManager[None]:
     """Within the block, a training in a gang runs inside ``turn(client)``.
 
-    Around that is ``joining(client, data)``, which may put it in a gang.
+    ``joining(client, data)`` is entered first, and puts the training into its data's gang.
     """
 
     def train(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -104,9 +104,9 @@ class _GangClient:
         return mix_if_needed(self._client, self._client.compute(parts))
 
     def who_has(self, parts: list[Any]) -> dict[Any, list[str]]:
-        """This answer settles which rank gets which rows, and in what order.
+        """Like ``Client.who_has``, but in the order of ``parts``. That fixes each rank's rows.
 
-        Dask's own is in the order of a set, with which no seed would give the same model twice.
+        Dask answers in the order of a set, with which no seed would give the same model twice.
         """
         holders = self._client.who_has(parts)
         if self._classifies:
@@ -114,7 +114,7 @@ class _GangClient:
         return {part.key: holders[part.key] for part in parts}
 
     def _check_classes(self, parts: list[Any], holders: dict[Any, list[str]]) -> None:
-        """Each rank numbers the classes that it sees, so a missing one gives a wrong model."""
+        """Raise if a worker lacks a class: ranks number the classes they see, so they disagree."""
         found = self._client.gather(self._client.map(_classes_of, parts))
         classes: dict[str, set[Any]] = {}
         for part, own in zip(parts, found, strict=True):
@@ -141,8 +141,8 @@ class _StopWithGang:
     before_iteration = True
 
     def __call__(self, env: Any) -> None:
-        # After an error LightGBM leaves its sockets to the booster's finaliser. They belong to the
-        # thread, so that could close those of the thread's next fit.
+        # After an error LightGBM leaves its sockets to the booster's finaliser. The sockets are
+        # thread-local, so a late finaliser could close those of the thread's next fit.
         stopping.begin_round(before_leaving=env.model.free_network)
 
 

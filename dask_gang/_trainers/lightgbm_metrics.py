@@ -1,4 +1,4 @@
-"""What each of LightGBM's metrics is a mean of. LightGBM evaluates only a worker's own rows."""
+"""How to combine each of LightGBM's metrics over workers, which evaluate only their own rows."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MEANS_OF_ROWS = frozenset(
 
 
 class Scorer:
-    """Gives the evaluation of one booster's rounds its rules and weights."""
+    """Turns one booster's evaluation results into `Score`s, each with its rule and weight."""
 
     def __init__(self) -> None:
         self._built_in: int | None = None
@@ -49,9 +49,10 @@ def _rule(kind: str | None, dataset: Any) -> tuple[Rule, float]:
         return "root of mean", float(weights.sum())
     if kind == "gamma_deviance":
         return "sum", float(weights.sum())
-    if kind == "cross_entropy_lambda":  # Its weights are a part of each row's loss.
+    if kind == "cross_entropy_lambda":  # This metric's weights are part of each row's loss.
         return "mean", float(rows)
-    if kind in ("ndcg", "map"):  # These are means of queries, which weigh the mean of their rows.
+    # These average over queries, each weighted by its rows' mean weight.
+    if kind in ("ndcg", "map"):
         bounds = dataset.get_field("group")
         return "mean", float((np.add.reduceat(weights, bounds[:-1]) / np.diff(bounds)).sum())
     return "unknown", float(rows)

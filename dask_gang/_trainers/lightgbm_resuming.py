@@ -35,7 +35,10 @@ _COLUMNS = ("feature_fraction", "feature_fraction_bynode")
 
 
 class ResumableFit:
-    """What one booster's training needs beside the booster, to which it must not refer."""
+    """The seeds and evaluation history of one booster's training.
+
+    It must not refer to the booster, which is its key in the weak dictionary `_fits`.
+    """
 
     def __init__(self, booster: Booster, done: int, history: Mapping[int, Evaluation]) -> None:
         self._start = self._done = done
@@ -88,7 +91,7 @@ class ResumableFit:
         return checkpoint
 
     def rounds_to_judge(self, env: Any) -> list[Any]:
-        """What early stopping gets in place of ``env``. At first that includes earlier rounds."""
+        """The ``env`` of each round for early stopping to see: at first, earlier rounds too."""
         results, history = env.evaluation_result_list, self._history
         if not results or env.iteration not in history:
             return [env]
@@ -117,14 +120,14 @@ _fits: WeakKeyDictionary[Booster, ResumableFit] = WeakKeyDictionary()
 
 
 def fit_of(booster: Booster, done: int) -> ResumableFit:
-    """``done`` is the number of rounds so far, for a fit that has not started from a checkpoint."""
+    """The booster's `ResumableFit`. A new one starts after ``done`` rounds, without a history."""
     if booster not in _fits:
         _fits[booster] = ResumableFit(booster, done, {})
     return _fits[booster]
 
 
 def settle_checkpoint(checkpoint: Booster, metrics: Mapping[str, float]) -> None:
-    """A worker makes the checkpoint before it has heard the round's metrics over all workers."""
+    """Put the metrics over all workers into a checkpoint, which a worker made before knowing them."""
     _settle(getattr(checkpoint, _HISTORY), metrics)
 
 
@@ -139,7 +142,8 @@ def _settle(history: dict[int, Evaluation], metrics: Mapping[str, float]) -> Non
 
 def _with_value(result: Any, value: float) -> Any:
     fields = (*result[:2], value, result[3])
-    return fields if type(result) is tuple else type(result)(*fields)  # The latter from 4.7 on.
+    # Results are a class from 4.7 on.
+    return fields if type(result) is tuple else type(result)(*fields)
 
 
 def install() -> None:

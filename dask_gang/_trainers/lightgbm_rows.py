@@ -1,4 +1,4 @@
-"""Sees to it that every rank of LightGBM has rows of every common category.
+"""Makes sure that every rank of LightGBM has rows of every common category.
 
 LightGBM has one rank find the bins of a feature, from that rank's rows alone. The categories that
 it lacks all fall into one bin, and the model cannot tell them apart.
@@ -22,7 +22,7 @@ _COMMON = 10
 
 
 def mix_if_needed(client: Client, parts: list[Future[Any]]) -> list[Future[Any]]:
-    """The same number of parts on the same workers, with the rows dealt out if a rank needs it."""
+    """Return ``parts``, or as many mixed ones on the same workers if a rank lacks a category."""
     wait(parts)
     if any(part.status != "finished" for part in parts):
         return parts  # LightGBM reports the error.
@@ -83,7 +83,7 @@ def _deal(part: dict[str, Any], seed: int, rank: int, ranks: int) -> dict[str, A
 
 
 def _join(part: dict[str, Any], *hands: dict[str, Any]) -> dict[str, Any]:
-    """``part`` keeps its evaluation sets."""
+    """Replace the training rows of ``part`` by those dealt to it. Its evaluation sets stay."""
     import numpy as np
     import pandas as pd
 

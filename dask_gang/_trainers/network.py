@@ -1,4 +1,4 @@
-"""Where a framework's own sockets go: on the address of the worker."""
+"""Ports and interfaces for a framework's own sockets, which use the worker's address."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ import psutil
 def reserve_port(host: str) -> tuple[int, socket.socket]:
     """A free port, and the socket to close when its server has had the time to bind it.
 
-    Linux lets a server do so while a socket that does not listen has the port, and until then gives
-    the port to nobody else.
+    On Linux a server can bind a port that a non-listening socket holds with ``SO_REUSEADDR``, and
+    meanwhile the kernel does not hand that port out as a free one.
     """
     holder = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

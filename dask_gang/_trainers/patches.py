@@ -1,4 +1,4 @@
-"""Puts a trainer's patches in force or, if its release lacks a name that they need, a refusal."""
+"""Applies a trainer's patches. If its release lacks a needed name, fits in a gang are refused."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Trainer:
         """Whether the user has imported the trainer, and `patching` is not in force."""
         if self.is_patched or self.module not in sys.modules:
             return False
-        # With neither, another thread is still importing it.
+        # If the module has neither set of names, another thread is still importing it.
         return all(map(self._has, self.needs)) or all(map(self._has, self.entries))
 
     @contextmanager
@@ -62,7 +62,10 @@ class Trainer:
             yield
 
     def _holder(self, name: Name) -> object:
-        """Importing it by its name would wait for another thread that is importing the trainer."""
+        """The module or class that has ``name``.
+
+        This reads ``sys.modules``, since an import would wait for any thread that is importing it.
+        """
         module, _, inside = name.holder.partition(":")
         return attrgetter(inside)(sys.modules[module]) if inside else sys.modules[module]
 

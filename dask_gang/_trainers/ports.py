@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 #: The seconds that a connection may take, that a worker has to answer, and that a port is open.
 _CONNECTING, _ANSWERING, _LISTENING = 3, 8, 20
-#: In place of a worker's address: XGBoost's tracker runs in the scheduler's process.
+#: Stands for the scheduler among workers' addresses, since XGBoost's tracker runs there.
 SCHEDULER = "the scheduler"
 
 
@@ -38,7 +38,7 @@ class Listen(Question[int]):
 
 
 class Dial(Question[Sequence[str]]):
-    """The answer says for each host and port why it cannot be reached, or is empty if it can."""
+    """For each host and port, the answer has why it cannot be reached, or "" if it can."""
 
     places: Sequence[tuple[str, int]]
 
@@ -51,7 +51,7 @@ class Route(NamedTuple):
 class Probe(NamedTuple):
     source: str
     target: str
-    #: None if one of the two has not answered the scheduler, and empty if the connection was made.
+    #: "" if the connection was made, and None if one of the two has not answered the scheduler.
     problem: str | None
 
 

@@ -43,7 +43,7 @@ class JoinFit(Question[bool]):
 
 
 class HoldFit(Question[int]):
-    """The rank begins no further round for now. The answer is how many it has begun."""
+    """Stops a rank from beginning further rounds. The answer is how many it has begun."""
 
     fit: str
 
@@ -65,7 +65,7 @@ class RoundGate:
         self._last: int | None = None
 
     def begin_round(self) -> bool:
-        """Whether the rank may train one more round. While the gate is held, this waits."""
+        """Return whether the rank may train one more round. Block while the gate is held."""
         with self._changed:
             self._changed.wait_for(lambda: not self._is_held or self._last is not None)
             if self._last is not None and self._begun >= self._last:
@@ -88,7 +88,7 @@ _gate: ContextVar[RoundGate | None] = ContextVar("dask_gang.round_gate", default
 
 
 def begin_round(before_leaving: Callable[[], object] = lambda: None) -> None:
-    """Raise if the calling rank has to stop. Returning would pass a part off as the whole model."""
+    """Raise if the calling rank has to stop. Returning would pass a partial model off as whole."""
     if (gate := _gate.get()) is not None and not gate.begin_round():
         before_leaving()
         raise GangError(_STOPPED)
@@ -107,7 +107,8 @@ class StoppableFit(NamedTuple):
 
     def run_rank(self, train: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Call ``train``, which has to call `begin_round` before each round."""
-        if (agent := agent_of(get_worker())) is None:  # This is a child process, which is killed.
+        # A child process needs no gate, since it is killed.
+        if (agent := agent_of(get_worker())) is None:
             return train(*args, **kwargs)
         gates = agent.service(RoundGateService).gates
         token = _gate.set(gates.setdefault(self.id, RoundGate()))
@@ -127,7 +128,7 @@ class StoppableFit(NamedTuple):
 class RoundGateService(WorkerService):
     def __init__(self, agent: Agent) -> None:
         super().__init__(agent)
-        #: By the id of the fit, for as long as its rank runs here.
+        #: The gate of each fit by its id, for as long as the fit's rank runs on this worker.
         self.gates: dict[str, RoundGate] = {}
 
     @handles(HoldFit)
@@ -181,7 +182,8 @@ class FitService(Service, LeaseObserver):
 
 async def _stop(fit: str, workers: list[Peer]) -> None:
     holds = (worker.ask(HoldFit(fit)) for worker in workers)
-    answers = await asyncio.gather(*holds, return_exceptions=True)  # A lost worker's is an error.
+    # A lost worker answers with an error.
+    answers = await asyncio.gather(*holds, return_exceptions=True)
     rounds = max((answer for answer in answers if isinstance(answer, int)), default=0)
     for worker in workers:
         worker.send(EndFit(fit, rounds))

@@ -21,7 +21,7 @@ from dask_gang._runtime.loops import Callback
 
 
 class GroupHost(Protocol):
-    """What this needs of the host of a rank, which `_gangs.worker.host` describes."""
+    """The part of a rank's host (`_gangs.worker.host`) that the trainers' groups need."""
 
     index: int
     members: Sequence[str]
@@ -57,7 +57,8 @@ def torch_group(link: GroupHost, backend: str, options: dict[str, Any]) -> Itera
 
     def tear_down_after_error() -> None:
         tear_down()
-        gc.collect()  # Peers wake when the sockets close, which a model in a cycle would prevent.
+        # Peers wake when the sockets close, which a model in a reference cycle prevents.
+        gc.collect()
 
     link.clean_up()  # An earlier block of this rank may have ended with an error.
     if dist.is_initialized() or not _in_use.acquire(blocking=False):
@@ -65,7 +66,8 @@ def torch_group(link: GroupHost, backend: str, options: dict[str, Any]) -> Itera
             f"the process of worker {link.worker.address} already has a torch process group. "
             'Each rank needs a process of its own, as with isolation="process".'
         )
-    # After an error the group stays up until that error has been reported.
+    # After an error the group stays up until the error is reported. Otherwise the peers' broken
+    # connections could be reported first, and hide the cause.
     link.cleanups.append(tear_down_after_error)
     # Torch names a group's keys in the store by this count, which a failed start leaves raised.
     dist.distributed_c10d._world.group_count = 0
@@ -97,7 +99,7 @@ def _start_group(dist: Any, link: GroupHost, backend: str, options: dict[str, An
 
 @contextmanager
 def ending_own_group_after_error(link: GroupHost) -> Iterator[None]:
-    """A group that a failed run has made itself may be halfway through a collective."""
+    """Destroy a group that a failed run has made itself, since it may be in mid-collective."""
     had_group = _has_group()
     try:
         yield
@@ -129,7 +131,7 @@ def _hang_up(port: int) -> None:
 
 
 def _store(dist: Any, link: GroupHost) -> Any:
-    """Rank 0 binds a port before anybody hears of it, so no other gang can take it."""
+    """The group's ``TCPStore``. Rank 0 binds its port first, so no other gang can take that."""
     host = get_address_host(link.members[0]).strip("[]")
     if link.index != 0:
         port = link.meet("torch_group()", None)[0]

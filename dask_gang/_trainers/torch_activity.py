@@ -1,4 +1,4 @@
-"""Sees the collectives that a rank makes in ``torch.distributed``, which do not pass through us."""
+"""Counts a rank's collectives in ``torch.distributed``, which do not pass through dask-gang."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import sys
 
 
 def count_collectives() -> int:
-    """How many this process has begun in its default group. It is 0 while there is no group."""
+    """How many collectives this process has begun in its default group, or 0 without a group."""
     try:
         # Torch has no public count. The group is not kept, since that would keep its sockets open.
         return int(sys.modules["torch.distributed"].group.WORLD._get_sequence_number_for_group())

@@ -96,6 +96,6 @@ def _ranks(
 
 
 def _sync(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Every fit of a synchronous client waits in ``Client.sync``."""
+    """Wrap ``Client.sync``, in which every fit of a synchronous client waits, in a `fit_call`."""
     with fit_call():
         return original(*args, **kwargs)

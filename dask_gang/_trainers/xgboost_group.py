@@ -10,7 +10,7 @@ from typing import Any
 
 from dask_gang._trainers.torch import GroupHost
 
-#: For how many seconds the tracker waits for the ranks to take their leave of it.
+#: For how many seconds the tracker waits for all ranks to disconnect.
 _PATIENCE = 60
 _TRACKER = "dask-gang: XGBoost's tracker"
 
@@ -32,7 +32,8 @@ def xgboost_group(link: GroupHost) -> Iterator[None]:
     arguments = link.meet("communicator()", tracker and tracker.worker_args())[0]
 
     def tear_down() -> None:
-        with suppress(XGBoostError):  # It names a peer that has gone, as the run's error has done.
+        # The error names a lost peer, which the run has reported already.
+        with suppress(XGBoostError):
             collective.finalize()
         if tracker is not None:
             threading.Thread(target=_see_off, args=[tracker], name=_TRACKER, daemon=True).start()
@@ -53,9 +54,9 @@ def xgboost_group(link: GroupHost) -> Iterator[None]:
 
 
 def _see_off(tracker: Any) -> None:
-    """Keep the tracker for the ranks that stop later, or each would try to reach it for long.
+    """Keep the tracker up for ranks that stop later, which would otherwise retry it for long.
 
-    A lost rank never takes its leave, so rank 0 does not wait for this.
+    This runs on a thread of its own, since a lost rank never disconnects.
     """
     from xgboost.core import XGBoostError
 

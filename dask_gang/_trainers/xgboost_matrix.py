@@ -20,7 +20,8 @@ class _Feed(xgboost.DataIter):  # type: ignore[misc]
     def __init__(self, pages: Pages, fields: Mapping[str, Any], folder: str | None) -> None:
         self._begin, self._fields = pages, fields
         self._pages: Generator[list[Any], None, None] | None = None
-        #: XGBoost's C code would drop a ``KeyboardInterrupt``, and keep the pages before it.
+        #: A ``KeyboardInterrupt`` for `build` to raise. XGBoost's C code would drop it, and return
+        #: a matrix of only the pages before it.
         self.interruption: BaseException | None = None
         super().__init__(cache_prefix=folder and os.path.join(folder, "pages"), on_host=False)
 
@@ -44,7 +45,7 @@ class _Feed(xgboost.DataIter):  # type: ignore[misc]
 
 
 def build(pages: Pages, on_disk: bool, directory: str | None, options: Mapping[str, Any]) -> Any:
-    """With ``on_disk``, the matrix has a folder in ``directory`` for as long as it lives."""
+    """Build a matrix. With ``on_disk``, it has a folder in ``directory`` while it lives."""
     options = {"enable_categorical": True, **options}
     fields = {key: options.pop(key) for key in _OF_EACH_PAGE if key in options}
     folder = new_workdir(directory, "dask-gang-xgboost") if on_disk else None

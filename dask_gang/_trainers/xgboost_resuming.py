@@ -14,7 +14,7 @@ from xgboost.callback import EarlyStopping, TrainingCallback
 
 from dask_gang._trainers.seeds import seed_of_round
 
-#: With the number of an `EarlyStopping` in its fit, this names the booster's attribute for it.
+#: The prefix of the booster's attributes that hold the state of each `EarlyStopping`.
 _ATTRIBUTE = "dask_gang_early_stopping_"
 _FRACTIONS = ("subsample", "colsample_bytree", "colsample_bylevel", "colsample_bynode")
 
@@ -30,7 +30,10 @@ def resumable(callbacks: Sequence[Any], reporters: Sequence[Any]) -> list[Any]:
 
 
 class _JudgeAhead(TrainingCallback):  # type: ignore[misc]
-    """Lets early stopping see a round before its checkpoint. The fit still stops only in turn."""
+    """Runs early stopping before a round's checkpoint is made, so that it has the new state.
+
+    The fit still stops only when the stopper's own turn among the callbacks comes.
+    """
 
     def __init__(self, stoppers: Sequence[ResumedStopping]) -> None:
         self._stoppers = stoppers
@@ -92,7 +95,7 @@ class ResumedStopping(TrainingCallback):  # type: ignore[misc]
 
     def before_training(self, model: Any) -> Any:
         self._saved = json.loads(model.attr(self._attribute) or "null")
-        self._stopper.stopping_history = {}  # It may have served in the fit that failed.
+        self._stopper.stopping_history = {}  # The same stopper may have been used in a failed fit.
         return self._stopper.before_training(model)
 
     def before_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:

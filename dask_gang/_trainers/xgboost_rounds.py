@@ -1,4 +1,4 @@
-"""The callback that a fit in a gang gets. Unlike its siblings, this module imports XGBoost."""
+"""The callback that stops an XGBoost fit with its gang. This module imports XGBoost."""
 
 from __future__ import annotations
 
