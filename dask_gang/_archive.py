@@ -37,7 +37,7 @@ _Rules = Sequence[tuple[Path, GitIgnoreSpec]]
 
 
 class Archive(str):
-    """A snapshot in an unnamed tar file. As a string, and so in a message, it is just its digest."""
+    """A snapshot in an unnamed tar file. As a string, and so in a message, it is its digest."""
 
     folder: Path
     _file: IO[bytes]

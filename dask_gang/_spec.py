@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from numbers import Real
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar, cast, get_args, get_type_hints
 
 from typing_extensions import TypedDict
@@ -295,6 +296,12 @@ def named_workers(spec: GangSpec) -> tuple[str | int, ...]:
 
 def code_digest(spec: GangSpec) -> str | None:
     return cast("str | None", spec["working_dir"])
+
+
+def code_folder(spec: GangSpec) -> Path:
+    """On the caller: the folder that ``working_dir`` was taken from, or else the present one."""
+    archive = spec["working_dir"]
+    return archive.folder if isinstance(archive, _archive.Archive) else Path.cwd()
 
 
 def variables(spec: GangSpec) -> Mapping[str, str]:

@@ -68,7 +68,7 @@ class Copy:
         return time.monotonic() - self._asked < _BEAT
 
     def release(self) -> bool:
-        """Give up the hold. Return whether it was the last one and files of the job's own remain."""
+        """Give up the hold. Return whether it was the last, and the job has left files behind."""
         if self._hold is None:
             return False
         self._hold.close()

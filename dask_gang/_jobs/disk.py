@@ -141,7 +141,7 @@ class Disk:
         return self._on(self._rows, execute)
 
     def in_order(self, work: Callable[[], T]) -> asyncio.Future[T]:
-        """Run quick file work on a thread, after all earlier work that was passed to this method."""
+        """Run quick file work on a thread, after all earlier work of this method."""
         return self._on(self._appends, work)
 
     def apart(self, work: Callable[[], T]) -> asyncio.Future[T]:

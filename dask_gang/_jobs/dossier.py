@@ -172,7 +172,7 @@ class Dossier:
         return lines + self._rest().decode().splitlines()
 
     def _rest(self) -> bytes:
-        """The end of the log that is not on the disk: unfinished lines, and a count of lost ones."""
+        """The end of the log that is not on the disk: unfinished lines, and a count of the lost."""
         lines = (_now(mark, lines) for (_, mark), lines in self._unfinished.items())
         return self._lost_lines() + b"".join(lines)
 

@@ -109,7 +109,7 @@ class Keeper(Receiver):
         internals.release(self._hub.scheduler, self.id)
 
     def save(self, record: JobRecord | None = None) -> asyncio.Future[Any]:
-        """Update the stored record. Pass ``record`` only at the job's end: it also drops the call."""
+        """Update the stored record. ``record`` is for the job's end, and also drops the call."""
         packed = disk.pack((record or self._dossier.record).pack())
         call = ", call = NULL" if record is not None else ""
         return self._disk.sql(f"UPDATE jobs SET record = ?{call} WHERE id = ?", packed, self.id)

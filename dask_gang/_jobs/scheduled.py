@@ -1,4 +1,4 @@
-"""One job on the scheduler: turns news of its leases into events of `life`, and does the effects."""
+"""One job on the scheduler: turns news of its leases into `life`'s events, and does the effects."""
 
 from __future__ import annotations
 
@@ -136,7 +136,7 @@ class ScheduledJob(Receiver):
         )
 
     def suspend(self) -> None:
-        """Pause during ``client.restart()``, which has ended the lease, until `submit` is called."""
+        """Pause during ``client.restart()``, which has ended the lease, until `submit`."""
         if self._task is not None:
             self._task.cancel()
 

@@ -121,7 +121,7 @@ class JobService(Service, LeaseObserver):
     def _unless_it_fails(
         self, request: messages.SubmitJob, dossier: Dossier, keeper: Keeper
     ) -> Iterator[None]:
-        """Claim a detached job's path and snapshot, and undo the whole arrival if the block raises."""
+        """Claim a detached job's path and snapshot, and undo its arrival if the block raises."""
         self._take_path(request, detached=True)
         self.archives.users[code_digest(request.spec) or ""] += 1
         try:

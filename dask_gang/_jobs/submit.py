@@ -29,7 +29,7 @@ from dask_gang._jobs.store import mark
 from dask_gang._reports.callbacks import Callbacks, OnReport
 from dask_gang._reports.progress import Progress, Ranking
 from dask_gang._runtime import clients, settings
-from dask_gang._spec import OPTIONS, GangSpec, check_spec, shows_options
+from dask_gang._spec import OPTIONS, GangSpec, check_spec, code_folder, shows_options
 from dask_gang._storage.store import CheckpointStore
 from dask_gang._values import payload
 from dask_gang._values.bytecode import require_loadable
@@ -135,9 +135,13 @@ def submit_gang(
     classes of its module that it uses. Without a source, the bytecode counts. So does what it reads
     from a module of yours, such as ``config.RATE``, and the numbers, text, paths, dates and enums
     among its arguments, globals and closure, also inside lists, dicts, sets, dataclasses, partials
-    and ``argparse`` namespaces. Comments, layout, the code of other modules, values from installed
-    modules, arrays, futures, ``data``, other objects, a time that this process has read from the
-    clock, and the gang's options are not compared.
+    and ``argparse`` namespaces. So do the modules of yours whose functions or classes it uses, with
+    all that those import, and the YAML and TOML files that those values name. A program is known by
+    its words, and by the scripts, modules and such files that they name on this machine.
+
+    Comments, layout, installed modules, a time that this process has read from the clock, and the
+    gang's options are not compared. Nor are arrays, futures, ``data`` and the state of other
+    objects: an unchanged script may well draw those at random, and must be able to resume.
 
     **Detached jobs.** The scheduler keeps the job's Dask futures, and a waiting job needs no
     process. The job is in no gang, even if it is submitted in a gang's block. It fails at its start
@@ -182,9 +186,10 @@ def submit_gang(
     request.grow_after = None if spec["min_size"] is None else settings.GROW_AFTER.get()
     facts: dict[str, str] = {}
     if path is not None and is_program:
-        facts = identity.describe_program(launch_arguments(fn, cwd, spec)[0])
+        words, directory, *_ = launch_arguments(fn, cwd, spec)
+        facts = identity.describe_program(words, code_folder(spec) / directory)
     elif path is not None:
-        facts = identity.describe(function, args, kwargs or {})
+        facts = identity.describe(function, args, kwargs or {}, code_folder(spec))
     request.path = None if path is None else str(store.shared())
     if detach:
         request.keeping = _keeping(store, facts, resume, ranking)
@@ -224,8 +229,8 @@ def submit_driver(
 ) -> Job[T]:
     """Run ``fn(*args, **kwargs)`` or a program as a client of this cluster, in a detached job.
 
-    The driver has a process on a worker, and reserves nothing itself. ``Client()`` and ``get_client()``
-    reach this cluster there. Its gangs, pools and futures end with it.
+    The driver has a process on a worker, and reserves nothing itself. ``Client()`` and
+    ``get_client()`` reach this cluster there. Its gangs, pools and futures end with it.
 
     Parameters
     ----------

@@ -22,7 +22,7 @@ PATIENCE = 3
 
 
 class Callbacks:
-    """Calls ``on_report`` in order, on its own thread, so as to block neither ranks nor the loop."""
+    """Calls ``on_report`` in order, on its own thread, which blocks neither ranks nor the loop."""
 
     def __init__(self, on_report: OnReport) -> None:
         _arguments.function(on_report, "on_report")

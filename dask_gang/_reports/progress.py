@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Ranking:
-    """Chooses the checkpoints to keep beside the latest. Without a metric, the choice stays as is."""
+    """Chooses the checkpoints to keep beside the latest. Without a metric, none is added."""
 
     metric: str | None = None
     mode: str = "min"

@@ -34,7 +34,7 @@ def plain_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def plain(value: Any) -> Any:
-    """The Python scalar in a one-element tensor, array or NumPy scalar, or else ``value`` itself."""
+    """The Python scalar in a one-element tensor, array or NumPy scalar, or else ``value``."""
     shape = getattr(value, "shape", None)
     # The item() of a date or a duration can be a bare number of nanoseconds.
     is_time = getattr(getattr(value, "dtype", None), "kind", None) in ("m", "M")

@@ -227,7 +227,7 @@ class RankSender(Sender):
             super().report(metrics, checkpoint, wait)
 
     def position(self) -> Position:
-        """How far the rank has sent all its reports and checkpoints. This runs on the event loop."""
+        """How far the rank has sent all its reports and checkpoints. Called on the event loop."""
         with self._lock:
             self._flush()
             if (giving := self._giving) is not None:

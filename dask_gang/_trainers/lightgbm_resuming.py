@@ -127,7 +127,7 @@ def fit_of(booster: Booster, done: int) -> ResumableFit:
 
 
 def settle_checkpoint(checkpoint: Booster, metrics: Mapping[str, float]) -> None:
-    """Put the metrics over all workers into a checkpoint, which a worker made before knowing them."""
+    """Put the metrics over all workers into a checkpoint, which a worker made without them."""
     _settle(getattr(checkpoint, _HISTORY), metrics)
 
 
