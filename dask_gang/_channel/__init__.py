@@ -1,7 +1,7 @@
-"""How clients, the scheduler and workers talk. It knows nothing of the features.
+"""How clients, the scheduler and workers talk. This package knows nothing of the features.
 
-`messages` is what travels and `stream` is the wire. `client`, `scheduler` and `worker` are its
-three ends.
+`messages` defines what travels, `stream` sends messages and matches answers to questions, and
+`wire` carries their bytes. `client`, `scheduler` and `worker` are the three ends.
 
 Each client and each worker has one stream to the scheduler, on a Dask comm of its own, because
 Dask's own streams add a fixed delay and its RPCs take a connection for each waiter. A task that

@@ -1,8 +1,9 @@
-"""What a stream holds back while its peer takes nothing in. It does no I/O.
+"""The messages that a stream holds back while its peer is not reading. There is no I/O here.
 
-Most messages are bounded by their senders, who wait for an answer before they send much more.
-Those that nobody waits for are of two kinds. Of a `Latest`, only the last is kept. Of `Expendable`
-output, what exceeds a budget is left out, and one message says how much. The order never changes.
+Most messages cannot pile up, because their senders wait for an answer before they send much more.
+The others are of two kinds. Of `Latest` messages, only the last one on each subject is kept.
+`Expendable` output beyond a budget is left out, and one message says how much. The order never
+changes.
 """
 
 from __future__ import annotations
@@ -13,13 +14,13 @@ from collections.abc import Callable, Hashable, Iterator
 
 from dask_gang._channel.messages import Expendable, Latest, Message
 
-#: So many bytes of `Expendable` messages are kept for one peer.
+#: At most about this many bytes of `Expendable` messages are kept for one peer.
 OUTPUT_BYTES = 2**22
 
 
 class Backlog:
     def __init__(self, pack: Callable[[Message], bytes]) -> None:
-        #: How many bytes it holds.
+        #: The bytes of all messages that are held back.
         self.size = 0
         self._pack = pack
         self._held: OrderedDict[Hashable, bytes] = OrderedDict()
@@ -29,7 +30,7 @@ class Backlog:
         self._gaps: dict[Hashable, Message] = {}
 
     def add(self, packed: bytes, message: Message | None = None) -> None:
-        """``message`` is what has been packed, unless that is a question or an answer."""
+        """Hold ``packed`` back. ``message`` is its source, or None for a question or an answer."""
         key: Hashable = next(self._numbers)
         if isinstance(message, Latest) and (subject := message.subject()) is not None:
             key = type(message), subject

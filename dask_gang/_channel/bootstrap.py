@@ -20,7 +20,7 @@ _RUN = "(exec(source, names := {'__name__': 'dask_gang_bootstrap'}), names[funct
 
 @dataclass
 class Recipe:
-    """It unpickles as the result of the function of this name in ``_bootstrap.py``."""
+    """An object that unpickles as the result of calling ``function`` in ``_bootstrap.py``."""
 
     function: str
 

@@ -46,20 +46,21 @@ T = TypeVar("T")
 
 #: For how many seconds a question waits for a client that has lost its scheduler to reconnect.
 _RECONNECTING = 2.0
-#: A scheduler that answers may take this many seconds more to import and register the plugin.
+#: The extra seconds that a scheduler which has answered gets to import and register the plugin.
 _REGISTERING = 30.0
 
 
 class Channel(Stream):
     """The one stream from a client to the scheduler."""
 
-    #: What answers each kind of question that is for the process, and not for one of its listeners.
+    #: The handler of each kind of question that is for the whole process, and not for a listener.
     answerers: ClassVar[dict[type[Message], Callable[[Any], object]]] = {}
 
     def __init__(self, client: Client, wire: Wire) -> None:
         super().__init__(wire, self._route)
         self.client = client
-        #: Each gets the messages with its id. A message to an id that has ended is dropped.
+        #: The receiver of the `Addressed` messages for each id. A message to an unknown id is
+        #: dropped.
         self.listeners: dict[str, Callable[[Addressed], object]] = {}
         self._patches: set[AbstractContextManager[None]] = set()
         self._page_path: str | None = None
@@ -84,9 +85,9 @@ class Channel(Stream):
         run_logged(self._teardown.close)
 
     async def watch_scheduler(self, patience: float) -> None:
-        """Log once whenever the scheduler falls silent, since it cannot explain that wait itself.
+        """Log once each time the scheduler falls silent, since it cannot explain that wait itself.
 
-        Nothing is ended, because a scheduler that takes in a huge graph looks just the same.
+        Nothing is ended, because a scheduler that is busy with a huge graph is just as silent.
         """
         while True:
             await asyncio.sleep(patience / 2)
@@ -150,7 +151,7 @@ def open_channel_of(client: Client) -> Channel | None:
 async def channel_of(client: Client, timeout: float | None = None) -> Channel:
     """The client's channel. The first call registers the plugin and connects.
 
-    It raises `WaitTimeoutError` if the scheduler gives no sign of life within ``timeout``.
+    Raise `WaitTimeoutError` if the scheduler gives no sign of life within ``timeout``.
     """
     if channel := open_channel_of(client):
         return channel
@@ -158,7 +159,7 @@ async def channel_of(client: Client, timeout: float | None = None) -> Channel:
     if attempt is None:
         attachment.teardown.callback(_close, attachment)
     if attempt is None or attempt.done():
-        # The channel outlives this caller, so it must not run in the caller's blocks.
+        # The channel outlives this caller, so it must not inherit the caller's context variables.
         attempt = contextvars.Context().run(asyncio.create_task, _open(attachment))
         attempt.add_done_callback(lambda task: task.cancelled() or task.exception())
         _attempts[client] = attempt
@@ -176,7 +177,7 @@ async def channel_of(client: Client, timeout: float | None = None) -> Channel:
 async def ask_scheduler(
     client: Client, question: Question[T], connect: Callable[[], Awaitable[Channel]] | None = None
 ) -> T:
-    """Ask what a scheduler answers at once. Give up where Dask would give up connecting to it."""
+    """Ask a question that needs no wait on the scheduler. Give up after the client's timeout."""
 
     async def ask() -> T:
         return await (await (connect() if connect else channel_of(client))).ask(question)
@@ -239,7 +240,8 @@ async def _connect(client: Client, patience: float) -> Wire:
         label = f"{client.id} (pid {os.getpid()} on {socket.gethostname()})"
         wire = await greet(comm, "client", client.id, label, refusal)
         on_failure.pop_all()
-        # Dask's own stream keeps the client a member, and with it all that Dask holds for it.
+        # A fork that kept Dask's own stream open would keep a dead client in the cluster, with all
+        # that Dask holds for it.
         close_in_children(stream_of(client))
         return wire
 

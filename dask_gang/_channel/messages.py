@@ -30,7 +30,7 @@ _KINDS: dict[str, type[Message]] = {}
 
 
 def is_expected(error: BaseException) -> bool:
-    """Whether it is an error that we raise on purpose, and that keeps its class on the wire."""
+    """Whether ``error`` is of a class that we raise on purpose, and that survives the wire."""
     return type(error).__name__ in _ERRORS
 
 
@@ -45,7 +45,7 @@ def to_error(problem: Problem) -> Exception:
 
 @dataclass_transform()
 class Message:
-    """A subclass is a dataclass, and travels under the name of its class."""
+    """The base of all messages. Each subclass becomes a dataclass, and is sent by its name."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -62,22 +62,22 @@ class Question(Message, Generic[T]):
 
 
 class Latest:
-    """A message of this kind outdates the last one, which a peer that lags may thus never get."""
+    """A mixin for a message that outdates the previous one, which a slow peer may never get."""
 
     def subject(self) -> Hashable | None:
-        """It outdates only a message with the same subject. None keeps it in any case."""
+        """A message outdates only one with the same subject. With None it is always kept."""
         return getattr(self, "id", "")
 
 
 class Expendable:
-    """A message of this kind may be left out if its peer lags, as long as the peer is told so."""
+    """A mixin for output that may be left out if the peer lags. The peer is told of the gap."""
 
     def subject(self) -> Hashable:
-        """Whose output it is."""
+        """The source of the output. Gaps are counted for each source."""
         raise NotImplementedError
 
     def left_out(self, before: Any) -> Message:
-        """What says that this one is missing. It replaces ``before``, the last such, or None."""
+        """A report of the gap, which replaces ``before``: the previous report, or None."""
         raise NotImplementedError
 
 
@@ -88,19 +88,19 @@ class Addressed(Message):
 
 
 class Ended(Addressed):
-    """The thing with this id has been ended for its owner. A closing channel tells every one."""
+    """The lease, job or pool with this id has ended. A closing channel tells every listener."""
 
     problem: Problem
 
 
 class ClusterId(Message):
-    """The first thing that a worker hears: the id of its scheduler, which Dask does not tell it."""
+    """The first message to a worker: the id of its scheduler, which Dask does not tell it."""
 
     cluster: str
 
 
 class PagePath(Message):
-    """The first thing that a client hears, if the scheduler serves the live page."""
+    """The first message to a client, if the scheduler serves the live page."""
 
     path: str
 
@@ -110,7 +110,7 @@ JOB_VARIABLE = "_DASK_GANG_JOB"
 
 
 class RunsInJob(Message):
-    """The first thing that a client says, if it is in a process of a job."""
+    """The first message from a client that runs in a process of a job."""
 
     job: str
 

@@ -27,7 +27,7 @@ _FIRST_PATIENCE = 1
 #: For how many seconds a host that was never reached is not tried again.
 _MEMORY = 600
 
-#: For each host that a client has tried: None if it has answered, or else when it last has not.
+#: For each host that a client has tried: None if it has answered, or else when it last failed.
 _hosts: WeakKeyDictionary[Client, dict[str, float | None]] = WeakKeyDictionary()
 
 
@@ -48,7 +48,7 @@ async def try_directly(
         patience = min(timeout_of(client), 5) if expected else _FIRST_PATIENCE
         result = await asyncio.wait_for(attempt(), patience)
     except (OSError, asyncio.TimeoutError, GangError) as error:
-        # On a host that has answered before, it is only this worker that has gone.
+        # If the host has answered before, only this worker is gone, so the host stays reachable.
         if hosts.get(host, 0) is not None and not isinstance(error, GangError):
             hosts[host] = time.monotonic()
             if client.direct_to_workers:

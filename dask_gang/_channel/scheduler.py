@@ -42,12 +42,12 @@ T = TypeVar("T")
 
 #: Workers that cannot set the plugin up report it under this event topic.
 UNFIT_TOPIC = "gang-unfit"
-#: The seconds that first calls wait for a worker to show life, and then to set the plugin up.
+#: While the plugin is rolled out: the seconds that a worker gets to answer, and then to set it up.
 _ANSWERING, _SETTING_UP = 5, 12
 
 
 class Party(Protocol):
-    """Who can own a lease: a `Peer`, or what stands in for the client of a detached job."""
+    """The owner of a lease: a `Peer`, or the stand-in for the client of a detached job."""
 
     id: str
     label: str
@@ -142,7 +142,8 @@ class Hub(Router[Service], SchedulerPlugin):
         self.workers: dict[str, Peer] = {}
         #: What is wrong with each worker that cannot set the plugin up, or has lost it.
         self.unfit: dict[str, str] = {}
-        #: For each worker with a lifetime, its seconds, and those that were left as it connected.
+        #: For each worker with a lifetime: its length, and the seconds left when the worker
+        #: connected.
         self.lifetimes: dict[str, tuple[float, float]] = {}
         #: The workers that an adaptive cluster may be retiring at this moment.
         self.surplus: dict[str, asyncio.TimerHandle] = {}
@@ -151,9 +152,9 @@ class Hub(Router[Service], SchedulerPlugin):
         #: Whether leases are ending now because the cluster restarts or closes.
         self.is_resetting = False
         self.background = Background(self.loop)
-        #: It is unwound when the plugin is unregistered or the scheduler closes.
+        #: Cleanups that run when the plugin is unregistered or the scheduler closes.
         self.teardown = ExitStack()
-        #: It is unwound after that, when all leases have ended.
+        #: Cleanups that run after `teardown`, when all leases have ended.
         self.on_close = ExitStack()
         self._jobs = Jobs(scheduler)
         self._submission: tuple[Key | None, Mapping[str, Any]] = None, {}
@@ -194,7 +195,7 @@ class Hub(Router[Service], SchedulerPlugin):
         return f"{printable(worker.name)} ({address})"
 
     def drop_client(self, peer: Peer, how: str) -> None:
-        """End all that it owns. ``how`` completes the sentence "this client ..."."""
+        """Disconnect a client, ending all it owns. ``how`` completes "this client ..."."""
         if self.clients.get(peer.id) is peer:
             self._drop("client", peer.id, how)
 
@@ -207,7 +208,7 @@ class Hub(Router[Service], SchedulerPlugin):
         await asyncio.wait([self._rollout])
 
     def _roll_out(self, plugin: bytes) -> Coroutine[None, None, None]:
-        """Future workers get the plugin from now on, and the present ones from the coroutine."""
+        """Offer the plugin to future workers, and return a coroutine for the present ones."""
         message = internals.offer_worker_plugin(self.scheduler, PLUGIN_NAME, plugin)
         workers = list(self.scheduler.workers)
 
@@ -216,7 +217,8 @@ class Hub(Router[Service], SchedulerPlugin):
 
         async def give(address: str, answered: asyncio.Future[None]) -> None:
             try:
-                # A worker that imports the package is as silent as a frozen one, so ask it first.
+                # A worker that is importing the package looks frozen, so check first that it
+                # answers.
                 await send(address, {"op": "echo"})
                 answered.set_result(None)
                 await send(address, message)
@@ -280,7 +282,8 @@ class Hub(Router[Service], SchedulerPlugin):
         lifetime: tuple[float, float] | None = None,
     ) -> Status:
         if role == "client" and not self._rollout.done():
-            await self.rolled_out()  # Only the client that registered the plugin has waited so far.
+            # A client that did not register the plugin has not yet waited for the rollout.
+            await self.rolled_out()
             if self._rollout.cancelled():
                 raise GangError("the plugin was unregistered, or the scheduler has closed")
         peers = self.workers if role == "worker" else self.clients
@@ -340,12 +343,12 @@ class Hub(Router[Service], SchedulerPlugin):
         self.background.start(self._take_from_workers())
 
     def _unregister(self) -> None:
-        """The plugin is of no use without its part on the workers, so it goes with that."""
+        """Remove the plugin from the scheduler too, as it is useless without its worker part."""
         self._shut_down("the dask-gang plugin was unregistered from the workers")
         self.scheduler.remove_plugin(PLUGIN_NAME)
 
     def _set_aside(self, address: str) -> None:
-        """Give it no work for a moment: the cluster may now retire it without asking again."""
+        """Give a worker no work for a moment, as an adaptive cluster may now retire it unasked."""
 
         def put_back() -> None:
             del self.surplus[address]

@@ -36,14 +36,14 @@ logger = logging.getLogger("dask_gang")
 
 T = TypeVar("T")
 
-#: Raise it with any change that makes two versions unable to work together. Every version must
-#: keep it here, where the `_bootstrap` of every other version looks for it.
+#: Increase this with any change that keeps two versions from working together. It must stay in this
+#: module under this name, where the `_bootstrap` of every other version looks for it.
 PROTOCOL = 4
 
-#: How a worker that goes on without the plugin closes its stream.
+#: The reason with which a worker closes its stream if it goes on running without the plugin.
 PLUGIN_REMOVED = ("GangError", "the dask-gang plugin was removed from this worker")
 
-#: A peer is given up once it has taken nothing for so many seconds, and so many bytes wait for it.
+#: A stream closes once its peer has read nothing for this many seconds and this many bytes wait.
 _STUCK_SECONDS, _STUCK_BYTES = 60, 2**28
 _PING_INTERVAL = 0.5
 
@@ -63,7 +63,7 @@ async def greet(
     handler: str = "gang_channel",
     **facts: object,
 ) -> Wire:
-    """Ask the scheduler, or a worker, to take ``comm`` for a stream. It answers with `welcome`."""
+    """Ask the scheduler, or a worker, to use ``comm`` as a stream. That end calls `welcome`."""
     hello = {"role": role, "id": id, "label": label, "plain_tcp": is_plain_tcp(comm)}
     try:
         await comm.write({"op": handler, **hello, **facts})
@@ -88,9 +88,9 @@ async def welcome(comm: Comm, plain_tcp: bool) -> Wire:
 
 
 def wait_beside(loop: asyncio.AbstractEventLoop, future: Future[None]) -> None:
-    """Hold up a thread that produces output until ``future`` is done, or ``loop`` is stuck.
+    """Block a thread that produces output until ``future`` is done, or ``loop`` is stuck.
 
-    The thread may have a lock of logging, for which the loop may be waiting.
+    The thread may hold a lock of `logging` that the loop is waiting for, which would deadlock.
     """
     while not future.done() and running_loop() is not loop:
         post(loop, (has_run := threading.Event()).set)
@@ -100,7 +100,7 @@ def wait_beside(loop: asyncio.AbstractEventLoop, future: Future[None]) -> None:
 
 
 class Ping(Question[None]):
-    """Any stream answers it, if the loop of its process runs."""
+    """A question that every stream answers, as long as the event loop of its process runs."""
 
 
 class Stream:
@@ -114,7 +114,7 @@ class Stream:
     label = "a peer"
 
     def __init__(self, wire: Wire, receive: Callable[[Any], object]) -> None:
-        #: Why the stream closed. It is None while the stream is open.
+        #: Why the stream closed, or None while it is open.
         self.problem: Problem | None = None
         self._wire = wire
         self._receive = receive
@@ -124,9 +124,10 @@ class Stream:
         self._numbers = itertools.count(1)
         self._questions: dict[int, asyncio.Future[Any]] = {}
         self._ping: asyncio.Future[None] | None = None
-        #: Since when the wire takes nothing. It is None while messages go straight there.
+        #: Since when the wire has been blocked, or None while messages go straight to it.
         self._blocked_at: float | None = None
-        #: It guards the next two. It is reentrant, because a finalizer may send at any time.
+        #: The lock of `_backlog` and `_room`. It is reentrant because a finalizer may send at any
+        #: time.
         self._holding = threading.RLock()
         self._backlog = Backlog(lambda one: _packer().pack((type(one).__name__, 0, vars(one))))
         self._room: Future[None] | None = None
@@ -137,7 +138,7 @@ class Stream:
         self._put(type(message).__name__, 0, vars(message), message)
 
     def wait_for_room(self) -> None:
-        """For a thread that could send without end what must not be left out."""
+        """Block while the wire is blocked. For threads whose endless output must not be dropped."""
         with self._holding:
             if self._blocked_at is None or self.problem:
                 return
@@ -161,7 +162,8 @@ class Stream:
             self._ping = self.ask(Ping())
             self._ping.add_done_callback(asyncio.Future.exception)
         ping = self._ping
-        for _ in range(2):  # In two steps, so that a stall of this loop itself does not count.
+        # Wait in two steps, so that one stall of our own event loop is not blamed on the peer.
+        for _ in range(2):
             await asyncio.wait([ping], timeout=seconds / 2)
         return ping.done()
 
@@ -206,7 +208,7 @@ class Stream:
         if threading.get_ident() != self._thread:
             packed = _packer().pack((kind, number, body))
         elif len(packed := self._packer.pack((kind, number, body))) > 2**18:
-            self._packer = _packer()  # The old one would keep its large buffer for ever.
+            self._packer = _packer()  # A packer keeps its largest buffer for ever.
         if self._blocked_at is None:
             return self._wire.put(packed)
         with self._holding:

@@ -19,7 +19,7 @@ from distributed.comm import Comm
 from dask_gang._dask.comms import close_in_children, iostream_of, take_socket, unsent_bytes
 from dask_gang._runtime.loops import post
 
-#: Takes in a batch, and returns how many messages it had.
+#: A function that handles a batch, and returns how many messages it had.
 Take = Callable[[bytes | memoryview], int]
 
 _BATCH_BYTES = 2**24
@@ -27,7 +27,7 @@ _MESSAGES_A_TURN = 16
 _INBOX_BYTES = 2**15
 #: A burst leaves in batches of this many messages, so that both sides work on it at the same time.
 _BURST = 32
-#: A closing wire drops what is unsent if the peer takes none of that for this many seconds.
+#: A closing wire drops its unsent bytes if the peer reads none for this many seconds.
 _LINGER = 1.5
 _LENGTH = struct.Struct("!Q")
 #: The start of a msgpack array: this marker, and the number of its items.
@@ -35,15 +35,16 @@ _ARRAY, _ARRAY_MARKER = struct.Struct("!BI"), 0xDD
 
 
 class Wire:
-    """Make it on the loop. Only `put` may be called from other threads."""
+    """The base of the wires. Construct it on the event loop; only `put` is thread-safe."""
 
     def __init__(self) -> None:
-        #: It is called with True when the connection takes no more, and with False once it does.
+        #: The stream's callback: it gets True when the connection is full, and False once it has
+        #: room.
         self.on_blocked: Callable[[bool], object] = bool
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
         self._outbox: deque[bytes] = deque()
-        #: While it is set, what is put needs no wake-up, because a flush follows.
+        #: Whether a flush is already due, so that `put` need not schedule one.
         self._flush_follows = False
         self._closing = False
         self._ended = asyncio.Event()
@@ -59,13 +60,13 @@ class Wire:
             self._write_now()
 
     def put_all(self, packed: Iterable[bytes]) -> None:
-        """Unlike `put`, this writes nothing before it returns, so the wire cannot block in it."""
+        """Queue several messages. Unlike `put` it never writes, so `on_blocked` is not called."""
         self._outbox.extend(packed)
         if self._outbox:
             self._wake()
 
     def close(self) -> None:
-        """Hang up after what has been put, or without it if the peer is frozen."""
+        """Close the connection once the outbox is sent, or without that if the peer is frozen."""
         self._closing = True
         self._wake()
         if not self._ended.is_set():
@@ -109,14 +110,15 @@ class Wire:
 
 
 class CommWire(Wire):
-    """For any kind of comm, such as TLS, websockets or in-process queues."""
+    """A wire on any kind of Dask comm, such as TLS, websockets or in-process queues."""
 
     def __init__(self, comm: Comm) -> None:
         super().__init__()
         close_in_children(comm)
         self._comm = comm
         self._iostream = iostream_of(comm)
-        comm.allow_offload = False  # It carries bytes, which a thread would not pack any faster.
+        # The batches are bytes already, so serializing them in a thread would gain nothing.
+        comm.allow_offload = False
         self._woken = asyncio.Event()
         self._flushing = asyncio.Lock()
 
@@ -143,11 +145,13 @@ class CommWire(Wire):
                     try:
                         batch = await self._comm.read()
                     except TypeError:
-                        return  # Dask's websocket raises it if a connection ends within a message.
+                        # Dask's websocket raises this if a connection ends within a message.
+                        return
                     taken += self._take(take, batch)
                     if self._outbox:
                         await self._flush()
-                    # A read of data that has arrived does not yield, so a flood would stall us.
+                    # Reading buffered data does not yield to the event loop, so a flood would
+                    # starve it.
                     if taken >= _MESSAGES_A_TURN:
                         taken = 0
                         await asyncio.sleep(0)
@@ -174,12 +178,16 @@ class CommWire(Wire):
             if self._iostream is not None and self._unsent():
                 await self._iostream.write(b"")
         except OSError:
-            self._comm.abort()  # That ends the reading, after what has already arrived.
+            self._comm.abort()  # This ends `_read`, after the data that has already arrived.
         else:
             self._end()
 
     async def _flush(self) -> None:
-        """A websocket's write waits for the socket. That of TCP or TLS fills tornado's buffer."""
+        """Write the outbox. The wire counts as blocked until the socket has taken all of it.
+
+        A websocket's write waits for the socket, but that of TCP or TLS only fills Tornado's
+        buffer.
+        """
         async with self._flushing:
             self.on_blocked(True)
             while self._outbox:
@@ -199,10 +207,11 @@ class CommWire(Wire):
 
 
 class SocketWire(Wire, asyncio.BufferedProtocol):
-    """For a bare socket, from which ``arrived`` has been read. Each batch follows its length.
+    """A wire on a bare socket, on which each batch is preceded by its length.
 
-    A request is read, handled and answered in one turn of the loop. On a comm that takes several,
-    and its framing of a small message costs more than all that we do with it.
+    ``arrived`` has the bytes that were already read from the socket. A request is read, handled and
+    answered in one turn of the loop. A comm takes several turns, and its framing of a small message
+    costs more than all that we do with it.
     """
 
     _take: Take
@@ -212,7 +221,7 @@ class SocketWire(Wire, asyncio.BufferedProtocol):
         close_in_children(connection)
         self._socket = connection
         self._transport: asyncio.Transport | None = None
-        #: What has arrived and is not yet taken in is at the start of the inbox.
+        #: The first `_filled` bytes of the inbox have arrived and are not yet handled.
         self._inbox = bytearray(arrived) + bytes(_INBOX_BYTES)
         self._filled = len(arrived)
 
@@ -262,7 +271,8 @@ class SocketWire(Wire, asyncio.BufferedProtocol):
         if self._outbox or not start:
             self._flush()
         else:
-            # What came has woken tasks. This runs just behind them, and saves their sends a turn.
+            # The messages may have woken tasks. Flushing just after those run saves their sends a
+            # turn.
             self._loop.call_soon(self._flush)
 
     def _wake(self) -> None:
@@ -296,7 +306,7 @@ class SocketWire(Wire, asyncio.BufferedProtocol):
 
 
 class TcpWire(SocketWire):
-    """On the socket of a plain TCP comm. Closing either of the two closes the other."""
+    """A wire on the socket of a plain TCP comm. Closing the wire or the comm closes both."""
 
     def __init__(self, comm: Comm) -> None:
         super().__init__(*take_socket(comm, self._end))

@@ -28,7 +28,7 @@ _IN_CHILD = "dask-gang in a child"
 class WorkerService(Receiver):
     """One feature's part on a worker. Its handlers and hooks run on the worker's loop."""
 
-    #: Whether the worker's child processes have one too, because their hosts need it.
+    #: Whether the worker's child processes run this service too, because their hosts need it.
     in_children = False
 
     def __init__(self, agent: Agent) -> None:
@@ -36,7 +36,7 @@ class WorkerService(Receiver):
         self.worker = agent.worker
 
     def disconnected(self, problem: Problem) -> None:
-        """The stream closed, so the scheduler counts this worker as lost. It may be repeated."""
+        """The stream closed, so the scheduler counts this worker as lost. May be called again."""
 
     def busy(self) -> bool:
         """Whether work from before a disconnection still runs, which delays reconnecting."""
@@ -54,18 +54,19 @@ class Agent(Router[WorkerService]):
         self.worker = worker
         self.loop = asyncio.get_running_loop()
         self.background = Background(self.loop, f"worker {worker.address} is closing")
-        #: It is unwound when the plugin is unregistered or the worker closes.
+        #: Cleanups that run when the plugin is unregistered or the worker closes.
         self.teardown = ExitStack()
         #: Whether `worker` is only a stand-in, and `stream` leads to the real one.
         self.in_child = False
-        #: A message from the scheduler whose ``id`` is here goes to that function, for a child.
+        #: For each host that runs in a child, by its id: the function that forwards its messages
+        #: there.
         self.relays: dict[str, Callable[[Any], object]] = {}
         #: The streams that come straight from the owners of hosts, by the host's id.
         self.links: dict[str, Stream] = {}
         self._closed = False
 
     def stream_for(self, id: str) -> Stream:
-        """The shortest way to the owner of a host. Any thread may call this."""
+        """The stream to a host's owner: its direct link, or else the scheduler's. Thread-safe."""
         return self.links.get(id, self.stream)
 
     def route(self, message: Message, *args: object) -> object:
@@ -81,7 +82,7 @@ class Agent(Router[WorkerService]):
         return super().route(message, *args)
 
     def attach(self, stream: Stream, services: Iterable[type[WorkerService]]) -> None:
-        """What a child calls in place of `start`."""
+        """Start the services in a child process, which calls this in place of `start`."""
         self.stream, self.in_child = stream, True
         self.worker.extensions[_IN_CHILD] = self
         for service in services:
@@ -99,7 +100,7 @@ class Agent(Router[WorkerService]):
             self.background.close()
             run_logged(self.teardown.close)
             raise
-        # It must not run in the context of the task or block that happened to register the plugin.
+        # The stream must not inherit the context of the task or block that registered the plugin.
         self._serving = contextvars.Context().run(asyncio.create_task, self._serve())
         self.worker.extensions[_EXTENSION] = self
 
@@ -108,7 +109,7 @@ class Agent(Router[WorkerService]):
         self.worker.extensions.pop(_EXTENSION, None)
         self.worker.extensions.pop(CLUSTER, None)
         if self.stream.problem:
-            self._serving.cancel()  # It is trying to connect again.
+            self._serving.cancel()  # `_serve` is trying to reconnect.
         closing = to_problem(WorkerLostError(f"worker {self.worker.address} is closing"))
         stays = self.worker.status in (Status.running, Status.paused)
         self.stream.close(PLUGIN_REMOVED if stays else closing)

@@ -1,6 +1,7 @@
-"""The one place that touches Dask's private names. `patches` lists what each feature needs.
+"""Every use of Dask's private names, except those of dataframes, which are in `_data._dask`.
 
-Unless this list says otherwise, a wrapper passes the calls of other code through unchanged.
+`patches` has the table of what each feature needs. The list below says why each name is wrapped.
+Unless it says otherwise, a wrapper passes the calls of other code through unchanged.
 
 On a client:
 
@@ -8,19 +9,19 @@ On a client:
 - ``Client.sync``, which is ``SyncMethodMixin.sync``, lets a gang's task give up its slot when it
   waits, a ``@task`` park, a stopped host wake, and Ctrl-C end an XGBoost fit.
   ``distributed.actor.sync`` and ``as_completed.__next__`` park too.
-- ``Future.__await__``, ``ActorFuture.__await__`` and ``as_completed.__anext__`` work on the own
-  loop of a ``@task``.
+- ``Future.__await__``, ``ActorFuture.__await__`` and ``as_completed.__anext__`` work on the event
+  loop that a ``@task`` has for itself.
 - ``FutureState.wait`` tells an exclusive gang what its block waits for.
 - ``distributed.client._wait`` lets ``distributed.wait`` wait for our futures, which it would take
   for finished values. It stays for good, since a future may outlive its client.
-- ``set`` of the event in a watched future tells of its result without an asyncio task, until that
-  future is done.
+- The ``set`` method of a watched future's event calls our listeners, which saves an asyncio task.
+  It is restored when that future is done.
 - The methods of ``distributed.MultiLock`` give it an owner, and make it a turn in a gang.
 - ``Client._close`` wakes our waiters before the loop stops, and fails the watched actor calls that
   Dask would leave pending. ``Client.close`` lifts its time limit while a job is being handed over
   or a gang's processes end. Only clients that use us have these two.
-- ``_calculate_divisions`` keeps a wrong guess from reading data, while ``distribute`` looks for an
-  array's frame on the same thread.
+- ``_calculate_divisions`` is kept from reading data while ``distribute``, on the same thread, tries
+  candidates for the dataframe that an array was made from.
 
 On a worker:
 
@@ -28,7 +29,7 @@ On a worker:
   on a carrier, and counts slots. For other tasks it sets two context variables.
 - ``Worker.actor_execute``, and ``submit`` of the actors' thread, run a Dask actor's methods in its
   gang's block. They set one context variable.
-- ``secede``, and ``rejoin`` within Dask, do nothing once a lock has seceded.
+- ``secede``, and ``rejoin`` within Dask, do nothing in a task that we have already seceded.
 - The ``free-keys`` handler tells a running ``@task`` that it was cancelled.
 
 On the scheduler:
@@ -41,7 +42,7 @@ On the scheduler:
 - ``retire_workers`` and ``restart_workers`` give jobs and trials notice first, and spare a worker
   that Gateway chose before a gang got it.
 - ``workers_to_close`` shows which workers go together, and no gang gets one in the half second
-  after it was named. The ``retire_workers`` handler waits for the trees on the worker.
+  after it was named. The ``retire_workers`` handler waits for the worker's trees of ``@task``.
 - ``add_resources``, ``remove_plugin`` and the ``unregister_worker_plugin`` handler tell us what
   Dask does not tell a plugin.
 - Only while a gang uses resources, ``valid_workers`` and the workers' ``_next_ready_task`` keep
@@ -52,11 +53,11 @@ On the scheduler:
 
 For clusters whose processes differ:
 
-- ``Scheduler._task_to_msg`` makes a task fail that its worker cannot unpickle, where Dask would end
-  the worker. It acts only for workers without the plugin or with another Python.
+- ``Scheduler._task_to_msg`` makes a task fail if its worker cannot unpickle it, where Dask would
+  end the worker. It acts only for workers without the plugin or with another Python.
 - ``Client._ensure_connected``, and ``_graph_to_futures`` of a client whose scheduler has another
   Python, refuse a ``@task`` that holds bytecode. Defining or unpickling a ``@task`` wraps these and
-  the previous one for good, since there may be no plugin yet.
+  ``_task_to_msg`` for good, since there may be no plugin yet.
 
 In Python itself:
 

@@ -1,4 +1,7 @@
-"""Private names of adaptive clusters, and of the scheduler's part in them."""
+"""Private names of adaptive clusters, and of the scheduler's part in them.
+
+A *job* here is a batch job of the cluster, such as one of SLURM's, which may have several workers.
+"""
 
 from __future__ import annotations
 
@@ -21,8 +24,8 @@ from dask_gang._dask.patches import Feature, Name, handling, is_available, patch
 class Jobs:
     """Knows which workers an adaptive cluster can only close together, as those of a batch job.
 
-    A ``SpecCluster`` in the scheduler's process, such as dask-jobqueue's, has that in its specs.
-    Any other cluster can only say it with the ``worker_key`` of ``adapt``.
+    A ``SpecCluster`` in the scheduler's process, such as dask-jobqueue's, has the groups in its
+    specs. Any other cluster can only tell them through the ``worker_key`` of ``adapt``.
     """
 
     def __init__(self, scheduler: Scheduler) -> None:
@@ -30,7 +33,8 @@ class Jobs:
         self._available = is_available(Feature.ADAPTIVE)
         #: The ``worker_key`` of the call of ``workers_to_close`` that is under way.
         self._key: Callable[[WorkerState], Hashable] | None = None
-        #: The workers that such calls have ever given by name, while they are here.
+        #: The names that ``workers_to_close`` has returned, for as long as their workers are
+        #: present.
         self._named: set[Hashable] = set()
         #: The name of each worker, which Dask has forgotten when it tells of its removal.
         self._names = {address: worker.name for address, worker in scheduler.workers.items()}
@@ -49,7 +53,7 @@ class Jobs:
             return
         for name, spec in list(cluster.worker_spec.items()):
             if lost in _members(name, spec):
-                job = cluster.workers.get(name)  # It is None while the cluster awaits its start.
+                job = cluster.workers.get(name)  # None while the job is starting.
                 known = None if job is None else ref(job)
                 delay = parse_timedelta(dask.config.get("distributed.deploy.lost-worker-timeout"))
                 asyncio.get_running_loop().call_later(
@@ -78,7 +82,8 @@ class Jobs:
     ) -> Iterator[None]:
         """Make an adaptive cluster aim for ``demand()`` workers or more, and keep the ``needed()``.
 
-        ``on_surplus`` gets each worker that may go because of what the cluster is told.
+        ``on_surplus`` gets each worker that the cluster may close after asking
+        ``workers_to_close``.
         """
         scheduler = self._scheduler
 
@@ -105,9 +110,10 @@ class Jobs:
             return workers
 
         async def retire(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
-            """Dask Gateway calls its server between choosing workers and retiring them.
+            """Leave out of a retirement the workers that have become needed since they were chosen.
 
-            It stops only those that have then left, so one that is needed by now can stay.
+            Dask Gateway calls its server between choosing workers and retiring them. It stops only
+            the workers that have then left, so a needed one can stay.
             """
             if names := options.get("names"):
                 kept = self.with_siblings(needed())
@@ -121,14 +127,14 @@ class Jobs:
         with (
             patched_handler(Feature.ADAPTIVE, Name.ADAPTIVE_TARGET, target, scheduler),
             patched(Feature.ADAPTIVE, {Name.WORKERS_TO_CLOSE: choose}, on=scheduler),
-            # Not the handler: a cluster that asks from outside closes the workers regardless.
+            # Wrap only the method. A cluster that calls the handler closes the workers regardless.
             patched(Feature.PLANNED_ENDS, {Name.RETIRE_WORKERS: retire}, on=scheduler),
             handling(scheduler.handlers, "workers_to_close", answer),
         ):
             yield
 
     def _in_whole_jobs(self, workers: int) -> int:
-        """With a target of half a job, the cluster would cancel that job while it is queued."""
+        """Round a target up to whole jobs, or the cluster would cancel a job that is queued."""
         cluster = _cluster_of(self._scheduler)
         spec = (cluster is not None and cluster.new_spec) or {}
         size = len(spec.get("group", ())) or 1
@@ -172,9 +178,10 @@ class Jobs:
 
 
 def scaled_away(scheduler: Scheduler, jobs: Collection[object]) -> list[str]:
-    """The workers of these jobs, if a ``SpecCluster`` that goes on is about to close them.
+    """The workers of these jobs, if a running ``SpecCluster`` is about to close them.
 
-    After ``scale`` it passes their names to ``retire_workers`` as addresses, which retires none.
+    After ``scale``, the cluster gives the jobs' names to ``retire_workers`` as if they were
+    addresses, so Dask retires no worker.
     """
     if not jobs or not _is_running(cluster := _cluster_of(scheduler)):
         return []
@@ -184,7 +191,8 @@ def scaled_away(scheduler: Scheduler, jobs: Collection[object]) -> list[str]:
 
 
 async def _close(job: Any) -> None:
-    with suppress(ProcessLookupError):  # dask-jobqueue's local runner kills what has ended.
+    # dask-jobqueue's local runner kills even a process that has ended.
+    with suppress(ProcessLookupError):
         await job.close()
 
 

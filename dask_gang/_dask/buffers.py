@@ -13,25 +13,25 @@ from distributed.protocol.utils import host_array
 
 
 def empty_buffer(size: int) -> memoryview:
-    """Unlike a ``bytearray``, it is not filled with zeros first, if NumPy is installed."""
+    """A new buffer. With NumPy installed it is not filled with zeros, as a ``bytearray`` is."""
     return host_array(size)
 
 
 def copy_of(view: memoryview) -> memoryview:
-    """NumPy copies without the GIL, so the loop goes on sending meanwhile."""
+    """Copy a buffer, with NumPy if imported: that releases the GIL, so the loop goes on."""
     numpy = sys.modules.get("numpy")
     return memoryview(bytearray(view) if numpy is None else numpy.array(view))
 
 
 def as_frames(views: Sequence[memoryview]) -> list[object]:
-    """For a message, whose receiver calls `own_frames`."""
+    """Wrap buffers for one of Dask's messages. The receiver unwraps them with `own_frames`."""
     # Dask reads the first buffer into the memory behind its header, where an array would not be
     # aligned. So the first is one byte that means nothing.
     return [to_serialize(view) for view in (memoryview(bytearray(1)), *views)]
 
 
 def unwrapped(frame: Any) -> memoryview:
-    """A frame as the scheduler gets it, whose connections leave all data as it was sent."""
+    """The bytes of a frame on the scheduler, whose comms do not deserialize what they receive."""
     if isinstance(frame, Serialized):
         frame = merge_and_deserialize(frame.header, decompress(frame.header, frame.frames))
     return memoryview(frame.data if isinstance(frame, Serialize) else frame)

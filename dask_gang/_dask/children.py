@@ -27,7 +27,7 @@ from dask_gang._dask.client import cluster_of
 from dask_gang._dask.worker import CLUSTER
 from dask_gang._errors import GangError
 
-#: Where ``get_worker()`` finds one, these use its data and connections in place of a client's.
+#: These modules use a worker's data and connections, and not a client's, if ``get_worker()`` works.
 SHORTCUTS = (distributed.actor, distributed.client, distributed.semaphore)
 
 
@@ -38,12 +38,12 @@ def _no_worker() -> NoReturn:
 class StandIn:
     """What ``get_worker()`` returns in a child: facts for users' code and the trainers.
 
-    Dask's own tools do not see it. To them the child is an ordinary client, which connects when
-    ``get_client()`` is first called.
+    Dask's own tools do not see the stand-in. To them the child is an ordinary client, which
+    connects when ``get_client()`` is first called.
     """
 
     def __init__(self, worker: Worker, threads: int | None, is_ambient: bool) -> None:
-        """``is_ambient`` says that every thread of the child finds it, and not only a host's."""
+        """With ``is_ambient``, every thread of the child finds the stand-in, not only a host's."""
         self._is_ambient = is_ambient
         self.address = worker.address
         self.contact_address = worker.contact_address
@@ -60,7 +60,7 @@ class StandIn:
         self._client: Client | None = None
 
     def start(self, log_event: Callable[[str, Any], None]) -> None:
-        """Call it on the child's loop."""
+        """Install the stand-in in the child. Call this on the child's event loop."""
         self.loop = IOLoop.current()
         self.log_event = log_event
         self._connecting = threading.Lock()
@@ -115,7 +115,7 @@ def uploads(worker: Worker) -> dict[str, str]:
 
 
 def version_of(worker: Worker, key: Key) -> object:
-    """It is equal for as long as the worker keeps the same value. None if it has none."""
+    """A token that stays equal while the worker keeps the same value for ``key``, or None."""
     task = worker.state.tasks.get(key)
     return None if task is None or task.state != "memory" else (weakref.ref(task), task.run_id)
 
@@ -156,7 +156,10 @@ class WrappingExecutor(Executor):
         self._start = start
 
     def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        """The worker passes a function that calls a task with its inputs, and notes the outcome."""
+        """Start the task elsewhere, and run ``fn`` on a thread that waits for its result.
+
+        ``fn`` is Dask's function that calls a task with its inputs and records the outcome.
+        """
         task, inputs = args[:2]
         result = self._start(task.key, task, inputs)
         future: Future[Any] = Future()

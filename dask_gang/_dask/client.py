@@ -29,7 +29,7 @@ def runs_on(client: Client, loop: asyncio.AbstractEventLoop | None) -> bool:
     try:
         return loop_of(client) is loop
     except (AttributeError, RuntimeError):
-        return False  # It has not started, or it has closed.
+        return False  # The client has not started, or has closed.
 
 
 def scheduler_of(client: Client) -> Any:
@@ -54,7 +54,7 @@ def stream_of(client: Client) -> Any:
 
 
 def is_reconnecting(client: Client) -> bool:
-    """Whether the client has lost its scheduler. It closes unless that is soon back."""
+    """Whether the client has lost its scheduler. It closes unless it can soon reconnect."""
     start = getattr(client, "_started", None)  # A synchronous client starts in its constructor.
     return client.status == "connecting" and (start is None or start.done())
 
@@ -108,14 +108,15 @@ async def fetch_when_done(
 ) -> T:
     """Await ``fetch()``, a gather of these futures, in a way that may be cancelled.
 
-    Dask's gather must not be: it merges the fetches of all its callers, so that would reach them
-    all. So the long part, the wait for the futures, is done here, and the fetch is left to end.
+    Dask's gather must not be cancelled: it merges the fetches of all its callers, so they would all
+    be cancelled. So the long wait for the futures is done here, and the fetch is shielded.
     """
     states = {future._state for future in futures if future._state is not None}
     if not (fails_fast and any(state.status in _FAILED for state in states)):
         await _until_done([state for state in states if not state.done()], fails_fast)
     task = asyncio.ensure_future(fetch())
-    task.add_done_callback(lambda _: task.cancelled() or task.exception())  # Else it is logged.
+    # Retrieve the exception, or asyncio logs it if the caller was cancelled.
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())
     return await asyncio.shield(task)
 
 

@@ -16,14 +16,15 @@ _not_inherited: WeakSet[Comm | socket.socket] = WeakSet()
 
 
 def is_plain_tcp(comm: Comm) -> bool:
-    """Whether `take_socket` works on it."""
+    """Whether `take_socket` works on this comm."""
     return type(comm) is TCP and hasattr(comm.stream, "_read_buffer_size")
 
 
 def take_socket(comm: Any, on_close: Callable[[], None]) -> tuple[socket.socket, bytes]:
     """Stop the comm from reading. Return a copy of its socket, and what it has read ahead.
 
-    The comm stays open, so that its server can still close the connection: ``on_close`` tells.
+    The comm stays open, so that its server can still close the connection, which calls
+    ``on_close``.
     """
     stream = comm.stream
     if stream is None or stream.closed():
@@ -38,8 +39,8 @@ def take_socket(comm: Any, on_close: Callable[[], None]) -> tuple[socket.socket,
 def close_in_children(comm: Comm | socket.socket | None) -> None:
     """Keep the processes that this one forks from holding the comm's connection open.
 
-    The other side learns of a death when the socket closes, which takes the end of every process
-    that has it. The orphans of a killed ``ProcessPoolExecutor`` would keep it for ever.
+    The peer learns of a death when the socket closes, which happens only once every process that
+    has it has ended. The orphans of a killed ``ProcessPoolExecutor`` would keep it open for ever.
     """
     if comm is not None:
         _not_inherited.add(comm)
@@ -60,7 +61,7 @@ def unsent_bytes(stream: IOStream | None) -> int:
 
 
 def _descriptor(comm: Comm | socket.socket) -> int:
-    """It is -1 for a comm that has closed, or that has no socket."""
+    """The comm's file descriptor, or -1 if it has closed or has no socket."""
     found = comm if isinstance(comm, socket.socket) else getattr(iostream_of(comm), "socket", None)
     return -1 if found is None else int(found.fileno())
 
@@ -69,7 +70,8 @@ def _close_inherited() -> None:
     descriptors = [number for number in map(_descriptor, _not_inherited) if number >= 0]
     _not_inherited.clear()
     if descriptors:
-        # The socket objects will close their numbers some day, so no other file may get those.
+        # Point the descriptors at /dev/null. Closing them would let other files get their numbers,
+        # which the socket objects will close some day.
         with open(os.devnull, "rb") as nothing:
             for number in descriptors:
                 os.dup2(nothing.fileno(), number, inheritable=False)

@@ -17,7 +17,7 @@ from distributed.actor import ActorFuture, BaseActorFuture
 
 from dask_gang._dask.client import loop_of, runs_on
 
-#: A dict, because popping from one is atomic and it keeps their order.
+#: Callbacks as the keys of a dict, which keeps their order and from which popping is atomic.
 Listeners = dict[Callable[[], object], bool]
 
 
@@ -57,8 +57,8 @@ def call_listeners(listeners: Listeners, *_: object) -> None:
 class _SetAndTell(Listeners):
     """The listeners of a Dask future, which stand in for the ``set`` of its event until it is done.
 
-    A task that waited for the event would need further turns of the loop, which a closing client
-    does not promise.
+    An asyncio task that waited for the event would need further turns of the loop, which a closing
+    client may not run.
     """
 
     __slots__ = ("event",)
@@ -71,7 +71,10 @@ class _SetAndTell(Listeners):
 
 
 def cancel_if_client_closes(future: Future[Any]) -> bool:
-    """A closing client still takes submissions after it has cancelled its futures."""
+    """Cancel the future if its client is closing or closed, and return whether the client is.
+
+    A closing client still takes submissions after it has cancelled its futures.
+    """
     if future.client.status not in ("closing", "closed"):
         return False
     if future._state is not None and not future.done():
@@ -128,7 +131,7 @@ def departed_worker_needed(scheduler: Scheduler, key: Key) -> str | None:
 
 
 def clients_on(loop: asyncio.AbstractEventLoop) -> list[Client]:
-    """An actor future does not know its client, but only that client's loop."""
+    """The clients that run on ``loop``. An actor future knows only its client's loop."""
     while True:
         with suppress(RuntimeError):  # Another thread may make a client meanwhile.
             return [client for client in Client._instances if runs_on(client, loop)]

@@ -10,7 +10,7 @@ import dask.config
 from distributed import Scheduler
 from tornado import web
 
-#: Routes of Dask's own, any one of which gives the prefix away.
+#: Some of Dask's own routes. Whatever precedes one of them is the dashboard's prefix.
 _LANDMARKS = ("/health$", "/metrics$", "/statics/(.*)$", "/json/counts.json$", "/eventstream$")
 
 
@@ -28,7 +28,7 @@ def url_prefix(scheduler: Scheduler) -> str:
 def serves_info_pages(scheduler: Scheduler) -> bool:
     """Whether the server has Dask's pages of logs, tasks and stacks.
 
-    Its routes are asked and not the setting, which may have changed since the server was made.
+    This looks at the routes, because the setting may have changed since the server was made.
     """
     rules = scheduler.http_application.wildcard_router.rules
     return any(rule.target.__module__ == "distributed.http.scheduler.info" for rule in rules)
@@ -55,7 +55,7 @@ def in_dashboard_menu(scheduler: Scheduler, page: str) -> Iterator[None]:
     """Within the block, the bar at the top of the dashboard links to ``page``."""
     pages: list[str] = []
     for server in scheduler.http_application.applications:
-        # Only Bokeh's application has these, and the page does not depend on the link.
+        # Only Bokeh's application has these attributes. Our page works without the link.
         with suppress(AttributeError, LookupError):
             context = next(iter(server._applications.values()))
             pages = context.application.handlers[0]._func.args[1]["pages"]

@@ -1,4 +1,7 @@
-"""Private names of ``distributed.Worker`` that it takes to run a task on a carrier thread."""
+"""Private names of ``distributed.Worker`` that are needed to run a ``@task`` on a carrier.
+
+A *carrier* is a thread of ours, on which a task can *park*: wait without holding the thread.
+"""
 
 from __future__ import annotations
 
@@ -57,7 +60,7 @@ def function_of(task: TaskState) -> FunctionType | None:
 class Diversion:
     """Within its block, `Worker.execute` awaits ``run(spec, data)`` in place of ``spec(data)``."""
 
-    #: It stands in for the task's spec as an ``async def``, for which Dask takes no thread.
+    #: This object poses as the spec of an ``async def`` task, for which Dask uses no thread.
     is_coro = True
 
     def __init__(self, task: TaskState, run: Callable[[Any, Any], Awaitable[Any]]) -> None:

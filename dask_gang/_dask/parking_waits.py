@@ -1,4 +1,7 @@
-"""Wrappers that make Dask's blocking calls park, where the calling code can."""
+"""Wrappers that make Dask's blocking calls park, where the calling code can.
+
+To *park* is to suspend a ``@task`` without holding its thread.
+"""
 
 from __future__ import annotations
 
@@ -65,7 +68,7 @@ def _next_completed(
 
 @contextmanager
 def install_for_futures(applies: Callable[[], bool], blocking: _Runner[Any]) -> Iterator[None]:
-    """Like `install`, but only for plain code that waits for the futures of tasks."""
+    """Like `install`, but only for synchronous code that waits for the futures of tasks."""
 
     def wake(call: SyncCall) -> Any:
         waits = applies() and call.name in _WAITS_FOR_FUTURES

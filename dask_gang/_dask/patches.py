@@ -28,7 +28,7 @@ _resolve = functools.cache(pkgutil.resolve_name)
 
 
 class Feature(Enum):
-    """What can fail by itself. Each value begins the sentence "... does not work"."""
+    """A feature that can fail by itself. Its value begins the sentence "... does not work"."""
 
     CLIENT = "Calling the scheduler"
     SECEDING = "Waiting inside an ordinary task"
@@ -107,7 +107,8 @@ class Name(Enum):
     RESCHEDULE_EVENT = "distributed.worker_state_machine:RescheduleEvent", _F.TASKS
     UNPAUSE_EVENT = "distributed.worker_state_machine:UnpauseEvent", _F.TASKS, _F.SHARES
 
-    #: ``distributed.wait`` looks it up on each call, however the caller has imported that.
+    #: ``distributed.wait`` looks this name up on each call, however the caller has imported
+    #: ``wait``.
     WAIT = "distributed.client:_wait", _F.WAITING
     FUTURE_EVENT = "distributed.client:FutureState._get_event", _F.FUTURES
     ACTOR_ERROR = "distributed.actor:_Error", _F.ACTOR_FUTURES
@@ -133,7 +134,7 @@ class Name(Enum):
     KNOWN_CATEGORIES = ("dask.dataframe.dask_expr._categorical:CategoricalAccessor.as_known",)
     COMPUTE_DIVISIONS = ("dask.dataframe.dask_expr._shuffle:_calculate_divisions",)
 
-    #: These are the trainers', and `_trainers.patches` checks for them.
+    #: These names belong to the trainers, and `_trainers.patches` checks for them.
     LIGHTGBM_TRAIN = ("lightgbm.dask:_train",)
     LIGHTGBM_RANK = ("lightgbm.dask:_train_part",)
     LIGHTGBM_TAKE_PORT = ("lightgbm.dask:_acquire_port",)
@@ -155,7 +156,7 @@ class Name(Enum):
         self.holder = location.removesuffix(self.attribute).rstrip(".")
 
     def exists(self, server: object = None) -> bool:
-        """Whether Dask has it. A handler can only be checked on the ``server`` that has it."""
+        """Whether Dask has this name. A handler is checked only if its ``server`` is given."""
         try:
             owner = _resolve(self.holder)
         except (AttributeError, ImportError):
@@ -194,7 +195,7 @@ def patched(
 ) -> Iterator[None]:
     """Wrap all of these names within the block, or none if ``feature`` is not available.
 
-    With ``on``, only that object's methods are wrapped. Otherwise it is the whole process's.
+    With ``on``, only that object's methods are wrapped. Otherwise the class or module is patched.
     """
     with ExitStack() as stack:
         if feature is None or is_available(feature, on):
@@ -220,7 +221,7 @@ def patched_handler(
         yield
 
 
-#: The attribute of a wrapper that is no longer active: itself, and what it had replaced.
+#: Set on a wrapper that is no longer active. It holds that wrapper, and what it had replaced.
 _UNDONE = "_dask_gang_undone"
 
 
@@ -238,11 +239,12 @@ def _wrapped(target: object, name: str, wrapper: Wrapper) -> Iterator[None]:
     try:
         yield
     finally:
-        # If somebody has wrapped it again, theirs must stay, so ours passes calls straight on.
+        # If somebody has wrapped the name again, their wrapper must stay, so ours just forwards
+        # calls.
         active = False
         vars(replacement)[_UNDONE] = replacement, own
         if vars(target).get(name) is replacement:
-            # A wrapper of ours beneath this one may have been waiting for its turn to go.
+            # Also remove inactive wrappers of ours, which had to stay while this one covered them.
             while (undone := getattr(own, _UNDONE, None)) and undone[0] is own:
                 own = undone[1]
             if own is None:
@@ -288,7 +290,7 @@ class SharedPatches:
                 self._stack.close()
 
     def add(self, install: Callable[[], AbstractContextManager[object]]) -> None:
-        """Install one more until the last user leaves. It does nothing while there is no user."""
+        """Install one more patch until the last user leaves. Do nothing if there is no user."""
         with self._lock:
             if self._users:
                 self._stack.enter_context(install())

@@ -34,9 +34,9 @@ class Task(Protocol):
 def preferring(
     scheduler: Scheduler, has_room: Callable[[TaskState, str], bool]
 ) -> AbstractContextManager[None]:
-    """Send a task with resources where there is room. If there is none, it waits on a worker.
+    """Prefer workers with room for a task's resources. If none has any, the task waits on one.
 
-    Without a worker it would count against Dask's ``no-workers-timeout``.
+    A task that waited on the scheduler would count against Dask's ``no-workers-timeout``.
     """
 
     def valid_workers(original: Callable[..., Any], task: TaskState) -> set[WorkerState] | None:
@@ -58,14 +58,14 @@ def move_if_possible(scheduler: Scheduler, key: Key, address: str) -> None:
     task = scheduler.tasks.get(key)
     if task is not None and (worker := task.processing_on) and worker.address == address:
         valid = scheduler.valid_workers(task)
-        # The best may be closed to it by an exclusive gang, and then it would come straight back.
+        # An exclusive gang may bar the task from the better workers, and then it would come back.
         if valid and worker not in valid and scheduler.decide_worker_non_rootish(task) in valid:
             scheduler._reschedule(key, address, stimulus_id=f"gang-{time.time()}")
 
 
 # On a worker
 
-#: For each worker with gangs, what says whether a task may take these amounts now.
+#: For each worker with gangs, a function that says whether a task may take these amounts now.
 _GUARDS: WeakKeyDictionary[Worker, Callable[[Task, Mapping[str, float]], bool]]
 _GUARDS = WeakKeyDictionary()
 #: What each parked task has lent to other tasks, and is going to need again.
@@ -73,7 +73,10 @@ LENT: WeakKeyDictionary[Any, Mapping[str, float]] = WeakKeyDictionary()
 
 
 def _next_task(original: Callable[..., Any], state: Any) -> Any:
-    """Dask looks only at the first task with resources, so those that may not start step aside."""
+    """Dask's choice of the next task, made while the tasks that the guard refuses are hidden.
+
+    Dask looks only at the first task with resources, so a refused one would block the others.
+    """
     guard = next((guard for worker, guard in list(_GUARDS.items()) if worker.state is state), None)
     aside = []
     while guard is not None and state.constrained:

@@ -14,8 +14,8 @@ from distributed.core import Status
 from dask_gang._dask.adaptive import scaled_away
 from dask_gang._dask.patches import Feature, Name, patched_handler
 
-#: Its arguments are the addresses, words for what happens to them, and whether Dask cannot call
-#: that off.
+#: Makes the context for the end of workers. Its arguments are their addresses, words for what
+#: happens to them, and whether the end is certain, so that Dask cannot call it off.
 PlannedEnd = Callable[[Collection[str], str, bool], AbstractAsyncContextManager[None]]
 
 
@@ -57,7 +57,7 @@ def around_planned_ends(scheduler: Scheduler, around: PlannedEnd) -> Iterator[No
     async def restart(
         original: Callable[..., Awaitable[Any]], workers: Any = None, **options: Any
     ) -> Any:
-        # Without workers it is a restart of the whole cluster, which has ended every lease.
+        # Without ``workers`` the whole cluster restarts, which has already ended every lease.
         async with around(scheduler.workers.keys() & set(workers or ()), "is restarting", False):
             return await original(workers, **options)
 

@@ -80,7 +80,7 @@ def reset_idle_clock(scheduler: Scheduler) -> None:
 
 @contextmanager
 def staying_awake(scheduler: Scheduler, busy: Callable[[], bool]) -> Iterator[None]:
-    """While ``busy()``, the scheduler is not idle: neither for its timeout nor for who asks."""
+    """While ``busy()``, the scheduler is not idle, for its own timeout or for Dask Gateway's."""
 
     def check_idle(original: Callable[[], float | None]) -> float | None:
         if not busy():
@@ -151,9 +151,10 @@ def on_unregister_from_workers(
 
 
 def offer_worker_plugin(scheduler: Scheduler, name: str, plugin: bytes | None) -> dict[str, Any]:
-    """Give future workers a pickled plugin, or stop with None. Return the present ones' message.
+    """Give future workers a pickled plugin, or with None stop doing so.
 
-    Dask's own method does both in one coroutine, which fails or hangs with a single worker.
+    Return the message that does the same for a present worker. Dask's own method does both in one
+    coroutine, which fails or hangs if a single worker does.
     """
     if plugin is None:
         scheduler.worker_plugins.pop(name, None)

@@ -1,4 +1,4 @@
-"""Private names of Dask that it takes to keep a task from a process that cannot load it.
+"""Private names of Dask that are needed to keep a task from a process that cannot load it.
 
 A worker unpickles its tasks as part of its stream from the scheduler. If that raises, the stream
 ends, and the worker and its nanny close for good.
@@ -40,7 +40,7 @@ spec = Task(key, cannot_be_loaded)
 
 
 def _python_behind(comm: Any) -> str | None:
-    """The minor version of Python at the other end, if it differs. Dask's handshake has told it."""
+    """The peer's minor version of Python, from Dask's handshake, or None if it is ours."""
     version = tuple(getattr(comm, "remote_info", {}).get("python", sys.version_info)[:2])
     return None if version == sys.version_info[:2] else "{}.{}".format(*version)
 
@@ -56,7 +56,7 @@ def other_python_for(client: Client) -> str | None:
 
 
 class _Shielded:
-    """It unpickles as the task or, if that raises, as a task that fails with the cause."""
+    """An object that unpickles as the task or, failing that, as a task that raises the cause."""
 
     def __init__(self, key: Key, spec: object, refusal: str, advice: str) -> None:
         self._spec = spec

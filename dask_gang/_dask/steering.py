@@ -1,4 +1,7 @@
-"""Private names of ``distributed.Scheduler`` for deciding where tasks run, and failing them."""
+"""Private names of ``distributed.Scheduler`` for deciding where tasks run, and failing them.
+
+A worker is *fenced* while an exclusive gang keeps other tasks off it.
+"""
 
 from __future__ import annotations
 
@@ -63,14 +66,14 @@ def unplaced(scheduler: Scheduler) -> Collection[TaskState]:
 
 
 def unplaced_for(scheduler: Scheduler, task: TaskState) -> float:
-    """For how many seconds it has been among the `unplaced`."""
+    """For how many seconds the task has been among the `unplaced`."""
     return float(monotonic() - scheduler.unrunnable[task])
 
 
 def holding_threads(worker: WorkerState) -> dict[TaskState, float] | None:
-    """The tasks on its threads, with their seconds, if its last heartbeat told of one that waits.
+    """The tasks on a worker's threads, with their ages in seconds, or None if no task waits.
 
-    A cancelled task that still runs is not among them.
+    This is as of the worker's last heartbeat. A cancelled task that still runs is not included.
     """
     if not worker.metrics.get("task_counts", {}).get("ready"):
         return None
@@ -97,10 +100,11 @@ def processing(scheduler: Scheduler) -> Iterator[TaskState]:
 
 
 def is_subtask(task: TaskState) -> bool:
-    """Whether some task has submitted it or has a future of it. Dask does not keep which.
+    """Whether some task has submitted this one or has a future of it. Dask does not say which.
 
-    A worker in a client's process uses that client. There only the priority tells: Dask counts
-    graphs in whole numbers, and gives one that a task submits a fraction.
+    A worker's client is known by its name. But a worker in a client's process uses that client, and
+    then only the priority tells: Dask numbers graphs in integers, and a task's graph with a
+    fraction.
     """
     is_nested = task.priority is not None and isinstance(task.priority[1], float)
     clients = task.who_wants or ()
@@ -163,8 +167,8 @@ def fencing(
 ) -> Iterator[None]:
     """Keep each task off the workers that ``barred`` names for it.
 
-    A fenced worker is never idle, so it neither steals nor gets tasks from the queue. An admitted
-    task therefore has to bypass the queue.
+    A fenced worker never counts as idle, so it neither steals nor gets tasks from the queue. A task
+    that ``is_admitted`` to one therefore has to bypass the queue.
     """
 
     def check_idle(original: Callable[..., None], ws: WorkerState, *args: Any, **kw: Any) -> None:

@@ -17,7 +17,7 @@ Wake = Callable[[Exception | None], None]
 
 
 class _Requests(dict[Hashable, object]):
-    """``requests_left``, which a woken waiter reads just before it returns True."""
+    """A ``requests_left`` that raises a stored error when a woken waiter reads it to return."""
 
     def __getitem__(self, id: Hashable) -> object:
         value = super().__getitem__(id)
@@ -35,7 +35,7 @@ class StockExtension:
     def take_over(
         self, on_timeout: Callable[[Hashable], None]
     ) -> Iterator[tuple[Hashable, Sequence[Hashable], int, Wake]]:
-        """Empty the extension, and give its holders and then its waiters: id, names and count.
+        """Empty the extension. Yield its holders, then its waiters: id, names, count and a `Wake`.
 
         A waiter's coroutine stays where it is, and calls ``on_timeout`` when it gives up.
         """
@@ -75,7 +75,7 @@ class StockExtension:
         return bool(await self._extension.acquire(list(names), id, timeout, count))
 
 
-#: The lock whose ``with`` block is being left, the method that does it, and its arguments.
+#: The lock whose ``with`` block is being left, the name of the exit method, and its arguments.
 _leaving: ContextVar[tuple[MultiLock, str, tuple[object, ...]] | None] = ContextVar(
     "dask_gang.leaving", default=None
 )
@@ -92,9 +92,9 @@ def redirecting(
 ) -> AbstractContextManager[None]:
     """Let another lock do the work of each ``distributed.MultiLock`` in this process.
 
-    Whenever one is taken, ``substitute(stock, its last substitute)`` gives the lock to take
-    instead, or None to leave it to Dask. The ``with`` statement of a subclass has to go through
-    that subclass's methods, so there ``open_block(substitute)`` follows the ``acquire``.
+    Whenever a stock lock is acquired, ``substitute(stock, its last substitute)`` gives the lock to
+    take instead, or None to leave it to Dask. The ``with`` statement of a subclass has to go
+    through that subclass's methods, so there ``open_block(substitute)`` follows the ``acquire``.
     """
 
     def choose(stock: MultiLock) -> Any:
@@ -105,11 +105,12 @@ def redirecting(
                 own.pop(name, None)
             return None
         if own.setdefault("_dask_gang", ours) is not ours:
-            # Another thread may have just put an equal one there, and be waiting with it.
+            # Another thread may have just stored an equal substitute, and be waiting with it.
             ours = substitute(stock, own["_dask_gang"])
         own["_dask_gang"] = ours
         if _is_plain(stock):
-            # These go on the object, so that it can be released after the patches are gone.
+            # Set the methods on the instance, so that it can be released after the patches are
+            # gone.
             own.update(release=ours.release, locked=ours.locked)
         return ours
 

@@ -11,7 +11,7 @@ from dask_gang._dask.patches import Name, SharedPatches, Wrapper, patched
 
 
 class Stage(enum.IntEnum):
-    """The features that want to see such a call, in the order in which they do."""
+    """The features that intercept ``Client.sync``, in the order in which they see a call."""
 
     STEP_ASIDE = enum.auto()
     HANDLES = enum.auto()

@@ -20,7 +20,7 @@ from distributed.utils import in_async_call, thread_state
 from dask_gang._dask.patches import Feature, Name, patched
 from dask_gang._errors import GangError
 
-#: Among a worker's extensions: the id of its scheduler.
+#: The key in ``Worker.extensions`` that holds the id of the worker's scheduler.
 CLUSTER = "dask-gang cluster"
 
 _RUNNING = ("executing", "cancelled", "resumed")
@@ -39,15 +39,15 @@ def set_current_worker(worker: Worker) -> None:
 
 def client_of(worker: Worker) -> Client:
     """The worker's own client."""
-    # Worker.client takes a lock, without which racing threads would each make a client.
-    # The loop must not take it, because its holder waits for the loop.
+    # `Worker.client` takes a lock, without which racing threads would each make a client. The event
+    # loop must not take that lock, because the thread that holds it waits for the loop.
     if not in_async_call(worker.loop) and (client := worker.client).status != "closed":
         return client
     return get_client()
 
 
 def lifetime_of(worker: Worker) -> tuple[float, float] | None:
-    """Its ``--lifetime`` with the stagger, and how much of that is left. Call it on its loop.
+    """The worker's ``--lifetime`` with the stagger, and the seconds left. Call it on its loop.
 
     Only the loop's timer knows when the lifetime began. Where a loop hides its timers, as uvloop
     does, it is counted from the start of the process, which errs on the safe side.
@@ -111,7 +111,7 @@ def leave_thread_pool(key: Key) -> None:
     """
     if getattr(thread_state, "key", None) == key:
         _seceded.key = key
-        # A KeyError means that it has left already, an AttributeError that the pool is not Dask's.
+        # KeyError: the thread has left already. AttributeError: the pool is not Dask's.
         with suppress(KeyError, AttributeError):
             threadpoolexecutor.secede()
 
@@ -129,9 +129,9 @@ def stay_seceded() -> AbstractContextManager[None]:
 
 
 async def fetch(worker: Worker, who_has: Mapping[Key, Collection[str]]) -> dict[Key, Any]:
-    """Read from peers, without storing, those of the values that they still have.
+    """Get from other workers those of the values that they still have, without storing them.
 
-    It raises if a value cannot be sent or loaded, since asking again would not help.
+    Raise if a value cannot be sent or loaded, since asking again would not help.
     """
     keys_at: dict[str, list[Key]] = {}
     for key, holders in who_has.items():
@@ -160,7 +160,7 @@ async def _fetch_from(worker: Worker, holder: str, keys: list[Key]) -> dict[Key,
 
 
 async def _get_data(worker: Worker, holder: str, keys: list[Key]) -> Any:
-    """Dask's ``get_data_from_worker`` would put a comm back that has failed halfway."""
+    """Like Dask's ``get_data_from_worker``, but never reuse a comm that has failed halfway."""
     pool = worker.rpc
     comm = await pool.connect(holder)
     try:

@@ -32,7 +32,7 @@ logger = logging.getLogger("dask_gang")
 
 T = TypeVar("T")
 
-#: How long past its timeout a request waits for the scheduler's verdict.
+#: For how many seconds past its timeout a request waits for the scheduler's answer.
 _SCHEDULER_SLACK = 5.0
 
 #: The leases of this process's own gangs, by id.
@@ -40,10 +40,12 @@ GANGS: WeakValueDictionary[str, ClientLease] = WeakValueDictionary()
 
 
 class ClientLease(Receiver):
-    """Make it in the caller's context. Its coroutines run on the client's loop.
+    """The owner's end of one lease. Its coroutines run on the client's event loop.
 
-    The id exists before anything is sent, so `abandon` can end the request at whatever stage it is.
-    A kind of lease that gets messages of its own is a subclass.
+    Construct it in the caller's context, from which it takes the enclosing block and scope.
+
+    The id exists before anything is sent, so `abandon` can end the request at any stage. A kind of
+    lease that gets messages of its own is a subclass.
     """
 
     def __init__(self, client: Client, kind: str) -> None:
@@ -56,21 +58,22 @@ class ClientLease(Receiver):
         self.token: int | None = None
         self.threads: int | None = None
         self.time_limit: float | None = None
-        #: Whether it has had notice of that limit.
+        #: Whether the scheduler has said that `time_limit` is about to end.
         self.out_of_time = False
         #: When the first of its workers reaches the end of its lifetime, by `time.monotonic`.
         self.workers_end = math.inf
-        #: Whether its owner asks again after a preemption, and its place in the queue.
+        #: Whether the owner asks again after a preemption, and the place in the queue that it
+        #: keeps.
         self.requeues = False
         self.place: int | None = None
-        #: Why it was taken away, and whether the owner has been shown that.
+        #: Why the lease was taken away, and whether the owner has been shown that error.
         self.error: Exception | None = None
         self.reported = False
-        #: The lease calls it if the scheduler has queued the request, and not granted it at once.
+        #: Called if the scheduler queues the request instead of granting it at once.
         self.on_queued: Callback | None = None
         #: Whether a long wait is worth a line in the log.
         self.logs_wait = True
-        #: Whether its owner has been interrupted or has ended.
+        #: Whether the owner has been interrupted or has ended.
         self.abandoned = False
         self._channel: Channel | None = None
         self._granted: asyncio.Future[None] | None = None
@@ -95,7 +98,7 @@ class ClientLease(Receiver):
     # From any thread
 
     def call(self, work: Work[T]) -> Any:
-        """`clients.call`, which abandons the lease if the caller gets anything but the result."""
+        """Like `clients.call`, but abandon the lease on any error, interruption or cancellation."""
         asynchronous = clients.is_asynchronous(self.client)
         return self.call_async(work) if asynchronous else self.call_sync(work)
 
@@ -114,12 +117,16 @@ class ClientLease(Receiver):
             raise
 
     def abandon(self) -> None:
-        """Withdraw or release it, and abort its work, without waiting."""
+        """Withdraw the request or release the lease, and abort its work, without waiting."""
         self.abandoned = True
         clients.soon(self.client, self._abandon)
 
     def give_back_sync(self, passing: BaseException | None, in_block: bool = False) -> None:
-        """Release it, and `raise_if_unheard`. An error that is ``passing`` aborts its work."""
+        """Release the lease, and then call `raise_if_unheard`.
+
+        ``passing`` is the exception that is leaving the owner's block, if any. With one, the
+        lease's work is aborted.
+        """
         if self.error is None:
             self.call_sync(partial(self._release_after, passing))
         self.raise_if_unheard(passing, in_block)
@@ -130,18 +137,18 @@ class ClientLease(Receiver):
         self.raise_if_unheard(passing, in_block)
 
     def raise_if_unheard(self, passing: BaseException | None, in_block: bool) -> None:
-        """`raise_if_lost`, unless the owner has dealt with it.
+        """Call `raise_if_lost`, unless the owner has already been shown the error.
 
-        The block of a lease that was taken away raises in any case.
+        At the end of a ``with`` block (``in_block``), a `LeaseLostError` is raised even then.
         """
         if not self.reported or (in_block and isinstance(self.error, LeaseLostError)):
             self.raise_if_lost(passing)
 
     def raise_if_lost(self, passing: BaseException | None = None) -> None:
-        """Raise why it was taken away, if it was. ``passing`` is the error leaving its block.
+        """Raise `error` if the lease was taken away.
 
-        That one is likely to follow from the loss, so the loss replaces it, unless it is the
-        same news or an interruption.
+        ``passing`` is the exception that is leaving the owner's block. The loss has probably caused
+        it, so `error` replaces it, unless it is the same error or an interruption.
         """
         if self.error is None:
             return
@@ -150,7 +157,7 @@ class ClientLease(Receiver):
             raise type(self.error)(*self.error.args) from passing
 
     def mark_reported(self) -> None:
-        """The owner has seen `error`, and so has the owner of a gang that was lost with it."""
+        """Note that the owner has seen `error`, also on an outer gang that has the same error."""
         self.reported = self.error is not None
         gang = GANGS.get(self.block.gang or "")
         if gang is not None and gang.error is not None and self._is_same(gang.error):
@@ -199,7 +206,7 @@ class ClientLease(Receiver):
             self._renew(request.ttl / 3)
 
     async def release(self, *, aborted: bool = False, cause: BaseException | None = None) -> None:
-        """Give it back, maybe for the error ``cause``. Then `error` says if it had been lost."""
+        """Release the lease, maybe for the error ``cause``. If it was lost first, set `error`."""
         if self.state != "held":
             return
         self.state = "ended"
@@ -230,9 +237,10 @@ class ClientLease(Receiver):
         return task.result()
 
     def wanted(self) -> asyncio.Future[None]:
-        """A future that is done once another request waits for one of its names, or it ends.
+        """A future that is done once another request waits for the lease's names, or it ends.
 
-        Requests of the same client and name do not count.
+        Requests of the same client and name do not count. A leaving member does, and so does the
+        notice of the time limit.
         """
         if self._wanted is None or self._wanted.done():
             self._wanted = asyncio.get_running_loop().create_future()
@@ -243,12 +251,12 @@ class ClientLease(Receiver):
         return self._wanted
 
     async def restart_limit(self) -> None:
-        """Have its whole time limit again. A notice of the old one is withdrawn by the return."""
+        """Start the time limit anew. By the return, any notice of the old one is withdrawn."""
         if self.time_limit is not None and self.held:
             await self.channel.ask(messages.RestartLimit(self.id))
 
     def finish(self) -> None:
-        """Forget it here. The scheduler has ended it, or has been told to."""
+        """Clean up on the client. The scheduler has ended the lease, or has been told to."""
         self.state = "ended"
         self._set_timer(None)
         self._on_lost = {}
@@ -262,7 +270,8 @@ class ClientLease(Receiver):
         self._stop_watching()
         if self._granted is not None and not self._granted.done():
             self._granted.set_exception(self.error or GangError("the request was withdrawn"))
-            self._granted.exception()  # Its waiter may have left, and asyncio would log that.
+            # Mark the exception as retrieved, or asyncio logs it if nobody waits any more.
+            self._granted.exception()
 
     async def _release_after(self, passing: BaseException | None) -> None:
         await self.release(aborted=passing is not None, cause=passing)
@@ -285,7 +294,7 @@ class ClientLease(Receiver):
             raise
 
     def _expect_answer(self, timeout: float | None) -> None:
-        """The scheduler ends a wait at its timeout, but it may have died or frozen."""
+        """Give up shortly after ``timeout``. The scheduler enforces it, but may have frozen."""
         if timeout is not None:
             self._set_timer(limit := timeout + _SCHEDULER_SLACK, partial(self._give_up, limit))
 
@@ -294,7 +303,7 @@ class ClientLease(Receiver):
         self._lose(error)
 
     def _log_giving_up(self, error: WaitTimeoutError) -> None:
-        # A lock only returns False, which would pass for "somebody else has it".
+        # Without this line a lock would just return False, as if somebody else held it.
         logger.warning("%s %s", self.id, error)
 
     def _lose(self, error: Exception) -> None:

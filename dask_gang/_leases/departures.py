@@ -1,10 +1,10 @@
 """The planned end of a worker: its lifetime, a retirement, a restart or a drain.
 
 1. A worker that is *leaving* is granted to no gang.
-2. Each job and trial on it gets notice, as for a preemption, and so goes on elsewhere for free.
-   Any other gang has nobody to ask again for it, and keeps the worker until that is gone.
+2. Each job and trial on it gets notice, as for a preemption, and moves at no cost in retries.
+   Any other gang cannot be requested again, so it keeps the worker until the worker is gone.
 3. A retirement or restart waits until those jobs and trials have gone, or their notice is over.
-   A lifetime cannot wait, so its notice comes that much earlier.
+   The end of a lifetime cannot be delayed, so its notice begins that long before the end.
 4. A drain gives no notice. It retires the worker once nothing holds it.
 """
 
@@ -24,9 +24,9 @@ from dask_gang._leases.lease import Lease, Observers
 from dask_gang._leases.life import State
 from dask_gang._leases.notices import Notices
 
-#: The seconds between two looks at whether a worker's leases have ended.
+#: The seconds between two checks of whether a worker's leases have ended.
 _INTERVAL = 0.05
-#: The seconds between two tries to retire a drained worker whose data no other can take.
+#: The seconds between two tries to retire a drained worker whose data no other worker can take.
 _TRY_AGAIN = 10
 
 
@@ -39,14 +39,14 @@ class Departures:
         observers: Observers,
         stuck: Collection[str],
     ) -> None:
-        """``stuck`` has the workers that `Recovery` is restarting, which is no planned end."""
+        """``stuck`` has the workers that `Recovery` is restarting. They get no notice."""
         self._hub, self._leases, self._notices = hub, leases, notices
         self._observers, self._stuck = observers, stuck
-        #: For each leaving worker, its reasons. Each completes the sentence "worker X ...".
+        #: Why each leaving worker leaves. Each reason completes the sentence "worker X ...".
         self.leaving: dict[str, list[str]] = {}
         #: Whether any worker has ever had a lifetime.
         self.has_lifetimes = False
-        #: For each worker with a lifetime, when that ends, and the timer of its notice.
+        #: For each worker with a lifetime: when it ends, and the timer that gives notice of that.
         self._ends: dict[str, tuple[float, asyncio.TimerHandle]] = {}
         self._drained: set[str] = set()
         hub.teardown.enter_context(retiring.around_planned_ends(hub.scheduler, self._planned_end))
@@ -59,7 +59,7 @@ class Departures:
         return min(map(self.time_left, addresses), default=math.inf) if self._ends else math.inf
 
     def describe(self, addresses: Iterable[str]) -> str:
-        """Why the first of these workers that is leaving does so, if there is one."""
+        """A sentence on why the first leaving worker among these leaves, or "" if none does."""
         address = next(filter(self.leaving.__contains__, addresses), None) if self.leaving else None
         if address is None:
             return ""
@@ -75,7 +75,7 @@ class Departures:
                 self.leaving.setdefault(address, []).append("reaches the end of its lifetime")
 
     def worker_lost(self, address: str) -> None:
-        """What has notice loses no retry if the worker goes before that notice is over."""
+        """End the leases that have notice of this worker's end as preempted, to cost no retry."""
         for lease in self._movable(address) if address in self.leaving else ():
             if lease.departure is not None:
                 self._notices.end(lease)
@@ -95,7 +95,7 @@ class Departures:
             self._hub.background.start(self._retire_when_free(address))
 
     async def _retire_when_free(self, address: str) -> None:
-        # A run or turn may begin meanwhile and outlast its gang, so it takes another look.
+        # A run or turn may begin meanwhile and outlast its gang, so look for holders again.
         while holders := self.holders(address):
             await self._while_held(holders, [address], lambda: address in self._drained)
             if address not in self._drained:
@@ -116,7 +116,11 @@ class Departures:
     async def _planned_end(
         self, addresses: Collection[str], how: str, is_certain: bool
     ) -> AsyncIterator[None]:
-        """Dask ends the workers within this block, or after it if that ``is_certain``."""
+        """Give the jobs and trials on these workers notice, and enter once they have moved.
+
+        Dask ends the workers within the block, or after it if ``is_certain``. Otherwise a worker
+        that outlasts the block is no longer leaving.
+        """
         addresses = [address for address in addresses if address not in self._stuck]
         reasons = self._mark(addresses, how)
         try:
@@ -137,7 +141,10 @@ class Departures:
                         self._observers.notify("worker_staying", address)
 
     def _mark(self, addresses: Collection[str], how: str) -> dict[str, list[str]]:
-        """All are marked before anybody hears of one, or a gang could move to the next."""
+        """Mark workers as leaving, tell the observers, and return each worker's list of reasons.
+
+        All are marked before any observer is told, or a gang could move from one to the next.
+        """
         reasons = {address: self.leaving.setdefault(address, []) for address in addresses}
         for own in reasons.values():
             own.append(how)
@@ -163,7 +170,7 @@ class Departures:
 
 
 def _holds(lease: Lease, address: str) -> bool:
-    """Whether it has the worker, or has code there that is not given up as stuck."""
+    """Whether the lease holds the worker, or still runs code there that is not yet stuck."""
     if lease.draining:
         return address in lease.life.occupants and lease.life.state is not State.STUCK
     return (lease.held or lease.life.state is State.CLEARING) and address in lease.names

@@ -23,9 +23,9 @@ logger = logging.getLogger("dask_gang")
 
 T = TypeVar("T")
 
-#: A reason tells of this many names at most, in this many groups.
+#: The reason for a wait lists this many names at most, in at most this many clauses.
 _NAMES, _STORIES = 8, 3
-#: A longer name is cut short, so that its holder is still told.
+#: A longer name is cut short, to leave room for saying who holds it.
 _LETTERS = 80
 
 
@@ -38,7 +38,10 @@ def _time_left(deadline: float) -> str:
 
 
 def _or_else(otherwise: str, describe: Callable[[T], str], thing: T) -> str:
-    """A failure to find words must not keep a request from ending, or hide the other leases."""
+    """``describe(thing)``, or ``otherwise`` if that raises.
+
+    A bug in a description must not keep a request from ending, or hide the other leases.
+    """
     try:
         return describe(thing)
     except Exception:
@@ -86,7 +89,7 @@ class Explainer:
             return self._described(lease)
         found = [(name, self._holding(self._leases[id], name), id) for name, id in wait.held]
         found += [(name, f"kept for {self._leases[id].title}", id) for name, id in wait.kept]
-        # Names with the same story are told together.
+        # Names that are held by, or kept for, the same lease share one clause.
         stories: dict[object, tuple[str, list[Name]]] = {}
         for name, story, id in found[:_NAMES]:
             key = (id, name) if self._leases[id].draining else id
@@ -116,7 +119,7 @@ class Explainer:
         return text + "Ask for all the names in one MultiLock."
 
     def expected_starts(self) -> Mapping[str, float]:
-        """By the id of the lease, in the time of `time.monotonic`."""
+        """When each waiter should start, by its lease's id and on the `time.monotonic` clock."""
         self._allocator.set_time(time.monotonic())
         return self._allocator.expected_starts(self._grace)
 
@@ -225,7 +228,7 @@ class Explainer:
         return f"the name {text}" if isinstance(name, int | float) else text
 
     def _names(self, names: Sequence[Name]) -> str:
-        """Several workers go by their names alone."""
+        """List names in words. Several workers are listed without their addresses."""
         workers = self._hub.scheduler.workers
         if len(names) > 1 and all(name in workers for name in names):
             return "workers " + _joined([printable(workers[name].name) for name in names])
@@ -236,7 +239,7 @@ class Explainer:
 
 
 class SlowWaits:
-    """Tells the owner of each request that waits for long why it does, once."""
+    """Tells the owner of a request why it waits, once, after ``gang.log-after``."""
 
     def __init__(self, hub: Hub, explainer: Explainer) -> None:
         self._hub = hub

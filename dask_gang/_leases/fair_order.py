@@ -1,4 +1,4 @@
-"""The settings of fair order, and the clock by which that order changes without any event."""
+"""Reads the settings of fair order, and ticks the allocator, as usage changes with time alone."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dask_gang._leases.allocator import Fairness
 from dask_gang._runtime import settings
 from dask_gang._runtime.future import Background
 
-#: The seconds between two looks at whether the order has changed.
+#: The seconds between two checks of whether the order has changed.
 _INTERVAL = 1
 
 
@@ -17,7 +17,7 @@ class FairOrder:
     def __init__(self, background: Background, leases: Sized, tick: Callable[[], None]) -> None:
         self._background, self._leases, self._tick = background, leases, tick
         self._ticking: asyncio.Task[None] | None = None
-        #: It is None if the order is that of arrival.
+        #: None if waiters are served in order of arrival.
         self.fairness: Fairness | None = None
         if settings.ORDER.get() == "fair":
             weights, half_life = settings.FAIR_WEIGHTS.get(), settings.FAIR_HALF_LIFE.get()

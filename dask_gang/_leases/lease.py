@@ -21,11 +21,11 @@ logger = logging.getLogger("dask_gang")
 
 T = TypeVar("T")
 
-#: Plain code raises the second when it asks a cancelled future for its result.
+#: What a callback may raise. Even plain code gets `CancelledError`, from a cancelled future.
 FAILURES = (Exception, asyncio.CancelledError)
 
-#: A "stock" lock is a ``distributed.MultiLock``. A "turn" is one inside a gang, as a trainer takes.
-#: A "driver" names the worker of its process, and keeps nobody else from that.
+#: A "stock" lock is a ``distributed.MultiLock``, and a "turn" is one that a trainer takes inside a
+#: gang. A "driver" names the worker of its process, but does not keep others off that worker.
 Kind = Literal["lock", "stock", "gang", "run", "turn", "driver"]
 
 
@@ -50,11 +50,11 @@ class Owner(Protocol):
 
 @dataclass(eq=False, slots=True)
 class Lease:
-    """Features read it. Only `LeaseService` moves it on, by the table in `life`."""
+    """One request for names. Only `LeaseService` changes its state, by the table in `life`."""
 
     id: str
     kind: Kind
-    #: What it asks for and, once granted, what it got. Empty while it waits for any workers.
+    #: The names asked for and, after the grant, those held. Empty while any workers would do.
     names: Sequence[Name]
     count: int
     name: str | None = None
@@ -65,29 +65,29 @@ class Lease:
 
     #: The options of a gang.
     spec: GangSpec = field(default_factory=lambda: DEFAULTS)
-    #: After how many idle seconds it may be ended, by its spec or by the scheduler's setting.
+    #: After how many idle seconds the gang may be ended, by its spec or the scheduler's setting.
     idle_limit: float | None = None
-    #: For how many seconds it may be held, by its spec or by the scheduler's settings, until when,
-    #: and whether it has notice of that.
+    #: For how many seconds the lease may be held (by its spec or the scheduler's settings), when
+    #: that ends, and whether the notice of that end has been given.
     time_limit: float | None = None
     deadline: float | None = None
     out_of_time: bool = False
     outer_limit: OuterLimit | None = None
-    #: Its place in the queue, which the next request of a preempted job or trial takes over.
+    #: The place in the queue, which the next request of a preempted job or trial takes over.
     place: int | None = None
-    #: Whether its owner is a trial runner, which asks again after a preemption.
+    #: Whether the owner is a trial runner, which asks again after a preemption.
     requeues: bool = False
-    #: What it ends with, once it has notice because one of its workers is leaving.
+    #: The error to end the lease with, once it has notice because one of its workers is leaving.
     departure: Problem | None = None
-    #: What it has of each worker, if it or a gang around it has only a share.
+    #: The lease's share of each worker, if it or a gang around it takes only a share.
     shares: Mapping[str, Share] | None = None
 
     #: The owner's description and stream. A stock lock that Dask itself sent has neither.
     owner: str | None = None
     peer: Party | None = None
-    #: The job that this is an attempt of. It hears of the lease in place of `peer`.
+    #: The job of which this lease is an attempt. It gets the lease's messages in place of `peer`.
     job: Owner | None = None
-    #: The id of that job, while this is its latest attempt. Users know the lease by it.
+    #: That job's id, while this is its latest attempt. Users know the lease by this id.
     alias: str | None = None
     #: For a stock lock without an owner: the client that has submitted its training.
     submitter: str | None = None
@@ -98,7 +98,7 @@ class Lease:
     inner: dict[Lease, None] = field(default_factory=dict)
 
     life: Life = field(default_factory=Life)
-    #: When it began to wait, to be held or to drain.
+    #: When the present `phase` began.
     since: float = field(default_factory=time.monotonic)
     #: When anything last happened in a gang, and whether its Dask tasks or actors may be at work.
     active_at: float = 0
@@ -106,21 +106,22 @@ class Lease:
     #: How many questions of its ranks or actors the owner has yet to answer.
     open_questions: int = 0
     token: int | None = None
-    #: Why it was revoked.
+    #: Why the lease was revoked.
     problem: Problem | None = None
-    #: The error with which its own work has ended it, as text.
+    #: The text of the error, if the lease's own work has ended it with one.
     failure: str | None = None
     #: The traceback of that error, if a rank has raised it.
     traceback: str = ""
     #: What became of a job's attempt, in the job's words.
     outcome: str | None = None
-    #: Its timeout, its ttl or its grace, whichever applies in its state.
+    #: The timer of the timeout, the ttl or the grace, whichever applies in the present state.
     timer: asyncio.TimerHandle | None = None
-    #: What ends it when it has been preempted.
+    #: The timer that ends the lease when the notice of a preemption or a departure runs out.
     notice: asyncio.TimerHandle | None = None
-    #: What gives it notice of its time limit, and then ends it.
+    #: The timer that gives notice of the time limit, and then the one that ends the lease.
     clock: asyncio.TimerHandle | None = None
-    #: Questions to workers whose answers the owner's ``release`` waits for, briefly.
+    #: Questions to workers, whose answers show that they are alive. See
+    #: `LeaseService.after_probes`.
     probes: tuple[asyncio.Future[None], ...] = ()
 
     @property
@@ -133,7 +134,7 @@ class Lease:
 
     @property
     def own_gang(self) -> Lease | None:
-        """The gang that it is, or is in. There may be runs between the two."""
+        """This lease if it is a gang or a driver, or else the nearest such lease around it."""
         return self if self.kind in ("gang", "driver") else self.gang and self.gang.own_gang
 
     @property
@@ -146,7 +147,7 @@ class Lease:
 
     @property
     def queued(self) -> bool:
-        """Whether it waits for the allocator."""
+        """Whether the lease is in the allocator's queue: waiting, but not deferred or clearing."""
         return self.life.state is State.WAITING
 
     @property
@@ -155,12 +156,12 @@ class Lease:
 
     @property
     def draining(self) -> bool:
-        """Whether it has ended, while code may still run under it on some of its workers."""
+        """Whether the lease has ended, while code may still run on some of its workers."""
         return not (self.waiting or self.held or self.life.state is State.FREED)
 
     @property
     def yielding(self) -> Lease | None:
-        """The outermost gang that has notice, of itself and those around it."""
+        """The outermost lease that has notice, among this one and the gangs around it."""
         outer = self.gang and self.gang.yielding
         return outer or (self if self.life.state is State.YIELDING else None)
 
@@ -174,24 +175,25 @@ class Lease:
 
     @property
     def can_move(self) -> bool:
-        """Whether its work goes on with other workers if it is ended with `PreemptedError`."""
+        """Whether the work goes on with other workers if the lease ends in `PreemptedError`."""
         return self.asks_again and self.gang is None
 
     @property
     def phase(self) -> str:
-        """Its state as users see it."""
+        """The lease's state as users see it."""
         return "waiting" if self.waiting else "held" if self.held else "draining"
 
     @property
     def on_workers(self) -> bool:
-        """Whether its names stand for workers, so that it cannot outlive them."""
+        """Whether the names are workers' addresses, so that the lease cannot outlive those."""
         return self.kind in ("gang", "run", "turn", "driver")
 
     @property
     def clears(self) -> bool:
-        """Whether Dask's tasks have to leave its resources to it before it is granted.
+        """Whether Dask's tasks have to free the lease's resources before it can be granted.
 
-        A share around it has seen to that, but may end while this one waits.
+        That is not needed inside a gang with a share, which has cleared them already. But that gang
+        may end while this lease waits, so the answer can change.
         """
         if self.uses is None or self.uses.keys() == {THREADS}:
             return False
@@ -202,7 +204,7 @@ class Lease:
         return self.shown_id if not self.name else f"'{printable(self.name)}'"
 
     def share(self, address: str) -> Share | None:
-        """What it has of a worker. None stands for all of it."""
+        """The lease's share of a worker, or None if it has the whole worker."""
         return None if self.shares is None else self.shares.get(address)
 
     def idle_for(self, now: float) -> float | None:
@@ -212,12 +214,12 @@ class Lease:
         return 0 if self.life.occupants else self.quiet_for(now)
 
     def quiet_for(self, now: float) -> float:
-        """`idle_for`, if its own ranks and actors did not count."""
+        """Like `idle_for`, but the gang's own ranks and actors do not count as activity."""
         is_busy = self.has_tasks or self.inner or self.open_questions
         return 0 if is_busy else now - max(self.since, self.active_at)
 
     def wait_for_owner(self, answer: asyncio.Future[T]) -> None:
-        """Until ``answer`` is done, the silence of its code is neither idleness nor a stall."""
+        """Count the gang as neither idle nor stalled until the owner has given ``answer``."""
 
         def answered(_: object) -> None:
             self.open_questions -= 1
@@ -231,7 +233,7 @@ class Lease:
             owner.send(message)
 
     def ask(self, question: Question[T]) -> asyncio.Future[T]:
-        """Ask the owner, which a lease that runs users' code always has."""
+        """Ask the owner a question. A lease that runs users' code always has an owner."""
         owner = self.job or self.peer
         assert owner is not None
         return owner.ask(question)
@@ -255,27 +257,27 @@ class Lease:
 class LeaseObserver:
     """How a service follows leases: it derives from this and joins `LeaseService.observers`.
 
-    Observers are called in order. What one raises is logged, and stops neither the others nor the
-    lease.
+    Observers are called in order. An exception in one is logged, and stops neither the other
+    observers nor the lease.
     """
 
     def lease_requested(self, lease: Lease) -> None:
-        """It has arrived, and is queued or deferred."""
+        """The request has arrived, and is queued or deferred."""
 
     def lease_assigned(self, lease: Lease) -> None:
-        """A lease that `clears` has its names. Whoever clears them calls `LeaseService.grant`."""
+        """A lease that `Lease.clears` has its names. Call `LeaseService.grant` once it is clear."""
 
     def lease_granted(self, lease: Lease) -> None:
-        """It holds its names. The owner hears of that afterwards."""
+        """The lease holds its names. The owner is told after this hook."""
 
     def preemption_changed(self, gang: Lease) -> None:
-        """It has been preempted, or spared."""
+        """The gang has been given notice, or its notice has been withdrawn."""
 
     def lease_ended(self, lease: Lease) -> None:
-        """It has stopped waiting or being held. This is the last chance to occupy its workers."""
+        """The lease no longer waits or is held. This is the last chance to occupy its workers."""
 
     def outcome_changed(self, lease: Lease) -> None:
-        """More is known of why it has ended. It may have been freed already."""
+        """More is known of why the lease ended. It may have been freed already."""
 
     def lease_vacated(self, lease: Lease) -> None:
         """One of the workers of a draining lease has become idle."""
@@ -284,10 +286,10 @@ class LeaseObserver:
         """A draining lease is about to give these names up, and keeps others."""
 
     def lease_freed(self, lease: Lease) -> None:
-        """The scheduler forgets it."""
+        """The scheduler is forgetting the lease."""
 
     def describe_lease(self, lease: Lease) -> str:
-        """Why the cluster cannot meet a waiter or what a holder waits for, if it knows."""
+        """Say why the cluster cannot meet a waiter or what a holder waits for, or return ""."""
         return ""
 
     def worker_leaving(self, address: str, why: str) -> None:
@@ -301,11 +303,12 @@ class LeaseObserver:
 
 
 class Observers(list[LeaseObserver]):
-    """Most observers have one or two hooks, and calling their empty ones would slow each lock."""
+    """The observers of leases. `notify` skips empty hooks, whose calls would slow each lock."""
 
     def __init__(self) -> None:
         super().__init__()
-        #: Those that have each hook, and the observers for which that was worked out.
+        #: For each hook, the observers that override it; and the list for which that cache is
+        #: valid.
         self._listening: dict[str, list[LeaseObserver]] = {}
         self._indexed: list[LeaseObserver] = []
 

@@ -32,7 +32,7 @@ class State(IntEnum):
     CLEARING = auto()
     HELD = auto()
     YIELDING = auto()
-    #: These two last only while the effects of its end are carried out.
+    #: These two states last only while the effects of the lease's end are carried out.
     RELEASING = auto()
     ABORTING = auto()
     DRAINING = auto()
@@ -142,13 +142,13 @@ class Life:
 
     def __init__(self) -> None:
         self.state = State.WAITING
-        #: Whether it was aborted or revoked, so that its work has to stop.
+        #: Whether the lease was aborted or revoked, so that its work has to stop.
         self.aborted = False
-        #: For each worker, descriptions of the code that runs there, by the ticket of each.
+        #: For each worker, a description of each piece of code that runs there, by a unique ticket.
         self.occupants: dict[str, dict[object, str]] = {}
 
     def handle(self, event: Event) -> Effects:
-        """Take an event. `occupy` and `vacate` are for the two that concern a worker."""
+        """Apply an event and return its effects. For a worker's, call `occupy` or `vacate`."""
         state, effects = self._row(event)
         if state in SETTLED and not self.occupants:
             state, effects = State.FREED, (Effect.FREE,)

@@ -23,7 +23,11 @@ class TimeLimits:
             )
 
     def choose(self, spec: GangSpec, *, takes_workers: bool) -> float | None:
-        """The default is not for a driver, or for a gang that only has another's workers."""
+        """The gang's limit in seconds, or None.
+
+        The cluster's default applies only if the gang ``takes_workers``. A driver does not, and
+        neither does a gang that only uses the workers of the gang around it.
+        """
         limit = time_limit_of(spec) or (self._default if takes_workers else math.inf)
         return limit if limit < math.inf else None
 

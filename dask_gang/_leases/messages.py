@@ -23,7 +23,8 @@ class Acquire(Message):
     timeout: float | None = None
     # `ClientLease.acquire` fills in the rest.
     id: str = ""
-    #: The leases of the innermost block, and of the innermost gang, that it is made in.
+    #: The ids of the innermost lease, and of the innermost gang, in whose block the request is
+    #: made.
     parent: str | None = None
     gang: str | None = None
     #: Where the owner runs and what it is called, if it is code on a worker.
@@ -32,21 +33,21 @@ class Acquire(Message):
     #: Whether that worker knows its scheduler by another address, and so may be of another cluster.
     may_be_foreign: bool = False
     tell_queued: bool = False
-    #: Whether its owner asks again after a preemption, and the place that it had before the last.
+    #: Whether the owner asks again after a preemption, and the place that its last request had.
     requeues: bool = False
     place: int | None = None
-    #: Some of the unfinished futures that it needs. It is deferred until the owner sends `Ready`.
+    #: Some of the unfinished futures that the request needs. It is deferred until `Ready` comes.
     pending: Sequence[Key] = ()
 
 
 class Ready(Message):
-    """The futures of this request have finished. Only their client knows of one that never will."""
+    """The request's futures have finished. Only their client can tell if one never will."""
 
     id: str
 
 
 class Release(Question[Problem | None]):
-    """The answer is the loss that ended the lease first, if one comes to light meanwhile."""
+    """Ends a lease. If the scheduler finds meanwhile that it was lost, the answer says why."""
 
     id: str
     aborted: bool
@@ -68,13 +69,13 @@ class RestartLimit(Question[None]):
 
 
 class WatchWanted(Question[None]):
-    """Asks for `Wanted`, which comes before the answer if it is true already."""
+    """Asks for one `Wanted`. If the lease is wanted already, that comes before the answer."""
 
     id: str
 
 
 class CheckHeld(Question[None]):
-    """Raises why this gang has ended, if it has."""
+    """Asks whether a gang is still held. If it is not, the question fails with the reason."""
 
     id: str
 
@@ -95,7 +96,7 @@ class ForceRelease(Question[None]):
 class LeaseGranted(Addressed):
     names: Sequence[Name]
     token: int
-    #: How many threads of each worker it has, unless that is all of them.
+    #: How many threads of each worker the lease has, or None if it has all.
     threads: int | None = None
     place: int | None = None
     time_limit: float | None = None
@@ -118,7 +119,7 @@ class Preempting(Addressed, Latest):
 
 
 class OutOfTime(Addressed):
-    """Whether the notice that follows is for this lease's own time limit."""
+    """Whether the `Preempting` that follows is due to this lease's own time limit."""
 
     is_out: bool
 

@@ -1,4 +1,8 @@
-"""Gives a gang notice and then ends it, for a preemption, a leaving worker or its time limit."""
+"""Gives a gang notice and then ends it, for a preemption, a leaving worker or its time limit.
+
+A gang that has *notice* is in the state ``YIELDING``: it goes on, and its code sees ``preempted``,
+so that it can save its work. It is *spared* if the notice is withdrawn.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,8 @@ from dask_gang._leases.life import Event, State
 from dask_gang._leases.limits import time_limit_error
 from dask_gang._runtime import settings
 
-#: The notice takes this part of a limit or lifetime at most, since the next checkpoint ends a gang.
+#: The notice takes at most this fraction of a limit or lifetime, because a gang with notice ends at
+#: its next checkpoint.
 _MOST_NOTICE = 0.25
 
 
@@ -61,13 +66,13 @@ class Notices:
         if lease.life.state is State.HELD:
             self._leases.handle_event(lease, Event.PREEMPT)
         elif lease.life.state is State.CLEARING:
-            self.end(lease)  # It has no work to save.
+            self.end(lease)  # The lease was never granted, so it has no work to save.
 
     def spare(self, lease: Lease) -> None:
         if lease.departure is not None:
             return
         if lease.out_of_time:
-            lease.cancel_notice()  # Its own clock ends it.
+            lease.cancel_notice()  # The timer of its time limit still ends it.
         elif lease.life.state is State.YIELDING:
             self._leases.handle_event(lease, Event.SPARE)
 
@@ -81,14 +86,14 @@ class Notices:
         self._announce(lease)
 
     def move(self, lease: Lease, why: Problem, seconds: float) -> None:
-        """Give a lease ``seconds`` to get off a worker that is leaving. Nothing spares it."""
+        """Give a lease ``seconds`` to get off a leaving worker. This notice is never withdrawn."""
         lease.departure = lease.departure or why
         if lease.held or lease.waiting:
             self._end_within(lease, seconds)
             self.preempt(lease)
 
     def _end_within(self, lease: Lease, seconds: float) -> None:
-        """An earlier end stands."""
+        """End the lease in ``seconds``, unless an earlier notice ends it sooner."""
         if self._loop.time() + seconds < (
             math.inf if lease.notice is None else lease.notice.when()
         ):
@@ -106,7 +111,7 @@ class Notices:
     # Time limits
 
     def start_clock(self, lease: Lease) -> float | None:
-        """Count a lease's limit from now, and return the seconds that it has."""
+        """Count a lease's time limit from now. Return the seconds that it has, if limited."""
         now, seconds, outer = time.monotonic(), lease.time_limit, lease.outer_limit
         if outer is not None and outer.deadline - now < (seconds or math.inf):
             seconds, lease.time_limit = max(outer.deadline - now, 0), outer.seconds
@@ -117,7 +122,7 @@ class Notices:
         return seconds
 
     def restart_clock(self, lease: Lease) -> None:
-        """The same for a lease that is held already, so that the queue has to hear of it."""
+        """`start_clock` for a lease that is already held, so the allocator is told as well."""
         if (seconds := self.start_clock(lease)) is None:
             return
         if lease.out_of_time:
@@ -128,7 +133,10 @@ class Notices:
         self._leases.apply(self._leases.allocator.set_limit(lease.id, seconds))
 
     def pass_limit_on(self, gang: Lease) -> None:
-        """What outlasts a gang keeps its workers, which the queue expects back by the deadline."""
+        """Pass an ending gang's deadline on to the leases inside it.
+
+        Those that outlast the gang keep its workers, which the queue expects back by the deadline.
+        """
         if gang.deadline is None or gang.time_limit is None:
             return
         limit = OuterLimit(gang.deadline, gang.time_limit)

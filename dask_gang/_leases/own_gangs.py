@@ -1,7 +1,8 @@
 """Warns a client that waits for a gang which its own code holds.
 
-The scheduler cannot call that a deadlock: it sees blocks, but not who started which thread, and
-the holder may be about to end. Gangs that end by themselves, as those of trials, do not count.
+The scheduler cannot treat that as a deadlock: it sees ``with`` blocks, but not who started which
+thread, and the holder may be about to end. Gangs that end by themselves, such as those of trials,
+do not count.
 """
 
 from __future__ import annotations
@@ -34,15 +35,17 @@ class OwnRequest(Protocol):
 class OwnGang:
     lease: OwnRequest
     name: str | None
-    #: Whether a ``with`` statement holds it. Otherwise it came from ``acquire()``.
+    #: Whether a ``with`` statement holds the gang. Otherwise it came from ``acquire()``.
     in_block: bool
-    #: Whether it keeps tasks out, and its owner has yet to be warned of waiting for such a task.
+    #: Whether the gang is exclusive, and its owner has not yet been warned of waiting for a task
+    #: that the gang keeps out.
     keeps_tasks_out: bool
-    #: While this one still waits, the requests behind it get no warning of their own.
+    #: The last request that was warned of this gang. While it waits, later ones get no warning.
     warned: OwnRequest | None = None
 
     def advice(self, subject: str) -> str:
-        # Without ids, Python shows it only once to threads that merely take turns with their gangs.
+        # Python shows the same text only once. So the text for a block has no ids, and threads that
+        # merely take turns with their gangs get a single warning.
         gang = "a gang" if self.name is None else f"the gang {quoted(self.name)}"
         if self.in_block:
             return (
@@ -60,7 +63,8 @@ class OwnGang:
     def warn(self, subject: str) -> None:
         try:
             warnings.warn(self.advice(subject), UserWarning, stacklevel=1)
-        except UserWarning:  # Warnings are errors here, but the wait may well be harmless.
+        # The user has made warnings errors, but this wait may well be harmless.
+        except UserWarning:
             logger.warning("%s", self.advice(subject))
 
 
@@ -74,7 +78,7 @@ def suspects(request: OwnRequest) -> list[OwnGang]:
         own
         for own in list(OWN_GANGS.values())
         if own.lease.client is request.client
-        # The tasks of a worker share its client, and do not wait for each other for that.
+        # The tasks of a worker share its client, which does not mean that they wait for each other.
         and request.scope in (None, own.lease.scope)
         # Within a gang, it is usual that requests wait for each other.
         and (request.block.gang is None or request.block.gang != own.lease.block.gang)

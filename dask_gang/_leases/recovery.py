@@ -1,4 +1,8 @@
-"""Deals with workers on which the code of an aborted lease does not stop."""
+"""Deals with workers on which the code of an aborted lease does not stop.
+
+Such a worker is *stuck*. Its data is copied away and its nanny restarts it. While a restart is
+impossible or would do harm, the worker is *quarantined*: no other gang gets it.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ from dask_gang._text import listing, plural, printable
 logger = logging.getLogger("dask_gang")
 
 _SLOW_BYTES_A_SECOND = 1e6
-#: The seconds between two looks at whether a quarantined worker can be restarted after all.
+#: The seconds between two checks of whether a quarantined worker can be restarted after all.
 _LOOK_AGAIN = 0.2
 _ADVICE = 'With isolation="process", a rank is killed without its worker.'
 
@@ -30,7 +34,7 @@ class Recovery:
         leases: Mapping[str, Lease],
         on_change: Callable[[str], None],
     ) -> None:
-        """``on_change`` gets a worker whose quarantine began or ended."""
+        """``on_change(address)`` is called when a worker's quarantine begins or ends."""
         self.grace = settings.DRAIN_GRACE.get()
         self._hub = hub
         self._occupy = occupy
@@ -46,7 +50,8 @@ class Recovery:
         self._stuck: dict[str, set[Lease]] = {}
         #: For each stuck worker, the task that deals with it.
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        #: Each names the objects that a service keeps on a worker, and that a restart would end.
+        #: Services add a function here, which names their objects that a worker's restart would
+        #: end.
         self.residents: list[Callable[[str], Iterable[str]]] = []
         # Workers restart one at a time, so that two stuck ones can keep each other's data.
         self._one_at_a_time = asyncio.Lock()
@@ -74,8 +79,8 @@ class Recovery:
 
     async def _recover(self, address: str) -> None:
         """Keep the worker in quarantine until its code ends or a restart would do no harm."""
-        # Why the last restart failed, and the workers that could take the data then. Only another
-        # worker, or a change in what this one holds, is a reason to try again.
+        # Why the last restart failed, the other workers at that time, and the count of
+        # irreplaceable results. Only a new worker, or fewer such results, is a reason to try again.
         failure: tuple[str, set[str], int] | None = None
         try:
             while address in self._stuck and address in self._hub.scheduler.workers:
@@ -117,9 +122,9 @@ class Recovery:
         return f"a restart would also end {listing(others, 3)}" if others else None
 
     def _neighbours(self, address: str) -> list[str]:
-        """The other gangs on a worker. Even an idle one has its ``rank.state`` there.
+        """The titles of the other gangs on a worker. Even an idle one has its ``rank.state`` there.
 
-        A gang around the stuck lease is none, since it cannot go on without the restart.
+        A gang around the stuck lease is left out, since it cannot go on without the restart.
         """
         own: set[Lease] = set()
         lease: Lease | None
@@ -144,7 +149,7 @@ class Recovery:
             self._on_change(address)
 
     async def _restart_held(self, address: str) -> str | None:
-        """`_restart`, while no gang can get the worker, even if the stuck code ends meanwhile."""
+        """Run `_restart` while occupying the worker, so no gang gets it if the stuck code ends."""
         stuck, title = self._describe(address), next(iter(self._stuck[address])).title
         logger.warning("%s after the grace of %g s. Restarting it. %s", stuck, self.grace, _ADVICE)
         self.restarting[address] = f"is being restarted, because {title} did not stop. {_ADVICE}"
@@ -158,7 +163,7 @@ class Recovery:
                 done()
 
     async def _restart(self, address: str) -> str | None:
-        """Return why it could not be done."""
+        """Copy the worker's data away and restart it. Return the reason if that fails."""
         scheduler = self._hub.scheduler
         self._stages[address] = "copying its data"
         await self._copy_data(address)
@@ -193,6 +198,10 @@ class Recovery:
                 return
 
     def _patience(self, left: retiring.UniqueData) -> float:
-        """Some results cannot be copied at all, such as the sockets that LightGBM keeps."""
+        """For how many seconds the copy may go without progress.
+
+        Some results cannot be copied at all, such as the sockets that LightGBM keeps. So the wait
+        is short if all that is left can be computed again.
+        """
         limit = math.inf if self._copy_timeout is None else self._copy_timeout
         return limit if left.irreplaceable else min(limit, 3 + left.nbytes / _SLOW_BYTES_A_SECOND)

@@ -23,7 +23,7 @@ _OBSTACLES = 1000
 
 
 def handles_request(kind: type[A]) -> Callable[[_Handler[S, A]], _Handler[S, A]]:
-    """Like `handles`, for a kind of `Acquire`. What the handler raises goes to the owner."""
+    """Like `handles`, for a kind of `Acquire`. The handler's error is sent to the owner."""
 
     def mark(handler: _Handler[S, A]) -> _Handler[S, A]:
         @functools.wraps(handler)
@@ -41,7 +41,7 @@ def handles_request(kind: type[A]) -> Callable[[_Handler[S, A]], _Handler[S, A]]
 
 
 class RequestService(Service):
-    """The messages that are the same for every kind of lease. Each feature opens its own."""
+    """Handles the messages that all kinds of lease share. Each feature opens its own leases."""
 
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
@@ -96,6 +96,6 @@ class RequestService(Service):
         if not lease.draining:
             self._service.revoke(lease, to_problem(why))
         elif lease.job is not None and message.id == lease.alias and not lease.job.has_ended:
-            lease.job.refuse(to_problem(why))  # It is between two attempts.
+            lease.job.refuse(to_problem(why))  # The job is between two attempts.
         else:
             self._service.stop_draining(lease)

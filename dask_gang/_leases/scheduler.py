@@ -45,13 +45,16 @@ _REMEMBERED_ABORTS = 1000
 
 
 class LeaseService(Service):
+    """Feeds events to the allocator and to each lease's `Life`, and does what those two decide."""
+
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         self.leases: dict[str, Lease] = {}
         self._order = FairOrder(
             hub.background, self.leases, lambda: self.apply(self.allocator.tick())
         )
-        # Tokens start from the clock, so that they also grow from one scheduler to the next.
+        # The first fencing token is the time, so that tokens keep growing after a scheduler
+        # restart.
         self._allocator = Allocator(
             settings.MAX_OVERTAKES.get(), time.time_ns() // 1000, self._order.fairness
         )
@@ -59,7 +62,7 @@ class LeaseService(Service):
         self.limits = TimeLimits()
         self.notices = Notices(hub.loop, self)
         self.observers = Observers()
-        #: Why the latest aborted gangs, runs and turns ended, for their work that is on its way.
+        #: Why each recently aborted gang, run or turn ended, to fail its work that arrives late.
         self.aborts: dict[str, Problem] = {}
         self.recovery = Recovery(
             hub,
@@ -82,7 +85,7 @@ class LeaseService(Service):
 
     @property
     def allocator(self) -> Allocator:
-        """It has no clock of its own, so it is told the time before every use."""
+        """The allocator, set to the present time, since it has no clock of its own."""
         self._allocator.set_time(time.monotonic())
         return self._allocator
 
@@ -110,7 +113,7 @@ class LeaseService(Service):
     def new_lease(
         self, request: Acquire, peer: Party, kind: Kind, names: Sequence[Name], count: int
     ) -> Lease:
-        """Check a client's request against the limits. Nothing changes until `open`."""
+        """Check a request against the size limits and make its lease, for `defer` or `open`."""
         self.owners.check_size(names)
         self.owners.check_room(peer)
         worker = request.worker
@@ -127,7 +130,7 @@ class LeaseService(Service):
         return lease
 
     def defer(self, lease: Lease, request: Acquire) -> None:
-        """Take a request in that cannot be queued yet. `open` queues it."""
+        """Register a request that cannot be queued yet. A later `open` queues it."""
         self.handle_event(lease, Event.DEFER)
         self._take_in(lease)
         self._watch_wait(lease, request.timeout)
@@ -140,7 +143,7 @@ class LeaseService(Service):
         placement: Placement | None = None,
         most: int | None = None,
     ) -> None:
-        """Queue a request, for its own names, for those of a group, or for those in both."""
+        """Queue a lease for its own names, for those of ``group``, or for those in both."""
         parent = self.held(request.parent) or lease.gang
         if lease.spec is not DEFAULTS:
             lease.time_limit = self.limits.choose(lease.spec, takes_workers=group is not None)
@@ -177,17 +180,18 @@ class LeaseService(Service):
         self.tell_wanted()
 
     def grant(self, lease: Lease) -> None:
-        """The resources of a lease that `Lease.clears` are clear."""
+        """Grant a ``CLEARING`` lease, once Dask's tasks have left the resources that it uses."""
         if lease.life.state is State.CLEARING:
             self.handle_event(lease, Event.GRANT)
             if lease.held:
-                self.notices.restart_clock(lease)  # The allocator has counted from the assignment.
+                # The allocator has counted the time limit from the assignment, which was earlier.
+                self.notices.restart_clock(lease)
 
     def renew(self, lease: Lease) -> None:
         self.handle_event(lease, Event.RENEW)
 
     def watch(self, lease: Lease) -> None:
-        """Tell its owner, once, when somebody else waits for its names or a member is leaving."""
+        """Send the owner one `Wanted`, once others wait for its names or a member is leaving."""
         self._watched[lease] = None
         self.tell_wanted()
 
@@ -199,7 +203,7 @@ class LeaseService(Service):
     def release(self, lease: Lease, *, aborted: bool = False, failure: str | None = None) -> None:
         """End a lease on its owner's behalf, unless it has ended. ``failure`` says why."""
         if lease.life.state is State.YIELDING:
-            # The leases inside it would inherit its workers, and have no notice.
+            # Inner leases would inherit the workers without the notice, so they end too.
             self._revoke_inner(lease, self.notices.why(lease))
         if lease.waiting or lease.held:
             lease.failure = failure
@@ -212,7 +216,7 @@ class LeaseService(Service):
             self.handle_event(lease, Event.REVOKE)
 
     def revoke_all(self, leases: Iterable[Lease], problem: Problem) -> None:
-        """The waiters go first, from the back, so that none of them is granted on the way."""
+        """Revoke leases, the waiters first and in reverse, so that none is granted on the way."""
         leases = list(leases)
         for lease in [lease for lease in reversed(leases) if lease.waiting] + leases:
             self.revoke(lease, problem)
@@ -223,7 +227,10 @@ class LeaseService(Service):
             self._vacate(lease, address)
 
     def occupy(self, lease: Lease, address: str, what: str) -> Callable[[], None]:
-        """Keep a worker from the next gang, even after the lease ends, until ``done()``."""
+        """Mark a worker as running the code ``what``, and return the function that unmarks it.
+
+        Until then the next gang does not get the worker, even if the lease has ended.
+        """
         ticket = object()
         self._carry_out(lease, lease.life.occupy(address, ticket, what))
 
@@ -257,7 +264,10 @@ class LeaseService(Service):
                 lease.tell(messages.Wanted(lease.id))
 
     async def after_probes(self, lease: Lease) -> Problem | None:
-        """A trainer's error may follow from a death that the scheduler is just about to see."""
+        """Wait briefly for `Lease.probes`, and return why the lease was revoked, if it was.
+
+        A trainer's error may be caused by a worker's death that the scheduler has not seen yet.
+        """
         await asyncio.wait(lease.probes, timeout=1)
         return lease.problem
 
@@ -283,7 +293,8 @@ class LeaseService(Service):
                 self._note_shares(lease)
                 self.handle_event(lease, Event.ASSIGN if lease.clears else Event.GRANT)
                 if lease.held and lease.outer_limit is not None:
-                    self.notices.restart_clock(lease)  # Its request did not have that limit.
+                    # The allocator does not know of the limit inherited from an outer gang.
+                    self.notices.restart_clock(lease)
         elif isinstance(decision, Deadlocked):
             if state is State.WAITING:
                 self.revoke(lease, to_problem(DeadlockError(self.explainer.cycle(decision))))
@@ -311,7 +322,7 @@ class LeaseService(Service):
             try:
                 self._effects[effect](lease)
             except FAILURES as error:
-                # The effects behind it are those that free the names, so they must still run.
+                # The later effects free the names, so they must still run.
                 logger.exception("Failed to carry out %s for %s", effect.name, lease.id)
                 why = GangError(f"the scheduler failed to serve {lease.title}: {error!r}")
                 self.hub.loop.call_soon(self.revoke, lease, to_problem(why))
@@ -383,7 +394,7 @@ class LeaseService(Service):
 
     def _announce_end(self, lease: Lease) -> None:
         self.notices.pass_limit_on(lease)
-        # What goes on inside it belongs to the next gang out from now on.
+        # The inner leases that outlive this one now belong to the gang around it.
         for inner in lease.inner:
             inner.gang = lease.gang
             if lease.gang is not None:
@@ -413,7 +424,8 @@ class LeaseService(Service):
         lease.set_timer(None)
         del self.leases[lease.id]
         self.observers.notify("lease_freed", lease)
-        if lease.id in self.allocator.requests:  # The allocator drops a deadlocked one itself.
+        # The allocator has already dropped a request that deadlocked.
+        if lease.id in self.allocator.requests:
             self.apply(self.allocator.release(lease.id))
 
     # The hub's hooks
@@ -455,7 +467,7 @@ class LeaseService(Service):
         }
 
     def busy(self) -> bool:
-        """A gang that waits for workers counts, as a task that waits for them does."""
+        """Whether code runs under a lease or a gang waits. Dask counts a waiting task too."""
         leases = self.leases.values()
         return any(one.life.occupants or (one.kind == "gang" and one.waiting) for one in leases)
 
@@ -464,6 +476,10 @@ class LeaseService(Service):
             yield from (name for name in lease.names if name in self.scheduler.workers)
 
     def _needs(self, lease: Lease, address: str) -> bool:
-        """A waiter that chooses from a group may do without it, which `worker_leaving` decides."""
+        """Whether the lease has to end when this worker is lost.
+
+        A waiter that draws on a group may do without the worker. The observers decide that, in
+        `LeaseObserver.worker_leaving`.
+        """
         named = lease.on_workers and lease.id in self.leases and address in lease.names
         return named and not lease.deferred and not self.allocator.draws_on_group(lease.id)

@@ -10,9 +10,9 @@ from dask_gang._spec import THREADS
 
 
 class Share(NamedTuple):
-    #: It is 1 for a gang that has asked for none.
+    #: The number of threads, which is 1 if the gang's ``uses`` names none.
     threads: int
-    #: The numbers of its units of each resource that has such.
+    #: For each resource with numbered units, such as GPUs, the numbers of those in the share.
     units: Mapping[str, Sequence[int]]
 
 

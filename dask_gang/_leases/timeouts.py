@@ -11,7 +11,7 @@ from dask_gang._leases.explain import Explainer
 from dask_gang._leases.lease import Lease
 from dask_gang._leases.life import State
 
-#: The seconds in which workers may say that they are clear, however short a gang's timeout is.
+#: A ``CLEARING`` gang waits this many seconds for its workers' answers, however short its timeout.
 _ROUND_TRIP = 0.5
 
 
@@ -44,7 +44,7 @@ class Timeouts:
     def _expire(self, lease: Lease, ttl: float) -> None:
         assert lease.timer is not None
         if self._loop.time() - lease.timer.when() > max(ttl / 3, 0.05):
-            # It is the scheduler that stood still, and renewals may lie unread.
+            # The timer is late, so the scheduler itself stalled and renewals may be unread.
             lease.set_timer(self._loop.call_later(ttl / 3, self._expire, lease, ttl))
         else:
             error = LeaseLostError(f"{lease.title} was not renewed within its ttl of {ttl:g} s")

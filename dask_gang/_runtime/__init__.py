@@ -1,4 +1,4 @@
-"""What every feature needs in its own process: who is calling, and how to wait and to pickle."""
+"""What every feature needs in its own process: who is calling, how to wait, and the settings."""
 
 from dask_gang._runtime import frames
 

@@ -49,17 +49,18 @@ _SLOW_CLOSING = 5
 class Later(Coroutine[Any, Any, T]):
     """For type checkers: what a call returns to an asynchronous caller.
 
-    They cannot know which kind of caller it is. So a call that returns a ``Status`` or an awaitable
-    of one is declared to return a class that derives from both ``Status`` and ``Later[Status]``.
+    A type checker cannot know whether the caller is asynchronous. So a call that returns a
+    ``Status``, or an awaitable of one, is declared to return a subclass of ``Status`` and
+    ``Later[Status]``.
     """
 
 
 class LaterBool(Later[bool], int):
-    """For type checkers, which allow no subclass of ``bool``."""
+    """For type checkers: a ``bool`` or an awaitable of one. ``bool`` cannot be subclassed."""
 
 
 class LaterList(Later[list[T]], list[T]):
-    """For type checkers."""
+    """For type checkers: a list or an awaitable of one."""
 
 
 def check_client(client: Client | None) -> Client | None:
@@ -113,7 +114,7 @@ def call_sync(client: Client, work: Work[T]) -> T:
 
 
 def wait_on(loop: asyncio.AbstractEventLoop, work: Work[T]) -> T:
-    """Run one of Dask's own calls on ``loop``, and wait in our way, which can park or be woken."""
+    """Run one of Dask's own calls on ``loop``, and wait with `block`, which can park or wake."""
     future = Background(loop, CLOSED).submit(work)
     try:
         block(future._when_done)
@@ -129,14 +130,14 @@ async def call_async(client: Client, work: Work[T]) -> T:
 def start(client: Client, work: Work[T], future: Future[T] | None = None) -> Future[T]:
     """Start ``work`` without waiting. Its future can be cancelled while it runs."""
     future = attachment_of(client).background.submit(work, future)
-    # Checking afterwards means that either this check fails or the closing client sees the future.
+    # Check after submitting, so that either this sees the close or the close sees the future.
     if _is_closed(client) and future.cancel():
         raise GangError(CLOSED)
     return future
 
 
 def soon(client: Client, callback: Callback) -> None:
-    """Call ``callback`` on the client's loop, unless that has closed: at once if this is it."""
+    """Call ``callback`` on the client's loop, at once if we are on it, and never if closed."""
     if runs_on(client, running_loop()):
         callback()
     else:
@@ -151,9 +152,9 @@ class Attachment:
         require(Feature.CLIENT)
         self.client = client
         self.background = Background(loop_of(client), CLOSED)
-        #: It is unwound when the client starts to close.
+        #: Cleanups that run when the client starts to close.
         self.teardown = ExitStack()
-        #: What closing waits for, each in words.
+        #: The work that closing waits for, each with a description for the log.
         self.unfinished: dict[Future[Any], str] = {}
         self.teardown.enter_context(before_close(client, self._close))
         self.teardown.enter_context(handling(vars(client), "close", self._close_patiently))
@@ -166,7 +167,7 @@ class Attachment:
         return future
 
     def _close_patiently(self, *args: Any, **kwargs: Any) -> Any:
-        """By default, Dask gives up closing after a minute."""
+        """`Client.close`, but without Dask's default timeout while there is `unfinished` work."""
         if self.unfinished and not args:
             kwargs.setdefault("timeout", None)
         return type(self.client).close(self.client, *args, **kwargs)
@@ -188,7 +189,7 @@ class Attachment:
                     silent, echo = silent if isinstance(echo.exception(), OSError) else 0, None
                 if silent > 0.5 + timeout_of(self.client) and self.unfinished:
                     self._give_up()
-                    await asyncio.sleep(0.01)  # What is cancelled withdraws its request.
+                    await asyncio.sleep(0.01)  # Let the cancelled work withdraw its requests.
         finally:
             if echo is not None and not echo.cancel():
                 echo.exception()
@@ -227,7 +228,7 @@ _lock = threading.Lock()
 
 @functools.cache
 def _wait_at_exit() -> None:
-    """Dask's own exit functions, which close clients and clusters at once, run after this one."""
+    """Wait at exit for unfinished work, before Dask's exit functions close the clients."""
 
     @atexit.register
     def wait() -> None:

@@ -1,6 +1,6 @@
 """Lets ``get_client()`` work in a driver's script that has made no client.
 
-This is imported just before distributed is, so it must not import that itself.
+This module is imported just before ``distributed`` is, so it must not import ``distributed``.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ _clients: list[object] = []
 
 
 def connect_on_demand() -> None:
-    """Other modules of distributed copy the name, so it is replaced as soon as it exists."""
+    """Wrap ``get_client`` as soon as it exists, before Dask's other modules import the name."""
     _hooks.enter_context(after_import("distributed.worker", _replace))
 
 

@@ -34,7 +34,7 @@ async def _wait(
     found = nests.find((fs,), (kind, Future), nests.members)
     ours: set[Any] = {future for future in found if isinstance(future, kind)}
     is_valid = return_when in (_ALL, _FIRST) and (timeout is None or isinstance(timeout, Number))
-    if not (ours and is_valid):  # Dask has the errors for bad arguments.
+    if not (ours and is_valid):  # Dask raises the errors for bad arguments.
         return await original(fs, timeout=timeout, return_when=return_when)
     theirs = {*found, *futures_of(fs)} - ours
     waits = [asyncio.create_task(_until_done(ours, len(ours) if return_when == _ALL else 1))]

@@ -1,8 +1,9 @@
 """Keeps ``sys._current_frames()`` from freezing the process on Python 3.11.0 to 3.11.11.
 
-There it can start a garbage collection while it holds the interpreter's list of threads. The
-collection may give the GIL to a thread that starts or ends one, which then waits for that list
-without letting go of the GIL (CPython's gh-106883). Dask's profiler makes the call all the time.
+On those versions the call can start a garbage collection while it holds the lock of the
+interpreter's list of threads. The collection may give the GIL to a thread that starts or ends a
+thread, which then waits for that lock without letting go of the GIL (CPython's gh-106883). Dask's
+profiler makes the call all the time.
 
 Later releases switch the collector off during the call, and so does `mend`. That covers every
 thread, whoever starts it: executors, asyncio and users' code too.

@@ -21,7 +21,7 @@ logger = logging.getLogger("dask_gang")
 
 T = TypeVar("T")
 R = TypeVar("R", covariant=True)
-#: A coroutine that is not made until it can run, so that none is left unawaited.
+#: A function that makes a coroutine. It is called only once that can run, so none goes unawaited.
 Work = Callable[[], Coroutine[Any, Any, T]]
 
 
@@ -37,7 +37,7 @@ class Waitable(Generic[R]):
         raise NotImplementedError
 
     def _when_done(self, callback: Callback) -> Callback:
-        """Its end, as a `Subscribe` function."""
+        """Call ``callback`` when done. Return a function that unsubscribes it."""
         raise NotImplementedError
 
 
@@ -85,7 +85,7 @@ class Future(concurrent.futures.Future[T], Waitable[T]):
             block(self._when_done, timeout)
 
     async def _outcome(self) -> T:
-        """Await it and keep the slot. As with asyncio's futures, cancelling the wait cancels it."""
+        """Await the result, keeping the task's slot. Cancelling the wait cancels the future."""
         try:
             if not self.done():
                 await until(self._when_done)
@@ -97,7 +97,7 @@ class Future(concurrent.futures.Future[T], Waitable[T]):
         return self.result()
 
     def _when_done(self, callback: Callback) -> Callback:
-        # The standard callbacks will not do, because none of them can be removed again.
+        # `add_done_callback` will not do, because its callbacks cannot be removed again.
         with self._condition:
             if not self.done():
                 listeners = self._listeners = self._listeners or {}
@@ -107,7 +107,7 @@ class Future(concurrent.futures.Future[T], Waitable[T]):
         return _do_nothing
 
     def _invoke_callbacks(self) -> None:
-        # Those who wait come first, so that a slow callback of the user does not hold them up.
+        # Wake the waiters first, so that a slow callback of the user's does not hold them up.
         if listeners := self._listeners:
             self._listeners = None
             for callback in list(listeners):

@@ -1,9 +1,9 @@
 """Keeps the global random generators of Python and NumPy from being cloned by a pickle.
 
 ``from random import random`` binds a method of a hidden generator. A plain pickle of a function
-that uses it holds that generator's state, so everybody who loads it draws the same numbers. In our
-pickles the global generator stands for that of the process which loads them. Where Dask makes the
-pickle, `pickling.GeneratorsOf` has the clone adopted.
+that uses it holds that generator's state, so everybody who loads it draws the same numbers. Our
+pickles refer to the global generator of whichever process loads them. Where Dask makes the pickle,
+`pickling.GeneratorsOf` passes the cloned generator to `adopt`.
 """
 
 from __future__ import annotations

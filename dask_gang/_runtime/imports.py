@@ -15,7 +15,7 @@ from typing import Any
 def after_import(name: str, callback: Callable[[], None]) -> Iterator[None]:
     """Within the block, call ``callback`` when the module has run and before its importer goes on.
 
-    Unlike the hooks of ``wrapt``, this one leaves nothing behind.
+    Unlike the import hooks of ``wrapt``, this hook is removed completely when the block ends.
     """
     finder = _Finder(name, callback)
     # Another thread may be going through the list, so it is replaced and not changed.

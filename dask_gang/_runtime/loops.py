@@ -24,7 +24,7 @@ _tasks: set[asyncio.Task[Any]] = set()
 def start_task(
     loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T]
 ) -> asyncio.Task[T]:
-    """Like ``create_task``, which alone would let the garbage collector take a waiting task."""
+    """Like ``create_task``, but keep a reference, so the garbage collector spares the task."""
     _tasks.add(task := loop.create_task(coroutine))
     task.add_done_callback(_tasks.discard)
     return task
@@ -48,7 +48,7 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
 
 
 def run_logged(callback: Callback) -> None:
-    """Call one of a series of callbacks, so that its failure does not stop those behind it."""
+    """Call ``callback`` and log its exception, so that the callbacks after it still run."""
     try:
         callback()
     except BaseException as error:
@@ -104,8 +104,8 @@ class Batcher:
     """Calls ``flush()`` on ``loop`` soon after a `poke`, and at most once in each ``interval``.
 
     ``flush`` sends what has piled up, and returns whether there was anything. Waking a loop from
-    another thread is slow, so for ``linger`` seconds after the last find the loop goes on looking
-    by itself, every ``idle_interval`` seconds.
+    another thread is slow. So for ``linger`` seconds after the last flush that sent something, the
+    loop goes on flushing without a `poke`, every ``idle_interval`` seconds.
     """
 
     def __init__(
@@ -126,7 +126,7 @@ class Batcher:
         return self._active.locked()
 
     def poke(self) -> None:
-        """Any thread may call it."""
+        """Say that there is something to flush. Any thread may call this."""
         if self._active.acquire(blocking=False):
             post(self._loop, partial(self._look, None))
 

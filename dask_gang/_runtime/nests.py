@@ -1,4 +1,4 @@
-"""The one walker of nests: it finds and replaces futures in containers, nested in any way."""
+"""Finds and replaces futures in *nests*: containers within containers, to any depth."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def find(
 def replace(
     nest: Any, kinds: tuple[type, ...], substitute: Callable[[Any], Any], skip: Collection[int] = ()
 ) -> Any:
-    """``nest`` with ``substitute(x)`` for each x of ``kinds``. What has none is not copied."""
+    """``nest`` with ``substitute(x)`` for each x of ``kinds``. Parts with none are not copied."""
     if isinstance(nest, kinds):
         return substitute(nest)
     if not isinstance(nest, CONTAINERS) or not find((nest,), kinds, skip=skip):

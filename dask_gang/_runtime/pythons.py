@@ -15,7 +15,7 @@ import cloudpickle
 
 from dask_gang._errors import GangError
 
-#: This process's, such as "3.12".
+#: This process's minor version of Python, such as "3.12".
 VERSION = "{}.{}".format(*sys.version_info)
 
 
@@ -32,7 +32,7 @@ def require(made_by: str) -> None:
 
 
 def reduce_code(code: CodeType) -> tuple[object, ...]:
-    """For a pickler's ``reducer_override``."""
+    """Reduce a code object to a call of `load_code`, for a pickler's ``reducer_override``."""
     _, fields = cloudpickle.Pickler.dispatch_table[CodeType](code)
     return load_code, (VERSION, *fields)
 

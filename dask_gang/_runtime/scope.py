@@ -1,4 +1,8 @@
-"""On whose behalf the calling code runs: in which task, rank or actor, and in which block."""
+"""On whose behalf the calling code runs: in which task, rank or actor, and in which block.
+
+A `Scope` is the task, rank or actor, and cleans up when that ends. A `Block` is the ``with``
+statements of locks and gangs around the code. Both are kept in context variables.
+"""
 
 from __future__ import annotations
 
@@ -31,14 +35,14 @@ class Block:
     lease: str | None = None
     #: The innermost gang: work submitted here belongs to it.
     gang: str | None = None
-    #: The sub-lease of the trainer that is running here, within `gang`.
+    #: The turn: the lease that the trainer which is running here has taken within `gang`.
     turn: str | None = None
     outer: Block | None = field(default=None, repr=False)
-    #: The cluster of the innermost block's lease. None stands for the one that runs the code.
+    #: The cluster of the innermost block's lease. None stands for the cluster that runs this code.
     cluster: str | None = field(default=None, repr=False)
 
     def on(self, cluster: str, home: str | None) -> Block:
-        """The same blocks, without those of other clusters. ``home`` is that of the worker."""
+        """These blocks without those of other clusters. ``home`` is the worker's own cluster."""
         outer = self.outer and self.outer.on(cluster, home)
         if (self.cluster or home) not in (None, cluster):
             return outer or NO_BLOCK
@@ -87,7 +91,7 @@ def enter_block(
 
 
 def leave_block(leases: Container[str]) -> str | None:
-    """Leave the innermost block of one of ``leases``, if this context is in one, and say which.
+    """Leave the innermost block that belongs to one of ``leases``. Return its lease, or None.
 
     Blocks inside it stay, since a generator or an ExitStack can leave them out of order.
     """
@@ -108,8 +112,8 @@ def leave_block(leases: Container[str]) -> str | None:
 class Scope:
     """A piece of users' code on a worker, which gives back what it holds when it ends.
 
-    This class suits code on a thread of its own. Whoever runs the code calls `enter` in its
-    context, and `end` when it has stopped.
+    This base class is for code on a thread of its own. Whoever runs the code calls `enter` in the
+    code's context, and `end` when it has stopped.
     """
 
     #: Whether our calls return awaitables here, whatever the client.
@@ -153,7 +157,7 @@ class Scope:
             callbacks.pop(callback, None)
 
     def step_aside(self) -> None:
-        """Give up the code's slot, if it has one, because it waits for something or holds it."""
+        """Give up the code's task slot, if it has one, because it waits or holds a lease."""
 
 
 def task_label(key: Key) -> str:
@@ -189,7 +193,7 @@ _scope: ContextVar[Scope | None] = ContextVar("dask_gang.scope", default=None)
 def scoping_tasks(worker: Worker) -> AbstractContextManager[None]:
     """Within the block, give each task of the worker a scope, and the block of its own gang.
 
-    Otherwise a task would inherit both from the task whose seceding let it start.
+    Otherwise a task would inherit both context variables from the task whose seceding let it start.
     """
 
     async def execute(original: Callable[..., Any], key: Key, **kwargs: object) -> Any:
@@ -212,7 +216,7 @@ def step_aside() -> None:
 
 
 def entered_scope() -> Scope | None:
-    """`current_scope`, but it makes none for an ordinary task."""
+    """Like `current_scope`, but never make a scope for a task that has none yet."""
     return _scope.get()
 
 
@@ -224,7 +228,8 @@ def current_scope() -> Scope | None:
         return None
     key = internals.current_key(worker)
     if internals.in_dask_actor():
-        return Scope(worker, f"actor {key!r}")  # It ends only with its worker.
+        # A Dask actor's scope is never ended: it lasts as long as the worker.
+        return Scope(worker, f"actor {key!r}")
     return None if key is None else _adopt(worker, key)
 
 

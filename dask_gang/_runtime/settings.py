@@ -35,7 +35,7 @@ _SETTINGS: dict[str, Setting[object]] = {}
 class Setting(Generic[T]):
     name: str
     parse: Callable[[object, str], T]
-    #: Whether no other process reads it.
+    #: Whether only workers read this setting.
     only_workers: bool = False
 
     def __post_init__(self) -> None:
@@ -83,7 +83,10 @@ def _unknown_keys(name: str, value: object) -> Iterator[str]:
 
 
 def _misplaced_keys() -> Iterator[str]:
-    """Dask takes ``DASK_GANG_LOG_AFTER``, or ``gang.log-after:`` in YAML, as one unrelated key."""
+    """Describe each setting that is spelled so that Dask takes it for an unrelated key.
+
+    Examples are ``DASK_GANG_LOG_AFTER``, and ``gang.log-after:`` in YAML.
+    """
     spellings = {re.sub(r"[._-]+", "_", name): name for name in _SETTINGS}
     for key in map(str, list(dask.config.config)):
         if name := spellings.get(re.sub(r"[._-]+", "_", key.lower())):
@@ -154,7 +157,7 @@ def _words(value: object, name: str) -> tuple[str, ...]:
 
 
 def as_key(name: object) -> str:
-    """Dask changes the case and the hyphens of a key on its way from a variable to a setting."""
+    """Normalize an account's name, since Dask changes the case and hyphens of variables' keys."""
     return str(name).strip().casefold().replace("-", "_")
 
 

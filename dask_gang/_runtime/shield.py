@@ -1,4 +1,4 @@
-"""Keeps a `task` from ending a worker that lacks the package, or that has another Python.
+"""Keeps a `task` from crashing a worker that lacks the package, or that has another Python.
 
 A `task` is submitted through Dask alone, perhaps before the plugin has been registered. So a
 process that defines or unpickles one takes these precautions itself, and keeps them.
@@ -22,16 +22,16 @@ from dask_gang._version import __version__
 
 #: The attribute that marks the function of a `task`. It survives pickling and `functools.wraps`.
 MARK = "_dask_gang_task"
-#: Among a worker's extensions: why it cannot set the plugin up, which `_bootstrap` puts there.
+#: The key in ``Worker.extensions`` where `_bootstrap` puts why the plugin could not be set up.
 UNFIT = "dask-gang unfit"
 
 _FOR_GOOD = ExitStack()
-#: While a graph is pickled for a scheduler with another Python: what a `Stamp` calls to end that.
+#: Set while a graph is pickled for a scheduler with another Python. A `Stamp` calls it, to raise.
 _refuse: ContextVar[Callable[[], None] | None] = ContextVar("dask_gang.refuse", default=None)
 
 
 class Stamp:
-    """Goes beside bytecode that Dask pickles, and says which Python has made it."""
+    """Pickled beside bytecode that Dask pickles. Loading it on another Python version raises."""
 
     def __init__(self, made_by: str = pythons.VERSION) -> None:
         pythons.require(made_by)
@@ -50,7 +50,7 @@ def take_precautions() -> None:
 
 
 def advice_for(scheduler: Scheduler, address: str, has_plugin: bool) -> str | None:
-    """What to do if this worker cannot load a task. None if it is known to be like the others."""
+    """The advice to give if this worker cannot load a task. None if the worker should be fine."""
     if (other := shielding.other_python_of(scheduler, address)) is not None:
         return f"It has Python {other} and the scheduler {pythons.VERSION}, which must be the same."
     if has_plugin:
@@ -59,7 +59,10 @@ def advice_for(scheduler: Scheduler, address: str, has_plugin: bool) -> str | No
 
 
 def _advise_without_plugin(scheduler: Scheduler, task: TaskState, address: str) -> str | None:
-    """Once the plugin is there, it knows which workers need this, and shields all their tasks."""
+    """`advice_for` a `task`, on a scheduler without the plugin.
+
+    The plugin, once it is there, knows which workers need shielding, and shields all their tasks.
+    """
     if "gang_channel" in scheduler.handlers:
         return None
     functions = shielding.functions_in(task.run_spec)

@@ -37,7 +37,7 @@ class _Unpickling(threading.local):
         self.depth -= 1
 
 
-#: Surround the unpickling of users' code and values with it.
+#: A context manager to put around the unpickling of users' code and values.
 UNPICKLING = _Unpickling()
 
 
@@ -49,9 +49,10 @@ def _on_main_thread() -> bool:
 def forwarding(loop: asyncio.AbstractEventLoop | None) -> Iterator[None]:
     """Within the block, the main thread sets the handlers from ``loop``, which it runs.
 
-    The main thread of a child runs hosts and no loop. It sets them before it unpickles a call.
+    ``loop`` is None in a child process, whose main thread runs hosts and no event loop. That thread
+    sets the pending handlers before it next unpickles a call.
     """
-    # `signal.signal` looks this one up on each call, however its caller has imported it.
+    # `signal.signal` looks up `_signal.signal` on each call, however the caller has imported it.
     native = sys.modules["_signal"]
     original = native.signal
 

@@ -1,7 +1,7 @@
 """The one way to wait: `block` in plain code and `until` in a coroutine.
 
-Both take an event as a `Subscribe` function. On a thread that runs parked tasks, they park the
-calling task and leave the thread to the others.
+Both take an event as a `Subscribe` function. Inside a ``@task`` they may *park*: suspend the task,
+and leave its thread to other tasks.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Protocol
 
 from dask_gang._runtime.loops import Callback, post
 
-#: Takes a callback, to be called once on any thread, and returns a function that withdraws it.
+#: Takes a callback, to be called once on any thread, and returns a function that unsubscribes it.
 Subscribe = Callable[[Callback], Callback]
 
 
@@ -21,21 +21,21 @@ class Parker(Protocol):
     """Code that can wait without its thread."""
 
     def parks(self, for_children: bool) -> bool:
-        """Whether it parks for this kind of wait. If not, it waits like any other code."""
+        """Whether the code parks for this wait. ``for_children``: it waits for its child tasks."""
 
     def park_until(self, subscribe: Subscribe, timeout: float | None, for_children: bool) -> None:
         """Return after the event or the timeout."""
 
     def can_await(self) -> bool:
-        """Whether the running loop is its own, on which being idle parks it."""
+        """Whether the running event loop is the task's own, which parks the task when idle."""
 
 
 class _ThreadState(threading.local):
     #: The code that runs on this thread now. Unlike a context variable, no callback inherits it.
     parker: Parker | None = None
-    #: On the thread of a host it takes the place of `block_thread`, and raises if that is stopped.
+    #: On a host's thread, this replaces `block_thread`, and raises if the host is stopped.
     blocker: Callable[[Subscribe, float | None], None] | None = None
-    #: The same for `until_on_loop`.
+    #: On a host's thread, this replaces `until_on_loop` in the same way.
     awaiter: Callable[[Subscribe, float | None], Awaitable[None]] | None = None
 
 
@@ -77,7 +77,7 @@ async def until(
 
 
 async def until_on_loop(subscribe: Subscribe, timeout: float | None = None) -> None:
-    """`until`, by suspending only the calling coroutine. Its callback may be called repeatedly."""
+    """Like `until`, but never park. The event may call its callback more than once."""
     loop = asyncio.get_running_loop()
     happened = loop.create_future()
 

@@ -13,11 +13,15 @@ from dask_gang._values import pickling
 
 
 def require_loadable(client: Client, *values: object) -> None:
-    """A worker would refuse it too, but a job or trial would take that for a failure and retry."""
+    """Raise if the values hold bytecode and the scheduler has another minor version of Python.
+
+    A worker would refuse them too, but a job or trial would take that for a failure and retry.
+    """
     if (version := other_python_for(client)) is None:
         return
     kinds: set[type] = set()
-    with suppress(TypeError):  # Sending the values says what cannot be pickled.
+    # The error for what cannot be pickled comes when the values are sent.
+    with suppress(TypeError):
         pickling.check(values, "the call", lambda obj: kinds.add(type(obj)))
     if CodeType in kinds:
         raise pythons.mismatch(pythons.VERSION, version, "the scheduler")

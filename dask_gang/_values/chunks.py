@@ -6,16 +6,16 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from dask_gang._values.pieces import Label
 
-#: For each span in it, the id of the piece and where in that it starts and ends.
+#: The spans in one chunk: for each, the id of a piece, and the start and end within that piece.
 Chunk = Sequence[tuple[str, int, int]]
 
-#: Each chunk costs two of Dask's RPCs, which outweigh the bytes of a smaller one. A larger one
-#: would hold up the scheduler's loop for longer.
+#: The size of a chunk. Each costs two of Dask's RPCs, which would outweigh the bytes of a smaller
+#: chunk. A larger one would hold up the scheduler's event loop for longer.
 _BYTES = 2**23
 
 
 def cut(labels: Iterable[Label]) -> Iterator[Chunk]:
-    """A piece is always cut at the same places, whichever others travel with it."""
+    """Yield the chunks. A piece is always cut at the same places, whatever travels with it."""
     chunk, used = list[tuple[str, int, int]](), 0
     for id, size in labels:
         for start in range(0, size, _BYTES):
@@ -30,7 +30,7 @@ def cut(labels: Iterable[Label]) -> Iterator[Chunk]:
 
 
 def join(parts: Sequence[memoryview]) -> memoryview:
-    """The frame of a chunk. One for each span would cost the scheduler more than the bytes do."""
+    """Join a chunk's spans into one frame. A frame each would cost the scheduler more."""
     return parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
 
 

@@ -28,10 +28,10 @@ from dask_gang._values.pieces import Label, Piece, Reference
 
 T = TypeVar("T")
 
-#: A client has at most this many chunks on their way through the scheduler to workers that answer.
-#: That is more than one worker may have, so that a single frozen one delays no other at all.
+#: A client has at most this many chunks on their way through the scheduler to responsive workers.
+#: That is more than one worker may have, so a single frozen worker delays no other.
 _WINDOW = transport.WINDOW + 1
-#: For how many seconds a transfer whose worker has gone waits for the news of that.
+#: For how many seconds a transfer to an unreachable worker waits for the news of its death.
 _CAUSE_PATIENCE = 5
 
 
@@ -49,13 +49,13 @@ _relays: weakref.WeakKeyDictionary[Channel, _Relay] = weakref.WeakKeyDictionary(
 
 
 class Transfers(Receiver):
-    """Those for one actor or run. Everything here runs on the client's loop."""
+    """The transfers of one actor or run. Everything here runs on the client's loop."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
         self._tasks: set[asyncio.Task[Any]] = set()
         self._collected: dict[str, tuple[Reference, Sequence[Block]]] = {}
-        #: For each piece that workers keep, what makes each of them drop it.
+        #: For each piece that workers keep, by worker: the function that makes the worker drop it.
         self._kept: weakref.WeakKeyDictionary[Piece, dict[str, Callback]]
         self._kept = weakref.WeakKeyDictionary()
         #: The workers to which the last transfer went directly.
@@ -76,7 +76,7 @@ class Transfers(Receiver):
         return reference.frames(blocks)
 
     def put(self, ticket: str, reference: Reference, blocks: Sequence[Block]) -> None:
-        """Take the pieces of a result that have come in another way."""
+        """Store, for `take`, the pieces of a result that have arrived without `Collect`."""
         self._collected[ticket] = reference, blocks
 
     def close(self) -> None:
@@ -136,7 +136,8 @@ class Transfers(Receiver):
             if holder := known.source_for(address, message.host, message.failed, not is_direct):
                 holders[piece.id] = holder
         if own := [piece for piece in wanted if piece.id not in holders]:
-            # Chunks go into shared memory, while a whole piece is used where it arrives.
+            # The worker writes chunks into shared memory, but leaves a whole piece where it
+            # arrives. So pieces that it keeps for others go in chunks.
             await self._write(address, own, whole=not kept or message.host is None)
         return Sources({}, holders, ids, keeper)
 
@@ -177,7 +178,7 @@ class Transfers(Receiver):
 
     @contextmanager
     def _falling_back(self, address: str) -> Iterator[None]:
-        """If the direct connection fails, the caller goes on, through the scheduler."""
+        """Swallow a failure of the direct connection, so that the caller goes on to the relay."""
         try:
             yield
         except OSError:
@@ -203,7 +204,7 @@ class Transfers(Receiver):
                 if sending is not None:
                     sending.cancel()
         if answer is None:
-            # If it has died, that ends the call with a better error, and this transfer with it.
+            # If the worker has died, that news ends the call with a better error, and cancels this.
             await asyncio.sleep(_CAUSE_PATIENCE)
             raise WorkerLostError(f"the scheduler cannot reach worker {address}")
         return answer
@@ -217,7 +218,10 @@ class Transfers(Receiver):
         return address in self._reached
 
     def _arrange_drop(self, piece: Piece, address: str) -> None:
-        """The worker drops the piece when it or this object ends, and by itself with the client."""
+        """Have the worker drop the piece once it is garbage collected here, or on `close`.
+
+        If the client leaves, the worker drops the piece by itself.
+        """
         channel, loop = self._channel, asyncio.get_running_loop()
         holders = self._relay.holders.setdefault(piece, Holders())
 

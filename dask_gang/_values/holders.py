@@ -8,8 +8,8 @@ from collections.abc import Container
 class Holders:
     """The workers that have one piece, or are getting it.
 
-    A worker is referred to the first of its own host, and that one at most to the *root*, to which
-    the owner sends the piece itself. So no worker waits for one that waits for it.
+    A worker gets the piece from the first worker of its own host. That one gets it from the owner,
+    or from the *root*: a worker to which the owner sends it. So the waits never form a cycle.
     """
 
     def __init__(self) -> None:
@@ -19,10 +19,10 @@ class Holders:
     def source_for(
         self, address: str, host: str | None, failed: Container[str], may_cross: bool
     ) -> str | None:
-        """The worker from which this one gets the piece, or None if its owner has to send it.
+        """The worker from which ``address`` gets the piece, or None if the owner has to send it.
 
-        ``failed`` has those that it has tried in vain. With ``may_cross``, the way from another
-        host's worker is better than that from the owner.
+        ``failed`` has the sources that the worker has tried in vain. ``may_cross`` says that a
+        worker on another host is a better source than the owner.
         """
         if host is not None:
             first = self._firsts.get(host, address)
@@ -35,7 +35,7 @@ class Holders:
         return None
 
     def forget(self, address: str) -> None:
-        """The worker no longer has the piece."""
+        """Note that the worker no longer has the piece."""
         self._firsts = {host: one for host, one in self._firsts.items() if one != address}
         if self._root == address:
             self._root = None

@@ -18,7 +18,7 @@ from dask_gang._values.segments import STEP, Segment
 #: Where another process finds a block: the path of the segment, its name, and the block's offset.
 Place = tuple[str, str, int]
 
-#: So many of a value's largest blocks have a segment each, which is freed without the others.
+#: This many of a value's largest blocks get a segment each, so that each is freed by itself.
 _APART = 8
 
 
@@ -31,7 +31,7 @@ def host() -> str | None:
 class Block:
     """Bytes in ordinary memory, which nobody changes once they are all there."""
 
-    #: Whether several calls get it. Each of those must then have bytes of its own to change.
+    #: Whether several calls get this block. Each of them then needs bytes of its own to change.
     is_for_many = False
 
     def __init__(self, view: memoryview) -> None:
@@ -39,12 +39,12 @@ class Block:
         self._view = view
 
     def view(self) -> memoryview:
-        """All of it, for reading."""
+        """The whole block, only for reading."""
         self._view = flat(self._view)
         return self._view
 
     def own(self) -> memoryview:
-        """All of it, for the caller to keep and to change."""
+        """The whole block, for the caller to keep and to change."""
         return copy_of(self.view()) if self.is_for_many else self.view()
 
     def read(self, start: int, end: int) -> memoryview:
@@ -66,7 +66,7 @@ class SharedBlock(Block):
         )
 
     def own(self) -> memoryview:
-        # A mapping keeps all of its segment. That is the point if others have the same value, and
+        # A mapping keeps its whole segment alive. That is wanted if others share the value, but is
         # a leak if the caller keeps only a small part of each of many values.
         if self.is_for_many or 2 * self.size >= self.segment.size:
             return self.view()
@@ -92,7 +92,7 @@ def allocate(sizes: Sequence[int]) -> list[Block]:
 
 
 def shared_copies(blocks: Sequence[Block]) -> list[SharedBlock]:
-    """These blocks, with a copy in place of each that is not shared. It may take a while."""
+    """The blocks, with a shared copy in place of each that is not shared. This can be slow."""
     copies = iter(_allocate_shared([one.size for one in blocks if type(one) is Block]))
     shared = []
     for block in blocks:
@@ -107,7 +107,7 @@ def shared_copies(blocks: Sequence[Block]) -> list[SharedBlock]:
 
 
 def places_of(blocks: Sequence[Block]) -> list[Place] | None:
-    """For `borrow` in another process, while these are kept. None unless all are shared."""
+    """Where another process can `borrow` the blocks while they live. None unless all are shared."""
     shared = [block for block in blocks if isinstance(block, SharedBlock)]
     if len(shared) < len(blocks):
         return None
@@ -116,7 +116,7 @@ def places_of(blocks: Sequence[Block]) -> list[Place] | None:
 
 
 def borrow(places: Sequence[Place], sizes: Sequence[int]) -> list[Block]:
-    """The blocks of another process. It raises an OSError if those cannot be opened."""
+    """Open the blocks of another process. Raise an OSError if that is not possible."""
     opened = {where: Segment.open(*where) for where in {place[:2] for place in places}}
     blocks: list[Block] = [
         SharedBlock(opened[place[:2]], place[2], size)
@@ -126,12 +126,12 @@ def borrow(places: Sequence[Place], sizes: Sequence[int]) -> list[Block]:
 
 
 def sparing_descriptors(blocks: list[Block]) -> list[Block]:
-    """Blocks that have just come. If too many segments are open, these no longer need theirs."""
+    """Newly arrived blocks, detached from their segments if too many descriptors are open."""
     return blocks if segments.has_room() else [Block(block.own()) for block in blocks]
 
 
 def _parts_of(view: memoryview) -> Iterator[memoryview]:
-    """Its bytes in order. A strided array is copied a few rows at a time."""
+    """Yield the view's bytes in order. A strided array is copied a few rows at a time."""
     if view.c_contiguous:
         yield view
         return
@@ -145,7 +145,7 @@ def _parts_of(view: memoryview) -> Iterator[memoryview]:
 def _allocate_shared(sizes: Sequence[int]) -> list[SharedBlock]:
     order = sorted(range(len(sizes)), key=lambda index: -sizes[index])
     large = [index for index in order if sizes[index] >= SMALL]
-    # Small blocks are copied out, so they must not stay in a segment that is mapped.
+    # Readers copy small blocks, so those get their own segment, which no mapping keeps alive.
     groups = [*([index] for index in large[:_APART]), large[_APART:], order[len(large) :]]
     blocks: dict[int, SharedBlock] = {}
     for group in filter(None, groups):

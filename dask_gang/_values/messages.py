@@ -1,4 +1,4 @@
-"""What is said about pieces. ``address`` is always a worker's."""
+"""The messages about pieces. The field ``address`` is always a worker's."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from dask_gang._channel.messages import Addressed, Message, Question
 from dask_gang._values.memory import Place
 from dask_gang._values.pieces import Label, Reference
 
-#: The operation that moves pieces. It is one of Dask's own kind, whose buffers are never copied.
-#: A worker serves it, and the scheduler passes it on.
+#: The name of the Dask RPC handler that moves pieces. Unlike our streams, Dask's RPCs do not copy
+#: buffers. A worker serves the handler, and the scheduler relays it.
 HANDLER = "gang_bulk"
 #: Among the sources that have failed, this stands for the owner's memory.
 OWNER = ""
@@ -19,7 +19,7 @@ OWNER = ""
 class Sources(NamedTuple):
     """Where a worker finds the pieces that their owner has not written to it."""
 
-    #: By their ids: those in the owner's memory, and those that another worker has or is getting.
+    #: By the ids of pieces: their places in the owner's memory, and the workers to get others from.
     places: Mapping[str, Place]
     holders: Mapping[str, str]
     #: The pieces that the worker keeps until `DropPiece`, or until the client ``keeper`` leaves.
@@ -27,8 +27,9 @@ class Sources(NamedTuple):
     keeper: str | None
 
 
-# From a host to its owner. ``id`` is the host's, and from the scheduler on that of the listener.
-# The answer is None if that has ended. ``host`` is what `memory.host` gives on the worker.
+# From a host, which runs users' code, to its owner. ``id`` is the host's id, which the scheduler
+# replaces with that of the owner's listener. The answer is None if the listener has ended. The
+# field ``host`` is the worker's machine, as `memory.host` names it.
 
 
 class Supply(Addressed, Question[Sources | None]):
@@ -41,16 +42,17 @@ class Supply(Addressed, Question[Sources | None]):
 
 
 class Collect(Addressed, Question[bool | None]):
-    """The worker offers the pieces of a result until the answer. Its reply will be ``ticket``.
+    """Asks the owner to fetch a result's pieces, which the worker keeps until the answer.
 
-    The answer says whether the owner has borrowed the worker's memory.
+    The call's reply will then carry only ``ticket``. The answer says whether the owner has borrowed
+    the worker's memory.
     """
 
     address: str
     host: str | None
     reference: Reference
     ticket: str
-    #: Where the pieces lie, for an owner that has borrowed before. That saves it a request.
+    #: Where the pieces are, for an owner that has borrowed before. That saves it a request.
     places: Sequence[Place] | None = None
 
 
@@ -58,7 +60,7 @@ class Collect(Addressed, Question[bool | None]):
 
 
 class DropPiece(Message):
-    """The scheduler passes it on to the worker."""
+    """Tells a worker, through the scheduler, to stop keeping a piece."""
 
     address: str
     piece: str
@@ -71,7 +73,7 @@ class AwaitLeaving(Question[None]):
 
 
 class PingWorker(Question[bool]):
-    """Whether the worker is in the cluster, and its loop runs within so many seconds."""
+    """Asks whether the worker is in the cluster, and answers a ping within ``seconds``."""
 
     address: str
     seconds: float

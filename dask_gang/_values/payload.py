@@ -20,7 +20,7 @@ _Frames = list[tuple[str, str, int]]
 
 
 def dump(value: Any, what: str, hook: Hook | None = None) -> bytes:
-    """Pickle ``value``, which errors call ``what``."""
+    """Pickle ``value`` for a message. ``what`` is its name in errors."""
     if len(data := dumps(value, what, hook)) > MAX_BYTES:
         raise ValueError(
             f"{what} takes {len(data):,} bytes, and the limit is {MAX_BYTES:,}. "
@@ -44,7 +44,7 @@ def dump_error(error: BaseException) -> bytes:
 
 
 def load_error(data: bytes) -> BaseException:
-    """Undo `dump_error`. One that does not survive pickling becomes a GangError with its text."""
+    """Undo `dump_error`. An exception that cannot be loaded becomes a GangError with its text."""
     cause = None
     for pickled, text, frames, explicit in reversed(pickle.loads(data)):
         try:
@@ -64,8 +64,8 @@ def load_error(data: bytes) -> BaseException:
 def raisable(error: BaseException, who: str) -> Exception:
     """``error``, or a GangError caused by it if it cannot safely be raised in the caller.
 
-    SystemExit and its kin would end the caller's loop or program, and the others would be mistaken
-    by the coroutines and iterators on the way.
+    SystemExit and the like would end the caller's event loop or program. Coroutines and iterators
+    on the way would take StopIteration or CancelledError for their own end.
     """
     mistaken = StopIteration | StopAsyncIteration | CancelledError
     if isinstance(error, Exception) and not isinstance(error, mistaken):

@@ -22,8 +22,8 @@ TINY = 2**14
 #: A long pickle is cut after this many bytes, so that two which differ in one place share the rest.
 _CUT = 2**20
 
-#: It sees each object that is no plain container, number or text, and returns what to pickle in
-#: its place, in the form of ``__reduce__``, or None.
+#: A function that sees each object other than plain containers, numbers and text. It returns what
+#: to pickle in the object's place, in the form of ``__reduce__``, or None.
 Hook = Callable[[Any], Any]
 
 
@@ -45,10 +45,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class GeneratorsOf:
-    """Goes beside a function that Dask may pickle, and undoes its cloning of global generators.
+    """Pickled beside a function that Dask pickles, to undo its cloning of global generators.
 
-    Within one pickle, this object and the function get the very same clones. The ``stamp``
-    is there for what its own pickling does: see `shield.Stamp`.
+    Within one pickle, this object and the function get the very same clones, so loading it can pass
+    them to `generators.adopt`. ``stamp`` is unused: a `shield.Stamp` acts by being pickled.
     """
 
     def __init__(
@@ -115,13 +115,14 @@ class Frames(NamedTuple):
 class Splitter:
     """Pickles values into frames. A later value may refer to the objects of an earlier one.
 
-    ``in_band`` gives one ordinary pickle that can be stored as it is, which has no buffers.
+    With ``in_band``, the result is one ordinary pickle without buffers, which can be stored.
     """
 
     def __init__(self, hook: Hook | None = None, in_band: bool = False) -> None:
         self._parts: list[Any] = []
         self._arrays = _Arrays(hook)
-        # Nothing that the pickler has may refer to this object, or a cycle would keep the values.
+        # The pickler must not refer back to `self`, or a reference cycle would keep the values
+        # alive.
         file = SimpleNamespace(write=self._parts.append)
         if in_band:
             self.pickler = Pickler(file, hook)
@@ -129,7 +130,7 @@ class Splitter:
             self.pickler = Pickler(file, self._arrays.reduce, buffer_callback=self._arrays.is_tiny)
 
     def add(self, value: object, what: str) -> None:
-        """Raise a TypeError, from the cause, if it cannot be pickled. ``what`` names it there."""
+        """Pickle one more value. If that fails, raise a TypeError that calls it ``what``."""
         try:
             self.pickler.dump(value)
         except Exception as error:
@@ -143,7 +144,7 @@ class Splitter:
         return b"".join(self._parts)
 
     def result(self, below: int = SMALL) -> bytes | Frames:
-        """One pickle if it is small enough for a message."""
+        """One ordinary pickle if that has fewer than ``below`` bytes, and otherwise the frames."""
         if len(self._parts) == 1 and not self._arrays.buffers and len(self._parts[0]) < below:
             return self.stream()
         frames = self.frames()
@@ -171,7 +172,7 @@ def unsplit(data: bytes | Frames) -> Any:
 
 
 def check(value: object, what: str, hook: Hook | None = None) -> None:
-    """Raise the TypeError that sending it would."""
+    """Raise the TypeError that sending ``value`` would raise, if any."""
     Splitter(hook).add(value, what)
 
 
@@ -213,7 +214,7 @@ class _Arrays:
                 self._placed[id(placeholder)] = memoryview(raw)
                 return kind, (obj.shape, obj.dtype, placeholder)
         elif name == "Tensor" and kind is getattr(torch := sys.modules.get("torch"), name, None):
-            # These errors say that it has gradients, or a layout or dtype that NumPy lacks.
+            # These errors say that the tensor has gradients, or a layout or dtype that NumPy lacks.
             with suppress(BufferError, ImportError, RuntimeError, TypeError):
                 is_plain = obj.is_cpu and obj.is_contiguous() and not obj.is_neg()
                 if is_plain and obj.nbytes >= SMALL and not vars(obj):
@@ -222,7 +223,7 @@ class _Arrays:
 
 
 def _as_tensor(torch: Any, tensor: Any) -> tuple[object, ...]:
-    """Through DLPack, since ``tensor.numpy()`` would forbid resizing the caller's tensor."""
+    """Reduce a tensor to a NumPy view, by DLPack: ``tensor.numpy()`` would forbid resizing it."""
     import numpy
 
     array = numpy.from_dlpack(tensor)
@@ -231,7 +232,10 @@ def _as_tensor(torch: Any, tensor: Any) -> tuple[object, ...]:
 
 
 def _regrouped(parts: Iterable[Any]) -> Iterator[memoryview]:
-    """The pickler writes frames of 64 kB, and hands a larger string or buffer over as it is."""
+    """Join the pickler's small writes into parts of about `_CUT` bytes, and pass large ones on.
+
+    The pickler writes frames of 64 kB, and hands a larger string or buffer over as it is.
+    """
     group: list[memoryview] = []
     size = 0
     for view in (pickle.PickleBuffer(part).raw() for part in parts):
@@ -248,7 +252,7 @@ def _regrouped(parts: Iterable[Any]) -> Iterator[memoryview]:
 
 
 class _WithBuffers(NamedTuple):
-    """It unpickles as the value of a pickle that has out-of-band buffers."""
+    """An object that unpickles as the value of ``data``, a pickle with out-of-band buffers."""
 
     data: bytes
     buffers: Sequence[bytearray]
@@ -258,7 +262,7 @@ class _WithBuffers(NamedTuple):
 
 
 def _loads(data: bytes, buffers: Sequence[bytearray]) -> Any:
-    """The calls that the scheduler has stored name this function, so it has to stay here."""
+    """Load a `_WithBuffers`. Stored calls of jobs name this function, so it has to stay here."""
     return pickle.loads(data, buffers=buffers)
 
 

@@ -18,14 +18,15 @@ from dask_gang._values.pickling import SMALL, TINY, Frames, flat, snapshot_of
 #: The id of a piece, and its number of bytes.
 Label = tuple[str, int]
 
-#: Containers can have the same host name and process id. A fork has this, but not the id.
+#: Identifies this process together with its pid. Containers can have the same host name and pid,
+#: and a fork inherits this value but gets another pid.
 _PROCESS = uuid.uuid4().hex
 
 
 class Reference(NamedTuple):
     """What a message carries for a large value. It arrives as a plain tuple."""
 
-    #: Who has the pieces.
+    #: The process that has the pieces.
     origin: str
     #: The pickle, in order, and its out-of-band buffers.
     stream: Sequence[bytes | Label]
@@ -39,7 +40,7 @@ class Reference(NamedTuple):
         return sum(len(part) if isinstance(part, bytes) else part[1] for part in parts)
 
     def frames(self, blocks: Sequence[Block]) -> Frames:
-        """``blocks`` has the bytes for each of its labels. This may copy them."""
+        """The value's frames, given one block for each of `labels`. This may copy the blocks."""
         rest = iter(blocks)
         stream = [memoryview(p) if isinstance(p, bytes) else next(rest).view() for p in self.stream]
         return Frames(stream, [block.own() for block in rest])
@@ -53,9 +54,10 @@ class Piece:
     def __init__(self, block: Block) -> None:
         self.id = uuid.uuid4().hex
         self.block = block
-        #: In how many places it has been packed. Workers keep a piece that is in several.
+        #: How many times the piece has been packed. Workers keep a piece that is used more than
+        #: once.
         self.uses = 0
-        #: Whether several workers will want it, so that it is to cross to each host once.
+        #: Whether several workers will want the piece, so that it should cross to each host once.
         self.is_for_many = False
         self.moving = threading.Lock()
         by_id[self.id] = self
@@ -67,7 +69,7 @@ class Piece:
 
 #: The pieces of this process, for as long as a `Bulk` has them.
 by_id: weakref.WeakValueDictionary[str, Piece] = weakref.WeakValueDictionary()
-#: Pieces that do not change, by a sample of their content.
+#: A cache of pieces that do not change, by a hash of a sample of their content.
 Known = weakref.WeakValueDictionary[int, Piece]
 _snapshots = Known()
 
@@ -93,25 +95,25 @@ class Bulk:
 
 
 def packed(data: bytes | Bulk) -> Packed:
-    """For a message. A `Bulk` has to be kept until that has been answered."""
+    """What a message carries for ``data``. Keep a `Bulk` until the message is answered."""
     return data if isinstance(data, bytes) else data.reference
 
 
 def name(
     frames: Frames, snapshot: bool = False, known: Known | None = None, after: Bulk | None = None
 ) -> Bulk:
-    """Make pieces of the frames, which must not change meanwhile unless it is a ``snapshot``.
+    """Make a `Bulk` of the frames. Without ``snapshot``, they must not change while it lives.
 
-    Snapshots share their equal pieces, and so do values with the same ``known``. The pickle of a
-    value that comes ``after`` another refers to that one's objects.
+    Snapshots share their equal pieces, and so do values with the same ``known``. ``after`` is an
+    earlier value to whose objects this pickle refers, and is put in front of it.
     """
     known = _snapshots if snapshot else known
 
     def piece(view: memoryview) -> Piece:
         if known is None:
             return Piece(Block(view))
-        # Comparing is several times as quick as copying, and the object may have changed since
-        # it was last packed, so it is the content that tells whether a piece is the same.
+        # The object may have changed since it was last packed, so only the content can tell whether
+        # a piece is the same. Comparing is several times as quick as copying.
         must_copy, view = snapshot and view.c_contiguous, flat(view)
         sample = hash((len(view), bytes(view[:256]), bytes(view[:: len(view) // 256])))
         if (found := known.get(sample)) is None or not _equal(found.block, view):
@@ -145,6 +147,6 @@ def _equal(block: Block, view: memoryview) -> bool:
         return False
     if (own := block.view()).obj is view.obj:
         return True
-    # Views compare themselves byte by byte, which is ten times slower than this.
+    # ``==`` on memoryviews goes byte by byte, which is ten times slower than this.
     starts = range(0, len(view), SMALL)
     return all(bytes(own[i : i + SMALL]).startswith(view[i : i + SMALL]) for i in starts)

@@ -16,12 +16,16 @@ from dask_gang._values.transport import handler_of
 class BulkService(Service):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
-        #: For each client for which workers keep pieces: it is set when that has left.
+        #: For each client for which workers keep pieces: an event that is set when the client
+        #: leaves.
         self._left: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
         hub.teardown.enter_context(handling(self.scheduler.handlers, messages.HANDLER, self._relay))
 
     async def _relay(self, address: str, request: dict[str, object]) -> object:
-        """The answer is None if the worker has gone, which its caller is told in another way."""
+        """Pass a request on to a worker, or return None if the worker has gone.
+
+        The caller learns of that loss in another way.
+        """
         with suppress(OSError):
             if address in self.hub.workers:
                 return await handler_of(self.scheduler.rpc(address))(**request)

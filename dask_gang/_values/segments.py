@@ -29,14 +29,17 @@ _MOST_MAPPINGS = 2**14
 STEP = 2**23
 _HUGE_PAGE, _MADV_COLLAPSE = 2**21, 25
 
-#: The descriptors and the addresses that this process has. A set is safe for finalizers to change.
+#: This process's open segments and mappings. They are sets, which finalizers can safely change.
 _descriptors: set[int] = set()
 _mappings: set[int] = set()
 
 
 @functools.cache
 def host_of(user: int) -> str | None:
-    """A container with a network of its own counts as a host, as it does for its user."""
+    """A name for this machine and user, or None if memory cannot be shared here.
+
+    A container with its own network or process ids counts as a machine of its own.
+    """
     with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
         spaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net")]
         return " ".join([boot.read().strip(), *spaces, str(user)]) if _has_memfd() else None
@@ -44,7 +47,7 @@ def host_of(user: int) -> str | None:
 
 
 class Segment:
-    """It takes the descriptor over."""
+    """An open segment. It owns ``descriptor``, and closes that when it is garbage collected."""
 
     def __init__(self, descriptor: int, is_own: bool = False) -> None:
         self.descriptor = descriptor
@@ -66,8 +69,9 @@ class Segment:
 
     @classmethod
     def open(cls, path: str, name: str) -> Segment:
-        """Raise an OSError unless ``path`` is still that segment."""
-        # The number may have gone to a pipe or a device, which must not be opened.
+        """Open another process's segment. Raise an OSError unless ``path`` still has ``name``."""
+        # The descriptor's number may have been reused for a pipe or device, which must not be
+        # opened.
         handle = os.open(path, os.O_PATH)
         try:
             if os.readlink(own := f"/proc/self/fd/{handle}") != name:
@@ -93,7 +97,7 @@ class Segment:
         return self.read(offset, size)
 
     def map_shared(self) -> memoryview:
-        """A view of all of it that shows the changes of its maker, who alone may make any."""
+        """A view of the whole segment that shows its creator's changes. Others can only read it."""
         access = mmap.PROT_READ | (mmap.PROT_WRITE if self._is_own else 0)
         view = self._map(0, self.size, access, mmap.MAP_SHARED)
         return view if self._is_own else view.toreadonly()
@@ -113,20 +117,22 @@ class Segment:
             offset, data = offset + count, data[count:]
 
     def _use_huge_pages(self, start: int, end: int) -> None:
-        """For a span that is about to be written. Filling and freeing it then take half the time.
+        """Ask for huge pages under a span that is about to be written.
 
-        Linux has this from version 6.1. Where it is refused, the pages are the ordinary ones.
+        Filling and freeing the span then take half the time. Linux has this from version 6.1. Where
+        it is refused, the pages are the ordinary ones.
         """
         start, end = start + -start % _HUGE_PAGE, end - end % _HUGE_PAGE
         if start < end and sys.platform == "linux":
-            for page in range(start, end, _HUGE_PAGE):  # The kernel passes over an empty one.
+            # The kernel skips a huge page that is wholly empty.
+            for page in range(start, end, _HUGE_PAGE):
                 os.pwrite(self.descriptor, b"\0", page)
             address = self._mmap(start, end - start, mmap.PROT_READ, mmap.MAP_SHARED)
             _libc().madvise(address, end - start, _MADV_COLLAPSE)
             _libc().munmap(address, end - start)
 
     def _map(self, offset: int, size: int, access: int, kind: int) -> memoryview:
-        """Python's `mmap` would keep a descriptor open for each mapping."""
+        """Map through libc, since Python's `mmap` would keep a descriptor open for each mapping."""
         memory = (ctypes.c_ubyte * size).from_address(at := self._mmap(offset, size, access, kind))
         _mappings.add(at)
         weakref.finalize(memory, _unmap, at, size).atexit = False
@@ -134,7 +140,7 @@ class Segment:
 
     def _mmap(self, offset: int, size: int, access: int, kind: int) -> int:
         wish = None
-        if size >= _HUGE_PAGE:  # A huge page has to begin at a round address, so this finds one.
+        if size >= _HUGE_PAGE:  # Huge pages need an aligned address, so find a free one.
             unbacked = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
             room = _checked(_libc().mmap(None, size + _HUGE_PAGE, 0, unbacked, -1, 0))
             _libc().munmap(room, size + _HUGE_PAGE)
@@ -159,7 +165,7 @@ def _libc() -> ctypes.CDLL:
 
 
 def _has_memfd() -> bool:
-    """Builds of Python for old systems, such as conda-forge's, lack os.memfd_create on any."""
+    """Whether libc has ``memfd_create``. Some Pythons, as conda-forge's, lack it in `os`."""
     return hasattr(_libc(), "memfd_create")
 
 

@@ -1,4 +1,4 @@
-"""The requests to a worker's handler that move pieces, whoever makes them and on either route."""
+"""The requests that move pieces to and from a worker, whether direct or through the scheduler."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from dask_gang._values.pieces import Label
 
 T = TypeVar("T")
 
-#: It makes one request to the handler of a worker, with the arguments of `PieceService._serve`.
+#: A function that makes one request to a worker, with the arguments of `PieceService._serve`.
 Handler = Callable[..., Awaitable[Any]]
 
-#: So many chunks of one transfer are on their way at a time.
+#: This many chunks of one transfer are on their way at a time.
 WINDOW = 2
-#: A wait that has lasted this many seconds asks whether the worker still runs, and takes it for
-#: frozen if the answer takes `_PATIENCE` more.
+#: After `_SUSPICION` seconds a wait pings the worker, and takes it for frozen if there is no answer
+#: within `_PATIENCE` more.
 _SUSPICION, _PATIENCE = 1.0, 2.0
 
 
@@ -32,7 +32,7 @@ class Frozen(OSError):
 
 
 def handler_of(rpc: Any) -> Handler:
-    """Frames are plain bytes, whatever ``serializers`` the client has for users' values."""
+    """The `Handler` behind ``rpc``. It sends plain bytes, whatever the client's ``serializers``."""
 
     def call(**request: object) -> Awaitable[Any]:
         return rpc.gang_bulk(serializers=["dask"], deserializers=["dask"], **request)  # type: ignore[no-any-return]
@@ -41,7 +41,7 @@ def handler_of(rpc: Any) -> Handler:
 
 
 async def borrow(handler: Handler, labels: Sequence[Label]) -> list[Block] | None:
-    """Wait until the worker has the pieces, and open its memory. None if that is not to be had."""
+    """Wait until the worker has the pieces, and open its memory. None if that is not possible."""
     places = await handler(share=[id for id, _ in labels], host=memory.host())
     if places is not None:
         with suppress(OSError):
@@ -52,7 +52,7 @@ async def borrow(handler: Handler, labels: Sequence[Label]) -> list[Block] | Non
 async def take(
     handler: Handler, labels: Sequence[Label], address: str, may_borrow: bool = True
 ) -> list[Block]:
-    """For a value that nobody else wants: `borrow`, or else one request whose frames are kept."""
+    """Get a value that nobody else wants: `borrow` it, or else read it whole in one request."""
     if not labels:
         return []
     if may_borrow and (blocks := await borrow(handler, labels)):
@@ -109,7 +109,7 @@ async def until_done_or_frozen(work: asyncio.Future[Any], address: str, schedule
 
 
 async def unless_frozen(work: Coroutine[Any, Any, T], address: str, scheduler: Stream) -> T:
-    """The result of ``work``. It is cancelled for `Frozen` if the worker stops answering."""
+    """Await ``work``. If the worker stops answering, cancel it and raise `Frozen`."""
     task = asyncio.ensure_future(work)
     try:
         await until_done_or_frozen(task, address, scheduler)

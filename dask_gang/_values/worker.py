@@ -33,21 +33,21 @@ class _Arrival:
 
     block: Block | None = None
     is_whole: bool = False
-    #: How many calls wait for it, and whether more than one may get it.
+    #: How many calls wait for the piece, and whether more than one may get it.
     takers: int = 0
     is_for_many: bool = False
-    #: Whether it stays after those calls, and the client with whose leaving that ends.
+    #: Whether the piece stays after those calls, and the client whose leaving drops it.
     is_kept: bool = False
     keeper: str | None = None
     is_dropped: bool = False
-    #: While it is asked for: this is set when it is whole, or that attempt has failed.
+    #: While the piece is being fetched: an event that is set once it is whole or the attempt fails.
     attempt: asyncio.Event | None = None
-    #: Where the spans start that chunks have brought, and how many bytes those have.
+    #: The offsets of the spans that chunks have brought so far, and their total bytes.
     starts: set[int] = field(default_factory=set)
     arrived: int = 0
 
     def add(self, start: int, part: memoryview) -> None:
-        """A span may come twice, since the transfer for a cancelled call goes on."""
+        """Write one span. It may come twice, since the transfer for a cancelled call goes on."""
         if self.block is not None and not self.is_whole and start not in self.starts:
             self.block.write(start, part)
             self.starts.add(start)
@@ -67,14 +67,14 @@ class _Arrival:
 
 
 class Pieces(WorkerService):
-    """What a host needs, on a worker or in a child."""
+    """How a host gets large arguments and returns large results, on a worker or in a child."""
 
     async def receive_pieces(self, host: str, reference: Reference) -> list[Block]:
         """Get the bytes for each label of an argument of this host."""
         raise NotImplementedError
 
     async def deliver(self, host: str, value: Bulk) -> str:
-        """Have the owner of this host collect a result, and return its ticket for that."""
+        """Have the host's owner collect a result. Return the owner's ticket for it."""
         raise NotImplementedError
 
 
@@ -83,11 +83,12 @@ class PieceService(Pieces):
         super().__init__(agent)
         self.entries: dict[str, _Arrival] = {}
         self.address: str = self.worker.contact_address or self.worker.address
-        #: One request at a time goes to each origin, so that none asks for what is on its way.
+        #: A lock for each `Reference.origin`, so that no call asks for pieces that are on their
+        #: way.
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        #: The clients whose leaving the scheduler has been asked to tell.
+        #: The clients for which an `AwaitLeaving` is open.
         self._keepers: set[str] = set()
-        #: The links whose owners share this host's memory.
+        #: The direct links to owners that can open this worker's shared memory.
         self._borrowers: WeakSet[Stream] = WeakSet()
         agent.teardown.enter_context(handling(self.worker.handlers, messages.HANDLER, self._serve))
 
@@ -100,7 +101,7 @@ class PieceService(Pieces):
     async def receive_from(
         self, ask: Callable[[Supply], Awaitable[Sources | None]], id: str, reference: Reference
     ) -> list[Block]:
-        """`receive_pieces`, from whichever owner ``ask`` reaches. ``id`` is for its questions."""
+        """Like `receive_pieces`, from the owner that ``ask`` reaches. ``id`` goes into `Supply`."""
         labels = reference.labels()
         for piece, _ in labels:
             entry = self.entries.setdefault(piece, _Arrival())
@@ -142,7 +143,7 @@ class PieceService(Pieces):
     async def _attempt(
         self, ask: Callable[[], Awaitable[Sources | None]], sizes: dict[str, int]
     ) -> list[str]:
-        """Ask the owner once, and return those of the sources that it names which have failed."""
+        """Ask the owner once and fetch from the sources that it names. Return those that failed."""
         empty = [id for id in sizes if self.entries[id].block is None]
         for id, block in zip(empty, memory.allocate([sizes[id] for id in empty]), strict=True):
             self.entries[id].block = block
@@ -193,14 +194,16 @@ class PieceService(Pieces):
     def _keep(self, ids: Sequence[str], keeper: str | None) -> None:
         for entry in (self.entries[id] for id in ids):
             entry.is_kept, entry.is_for_many, entry.keeper = not entry.is_dropped, True, keeper
-        # It is asked after the fact, so that no order of the news can leave a piece behind.
+        # Ask after marking the pieces, so that they are dropped even if the client has already
+        # left.
         if ids and keeper is not None and keeper not in self._keepers:
             self._keepers.add(keeper)
             left = self.agent.stream.ask(messages.AwaitLeaving(keeper))
             left.add_done_callback(partial(self._keeper_left, keeper))
 
     def _keeper_left(self, keeper: str, answer: asyncio.Future[None]) -> None:
-        answer.exception()  # If the stream has closed, nobody could say when to drop them either.
+        # Drop the pieces also if the stream has closed, since nobody could then say when to.
+        answer.exception()
         self._keepers.remove(keeper)
         for id in [id for id, entry in self.entries.items() if entry.keeper == keeper]:
             self.drop(id)
@@ -211,7 +214,7 @@ class PieceService(Pieces):
             del self.entries[id]
 
     def _block(self, id: str) -> Block:
-        """That of a piece which has come here, or which is offered from here."""
+        """The block of a piece that has arrived here, or that this process offers."""
         if (entry := self.entries.get(id)) is None:
             if piece := pieces.by_id.get(id):
                 return piece.block
@@ -230,7 +233,7 @@ class PieceService(Pieces):
         frames: Sequence[memoryview] = (),
         chunk: Chunk | None = None,
     ) -> object:
-        """Dask's handler. ``share``, ``read`` and ``write`` name whole pieces.
+        """The RPC handler that moves pieces. ``share``, ``read`` and ``write`` list whole ones.
 
         A ``chunk`` is written if it comes with its frame, and else read. ``knows`` only asks
         whether this is the worker that has or wants a piece.
@@ -253,7 +256,7 @@ class PieceService(Pieces):
         return ()
 
     async def _share(self, ids: Sequence[str], host: str | None) -> list[Place] | None:
-        """Wait until the pieces are here. Tell a process of this host where they lie."""
+        """Wait until the pieces are here. Return their places if ``host`` is this machine."""
         for entry in filter(None, map(self.entries.get, ids)):
             entry.is_for_many = True
             if entry.attempt is not None:

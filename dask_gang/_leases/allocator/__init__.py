@@ -45,11 +45,12 @@ The rules:
 
 An illegal event raises ValueError or KeyError and changes nothing.
 
-`machine` takes the events and questions. `books` records them, and marks the queues of the `model`
-that need another look, and `decider` goes through those. A queue has a *lane* for each kind of
-waiter, and gives up on a lane as a whole. So the cost of an event grows with the workers, with the
-distinct sizes, shares and accounts that wait, and with the claims that stand, but hardly with the
-number of waiters. The tests check all this against a naive reference.
+`machine` is the interface: it takes events and answers questions. `books` keeps the state, in the
+classes of `model`, and marks the queues that an event has affected. `decider` goes through those
+and makes the grants and claims. A queue has a *lane* for each kind of waiter, and the decider skips
+a hopeless lane as a whole. So the cost of an event grows with the workers, with the distinct sizes,
+shares and accounts that wait, and with the standing claims, but hardly with the number of waiters.
+The tests check all this against a naive reference.
 """
 
 from dask_gang._leases.allocator.accounts import Fairness

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from dask_gang._leases.allocator.shares import ONE
 
-#: What an account holds now counts as if it had been held for this many seconds more. That decides
-#: between accounts that have used the same, such as two new ones.
+#: What an account holds now counts as if it had been held for this many seconds more. That breaks
+#: ties between accounts with the same usage, such as two new ones.
 _LOOK_AHEAD = 0.001
 
 
@@ -25,20 +25,20 @@ class Fairness:
 class Account:
     name: str
     weight: float = 1
-    #: Usage over weight. The order of each of its requests contains this very list, so one
-    #: assignment moves them all, and their order among themselves stays.
+    #: Usage divided by weight, in a list of one. The sort key (`Order`) of each of the account's
+    #: requests contains this same list, so one assignment moves them all and keeps their order.
     standing: list[float] = field(default_factory=lambda: [0.0])
-    #: Names times seconds, as they had faded at the time `at`.
+    #: Names held times seconds, after fading, as of the time `at`.
     usage: float = 0
     at: float = 0
-    #: How many millionths of names it holds, and how many requests it has and has waiting.
+    #: How many millionths of names the account holds, its number of requests, and how many wait.
     holding: int = 0
     requests: int = 0
     waiting: int = 0
 
 
 class Accounts:
-    """Without fairness, everybody is in the one account for those that name none."""
+    """All accounts. `common` is for requests that name none, and for all without fair order."""
 
     def __init__(self, fairness: Fairness | None) -> None:
         self.fairness = fairness
@@ -80,7 +80,7 @@ class Accounts:
         return account.usage
 
     def rank(self) -> bool:
-        """Bring the standing of those that wait up to date. Return whether their order changed."""
+        """Update `Account.standing` of the waiting accounts. Return whether their order changed."""
         if self.fairness is None:
             return False
         moves = []

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-#: What is locked. It is a value of the user's, or the address of a worker.
+#: What is locked: a user's value, or the address of a worker.
 Name = Any
 
 
@@ -26,7 +26,7 @@ class Deadlocked:
 
 @dataclass(frozen=True)
 class Preempted:
-    """A holder has become a victim."""
+    """A holder has become a victim: it has to give way to a waiter."""
 
     id: str
 
@@ -43,7 +43,10 @@ Decision = Granted | Deadlocked | Preempted | Spared
 
 @dataclass(frozen=True)
 class Wait:
-    """Why a request waits: the first few names in its way, and whom each is held or kept for."""
+    """Why a request waits: the first few names in its way, each with a request's id.
+
+    That request holds the name (``held``), or the name is kept for it (``kept``).
+    """
 
     infeasible: bool
     held: tuple[tuple[Name, str], ...]

@@ -1,4 +1,7 @@
-"""Finds a later gang that can use names which are kept for an earlier one, without delaying it."""
+"""Finds a later gang that can use names which are kept for an earlier one, without delaying it.
+
+See rules 13 and 14 of the package. A name's *keepers* are the starved waiters for which it is kept.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +14,8 @@ from dask_gang._leases.allocator.books import Books
 from dask_gang._leases.allocator.model import NameEntry, NameRequest
 from dask_gang._leases.allocator.timetable import Outlook
 
-#: So many sorts of gangs are tried, those that have waited longest. Gangs that name their workers
-#: may all differ, and an event must not cost more for that.
+#: At most this many entries of `Books.by_length` are tried, the oldest first. Gangs that name their
+#: workers may each have their own entry, and must not make every event slow.
 _MOST_SORTS = 128
 
 #: The first two starved waiters for which a name is kept.
@@ -20,16 +23,16 @@ _Keepers = tuple[NameRequest, ...]
 
 
 class Gap(NamedTuple):
-    """What a gang may take of the names that have room."""
+    """The names that a gang may backfill on."""
 
     request: NameRequest
     entries: list[NameEntry]
-    #: Those of them that it has to give back, and to whom.
+    #: The entries that the gang would only borrow, each with the waiter that lends it.
     borrowed: dict[NameEntry, NameRequest]
 
 
 class Backfill:
-    """One search. What it has worked out holds only until the books change."""
+    """One search for a gang that can backfill. Its caches are valid until `Books` changes."""
 
     def __init__(self, books: Books) -> None:
         self._books = books
@@ -60,7 +63,7 @@ class Backfill:
             keepers = tuple(keeper for keeper in keepers if keeper.order < request.order)
             if not keepers:
                 harmless += entries
-            elif (keeper := keepers[0]).group is not None:  # Nobody backfills before a lock.
+            elif (keeper := keepers[0]).group is not None:  # Nobody backfills ahead of a lock.
                 outlook = self._promise(keeper)
                 if outlook is not None and self._books.now + request.limit <= outlook.start:
                     harmless += entries
@@ -79,7 +82,7 @@ class Backfill:
         return Gap(request, entries, borrowed) if request.fits(entries) else None
 
     def _room(self, request: NameRequest) -> dict[_Keepers, list[NameEntry]]:
-        """The names that have room for a gang, by those for whom they are kept."""
+        """The names that have room for a gang, grouped by their keepers."""
         assert request.group is not None
         key, free = (request.group, request.names), request.group.free
         if key not in self._rooms:
@@ -95,7 +98,7 @@ class Backfill:
         return self._rooms[key]
 
     def _promise(self, keeper: NameRequest) -> Outlook | None:
-        """Its outlook, if time limits tell its start."""
+        """The keeper's `Outlook`, or None if time limits do not tell when it starts."""
         if not self._books.timed:
             return None
         if keeper not in self._outlooks:
@@ -106,7 +109,7 @@ class Backfill:
 def _spare(
     request: NameRequest, entries: list[NameEntry], outlook: Outlook, ready: dict[NameEntry, None]
 ) -> Iterator[NameEntry]:
-    """Those that the keeper can do without at its start. They are taken out of ``ready``."""
+    """Yield the entries that the keeper can do without at its start, and update ``ready``."""
     keeper = outlook.waiter
     for entry in entries:
         if request.uses is not None:

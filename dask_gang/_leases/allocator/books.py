@@ -1,4 +1,8 @@
-"""Who holds, waits for and claims what. It decides nothing, but notes what needs another look."""
+"""The allocator's state: who holds, waits for and claims what.
+
+`Books` decides nothing. It marks the queues whose waiters may have gained from a change as `dirty`,
+and `Decider` goes through those. The package's docstring defines the terms.
+"""
 
 from __future__ import annotations
 
@@ -23,10 +27,10 @@ from dask_gang._leases.allocator.shares import WHOLE, Stock
 
 #: Without ``max_overtakes``: how often a lock may be passed, and a gang at least.
 OVERTAKES = 8
-#: Names lie idle while they are kept, so a wide gang has more patience: `OVERTAKES` for each name
-#: that it needs, but no more than this many for each further name that it could have.
+#: Kept names lie idle, so a wide gang may be passed more often: `OVERTAKES` times for each name
+#: that it needs, but at most this many times for each name beyond the first that it could have.
 OVERTAKES_PER_NAME = 2.5
-#: Beyond this, the widest gangs of a large cluster lose more than the others gain.
+#: With more passes than this, the widest gangs of a large cluster lose more than others gain.
 _MOST_OVERTAKES = 256
 #: A queue with more waiters than this, or than names, is long. If all its gangs counted passes,
 #: all would soon be starved, and the order would be strict just when that costs most.
@@ -42,9 +46,10 @@ class Books:
         self.entries: dict[tuple[NameRequest | None, Name], NameEntry] = {}
         self.groups: dict[Hashable, Group] = {}
         self.capacities: dict[Name, Stock] = {}
-        #: Starved waiters, each with a parent whose child gave way. Later waits may overturn that.
+        #: Pairs of a starved waiter and a parent whose child gave way to it. If the waiter comes to
+        #: wait for that parent, the child no longer has to (rule 4).
         self.deferred: dict[tuple[NameRequest, NameRequest], None] = {}
-        #: The entries that are waited for by name, and that no holder has to itself.
+        #: The entries that somebody waits for by name, and that are free or only partly taken.
         self.open: dict[NameEntry, None] = {}
         #: The entries that have a preemptible holder, and the priorities of those holders.
         self.reclaimable: dict[NameEntry, None] = {}
@@ -55,21 +60,23 @@ class Books:
         #: The holders that have a time limit, and how many names each borrower has.
         self.timed: dict[NameRequest, None] = {}
         self.loans: Counter[NameRequest] = Counter()
-        #: The waiting gangs that differ only in their limits and arrivals, the shortest first.
+        #: Lists of waiting gangs that differ only in time limit and arrival, the shortest limit
+        #: first.
         self.by_length: dict[Hashable, list[NameRequest]] = {}
-        #: How many of those may borrow.
+        #: How many of the waiting gangs may borrow.
         self.borrowers = 0
         # What has changed since the last decisions.
         self.dirty: dict[Queue, None] = {}
         self.claims_changed = False
         self.claims_in_doubt = False
-        #: Whether anything has happened to the names of a group. Other locks need no look ahead.
+        #: Whether the names or waiters of any group have changed. If not, `Decider` skips looking
+        #: ahead.
         self.gangs_changed = False
 
     # Questions
 
     def patience(self, waiter: NameRequest, passer: NameRequest) -> float:
-        """How many passes make the waiter starved, if this is the last one to pass it."""
+        """How many passes make ``waiter`` starved, if ``passer`` is the latest to pass it."""
         if self.max_overtakes is not None:
             return self.max_overtakes
         if waiter.group is None or passer.priority < waiter.priority:
@@ -87,9 +94,12 @@ class Books:
     def passed_by(
         self, request: NameRequest, entries: Iterable[NameEntry], *, queued: bool, only_firsts: bool
     ) -> set[NameRequest]:
-        """The earlier waiters for these names. Of the gangs, maybe only each queue's first."""
+        """The waiters that a grant of these entries to ``request`` passes.
+
+        Of the gangs, only each queue's first counts with ``only_firsts``, or as rule 11 says.
+        """
         passed: set[NameRequest] = set()
-        if not self.by_length:  # No gang waits, so this is the short way for locks.
+        if not self.by_length:  # No gang waits, so take the fast path for locks.
             for entry in entries:
                 if entry.length:
                     entry.collect_before(request.order, passed, gangs=True)
@@ -173,7 +183,7 @@ class Books:
                 self.gangs_changed = True
 
     def recount(self, entry: NameEntry) -> None:
-        """Work out what follows from an entry's holders."""
+        """Update `NameEntry.free`, `Group.free` and `open` after an entry's holders changed."""
         if entry.capacity is not None:
             taken = [hold.share for hold in entry.holders.values()]
             shared = taken and WHOLE not in taken

@@ -1,4 +1,8 @@
-"""Goes through the waiters that may have gained from an event, and grants or claims for each."""
+"""Goes through the waiters that may have gained from an event, and grants or claims for each.
+
+The package's docstring has the rules and defines the terms. A waiter is *urgent* if its priority is
+above that of some preemptible holder.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ class Decider:
         self.warned: dict[NameRequest, None] = {}
         self._tokens = itertools.count(first_token)
         self._serials = itertools.count()
-        # The work of the current event: a cursor into each lane that needs another look.
+        # The state of the current event: a heap with a cursor into each lane that is to be scanned.
         self._cursors: list[tuple[Order, int, NameRequest, Lane]] = []
         self._scanning: dict[Lane, NameRequest] = {}
         self._decisions: list[Decision] = []
@@ -32,7 +36,8 @@ class Decider:
         """Grant a new request, or queue it."""
         books = self.books
         reordered = self._rank()
-        # Most requests need not queue at all. But after a change of order, others may come first.
+        # Most requests are granted without queuing. But if fair order has changed, others may be
+        # first.
         if not reordered and (entries := self._pick(request)):
             self._grant(request, entries, queued=False)
             return
@@ -61,14 +66,14 @@ class Decider:
     # One waiter
 
     def _serve(self, request: NameRequest) -> bool:
-        """Grant it, or make or reduce its claim. Return whether anything changed."""
+        """Grant a waiter, or make or reduce its claim. Return whether anything changed."""
         if entries := self._pick(request):
             self._grant(request, entries, queued=True)
             return True
         return self._urgent(request) and self._claim(request)
 
     def _pick(self, request: NameRequest) -> list[NameEntry]:
-        """What it would get if it were granted now."""
+        """The entries that the request would get now, or none if it cannot be granted."""
         is_available = self.books.is_available
         candidates = self._perhaps_free(request)
         spare = len(candidates) - request.count
@@ -98,7 +103,7 @@ class Decider:
         )
         passed = books.passed_by(request, entries, queued=queued, only_firsts=fills or owes_all)
         if owes_all:
-            # It gives the names back, which is better for a waiter than to count a pass.
+            # A borrower gives the names back, which serves a waiter better than counting a pass.
             request.creditors = {*request.creditors, *(w for w in passed if w.group is not None)}
             passed.difference_update(request.creditors)
         if request.limit < math.inf:
@@ -130,7 +135,7 @@ class Decider:
         elif len(old.victims) == 1:
             return False
         else:
-            # With what has come free meanwhile, it may do without some of its victims.
+            # With what has come free meanwhile, the request may need fewer victims.
             if request.group is not None and not request.names:
                 held = (e for victim in old.victims for e in (victim.held or {}).values())
                 entries.update((e, None) for e in held if request.group in e.groups)
@@ -152,7 +157,7 @@ class Decider:
         while self._cursors:
             order, _, request, lane = heapq.heappop(self._cursors)
             if self._scanning.get(lane) is not request:
-                continue  # The cursor was put back, and has gone its own way since.
+                continue  # This heap item is stale: the lane's cursor was moved since.
             del self._scanning[lane]
             if request is not last and request.held is None:
                 if not self._may_gain(lane, request):
@@ -162,7 +167,7 @@ class Decider:
                     if self._review():
                         self.books.dirty[lane.queue] = None
                         return self._close_cursors()
-                    # What was kept for it matters only to those behind it.
+                    # The names that were kept for this request can only help the waiters behind it.
                     self._open_cursors(order)
             if request.held is not None or request.claim or not self._is_spent(lane, request):
                 self._advance(lane, order)
@@ -193,7 +198,7 @@ class Decider:
             heapq.heappush(self._cursors, (request.order, next(self._serials), request, lane))
 
     def _may_gain(self, lane: Lane, request: NameRequest) -> bool:
-        """False if it is plain that neither this waiter nor one behind it can gain in this lane."""
+        """A quick test: False if neither this waiter nor any behind it in the lane can gain."""
         books, queue, urgent = self.books, lane.queue, self._urgent(request)
         if isinstance(queue, Group):
             free = len(queue.free)
@@ -207,13 +212,14 @@ class Decider:
         return bool(lane.kind.parent or not queue.keeps_from(request.order))
 
     def _is_spent(self, lane: Lane, request: NameRequest) -> bool:
-        """Whether all that are behind a waiter that was tried in vain would be so too."""
+        """Whether the rest of the lane can be skipped, after ``request`` was tried in vain."""
         books, queue = self.books, lane.queue
         if lane.kind.parent is ANY_PARENT:
             return False
         if not isinstance(queue, NameEntry) or not self._within_reach([queue], request):
             return True
-        # They want other names besides. Counting those is worth it after as many misses.
+        # The later waiters want other names too. Counting the names within reach costs a look at
+        # each, so do it only after that many misses.
         lane.misses += 1
         others = books.reclaimable if self._urgent(request) else {}
         if lane.misses < len(books.open) + len(others):
@@ -231,7 +237,10 @@ class Decider:
     # Looking ahead
 
     def _look_ahead(self) -> bool:
-        """Promise starts, and call loans in. Return whether a claim was made or reduced."""
+        """Starve first gangs whose start is promised, and claim borrowed names (rules 11, 14).
+
+        Return whether a claim was made or reduced.
+        """
         books = self.books
         books.gangs_changed, self._may_backfill = False, bool(books.timed or books.borrowers)
         if not (books.timed or books.loans):
@@ -259,7 +268,7 @@ class Decider:
         return not self._pick(waiter) and self._claim(waiter)
 
     def _backfill(self) -> bool:
-        """Grant one gang names that are kept for another, if there is such a one."""
+        """Grant one gang names that are kept for another. Return whether there was such a gang."""
         if (gap := Backfill(self.books).find()) is None:
             self._may_backfill = False
             return False
@@ -276,7 +285,7 @@ class Decider:
         books = self.books
         if not books.accounts.rank():
             return False
-        # Only those that draw on a group have accounts.
+        # Only requests that draw on a group have accounts.
         for entry in books.open | books.reclaimable:
             if entry.groups:
                 books.look_again(entry)
@@ -296,7 +305,7 @@ class Decider:
         return changed
 
     def _review_children(self) -> bool:
-        """Whom a child has to give way to changes with the waits of others."""
+        """Check again whom children have to give way to (rule 4). Return whether any may gain."""
         books = self.books
         if books.claimants:
             books.drop_void_claims([request for request in books.claimants if request.parent])
@@ -312,7 +321,7 @@ class Decider:
         return bool(books.dirty)
 
     def _tell_victims(self) -> None:
-        """Only what has changed over the whole event is told, so no victim is told in vain."""
+        """Add `Preempted` and `Spared` for the event's net changes only, to warn nobody in vain."""
         self.books.claims_changed = False
         claims = (request.claim for request in self.books.claimants)
         now = {victim for claim in claims if claim for victim in claim.victims if not victim.ended}
@@ -330,7 +339,7 @@ class Decider:
 def _best(
     request: NameRequest, entries: list[NameEntry], last: Container[NameEntry] = ()
 ) -> list[NameEntry]:
-    """What a request takes of entries that fit."""
+    """The entries that a request takes, out of enough that fit. Those in ``last`` go last."""
     count = request.size_among(entries)
     if len(entries) > count:
         entries.sort(key=lambda entry: _merit(entry, request))
@@ -340,7 +349,7 @@ def _best(
 
 
 def _merit(entry: NameEntry, request: NameRequest) -> tuple[bool, int, int]:
-    """The best come first: those that others have not claimed, the fullest, the least wanted."""
+    """The sort key of entries: first the unclaimed, then the fullest, then the least wanted."""
     claimed = len(entry.claims) > (request in entry.claims)
     if entry.free is None or entry.capacity is None or request.uses is None:
         return claimed, shares.ONE + 1, entry.demand()

@@ -47,11 +47,13 @@ class Allocator:
     ) -> list[Decision]:
         """Ask for ``count`` (by default all) of the distinct ``names``, or of a group's names.
 
-        With both, it is those of the names that are in the group. Only a request that draws on a
-        group has an ``account`` of its own, and it ``uses`` what the group says.
+        With both, the request chooses among those of ``names`` that are in the group. Only a
+        request that draws on a group is charged to ``account``, and its ``uses`` are those of the
+        group.
 
-        ``limit`` is in seconds, and ``is_stated`` unless it is a default that nobody has chosen for
-        this request. ``place`` is that of the preempted request which this one repeats.
+        ``limit`` is in seconds. ``is_stated`` is False if that is a default, which nobody chose for
+        this request. ``place`` is the place in the queue of the preempted request that this one
+        repeats.
         """
         books = self.books
         if id in self.requests:
@@ -159,7 +161,7 @@ class Allocator:
         del self.groups[key]
 
     def set_capacity(self, name: Name, amounts: Mapping[str, float] | None) -> list[Decision]:
-        """Say what a name has to share out, or with None that it is gone. Holders keep theirs."""
+        """Set what a name has to share out, or None if it is gone. Holders keep their shares."""
         books = self.books
         if amounts is None:
             books.capacities.pop(name, None)
@@ -174,18 +176,18 @@ class Allocator:
         return self._settle()
 
     def set_time(self, now: float) -> None:
-        """Say the time, in seconds. What follows from it is decided with the next event."""
+        """Set the time, in seconds. What follows from it is decided with the next event."""
         self.books.now = self.books.accounts.now = now
 
     def set_limit(self, id: str, seconds: float) -> list[Decision]:
-        """Say for how long a holder may stay from now on."""
+        """Set for how many seconds from now a holder may stay."""
         request = self._holder(id)
         request.limit = seconds
         self.books.start_clock(request)
         return self._settle()
 
     def tick(self) -> list[Decision]:
-        """The event that nothing has happened, but that time has passed."""
+        """Make the decisions that follow from the passing of time alone."""
         return self._settle()
 
     # Questions
@@ -200,14 +202,14 @@ class Allocator:
         return bool(self.requests[id].creditors)
 
     def expected_starts(self, notice: float = 0) -> Mapping[str, float]:
-        """When the first waiters start, where limits tell. A victim stays for ``notice``."""
+        """When the first waiters start, where time limits tell. Victims stay ``notice`` seconds."""
         if not self.books.timed:
             return {}
         waiting = (r for r in self.requests.values() if r.held is None and not r.infeasible)
         return timetable.forecast(waiting, self.books.now, notice)
 
     def share(self, id: str, name: Name) -> shares.Stock:
-        """What a holder has of a name. It is empty if that is all, or all that its lender has."""
+        """A holder's share of a name. Empty if it has all of the name, or all its lender has."""
         request = self.requests[id]
         return (request.held or {})[name].holders[request].share
 
@@ -225,7 +227,7 @@ class Allocator:
         return self.requests[id].group is not None
 
     def waiters_for(self, id: str) -> Iterator[str]:
-        """Those that lack room on one of this holder's names, some of them more than once."""
+        """The waiters that lack room on one of this holder's names. An id may come repeatedly."""
         for entry in (self.requests[id].held or {}).values():
             for queue in entry.queues:
                 for lane in queue.lanes.values():

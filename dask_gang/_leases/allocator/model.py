@@ -1,4 +1,7 @@
-"""What the allocator knows: requests, names, and the queues that join them."""
+"""What the allocator knows: requests, names, and the queues that join them.
+
+The package's docstring has the rules and defines the terms.
+"""
 
 from __future__ import annotations
 
@@ -15,8 +18,8 @@ from dask_gang._leases.allocator.accounts import Account
 from dask_gang._leases.allocator.answers import Name
 from dask_gang._leases.allocator.shares import WHOLE, Stock, Uses
 
-#: Minus the priority, the standing of the account, the place, and the number of the arrival. The
-#: place is that number too, unless the request has taken over that of a preempted one.
+#: The sort key of waiters: minus the priority, `Account.standing`, the place, and the arrival's
+#: number. The place is that number too, unless the request took over a preempted one's place.
 Order = tuple[float, list[float], int, int]
 
 _order = attrgetter("order")
@@ -32,10 +35,10 @@ class Placement(Protocol):
         """Placements with the same strategy agree on what `fits`."""
 
     def fits(self, names: Collection[Name], count: int) -> bool:
-        """Whether ``count`` of these, at least, will do. More names never turn it false."""
+        """Whether ``count`` or more of these names will do. Adding names never makes it False."""
 
     def choose(self, names: Sequence[Name], count: int, begun: Container[Name]) -> Sequence[Name]:
-        """Pick from names that fit. The best come first, and others have shares of ``begun``."""
+        """Pick ``count`` of names that fit, given best first. Others have shares of ``begun``."""
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -49,11 +52,12 @@ class NameRequest:
     preemptible: bool
     placement: Placement | None
     uses: Uses | None
-    #: For how many seconds it may hold names, whether its owner has chosen that, and until when.
+    #: For how many seconds the request may hold names, whether its owner chose that, and until
+    #: when.
     limit: float = math.inf
     is_stated: bool = True
     ends: float = math.inf
-    #: Whether it may borrow names, and the waiters from which it has.
+    #: Whether the request may borrow names, and the waiters from which it has borrowed.
     borrows: bool = False
     creditors: Collection[NameRequest] = ()
     parent: NameRequest | None = None
@@ -66,9 +70,9 @@ class NameRequest:
     passes: int = 0
     is_starved: bool = False
     claim: Claim | None = None
-    #: It is None while the request waits.
+    #: None while the request waits.
     held: dict[Name, NameEntry] | None = None
-    #: Whether it has been called a victim and not been spared, and whether it has been released.
+    #: Whether the request is a victim that has had `Preempted`, and whether it has been released.
     warned: bool = False
     ended: bool = False
 
@@ -106,7 +110,7 @@ class NameRequest:
         )
 
     def owes(self, waiter: NameRequest) -> bool:
-        """Whether it has borrowed names, and has to give them to this waiter."""
+        """Whether this holder has borrowed names that it has to give up for ``waiter``."""
         if not self.creditors or waiter.group is None or waiter.priority < self.priority:
             return False
         return waiter.place < self.place or waiter in self.creditors
@@ -117,14 +121,14 @@ class NameRequest:
         return self.placement is None or self.placement.fits(_Names(entries), self.count)
 
     def size_among(self, entries: Collection[NameEntry]) -> int:
-        """How many it takes of entries that fit."""
+        """How many names the request takes, out of entries that fit."""
         count = min(self.most, len(entries))
         while self.placement and not self.placement.fits(_Names(entries), count):
             count -= 1
         return count
 
     def choose(self, entries: list[NameEntry], count: int) -> list[NameEntry]:
-        """Pick from entries that fit, of which the best come first."""
+        """Pick ``count`` of entries that fit, which are given best first."""
         if self.placement is None or len(entries) == count:
             return entries[:count]
         by_name = {entry.name: entry for entry in entries}
@@ -154,7 +158,8 @@ class Hold(NamedTuple):
     #: Who is charged, and for how many millionths of a name.
     account: Account
     charge: int
-    #: Whose preemption ends it: the holder's, or that of the victim from which it was inherited.
+    #: The request whose preemption ends this hold: the holder, or the victim that it inherited
+    #: from.
     source: NameRequest
 
 
@@ -163,26 +168,29 @@ class Claim(NamedTuple):
     victims: Collection[NameRequest]
 
 
-#: Waiters with parents that do not lend share a lane, as each of them may have another.
+#: Stands in `Kind.parent` for any parent that does not lend. Each waiter may have a different such
+#: parent, and they would otherwise need a lane each.
 ANY_PARENT = "any"
 
 
 class Kind(NamedTuple):
+    """What the waiters of one `Lane` have in common."""
+
     account: Account
     size: int
     needs_all: bool
     uses: Uses | None
     strategy: Hashable
     parent: NameRequest | str | None
-    #: Whether they draw on a group, as gangs do that are not inside another.
+    #: Whether the waiters draw on a group, as a gang does unless it is inside another.
     in_group: bool
 
 
 class Lane:
     """The waiters of one kind in one queue, in order.
 
-    What is too little for one of them is too little for those behind it. So the cost of an event
-    grows with the kinds of waiters, and not with their number.
+    If the free names are too few for one waiter, they are too few for those behind it. So the cost
+    of an event grows with the kinds of waiters, and not with their number.
     """
 
     __slots__ = ("kind", "misses", "queue", "waiters")
@@ -191,17 +199,17 @@ class Lane:
         self.queue = queue
         self.kind = kind
         self.waiters: list[NameRequest] = []
-        #: How many have been tried in vain since the free names were last counted.
+        #: How many waiters have been tried in vain since the free names were last counted.
         self.misses = 0
 
     def index_after(self, order: Order) -> int:
         return bisect_right(self.waiters, order, key=_order)
 
     def first_with_a_chance(self, start: int, open: Collection[NameEntry]) -> NameRequest | None:
-        """The first from ``start`` on of whose names enough are ``open`` and not plainly kept.
+        """The first waiter from ``start`` on with enough names that are ``open`` and not kept.
 
-        It is for waiters that name their names, and neither have a parent nor may preempt. Most of
-        the time of a long queue is spent here, so no function is called for each waiter.
+        This is only a quick filter, for waiters that list their names, have no parent and may not
+        preempt. A long queue spends most of its time here, so the loop calls no function.
         """
         waiters, count = self.waiters, self.kind.size
         if self.queue not in open or len(open) < count:
@@ -221,7 +229,8 @@ class Lane:
                     return waiter
             if stop == end:
                 return None
-            # After that many misses, it pays to work out which names are left for those behind.
+            # After that many misses, it pays to work out which names are left for the later
+            # waiters.
             order = waiters[stop].order
             left = {entry for entry in open if entry.kept_after >= order}
             if len(left) < count:
@@ -238,9 +247,10 @@ class Queue:
     def __init__(self) -> None:
         self.lanes: dict[Kind, Lane] = {}
         self.length = 0
-        #: The starved ones among the waiters, for which names are kept, in order for each account.
+        #: The starved waiters, for which names are kept: by account, and in order.
         self.starved: dict[Account, list[NameRequest]] = {}
-        #: The order of the first of those. A change of fair order may put another before it.
+        #: The `Order` of the first starved waiter. A change of fair order may put another before
+        #: it.
         self.kept_after = _LAST
 
     def waiters(self) -> Iterator[NameRequest]:
@@ -292,7 +302,7 @@ def _remove(requests: list[NameRequest], request: NameRequest) -> list[NameReque
 
 
 class NameEntry(Queue):
-    """A name, or a lender's private copy of it, and those who wait for it by name."""
+    """A name, or a lender's private copy of it, and the queue of those who ask for it by name."""
 
     __slots__ = ("capacity", "claims", "free", "groups", "holders", "lender", "name")
 
@@ -302,7 +312,7 @@ class NameEntry(Queue):
         self.name = name
         self.capacity = capacity
         self.holders: dict[NameRequest, Hold] = {}
-        #: What its holders leave, while they have only shares of it.
+        #: What is left of the capacity while the holders have only shares, and otherwise None.
         self.free: Stock | None = None
         self.claims: dict[NameRequest, Stock] = {}
         self.groups: tuple[Group, ...] = ()
@@ -319,7 +329,7 @@ class NameEntry(Queue):
         return shares.carve(self.free, uses) is not None
 
     def share_beside(self, taken: Collection[Stock], uses: Uses | None) -> Stock | None:
-        """The share that fits beside those, if any. Alone on a name, everything fits."""
+        """The share that fits beside the ``taken`` ones, or None. On a free name anything fits."""
         if uses is None or self.capacity is None or WHOLE in taken:
             return None if taken else WHOLE
         share = shares.carve(shares.without(self.capacity, taken), uses)
@@ -358,12 +368,12 @@ class Group(Queue):
 
     def __init__(self, uses: Uses | None) -> None:
         super().__init__()
-        #: What each of its waiters wants of a name, and the entries that have room for that.
+        #: What each waiter of the group wants of a name, and the entries that have room for that.
         self.uses = uses
         self.free: dict[NameEntry, None] = {}
         self.entries: dict[Name, NameEntry] = {}
         self.infeasible: dict[NameRequest, None] = {}
-        #: Those that ask for a name while it is in the group. They wait in that name's own queue.
+        #: For each name, the group's waiters that list it. They wait in that name's own queue.
         self.named: dict[Name, dict[NameRequest, None]] = {}
 
 

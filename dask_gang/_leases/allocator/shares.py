@@ -10,12 +10,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-#: As in `_spec`, which a pure core cannot import, because it reads Dask's settings.
+#: A copy of `_spec.THREADS`. The allocator cannot import that module, which reads Dask's settings.
 THREADS = "threads"
 ONE = 1_000_000
-#: More than this many of a resource are taken to be a quantity, such as bytes, and not things.
+#: A resource with a larger amount than this is a quantity, such as bytes, and has no units.
 MOST_UNITS = 64
-#: A worker may declare an infinite amount.
+#: Stands for an infinite amount, which a worker may declare.
 _PLENTY = 2**100
 
 #: What a request wants of each name.
@@ -61,7 +61,7 @@ def _take(units: Sequence[int], amount: int) -> tuple[int, ...] | None:
         return None
     if len(units) == 1:
         return (amount,)
-    # What is left of a unit goes before a whole one is begun.
+    # Use up what is left of a partly taken unit before starting on a whole one.
     least = amount if amount < ONE else 1 if amount % ONE else ONE
     taken = [0] * len(units)
     for free, index in sorted((free, index) for index, free in enumerate(units) if free >= least):
@@ -71,7 +71,7 @@ def _take(units: Sequence[int], amount: int) -> tuple[int, ...] | None:
 
 
 def without(capacity: Stock, shares: Iterable[Stock]) -> Stock:
-    """What is left. A resource that has changed its units under a holder has nothing left."""
+    """The capacity less the shares. A resource whose units changed under a holder has none left."""
     free = dict(capacity)
     for share in shares:
         for resource, taken in share.items():
@@ -92,6 +92,6 @@ def covers(free: Stock, share: Stock) -> bool:
 
 
 def fraction(share: Stock, capacity: Stock) -> int:
-    """How much of a name a share is, in millionths: the most that it has of any one resource."""
+    """A share's size in millionths of a name: its largest fraction of any one resource."""
     parts = (ONE * sum(units) // (sum(capacity.get(r, ())) or 1) for r, units in share.items())
     return min(max(parts, default=ONE), ONE)

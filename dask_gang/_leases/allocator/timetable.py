@@ -15,9 +15,9 @@ from dask_gang._leases.allocator import victims
 from dask_gang._leases.allocator.model import NameEntry, NameRequest
 from dask_gang._leases.allocator.shares import WHOLE, Stock
 
-#: Until when somebody has which share of a name.
+#: A holder's stay on a name: when it ends, and the share that it takes.
 Stay = tuple[float, Stock]
-#: A forecast stops after so many waiters, or after looking at so many names, to stay brief.
+#: To stay quick, a forecast stops after this many waiters, or after this many names.
 _MOST_WAITERS, _MOST_LOOKS = 100, 10_000
 
 
@@ -33,7 +33,7 @@ class Outlook:
         self.start = _start(waiter, self._opens)
 
     def ready(self) -> dict[NameEntry, None]:
-        """The names that have room for it at its start."""
+        """The names that have room for the waiter at its start."""
         return {entry: None for entry, time in self._opens.items() if time <= self.start}
 
     def has_room_beside(self, entry: NameEntry, share: Stock) -> bool:
@@ -90,7 +90,7 @@ def _opening_times(
 ) -> dict[NameEntry, float]:
     if waiter.uses is not None:
         return {e: _opens(e, waiter, _stays(e, gone, stated_only)) for e in waiter.candidates}
-    # This is the same for whole names, without a call for each: it runs at almost every event.
+    # The same as above for whole names, inlined because it runs at almost every event.
     times = dict.fromkeys(waiter.candidates, -math.inf)
     for entry in times:
         for holder, hold in entry.holders.items():

@@ -1,8 +1,8 @@
 """Chooses whom to preempt: as few as will do, and then those of the lowest priority.
 
-That is a problem of covering sets. Among a few holders, every choice is tried. Among more, the
-choice has no victim that could be spared, and has the fewest if they hold whole names that all suit
-the waiter equally.
+This is a set cover problem. Among a few holders, every choice is tried. Among more, a heuristic
+finds a choice in which no victim could be spared. That choice is also the smallest if the holders
+have whole names that all suit the waiter equally.
 """
 
 from __future__ import annotations
@@ -41,10 +41,10 @@ class _Choice:
     ) -> None:
         self.request = request
         self.entries = entries
-        #: The entries that it can have as things are, and the others that each victim is on.
+        #: The entries that the request can have now, and for each victim the others that it blocks.
         self.ready: list[NameEntry] = []
         self.blocks: dict[NameRequest, list[NameEntry]] = {}
-        #: Roughly how many entries the end of each victim brings.
+        #: Roughly how many entries the end of each victim frees, in thousandths.
         self.gains: Counter[NameRequest] = Counter()
         for entry in entries:
             if entry.share_for(request) is not None:
@@ -59,7 +59,7 @@ class _Choice:
     def best(self) -> Claim:
         victims = min(self._choices(), key=self._cost)
         entries = self._opened(victims)
-        # Names that are free may serve somebody else until the victims have gone.
+        # Prefer names that are held: free ones can serve somebody else until the victims have gone.
         entries.sort(key=lambda entry: (bool(entry.claims), not entry.holders))
         return Claim(self.request.choose(entries, self.request.count), victims)
 
@@ -67,7 +67,7 @@ class _Choice:
         if len(self.blocks) <= _TRY_EVERY_CHOICE:
             return self._every_choice()
         fewest = self._fewest_with(set())
-        # Another that does as well may take the place of one of them.
+        # Try to replace each of these victims with a cheaper one.
         for victim in (
             sorted(fewest, key=self._worth)[:_TRY_EVERY_CHOICE] if len(fewest) > 1 else ()
         ):
@@ -98,7 +98,7 @@ class _Choice:
         return self._spare(sorted(self.blocks, key=key))
 
     def _worth(self, victim: NameRequest) -> tuple[float, ...]:
-        """Those that are most worth sparing come first."""
+        """A sort key that puts first the victims that are most worth sparing."""
         return -_harm(victim), -victim.priority, -self.gains[victim], victim.place
 
     def _spare(self, order: list[NameRequest]) -> set[NameRequest]:
@@ -123,7 +123,10 @@ class _Choice:
         return self.ready + [e for e in touched if e.share_for(self.request, victims) is not None]
 
     def _cost(self, victims: Collection[NameRequest]) -> tuple[object, ...]:
-        """The last two prefer small gangs, and then young ones, which lose the least work."""
+        """The sort key of choices. Its last parts prefer small gangs, then young ones.
+
+        Those lose the least work.
+        """
         harms = Counter(map(_harm, victims))
         return (
             harms[2],
@@ -136,5 +139,5 @@ class _Choice:
 
 
 def _harm(victim: NameRequest) -> int:
-    """One that has ended, or is to end for another's sake, costs less than a new one."""
+    """The cost of a victim: less if it has ended, or is already the victim of another claim."""
     return 0 if victim.ended else 1 if victim.warned else 2

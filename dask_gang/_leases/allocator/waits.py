@@ -20,7 +20,8 @@ def waits_for(waiter: NameRequest, parent: NameRequest) -> bool:
 def find_deadlock(request: NameRequest) -> Deadlocked | None:
     """The cycle that keeps ``request`` from ever being granted, if it is part of one.
 
-    Keeping plays no part, because a child ignores the starved waiters that would close a cycle.
+    Names that are kept for starved waiters do not count, because a child ignores the starved
+    waiters that would close a cycle (rule 4 of the package).
     """
     reached = set(_reach(request, through_starved=False))
     if reached.isdisjoint(request.ancestors()):
