@@ -29,7 +29,7 @@ from dask_gang._channel.messages import (
 from dask_gang._channel.stream import PLUGIN_REMOVED, Stream, welcome
 from dask_gang._channel.wire import Wire
 from dask_gang._dask import scheduler as internals
-from dask_gang._dask.adaptive import Jobs
+from dask_gang._dask.adaptive import BatchJobs
 from dask_gang._dask.patches import handling
 from dask_gang._errors import GangError, LeaseLostError
 from dask_gang._runtime.future import Background
@@ -156,7 +156,7 @@ class Hub(Router[Service], SchedulerPlugin):
         self.teardown = ExitStack()
         #: Cleanups that run after `teardown`, when all leases have ended.
         self.on_close = ExitStack()
-        self._jobs = Jobs(scheduler)
+        self._batch_jobs = BatchJobs(scheduler)
         self._submission: tuple[Key | None, Mapping[str, Any]] = None, {}
         try:
             for service in services:
@@ -168,7 +168,7 @@ class Hub(Router[Service], SchedulerPlugin):
             raise
         for patch in (
             handling(scheduler.handlers, "gang_channel", self._serve),
-            self._jobs.adapting(self._demand, self._needed_workers, self._set_aside),
+            self._batch_jobs.adapting(self._demand, self._needed_workers, self._set_aside),
             internals.staying_awake(scheduler, self._busy),
             internals.on_resources(scheduler, self._resources_changed),
             internals.on_submission(scheduler, lambda *both: setattr(self, "_submission", both)),
@@ -374,13 +374,13 @@ class Hub(Router[Service], SchedulerPlugin):
         self._reset(to_problem(LeaseLostError("the cluster was restarted")))
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
-        self._jobs.worker_added(worker)
+        self._batch_jobs.worker_added(worker)
         self._notify("worker_changed", worker)
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: object) -> None:
         self.unfit.pop(worker, None)
         self.lifetimes.pop(worker, None)
-        self._jobs.worker_removed(worker)
+        self._batch_jobs.worker_removed(worker)
         if worker in self.workers:
             self._drop("worker", worker, "left the cluster")
         else:
@@ -404,5 +404,5 @@ class Hub(Router[Service], SchedulerPlugin):
     def valid_workers_downscaling(
         self, scheduler: Scheduler, workers: list[WorkerState]
     ) -> list[WorkerState]:
-        needed = self._jobs.with_siblings(self._needed_workers())
+        needed = self._batch_jobs.with_siblings(self._needed_workers())
         return [worker for worker in workers if worker.address not in needed]

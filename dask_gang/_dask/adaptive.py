@@ -21,7 +21,7 @@ from distributed.scheduler import WorkerState
 from dask_gang._dask.patches import Feature, Name, handling, is_available, patched, patched_handler
 
 
-class Jobs:
+class BatchJobs:
     """Knows which workers an adaptive cluster can only close together, as those of a batch job.
 
     A ``SpecCluster`` in the scheduler's process, such as dask-jobqueue's, has the groups in its
