@@ -53,8 +53,7 @@ class LeaseService(Service):
         self._order = FairOrder(
             hub.background, self.leases, lambda: self.apply(self.allocator.tick())
         )
-        # The first fencing token is the time, so that tokens keep growing after a scheduler
-        # restart.
+        # The first token is the time, so that tokens keep growing after a scheduler restart.
         self._allocator = Allocator(
             settings.MAX_OVERTAKES.get(), time.time_ns() // 1000, self._order.fairness
         )

@@ -4,8 +4,8 @@
 |---|---|
 | `pickling` | The one pickler. It gives *frames*: a pickle, and views of the value's buffers |
 | `payload` | Values and exceptions that have to fit in a message |
-| `pieces` | Makes each large frame a *piece* with an id, which a message's `Reference` lists |
-| `memory`, `segments` | The bytes of pieces, and the nameless files in which a machine shares them |
+| `pieces` | Gives each large frame an id, making it a *piece* that a `Reference` can list |
+| `memory`, `segments` | The bytes of pieces, and the nameless files that share those on a host |
 | `transport`, `chunks` | Borrowing, reading and writing pieces with a worker's handler |
 | `holders` | The rule by which a piece crosses to each host once |
 | `client`, `scheduler`, `worker` | The owner's end, the relay, and the worker's end |
