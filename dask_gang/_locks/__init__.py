@@ -1,1 +1,4 @@
-"""`MultiLock`, and the means by which ``distributed.MultiLock`` shares its names."""
+"""`MultiLock`, and the code that makes it and ``distributed.MultiLock`` exclude each other.
+
+Dask's own ``distributed.MultiLock`` is called a *stock* lock here.
+"""

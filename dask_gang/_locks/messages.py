@@ -11,7 +11,7 @@ from dask_gang._leases.messages import Acquire
 
 class AcquireLock(Acquire):
     kind: Kind
-    #: A turn without names is for all the members of its gang.
+    #: Empty for a "turn" (a lock that a trainer takes within a gang) on all the gang's members.
     names: Sequence[Name]
     count: int
     #: The ``id`` of a ``distributed.MultiLock``, by which anybody may release it.

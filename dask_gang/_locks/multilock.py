@@ -1,7 +1,7 @@
-"""`MultiLock`, and the two kinds of it that do the work of a ``distributed.MultiLock``.
+"""`MultiLock`, and two subclasses that do the work of a *stock* ``distributed.MultiLock``.
 
-Through them a stock lock gets an owner. Inside a gang it is a *turn*: a lease within the gang's,
-whose block is one training.
+The subclasses give a stock lock an owner, with which it ends. Inside a gang, a stock lock becomes a
+*turn*: a lease within the gang's lease, whose ``with`` block is one training, such as XGBoost's.
 """
 
 from __future__ import annotations
@@ -116,7 +116,7 @@ class MultiLock:
 
     @property
     def held(self) -> tuple[Name, ...]:
-        """The names that it holds now."""
+        """The names that the lock holds now."""
         lease = self._own()
         return lease.names if lease is not None and lease.held else ()
 
@@ -250,7 +250,7 @@ class MultiLock:
         return lease, work
 
     def _own(self) -> ClientLease | None:
-        """The caller's lease or else, as any thread may release a lock, the oldest one."""
+        """The caller's lease, or else the oldest one, since any thread may release a lock."""
         leases = [item for item in list(self._leases.items()) if item[0].held or item[0].error]
         if len(leases) > 1:
             caller = _caller()
@@ -275,13 +275,13 @@ class MultiLock:
 
 
 class TurnLease(PrintingLease):
-    """If its training fails, it raises the cause instead of a peer's broken connection."""
+    """A turn's lease. A failed training raises its cause, and not a peer's broken connection."""
 
     def __init__(self, client: Client) -> None:
         super().__init__(client, "turn")
         #: The tasks that the trainer has pinned during its turn, and the worker of each.
         self.ranks: dict[Future[Any], str] = {}
-        #: What has to be called on the client's loop when the turn is over.
+        #: The functions to call on the client's loop when the turn is over.
         self.cleanups: list[Callable[[], None]] = []
         self._cause: BaseException | None = None
         TURNS[self.id] = self
@@ -308,7 +308,7 @@ TURNS: WeakValueDictionary[str, TurnLease] = WeakValueDictionary()
 
 
 class Turn(MultiLock):
-    """With no names, it takes all the members of the gang."""
+    """A stock lock inside a gang. With no names, it takes all the members of the gang."""
 
     _kind = "turn"
 
@@ -343,7 +343,7 @@ def _substitute(stock: distributed.MultiLock, last: MultiLock | None) -> MultiLo
         kind = Turn if in_gang else _OwnedLock
         with suppress(TypeError, ValueError):  # Dask also takes names that we do not.
             new = kind(list(stock.names), stock.client)
-            # Other threads may be waiting with the last one.
+            # Other threads may be waiting on `last`, so it is kept if it is the same lock.
             lock = last if type(last) is kind and last.names == new.names else new
             lock._stock_id = stock.id if isinstance(stock.id, str) else None
             return lock

@@ -18,7 +18,10 @@ def plain(name: object) -> Name:
 
 
 def _convert(part: object, depth: int, room: int) -> tuple[Name, int]:
-    """Also return the room that is left. That ends the walk of a tuple that repeats itself."""
+    """Return ``part`` as a plain name, and how much of the size limit ``room`` is left.
+
+    The limit also ends the walk of a tuple that holds the same tuples over and over.
+    """
     room -= max(len(part), 1) if isinstance(part, str | bytes) else 1
     if room < 0:
         raise ValueError(f"a lock's name may have {MAX_NAME_SIZE:,} characters, bytes and items")

@@ -49,7 +49,7 @@ class LockService(Service, LeaseObserver):
             gang = self._leases.enclosing(request.gang)
             if gang is not None:
                 self._check_members(gang, names)
-            # Without names it is for all members, or for nothing if the gang has ended since.
+            # A turn without names is for all members, or for nothing if the gang has ended since.
             names = names or (gang.names if gang else (request.id,))
             count = count or len(names)
             if gang is None or set(gang.names).isdisjoint(names):
@@ -72,7 +72,7 @@ class StockService(Service, LeaseObserver):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         self._leases = hub.service(LeaseService)
-        #: The lease of each of Dask's ids, and the other way round.
+        #: The lease for the ``id`` of each ``distributed.MultiLock``, and the other way round.
         self._by_id: dict[Hashable, Lease] = {}
         self._ids: dict[Lease, Hashable] = {}
         self._wakes: dict[Lease, Wake] = {}
@@ -147,7 +147,7 @@ class StockService(Service, LeaseObserver):
         return lease.held
 
     async def _sweep(self) -> None:
-        """Dask gives no callback for a comm that closes."""
+        """Withdraw the waiters whose connections have closed. Dask has no callback for that."""
         while self._comms:
             await asyncio.sleep(0.1)
             for lease, comm in list(self._comms.items()):
@@ -155,7 +155,7 @@ class StockService(Service, LeaseObserver):
                     self._leases.release(lease)
 
     def _release(self, id: Hashable) -> None:
-        """Whoever knows the ``id`` of a stock lock may release it, also one that has an owner."""
+        """Release the ``distributed.MultiLock`` with this ``id``, whoever owns it."""
         if id in self._by_id:
             self._release_if_any(id)
         elif lease := self.hub.service(LockService).held_as(id):
@@ -169,7 +169,7 @@ class StockService(Service, LeaseObserver):
             self._leases.release(self._by_id[id])
 
     def _hand_back(self) -> None:
-        """Leave the stock locks as they would be without the plugin."""
+        """Give the held locks back to Dask's own extension, because the plugin is being removed."""
         self._handed_back = True
         held = {id: r.names for id, r in self._by_id.items() if r.held}
         self._stock.hand_back(held)

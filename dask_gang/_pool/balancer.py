@@ -13,11 +13,11 @@ _SLOW = 3
 
 
 class Balancer(Generic[W]):
-    """Lets each worker hold ``buffer`` items. The emptiest goes first, and equals take turns."""
+    """Lets each worker hold ``buffer`` items. The least loaded is next, and equals take turns."""
 
     def __init__(self, buffer: int, concurrency: int = 1) -> None:
         self.buffer = buffer
-        #: How many of its items a worker runs at once. However slow it is, it may hold that many.
+        #: How many of its items a worker runs at once. Even a slow worker may hold that many.
         self.concurrency = concurrency
         self._loads: dict[W, int] = {}
         #: How many items each worker may hold for now. It is zero while the worker is suspended.
@@ -59,10 +59,11 @@ class Balancer(Generic[W]):
         self._set_load(worker, self._unlist(worker) - weight)
 
     def give_back_paced(self, worker: W, weight: int, backlog: int) -> None:
-        """`give_back`, but keep the last of ``backlog`` items out of a slow worker's buffer.
+        """`give_back`, and shrink a slow worker's buffer as the ``backlog`` of items runs out.
 
-        They would finish late there. A worker's pace is measured without a clock, as the number of
-        items that the others have finished during its last one. An idle worker always has room.
+        The last items would finish late on such a worker. A worker's pace is measured without a
+        clock, as the number of items that the others have finished during its last one. An idle
+        worker always has room.
         """
         others = self._finished - self._marks[worker]
         self._finished = self._marks[worker] = self._finished + 1

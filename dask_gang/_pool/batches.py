@@ -95,8 +95,9 @@ class Ordered:
 class Unordered:
     """What `Pool.imap_unordered` returns: an iterator, for ``for`` and ``async for``.
 
-    It is not a generator, so that it can go on after raising an item's exception. Its state is in
-    a `Feed`, since the items refer to that and must not keep a dropped iterator alive.
+    It is not a generator, so that it can go on after raising an item's exception. Its state is in a
+    `Feed`, since the items' callbacks refer to that state and must not keep a dropped iterator
+    alive.
     """
 
     def __init__(self, feed: Feed) -> None:
@@ -126,8 +127,8 @@ class Unordered:
         feed = self._feed
         while not feed.advance():
             if feed.reading is not None and not feed.items:
-                # In a task that runs a loop of its own, our way to wait blocks that loop. With no
-                # item under way, only the reading on that loop could end the wait.
+                # In a task that runs an event loop of its own, `until` blocks that loop. With no
+                # item under way, only `feed.reading`, which needs that loop, could end the wait.
                 await asyncio.wait([feed.reading])
             else:
                 step_aside()
@@ -142,7 +143,10 @@ class Unordered:
 
 
 class Feed:
-    """Reads a source on its consumers' threads, and only as far as the pool can use it."""
+    """The state of an `Unordered`: its source of items, and the results not yet consumed.
+
+    The source is read on the consumers' threads, and only as far ahead as the pool can use it.
+    """
 
     def __init__(
         self,
@@ -155,9 +159,11 @@ class Feed:
         #: None once there is no more to read.
         self.source: Any = source
         self.is_async = not hasattr(source, "__next__")
-        #: Reads the next value of an asynchronous source, which may be waiting for a result.
+        #: The task that reads the next value of an asynchronous source. That source may be waiting
+        #: for a result.
         self.reading: asyncio.Task[None] | None = None
-        #: What was read and is not yet consumed. None stands for a value that cannot be packed.
+        #: The items that were read, until their results are consumed. None stands for a value that
+        #: cannot be packed.
         self.items: dict[object, Item | None] = {}
         self.outcomes: deque[tuple[object, object, Exception | None]] = deque()
         self._pack = pack
@@ -167,7 +173,7 @@ class Feed:
         supervisor.on_actors_changed.add(self._wake)
 
     def advance(self) -> bool:
-        """Read what there is room for, and say whether `take` may follow."""
+        """Read as many items as the pool has room for, and return whether `take` can be called."""
         if self.reading is not None and self.reading.done():
             self.reading = None
         if not self.is_async:
@@ -178,9 +184,9 @@ class Feed:
         return self._can_take()
 
     def when_changed(self, callback: Callback) -> Callback:
-        """A `Subscribe` function, for the next reason to call `advance`."""
+        """Call ``callback`` when `advance` is worth calling again. A `Subscribe` function."""
         self._waiters[callback] = True
-        # The client's loop may have made a change just before the callback was there.
+        # The client's loop may have made a change just before the callback was registered.
         if self._wants_more() or self._can_take():
             self._wake()
         return partial(self._waiters.pop, callback, None)
@@ -216,7 +222,8 @@ class Feed:
         if (error := self.supervisor.refusal()) is not None:
             self._end_source(error)  # Otherwise an endless source would give endless errors.
             return False
-        # The item beyond each actor's buffer is ready to be sent, and it counts as demand.
+        # Read one item more than each actor's buffer holds. That item is ready to be sent, and as
+        # backlog it asks an adaptive cluster for more workers.
         balancer = self.supervisor.dispatcher.balancer
         return len(self.items) < max(1, len(balancer)) * (balancer.buffer + 1)
 

@@ -1,6 +1,7 @@
 """A pool's calls to all of its actors, and what an actor that is built later has to catch up on.
 
-Like the dispatcher, it uses no loop or clock, and only ``send`` and ``error`` of an actor.
+Such an actor gets a *replay* of the latest broadcast of each method. Like the dispatcher, this
+module uses no event loop or clock, and only ``send`` and ``error`` of an actor.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from dask_gang._hosting.call import Call
 
 @dataclass(eq=False)
 class Verdict:
-    """Whether a broadcast has failed. It outlives the broadcast's arguments and results."""
+    """Whether a broadcast has failed. Items keep this without keeping its arguments and results."""
 
     method: str
     failure: Exception | None = None
@@ -41,9 +42,9 @@ class Broadcast:
     #: The result or the exception of each actor, by its index.
     results: dict[int, object] = field(default_factory=dict)
     errors: dict[int, Exception] = field(default_factory=dict)
-    #: The first loss of an actor that had not answered.
+    #: The error of the first actor that was lost before it had answered.
     loss: Exception | None = None
-    #: It has one if the items that follow depend on its success.
+    #: None unless the items that follow depend on this broadcast's success.
     verdict: Verdict | None = None
 
     def fail_at(self, index: int, error: Exception) -> None:
@@ -58,7 +59,7 @@ class Broadcast:
 
 
 class Step(NamedTuple):
-    """A call without which a new actor is of no use."""
+    """A call that must succeed before a new actor gets items: its constructor or a replay."""
 
     #: The method of a replay, or None for the constructor.
     method: str | None
@@ -73,28 +74,30 @@ class _Newcomer:
     """An actor that catches up. It gets one call at a time, so that a death has a known cause."""
 
     index: int
-    #: The first of them is under way.
+    #: The calls that the actor has yet to answer. The first is under way.
     steps: deque[Step | Broadcast]
     built: OnReply
 
 
 class Broadcasts:
-    """Calls ``ended(broadcast, error)`` whenever one has ended."""
+    """A pool's broadcasts and their replays. ``ended(broadcast, error)`` is called as each ends."""
 
     def __init__(self, ended: Callable[[Broadcast, Exception | None], object]) -> None:
-        #: Those that are under way, the oldest first.
+        #: The broadcasts that are under way, the oldest first.
         self.pending: list[Broadcast] = []
-        #: The last call of each method that is to be replayed, the oldest first. An index at which
-        #: one has failed has a table of its own, and the others share that of None.
+        #: The calls to replay, by actor index and then by method, the oldest first. An index at
+        #: which a broadcast has failed has a table of its own. All other indexes share the table
+        #: under None.
         self._latest: dict[int | None, dict[str, Call]] = {None: {}}
         self._newcomers: dict[Actor, _Newcomer] = {}
-        #: For the latest broadcast of each method that sets the actors' state. An item depends on
-        #: those that stand when it is sent, so the tuple is replaced and never changed.
+        #: The verdict of the latest broadcast of each method that sets the actors' state. An item
+        #: keeps the tuple from the time when it was sent, so the tuple is replaced and never
+        #: changed.
         self.standing: tuple[Verdict, ...] = ()
         self._ended = ended
 
     def start(self, broadcast: Broadcast, actors: Mapping[Actor, int]) -> None:
-        """Send it to these actors, each of which comes with its index."""
+        """Send ``broadcast`` to ``actors``, which maps each actor to its index."""
         self.pending.append(broadcast)
         same = [other for other in self.standing if other.method == broadcast.method]
         if broadcast.replay or failure_among(same) is not None:
@@ -109,7 +112,8 @@ class Broadcasts:
     def catch_up(self, actor: Actor, index: int, constructor: Call, built: OnReply) -> None:
         """Send a new actor its constructor, and all that it has missed.
 
-        ``built`` gets the `Step` that has failed and its exception, or else None twice.
+        In the end this calls ``built(None, None)``, or ``built(step, error)`` if a `Step` has
+        failed.
         """
         replays = self._latest.get(index, self._latest[None])
         steps: deque[Step | Broadcast] = deque([Step(None, constructor)])
@@ -122,10 +126,11 @@ class Broadcasts:
         actor.send(constructor, partial(self._stepped, actor), barrier=True)
 
     def remove_actor(self, actor: Actor, error: Exception, is_cause: bool) -> Step | None:
-        """Forget an actor. If the call that it was catching up on is the cause, blame that.
+        """Forget a lost actor. ``is_cause`` says that its current call is to blame for the loss.
 
-        A broadcast under way then fails, and a step is returned. The caller builds the successor
-        before it calls `end_finished`, so that the successor can still answer.
+        That matters only for an actor that was catching up. If the call is a pending broadcast, the
+        broadcast fails. If it is a `Step`, that is returned. The caller builds the actor's
+        successor before it calls `end_finished`, so that the successor can still answer.
         """
         for broadcast in self.pending:
             if actor in broadcast.unanswered:
@@ -139,7 +144,7 @@ class Broadcasts:
         return None
 
     def end_finished(self) -> None:
-        # They end in order, so that no replay can overtake an earlier one.
+        # Broadcasts end in order, so that no replay can overtake an earlier one.
         while self.pending and not self.pending[0].unanswered:
             broadcast = self.pending.pop(0)
             results, error = broadcast.results, next(iter(broadcast.errors.values()), None)

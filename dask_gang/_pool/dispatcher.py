@@ -1,7 +1,7 @@
 """Deals a pool's items out to its actors, and retries the items of actors that die.
 
-It uses no loop or clock and only ``send`` and ``skip`` of an actor. One thread at a time may
-use it.
+A `Dispatcher` uses no event loop or clock, and only ``send``, ``skip`` and ``error`` of an actor.
+One thread at a time may use it.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from dask_gang._text import plural
 
 
 class Item:
-    """One call of a method. Any thread may finish or drop it, and only the first of them counts."""
+    """One call of a method. Any thread may call `finish` or `drop`; only the first call counts."""
 
     __slots__ = ("_reply", "call", "losses")
 
@@ -27,7 +27,7 @@ class Item:
         #: None once the item has ended, so that its arguments do not live as long as its result.
         self.call: Call | None = call
         self._reply: OnReply | None = reply
-        #: How many actors have died with it in flight.
+        #: How many actors have died with this item in flight.
         self.losses = 0
 
     def drop(self) -> None:
@@ -40,10 +40,11 @@ class Item:
 
 
 class Dispatcher:
-    """Calls ``changed()`` after each `dispatch`, which also follows each answer of an actor.
+    """A pool's backlog of items, and the items that are on its actors.
 
-    The other methods send no items, so that the caller can make several changes first.
-    ``standing()`` gives the verdicts of the broadcasts that an item would follow if it left now.
+    Only `dispatch` sends items, so that the caller can make several changes first. It also runs
+    after each answer of an actor, and ends by calling ``changed()``. ``standing()`` gives the
+    verdicts of the broadcasts that an item would depend on if it were sent now.
     """
 
     def __init__(
@@ -73,7 +74,7 @@ class Dispatcher:
             self.backlog[item] = None
 
     def withdraw(self, items: Iterable[Item]) -> None:
-        """Skip dropped items. One that is on an actor counts as its load until it is answered."""
+        """Skip dropped items. One that was sent counts as its actor's load until it is answered."""
         for item in items:
             self.backlog.pop(item, None)
             if item in self._sent:
@@ -98,7 +99,8 @@ class Dispatcher:
     def remove_actor(self, actor: Actor, error: Exception, delivered: int) -> None:
         """Put the items of a lost actor at the front of the backlog, in their old order.
 
-        Only the first ``delivered`` of them can have reached it, so only those use up a retry.
+        Only the first ``delivered`` of the items can have reached the actor, so only those use up a
+        retry.
         """
         self.balancer.remove(actor)
         items = [item for item, (holder, _) in self._sent.items() if holder is actor]
@@ -143,7 +145,8 @@ class Dispatcher:
         if item in self._sent and self._sent[item][0] is actor:
             del self._sent[item]
             self.balancer.give_back_paced(actor, self._weight(item), len(self.backlog))
-            # An actor answers a broadcast before the items behind it, so its failure is known here.
+            # An actor answers a broadcast before the items behind it, so the broadcast's failure is
+            # known here.
             if (failure := failure_among(verdicts)) is not None:
                 value, error = None, failure
             item.finish(value, error)

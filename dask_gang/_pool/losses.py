@@ -18,20 +18,20 @@ from dask_gang._errors import GangError
 from dask_gang._pool.messages import FindStranded
 from dask_gang._pool.pool import Pool
 
-#: Seconds between two looks at the tasks in flight.
+#: Seconds between two checks of the tasks in flight.
 _INTERVAL = 0.5
 _REMOVAL = "remove-worker"
 
 
 def is_dead(worker: object, error: BaseException | None = None) -> bool:
-    """Whether ``worker`` would only fail further items. ``error`` is that of its last one."""
+    """Whether ``worker`` would fail any further item. ``error`` is its last item's exception."""
     if isinstance(worker, Actor):
         return is_lost_actor(worker, error)
     if isinstance(worker, Client):
         return worker.status in ("closing", "closed")
     if isinstance(worker, Pool):
         return worker._is_dead(after_failure=error is not None)
-    # Only the text tells that an executor has been shut down.
+    # An executor has no public state or exception class for being shut down, only this message.
     is_shut_down = isinstance(error, RuntimeError) and "cannot schedule new futures" in str(error)
     return isinstance(worker, Executor) and (is_shut_down or isinstance(error, BrokenExecutor))
 
@@ -41,9 +41,10 @@ async def look_out(
     in_flight: Callable[[], Collection[Key] | None],
     report: Callable[[Mapping[Key, str]], object],
 ) -> None:
-    """Again and again, report the tasks that need a worker which has left, each with its address.
+    """Poll for tasks that need a worker which has left, and ``report`` that address for each key.
 
-    Dask lets such a task wait for ever, and tells nobody. This ends when ``in_flight`` gives None.
+    Dask lets such a task wait for ever, and tells nobody. ``in_flight()`` gives the keys to check,
+    or None to end the polling.
     """
     scheduler = scheduler_of(client)
     suspect = {"no-worker"}
@@ -55,8 +56,9 @@ async def look_out(
         # If the scheduler is lost, the client cancels the futures, and that ends their items.
         with suppress(OSError, GangError):
             states = await scheduler.get_task_status(keys=list(keys)) if keys else {}
-            # Once a worker has left, a task may also be waiting for another that has no worker.
-            # The log that tells is long, so it is not fetched at every look.
+            # Once a worker has left, a "waiting" task may depend on a task that needed that worker.
+            # The scheduler's event log says whether one has left. It is long, so only every fourth
+            # poll fetches it.
             if "waiting" in set(states.values()) - suspect and look % 4 == 0:
                 events = await scheduler.events(topic="all")
                 if any(isinstance(e, dict) and e.get("action") == _REMOVAL for _, e in events):

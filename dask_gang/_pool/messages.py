@@ -16,16 +16,17 @@ class OpenPool(Addressed, Question[None]):
     per_worker: int
     workers: Sequence[str | int] | None
     resources: Mapping[str, float]
-    #: The argument that needs processes, if it takes its isolation from its gang.
+    #: For a pool that takes its isolation from its gang: the name of an argument that needs
+    #: ``isolation="process"``, if there is one.
     needs_processes: str | None
 
 
 class AskForWorkers(Addressed):
-    """An actor was lost, and its worker may still be fit for another."""
+    """Asks for a new `PoolWorkers`, because a worker that the pool dropped may be usable again."""
 
 
 class PoolState(Addressed, Latest):
-    #: The worker of each actor, and how many of those are still in their constructors.
+    #: The worker of each actor, and how many actors are still in their constructors.
     addresses: Sequence[str] = ()
     building: int = 0
     backlog: int = 0

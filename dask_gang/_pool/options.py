@@ -27,14 +27,14 @@ class Options:
     resources: Mapping[str, float]
     concurrency: int
     timeout: float | None
-    #: None stands for that of its gang.
+    #: None means the isolation of the pool's gang.
     isolation: str | None
     env: Mapping[str, str]
-    #: The snapshot of its ``working_dir``.
+    #: The digest of the snapshot of ``working_dir``.
     code: str | None
     close_actors: bool
     gang: str | None
-    # These are read on the caller's thread, under its settings.
+    # These settings are read on the caller's thread, so that its ``dask.config.set`` applies.
     worker_timeout: float | None = field(default_factory=settings.POOL_WORKER_TIMEOUT.get)
     adaptive_timeout: float | None = field(default_factory=settings.POOL_ADAPTIVE_TIMEOUT.get)
 
@@ -49,7 +49,8 @@ def check_options(name: str, constructor: Call, gang: str | None, **given: objec
         raise TypeError(f"close_actors must be True or False, not {shown(given['close_actors'])}")
     if (timeout := _arguments.duration(given["timeout"], "timeout")) == 0:
         raise ValueError("timeout must be above zero")
-    # Only the scheduler knows the isolation of a gang, so it repeats these checks for that.
+    # Only the scheduler knows a gang's isolation. For a pool that inherits it, the checks here
+    # assume processes, and the scheduler repeats them.
     inherits = given["isolation"] is None and gang is not None and given["working_dir"] is None
     surroundings = {option: given[option] for option in ("isolation", "env", "working_dir")}
     spec = check_spec({**surroundings, "isolation": "process"} if inherits else surroundings)

@@ -1,4 +1,4 @@
-"""`Pool`, for callers on any thread. It checks and packs, and a `Supervisor` does the rest."""
+"""`Pool`, for callers on any thread. It checks and pickles calls; a `Supervisor` does the rest."""
 
 from __future__ import annotations
 
@@ -82,12 +82,12 @@ class Pool:
     goes without the worker, and if no other is left, items fail with that exception. A pool without
     workers stays open.
 
-    ``timeout`` counts the method and the pickling of its result, but not the way of an argument or
-    a result. It also limits broadcasts and an actor's ``close()``, but not the constructor. The
-    error shows where the call was, and the actor's other items are sent again at no cost in
-    retries. With ``concurrency``, a call that blocks the actor's loop uses up the time of those
-    beside it, and with ``retries=0`` as well they fail with `WorkerLostError`, because they may
-    have started.
+    ``timeout`` counts the method and the pickling of its result, but not the transfer of an
+    argument or a result. It also limits broadcasts and an actor's ``close()``, but not the
+    constructor. The error shows where the call was, and the actor's other items are sent again at
+    no cost in retries. With ``concurrency``, a call that blocks the actor's loop uses up the time
+    of those beside it, and with ``retries=0`` as well they fail with `WorkerLostError`, because
+    they may have started.
 
     **Ending.** The pool ends, and its items fail with an error that says why, when its client
     closes, the cluster restarts, or its gang ends. It also gives its actors back when it is
@@ -96,8 +96,8 @@ class Pool:
 
     **Other work.** With too few workers for ``size``, the pool starts small and grows. On an
     adaptive cluster it asks for that many workers and keeps them, and without a ``size`` for twice
-    its workers while items wait. No worker is retired under a running call, for which a call waits
-    up to half a second on a worker that has just been named for retiring.
+    its workers while items wait. No worker is retired while a call runs on it. To ensure that, a
+    new call waits up to half a second on a worker that has just been chosen for retiring.
 
     A pool outside any gang gives no new actors or items to the members of an exclusive gang. If
     that leaves none, its items wait for the gang to end, unless one is submitted in that gang's
@@ -210,19 +210,21 @@ class Pool:
 
         Notes
         -----
-        It overtakes the items that have not yet been sent to an actor, and with ``concurrency``
-        running calls go on beside it. Its future also waits for the actors that are being built. If
-        an actor is lost before it has answered, its successor answers, or else its result is
-        missing. The broadcast fails instead with ``replay=False``, or if it kills that successor.
+        A broadcast overtakes the items that have not yet been sent to an actor, and with
+        ``concurrency`` running calls go on beside it. Its future also waits for the actors that are
+        being built. If an actor is lost before it has answered, its successor answers, or else its
+        result is missing. The broadcast fails instead with ``replay=False``, or if it kills that
+        successor.
 
         A failure is logged. An item that was already on an actor behind the broadcast may still
         run, but fails all the same. With ``replay=False``, the failure concerns only the
         broadcast's own future.
 
         Replays come in the order of their broadcasts, and not at an index where the broadcast has
-        failed. One that has only failed is not replayed at all. If a replay raises, the pool logs
-        that and goes without the worker until the next broadcast of that method succeeds. The pool
-        keeps the arguments for replays, but scattered data is lost with its worker.
+        failed. A broadcast that has succeeded on no actor is not replayed at all. If a replay
+        raises, the pool logs that and goes without the worker until the next broadcast of that
+        method succeeds. The pool keeps the arguments for replays, but scattered data is lost with
+        its worker.
         """
         self._check(method)
         if replay not in (True, False):
@@ -313,9 +315,9 @@ class Pool:
 
         Notes
         -----
-        It waits for the actors' processes to end. Without ``wait``, a call that has started runs to
-        its end, unless it is in a process, which is killed, or is one of several concurrent calls,
-        which are cancelled.
+        `close` waits for the actors' processes to end. Without ``wait``, a call that has started
+        runs to its end, unless it is in a process, which is killed, or is one of several concurrent
+        calls, which are cancelled.
 
         An exception of an actor's ``close()`` is raised here. When the pool ends in another way the
         worker logs it, and a process has only ``gang.processes.grace`` for that method.
@@ -329,7 +331,7 @@ class Pool:
             closed.cancel()
 
     def _begin_closing(self, wait: bool) -> Future[None]:
-        """Cancelling the future that this returns ends the actors at once."""
+        """Start closing. Cancelling the returned future ends the actors at once."""
         for feed in list(self._feeds):
             feed.close(self._supervisor.closed())
         return self._supervisor.close(wait)
@@ -357,7 +359,11 @@ class Pool:
         return pack(method, args, kwargs, f"an argument of {method}()")
 
     def _is_dead(self, after_failure: bool) -> bool:
-        """For `schedule`. A pool that is closing still finishes the items that it has."""
+        """Whether `schedule` should give up on this pool.
+
+        A closing pool still finishes the items that it has, so it counts as dead only
+        ``after_failure`` of an item.
+        """
         supervisor = self._supervisor
         return (supervisor.refusal() if after_failure else supervisor.error) is not None
 

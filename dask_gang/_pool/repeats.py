@@ -9,16 +9,19 @@ from functools import partial
 from dask_gang._hosting.call import Call, Prefix, pack, pack_prefix
 from dask_gang._values.pieces import Known
 
-#: Looking into a longer item would cost about as much as pickling it.
+#: Only an item of at most this many parts is searched for repeated objects. Searching a longer one
+#: would cost about as much as pickling it.
 _FEW = 32
 _NEVER_LARGE = frozenset({int, float, bool, type(None)})
 
 
 class Repeats:
-    """It looks only at a list or tuple, whose objects cannot change between one item and the next.
+    """Packs each item, with the large objects that it shares with other items as a `Prefix`.
 
-    A generator may fill the same array anew for each item. ``blocks`` says that the caller does
-    nothing else until the items have ended, so that the arrays in a list need no snapshot.
+    Repeats are found only if ``items`` is a list or tuple, whose objects cannot change between one
+    item and the next. A generator may fill the same array anew for each item. ``blocks`` says that
+    the caller does nothing else until the items have ended, so that the arrays in a list need no
+    snapshot.
     """
 
     def __init__(self, method: str, items: Iterable[object], blocks: bool) -> None:

@@ -23,7 +23,8 @@ from dask_gang._leases.scheduler import LeaseService
 from dask_gang._pool import messages
 from dask_gang._text import amounts, plural, printable
 
-#: An adaptive cluster asks for the demand every second by default. After this long, it is gone.
+#: An adaptive cluster asks for the demand every second by default. After this many seconds without
+#: that question, the cluster no longer counts as adaptive.
 _ADAPTIVE_SILENCE = 60
 
 
@@ -36,10 +37,10 @@ class PoolRecord:
     #: What the owner has last reported.
     state: messages.PoolState
     per_worker: int
-    #: The names of the workers that it may use, which outlast a restart. None stands for any.
+    #: The workers that the pool may use, by name, since a name outlasts a restart. None means any.
     workers: frozenset[object] | None
     resources: Mapping[str, float]
-    #: The live gangs in whose blocks it has been given items.
+    #: The live gangs in whose blocks the pool has been given items.
     used_in: set[Lease] = field(default_factory=set)
     #: The members of the other exclusive gangs.
     excluded: frozenset[str] = frozenset()
@@ -47,13 +48,14 @@ class PoolRecord:
     def demand(self) -> int:
         if self.gang is not None or self.workers or not (self.size or self.state.backlog):
             return 0
-        # Nothing is known of how long items take, so it doubles for as long as some have to wait.
+        # Nothing is known of how long items take, so the demand doubles for as long as some have to
+        # wait.
         actors = len(self.state.addresses)
         doubled = max(1, 2 * (actors - self.state.building), actors)
         return -(-(self.size or min(actors + self.state.backlog, doubled)) // self.per_worker)
 
     def reason(self) -> str | None:
-        """What it waits for, to follow the word "it"."""
+        """What the pool waits for, as words that follow "it", or None."""
         state = self.state
         if state.building and (state.backlog or state.building == len(state.addresses)):
             return f"waits for the constructor of {plural(state.building, 'actor')}"
@@ -67,7 +69,11 @@ class PoolRecord:
         return f"waits for {'one of its workers' if self.workers else 'a worker'}{needs} to join"
 
     def entry(self, silence: str) -> dict[str, object]:
-        """Without its owner, an actor gets no item and is rid of no large result."""
+        """The pool's row in the status.
+
+        ``silence`` is empty unless the owner has stopped answering. That is then the reason for any
+        wait, since the owner sends the items and fetches the large results.
+        """
         return {
             "id": self.state.id,
             "name": self.name,
@@ -89,7 +95,8 @@ class PoolService(Service, LeaseObserver):
         self._hosting = hub.service(HostingService)
         self._exclusion = hub.service(ExclusionService)
         self._leases = hub.service(LeaseService)
-        # It comes first, so that an owner hears of the end of the pool before that of its actors.
+        # This observer comes first, so that an owner hears of the end of the pool before that of
+        # its actors.
         self._leases.observers.insert(0, self)
 
     @handles(messages.OpenPool)
@@ -179,7 +186,7 @@ class PoolService(Service, LeaseObserver):
         self._offer(self.pools.values())
 
     def _offer(self, pools: Iterable[PoolRecord]) -> None:
-        """Tell them which workers they may use: those with the fewest actors first."""
+        """Tell ``pools`` which workers they may use: those with the fewest actors first."""
         actors = Counter(actor.worker.id for actor in self._hosting.actors())
         usable = [address for address in self.hub.workers if self.hub.is_usable(address)]
         unfit = next(iter(self.hub.unfit.values()), None)

@@ -118,17 +118,17 @@ class _Item:
     worker: int
     value: object
     futures: list[AnyFuture]
-    #: Whether it still counts as its worker's load, which ends before its value is fetched.
+    #: Whether the item still counts as its worker's load. That ends before its value is fetched.
     is_load: bool = True
-    #: Ends the wait for its futures, or the fetching of their values.
+    #: Ends the wait for the item's futures, or the fetching of their values.
     give_up: Callback | None = None
 
 
 class _Schedule(Generic[W]):
-    """Runs each of its steps as a job in one queue, which a thread or the caller's loop serves.
+    """One call of `schedule`. Its steps are queued, and run on one thread or the caller's loop.
 
     So items are never dispatched from within a done-callback, which would recurse, and would run
-    under whatever locks the completer of the future holds.
+    under the locks of the code that completed the future.
     """
 
     def __init__(
@@ -151,7 +151,7 @@ class _Schedule(Generic[W]):
         self._thread: Threads | None = None
 
     def start(self) -> list[Future[object]]:
-        """Choose where the jobs run, and return the futures of all items.
+        """Choose where the steps run, and return the futures of all items.
 
         Work that makes asyncio futures must be called on their loop. But a loop may be running
         only because the caller is a notebook cell, which is about to block it. So on a loop, the
@@ -292,7 +292,7 @@ class _Schedule(Generic[W]):
             owners.add(client_of_actor(worker))
         for client in owners - self._clients - {None}:
             self._clients.add(client)
-            with suppress(GangError):  # It has closed, and so its futures are cancelled.
+            with suppress(GangError):  # The client has closed, so its futures are cancelled.
                 in_flight = partial(self._keys_in_flight, client)
                 clients.start(client, partial(look_out, client, in_flight, self._report_losses))
 

@@ -29,7 +29,8 @@ from dask_gang._runtime.scope import block_for, current_scope
 
 logger = logging.getLogger("dask_gang")
 
-#: When this many workers in a row die while the constructor runs, it is taken to be the cause.
+#: When this many workers in a row die while the constructor runs, the constructor is taken to be
+#: the cause.
 _FATAL_BUILDS = 3
 #: A pool that still has other actors then builds no new ones for this many seconds.
 _BUILD_PAUSE = 60
@@ -38,7 +39,10 @@ _REPORT_INTERVAL = 0.1
 
 
 class Supervisor(Receiver):
-    """Any thread may call the public methods. The others run on the client's loop."""
+    """The client's side of one pool.
+
+    Any thread may call the public methods. The others run on the client's loop.
+    """
 
     def __init__(self, client: Client, options: Options) -> None:
         clients.require_pickle(client, f"the results of {options.name}")
@@ -54,7 +58,7 @@ class Supervisor(Receiver):
         )
         #: Why the pool has stopped. None until then.
         self.error: Exception | None = None
-        #: The latest reason for being short of actors.
+        #: The latest reason why the pool is short of actors.
         self.last_failure: Exception | None = None
         self.on_actors_changed: set[Callback] = set()
         self._id = f"pool-{uuid.uuid4().hex}"
@@ -72,7 +76,7 @@ class Supervisor(Receiver):
         #: The workers that may get an actor, the best first. The values are the exceptions that
         #: the constructor or a replay has raised there, if any.
         self._offered: dict[str, Exception | None] = {}
-        #: For the workers on which a replay has raised, its method.
+        #: For each worker on which the replay of a broadcast has raised, the broadcast's method.
         self._failed_replays: dict[str, str] = {}
         #: The members of exclusive gangs, which get neither new actors nor items.
         self._excluded: frozenset[str] = frozenset()
@@ -84,7 +88,7 @@ class Supervisor(Receiver):
         self._worker_timeout: asyncio.Task[None] | None = None
         self._reported: Message | None = None
         self._reports = Batcher(self.loop, self._report, _REPORT_INTERVAL)
-        #: It is done once the actors on the present workers are built.
+        #: This future is done once the actors on the present workers are built.
         self.started = clients.start(client, self._start)
         self.started.add_done_callback(self._abort_unless_started)
         if self._scope is not None:
@@ -99,7 +103,7 @@ class Supervisor(Receiver):
 
     def add(self, items: Sequence[Item]) -> None:
         posted = post(self.loop, partial(self._add, items, block_for(self._client).gang))
-        # A closing client stops the pool and then its loop, maybe before that job has run.
+        # A closing client stops the pool and then its loop, maybe before `_add` has run.
         if not posted or self.error is not None:
             for item in items:
                 item.finish(None, self.error or self.closed())
@@ -121,7 +125,7 @@ class Supervisor(Receiver):
             post(self.loop, partial(self._stop, self.closed()))
 
     def close(self, wait: bool) -> Future[None]:
-        """End the actors, with ``wait`` after the items. Cancelling the future aborts."""
+        """End the actors: with ``wait``, after their items. Cancelling the future calls `abort`."""
         self._closing = True
         closed: Future[None] = Future()
         closed.add_done_callback(lambda _: self.abort())
@@ -177,7 +181,8 @@ class Supervisor(Receiver):
             await self._until(lambda: not (wait and self._has_work()))
             if wait and self.options.close_actors:
                 errors = await asyncio.gather(*(actor.close_object() for actor in self._built))
-            # They are kept from `_stop`, which would not wait for them to let go of their objects.
+            # The actors are hidden from `_stop`, which would abandon them without waiting until
+            # they have released their objects.
             actors, self._actors = self._actors, {}
             self._stop(self.closed())
             await asyncio.gather(*(actor.close() for actor in actors))
@@ -239,7 +244,8 @@ class Supervisor(Receiver):
     def _broadcast_ended(self, broadcast: Broadcast, error: Exception | None) -> None:
         method = broadcast.method
         if broadcast.replay and error is not None:
-            # Nobody has to wait for it, and no item may follow that would show the failure.
+            # The failure is logged, because the caller need not wait for the broadcast's future,
+            # and there may be no later item to show it.
             name = self.options.name
             logger.warning("The broadcast of %s() to %s has failed", method, name, exc_info=error)
         elif broadcast.replay:
@@ -248,7 +254,8 @@ class Supervisor(Receiver):
                 self._offered.pop(address, None)
                 self._send(messages.AskForWorkers(self._id))
         if error is not None and self.dispatcher.backlog:
-            post(self.loop, self.dispatcher.dispatch)  # It fails the items that depend on this.
+            # The dispatch fails the items that depend on this broadcast.
+            post(self.loop, self.dispatcher.dispatch)
         self._changed()
 
     def _send(self, message: Message) -> None:
@@ -381,7 +388,8 @@ class Supervisor(Receiver):
 
     def _suspects(self, actor: Actor, error: Exception) -> int:
         """How many items of a lost actor use up a retry."""
-        # Those beside a call that timed out are innocent, but without retries none may run twice.
+        # Items beside a call that timed out are not to blame, and normally use up no retry. But
+        # with retries=0 no item may run twice, so all that may have started count.
         may_have_started = isinstance(error, WaitTimeoutError) and self.options.concurrency > 1
         return (
             actor.unanswered if may_have_started and not self.options.retries else actor.delivered

@@ -1,7 +1,8 @@
 """Learn that futures are done, by events and without moving their data.
 
-`nests` finds the futures in a value, among them the `foreign` ones, some of which need `polling`.
-`watch` subscribes to them, and `callbacks` runs users' functions on a loop or on `threads`.
+`nests` finds the futures in a value. `foreign` adapts those of other libraries, and `polling`
+watches the ones that offer no callback. `watch` subscribes to futures, and `callbacks` runs users'
+functions on a loop or on `threads`.
 """
 
 from dask_gang._readiness.callbacks import on_done

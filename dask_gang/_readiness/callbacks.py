@@ -92,13 +92,13 @@ class Startable(Future[T]):
     """A future that can be cancelled only until its work starts, like an executor's."""
 
     def start(self) -> bool:
-        """Mark it as running, unless it is cancelled."""
+        """Mark the future as running, and return True, unless it is cancelled."""
         with self._condition:
             return not self.cancelled() and self.set_running_or_notify_cancel()
 
     def set_exception(self, exception: BaseException | None) -> None:
         if isinstance(exception, StopIteration):
-            # An asyncio future refuses it, so whoever awaited this one would never wake.
+            # An asyncio future refuses StopIteration, so whoever awaited this one would never wake.
             exception = caused_by(exception, "the call raised")
         super().set_exception(exception)
 
@@ -139,7 +139,8 @@ class Handle(Startable[object]):
             super().__init__()
             self._ready()
         else:
-            dask_wait.teach(Future)  # The constructor of `Future` would.
+            # `Future.__init__` does this, but is skipped here: see `__getattr__`.
+            dask_wait.teach(Future)
             self._watch = FuturesWatch(futures, self._ready)
 
     def __getattr__(self, name: str) -> Any:
@@ -185,7 +186,8 @@ class Handle(Startable[object]):
         except BaseException as error:
             self._fail(error)
             return
-        del callback, x  # Whoever waits for the handle may count on their being released.
+        # Code that waits for the handle may rely on these two being released by then.
+        del callback, x
         if not isinstance(result, CoroutineType):
             self.set_result(result)
         elif self._loop is None or self._loop.is_closed():

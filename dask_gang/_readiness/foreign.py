@@ -19,7 +19,7 @@ from dask_gang._runtime.loops import Callback
 class _Kind(NamedTuple):
     methods: tuple[str, ...]
     is_done: Callable[[Any], object]
-    #: The result of one that is done. It raises if that has failed.
+    #: Returns the result of a future that is done, or raises its exception.
     result: Callable[[Any], object] = lambda x: x
 
 
@@ -68,7 +68,7 @@ class Foreign(Waitable[object]):
         try:
             return bool(self._kind.is_done(self.source))
         except Exception:
-            return True  # This is how a broken device says that it has failed.
+            return True  # A device that has failed raises here, and a failure counts as done.
 
     def result(self, timeout: float | None = None) -> object:
         return self._kind.result(self.source)
@@ -84,7 +84,7 @@ class Foreign(Waitable[object]):
 class _Signal(Future[None]):
     """The one done-callback of a foreign future, however often a wait for it is given up.
 
-    Such a future can neither remove a callback nor, in general, take an attribute.
+    A foreign future can neither remove a callback nor, in general, take an attribute.
     """
 
     def __init__(self, source: Any) -> None:

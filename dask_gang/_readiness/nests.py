@@ -1,4 +1,4 @@
-"""Finds the futures in a value."""
+"""Finds the futures in a *nest*: a value with containers in it, to any depth."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def is_ready(x: object) -> bool:
         try:
             return x.done()  # type: ignore[no-any-return]
         except AttributeError:
-            pass  # It has no client, and `futures_in` raises the error that says so.
+            pass  # The future has no client, and `futures_in` raises the error that says so.
     return all(future.done() for future in futures_in(x))
 
 
@@ -117,7 +117,10 @@ def _inside(records: list[object], x: object) -> Collection[object]:
 
 
 def _inside_record(x: object) -> Collection[object]:
-    """A record may hold anything beside its futures, so a lazy collection in one is no error."""
+    """Like `_inside`, within a dataclass or one of JAX's containers.
+
+    Those may hold anything beside their futures, so a lazy collection or an iterator is no error.
+    """
     return _fields(x) if (contents := _contents(x)) is None else contents
 
 

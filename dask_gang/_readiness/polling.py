@@ -1,4 +1,4 @@
-"""The one thread that watches what offers no callback. It runs only while there is such a thing."""
+"""One thread that polls the futures that offer no callback. It runs only while there are any."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ from functools import cache, partial
 from dask_gang._readiness.threads import Threads
 from dask_gang._runtime.loops import Callback, run_logged
 
-#: The seconds between two rounds double from the first to the second while nothing changes.
+#: The pause between two rounds of polling, in seconds. It doubles from `_SHORTEST` up to `_LONGEST`
+#: while nothing changes.
 _SHORTEST, _LONGEST = 0.0002, 0.01
-#: A pause is also at least this many times as long as a round, so that many things cost no core.
+#: A pause is also at least this many times as long as a round, so that polling many futures does
+#: not take a whole core.
 _REST = 10
 
 

@@ -24,7 +24,8 @@ class Threads:
         self._limit = limit
         self._name = name
         self._jobs: SimpleQueue[Callback] = SimpleQueue()
-        # It is reentrant, because a finalizer may complete a future, and so post, at any time.
+        # The lock is reentrant, because a finalizer may complete a future, and so call `post`, at
+        # any time.
         self._lock = threading.RLock()
         self._count = 0
         self._busy: set[int] = set()
@@ -34,7 +35,8 @@ class Threads:
         self._add_thread_if_needed()
 
     def _add_thread_if_needed(self) -> None:
-        # Each change that can make this true is followed by a call, so the test needs no lock.
+        # This method is called after each change that can make the condition true, so the condition
+        # needs no lock.
         if len(self._busy) == self._count and not self._jobs.empty():
             with self._lock:
                 if self._count < self._limit:

@@ -51,8 +51,8 @@ async def ready(x: T) -> T:
 class FuturesWatch:
     """Calls ``callback()`` once, when all ``futures`` are done at the same time.
 
-    The futures keep the watch alive, and it them. The callback must be quick and take no lock
-    that others hold for long: it runs here or wherever the last future is completed.
+    The futures and the watch keep each other alive. The callback must be quick and take no lock
+    that others hold for long: it runs in the constructor or wherever the last future is completed.
     """
 
     __slots__ = ("_callback", "_futures", "_left", "_unsubscribes")
@@ -98,7 +98,8 @@ class FuturesWatch:
                 note_wait(future.client, future.key)
                 self._listen_on(internals.loop_of_future(future), future)
         elif isinstance(future, Waitable):
-            # The same one may be in a nest twice, so each time it gets a callback of its own.
+            # The same future may be in `futures` twice, so each occurrence gets a callback of its
+            # own.
             self._keep(future._when_done(partial(self)))
         elif isinstance(future, ActorFuture):
             require(Feature.ACTOR_FUTURES)
@@ -134,13 +135,16 @@ class FuturesWatch:
 
 
 def _guard_clients(loop: asyncio.AbstractEventLoop) -> None:
-    """Dask cancels a closing client's ordinary futures, but leaves its actors' calls pending."""
+    """Make the clients on ``loop`` fail their actors' pending calls when they close.
+
+    Dask cancels a closing client's ordinary futures, but leaves those calls pending.
+    """
     for client in internals.clients_on(loop):
         if client not in _guarded:
             _guarded.add(client)
             try:
                 attachment_of(client).teardown.callback(_fail_actor_calls, client)
-            except GangError:  # It has closed already.
+            except GangError:  # The client has closed already.
                 _fail_actor_calls(client)
 
 

@@ -1,10 +1,17 @@
 """Tasks that wait on tasks.
 
-Users call `api` and `waiting`. Each call becomes a `job` in one of the `trees`, with its own copy
-of its arguments from `snapshots`. The `engine` runs it on a greenlet of a `carrier` thread, which
-is free for others while the job is *parked*.
-`worker` ties an engine to Dask's tasks and slots. When `scheduler` finds an idle slot elsewhere,
-children from the `backlog` go there by way of `moving`. `reporting` and `census` keep count.
+Users call `api`, `waiting` and `completion`. Each call of a task or child becomes a `job` (which
+has nothing to do with the jobs of `submit_gang`). The jobs under one Dask task, rank, actor or
+direct call form one of the `trees`. A child gets its own copy of its arguments from `snapshots`.
+
+The `engine` runs each job on a greenlet of a `carrier` thread. A job that waits is *parked*: its
+greenlet is suspended, and the thread is free for other jobs. A *slot* is a worker's capacity to run
+one Dask task, and an *ordinary* task is a Dask task without ``@task``. `worker` ties an engine to
+Dask's tasks and slots.
+
+Children that have not started are in the `backlog`. They run *in place*, on their parent's worker,
+unless `scheduler` finds an idle slot elsewhere, where they go by way of `moving`. `reporting` and
+`census` count the jobs for the status and for retiring workers.
 """
 
 from dask_gang._tasks.api import spawn, task

@@ -124,7 +124,8 @@ def task(fn: Any = None, /, *, keep_resources: bool = False) -> Any:
     _arguments.function(fn, "the argument of @task")
     if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
         raise TypeError(f"@task cannot wrap the generator {funcname(fn)}: return a list")
-    if getattr(fn, "__module__", None) != __name__:  # Importing the package wraps nothing.
+    # `_apply` below is decorated at import, and importing the package must not patch Dask.
+    if getattr(fn, "__module__", None) != __name__:
         shield.take_precautions()
     call = _call_async if inspect.iscoroutinefunction(fn) else _call
 
@@ -161,7 +162,8 @@ def _call(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: bool) ->
 
 def _call_async(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: bool) -> Any:
     if current_job() is None:
-        _scope_with_runtime()  # It has to happen now if it is to reschedule the Dask task.
+        # This may raise Reschedule, which has to happen before the Dask task returns the coroutine.
+        _scope_with_runtime()
     elif not keep:
         return fn(*args, **kwargs)
     return _await(fn, args, kwargs, keep)
@@ -189,7 +191,10 @@ async def _await(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: b
 
 @contextmanager
 def _direct(*, awaits: bool) -> Iterator[None]:
-    """Surround a call outside any worker. Its children run on one thread that ends with it."""
+    """Give a `task` that is called outside any worker a parent for its children.
+
+    The children run on one thread, which ends with the outermost such call.
+    """
     outer = direct_call.get()
     nested = outer is not None and not outer[0].done
     parent = Job(outer[0].tree if outer and nested else DirectTree(Engine(1, carriers=1)))
@@ -205,7 +210,11 @@ def _direct(*, awaits: bool) -> Iterator[None]:
 
 
 def _continue_in_job(scope: Scope, fn: Any, arguments: Arguments, keep: bool) -> Handle[Any]:
-    """Start a `task` that other code on a worker has called. It continues the caller's work."""
+    """Start a job for a `task` that an ordinary task, a rank or an actor has called.
+
+    The job continues the caller's work, so it stays on this worker, has the caller's context
+    variables, and lends out the resources of the caller's Dask task.
+    """
     parent = _parent_in(scope)
     assert parent is not None and isinstance(parent.tree, WorkerTree)
     job = Job(parent.tree, parent, fn, arguments)
@@ -239,19 +248,25 @@ def _worker_scope() -> Scope | None:
 
 
 def _scope_with_runtime() -> Scope | None:
-    """The scope of code that is not a job. Registers the plugin if that code can wait for it."""
+    """Return the scope of a caller that is not a job, or None outside a worker.
+
+    This registers the plugin if the worker lacks it, unless the caller is on the worker's event
+    loop and so cannot block.
+    """
     scope = _worker_scope()
     if scope is None or on_worker_loop(scope):
         return scope
     worker = scope.worker
     if _runtime_of(worker) is None:
-        # The task keeps its slot meanwhile, so that no more of them pile up.
+        # The task keeps its slot while it waits, so that Dask starts no more tasks that would wait
+        # here too.
         client = client_of(worker)
         clients.call_sync(client, functools.partial(_register, client, worker))
     if isinstance(scope, TaskScope):
         dask_task = parking.task_of(worker, scope.key)
         if dask_task is not None and mark_of(dask_task):
-            # It started before the plugin came. The next time, it starts on a carrier.
+            # This `task` started on one of Dask's threads, before the plugin came. When Dask runs
+            # it again, it starts on a carrier.
             raise Reschedule
     return scope
 
@@ -297,16 +312,17 @@ class Spawn:
 
     Notes
     -----
-    It also works in undecorated tasks, ranks and actors. An undecorated task secedes, and keeps its
-    thread and resources while it waits; a worker warns once when ten of those pile up. A type
-    checker does not check the arguments, since a handle may stand in for any of them.
+    `spawn` also works in undecorated tasks, ranks and actors. An undecorated task secedes, and
+    keeps its thread and resources while it waits; a worker warns once when ten of those pile up. A
+    type checker does not check the arguments, since a handle may stand in for any of them.
     ``examples/typed.py`` passes ``mypy --strict``.
 
     **Where a child runs.** Children run depth first, so memory follows the depth of the tree, and
     Python's recursion limit does not bound it. A child that takes other children's results runs as
     soon as it has them, so ``[spawn(reduce, spawn(load, i)) for i in ...]`` holds only a few loaded
     parts at a time. If such a ``load`` moves, its ``reduce`` goes along and cancelling that cancels
-    both. For this the handle must be kept nowhere else, and neither child may have options.
+    both. For this the handle of ``load`` must be kept nowhere else, and neither child may have
+    options.
 
     An idle worker takes a busy one's oldest children in batches of up to 0.25 s of work, and the
     results of short ones come back up to 0.3 s late. Children that keep waiting ask an adaptive
@@ -339,7 +355,8 @@ class Spawn:
 
     After ``from random import random``, or NumPy's equivalent, children draw their own numbers on
     each worker. A generator of your own is copied in the same state for each child, so give each a
-    seed. So is such a function among the arguments of ``client.submit``, which Dask pickles.
+    seed. The generator behind ``random`` is copied too if that function is an argument of
+    ``client.submit``, because Dask pickles it.
 
     **What is inherited.** A child takes over Dask's annotations and span, and the lock and gang
     blocks around its `spawn`. Other context variables start from their defaults.
@@ -431,7 +448,7 @@ class Spawn:
 
 
 def _take_arguments(job: Job, call: Call, sharing: Sharing) -> list[Any]:
-    """Give ``job`` its own copy of the call, and return the futures that are quick to find."""
+    """Give ``job`` its own copy of the call, and return the futures that `survey` finds in it."""
     fn, (args, kwargs) = call
     values = (*args, *kwargs.values())
     if is_fixed(fn) and all(type(x) in LEAVES or sharing.uncopied(x) for x in values):

@@ -1,4 +1,4 @@
-"""What `spawn` notes about the large arguments of children, and the futures among the others."""
+"""Keeps a record of each argument that children may share, and finds the futures in arguments."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from dask_gang._values.pieces import Bulk
 SCALARS = frozenset({int, float, bool, type(None)})
 #: An argument of this many bytes is not copied for each child: they all share the one object.
 LARGE = 2**16
-#: `spawn` looks at no more than this many items of containers. It leaves longer ones for later.
+#: `spawn` searches at most this many items of containers for futures. Longer containers are
+#: searched when the child starts or moves.
 _ITEMS = 256
 _SIZED = (list, tuple, dict, set, frozenset, deque)
 _ARRAY_LIBRARIES = frozenset({"numpy", "pandas", "pyarrow", "torch", "jaxlib", "cupy"})
@@ -35,30 +36,32 @@ def is_large_array(value: Any) -> bool:
 
 
 class Shared:
-    """An argument that may be large. It lives as long as some child that was given it.
+    """The record of an argument that may be large. It lives as long as a child has the argument.
 
-    What is found out about it holds for all of those children, since none may change it.
+    The cached facts about ``value`` hold for all of those children, since none may change it.
     """
 
-    #: How many children have been given it.
+    #: How many children have been given the value.
     uses = 0
-    #: Whether it is a container with handles or futures in it, once that is known.
+    #: Whether the value is a container with handles or futures in it. None until it is searched.
     _has_futures: bool | None = None
-    #: Whether pickling it has failed, and whether it is large and flat, once that is known.
+    #: Whether pickling the value has failed, and the cached answer of `parcels._is_flat`.
     is_unpicklable = False
     is_flat: bool | None = None
-    #: Why `spawn` does not copy it, and the ids of the objects in it, once those are known.
+    #: Why `spawn` does not copy the value, and the ids of the objects in it. None until known.
     stays: Literal["large", "unpicklable"] | None = None
     reachable: set[int] | None = None
-    #: For a Dask future: the one fetch of its value.
+    #: If the value is a Dask future: the fetch of its result, which all the children wait for.
     fetch: Any = None
-    #: Its name among the workers, once it has moved. It is empty if it travels within calls.
+    #: The name by which workers refer to the value, once a child with it has moved. It is "" if the
+    #: value is pickled inside each call instead of being sent separately.
     name: str | None = None
-    #: Its pickle, and the objects in it that other arguments may refer to.
+    #: The value's pickle, the objects in the value that other arguments may refer to, and the index
+    #: of each of those by its id.
     bulk: Bulk | None = None
     members: Sequence[object] = ()
     member_indexes: dict[int, int] | None = None
-    #: If it comes from another worker: this is done once it is here, or has the reason why not.
+    #: If the value comes from another worker: done once it has arrived, with None or the error.
     arrival: asyncio.Future[Exception | None] | None = None
 
     def __init__(self, value: Any) -> None:
@@ -79,7 +82,7 @@ class Shared:
 
     def has_futures(self, kinds: tuple[type, ...]) -> bool:
         if self._has_futures is None:
-            # The collector does not track numbers, text, arrays and tuples of those.
+            # The garbage collector does not track numbers, text, arrays and tuples of those.
             items = (
                 [] if self.length is None else [*filter(gc.is_tracked, nests.contents(self.value))]
             )
@@ -88,10 +91,11 @@ class Shared:
 
 
 class Sharing:
-    """The arguments of the children that one job spawns between two of its waits.
+    """The `Shared` records of the arguments that one job gives to children between two waits.
 
-    After a wait the job may have changed an object for its next children, so it starts afresh.
-    It must not change its ``own`` arguments, or what was noted in the ``outer`` one at its spawn.
+    After a wait the job may have changed an object for its next children, so it gets a new
+    `Sharing`. Two kinds of record stay valid, because the job must not change those values: ``own``
+    has its own arguments, and ``outer`` is its parent's `Sharing` at the time of its spawn.
     """
 
     _known: WeakValueDictionary[int, Shared] | None = None
@@ -110,18 +114,18 @@ class Sharing:
         return shared
 
     def share(self, value: object) -> Shared:
-        """`note`, and count one more child that is given it."""
+        """Return the record of ``value``, and count one more child that is given it."""
         shared = self.note(value)
         shared.uses += 1
         return shared
 
     def uncopied(self, value: object) -> Shared | None:
-        """Its note, if an earlier `spawn` has found that ``value`` is not to be copied."""
+        """The record of ``value``, if an earlier `spawn` has found that it is not to be copied."""
         shared = self._known.get(id(value)) if self._known else None
         return shared if shared and shared.stays and shared.is_current() else None
 
     def share_inner(self, value: object) -> Shared:
-        """For what is inside an argument or a function, which an ancestor may have shared."""
+        """`share` for a value inside an argument or a function. It reuses an ancestor's record."""
         sharing: Sharing | None = self
         while sharing is not None:
             shared = sharing._known and sharing._known.get(id(value))
@@ -137,7 +141,11 @@ class Sharing:
 def survey(
     values: Collection[Any], kinds: tuple[type, ...], share: Callable[[object], Shared]
 ) -> tuple[list[Any], list[Shared]]:
-    """The instances of ``kinds`` that are quick to find, and what else may be large."""
+    """Search ``values`` quickly, and return two lists.
+
+    The first has the instances of ``kinds``. The second has ``share(x)`` for each ``x`` that may be
+    large, including the containers that were too long to search.
+    """
     found, shared = [], []
     groups, allowance = [values], _ITEMS
     for group in groups:

@@ -1,4 +1,4 @@
-"""One of several calls in the same job."""
+"""Isolates the calls of a job that makes several: its retries, or the steps of a `Chain`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from dask_gang._tasks.loop import run_coroutine
 
 
 def attempt(job: Job, fn: Callable[..., Any], arguments: Arguments) -> Any:
-    """A call in the running ``job`` that leaves no children, leases or settings behind."""
+    """Call ``fn`` in the running ``job``, and leave no children, leases or settings behind."""
     return contextvars.copy_context().run(_attempt, job, fn, arguments)
 
 

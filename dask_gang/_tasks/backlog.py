@@ -13,23 +13,24 @@ from dask_gang._tasks.carrier import QUEUED, RUNNING, Fiber, FiberState, Pace
 _SEARCH = 100
 
 
-#: The children of one parent, as a heap.
+#: The children of one parent, as a heap of (-priority, order, child). The order is the value of
+#: `Backlog.added` at the child's arrival, negated for a child that goes before its older siblings.
 Family = list[tuple[float, int, Fiber]]
 
 
 class Backlog:
     """Children grouped by parent.
 
-    The deepest run in place first, which bounds memory. The shallowest move first, because they
-    have the largest subtrees. A child that is removed stays in its queue until it comes to the
-    front, since taking it from the middle of a heap would be slow.
+    The deepest children run in place first, which bounds memory. The shallowest move to other
+    workers first, because they have the largest subtrees. A child that is removed stays in its
+    queue until it comes to the front, since taking it from the middle of a heap would be slow.
     """
 
     def __init__(self) -> None:
         #: How many children were ever added.
         self.added = 0
         self.size = 0
-        #: That of the child that was added last.
+        #: The `Pace` of the child that was added last.
         self.latest = Pace()
         self._families: OrderedDict[Fiber, Family] = OrderedDict()
         self._asked_for: list[Fiber] = []
@@ -79,7 +80,7 @@ class Backlog:
                 return self.remove(fiber, RUNNING)
 
     def oldest(self, among: int) -> Iterator[Fiber]:
-        """The next child of each old parent, if it is ``among`` the first that were added."""
+        """Yield the next child of each old parent, if it is one of the first ``among`` added."""
         return filter(None, (self.first_of(family, among) for family in self.oldest_families()))
 
     def oldest_families(self) -> list[Family]:

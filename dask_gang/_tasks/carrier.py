@@ -19,7 +19,7 @@ from dask_gang._hosting.host import Host
 from dask_gang._runtime.loops import Callback
 from dask_gang._tasks.loans import Loan
 
-#: Makes the block in which a carrier has the thread-local state that a fiber expects.
+#: Returns a context manager that gives a carrier the thread-local state that a fiber expects.
 ThreadState = Callable[[], AbstractContextManager[None]]
 
 #: A new greenlet costs more than an empty task, so a carrier keeps this many for later fibers.
@@ -27,12 +27,12 @@ _SPARE_GREENLETS = 64
 
 
 class FiberState(enum.Enum):
-    #: It is not in the backlog, because it is a root, waits for its arguments or runs elsewhere.
+    #: The fiber is not in the backlog: it is a root, waits for its arguments, or runs elsewhere.
     OUTSIDE = "waiting"
     QUEUED = "queued"
     RUNNING = "running"
     PARKED = "parked"
-    #: It has been woken, and waits for its resources, a slot or its carrier.
+    #: The fiber has been woken, and waits for its resources, a slot or its carrier.
     READY = "ready"
     STOPPED = "stopped"
 
@@ -42,17 +42,21 @@ OUTSIDE, QUEUED, RUNNING, PARKED, READY, STOPPED = FiberState
 
 
 class Pace:
-    """What has been seen of the calls of one function in one tree."""
+    """Measurements of one function's calls in one tree, which guide where the next ones run.
+
+    A *step* is the time from a fiber's start or resumption until it parks or stops.
+    """
 
     #: How many steps in a row were so short that no other fiber would mind waiting for them.
     quick_steps = 0
     #: How many seconds the latest step took.
     step = 0.0
-    #: It turns false when a call has come back from another worker undone.
+    #: False once another worker could not load a call, or could not send its outcome back.
     movable = True
-    #: It turns false when a call has had to stay after it had taken its followers along.
+    #: False once a call could not move together with its followers (see `chains`).
     takes_followers = True
-    #: Of the latest call that moved: how long it and its descendants took, and what it was like.
+    #: For the latest call that moved: how long it and its descendants took, whether it spawned
+    #: children, and the size of its result.
     seconds: float | None = None
     has_children = True
     result_bytes = 0
@@ -67,34 +71,39 @@ class Fiber:
     thread_state: ThreadState
     pace = Pace()
     state = OUTSIDE
-    #: Whether it has an outcome. A cancelled one has that at once, though its body may still run.
+    #: Whether the fiber has an outcome. Cancelling sets this at once, though the body may still
+    #: run.
     done = False
     parent: Fiber | None = None
     priority: float = 0
-    #: Whether it must not move to another worker.
+    #: Whether the fiber must not move to another worker.
     pinned = False
-    #: Whether the youngest of it and its siblings runs first.
+    #: Whether the fiber and its siblings run youngest first, instead of oldest first.
     backwards = False
-    #: Whether it takes other children's results. It then goes first, so that those can be freed.
+    #: Whether the fiber takes other children's results. It then runs before its siblings, so that
+    #: those results can be freed.
     frees_inputs = False
-    #: The context variables that its body starts with, if not those that it inherits.
+    #: The context variables that the body starts with, or None for the inherited ones.
     context: Context | None = None
-    #: What its Dask task gives up while it is parked.
+    #: The slot and resources that the fiber's Dask task gives up while the fiber is parked.
     loan: Loan | None = None
-    #: How many calls with ``keep_resources`` its body is inside.
+    #: How many calls with ``keep_resources`` the body is inside.
     keeping = 0
-    #: A root calls this under the engine's lock when its body has stopped or will never start.
+    #: Only a root has this callback. The engine calls it, under its lock, when the body has stopped
+    #: or will never start.
     on_stop: Callback | None = None
-    #: Once it has asked for a lease, this says whether it still holds or awaits one.
+    #: Set once the fiber has asked for a lease. Returns whether it still holds or awaits one.
     is_driver: Callable[[], bool] | None = None
     #: A greenlet can resume only on the thread that started it, so a fiber keeps its carrier.
     carrier: Carrier | None = None
     suspended: greenlet | None = None
-    #: Whether it was woken while it ran, in which case it must not stay parked next time.
+    #: Whether the fiber was woken while it ran. Its next `park` must then end at once.
     woken = False
-    #: Whether its present wait may well end before its children do, as one with a timeout may.
+    #: Whether the fiber's present wait may end before its children do, as one with a timeout may.
+    #: The engine tries to keep other fibers off the carrier of such a *watchful* fiber.
     watchful = False
-    #: Whether its body has called Dask's ``secede``, and how many reviews have found it running so.
+    #: Whether the body has called Dask's ``secede``, and how many calls of `Engine.review` have
+    #: found it running since.
     seceded = False
     reviews_seceded = 0
 
@@ -105,7 +114,7 @@ class Fiber:
         raise NotImplementedError
 
     def outranks(self, other: Fiber) -> bool:
-        """Whether it may resume beside ``other``, which has the slot that it needs."""
+        """Whether this fiber may resume without a slot while ``other`` is slow to free one."""
         raise NotImplementedError
 
     def run(self) -> None:
@@ -114,10 +123,10 @@ class Fiber:
 
 
 class Carrier(Host[Fiber]):
-    """A host that runs each fiber in its inbox until that parks or stops.
+    """A thread that runs each fiber in its inbox until that fiber parks or stops.
 
-    It calls ``before_step`` and ``on_step`` around that, and ``on_timeout`` with a parked fiber
-    whose time is up.
+    ``before_step`` and ``on_step`` are called before and after each such step. ``on_timeout`` is
+    called with a parked fiber whose timeout has passed.
     """
 
     def __init__(
@@ -128,15 +137,16 @@ class Carrier(Host[Fiber]):
         on_timeout: Callable[[Fiber], None],
     ) -> None:
         super().__init__(name)
-        # The engine writes the fields of this first group, under its lock.
-        #: The fiber that it is running, since when, and whether that takes a slot.
+        # The engine writes the fields of this first group, under its lock. The running fiber, when
+        # its step began, and whether it takes a slot.
         self.fiber: Fiber | None = None
         self.since = 0.0
         self.has_slot = False
-        #: How many fibers have started on it and not stopped, and those that asked for a lease.
+        #: How many fibers have started here and not stopped, and which of them have asked for a
+        #: lease.
         self.load = 0
         self.drivers: set[Fiber] = set()
-        #: How many of those that are parked are watchful.
+        #: How many of the fibers that are parked here are watchful.
         self.watchers = 0
         #: The fibers that can resume. Those in the second queue need no slot.
         self.ready: deque[Fiber] = deque()
@@ -163,7 +173,8 @@ class Carrier(Host[Fiber]):
         if (loop := asyncio._get_running_loop()) is None and sys.get_asyncgen_hooks()[0] is None:
             self._main.switch(None)
         else:
-            # asyncio keeps these two per thread, and the next fiber must not see them.
+            # asyncio keeps the running loop and the asyncgen hooks per thread, and the next fiber
+            # must not see them.
             hooks = sys.get_asyncgen_hooks()
             asyncio._set_running_loop(None)
             sys.set_asyncgen_hooks(None, None)
@@ -222,7 +233,7 @@ class Carrier(Host[Fiber]):
             self._main.switch(True)
 
     def _use(self, thread_state: ThreadState) -> None:
-        """Successive fibers mostly share their thread state, so it is changed only on demand."""
+        """Enter ``thread_state`` unless it is in force. Successive fibers mostly share one."""
         if thread_state is not self._thread_state:
             self._entered.close()
             self._thread_state = thread_state

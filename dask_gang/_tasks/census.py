@@ -1,4 +1,4 @@
-"""What the scheduler knows of the running trees, and a retirement that waits for them."""
+"""The scheduler's counts of the running trees, which also hold up the retiring of workers."""
 
 from __future__ import annotations
 
@@ -22,9 +22,10 @@ from dask_gang._text import printable
 
 logger = logging.getLogger("dask_gang")
 
-#: A tree that has shown no sign of work for this many seconds is only waiting.
+#: A tree with no running job and no new report for this many seconds counts as only waiting.
 _QUIET = 1.0
-#: A tree whose root's worker has not told of it within this many seconds was over already.
+#: A worker's report can arrive after its tree has ended. So a tree is dropped if the root's worker
+#: has not reported it within this many seconds.
 _UNCONFIRMED = 5.0
 
 
@@ -33,7 +34,7 @@ class _Tree:
     origin: Origin
     started: float
     changed: float = 0
-    #: The latest from each worker, with True in the key of the root's own part.
+    #: The latest counts, by the worker's address and whether they are from the part with the root.
     counts: dict[tuple[str, bool], Counts] = field(default_factory=dict)
 
     def has_root(self) -> bool:
@@ -100,7 +101,8 @@ class CensusService(Service):
             if not tree.is_at_work(time.monotonic()):
                 return False
             if tree.origin.id not in self._trees:
-                # Its result is on its way, and must be known before the worker's data is copied.
+                # The tree has ended and the root's result is on its way. The scheduler must know of
+                # that result before it copies the worker's data.
                 key = tree.origin.key
                 return tree.origin.home in addresses and parking.is_unfinished(self.scheduler, key)
             return any(
@@ -125,7 +127,8 @@ class CensusService(Service):
         now, trees = time.monotonic(), []
         for tree in self._trees.values():
             finished, unfinished, running, _ = map(sum, zip(*tree.counts.values(), strict=True))
-            # That of an actor lasts as long as the actor.
+            # An actor's tree lasts as long as the actor, so a tree without a Dask task is shown
+            # only while it has unfinished children.
             if tree.has_root() and (unfinished or tree.origin.key is not None):
                 trees.append(
                     {

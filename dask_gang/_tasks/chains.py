@@ -1,4 +1,4 @@
-"""Keeps a result that only one other child needs from travelling.
+"""Moves a child together with the only child that needs its result, its *follower*.
 
 In ``spawn(reduce, spawn(load, i))`` nobody but ``reduce`` can ever see what ``load`` returns. So if
 ``load`` moves, it takes the call of ``reduce`` along, and only that call's result comes back.
@@ -25,16 +25,18 @@ class Follower(NamedTuple):
     """The first child that was given a job's handle."""
 
     job: weakref.ref[Job]
-    #: The user's handle. The child has one of its own, so this is dead if nobody else has any.
+    #: The user's handle of the first job. The follower is given a separate handle, so this
+    #: reference dies when no other code can reach the first job's result.
     handle: weakref.ref[Handle[object]]
-    #: The position or the keyword of that argument.
+    #: The position or the keyword of the handle among the follower's arguments.
     place: int | str
 
 
 class Chain:
-    """A function whose result goes into the next call, at its place, and so on.
+    """Calls ``func``, and then each function of ``rest`` with the previous result at its place.
 
-    It is given the arguments of all the calls, so that large ones travel as those of any child do.
+    The arguments of all the calls are passed to ``__call__`` and not stored here, so that large
+    ones are sent like those of any child.
     """
 
     def __init__(
@@ -57,7 +59,10 @@ class Chain:
 
 
 def note_follower(job: Job, handle: Handle[object]) -> None:
-    """``handle`` is the only future among the arguments of ``job``, which waits for it."""
+    """Record ``job`` as the follower of ``handle``'s job, unless that has one already.
+
+    ``handle`` must be the only future among the arguments of ``job``.
+    """
     first = handle._job
     if (arguments := job.arguments) is None:
         return
@@ -72,7 +77,7 @@ def note_follower(job: Job, handle: Handle[object]) -> None:
 
 
 def take_followers_along(job: Job) -> bool:
-    """Make ``job``, which has not started, do the calls that alone need its result, if any."""
+    """Turn the unstarted ``job`` into a `Chain` with its followers. Return whether it has any."""
     if job.follower is None or isinstance(job.fn, Chain) or not job.pace.takes_followers:
         return False
     job.share_memos()
@@ -101,7 +106,7 @@ def take_followers_along(job: Job) -> bool:
 
 
 def _may_follow(follower: Job, job: Job) -> bool:
-    """Whether nothing tells the two calls apart but their functions and arguments."""
+    """Whether the two calls differ only in their functions and arguments, so can share a job."""
     if follower.parent is not job.parent or follower.inherited is not job.inherited:
         return False
     if follower.options or job.options or not (follower.awaits and follower.pace.movable):

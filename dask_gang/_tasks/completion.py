@@ -38,7 +38,7 @@ class _Wait(NamedTuple):
 
 
 class Outcome(tuple[list[T], list[T]]):
-    """What `wait` returns. It can be awaited, so that a coroutine works with any client."""
+    """What `wait` returns. It is awaitable, so ``await wait(...)`` works with any client."""
 
     __slots__ = ()
 
@@ -172,9 +172,10 @@ class Completions(Generic[T]):
         raise StopAsyncIteration
 
     def _next(self, blocks: bool) -> Generator[_Wait, None, list[T]]:
-        """The waits for the next item, and then that item in a list, which is empty at the end."""
+        """Yield the waits for the next item. Return ``[item]``, or ``[]`` if none is left."""
         while True:
-            # It is read first, so that what arrives from here on ends the wait below.
+            # The count is read first, so that an item that arrives from here on ends the wait
+            # below.
             arrived = self._arrivals.count()
             with suppress(IndexError):
                 return [self._items.pop(self._arrivals.unseen.popleft())]
@@ -212,7 +213,7 @@ class _Arrivals:
         return len(self._all)
 
     def when(self, count: int, callback: Callback) -> Callback:
-        """The moment at which ``count`` items have arrived, as a `Subscribe` function."""
+        """Call ``callback`` once ``count`` items have arrived. This is a `Subscribe` function."""
         self._waiters[callback] = count
         self._wake()
         return partial(self._waiters.pop, callback, None)
@@ -275,9 +276,9 @@ def _jobs(futures: Iterable[AnyFuture]) -> list[Job]:
 
 
 def _stuck(futures: Sequence[list[AnyFuture]], seconds: float | None) -> dict[int, DeadlockError]:
-    """The items that wait for the calling task, so that its wait for them would never end."""
+    """An error, by index, for each item that waits for the calling task and so cannot end."""
     job = current_job()
-    # Only a job's main coroutine holds it up for certain.
+    # Only a wait in a job's main coroutine is sure to keep that job from ending.
     if (
         job is None
         or seconds is not None

@@ -17,7 +17,8 @@ def begin_wait(job: Job, others: Collection[Job]) -> None:
 
     The caller empties ``job.awaits`` when the wait is over.
     """
-    # This comes first, so that of two jobs that close a circle at once, at least one sees it.
+    # `awaits` is set before the search, so that of two jobs that close a circle at once, at least
+    # one sees it.
     job.awaits = others
     try:
         _refuse_circle(job, others)
@@ -27,7 +28,10 @@ def begin_wait(job: Job, others: Collection[Job]) -> None:
 
 
 def circles(job: Job, items: Sequence[Collection[Job]]) -> dict[int, DeadlockError]:
-    """For a wait that needs only some of the items: those that wait for ``job``, by index."""
+    """An error, by index, for each item that waits for ``job``.
+
+    This is for a wait that needs only some of the items, and so may end in spite of a circle.
+    """
 
     def circle(others: Collection[Job]) -> DeadlockError | None:
         try:

@@ -22,7 +22,11 @@ _Outcome = tuple[set[Any], set[Any]]
 
 
 def _wait(call: syncing.SyncCall) -> _Outcome | Awaitable[_Outcome] | syncing.Declined:
-    """This runs in the caller, whose job has to know for which children it waits."""
+    """Do the work of a ``distributed.wait`` that has handles, and decline any other call.
+
+    This runs in the caller and not on the client's loop, because the caller's job has to know which
+    children it waits for.
+    """
     if call.name != Name.WAIT.attribute or not isinstance(client := call.waiter, Client):
         return syncing.DECLINED
     nest, timeout, return_when = call.args[0], call.kwargs["timeout"], call.kwargs["return_when"]

@@ -1,4 +1,4 @@
-"""Decides who gets a slot.
+"""Decides which fiber or Dask task gets each of a worker's slots.
 
 Fibers share the worker's slots with its *ordinary* tasks, which are those without ``@task``. A
 *root* is the fiber of a Dask task. A free slot goes to the first of these that exists:
@@ -10,7 +10,8 @@ Fibers share the worker's slots with its *ordinary* tasks, which are those witho
 5. any other root.
 
 So a tree is finished depth first before the next begins. Fibers and ordinary tasks wait for each
-other only for ``patience``, since either may be blocked on the other. These run without a slot:
+other only for ``patience``, since either may be blocked on the other. These fibers run without a
+slot:
 
 - a *driver*, which is a fiber that holds a lease, because its ranks need the slots;
 - a fiber whose timeout has passed, or whose slot is taken by its own slow descendant;
@@ -41,18 +42,20 @@ from dask_gang._tasks.carrier import (
 
 #: This many more carriers may be started while drivers or watchful fibers occupy the others.
 _EXTRA_CARRIERS = 3
-#: A step is quick if it takes under this many seconds, and a function after so many such steps.
+#: A step is quick if it takes under `_QUICK` seconds. A function is quick after `_QUICK_STEPS` such
+#: steps in a row.
 _QUICK, _QUICK_STEPS = 0.002, 4
-#: A fiber that has run for this many seconds no longer holds up its ancestors.
+#: Once a fiber's step has lasted this many seconds, its ancestors may resume without a slot.
 _SLOW = 0.02
-#: Code that secedes mostly parks soon after, so it keeps its slot for this many reviews.
+#: A fiber that secedes usually parks soon after, so it keeps its slot for this many calls of
+#: `review`.
 _SECEDED_REVIEWS = 3
 
 
 class Engine:
-    """Any thread may call its methods.
+    """Runs fibers on carriers, within a number of slots. Any thread may call its methods.
 
-    It calls ``changed``, under its lock, when it comes to have spare children or a spare slot.
+    ``changed`` is called under the lock when there may newly be a child or a slot to spare.
     """
 
     def __init__(
@@ -63,7 +66,7 @@ class Engine:
         self.backlog = Backlog()
         self.carriers: list[Carrier] = []
         self.closed = False
-        #: Why it was closed, if that is an error for those who wait for its fibers.
+        #: Why the engine was closed, if those who wait for its fibers are to get that as an error.
         self.problem: str | None = None
         #: How many fibers have started and not stopped, and how many of those have a slot.
         self.started = 0
@@ -72,12 +75,13 @@ class Engine:
         self._most_carriers = carriers + _EXTRA_CARRIERS
         self._patience = patience
         self.changed = changed
-        #: A carrier calls it without the lock, before it runs its next fiber.
+        #: Each carrier calls this function without the lock, before it runs its next fiber.
         self.before_step: Callback | None = None
         self._idle: list[Carrier] = []
         #: The idle carriers that have a fiber to resume.
         self._resumable: dict[Carrier, None] = {}
-        #: The roots that have not started, sorted by the time from which they go first.
+        #: The roots that have not started, each with the time from which it goes before other
+        #: fibers, and sorted by that.
         self._roots: list[tuple[float, Fiber]] = []
         #: The ordinary tasks that have a slot, and those that wait for one.
         self._ordinary: dict[Hashable, None] = {}
@@ -102,7 +106,7 @@ class Engine:
             self._dispatch()
 
     def wake(self, fiber: Fiber) -> None:
-        """End the present or the next time that ``fiber`` parks."""
+        """Let ``fiber`` resume. If it is running, its next `park` ends at once."""
         with self.lock:
             self._wake(fiber)
             if self.running < self.slots:
@@ -115,7 +119,7 @@ class Engine:
                 self._resume_without_slot(fiber)
 
     def withdraw(self, cancelled: list[Fiber]) -> None:
-        """Drop those that have not started, and wake the others. Call it under the lock."""
+        """Drop the fibers that have not started, and wake the others. Call it under the lock."""
         for fiber in reversed(cancelled):
             if fiber.state is QUEUED:
                 self.backlog.remove(fiber, STOPPED)
@@ -134,7 +138,7 @@ class Engine:
                 fiber.carrier.drivers.add(fiber)
 
     def has_waiting(self) -> bool:
-        """Whether anybody waits for a slot or a carrier."""
+        """Whether any fiber or ordinary task waits for a slot or a carrier."""
         waiting = self._ordinary_waiting or self._has_new()
         return bool(waiting) or any(carrier.keeps_waiting() for carrier in self.carriers)
 
@@ -142,7 +146,10 @@ class Engine:
         return bool(self.started) or self._has_new()
 
     def load(self) -> int:
-        """How many slots are taken or about to be. Without fibers it is 0, as Dask knows best."""
+        """How many slots are taken or about to be.
+
+        It is 0 if only ordinary tasks have slots, because the scheduler counts those itself.
+        """
         with self.lock:
             if self._ordinary_waiting or self._wants_slot():
                 return self.slots
@@ -195,7 +202,11 @@ class Engine:
                 self._dispatch()
 
     def review(self, with_slots: Collection[Hashable]) -> None:
-        """Stop counting the tasks that have seceded, and one that has held fibers up too long."""
+        """Take the slots back from tasks and fibers that have seceded. The worker calls it often.
+
+        ``with_slots`` has the Dask tasks that have not seceded. If ordinary tasks have kept fibers
+        waiting for ``patience``, the oldest of them stops counting too.
+        """
         with self.lock:
             self._ordinary = {task: None for task in self._ordinary if task in with_slots}
             now = time.monotonic()
@@ -213,7 +224,7 @@ class Engine:
     # Callbacks
 
     def _stepped(self, carrier: Carrier, fiber: Fiber, state: FiberState) -> None:
-        """``fiber`` has parked or stopped, and its carrier is free."""
+        """Record that ``fiber`` has parked or stopped, and give its carrier the next work."""
         with self.lock:
             self.running -= carrier.has_slot
             carrier.fiber = None
@@ -314,7 +325,7 @@ class Engine:
             carrier.ready_at_once.append(fiber)
 
     def _dispatch(self, near: Carrier | None = None) -> None:
-        """Hand out the free slots. Children start on ``near`` if they can, to spare a switch."""
+        """Hand out the free slots. Children prefer the carrier ``near``, to save a switch."""
         while self._ordinary_waiting and (self._free() > 0 or not self.running):
             task = next(iter(self._ordinary_waiting))
             self._ordinary[task] = None
@@ -337,7 +348,7 @@ class Engine:
                 return
 
     def _choose_carrier(self, fiber: Fiber, near: Carrier | None) -> Carrier:
-        """Prefer one on which a new fiber and the parked ones are unlikely to block each other."""
+        """Choose a carrier where ``fiber`` and parked fibers are unlikely to block each other."""
         quick = fiber.pace.quick_steps >= _QUICK_STEPS
         near_is_free = near and near.fiber is None and not near.drivers and not near.watchers
         if near and near_is_free and (quick or not near.load):
@@ -349,7 +360,8 @@ class Engine:
             key=lambda c: (len(c.drivers), c.watchers, c.load, c is not near),
             default=None,
         )
-        # The ancestors of a watchful fiber go on when it ends, so they need their threads too.
+        # When a watchful fiber ends, its ancestors resume and need their threads too. So while
+        # there is one, a new carrier is better than any that has parked fibers.
         if best is None or (
             self._watchers and best.load and len(self.carriers) < self._most_carriers
         ):

@@ -39,7 +39,7 @@ def _first_cause(error: BaseException) -> BaseException:
 
 
 def is_too_deep(error: BaseException) -> bool:
-    """Whether Dask would overflow the stack on the exceptions nested in its arguments."""
+    """Whether Dask would overflow the stack on the exceptions nested in ``error.args``."""
     try:
         repr(error)
         pickling_support.install(error)

@@ -17,7 +17,7 @@ from dask_gang._text import printable
 
 T = TypeVar("T", covariant=True)
 
-#: A body that polls ``done()`` for this many seconds lets others run.
+#: A job that polls ``done()`` for this many seconds parks briefly, to let others run.
 _POLLING = 0.1
 
 
@@ -107,7 +107,8 @@ class Handle(Waitable[T]):
         seconds = None if timeout is None else _arguments.duration(timeout, "timeout")
         job = self._job
         if not job.done and seconds != 0:
-            # With a timeout, the caller may want its slot back before the child would end.
+            # Only a wait without a timeout makes the child run next. With a timeout, the caller may
+            # want its slot back before the child would end.
             if seconds is None:
                 with job.engine.lock:
                     job.engine.backlog.ask_for(job)

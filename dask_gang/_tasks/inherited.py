@@ -10,19 +10,23 @@ import dask
 
 from dask_gang._runtime.scope import NO_BLOCK, Block, current_block
 
-#: The annotations that count as options of a child. Its own children do not inherit them, or else
-#: the retries of all levels would multiply.
+#: The annotations that count as options of a child. That child's own children do not inherit them,
+#: or else the retries of all levels would multiply.
 OPTIONS = ("workers", "resources", "allow_other_workers", "retries")
 
 
 class Inherited:
-    """A whole tree mostly shares one, so its context is made only once."""
+    """The lock and gang blocks and the Dask annotations that were in force at a `spawn`.
+
+    The jobs of a tree mostly share one instance, so that ``context`` is built only once.
+    """
 
     def __init__(self, block: Block = NO_BLOCK, annotations: Mapping[str, Any] = {}) -> None:
         self.block = block
         self.annotations = {k: v for k, v in annotations.items() if k not in OPTIONS}
         self.options = {k: v for k, v in annotations.items() if k in OPTIONS}
-        #: The very mapping that it was made from, and the one that the children find.
+        #: `_given` is the mapping that was passed in, and `_found` is what ``dask.get_annotations``
+        #: returns in the children. `matches` compares both by identity.
         self._given = annotations
         self.context, self._found = contextvars.Context().run(self._enter)
 
@@ -30,7 +34,7 @@ class Inherited:
         return Inherited, (self.block, self.annotations)
 
     def matches(self, block: Block, annotations: Mapping[str, Any]) -> bool:
-        """Whether it is also what a child gets that is spawned with these around it."""
+        """Whether this instance also serves a child spawned under ``block`` and ``annotations``."""
         if block is not self.block:
             return False
         if annotations is self._given:

@@ -38,7 +38,7 @@ def current_job() -> Job | None:
 class Tree:
     """What the jobs under one Dask task, rank, actor or direct call share."""
 
-    #: Whether its jobs park in every wait, and not only while they wait for children.
+    #: Whether the tree's jobs park in every wait, and not only while they wait for children.
     always_parks = True
 
     def __init__(self, engine: Engine, thread_state: ThreadState = nullcontext) -> None:
@@ -81,49 +81,56 @@ class Tree:
 
 
 class Job(Fiber):
-    """While its body runs, it is the thread's `Parker`."""
+    """One call of a task or child. While its body runs, the job is the thread's `Parker`."""
 
     parent: Job | None
     cancelled = False
     value: Any = None
     error: BaseException | None = None
     inherited = NOTHING
-    #: What its latest child has inherited, if that was something else.
+    #: What the latest child has inherited, if that differs from `inherited`. The next may reuse it.
     passed_on: Inherited | None = None
-    #: Its arguments that may be large, and where they and those of its next children are noted.
+    #: The records of the arguments that may be large, the parent's `Sharing` that holds those
+    #: records, and this job's own `Sharing` for its next children.
     shared: Sequence[Shared] = ()
     noted_in: Sharing | None = None
     _sharing: Sharing | None = None
-    #: Until it starts or moves: gives its call the memos that `spawn` could not yet tell apart.
+    #: Puts the parent's own memos back into the copied call (see `snapshots.memos`). `share_memos`
+    #: calls it when the job starts or moves.
     with_memos: Callable[[Call], Call] | None = None
-    #: For the parent of what other code spawns: `waits_outside_jobs` at its latest spawn.
+    #: If this job stands in as the parent for code that is not a job: the value of
+    #: `waits_outside_jobs` at that code's latest spawn.
     waits_seen = 0
-    #: How many children it has spawned.
+    #: How many children this job has spawned.
     spawned = 0
-    #: Whether it counts among the children of its tree, unlike a root or another worker's child.
+    #: Whether the job counts among the children of its tree, unlike a root or another worker's
+    #: child.
     counted = False
-    #: The job that `join` has parked for it, and for how many more jobs it is parked itself.
+    #: The parent that waits for this job in `join`, and how many children this job still waits for
+    #: in its own `join`.
     _joiner: Job | None = None
     _missing = 0
-    #: Its ``spawn.options``, which are arguments of ``Client.submit``.
+    #: The job's ``spawn.options``, which are arguments of ``Client.submit``.
     options: Mapping[str, object] = {}
-    #: The jobs that it is waiting for, if it needs them all and has no timeout.
+    #: The jobs that this one is waiting for, if it needs them all and has no timeout.
     awaits: Collection[Job] = ()
-    #: How often a worker has died while it had this child.
+    #: How many workers have died after this child had moved to them.
     losses = 0
-    #: How many more times its function is called if it raises.
+    #: How many more times the function is called if it raises.
     retries = 0
-    #: Whether its arguments contain handles or futures.
+    #: Whether the arguments contain handles or futures.
     has_futures = False
-    #: The `Follower` that may go along if it moves, and whether its own call has gone with another.
+    #: The `chains.Follower` that may go along if this job moves, and whether this job's own call
+    #: has gone along with another job as its follower.
     follower: Any = None
     is_carried = False
-    #: Whether it has been cancelled and its body has yet to see that.
+    #: Whether the job has been cancelled, and its body has yet to get the ``CancelledError``.
     interrupted = False
-    #: While it runs a coroutine: its own event loop, and the task that its cancellation goes to.
+    #: While the body is a coroutine: the job's own event loop, and the asyncio task that is
+    #: cancelled with the job.
     loop: asyncio.AbstractEventLoop | None = None
     main: asyncio.Task[object] | None = None
-    #: Since when it has polled a handle without waiting.
+    #: When the body began to poll `Handle.done`, if it has not parked since.
     polling_since: float | None = None
 
     def __init__(
@@ -133,15 +140,15 @@ class Job(Fiber):
         fn: Callable[..., Any] = object,
         arguments: Arguments = ((), {}),
     ) -> None:
-        """With only a tree, the job never runs. It is the parent for code that is not a job."""
+        """A job without ``fn`` never runs. It is the parent for code that is not a job."""
         self.tree, self.engine, self.thread_state = tree, tree.engine, tree.thread_state
         self.parent = parent
         self.fn = fn
         self._name = getattr(fn, "__name__", None) or _unnamed(fn)
         self.pace = tree.paces[self._name]
-        #: They are dropped as soon as there is an outcome, because they may be large.
+        #: The arguments are dropped as soon as there is an outcome, because they may be large.
         self.arguments: Arguments | None = arguments
-        #: Its children that have no outcome yet.
+        #: The children that have no outcome yet.
         self._children: dict[Job, None] = {}
         self._callbacks: dict[Callback, None] = {}
 
@@ -173,11 +180,11 @@ class Job(Fiber):
         return self._sharing
 
     def forget_sharing(self) -> None:
-        """Its code is about to wait, and may afterwards change what it has given to children."""
+        """Drop the records of children's arguments, which the body may change from here on."""
         self._sharing = None
 
     def share_memos(self) -> None:
-        """Call it before the function or the arguments are used."""
+        """Put the parent's memos into the call. Call this before `fn` or `arguments` is used."""
         if (with_memos := self.with_memos) is not None and (arguments := self.arguments):
             call = with_memos((self.fn, arguments))
             with self.engine.lock:
@@ -185,7 +192,11 @@ class Job(Fiber):
                     (self.fn, self.arguments), self.with_memos = call, None
 
     def adopt(self, child: Job) -> None:
-        """Make ``child`` end with this job. If that is too late, stop the caller or the child."""
+        """Make ``child`` end with this job.
+
+        If this job has already ended, a caller that is a job gets ``CancelledError``. For any other
+        caller the child is cancelled.
+        """
         with self.engine.lock:
             if not self.done:
                 self._children[child] = None
@@ -200,7 +211,10 @@ class Job(Fiber):
         child.cancel()
 
     def when_done(self, callback: Callback) -> Callback:
-        """Call ``callback`` once, on any thread, when there is an outcome. Return the undoing."""
+        """Call ``callback`` once, on any thread, when there is an outcome.
+
+        Return a function that withdraws the callback.
+        """
         with self.engine.lock:
             done = self.done
             if not done:
@@ -220,7 +234,7 @@ class Job(Fiber):
         self._settle(value, None if error is None else shortened(error), False)
 
     def cancel(self) -> bool:
-        """Cancel it and its descendants. Return whether it is now cancelled."""
+        """Cancel the job and its descendants. Return False if it had already finished."""
         self._settle(None, None, True)
         return self.cancelled
 
@@ -252,7 +266,8 @@ class Job(Fiber):
                     jobs += job._children
                     job._children.clear()
                 if job._callbacks:
-                    callbacks += job._callbacks.copy()  # They are withdrawn without the lock.
+                    # The copy is needed because other threads withdraw callbacks without the lock.
+                    callbacks += job._callbacks.copy()
                     job._callbacks.clear()
                 if (joiner := job._joiner) is not None:
                     job._joiner = None
@@ -305,9 +320,11 @@ class Job(Fiber):
         """Park until all the ``jobs`` have succeeded, and return whether they have.
 
         This is a short cut for the commonest wait. It gives up at anything unusual, such as a
-        failure, a shared handle or ``until()``. The general way then takes over.
+        failure, a shared handle or ``until()`` becoming true. The caller then falls back on
+        `waiters.wait_for_all` or `waiters.await_all`.
         """
-        # As in `begin_wait`, this comes before the look at what the others wait for.
+        # As in `begin_wait`, `awaits` is set before the other jobs' is read, so that a circle of
+        # waits cannot go unseen.
         self.awaits = jobs
         try:
             with self.engine.lock:
@@ -322,7 +339,7 @@ class Job(Fiber):
                         missing.append(job)
                 self._missing = 0
                 for job in missing:
-                    self._missing += job._joiner is None  # A list may have it twice.
+                    self._missing += job._joiner is None  # `jobs` may have the same job twice.
                     job._joiner = self
             return not missing or self._park_for(missing, until)
         finally:
@@ -375,19 +392,21 @@ class Job(Fiber):
             and self.carrier
             and self.is_driver() == self.carrier.has_slot
         ):
-            self.park(0)  # A lease came or went so fast that the slot has not changed hands.
+            # A driver runs without a slot, and any other job with one. A lease began or ended
+            # before the job had parked, so park once to let the engine put that right.
+            self.park(0)
 
     def take_interruption(self) -> bool:
-        """Whether to raise its cancellation now.
+        """Return whether the body is to get ``CancelledError`` now.
 
-        That happens once, so that cleaning up can wait again. On a closed engine it happens at
-        every wait, because nothing is left there to wait for.
+        This is true only once, so that ``finally`` blocks can wait again. On a closed engine it is
+        true at every wait, because nothing is left there to wait for.
         """
         if not self.interrupted:
             return False
         self.interrupted = self.engine.closed
         if self.loop and self.main and asyncio.current_task(self.loop) not in (None, self.main):
-            # Another task's blocking wait has got the cancellation, so pass it on.
+            # The error goes to a blocking wait in another asyncio task, so cancel the main one too.
             self.loop.call_soon(self.main.cancel)
         return True
 
@@ -403,5 +422,5 @@ def _unnamed(fn: object) -> str:
 
 def countdown(count: int, callback: Callback) -> Callable[..., object]:
     """A function that calls ``callback`` when it is called for the ``count``-th time."""
-    calls = itertools.count(1)  # Taking from a count is atomic, so no lock is needed.
+    calls = itertools.count(1)  # `next` on an `itertools.count` is atomic, so no lock is needed.
     return lambda *_: next(calls) == count and callback()

@@ -1,4 +1,4 @@
-"""What a Dask task gives up while it is parked: its slot for good, and its resources meanwhile."""
+"""A Dask task that parks gives up its slot for good, and lends its resources until it resumes."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from dask_gang._runtime.loops import post
 
 
 class Loans:
-    """The resources that the tasks of one worker have lent. It lives on the worker's loop."""
+    """The resources that one worker's parked tasks have lent. Use it on the worker's loop."""
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
         self.loop = asyncio.get_running_loop()
-        #: The loans whose jobs want to resume, each with the function that lets it.
+        #: The loans whose jobs want to resume, each with the function that resumes its job.
         self.due: dict[Loan, Callable[[], None]] = {}
         #: What each task has lent out. An undecorated task can have several loans at once.
         self.lent: dict[TaskState, dict[str, float]] = {}
@@ -36,7 +36,7 @@ class Loans:
             self.due.pop(loan)()
 
     def task_ends(self, task: TaskState) -> None:
-        """Serve the lenders before Dask hands the resources of ``task`` to a new task."""
+        """Offer the resources of ``task`` to jobs that want to resume, before any new task."""
         self.lent.pop(task, None)
         if self.due and parking.has_resources(task):
             parking.release_resources(self.worker, task)
@@ -44,7 +44,7 @@ class Loans:
 
 
 class Loan:
-    """What one job lends of its Dask task. The engine calls it under its lock."""
+    """The slot and resources of one job's Dask task. The engine calls this under its lock."""
 
     def __init__(self, loans: Loans, task: TaskState) -> None:
         self.task = task

@@ -41,7 +41,7 @@ def run_coroutine(job: Job, value: Any) -> Any:
 
 
 def join_on_loop(jobs: Sequence[Job]) -> bool:
-    """`Job.join` for a coroutine, if there is nothing else on its loop that could be held up."""
+    """`Job.join` for a coroutine. It returns False if other work on the loop could be held up."""
     loop = asyncio._get_running_loop()
     if type(loop) is not _Loop or not loop.bare or loop._job is not current_job():
         return False
@@ -63,7 +63,7 @@ class _Selector(_BaseSelector):  # type: ignore[misc, valid-type]
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         events = []
-        # A timer beside children may be their time limit.
+        # A timer in a job that has children may be a timeout on those children.
         watchful = timeout is not None and self.job.has_children()
         if self.get_map():
             events = super().select(0)
@@ -83,7 +83,7 @@ class _Selector(_BaseSelector):  # type: ignore[misc, valid-type]
 
 class _Loop(asyncio.SelectorEventLoop):
     bare = True
-    # These are all that asyncio reads to run a task that awaits none of its futures.
+    # asyncio reads only these fields and `_ready` to run a task that awaits no asyncio future.
     _closed = _debug = False
     _thread_id: int | None = None
 
@@ -98,7 +98,8 @@ class _Loop(asyncio.SelectorEventLoop):
         self.bare = False
         present = dict(vars(self))
         self._unfinished: set[asyncio.Task[Any]] = set()
-        # It is set up aside, because other threads may be adding to our queue of callbacks.
+        # asyncio's constructor runs on a second object, because it would replace `_ready`, to which
+        # other threads may be adding callbacks.
         whole = object.__new__(_Loop)
         whole.bare = False
         asyncio.SelectorEventLoop.__init__(whole, _Selector(self._job))
@@ -107,7 +108,7 @@ class _Loop(asyncio.SelectorEventLoop):
         return getattr(self, name)
 
     def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        """Run it and then clean up, as `asyncio.run` does."""
+        """Run ``coroutine`` and then clean up, as `asyncio.run` does."""
         main = self._job.main = asyncio.Task(coroutine, loop=self)
         try:
             self._run_first_step()

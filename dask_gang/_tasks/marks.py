@@ -12,7 +12,7 @@ from dask_gang._runtime.shield import MARK as MARK
 
 class Mark(enum.Enum):
     TASK = "task"
-    #: The function runs a child of a task on another worker.
+    #: The mark of `placed.run_moved`, which runs a child as a Dask task of its own.
     MOVED = "moved"
 
 

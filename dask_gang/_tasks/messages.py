@@ -1,4 +1,7 @@
-"""What workers tell the scheduler about their jobs, and what it tells them to do."""
+"""What workers tell the scheduler about their jobs, and what it tells them to do.
+
+A *giver* is a worker with children to spare, and a *taker* is an idle worker that runs them.
+"""
 
 from typing import NamedTuple
 
@@ -8,7 +11,7 @@ from dask_gang._channel.messages import Latest, Message
 
 
 class Origin(NamedTuple):
-    """What every worker knows of a tree. Like the other named tuples, it arrives as a plain one."""
+    """Identifies a tree on every worker. Like any named tuple, it arrives as a plain tuple."""
 
     id: str
     label: str
@@ -21,10 +24,11 @@ class Origin(NamedTuple):
 class Counts(NamedTuple):
     """One worker's part of a tree."""
 
-    #: The children that were spawned there, wherever they run.
+    #: How many of the children that the worker has spawned have ended, and how many have not,
+    #: wherever they run.
     finished: int
     unfinished: int
-    #: The children that have a thread there, and whether the root has one.
+    #: How many children are running on the worker's threads, and whether the root is.
     running: int
     root_runs: bool
 
@@ -32,11 +36,11 @@ class Counts(NamedTuple):
 class EngineReport(Message, Latest):
     """From a worker, whenever its jobs have changed."""
 
-    #: Whether it has any job.
+    #: Whether the worker has any job.
     active: bool
     #: How many slots are taken, whether or not Dask knows.
     load: int
-    #: The gangs of the children that could move, with "" for none.
+    #: The gangs of the children that could move, where "" stands for children outside any gang.
     gangs: tuple[str, ...]
     parked: int
     #: How many children have not started.
@@ -54,13 +58,13 @@ class TreeReport(Message, Latest):
 
 
 class TreeOver(Message):
-    """From the root's worker to the scheduler, and from there to the others that took part."""
+    """A tree has ended. The root's worker tells the scheduler, which tells the other workers."""
 
     tree: str
 
 
 class TakeFrom(Message, Latest):
-    """To an idle worker: it may ask this giver for children of these gangs, until `StopTaking`."""
+    """To an idle worker: ask ``giver`` for children of these gangs, until `StopTaking`."""
 
     giver: str
     gangs: list[str]
@@ -76,6 +80,6 @@ class StopTaking(Message, Latest):
 
 
 class GiverOrTakerLost(Message):
-    """The scheduler has given this worker up, which may be frozen with its connections open."""
+    """The worker at ``address`` is gone from the cluster, though its connections may be open."""
 
     address: str

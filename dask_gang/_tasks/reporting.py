@@ -24,11 +24,12 @@ class Reporter:
         self._counts_due = self._trees_due = 0.0
 
     def report_engine(self, active: bool, load: int, gangs: tuple[str, ...]) -> None:
-        """Call it under the engine's lock."""
+        """Send an `EngineReport` if enough has changed. Call it under the engine's lock."""
         engine, stream, now = self._engine, self._agent.stream, time.monotonic()
         on_carriers = sum(carrier.fiber is not None for carrier in engine.carriers)
         counts = engine.started - on_carriers, engine.backlog.size
-        # The scheduler introduces no more takers than there are children to spare.
+        # The scheduler sends no more idle workers here than there are children to spare, so a
+        # backlog that has doubled is reported at once.
         has_grown = counts[1] > 2 * self._counts[1] + 1
         state = stream, active, load, gangs
         if state != self._state or has_grown or (counts != self._counts and now > self._counts_due):
@@ -36,7 +37,7 @@ class Reporter:
             stream.send(EngineReport(active, load, gangs, *counts))
 
     def report_trees(self, trees: Iterable[WorkerTree]) -> bool:
-        """Return False if it is too soon for that."""
+        """Send the counts that have changed. Return False, and send nothing, if it is too soon."""
         if (now := time.monotonic()) < self._trees_due:
             return False
         self._trees_due = now + COUNTS
@@ -49,7 +50,7 @@ class Reporter:
         return True
 
     def announce(self, tree: WorkerTree) -> None:
-        """Make sure that the scheduler knows of it. Any thread may call this and `tree_over`."""
+        """Report ``tree`` if it never has been. Any thread may call this and `tree_over`."""
         with self._engine.lock:
             if tree.reported is None:
                 self._report(tree, 0, False)

@@ -25,7 +25,7 @@ from dask_gang._tasks.messages import EngineReport, GiverOrTakerLost, StopTaking
 _SEARCH = 0.02
 #: A taker that stays idle is introduced again after this many seconds.
 _AGAIN = 0.05
-#: Children that have waited this long ask an adaptive cluster for more workers.
+#: Children that have waited this many seconds ask an adaptive cluster for more workers.
 _BACKLOG = 1
 
 
@@ -39,9 +39,9 @@ class _EngineState:
 
 @dataclass
 class _Taker:
-    #: The gangs whose children it has been allowed to take.
+    #: The gangs whose children the taker has been allowed to take.
     gangs: set[str] = field(default_factory=set)
-    #: When it was last introduced to each giver, since it was last busy.
+    #: When the taker was last introduced to each giver. This is cleared when its load rises.
     introduced: dict[str, float] = field(default_factory=dict)
 
 
@@ -85,7 +85,7 @@ class TaskService(Service):
                 self._search_in(5 * _SEARCH)
             return
         # Polling finds the slots that ordinary tasks leave idle, without slowing those tasks down.
-        # A worker that is full of children needs none of that, since it reports an idle slot.
+        # A worker that is full of children needs no polling, since it reports an idle slot itself.
         workers, states = self.scheduler.workers, self._states
         is_full = (a in states and states[a].report.load >= w.nthreads for a, w in workers.items())
         self._search_in(5 * _SEARCH if all(is_full) else _SEARCH)
@@ -109,7 +109,8 @@ class TaskService(Service):
                 if (gangs := self._offer(giver, address))
             }
             if offers:
-                # Whoever has offered longest is likely to have the largest subtrees.
+                # The giver that has offered children longest is likely to have the largest
+                # subtrees.
                 giver = min(
                     offers,
                     key=lambda a: (

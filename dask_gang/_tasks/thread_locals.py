@@ -27,7 +27,7 @@ class _Setting(NamedTuple):
     default: Any
 
 
-#: It is replaced and never changed, because every carrier reads it without the lock.
+#: This dict is replaced and never changed, because every carrier reads it without the lock.
 _settings: dict[str, _Setting] = {}
 _lock = threading.RLock()
 
@@ -120,7 +120,8 @@ def _torch(torch: Any) -> _Access:
     def set(value: Any) -> None:
         inference, grad, depth, (cache, modes) = value
         if inference != torch.is_inference_mode_enabled():
-            # This mode has no setter, only a guard that puts back what it found when it is freed.
+            # Inference mode has no setter, only a guard that puts back what it found when it is
+            # freed.
             held.guard = None
             held.guard = torch.inference_mode(inference)
             held.guard.__enter__()
@@ -151,7 +152,8 @@ def _joblib(joblib: Any) -> _Access:
     return lambda: getattr(local, "config", default), lambda x: vars(local).update(config=x)
 
 
-#: The libraries that we know, until somebody else has imported them.
+#: The supported libraries that are not registered yet. Each is registered once other code has
+#: imported it.
 _unseen: dict[str, Callable[[Any], _Access]] = {
     "torch": _torch,
     "sklearn": _sklearn,

@@ -1,4 +1,7 @@
-"""What a job's body sees around it: its scope, blocks and annotations, and Dask's thread state."""
+"""The two kinds of tree, and how they start a job and run its body.
+
+A tree gives the body its scope, its lock and gang blocks, and Dask's thread state.
+"""
 
 from __future__ import annotations
 
@@ -36,13 +39,14 @@ def _seceding(seceded: bool) -> None:
     if (job := current_job()) is not None:
         job.seceded = seceded
         if not seceded and job.carrier and not job.carrier.has_slot:
-            job.park(0)  # It resumes when there is a slot for it.
+            job.park(0)  # The job resumes when there is a slot for it.
 
 
 class DirectTree(Tree):
     """The jobs under a `task` that was called outside any worker."""
 
-    # They block on locks, so one must not park in other waits while it holds a lock.
+    # Outside a worker, a wait for a lock blocks the tree's only thread. So a job must not park in
+    # Dask's waits: it may hold a lock that the next job would block on.
     always_parks = False
 
     def run(self, job: Job) -> Any:
@@ -53,10 +57,10 @@ class DirectTree(Tree):
 class WorkerTree(Tree):
     """One worker's jobs under one Dask task, rank or actor. ``place`` makes a child a Dask task."""
 
-    #: When its root started, or None if that is on another worker.
+    #: When the root started, or None if that is on another worker.
     started: float | None = None
     is_over = False
-    #: What the scheduler was last told of it.
+    #: The counts that were last sent to the scheduler.
     reported: Counts | None = None
 
     def __init__(
@@ -111,9 +115,10 @@ def tree_of(job: Job) -> WorkerTree:
 
 
 def waits_for_inputs(job: Job, futures: Sequence[Any]) -> bool:
-    """Note the handles and Dask futures among its arguments. Return True if it starts after them.
+    """Make ``job`` wait for ``futures``, the handles and Dask futures among its arguments.
 
-    If it started now and parked, it could no longer move.
+    Return True if the job will be started after them, and False if the caller has to start it. A
+    job that started at once and parked on its inputs could no longer move.
     """
     job.has_futures = True
     inputs, others = set(), []
@@ -143,7 +148,7 @@ def waits_for_hidden_inputs(job: Job) -> bool:
 def run_body(job: Job, arguments: Arguments | None) -> Any:
     """Call the function of the running ``job``."""
     if arguments is None:
-        raise asyncio.CancelledError  # It was cancelled after the engine had started it.
+        raise asyncio.CancelledError  # The job was cancelled after the engine had started it.
     if job.has_futures or (job.shared and finds_futures(job)):
         arguments = Gathering(arguments, RESOLVED, shared=job.shared).wait()
     args, kwargs = arguments
@@ -159,7 +164,7 @@ def run_body(job: Job, arguments: Arguments | None) -> Any:
 
 
 def finds_futures(job: Job) -> bool:
-    """Search the long containers among its arguments, which `spawn` has left for later."""
+    """Whether ``job`` has futures in its arguments, also in containers that `spawn` skipped."""
     job.has_futures = job.has_futures or any(x.has_futures(RESOLVED) for x in job.shared)
     return job.has_futures
 

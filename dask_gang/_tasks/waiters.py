@@ -27,19 +27,20 @@ _MANY = 10
 
 @dataclass
 class Waiters:
-    """The ordinary tasks that wait on one worker. `gather` makes them even without the plugin."""
+    """The ordinary tasks that wait on one worker, which `gather` allows even without the plugin."""
 
     threads: set[int] = field(default_factory=set)
-    #: Whoever takes this lock gives the one warning.
+    #: The first thread to take this lock gives the warning. It is never released.
     warning: threading.Lock = field(default_factory=threading.Lock)
-    #: Called after one of them has asked the worker to free its slot.
+    #: Called after a waiting task has asked the worker to free its slot.
     on_secede: Callback | None = None
 
 
 waiters: WeakKeyDictionary[Worker, Waiters] = WeakKeyDictionary()
 
 
-#: Its ``count`` grows whenever code that is not a job waits for children on the thread.
+#: ``_waits.count`` is how often code that is not a job has waited for children on this thread.
+#: `spawn` compares it to learn that its caller has waited (see `Sharing`).
 _waits = threading.local()
 
 
@@ -63,7 +64,7 @@ def wait_for_all(jobs: Collection[Job], subscribe: Subscribe) -> None:
 
 
 async def await_all(jobs: Collection[Job], subscribe: Subscribe) -> None:
-    # Only a job's main coroutine holds it up for certain.
+    # Only a wait in a job's main coroutine is sure to keep that job from ending.
     if (caller := current_job()) is None or caller.main is not asyncio.current_task():
         return await await_children(subscribe)
     begin_wait(caller, jobs)

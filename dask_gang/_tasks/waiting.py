@@ -33,7 +33,8 @@ from dask_gang._tasks.waiters import await_all, wait_for_all
 #: Among the arguments of `spawn`, these arrive as their results.
 RESOLVED = (Handle, distributed.Future)
 
-#: A child keeps its slot for this many seconds while it fetches what its siblings need too.
+#: A child keeps its slot for this many seconds while it fetches a Dask future that its siblings
+#: need too.
 _FETCHING = 1
 
 #: In a `task` that was called outside any worker: the parent of its children, and whether the
@@ -134,7 +135,11 @@ async def _await_list(handles: list[Handle[object]], jobs: list[Job]) -> Any:
 
 
 def caller_awaits(owners: Collection[Client], other_futures: bool) -> bool:
-    """Whether the caller of a wait expects an awaitable. ``owners`` have its Dask futures."""
+    """Whether the caller of a wait expects an awaitable.
+
+    ``owners`` are the clients of the Dask futures that it waits for, and ``other_futures`` says
+    whether there are futures of other kinds.
+    """
     if (loop := asyncio._get_running_loop()) is None:
         return False
     if current_job() is not None or current_scope() is not None:
@@ -196,7 +201,10 @@ class Gathering:
         tolerant: bool = False,
         shared: Collection[Shared] = (),
     ) -> None:
-        """A Dask future that is ``shared`` with other children is fetched once for them all."""
+        """A Dask future that is ``shared`` with other children is fetched once for them all.
+
+        With ``tolerant``, an exception takes the place of a result instead of being raised.
+        """
         self._nest, self._kinds, self._tolerant = nest, kinds, tolerant
         self._ours: list[Handle[object] | Future[Any]] = []
         self._by_client: dict[Client, list[distributed.Future[Any]]] = {}
@@ -220,7 +228,8 @@ class Gathering:
 
     def wait(self) -> Any:
         for fetch in self._common:
-            # If it parked now, all of its siblings would start too, and none of them could move.
+            # Block the thread for a while. If this child parked at once, all of its siblings would
+            # start too, and none of them could move.
             block_thread(fetch._when_done, _FETCHING)
         if self._must_wait():
             wait_for_all(self._jobs(), self._subscribe)
@@ -280,7 +289,7 @@ class Gathering:
             try:
                 return result_of(future)
             except BaseException as error:
-                # Only an interruption of the caller is neither of these.
+                # Anything else, such as KeyboardInterrupt, has interrupted the caller itself.
                 if isinstance(error, Exception) or error is future.exception():
                     return error
                 raise

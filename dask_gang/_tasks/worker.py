@@ -50,9 +50,10 @@ from dask_gang._text import age, printable
 
 logger = logging.getLogger("dask_gang")
 
-#: While the engine has jobs, it is reviewed at intervals of this many seconds.
+#: While the engine has jobs, `_review` runs at intervals of this many seconds.
 _TICK = 0.025
-#: A change is reviewed after this many seconds, since a slot that is refilled at once is no news.
+#: `_review` runs this many seconds after a change, so a slot that is refilled at once is not
+#: reported.
 _SETTLE = 0.002
 
 
@@ -74,7 +75,8 @@ class TaskRuntime(WorkerService):
         patience = settings.TASKS_PATIENCE.get()
         self._patience = math.inf if patience is None else patience
         self._blocked_warning = settings.TASKS_BLOCKED_WARNING.get()
-        # The spare carrier lets parked jobs resume while a driver blocks one of the others.
+        # The spare carrier lets parked jobs resume while a job that holds a lease, and so has no
+        # slot, blocks one of the others.
         self.engine = Engine(
             slots, carriers=slots + 1, patience=self._patience, changed=self._review_soon
         )
@@ -82,13 +84,15 @@ class TaskRuntime(WorkerService):
         self._reporter = Reporter(agent, self.engine)
         self._exchange = Exchange(agent, self.engine, self._tree_for, self._reporter.announce)
         self._roots: dict[Key, Job] = {}
-        #: The parents of what other code has spawned, by the key of its task or else its scope.
+        #: The stand-in parent of each ordinary task, rank or actor that has spawned children, by
+        #: the task's key or else by the scope.
         self._parents: dict[Key | Scope, Job] = {}
         #: The ordinary tasks whose children were cancelled with them.
         self._abandoned: weakref.WeakSet[TaskState] = weakref.WeakSet()
         self._timer: asyncio.TimerHandle | None = None
         self._review_due = False
-        #: How many children had been added to the backlog at the latest review, and were left.
+        #: How many children had been added to the backlog at the latest review, and how many were
+        #: still in it.
         self._backlog_seen = 0, 0
         self._warned_of: set[str] = set()
         for task in parking.tasks_with_slots(self.worker):
@@ -125,7 +129,8 @@ class TaskRuntime(WorkerService):
         return WorkerTree(self.engine, self.loans, self._exchange.place, origin)
 
     def _new_tree(self, label: str, key: Key | None) -> WorkerTree:
-        # Its gang is the one that the code was started in, which is that of the outermost block.
+        # The tree's gang is the one that the code was started in, which is that of the outermost
+        # block.
         gang = current_block.get().gangs()[-1]
         tree = self._tree_for(Origin(uuid.uuid4().hex, label, self._exchange.address, key, gang))
         tree.started = time.monotonic()
@@ -145,7 +150,7 @@ class TaskRuntime(WorkerService):
         if self.engine.closed:
             parent.cancel()
         elif key is not None:
-            # It may have been cancelled while it had no children.
+            # The Dask task may have been cancelled while it had no children.
             post(self.agent.loop, partial(self._cancel_roots, [key]))
         return parent
 
@@ -162,7 +167,8 @@ class TaskRuntime(WorkerService):
                 if not self.engine.enter(task):
                     await self._wait_for_slot(task)
                 event = await original(key, **kwargs)
-                # Its children were cancelled with it, so it is no use if it was asked for again.
+                # The task was cancelled, and its children with it. If it has been asked for again
+                # since, this run's result is of no use.
                 return parking.rescheduling(key) if task in self._abandoned else event
             self.engine.leave(task)
             with parking.Diversion(task, partial(self._run_root, task, mark)):
@@ -206,7 +212,7 @@ class TaskRuntime(WorkerService):
             # Dask drops a cancelled task, and runs one that has been asked for again.
             raise Reschedule
         if isinstance(job.error, SystemExit | KeyboardInterrupt):
-            # These would stop the worker's loop.
+            # Raised as they are, these exceptions would stop the worker's loop.
             raise GangError(f"the task raised {job.error!r}") from job.error
         if job.error is not None and is_too_deep(job.error):
             name = type(job.error).__name__
@@ -276,7 +282,10 @@ class TaskRuntime(WorkerService):
             self._review_in(COUNTS)
 
     def _tick(self) -> float:
-        """Reviews are rarer while the backlog only drains, as they would have nothing to tell."""
+        """Return the seconds until the next review.
+
+        Reviews are rarer while the backlog only drains, as they would have nothing to report.
+        """
         backlog = self.engine.backlog
         (added, size), self._backlog_seen = self._backlog_seen, (backlog.added, backlog.size)
         is_draining = backlog.added == added and 4 * self.engine.slots < backlog.size < size - 1
@@ -292,7 +301,7 @@ class TaskRuntime(WorkerService):
             job, seconds = carrier.fiber, time.monotonic() - carrier.since
             if not isinstance(job, Job) or seconds < limit:
                 continue
-            # The jobs on an idle carrier are held up too if this one has the slot that they need.
+            # The jobs on an idle carrier are held up too if this job has the slot that they need.
             held_up = (c for c in carriers if c is carrier or (carrier.has_slot and not c.fiber))
             if job.name in self._warned_of or not any(c.keeps_waiting() for c in held_up):
                 continue

@@ -21,17 +21,20 @@ from dask_gang._values.worker import PieceService
 
 
 class Cargo:
-    """It lives on the worker's loop."""
+    """One worker's transfers of large values, in both directions. Use it on the worker's loop."""
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self._pieces = agent.service(PieceService)
         self._holders: weakref.WeakKeyDictionary[Piece, Holders] = weakref.WeakKeyDictionary()
-        #: The results that their givers have yet to fetch.
+        #: The results of children that ran here, which their parents' workers have yet to fetch.
         self.offered: set[Bulk] = set()
 
     def sources_for(self, message: Supply) -> Sources | None:
-        """Other workers read from this one, or from the first of their host that has done so."""
+        """Tell another worker where to read the pieces that it asks for, or None if it cannot.
+
+        The source is this worker, or the first worker on the asker's host that has read the piece.
+        """
         wanted = [piece for id, _ in message.labels if (piece := pieces.by_id.get(id))]
         if len(wanted) < len(message.labels) or self._pieces.address in message.failed:
             return None
@@ -47,7 +50,11 @@ class Cargo:
     async def fetch_argument(
         self, link: WorkerLink, shared: Shared
     ) -> tuple[Reference, list[Block]]:
-        """A taker asks for no other children meanwhile, so it gives up on a frozen giver."""
+        """Read a large argument from the worker at the other end of ``link``.
+
+        This gives up if that worker is frozen, because this one asks for no other children
+        meanwhile.
+        """
 
         async def fetch() -> tuple[Reference, list[Block]]:
             reference = Reference(*await link.ask(ReadShared(shared.name or "")))
@@ -58,7 +65,10 @@ class Cargo:
         return await transport.unless_frozen(fetch(), link.address, self._agent.stream)
 
     def offer_result(self, link: WorkerLink, number: int, outcome: Outcome) -> None:
-        """Any thread may call this. The worker's next children may change the result's arrays."""
+        """Let the other worker fetch a child's large result. Any thread may call this.
+
+        The result is snapshotted first, because this worker's next children may change its arrays.
+        """
         kind, frames, seconds, has_children = outcome
 
         async def offer(bulk: Bulk) -> None:
@@ -66,14 +76,14 @@ class Cargo:
             try:
                 await link.ask(LargeOutcome(number, (kind, bulk.reference, seconds, has_children)))
             except GangError:
-                pass  # The link has ended, and the giver runs the child again.
+                pass  # The link has ended, and the other worker runs the child again.
             finally:
                 self.offered.remove(bulk)
 
         self._agent.background.submit(partial(offer, pieces.name(frames.snapshot())))
 
     async def fetch_result(self, link: WorkerLink, outcome: Outcome) -> Outcome:
-        """The outcome with the frames of its value, or else one that has the child run again."""
+        """Fetch a large result into ``outcome``. On failure, return an "unfit" outcome instead."""
         kind, data, seconds, has_children = outcome
         reference = Reference(*data)
         handler = transport.handler_of(self._agent.worker.rpc(link.address))

@@ -1,4 +1,4 @@
-"""A worker's links to other workers, and all that happens on them. It lives on its loop."""
+"""A worker's links to other workers, on which it gives children away and takes theirs."""
 
 from __future__ import annotations
 
@@ -32,12 +32,16 @@ from dask_gang._values.pieces import Reference
 _HANDLER = "gang_children"
 _DIED = to_problem(WorkerLostError("the other worker has died"))
 _HUNG_UP = to_problem(GangError("the other worker has hung up"))
-#: A worker hangs up on all others when it has had no job for this many seconds.
+#: A worker closes its links when it has had no job for this many seconds.
 _UNUSED = 60
 
 
 class Exchange(Receiver):
-    """``new_tree`` makes a tree, and ``announce`` makes one known to the scheduler."""
+    """Opens and closes links, and passes their messages on to the `Giver` and the `Taker`.
+
+    Use it on the worker's loop. ``new_tree`` makes a tree, and ``announce`` reports a tree to the
+    scheduler.
+    """
 
     def __init__(
         self,
@@ -56,7 +60,8 @@ class Exchange(Receiver):
         #: How often the scheduler has said to stop taking children.
         self._stops = 0
         self._hang_up_timer: asyncio.TimerHandle | None = None
-        #: The large arguments that have travelled, for as long as anything here needs them.
+        #: The large arguments that have been sent or received, by name, for as long as anything
+        #: here needs them.
         self._names: WeakValueDictionary[str, Shared] = WeakValueDictionary()
         self._mover = Mover(agent)
         self._giver = Giver(agent, engine, self._mover, self._names, announce)
@@ -81,7 +86,10 @@ class Exchange(Receiver):
         return self._giver.offer()
 
     def is_awaited(self) -> bool:
-        """Whether a taker waits for children that are here, and too new to be given."""
+        """Whether another worker has asked for children while the backlog here has some.
+
+        Those are too new to be given, so the next review should come soon.
+        """
         return bool(self._giver.wishes and self._engine.backlog.size)
 
     def is_receiving(self) -> bool:
@@ -93,7 +101,7 @@ class Exchange(Receiver):
         return self._engine.is_active() or self.is_receiving() or has_given
 
     def review(self) -> bool:
-        """Return whether it was active, in which case another review has to follow."""
+        """Do the periodic work. Return `is_active` as it was before; if true, review again."""
         active = self.is_active()
         self._taker.review()
         if not self._engine.backlog.size:
@@ -121,7 +129,7 @@ class Exchange(Receiver):
         with suppress(OSError):
             link = await self._link_to(order.giver)
             if stops != self._stops:
-                return  # It was told to stop while it dialled.
+                return  # `stop_taking` was called while the link was being opened.
             if link.gangs != order.gangs:
                 link.wanted_until = 0
             link.gangs, link.threads = order.gangs, order.threads

@@ -1,4 +1,7 @@
-"""The side of a worker that gives its oldest children away, and receives their outcomes."""
+"""The side of a worker that gives its oldest children away, and receives their outcomes.
+
+The *taker* is the worker that gets them, and a *wish* is its `WantChildren` message.
+"""
 
 from __future__ import annotations
 
@@ -31,18 +34,23 @@ from dask_gang._tasks.moving.parcels import size_of
 from dask_gang._tasks.moving.taker import STANDS, Visitor
 from dask_gang._tasks.trees import WorkerTree, tree_of, waits_for_hidden_inputs
 
-#: For each of the taker's threads, a batch has at most this many seconds of work and children.
+#: For each of the taker's threads, a batch has at most `_SECONDS` of work and `_MOST` children.
 _SECONDS, _MOST = 0.25, 1000
-#: It has this many of a function that has not moved yet, since their results may be large.
+#: For each thread, a batch has at most this many calls of a function that has not moved before,
+#: since their results may be large.
 _UNKNOWN = 4
-#: Its calls have about this many bytes at most, and so have its results.
+#: A batch's calls take about this many bytes at most, and so do their results for each thread.
 _BYTES = 2**23
 #: New children move at once if they are at least this many seconds of work together.
 _WORTH_IT = 0.003
 
 
 class Giver:
-    """``announce`` makes a tree known to the scheduler. The engine's lock guards the wishes."""
+    """Answers takers' wishes with batches from the engine's backlog.
+
+    ``names`` has the large arguments by name, and ``announce`` reports a tree to the scheduler. The
+    engine's lock guards `wishes`.
+    """
 
     def __init__(
         self,
@@ -55,18 +63,21 @@ class Giver:
         self._loop = agent.loop
         self._engine, self._mover = engine, mover
         self._names, self._announce = names, announce
-        #: What takers have asked for, and until when that stands.
+        #: Each taker's wish, with the time at which it expires.
         self.wishes: dict[WorkerLink, tuple[WantChildren, float]] = {}
         self._numbers = itertools.count()
-        #: So many children had been added at the latest review. A newer one is likely to be asked
-        #: for at once by its parent, which is far cheaper than moving it.
+        #: `Backlog.added` at the latest review. A newer child normally stays, because its parent is
+        #: likely to wait for it at once, and running it in place is far cheaper than moving it.
         self._aged = 0
         self._giving = False
         #: Whether some children are neither in the backlog nor given, as they are being packed.
         self.is_packing = False
 
     def offer(self) -> tuple[str, ...]:
-        """The gangs of the children that could move, with "" for none. Call it under the lock."""
+        """Serve the wishes that can be, and return the gangs of the children that could move.
+
+        "" stands for children outside any gang. Call it under the engine's lock.
+        """
         backlog, now = self._engine.backlog, time.monotonic()
         self.wishes = {link: wish for link, wish in self.wishes.items() if wish[1] > now}
         if self.wishes and any(backlog.oldest(self._aged)):
@@ -76,7 +87,10 @@ class Giver:
         return tuple(sorted({_gang(job) for job in oldest if job.pace.movable}))
 
     def before_step(self) -> None:
-        """A carrier calls it, while there are wishes, before it runs its next job."""
+        """Give new children away at once if they are enough work.
+
+        While there are wishes, a carrier calls this before it runs its next job.
+        """
         if self._is_worth_it():
             self._give_soon(self._engine.backlog.added)
 
@@ -117,17 +131,19 @@ class Giver:
             self._giving = False
             work = engine.backlog.size + engine.running
             for link, (want, _) in list(self.wishes.items()):
-                # Every thread is to end at the same time, also those of takers that ask later.
+                # The taker's share is such that all threads finish at the same time, including
+                # those of takers that ask later.
                 fraction = want.slots / max(want.threads, want.slots + engine.slots)
                 share = max(int((work + want.left) * fraction) - want.left, want.idle)
-                # One more child for a taker that is still busy would only be even by chance.
+                # A taker that is still busy gets no share of just one child, which is as likely to
+                # upset the balance as to improve it.
                 jobs = self._choose(want, among, share, fraction) if want.idle or share > 1 else []
                 if jobs or not want.idle:
                     del self.wishes[link]
                 batches.append((link, jobs, share))
         for link, jobs, share in batches:
             if jobs and not self._send(link, jobs, share):
-                # An empty batch makes it ask again.
+                # An empty batch makes the taker ask again.
                 link.send(Children(tree_of(jobs[0]).origin, (), b"", (), False))
 
     def _choose(self, want: WantChildren, among: int, share: int, fraction: float) -> list[Job]:
@@ -136,7 +152,8 @@ class Giver:
         jobs: list[Job] = []
         room = float(want.slots)
         for family in backlog.oldest_families():
-            # Older parents have larger subtrees, so a count of those says little about the work.
+            # Older parents have larger subtrees, so a count of children says little about the work.
+            # The taker therefore gets its fraction of each family.
             quota = math.ceil(len(family) * fraction) + len(jobs)
             while (job := backlog.first_of(family, among)) and job.pace.movable:
                 assert isinstance(job, Job)
@@ -153,7 +170,7 @@ class Giver:
         return jobs
 
     def _send(self, link: WorkerLink, chosen: Sequence[Job], share: int) -> bool:
-        """Return whether any of the children has left."""
+        """Send the ``chosen`` children as one batch, and return whether any of them has left."""
         tree, jobs = tree_of(chosen[0]), []
         for job in chosen:
             if isinstance(job, Visitor) and job.link.address == link.address:
@@ -177,7 +194,7 @@ class Giver:
         return True
 
     def _pack(self, link: WorkerLink, jobs: list[Job]) -> parcels.BatchPickler | None:
-        """Pickle as many as fit. The others leave the list, and are queued again."""
+        """Pickle as many ``jobs`` as fit. The others leave the list and are queued again."""
         while jobs:
             pickler = parcels.BatchPickler(self._names)
             for count, job in enumerate(jobs, 1):
@@ -199,7 +216,10 @@ class Giver:
         return number
 
     def _watch(self, link: WorkerLink, numbers: Sequence[int]) -> None:
-        """Pass on the cancellation of these children. It must not overtake their message."""
+        """Tell the taker if one of these children is cancelled.
+
+        Call it after the batch is sent, so that a cancellation cannot overtake the batch.
+        """
         for number in numbers:
             link.given[number].when_done(partial(self._ended, link, number))
 
@@ -240,7 +260,8 @@ class Giver:
                 if job.losses < 2:
                     job.tree.start(job)
                 else:
-                    # It may be what kills workers. Dask keeps count of that, and gives up in time.
+                    # The child may be what kills workers. As a Dask task, it fails with
+                    # KilledWorker if that goes on.
                     placed.submit(self._mover, job)
 
 
@@ -250,7 +271,7 @@ def _is_ready(job: Job) -> bool:
         if job.shared and waits_for_hidden_inputs(job):
             return False
         take_followers_along(job)
-    except Exception as error:  # Its parent may be changing an argument while that is searched.
+    except Exception as error:  # The parent may be changing an argument during the search.
         tree_of(job).take_back(job, error)
         return False
     return True
@@ -262,7 +283,7 @@ def _gang(job: Fiber) -> str:
 
 
 def _weight(pace: Pace) -> float:
-    """How much of a batch for one thread a call takes up."""
+    """The fraction of one thread's batch that a call with this ``pace`` takes up."""
     if pace.seconds is None:
         return 1 / _UNKNOWN
     return max(pace.seconds / _SECONDS, pace.result_bytes / _BYTES, 1 / _MOST)

@@ -1,4 +1,7 @@
-"""The stream between two workers, what they say on it, and the thread that serves all links."""
+"""The stream between two workers, its messages, and the thread that pickles for all links.
+
+The *giver* is the worker that has children to spare. The *taker* runs them, as its *visitors*.
+"""
 
 from __future__ import annotations
 
@@ -30,14 +33,18 @@ _MAKE_WAY = 0.005
 
 
 class WantChildren(Message):
-    """From a taker. If it is idle, this stands for a while, unless it is served or withdrawn."""
+    """A taker's *wish* for children.
+
+    An idle taker's wish stands for `taker.STANDS` seconds, unless it is served or withdrawn. A busy
+    taker's wish is dropped if it cannot be served at once.
+    """
 
     gangs: Sequence[str]
     #: How many threads could run the children, how many the taker has, and how many are idle.
     threads: int
     slots: int
     idle: int
-    #: How many children from this giver it has yet to finish.
+    #: How many children from this giver the taker has yet to finish.
     left: int
 
 
@@ -47,12 +54,14 @@ class WantNoChildren(Message):
 
 class Children(Message):
     origin: Origin
-    #: The giver's number for each child, and their calls.
+    #: The giver's number for each child, and the pickle of all their calls.
     numbers: Sequence[int]
     data: bytes
-    #: The names of the large arguments, which the taker reads if it lacks them.
+    #: The names of the large arguments, which the taker asks for with `ReadShared` if it lacks
+    #: them.
     shared: Sequence[str]
-    #: Whether the batch is less than the taker's share, so that it is worth asking ahead for more.
+    #: True if the giver sent fewer children than the taker's fair share of its backlog. The taker
+    #: then asks for the next batch before it has finished this one.
     has_more: bool
 
 
@@ -61,14 +70,14 @@ class Outcomes(Message):
 
 
 class LargeOutcome(Question[None]):
-    """The taker offers the pieces of the child's result until the answer."""
+    """A child's outcome with a large result, which the taker keeps until the giver has answered."""
 
     number: int
     outcome: Outcome
 
 
 class ReadShared(Question[Reference]):
-    """From a taker that lacks this argument."""
+    """From a taker: where can it read the large argument with this name?"""
 
     name: str
 
@@ -84,34 +93,42 @@ class ForgetShared(Message):
 
 
 class WorkerLink(Stream):
-    """Either end can be the giver, or both at once."""
+    """A stream to the worker at ``address``. Either end can be the giver, or both at once."""
 
     def __init__(self, wire: Wire, address: str, receive: Callable[[Message, WorkerLink], object]):
         super().__init__(wire, lambda message: receive(message, self))
         self.address = address
 
-        #: As a giver: the children that are over there, and those of them to be cancelled.
+        #: As a giver: the children that the other worker has, by number, and the numbers for the
+        #: next `CancelChildren`.
         self.given: dict[int, Job] = {}
         self.cancelled: deque[int] = deque()
-        #: The names of the arguments that it has been sent. Those of the last batch are kept alive.
+        #: The names of the large arguments that the other worker has been told of. `last_sent`
+        #: keeps those of the latest batch alive, so that the next batch need not send them again.
         self.sent: set[str] = set()
         self.last_sent: Sequence[Shared] = ()
 
-        #: As a taker: the visitors from there, with None while one is being unpacked.
+        #: As a taker: the other worker's children by number, with None while one is being
+        #: unpickled.
         self.visitors: dict[int, Job | None] = {}
-        #: The arguments that were read from there, until the giver says to forget them.
+        #: The large arguments that were read from the other worker, until the giver says to forget
+        #: them.
         self.kept: dict[str, Shared] = {}
-        #: The gangs whose children the scheduler lets us take, and the threads that could run them.
+        #: The gangs whose children the scheduler lets this worker take, and how many threads in the
+        #: cluster could run them.
         self.gangs: Sequence[str] = ()
         self.threads = 1
-        #: Until when our latest wish for children stands.
+        #: Until this time, the latest wish is taken to stand, and is not sent again.
         self.wanted_until = 0.0
-        #: We may ask ahead, once, when no more than this many visitors are left.
+        #: The next batch may be asked for early, once, when at most this many visitors are left.
         self.low_mark = 0
 
 
 class Mover:
-    """The thread that pickles. That runs users' code and may be slow, so it is off the loop."""
+    """The thread that pickles and unpickles children and their outcomes.
+
+    Pickling runs users' code and may be slow, so it is kept off the worker's loop.
+    """
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
@@ -127,11 +144,11 @@ class Mover:
         return self._thread.submit(context.run, function, *args)
 
     def later(self, function: Callable[..., object], *args: object) -> None:
-        with suppress(RuntimeError):  # It has been closed, and every job has been cancelled.
+        with suppress(RuntimeError):  # The mover is closed, and every job has been cancelled.
             self.submit(run_logged, partial(function, *args))
 
     def urgently(self, function: Callable[[], object]) -> None:
-        """Like `later`, and `make_way` lasts until what it sends has been written."""
+        """Like `later`, but `make_way` waits until the loop has written what ``function`` sends."""
         sent = self._urgent = threading.Event()
 
         def run() -> None:
@@ -143,7 +160,10 @@ class Mover:
         self.later(run)
 
     def make_way(self) -> None:
-        """A carrier that computes costs the mover and the loop 5 ms each time they need the GIL."""
+        """Pause the calling carrier, briefly, until the urgent work is done.
+
+        While a carrier computes, the mover and the loop wait 5 ms each time they need the GIL.
+        """
         if (sent := self._urgent) is not None:
             sent.wait(_MAKE_WAY)
             if self._urgent is sent:

@@ -1,4 +1,7 @@
-"""How calls and outcomes travel. A large argument travels by itself, and calls have its name."""
+"""Pickles the calls and the outcomes of children that move to another worker.
+
+A large argument *travels alone*: it is pickled and sent once, and calls refer to it by name.
+"""
 
 from __future__ import annotations
 
@@ -39,14 +42,14 @@ from dask_gang._values.memory import Block
 from dask_gang._values.pickling import Frames
 from dask_gang._values.pieces import Bulk, Reference
 
-#: A kind, what goes with it, the seconds that the call took, and whether it had children. "unfit"
-#: means that the call or its outcome could not travel, and "returned" that it is still to be run.
-#: A large value is `Frames` in a process, and a `Reference` between two.
+#: A kind, its data, the seconds that the call took, and whether it had children. "unfit" means that
+#: the call or its outcome could not be sent, and "returned" that the call is still to be run. The
+#: data of a large value is `Frames` within a process, and a `Reference` in a message.
 Outcome = tuple[Literal["value", "error", "unfit", "returned"], Any, float, bool]
 RETURNED: Outcome = ("returned", None, 0, False)
 
 _COLLECTIONS = frozenset({list, tuple, dict, set, frozenset})
-#: Every call has some of these, and they never travel by themselves.
+#: Every call has values of these types, and they never travel alone.
 _INLINE = SCALARS | {FunctionType, Inherited}
 _CODE = (type, FunctionType, BuiltinFunctionType, ModuleType)
 
@@ -61,7 +64,10 @@ class Call(NamedTuple):
 
 
 def arguments_of(job: Job) -> Arguments:
-    """With results in the place of handles. Raises if one has failed or has not finished."""
+    """Return the arguments of ``job``, with results in the place of handles.
+
+    Raises if the child behind a handle has failed or has not finished.
+    """
 
     def result_of(handle: Handle[object]) -> object:
         if not handle._job.done:
@@ -99,7 +105,8 @@ def _is_variable_of(fn: object, value: object) -> bool:
 class BatchPickler(pickling.Pickler):
     """Packs calls one after another, so that what they have in common is in the pickle once.
 
-    It enters what is to travel by itself in ``names``. After a failure it is of no further use.
+    The arguments that travel alone are added to ``names``. Once `add` has raised, the pickler is of
+    no further use.
     """
 
     def __init__(self, names: MutableMapping[str, Shared]) -> None:
@@ -121,8 +128,10 @@ class BatchPickler(pickling.Pickler):
         if type(job.fn) is not FunctionType:
             own += survey(_parts_of(job.fn), RESOLVED, self._sharing.share_inner)[1]
         self._own = {id(x.value): x for x in own if self._travels_alone(x)}
-        # A subtree runs its siblings in the opposite order to the one that it was left over from.
-        # So a long spine, whichever side it is on, moves once and is then unrolled in place.
+        # A child that moves runs its descendants in the opposite order to the one that it came
+        # from. Otherwise, in a lopsided tree, the deep branch would be left over for the next idle
+        # worker at every level. This way it moves once and then runs in place, whichever side it is
+        # on.
         rest = job.inherited, job.retries, job.priority, not job.backwards
         self._used, self._fn = own, job.fn
         self.dump((job.fn, arguments, *rest))
@@ -151,7 +160,8 @@ class BatchPickler(pickling.Pickler):
                 if not (kind in _COLLECTIONS or isinstance(value, Future) or is_large_array(value)):
                     return None
                 self._used.append(shared := self._sharing.share_inner(value))
-                # What is deep inside an object may refer back to it, and must not be cut off.
+                # A collection deep inside an object may refer back to that object. Pickling it
+                # separately would break that reference.
                 if kind in _COLLECTIONS and not (
                     _is_variable_of(self._fn, value) or _is_flat(shared)
                 ):
@@ -196,8 +206,9 @@ def _check_movable(future: Future[Any]) -> None:
 
 
 def _freeze(shared: Shared) -> bool:
-    """Pickle it, and return whether it is fit and large enough to travel by itself."""
-    # Other arguments may refer to what is known by its identity, such as the nodes of a graph.
+    """Pickle ``shared.value``, and return whether it can travel alone: large, without futures."""
+    # `members` are the objects in the value that compare by identity, such as the nodes of a graph.
+    # Other arguments may refer to them, and must still do so after the move.
     members: list[object] = []
     futures: list[object] = []
 
@@ -226,7 +237,10 @@ def _freeze(shared: Shared) -> bool:
 
 
 def reference_to(shared: Shared) -> Reference:
-    """For an argument that has a name. One that came from elsewhere is pickled anew."""
+    """Return the reference by which another worker reads an argument that travels alone.
+
+    An argument that itself came from another worker is pickled anew.
+    """
     if isinstance(shared.value, Future):
         return Bulk([pickle.dumps(_FutureOf(shared.value.key))]).reference
     if shared.bulk is None:
@@ -240,7 +254,7 @@ class _FutureOf(NamedTuple):
 
 
 def thaw(shared: Shared, reference: Reference, blocks: Sequence[Block]) -> None:
-    """Undo `reference_to`."""
+    """Unpickle into ``shared`` the argument that `reference_to` has offered on another worker."""
     value, *members = reference.frames(blocks).load_all()
     if type(value) is _FutureOf:
         value = parking.future_for(client_of(get_worker()), value.key)
@@ -263,7 +277,7 @@ class _BatchUnpickler(pickle.Unpickler):
 def unpack_calls(
     data: bytes, count: int, names: Mapping[str, Shared]
 ) -> Iterator[tuple[Call, list[Shared]]]:
-    """Each call of a batch, with the arguments of it that travelled by themselves."""
+    """Yield each call of a batch, with those of its arguments that travelled alone."""
     unpickler = _BatchUnpickler(data, names)
     for _ in range(count):
         unpickler.used = []
@@ -288,7 +302,7 @@ def pack_outcome(value: Any, error: BaseException | None, seconds: float, parent
 
 
 def size_of(outcome: Outcome) -> int:
-    """About how many bytes it has."""
+    """About how many bytes ``outcome`` takes."""
     return outcome[1].nbytes if isinstance(outcome[1], Frames) else len(outcome[1])
 
 

@@ -1,4 +1,7 @@
-"""A child as a Dask task of its own, for one that cannot run just anywhere.
+"""Runs a child as a Dask task of its own, so that Dask's scheduler places it.
+
+This is for a child that needs certain workers, resources or another gang, or that has been lost
+twice with a worker.
 
 The worker's own client holds the future, so the task is released if this worker dies.
 """
@@ -36,14 +39,15 @@ from dask_gang._values.pickling import Frames
 
 
 def submit(mover: Mover, job: Job) -> None:
-    """Call it on the mover's thread."""
+    """Submit ``job`` as a Dask task, and finish it with the outcome. Call it on the `Mover`."""
     try:
         if waits_for_hidden_inputs(job):
             return
         client = client_of(get_worker())
         current_block.set(job.inherited.block)
         key = f"{job.name}-{uuid.uuid4().hex}"
-        # It does its own retries, because Dask sees a task that returns an outcome.
+        # `run_moved` does the retries itself. It returns an exception as an outcome, so Dask sees
+        # no failure.
         options: dict[str, Any] = {"priority": job.priority, **job.options, "retries": 0}
         with dask.annotate(**job.inherited.annotations):
             future = client.submit(run_moved, *_pack(job), key=key, **options)
@@ -100,7 +104,7 @@ vars(run_moved)[MARK] = Mark.MOVED
 
 
 async def _fetch(future: distributed.Future[Outcome]) -> Outcome:
-    """Cancelling it releases the task, which cancels the descendants."""
+    """Fetch the task's outcome. Cancelling this releases the task, which cancels its children."""
     try:
         return await fetch_when_done([future], future.result)  # type: ignore[arg-type]
     finally:
@@ -114,7 +118,7 @@ def _receive(job: Job, fetch: Future[Outcome]) -> None:
     try:
         outcome = fetch.result()
     except distributed.KilledWorker as error:
-        job.finish(error=error)  # If it ran in place, it might kill this worker too.
+        job.finish(error=error)  # Run in place, the child might kill this worker too.
     except BaseException as error:
         tree.take_back(job, error)
     else:

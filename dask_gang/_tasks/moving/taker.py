@@ -1,4 +1,7 @@
-"""The side of a worker that asks for other workers' children, runs them and reports back."""
+"""The side of a worker that asks for other workers' children, runs them and reports back.
+
+The *giver* is the worker that they come from, and a *wish* is a `WantChildren` message to it.
+"""
 
 from __future__ import annotations
 
@@ -36,23 +39,23 @@ from dask_gang._values.pickling import Frames
 
 #: An idle worker's wish for children stands for this many seconds.
 STANDS = 1.0
-#: It asks for the next batch when this many seconds of work are left.
+#: A taker asks for the next batch when this many seconds of work are left.
 _AHEAD = 0.06
-#: The outcome of a call that took this many seconds is sent at once, if no more than so many
-#: visitors are left for each slot. Others wait for a review.
+#: The outcome of a call that took over `_WORTH_A_MESSAGE` seconds is sent at once, if at most
+#: `_FEW` visitors are left for each slot. Other outcomes wait for `Taker.review`.
 _WORTH_A_MESSAGE, _FEW = 0.01, 3
-#: While more and more visitors end, their outcomes wait for each other for this many seconds.
+#: While visitors keep ending, their outcomes are collected for up to this many seconds.
 _HELD = 0.2
 #: Outcomes leave in messages of about this many bytes.
 _MESSAGE_BYTES = 2**23
 
 
 class _Unread(Exception):
-    """A large argument did not arrive, through no fault of its own."""
+    """The transfer of a large argument failed, as opposed to its unpickling."""
 
 
 class Visitor(Job):
-    """Another worker's child."""
+    """A child of another worker that runs on this one."""
 
     link: WorkerLink
     number: int
@@ -64,7 +67,7 @@ class Visitor(Job):
         super().run()
 
     def go_back(self) -> None:
-        """Its giver runs a visitor that is cancelled here."""
+        """Return the child to its giver, which queues any visitor that is cancelled here."""
         self.cancel()
 
     def note_end(self) -> None:
@@ -73,7 +76,11 @@ class Visitor(Job):
 
 
 class Taker:
-    """``branch_for`` finds or makes the branch of a tree. It lives on the worker's loop."""
+    """Sends wishes, starts the visitors that arrive, and sends their outcomes back.
+
+    Use it on the worker's loop. ``names`` has the large arguments by name, and ``branch_for`` finds
+    or makes this worker's part of a tree.
+    """
 
     def __init__(
         self,
@@ -91,9 +98,9 @@ class Taker:
         #: Where the latest batch came from, and how many batches are being unpacked.
         self._source: WorkerLink | None = None
         self.arriving = 0
-        #: The visitors whose outcomes are to be sent. Any thread may add to it.
+        #: The visitors whose outcomes are to be sent. Any thread may append.
         self._ended: deque[Visitor] = deque()
-        #: When outcomes were last sent, and how many have waited since the latest review.
+        #: When outcomes were last sent, and how many were waiting at the latest review.
         self._sent_at, self._held = 0.0, 0
 
     # Asking
@@ -106,11 +113,11 @@ class Taker:
         if not self._idle_slots():
             self._withdraw()
         elif (link := self._source) is not None:
-            self._source = None  # If it has no more, the scheduler finds another giver.
+            self._source = None  # If that giver has no more, the scheduler finds another giver.
             self.ask(link)
 
     def ask(self, link: WorkerLink) -> None:
-        """Ask for children if a slot is idle and no wish stands there."""
+        """Ask for children if a slot is idle and no wish stands on ``link``."""
         now = time.monotonic()
         if link.gangs and link.wanted_until < now and (idle := self._idle_slots()):
             link.wanted_until = now + STANDS / 2
@@ -163,7 +170,8 @@ class Taker:
 
     def _shared(self, link: WorkerLink, name: str) -> Shared:
         if (shared := self._names.get(name)) is None:
-            # Only the link that brings it keeps it, or two workers could keep it for each other.
+            # Only the link that first brings the argument keeps it alive. Otherwise two workers
+            # could keep it for each other.
             shared = self._names[name] = link.kept[name] = Shared(None)
             shared.name = name
             shared.arrival = self._agent.background.start(self._read(link, shared))
@@ -222,10 +230,11 @@ class Taker:
             visitors.append(job)
         with self._engine.lock:
             for job in visitors:
-                # Its cancellation, or the end of the link, may have come meanwhile.
+                # The child may have been cancelled, or the link may have ended, during the
+                # unpickling.
                 if job.number in link.visitors and not self._engine.closed:
                     link.visitors[job.number] = job
-                    if link.gangs:  # So may the order to stop taking children.
+                    if link.gangs:  # Empty if the order to stop taking has come meanwhile.
                         tree.start(job)
                         continue
                 refused.append(job)
@@ -241,7 +250,7 @@ class Taker:
     # Reporting
 
     def _visitor_ended(self, job: Visitor) -> None:
-        """This runs on the thread that has ended the job."""
+        """Queue the outcome of ``job`` for sending. This runs on the thread that ended the job."""
         job.note_end()
         with (engine := self._engine).lock:
             link = job.link
@@ -269,7 +278,7 @@ class Taker:
         self.send_outcomes()
 
     def send_outcomes(self) -> None:
-        """Call it on the mover's thread."""
+        """Pickle and send the outcomes of the visitors that have ended. Call it on the `Mover`."""
         outcomes: defaultdict[WorkerLink, list[tuple[int, Outcome]]] = defaultdict(list)
         size, self._sent_at, self._held = 0, time.monotonic(), 0
         while self._ended and size < _MESSAGE_BYTES:
@@ -289,7 +298,7 @@ class Taker:
             self._mover.later(self.send_outcomes)
 
     def link_ended(self, link: WorkerLink) -> None:
-        """Cancel its visitors, since nobody is left to take their outcomes."""
+        """Cancel the visitors from ``link``, since nobody is left to take their outcomes."""
         self._asked.discard(link)
         link.gangs = ()
         self._unstarted(link)  # Otherwise cancelling a running one would start the next.

@@ -32,9 +32,10 @@ class _NeedsPickle(Exception):
 
 
 class Copier:
-    """``given`` has what stands for some objects in the copy, by their ids.
+    """Copies values, and records what it has left uncopied.
 
-    It raises `TooLarge` at ``limit`` bytes. What is large by itself is not copied, nor counted.
+    ``given`` maps the ids of some objects to what takes their place in the copy. Copying raises
+    `TooLarge` at ``limit`` bytes. A value that is large by itself is neither copied nor counted.
     """
 
     def __init__(self, sharing: Sharing, given: Mapping[int, object], limit: float = LARGE) -> None:
@@ -44,17 +45,17 @@ class Copier:
         self._flat: dict[int, tuple[object, object]] = {}
         #: The copies that `_quickly` has made of functions and their variables.
         self._closures: dict[int, Any] = {}
-        #: What has stayed as it is, because it is large or cannot be pickled.
+        #: The values that were not copied, because they are large or cannot be pickled, by id.
         self.uncopied: dict[int, Shared] = {}
         #: The objects that were copied and whose identity may matter.
         self.instances: list[object] = []
         #: The dicts and lists that functions and objects hold, each with its copy.
         self.variables: list[tuple[Any, Any]] = []
-        #: Whether it has met an object with its own way to be pickled.
+        #: Whether any copied object defines its own pickling.
         self.met_opaque = False
 
     def copy_all(self, values: list[Any], check: Callable[[], None] = lambda: None) -> list[Any]:
-        """``check()`` may raise once they are pickled, to spare the loading."""
+        """Return copies of ``values``. ``check()`` may raise before their pickle is loaded."""
         try:
             return [self._quickly(value) for value in values]
         except _NeedsPickle:
@@ -66,7 +67,8 @@ class Copier:
             parts.append(data)
 
         pickler = _Pickler(self, write)
-        # The variables are noted while the values are pickled, and so are complete in time.
+        # `pickler.variables` fills while `values` is pickled, so it is complete when its turn
+        # comes.
         pickler.dump((values, pickler.variables))
         check()
         unpickler = _Unpickler(b"".join(parts), pickler.beside)
@@ -75,7 +77,10 @@ class Copier:
         return list(copies)
 
     def _quickly(self, value: Any) -> Any:
-        """Most calls have only flat values and closures of those, which need no slow pickle."""
+        """Copy ``value`` without a pickle, which is slow, or raise `_NeedsPickle`.
+
+        This handles flat values and closures of those, which is all that most calls have.
+        """
         if type(value) in LEAVES:
             return value
         if id(value) in self._closures:
@@ -125,7 +130,9 @@ class Copier:
                 self._flat[id(value)] = value, value.copy(order="K")
             return self._flat[id(value)][1]
         if hasattr(kind, "__dask_graph__") and kind.__module__.startswith("dask."):
-            return copy.copy(value)  # Assigning a column replaces its graph, which never changes.
+            # A shallow copy is enough: assigning a column replaces the collection's graph, and a
+            # graph never changes.
+            return copy.copy(value)
         return _UNKNOWN
 
     def _copy_flat(self, container: Any) -> Any:
@@ -151,7 +158,7 @@ def _is_large(value: Any) -> bool:
 
 
 class _Pickler(Pickler):
-    """What needs no pickle goes into ``beside``, and the pickle has its index."""
+    """Puts each value that needs no pickle into ``beside``, and pickles only its index there."""
 
     def __init__(self, copier: Copier, write: Callable[[Any], None]) -> None:
         super().__init__(SimpleNamespace(write=write))

@@ -43,7 +43,7 @@ def is_fixed(fn: object) -> bool:
         return is_builtin and isinstance(getattr(fn, "__self__", None), ModuleType | None)
     if fn.__closure__ is None and not (fn.__defaults__ or fn.__kwdefaults__):
         return True
-    # A pickle, too, has only the name of a function that can be imported.
+    # An importable function is not copied, just as pickle would store only its name.
     module = None if fn.__module__ == "__main__" else sys.modules.get(fn.__module__)
     if getattr(module, fn.__qualname__, None) is fn:
         return True
@@ -55,9 +55,9 @@ def is_fixed(fn: object) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def is_never_copied(kind: type) -> bool:
-    """Code, constants, open files, and objects that stand for something in the cluster."""
+    """Whether instances are code, constants, open files, or stand for something in the cluster."""
     if is_plain(kind) and hasattr(kind, "__del__"):
-        return True  # The end of a copy would close or delete what the original still uses.
+        return True  # The copy's finalizer would close or delete what the original still uses.
     if kind is object or (issubclass(kind, _KNOWN_BY_IDENTITY) and kind not in _IN_MEMORY):
         return True
     package, _, module = str(kind.__module__).partition(".")
@@ -66,7 +66,7 @@ def is_never_copied(kind: type) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def is_plain(kind: type) -> bool:
-    """Whether the pickle of an instance holds its attributes, and nothing that is made for it."""
+    """Whether instances are pickled as their attributes, and not by hooks that build new state."""
     if kind is SimpleNamespace or dataclasses.is_dataclass(kind):
         return True
     return kind.__module__ != "builtins" and all(
@@ -75,7 +75,7 @@ def is_plain(kind: type) -> bool:
 
 
 def is_record(value: object) -> bool:
-    """Whether it is only a container, with names for its items."""
+    """Whether ``value`` is only a container with names for its items: a namespace or dataclass."""
     return isinstance(value, _NAMESPACES) or dataclasses.is_dataclass(type(value))
 
 

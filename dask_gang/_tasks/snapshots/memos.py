@@ -1,7 +1,7 @@
 """Tells a memo, through which tasks share handles, from a container that a loop changes.
 
 At the `spawn` in ``memo[k] = spawn(f, k)`` the memo may have no handle yet. So it is copied like
-any other dict, and the question is asked only when the child starts or moves.
+any other dict, and `is_memo` is asked only when the child starts or moves.
 """
 
 from __future__ import annotations
@@ -16,9 +16,10 @@ from dask_gang._values import payload
 
 
 def is_memo(original: object, copy: object, skip: Collection[int]) -> bool:
-    """Whether ``original`` has handles, and nothing that ``copy`` has was changed to another value.
+    """Whether ``original`` has handles, and still has every value that its earlier ``copy`` has.
 
-    The objects whose ids are in ``skip`` are not searched.
+    A value may have been replaced by a handle. The objects whose ids are in ``skip`` are not
+    searched.
     """
     if original is copy or not _has_handles(original, skip):
         return False
@@ -34,7 +35,8 @@ def is_memo(original: object, copy: object, skip: Collection[int]) -> bool:
         elif (inner := _pairs(then, now)) is None:
             return False
         elif _has_grown(then, now) and not _has_handles(now, skip):
-            return False  # A loop fills this one, and only keeps its handles beside it.
+            # This part has grown without handles, so it is data that a loop fills, and no memo.
+            return False
         else:
             seen.add(id(then))
             pairs += inner

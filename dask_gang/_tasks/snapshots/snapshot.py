@@ -15,18 +15,18 @@ from dask_gang._tasks.snapshots.memos import is_memo
 
 #: The search for what is large goes this many levels into an argument, and through so many items.
 _DEPTH, _ITEMS = 6, 256
-#: A container of up to this many small items is small, whatever they add up to.
+#: A container of up to this many small items is copied, whatever they add up to.
 _FEW = 32
 
 
 class Snapshot:
-    """``sharing`` remembers what is not copied, so that the next children need no new search."""
+    """The copy of one call. ``sharing`` records what is not copied, for the next children."""
 
     def __init__(self, sharing: Sharing) -> None:
         self._sharing = sharing
         #: The large and the unpicklable values of the call.
         self.uncopied: dict[int, Shared] = {}
-        #: The small objects that stay as they are, because a large value has them too.
+        #: The small objects that are not copied, because a large value contains them too.
         self._members: dict[int, object] = {}
         #: The dicts and lists that may yet turn out to be memos, each with its copy.
         self.variables: list[tuple[Any, Any]] = []
@@ -44,7 +44,8 @@ class Snapshot:
         if copier.instances and (members := _members_of_large_values(copier)):
             self._members, before = members, copier.uncopied
             copier, copies = self._copy(values)
-            if before.keys() - copier.uncopied.keys():  # These objects hold the large values too.
+            # The members refer to the large values in turn, so they count as large themselves.
+            if before.keys() - copier.uncopied.keys():
                 self._members = {}
                 for member in members.values():
                     self._leave(member, TooLarge())
@@ -69,7 +70,8 @@ class Snapshot:
         copier = Copier(self._sharing, self._members, LARGE)
 
         def check() -> None:
-            # A large value that is new may be the state that an object has made for its pickle.
+            # A large value that is seen for the first time may be temporary state that an object
+            # has built for its pickle. Then the object itself has to be shared, which `_sift` does.
             new = (
                 x for key, x in copier.uncopied.items() if not x.uses and key not in self.uncopied
             )
@@ -79,9 +81,10 @@ class Snapshot:
         return copier, copier.copy_all(values, check)
 
     def _sift(self, value: object, depth: int, opened: set[int], around: tuple[type, ...]) -> None:
-        """Leave the smallest parts of ``value`` uncopied that keep it from being copied.
+        """Mark as uncopied the smallest parts of ``value`` that keep it from being copied.
 
-        ``around`` has the classes of the objects that it is in.
+        ``opened`` has the ids of the values that were searched already, and ``around`` the classes
+        of the objects that contain ``value``.
         """
         if type(value) in kinds.LEAVES or id(value) in opened:
             return
@@ -116,7 +119,11 @@ class Snapshot:
 
 
 def _members_of_large_values(copier: Copier) -> dict[int, object]:
-    """A copy of one node of a large graph would not be found in that graph."""
+    """The copied objects, by id, that are also inside one of the large uncopied values.
+
+    They must not be copied either: a copy of one node of a large graph would not be found in that
+    graph.
+    """
     members: dict[int, object] = {}
     for shared in copier.uncopied.values():
         if shared.stays == "large" and not is_large_array(shared.value):
