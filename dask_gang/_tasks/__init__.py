@@ -2,7 +2,8 @@
 
 Users call `api`, `waiting` and `completion`. Each call of a task or child becomes a `job` (which
 has nothing to do with the jobs of `submit_gang`). The jobs under one Dask task, rank, actor or
-direct call form one of the `trees`. A child gets its own copy of its arguments from `snapshots`.
+direct call form one of the `trees`. `callers` serves the code that spawns children without being a
+job. A child gets its own copy of its arguments from `snapshots`.
 
 The `engine` runs each job on a greenlet of a `carrier` thread. A job that waits is *parked*: its
 greenlet is suspended, and the thread is free for other jobs. A *slot* is a worker's capacity to run

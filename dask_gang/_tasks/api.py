@@ -1,52 +1,48 @@
-"""`task` and `spawn`, for callers in a job, in other code on a worker, or outside any worker."""
+"""`task` and `spawn`, for callers in a job, in other code on a worker, or outside any worker.
+
+A user's function that is pickled by value, as in the record of a detached job, refers to `_call`,
+`_call_async` and `Spawn` by this module's name. So those three must stay importable from here.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import contextvars
 import functools
 import inspect
-import time
 import uuid
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import Any, TypeVar, overload
 
 import dask
 from dask.utils import funcname
-from distributed import Client, Reschedule, Worker, get_client
+from distributed import get_client
 
 from dask_gang import _arguments
-from dask_gang._channel.client import channel_of
-from dask_gang._channel.worker import agent_of
-from dask_gang._dask import parking
-from dask_gang._dask.children import StandIn
-from dask_gang._dask.patches import Feature, require
-from dask_gang._dask.worker import client_of
 from dask_gang._errors import GangError
 from dask_gang._runtime import clients, shield
-from dask_gang._runtime.scope import Scope, TaskScope, current_block, current_scope
+from dask_gang._runtime.scope import current_block, current_scope
 from dask_gang._tasks.arguments import SCALARS, Sharing, survey
-from dask_gang._tasks.dask_wait import WAITING_FOR_HANDLES
-from dask_gang._tasks.engine import Engine
+from dask_gang._tasks.callers import (
+    await_runtime,
+    continue_in_job,
+    find_parent,
+    outside_worker,
+    scope_with_runtime,
+    worker_scope,
+)
 from dask_gang._tasks.handle import Handle
 from dask_gang._tasks.inherited import Inherited
-from dask_gang._tasks.job import Arguments, Call, Job, current_job
-from dask_gang._tasks.loans import Loan
-from dask_gang._tasks.marks import MARK, Mark, mark_of
+from dask_gang._tasks.job import Call, Job, current_job
+from dask_gang._tasks.marks import MARK, Mark
 from dask_gang._tasks.snapshots.kinds import LEAVES, is_fixed
 from dask_gang._tasks.snapshots.snapshot import Snapshot
-from dask_gang._tasks.trees import DirectTree, JobScope, WorkerTree, waits_for_inputs
-from dask_gang._tasks.waiters import on_worker_loop, waits_outside_jobs
-from dask_gang._tasks.waiting import RESOLVED, direct_call
-from dask_gang._tasks.worker import TaskRuntime
+from dask_gang._tasks.trees import waits_for_inputs
+from dask_gang._tasks.waiters import on_worker_loop
+from dask_gang._tasks.waiting import RESOLVED
 from dask_gang._values.pickling import GeneratorsOf
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
-
-#: How many seconds a worker may take to get the plugin.
-_ROLLOUT = 30
 
 
 @overload
@@ -141,14 +137,14 @@ def task(fn: Any = None, /, *, keep_resources: bool = False) -> Any:
 def _call(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: bool) -> Any:
     job = current_job()
     if job is None:
-        scope = _scope_with_runtime()
+        scope = scope_with_runtime()
         if scope is None:
-            with _direct(awaits=False):
+            with outside_worker(awaits=False):
                 return fn(*args, **kwargs)
         if on_worker_loop(scope):
             name = funcname(fn)
             raise TypeError(f"{name} would block the worker's loop: use 'await spawn({name}, ...)'")
-        return _continue_in_job(scope, fn, (args, kwargs), keep).result()
+        return continue_in_job(scope, fn, (args, kwargs), keep).result()
     # The loop of a calling coroutine is hidden, so that this function's waits return values.
     loop = asyncio._get_running_loop()
     asyncio._set_running_loop(None)
@@ -163,7 +159,7 @@ def _call(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: bool) ->
 def _call_async(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: bool) -> Any:
     if current_job() is None:
         # This may raise Reschedule, which has to happen before the Dask task returns the coroutine.
-        _scope_with_runtime()
+        scope_with_runtime()
     elif not keep:
         return fn(*args, **kwargs)
     return _await(fn, args, kwargs, keep)
@@ -176,120 +172,15 @@ async def _await(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: b
             return await fn(*args, **kwargs)
         finally:
             job.keeping -= keep
-    if (scope := _worker_scope()) is None:
-        with _direct(awaits=True):
+    if (scope := worker_scope()) is None:
+        with outside_worker(awaits=True):
             return await fn(*args, **kwargs)
-    if _runtime_of(scope.worker) is None:
-        client = client_of(scope.worker)
-        await clients.call_async(client, functools.partial(_register, client, scope.worker))
-    handle = _continue_in_job(scope, fn, (args, kwargs), keep)
+    await await_runtime(scope.worker)
+    handle = continue_in_job(scope, fn, (args, kwargs), keep)
     try:
         return await handle
     finally:
         handle.cancel()
-
-
-@contextmanager
-def _direct(*, awaits: bool) -> Iterator[None]:
-    """Give a `task` that is called outside any worker a parent for its children.
-
-    The children run on one thread, which ends with the outermost such call.
-    """
-    outer = direct_call.get()
-    nested = outer is not None and not outer[0].done
-    parent = Job(outer[0].tree if outer and nested else DirectTree(Engine(1, carriers=1)))
-    token = direct_call.set((parent, awaits))
-    try:
-        with WAITING_FOR_HANDLES:
-            yield
-    finally:
-        direct_call.reset(token)
-        parent.finish()
-        if not nested:
-            parent.engine.close()
-
-
-def _continue_in_job(scope: Scope, fn: Any, arguments: Arguments, keep: bool) -> Handle[Any]:
-    """Start a job for a `task` that an ordinary task, a rank or an actor has called.
-
-    The job continues the caller's work, so it stays on this worker, has the caller's context
-    variables, and lends out the resources of the caller's Dask task.
-    """
-    parent = _parent_in(scope)
-    assert parent is not None and isinstance(parent.tree, WorkerTree)
-    job = Job(parent.tree, parent, fn, arguments)
-    job.pinned, job.keeping = True, keep
-    job.context = contextvars.copy_context()
-    job.inherited = Inherited(current_block.get())
-    if isinstance(scope, TaskScope) and (dask_task := parking.task_of(scope.worker, scope.key)):
-        job.loan = Loan(parent.tree.loans, dask_task)
-        job.when_done(job.loan.end)
-    parent.adopt(job)
-    job.tree.start(job)
-    return Handle(job)
-
-
-# First use
-
-
-def _runtime_of(worker: Worker) -> TaskRuntime | None:
-    if (agent := agent_of(worker)) is None:
-        return None
-    runtime = agent.service(TaskRuntime)
-    if not runtime.available:
-        require(Feature.TASKS, worker)
-    return runtime
-
-
-def _worker_scope() -> Scope | None:
-    """The caller's scope, unless it is in a worker's child process, where no engine runs."""
-    scope = current_scope()
-    return None if scope is None or isinstance(scope.worker, StandIn) else scope
-
-
-def _scope_with_runtime() -> Scope | None:
-    """Return the scope of a caller that is not a job, or None outside a worker.
-
-    This registers the plugin if the worker lacks it, unless the caller is on the worker's event
-    loop and so cannot block.
-    """
-    scope = _worker_scope()
-    if scope is None or on_worker_loop(scope):
-        return scope
-    worker = scope.worker
-    if _runtime_of(worker) is None:
-        # The task keeps its slot while it waits, so that Dask starts no more tasks that would wait
-        # here too.
-        client = client_of(worker)
-        clients.call_sync(client, functools.partial(_register, client, worker))
-    if isinstance(scope, TaskScope):
-        dask_task = parking.task_of(worker, scope.key)
-        if dask_task is not None and mark_of(dask_task):
-            # This `task` started on one of Dask's threads, before the plugin came. When Dask runs
-            # it again, it starts on a carrier.
-            raise Reschedule
-    return scope
-
-
-async def _register(client: Client, worker: Worker) -> None:
-    await channel_of(client)
-    deadline = time.monotonic() + _ROLLOUT
-    while _runtime_of(worker) is None:
-        if problem := worker.extensions.get(shield.UNFIT):
-            raise GangError(problem)
-        if time.monotonic() > deadline:
-            raise GangError(f"worker {worker.address} did not get the dask-gang plugin")
-        await asyncio.sleep(0.01)
-
-
-def _parent_in(scope: Scope) -> Job | None:
-    if isinstance(scope, JobScope):
-        return scope.job  # The caller is a thread that the body of this job started.
-    runtime = _runtime_of(scope.worker)
-    return None if runtime is None else runtime.parent_for(scope)
-
-
-# Spawning
 
 
 class Spawn:
@@ -407,7 +298,7 @@ class Spawn:
     def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not callable(fn):
             _arguments.function(fn, "the first argument of spawn")
-        parent = current_job() or _find_parent()
+        parent = current_job() or find_parent()
         if parent is None:
             return self._submit(fn, args, kwargs)
         job = Job(parent.tree, parent, fn, (args, kwargs))
@@ -467,17 +358,6 @@ def _take_arguments(job: Job, call: Call, sharing: Sharing) -> list[Any]:
 @task
 def _apply(fn: Callable[..., Any], args: list[Any], kwargs: dict[str, Any], _: GeneratorsOf) -> Any:
     return fn(*args, **kwargs)
-
-
-def _find_parent() -> Job | None:
-    if (scope := _scope_with_runtime()) is not None:
-        parent = _parent_in(scope)
-    else:
-        parent = None if (call := direct_call.get()) is None else call[0]
-    if parent is not None and parent.waits_seen != (waits := waits_outside_jobs()):
-        parent.waits_seen = waits
-        parent.forget_sharing()
-    return parent
 
 
 def _retries(retries: object, job: Job | None = None) -> int:
