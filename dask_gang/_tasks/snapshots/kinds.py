@@ -61,7 +61,8 @@ def is_never_copied(kind: type) -> bool:
     if kind is object or (issubclass(kind, _KNOWN_BY_IDENTITY) and kind not in _IN_MEMORY):
         return True
     package, _, module = str(kind.__module__).partition(".")
-    return package in ("dask_gang", "distributed") and not module.startswith("trials")
+    # Our public modules hold values that users change, such as a search's estimator or a policy.
+    return package == "distributed" or (package == "dask_gang" and module.startswith("_"))
 
 
 @functools.lru_cache(maxsize=1024)
