@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from dask_gang import _arguments
-from dask_gang._arguments import shown
 from dask_gang._hosting.call import Call
 from dask_gang._runtime import settings
 from dask_gang._spec import check_spec, code_digest, variables
@@ -45,8 +44,7 @@ def check_options(name: str, constructor: Call, gang: str | None, **given: objec
 
     if count("per_worker") > _MOST_PER_WORKER:
         raise ValueError(f"per_worker may be at most {_MOST_PER_WORKER}")
-    if given["close_actors"] not in (True, False):
-        raise TypeError(f"close_actors must be True or False, not {shown(given['close_actors'])}")
+    close_actors = _arguments.flag(given["close_actors"], "close_actors")
     if (timeout := _arguments.duration(given["timeout"], "timeout")) == 0:
         raise ValueError("timeout must be above zero")
     # Only the scheduler knows a gang's isolation. For a pool that inherits it, the checks here
@@ -70,6 +68,6 @@ def check_options(name: str, constructor: Call, gang: str | None, **given: objec
         isolation=None if inherits else spec["isolation"],
         env=variables(spec),
         code=code_digest(spec),
-        close_actors=bool(given["close_actors"]),
+        close_actors=close_actors,
         gang=gang,
     )

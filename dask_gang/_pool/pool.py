@@ -227,11 +227,10 @@ class Pool:
         its worker.
         """
         self._check(method)
-        if replay not in (True, False):
-            raise TypeError(f"replay must be True or False, not {replay!r}")
+        replay = _arguments.flag(replay, "replay")
         future: Future[list[Any]] = Future()
         call = pack(method, args, kwargs, f"an argument of {method}()", many=True)
-        self._supervisor.broadcast(Broadcast(method, call, bool(replay), future._settle))
+        self._supervisor.broadcast(Broadcast(method, call, replay, future._settle))
         return future
 
     def map(

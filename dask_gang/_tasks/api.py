@@ -113,8 +113,7 @@ def task(fn: Any = None, /, *, keep_resources: bool = False) -> Any:
     >>> client.submit(fib, 20).result()  # doctest: +SKIP
     6765
     """
-    if not isinstance(keep_resources, bool):
-        raise TypeError(f"keep_resources must be True or False, not {keep_resources!r}")
+    keep_resources = _arguments.flag(keep_resources, "keep_resources")
     if fn is None:
         return functools.partial(task, keep_resources=keep_resources)
     _arguments.function(fn, "the argument of @task")
