@@ -5,34 +5,27 @@ from __future__ import annotations
 import asyncio
 import copy
 import math
-import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack
 from itertools import chain, islice
-from numbers import Integral, Real
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from dask.base import is_dask_collection, tokenize
-from dask.delayed import Delayed
+from dask.base import is_dask_collection
 from distributed import Client
 from sklearn import config_context, get_config
-from sklearn._config import _global_config
 from sklearn.base import clone, is_classifier
-from sklearn.model_selection import ParameterGrid, ParameterSampler, check_cv
+from sklearn.model_selection import ParameterGrid, check_cv
 from sklearn.model_selection._search import BaseSearchCV, _search_estimator_has
 from sklearn.utils.metaestimators import available_if
 
 from dask_gang._arguments import whole_number
-from dask_gang._jobs.identity import describe
 from dask_gang._runtime import clients
 from dask_gang._runtime.scope import step_aside
-from dask_gang.sklearn import _callbacks, _data, _results
+from dask_gang.sklearn import _callbacks, _continuing, _data, _results
 from dask_gang.sklearn._fits import (
     METRIC,
-    REPEATS,
     CrossValidation,
     Inputs,
     Refit,
@@ -40,20 +33,17 @@ from dask_gang.sklearn._fits import (
     eager,
     parameters,
 )
-from dask_gang.sklearn._identity import digest
-from dask_gang.sklearn._partitions import Partitions, compute, load
+from dask_gang.sklearn._partitions import Partitions, load
 from dask_gang.sklearn._watching import WatchingPolicy
-from dask_gang.trials import OptunaSearch, Trial, TrialRunner
+from dask_gang.trials import Trial, TrialRunner
 from dask_gang.trials._search import Search, check_search
-from dask_gang.trials._storage.checkpoints import below, journal_at, store_of
-from dask_gang.trials._storage.journal import ExperimentExistsError
+from dask_gang.trials._storage.checkpoints import journal_at, store_of
 from dask_gang.trials._trial import TrialState
 
 #: The search sets these arguments of the runner itself.
 _FIXED = {"trainable", "metric", "mode", "max_steps", "workers_per_trial", "keep_best"}
-_STORAGE = ("path", "checkpoint_path", "storage_options")
 #: These concern the search as a whole, and so not the last fit.
-_NOT_FOR_REFIT = {"policy", "num_trials", "time_budget", "best_of", *_STORAGE}
+_NOT_FOR_REFIT = {"policy", "num_trials", "time_budget", "best_of", *_continuing.STORAGE}
 #: How often a candidate goes on after a lost worker, unless the caller says otherwise.
 _MAX_FAILURES = 3
 
@@ -269,7 +259,7 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         self._validate_params()
         # A runner checks its options as it is made, and this one does so before any data is loaded.
         options: dict[str, Any] = {**self._runner_options(), "search": []}
-        storage = [options.pop(name, None) for name in _STORAGE]
+        storage = [options.pop(name, None) for name in _continuing.STORAGE]
         if storage[0] is not None:
             journal_at(storage[0])
         store_of("", *storage)
@@ -307,12 +297,11 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         notes_code = options.get("path") is not None and not isinstance(candidates, Sized)
         policy = None
         if options.get("path") is not None:
-            policy = _digest_of_policy(options.get("policy"))
-            facts = (estimator, _identity(candidates), self.scoring, scoring, self.workers_per_fit)
-            token = _token(facts, loaded if is_dask_collection(X) else X, labels, client)
-            path = options["path"]
-            is_url = isinstance(path, str) and "://" in path
-            options["path"] = below(path, token) if is_url else Path(os.fspath(path)) / token
+            policy = _continuing.digest_of_policy(options.get("policy"))
+            known = _continuing.identify(candidates)
+            facts = (estimator, known, self.scoring, scoring, self.workers_per_fit)
+            rows = loaded if is_dask_collection(X) else X
+            options["path"] = _continuing.folder(options["path"], facts, rows, labels, client)
         hooks = _callbacks.Hooks(self, X, y, params.get("sample_weight"))
         if hooks.exist:
             options["policy"] = WatchingPolicy(options.get("policy"), hooks, inputs, X, labels)
@@ -320,7 +309,7 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         fits = len(listed) * self.n_splits_ if listed and not is_cut else None
         with hooks.searching(fits) as callbacks:
             objective = CrossValidation(inputs, callbacks, scorer, *scoring, notes_code, policy)
-            runner = _open_runner(objective, candidates, self.n_splits_, options, policy)
+            runner = _continuing.open_runner(objective, candidates, self.n_splits_, options, policy)
             yield runner
             self._keep_results(runner.trials, main_score)
         self.scorer_ = getattr(scorer, "_scorers", scorer)
@@ -399,69 +388,3 @@ def _without_client(estimator: Any) -> Any:
         estimator = copy.copy(estimator)
         estimator.client = None
     return clone(estimator)
-
-
-def _token(facts: object, X: Any, labels: _data.Labels, client: Client) -> str:
-    """The name of the folder for these scores. A collection's own name says nothing of its rows."""
-
-    def of_collection(lazy: Any) -> object:
-        if not isinstance(lazy, Delayed) and getattr(lazy, "ndim", 0) > 0:
-            return load(lazy, None, {}, client)[0].token
-        return tokenize(compute(lazy, client=client))
-
-    data = tokenize(X.token if isinstance(X, Partitions) else X, labels.y, labels.splits)
-    params = (labels.fit_params, labels.score_params)
-    return digest((facts, data, params, _changed_settings()), of_collection)
-
-
-def _changed_settings() -> list[tuple[str, Any]]:
-    """The settings of scikit-learn that differ from its defaults, and may change a score."""
-    return [
-        (name, value)
-        for name, value in sorted(get_config().items())
-        if value != _global_config[name] and name not in ("display", "print_changed_only")
-    ]
-
-
-def _identity(search: Search) -> object:
-    """What tells one search from another, as far as that is known without using it up."""
-    if isinstance(search, OptunaSearch):
-        # A function stays on the client, so it need not pickle, and it may refer to its study.
-        return search.space if isinstance(search.space, Mapping) else describe(search.space, (), {})
-    if isinstance(search, ParameterSampler) and not isinstance(search.random_state, Integral):
-        return None
-    return list(search) if isinstance(search, Sized) else None
-
-
-def _digest_of_policy(policy: object) -> str | None:
-    """Its class and its plain settings. The rest stays on the client, and need not pickle."""
-    if policy is None:
-        return None
-    attributes = getattr(policy, "__dict__", {}).items()
-    settings = {name: value for name, value in attributes if isinstance(value, Real | str)}
-    return tokenize(type(policy).__qualname__, settings)
-
-
-def _open_runner(
-    objective: CrossValidation,
-    search: Search,
-    folds: int,
-    options: dict[str, Any],
-    policy: str | None,
-) -> TrialRunner:
-    """Start the search, or continue it if its ``path`` has it already."""
-    try:
-        return TrialRunner(objective, search=search, max_steps=folds, keep_best=0, **options)
-    except ExperimentExistsError:
-        again: dict[str, Any] = {
-            name: options.get(name) for name in ("policy", "client", *_STORAGE)
-        }
-        for limit in ("num_trials", "time_budget"):  # To `restore`, None means the earlier limit.
-            again[limit] = math.inf if options.get(limit) is None else options[limit]
-        runner = TrialRunner.restore(trainable=objective, search=search, retry_errors=True, **again)
-    # To the runner, a candidate that raised has come to its end. Its cause may be gone by now.
-    for first, trial in _results.latest(runner.trials).items():
-        is_stale = _results.has_other_code(trial) or _results.was_stopped_by_other(trial, policy)
-        if is_stale or _results.has_raised(trial):
-            runner.add_trial({**trial.config, REPEATS: first})
-    return runner
