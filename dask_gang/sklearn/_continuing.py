@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping, Sized
+from itertools import chain, islice
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -23,15 +24,18 @@ from sklearn.model_selection import ParameterSampler
 from dask_gang._jobs.identity import describe
 from dask_gang.sklearn import _data, _results
 from dask_gang.sklearn._fits import REPEATS, CrossValidation
-from dask_gang.sklearn._identity import digest
+from dask_gang.sklearn._identity import digest, token_of_data
 from dask_gang.sklearn._partitions import Partitions, compute, load
 from dask_gang.trials import OptunaSearch, TrialRunner
 from dask_gang.trials._search import Search
+from dask_gang.trials._snapshots import snapshot
 from dask_gang.trials._storage.checkpoints import PathLike, below
 from dask_gang.trials._storage.journal import ExperimentExistsError
 
 #: The options of the runner that say where the search is stored.
 STORAGE = ("path", "checkpoint_path", "storage_options")
+#: A generator may be endless, so it is identified by this many of its first candidates.
+_READ_AHEAD = 1000
 
 
 def folder(path: PathLike, facts: object, X: Any, labels: _data.Labels, client: Client) -> PathLike:
@@ -42,7 +46,8 @@ def folder(path: PathLike, facts: object, X: Any, labels: _data.Labels, client: 
             return load(lazy, None, {}, client)[0].token
         return tokenize(compute(lazy, client=client))
 
-    data = tokenize(X.token if isinstance(X, Partitions) else X, labels.y, labels.splits)
+    rows = X.token if isinstance(X, Partitions) else token_of_data(X)
+    data = rows, token_of_data(labels.y), tokenize(labels.splits)
     params = (labels.fit_params, labels.score_params)
     name = digest((facts, data, params, _changed_settings()), of_collection)
     is_url = isinstance(path, str) and "://" in path
@@ -58,14 +63,20 @@ def _changed_settings() -> list[tuple[str, Any]]:
     ]
 
 
-def identify(search: Search) -> object:
-    """What tells one search from another, as far as that is known without using it up."""
+def identify(search: Search) -> tuple[object, Search]:
+    """Return what tells these candidates from others, and a search that still gives them all."""
     if isinstance(search, OptunaSearch):
         # A function stays on the client, so it need not pickle, and it may refer to its study.
-        return search.space if isinstance(search.space, Mapping) else describe(search.space, (), {})
+        space = search.space
+        return space if isinstance(space, Mapping) else describe(space, (), {}), search
     if isinstance(search, ParameterSampler) and not isinstance(search.random_state, Integral):
-        return None
-    return list(search) if isinstance(search, Sized) else None
+        return (ParameterSampler, search.param_distributions), search
+    if isinstance(search, Sized):
+        return list(search), search
+    rest = iter(search)
+    # A generator may change an object for its next candidate.
+    first = [snapshot(config, objects=True) for config in islice(rest, _READ_AHEAD)]
+    return first, chain(first, rest)
 
 
 def digest_of_policy(policy: object) -> str | None:

@@ -23,9 +23,10 @@ from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
+import numpy as np
 from dask.base import is_dask_collection, tokenize
 
-from dask_gang._data.fingerprints import is_table
+from dask_gang._data.fingerprints import fingerprint, is_table
 
 #: What Python adds to a class by itself, at times of its own.
 _INCIDENTAL = {"__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_abc_impl"}
@@ -37,6 +38,15 @@ def digest(value: object, of_collection: Callable[[Any], object] = tokenize) -> 
     hasher.dump(value)
     hasher.dump(sorted(_sources(hasher.modules, hasher.imported).items()))
     return hasher.hash.hexdigest()
+
+
+def token_of_data(value: object) -> str:
+    """A hash of data in memory.
+
+    ``tokenize`` alone confuses a square array with its transpose, since it hashes the bytes as they
+    lie in memory. `fingerprint` follows the rows, but is short and leaves out names and dtypes.
+    """
+    return tokenize(value, fingerprint([value]) if is_table(value) else None)
 
 
 class _Hasher(cloudpickle.Pickler):  # type: ignore[misc]
@@ -66,7 +76,9 @@ class _Hasher(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, type | FunctionType):
             return self._code(value)
         if is_table(value):
-            return [tokenize(value)]
+            return [token_of_data(value)]
+        if value is np.random.mtrand._rand:  # Each of SciPy's distributions refers to it.
+            return ["NumPy's global random state"]
         return [self._of_collection(value)] if is_dask_collection(value) else None
 
     def _code(self, thing: Any) -> object:

@@ -131,8 +131,9 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
     Candidates that ended with a lost worker or a raised error run again, and so do those that a
     different policy stopped. ``num_trials`` and ``time_budget`` are those of the present `fit`, and
     count what was spent before, while options such as ``resources`` and ``max_failures`` stay as
-    they first were. A generator or a sampler without a seed is not known beforehand, so it adds to
-    the candidates that such a search has had at that ``path``.
+    they first were. A ``ParameterSampler`` without a seed is known by its distributions, and keeps
+    the candidates that it drew before. A generator is known by its first 1,000 candidates, which
+    are read ahead, so a random one needs a seed to be continued.
     """
 
     def __init__(
@@ -298,7 +299,7 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         policy = None
         if options.get("path") is not None:
             policy = _continuing.digest_of_policy(options.get("policy"))
-            known = _continuing.identify(candidates)
+            known, candidates = _continuing.identify(candidates)
             facts = (estimator, known, self.scoring, scoring, self.workers_per_fit)
             rows = loaded if is_dask_collection(X) else X
             options["path"] = _continuing.folder(options["path"], facts, rows, labels, client)

@@ -14,7 +14,7 @@ from itertools import chain, islice
 from types import CodeType, FunctionType
 from typing import Any
 
-from dask_gang._data.fingerprints import fingerprint
+from dask_gang._data.fingerprints import fingerprint, is_table
 from dask_gang._reports.values import plain
 from dask_gang._text import plural
 from dask_gang.trials._snapshots import snapshot
@@ -109,5 +109,11 @@ def _key_of_nameless(function: FunctionType) -> Hashable:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # The cell is empty.
             bound.append(cell.cell_contents)
-    # A list or an object in a closure may have changed since, or may hold the function itself.
-    return _key(function.__code__), _key([one for one in map(plain, bound) if type(one) in _ATOMS])
+    return _key(function.__code__), _key(list(filter(_is_comparable, bound)))
+
+
+def _is_comparable(value: object) -> bool:
+    """A list or an object in a closure may have changed since, or may hold the function itself."""
+    if type(value) is tuple:
+        return all(map(_is_comparable, value))
+    return type(plain(value)) in _ATOMS or is_table(value)

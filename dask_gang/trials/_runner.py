@@ -17,7 +17,7 @@ from distributed import Client
 from typing_extensions import Unpack
 
 from dask_gang._archive import Archive, take
-from dask_gang._arguments import Duration, duration, resource_amounts, whole_number
+from dask_gang._arguments import Duration, duration, flag, resource_amounts, whole_number
 from dask_gang._display import live
 from dask_gang._display.report import Report
 from dask_gang._errors import GangError
@@ -262,8 +262,7 @@ class TrialRunner:
         that runs again. Its sampler is reseeded, so that it does not repeat itself. A
         ``GridSampler`` may have another grid, of which each new point runs once.
         """
-        if not isinstance(retry_errors, bool):
-            raise TypeError(f"retry_errors must be True or False, not {retry_errors!r}")
+        retry_errors = flag(retry_errors, "retry_errors")
         if num_trials is not None and search is None:
             raise ValueError("num_trials counts the configurations from search, so it needs one")
         given = {"num_trials": num_trials, "max_steps": max_steps, "time_budget": time_budget}

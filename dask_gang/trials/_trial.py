@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypedDict
 
-from dask_gang._arguments import duration, resource_amounts, whole_number
+from dask_gang._arguments import duration, flag, resource_amounts, whole_number
 from dask_gang._errors import GangError, TimeLimitError, WorkerLostError
 from dask_gang._reports import values
 from dask_gang._reports.values import plain
@@ -98,8 +98,7 @@ class Settings:
             raise ValueError(f"mode must be 'min' or 'max', not {self.mode!r}")
         if self.best_of not in ("all", "finished"):
             raise ValueError(f"best_of must be 'all' or 'finished', not {self.best_of!r}")
-        if not isinstance(self.reuse_actors, bool):
-            raise TypeError(f"reuse_actors must be True or False, not {self.reuse_actors!r}")
+        self.reuse_actors = flag(self.reuse_actors, "reuse_actors")
         for name, minimum in (
             ("max_steps", 1),
             ("num_trials", 0),
