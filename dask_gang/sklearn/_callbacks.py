@@ -23,7 +23,7 @@ def callbacks_of(search: Any) -> list[Any]:
 
 
 def managing(search: Any) -> AbstractContextManager[None]:
-    """Tears the callbacks down at the end of the block."""
+    """A context manager that tears the search's callbacks down at the end of its block."""
     if not callbacks_of(search):
         return nullcontext()
     from sklearn.callback._callback_support import callback_management_context
@@ -33,7 +33,10 @@ def managing(search: Any) -> AbstractContextManager[None]:
 
 
 class Propagation:
-    """Hands the propagated callbacks of a task of the search to the models of its subtasks."""
+    """Passes scikit-learn's auto-propagated callbacks on to the models that workers fit.
+
+    ``parent`` is the callback context of the search's task, or None if nothing is propagated.
+    """
 
     def __init__(self, parent: Any = None, task_name: str = "") -> None:
         self._parent = None if parent is None else payload.dump(parent, "a callback")
@@ -47,12 +50,14 @@ class Propagation:
             return
         from sklearn.callback import ProgressBar
 
-        # A context takes each subtask only once, and a fold may be replayed.
+        # Use a fresh copy of the context: it takes each subtask only once, and a fold may be
+        # replayed.
         context = pickle.loads(self._parent).subcontext(self._task_name, task_id)
         with context.propagate_callback_context(model):
             has_bar = any(isinstance(one, ProgressBar) for one in callbacks_of(model))
             if has_bar and socket.gethostname() != self._host:
-                # Its error would otherwise count against just the candidates on other machines.
+                # The bar's own error would count as a failed fit, for only those candidates that
+                # run on other machines.
                 raise GangError(
                     "scikit-learn's ProgressBar cannot follow a fit on another machine. "
                     "Use ProgressBar(max_propagation_depth=0), or progress=True."
@@ -61,7 +66,7 @@ class Propagation:
 
 
 class Hooks:
-    """Calls the hooks of one ``fit`` for the tasks that ``GridSearchCV`` has, if there are any."""
+    """Calls the callbacks' hooks during one ``fit``, for the same tasks as ``GridSearchCV``."""
 
     def __init__(self, search: Any, X: Any, y: Any, sample_weight: Any) -> None:
         self.exist = bool(callbacks_of(search))

@@ -80,7 +80,7 @@ def identify(search: Search) -> tuple[object, Search]:
 
 
 def digest_of_policy(policy: object) -> str | None:
-    """Its class and its plain settings. The rest stays on the client, and need not pickle."""
+    """Hash a policy's class name and plain settings. Its other attributes need not pickle."""
     if policy is None:
         return None
     attributes = getattr(policy, "__dict__", {}).items()
@@ -103,7 +103,8 @@ def open_runner(
         for limit in ("num_trials", "time_budget"):  # To `restore`, None means the earlier limit.
             again[limit] = math.inf if options.get(limit) is None else options[limit]
         runner = TrialRunner.restore(trainable=objective, search=search, retry_errors=True, **again)
-    # To the runner, a candidate that raised has come to its end. Its cause may be gone by now.
+    # The runner counts these candidates as finished, so add each again as a new trial: its scores
+    # are stale, or it raised an error whose cause may be gone by now.
     for first, trial in _results.latest(runner.trials).items():
         is_stale = _results.has_other_code(trial) or _results.was_stopped_by_other(trial, policy)
         if is_stale or _results.has_raised(trial):

@@ -38,14 +38,14 @@ class Rows(NamedTuple):
 
 
 def takes_collections(estimator: Any) -> bool:
-    """Whether it, or an estimator within it, trains on Dask's arrays and dataframes."""
+    """Whether the estimator, or one within it, trains on Dask's arrays and dataframes."""
     parts = [estimator, *estimator.get_params(deep=True).values()]
     modules = (kind.__module__ for part in parts for kind in type(part).__mro__)
     return any(module.startswith(_DISTRIBUTED_PACKAGES) for module in modules)
 
 
 def count_rows(value: Any) -> int | None:
-    """None for what has no rows, such as a number or a dict."""
+    """The number of rows, or None for a value that has none, such as a number or a dict."""
     if shape := getattr(value, "shape", None):
         return int(shape[0])
     has_rows = isinstance(value, Sized) and not isinstance(value, str | bytes | Mapping | Set)
@@ -76,10 +76,14 @@ class LocalData:
             self._X, self.rows = ship(X, client), count_rows(X) or 0
 
     def place(self) -> None:
+        """Bring all of ``X`` into this worker's memory, unless it is there already."""
         self._X = self._X.gather() if isinstance(self._X, Partitions) else compute(self._X)[0]
 
     def cut(self, model: Any, rows: Rows, chosen: Any, train: Any) -> Rows:
-        """Each fit gets a copy, because an estimator may write to its input."""
+        """A copy of the ``chosen`` rows, since an estimator may write to its input.
+
+        ``train`` selects the columns if ``X`` is a precomputed kernel.
+        """
         is_kernel_frame = hasattr(self._X, "iloc") and get_tags(model).input_tags.pairwise
         whole = self._X.to_numpy() if is_kernel_frame else self._X
         X, _ = _safe_split(model, whole, None, chosen, train)
@@ -96,7 +100,7 @@ class SpreadData:
         self.rows = sum(X.lengths)
 
     def for_scorer(self, rows: Rows, chosen: Any, gang: Gang) -> Rows:
-        """A scorer gets its labels and weights in memory."""
+        """The ``chosen`` rows, with ``X`` spread over the gang and labels and weights in memory."""
         chosen = np.sort(chosen)
         X, _ = self._X.take([chosen])
         return cut_labels(rows._replace(X=gang.distribute(X)), chosen, self.rows)
@@ -118,7 +122,10 @@ class SpreadData:
         return Rows(X, y, {**params, **dict(zip(names, arrays, strict=True)), **self._eval_sets})
 
     def _deal(self, chosen: Any, y: Any, members: int) -> list[Any]:
-        """Each member's rows. LightGBM needs every class on every member."""
+        """Split ``chosen`` so that every member gets every class, as LightGBM needs.
+
+        Return the rows of each member, or just ``[chosen]`` if the original order will do.
+        """
         if not self._has_classes or members == 1:
             return [chosen]
         labels = np.ravel(_safe_indexing(y, chosen))
@@ -129,14 +136,14 @@ class SpreadData:
         if all(len(np.unique(share)) == len(classes) for share in np.split(codes, bounds[1:-1])):
             return [chosen]
         by_class = chosen[np.argsort(codes, kind="stable")]
-        # Those to whom `distribute` gives one more row than to the others are served first.
+        # Deal first to the members to which `distribute` gives one more row than to the others.
         turns = np.argsort(np.argsort(-np.diff(bounds), kind="stable"))
         return [np.sort(by_class[turn::members]) for turn in turns]
 
 
 @dataclass
 class Labels:
-    """All but ``X``, which is small beside it and is needed in memory to find the folds."""
+    """All data of a search but ``X``. It is small, and is needed in memory to find the folds."""
 
     y: Any
     fit_params: dict[str, Any]
@@ -152,7 +159,7 @@ def ship(value: Any, client: Client) -> Any:
 
 
 class _Scattered:
-    """Is sent as a lazy value, or as the value itself once the cluster's copy has been lost."""
+    """A scattered value. It pickles as a `Delayed`, or in full once the cluster's copy is lost."""
 
     def __init__(self, value: Any, client: Client) -> None:
         self._value = value

@@ -52,6 +52,7 @@ def spread(params: dict[str, Any], gang: Gang) -> dict[str, Any]:
 
 
 def _enter(sets: list[dict[str, Any]], name: str, columns: Any) -> None:
+    """Put each column under ``name`` into the set at its index, adding sets as needed."""
     sets.extend({} for _ in range(len(columns) - len(sets)))
     for one, column in zip(sets, columns, strict=False):
         if column is not None:

@@ -1,7 +1,7 @@
-"""The functions that the trials of a search run. They are called on workers.
+"""The trainables that the trials of a search run. They are called on workers.
 
-A trial raises only for trouble of the cluster, and the runner then repeats its fold. What goes
-wrong in the candidate is put into the result, so that it is not repeated.
+A trial raises only if the cluster is at fault, and the runner then repeats its fold. An error of
+the candidate itself is put into the result, so that the fold is not repeated.
 """
 
 from __future__ import annotations
@@ -221,7 +221,7 @@ class CrossValidation(Fits):
         return result
 
     def _noting_errors(self, errors: list[str]) -> Callable[..., Any]:
-        """The scorer, but it gives ``error_score`` where it fails, and adds to ``errors``."""
+        """Wrap the scorer, so that a failure gives ``error_score`` and is added to ``errors``."""
 
         def scorer(*args: Any, **kwargs: Any) -> Any:
             try:
@@ -246,7 +246,7 @@ class CrossValidation(Fits):
 
 
 def _check_members(gang: Gang) -> None:
-    """Raise if a member is gone. A library may have noticed first, with an error of its own."""
+    """Raise if a member of the gang is lost, which a library may report as an error of its own."""
     if len(gang.workers) > 1:
         gang.run(lambda rank: None)
 

@@ -1,4 +1,4 @@
-"""What tells one search from another: a hash of its values and of the code behind them.
+"""A hash of a search's values and of the code behind them, which tells one search from another.
 
 A pickle has only the name of a class or function that can be imported. So the hash also covers the
 file of its module and, unless that is an installed library's, the files of all that it imports.
@@ -33,7 +33,10 @@ _INCIDENTAL = {"__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_
 
 
 def digest(value: object, of_collection: Callable[[Any], object] = tokenize) -> str:
-    """The same in each process for equal values and unchanged code."""
+    """A hash that is the same in every process for equal values and unchanged code.
+
+    ``of_collection`` returns what is hashed in place of a Dask collection.
+    """
     hasher = _Hasher(of_collection)
     hasher.dump(value)
     hasher.dump(sorted(_sources(hasher.modules, hasher.imported).items()))
@@ -50,7 +53,7 @@ def token_of_data(value: object) -> str:
 
 
 class _Hasher(cloudpickle.Pickler):  # type: ignore[misc]
-    """Notes the modules that a pickle needs, and leaves out what differs between processes."""
+    """Hashes a pickle, without what differs between processes, and notes the modules it needs."""
 
     def __init__(self, of_collection: Callable[[Any], object]) -> None:
         self.hash = hashlib.blake2b(digest_size=16)
@@ -63,11 +66,12 @@ class _Hasher(cloudpickle.Pickler):  # type: ignore[misc]
 
     def persistent_id(self, value: Any) -> object:
         kind = type(value)
-        if kind is str:  # A pickle shows which of the equal strings are one object.
+        # Otherwise the pickle would depend on which equal strings are the same object.
+        if kind is str:
             return value.encode(errors="surrogatepass").hex()
         if kind in (set, frozenset):
             return sorted(value, key=tokenize)
-        if kind is CodeType:  # Its place in its file is left out.
+        if kind is CodeType:  # Leave out the file name and line numbers.
             self.imported.update(_imports_of_code(value))
             return [value.co_code.hex(), list(value.co_consts), list(value.co_names)]
         if isinstance(value, ModuleType):
@@ -96,7 +100,7 @@ class _Hasher(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _is_importable(thing: Any) -> bool:
-    """Or built in, as the type of a function is."""
+    """Whether a class or function can be imported by its name, or is a built-in type."""
     if thing.__module__ in ("__main__", "builtins"):
         return bool(thing.__module__ == "builtins" and isinstance(thing, type))
     with suppress(AttributeError, KeyError):
@@ -107,7 +111,11 @@ def _is_importable(thing: Any) -> bool:
 
 
 def _sources(modules: set[str], imported: set[str]) -> dict[str, str]:
-    """A hash for each of ``modules``, and for the user's own that they or ``imported`` lead to."""
+    """Hash the file of each of ``modules``, and of the user's own modules that are imported.
+
+    Imports are followed from ``modules`` and from the names in ``imported``, but not into
+    libraries.
+    """
     libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     found: dict[str, str] = {}
     waiting = [(name, True) for name in modules] + [(name, False) for name in imported]
@@ -133,7 +141,7 @@ def _sources(modules: set[str], imported: set[str]) -> dict[str, str]:
 
 
 def _find(name: str) -> ModuleSpec | None:
-    """Unlike ``find_spec`` for a dotted name, this imports nothing."""
+    """Find a module's spec. Unlike ``find_spec`` with a dotted name, this imports nothing."""
     if (loaded := getattr(sys.modules.get(name), "__spec__", None)) is not None:
         return loaded  # type: ignore[no-any-return]
     with suppress(ImportError, ValueError, KeyError):
@@ -145,7 +153,7 @@ def _find(name: str) -> ModuleSpec | None:
 
 
 def _imports(tree: ast.Module, spec: ModuleSpec) -> Iterator[str]:
-    """The names that may be modules, also of imports inside functions."""
+    """The imported names that may be modules, including imports inside functions."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)

@@ -23,10 +23,10 @@ from dask_gang._runtime import clients
 
 
 class Partitions:
-    """A collection on the cluster.
+    """A collection whose partitions are computed and held on the cluster.
 
     Dask computes a lost partition again, and after a shuffle its rows may then come in another
-    order than the labels that were fetched before. So each use checks its fingerprint.
+    order than the labels that were fetched before. So each use checks the partition's fingerprint.
     """
 
     def __init__(self, table: Table) -> None:
@@ -38,14 +38,14 @@ class Partitions:
 
     @property
     def token(self) -> object:
-        """It stands for all the rows, as they were when they were loaded."""
+        """A hash of all rows as they were loaded, or a random value if they cannot be hashed."""
         if any(each.fingerprint is None for each in self._measures):
             return os.urandom(16).hex()
         measures = [(each.length, each.categories, each.fingerprint) for each in self._measures]
         return tokenize(self._meta, self._shape, measures)
 
     def release(self) -> None:
-        """While Dask has these partitions, it gives them for any collection of the same name."""
+        """Drop the partitions, or Dask would reuse them for a later collection of the same name."""
         self._pieces.clear()
 
     def gather(self, client: Client | None = None) -> Any:
@@ -55,7 +55,7 @@ class Partitions:
     def take(self, shares: Sequence[Any]) -> tuple[Any, tuple[int, ...]]:
         """A collection of the rows of each share in turn, and the lengths of its partitions.
 
-        A share has the numbers of its rows, in rising order.
+        Each of ``shares`` is an array of row numbers, in rising order.
         """
         pieces, counts = [], []
         offsets = np.cumsum([0, *self.lengths])
@@ -82,7 +82,7 @@ def load(
 ) -> tuple[Any, Any, dict[str, Any]]:
     """Make `Partitions` of a lazy ``X``, and fetch whatever else is lazy.
 
-    They are computed together and checked as by ``distribute``, since a shuffle or a sort that runs
+    All are computed together and checked as by ``distribute``, since a shuffle or a sort that runs
     twice may give two orders. ``is_own`` says that we have made ``X`` from data in memory.
     """
     names, values = ["X", "y", *params], [X, y, *params.values()]

@@ -27,20 +27,23 @@ def has_raised(trial: Trial) -> bool:
 
 
 def has_other_code(trial: Trial) -> bool:
-    """Whether the code behind its parameters has changed since it was scored."""
+    """Whether the code behind the trial's parameters has changed since it was scored."""
     noted = trial.results[0].get(CODE) if trial.results else None
     return noted is not None and noted != digest(parameters(trial.config))
 
 
 def was_stopped_by_other(trial: Trial, policy: str | None) -> bool:
-    """Whether it lacks folds because of a policy that the search no longer has."""
+    """Whether the trial lacks folds because of a policy that the search no longer has."""
     state = TrialState.of(trial)
     was_stopped = state.status == "TERMINATED" and state.verdict != "done" and not state.is_cut
     return was_stopped and bool(state.results) and state.results[-1].get(POLICY) != policy
 
 
 def raise_first_error(trials: list[Trial]) -> None:
-    """A candidate that could not be evaluated might have won, so no other may take its place."""
+    """Raise the error of the first candidate that could not be evaluated.
+
+    That candidate might have won, so no other may be returned as the best.
+    """
     for trial in trials:
         if has_raised(trial):
             raise payload.load_error(trial.results[-1][RAISED])

@@ -1,4 +1,4 @@
-"""`GangSearchCV`. It uses the protected methods of scikit-learn's ``BaseSearchCV``."""
+"""`GangSearchCV`, which builds on the protected methods of scikit-learn's ``BaseSearchCV``."""
 
 from __future__ import annotations
 
@@ -42,14 +42,14 @@ from dask_gang.trials._trial import TrialState
 
 #: The search sets these arguments of the runner itself.
 _FIXED = {"trainable", "metric", "mode", "max_steps", "workers_per_trial", "keep_best"}
-#: These concern the search as a whole, and so not the last fit.
+#: These options concern the search as a whole, and are not passed to the refit's runner.
 _NOT_FOR_REFIT = {"policy", "num_trials", "time_budget", "best_of", *_continuing.STORAGE}
 #: How often a candidate goes on after a lost worker, unless the caller says otherwise.
 _MAX_FAILURES = 3
 
 
 def _delegated(name: str) -> Any:
-    """A method of the best estimator. It takes collections and data in memory, as `fit` does."""
+    """Make a method that calls the best estimator's, on a collection or on data in memory."""
 
     def method(self: GangSearchCV, X: Any) -> Any:
         search = self if is_dask_collection(X) else self._eager()
@@ -115,8 +115,9 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
     ``GridSearchCV``. Both hooks of a fold are called when its result comes, on the client's event
     loop, so they must not block. Their ``X`` is None if the search's is a collection. A callback
     that is propagated into the estimator, or set on it, runs on the workers as a copy.
-    scikit-learn's own reach the caller only within one machine. Across machines, a ``ProgressBar``
-    is refused unless it has ``max_propagation_depth=0``, and a ``ScoringMonitor`` keeps no log.
+    scikit-learn's own callbacks reach the caller only within one machine. Across machines, a
+    ``ProgressBar`` is refused unless it has ``max_propagation_depth=0``, and a ``ScoringMonitor``
+    keeps no log.
 
     **Continuing.** Each search has a folder of its own below ``path``, which may be a ``file://``
     URL. A search is the same if it has the same estimator, candidates, data, folds, scoring,
@@ -243,6 +244,7 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         return X.compute() if needs_memory else X
 
     def _eager(self) -> GangSearchCV:
+        """This search, or a copy whose distributed best estimator predicts into memory."""
         best = getattr(self, "best_estimator_", None)
         if best is None or not _data.takes_collections(best):
             return self
@@ -258,7 +260,7 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         check_search(self.search)
         whole_number(self.workers_per_fit, "workers_per_fit", minimum=1)
         self._validate_params()
-        # A runner checks its options as it is made, and this one does so before any data is loaded.
+        # A runner checks its options when it is made, so make one before any data is loaded.
         options: dict[str, Any] = {**self._runner_options(), "search": []}
         storage = [options.pop(name, None) for name in _continuing.STORAGE]
         if storage[0] is not None:
@@ -274,19 +276,24 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
     def _fit(
         self, X: Any, y: Any, params: dict[str, Any], client: Client, held: ExitStack
     ) -> Iterator[TrialRunner]:
-        """Do all that blocks, and yield each runner for the caller to run."""
+        """Do the work of `fit`, but yield each runner for the caller to run.
+
+        So the synchronous and the asynchronous `fit` share this code, which may block.
+        """
         scorer, main_score = self._get_scorers()
         estimator, candidates = _without_client(self.estimator), self.search
         if candidates is None:
             candidates = list(ParameterGrid(self.param_grid))
         listed = candidates if isinstance(candidates, list | tuple) else []
-        # Making them all also finds a misspelt name, which is the caller's error and no fit's.
+        # Building each candidate here also raises for a misspelt parameter, before any fit.
         kinds = {_data.takes_collections(candidate(estimator, one)) for one in listed}
         is_spread = any(kinds) if listed else _data.takes_collections(estimator)
         given = _data.as_collection(X, self.workers_per_fit) if is_spread else X
         loaded, y, params = load(given, y, params, client, is_own=given is not X)
         if isinstance(loaded, Partitions):
-            held.callback(loaded.release)  # The runners refer to it until they are collected.
+            # The runners refer to the partitions until they are garbage-collected, so release them
+            # when `fit` ends.
+            held.callback(loaded.release)
         local = _data.LocalData(loaded, client)
         spread = _data.SpreadData(loaded, estimator) if isinstance(loaded, Partitions) else None
         labels = self._find_labels(X, y, params, local.rows)
@@ -359,7 +366,8 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         if self.multimetric_:
             self._check_refit_for_multimetric(scores)
             main_score = self.refit
-        # This warns of scores that are not finite, and those of stopped candidates are no news.
+        # `_format_results` warns of scores that are not finite. The NaNs of stopped candidates
+        # deserve no warning, so only the complete candidates are formatted with warnings on.
         whole_rows = [row for n in whole for row in rows[n]]
         results = self._format_results([configs[n] for n in whole], self.n_splits_, whole_rows)
         if len(whole) < len(configs):
@@ -383,7 +391,7 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
 
 
 def _without_client(estimator: Any) -> Any:
-    """A clone. LightGBM's estimators have their client as a parameter, which cannot be copied."""
+    """Clone the estimator without LightGBM's ``client`` parameter, which cannot be copied."""
     params = estimator.get_params(deep=False) if hasattr(estimator, "get_params") else {}
     if isinstance(params.get("client"), Client):
         estimator = copy.copy(estimator)

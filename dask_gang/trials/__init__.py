@@ -1,10 +1,11 @@
 """Tune models whose trials each take one worker or a gang of them."""
 
-# A trial is a gang with an actor on its first member, and a step is a call. Results and checkpoints
-# leave through the `Sender` that ranks use, and the runner's answer is its next call: go on, save,
-# or leave. Every change is a record in the journal and a call of the trial's `TrialState`, and
-# `restore` makes the same calls. A result that may be the best waits for its checkpoint, so that
-# both go into one record.
+# A trial runs in an actor on the first member of a gang, and each step is a call of that actor.
+# Results and checkpoints leave the worker through the `Sender` that ranks also use. The runner
+# answers with its next call: take a step, save, or begin another trial. Every change to a trial is
+# a record in the journal and a method call on its `TrialState`, and `restore` replays the records
+# through the same methods. A result that may be the best is not recorded until its checkpoint is
+# stored, so that both go into one record.
 
 from dask_gang.trials._function import TrialHandle
 from dask_gang.trials._optuna import OptunaSearch

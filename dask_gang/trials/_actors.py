@@ -1,8 +1,10 @@
-"""The actors that run trainables of both kinds. Everything here runs on a worker.
+"""The actors that run `Trainable` classes and functions. Everything here runs on a worker.
 
-A step's result and checkpoint go to the runner as a rank's do, through a `Sender`, or in quick
-succession with the call's answer. The runner's next call says whether to go on, to save, or to
-begin another trial.
+A step's result and checkpoint go to the runner through a `Sender`, as a rank's do. If steps follow
+each other quickly, they go in the call's return value instead. The runner's next call says whether
+to take another step, to save, or to begin another trial.
+
+A *notice* is a warning for the user, which the runner logs once for each topic.
 """
 
 from __future__ import annotations
@@ -21,14 +23,16 @@ from dask_gang.trials._function import FunctionCall, Step, report_step
 from dask_gang.trials._sending import Enclosed, Start, TrialSender, open_store
 from dask_gang.trials._trainable import Trainable, defines, name_of, swap_trial_id
 
-#: A round trip costs more than a step that takes less than this many seconds.
+#: A step of fewer seconds than this is *quick*: it costs less than a round trip to the runner.
 _QUICK = 0.001
-#: After so many quick steps in a row, an actor takes more in one call, for up to so many seconds.
+#: After `_MANY` quick steps in a row, one call takes steps for up to `_LONGEST_BURST` seconds.
 _MANY, _LONGEST_BURST = 20, 0.005
-#: For `status`, the scheduler is shown a report or checkpoint, unless it saw one this lately.
+#: A report or checkpoint goes through the scheduler, so that `status` shows it, only if none of its
+#: kind has done so within this many seconds.
 _FRESH = 0.1
 
-#: Whether the trial's function has returned, what the user should hear by topic, and its reports.
+#: What an actor's call returns: whether the trial's function has returned, the notices by topic,
+#: and the reports that have not been sent yet.
 Answer = tuple[bool, dict[str, str], Enclosed]
 
 
@@ -73,7 +77,7 @@ class TrialActor:
                 if is_slow or step is not Step.PLAIN:
                     break
         except BaseException:
-            self._reports.post()  # The steps before this one count.
+            self._reports.post()  # The earlier steps of this call still count.
             raise
         finally:
             self._reports.raise_trouble()
@@ -102,7 +106,7 @@ class TrialActor:
 
 
 class ClassActor(TrialActor):
-    """It keeps one instance of the trainable for as long as it can."""
+    """Runs a `Trainable`, and reuses one instance for as long as its ``reset`` agrees."""
 
     def __init__(self, trainable: type[Trainable], gang: Gang) -> None:
         super().__init__()
@@ -142,6 +146,7 @@ class ClassActor(TrialActor):
         return report_step(self._reports, result)
 
     def _reset(self, instance: Trainable, id: int, config: dict[str, Any]) -> bool:
+        """Try to reuse the instance for another trial, and return whether that has worked."""
         previous, instance.config = instance.config, config
         previous_id = swap_trial_id(instance, id)
         try:
@@ -172,7 +177,7 @@ class ClassActor(TrialActor):
 
 
 class FunctionActor(TrialActor):
-    """It calls the function once for each trial, and lets it run from one report to the next."""
+    """Calls a function once for each trial. A step runs it from one report to the next."""
 
     def __init__(self, function: Callable[..., Any], gang: Gang, metric: str) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Which trials are best, and so whose last states are kept."""
+"""Ranks trials, which also decides whose last checkpoints are kept."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ Standing = tuple[float, int]
 
 
 def standing(trial: TrialState, result: Mapping[str, Any], verdict: Verdict) -> Standing | None:
-    """Where a trial ranks with this last result, lowest first. None if it cannot be the best."""
+    """The sort key of a trial with this last result, or None if it cannot be the best."""
     settings = trial.settings
     if trial.status is ERROR or not trial.is_feasible:
         return None
@@ -25,7 +25,7 @@ def standing(trial: TrialState, result: Mapping[str, Any], verdict: Verdict) -> 
 
 
 def ranked(trials: Iterable[TrialState], most: int) -> list[TrialState]:
-    """The best trials by their last result."""
+    """Up to ``most`` trials, best first by their last results."""
     scored = (t for t in trials if t.results and not t.has_just_inherited)
     entries = ((standing(t, t.results[-1], t.verdict), t) for t in scored)
     best = nsmallest(most, (e for e in entries if e[0] is not None), key=lambda e: e[0] or ())
@@ -49,7 +49,7 @@ class Podium:
         return place < (self._settings.cost(last.results[-1]), last.id)
 
     def enter(self, trial: TrialState) -> list[TrialState]:
-        """Return the trials that are left without a place, which may be this one."""
+        """Add an ended trial. Return the trials that are left without a place, perhaps itself."""
         entrants = [*self._trials, trial]
         self._trials = ranked(entrants, self._settings.keep_best)
         return [entrant for entrant in entrants if entrant not in self._trials]

@@ -1,4 +1,4 @@
-"""The clock of ``time_budget``. It is used on the client's loop."""
+"""The clock of ``time_budget``. Everything here runs on the client's event loop."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Budget:
         self._since = time.monotonic()
         budget = self._experiment.settings.time_budget
         if budget is not None and not self._experiment.is_out_of_time:
-            # A runner that is killed forgets the time since its last record.
+            # Record the time used at intervals, because a killed runner loses what is unrecorded.
             interval = min(max(budget / 100, 0.1), 60)
             left = budget - self._experiment.spent
             self._timer = asyncio.get_running_loop().call_later(min(interval, left), self._tick)
@@ -36,7 +36,7 @@ class Budget:
     def stop(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
-            with suppress(OSError, JournalError):  # This may be the very reason for stopping.
+            with suppress(OSError, JournalError):  # A failing journal may be why we stop.
                 self._charge()
 
     def _tick(self) -> None:

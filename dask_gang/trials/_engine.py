@@ -1,6 +1,6 @@
-"""The runner's steps: which trials start, how many gangs to hold, and when all is done.
+"""The runner's main loop: which trials start, how many gangs to hold, and when all is done.
 
-It runs on the client's loop, where Ctrl-C cannot split a change in two.
+Everything here runs on the client's event loop, where Ctrl-C cannot interrupt a change halfway.
 """
 
 from __future__ import annotations
@@ -26,12 +26,14 @@ from dask_gang.trials._states import PAUSED, PENDING, SCHEDULED
 from dask_gang.trials._trainable import Objective
 from dask_gang.trials._trial import Shape, TrialState
 
-#: A step under way gets this many seconds to end when the runner is interrupted or closed.
-#: `start` waits as long for the workers of trials that were paused or stopped.
+#: The seconds that a running step gets to end when the runner is interrupted, closed or out of
+#: time. `Engine.start` waits as long for the workers of trials that were just paused or stopped.
 _SHORT_WAIT = 1.0
 
 
 class Engine:
+    """Does the work of `TrialRunner`'s methods, by joining the search, policy and `Executor`."""
+
     def __init__(
         self,
         trainable: Objective,
@@ -43,7 +45,7 @@ class Engine:
         self._most_requests = experiment.settings.max_resource_requests or (
             1 if isinstance(search, OptunaSearch) else settings.TRIALS_MAX_RESOURCE_REQUESTS.get()
         )
-        #: The runner sets this at its first call, because reading results needs no cluster.
+        #: None until the runner first needs the cluster, since reading results needs no client.
         self.client: Client | None = None
         self.trainable = trainable
         self.experiment = experiment
@@ -55,9 +57,10 @@ class Engine:
         self._wake = asyncio.Event()
         #: The number of calls of `start`, `step` and `run` that are under way.
         self._callers = 0
-        #: While it is suspended, the engine holds no workers and does not lock the journal.
+        #: A suspended engine holds no workers, and gives up the journal's lock.
         self._suspended = True
-        #: A call compares this count to learn that another caller has suspended the engine.
+        #: Each call notes this count as ``since``. If the count changes during the call, something
+        #: else has suspended the engine.
         self._suspensions = 0
         #: An error that came up outside a call waits here for the next call to raise it.
         self._error: BaseException | None = None
@@ -129,7 +132,7 @@ class Engine:
             post(loop_of(self.client), callback)
 
     def changed(self) -> None:
-        """Note that something has happened that a step may be waiting for."""
+        """Wake any waiting step. Between calls, release the gangs that are not needed."""
         self._wake.set()
         if not self._callers:
             self._release_surplus()
@@ -168,6 +171,7 @@ class Engine:
         self.suspend()
 
     def _check(self, since: int) -> None:
+        """Raise a pending error, or else raise if the engine was suspended during this call."""
         if self._error is not None:
             error, self._error = self._error, None
             raise error
@@ -218,7 +222,7 @@ class Engine:
         return moved
 
     def _cut(self) -> bool:
-        """Stop all trials but those that the user has paused. Return whether there were any."""
+        """Stop all trials that the user has not paused, and return whether there were any."""
         waiting = (t for s in (PENDING, SCHEDULED, PAUSED) for t in self.experiment.queue(s))
         trials = {t: None for t in (*self._executor.runs, *waiting) if not t.held}
         for trial in trials:
@@ -228,6 +232,7 @@ class Engine:
         return bool(trials)
 
     def _limit_cleanups(self) -> None:
+        """Give up on trainables that are still cleaning up after ``gang.drain.grace``."""
         if (grace := settings.DRAIN_GRACE.get()) is not None:
             self._placement.limit_cleanups(_SHORT_WAIT + grace)
 
@@ -240,7 +245,7 @@ class Engine:
         return min(self._most_requests, most - len(self._executor.runs))
 
     def _draw(self) -> None:
-        """Have the search top up the PENDING trials."""
+        """Ask the search for enough PENDING trials to fill `_room`."""
         if not self.experiment.queue(SCHEDULED):
             self.search.ask(self._room() - len(self.experiment.queue(PENDING)))
 
@@ -255,7 +260,8 @@ class Engine:
             decisions = {trial: Decision.CONTINUE for trial in paused if trial not in runs}
         else:
             decisions = {} if runs else self.policy.choose(list(paused), experiment.trials)
-        # No parent goes on before all heirs are on record, so a crash here changes no outcome.
+        # Record every inheritance before any trial resumes and replaces its checkpoint, so that a
+        # crash here does not change the outcome.
         for trial, decision in decisions.items():
             if isinstance(decision, Inherit):
                 experiment.inherit(trial, TrialState.of(decision.parent), decision.config)
@@ -273,7 +279,7 @@ class Engine:
         return False
 
     async def _start_now(self, trial: TrialState, since: int) -> None:
-        """Start a SCHEDULED trial if workers are free, or if ours are just coming free."""
+        """Start a SCHEDULED trial if workers are free, or if this runner is just freeing some."""
         clock = asyncio.get_running_loop().time
         deadline = clock() + _SHORT_WAIT
         while True:
@@ -299,10 +305,14 @@ class Engine:
         self._placement.request(self._release_surplus(), self.client)
 
     def _release_surplus(self) -> Counter[Shape]:
-        """Give up what we do not need or somebody else does. Return the gangs still to be had."""
+        """Withdraw needless requests, and release idle gangs that are needless or must go.
+
+        Return how many gangs of each shape the waiting trials need.
+        """
         waiting = [] if self._suspended else self.experiment.next_up(self._room())
         wanted = Counter(trial.shape for trial in waiting)
-        # A request whose trial has just started keeps its place in line for the search's next.
+        # While the search is drawing a configuration, spare requests keep their places in the
+        # scheduler's queue for that trial.
         if self._suspended or not (self._callers and self.search.asking):
             self._placement.withdraw(keep=wanted)
         for gang in list(self._placement.idle):

@@ -1,8 +1,9 @@
-"""Runs each trial on its gang, one call at a time. Everything here runs on the client's loop.
+"""Runs each trial on its gang, one actor call at a time, from the client's event loop.
 
-When a call of a RUNNING trial ends, its outcome waits in the inbox until the runner takes a step.
-The outcome for a trial that was paused is handled at once, so that it frees its workers unaided.
-Whether a trial restarts, fails or gives way is decided by the life of a job.
+When a call of a RUNNING trial ends, its outcome waits in `Executor.inbox` until the runner takes a
+step. The outcome for a paused trial is handled at once, so that its workers are freed even if the
+user takes no further step. `JobLife`, the state machine of jobs, decides whether a trial restarts,
+fails or gives way.
 """
 
 from __future__ import annotations
@@ -57,12 +58,13 @@ T = TypeVar("T")
 
 
 class Steps(NamedTuple):
-    """What a call of the actor gave. The checkpoint is that of the last step so far."""
+    """What one call of the actor produced. ``checkpoint`` is the state after the latest step."""
 
     results: list[dict[str, Any]]
     checkpoint: Checkpoint | None = None
-    #: Whether the trial's function has returned, or what the step after these has raised.
+    #: Whether the trial's function has returned.
     returned: bool = False
+    #: What the step after those in ``results`` has raised.
     error: Exception | None = None
 
 
@@ -74,27 +76,32 @@ _LONGEST_BURST = 100
 
 @dataclass(eq=False)
 class Stint:
-    """A trial's time on one gang. It has a call under way, or else an outcome in the inbox."""
+    """A trial's time on one gang. A stint always has a running call or an outcome in the inbox."""
 
     trial: TrialState
     gang: TrialGang
-    #: The number of steps that the trainable has behind it.
+    #: How many steps the trainable's state on the worker has taken, counted from the trial's start.
     steps: int
     life: JobLife
     reports: StepInbox
-    #: The last result and its verdict, while they wait to be recorded together with the state.
+    #: The last result and its verdict, while a save is running. The result and the checkpoint are
+    #: then recorded together.
     unsaved: tuple[dict[str, Any], Verdict] | None = None
-    #: The seconds that its longest call has taken.
+    #: The seconds that the longest call of this stint has taken.
     longest_call: float = 0
 
     @property
     def may_miss_notice(self) -> bool:
-        """Whether a worker's lifetime may end before another step and its save have."""
+        """Whether a worker's lifetime may end before another step and its save are done."""
         return self.gang.lease.workers_end - time.monotonic() < 3 * self.longest_call
 
 
 class Executor:
-    """It calls ``changed`` after each outcome, and ``crashed`` if an error is no trial's fault."""
+    """Makes the calls of the trials' actors, and records their outcomes in the experiment.
+
+    ``changed`` is called after each outcome, and ``crashed`` with an error that is no trial's
+    fault.
+    """
 
     def __init__(
         self,
@@ -107,9 +114,10 @@ class Executor:
         self.placement = Placement(name_of(trainable), experiment, changed, crashed)
         self.runs: dict[TrialState, Stint] = {}
         self.inbox: dict[TrialState, Outcome] = {}
-        #: This counts the pauses, stops and outcomes that were handled outside a step.
+        #: How many pauses, stops and outcomes were handled outside a step of the runner.
         self.handled = 0
-        #: The number of calls of the runner's `run` that are under way.
+        #: How many calls of `TrialRunner.run` are under way. Without one, the user is steering, and
+        #: each call of an actor takes only one step.
         self.free_runs = 0
         self._trainable = trainable
         self._can_save = defines(trainable, "save")
@@ -132,7 +140,8 @@ class Executor:
         self._experiment.move(trial, "place")
         gang = self.placement.take(trial.shape)
         life = JobLife(trial.retries_left, self._false_starts)
-        for event in (JobEvent.SUBMIT, JobEvent.READY, JobEvent.GRANT):  # The placement's part.
+        # `Placement` has got the gang already, so skip the states before the grant.
+        for event in (JobEvent.SUBMIT, JobEvent.READY, JobEvent.GRANT):
             life.handle(event)
         reports = StepInbox(gang.lease.channel, trial, self._experiment.checkpoints)
         run = self.runs[trial] = Stint(trial, gang, trial.saved_steps, life, reports)
@@ -215,9 +224,11 @@ class Executor:
         return outcome.error
 
     def _needs_state(self, trial: TrialState, result: dict[str, Any], verdict: Verdict) -> bool:
-        """Whether the trial may be preempted after this result, or end with it as one of the best.
+        """Whether to save the trainable before this result is recorded.
 
-        Preemption and the time budget come in the middle of a step, when it is too late to save.
+        That is so if the trial may be preempted after the result, or may end with it as one of the
+        best. Preemption and the time budget strike in the middle of a step, when it is too late to
+        save.
         """
         settings, is_last = self._experiment.settings, verdict in ("stop", "done")
         if settings.is_preemptible and not settings.checkpoint_every and not is_last:
@@ -227,13 +238,14 @@ class Executor:
         return self._can_save and may_end and podium.has_room_for(trial, result, verdict)
 
     def _record_unsaved(self, run: Stint, outcome: Outcome) -> BaseException | None:
+        """Record ``run.unsaved`` now that its save has ended, or return the error to restart on."""
         assert run.unsaved is not None
         (result, verdict), run.unsaved = run.unsaved, None
         if isinstance(outcome, BaseException):
             can_retry = run.gang.is_broken and run.life.retries > 0
             if can_retry or self._event_for(run, outcome) is JobEvent.PREEMPT:
                 return outcome
-            # Nobody asked for this save, so it is no reason to fail a trial that has its result.
+            # The user did not ask for this save, so its failure does not fail the trial.
             text = payload.describe_error(outcome)
             self._experiment.notice(
                 f"save {text}", f"The state of trial {run.trial.id} could not be kept: {text}"
@@ -256,7 +268,11 @@ class Executor:
         self._changed()
 
     def _event_for(self, run: Stint, error: BaseException) -> JobEvent:
-        """An error that would end a job for good is a failure, if the trial's code raises it."""
+        """Translate an error into an event of `JobLife`.
+
+        An error that would end a job at once counts as an ordinary failure here, since it may come
+        from the trial's own code. So does a preemption of a trial that need not give way.
+        """
         event, lease = event_for(error), run.gang.lease
         had_to_move = error is lease.error and lease.block.gang is None
         may_give_way = had_to_move or self._experiment.settings.is_preemptible
@@ -272,6 +288,7 @@ class Executor:
         self._follow_life(run, JobEvent.REFUSE if is_over else self._event_for(run, error), error)
 
     def _follow_life(self, run: Stint, event: JobEvent, error: BaseException | None = None) -> None:
+        """Give ``event`` to the trial's `JobLife`, and record a failure or requeue it for free."""
         effects = run.life.handle(event)
         self._false_starts = run.life.false_starts
         is_last = run.life.state is JobState.FAILED
@@ -302,23 +319,23 @@ class Executor:
                 self._handle_outside_step(trial)
 
     def _trouble_of_runner(self, run: Stint, outcome: Outcome) -> BaseException | None:
-        """What is wrong with the storage or the cluster, by which each trial would fail in turn."""
+        """The error, if the storage or the cluster is at fault and would fail every trial."""
         trouble = outcome.args[0] if isinstance(outcome, StorageTrouble) else run.reports.trouble
         if trouble is not None:
             return self._experiment.trouble_with_files() or trouble
         if not isinstance(outcome, BaseException):
             return None
         lease = run.gang.lease
-        # A cluster closes its workers first, so its scheduler takes each of them for lost.
+        # A closing cluster stops its workers first, and its scheduler reports each as lost.
         if getattr(lease.client.cluster, "status", None) is Status.closing:
             return LeaseLostError("the cluster was closed")
-        # As for a job, the end of the cluster or of a gang around the runner is no failure.
+        # As for a job, it is no failure of the trial if the cluster or an enclosing gang ends.
         is_refused = lease.error is not None and event_for(lease.error) is JobEvent.REFUSE
-        is_refused = is_refused and not lease.out_of_time  # Its own limit ends only this trial.
+        is_refused = is_refused and not lease.out_of_time  # A time limit ends one trial.
         return outcome if is_refused or lease.channel.problem is not None else None
 
     def _burst(self, run: Stint) -> int:
-        """How many steps the trial can take before anybody may have something to say."""
+        """How many steps one call may take. Zero if the runner must see each result first."""
         settings = self._experiment.settings
         may_be_cut = settings.time_budget is not None or settings.is_preemptible
         if not self.free_runs or self._policy.exists or may_be_cut:
@@ -360,7 +377,7 @@ class Executor:
         except StorageTrouble:
             raise
         except Exception as error:
-            # The quick steps before one that has raised still count.
+            # If the call took several steps, those before the one that raised still count.
             if actor.error is None and (results := await run.reports.take_results(actor.transfers)):
                 return Steps(results, error=error)
             raise
@@ -377,7 +394,11 @@ class Executor:
 
 
 async def _with_news_of_gang(run: Stint, call: Callable[[], Coroutine[None, None, Steps]]) -> Steps:
-    """A failure may come of the gang's end, of which the scheduler tells before it answers."""
+    """Await ``call``. If it fails, learn whether the gang has ended before raising.
+
+    The gang's end may be the real cause. The scheduler announces an end before it answers any later
+    question, so after one round trip ``lease.error`` is up to date.
+    """
     lease = run.gang.lease
     try:
         return await call()
@@ -388,7 +409,10 @@ async def _with_news_of_gang(run: Stint, call: Callable[[], Coroutine[None, None
 
 
 async def _unless_stalled(run: Stint, call: Coroutine[Any, Any, T], limit: float) -> T:
-    """Runs, fits and tasks in the trial's gang are signs of life, as a rank's collectives are."""
+    """Await ``call``, but raise `StalledError` after ``limit`` seconds without a sign of life.
+
+    Runs, fits and tasks in the trial's gang count as signs of life, as a rank's collectives do.
+    """
     lease, calling, quiet = run.gang.lease, asyncio.ensure_future(call), 0.0
     try:
         while not (await asyncio.wait([calling], timeout=limit - quiet))[0]:
@@ -396,7 +420,7 @@ async def _unless_stalled(run: Stint, call: Coroutine[Any, Any, T], limit: float
                 stacks = await lease.channel.ask(GetStacks(lease.id))
                 text = f"trial {run.trial.id} made no report for {limit:g} s (stall_timeout)"
                 if not calling.done():
-                    run.gang.abandon_actor()  # It could not be asked to clean up.
+                    run.gang.abandon_actor()  # A stalled actor cannot be asked to clean up.
                     raise StalledError(f"{text}\n{stacks[0].rstrip()}", [0], stacks)
         return calling.result()
     finally:

@@ -1,4 +1,7 @@
-"""The trials of one runner. Every change to a trial is made here, and is journalled first."""
+"""The trials of one runner. Every change to a trial is made here, and is journalled first.
+
+Under `PBT`, an *heir* is a trial that has taken over the checkpoint of another, its *parent*.
+"""
 
 from __future__ import annotations
 
@@ -55,7 +58,10 @@ logger = logging.getLogger("dask_gang")
 
 
 class Experiment:
-    """Any thread may call `add` and read `has_work`. The rest is for the client's loop."""
+    """The trials, their queues and their checkpoints.
+
+    Any thread may call `add` and read `has_work`. All else must run on the client's event loop.
+    """
 
     def __init__(
         self,
@@ -73,22 +79,22 @@ class Experiment:
         self.podium = Podium(self.settings)
         self.journal = journal
         self.checkpoints = TrialFiles(store, journal)
-        #: This is called with each trial that has just ended.
+        #: A callback that gets each trial as it ends.
         self.on_end: Callable[[TrialState], None] = lambda trial: None
         # The queues are OrderedDicts, because a plain dict gets slow when emptied from the front.
         self._queues: dict[TrialStatus, OrderedDict[TrialState, None]] = {
             status: OrderedDict() for status in (PENDING, SCHEDULED, PAUSED)
         }
         self._queued_shapes: Counter[Shape] = Counter()
-        #: The trials from this index on were added so lately that no queue has them yet.
+        #: The trials from this index on are in no queue yet, since `add` only appends to `trials`.
         self._first_new = 0
         self._adding = threading.RLock()
         self._has_tidied = False
         self._noticed: set[str] = set()
         self._of_function = of_function
-        #: How many trials have each file as their checkpoint. An heir shares that of its parent.
+        #: How many trials use each checkpoint file. An heir shares its parent's.
         self._users: Counter[str] = Counter()
-        #: Opening changes no file. What it finds to be of no more use goes with `take_files`.
+        #: Opening must change no file, so `take_files` deletes the checkpoints dropped meanwhile.
         self._is_opening = True
         self._open(forgets_lost)
         self._is_opening = False
@@ -102,7 +108,7 @@ class Experiment:
                 self.tidy()
 
     def tidy(self) -> None:
-        """Delete the files that no trial has. No trial may be on workers."""
+        """Delete the checkpoint files that no trial uses. Call it only while no trial runs."""
         self.checkpoints.keep_only(t.checkpoint for t in self.trials if t.checkpoint)
 
     def check_files(self) -> None:
@@ -111,7 +117,7 @@ class Experiment:
             self.journal.check()
 
     def trouble_with_files(self) -> JournalError | None:
-        """What `check_files` raises."""
+        """The error that `check_files` would raise, or None."""
         try:
             self.check_files()
         except JournalError as error:
@@ -170,7 +176,8 @@ class Experiment:
             return
         has_checkpoint = {trial.id: trial.checkpoint is not None for trial in reopened}
         self._write(Extended(new.max_steps, new.num_trials, new.time_budget, has_checkpoint))
-        vars(old).update(vars(new))  # Trials and policies know their experiment by this object.
+        # Update in place: trials and policies identify their experiment by this `Settings` object.
+        vars(old).update(vars(new))
         if afresh := [
             t.id for t in reopened if t.status is TERMINATED and t.results and not t.checkpoint
         ]:
@@ -196,7 +203,7 @@ class Experiment:
     def decide(
         self, trial: TrialState, step: int, result: dict[str, Any], policy: CheckedPolicy
     ) -> Verdict:
-        """What the result of a step calls for. The trial stays as it is until `add_result`."""
+        """Ask the policy for its verdict on a result. The trial is unchanged until `add_result`."""
         if flaw := self.settings.flaw(result):
             names = listing(values.columns(result), 10) or "no keys"
             keys = f" (it has {names})" if flaw == "missing" else ""
@@ -205,7 +212,7 @@ class Experiment:
                 f"The metric {self.settings.metric!r} is {flaw} in the result of trial {trial.id}, "
                 f"step {step}{keys}. A trial that ends on such a result is never the best.",
             )
-        # The policy must find the result in the trial.
+        # The policy expects the result in `trial.results`, so put it there during the call.
         replaced, trial.results[step - 1 :] = trial.results[step - 1 :], [result]
         try:
             return policy.verdict(trial, result)
@@ -220,7 +227,7 @@ class Experiment:
         verdict: Verdict,
         checkpoint: Checkpoint | None = None,
     ) -> None:
-        """Keep the result of a step with its state, and pause or end the trial if that is due."""
+        """Record a step's result and checkpoint, and pause or end the trial by the verdict."""
         stored = None if checkpoint is None else store_checkpoint(checkpoint)
         self._write(Stepped(trial.id, step, result, verdict, stored))
         trial.add_result(step, result, verdict)
@@ -231,14 +238,14 @@ class Experiment:
             self.move(trial, "stop" if trial.is_over else "pause")
 
     def add_return(self, trial: TrialState, step: int) -> None:
-        """The trial's function has returned, after this many steps."""
+        """Record that the trial's function has returned after ``step`` steps."""
         self._write(Returned(trial.id, step))
         trial.add_return(step)
         if trial.status is RUNNING:
             self.move(trial, "stop")
 
     def add_judgement(self, trial: TrialState, is_feasible: bool) -> None:
-        """Optuna has been told of the trial's end, and so its constraints are known."""
+        """Record whether an ended trial meets its constraints, as Optuna's study has found."""
         if not trial.is_judged:
             self._write(Judged(trial.id, is_feasible))
             trial.judge(is_feasible)
@@ -276,16 +283,17 @@ class Experiment:
             self.send_back(trial)
 
     def send_back(self, trial: TrialState) -> None:
-        """Have a trial that has lost its workers go on from its checkpoint, at no cost.
+        """Have a trial that has lost its workers go on from its checkpoint, without a failure.
 
-        It writes nothing, because restoring a journal ends with the same step. A record would
-        also read as the policy's leave to go on, which a pause that was not saved has yet to get.
+        No record is written, because opening a journal does the same to every such trial. Besides,
+        a record from PAUSED to SCHEDULED would mean that the policy has resumed the trial, and a
+        trial that is sent back from an unsaved pause has yet to get that decision.
         """
         if trial.send_back():
             self._moved(trial)
 
     def notice(self, topic: str, text: str) -> None:
-        """Tell the user, unless they have heard about ``topic`` already."""
+        """Log a warning, once for each ``topic``."""
         if topic not in self._noticed:
             self._noticed.add(topic)
             logger.warning("%s", printable(text))
@@ -295,7 +303,7 @@ class Experiment:
             self.journal.append(record.as_dict())
 
     def _moved(self, trial: TrialState) -> None:
-        """Put a trial whose status has changed into its queue, or see to its end."""
+        """Requeue a trial whose status has changed. If it has ended, rank it and call `on_end`."""
         self._enqueue_new()
         for queue in self._queues.values():
             if trial in queue:
@@ -328,13 +336,13 @@ class Experiment:
                     self.checkpoints.discard(old)
 
     def _keep_if_best(self, trial: TrialState) -> None:
-        """Drop the checkpoint of a trial that has ended, or that of the one that it displaces."""
+        """Drop the checkpoint of an ended trial, or of the trial that it pushes off the podium."""
         if trial.checkpoint is None:
             return
         if not self._is_last_state(trial):
             losers = [trial]
         else:
-            # One that turns out to be infeasible must not have displaced the best by then.
+            # Wait for Optuna's judgement, or an infeasible trial could displace the best one.
             losers = self.podium.enter(trial) if trial.is_judged else []
         for loser in losers:
             # A restore with more time, or with retry_errors, goes on from the checkpoint.
@@ -342,13 +350,17 @@ class Experiment:
                 self._replace_checkpoint(loser, None)
 
     def _is_last_state(self, trial: TrialState) -> bool:
-        """A function chooses when to give a state, but that of a class must be of its last step."""
+        """Whether the trial's checkpoint may stand for its last result.
+
+        A function chooses when to give a checkpoint, so its latest counts. That of a class must be
+        from the last step.
+        """
         if trial.has_just_inherited:
             return False
         return self._of_function or trial.saved_steps == len(trial.results)
 
     def _open(self, forgets_lost: bool) -> None:
-        """Settle the trials that came from a journal."""
+        """Check the checkpoints of a journal's trials, and requeue those that were running."""
         best = ranked(self.trials, self.settings.keep_best)
         files = set(self.checkpoints.store.names(FOLDER) if self.trials else ())
         for trial in self.trials:
@@ -364,7 +376,7 @@ class Experiment:
         self.interrupt()
 
     def _forget_if_dropped(self, trial: TrialState, is_best: bool, files: set[str]) -> None:
-        """No record says which of the ended trials have had their checkpoints deleted."""
+        """Forget an ended trial's checkpoint if its file is gone, since no record says so."""
         checkpoint = trial.checkpoint
         has_ended = trial.is_over or (trial.status in FINAL and not trial.is_cut)
         if checkpoint is not None and has_ended and checkpoint.blob.file not in files:
@@ -374,9 +386,10 @@ class Experiment:
             trial.checkpoint = None
 
     def _forget_if_lost(self, trial: TrialState, files: set[str]) -> None:
+        """Forget a checkpoint that is missing or damaged, so that its trial restarts at step 1."""
         checkpoint, store = trial.checkpoint, self.checkpoints.store
         if checkpoint is None or (store.is_shared and checkpoint.blob.file in files):
-            return  # Only its worker reads one from a shared store.
+            return  # In a shared store, only the trial's worker reads the file.
         try:
             store.read(checkpoint.blob)
         except CheckpointError as error:
@@ -386,7 +399,11 @@ class Experiment:
             trial.checkpoint = None
 
     def _set_aside_if_unloadable(self, trial: TrialState) -> None:
-        """Nothing is written, so the trial goes on wherever its configuration can be loaded."""
+        """Report what could not be unpickled, and set the trial aside if that is its configuration.
+
+        No record is written, so the trial goes on when it is restored where the configuration
+        loads.
+        """
         for part, lack in trial.lacks.items():
             text = f"In the journal, {part} of trial {trial.id} holds {lack}."
             if part == CONFIGURATION and trial.status not in FINAL:

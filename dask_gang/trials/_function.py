@@ -22,10 +22,10 @@ from dask_gang.trials._trainable import name_of, takes_trial
 
 
 class Step(Enum):
-    """How a step has ended. Only after a plain one may the next follow without the runner."""
+    """How a step has ended. Only after PLAIN may the actor take another without the runner."""
 
     PLAIN = auto()
-    #: It has a checkpoint, or says that the trial is done.
+    #: The step has given a checkpoint, or its result says that the trial is done.
     NOTABLE = auto()
     RETURNED = auto()
 
@@ -38,11 +38,11 @@ def report_step(reports: StepSender, result: Mapping[str, Any], checkpoint: Any 
 
 
 class TrialStopped(BaseException):
-    """Unwinds the function of an ended or paused trial. ``except Exception`` lets it by."""
+    """Unwinds the function of an ended or paused trial, past any ``except Exception``."""
 
 
 class TrialHandle:
-    """What a function gets beside its configuration.
+    """The second argument of a trial's function, through which it reports and resumes.
 
     Attributes
     ----------
@@ -70,7 +70,10 @@ class TrialHandle:
 
     @property
     def preempted(self) -> bool:
-        """Whether its gang had to give way when this step began. A checkpoint lets it do so."""
+        """Whether the gang had been asked to give way when this step began.
+
+        If so, the trial gives up its workers at its next checkpoint, and resumes later.
+        """
         return self._call.is_preempted
 
     def report(
@@ -90,17 +93,17 @@ class TrialHandle:
 
         Notes
         -----
-        ``except Exception`` does not catch that. Every checkpoint is stored, whatever
-        ``checkpoint_every`` is. A `Folder` comes back as a local copy, which lasts until its worker
+        ``except Exception`` does not catch what this raises. Every checkpoint is stored, whatever
+        ``checkpoint_every`` is. A `Folder` comes back as a local copy, which lasts until the worker
         begins another trial or resumes one.
         """
         self._call.report(metrics, checkpoint)
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
-        """`Gang.run`, with the trial's checkpoint as ``rank.checkpoint``.
+        """Call `Gang.run`, with the trial's checkpoint as ``rank.checkpoint``.
 
         Each report of rank 0 that has the runner's ``metric`` is a step, with its checkpoint. If
-        the trial ends or is paused with one, the ranks are stopped and this raises.
+        the trial ends or is paused at such a step, the ranks are stopped and this raises.
         """
 
         def step(metrics: dict[str, Any], checkpoint: Any) -> None:
@@ -121,10 +124,12 @@ class TrialHandle:
 
 
 class FunctionCall(Host[bool]):
-    """The function has a thread of its own, which runs only while the actor's thread waits for it.
+    """One call of a trial's function, on a thread of its own, run one step at a time.
 
-    So its worker counts as occupied for as long as it runs, and no trial inherits the thread-local
-    settings of the one before. The inbox gets True for each step.
+    The function runs only while the actor's thread waits for it in `advance` or `stop`, so its
+    worker counts as occupied meanwhile. The new thread keeps a trial from inheriting the
+    thread-local settings of the one before. `inbox` gets True to run the next step, and None to
+    stop.
     """
 
     def __init__(
@@ -146,7 +151,7 @@ class FunctionCall(Host[bool]):
         self._reports = reports
         self._has_steps = not reports.started_afresh
         self._outbox: SimpleQueue[Step | BaseException] = SimpleQueue()
-        #: Libraries may call back, and so report, on threads of their own.
+        #: Serialises `report`, which libraries may call from callbacks on threads of their own.
         self._reporting = threading.Lock()
         self._is_stopped = False
         self._scope, self._block = current_scope(), current_block.get()
@@ -156,7 +161,7 @@ class FunctionCall(Host[bool]):
         """Let the function run until it reports, returns or raises."""
         if self.thread.ident is None:
             if self._scope is not None:
-                self._scope.on_end(self._stop)  # The actor may be abandoned without a word.
+                self._scope.on_end(self._stop)  # An abandoned actor never calls `stop`.
             self.start()
         else:
             self.inbox.put(True)
@@ -190,7 +195,8 @@ class FunctionCall(Host[bool]):
             self.thread.join()
 
     def _serve(self) -> None:
-        # It stands in for the actor's thread: its waits end with the actor, and its stack is shown.
+        # This thread takes the place of the actor's: its waits end when the actor is stopped, and
+        # its stack is shown as the actor's.
         if self._scope is not None:
             self._scope.enter(self._block)
         this_thread.blocker = self._blocker
@@ -208,7 +214,8 @@ class FunctionCall(Host[bool]):
             self._outbox.put(error)
         finally:
             del stacks.DELEGATES[self._actor]
-            self._arguments = ({},)  # The handle refers to this call, and may hold a large model.
+            # Break the reference cycle through the handle, which may hold a large model.
+            self._arguments = ({},)
 
     def _execute(self) -> Any:
         try:

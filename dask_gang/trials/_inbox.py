@@ -20,7 +20,7 @@ from dask_gang.trials._trial import TrialState
 
 
 class StepInbox(Receiver):
-    """Keeps what comes during a call of the actor, and gives the trial its checkpoint."""
+    """Collects the reports of an actor's call, and sends the worker the trial's checkpoint."""
 
     def __init__(self, channel: Channel, trial: TrialState, files: TrialFiles) -> None:
         self.id = f"trial-{os.urandom(6).hex()}"
@@ -31,7 +31,7 @@ class StepInbox(Receiver):
         self._files = files
         self._rows: list[messages.Sent] = []
         self._piece: messages.Piece | None = None
-        #: A large checkpoint can be fetched for as long as this is kept.
+        #: The worker can fetch a large checkpoint only while this reference is held.
         self._offer: object = None
         channel.listeners[self.id] = self.receive
 
@@ -53,7 +53,7 @@ class StepInbox(Receiver):
             raise payload.caused_by(cause, "the result cannot be unpickled here:") from cause
 
     async def take_checkpoint(self, transfers: Transfers, step: int) -> Checkpoint | None:
-        """Store the one that the trial has given, unless its worker has done that."""
+        """Return the trial's new checkpoint, if any. Store it unless the worker has done so."""
         piece, self._piece = self._piece, None
         if piece is None:
             return None
@@ -86,4 +86,4 @@ class StepInbox(Receiver):
 
     @handles(Ended)
     def _on_channel_closed(self, message: Ended) -> None:
-        """The trial's gang is lost too, and the runner hears of that."""
+        """Do nothing: the trial's gang is lost with the channel, and its lease reports that."""

@@ -79,7 +79,7 @@ class OptunaSource:
     """One runner's use of an `OptunaSearch`. Its methods are called in order, on one thread."""
 
     def __init__(self, search: OptunaSearch, experiment: str, earlier: list[TrialState]) -> None:
-        #: The ended trials that the study has heard of, each with whether it is feasible.
+        #: The ended trials that the study was told of, each with whether it is feasible.
         self.judged: deque[tuple[TrialState, bool]] = deque()
         self._states = require("optuna", "OptunaSearch").trial.TrialState
         self._raw = search.study
@@ -90,11 +90,11 @@ class OptunaSource:
             lambda known: str(known.user_attrs.get(_KEY)).startswith(prefix),
         )
         self._earlier = earlier
-        #: The study's trial for each key that it has yet to be told about.
+        #: The study's trials that have not been told their result yet, by key.
         self._open: dict[str, optuna.Trial] = {}
-        #: Whether the study found each of the others feasible.
+        #: For each finished trial of the study, by key, whether it is feasible.
         self._told: dict[str, bool] = {}
-        #: These were asked for before a restore, and never got as far as the journal.
+        #: Trials of the study that were asked for before a restore, but never reached the journal.
         self._orphans: list[optuna.Trial] = []
 
     def catch_up(self) -> None:
@@ -111,7 +111,7 @@ class OptunaSource:
                 self._told[key] = is_feasible(frozen)
             elif key in ours:
                 self._open[key] = self._study.reopen(frozen)
-            elif key.partition("+")[0] in journalled:  # Its trial has ended and been reopened.
+            elif key.partition("+")[0] in journalled:  # The trial has since been reopened.
                 self._study.tell(self._study.reopen(frozen), None, self._states.FAIL)
             else:
                 self._orphans.append(self._study.reopen(frozen))
@@ -155,6 +155,9 @@ class OptunaSource:
 
 
 def _key_of(trial: TrialState) -> str:
-    """A study's finished trial cannot change, so one of ours that runs again gets another."""
+    """The key that ties a trial to the study's trial.
+
+    Optuna cannot change a finished trial, so a trial that is reopened gets a new key.
+    """
     assert trial.origin is not None
     return trial.origin["key"] + (f"+{trial.reopened}" if trial.reopened else "")

@@ -21,12 +21,12 @@ if TYPE_CHECKING:
 Space = Mapping[str, Any] | Callable[["optuna.Trial"], Mapping[str, Any] | None]
 
 _JSON_TYPES = (type(None), bool, int, float, str)
-#: The id of a point that the grid no longer has. A trial without an id would be given one.
+#: The ``grid_id`` of a point that the grid no longer has. Without any id, Optuna would assign one.
 _OFF_GRID = -1
 
 
 class Study:
-    """A study with its space."""
+    """An Optuna study and its search space. ``is_ours`` picks out this experiment's trials."""
 
     def __init__(
         self, study: optuna.Study, space: Space, is_ours: Callable[[optuna.trial.FrozenTrial], bool]
@@ -49,14 +49,15 @@ class Study:
         if self._grid is not None:
             return self._ask_grid()
         if isinstance(self._study.sampler, self._optuna.samplers.BruteForceSampler):
-            # It says that it has run out only when a trial ends, and repeats itself until then.
+            # This sampler says that it has run out only in `after_trial`, and repeats points until
+            # then. So call that hook before asking.
             for last in self._study.get_trials(deepcopy=False)[-1:]:
                 with self._hearing_stop():
                     self._study.sampler.after_trial(self._study, last, self._states.FAIL, None)
         return None if self._was_stopped else self._study.ask()
 
     def suggest(self, asked: optuna.Trial) -> Mapping[str, Any]:
-        """The configuration of a trial, apart from the space and from the study's record."""
+        """A trial's configuration, copied so that changing it affects neither space nor study."""
         config: Mapping[str, Any] | None
         if isinstance(self._space, Mapping):
             # This is what Study.ask does with distributions, but it suits a reopened trial as well.
@@ -67,7 +68,8 @@ class Study:
             return snapshot(config)
         if (config := self._space(asked)) is None:
             return asked.params
-        # The function may change an object for its next trial. A choice must stay itself, though.
+        # The function may change an object for its next trial, so copy objects too. Categorical
+        # choices are not copied, since they may equal only themselves.
         return snapshot(config, objects=True, keep=self.frozen(asked).params.values())
 
     def tell(self, asked: optuna.Trial, value: float | None, state: Any) -> None:
@@ -82,7 +84,7 @@ class Study:
         return self._study._storage.get_trial(asked._trial_id)
 
     def origin(self, key: str, asked: optuna.Trial) -> Origin:
-        """What `add` needs. A choice that JSON would change is stored as its index."""
+        """What `add` needs to rebuild a trial. Choices that JSON would change become indices."""
         known = self.frozen(asked)
         params: dict[str, Any] = {}
         distributions: dict[str, str | None] = {}
@@ -104,7 +106,7 @@ class Study:
         }
 
     def add(self, origin: Origin, user_attrs: dict[str, Any], number: int) -> None:
-        """Add a running trial to a study that lacks it. It was our ``number``-th."""
+        """Add a running trial to a study that lacks it. ``number`` is its place in the search."""
         from_json = self._optuna.distributions.json_to_distribution
         params, stored = dict(origin["params"]), origin["distributions"]
         distributions: dict[str, Any] = {
@@ -116,7 +118,8 @@ class Study:
             distributions.update({name: live[name] for name in lacking})
         system_attrs = dict(origin.get("system_attrs", {}))
         if self._grid is not None:
-            if "system_attrs" not in origin:  # Version 1 has none, and a grid goes by number.
+            # Journals of version 1 lack these, and `GridSampler` takes points by trial number.
+            if "system_attrs" not in origin:
                 system_attrs["grid_id"] = number
             ids = self._grid_ids(params)  # The grid may have changed, and its ids with it.
             if system_attrs.get("grid_id") not in ids:
@@ -137,7 +140,7 @@ class Study:
     def _live_distributions(
         self, params: dict[str, Any], indexed: set[str], number: int
     ) -> Mapping[str, Any]:
-        """The space's own distributions. It replaces the indices in ``params`` by choices."""
+        """Return the space's own distributions. Replace the indices in ``params`` by choices."""
         if isinstance(self._space, Mapping):
             params.update({name: self._space[name].choices[params[name]] for name in indexed})
             return self._space
@@ -159,18 +162,19 @@ class Study:
                 continue
             if self._grid._same_search_space(known.system_attrs["search_space"]):
                 taken.add(known.system_attrs["grid_id"])
-            elif known.params and self._is_ours(known):  # It is from before the grid changed.
+            elif known.params and self._is_ours(known):  # The grid has changed since.
                 taken.update(self._grid_ids(known.params)[:1])
         while len(taken) < math.prod(map(len, self._grid._search_space.values())):
             asked = self._study.ask()
             if self.frozen(asked).system_attrs.get("grid_id") not in taken:
                 return asked
-            # The sampler goes by the number of a trial, which a rebuilt study may have changed.
+            # The sampler has repeated a point. It picks by trial number, and a rebuilt study may
+            # number its trials differently.
             self.tell(asked, None, self._states.FAIL)
         return None
 
     def _grid_ids(self, params: Mapping[str, Any]) -> list[int]:
-        """Those of the points of the grid that have these values."""
+        """The ids of the grid's points that have these values."""
         names, equal = self._grid._param_names, self._grid._grid_value_equal
         return [
             id
@@ -183,7 +187,7 @@ class Study:
 
     @contextmanager
     def _hearing_stop(self) -> Iterator[None]:
-        """Samplers that have run out call Study.stop, which raises outside Study.optimize."""
+        """Note when a sampler runs out and calls Study.stop, which raises outside optimize."""
         try:
             yield
         except RuntimeError as error:
@@ -203,10 +207,13 @@ def _has_objects(distribution: object) -> bool:
 
 
 def _storable(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """A study in memory takes any attribute, and one that cannot be kept must end no search."""
+    """The attributes that a journal can keep.
+
+    A study in memory accepts any value, and one that cannot be stored must not end the search.
+    """
     kept = {}
     for name, value in attributes.items():
         with suppress(values.UnstorableValue):
-            values.pack([[[value]]])  # It lies as deep as this in its record.
+            values.pack([[[value]]])  # The lists add the depth that it has in its record.
             kept[name] = value
     return kept

@@ -14,7 +14,7 @@ from dask_gang.trials._policies import Decision, Inherit, Rungs
 from dask_gang.trials._snapshots import snapshot
 from dask_gang.trials._trial import Trial, TrialState
 
-#: How often a value is drawn anew, and the factors by which a number changes otherwise.
+#: The chance that a value is drawn anew, and the factors by which a number is scaled otherwise.
 _RESAMPLING, _FACTORS = 0.25, (0.8, 1.2)
 
 
@@ -23,7 +23,7 @@ class PBT(Rungs):
 
     All trials pause every ``interval`` steps. Each of the weakest then gets the checkpoint and a
     perturbed configuration of one of the strongest, and all go on. It needs checkpoints and a
-    search that ends. Each result gets the key ``"config"``, and see ``Trial.lineage``.
+    search that ends. Each result gets the key ``"config"``, and ``Trial.lineage`` lists takeovers.
 
     Parameters
     ----------
@@ -32,7 +32,7 @@ class PBT(Rungs):
     mutations : dict
         For each key of the configuration that may change: a list of choices, a ``(low, high)``
         tuple, a function that draws a value, or a function from the old value to a new one.
-        That function gets a copy, which it may change.
+        The last kind gets a copy of the old value, which it may change.
     quantile : float
         The share of the trials that count as weakest, and as strongest. At most 0.5.
     seed : int, optional
@@ -97,7 +97,8 @@ class PBT(Rungs):
         parents = [here[id] for id in scored[:count] if id in here]
         decisions: dict[Trial, Decision | Inherit] = dict.fromkeys(here.values(), Decision.CONTINUE)
         for id in order[len(order) - count :] if parents else ():
-            # It has inherited already if the runner was interrupted in the middle of a selection.
+            # After an interruption in the middle of a selection, a trial may have inherited
+            # already.
             if id in here and all(entry.step != step for entry in here[id].lineage):
                 decisions[here[id]] = self._inherit(here[id], parents)
         return decisions
@@ -172,7 +173,7 @@ def _draw(low: Any, high: Any, chance: random.Random) -> float:
 def _scaled(
     old: Any, chance: random.Random, draw: Callable[[], Any], low: float, high: float
 ) -> Any:
-    """A number is drawn anew if scaling leaves it as it is, as it does with zero."""
+    """Scale a number, or call ``draw``: at random, or if scaling changes nothing, as with zero."""
     if not _is_number(old) or chance.random() < _RESAMPLING:
         return draw()
     new = old * chance.choice(_FACTORS)

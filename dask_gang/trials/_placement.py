@@ -35,9 +35,9 @@ class TrialGang:
         self.actor: Actor | None = None
         #: The call of a trial that is under way.
         self.call: asyncio.Task[object] | None = None
-        #: This is set once the request has been granted, queued or withdrawn.
+        #: Set once the request for the gang has been granted, queued or withdrawn.
         self.answered = asyncio.Event()
-        #: This is done when somebody else waits for one of the workers.
+        #: Resolves when somebody else waits for one of the gang's workers.
         self.wanted: asyncio.Future[None] | None = None
         self.is_leaving = False
 
@@ -59,7 +59,10 @@ class TrialGang:
 
 
 class Placement:
-    """It calls ``changed`` when a gang comes or goes, and ``crashed`` when none can be had."""
+    """Owns the runner's gangs and its requests for more.
+
+    ``changed`` is called when a gang comes or goes, and ``crashed`` when a request fails for good.
+    """
 
     def __init__(
         self,
@@ -79,7 +82,7 @@ class Placement:
         #: a trial which borrows workers is not starved by giving them back.
         self._places: defaultdict[Shape, list[int]] = defaultdict(list)
         self._held: set[TrialGang] = set()
-        #: Whether a request has been granted, so that the workers that they name did exist.
+        #: Whether any request has been granted, which proves that the named ``workers`` did exist.
         self._was_served = False
 
     @property
@@ -92,7 +95,7 @@ class Placement:
         return Background(asyncio.get_running_loop())
 
     def request(self, wanted: Counter[Shape], client: Client | None) -> None:
-        """Have a request waiting for each gang that is wanted beyond those that we hold."""
+        """Make requests until as many are waiting for each shape as ``wanted`` says."""
         for shape, count in wanted.items():
             requests = self._requests[shape]
             while len(requests) < count:
@@ -107,7 +110,8 @@ class Placement:
     def _spec(self, shape: Shape) -> GangSpec:
         if shape not in self._specs:
             spec = self._specs[shape] = self._experiment.settings.spec(shape)
-            # Requests of one name do not make each other's gangs "wanted", so a shape has one.
+            # All requests of a shape share one name, because a request does not mark a gang of its
+            # own name as wanted.
             spec["name"] = (
                 f"{spec['name'] or self._name} trials {self._experiment.id[:6]} on {shape}"
             )
@@ -143,7 +147,7 @@ class Placement:
         if is_preempted:
             self._keep_place(gang)
         if is_preempted or (gang.must_go and gang.lease.error is None):
-            # Our own requests are older than the other user's, and would get the workers again.
+            # Withdraw our requests: being older than the other user's, they would get the workers.
             self._withdraw(gang.shape, keep=0)
         if gang in self.idle:
             self.idle.remove(gang)
@@ -161,7 +165,7 @@ class Placement:
             asyncio.get_running_loop().call_later(seconds, abandon, gang)
 
     def _withdraw(self, shape: Shape, keep: int) -> None:
-        """Withdraw the newest requests. One that is granted at that moment is given back."""
+        """Withdraw all but the ``keep`` oldest requests. A grant that races with this is undone."""
         while len(self._requests[shape]) > keep:
             gang, acquiring = self._requests[shape].popitem()
             acquiring.cancel()
@@ -178,8 +182,8 @@ class Placement:
             gang.lease.on_queued = gang.answered.set
             await gang.lease.take(again=self._was_served)
         except Exception as error:
-            # It was granted and taken again at once, a worker that it named may come back, or it
-            # has timed out behind our own trials.
+            # Ask again if the gang was preempted as soon as it was granted, if a named worker is
+            # lost and may come back, or if the request timed out behind our own trials.
             asks_anew = (
                 isinstance(error, PreemptedError)
                 or (isinstance(error, WorkerLostError) and self._was_served)
@@ -209,7 +213,8 @@ class Placement:
         if gang.call is not None:
             gang.call.cancel()
         elif gang.lease.channel.problem is not None and not gang.is_leaving:
-            # No call will fail to report this, and a closed client never gets to another step.
+            # The connection is lost. No call is running to raise that, and a closed client never
+            # takes another step.
             self._crashed(error)
         elif gang in self.idle:
             self.release(gang, aborted=True)
@@ -217,19 +222,21 @@ class Placement:
     async def _keep_if_possible(
         self, gang: TrialGang, call: asyncio.Task[object] | None, timeout: float | None
     ) -> None:
+        """Wait for the gang's last call, and then make the gang idle or release it."""
         if call is not None:
             await asyncio.wait([call], timeout=timeout)
-            if call.cancel():  # It was still running.
+            if call.cancel():  # The call has outlasted the timeout.
                 gang.abandon_actor()
             if not call.done() or call.cancelled() or call.exception() is not None:
                 return self.release(gang, aborted=True)
         if gang.must_go and gang.lease.error is None:
-            # Whoever wanted the workers may have been served since, and a new set-up can be slow.
-            # So watch again: if they still wait, that news arrives before the answer below.
+            # Whoever wanted the workers may have got others since, and a new set-up can be slow. So
+            # watch again: if they still wait, `Wanted` arrives before the answer to `WatchWanted`.
             self._watch(gang)
             with suppress(GangError):
                 await gang.lease.channel.ask(WatchWanted(gang.lease.id))
-        # A gang keeps processes and ``rank.state``, so a fresh start needs more than a new actor.
+        # Without `reuse_actors`, a new actor is not enough: a gang keeps processes and
+        # `rank.state`.
         if gang.must_go or not self._experiment.settings.reuse_actors:
             self.release(gang, aborted=False)
         else:

@@ -1,4 +1,8 @@
-"""Policies decide which trials are worth more steps."""
+"""Policies decide which trials are worth more steps.
+
+A *rung* is a step at which a policy compares trials. A *cost* is a score, signed so that lower is
+better.
+"""
 
 from __future__ import annotations
 
@@ -41,9 +45,8 @@ class Policy(Protocol):
     trials to `Decision.CONTINUE` or `Decision.STOP`, or just the trials to resume. The others stay
     paused until the next call. Without ``choose``, paused trials resume in turn.
 
-    Both methods run on the client's event loop, so they must not block or wait for Dask.
-
-    They may call `TrialRunner.add_trial`.
+    Both methods run on the client's event loop, so they must not block or wait for Dask. They may
+    call `TrialRunner.add_trial`.
     """
 
     def on_result(self, trial: Trial, result: dict[str, Any]) -> Decision:
@@ -61,7 +64,7 @@ class CheckedPolicy:
     def __init__(self, policy: Any, trainable: Objective) -> None:
         self.exists = policy is not None
         self.chooses = hasattr(policy, "choose")
-        #: The thread on which the policy is running, if it is.
+        #: The id of the thread that is inside one of the policy's methods, or None.
         self.running_on: int | None = None
         self._policy = policy
         self._name = type(policy).__name__
@@ -91,7 +94,10 @@ class CheckedPolicy:
     def choose(
         self, paused: list[TrialState], trials: list[TrialState]
     ) -> dict[TrialState, Decision | Inherit]:
-        """Return which to resume and which to stop: at least one, unless it adds to ``trials``."""
+        """Ask the policy which paused trials to resume or stop.
+
+        The policy must name at least one, or add a trial to ``trials``, or the runner would hang.
+        """
         before, known = len(trials), {trial.view: trial for trial in paused}
         answer = self._ask(self._policy.choose, list(known)) or ()
         if isinstance(answer, Trial):
@@ -141,7 +147,7 @@ class _Rung:
 
     def __init__(self) -> None:
         self.costs: dict[int, float] = {}
-        #: This lists the trials that have a score, best first.
+        #: The ``(cost, id)`` of each trial that has a score, best first.
         self.ranking: list[tuple[float, int]] = []
 
     def enter(self, trial: int, cost: float) -> None:
@@ -152,7 +158,10 @@ class _Rung:
             insort(self.ranking, (cost, trial))
 
     def passes(self, trial: int, factor: int, *, if_tied: bool) -> bool:
-        """Whether the trial is among the best one in ``factor``, rounded up."""
+        """Whether the trial is in the best ``1 / factor`` of the rung, rounded up.
+
+        With ``if_tied``, trials of equal cost all pass. Otherwise the lower id goes first.
+        """
         cost = self.costs.get(trial, math.nan)
         if math.isnan(cost):
             return False
@@ -198,7 +207,7 @@ class _Halving(Rungs):
         )
 
     def _enter(self, trial: Trial, result: dict[str, Any]) -> _Rung | None:
-        """Record the result if its step is a rung."""
+        """If the result's step is a rung, record the result there and return the rung."""
         step = self.min_steps
         while step < len(trial.results):
             step *= self.reduction_factor

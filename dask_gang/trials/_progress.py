@@ -1,4 +1,4 @@
-"""What the progress table says. Its size does not grow with the number of trials."""
+"""Builds the progress table, whose size does not grow with the number of trials."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from dask_gang.trials._best import ranked
 from dask_gang.trials._states import ERROR, PAUSED, PENDING, RUNNING, SCHEDULED, TERMINATED
 from dask_gang.trials._trial import Settings, TrialState
 
-#: The most lines that the report takes, and how many of them are kept for other things than trials.
+#: The most lines that the report takes, and how many of those are not rows of trials.
 FULL_HEIGHT, _OTHER_LINES = 18, 6
 _MOST_PARAMETERS = 5
 _COLOURS = {
@@ -69,7 +69,7 @@ def build(
 
 
 def _place(trial: TrialState) -> tuple[int, float, int]:
-    """Trials at work stay in their rows at the top, and the others follow from best to worst."""
+    """A row's sort key: trials at work first and by id, then the others from best to worst."""
     if trial.status in (RUNNING, SCHEDULED):
         return 0, 0, trial.id
     if trial.status is not ERROR and not math.isnan(trial.score):

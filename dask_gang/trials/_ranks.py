@@ -21,11 +21,15 @@ T = TypeVar("T")
 
 
 class StepRelay(Progress):
-    """Ranks start from ``checkpoint``, and wait at each of theirs until the trial has taken it."""
+    """The `Progress` of a run of `TrialHandle.run`, which passes reports on to the trial.
+
+    The ranks start from ``checkpoint``. After giving one, they wait until the trial has taken it.
+    """
 
     def __init__(self, checkpoint: Any) -> None:
         super().__init__()
-        #: Reports; for each checkpoint how many it covers; and None at the end of the run.
+        #: What `follow` reads: a dict is a report, an int is a checkpoint and says how many reports
+        #: it covers, and None is the end of the run.
         self._news: SimpleQueue[dict[str, Any] | int | None] = SimpleQueue()
         self._taken: Future[None] = Future()
         self._has_left = False
@@ -49,9 +53,12 @@ class StepRelay(Progress):
         return result
 
     def follow(self, run: Future[T], step: Callable[[dict[str, Any], Any], None]) -> T:
-        """On the trial's thread. If ``step`` raises, the ranks are stopped."""
+        """Call ``step`` with each report and its checkpoint, and return the run's result.
+
+        This runs on the trial's thread. If ``step`` raises, the ranks are stopped.
+        """
         run._when_done(lambda: self._news.put(None))
-        # A checkpoint comes after its report, so that is held until the next piece of news.
+        # A checkpoint arrives after its report, so each report is held until the next item comes.
         held: deque[dict[str, Any]] = deque()
         count = 0
         try:
@@ -81,7 +88,8 @@ class StepRelay(Progress):
             raise CheckpointError(
                 "a trial has one checkpoint: give it on rank 0 alone, or a Folder on each rank"
             )
-        # The files of a `Folder` last as long as the scope that loads it, and the actor's is long.
+        # The files of a `Folder` last as long as the scope that loads it. The actor's scope spans
+        # many trials, so load in a scope of its own.
         scope, context = Scope(outer.worker, outer.label), contextvars.copy_context()
         context.run(scope.enter, current_block.get())
         try:

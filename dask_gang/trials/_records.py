@@ -1,7 +1,7 @@
 """The records of the journal, and how they are read back.
 
-Each record has a ``type``. The first is the ``experiment``, and all but that, ``time`` and
-``extension`` name a ``trial`` by its id. Readers ignore fields that they do not know.
+Each record has a ``type``, and the first is of type ``experiment``. All types but ``experiment``,
+``time`` and ``extension`` name a ``trial`` by its id. Readers ignore fields that they do not know.
 
 - ``experiment``, with ``id``, ``settings``, ``checkpoint_path``. ``checkpoint_path`` is absent, or
   the URL without its user, password and query. ``settings`` has the runner's ``metric``, ``mode``,
@@ -10,7 +10,7 @@ Each record has a ``type``. The first is the ``experiment``, and all but that, `
   ``best_of`` and ``max_concurrent``, and in ``reserve`` the further arguments for its gangs, such
   as ``priority`` and ``env``.
 - ``time``, with ``seconds``. How much of the time budget is used up. It is written every hundredth
-  of the budget (0.1 s to 60 s), and when the runner lets go.
+  of the budget (0.1 s to 60 s), and when the runner releases the journal.
 - ``extension``, with ``max_steps``, ``num_trials``, ``time_budget``, ``reopened``. The limits after
   a ``restore``. ``reopened`` maps each ended trial that runs again to whether it still has its
   checkpoint.
@@ -79,7 +79,7 @@ from dask_gang.trials._trial import (
 
 
 class StoredError(TypedDict):
-    """An exception as text, which always opens, and as a pickle, which may not."""
+    """An exception as text, which can always be read, and as a pickle, which may fail to load."""
 
     text: str
     traceback: str
@@ -93,7 +93,7 @@ class StoredCheckpoint(TypedDict):
 
 
 class Record(msgspec.Struct, tag_field="type"):
-    """A field with a default is one that version 1 lacks."""
+    """The base of all records but the first. Fields with defaults are absent in version 1."""
 
     def as_dict(self) -> dict[str, object]:
         return {"type": self.__struct_config__.tag, **msgspec.structs.asdict(self)}
@@ -169,7 +169,7 @@ _RECORDS = (
 
 @dataclass
 class Replayed:
-    """All that a journal says."""
+    """The state of an experiment, as read from its journal."""
 
     id: str
     settings: Settings
@@ -203,7 +203,7 @@ def _load_error(stored: StoredError) -> BaseException:
 
 
 def replay(journal: Journal, policy: Policy | None) -> Replayed:
-    """``policy`` sees each result on the way."""
+    """Rebuild an experiment from its journal, and show ``policy`` each result on the way."""
     records = list(journal.read())
     if not records:
         raise journal.damaged(0, "its first record is incomplete")
@@ -227,7 +227,7 @@ def replay(journal: Journal, policy: Policy | None) -> Replayed:
             part = "a result" if isinstance(record, Stepped) else CONFIGURATION
             trial.lacks[part] = unloadable[0].description
         if policy is not None and isinstance(record, Stepped):
-            # A policy that trips over a stand-in must not keep the other trials from opening.
+            # If the policy raises on an `Unloadable` value, the other trials must still open.
             with suppress(Exception) if trial.lacks else nullcontext():
                 policy.on_result(trial.view, record.result)
     return history
@@ -242,7 +242,7 @@ def _refusing_nonsense(journal: Journal, offset: int) -> Iterator[None]:
 
 
 def _add(record: Added, trials: list[TrialState], settings: Settings) -> None:
-    # An id comes twice in a row if Ctrl-C fell between the first record and its effect.
+    # An id comes twice in a row if Ctrl-C came between writing the record and adding the trial.
     id = record.trial
     again = 0 <= id == len(trials) - 1 and trials[id].status is PENDING
     if id != len(trials) and not again:
@@ -283,10 +283,10 @@ def _change(record: Change, trial: TrialState) -> None:
             if not 1 <= step <= len(trial.results) + 1:
                 raise ValueError(f"step {step} is out of order")
             if step <= trial.saved_steps:
-                trial.checkpoint = None  # It was missing or damaged, and the trial started afresh.
+                trial.checkpoint = None  # The file was lost, and the trial started afresh.
             trial.add_result(step, result, verdict)
             if verdict == "pause" and trial.status is RUNNING:
-                trial.move(PAUSED)  # A crash may have come before the record that says so.
+                trial.move(PAUSED)  # A crash may have prevented the status record.
             if checkpoint is not None:
                 trial.checkpoint = _load_checkpoint(checkpoint, trial)
         case Saved(step=step, file=file, checksum=checksum):

@@ -1,6 +1,6 @@
 """Which configurations of an iterable are still to run after a restore.
 
-The journal has only those that were drawn. The iterable may be the same as before, or a changed
+The journal has only the drawn configurations. The iterable may be the same as before, a changed
 grid, or a random search that gives other values each time and is only to be continued.
 """
 
@@ -25,7 +25,10 @@ _ATOMS = (type(None), bool, int, float, complex, str, bytes)
 def remaining(
     search: Iterable[Any], earlier: Sequence[object], notice: Callable[[str], None]
 ) -> tuple[Iterator[object], int | None]:
-    """Copies of the configurations to run, and at most how many they are if that is known."""
+    """Return copies of the configurations still to run, and an upper bound on their number.
+
+    ``earlier`` has those that the journal knows. The bound is None for a search without a length.
+    """
     known = Counter(map(_key, earlier))
     if not isinstance(search, Sized):
         # A generator may change an object for its next configuration.
@@ -43,7 +46,11 @@ def remaining(
 def _of_generator(
     draws: Iterator[object], known: Counter[Hashable], notice: Callable[[str], None]
 ) -> Iterator[object]:
-    """It counts as random, and its first draws as done, unless it repeats a configuration."""
+    """Yield the draws of a generator that are still to run.
+
+    Until the generator repeats an earlier configuration, it is taken for a random search, and as
+    many draws are held back as there were earlier trials. Once it repeats one, every new draw runs.
+    """
     count = known.total()
     skipped: list[object] = []
     for config in draws:
@@ -55,7 +62,7 @@ def _of_generator(
             skipped.append(config)
         else:
             yield config
-    if len(skipped) < count:  # The first search gave more than this one has.
+    if len(skipped) < count:  # Too short to be the same search, so run all.
         yield from skipped
     elif skipped:
         notice(
@@ -65,18 +72,21 @@ def _of_generator(
 
 
 def _is_random(search: Iterable[Any], first: list[object]) -> bool:
-    """Whether it begins otherwise each time, as a sampler without a seed does."""
+    """Whether the search starts differently on each reading, as a sampler without a seed does."""
     if isinstance(search, Sequence):
         return False
     try:
-        twin = copy.deepcopy(search)  # Reading it twice might use it up.
+        twin = copy.deepcopy(search)  # Reading the original twice might use it up.
     except Exception:
         return False
     return list(map(_key, islice(twin, len(first)))) != list(map(_key, first))
 
 
 def _take(config: object, known: Counter[Hashable]) -> bool:
-    """Whether an earlier trial stands for it. Each does so once, since a search may repeat one."""
+    """Remove one match of ``config`` from ``known``, and return whether there was one.
+
+    Each earlier trial matches only once, since a search may repeat a configuration on purpose.
+    """
     if not known or (key := _key(config)) not in known:
         return False
     known[key] -= 1
@@ -86,7 +96,7 @@ def _take(config: object, known: Counter[Hashable]) -> bool:
 
 
 def _key(value: object) -> Hashable:
-    """The same for a value and for what a journal gives back of it, even without ``__eq__``."""
+    """A key that is equal for a value and its copy from a journal, even without ``__eq__``."""
     value = plain(value)
     if type(value) in _ATOMS:
         return hex(value) if type(value) is int else repr(value)
@@ -104,7 +114,7 @@ def _key(value: object) -> Hashable:
 
 
 def _key_of_nameless(function: FunctionType) -> Hashable:
-    """Lambdas share a name, and so do the closures of one function."""
+    """The key of a lambda or a closure: its code and bound values, since its name is not unique."""
     bound = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # The cell is empty.
@@ -113,7 +123,10 @@ def _key_of_nameless(function: FunctionType) -> Hashable:
 
 
 def _is_comparable(value: object) -> bool:
-    """A list or an object in a closure may have changed since, or may hold the function itself."""
+    """Whether a bound value can go into a function's key.
+
+    A list or an object in a closure may have changed since, or may hold the function itself.
+    """
     if type(value) is tuple:
         return all(map(_is_comparable, value))
     return type(plain(value)) in _ATOMS or is_table(value)

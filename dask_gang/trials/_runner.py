@@ -1,4 +1,4 @@
-"""The runner as users see it. It checks arguments, and gets each call onto the client's loop."""
+"""`TrialRunner`, which checks arguments and hands each call to an `Engine` on the event loop."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ class TrialRunner:
         The most trials that run at a time.
     path : str or os.PathLike, optional
         A folder on this machine for the journal and the checkpoints, which `restore` reads.
-        As a ``file://`` URL it is one that the workers reach too, and they then use it directly.
+        A ``file://`` URL names a folder that the workers reach too, and they then use it directly.
     checkpoint_path : str, optional
         A URL such as ``s3://bucket/tuning``, below which the workers keep the checkpoints instead.
     storage_options : dict, optional
@@ -101,8 +101,9 @@ class TrialRunner:
     Notes
     -----
     A runner also works inside a task, and inside a gang, whose members it then shares out. A
-    trial's function or instance runs on the first of its workers. In a process, the methods of a
-    class run on the main thread, but a function does not, so it cannot set signal handlers.
+    trial's function or instance runs on the first of its workers. With ``isolation="process"``, the
+    methods of a class run on the main thread, but a function does not, so it cannot set signal
+    handlers. In these notes, "a class" is a trainable that is a subclass of `Trainable`.
 
     **Results.** A nested result has flat columns, which ``metric`` can name, such as ``val/loss``.
     A tensor or array of one number counts as that number. A replayed step replaces its earlier
@@ -130,16 +131,16 @@ class TrialRunner:
     without any starts again. Any trial gives way like this before the planned end of one of its
     workers, and a class is saved then.
 
-    **The time budget** runs from the first `run` or `step` until the runner lets go, waits for
-    workers included. When it ends, a step under way gets one second and is dropped, an Optuna
-    sampler that is at work is waited for, and trials that you paused stay paused. There is no time
-    to save then, so a class is saved after each step that would give it a place among the best.
-    With ``keep_best=0`` or ``best_of="finished"`` no such step does, so set ``checkpoint_every`` if
-    you may add time later.
+    **The time budget** runs from the first `run` or `step` until the runner finishes or is closed
+    or interrupted, waits for workers included. When the budget ends, a step under way gets one
+    second and is dropped, an Optuna sampler that is at work is waited for, and trials that you
+    paused stay paused. There is no time to save then, so a class is saved after each step that
+    would give it a place among the best. With ``keep_best=0`` or ``best_of="finished"`` no such
+    step does, so set ``checkpoint_every`` if you may add time later.
 
     **Storage.** Experiments may share a ``checkpoint_path``. ``path`` itself cannot be on an object
     store, which can neither append to the journal nor lock it. A pickled `Trial` finds its
-    checkpoint only with the credentials of its environment. A runner lets go of its folder when
+    checkpoint only with the credentials of its environment. A runner unlocks its folder when
     `run` ends, on `close` and when it is garbage-collected.
     """
 
@@ -174,7 +175,8 @@ class TrialRunner:
         spec = check_spec({**options, "size": size}, "TrialRunner")
         if "size" in options:
             raise TypeError("the size of a trial's gang is called workers_per_trial")
-        # The journal keeps what was given, so the default account is that of whoever restores it.
+        # The journal keeps only the options that were given, so that a default such as the account
+        # is that of whoever restores the experiment.
         stored = {*options, "isolation"} - {"resources"}
         settings = Settings(
             metric=metric,
@@ -209,7 +211,7 @@ class TrialRunner:
             if checkpoint_path is not None:
                 journal.refuse_existing()
                 mark(store)
-                first["checkpoint_path"] = str(store).removesuffix(id)  # It has no credentials.
+                first["checkpoint_path"] = str(store).removesuffix(id)  # `str` drops credentials.
             journal.create(first)
 
     @classmethod
@@ -275,7 +277,7 @@ class TrialRunner:
         try:
             history = replay(journal, policy)
             if folder := (reserve := history.settings.reserve or {}).get("working_dir"):
-                reserve["working_dir"] = take(folder)  # As the trainable, it is that of today.
+                reserve["working_dir"] = take(folder)  # Like the trainable, it may have changed.
             url = checkpoint_path or history.checkpoint_path
             store = store_of(history.id, path, url, storage_options)
             check_reaches(store, "restore()")
@@ -318,9 +320,9 @@ class TrialRunner:
     def best(self) -> Trial | None:
         """The trial whose last result is best, or None. Its ``checkpoint`` is the best model.
 
-        None is best that failed, has no score, breaks a constraint or is ruled out by ``best_of``.
-
-        Nor is an heir of `PBT`, until it has a result of its new configuration.
+        A trial cannot be the best if it failed, has no score, breaks a constraint or is ruled out
+        by ``best_of``. Nor can one that `PBT` has just given a new configuration, until its next
+        result.
         """
         return next((trial.view for trial in ranked(self._states, 1)), None)
 
@@ -336,16 +338,17 @@ class TrialRunner:
         workers: int | None = None,
         resources: Mapping[str, float] | None = None,
     ) -> Trial:
-        """Add a PENDING trial. It never waits, so there is nothing to await.
+        """Add a PENDING trial, and return it. This never waits, so there is nothing to await.
 
-        ``workers`` and ``resources`` replace ``workers_per_trial`` and ``resources`` for it.
+        ``workers`` and ``resources`` replace the runner's ``workers_per_trial`` and ``resources``
+        for this trial.
         """
         settings = self._experiment.settings
         count = settings.workers_per_trial if workers is None else workers
         amounts = settings.resources if resources is None else resource_amounts(resources)
         shape = Shape.of(whole_number(count, "workers", minimum=1), amounts)
         if shape != settings.shape:
-            settings.spec(shape)  # It may not go with the other options.
+            settings.spec(shape)  # Raises if the shape conflicts with the other options.
         trial = self._experiment.add(snapshot(config, objects=True), shape)
         self._engine.soon(self._engine.changed)
         return trial.view
@@ -353,7 +356,7 @@ class TrialRunner:
     def start_trial(self, trial: Trial) -> Later[None]:
         """Start or resume a trial if workers are free, or else make it SCHEDULED.
 
-        It waits up to a second for the workers of a trial that was just paused or stopped.
+        The call waits up to a second for the workers of a trial that was just paused or stopped.
         """
         state = self._own(trial)
         return self._call(lambda: self._engine.start(state))
@@ -361,7 +364,7 @@ class TrialRunner:
     def pause_trial(self, trial: Trial) -> Later[None]:
         """Make a trial PAUSED until you start it again.
 
-        It does not wait for a step that is under way. When that ends, its result is recorded, the
+        This does not wait for a step that is under way. When that ends, its result is recorded, the
         trial is saved and its workers are freed.
 
         If that step was its last, the trial ends when you resume it. A function that is paused
@@ -388,8 +391,8 @@ class TrialRunner:
         An event is a result, a save, a restore or a placement. If the runner is `finished`, there
         is none to wait for.
 
-        Running trials get no more than one call ahead of it. Under `run` with no policy, budget or
-        preemption, steps that keep taking less than a millisecond share a call.
+        Each running trial is at most one call ahead of `step`. Under `run` with no policy, budget
+        or preemption, steps that keep taking less than a millisecond share a call.
         """
         return self._call(self._engine.step)
 
@@ -445,16 +448,14 @@ class TrialRunner:
     def to_dataframe(self, *, all_steps: bool = False) -> pandas.DataFrame:
         """One row for each trial with its last result, or with ``all_steps`` one for each step.
 
-        The configuration is in the columns ``config/<key>``.
-
-        It needs pandas.
+        The configuration is in the columns ``config/<key>``. This method needs pandas.
         """
         return _views.dataframe(self._states, all_steps)
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw each trial's metric by step, on ``ax`` or on a new figure, and return the axes.
 
-        It needs ``dask-gang[plot]``.
+        This method needs ``dask-gang[plot]``.
         """
         return _views.plot(self._states, self._experiment.settings, ax)
 
@@ -507,7 +508,7 @@ class TrialRunner:
         client = self._connect()
 
         async def work(runner: TrialRunner = self) -> None:
-            await method()  # The argument keeps the runner from being collected during the call.
+            await method()  # `runner` keeps the runner from being garbage-collected meanwhile.
 
         async def suspend() -> None:
             self._engine.suspend()
@@ -516,7 +517,7 @@ class TrialRunner:
         try:
             return cast("Later[None]", clients.call(client, work))
         except (KeyboardInterrupt, SystemExit):
-            # Wait for this, because the caller may go straight on to restore the experiment.
+            # Wait until the journal is released: the caller may restore the experiment next.
             with suppress(GangError):
                 clients.call_sync(client, suspend)
             raise
@@ -541,7 +542,10 @@ def _check_together(
 
 
 def _let_go(engine: Engine) -> None:
-    """Clean up after a runner that is garbage, on any thread and in the middle of anything."""
+    """Release the journal and the workers of a runner that was garbage-collected.
+
+    The garbage collector may call this on any thread, in the middle of any other code.
+    """
     if engine.experiment.journal is not None:
         engine.experiment.journal.abandon()
     engine.soon(engine.suspend)

@@ -31,9 +31,10 @@ def check_search(search: object) -> None:
 
 
 class SearchReader:
-    """Adds trials from a search to an experiment. Once made, it is used on the client's loop.
+    """Adds trials from a search to an experiment. Its methods run on the client's event loop.
 
-    The reader calls ``answered``, on the search's thread, after each call of the search.
+    A search may be slow, so it is called on a thread, unless it is a list or a tuple. ``answered``
+    is called after each such call, from any thread.
     """
 
     def __init__(
@@ -65,7 +66,7 @@ class SearchReader:
         #: The search's last answer stays here until the experiment has taken it.
         self._drawn: list[Draw | None] = []
         self._thread: ThreadPoolExecutor | None = None
-        #: These are the calls on the thread that `collect` has yet to see the end of.
+        #: The calls on the thread whose results `collect` has yet to check.
         self._calls: list[Future[None]] = []
         self._asking: Future[None] | None = None
 
@@ -83,7 +84,10 @@ class SearchReader:
 
     @property
     def owes_study(self) -> bool:
-        """Whether a study has a call under way. An iterable that is late can just be left."""
+        """Whether a call of Optuna is under way, which the runner must wait for before it ends.
+
+        A slow iterable need not be waited for.
+        """
         return self._optuna is not None and self.busy
 
     @property
@@ -92,14 +96,14 @@ class SearchReader:
 
     @property
     def to_come(self) -> int:
-        """How many more trials it is known to give."""
+        """How many more trials the search is known to give."""
         return 0 if self.exhausted or math.isinf(self._left) else int(self._left)
 
     def may_give(self, shape: Shape) -> bool:
         return not self.exhausted and shape == self._experiment.settings.shape
 
     def collect(self) -> None:
-        """Add the configuration that was asked for, if it has come. Raise what the search did."""
+        """Add the configuration that was asked for, if it has come. Raise the search's errors."""
         self._begin()
         done = [call for call in self._calls if call.done()]
         self._calls = [call for call in self._calls if call not in done]
@@ -112,7 +116,7 @@ class SearchReader:
             self._add(self._drawn.pop())
 
     def ask(self, count: int) -> None:
-        """Add up to ``count`` trials if that takes no time, or else ask for the next one."""
+        """Add up to ``count`` trials from a list, or ask any other search for its next one."""
         for _ in range(count):
             if self.exhausted or self.asking:
                 return
@@ -151,7 +155,8 @@ class SearchReader:
         try:
             self._experiment.add(draw[0], self._experiment.settings.shape, draw[1])
         except (OSError, JournalError):
-            self._drawn.append(draw)  # The disk is at fault, and the search will not give it again.
+            # Keep the draw for the next try: the search gives it only once.
+            self._drawn.append(draw)
             raise
         self._left -= 1
 

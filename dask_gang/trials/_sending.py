@@ -1,4 +1,4 @@
-"""The worker's end of one trial's reports, and the troubles of storage that it meets there."""
+"""The worker's end of one trial's reports, and the storage errors that occur there."""
 
 from __future__ import annotations
 
@@ -21,14 +21,17 @@ from dask_gang.trials._storage.checkpoints import check_reaches, new_file, resum
 
 
 class Start(NamedTuple):
+    """What an actor needs to begin or resume a trial."""
+
     id: int
     config: dict[str, Any]
-    #: How many steps the trial has behind it, which is zero if it has no checkpoint.
+    #: The step of the trial's checkpoint, or zero if it has none.
     steps: int
     #: The runner's listener for this trial's reports, and the lease of its gang.
     listener: str
     lease: str
-    #: The pickle of the store, if the worker is to use that itself.
+    #: The pickled `CheckpointStore` if the worker uses it directly, or None if checkpoints go
+    #: through the client.
     store: bytes | None
 
 
@@ -37,7 +40,7 @@ Enclosed = tuple[list[Sent], tuple[Any, ...] | None]
 
 
 class StorageTrouble(Exception):
-    """Takes a `CheckpointError` of the experiment's store to the runner: no trial is at fault."""
+    """Carries an error of the experiment's store to the runner. No trial is at fault for it."""
 
 
 def open_store(pickled: bytes) -> CheckpointStore:
@@ -50,7 +53,7 @@ def open_store(pickled: bytes) -> CheckpointStore:
 
 
 class TrialSender(StepSender):
-    """It keeps what a call reports until the call ends with `post` or `enclose`."""
+    """Buffers what a call reports, until the actor calls `post` or `enclose`."""
 
     def __init__(self, courier: Courier, trial: Start, store: CheckpointStore | None) -> None:
         super().__init__(courier, trial.listener, trial.lease, trial.steps > 0)
@@ -63,18 +66,18 @@ class TrialSender(StepSender):
 
     @property
     def news(self) -> str | None:
-        """The most notable thing that it has kept."""
+        """What is buffered: "checkpoint" if there is one, else "report", or None if nothing is."""
         return "checkpoint" if self._giving else "report" if self._unsent else None
 
     def post(self) -> None:
-        """Send it as a rank does, so that the scheduler sees it too."""
+        """Send the buffer as messages, as a rank does, so that the scheduler sees them too."""
         super().flush()
         giving, self._giving = self._giving, None
         if giving is not None:
             super()._tell(giving)
 
     def enclose(self) -> Enclosed:
-        """Give it to the call's answer, which saves the messages."""
+        """Empty the buffer for the call's return value, which needs no further messages."""
         with self._lock:
             rows, self._rows, self._unsent = self._rows, [], []
         giving, self._giving = self._giving, None
@@ -87,12 +90,13 @@ class TrialSender(StepSender):
         with resuming(self._id):
             checkpoint = super().fetch_checkpoint(every)
         if isinstance(checkpoint, Folder):
-            # The copy would last as long as the actor, which may resume thousands of trials.
+            # Delete the local copy with this sender. It would otherwise last as long as the actor,
+            # which may resume thousands of trials.
             weakref.finalize(self, shutil.rmtree, os.fspath(checkpoint), True).atexit = False
         return checkpoint
 
     def raise_trouble(self) -> None:
-        """Raise what the store has raised, whatever the trial's code has made of that."""
+        """Raise the store's error, if any, even if the trial's code has caught or wrapped it."""
         if self._trouble is not None:
             raise StorageTrouble(self._trouble) from None
 

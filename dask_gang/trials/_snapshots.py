@@ -15,7 +15,7 @@ from distributed import Actor, Client, Future
 
 T = TypeVar("T")
 
-#: An array or dataframe of more bytes is taken for data that trials share, as it is in Dask.
+#: An array or dataframe of more bytes than this is shared between trials, and is not copied.
 _LARGE = 2**20
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
 #: Code, and handles of what lives on the cluster.
@@ -43,7 +43,7 @@ def snapshot(
             _Pickler(file := io.BytesIO(), shared, objects, large).dump(one)
             return _Unpickler(io.BytesIO(file.getvalue()), shared).load()
         except Exception:
-            return one  # It cannot reach a worker either, and sending it says why.
+            return one  # The value does not pickle. Checking or sending it later gives the error.
 
     try:
         copied: T = copy(value)
@@ -53,7 +53,7 @@ def snapshot(
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Unlike ``copy.deepcopy``, a pickler can leave out values by their kind, at any depth."""
+    """Puts references in place of shared values, at any depth, which ``copy.deepcopy`` cannot."""
 
     def __init__(self, file: io.BytesIO, shared: dict[int, object], objects: bool, large: bool):
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)

@@ -12,7 +12,7 @@ from dask_gang._values import pickling
 
 
 class _TrialId:
-    """Unlike a property, this gives way to a subclass that has a ``trial_id`` of its own."""
+    """The descriptor of ``trial_id``. Unlike a property, it lets a subclass assign to that name."""
 
     @overload
     def __get__(self, instance: None, owner: type) -> _TrialId: ...
@@ -54,26 +54,26 @@ class Trainable:
         raise NotImplementedError
 
     def load(self, state: Any) -> None:
-        """Go on from what `save` returned. It is called after `setup` or `reset`."""
+        """Go on from what `save` returned. This is called after `setup` or `reset`."""
         raise NotImplementedError
 
     def reset(self, config: dict[str, Any]) -> bool | None:
         """Get ready for another trial, in place of `setup`. Return False to decline.
 
-        If it is missing, declines or raises, the trial gets a new instance, and one notice is
-        logged.
+        If ``reset`` is missing, declines or raises, the trial gets a new instance, and one notice
+        is logged.
         """
         return False
 
     def cleanup(self) -> None:
-        """Let go of what `setup` took. It is called once, when the instance is dropped.
+        """Release what `setup` acquired. This is called once, when the instance is dropped.
 
-        It is not called if the gang is lost or a step is abandoned.
+        The call is left out if the gang is lost or a step is abandoned.
         """
 
 
 def swap_trial_id(instance: Trainable, id: int) -> int:
-    """Return the previous one."""
+    """Set the instance's trial id, and return the previous id."""
     previous, instance._dask_gang_trial_id = instance._dask_gang_trial_id, id
     return previous
 
@@ -83,7 +83,7 @@ Objective = type[Trainable] | Callable[..., Any]
 
 
 def defines(trainable: Objective, method: str) -> bool:
-    """Whether it is a class that has its own version of a method."""
+    """Whether ``trainable`` is a class that overrides this method of `Trainable`."""
     is_class = isinstance(trainable, type)
     return is_class and getattr(trainable, method) is not getattr(Trainable, method)
 
@@ -95,7 +95,10 @@ def name_of(trainable: Objective) -> str:
 
 
 def takes_trial(function: Callable[..., Any]) -> bool:
-    """Whether it is called with a trial. A parameter with a default and another name is not one."""
+    """Whether the function takes a `TrialHandle` as its second argument.
+
+    A second parameter that has a default counts only if it is named ``trial``.
+    """
     signature = inspect.signature(function)
     try:
         second = list(signature.bind("config", "trial").arguments)[-1]
@@ -129,7 +132,7 @@ def check_trainable(trainable: Any) -> None:
 
 
 def lacks_checkpoints(trainable: Objective) -> str | None:
-    """What keeps the trainable from being paused, if anything."""
+    """Why the trainable cannot be paused, in words for an error, or None if it can."""
     if not isinstance(trainable, type):
         return None if takes_trial(trainable) else f"{name_of(trainable)} takes no trial"
     missing = [f"{method}()" for method in ("save", "load") if not defines(trainable, method)]

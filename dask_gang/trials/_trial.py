@@ -36,7 +36,7 @@ CONFIGURATION = "the configuration"
 
 
 class Origin(TypedDict, total=False):
-    """What an Optuna study needs to know a trial again. It is empty for any other search."""
+    """What rebuilds a trial in an Optuna study. It is empty for a trial of any other search."""
 
     key: str
     params: dict[str, Any]
@@ -55,7 +55,7 @@ class Inheritance(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """What a trial needs. Trials of one shape can take over each other's workers."""
+    """The size and resources of a trial's gang. Trials of one shape can take over a gang."""
 
     workers: int
     resources: tuple[tuple[str, float], ...]
@@ -83,7 +83,7 @@ class Settings:
     max_resource_requests: int | None
     checkpoint_every: int | None
     max_failures: int
-    # The defaults of the following serve the journals and pickles that were made without them.
+    # Older journals and pickles lack the following fields, and get their defaults.
     time_budget: float | None = None
     keep_best: int = 1
     best_of: str = "all"
@@ -121,7 +121,7 @@ class Settings:
         return Shape.of(self.workers_per_trial, self.resources)
 
     def spec(self, shape: Shape) -> GangSpec:
-        """That of the gang of a trial."""
+        """The options of the gang for a trial of this shape."""
         needs = {"size": shape.workers, "resources": dict(shape.resources) or None}
         return check_spec({**(self.reserve or {}), **needs})
 
@@ -163,7 +163,7 @@ class TrialState:
         self.first_config = config
         self.shape = shape
         self.settings = settings
-        #: This is None for a trial that the user added.
+        #: None for a trial from `TrialRunner.add_trial`.
         self.origin = origin
         self.view = Trial(self)
         self.status = PENDING
@@ -173,21 +173,25 @@ class TrialState:
         self.failures = 0
         self.lineage: tuple[Inheritance, ...] = ()
         self.checkpoint: Checkpoint | None = None
-        #: Where its checkpoint is. A pickle has only the path or URL, without any credentials.
+        #: The store of the checkpoint. A pickle keeps only its path or URL, without credentials.
         self.store: CheckpointStore | str | None = None
-        #: Whether it was the user who paused it, so that only the user may resume it.
+        #: Whether the user has paused the trial, in which case only the user may resume it.
         self.held = False
-        #: Whether it meets Optuna's constraints, and whether the study has had its last word.
+        #: Whether the trial meets Optuna's constraints, and whether that is final. It becomes final
+        #: when the study is told of the trial's end.
         self.is_feasible, self.is_judged = (origin or {}).get("feasible", True), not origin
-        #: Whether it was the time budget that stopped it.
+        #: Whether the time budget has stopped the trial.
         self.is_cut = False
-        #: Whether it cannot run here, which the journal does not know.
+        #: Whether the trial is in ERROR only because its configuration does not unpickle in this
+        #: process. The journal has no record of that.
         self.is_set_aside = False
-        #: Whether its function has returned.
+        #: Whether the trial's function has returned.
         self.has_returned = False
-        #: It was let go on after this many steps, so the policy has no say when those are replayed.
+        #: The last step after which the trial was resumed or extended. If steps up to this one are
+        #: replayed, the policy's decisions on them are ignored.
         self.passed = 0
-        #: How often a restore has made it run again, and its failures before the last such time.
+        #: How often a restore has reopened the trial, and how many failures came before the last
+        #: reopening. Those no longer count against ``max_failures``.
         self.reopened = self.forgiven = 0
         #: What could not be loaded from the journal, by the part of the trial that holds it.
         self.lacks: dict[str, str] = {}
@@ -216,26 +220,26 @@ class TrialState:
 
     @property
     def is_over(self) -> bool:
-        """Whether its last result leaves nothing to run."""
+        """Whether the verdict on the last result ends the trial."""
         return self.verdict in ("stop", "done")
 
     @property
     def was_lost(self) -> bool:
-        """Whether a lost worker has ended it, as happens to all trials of a cluster that ends."""
+        """Whether a lost worker has ended the trial, which a closing cluster may also cause."""
         return isinstance(self.error, WorkerLostError)
 
     @property
     def was_cut_short(self) -> bool:
-        """Whether the time budget or its time limit has ended it, so that it may go on later."""
+        """Whether the time budget or a time limit has ended the trial, which may go on later."""
         return self.is_cut or isinstance(self.error, TimeLimitError)
 
     @property
     def has_just_inherited(self) -> bool:
-        """Whether its configuration and checkpoint are newer than its last result."""
+        """Whether `PBT` has replaced the configuration and checkpoint since the last result."""
         return bool(self.lineage) and self.lineage[-1].step == len(self.results)
 
     def goes_on(self, max_steps: int | None, retry_errors: bool) -> bool:
-        """Whether it has ended, and runs again if a restore gives it time and these limits."""
+        """Whether a restore with time left and these arguments runs this ended trial again."""
         if CONFIGURATION in self.lacks or self.status not in FINAL:
             return False
         if self.status is ERROR:
@@ -271,13 +275,13 @@ class TrialState:
     def add_result(self, step: int, result: dict[str, Any], verdict: Verdict) -> None:
         self.results[step - 1 :], self.verdict = [result], verdict
         if step == 1:
-            self.lineage = ()  # It has started afresh, and so has nothing of its parents' states.
+            self.lineage = ()  # A trial that starts afresh has nothing of its parents' states.
 
     def add_return(self, step: int) -> None:
         self.results[step:], self.verdict, self.has_returned = [], "done", True
 
     def add_failure(self, status: TrialStatus, error: BaseException | None) -> None:
-        """``error`` is given if the failure is its last."""
+        """Count a failure. ``error`` is None unless the failure ends the trial."""
         self.failures += 1
         self.error, self.status, self.held = error, status, status is PAUSED
 
@@ -289,7 +293,7 @@ class TrialState:
         self.lineage += (Inheritance(len(self.results), parent, snapshot(config)),)
 
     def reopen(self) -> None:
-        """Forget how it ended, so that it runs again."""
+        """Forget how the trial ended, so that it runs again."""
         waits_for_policy = self.is_cut and self.verdict == "pause"
         if self.verdict == "done":
             self.passed = len(self.results)
@@ -303,7 +307,10 @@ class TrialState:
     # The changes that have no record, because each reader of the journal makes them itself
 
     def send_back(self) -> bool:
-        """It has lost its workers, and goes on from its checkpoint. Return whether it has moved."""
+        """Requeue the trial to go on from its checkpoint, or end it if nothing is left to run.
+
+        Return whether its status has changed.
+        """
         is_behind = self.status is RUNNING or self.saved_steps < len(self.results)
         if self.held or not (self.is_over or is_behind):
             return False
@@ -331,12 +338,12 @@ class Trial:
 
     @property
     def id(self) -> int:
-        """Its place in ``runner.trials``."""
+        """The trial's place in ``runner.trials``."""
         return self._state.id
 
     @property
     def config(self) -> dict[str, Any]:
-        """Its configuration, or under `PBT` the latest."""
+        """The trial's configuration, or under `PBT` its latest."""
         return self._state.config
 
     @property
@@ -346,17 +353,17 @@ class Trial:
 
     @property
     def error(self) -> BaseException | None:
-        """What ended a trial whose status is ``"ERROR"``."""
+        """The exception that ended a trial whose status is ``"ERROR"``."""
         return self._state.error
 
     @property
     def failures(self) -> int:
-        """How often it has failed, restarts included."""
+        """How often the trial has failed, including the failures after which it restarted."""
         return self._state.failures
 
     @property
     def lineage(self) -> tuple[Inheritance, ...]:
-        """For each time that `PBT` had it take over: the ``step``, ``parent`` and ``config``."""
+        """The ``step``, ``parent`` and ``config`` of each takeover from another trial by `PBT`."""
         return self._state.lineage
 
     @property
@@ -371,9 +378,10 @@ class Trial:
 
     @property
     def checkpoint(self) -> Any:
-        """A copy of its latest state, or None. Of ended trials, the ``keep_best`` best have one.
+        """A copy of the latest state, or None. Of ended trials, the ``keep_best`` best have one.
 
-        That is what ``save()`` gave after the last step, or the last that a function reported.
+        The state is what ``save()`` gave after the last step, or the last checkpoint that a
+        function reported.
         """
         return self._state.load_checkpoint()
 

@@ -1,4 +1,4 @@
-"""The best trial, the data frame and the plot."""
+"""The data frame and the plot of a runner's results."""
 
 from __future__ import annotations
 

@@ -36,9 +36,9 @@ def in_file(step: int, file: str, checksum: int) -> Checkpoint:
 
 
 def journal_at(path: PathLike) -> Journal:
-    """It touches no file."""
+    """Check ``path``, and return the `Journal` for it. No file is touched."""
     if isinstance(path, str) and "://" in path and not path.startswith(("file://", "local://")):
-        # Each record is on the disk before the runner acts on it, and a lock keeps out a rival.
+        # Each record is appended before the runner acts, and a lock keeps out other runners.
         raise ValueError(
             f"path cannot be a {path.partition('://')[0]}:// URL, because a journal needs a file "
             "system that can append and lock. Give a folder on this machine as path, and the URL "
@@ -50,7 +50,7 @@ def journal_at(path: PathLike) -> Journal:
 
 
 def store_of(id: str, path: PathLike | None, url: str | None, options: Options) -> CheckpointStore:
-    """That of the experiment ``id``, whose ``checkpoint_path`` is ``url``. It touches no file."""
+    """The store of experiment ``id``. ``url`` is its ``checkpoint_path``. No file is touched."""
     if url is None:
         return CheckpointStore(path, options)
     if not isinstance(url, str) or "://" not in url:
@@ -70,7 +70,10 @@ def mark(store: CheckpointStore) -> None:
 
 
 def check_reaches(store: CheckpointStore, who: str) -> None:
-    """The same URL may lead elsewhere on another machine, or with other ``storage_options``."""
+    """Raise unless the store holds the experiment's journal or its marker file.
+
+    The same URL may lead elsewhere on another machine, or with other ``storage_options``.
+    """
     if store.size_of(FILE) is None and store.size_of(_MARK) is None:
         raise CheckpointError(
             f"{who} does not find the experiment at {store}. "
@@ -80,7 +83,7 @@ def check_reaches(store: CheckpointStore, who: str) -> None:
 
 @contextmanager
 def resuming(trial: int) -> Iterator[None]:
-    """Around the reading of a trial's checkpoint, so that an error shows the way out."""
+    """Add the remedy to a `CheckpointError` that occurs while a trial's checkpoint is read."""
     try:
         yield
     except CheckpointError as error:
@@ -93,7 +96,7 @@ def resuming(trial: int) -> Iterator[None]:
 
 
 class TrialFiles:
-    """The runner's use of the store. Its methods are for the client's loop, and never block it."""
+    """The runner's use of the store. Its methods run on the event loop, and never block it."""
 
     def __init__(self, store: CheckpointStore, journal: Journal | None) -> None:
         self.store = store
@@ -115,18 +118,21 @@ class TrialFiles:
         return await asyncio.to_thread(self.store.read, saved.blob) if saved.file else saved.data
 
     def discard(self, checkpoint: Checkpoint) -> None:
-        """Drop one that the journal no longer needs."""
+        """Delete, in the background, a checkpoint that the journal no longer needs."""
         if checkpoint.file:
             self._deletions.start(asyncio.to_thread(self._delete, [checkpoint.blob.file]))
 
     def keep_only(self, checkpoints: Iterable[Checkpoint]) -> None:
-        """Delete what crashes and stopped trials have left. No trial may be on workers."""
+        """Delete all other checkpoint files, which crashes and stopped trials leave behind.
+
+        Call it only while no trial runs.
+        """
         if self._journal is not None and (lock := self._journal.lock) is not None:
             kept = {checkpoint.blob.file for checkpoint in checkpoints}
             self._listing = self._deletions.start(self._sweep(kept, self._journal, lock))
 
     async def wait_until_writable(self) -> None:
-        """`keep_only` would take a file that is written while it looks for a leftover."""
+        """Wait until `keep_only` has listed the files, or it might delete a new one too."""
         if self._listing is not None and not self._listing.done():
             await asyncio.wait([self._listing])
 
@@ -143,7 +149,8 @@ class TrialFiles:
         with suppress(CheckpointError):
             names = set(await asyncio.to_thread(self.store.names, FOLDER)) - kept
             ours = [n for n in names if NAME.fullmatch(n.split("/")[-1].removesuffix(PARTIAL))]
-            if ours and journal.lock is lock:  # Or they may be those of another runner.
+            # If the lock was released meanwhile, the files may be another runner's.
+            if ours and journal.lock is lock:
                 self._deletions.start(asyncio.to_thread(self._delete, ours))
 
     def _delete(self, names: list[str]) -> None:

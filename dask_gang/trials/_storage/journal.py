@@ -42,7 +42,7 @@ _HEADER: bytes = msgpack.packb({"format": FORMAT, "version": VERSION})
 # This is the msgpack for the start of [length, checksum of the length, checksum of the body, body].
 _PREFIX = struct.Struct(">BBIBIBI")
 _ARRAY_OF_4, _UINT32 = 0x94, 0xCE
-#: A file counts as unchanged if it has the same size, and ends in the same this many bytes.
+#: A file counts as unchanged if its size and this many of its last bytes are the same.
 _TAIL = 4096
 
 
@@ -70,16 +70,17 @@ def frame(record: Mapping[str, object]) -> bytes:
 
 
 class Journal:
-    """Call `create` or `read` first. After `release`, writing takes the lock again.
+    """The journal of one experiment. Any thread may call its methods.
 
-    Any thread may call it.
+    Call `create` or `read` first. After `release`, writing takes the lock again.
     """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.path = self.folder / FILE
         self._guard = threading.RLock()
-        #: Each time that it is taken, this is another object.
+        #: The lock on the folder, while it is held. Each `hold` after a `release` makes a new
+        #: object, by which callers can tell that the lock was released in between.
         self.lock: FolderLock | None = None
         self._abandoned = False
         self._file: io.FileIO | None = None
@@ -104,7 +105,7 @@ class Journal:
             raise
 
     def read(self) -> Iterator[tuple[int, Any, list[values.Unloadable]]]:
-        """Each whole record, between its offset and what it lacks here. It changes nothing."""
+        """Yield each whole record's offset, value and `Unloadable` parts. Nothing is written."""
         if not self.path.is_file():
             raise NoExperimentError(f"{self.folder} holds no experiment: it has no {FILE}")
         with suppress(OSError):  # The folder is read-only, which need only stop a later write.
@@ -126,7 +127,7 @@ class Journal:
             offset += _PREFIX.size + len(body)
 
     def append(self, record: Mapping[str, object]) -> None:
-        """Add a record. It then outlives this process, and after `files.sync` this machine."""
+        """Add a record. It survives a crash of this process, and after `files.sync` a power cut."""
         data = frame(record)
         with self._guard:
             self.hold()
@@ -201,9 +202,10 @@ class Journal:
         )
 
     def _upgrade(self, header: int) -> None:
-        """The records of older versions are valid as they are, so only the header changes.
+        """Replace the file by a copy that has the present version in its header.
 
-        That keeps an older release from reading the new records, some of which it would misread.
+        The records of older versions are valid as they are. The new header keeps an older release
+        from reading the new records, some of which it would misread.
         """
         data = _HEADER + self.path.read_bytes()[header : self._torn_at]
         write_atomically(self.path, data)

@@ -56,7 +56,7 @@ class UnstorableValue(TypeError):
 
 
 def pack(record: object) -> bytes:
-    """Raise `UnstorableValue` rather than write what `unpack` could not read."""
+    """Encode a record. Raise `UnstorableValue` for anything that `unpack` could not read."""
     try:
         data = _pack(_encode(record, MAX_DEPTH + 1))
     except (TypeError, ValueError, RecursionError) as error:
@@ -70,8 +70,8 @@ def pack(record: object) -> bytes:
 
 
 def unpack(data: bytes, unloadable: list[Unloadable]) -> Any:
-    """What cannot be loaded here comes as an `Unloadable`, and is added to the list as well."""
-    # Unlike this class, msgpack.unpackb takes 40 kB of the C stack for each tuple within a tuple.
+    """Decode a record. A value that fails to load becomes an `Unloadable`, also put in the list."""
+    # Unlike Unpacker, msgpack.unpackb takes 40 kB of the C stack for each tuple within a tuple.
     unpacker = msgpack.Unpacker(
         ext_hook=lambda code, content: _restore(code, unpack(content, unloadable), unloadable),
         strict_map_key=False,
