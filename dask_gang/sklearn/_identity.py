@@ -6,19 +6,12 @@ file of its module and, unless that is an installed library's, the files of all 
 
 from __future__ import annotations
 
-import ast
-import dis
 import hashlib
 import inspect
-import site
 import sys
-import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import reduce
-from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import find_spec, resolve_name
-from pathlib import Path
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -27,6 +20,7 @@ import numpy as np
 from dask.base import is_dask_collection, tokenize
 
 from dask_gang._data.fingerprints import fingerprint, is_table
+from dask_gang._jobs import sources
 
 #: What Python adds to a class by itself, at times of its own.
 _INCIDENTAL = {"__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_abc_impl"}
@@ -72,7 +66,7 @@ class _Hasher(cloudpickle.Pickler):  # type: ignore[misc]
         if kind in (set, frozenset):
             return sorted(value, key=tokenize)
         if kind is CodeType:  # Leave out the file name and line numbers.
-            self.imported.update(_imports_of_code(value))
+            self.imported.update(sources.imports_of_code(value))
             return [value.co_code.hex(), list(value.co_consts), list(value.co_names)]
         if isinstance(value, ModuleType):
             self.modules.add(value.__name__)
@@ -111,63 +105,12 @@ def _is_importable(thing: Any) -> bool:
 
 
 def _sources(modules: set[str], imported: set[str]) -> dict[str, str]:
-    """Hash the file of each of ``modules``, and of the user's own modules that are imported.
-
-    Imports are followed from ``modules`` and from the names in ``imported``, but not into
-    libraries.
-    """
-    libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    found: dict[str, str] = {}
-    waiting = [(name, True) for name in modules] + [(name, False) for name in imported]
-    for name, is_direct in waiting:
-        if name in found or name.partition(".")[0] in ("dask_gang", "__main__"):
-            continue
-        if (spec := _find(name)) is None or not (file := Path(spec.origin or "")).is_file():
-            continue
-        if any(map(file.is_relative_to, libraries)):
-            if is_direct:
-                package = sys.modules.get(name.partition(".")[0])
-                version = inspect.getattr_static(package, "__version__", "")
-                found[name] = tokenize(str(version), file.read_bytes())
-            continue
-        try:
-            tree = ast.parse(source := file.read_bytes())
-        except (SyntaxError, ValueError):  # Such as a compiled extension.
-            found[name] = tokenize(source)
-        else:
-            found[name] = tokenize(ast.unparse(tree))  # Comments and layout change no score.
-            waiting += ((other, False) for other in _imports(tree, spec))
+    """Hash each of ``modules``, and the user's own that they or ``imported`` lead to."""
+    found = sources.own_modules(modules | imported)
+    for name in modules:
+        package = name.partition(".")[0]
+        if package not in ("dask_gang", "__main__") and name not in found:  # It is a library's.
+            version = inspect.getattr_static(sys.modules.get(package), "__version__", "")
+            file = sources.file_of(name)
+            found[name] = tokenize(str(version), file and file.read_bytes())
     return found
-
-
-def _find(name: str) -> ModuleSpec | None:
-    """Find a module's spec. Unlike ``find_spec`` with a dotted name, this imports nothing."""
-    if (loaded := getattr(sys.modules.get(name), "__spec__", None)) is not None:
-        return loaded  # type: ignore[no-any-return]
-    with suppress(ImportError, ValueError, KeyError):
-        if not (parent := name.rpartition(".")[0]):
-            return find_spec(name)
-        if (package := _find(parent)) is not None and package.submodule_search_locations:
-            return PathFinder.find_spec(name, package.submodule_search_locations)
-    return None
-
-
-def _imports(tree: ast.Module, spec: ModuleSpec) -> Iterator[str]:
-    """The imported names that may be modules, including imports inside functions."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            with suppress(ImportError):
-                yield (base := resolve_name("." * node.level + (node.module or ""), spec.parent))
-                yield from (f"{base}.{alias.name}" for alias in node.names)
-
-
-def _imports_of_code(code: CodeType) -> Iterator[str]:
-    """As `_imports`, for a function of a script or a notebook, whose file is not hashed."""
-    base = ""
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "IMPORT_NAME":
-            yield (base := instruction.argval)
-        elif instruction.opname == "IMPORT_FROM":
-            yield f"{base}.{instruction.argval}"
