@@ -95,6 +95,8 @@ class RankEnded(Addressed):
     #: Of an error: its traceback as text, and the exit code if the rank's process has ended.
     traceback: str = ""
     returncode: int | None = None
+    #: Whether the error is the end of the rank's process. Its text then names the rank and worker.
+    exited: bool = False
 
 
 # Between the scheduler and a rank. ``id`` is that of the rank's host.
@@ -149,6 +151,9 @@ class OpenRank(Message):
     role: str = "function"
     #: If it is not known yet, the rank asks for it.
     venue: Venue | None = None
+    #: Whether earlier runs have left anything in this rank's ``rank.state``. None if the state
+    #: cannot be lost while the gang lasts, or no later run could miss it.
+    has_state: bool | None = None
 
     @property
     def id(self) -> str:
@@ -159,6 +164,21 @@ class ForgetState(Message):
     """The gang has ended, and its ``rank.state`` and its ports with it."""
 
     gang: str
+
+
+class StateChanged(Message):
+    """A rank's function has ended with a state that contradicts `OpenRank.has_state`."""
+
+    gang: str | None
+    run: str
+    index: int
+    has_state: bool
+
+
+class StateLost(Message):
+    """A rank that should have a ``rank.state`` is in a new process."""
+
+    id: str
 
 
 class RankRaised(Message):

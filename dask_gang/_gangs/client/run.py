@@ -99,7 +99,7 @@ class RanksLease(PrintingLease):
         value, error = read_reply(ended.reply, where, self._transfers)
         if error is None:
             return value
-        for note in filter(None, [f"Raised by {where}.", ended.note]):
+        for note in filter(None, ["" if ended.exited else f"Raised by {where}.", ended.note]):
             add_note(error, note)
         raise error
 

@@ -19,6 +19,7 @@ from dask_gang._gangs import messages
 from dask_gang._gangs.scheduler import candidates, sharing
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
 from dask_gang._gangs.scheduler.stalls import StallWatch
+from dask_gang._gangs.scheduler.states import KeptStates
 from dask_gang._gangs.scheduler.venues import Venues
 from dask_gang._hosting.messages import Replies, Reply, RunCall, StopHost
 from dask_gang._hosting.processes.messages import FailedExit, HostExited, PassSignal
@@ -37,6 +38,7 @@ from dask_gang._values import payload
 
 #: For how many seconds a rank that leaves ``torch_group()`` keeps its sockets open for its peers.
 _LINGER = 5
+_STATES_LOST = "The gang's processes are replaced, so every rank.state is lost."
 
 
 class Ranks:
@@ -44,7 +46,9 @@ class Ranks:
     watch: StallWatch
     commits: Commits
 
-    def __init__(self, hub: Hub, lease: Lease, mesh: str, venues: Venues) -> None:
+    def __init__(
+        self, hub: Hub, lease: Lease, mesh: str, venues: Venues, states: KeptStates | None
+    ) -> None:
         self.hub = hub
         self.lease = lease
         #: The address of each rank.
@@ -66,9 +70,9 @@ class Ranks:
         self._all_left_torch = asyncio.Event()
         #: What peers are told, if it is more than that the run has ended.
         self._cause: Problem | None = None
-        #: The first rank whose process has ended unasked, and the error that says so.
-        self._exit: tuple[int, Reply] | None = None
-        self._returncode: int | None = None
+        #: The error of the first rank whose process has ended unasked.
+        self._exit: RankExitError | None = None
+        self._states = states
         self._venues = venues
         self._venue: asyncio.Task[messages.Venue] | None = None
         #: Once programs have been told to end: what to do when all have, and those that have.
@@ -114,6 +118,7 @@ class Ranks:
                     request.retries,
                     role,
                     venue,
+                    None if self._states is None else index in self._states.ranks,
                 )
             )
             if request.program and lease.preempted:
@@ -195,7 +200,7 @@ class Ranks:
                 self._after_signal()
             return
         if failure := reply[1]:
-            text = f"{self.named([index])} failed with {failure}"
+            text = self._failure_text(index, failure)
             self._cause = to_problem(GangError(text))
             self._leases.release(self.lease, aborted=True, failure=text)
             self.hub.background.start(self._report(index, reply))
@@ -226,20 +231,36 @@ class Ranks:
             return self.lease.tell(Ended(self.lease.id, to_problem(WorkerLostError(text))))
         if failure is not None:
             index, returncode, text = failure
-            cause = RankExitError(text, index, returncode)
-            reply = payload.dump_error(cause), payload.describe_error(cause)
-            ended = messages.RankEnded(self.lease.id, index, self.members[index], reply)
-            ended.returncode = returncode
+            ended = self._ended_by(RankExitError(text, index, returncode))
         self.lease.tell(ended)
 
     def exited(self, index: int, message: HostExited) -> None:
         """Its peers may fail because of it, and one of them may have been heard first."""
         error = RankExitError(message.text, index, message.returncode)
-        reply = payload.dump_error(error), payload.describe_error(error)
         if self.lease.held or self._exit is None:
-            self._exit, self._returncode = (index, reply), message.returncode
+            self._exit = error
         if self.lease.held:
-            self.replied(index, reply)
+            self.replied(index, self._ended_by(error).reply)
+
+    def _ended_by(self, error: RankExitError) -> messages.RankEnded:
+        assert error.rank is not None
+        reply = payload.dump_error(error), payload.describe_error(error)
+        who = self.lease.id, error.rank, self.members[error.rank]
+        return messages.RankEnded(*who, reply, returncode=error.returncode, exited=True)
+
+    def _failure_text(self, index: int, failure: str) -> str:
+        """Say who has failed, unless the error is a process's exit, whose text says so itself."""
+        has_exited = self._exit is not None and self._exit.rank == index
+        return failure if has_exited else f"{self.named([index])} failed with {failure}"
+
+    def fail_for_lost_state(self) -> None:
+        assert self._states is not None
+        self._states.forget(self.lease.id)
+        why = "one of them had died or had to be stopped."
+        self._fail(
+            "every rank.state was lost before this run, and the next run starts with empty ones. "
+            f"The gang's processes were replaced, because {why}"
+        )
 
     def waits_for_inputs(self) -> bool:
         return any(rank.missing for rank in self.running.values())
@@ -267,13 +288,17 @@ class Ranks:
             lease.failure = None
             lease.tell(Ended(lease.id, problem))
         else:
-            index, reply = self._exit or (index, reply)
-            lease.failure = f"{self.named([index])} failed with {reply[1]}"
-            left = self._left_torch - {index}
-            note = f"By then, {self.named(left)} had left torch_group()." if left else ""
-            ended = messages.RankEnded(lease.id, index, self.members[index], reply, note=note)
-            ended.returncode = self._returncode
-            lease.traceback = ended.traceback = "" if self._exit else self.tracebacks.get(index, "")
+            if (error := self._exit) is None:
+                ended = messages.RankEnded(lease.id, index, self.members[index], reply)
+                ended.traceback = self.tracebacks.get(index, "")
+            else:
+                if self._states is not None and self._states.forget(lease.id):
+                    error.args = (f"{error}\n{_STATES_LOST}",)
+                ended = self._ended_by(error)
+            if left := self._left_torch - {ended.index}:
+                ended.note = f"By then, {self.named(left)} had left torch_group()."
+            lease.failure = self._failure_text(ended.index, ended.reply[1])
+            lease.traceback = ended.traceback
             lease.tell(ended)
         if lease.job is None:  # A job announces its outcome itself.
             self._leases.observers.notify("outcome_changed", lease)

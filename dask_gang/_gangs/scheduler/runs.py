@@ -11,8 +11,10 @@ from dask_gang._gangs import messages
 from dask_gang._gangs.scheduler.inputs import InputService
 from dask_gang._gangs.scheduler.pace import Late
 from dask_gang._gangs.scheduler.ranks import HostedRank, Ranks
+from dask_gang._gangs.scheduler.states import KeptStates
 from dask_gang._gangs.scheduler.venues import Venues
 from dask_gang._hosting.processes.messages import Warned
+from dask_gang._hosting.processes.scheduler import in_processes
 from dask_gang._hosting.scheduler import HostingService
 from dask_gang._leases.lease import Lease, LeaseObserver
 from dask_gang._leases.messages import Preempting
@@ -31,6 +33,8 @@ class RunService(Service, LeaseObserver):
         self._venues: dict[Lease, Venues] = {}
         #: For each gang whose last run has ended well, the id of its ranks' connections.
         self._meshes: dict[Lease | None, str] = {}
+        #: By the id of each held gang that has had a run in processes.
+        self._states: dict[str | None, KeptStates] = {}
         self._leases.observers.append(self)
 
     def start(
@@ -45,7 +49,12 @@ class RunService(Service, LeaseObserver):
         assert gang is not None
         venues = self._venues.setdefault(gang, Venues(self.hub, gang))
         mesh = self._meshes.pop(gang, lease.id)
-        ranks = self._started[lease] = Ranks(self.hub, lease, mesh, venues)
+        # A job has only one run. A program, and a run within a run, get processes of their own.
+        is_inner = any(other in self._started for other in gang.inner)
+        states = None
+        if lease.kind == "run" and gang.held and not is_inner and not request.program:
+            states = self._states.setdefault(gang.id, KeptStates()) if in_processes(gang) else None
+        ranks = self._started[lease] = Ranks(self.hub, lease, mesh, venues, states)
         ranks.start(gang, request, attempt, is_sharded)
         return ranks
 
@@ -94,6 +103,16 @@ class RunService(Service, LeaseObserver):
         if rank := self._live(message.id):
             rank.ranks.tracebacks[rank.index] = message.traceback
 
+    @handles(messages.StateChanged)
+    def _on_state_changed(self, message: messages.StateChanged, peer: Peer) -> None:
+        if (states := self._states.get(message.gang)) is not None:
+            states.note(message.run, message.index, message.has_state)
+
+    @handles(messages.StateLost)
+    def _on_state_lost(self, message: messages.StateLost, peer: Peer) -> None:
+        if rank := self._live(message.id):
+            rank.ranks.fail_for_lost_state()
+
     @handles(messages.Pulse)
     def _on_pulse(self, message: messages.Pulse, peer: Peer) -> None:
         if rank := self._live(message.id):
@@ -137,6 +156,7 @@ class RunService(Service, LeaseObserver):
                 self._meshes[gang] = ranks.mesh
             ranks.stop()
         self._meshes.pop(lease, None)
+        self._states.pop(lease.id, None)
         if self._venues.pop(lease, None):
             for address in lease.names:
                 if worker := self.hub.workers.get(address):

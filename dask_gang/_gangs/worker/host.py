@@ -56,6 +56,8 @@ class Kept:
 
     def __init__(self) -> None:
         self.state: dict[Any, Any] = {}
+        #: False until a rank of the gang has started in this process.
+        self.was_used = False
         self._mesh: Mesh | None = None
         self._has_ended = False
         self._ports: list[socket.socket] = []
@@ -216,6 +218,7 @@ class RankHost(CallHost):
             RankHost.of_process = None
 
     def _run(self, message: RunCall) -> Any:
+        self._check_state()
         keys = {*message.keys, *datasets.keys_of(self._rank)}
         (fn, args, kwargs), values = self._unpack(message, list(keys))
         rank = self.make_rank(values)
@@ -233,11 +236,24 @@ class RankHost(CallHost):
             result = None  # As in a script, ``sys.exit(0)`` is a way to finish.
         finally:
             self.rank = None
+            self._tell_state()
             self.reports.close()
         self._wind_down()
         if self.peers.count:
             self.peers.tell_count()
         return result
+
+    def _check_state(self) -> None:
+        """Raise if the process with this rank's state was replaced. See `scheduler.states`."""
+        if self._rank.has_state and not self._kept.was_used:
+            self.stream.send(messages.StateLost(self.id))  # The scheduler words the run's error.
+            raise GangError("rank.state was lost")
+        self._kept.was_used = True
+
+    def _tell_state(self) -> None:
+        rank, has_state = self._rank, bool(self._kept.state)
+        if rank.has_state not in (None, has_state):
+            self.stream.send(messages.StateChanged(rank.gang, rank.run, rank.index, has_state))
 
     def _logging(self) -> AbstractContextManager[None]:
         if self._rank.job is None:
