@@ -89,8 +89,9 @@ class RunEntry:
     id: str
     name: str | None
     attempt: int
-    #: How many reports rank 0 has made in this attempt, and the first 20 values of the last one.
+    #: How many reports rank 0 has made. A resumed job counts on from its checkpoint.
     reports: int
+    #: The first 20 values of the latest report.
     metrics: dict[str, Any]
     #: Seconds since that report, and since the latest checkpoint.
     age: float | None

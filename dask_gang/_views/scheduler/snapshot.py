@@ -9,6 +9,7 @@ from dataclasses import is_dataclass
 from typing import Any
 
 from dask_gang._channel.scheduler import Hub
+from dask_gang._jobs.scheduler import JobService
 from dask_gang._leases.lease import Lease
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._views.scheduler.jobs import enclosing_job
@@ -72,6 +73,11 @@ async def snapshot(
         "workers": {address: str(w.name) for address, w in hub.scheduler.workers.items()},
         "totals": _counts(holders, waiting),
     }
+    dossiers = hub.service(JobService).dossiers
+    for run in report["runs"]:
+        # A lease counts one attempt. A resumed job also has the reports from before its checkpoint.
+        if (dossier := dossiers.get(run["id"])) is not None and dossier.course is not None:
+            run["reports"] = max(run["reports"], dossier.course.reports)
     if find or id:
         ids = {lease.shown_id for lease in found}
         report["runs"] = [run for run in report["runs"] if run["id"] in ids]
