@@ -1,4 +1,4 @@
-"""The rows of a `Status`."""
+"""The rows of a `Status`, and the spans of a `Timeline`."""
 
 from __future__ import annotations
 
@@ -155,3 +155,39 @@ class UnplacedEntry:
     age: float
     count: int
     reason: str
+
+
+@dataclass(frozen=True)
+class Span:
+    """A stretch of time that one lease spent on some workers. Times are Unix times."""
+
+    id: str
+    name: str | None
+    kind: str
+    #: "held", or "draining" from the lease's end until its code had stopped.
+    state: str
+    #: Their addresses.
+    workers: tuple[str, ...]
+    start: float
+    #: None while it lasts.
+    end: float | None
+    #: Seconds from the request to the grant.
+    waited: float
+    #: The id of the enclosing gang.
+    gang: str | None
+    #: Counts the outermost leases in the order of their grants. It picks the colour.
+    number: int
+    #: Why the lease was taken away, or the error that has ended its work.
+    error: str | None
+    owner: str | None = None
+    #: "released", "ended by an error", "preempted" or "lost". None while it lasts. A job's last
+    #: attempt is "done", "failed" or "cancelled", and others "retried", "preempted" or "grown".
+    outcome: str | None = None
+    #: The member with whose loss it was lost, if that was the cause.
+    lost_worker: str | None = None
+    #: Its share, priority and account, and whether it is preemptible, in words.
+    terms: str = ""
+    #: Whether it had only a share of each worker.
+    shared: bool = False
+    #: The id of the job in whose gang or process it was asked for.
+    job: str | None = None

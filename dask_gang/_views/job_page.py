@@ -12,7 +12,7 @@ from dask_gang._display.report import Column, Table
 from dask_gang._jobs.record import Attempt, Course, JobRecord
 from dask_gang._reports.view import thinned_curves
 from dask_gang._text import age, clip, clip_name, clock
-from dask_gang._views import model
+from dask_gang._views import bars
 from dask_gang._views.columns import sentence_column, workers_column
 from dask_gang._views.page import (
     Excerpt,
@@ -23,6 +23,7 @@ from dask_gang._views.page import (
     first_line,
     link_to,
 )
+from dask_gang._views.status_columns import metrics_text
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def one_job(scene: Scene, story: JobStory) -> View:
 
 
 def shown_state(record: JobRecord) -> str:
-    return model.trouble(record.state, record.error) or record.state
+    return bars.trouble(record.state, record.error) or record.state
 
 
 def _facts(scene: Scene, record: JobRecord, course: Course) -> Table:
@@ -86,7 +87,7 @@ def _facts(scene: Scene, record: JobRecord, course: Course) -> Table:
         "Retries": f"{record.retries_used} of {record.retries} used" if record.retries else "",
         "Checkpoints": record.path or "",
         "Reports": ", ".join(reports),
-        "Metrics": model.metrics_text(course.metrics),
+        "Metrics": metrics_text(course.metrics),
     }
     return facts_table(facts)
 
@@ -116,7 +117,7 @@ def _end(record: JobRecord, attempt: Attempt) -> str:
     is_final = attempt is record.attempts[-1] and attempt.reason in (None, record.error)
     if record.ended is not None and is_final:
         return shown_state(record)
-    return model.trouble(None, attempt.reason) or "ended"
+    return bars.trouble(None, attempt.reason) or "ended"
 
 
 def _stacks(scene: Scene, record: JobRecord) -> list[tuple[str, str]]:

@@ -8,11 +8,10 @@ from dataclasses import replace
 from dask_gang._display.report import Column, Table
 from dask_gang._jobs.record import Attempt, JobRecord
 from dask_gang._text import age, clip, clock
-from dask_gang._views import model
+from dask_gang._views import bars, model
 from dask_gang._views.columns import name_column, sentence_column, short_owner
-from dask_gang._views.entries import LeaseEntry
+from dask_gang._views.entries import LeaseEntry, Span
 from dask_gang._views.job_page import shown_state
-from dask_gang._views.model import Span
 from dask_gang._views.page import Past, Scene, View, counted_table, first_line, id_column
 
 
@@ -58,7 +57,7 @@ def _present(scene: Scene, restarted: Mapping[str, JobRecord]) -> list[Table]:
     def trouble(id: str) -> str:
         if id not in restarted or not restarted[id].retries_used:
             return ""
-        return model.trouble(None, _last_ended(restarted[id])[1].reason) or "retried"
+        return bars.trouble(None, _last_ended(restarted[id])[1].reason) or "retried"
 
     status = scene.status
     holders, waiters = list(map(noted, status.holders)), list(map(noted, status.waiters))
@@ -88,5 +87,5 @@ def _past_jobs(scene: Scene, past: Past[JobRecord]) -> Table:
         Column("OWNER", [short_owner(job.owner) for job in jobs], "minor"),
         sentence_column("REASON", [first_line(job.error or "") for job in jobs]),
     ]
-    troubles = (model.trouble(job.state, job.error) for job in jobs)
+    troubles = (bars.trouble(job.state, job.error) for job in jobs)
     return counted_table("Past jobs", columns, past.total, troubles)

@@ -16,10 +16,10 @@ from dask_gang._display.curves import Curve
 from dask_gang._display.markup import render
 from dask_gang._display.report import Column, Table
 from dask_gang._text import age, clip, clip_name, clock, printable
-from dask_gang._views import model
+from dask_gang._views import bars, model
 from dask_gang._views.columns import name_column, sentence_column, short_owner, workers_column
-from dask_gang._views.entries import LeaseEntry
-from dask_gang._views.model import Span, Status, Timeline
+from dask_gang._views.entries import LeaseEntry, Span
+from dask_gang._views.model import Status, Timeline
 
 T = TypeVar("T")
 
@@ -133,13 +133,13 @@ class Scene:
             runs=[run for run in status.runs if run.id != but],
         )
         spans = (span for span in self.timeline.spans if span.end is None)
-        colours = {span.id: model.span_colour(span) for span in spans}
+        colours = {span.id: bars.span_colour(span) for span in spans}
         tables = model.status_report(status, query.rows, colours, link_to).tables
         return [t for t in tables if t.title in _SEARCHED or not (query.find or query.id)]
 
     def spans_table(self, title: str, spans: Sequence[Span], total: int) -> Table:
         spans, zone = spans[: self.query.rows], self.zone
-        dots = [model.span_colour(span) if span.workers else "#8884" for span in spans]
+        dots = [bars.span_colour(span) if span.workers else "#8884" for span in spans]
         columns = [
             id_column([span.id for span in spans], dots),
             name_column("NAME", [span.name or "" for span in spans]),
@@ -154,7 +154,7 @@ class Scene:
             sentence_column("OUTCOME", [_outcome(span) for span in spans]),
         ]
         return counted_table(
-            title, columns, total, (model.trouble(s.outcome, s.error) for s in spans)
+            title, columns, total, (bars.trouble(s.outcome, s.error) for s in spans)
         )
 
     def ended_inside(self) -> list[Span]:

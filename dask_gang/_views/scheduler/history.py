@@ -15,7 +15,7 @@ from distributed import Scheduler
 from dask_gang._errors import PreemptedError, WorkerLostError
 from dask_gang._leases.lease import Lease
 from dask_gang._text import amounts, clip
-from dask_gang._views.model import Span
+from dask_gang._views.entries import Span
 from dask_gang._views.page import Past
 from dask_gang._views.scheduler.jobs import enclosing_job
 from dask_gang._views.scheduler.turns import in_turns
