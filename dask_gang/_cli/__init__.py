@@ -35,7 +35,7 @@ def _connection_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _connection(arguments: tuple[str, ...], what: str, options: dict[str, str]) -> Any:
-    """That of a command which takes an optional address and one thing more."""
+    """The `Connection` of a command whose arguments are an optional address and one ``what``."""
     if not 1 <= len(arguments) <= 2 or "://" in arguments[-1]:
         raise click.UsageError(f"Give the scheduler's ADDRESS and one {what}.")
     from dask_gang._cli import commands
@@ -192,7 +192,7 @@ def check_cluster(**options: str) -> None:
 
 
 class _WithGangOptions(click.Command):
-    """It loads the options of a gang only when they are needed."""
+    """A command with a flag for each option of a gang, which it imports only when it is used."""
 
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
         from dask_gang._cli.gang_options import FLAGS

@@ -1,7 +1,8 @@
 """``dask gang check``: what will not work on a cluster.
 
-It sends the cluster no bytecode, so it can be run from any version of Python. It reserves nothing,
-so it does not wait for gangs. Every step has a time limit, and together those are under a minute.
+The check sends the cluster no bytecode, so it can be run from any version of Python. It reserves
+nothing, so it does not wait for gangs. Every step has a time limit, and together those are under a
+minute.
 """
 
 from __future__ import annotations
@@ -56,7 +57,7 @@ def check(connection: Connection) -> None:
 
 
 def compare_versions(versions: Mapping[str, Mapping[str, str | None]]) -> Finding:
-    """``versions`` has the packages of each process, by what a sentence calls that process."""
+    """Compare the processes' packages. ``versions`` is keyed by names such as "the scheduler"."""
     same, faults = [], []
     for package in _PACKAGES:
         groups: dict[str, list[str]] = {}

@@ -65,7 +65,7 @@ class Connection:
 
     @contextmanager
     def client(self) -> Iterator[Client]:
-        """Every command connects through this."""
+        """Connect a client for a block, or raise `Unreachable`. Every command connects this way."""
         address, seconds = self._address(), self.seconds
         security = self._security(address)
         try:
@@ -80,7 +80,7 @@ class Connection:
                 client.close(timeout=2)
 
     def ask(self, client: Client, question: Question[T], is_slow: bool = False) -> T:
-        """The answer to one that ``is_slow`` may take any time."""
+        """Ask the scheduler, and wait for the answer: up to ``--timeout``, unless ``is_slow``."""
 
         async def ask_patiently() -> T:
             return await (await channel_of(client, self.seconds)).ask(question)
@@ -125,7 +125,7 @@ class Connection:
         return address
 
     def _security(self, address: str) -> Security:
-        """The TLS options take precedence over Dask's ``distributed.comm.tls`` and Gateway."""
+        """The TLS settings: from the options, or else from Gateway or ``distributed.comm.tls``."""
         files = {
             "tls_ca_file": self.tls_ca_file,
             "tls_client_cert": self.tls_cert,
@@ -230,7 +230,7 @@ def echo(line: str) -> None:
 
 
 def silence_dask() -> None:
-    """Dask would log, with a traceback, each failure that the command reports in one line."""
+    """Turn off Dask's logs, which repeat with a traceback what the command reports in one line."""
     for name in ("distributed", "distributed.client", "tornado", "asyncio"):
         logging.getLogger(name).setLevel(logging.CRITICAL + 1)
 
@@ -246,7 +246,7 @@ def _seconds(text: str, option: str) -> float:
 
 
 def _read_address(file: str) -> str:
-    """We read the file ourselves, because Dask's client waits for ever if it is missing."""
+    """Read a scheduler file's address. Dask's client would wait for ever if it is missing."""
     try:
         return str(json.loads(Path(file).read_bytes())["address"])
     except OSError as error:

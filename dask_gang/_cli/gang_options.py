@@ -11,7 +11,7 @@ import click
 from dask_gang._arguments import Duration
 from dask_gang._spec import OPTIONS, TYPES
 
-#: A program always has a process of its own.
+#: There is no flag for ``isolation``, because a program always has a process of its own.
 _NAMES = [name for name in OPTIONS if name != "isolation"]
 
 
@@ -27,7 +27,7 @@ def _amounts(context: click.Context, option: click.Parameter, words: tuple[str, 
     return {name: click.FLOAT.convert(text, option, context) for name, text in pairs} or None
 
 
-#: How an option of each type is written. Any other type is text.
+#: Click's settings for an option of each type. Any other type is text.
 _SPELLINGS: dict[object, dict[str, Any]] = {
     bool: {"is_flag": True},
     int: {"type": click.IntRange(min=1)},
@@ -46,7 +46,7 @@ _SPELLINGS: dict[object, dict[str, Any]] = {
 
 
 def flag_of(name: str) -> str:
-    # --timeout is that of the connection, as in the other commands.
+    # --timeout is taken: it limits the connection, as in the other commands.
     return "--wait" if name == "timeout" else f"--{name.replace('_', '-')}"
 
 

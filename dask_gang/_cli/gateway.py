@@ -14,7 +14,7 @@ SCHEME = "gateway://"
 
 
 def load(address: str) -> None:
-    """Check the address, and teach Dask its scheme, which only importing the package does."""
+    """Check the address, and import ``dask_gateway``, which registers the scheme with Dask."""
     if not urlparse(address).path.strip("/"):
         raise click.UsageError(
             f"{address!r} names no cluster. Give the cluster's scheduler_address, "
@@ -27,7 +27,7 @@ def load(address: str) -> None:
 
 
 async def security_of(address: str, seconds: float) -> Security:
-    """It raises ConnectionError if Gateway's server does not give it."""
+    """Get the cluster's TLS credentials from Gateway's server, or raise ``ConnectionError``."""
     from dask_gateway import Gateway
 
     try:

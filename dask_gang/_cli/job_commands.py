@@ -55,7 +55,10 @@ def jobs(connection: Connection, as_json: bool, limit: int | None) -> None:
 
 
 def _why(record: JobRecord, waits_for: str | None) -> str:
-    """One line. Where the first only introduces others, the last ends a traceback, and is added."""
+    """Say in one line why a job has failed or waits.
+
+    If the first line ends in a colon, a traceback follows, and its last line is added.
+    """
     first, *rest = (record.error or waits_for or "").rstrip().split("\n")
     if rest and first.endswith(":"):
         return f"{clip(first, 300)} {clip(rest[-1].strip(), 200)}"
@@ -99,7 +102,7 @@ def cancel(connection: Connection, job: str) -> None:
 
 @contextmanager
 def _connected(connection: Connection) -> Iterator[Client]:
-    """Ctrl-C ends the command, and leaves the job alone."""
+    """Connect a client for a block, in which Ctrl-C ends the command and leaves the job alone."""
     silence_dask()
     try:
         with connection.client() as client:

@@ -28,12 +28,13 @@ from dask_gang._text import printable
 
 #: For how many seconds at most the command waits for its ranks to be gone.
 _PATIENCE = 15
-#: The signals that it passes on, and the seconds that ranks then have, both as under torchrun.
+#: The signals that the command passes on to the ranks, and the seconds that those then have to end.
+#: Both are as under torchrun.
 _PASSED_ON, _AFTER_SIGNAL = ("SIGTERM", "SIGHUP", "SIGQUIT"), 30
 
 
 class _Signalled(KeyboardInterrupt):
-    """Its argument is the number of the signal."""
+    """The command has got a signal to pass on. The argument is the signal's number."""
 
 
 class Manner(NamedTuple):
@@ -79,7 +80,7 @@ def run(
         except CancelledError:
             _fail("the job was cancelled from another client", CANCELLED_CODE)
         except RankExitError as error:
-            # Its last output has been shown already.
+            # The rank's last output has been shown already.
             _fail(str(error).partition(" Its last output:")[0], failure_code(error.returncode))
         except (GangError, OSError, ValueError) as error:
             code = 1 if client.status == "running" else Unreachable.exit_code
@@ -104,7 +105,7 @@ def _see_through(client: Client, job: Job[Any]) -> None:
         job.result()
     except _Signalled as signalled:
         question = SignalJob(job.id, signalled.args[0])
-        with suppress(Exception, CancelledError, KeyboardInterrupt):  # It ends either way.
+        with suppress(Exception, CancelledError, KeyboardInterrupt):  # The command ends either way.
             clients.call(client, lambda: ask_scheduler(client, question))
             job.result(_AFTER_SIGNAL)
         sys.exit(128 + question.number)
@@ -119,7 +120,10 @@ def _fail(text: str, code: int) -> NoReturn:
 
 
 def _wait_for_last_output(client: Client) -> None:
-    """The channel has a listener for as long as ranks may print. A second Ctrl-C ends the wait."""
+    """Wait until the ranks can print no more, which is when the channel has no listener left.
+
+    A second Ctrl-C ends the wait.
+    """
     deadline = time.monotonic() + _PATIENCE
     with suppress(KeyboardInterrupt):
         while (channel := open_channel_of(client)) and channel.listeners:

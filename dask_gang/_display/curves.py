@@ -8,7 +8,7 @@ _BLOCKS = "▁▂▃▄▅▆▇█"
 
 
 class Curve:
-    """``points`` has at least one, in order of x. ``marks`` are values of x that get a line."""
+    """A plot of at least one point, in order of x. Each x in ``marks`` gets a vertical line."""
 
     def __init__(
         self, label: str, points: Sequence[tuple[int, float]], marks: Sequence[int] = ()
@@ -17,7 +17,8 @@ class Curve:
         self.first, self.last = points[0][0], points[-1][0]
         self.low, self.high = min(y for _, y in points), max(y for _, y in points)
         self.latest = points[-1][1]
-        #: These are fractions of the plot's width and height, from its lower left corner.
+        #: Points and marks are fractions of the plot's width and height, from its lower left
+        #: corner.
         self.points = [(self._across(x), _fraction(y, self.low, self.high)) for x, y in points]
         self.marks = [self._across(x) for x in marks if self.first <= x <= self.last]
 

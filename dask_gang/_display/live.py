@@ -43,7 +43,7 @@ class Display:
         write(self._stream, report.text() + "\n\n")
 
     def filter(self, record: logging.LogRecord) -> bool:
-        """Make room for one of our log messages, which is about to be printed."""
+        """Make room for a log message that is about to be printed. This is a logging filter."""
         return True
 
 
@@ -85,7 +85,7 @@ class Screen(Terminal):
 
 
 class Notebook(Display):
-    """Updates one output of a cell. Make it on the cell's thread, which tells Jupyter the cell."""
+    """Updates one output of a cell. Create it on the cell's thread, so Jupyter knows the cell."""
 
     interval = 0.5
 

@@ -24,13 +24,13 @@ class Column(NamedTuple):
     style: Literal["text", "number", "id", "name", "list", "minor", "state", "sentence"] = "text"
     #: In HTML, the colour of a dot in front of each cell.
     dots: Sequence[str] = ()
-    #: In HTML, where each cell leads, and the tooltip of each that has been cut short.
+    #: In HTML, each cell's link, and the whole text for the tooltip of a cell that was cut short.
     links: Sequence[str] = ()
     wholes: Sequence[str] = ()
 
 
 class Table:
-    """Columns in which every cell is empty are left out.
+    """A table with a title and a footer. Columns in which every cell is empty are left out.
 
     ``total`` counts the rows that are not shown as well. ``highlight`` is the index of a row.
     """
@@ -45,7 +45,7 @@ class Table:
     ) -> None:
         self.columns = [column for column in columns if any(column.cells)]
         self.title, self.total, self.footer, self.highlight = title, total, footer, highlight
-        #: In HTML, where the rows are that are not shown.
+        #: In HTML, the address of the "Show more" link.
         self.more = ""
         #: In HTML, why each row stands out: "failed", "stalled", "cancelled", "retried" or "".
         self.troubles: Sequence[str] = ()

@@ -22,12 +22,12 @@ from dask_gang._values.pieces import Packed
 
 class Reserve(Acquire):
     spec: GangSpec
-    #: For each partition of its data, the key of each collection's piece.
+    #: For each partition of the gang's data, the key of that partition in each collection.
     parts: Sequence[Sequence[Key]]
-    #: Other futures that have to finish before it is queued.
+    #: The keys of other futures that have to finish before the request is queued.
     inputs: Sequence[Key] = ()
-    #: Whether its owner has asked so before. A named worker that is unknown has then left, and is
-    #: no typing error.
+    #: Whether the owner has made this request before, as a retry does. A named worker that is
+    #: unknown has then left the cluster, and is not a typing error.
     again: bool = False
 
     def __post_init__(self) -> None:
@@ -40,13 +40,13 @@ class Reserve(Acquire):
 
 
 class Drain(Question[tuple[str, Sequence[str]]]):
-    """The answer is the worker's address, and the titles of the leases that it waits for."""
+    """Retire a worker once its gangs have ended. The answer is its address and their titles."""
 
     worker: str
 
 
 class Homes(Addressed):
-    """The member that gets each partition. It comes just before the grant."""
+    """The member that gets each partition. The owner is sent this just before the grant."""
 
     homes: Sequence[str]
 
@@ -57,11 +57,11 @@ class RunRanks(Acquire):
     data: Packed
     keys: Sequence[Key]
     datasets: Sequence[Dataset]
-    #: Whether it is a ``launch``, whose ranks are processes in any gang.
+    #: Whether this is a ``launch``, whose ranks are processes whatever the gang's isolation.
     program: bool = False
     #: If the ranks store checkpoints themselves: a pickle of the store, and the files' prefix.
     storage: tuple[bytes, str] | None = None
-    #: Those of its job.
+    #: The ``retries`` of the job, for ``TORCHELASTIC_MAX_RESTARTS``.
     retries: int = 0
 
 
@@ -72,7 +72,7 @@ class QuietFor(Question[float]):
 
 
 class GetStacks(Question[Sequence[str]]):
-    #: An id or a name.
+    #: The gang's id or name.
     gang: str
 
 
@@ -92,7 +92,7 @@ class RankEnded(Addressed):
     #: Whether all the other ranks have returned.
     is_last: bool = False
     note: str = ""
-    #: Of an error: its traceback as text, and the exit code if the rank's process has ended.
+    #: For an error: its traceback as text, and the exit code if the rank's process has ended.
     traceback: str = ""
     returncode: int | None = None
     #: Whether the error is the end of the rank's process. Its text then names the rank and worker.
@@ -103,11 +103,11 @@ class RankEnded(Addressed):
 
 
 class Venue(NamedTuple):
-    """Where the ranks of a run meet for PyTorch. It arrives as a plain tuple."""
+    """What a run's ranks need for torchrun's variables. It arrives as a plain tuple."""
 
     port: int
     run_id: str
-    #: By the address of each member.
+    #: The GPUs of each member, by its address.
     devices: Mapping[str, Devices]
 
 
@@ -116,7 +116,7 @@ class GetVenue(Question[Venue]):
 
 
 class HoldPorts(Question[Sequence[int]]):
-    """The worker keeps free ports for the next runs of this gang."""
+    """Ask a worker to reserve free ports for the next runs of this gang."""
 
     gang: str
     count: int
@@ -133,14 +133,14 @@ class OpenRank(Message):
     members: Sequence[str]
     label: str
     gang: str | None
-    #: With only this rank's partitions.
+    #: The gang's datasets, each with only this rank's partitions.
     datasets: Sequence[Dataset]
     attempt: int
     stall_timeout: float | None
-    #: What its gang has of this worker, unless that is all of it.
+    #: The gang's share of this worker, or None if it has the whole worker.
     share: SentShare | None = None
     preempted: bool = False
-    #: Ranks use the connections of their gang's last run again if this is the same.
+    #: The id of the ranks' connections. If it is that of the gang's last run, they are reused.
     mesh: str = ""
     #: As in `RunRanks`.
     storage: tuple[bytes, str] | None = None
@@ -149,7 +149,7 @@ class OpenRank(Message):
     retries: int = 0
     #: "function", "program" or "driver".
     role: str = "function"
-    #: If it is not known yet, the rank asks for it.
+    #: None if the scheduler does not know it yet. The rank then asks with `GetVenue`.
     venue: Venue | None = None
     #: Whether earlier runs have left anything in this rank's ``rank.state``. None if the state
     #: cannot be lost while the gang lasts, or no later run could miss it.
@@ -161,7 +161,7 @@ class OpenRank(Message):
 
 
 class ForgetState(Message):
-    """The gang has ended, and its ``rank.state`` and its ports with it."""
+    """The gang has ended, so the worker drops its ``rank.state``, connections and ports."""
 
     gang: str
 
@@ -182,24 +182,25 @@ class StateLost(Message):
 
 
 class RankRaised(Message):
-    """It comes just before the reply with the error, which the scheduler cannot read."""
+    """A rank's traceback, sent just before its pickled error, which the scheduler cannot read."""
 
     id: str
     traceback: str
 
 
 class Pulse(Message, Latest):
-    """With a ``stall_timeout``: the rank is alive, and has entered so many collectives."""
+    """A rank's heartbeat, which it sends only if its gang has a ``stall_timeout``."""
 
     id: str
-    #: None while it imports libraries, which is a part of starting, and once it has returned.
+    #: How many collectives the rank has entered. None while it imports libraries, which counts as
+    #: starting, and once it has returned.
     collectives: int | None
-    #: Whether it is writing or reading a checkpoint itself.
+    #: Whether the rank is writing a checkpoint to storage, or reading one.
     is_moving: bool = False
 
 
 class Waiting(Message, Latest):
-    """The rank has waited for a moment in a collective. It counts those from 1."""
+    """The rank has waited for a moment in a collective. ``number`` counts collectives from 1."""
 
     id: str
     number: int
@@ -213,11 +214,11 @@ class Meet(Waiting):
 
 
 class Left(Message, Latest):
-    """The rank has finished so many collectives, and waits in none."""
+    """The rank has finished ``count`` collectives, and waits in none."""
 
     id: str
     count: int
-    #: Whether the next one has ended with an error, after which its connections are of no use.
+    #: Whether the collective after those has failed, which leaves the rank's connections unusable.
     broken: bool = False
 
     def subject(self) -> str | None:
@@ -236,7 +237,10 @@ class Met(Message):
 
 
 class LeaveTorch(Question[bool]):
-    """The answer is whether the peers left soon too. If not, they may wait for it in torch."""
+    """A rank is leaving ``torch_group()``. The answer is whether its peers left soon too.
+
+    If they did not, they may be waiting for this rank in one of torch's collectives.
+    """
 
     id: str
 
@@ -265,7 +269,11 @@ class Drained(Message):
 
 
 class Connect(Question[tuple[int, bytes]], ForWorker):
-    """The answer is the number of a socket to the peer, and what has been read from it already."""
+    """Ask the worker for a socket to the rank ``peer``.
+
+    The answer is the number under which the child claims the socket's descriptor, and the bytes
+    that have already been read from the socket.
+    """
 
     id: str
     run: str

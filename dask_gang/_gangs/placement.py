@@ -1,4 +1,4 @@
-"""Which workers go together, by host."""
+"""Chooses a gang's members among the free workers, by their hosts, data and lifetimes."""
 
 from __future__ import annotations
 
@@ -13,20 +13,21 @@ from distributed.comm import get_address_host
 
 _host = functools.lru_cache(maxsize=2**14)(get_address_host)
 
-#: Workers with at least this part of another's time left are as good, so that hosts still count.
+#: A worker with at least this fraction of another's time left counts as equally good. Otherwise
+#: small differences in lifetime would override the choice of hosts.
 _ABOUT_AS_LONG = 0.9
 
 
 @dataclass(frozen=True)
 class ByHost:
-    """A strategy, as the allocator's `Placement`."""
+    """A gang's ``strategy``, as the allocator's `Placement`."""
 
     strategy: str
     #: How many of the gang's partitions each worker holds.
     partitions: Mapping[str, int]
-    #: Whether the gang would have to wait on a worker, for tasks that have its resources.
+    #: Whether the gang would have to wait on a worker for tasks that hold the resources it needs.
     is_crowded: Callable[[str], bool] | None = None
-    #: The seconds until the end of a worker's lifetime.
+    #: The seconds until the end of a worker's lifetime, given its address.
     time_left: Callable[[str], float] | None = None
 
     def capacity(self, names: Collection[str]) -> int:
@@ -49,7 +50,8 @@ class ByHost:
         if self.strategy in ("spread", "strict_spread"):
             in_turns = itertools.chain.from_iterable(itertools.zip_longest(*_by_host(best_first)))
             return [name for name in in_turns if name is not None][:count]
-        # Keeping whole workers free comes before having few hosts, but after having the data.
+        # ``begun`` has the workers that are partly taken. Filling those keeps whole workers free,
+        # which matters more than using few hosts, but less than being where the data is.
         shared = [] if self.partitions else [name for name in best_first if name in begun]
         if self.fits(shared, count):
             return self._pack(shared, count)
@@ -60,7 +62,7 @@ class ByHost:
         return self._pack(best_first, count)
 
     def longest_lived(self, names: Sequence[str], count: int) -> Sequence[str]:
-        """Those that last about as long as the longest-lived gang would, the longest first."""
+        """The workers that last about as long as the longest-lived gang could, longest first."""
         if self.time_left is None or min(map(self.time_left, names), default=math.inf) == math.inf:
             return names
         left = {name: max(self.time_left(name), 0) for name in names}

@@ -21,18 +21,18 @@ Devices = tuple[Sequence[str], bool]
 
 class Seat(NamedTuple):
     local_index: int
-    #: What the rank is to see. It is empty where rule 1 holds.
+    #: The rank's ``CUDA_VISIBLE_DEVICES``. Empty under rule 1, where the variable is left alone.
     visible: Sequence[str] = ()
 
 
 def neighbours(members: Sequence[str], index: int) -> list[int]:
-    """The ranks on the host of this one, in order."""
+    """The ranks that are on the same host as rank ``index``, including itself, in order."""
     hosts = list(map(get_address_host, members))
     return [other for other, host in enumerate(hosts) if host == hosts[index]]
 
 
 def seat_of(index: int, members: Sequence[str], devices: Mapping[str, Devices]) -> Seat:
-    """``members`` has the address of each rank, and ``devices`` is by address."""
+    """Apply the rules above to one rank. ``members`` has the address of each rank."""
     ranks = neighbours(members, index)
     lists = {rank: tuple(devices[members[rank]][0]) for rank in ranks}
     is_share = devices[members[index]][1]

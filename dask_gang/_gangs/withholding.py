@@ -1,4 +1,4 @@
-"""What the scheduler and workers say and reckon about the declared resources that gangs use."""
+"""Messages and constants for keeping Dask's tasks off the declared resources that gangs use."""
 
 from __future__ import annotations
 
@@ -9,19 +9,20 @@ from dask.typing import Key
 from dask_gang._channel.messages import Message
 from dask_gang._dask.resources import Task
 
-#: The annotation of a task that may draw on what this gang uses.
+#: The annotation with the id of the gang whose share of resources a task may use.
 DRAWS_ON = "gang-resources"
-#: It goes on Dask's own stream, so that no later task can overtake it.
+#: The operation that tells a worker what to withhold. It is sent on Dask's own stream, so that no
+#: later task can overtake it.
 WITHHOLD = "gang-withhold"
-#: Sums of fractions are not exact.
+#: The tolerance for comparing amounts, because sums of floats are not exact.
 SLACK = 1e-9
 
-#: What each gang uses of one worker, by its id.
+#: The resources that each gang uses on one worker, by the gang's id.
 Withheld = Mapping[str, Mapping[str, float]]
 
 
 class TasksInTheWay(Message):
-    """The running tasks that have what a gang is to use. With none, this worker is clear."""
+    """The running tasks that hold resources which a gang needs. With none, the worker is ready."""
 
     gang: str
     keys: Sequence[Key]

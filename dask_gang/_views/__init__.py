@@ -9,10 +9,11 @@ search covers all that the scheduler remembers, and the page says how much its l
 filter hide. A holder or waiter that has used a retry is amber, or red after a stall. On a narrow
 screen each row is a block, so that nothing needs scrolling sideways.
 
-A gang's view has its latest error, with the traceback if that is among the scheduler's last 100,
-and its processes' last 100 lines if it is among the last 100 gangs to print. A job's view lasts for
-as long as ``jobs()`` lists the job, without the timeline if that was under an earlier scheduler,
-and the ids of all that the job has asked for lead there. It has curves of the first 12 numbers that
-rank 0 reports, each thinned to 256 points, except for an integer that never falls, such as a step.
-A dashed line marks a resumption. The output is the log's last 200 lines.
+A gang's view has its latest error, with the traceback if that is among the scheduler's last 100. If
+the gang is among the last 100 to print, it also has its processes' last 100 lines.
+
+A job's view lasts for as long as ``jobs()`` lists the job, but has no timeline for a job that ran
+under an earlier scheduler. The ids of the job's gangs and runs redirect to it. It has curves of the
+first 12 numbers that rank 0 reports, each thinned to 256 points. An integer that never falls, such
+as a step, gets no curve. A dashed line marks a resumption. The output is the log's last 200 lines.
 """

@@ -12,7 +12,8 @@ from dask_gang._views.entries import Span
 
 def trouble(outcome: str | None, error: str | None) -> str:
     """The key in `chart.TROUBLES` for the end of a job or attempt, or "" if it has none."""
-    # The scheduler puts the class first for its own errors, and the rank for those of users' code.
+    # The text of an error from the scheduler starts with its class, and that of a rank's own error
+    # with the rank.
     if (error or "").startswith(f"{StalledError.__name__}: "):
         return "stalled"
     return outcome if outcome in ("failed", "cancelled") else ""

@@ -13,7 +13,8 @@ from typing import NamedTuple
 from dask_gang._display.markup import render
 from dask_gang._text import clip_name, display_width, pad
 
-#: White text has a contrast of at least 4.5 on each. Red, amber and grey are kept for trouble.
+#: The bars' colours. White text has a contrast of at least 4.5 on each. Red, amber and grey are
+#: kept for trouble.
 _COLOURS = (
     "#2f6fd0",
     "#0e8074",
@@ -26,7 +27,7 @@ _COLOURS = (
     "#5a5fcf",
 )
 DRAINING, LOST, DRIVER = "#e9a23b", "#e5484d", "#15aabf"
-#: The colours of the attempts of jobs that have ended in these ways, and their legends.
+#: For each way in which a job's attempt can end badly: its bar's colour, and its legend.
 TROUBLES = {
     "failed": ("#a51d24", "failed or stalled"),
     "stalled": ("#a51d24", "failed or stalled"),
@@ -67,9 +68,10 @@ class Bar(NamedTuple):
     colour: str
     #: The workers on which its end is marked as lost.
     lost: Sequence[str]
-    #: What tells a refreshed page that it is the same bar.
+    #: An id by which the page's script recognises this bar after a refresh.
     key: str
-    #: If it has only a share of its workers, a number that it has in common with what is inside it.
+    #: For a gang with only a share of its workers: a number that its bar has in common with the
+    #: bars of the leases inside it. Otherwise None.
     sharer: int | None
     #: A key of `TROUBLES`, or "".
     trouble: str = ""
@@ -93,7 +95,7 @@ class Chart:
         gaps: Sequence[Gap] = (),
         origin: tuple[float, tzinfo] | None = None,
     ) -> None:
-        """With ``origin``, the Unix time of its start and a zone, the axis goes by the clock."""
+        """``origin`` is the chart's start as a Unix time, and a zone. It makes the axis a clock."""
         self.bars, self.seconds, self.queue, self.origin = bars, seconds, queue, origin
         self.longest_queue = max(queue, default=0)
         # Rows go by name, not by address, so that a restarted worker keeps its row.
@@ -131,7 +133,7 @@ class Chart:
         ]
 
     def svg(self, *, standalone: bool, width: int = 880) -> str:
-        """A standalone picture has a white ground. Others take the colour of the text nearby."""
+        """Draw as SVG: on white if ``standalone``, or else in the colour of the text around it."""
         picture = _Picture(self, width)
         return render("_views/templates/timeline.svg", picture=picture, standalone=standalone)
 
@@ -261,7 +263,8 @@ class _Picture:
         if bar.trouble:
             self._legend[TROUBLES[bar.trouble][1]] = [(bar.colour, 1)]
         if bar.kind == "driver":
-            # It is only a line along the top of the row, whose worker stays free for gangs.
+            # A driver is only a line along the top of the row, because its worker stays free for
+            # gangs.
             lines = [(x, y, w, min(3, h / 4)) for x, y, w, h in boxes]
             self._fill(lines, (bar.colour, 1), bar.tooltip, bar.key)
             self._legend["a driver, which holds nothing"] = [_LANE, (DRIVER, 1)]
@@ -303,7 +306,10 @@ class _Picture:
 
 
 def _tracks(chart: Chart) -> tuple[dict[tuple[int, int], int], dict[int, int]]:
-    """Gangs that share a worker lie side by side. Returns their places, and each row's number."""
+    """Give gangs that share a worker separate tracks within its row.
+
+    Return the track of each (`Bar.sharer`, row), and the number of tracks in each row.
+    """
     tracks: dict[tuple[int, int], int] = {}
     ends: dict[int, list[float]] = {}
     for bar in sorted(chart.bars, key=lambda bar: bar.left):
@@ -317,7 +323,7 @@ def _tracks(chart: Chart) -> tuple[dict[tuple[int, int], int], dict[int, int]]:
 
 
 def _text_bar(label: str, cells: int, letters: dict[str, str]) -> str:
-    """A label of which too little fits to be read gets a letter, which goes into ``letters``."""
+    """Draw a bar in characters. A label with too little room gets a letter in ``letters``."""
     if cells < 3:
         return "#" * max(cells, 1)
     shown = "".join(c if display_width(c) == 1 else "?" for c in label)

@@ -20,14 +20,17 @@ def name_column(title: str, names: Sequence[str]) -> Column:
 
 
 def sentence_column(title: str, sentences: Sequence[str]) -> Column:
-    """The tooltip has only the names, because a browser closes one whose text changes."""
+    """A column of sentences, with long quoted names cut short and shown whole in the tooltip.
+
+    The tooltip leaves out the rest, such as times, because a browser closes one whose text changes.
+    """
     cut = [clip_quoted(sentence, _NAME) for sentence in sentences]
     wholes = ["\n".join(clip_name(name, _SENTENCE) for name in names[:10]) for _, names in cut]
     return Column(title, [clip(text, _SENTENCE) for text, _ in cut], "sentence", wholes=wholes)
 
 
 def workers_column(members: Sequence[Sequence[str]], names: Mapping[str, str], most: int) -> Column:
-    """The first ``most`` of each row go by their names. The tooltip has addresses."""
+    """A column with the names of each row's first ``most`` workers. The tooltip has addresses."""
     named = [[clip_name(names.get(address, address), 40) for address in row] for row in members]
     cells = [f"worker{'s' * (len(row) > 1)} {listing(row, most)}" if row else "" for row in named]
     return Column("WORKERS", cells, "list", wholes=[listing(row, 32) for row in members])

@@ -21,7 +21,7 @@ class LeaseEntry:
     state: str
     #: The client or task. None for a stock lock with no known owner.
     owner: str | None
-    #: What it holds or asks for. Empty for a gang that waits for any workers.
+    #: The names that the lease holds or asks for. Empty for a gang that waits for any workers.
     names: tuple[Any, ...]
     #: How many names it asked for.
     count: int
@@ -41,7 +41,7 @@ class LeaseEntry:
     #: Whether a gang gives way to a higher priority, and whether it has been told to.
     preemptible: bool = False
     preempted: bool = False
-    #: For how many seconds a held gang has done nothing. It is 0 while it is at work.
+    #: For how many seconds a held gang has done nothing, or 0 while it is at work.
     idle: float | None = None
     #: For how many seconds a gang may hold its workers.
     time_limit: float | None = None
@@ -85,7 +85,7 @@ class PoolEntry:
 class RunEntry:
     """A run or a trainer's fit that has reported, or that has a slow rank."""
 
-    #: The id of its entry among the holders.
+    #: The run's id, as in `Status.holders`.
     id: str
     name: str | None
     attempt: int
@@ -93,10 +93,10 @@ class RunEntry:
     reports: int
     #: The first 20 values of the latest report.
     metrics: dict[str, Any]
-    #: Seconds since that report, and since the latest checkpoint.
+    #: Seconds since the latest report, and since this attempt's latest checkpoint.
     age: float | None
     checkpoint_age: float | None
-    #: The rank that is persistently the last to reach collectives, and that in words.
+    #: The rank that is persistently the last to reach collectives, and a sentence that says so.
     late_rank: int | None
     reason: str | None
 
@@ -148,7 +148,7 @@ class TreeEntry:
 class UnplacedEntry:
     """Dask tasks that are ready and have no worker for the same reason, as items of `schedule`."""
 
-    #: The key of the one that has waited longest, and its client if it has one.
+    #: The key of the task that has waited longest, and that task's client if it has one.
     name: str
     owner: str | None
     #: Seconds since it became ready.
@@ -166,7 +166,7 @@ class Span:
     kind: str
     #: "held", or "draining" from the lease's end until its code had stopped.
     state: str
-    #: Their addresses.
+    #: The workers' addresses.
     workers: tuple[str, ...]
     start: float
     #: None while it lasts.
@@ -180,14 +180,15 @@ class Span:
     #: Why the lease was taken away, or the error that has ended its work.
     error: str | None
     owner: str | None = None
-    #: "released", "ended by an error", "preempted" or "lost". None while it lasts. A job's last
-    #: attempt is "done", "failed" or "cancelled", and others "retried", "preempted" or "grown".
+    #: "released", "ended by an error", "preempted" or "lost". None while the span lasts. A job's
+    #: last attempt is "done", "failed" or "cancelled", and others "retried", "preempted" or
+    #: "grown".
     outcome: str | None = None
-    #: The member with whose loss it was lost, if that was the cause.
+    #: The member whose loss ended the lease, if that was the cause.
     lost_worker: str | None = None
     #: Its share, priority and account, and whether it is preemptible, in words.
     terms: str = ""
-    #: Whether it had only a share of each worker.
+    #: Whether the lease had only a share of each worker.
     shared: bool = False
-    #: The id of the job in whose gang or process it was asked for.
+    #: The id of the job in whose gang or process the lease was asked for.
     job: str | None = None

@@ -32,7 +32,7 @@ class JobStory:
     course: Course
     #: The last lines of its log.
     output: Sequence[str]
-    #: Why the course is empty, if it could not be read.
+    #: Why `course`, which has the job's curves, metrics and traceback, could not be read.
     problem: str | None = None
 
 
@@ -93,7 +93,7 @@ def _facts(scene: Scene, record: JobRecord, course: Course) -> Table:
 
 
 def _attempts(scene: Scene, record: JobRecord) -> Table:
-    """The latest first. They count from 0, as ``rank.attempt`` does."""
+    """The table of attempts, the latest first. They count from 0, as ``rank.attempt`` does."""
     numbers = range(len(record.attempts))[::-1][: scene.query.rows]
     attempts, zone, now = [record.attempts[number] for number in numbers], scene.zone, time.time()
     ends = [_end(record, attempt) for attempt in attempts]
@@ -121,7 +121,7 @@ def _end(record: JobRecord, attempt: Attempt) -> str:
 
 
 def _stacks(scene: Scene, record: JobRecord) -> list[tuple[str, str]]:
-    """A gang that the job has reserved has no view of its own, so its stacks are linked here."""
+    """Links to the stacks of the job, and of its gangs, which have no view of their own."""
     links = []
     for entry in scene.status.holders:
         if entry.id == record.id:
@@ -134,7 +134,7 @@ def _stacks(scene: Scene, record: JobRecord) -> list[tuple[str, str]]:
 
 
 def _by_the_clock(line: str, zone: tzinfo) -> str:
-    """A line of a log begins with its time in UTC, unless a crash has torn the file there."""
+    """Show the UTC time at the start of a log line in ``zone``. A torn line may have none."""
     stamp, _, text = line.partition("Z ")
     with suppress(ValueError):
         moment = datetime.fromisoformat(f"{stamp}+00:00").timestamp()

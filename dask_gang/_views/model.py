@@ -187,7 +187,10 @@ def status_report(
     colours: Mapping[str, str] = {},
     link: Callable[[str], str] | None = None,
 ) -> Report:
-    """The first ``most`` rows of each table. An id may have its bar's colour, and a ``link``."""
+    """Build the tables, with at most ``most`` rows each.
+
+    In HTML, an id gets a dot of its colour in ``colours``, and links to ``link(id)``.
+    """
     of = StatusColumns(status.workers, bool(status.accounts), colours, link)
     holders = [entry for entry in status.holders if entry.kind != "driver"]
     drivers = [entry for entry in status.holders if entry.kind == "driver"]
@@ -242,7 +245,7 @@ def summary(status: Status) -> str:
 
 
 def timeline_chart(timeline: Timeline, zone: tzinfo | None = None) -> chart.Chart:
-    """With a ``zone``, the axis goes by the clock."""
+    """Build the chart of a timeline. With a ``zone``, its axis shows the time of day."""
     seconds = timeline.end - timeline.start
 
     def places(start: float, end: float | None) -> tuple[float, float]:

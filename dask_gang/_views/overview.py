@@ -22,7 +22,7 @@ def overview(
     gangs: Past[Span],
     forgotten: float | None,
 ) -> View:
-    """``restarted`` has the holders and waiters that are jobs and have had an earlier attempt."""
+    """Build the view. ``restarted`` has the records of present jobs with an earlier attempt."""
     query = scene.query
     view = View(model.summary(scene.status), tables=_present(scene, restarted))
     if jobs.total:

@@ -1,4 +1,4 @@
-"""What every view of the page is made of, and the view of a gang that is no job."""
+"""The parts from which every view of the page is built, and the view of a gang without a job."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ from dask_gang._views.model import Status, Timeline
 
 T = TypeVar("T")
 
-#: No table has more. Each refresh would take seconds of the scheduler's processor.
-#: The search and the JSON reach the others.
+#: The most rows of a table. With more, each refresh would take the scheduler seconds. The search
+#: and the JSON reach the other rows.
 _MOST_ROWS = 2000
 #: The tables that a search can narrow.
 _SEARCHED = ("Holders", "Drivers", "Waiters", "Runs")
@@ -46,14 +46,14 @@ class Query:
         return model.ROWS if self.limit is None else min(self.limit, _MOST_ROWS)
 
     def link(self, route: str = "gang") -> str:
-        """It is relative, so that it works behind a proxy with any prefix."""
+        """The address of ``route`` with this query. It is relative, to work behind any proxy."""
         given = {key: value for key, value in vars(self).items() if value not in ("", None)}
         return f"{route}?{urlencode(given, errors='replace')}" if given else route
 
 
 @dataclass(frozen=True)
 class Past(Generic[T]):
-    """What has ended and matches the search, the latest first."""
+    """The ended leases or jobs that match the search, the latest first."""
 
     rows: Sequence[T]
     #: How many have ended in the time that was asked for, and how many before it.
@@ -80,7 +80,7 @@ class View:
     """What page.html shows, in this order. The timeline comes before the tables."""
 
     heading: str
-    #: That of a job.
+    #: The job's state, in the view of a job.
     state: str = ""
     notes: list[str] = field(default_factory=list)
     facts: Table | None = None
@@ -105,7 +105,7 @@ class Scene:
 
     @cached_property
     def status(self) -> Status:
-        """Its totals count all leases, whether they match or not."""
+        """The `Status` of the matching leases. Its ``totals`` count all, matching or not."""
         return msgspec.convert(self.status_fields, Status)
 
     @cached_property
@@ -114,7 +114,7 @@ class Scene:
 
     @property
     def entry(self) -> LeaseEntry | None:
-        """That of the lease or job that the query names."""
+        """The holder or waiter whose id the query has, if there is one."""
         entries = (*self.status.holders, *self.status.waiters)
         return next((entry for entry in entries if entry.id == self.query.id), None)
 
@@ -158,7 +158,7 @@ class Scene:
         )
 
     def ended_inside(self) -> list[Span]:
-        """In the gang or job that the query names, the latest first."""
+        """The spans that have ended inside the query's gang or job, the latest first."""
         spans = (s for s in self.timeline.spans if s.end and s.state != "draining")
         return sorted((s for s in spans if s.id != self.query.id), key=lambda s: -(s.end or 0))
 
@@ -206,12 +206,12 @@ def one_gang(
     if (failed := next(runs, None)) is not None:
         error = failed.error or ""
         view.errors.append(_run_error(failed, tracebacks.get(failed.id, "")))
-        # The run's error has often ended the gang too. It is told in one place.
+        # The run's error has often ended the gang too. Show it only once.
         own = [replace(s, error=None) if s.error and s.error in error else s for s in own]
         inner = [replace(span, error=None) if span is failed else span for span in inner]
     if own:
         view.facts = _facts(own[-1], scene)
-    # Only a job whose record the scheduler no longer keeps has these.
+    # Only a job has several spans, and it gets this view once the scheduler has dropped its record.
     if earlier := own[-2::-1]:
         view.tables.append(scene.spans_table("Earlier attempts", earlier, len(earlier)))
     scene.add_ended(view, inner)
@@ -262,7 +262,7 @@ def _facts(span: Span, scene: Scene) -> Table:
 
 
 def _run_error(run: Span, traceback: str) -> Excerpt:
-    """The error, and under it the traceback, less the last line if the error has said that."""
+    """A run's error and its traceback, without the last line if that repeats the error."""
     error = run.error or ""
     frames, _, last = traceback.rstrip().rpartition("\n")
     text = f"{error}\n\n{frames if last in error else traceback}"
@@ -274,5 +274,5 @@ def _outcome(span: Span) -> str:
 
 
 def first_line(error: str) -> str:
-    """A table has no room for the rest, such as the stacks of a stalled rank."""
+    """The first line of an error. A table has no room for more, such as a stalled rank's stacks."""
     return error.strip().partition("\n")[0]

@@ -1,7 +1,7 @@
 """Makes what is submitted inside a gang's block the gang's work.
 
-The mark is put on when a graph is submitted. ``dask.annotate`` around the whole block would stick
-to the lazy collections that are built in it.
+The gang's annotation is added when a graph is submitted. ``dask.annotate`` around the whole block
+would also stick to the lazy collections that are built in it and computed later.
 """
 
 from __future__ import annotations
@@ -55,10 +55,11 @@ def _submit(original: Callable[..., Any], client: Client, *args: Any, **kwargs: 
 
 
 def _step_aside(call: syncing.SyncCall) -> syncing.Declined:
-    """A gang's task gives up its slot when it waits for the cluster.
+    """Have a gang's task give up its slot on the worker when it waits for the cluster.
 
-    Its work may run only on the members, so a few such tasks could otherwise hold all the slots
-    that it needs. joblib's Dask backend makes just those from a search over distributed fits.
+    The tasks that it waits for may run only on the members, so a few waiting tasks could otherwise
+    hold all the slots there. joblib's Dask backend makes such tasks in a search over distributed
+    fits.
     """
     if current_block.get().gang is not None and isinstance(call.waiter, Client):
         step_aside()
@@ -76,7 +77,7 @@ def check_copy(client: Client, gang: str) -> None:
         except GangError as error:
             warnings.warn(f"work in gang.use() runs unreserved, because {error}", stacklevel=1)
 
-    # A plain ``with`` on the client's own loop cannot wait for the answer.
+    # A plain ``with`` on the client's own event loop cannot wait for the answer, so it only warns.
     clients.attachment_of(client).background.start(warn())
 
 
@@ -85,7 +86,7 @@ async def check_copy_async(client: Client, gang: str) -> None:
 
 
 def give_lightgbm_turns() -> None:
-    """We never import LightGBM, so this is called whenever the user may have."""
+    """Patch LightGBM to take turns, if the user has imported it. We never import it ourselves."""
     if lightgbm.lacks_turns():
         SUBMISSIONS.add(_lightgbm_turns)
 

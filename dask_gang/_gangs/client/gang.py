@@ -61,11 +61,12 @@ class Gang:
         self._spec = spec
         self._parts = parts
         self._client = client
-        #: What the ranks get: ``rank.parts`` under None, and ``rank.datasets``.
+        #: The data for the ranks: ``rank.parts`` under None, and ``rank.datasets`` under their
+        #: names.
         self._data: dict[str | None, Parts] = {}
-        #: It is None unless the gang is held, or was lost and has not been released.
+        #: The lease's id. None unless the gang is held, or was lost and has not been released.
         self._id: str | None = None
-        #: A copy has none.
+        #: None in a pickled copy, and before the gang is first acquired.
         self._lease: GangLease | None = None
         self._blocks: list[GangBlock[Gang]] = []
         #: The owner's ``on_report``, and what the latest run has reported. Copies get neither.
@@ -88,16 +89,16 @@ class Gang:
 
     @property
     def preempted(self) -> bool:
-        """Whether it has to give way soon, or has had to. Only its owner knows, and its ranks."""
+        """Whether the gang has to give way soon, or has had to. Always False in a pickled copy."""
         return self._lease is not None and self._lease.preempted
 
     def acquire(self) -> _LaterGang:
-        """Wait for the workers, and return the gang. `use` and `release` go with it."""
+        """Wait for the workers, and return the gang. Then work in `use`, and end with `release`."""
         lease = self._new_lease()
         return cast("_LaterGang", lease.call(lambda: self._hold(lease, in_block=False)))
 
     def release(self) -> Later[None]:
-        """Give the workers back. Raises why the gang was lost, unless a call has said so."""
+        """Give the workers back. If the gang was lost, raise why, unless an earlier call has."""
         lease = self._leave()
 
         async def release_async() -> None:
@@ -440,7 +441,7 @@ class Gang:
         return RunLease(held.client, held.id, self._progress)
 
     def _ranks(self) -> list[str]:
-        """The member of each rank."""
+        """The address of each rank's worker."""
         return [address for address in self.workers for _ in range(self._spec["ranks_per_worker"])]
 
     async def _while_held(self, work: Coroutine[Any, Any, T]) -> T:
@@ -459,7 +460,7 @@ class Gang:
             self._leave()
 
     def _leave(self) -> GangLease | None:
-        """Mark it as released, and return the lease if that is news."""
+        """Mark the gang as released. Return its lease, or None if it was not held."""
         id, lease = self._id, self._lease
         if lease is None:
             why = "has not been acquired" if id is None else "is a copy: only its owner releases it"
@@ -472,11 +473,11 @@ class Gang:
 
 
 class _LaterGang(Later[Gang], Gang):
-    """For type checkers."""
+    """For type checkers: a `Gang` or, with an asynchronous client, an awaitable of one."""
 
 
 def copy_for(lease: GangLease) -> Gang:
-    """What code on a worker gets of a gang whose owner has only its lease, as a trial's has."""
+    """Make a `Gang` to send to a worker, for an owner that has only the lease, as trials do."""
     return _rebuild(lease.spec, Parts(), lease.id, list(lease.names), lease.token, {None: Parts()})
 
 

@@ -20,7 +20,7 @@ def pack_launch(command: object, cwd: object, spec: GangSpec) -> Call:
 def launch_arguments(
     command: object, cwd: object, spec: GangSpec
 ) -> tuple[list[str], str, bool, bool]:
-    """Those of `launch`, after the rank."""
+    """Check the command, and return the arguments that `launch` takes after the rank."""
     if isinstance(command, str):
         raise TypeError(f"command must be a list of words, such as {shlex.split(command)!r}")
     if not isinstance(command, Sequence) or isinstance(command, bytes):

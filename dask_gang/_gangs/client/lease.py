@@ -48,7 +48,10 @@ class GangLease(PrintingLease):
         return replace(parts, homes=tuple(self._homes))
 
     async def release(self, *, aborted: bool = False, cause: BaseException | None = None) -> None:
-        """The client waits for its processes before it closes, since the cluster may go next."""
+        """Release the gang, and have the client's ``close`` wait until its processes have ended.
+
+        The cluster may be closed next, which would kill processes that are still saving.
+        """
         ends_well = self.state == "held" and not aborted
         await super().release(aborted=aborted, cause=cause)
         if ends_well and self.error is None and self.spec["isolation"] == "process":
@@ -57,7 +60,7 @@ class GangLease(PrintingLease):
                 clients.attachment_of(self.client).before_closing(self._await_exits, what)
 
     async def _await_exits(self) -> None:
-        with suppress(GangError):  # They have gone with their worker or the cluster.
+        with suppress(GangError):  # The processes have gone with their worker or the cluster.
             patience = timeout_of(self.client)
             for address in await self.channel.ask(AwaitExits(self.id, patience)):
                 text = "The processes of %s may not have ended: worker %s is silent after %g s"

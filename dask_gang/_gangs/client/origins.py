@@ -28,7 +28,8 @@ class _Made:
     cluster: str | None
     keys: set[Key] = field(default_factory=set)
     prune_at: int = 1000
-    #: Its lease or, if the owner is another process, the tasks, ranks and trials that run in it.
+    #: What shows that the gang lasts: its lease or, if another process owns it, the scopes of the
+    #: tasks, ranks and trials that run in it here.
     keepers: WeakSet[ClientLease | scope.Scope] = field(default_factory=WeakSet)
 
     def lasts(self) -> bool:
@@ -41,7 +42,7 @@ _lock = threading.Lock()
 
 
 def remember(client: Client, keys: Collection[Key], gangs: Iterable[str | None]) -> None:
-    """``gangs`` are those of the blocks around the caller, the innermost first."""
+    """Note that these keys were made in ``gangs``: those around the caller, innermost first."""
     for gang in filter(None, reversed(dict.fromkeys(gangs))):
         keeper = GANGS.get(gang) or scope.current_scope()
         with _lock:
@@ -62,7 +63,7 @@ def _forget_ended() -> None:
 
 
 def _gang_of(client: Client, data: object) -> str | None:
-    """Of the gangs that last and have made some of ``data``, the latest: the innermost."""
+    """The id of the latest, and so innermost, lasting gang that has made some of ``data``."""
     with _lock:
         _forget_ended()
         here = [(gang, made) for gang, made in _made.items() if made.cluster == cluster_of(client)]
@@ -73,7 +74,7 @@ def _gang_of(client: Client, data: object) -> str | None:
 
 @contextmanager
 def joining(client: Client | None, data: object) -> Iterator[None]:
-    """Outside any gang, enter the block of the one that ``data`` comes from, if it still lasts."""
+    """Enter the block of the gang that ``data`` comes from, unless the caller is in a gang."""
     gang = None
     if client is not None and scope.block_for(client).gang is None:
         gang = _gang_of(client, data)

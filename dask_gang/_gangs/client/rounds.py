@@ -1,7 +1,8 @@
-"""What the callbacks of XGBoost and LightGBM share: taking each round to where it is reported.
+"""The base of the callbacks for XGBoost and LightGBM, which report each round of a training.
 
-Their Dask interfaces pickle a callback and run its copies on the workers. Pickling it during a
-trainer's turn therefore opens a relay, and the copies send their rounds back through that.
+The libraries' Dask interfaces pickle a callback and run its copies on the workers. So pickling a
+callback while the trainer holds its turn on the workers opens a `rounds.Relay`, through which the
+copies send their rounds back to the original.
 """
 
 from __future__ import annotations
@@ -53,7 +54,8 @@ class RoundReporter:
         self._every = checkpoint_every
         self._on_report = on_report
         self._latest: Any = None
-        #: A pickled copy has the ids of its relay and of the turn, if there was one.
+        #: Whether this is a pickled copy. If it was pickled in a turn, `_route` has the ids of its
+        #: relay and of that turn.
         self._is_copy = False
         self._route: tuple[str, str] | None = None
 
@@ -99,7 +101,10 @@ class RoundReporter:
             self._to.report(metrics, checkpoint=checkpoint)
 
     def _report_for(self, call: FitCall | None, metrics: dict[str, Any], checkpoint: Any) -> None:
-        """A trial ends with an exception that is no `Exception`, which ``fit`` has to raise."""
+        """Report a relayed round. If that ends a trial, have ``fit`` raise the trial's exception.
+
+        That exception is a `BaseException`, but not an `Exception`.
+        """
         try:
             self._report(metrics, checkpoint)
         except Exception:

@@ -30,14 +30,14 @@ from dask_gang._values.messages import Collect, Supply
 def pack_ranks(
     fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], snapshot: bool = True
 ) -> Call:
-    """Call it in the caller, so that mistakes show there."""
+    """Pickle the ranks' call. Do this on the caller's thread, so that mistakes are raised there."""
     _arguments.function(fn, "fn")
     what = "fn or one of its arguments"
     return pack(WithLogLevels(fn), args, kwargs, what, anywhere=True, snapshot=snapshot, many=True)
 
 
 class RanksLease(PrintingLease):
-    """It takes in what the ranks report, print, return and raise."""
+    """A lease that receives what the ranks report, print, return and raise."""
 
     def __init__(self, client: Client, kind: str, progress: Progress) -> None:
         require_pickle(client, "the results and errors of ranks")
@@ -118,7 +118,7 @@ class RanksLease(PrintingLease):
 
 
 class RunLease(RanksLease):
-    """A lease on all the members of a gang."""
+    """The lease of one ``gang.run`` or ``gang.launch``, on all the members of the gang."""
 
     def __init__(self, client: Client, gang: str, progress: Progress) -> None:
         super().__init__(client, "run", progress)

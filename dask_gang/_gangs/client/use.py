@@ -29,12 +29,16 @@ class Held(NamedTuple):
 
 
 class GangBlock(Generic[G]):
-    """For ``with`` or ``async with``, which give ``gang``. ``held()`` raises unless it is held."""
+    """The context manager of ``gang.use()``, for ``with`` or ``async with``.
+
+    Entering it returns ``gang``. ``held()`` describes the gang, or raises if it is not held.
+    """
 
     def __init__(self, gang: G, held: Callable[[], Held]) -> None:
         self._gang = gang
         self._held = held
-        #: For each time that it has been entered, the gang and the parent of requests in it.
+        #: For each time that the block has been entered: the gang, and the id of the lease that is
+        #: the parent of requests made in the block.
         self._entered: list[tuple[Held, str]] = []
 
     def __enter__(self) -> G:

@@ -1,4 +1,4 @@
-"""Works out which workers a reservation may have, and refuses what can never be right."""
+"""Works out which workers a reservation may have, and refuses unknown workers and resources."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def offering(
 
 
 def declared(uses: Mapping[str, float] | None) -> dict[str, float]:
-    """The part of a share that is counted against the resources that a worker declares."""
+    """The part of ``uses`` that counts against a worker's declared resources: all but threads."""
     return {name: amount for name, amount in (uses or {}).items() if name != THREADS}
 
 
@@ -79,7 +79,7 @@ def resolve(scheduler: Scheduler, workers: Sequence[str | int]) -> list[str]:
 
 
 def check_resource_names(scheduler: Scheduler, resources: Mapping[str, float]) -> None:
-    """A cluster that has no resources at all may yet get some, so there nothing is unknown."""
+    """Raise for a resource that no worker has, unless no worker has any: some may yet join."""
     if not resources:
         return
     shapes = {amounts(worker.resources) for worker in scheduler.workers.values()} - {""}
@@ -97,7 +97,7 @@ def holders(scheduler: Scheduler, key: Key) -> list[str]:
 
 
 def lacking(scheduler: Scheduler, keys: Iterable[Key]) -> list[Key]:
-    """The keys that have no value now. It raises for one that Dask is not going to compute."""
+    """The keys that have no value now. Raise if Dask is not going to compute one of them."""
     missing = []
     for key in keys:
         task = scheduler.tasks.get(key)

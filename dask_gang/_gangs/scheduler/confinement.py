@@ -1,7 +1,8 @@
 """Runs a gang's Dask tasks on its members, for as long as its lease lasts.
 
-A task that its submitter pinned to one member may be a trainer's rank. So when its lease is
-aborted it fails, where an ordinary task is merely let go, and its worker is drained of it.
+A task is *pinned* if its submitter restricted it to one member, as trainers do with their ranks.
+When the lease is aborted, pinned tasks fail, and their workers drain until they have stopped. Other
+tasks merely get their own restrictions back.
 """
 
 from __future__ import annotations
@@ -48,9 +49,11 @@ class ConfinementService(Service, LeaseObserver):
         super().__init__(hub)
         self._leases = hub.service(LeaseService)
         self._work: dict[Lease, _Work] = {}
-        #: Where `Gang.distribute` put a partition, or the one from which this task's data comes.
+        #: Each task's *home*: the member on which `Gang.distribute` put its partition, or the one
+        #: home of all its dependencies.
         self._homes: WeakKeyDictionary[TaskState, str] = WeakKeyDictionary()
-        #: The ranks of finished trainings, which only a new graph may run again.
+        #: The ranks of finished trainings, with their restrictions. Dask must not compute one again
+        #: by itself, so they can run nowhere until a new graph has them.
         self._spent: WeakKeyDictionary[TaskState, Restrictions] = WeakKeyDictionary()
         #: The pinned tasks of aborted gangs. The end of a member's connection often aborts its gang
         #: before Dask learns that the results there are lost, and tries to compute them again.
@@ -70,14 +73,16 @@ class ConfinementService(Service, LeaseObserver):
             return
         gang, turn = self._leases.held(id), self._leases.held(marks.get(TURN))
         abort = self._leases.aborts.get(marks.get(TURN, "")) or self._leases.aborts.get(id)
-        if turn is not None and turn.kind != "turn":  # It is a stock lock on other names.
+        # A stock lock on names other than the members.
+        if turn is not None and turn.kind != "turn":
             turn = None
         new = graph.new.get(GANG, {})
         tasks = [self.scheduler.tasks[key] for key in keys]
         # By priority, a task comes after those that it depends on.
         for task in sorted(tasks, key=lambda task: task.priority or ()):
             if task.key not in new:
-                # Dask knows it from another graph. It is ours if it is free, and has to run anew.
+                # The task is from an earlier graph. Confine it only if it is unrestricted and has
+                # to run again.
                 restricted = any(steering.restrictions_of(task)) or task.resource_restrictions
                 if gang is None or restricted or task.state != "released":
                     continue
@@ -135,7 +140,7 @@ class ConfinementService(Service, LeaseObserver):
         return allowed
 
     def _free_released(self, graph: Graph) -> None:
-        """Take from other gangs the tasks that they have finished with, and the graph runs anew.
+        """Lift other gangs' restrictions from the released tasks that this graph will run again.
 
         Dask remembers a released task for as long as a result that stems from it, such as the
         loading of a gang's data. Left on that gang's members, it would wait for the training there.
@@ -155,7 +160,7 @@ class ConfinementService(Service, LeaseObserver):
                 del marks[GANG]
 
     def _home(self, task: TaskState) -> str | None:
-        """Keep the work on one member's partitions there, so that no trainer loses a member."""
+        """The task's home, if any. Keeping tasks at home leaves no member of a trainer empty."""
         home: str | None = (task.annotations or {}).get(HOME)
         homes = {self._homes.get(dependency) for dependency in task.dependencies}
         return home or (homes.pop() if len(homes) == 1 else None)
@@ -206,7 +211,8 @@ class ConfinementService(Service, LeaseObserver):
             elif steering.unrestrict(task, given, asked) and outer is not None:
                 task.annotations[GANG] = outer.id
                 self._confine(task, outer, None)
-        # The release waits for their answers, so the owner's next call finds its actor moved.
+        # The release waits for these workers' answers, so the owner's next call finds its actors
+        # moved.
         to_ask = {address for task, _ in tasks if task.actor for address in self._move_actor(task)}
         steering.reconsider(self.scheduler, (task for task, _ in tasks))
         if lease.life.aborted or lease.kind != "turn":  # A trainer returns after all of its ranks.
@@ -215,7 +221,7 @@ class ConfinementService(Service, LeaseObserver):
             self._drain(lease, address)
 
     def _move_actor(self, task: TaskState) -> set[str]:
-        """A Dask actor outlives its gang. Tell its worker, on Dask's stream, and return that."""
+        """Tell the workers of a Dask actor that outlives its gang of its new gang. Return them."""
         gang = (task.annotations or {}).get(GANG)
         workers = filter(None, [task.processing_on, *(task.who_has or ())])
         addresses = {worker.address for worker in workers} & self.hub.workers.keys()
@@ -225,7 +231,10 @@ class ConfinementService(Service, LeaseObserver):
         return addresses
 
     def _drain(self, lease: Lease, address: str) -> None:
-        """Ask a worker about cancelled ranks, on Dask's stream, after the cancellations."""
+        """Occupy a worker until it says that the lease's cancelled tasks have stopped.
+
+        The question goes on Dask's own stream, so that it arrives after the cancellations.
+        """
         answered = self.hub.loop.create_future()
         lease.probes += (answered,)
         done = self._leases.occupy(lease, address, "a task that was pinned to it")
@@ -267,7 +276,10 @@ class ConfinementService(Service, LeaseObserver):
 
 
 def _pin(task: TaskState, *, in_turn: bool) -> str | None:
-    """The one worker that the task must run on. XGBoost's loose restrictions are meant strictly."""
+    """The one worker that the task must run on, or None.
+
+    In a turn even a loose restriction counts, because XGBoost means those strictly.
+    """
     workers, hosts, loose = steering.restrictions_of(task)
     if workers and len(workers) == 1 and not hosts:
         return next(iter(workers)) if not loose or in_turn else None

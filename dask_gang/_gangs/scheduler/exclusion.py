@@ -1,6 +1,7 @@
 """Keeps ordinary tasks off the members of exclusive gangs.
 
-A fence must never keep out what its own gang needs, so there are four ways through it:
+What keeps them off is a gang's *fence*. It must never keep out what its own gang needs, so there
+are four ways through it:
 
 - What the gang's tasks and ranks depend on is *admitted*.
 - What the gang's block merely waits for gets in if it can run nowhere else.
@@ -31,14 +32,14 @@ from dask_gang._text import plural, printable
 
 @dataclass(eq=False)
 class _Tasks:
-    """Some tasks with all that they depend on, also what only a lost result would need."""
+    """A set of tasks with all their dependencies, even those needed only if a result is lost."""
 
     known: WeakSet[TaskState] = field(default_factory=WeakSet)
     #: The keys whose graph has not arrived yet.
     expected: set[Key] = field(default_factory=set)
 
     def add(self, tasks: Iterable[TaskState]) -> list[TaskState]:
-        """Return those that are new."""
+        """Add the tasks and their dependencies, and return those that were not known yet."""
         stack, new = list(tasks), []
         while stack:
             task = stack.pop()
@@ -58,7 +59,7 @@ class _Fence:
     awaited: _Tasks = field(default_factory=_Tasks)
     #: The other fences that let through what this gang needs, if it can run nowhere else.
     may_pass: WeakSet[_Fence] = field(default_factory=WeakSet)
-    #: Whether `awaited` has all that tasks have submitted so far.
+    #: Whether `awaited` has every task that other tasks have submitted so far.
     knows_subtasks: bool = False
 
     def needs(self, task: TaskState) -> bool:
@@ -156,7 +157,7 @@ class ExclusionService(Service, LeaseObserver):
         return _members(closed)
 
     def _obstacles(self, fence: _Fence) -> Iterator[tuple[TaskState, _Fence]]:
-        """Each task without a worker that a gang needs, with each other fence in its way."""
+        """Each task without a worker that the fence's gang needs, with each fence in its way."""
         for task in steering.unplaced(self.scheduler) if len(self._fences) > 1 else ():
             if fence.needs(task):
                 yield from ((task, other) for other in self._in_way_of(task))
@@ -184,18 +185,19 @@ class ExclusionService(Service, LeaseObserver):
     def _add(self, fence: _Fence, group: _Tasks, tasks: Iterable[TaskState]) -> None:
         new = group.add(tasks)
         if not fence.knows_subtasks and any(map(_runs_outside_gangs, new)):
-            # It may be waiting for tasks that it submitted before the gang came to need it.
+            # A running task may be waiting for tasks that it submitted before the gang came to need
+            # it.
             fence.knows_subtasks = True
             new += fence.awaited.add(filter(steering.is_subtask, self.scheduler.tasks.values()))
         self.hub.loop.call_soon(self._reconsider, new)
 
     def _reconsider(self, tasks: Iterable[TaskState]) -> None:
-        """A task that is to stay in Dask's queue is left alone."""
+        """Have Dask try again to place the tasks, except those that are to stay in its queue."""
         free = [task for task in tasks if task.state != "queued" or self._skips_queue(task)]
         steering.reconsider(self.scheduler, free)
 
     def _reconsider_awaited(self) -> None:
-        """The last worker outside the fences that could run them may be gone."""
+        """Try again to place awaited tasks, whose last worker outside the fences may be gone."""
         for fence in self._fences.values():
             if fence.awaited.known:
                 self.hub.loop.call_soon(self._reconsider, fence.awaited.known)
@@ -244,7 +246,7 @@ class ExclusionService(Service, LeaseObserver):
             elif submitter in fence.awaited.known:
                 self._add(fence, fence.awaited, tasks)
             elif subtasks := list(filter(steering.is_subtask, tasks)):
-                # What a task submits from another thread comes without its key.
+                # A graph that a task submits from another thread does not name its submitter.
                 running = filter(_runs_outside_gangs, steering.processing(self.scheduler))
                 if submitter is None and any(map(fence.needs, running)):
                     self._add(fence, fence.awaited, subtasks)

@@ -22,7 +22,7 @@ from dask_gang._leases.scheduler import LeaseService
 from dask_gang._runtime.annotations import GANG
 from dask_gang._text import age
 
-#: The seconds between two looks. A hook on the end of every task would slow other people's tasks.
+#: The seconds between two polls. A hook on the end of every task would slow other people's tasks.
 _INTERVAL = 0.1
 
 
@@ -80,7 +80,7 @@ class IdlenessService(Service, LeaseObserver):
             await asyncio.sleep(_INTERVAL)
             now = time.monotonic()
             for lease, keys in list(self._tasks.items()):
-                # Both ends, or the keys of a gang that always has a new task would pile up.
+                # Trim both ends, or the keys of a gang that always has a new task would pile up.
                 while keys and not self._is_unfinished(keys[-1]):
                     keys.pop()
                 while keys and not self._is_unfinished(keys[0]):
@@ -90,7 +90,7 @@ class IdlenessService(Service, LeaseObserver):
                     lease.has_tasks, lease.active_at = False, now
             idle = {gang: gang.idle_for(now) or 0 for gang in self._limited}
             overdue = [gang for gang, limit in self._limited.items() if idle[gang] > limit]
-            # Each end may be enough for the waiters, so the longest idle goes first.
+            # Ending one gang may satisfy the waiters, so the longest idle goes first.
             for gang in sorted(overdue, key=idle.__getitem__, reverse=True):
                 if gang.held:
                     self._end_if_wanted(gang, idle[gang])

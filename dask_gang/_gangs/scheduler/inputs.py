@@ -22,9 +22,9 @@ from dask_gang._leases.scheduler import LeaseService
 from dask_gang._runtime.loops import Callback
 from dask_gang._text import listing
 
-#: The seconds between two looks. A hook on the end of every task would slow other people's tasks.
+#: The seconds between two polls. A hook on the end of every task would slow other people's tasks.
 _INTERVAL = 0.05
-#: After so many requests, the scheduler's other work gets a turn.
+#: After checking this many requests, the poll yields to the event loop.
 _AT_ONCE = 200
 
 
@@ -32,11 +32,12 @@ _AT_ONCE = 200
 class _Needs:
     lease: Lease
     queue: Callback
-    #: What its owner watches. Those tasks may not even have reached the scheduler yet.
+    #: The unfinished futures that the owner watches, until it sends `Ready`. Their tasks may not
+    #: even have reached the scheduler yet.
     pending: Sequence[Key]
     keys: Sequence[Key]
     also: Callable[[], str]
-    #: The keys that had no value at the last look.
+    #: The keys that had no value at the last poll.
     missing: Sequence[Key] = ()
 
 
@@ -45,7 +46,7 @@ class InputService(Service, LeaseObserver):
         super().__init__(hub)
         self._leases = hub.service(LeaseService)
         self._leases.observers.append(self)
-        #: By the id under which the owner knows the request.
+        #: The deferred requests, by the id under which the owner knows each.
         self._deferred: dict[str, _Needs] = {}
         self._looking: asyncio.Task[None] | None = None
 
@@ -57,9 +58,10 @@ class InputService(Service, LeaseObserver):
         keys: Sequence[Key] = (),
         also: Callable[[], str] = str,
     ) -> None:
-        """Call ``queue``, which opens the lease, once it lacks nothing. Until then it is deferred.
+        """Defer the lease until its inputs exist, and then call ``queue``, which opens it.
 
-        ``also()`` says what else it needs, if anything. An error of either ends the request.
+        ``also()`` says what else the lease waits for, or returns "". An error that ``queue`` or
+        ``also`` raises ends the request.
         """
         needs = _Needs(lease, queue, request.pending, keys, also)
         if self._is_ready(needs):

@@ -14,7 +14,10 @@ _REMEMBERED = 100_000
 
 
 def waits_for_return(spec: GangSpec) -> bool:
-    """Nothing says that an address will ever be used again, so that wait needs a limit."""
+    """Whether a request waits for the workers that it named to come back.
+
+    An address may never be used again, so a wait for addresses needs a ``timeout``.
+    """
     by_address = all(":" in str(worker) for worker in named_workers(spec))
     return not (spec["fail_fast"] or spec["timeout"] == 0 or (by_address and not spec["timeout"]))
 
@@ -22,7 +25,8 @@ def waits_for_return(spec: GangSpec) -> bool:
 class WorkerNames:
     def __init__(self, hub: Hub, leaving: Container[str]) -> None:
         self._hub, self._leaving = hub, leaving
-        #: The name of each worker, by its address without the scheme. It outlasts the worker.
+        #: The name of each worker, by its address without the scheme. Entries outlast their
+        #: workers.
         self._names: dict[str, str | int] = {}
 
     def note(self, address: str) -> None:
@@ -33,11 +37,11 @@ class WorkerNames:
                 del self._names[next(iter(self._names))]
 
     def addresses(self, workers: Sequence[str | int]) -> list[str]:
-        """Those of the workers that are here."""
+        """The present addresses of those of ``workers`` that are in the cluster."""
         return list(dict.fromkeys(self._find(workers).values()))
 
     def shortfall(self, workers: Sequence[str | int], count: int) -> str:
-        """Which have to come back for ``count`` of the workers to be here, if any."""
+        """Say which workers have to come back for ``count`` of them to be present, or return ""."""
         found = self._find(workers)
         if (short := count - len(set(found.values()))) <= 0:
             return ""
@@ -46,7 +50,7 @@ class WorkerNames:
         return f"needs {which} {listing(gone)} to come back"
 
     def _find(self, workers: Sequence[str | int]) -> dict[str | int, str]:
-        """The address of each that is here. A worker that comes back keeps only its name."""
+        """The address of each worker that is present. One that came back is found by its name."""
         scheduler, found = self._hub.scheduler, {}
         present = set(candidates.present(scheduler, self._leaving))
         for worker in workers:

@@ -6,12 +6,12 @@ from collections import Counter, deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
-#: How many seconds more than its ``stall_timeout`` a rank has to start, import and read its inputs.
+#: The seconds that a rank gets beyond its ``stall_timeout`` to start, import and read its inputs.
 STARTING = 60
 #: How many of the latest collectives are looked at.
 _WINDOW = 50
-#: A rank is late if it has kept all its peers waiting for this many seconds, this many times, and
-#: accounts for this share of all such waiting. Less than that is the noise of any machine.
+#: A rank is late if it has kept all its peers waiting for `_NOTICEABLE` seconds, `_TIMES` times,
+#: and accounts for `_SHARE` of all such waiting. Less than that is the noise of any machine.
 _NOTICEABLE, _TIMES, _SHARE = 0.01, 5, 0.8
 
 
@@ -23,13 +23,13 @@ class Late(NamedTuple):
 
 
 class Lateness:
-    """Goes by the time that was lost, since who is last to a quick collective is mere chance."""
+    """Finds a late rank by the time it costs, since who is last to a quick collective is luck."""
 
     def __init__(self) -> None:
         self._delays: deque[tuple[int, float]] = deque(maxlen=_WINDOW)
 
     def add(self, last_rank: int, seconds: float) -> bool:
-        """Note who came last to a collective, and by how much. Return whether that matters."""
+        """Note who came last to a collective, and by how much. Return whether it is noticeable."""
         self._delays.append((last_rank, seconds))
         return seconds >= _NOTICEABLE
 
@@ -45,7 +45,7 @@ class Lateness:
 
 
 class TransferTimes:
-    """The times in which ranks stored checkpoints or moved data, while their peers may have waited.
+    """The periods in which ranks stored checkpoints or moved data, while their peers may wait.
 
     A silent rank is excused for the longest one only. Otherwise a rank that checkpoints all the
     time would hide a peer that hangs.
@@ -55,7 +55,10 @@ class TransferTimes:
         self._spans: dict[tuple[int, float], tuple[float, float]] = {}
 
     def add(self, rank: int, heard: float, start: float, end: float) -> None:
-        """What a rank moves before it is heard of again is one transfer, in however many pieces."""
+        """Note a period of transfer. Periods with the same ``heard`` join into one transfer.
+
+        ``heard`` is the time of the rank's last report or collective.
+        """
         start, _ = self._spans.get((rank, heard), (start, end))
         self._spans[rank, heard] = start, end
 
@@ -67,7 +70,7 @@ class TransferTimes:
 
 
 class Sign(NamedTuple):
-    """What is known of a rank. One that waits in a collective of ours is silent only if frozen."""
+    """A rank's signs of life. One that waits in a collective of ours is silent only if frozen."""
 
     silent_seconds: float
     collectives: int
@@ -78,7 +81,8 @@ def stalled_ranks(signs: Mapping[int, Sign], timeout: float) -> list[int]:
     """The ranks that the others wait for, if any rank has been silent for ``timeout`` seconds.
 
     Peers that wait in a collective of torch, or of another library, fall silent at about the same
-    time as the rank that they wait for. But that one has not come as far as they have.
+    time as the rank that they wait for. So of the silent ranks, those with the fewest collectives,
+    and then the fewest reports, are the stalled ones.
     """
     if all(sign.silent_seconds < timeout for sign in signs.values()):
         return []

@@ -42,7 +42,7 @@ _STATES_LOST = "The gang's processes are replaced, so every rank.state is lost."
 
 
 class Ranks:
-    #: They exist once the ranks have started.
+    #: `start` sets these two.
     watch: StallWatch
     commits: Commits
 
@@ -59,23 +59,25 @@ class Ranks:
         self.meeting: dict[int, messages.Waiting] = {}
         #: How many collectives each rank is known to have finished.
         self._finished = defaultdict[int, int](int)
-        #: The id of its ranks' connections, or None once a later run must not use those.
+        #: The id of the ranks' connections, or None once a later run must not reuse those.
         self.mesh: str | None = mesh
-        #: It raises if inputs that Dask has just computed again are not what they were.
+        #: A check that raises if inputs which Dask has just computed again have changed.
         self.check_inputs: Callable[[], Awaitable[None]] | None = None
         self.tracebacks: dict[int, str] = {}
         self._leases = hub.service(LeaseService)
-        #: The ranks that have left ``torch_group()`` before the others, and when the last does.
+        #: The ranks that have left ``torch_group()`` before the others, and an event for when all
+        #: have.
         self._left_torch: set[int] = set()
         self._all_left_torch = asyncio.Event()
-        #: What peers are told, if it is more than that the run has ended.
+        #: The error with which `stop` stops the ranks, if one of them has failed.
         self._cause: Problem | None = None
         #: The error of the first rank whose process has ended unasked.
         self._exit: RankExitError | None = None
         self._states = states
         self._venues = venues
         self._venue: asyncio.Task[messages.Venue] | None = None
-        #: Once programs have been told to end: what to do when all have, and those that have.
+        #: Once the programs have been signalled to end: what to call when all have, and the ranks
+        #: that have ended so far.
         self._after_signal: Callable[[], None] | None = None
         self._obeyed: set[int] = set()
 
@@ -125,7 +127,7 @@ class Ranks:
                 rank.worker.send(Preempting(rank.id, True))
             rank.worker.send(RunCall(rank.id, request.data, request.keys))
         self.watch = StallWatch(self, attempt, stall_timeout)
-        if not request.program:  # That is watched from its first pulse on, if it ever gives one.
+        if not request.program:  # A program is watched from its first pulse on, if it gives any.
             self.watch.begin()
         self.commits = Commits(self.hub, lease, len(self.members), is_sharded, self._locate)
         self.hub.service(ReportService).gather_checkpoints(lease, self.commits)
@@ -136,7 +138,7 @@ class Ranks:
         return self._venue
 
     def warned(self) -> None:
-        """A program that exits after a preemption's SIGTERM has neither finished nor failed."""
+        """Note that the programs got a preemption's SIGTERM, so their exits mean giving way."""
         self._after_signal = self._after_signal or self._give_way
 
     def pass_signal(self, number: int, then: Callable[[], None]) -> None:
@@ -150,7 +152,7 @@ class Ranks:
         self._leases.revoke(self.lease, to_problem(PreemptedError(text)))
 
     def stop(self) -> None:
-        """Tell the ranks that still run. Their answers show that their workers are alive."""
+        """Stop the ranks that still run. Their answers also show that their workers are alive."""
         self.watch.stop()
         cause = self._cause or self._leases.aborts.get(self.lease.id)
         for rank in self.running.values():
@@ -192,7 +194,7 @@ class Ranks:
         return all_left.is_set()
 
     def replied(self, index: int, reply: Reply) -> None:
-        if self._after_signal is not None:  # The others may still be saving.
+        if self._after_signal is not None:  # The other programs may still be saving.
             self._obeyed.add(index)
             if not reply[1]:
                 self.commits.returned(index, self.watch.activity.counts.get(index, 0))
@@ -223,7 +225,7 @@ class Ranks:
     async def _tell_after(
         self, exits: Sequence[Awaitable[FailedExit | None]], ended: messages.RankEnded
     ) -> None:
-        """A job is not done before its processes have ended, since they may still be saving."""
+        """Send a job's last result once its processes, which may still be saving, have ended."""
         try:
             failure = next(filter(None, await asyncio.gather(*exits)), None)
         except GangError as error:
@@ -235,7 +237,10 @@ class Ranks:
         self.lease.tell(ended)
 
     def exited(self, index: int, message: HostExited) -> None:
-        """Its peers may fail because of it, and one of them may have been heard first."""
+        """Handle the unasked end of a rank's process, which is the run's error.
+
+        Peers fail because of it, and the error of one of them may have arrived first.
+        """
         error = RankExitError(message.text, index, message.returncode)
         if self.lease.held or self._exit is None:
             self._exit = error
@@ -282,7 +287,7 @@ class Ranks:
         return rank.worker.ask(GetPosition(rank.id))
 
     async def _report(self, index: int, reply: Reply) -> None:
-        """A rank's error may be a mere echo of the death of a peer."""
+        """Tell the owner the run's error, once it is known not to stem from a peer's death."""
         lease = self.lease
         if problem := await self._leases.after_probes(lease):
             lease.failure = None
@@ -334,7 +339,7 @@ class HostedRank(Hosted):
         super().__init__(id, f"{what} {ranks.lease.title}", worker, ranks.lease)
         self.ranks = ranks
         self.index = index
-        #: The inputs that it waits for, because they are being computed again.
+        #: The inputs that the rank waits for, because Dask is computing them again.
         self.missing: list[Key] = []
 
     def replied(self, message: Replies) -> None:
@@ -347,7 +352,7 @@ class HostedRank(Hosted):
         self.ranks.running.pop(self.index, None)
 
     async def wait_for_inputs(self, keys: Sequence[Key]) -> None:
-        """The scheduler watches them itself, because the owner may have only a pickled gang."""
+        """Poll until the keys have values. The owner cannot, as it may have only a pickled gang."""
         scheduler, pause = self.ranks.hub.scheduler, 0.01
         while not self.stopping:
             self.missing = candidates.lacking(scheduler, keys)
@@ -361,7 +366,7 @@ class HostedRank(Hosted):
 
 
 def _divide(datasets: list[Dataset], index: int, count: int) -> list[Dataset]:
-    """The share of one of the ``count`` ranks on a member. The partitions keep their order."""
+    """The partitions of one of the ``count`` ranks on a member, in their order."""
     shares: list[Dataset] = []
     for name, parts, zipped in datasets:
         start, end = (math.ceil(len(parts) * i / count) for i in (index, index + 1))

@@ -30,7 +30,7 @@ from dask_gang._spec import GangSpec, named_workers, seconds, time_limit_of
 from dask_gang._text import amounts, listing, plural, printable
 
 _STRICT = {"strict_pack": " on one host", "strict_spread": " on different hosts"}
-#: For how many seconds a group outlives its waiters. Making one takes a look at every worker.
+#: For how many seconds a group outlives its waiters, because making one checks every worker.
 _LINGER = 1
 #: The size of a gang that has only a ``min_size``: more workers than any cluster has.
 _EVERY_WORKER = 2**31
@@ -40,11 +40,11 @@ _EVERY_WORKER = 2**31
 class _Group:
     """The workers that suit some waiting gangs: one group of the allocator."""
 
-    #: That of its first waiter. The others need the same of a worker.
+    #: The spec of the group's first waiter. The others have the same needs of a worker.
     spec: GangSpec
-    #: For how many seconds a worker has to last.
+    #: The seconds of lifetime that a worker must have left.
     limit: float
-    #: Those that qualify, and those of them that can be granted now.
+    #: The workers that qualify, and those of them that can be granted now.
     present: dict[str, None] = field(default_factory=dict)
     usable: dict[str, None] = field(default_factory=dict)
     waiters: dict[Lease, _Waiter] = field(default_factory=dict)
@@ -61,10 +61,11 @@ class _Group:
 @dataclass
 class _Waiter:
     parts: Sequence[Sequence[Key]]
-    #: The workers that it named, in the order that its ranks are to have. None stands for any.
+    #: The workers that the gang chooses from, in the order that its ranks are to have. None stands
+    #: for any.
     asked: list[str] | None
     placement: ByHost
-    #: A gang inside another has none, because it chooses from members that do not change.
+    #: None for a gang inside another, which chooses from members that do not change.
     group: _Group | None = None
     warned: bool = False
 
@@ -80,7 +81,8 @@ class ReservationService(Service, LeaseObserver):
         self._waiters: dict[Lease, _Waiter] = {}
         self._resources = hub.service(ResourceService)
         self._departures = self._leases.departures
-        #: Whether groups differ by time limit. Until a worker has a lifetime, one queue will do.
+        #: Whether groups differ by time limit, which they need not until some worker has a
+        #: lifetime.
         self._minds_time = False
         self.worker_names = WorkerNames(hub, self._departures.leaving)
         self._idle_timeout = settings.IDLE_TIMEOUT.get()
@@ -89,7 +91,8 @@ class ReservationService(Service, LeaseObserver):
     def room_to_grow(self, gang: Lease, among: Iterable[str] | None) -> int:
         """How many more workers a held gang with ``min_size`` would get if it were reserved anew.
 
-        It would have to queue again, so workers that others wait for do not count, even its own.
+        The gang would have to queue again, so workers that others wait for do not count, even its
+        own.
         """
         usable = filter(self.hub.is_usable, self._present() if among is None else among)
         suitable = self._suitable(usable, gang.spec, self._limit(gang.spec))
@@ -114,12 +117,12 @@ class ReservationService(Service, LeaseObserver):
         return address, [lease.title for lease in holders if lease.gang is None]
 
     def lacks_workers(self, request: Reserve, count: int) -> str:
-        """Which of the workers that it has named have to come back before it can be queued."""
+        """Say which named workers have to come back before the request is queued, or return ""."""
         named = named_workers(request.spec) if request.again else ()
         return self.worker_names.shortfall(named, count) if named else ""
 
     def new_gang(self, request: Reserve, peer: Party) -> Lease:
-        """The lease for a request. Nothing changes until it is deferred or queued."""
+        """Check a request, and make its lease. Nothing changes until that is deferred or queued."""
         spec, outer = request.spec, self._leases.enclosing(request.gang)
         require(Feature.GANGS)
         self._leases.limits.check(spec)
@@ -177,7 +180,10 @@ class ReservationService(Service, LeaseObserver):
         return self._groups[group.key]
 
     def _limit(self, spec: GangSpec) -> float:
-        """The cluster's default limit says nothing of how long a gang needs its workers."""
+        """The seconds of lifetime that the gang needs of a worker: its own ``time_limit``, or 0.
+
+        The cluster's default limit does not count, since it says nothing of how long a gang runs.
+        """
         return (time_limit_of(spec) or 0) if self._minds_time else 0
 
     def _present(self) -> list[str]:
@@ -191,7 +197,7 @@ class ReservationService(Service, LeaseObserver):
     def _names(
         self, spec: GangSpec, size: int | None, placement: ByHost, outer: Lease | None, again: bool
     ) -> list[str] | None:
-        """The workers that it asks for or chooses from. None stands for any."""
+        """The workers that the gang asks for or chooses from. None stands for any."""
         if named := named_workers(spec):
             find = (
                 self.worker_names.addresses
@@ -220,8 +226,8 @@ class ReservationService(Service, LeaseObserver):
         outer: Lease | None,
         again: bool,
     ) -> list[str]:
-        """Those of the named workers that can be members. No joining worker will add to them."""
-        # A gang may use its members until they are gone.
+        """Those of ``names`` that can be members. Raise if too few can, since no more will come."""
+        # A gang inside another may use members that are leaving, until they close.
         staying = set(self._present() if outer is None else candidates.present(self.scheduler))
         retiring = [name for name in names if name not in staying]
         if retiring and len(names) - len(retiring) < count:
@@ -302,7 +308,7 @@ class ReservationService(Service, LeaseObserver):
     def _verdict(
         self, lease: Lease, waiter: _Waiter, group: _Group, lost: str = ""
     ) -> Exception | None:
-        """Warn a waiter that the cluster cannot meet, or return the error that ends it."""
+        """If the cluster cannot meet a waiter, warn it once, or return the error that ends it."""
         if waiter.placement.fits(waiter.among(group.present), lease.count):
             return None
         if unfit := self._suitable(waiter.among(self.hub.unfit), group.spec):
@@ -344,12 +350,12 @@ class ReservationService(Service, LeaseObserver):
         self._recheck(address)
 
     def _regroup(self) -> None:
-        """Sort the waiters by time limit, before the first worker with a lifetime is granted."""
+        """Regroup the waiters by time limit, before the first worker with a lifetime is granted."""
         for lease, waiter in list(self._waiters.items()):
             if waiter.group is None or not lease.queued or not self._limit(lease.spec):
                 continue
             group = self._group(lease.spec)
-            if lease.queued:  # Making a group is an event, at which any waiter may be granted.
+            if lease.queued:  # Making the group may have let the allocator grant any waiter.
                 self._leave(lease, waiter.group)
                 waiter.group, group.waiters[lease] = group, waiter
                 self._leases.apply(self._leases.allocator.regroup(lease.id, group.key))
@@ -361,7 +367,7 @@ class ReservationService(Service, LeaseObserver):
         self._recheck(address)
 
     def worker_leaving(self, address: str, why: str) -> None:
-        """It has to leave the groups before its name comes free."""
+        """Take the worker out of the groups, before the end of its leases lets it be granted."""
         self._recheck(address, why)
 
     def _recheck(self, address: str, lost: str = "") -> None:
@@ -376,7 +382,11 @@ class ReservationService(Service, LeaseObserver):
         self._leases.tell_wanted()
 
     def demand(self) -> int:
-        """The workers that are held, asked for by name or of no use, and room for the others."""
+        """How many workers gangs need, for adaptive scaling.
+
+        That is those that are held or asked for by name, and room for the other waiters. Workers
+        that those waiters cannot use are added, so that they do not count as that room.
+        """
         taken = set(self._leases.needed_workers())
         shapes = (lease for lease in self._waiters if not lease.names)
         wanted = candidates.workers_for(self.scheduler, [(one.count, one.uses) for one in shapes])

@@ -31,10 +31,10 @@ class ResourceService(Service, LeaseObserver):
         super().__init__(hub)
         self._leases = hub.service(LeaseService)
         self._leases.observers.append(self)
-        #: For each worker, its gangs that use resources, each with the leases that keep it there.
-        #: A run that has not stopped keeps the resources of a gang that has ended.
+        #: For each worker, the gangs whose resources it withholds, each with the leases that still
+        #: need those: a run that has not stopped keeps the resources of a gang that has ended.
         self._withheld: dict[str, dict[Lease, set[Lease]]] = {}
-        #: For each of those leases, the gang.
+        #: For each of those leases, the gang whose resources it uses.
         self._gangs: dict[Lease, Lease] = {}
         #: For each gang that is not yet granted, the tasks in its way on each member.
         self._unclear: dict[Lease, dict[str, Sequence[Key]]] = {}
@@ -121,7 +121,10 @@ class ResourceService(Service, LeaseObserver):
             self._leases.grant(gang)
 
     def _waits_for_owner(self, gang: Lease, address: str, keys: Sequence[Key]) -> Exception | None:
-        """A task keeps its resources until it ends, and its gangs end with it."""
+        """A `DeadlockError` if the task that asked for the gang holds the resources that it needs.
+
+        The task keeps its resources until it ends, and its gangs end with it.
+        """
         own = (key for key in keys if gang.owner == f"{task_label(key)} on {address}")
         for task in filter(None, map(self.scheduler.tasks.get, own)):
             has, uses = task.resource_restrictions or {}, candidates.declared(gang.uses)
@@ -150,12 +153,12 @@ class ResourceService(Service, LeaseObserver):
                     task.annotations = {**(task.annotations or {}), DRAWS_ON: gang.id}
 
     def worker_changed(self, address: str) -> None:
-        """Dask offers a worker that has resumed only those tasks that would prefer it."""
+        """Retry all unplaced tasks. Dask offers a resumed worker only those that prefer it."""
         if address in self._withheld:
             steering.reconsider(self.scheduler, steering.unplaced(self.scheduler))
 
     def holds_back(self, gang: Lease) -> int:
-        """How many tasks cannot start on its members for want of a resource that it uses."""
+        """How many tasks cannot start on the members for want of a resource the gang uses."""
         if self._gangs.get(gang) is not gang:
             return 0
         keys = (key for address in gang.names for key in self._held_back.get(address, ()))

@@ -1,4 +1,4 @@
-"""Starts the ranks of a run or of a job's attempt, and passes on what they say to the scheduler."""
+"""Starts the ranks of a run or of a job's attempt, and routes their messages to their `Ranks`."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class RunService(Service, LeaseObserver):
         self._hosts = hub.service(HostingService).hosts
         self._waiting: dict[Lease, messages.RunRanks] = {}
         self._started: dict[Lease, Ranks] = {}
-        #: By each gang that has had ranks, whose workers may keep ports and a ``rank.state``.
+        #: For each gang that has had ranks. Its end sends `ForgetState` to its workers.
         self._venues: dict[Lease, Venues] = {}
         #: For each gang whose last run has ended well, the id of its ranks' connections.
         self._meshes: dict[Lease | None, str] = {}
@@ -42,8 +42,8 @@ class RunService(Service, LeaseObserver):
     ) -> Ranks:
         """Start ranks under a held lease: a run in a gang, or the gang of a job itself.
 
-        They release it when all have returned, and abort it at the first error. ``is_sharded``
-        says that several ranks gave the checkpoint from which they start.
+        The ranks release the lease when all have returned, and abort it at the first error.
+        ``is_sharded`` says that several ranks gave the checkpoint from which they start.
         """
         gang = lease.own_gang
         assert gang is not None

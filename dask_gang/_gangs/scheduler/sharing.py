@@ -13,20 +13,21 @@ from dask_gang._data.parts import Dataset
 from dask_gang._gangs.scheduler import candidates
 from dask_gang._spec import GangSpec
 
-#: A member keeps what it holds up to this many times the mean. Moving data has a cost too.
+#: A member keeps the partitions that it holds, up to this many times the mean of bytes, because
+#: moving data has a cost too.
 _TOLERANCE = 1.25
 
 
 class Partition(NamedTuple):
     nbytes: int
-    #: The members that hold it.
+    #: The members that hold the partition.
     holders: Collection[str]
 
 
 def share_out(
     scheduler: Scheduler, spec: GangSpec, parts: Sequence[Sequence[Key]], members: Sequence[str]
 ) -> list[str]:
-    """The member of each partition. It is chosen at every grant, so also for every retry."""
+    """Choose the member of each partition. This is done at every grant, so also for a retry."""
     partitions, inside = [], set(members)
     for part in parts:
         tasks = filter(None, map(scheduler.tasks.get, part))
@@ -41,7 +42,7 @@ def share_out(
 
 
 def by_member(datasets: Sequence[Dataset], members: Sequence[str]) -> dict[str, list[Dataset]]:
-    """Every dataset for every member, with only its own partitions."""
+    """For each member, every dataset with only that member's partitions."""
     shares: dict[str, list[Dataset]] = {member: [] for member in members}
     for name, parts, zipped in datasets:
         own = defaultdict(list)
@@ -63,7 +64,10 @@ def where_they_lie(partitions: Sequence[Partition], members: Sequence[str]) -> l
 
 
 def evenly(partitions: Sequence[Partition], members: Sequence[str]) -> list[str]:
-    """The members' counts differ by one at most. Within that, bytes are even and few move."""
+    """Choose a member for each partition, so that the members' counts differ by one at most.
+
+    Within that, the bytes are spread evenly and few of them have to move.
+    """
     each, extra = divmod(len(partitions), len(members))
     limit = _TOLERANCE * sum(partition.nbytes for partition in partitions) / len(members)
     counts, given, coming = (dict.fromkeys(members, 0) for _ in range(3))

@@ -1,4 +1,4 @@
-"""Says where the ranks of a gang are."""
+"""Collects the stack trace of each rank of a gang."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class StackService(Service):
         return found[0]
 
     async def _stack(self, gang: Lease, work: list[Lease], index: int, address: str) -> str:
-        """That of its rank in a run or in a trainer, or else that of an actor such as a trial."""
+        """The stack of this rank of a run or trainer, or else of an actor such as a trial."""
         for lease in work:
             if host := self._hosting.hosts.get(host_id(lease.id, index)):
                 return await self._hosting.stack_of(host)

@@ -17,12 +17,12 @@ from dask_gang._leases.lease import Lease
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._reports.scheduler import ReportService
 
-#: How many stacks the message of a `StalledError` shows. Its attribute has all of them.
+#: How many stacks the message of a `StalledError` shows. Its ``stacks`` has all of them.
 _STACKS_SHOWN = 3
 
 
 class WatchedRanks(Protocol):
-    """What this needs of a run, which `ranks` describes."""
+    """The part of `ranks.Ranks` that `StallWatch` uses."""
 
     hub: Hub
     lease: Lease
@@ -37,7 +37,7 @@ class WatchedRanks(Protocol):
 
 
 class StallWatch:
-    """Make it when the ranks have been started."""
+    """Ends a run that passes its ``stall_timeout``. Create it once the ranks have been started."""
 
     def __init__(self, run: WatchedRanks, attempt: int, stall_timeout: float | None) -> None:
         self.activity = run.hub.service(ReportService).activity(run.lease)
@@ -50,14 +50,15 @@ class StallWatch:
         self._transfers = pace.TransferTimes()
         #: For each rank that has begun, how many collectives it has entered, torch's included.
         self._entered: dict[int, int] = {}
-        #: When each rank's process last showed that it runs, and the ranks that then used a store.
+        #: The time of each rank's last pulse, and the ranks that were then storing or reading a
+        #: checkpoint.
         self._pulsed: dict[int, float] = {}
         self._storing: set[int] = set()
         self._task: asyncio.Task[None] | None = None
         self._timeout = stall_timeout
 
     def begin(self) -> None:
-        """Repeating it does nothing."""
+        """Start watching, if there is a timeout. Further calls do nothing."""
         if self._timeout is not None and self._task is None:
             self._excused = time.monotonic()
             self._task = self._run.hub.background.start(self._end_stall(self._timeout))
@@ -70,7 +71,7 @@ class StallWatch:
         return index in self._storing
 
     def pulse(self, index: int, collectives: int | None, is_moving: bool) -> None:
-        """Waiting for peers is no silence, as long as the rank's process has not frozen."""
+        """Note a rank's heartbeat. A rank that pulses while it waits for peers is not silent."""
         self.begin()
         self._pulsed[index] = time.monotonic()
         (self._storing.add if is_moving else self._storing.discard)(index)
@@ -110,7 +111,8 @@ class StallWatch:
                     self._transfers.add(index, self.activity.heard.get(index, 0), before, now)
             if run.waits_for_inputs():
                 self._excused = now
-            elif now - before <= 2 * step + 0.1:  # Or signs of life may lie unread.
+            # After a pause of the event loop, signs of life may lie unread.
+            elif now - before <= 2 * step + 0.1:
                 stalled = pace.stalled_ranks(self._signs(now), timeout)
         text = f"{run.named(stalled)} made no report and no collective for {timeout:g} s"
         text += " (stall_timeout)" + (f": {run.describe()}" if run.meeting else "")

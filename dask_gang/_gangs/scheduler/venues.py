@@ -1,4 +1,4 @@
-"""Finds out what ranks need for torchrun's variables: a port, and their workers' devices."""
+"""Prepares each run's *venue*, for torchrun's variables: a port, and the members' devices."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _BATCH = 16
 
 
 class Venues:
-    """Those of one gang. Each run has a port of its own, since an earlier store may still be up."""
+    """The venues of one gang. Each run has its own port, as torch's last store may still be up."""
 
     def __init__(self, hub: Hub, gang: Lease) -> None:
         self._hub, self._gang = hub, gang
@@ -26,7 +26,7 @@ class Venues:
         self._runs = 0
 
     def take(self, members: Sequence[str]) -> asyncio.Task[messages.Venue]:
-        """From a gang's second run on it is ready, so that those wait for no round trip."""
+        """The next run's venue. After the first they are fetched ahead, to save a round trip."""
         self._runs += 1
         taken = (self._spare or self._start(members, 1)).pop(0)
         if not self._spare and self._gang.job is None:
@@ -34,10 +34,10 @@ class Venues:
         return taken
 
     def _start(self, members: Sequence[str], count: int) -> list[asyncio.Task[messages.Venue]]:
-        # The questions leave now, so that they cannot come after the news of the gang's end.
+        # The questions are sent now, so that they cannot arrive after the gang's `ForgetState`.
         gang, workers = self._gang, self._hub.workers
         ports = workers[members[0]].ask(messages.HoldPorts(gang.id, count))
-        if not gang.held:  # A run has outlasted it, and no news of its end will follow.
+        if not gang.held:  # A run has outlasted the gang, so no `ForgetState` will follow.
             workers[members[0]].send(messages.ForgetState(gang.id))
         env = variables(gang.spec) if gang.spec["isolation"] == "process" else {}
         answers = {

@@ -1,9 +1,10 @@
 """The collectives. Every rank combines values in rank order, so all get the same result.
 
-Each begins with an announcement from every rank to every other, which carries small values.
-A large array is cut into one slice for each rank. That moves as few bytes as a ring does, in two
-steps in place of one for each rank, and keeps the order in which floats are added.
-A large value crosses to each host once, and the ranks there share it: see `neighbours`.
+Each collective begins with an *announcement*: a short message from every rank to every other, which
+carries a small value itself, and only the sizes of a large one. A large array is cut into one slice
+for each rank. That moves as few bytes as a ring does, in two steps in place of one for each rank,
+and keeps the order in which floats are added. A large value is sent to each host once, and the
+ranks there share it: see `neighbours`.
 """
 
 from __future__ import annotations
@@ -23,7 +24,8 @@ from dask_gang._values.pickling import Frames
 
 #: The keys and indexes that lead to one element of a nest.
 _Path = tuple[object, ...]
-#: What a rank announces of a value: its pickle, or the sizes of the parts of that and its buffers.
+#: A value as it is announced: its pickle if that is small, or else the sizes of the pickle's parts
+#: and of its buffers.
 _Described = bytes | tuple[Sequence[int], Sequence[int]]
 
 
@@ -81,7 +83,7 @@ def allreduce(peers: Peers, value: Any, op: str | Callable[[Any, Any], Any]) -> 
 
 
 def _move(peers: Peers, own: Views, announced: dict[int, _Described]) -> list[bytes | Frames]:
-    """Bring each announced value to every rank. Each gets bytes of its own to change."""
+    """Bring each announced value to every rank. Each rank gets a copy that it may change."""
     sizes = {r: [*one[0], *one[1]] for r, one in announced.items() if not isinstance(one, bytes)}
     if not sizes:
         return cast("list[bytes | Frames]", list(announced.values()))
@@ -111,7 +113,7 @@ def _far_holders(near: Neighbours, source: int) -> list[int]:
 
 
 def _spread(peers: Peers, views: Views, root: int, receivers: list[int]) -> None:
-    """The root gives each receiver a slice, and those pass theirs on to each other."""
+    """Broadcast buffers: the root sends each receiver one slice, which that sends to the others."""
 
     def slices(receiver: int) -> list[memoryview]:
         return [one[_slice(len(one), receivers.index(receiver), len(receivers))] for one in views]
@@ -125,10 +127,12 @@ def _spread(peers: Peers, views: Views, root: int, receivers: list[int]) -> None
 
 
 def _reduce(peers: Peers, near: Neighbours, array: Any, op: str) -> Any:
-    """Each rank combines one slice, and gives the result to the others.
+    """Reduce a large array: each rank combines one slice, and sends the result to the others.
 
-    A rank leaves a neighbour's slice in that one's slot of its board, and its result in its own
-    slot. A byte on their socket says that the slot is filled, and that the one before was read.
+    Ranks on one host use shared memory, where each has a *board* with a slot for every rank. A rank
+    writes each neighbour's slice to that neighbour's slot of its own board, and its result to its
+    own slot. One byte on their socket says that the slot is filled, and that the previous one was
+    read.
     """
     numpy, size, me, flat = sys.modules["numpy"], peers.size, peers.index, array.ravel()
     result = numpy.empty(flat.shape, combine([flat[:0]] * size, op).dtype)
@@ -142,7 +146,7 @@ def _reduce(peers: Peers, near: Neighbours, array: Any, op: str) -> Any:
         return numpy.frombuffer(near.slot(of, number), like.dtype, len(like))
 
     def room(unfilled: Any, count: int) -> Any:
-        """A peer's slice arrives where its result will, which spares the time of new memory."""
+        """A buffer for a peer's slice. Reusing the unfilled result saves allocating one."""
         fits = unfilled.dtype == flat.dtype and len(unfilled) >= count
         return unfilled[:count] if fits else numpy.empty(count, flat.dtype)
 
@@ -171,7 +175,10 @@ def _slice(length: int, index: int, count: int) -> slice:
 
 
 def _as_large_array(value: Any, least: int) -> Any:
-    """A large array of numbers, or such a view of a tensor whose sums are the same. Else None."""
+    """``value`` as a NumPy array of numbers, if it has at least ``least`` bytes. Otherwise None.
+
+    A tensor is viewed as an array only for the types that NumPy sums as torch does.
+    """
     if type(value) is getattr(sys.modules.get("torch"), "Tensor", None) and "numpy" in sys.modules:
         is_plain = value.is_cpu and not value.requires_grad and str(value.layout) == "torch.strided"
         if is_plain and str(value.dtype) in ("torch.float32", "torch.float64"):
@@ -192,12 +199,12 @@ def _rebuilt(nest: Any, change: Callable[[_Path, Any], Any], path: _Path = ()) -
 
 
 def _carried(peers: Peers) -> int:
-    """An announcement carries fewer bytes than this, so that a rank sends little to all."""
+    """The size in bytes below which a value goes in the announcement, which all peers get."""
     return max(pickling.SMALL // peers.size, pickling.TINY)
 
 
 def _pack(value: Any, peers: Peers) -> tuple[Views, _Described]:
-    """What is left to send after the announcement, and what that says."""
+    """Pickle a value. Return the buffers to send after the announcement, and the announcement."""
     data = pickling.split(value, "the value of a collective", below=_carried(peers))
     if isinstance(data, bytes):
         return (), data

@@ -18,7 +18,7 @@ from dask_gang._hosting.processes import child, door
 from dask_gang._hosting.processes.messages import Warned
 
 _attaching = threading.RLock()
-#: The rank of this program, by process id, because a fork cannot use its parent's.
+#: The rank of this launched program, by process id, because a fork cannot use its parent's.
 _of_program: dict[int, Rank] = {}
 
 
@@ -43,7 +43,7 @@ def _attach(path: str) -> Rank:
     assert isinstance(host, RankHost)
 
     def warn() -> None:
-        """Without a handler SIGTERM would end a script that looks at ``rank.preempted``."""
+        """Send the script SIGTERM only if it has a handler. Otherwise the signal would end it."""
         if callable(signal.getsignal(signal.SIGTERM)):
             host.stream.send(Warned(host.id))
             os.kill(host.pid, signal.SIGTERM)
@@ -57,7 +57,7 @@ def _attach(path: str) -> Rank:
 
 
 def _leave(host: RankHost, work: ExitStack) -> None:
-    """The script's last reports and checkpoint have to reach the worker before its exit does."""
+    """At exit, wait until the script's last reports and checkpoint have reached the worker."""
     if host.pid != os.getpid() or host.problem is not None:
         return
 

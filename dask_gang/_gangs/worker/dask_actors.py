@@ -14,17 +14,18 @@ from dask_gang._gangs.messages import ActorsAtWork
 from dask_gang._runtime.annotations import GANG
 from dask_gang._runtime.scope import NO_BLOCK, Block, current_block
 
-#: A call counts for this many seconds more, so that a quick series of them needs no messages.
+#: A call counts as running for this many seconds after its end, so that a quick series of calls
+#: needs no messages to the scheduler.
 _LINGER = 0.1
 
 
 class DaskActorService(WorkerService):
-    """Their calls come straight from clients, and so do not pass through ``Worker.execute``."""
+    """Wraps the worker's handler of actor calls, which do not pass through ``Worker.execute``."""
 
     def __init__(self, agent: Agent) -> None:
         super().__init__(agent)
         worker = self.worker
-        #: For each gang that the scheduler knows to be at work here, its calls that count as that.
+        #: For each gang, how many calls of its actors are running here or have only just ended.
         self._calls: dict[str, int] = {}
         for patch in (
             patched_handler(Feature.DASK_ACTORS, Name.CALL_ACTOR, self._call, worker),
@@ -54,7 +55,7 @@ class DaskActorService(WorkerService):
             self.agent.stream.send(ActorsAtWork(gang, bool(now)))
 
     def _move(self, key: Key, gang: str | None) -> None:
-        """The actor's gang has ended. From now on it is in the enclosing one, or in none."""
+        """Move an actor whose gang has ended into the enclosing ``gang``, or into none."""
         if (task := self.worker.state.tasks.get(key)) is not None:
             task.annotations = {**(task.annotations or {}), GANG: gang}
 

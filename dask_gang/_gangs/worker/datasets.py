@@ -16,7 +16,7 @@ def keys_of(rank: OpenRank) -> set[Key]:
 
 
 def fill(rank: OpenRank, values: Mapping[Key, Any]) -> tuple[list[Any], dict[str, list[Any]]]:
-    """The rank's parts and its datasets."""
+    """Return ``rank.parts`` and ``rank.datasets``, given the value of each key."""
     filled = {
         name: [
             tuple(values[key] for key in keys) if zipped else values[keys[0]] for _, keys in parts

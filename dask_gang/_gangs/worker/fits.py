@@ -1,4 +1,4 @@
-"""What the glue for Lightning and Transformers shares: to whom a fit reports, and its resuming."""
+"""Shared by the Lightning and Transformers integrations: where a fit reports, and its resuming."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from dask_gang._gangs.worker.rank import Rank
 from dask_gang._hosting.processes.startup.sitecustomize import HOST
 from dask_gang._storage.folder import Folder
 
-#: The file of a checkpoint that says which of its function's fits has made it, from 0.
+#: The file in a checkpoint that says which of the user's fits made it, counted from 0.
 _NUMBER = "dask-gang-fit"
 #: For each rank or trial: the checkpoint from which it started, and how many fits it has begun.
 _begun: WeakKeyDictionary[Any, tuple[Any, int]] = WeakKeyDictionary()
 
 
 def find_reportee(to: Any) -> Any:
-    """A rank or a trial, or None under plain Python."""
+    """The rank or trial to report to: ``to``, or else the current rank. None under plain Python."""
     if to is not None and not callable(getattr(to, "report", None)):
         raise TypeError(f"to must be a rank, a trial or None, not {_arguments.shown(to)}")
     to = current_rank() if to is None else to
@@ -36,7 +36,7 @@ def find_reportee(to: Any) -> Any:
 
 
 class ReportedFit:
-    """One fit. If a function has several, a checkpoint resumes only the one that has made it."""
+    """One fit. If a function has several fits, a checkpoint resumes only the one that made it."""
 
     def __init__(self, to: Any) -> None:
         self.to = to
@@ -44,13 +44,16 @@ class ReportedFit:
         _begun[to] = start, self._number + 1
         marker = start / _NUMBER if isinstance(start, Folder) else None
         is_own = marker is not None and marker.exists() and int(marker.read_text()) == self._number
-        #: The checkpoint from which it goes on.
+        #: The checkpoint from which this fit resumes, if any.
         self.start: Folder | None = start if is_own else None
 
     def report(
         self, metrics: Mapping[str, Any], save: Callable[[Path], object] | None = None
     ) -> None:
-        """``save`` fills a folder with this rank's files. A trial's steps need its metric."""
+        """Report the metrics, with a checkpoint if ``save`` is given, which fills a folder.
+
+        A trial is sent only the reports that have its metric.
+        """
         if not isinstance(self.to, Rank) and self.to.metric not in metrics:
             return
         if save is None:

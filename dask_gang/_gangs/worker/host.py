@@ -47,12 +47,13 @@ from dask_gang._values import payload
 
 #: The most characters of a traceback that the scheduler gets.
 _TRACEBACK = 20_000
-#: Beside its newest ports, a gang holds those of so many runs: the present one and those before.
+#: Beside its newest batch of ports, a gang keeps this many older ones reserved, for the present run
+#: and those just before it.
 _OLDER_PORTS = 3
 
 
 class Kept:
-    """What a gang's rank in this process leaves for the next. It is used on the loop."""
+    """What one run of a gang leaves in this process for the next. Call it on the event loop."""
 
     def __init__(self) -> None:
         self.state: dict[Any, Any] = {}
@@ -94,14 +95,14 @@ class Kept:
 
 
 class RankHost(CallHost):
-    """It has one call. After an error it waits to be stopped, and only then cleans up.
+    """The host of one rank, which makes one call. After an error it cleans up only once stopped.
 
-    Cleaning up closes the rank's sockets, which makes its peers fail too. By then the scheduler
-    has to know which error came first.
+    Cleaning up closes the rank's sockets, which makes its peers fail too. By then the scheduler has
+    to know which error came first, and its `StopHost` shows that it does.
     """
 
     keeps_inputs = True
-    #: In a child, the one whose function is running.
+    #: In a child process, the host whose function is running.
     of_process: ClassVar[RankHost | None] = None
 
     def __init__(self, agent: Agent, rank: messages.OpenRank, kept: Kept) -> None:
@@ -115,12 +116,13 @@ class RankHost(CallHost):
         #: Whether `preempted` was false when the rank's code last looked.
         self._is_unwarned = False
         self.peers = Peers(self, rank, agent.service(WiringService), kept.take_mesh(rank.mesh))
-        #: It is called on the loop if the rank is stopped, to wake it from native code.
+        #: A callback that wakes the rank from native code. It runs on the event loop when the rank
+        #: is stopped.
         self.on_interrupt: Callback | None = None
-        #: It is called on the loop when the rank gets notice.
+        #: A callback that runs on the event loop when the rank gets notice of a preemption.
         self.on_preemption: Callback = lambda: None
         self.pid = os.getpid()
-        #: What its code has, while that runs. A driver has none.
+        #: The `Rank` that the user's function was given, while that runs. A driver has none.
         self.rank: Rank | None = None
         self._venue = rank.venue
         self._rank = rank
@@ -151,7 +153,8 @@ class RankHost(CallHost):
 
     def meet(self, call: str, value: Any) -> Sequence[Any]:
         """Wait until every rank has made this call, and return the plain ``value`` of each."""
-        if self.index == 0 and not self.agent.in_child:  # Only a framework's group meets.
+        # Only a framework's group, such as `torch_group`, calls `meet`, and it opens its own ports.
+        if self.index == 0 and not self.agent.in_child:
             self.stream.send(UsesOwnPorts(self.id))
         return self.peers.meet(call, value)
 
@@ -171,7 +174,7 @@ class RankHost(CallHost):
         return self.agent.in_child
 
     def torchrun_variables(self) -> AbstractContextManager[None]:
-        """Set them for a block. A rank in a process has them anyway."""
+        """Set torchrun's variables for a block. A rank in a child process has them anyway."""
         return nullcontext() if self.agent.in_child else self._setting_variables()
 
     def _setting_variables(self) -> AbstractContextManager[None]:
@@ -180,9 +183,10 @@ class RankHost(CallHost):
         return torchrun.setting(values, stay=in_child)
 
     def make_rank(self, values: Mapping[Key, Any]) -> Rank:
-        """``values`` has its partitions."""
+        """Build the `Rank`. ``values`` has the value of each key of its partitions."""
         rank = Rank(self, self._rank.attempt, *datasets.fill(self._rank, values), self._kept.state)
-        if self._rank.storage is not None:  # Here, since it may import a library.
+        # Unpickled here, and not on the event loop, because that may import a library.
+        if self._rank.storage is not None:
             store, prefix = self._rank.storage
             name = partial(piece_name, prefix, self._rank.attempt, rank=self.index)
             self.reports.destination = Destination(pickle.loads(store), name)
@@ -211,7 +215,7 @@ class RankHost(CallHost):
             return self._run(message)
         RankHost.of_process = self
         try:
-            # They come before the call is unpickled, which imports the libraries that read them.
+            # The variables are set before unpickling the call imports the libraries that read them.
             with self._setting_variables(), torch.ending_own_group_after_error(self):
                 return self._run(message)
         finally:
@@ -230,7 +234,8 @@ class RankHost(CallHost):
                 result = self._call(partial(fn, rank, *args, **kwargs))
         except BaseException as error:
             if not (self.agent.in_child and isinstance(error, SystemExit) and not error.code):
-                frames = error.__traceback__  # They keep its objects alive until it is stopped.
+                # The frames keep the rank's objects alive until it is stopped.
+                frames = error.__traceback__
                 self.cleanups.append(lambda: traceback.clear_frames(frames))
                 raise
             result = None  # As in a script, ``sys.exit(0)`` is a way to finish.
@@ -262,7 +267,7 @@ class RankHost(CallHost):
         return copying_prints(writer, self.scope)
 
     def _call(self, function: Callable[[], Any]) -> Any:
-        """A checkpoint that is stored in the background gets there first, even after an error."""
+        """Call the function, and wait for a checkpoint in the background, even after an error."""
         try:
             result = self._finish(function())
         except SystemExit:
@@ -299,7 +304,7 @@ class RankHost(CallHost):
 
 
 def _traceback_of(error: BaseException) -> str:
-    """From the user's function on. The middle of a long one is left out."""
+    """The traceback as text, from the user's function on. A long one loses its middle."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("dask_gang."):
         frames = frames.tb_next
@@ -317,7 +322,7 @@ class RankService(WorkerService):
     def __init__(self, agent: Agent) -> None:
         super().__init__(agent)
         self._hosts = agent.service(HostService)
-        #: By gang. A process has one rank of a gang at most.
+        #: By the gang's id. A process has at most one rank of each gang.
         self._kept: dict[str | None, Kept] = {}
 
     @handles(messages.OpenRank)

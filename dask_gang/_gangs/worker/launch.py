@@ -11,9 +11,12 @@ from dask_gang._hosting.processes import program
 
 
 def launch(rank: Rank, command: Sequence[str], cwd: str, strict: bool, own_python: bool) -> None:
-    """Unless ``strict``, a worker that has no ``cwd`` stays in its own directory.
+    """Replace this process with ``command``, in the directory ``cwd``.
 
-    The scheduler's folder has pickled calls of this function, so its name and parameters stay.
+    Unless ``strict``, a worker that has no such directory stays in its own. With ``own_python``,
+    "python" stands for this interpreter.
+
+    Stored jobs have pickled calls of this function, so its name and parameters must not change.
     """
     if strict or os.path.isdir(cwd):
         os.chdir(cwd)

@@ -1,4 +1,4 @@
-"""A rank's sockets to its peers. They are used on the rank's own thread, with no loop between."""
+"""A rank's sockets to its peers. The rank's own thread uses them directly, with no event loop."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from dask_gang._dask.comms import close_in_children
 #: A connected socket, and what has been read from it already.
 Connection = tuple[socket.socket, bytes]
 
-#: An exchange that goes on calls its ``on_idle`` after this many seconds without an event.
+#: An exchange calls its ``on_idle`` whenever this many seconds pass without any traffic.
 _IDLE = 0.05
 
 
 class PeerLost(Exception):
-    """The connection to the peer with this index has broken. Its cause says how."""
+    """The connection to a peer has broken. The argument is the peer's index."""
 
 
 class Mesh:
@@ -34,7 +34,7 @@ class Mesh:
         close_in_children(connection[0])
 
     def has(self, peer: int) -> bool:
-        """Whether it is connected. The peer's process may have ended since the last run."""
+        """Whether the peer is still connected. Its process may have ended since the last run."""
         if (connection := self._sockets.get(peer)) is None:
             return False
         with suppress(OSError):
@@ -57,7 +57,7 @@ class Mesh:
         targets: Mapping[int, Iterator[memoryview]],
         on_idle: Callable[[], object],
     ) -> None:
-        """Send each peer its sources and fill its targets, all at once, so that none blocks.
+        """Send each peer its ``sources`` and fill its ``targets``, all at once to avoid deadlock.
 
         The next target is asked for only when the last is full, so its size may depend on that.
         """
@@ -81,7 +81,7 @@ class Mesh:
                 on_idle()
 
     def _advance(self, peer: int, flow: _Flow) -> int:
-        """Move what can be moved now, and return the events that the rest waits for."""
+        """Send and receive what does not block. Return the selector events that the rest needs."""
         connection, sources, events = self._sockets[peer], flow.sources, 0
         try:
             try:

@@ -1,4 +1,8 @@
-"""The ranks of one host, which pass large values through shared memory in place of sockets."""
+"""The ranks of one host, which pass large values through shared memory in place of sockets.
+
+For ``allreduce``, each has a *board*: a segment of shared memory with one slot for each rank of the
+gang. Only its own rank writes to a board, and the other ranks of the host read it.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ Views = Sequence[memoryview]
 
 
 class Talk(Protocol):
-    """What this needs of `peers.Peers`."""
+    """The part of `peers.Peers` that this module uses."""
 
     index: int
     size: int
@@ -28,19 +32,21 @@ class Talk(Protocol):
 
 
 class Neighbours:
-    """Which ranks share memory. A new one takes each rank for a host of its own."""
+    """Which ranks share memory. Use `find`; the constructor treats each rank as alone on a host."""
 
     def __init__(self, talk: Talk) -> None:
         self._index = talk.index
         #: For each rank, the first rank of its host.
         self.firsts = list(range(talk.size))
-        #: That of each rank of this host, unless this rank is alone there. Only its own rank writes
-        #: to a *board*, which has a slot for each rank of the gang.
+        #: The board of each rank of this host. Empty if this rank is alone there.
         self._boards: dict[int, memoryview] = {}
 
     @classmethod
     def find(cls, talk: Talk) -> Neighbours:
-        """Every rank calls this. A host counts as one only if all its ranks open all its boards."""
+        """Find the ranks that share memory. This is a collective, which every rank must call.
+
+        The ranks of a host share memory only if each of them could open the boards of all.
+        """
         found, host, own = cls(talk), memory.host(), None
         with suppress(OSError):
             own = Segment.create(talk.size * SLOT) if memory.may_share() else None
@@ -70,15 +76,17 @@ class Neighbours:
         return self._boards[of][number * SLOT : (number + 1) * SLOT]
 
     def holder(self, source: int, rank: int) -> int:
-        """The rank that gets the value of ``source`` for the whole host of ``rank``."""
+        """The rank that receives the value of rank ``source`` on behalf of the host of ``rank``."""
         return source if self.firsts[source] == self.firsts[rank] else self.firsts[rank]
 
     def hand_round(
         self, talk: Talk, held: Mapping[int, Views], sizes: Mapping[int, Sequence[int]]
     ) -> dict[int, Views]:
-        """Every rank calls this with what it is the `holder` of, and gets each value of ``sizes``.
+        """Share values within each host, and return all of them. Every rank must call this.
 
-        They are keyed by their sources. The views of ``held`` come back if this rank is alone.
+        ``held`` has the values of which this rank is the `holder`, and ``sizes`` the buffer sizes
+        of all values. Both, and the result, are keyed by the rank that gave the value. A rank that
+        is alone on its host gets the views of ``held`` back, uncopied.
         """
         if not self.are_any():
             return dict(held)
@@ -92,7 +100,8 @@ class Neighbours:
             with suppress(KeyError, OSError):
                 shared[source] = memory.borrow(offers[holders[source]][source], sizes[source])
         values = {**held, **{source: [b.view() for b in shared[source]] for source in shared}}
-        # Until this is over, the holders keep their segments open.
+        # The holders keep their segments open until this announcement is over. A rank that could
+        # not open one gets the value through its socket.
         lacks = talk.announce(sorted(sizes.keys() - values.keys()))
         sources: dict[int, list[memoryview]] = {}
         targets: dict[int, list[memoryview]] = {}

@@ -1,7 +1,7 @@
-"""One run's use of a rank's mesh. It tells the scheduler only what the ranks cannot settle alone.
+"""One rank's communication with its peers during one run, over the sockets of its `Mesh`.
 
-A rank that has waited for a moment says so. From that the scheduler knows who waits for whom, and
-names the ranks if they are in different collectives or one of them has returned.
+The scheduler is told only when a rank has waited for a moment. From that it knows who waits for
+whom, and names the ranks if they are in different collectives or one of them has returned.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from dask_gang._runtime.loops import together
 
 #: For how many seconds a rank whose peer has hung up waits for the scheduler to name the cause.
 _CAUSE_PATIENCE = 10
-#: Unless another rank has become the late one, the scheduler hears of it once in so many seconds.
+#: The least seconds between two messages about the same late rank.
 _LATE_INTERVAL = 1
 _LENGTH = 4
 #: Below this many bytes, finding the ranks of a host and sharing memory take longer than sockets.
@@ -39,9 +39,10 @@ class Peers:
     ) -> None:
         self.index, self.size = rank.index, len(rank.members)
         self.others = [(self.index + step) % self.size for step in range(1, self.size)]
-        #: The connections of the gang's last run, until this one needs its own. None once broken.
+        #: The connections to the peers, at first those of the gang's last run. None before any were
+        #: made, and once they are broken.
         self.mesh = mesh
-        #: How many collectives it has entered.
+        #: How many collectives this rank has entered.
         self.count = 0
         self.met: Future[Sequence[Any]] = Future()
         self._neighbours: Neighbours | None = None
@@ -63,7 +64,7 @@ class Peers:
 
     @contextmanager
     def entered(self, call: str) -> Iterator[None]:
-        """The part of a collective that uses the mesh. An error in it breaks that for good."""
+        """Wrap the part of a collective that uses the mesh. An error in it breaks the mesh."""
         self._host.check()
         if self._is_connected and self.mesh is None:
             raise GangError(f"{call} cannot work, because an earlier collective was interrupted")
@@ -74,7 +75,8 @@ class Peers:
                 self._connect()
             yield
         except BaseException:
-            # Its peers must not fail from the closing before this rank's own error is known.
+            # Close the sockets only at clean-up, or peers would fail before this rank's error is
+            # known.
             if (mesh := self.mesh) is not None:
                 self.mesh = None
                 self._host.cleanups.append(mesh.close)
@@ -84,7 +86,7 @@ class Peers:
             self.tell_count()
 
     def neighbours(self, nbytes: int) -> Neighbours:
-        """For a collective that moves so many bytes. Every rank has to ask with the same number."""
+        """The `Neighbours` for a collective of ``nbytes``. All ranks must pass the same number."""
         if nbytes < _WORTH_SHARING or not self.others:
             return Neighbours(self)
         self._neighbours = self._neighbours or Neighbours.find(self)
@@ -99,7 +101,7 @@ class Peers:
         self._host.stream.send(messages.Left(self._host.id, self.count))
 
     def announce(self, value: object) -> list[Any]:
-        """Give every rank a small, plain value, and return that of each."""
+        """Send every rank a small, plain value, and return the values of all ranks."""
         start = time.perf_counter()
         own = pickle.dumps((self._call, self._waited, value))
         message = [memoryview(len(own).to_bytes(_LENGTH, "big") + own)]
@@ -124,7 +126,7 @@ class Peers:
         sources: Mapping[int, Sequence[memoryview]],
         targets: Mapping[int, Sequence[memoryview]],
     ) -> None:
-        """Move large buffers, whose sizes were announced. Every rank is here by then."""
+        """Move large buffers, after an `announce` that has told all ranks their sizes."""
         self._exchange(sources, {peer: iter(views) for peer, views in targets.items()})
 
     def _exchange(
@@ -149,7 +151,7 @@ class Peers:
             self._host.stream.send(messages.Waiting(self._host.id, self.count, self._call))
 
     def _await_verdict(self, otherwise: GangError) -> None:
-        """The scheduler knows more of the cause, and will stop this rank with that."""
+        """Wait for the scheduler to stop this rank with the true cause, or else raise our own."""
         self._waiting()
         self._host.run_on_loop(partial(asyncio.sleep, _CAUSE_PATIENCE))
         raise otherwise
@@ -172,7 +174,11 @@ class Peers:
             self._await_verdict(error)
 
     def _note_pace(self, waits: Sequence[float]) -> None:
-        """``waits`` are those of the collective before, to which the last to come waited least."""
+        """Tell the scheduler of a rank that is persistently late.
+
+        ``waits`` has how long each rank waited in the previous announcement. The rank that waited
+        least came last.
+        """
         (least, last), (second, _), *_ = sorted(zip(waits, range(self.size), strict=True))
         if self._lateness.add(last, second - least) or self._late:
             before, late = self._late, self._lateness.late()

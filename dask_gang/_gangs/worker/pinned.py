@@ -16,9 +16,9 @@ from dask_gang._runtime.annotations import PINNED
 
 
 class PinnedTaskService(WorkerService):
-    """Stops the cancelled ranks of a trainer if it can, and says when they have stopped."""
+    """Stops a trainer's cancelled ranks if it can, and tells the scheduler when they have ended."""
 
-    # What a child submits has to be marked as its gang's, as what a task submits is.
+    # Tasks that a child process submits need the gang's annotation too, which `SUBMISSIONS` adds.
     in_children = True
 
     def __init__(self, agent: Agent) -> None:

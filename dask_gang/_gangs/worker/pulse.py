@@ -1,4 +1,4 @@
-"""Tells the scheduler that a rank has begun, that it is alive, and how far it has come."""
+"""A rank's heartbeat: tells the scheduler that the rank is alive, and how far it has come."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ def pulsing(
 ) -> Iterator[None]:
     """Keep calling ``send`` with how many collectives have begun, torch's included.
 
-    It gets None while the rank is still starting, as it is if its function begins with imports.
+    ``send`` gets None while the rank is importing a module, in its first `STARTING` seconds, and at
+    the end of the block.
     """
     if stall_timeout is None:
         yield
@@ -36,7 +37,7 @@ def pulsing(
         yield
     finally:
         left.set()
-        send(None)  # Its result may take long to leave, and nothing pulses meanwhile.
+        send(None)  # The rank's result may take long to send, with no pulse meanwhile.
 
 
 def _is_importing(thread: int) -> bool:

@@ -93,7 +93,7 @@ class Rank:
 
     @property
     def preempted(self) -> bool:
-        """Whether its gang has to give way soon. Now is the time to report a checkpoint.
+        """Whether the gang has to give way soon. Now is the time to report a checkpoint.
 
         The ranks hear of it at slightly different times, and it turns false again if the more
         urgent request is withdrawn.
@@ -102,7 +102,7 @@ class Rank:
 
     @property
     def units(self) -> dict[str, list[int]]:
-        """Which of its worker's GPUs and other countable resources its gang has, from 0.
+        """The indexes of the worker's GPUs, and other countable resources, that the gang has.
 
         A whole number of a resource, up to 64, is that many units. An amount below one lies within
         one unit.

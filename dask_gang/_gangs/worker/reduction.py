@@ -1,4 +1,4 @@
-"""What ``allreduce`` makes of the ranks' values. It does not know how they travel.
+"""How ``allreduce`` combines the ranks' values. Sending them is left to `collectives`.
 
 The result is what NumPy's ``sum``, ``mean``, ``prod``, ``min`` or ``max`` gives along an axis of
 ranks. Combining slices of arrays gives the slices of the whole result, so a transport may cut them.
@@ -40,7 +40,7 @@ def combine_into(target: Any, arrays: Sequence[Any], op: str) -> None:
 
 
 def _combine(values: Sequence[Any], op: str, path: _Path) -> Any:
-    # Adding these would join them, as it would lists.
+    # Adding two deques or arrays would concatenate them, so they are treated as lists.
     values = [list(value) if isinstance(value, deque | ArrayType) else value for value in values]
     if any(isinstance(value, dict) for value in values):
         return _combine_dicts(values, op, path)
@@ -86,7 +86,7 @@ def _combine_sequences(values: Sequence[Any], op: str, path: _Path) -> Any:
 
 
 def _check_shapes(values: Sequence[Any], path: _Path) -> None:
-    """A number goes with any array: ``sum([])`` is 0 on a rank that has no partitions."""
+    """Raise if shapes differ. A scalar fits any shape, as ``sum([])`` is 0 on an empty rank."""
     shaped = [index for index, value in enumerate(values) if _shape(value)]
     for index in shaped[1:]:
         first, value = values[shaped[0]], values[index]
@@ -127,7 +127,7 @@ def _is_numpy(value: Any) -> bool:
 
 
 def _widen(value: Any, op: str) -> Any:
-    """As in NumPy's reductions, booleans are counted and small integers do not overflow."""
+    """Widen the value's type, so that booleans are counted and small integers do not overflow."""
     if op in ("min", "max"):
         return value
     if isinstance(value, bool):

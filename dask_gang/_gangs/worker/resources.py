@@ -15,7 +15,7 @@ from dask_gang._dask.patches import handling
 from dask_gang._dask.resources import Task
 from dask_gang._gangs.withholding import SLACK, WITHHOLD, HeldBack, TasksInTheWay, Withheld, gang_of
 
-#: The seconds between two looks at the tasks, while a gang waits for some and while none does.
+#: The seconds between two checks of the tasks: while a gang waits for some to end, and otherwise.
 _SOON, _LATER = 0.02, 0.5
 _MOST_KEYS = 1000
 
@@ -24,7 +24,8 @@ class WithholdingService(WorkerService):
     def __init__(self, agent: Agent) -> None:
         super().__init__(agent)
         self._withheld: dict[str, Mapping[str, float]] = {}
-        #: What the scheduler last heard was in the way of each gang that is not yet clear.
+        #: For each gang that still waits for running tasks, the keys that the scheduler was last
+        #: sent.
         self._unclear: dict[str, list[Key] | None] = {}
         self._held_back = False
         self._timer: asyncio.TimerHandle | None = None
@@ -57,7 +58,7 @@ class WithholdingService(WorkerService):
         for gang, amounts in self._withheld.items():
             earlier[gang] = amounts
             if gang in self._unclear:
-                # A parked task counts, or it could not resume while the gang lasts.
+                # A parked task's resources count too, or it could not resume while the gang lasts.
                 running = resources.running(self.worker, with_lent=True)
                 short = {name for name in amounts if not self._fits(name, earlier, running)}
                 keys = [task.key for task, has in running if short.intersection(has)]
@@ -74,7 +75,7 @@ class WithholdingService(WorkerService):
         self._set_timer(_SOON if self._unclear else _LATER if self._withheld else None)
 
     def _may_take(self, task: Task, amounts: Mapping[str, float]) -> bool:
-        """Dask itself sees to the resources of which no gang uses any."""
+        """Whether a task may take these amounts. Dask itself checks resources that no gang uses."""
         running = [*resources.running(self.worker, with_lent=False), (task, amounts)]
         withheld = self._withheld
         if self._unclear and resources.may_wait_for_others(self.worker):
@@ -89,7 +90,10 @@ class WithholdingService(WorkerService):
     def _fits(
         self, name: str, withheld: Withheld, running: list[tuple[Task, Mapping[str, float]]]
     ) -> bool:
-        """A gang's own tasks draw on what it uses first, and then on what is left for all."""
+        """Whether the gangs and tasks together need no more of a resource than the worker has.
+
+        A gang's own tasks count against its share first, and only beyond that against the rest.
+        """
         taken: defaultdict[object, float] = defaultdict(float)
         for task, amounts in running:
             taken[gang_of(task)] += amounts.get(name, 0)

@@ -18,7 +18,7 @@ from dask_gang._hosting.processes.shares import DEVICES, listed
 from dask_gang._hosting.processes.startup import sitecustomize
 from dask_gang._trainers.network import interface_of
 
-#: The files of the drivers of NVIDIA, AMD, WSL, TPUs and Gaudi, Neuron, Ascend, and Intel's GPUs.
+#: The device files of NVIDIA, AMD, WSL, TPUs and Gaudi, Neuron, Ascend, and Intel's GPUs.
 _DRIVERS = ("nvidia[0-9]*", "kfd", "dxg", "accel*", "neuron*", "davinci*", "dri/renderD*")
 
 
@@ -26,7 +26,8 @@ def seat(rank: messages.OpenRank, venue: messages.Venue, in_process: bool) -> Se
     found = seat_of(rank.index, rank.members, venue.devices)
     if in_process or not found.visible:
         return found
-    # A worker may have started CUDA, so a rank on its thread has to count within the worker's list.
+    # The worker may have started CUDA, which fixes its list of devices. So a rank on a thread gets
+    # an index into that list.
     own = found.visible[found.local_index]
     return Seat(listed(os.environ).index(own) if DEVICES in os.environ else int(own))
 
@@ -34,7 +35,7 @@ def seat(rank: messages.OpenRank, venue: messages.Venue, in_process: bool) -> Se
 def variables(
     rank: messages.OpenRank, venue: messages.Venue, ip: str, in_process: bool
 ) -> dict[str, str]:
-    """``ip`` is the worker's own address."""
+    """The environment variables to set for a rank. ``ip`` is its worker's own address."""
     hosts = [get_address_host(address).strip("[]") for address in rank.members]
     groups, own = list(dict.fromkeys(hosts)), hosts[rank.index]
     local_index, visible = seat(rank, venue, in_process)
@@ -75,16 +76,20 @@ def _has_driver() -> bool:
 
 @contextmanager
 def setting(values: Mapping[str, str], stay: bool) -> Iterator[None]:
-    """Set the variables. If they ``stay``, only the list of devices is put back afterwards.
+    """Set the variables for a block. With ``stay``, only the list of devices is restored after.
 
-    That is for XGBoost and LightGBM, which take the first device, and may run here next.
+    The list is restored for XGBoost and LightGBM, which take its first device, and may run in this
+    process next.
     """
     names = values.keys() & {DEVICES} if stay else {*values, sitecustomize.USE_CPU}
     before = {name: os.environ.get(name) for name in names}
-    environment.displaced.update(before)  # A child that starts meanwhile is not this rank.
+    # A child process that starts meanwhile must get the worker's values, and not this rank's.
+    environment.displaced.update(before)
     try:
         os.environ.update(values)
-        if "OMP_NUM_THREADS" in values and "torch" in sys.modules:  # The template has imported it.
+        # The template process imported torch before this variable was set, so torch has not read
+        # it.
+        if "OMP_NUM_THREADS" in values and "torch" in sys.modules:
             sys.modules["torch"].set_num_threads(int(values["OMP_NUM_THREADS"]))
         sitecustomize.prepare_frameworks()
         yield

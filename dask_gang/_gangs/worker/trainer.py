@@ -1,7 +1,8 @@
 """Runs the ranks of unmodified XGBoost and LightGBM in child processes.
 
-They are Dask tasks. The scheduler names our executor in their annotations, and that hands each task
-with its inputs to a host in the gang's child.
+Those ranks are Dask tasks. The scheduler names our executor in their annotations, and the executor
+hands each task, with its inputs, to a host in the gang's child process. A *parcel* is a pickled
+value on its way between the worker and the child.
 """
 
 from __future__ import annotations
@@ -58,10 +59,14 @@ class ReleasePorts(Question[None], ForWorker):
 
 
 class _TrainerHost(CallHost):
-    """The child's end of a rank."""
+    """A trainer's rank as the child process sees it."""
 
     def release(self) -> None:
-        """It stands in for LightGBM's socket, so that the port stays taken until it is needed."""
+        """Have the worker close the socket that reserves LightGBM's port.
+
+        LightGBM gets this host in place of that socket, and calls this just before it needs the
+        port.
+        """
         self.run_on_loop(partial(self._ask, ReleasePorts(self.id)))
 
     async def _ask(self, question: Question[None]) -> None:
@@ -73,14 +78,14 @@ class _TrainerHost(CallHost):
         task, inputs = unpack(parcel)
         self.check()
         result = task({**inputs, **dict.fromkeys(ports, self)})
-        # However large it is, it goes to the worker, as the result of the task.
+        # The result is that of the Dask task, so it goes to the worker however large it is.
         packed = self.stream.parcels.pack(result, f"the result of {self.scope.label}")
         self.run_on_loop(partial(self._ask, PutResult(self.id, packed)))
         self.stop(to_problem(GangError("this rank has returned")))
 
 
 class _TrainerRank:
-    """The worker's end of a rank. Its task ends when its host has stopped."""
+    """A trainer's rank as the worker sees it. The Dask task ends when the child's host stops."""
 
     def __init__(self, agent: Agent, spec: Isolate, task: Any, inputs: Mapping[Key, Any]) -> None:
         self.spec = spec
@@ -88,7 +93,7 @@ class _TrainerRank:
         self.inputs = inputs
         self.ports = [key for key, value in inputs.items() if lightgbm.holds_port(value)]
         self.parcel: Claimed = b""
-        #: Its reply, as a function that unpickles it.
+        #: The host's reply, as a function that unpickles it.
         self.outcome: Future[Any] = Future()
         self.stopped: Future[None] = Future()
         self.host = agent.service(ProcessService).open(spec, self._hear)
@@ -100,7 +105,7 @@ class _TrainerRank:
             self.inputs[key].release()
 
     def result(self) -> Any:
-        """Wait for it, on the thread of its task."""
+        """Wait for the rank to end, and return its result. This runs on the Dask task's thread."""
         self.stopped.result()
         if (error := self.outcome.result()()[1]) is not None:
             raise error

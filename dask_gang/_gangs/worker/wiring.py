@@ -1,7 +1,8 @@
 """Connects two ranks through their workers' own ports, so that no other port has to be open.
 
 Each rank ends up with a plain socket. On TCP that is the connection itself. On any other kind of
-comm, such as TLS, it is one end of a pair, and the worker pumps between the other end and the comm.
+comm, such as TLS, it is one end of a socket pair, and the worker copies bytes between the other end
+and the comm.
 """
 
 from __future__ import annotations
@@ -34,15 +35,15 @@ class WiringService(WorkerService):
 
     def __init__(self, agent: Agent) -> None:
         super().__init__(agent)
-        #: For each connection that a rank waits for, by its run and both indexes.
+        #: Each connection that a rank here waits for, by the run's id, its index and its peer's.
         self._awaited: dict[tuple[str, int, int], asyncio.Future[Connection]] = {}
-        #: It is set, and replaced, whenever one is added.
+        #: An event that is set, and replaced, whenever `_awaited` gets an entry.
         self._added = asyncio.Event()
         if not agent.in_child:
             agent.teardown.enter_context(handling(self.worker.handlers, _HANDLER, self._serve))
 
     async def connect(self, request: Connect) -> Connection:
-        """Wait until the peer asks too. The one with the higher index calls the other."""
+        """Connect to a peer, once that asks too. The rank with the higher index calls the other."""
         if isinstance(pipe := self.agent.stream, Pipe):
             number, unread = await pipe.ask(request)
             return socket.socket(fileno=pipe.parcels.claim_descriptor(number)), unread
@@ -89,7 +90,8 @@ class WiringService(WorkerService):
         return self._as_socket(comm, plain_tcp)[0]
 
     async def _serve(self, comm: Comm, key: Any, plain_tcp: bool) -> Status:
-        # The caller says nothing more until it has an answer, so this tells if it gives up.
+        # The caller sends nothing until it has our answer, so this read ends early only if it gives
+        # up.
         reading = asyncio.ensure_future(comm.read())
         try:
             with suppress(OSError):
@@ -113,7 +115,7 @@ class WiringService(WorkerService):
     def _as_socket(
         self, comm: Comm, plain_tcp: bool
     ) -> tuple[Connection, list[asyncio.Task[None]]]:
-        """The comm as a rank's connection, and the task that has to run for that, if any."""
+        """Turn a comm into a rank's connection. Also return the task that copies for it, if any."""
         if plain_tcp:
             try:
                 return take_socket(comm, lambda: None), []
@@ -132,7 +134,7 @@ async def _pump(comm: Comm, near: socket.socket) -> None:
         with suppress(OSError):
             while data := await loop.sock_recv(near, _PUMPED):
                 await comm.write(data)
-            await comm.close()  # Unlike an abort, it lets the peer read all that was sent.
+            await comm.close()  # Unlike ``abort``, this lets the peer read all that was sent.
 
     async def inwards() -> None:
         with suppress(OSError):

@@ -9,12 +9,12 @@ from dask_gang._leases.lease import Lease
 from dask_gang._text import clip, printable
 
 TOPIC = "gang"
-#: Dask keeps past events, so one lists at most this many names, of this many characters.
+#: Dask keeps past events, so an event lists at most this many names, of this many characters.
 _NAMES, _LETTERS = 100, 200
 
 
 class Events:
-    """Publishing an event costs about as much as a lock, so only so many go out each second.
+    """Publishes a limited number of events a second, since one costs about as much as a lock.
 
     Plain locks, leases on workers and losses each have their own allowance, so that a flood of one
     kind does not hide the others.

@@ -24,9 +24,9 @@ from dask_gang._views.scheduler.turns import in_turns
 _STEPS = 600
 #: After a normal end, draining gets a bar only if it lasts for more than this many seconds.
 _BRIEF_DRAIN = 1
-#: So many lines of output are kept, for each of so many gangs.
+#: The most lines of output that are kept for a gang, and the most gangs that have any kept.
 _LINES, _PRINTERS = 100, 100
-#: So many characters are kept of the tracebacks of so many runs.
+#: The most characters that are kept of a traceback, and the most tracebacks.
 _TRACEBACK_LETTERS, _TRACEBACKS = 20_000, 100
 
 
@@ -43,20 +43,21 @@ class SpanHistory:
         self._names: dict[str, str] = {}
         self._waiting: dict[Lease, float] = {}
         self._open: dict[Lease, Span] = {}
-        #: In the order of their ends.
+        #: The spans that have ended, in the order of their ends.
         self._past: deque[Span] = deque()
-        #: The past spans count against `_size` once for each of their workers.
+        #: The size of `_past`, which `_size` bounds. A span counts once for each of its workers.
         self._weight = 0
         #: The end of the latest span that has been dropped.
         self._forgot_until = -math.inf
         #: The worker whose loss is ending its leases at this moment.
         self._leaving: str | None = None
-        #: Each has a worker's name, when it left, and when one of that name joined again.
+        #: For each worker that has left: its name, when it left, and when one of that name joined
+        #: again.
         self._absences: deque[tuple[str, float, float | None]] = deque(maxlen=size)
         self._present: set[str] = set()
         #: The latest lines of the gangs that have printed last.
         self._output: dict[str, deque[str]] = {}
-        #: Of the latest runs that have failed, by id. A job keeps its own.
+        #: The tracebacks of the latest failed runs, by id. A job keeps its own.
         self.tracebacks: dict[str, str] = {}
         self._numbers = itertools.count()
         self._prune_at = 1000
@@ -90,7 +91,7 @@ class SpanHistory:
         while lease.gang is not None:
             lease = lease.gang
         if lease.job is not None or enclosing_job(lease) is not None:
-            return  # The job's log has them.
+            return  # The job's log has the lines.
         kept = self._output[lease.shown_id] = self._output.pop(lease.shown_id, deque(maxlen=_LINES))
         kept.extend(clip(f"[{mark}] {line}".expandtabs(), 500) for line in lines[-_LINES:])
         if len(self._output) > _PRINTERS:
@@ -125,18 +126,18 @@ class SpanHistory:
                 )
         elif (asked := self._waiting.pop(lease, None)) is not None:
             now = time.monotonic()
-            # Otherwise a caller who polls would fill the history.
+            # Very short waits are left out, or a caller who polls would fill the history.
             if now - asked > 0.01 or lease.job is not None:
                 self._keep(_ended(self._span(lease, "waiting", (), asked, now), lease, now))
 
     def amend(self, lease: Lease) -> None:
-        """Give the latest span of a run or job what is known of its end by now."""
+        """Update the latest span of a run or job with what has since become known of its end."""
         if lease.traceback and lease.job is None:
             self.tracebacks[lease.id] = lease.traceback[-_TRACEBACK_LETTERS:]
             if len(self.tracebacks) > _TRACEBACKS:
                 del self.tracebacks[next(iter(self.tracebacks))]
         if lease in self._waiting or (lease in self._open and self._open[lease].state == "held"):
-            return  # It is in the middle of ending, and `ended` follows.
+            return  # The lease is in the middle of ending, and `ended` follows.
         for back, span in enumerate(reversed(self._past), 1):
             if span.id == lease.shown_id and span.state != "draining":
                 self._past[-back] = _ended(span, lease, span.end or 0)
@@ -158,7 +159,7 @@ class SpanHistory:
     async def past(
         self, last: float | None, most: int | None, find: str, but: Container[str] = ()
     ) -> Past[Span]:
-        """The ended leases that are in no gang, but for those with some ids, with Unix times."""
+        """The ended outermost leases that match and are not in ``but``, with Unix times."""
         found = [
             span
             async for part in in_turns(list(reversed(self._past)))
@@ -180,7 +181,7 @@ class SpanHistory:
     ) -> dict[str, object]:
         """The fields of `model.Timeline`: the open spans, and the latest ``most`` past ones.
 
-        With ``find`` or ``id``, it has only the leases that match and those inside them.
+        With ``find`` or ``id``, the report has only the leases that match and those inside them.
         """
         now = time.monotonic()
         recent = list(self._recent(last))
@@ -281,7 +282,10 @@ def _ago(seconds: float | None) -> float:
 
 
 def _described(span: Span, lease: Lease) -> Span:
-    """Whose training a stock lock is for becomes known only after its grant."""
+    """Return the span with the lease's present name, owner and terms.
+
+    A stock lock's name and owner become known only after its grant.
+    """
     terms = [
         lease.uses and f"uses {amounts(lease.uses)}",
         lease.priority and f"priority {lease.priority:g}",

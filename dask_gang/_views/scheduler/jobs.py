@@ -1,4 +1,4 @@
-"""Reads what the views show of jobs. All that it returns is a copy, which a thread may draw."""
+"""Reads what the views show of jobs. It returns copies, so that another thread can draw them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from dask_gang._views.job_page import JobStory
 from dask_gang._views.page import Past
 from dask_gang._views.scheduler.turns import in_turns
 
-#: A job's view has so many of its last lines.
+#: How many of the last lines of its log a job's view has.
 _LINES = 200
 
 
@@ -41,7 +41,7 @@ async def story(dossier: Dossier) -> JobStory:
 async def past_jobs(
     jobs: JobService, last: float | None, most: int | None, find: str
 ) -> Past[JobRecord]:
-    """Their records no longer change, so they need no copying."""
+    """The ended jobs that match. Their records no longer change, so they are not copied."""
     since, find = -math.inf if last is None else time.time() - last, find.casefold()
     found = [
         record
@@ -56,7 +56,7 @@ async def past_jobs(
 
 
 def restarted(jobs: JobService, ids: Iterable[str]) -> dict[str, JobRecord]:
-    """Those of the ids that are of jobs which have had to start again."""
+    """The records of the unfinished jobs among ``ids`` that have had an attempt end."""
     records = (dossier.record for dossier in map(jobs.dossiers.get, ids) if dossier is not None)
     return {
         record.id: _copy(record)

@@ -35,7 +35,7 @@ class Metrics:
         self._ends[kind, outcome] += 1
 
     def expose(self) -> None:
-        """Join the scheduler's ``/metrics``, if it has any, until the plugin goes."""
+        """Add the metrics to the scheduler's ``/metrics`` until the plugin is removed."""
         try:
             from prometheus_client import REGISTRY
         except ImportError:
@@ -44,7 +44,7 @@ class Metrics:
         self._hub.teardown.callback(REGISTRY.unregister, self)
 
     def describe(self) -> list[Metric]:
-        """Claim no names, because several schedulers in one process share one registry."""
+        """Declare no names, which would clash between schedulers that share one registry."""
         return []
 
     def collect(self) -> Iterator[Metric]:

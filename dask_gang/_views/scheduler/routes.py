@@ -35,7 +35,7 @@ _WIDTH = 1200
 
 
 def serve(hub: Hub, history: SpanHistory) -> None:
-    """By default the page is as open as those of Dask's that show logs and stacks too."""
+    """Add the routes if the setting allows, by default if Dask serves its own pages of logs."""
     wanted = settings.INSPECTION_PAGE.get()
     if not (http.serves_info_pages(hub.scheduler) if wanted == "auto" else wanted):
         return
@@ -116,7 +116,7 @@ class _Page(_Handler):
             ended = await jobs.past_jobs(self._jobs, self._last, query.rows, query.find)
             forgotten = history.forgotten(self._last)
             build = partial(overview, scene, restarted, ended, gangs, forgotten)
-        # Thousands of rows take too long to draw for the loop to wait.
+        # Drawing thousands of rows would block the event loop for too long.
         html = await asyncio.to_thread(lambda: scene.html(build(), self._width))
         # The browser may run the page's own script, and may load nothing from anywhere else.
         digest = hashlib.sha256(render("_views/templates/page.js").encode()).digest()
@@ -128,7 +128,7 @@ class _Page(_Handler):
         self.write(html)
 
     def _job_of(self, id: str) -> str | None:
-        """The job that has this id, or whose attempt has it, or in which a lease has it."""
+        """The job that this id belongs to: its own, an attempt's, or that of a lease inside it."""
         if not id:
             return None
         if (job := id.partition(".")[0]) in self._jobs.dossiers:
@@ -155,7 +155,7 @@ class _Json(_Handler):
 
 
 class _Stacks(_Handler):
-    """The stacks are no part of the page, because taking stacks signals the ranks' processes."""
+    """Serves a gang's stacks, apart from the page, because taking them signals the processes."""
 
     async def get(self) -> None:
         try:

@@ -21,7 +21,7 @@ from dask_gang._views.scheduler.stock import name_trainings
 
 
 class InspectionService(Service, LeaseObserver):
-    """Four of its hooks run for every lock, so they have to be quick."""
+    """Observes all leases. Four of its hooks run for every lock, so they have to be quick."""
 
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
@@ -86,7 +86,8 @@ class InspectionService(Service, LeaseObserver):
         self._history.worker_leaving(address)
 
     def worker_lost(self, address: str, how: str) -> None:
-        # Its stream may break a moment before Dask removes it, and then this is called again.
+        # This may be called twice: when the worker's stream breaks, and when Dask removes the
+        # worker.
         self._history.worker_lost(address)
 
     def graph_added(self, graph: Graph) -> None:
@@ -95,7 +96,8 @@ class InspectionService(Service, LeaseObserver):
 
     def lease_ended(self, lease: Lease) -> None:
         self._stock.discard(lease)
-        # One that waited for tasks to leave its resources has a token, but was never granted.
+        # `_asked` tells whether the lease was never granted. Its token does not, because a gang
+        # that waits for tasks to free its resources already has one.
         if self._asked.pop(lease, None) is not None:
             outcome = "withdrawn" if lease.problem is None else "failed"
         elif lease.job is not None and lease.problem is None and lease.failure is not None:

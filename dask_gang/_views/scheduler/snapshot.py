@@ -15,17 +15,18 @@ from dask_gang._leases.scheduler import LeaseService
 from dask_gang._views.scheduler.jobs import enclosing_job
 from dask_gang._views.scheduler.turns import in_turns
 
-#: After this many seconds of working out reasons, the scheduler's other work gets a turn.
+#: After this many seconds of working out reasons, `snapshot` yields to the event loop.
 _SLICE = 0.01
 
 
 async def snapshot(
     hub: Hub, limit: int | None = None, find: str = "", id: str = ""
 ) -> dict[str, Any]:
-    """The first ``limit`` holders and waiters with ``find`` in their id, name or owner.
+    """The fields of `model.Status`, with the first ``limit`` holders and waiters that match.
 
-    With ``id``, it has only that lease or job, and what is inside it. With either, ``matches``
-    counts them as ``totals`` counts all, and only their runs are listed.
+    ``find`` matches an id, name or owner. ``id`` matches one lease or job, and what is inside it.
+    With either, ``matches`` counts the matches as ``totals`` counts all, and only their runs are
+    listed.
 
     The reasons of a long queue are worked out in slices. Who holds and who waits is then read in
     one go, so a request that was granted meanwhile is listed once, as a holder.
@@ -92,7 +93,7 @@ def _counts(holders: list[Lease], waiters: int) -> dict[str, int]:
 
 
 async def to_json_in_turns(report: dict[str, Any]) -> str:
-    """`to_json`, for a report whose lists are long."""
+    """`to_json`, but yielding to the event loop while it encodes long lists."""
     members = []
     for key, value in report.items():
         if isinstance(value, list):

@@ -13,9 +13,10 @@ from dask_gang._trainers import xgboost
 
 
 def name_trainings(scheduler: Scheduler, locks: Collection[Lease], keys: Collection[Key]) -> None:
-    """XGBoost submits one task for each of its workers as soon as it holds their addresses.
+    """Name each held stock lock whose workers have just been given XGBoost's tasks.
 
-    Those go by their function's module, because its name differs between releases.
+    XGBoost submits one task for each of its workers as soon as it holds their addresses. The tasks
+    are recognised by their function's module, because the function's name differs between releases.
     """
     for lease in locks:
         if lease.name is not None or scheduler.workers.keys().isdisjoint(lease.names):

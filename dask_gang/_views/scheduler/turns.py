@@ -8,12 +8,12 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-#: So many items take a few milliseconds to filter, copy or encode.
+#: This many items take a few milliseconds to filter, copy or encode.
 _AT_ONCE = 1000
 
 
 async def in_turns(items: Sequence[T]) -> AsyncIterator[Sequence[T]]:
-    """The items in parts, with a turn of the loop before each."""
+    """Yield the items in parts, and let the event loop run before each."""
     for start in range(0, len(items), _AT_ONCE):
         await asyncio.sleep(0)
         yield items[start : start + _AT_ONCE]

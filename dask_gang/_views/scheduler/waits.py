@@ -1,4 +1,4 @@
-"""The reasons for waits that are in no queue of ours: for a worker, a thread or a closed port."""
+"""Explains waits outside our own queue: for a worker, for a thread, or on a closed port."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ from dask_gang._trainers.ports import SCHEDULER, ProbeService, Route, UsesOwnPor
 
 #: A status looks at this many tasks at most, for each gang and among those without a worker.
 _TASKS = 10_000
-#: A gang whose own tasks take turns on its threads waits only once one has run for these seconds.
+#: A gang whose own tasks fill a worker's threads counts as waiting only once those have run for
+#: this many seconds.
 _LONG = 1
 #: The seconds after which a training's ports are tried, and between tries while some are closed.
 _FIRST_PROBE, _NEXT_PROBE = 1, 10
@@ -37,12 +38,12 @@ _PARTNERS = 4
 class WaitService(Service, LeaseObserver):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
-        #: For each lease that may be a training's, its next look at whether its ports are open.
+        #: For each lease that may be a training's, the timer for the next check of its ports.
         self._looks: dict[Lease, asyncio.TimerHandle] = {}
         #: The runs whose ranks on threads have begun to set a framework's group up.
         self._grouped: set[Lease] = set()
         self._closed_ports: dict[Lease, str] = {}
-        #: These are not tried again, so an open cluster is probed once.
+        #: Routes that were found open are not tried again, so an open cluster is probed once.
         self._open_routes: set[Route] = set()
         leases = hub.service(LeaseService)
         leases.observers.append(self)
@@ -105,7 +106,7 @@ class WaitService(Service, LeaseObserver):
     # Threads
 
     def _for_threads(self, tasks: list[TaskState]) -> str:
-        """Which of the tasks, or of those that they wait for, cannot start for lack of a thread."""
+        """Say which of the tasks, or of their dependencies, lack a free thread, or return ""."""
         own = set(tasks)
         waiting: Counter[WorkerState] = Counter()
         queued = 0
@@ -188,7 +189,7 @@ class WaitService(Service, LeaseObserver):
                 f"{needs} to connect on ports other than Dask's, where {listing(closed, 2)}. "
                 "See 'dask gang check'"
             )
-        # Otherwise all are open, or a worker was too busy to answer, which the next look tells.
+        # With none closed, a worker may have been too busy to answer, so look again soon.
         self._look_in(_NEXT_PROBE if closed else _FIRST_PROBE, lease)
 
     def _name(self, address: str) -> str:
@@ -200,7 +201,7 @@ class WaitService(Service, LeaseObserver):
 
 
 def _with_inputs(tasks: Iterable[TaskState]) -> Iterator[TaskState]:
-    """The unfinished ones, and all that those wait for. The ones that are ready come first."""
+    """The unfinished tasks and all that they wait for. Those that are ready come first."""
     pending = sorted(filter(steering.is_unfinished, tasks), key=lambda t: not t.waiting_on)
     seen = set(pending)
     while pending:
