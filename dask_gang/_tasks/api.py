@@ -1,52 +1,48 @@
-"""`task` and `spawn`, for callers in a job, in other code on a worker, or outside any worker."""
+"""`task` and `spawn`, for callers in a job, in other code on a worker, or outside any worker.
+
+A user's function that is pickled by value, as in the record of a detached job, refers to `_call`,
+`_call_async` and `Spawn` by this module's name. So those three must stay importable from here.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import contextvars
 import functools
 import inspect
-import time
 import uuid
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import Any, TypeVar, overload
 
 import dask
 from dask.utils import funcname
-from distributed import Client, Reschedule, Worker, get_client
+from distributed import get_client
 
 from dask_gang import _arguments
-from dask_gang._channel.client import channel_of
-from dask_gang._channel.worker import agent_of
-from dask_gang._dask import parking
-from dask_gang._dask.children import StandIn
-from dask_gang._dask.patches import Feature, require
-from dask_gang._dask.worker import client_of
 from dask_gang._errors import GangError
 from dask_gang._runtime import clients, shield
-from dask_gang._runtime.scope import Scope, TaskScope, current_block, current_scope
+from dask_gang._runtime.scope import current_block, current_scope
 from dask_gang._tasks.arguments import SCALARS, Sharing, survey
-from dask_gang._tasks.dask_wait import WAITING_FOR_HANDLES
-from dask_gang._tasks.engine import Engine
+from dask_gang._tasks.callers import (
+    await_runtime,
+    continue_in_job,
+    find_parent,
+    outside_worker,
+    scope_with_runtime,
+    worker_scope,
+)
 from dask_gang._tasks.handle import Handle
 from dask_gang._tasks.inherited import Inherited
-from dask_gang._tasks.job import Arguments, Call, Job, current_job
-from dask_gang._tasks.loans import Loan
-from dask_gang._tasks.marks import MARK, Mark, mark_of
+from dask_gang._tasks.job import Call, Job, current_job
+from dask_gang._tasks.marks import MARK, Mark
 from dask_gang._tasks.snapshots.kinds import LEAVES, is_fixed
 from dask_gang._tasks.snapshots.snapshot import Snapshot
-from dask_gang._tasks.trees import DirectTree, JobScope, WorkerTree, waits_for_inputs
-from dask_gang._tasks.waiters import on_worker_loop, waits_outside_jobs
-from dask_gang._tasks.waiting import RESOLVED, direct_call
-from dask_gang._tasks.worker import TaskRuntime
+from dask_gang._tasks.trees import waits_for_inputs
+from dask_gang._tasks.waiters import on_worker_loop
+from dask_gang._tasks.waiting import RESOLVED
 from dask_gang._values.pickling import GeneratorsOf
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
-
-#: How many seconds a worker may take to get the plugin.
-_ROLLOUT = 30
 
 
 @overload
@@ -117,14 +113,14 @@ def task(fn: Any = None, /, *, keep_resources: bool = False) -> Any:
     >>> client.submit(fib, 20).result()  # doctest: +SKIP
     6765
     """
-    if not isinstance(keep_resources, bool):
-        raise TypeError(f"keep_resources must be True or False, not {keep_resources!r}")
+    keep_resources = _arguments.flag(keep_resources, "keep_resources")
     if fn is None:
         return functools.partial(task, keep_resources=keep_resources)
     _arguments.function(fn, "the argument of @task")
     if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
         raise TypeError(f"@task cannot wrap the generator {funcname(fn)}: return a list")
-    if getattr(fn, "__module__", None) != __name__:  # Importing the package wraps nothing.
+    # `_apply` below is decorated at import, and importing the package must not patch Dask.
+    if getattr(fn, "__module__", None) != __name__:
         shield.take_precautions()
     call = _call_async if inspect.iscoroutinefunction(fn) else _call
 
@@ -140,14 +136,14 @@ def task(fn: Any = None, /, *, keep_resources: bool = False) -> Any:
 def _call(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: bool) -> Any:
     job = current_job()
     if job is None:
-        scope = _scope_with_runtime()
+        scope = scope_with_runtime()
         if scope is None:
-            with _direct(awaits=False):
+            with outside_worker(awaits=False):
                 return fn(*args, **kwargs)
         if on_worker_loop(scope):
             name = funcname(fn)
             raise TypeError(f"{name} would block the worker's loop: use 'await spawn({name}, ...)'")
-        return _continue_in_job(scope, fn, (args, kwargs), keep).result()
+        return continue_in_job(scope, fn, (args, kwargs), keep).result()
     # The loop of a calling coroutine is hidden, so that this function's waits return values.
     loop = asyncio._get_running_loop()
     asyncio._set_running_loop(None)
@@ -161,7 +157,8 @@ def _call(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: bool) ->
 
 def _call_async(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: bool) -> Any:
     if current_job() is None:
-        _scope_with_runtime()  # It has to happen now if it is to reschedule the Dask task.
+        # This may raise Reschedule, which has to happen before the Dask task returns the coroutine.
+        scope_with_runtime()
     elif not keep:
         return fn(*args, **kwargs)
     return _await(fn, args, kwargs, keep)
@@ -174,107 +171,15 @@ async def _await(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: b
             return await fn(*args, **kwargs)
         finally:
             job.keeping -= keep
-    if (scope := _worker_scope()) is None:
-        with _direct(awaits=True):
+    if (scope := worker_scope()) is None:
+        with outside_worker(awaits=True):
             return await fn(*args, **kwargs)
-    if _runtime_of(scope.worker) is None:
-        client = client_of(scope.worker)
-        await clients.call_async(client, functools.partial(_register, client, scope.worker))
-    handle = _continue_in_job(scope, fn, (args, kwargs), keep)
+    await await_runtime(scope.worker)
+    handle = continue_in_job(scope, fn, (args, kwargs), keep)
     try:
         return await handle
     finally:
         handle.cancel()
-
-
-@contextmanager
-def _direct(*, awaits: bool) -> Iterator[None]:
-    """Surround a call outside any worker. Its children run on one thread that ends with it."""
-    outer = direct_call.get()
-    nested = outer is not None and not outer[0].done
-    parent = Job(outer[0].tree if outer and nested else DirectTree(Engine(1, carriers=1)))
-    token = direct_call.set((parent, awaits))
-    try:
-        with WAITING_FOR_HANDLES:
-            yield
-    finally:
-        direct_call.reset(token)
-        parent.finish()
-        if not nested:
-            parent.engine.close()
-
-
-def _continue_in_job(scope: Scope, fn: Any, arguments: Arguments, keep: bool) -> Handle[Any]:
-    """Start a `task` that other code on a worker has called. It continues the caller's work."""
-    parent = _parent_in(scope)
-    assert parent is not None and isinstance(parent.tree, WorkerTree)
-    job = Job(parent.tree, parent, fn, arguments)
-    job.pinned, job.keeping = True, keep
-    job.context = contextvars.copy_context()
-    job.inherited = Inherited(current_block.get())
-    if isinstance(scope, TaskScope) and (dask_task := parking.task_of(scope.worker, scope.key)):
-        job.loan = Loan(parent.tree.loans, dask_task)
-        job.when_done(job.loan.end)
-    parent.adopt(job)
-    job.tree.start(job)
-    return Handle(job)
-
-
-# First use
-
-
-def _runtime_of(worker: Worker) -> TaskRuntime | None:
-    if (agent := agent_of(worker)) is None:
-        return None
-    runtime = agent.service(TaskRuntime)
-    if not runtime.available:
-        require(Feature.TASKS, worker)
-    return runtime
-
-
-def _worker_scope() -> Scope | None:
-    """The caller's scope, unless it is in a worker's child process, where no engine runs."""
-    scope = current_scope()
-    return None if scope is None or isinstance(scope.worker, StandIn) else scope
-
-
-def _scope_with_runtime() -> Scope | None:
-    """The scope of code that is not a job. Registers the plugin if that code can wait for it."""
-    scope = _worker_scope()
-    if scope is None or on_worker_loop(scope):
-        return scope
-    worker = scope.worker
-    if _runtime_of(worker) is None:
-        # The task keeps its slot meanwhile, so that no more of them pile up.
-        client = client_of(worker)
-        clients.call_sync(client, functools.partial(_register, client, worker))
-    if isinstance(scope, TaskScope):
-        dask_task = parking.task_of(worker, scope.key)
-        if dask_task is not None and mark_of(dask_task):
-            # It started before the plugin came. The next time, it starts on a carrier.
-            raise Reschedule
-    return scope
-
-
-async def _register(client: Client, worker: Worker) -> None:
-    await channel_of(client)
-    deadline = time.monotonic() + _ROLLOUT
-    while _runtime_of(worker) is None:
-        if problem := worker.extensions.get(shield.UNFIT):
-            raise GangError(problem)
-        if time.monotonic() > deadline:
-            raise GangError(f"worker {worker.address} did not get the dask-gang plugin")
-        await asyncio.sleep(0.01)
-
-
-def _parent_in(scope: Scope) -> Job | None:
-    if isinstance(scope, JobScope):
-        return scope.job  # The caller is a thread that the body of this job started.
-    runtime = _runtime_of(scope.worker)
-    return None if runtime is None else runtime.parent_for(scope)
-
-
-# Spawning
 
 
 class Spawn:
@@ -297,16 +202,17 @@ class Spawn:
 
     Notes
     -----
-    It also works in undecorated tasks, ranks and actors. An undecorated task secedes, and keeps its
-    thread and resources while it waits; a worker warns once when ten of those pile up. A type
-    checker does not check the arguments, since a handle may stand in for any of them.
+    `spawn` also works in undecorated tasks, ranks and actors. An undecorated task secedes, and
+    keeps its thread and resources while it waits; a worker warns once when ten of those pile up. A
+    type checker does not check the arguments, since a handle may stand in for any of them.
     ``examples/typed.py`` passes ``mypy --strict``.
 
     **Where a child runs.** Children run depth first, so memory follows the depth of the tree, and
     Python's recursion limit does not bound it. A child that takes other children's results runs as
     soon as it has them, so ``[spawn(reduce, spawn(load, i)) for i in ...]`` holds only a few loaded
     parts at a time. If such a ``load`` moves, its ``reduce`` goes along and cancelling that cancels
-    both. For this the handle must be kept nowhere else, and neither child may have options.
+    both. For this the handle of ``load`` must be kept nowhere else, and neither child may have
+    options.
 
     An idle worker takes a busy one's oldest children in batches of up to 0.25 s of work, and the
     results of short ones come back up to 0.3 s late. Children that keep waiting ask an adaptive
@@ -339,7 +245,8 @@ class Spawn:
 
     After ``from random import random``, or NumPy's equivalent, children draw their own numbers on
     each worker. A generator of your own is copied in the same state for each child, so give each a
-    seed. So is such a function among the arguments of ``client.submit``, which Dask pickles.
+    seed. The generator behind ``random`` is copied too if that function is an argument of
+    ``client.submit``, because Dask pickles it.
 
     **What is inherited.** A child takes over Dask's annotations and span, and the lock and gang
     blocks around its `spawn`. Other context variables start from their defaults.
@@ -390,7 +297,7 @@ class Spawn:
     def __call__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not callable(fn):
             _arguments.function(fn, "the first argument of spawn")
-        parent = current_job() or _find_parent()
+        parent = current_job() or find_parent()
         if parent is None:
             return self._submit(fn, args, kwargs)
         job = Job(parent.tree, parent, fn, (args, kwargs))
@@ -431,7 +338,7 @@ class Spawn:
 
 
 def _take_arguments(job: Job, call: Call, sharing: Sharing) -> list[Any]:
-    """Give ``job`` its own copy of the call, and return the futures that are quick to find."""
+    """Give ``job`` its own copy of the call, and return the futures that `survey` finds in it."""
     fn, (args, kwargs) = call
     values = (*args, *kwargs.values())
     if is_fixed(fn) and all(type(x) in LEAVES or sharing.uncopied(x) for x in values):
@@ -450,17 +357,6 @@ def _take_arguments(job: Job, call: Call, sharing: Sharing) -> list[Any]:
 @task
 def _apply(fn: Callable[..., Any], args: list[Any], kwargs: dict[str, Any], _: GeneratorsOf) -> Any:
     return fn(*args, **kwargs)
-
-
-def _find_parent() -> Job | None:
-    if (scope := _scope_with_runtime()) is not None:
-        parent = _parent_in(scope)
-    else:
-        parent = None if (call := direct_call.get()) is None else call[0]
-    if parent is not None and parent.waits_seen != (waits := waits_outside_jobs()):
-        parent.waits_seen = waits
-        parent.forget_sharing()
-    return parent
 
 
 def _retries(retries: object, job: Job | None = None) -> int:

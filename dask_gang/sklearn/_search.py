@@ -1,38 +1,31 @@
-"""`GangSearchCV`. It uses the protected methods of scikit-learn's ``BaseSearchCV``."""
+"""`GangSearchCV`, which builds on the protected methods of scikit-learn's ``BaseSearchCV``."""
 
 from __future__ import annotations
 
 import asyncio
 import copy
 import math
-import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack
 from itertools import chain, islice
-from numbers import Integral, Real
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from dask.base import is_dask_collection, tokenize
-from dask.delayed import Delayed
+from dask.base import is_dask_collection
 from distributed import Client
 from sklearn import config_context, get_config
-from sklearn._config import _global_config
 from sklearn.base import clone, is_classifier
-from sklearn.model_selection import ParameterGrid, ParameterSampler, check_cv
+from sklearn.model_selection import ParameterGrid, check_cv
 from sklearn.model_selection._search import BaseSearchCV, _search_estimator_has
 from sklearn.utils.metaestimators import available_if
 
 from dask_gang._arguments import whole_number
-from dask_gang._jobs.identity import describe
 from dask_gang._runtime import clients
 from dask_gang._runtime.scope import step_aside
-from dask_gang.sklearn import _callbacks, _data, _results
+from dask_gang.sklearn import _callbacks, _continuing, _data, _results
 from dask_gang.sklearn._fits import (
     METRIC,
-    REPEATS,
     CrossValidation,
     Inputs,
     Refit,
@@ -40,26 +33,23 @@ from dask_gang.sklearn._fits import (
     eager,
     parameters,
 )
-from dask_gang.sklearn._identity import digest
-from dask_gang.sklearn._partitions import Partitions, compute, load
+from dask_gang.sklearn._partitions import Partitions, load
 from dask_gang.sklearn._watching import WatchingPolicy
-from dask_gang.trials import OptunaSearch, Trial, TrialRunner
+from dask_gang.trials import Trial, TrialRunner
 from dask_gang.trials._search import Search, check_search
-from dask_gang.trials._storage.checkpoints import below, journal_at, store_of
-from dask_gang.trials._storage.journal import ExperimentExistsError
+from dask_gang.trials._storage.checkpoints import journal_at, store_of
 from dask_gang.trials._trial import TrialState
 
 #: The search sets these arguments of the runner itself.
 _FIXED = {"trainable", "metric", "mode", "max_steps", "workers_per_trial", "keep_best"}
-_STORAGE = ("path", "checkpoint_path", "storage_options")
-#: These concern the search as a whole, and so not the last fit.
-_NOT_FOR_REFIT = {"policy", "num_trials", "time_budget", "best_of", *_STORAGE}
+#: These options concern the search as a whole, and are not passed to the refit's runner.
+_NOT_FOR_REFIT = {"policy", "num_trials", "time_budget", "best_of", *_continuing.STORAGE}
 #: How often a candidate goes on after a lost worker, unless the caller says otherwise.
 _MAX_FAILURES = 3
 
 
 def _delegated(name: str) -> Any:
-    """A method of the best estimator. It takes collections and data in memory, as `fit` does."""
+    """Make a method that calls the best estimator's, on a collection or on data in memory."""
 
     def method(self: GangSearchCV, X: Any) -> Any:
         search = self if is_dask_collection(X) else self._eager()
@@ -125,8 +115,9 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
     ``GridSearchCV``. Both hooks of a fold are called when its result comes, on the client's event
     loop, so they must not block. Their ``X`` is None if the search's is a collection. A callback
     that is propagated into the estimator, or set on it, runs on the workers as a copy.
-    scikit-learn's own reach the caller only within one machine. Across machines, a ``ProgressBar``
-    is refused unless it has ``max_propagation_depth=0``, and a ``ScoringMonitor`` keeps no log.
+    scikit-learn's own callbacks reach the caller only within one machine. Across machines, a
+    ``ProgressBar`` is refused unless it has ``max_propagation_depth=0``, and a ``ScoringMonitor``
+    keeps no log.
 
     **Continuing.** Each search has a folder of its own below ``path``, which may be a ``file://``
     URL. A search is the same if it has the same estimator, candidates, data, folds, scoring,
@@ -141,8 +132,9 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
     Candidates that ended with a lost worker or a raised error run again, and so do those that a
     different policy stopped. ``num_trials`` and ``time_budget`` are those of the present `fit`, and
     count what was spent before, while options such as ``resources`` and ``max_failures`` stay as
-    they first were. A generator or a sampler without a seed is not known beforehand, so it adds to
-    the candidates that such a search has had at that ``path``.
+    they first were. A ``ParameterSampler`` without a seed is known by its distributions, and keeps
+    the candidates that it drew before. A generator is known by its first 1,000 candidates, which
+    are read ahead, so a random one needs a seed to be continued.
     """
 
     def __init__(
@@ -252,6 +244,7 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         return X.compute() if needs_memory else X
 
     def _eager(self) -> GangSearchCV:
+        """This search, or a copy whose distributed best estimator predicts into memory."""
         best = getattr(self, "best_estimator_", None)
         if best is None or not _data.takes_collections(best):
             return self
@@ -267,9 +260,9 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         check_search(self.search)
         whole_number(self.workers_per_fit, "workers_per_fit", minimum=1)
         self._validate_params()
-        # A runner checks its options as it is made, and this one does so before any data is loaded.
+        # A runner checks its options when it is made, so make one before any data is loaded.
         options: dict[str, Any] = {**self._runner_options(), "search": []}
-        storage = [options.pop(name, None) for name in _STORAGE]
+        storage = [options.pop(name, None) for name in _continuing.STORAGE]
         if storage[0] is not None:
             journal_at(storage[0])
         store_of("", *storage)
@@ -283,19 +276,24 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
     def _fit(
         self, X: Any, y: Any, params: dict[str, Any], client: Client, held: ExitStack
     ) -> Iterator[TrialRunner]:
-        """Do all that blocks, and yield each runner for the caller to run."""
+        """Do the work of `fit`, but yield each runner for the caller to run.
+
+        So the synchronous and the asynchronous `fit` share this code, which may block.
+        """
         scorer, main_score = self._get_scorers()
         estimator, candidates = _without_client(self.estimator), self.search
         if candidates is None:
             candidates = list(ParameterGrid(self.param_grid))
         listed = candidates if isinstance(candidates, list | tuple) else []
-        # Making them all also finds a misspelt name, which is the caller's error and no fit's.
+        # Building each candidate here also raises for a misspelt parameter, before any fit.
         kinds = {_data.takes_collections(candidate(estimator, one)) for one in listed}
         is_spread = any(kinds) if listed else _data.takes_collections(estimator)
         given = _data.as_collection(X, self.workers_per_fit) if is_spread else X
         loaded, y, params = load(given, y, params, client, is_own=given is not X)
         if isinstance(loaded, Partitions):
-            held.callback(loaded.release)  # The runners refer to it until they are collected.
+            # The runners refer to the partitions until they are garbage-collected, so release them
+            # when `fit` ends.
+            held.callback(loaded.release)
         local = _data.LocalData(loaded, client)
         spread = _data.SpreadData(loaded, estimator) if isinstance(loaded, Partitions) else None
         labels = self._find_labels(X, y, params, local.rows)
@@ -307,12 +305,11 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         notes_code = options.get("path") is not None and not isinstance(candidates, Sized)
         policy = None
         if options.get("path") is not None:
-            policy = _digest_of_policy(options.get("policy"))
-            facts = (estimator, _identity(candidates), self.scoring, scoring, self.workers_per_fit)
-            token = _token(facts, loaded if is_dask_collection(X) else X, labels, client)
-            path = options["path"]
-            is_url = isinstance(path, str) and "://" in path
-            options["path"] = below(path, token) if is_url else Path(os.fspath(path)) / token
+            policy = _continuing.digest_of_policy(options.get("policy"))
+            known, candidates = _continuing.identify(candidates)
+            facts = (estimator, known, self.scoring, scoring, self.workers_per_fit)
+            rows = loaded if is_dask_collection(X) else X
+            options["path"] = _continuing.folder(options["path"], facts, rows, labels, client)
         hooks = _callbacks.Hooks(self, X, y, params.get("sample_weight"))
         if hooks.exist:
             options["policy"] = WatchingPolicy(options.get("policy"), hooks, inputs, X, labels)
@@ -320,7 +317,7 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         fits = len(listed) * self.n_splits_ if listed and not is_cut else None
         with hooks.searching(fits) as callbacks:
             objective = CrossValidation(inputs, callbacks, scorer, *scoring, notes_code, policy)
-            runner = _open_runner(objective, candidates, self.n_splits_, options, policy)
+            runner = _continuing.open_runner(objective, candidates, self.n_splits_, options, policy)
             yield runner
             self._keep_results(runner.trials, main_score)
         self.scorer_ = getattr(scorer, "_scorers", scorer)
@@ -369,7 +366,8 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
         if self.multimetric_:
             self._check_refit_for_multimetric(scores)
             main_score = self.refit
-        # This warns of scores that are not finite, and those of stopped candidates are no news.
+        # `_format_results` warns of scores that are not finite. The NaNs of stopped candidates
+        # deserve no warning, so only the complete candidates are formatted with warnings on.
         whole_rows = [row for n in whole for row in rows[n]]
         results = self._format_results([configs[n] for n in whole], self.n_splits_, whole_rows)
         if len(whole) < len(configs):
@@ -393,75 +391,9 @@ class GangSearchCV(BaseSearchCV):  # type: ignore[misc]
 
 
 def _without_client(estimator: Any) -> Any:
-    """A clone. LightGBM's estimators have their client as a parameter, which cannot be copied."""
+    """Clone the estimator without LightGBM's ``client`` parameter, which cannot be copied."""
     params = estimator.get_params(deep=False) if hasattr(estimator, "get_params") else {}
     if isinstance(params.get("client"), Client):
         estimator = copy.copy(estimator)
         estimator.client = None
     return clone(estimator)
-
-
-def _token(facts: object, X: Any, labels: _data.Labels, client: Client) -> str:
-    """The name of the folder for these scores. A collection's own name says nothing of its rows."""
-
-    def of_collection(lazy: Any) -> object:
-        if not isinstance(lazy, Delayed) and getattr(lazy, "ndim", 0) > 0:
-            return load(lazy, None, {}, client)[0].token
-        return tokenize(compute(lazy, client=client))
-
-    data = tokenize(X.token if isinstance(X, Partitions) else X, labels.y, labels.splits)
-    params = (labels.fit_params, labels.score_params)
-    return digest((facts, data, params, _changed_settings()), of_collection)
-
-
-def _changed_settings() -> list[tuple[str, Any]]:
-    """The settings of scikit-learn that differ from its defaults, and may change a score."""
-    return [
-        (name, value)
-        for name, value in sorted(get_config().items())
-        if value != _global_config[name] and name not in ("display", "print_changed_only")
-    ]
-
-
-def _identity(search: Search) -> object:
-    """What tells one search from another, as far as that is known without using it up."""
-    if isinstance(search, OptunaSearch):
-        # A function stays on the client, so it need not pickle, and it may refer to its study.
-        return search.space if isinstance(search.space, Mapping) else describe(search.space, (), {})
-    if isinstance(search, ParameterSampler) and not isinstance(search.random_state, Integral):
-        return None
-    return list(search) if isinstance(search, Sized) else None
-
-
-def _digest_of_policy(policy: object) -> str | None:
-    """Its class and its plain settings. The rest stays on the client, and need not pickle."""
-    if policy is None:
-        return None
-    attributes = getattr(policy, "__dict__", {}).items()
-    settings = {name: value for name, value in attributes if isinstance(value, Real | str)}
-    return tokenize(type(policy).__qualname__, settings)
-
-
-def _open_runner(
-    objective: CrossValidation,
-    search: Search,
-    folds: int,
-    options: dict[str, Any],
-    policy: str | None,
-) -> TrialRunner:
-    """Start the search, or continue it if its ``path`` has it already."""
-    try:
-        return TrialRunner(objective, search=search, max_steps=folds, keep_best=0, **options)
-    except ExperimentExistsError:
-        again: dict[str, Any] = {
-            name: options.get(name) for name in ("policy", "client", *_STORAGE)
-        }
-        for limit in ("num_trials", "time_budget"):  # To `restore`, None means the earlier limit.
-            again[limit] = math.inf if options.get(limit) is None else options[limit]
-        runner = TrialRunner.restore(trainable=objective, search=search, retry_errors=True, **again)
-    # To the runner, a candidate that raised has come to its end. Its cause may be gone by now.
-    for first, trial in _results.latest(runner.trials).items():
-        is_stale = _results.has_other_code(trial) or _results.was_stopped_by_other(trial, policy)
-        if is_stale or _results.has_raised(trial):
-            runner.add_trial({**trial.config, REPEATS: first})
-    return runner

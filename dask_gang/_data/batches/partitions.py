@@ -1,4 +1,8 @@
-"""Gets the rows of one partition of all collections, on a thread of the rank's own."""
+"""Gets the rows of one partition of all collections, on a thread of the rank's own.
+
+The plan counts in the partitions of one collection, the *leader*. The other collections are cut at
+the leader's rows. A *piece* is a value that workers hold, such as a persisted partition.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +11,7 @@ import itertools
 import logging
 import threading
 import time
+import uuid
 from collections.abc import Collection, Sequence
 from functools import partial
 from types import SimpleNamespace
@@ -22,7 +27,7 @@ from dask_gang._data._dask import recipes
 from dask_gang._data.batches.survey import Recipe, Survey
 from dask_gang._data.fingerprints import fingerprint
 from dask_gang._data.measures import GIVE_A_SEED
-from dask_gang._data.messages import LocatePieces
+from dask_gang._data.messages import AwaitsPieces, LocatePieces
 from dask_gang._errors import GangError, RowsError, WorkerLostError, add_note
 from dask_gang._hosting.messages import Admit
 from dask_gang._runtime import clients
@@ -38,20 +43,28 @@ _PATIENCE = 60
 
 
 def leader(survey: Survey) -> int:
-    """The collection whose partitions the plan is made of: the one that costs most to read."""
+    """The position of the collection whose partitions the plan uses: the costliest one to read."""
     return max(range(len(survey)), key=lambda index: (not survey[index].local, survey[index].width))
 
 
+def empty_partitions(survey: Survey) -> list[int]:
+    """The indexes at which some collection had an empty partition. No plan reads those."""
+    return sorted({i for column in survey for i, length in enumerate(column.lengths) if not length})
+
+
 class Partitions:
-    """Call `read` in the rank's context, on any number of threads."""
+    """Computes or fetches partitions, and checks them against the survey.
+
+    Any number of threads may call `read` and `check_empty`, in a copy of the rank's context.
+    """
 
     def __init__(self, recipe: Recipe, survey: Survey, lanes: int) -> None:
         self._recipe, self._survey = recipe, survey
         self._starts = [[0, *itertools.accumulate(column.lengths)] for column in survey]
         self._bounds = self._starts[leader(survey)]
         self._closed = threading.Event()
-        #: The latest values that serve several partitions: held inputs such as a mean, and the
-        #: partitions of a collection that is cut at other rows than the leader.
+        #: A cache of the latest values that serve several partitions: inputs from workers, such as
+        #: a mean, and the partitions of a collection that is cut at other rows than the leader.
         self._recent: dict[Key, Any] = {}
         self._room = (lanes + 1) * len(survey)
         self._lock = threading.Lock()
@@ -81,10 +94,18 @@ class Partitions:
             for table, column in zip(tables, self._survey, strict=True)
         ]
 
-    def _get(self, wanted: dict[tuple[int, int], bool]) -> dict[tuple[int, int], Any]:
-        """``wanted`` has a collection and a partition of it, and whether to remember that one.
+    def check_empty(self, index: int) -> None:
+        """Raise `RowsError` if a partition with this index was counted as empty and has rows."""
+        empty = (
+            i for i, column in enumerate(self._survey) if 0 in column.lengths[index : index + 1]
+        )
+        self._get({(position, index): False for position in empty})
 
-        They are computed together, so that what they share runs once.
+    def _get(self, wanted: dict[tuple[int, int], bool]) -> dict[tuple[int, int], Any]:
+        """The checked value of each wanted partition.
+
+        ``wanted`` maps a collection's position and a partition's index to whether that partition is
+        to be cached. All are computed together, so that the tasks they share run once.
         """
         keys = {each: self._recipe.columns[each[0]][each[1]] for each in wanted}
         known = self._recall(keys.values())
@@ -143,28 +164,37 @@ def fetch(keys: Collection[Key], closed: threading.Event | None = None) -> dict[
         return {}
     client, scope = clients.find_client(None), current_scope()
     reader = SimpleNamespace(rpc=client.rpc, address=scope and scope.worker.address)
-    gang = current_block.get().gang
-    return clients.call_sync(client, partial(_fetch, client, reader, [*keys], gang, closed))
+    gang, who = current_block.get().gang, "its owner" if scope is None else scope.label
+    return clients.call_sync(client, partial(_fetch, client, reader, [*keys], gang, who, closed))
 
 
 async def _fetch(
-    client: Client, reader: Any, keys: Sequence[Key], gang: str | None, closed: Any
+    client: Client, reader: Any, keys: Sequence[Key], gang: str | None, who: str, closed: Any
 ) -> dict[Key, Any]:
     values: dict[Key, Any] = {}
     pause, hopeful, is_logged = 0.01, (began := time.monotonic()), False
-    while True:
-        holders = await ask_scheduler(client, LocatePieces(keys))
-        values |= await worker.fetch(reader, dict(zip(keys, holders, strict=True)))
-        if not (keys := [key for key in keys if key not in values]):
-            return values
-        if closed is not None and closed.is_set():
-            raise GangError("these batches are no longer wanted")
-        if not all(holders):
-            hopeful = time.monotonic()
-            if not is_logged and (is_logged := hopeful - began >= _QUIET):
-                logger.warning("Batches waits for Dask to compute %s", listing(keys, 3))
-            if gang is not None:  # An exclusive gang would keep the tasks off its workers.
-                (await channel_of(client)).send(Admit(gang, keys))
-        elif time.monotonic() - hopeful > _PATIENCE:
-            raise WorkerLostError(f"no worker hands over the data of Batches ({listing(keys, 3)})")
-        await asyncio.sleep(pause := min(2 * pause, 0.5))
+    wait_id, channel = uuid.uuid4().hex, None
+    try:
+        while True:
+            holders = await ask_scheduler(client, LocatePieces(keys))
+            values |= await worker.fetch(reader, dict(zip(keys, holders, strict=True)))
+            if not (keys := [key for key in keys if key not in values]):
+                return values
+            if closed is not None and closed.is_set():
+                raise GangError("these batches are no longer wanted")
+            if not all(holders):
+                hopeful = time.monotonic()
+                if not is_logged and (is_logged := hopeful - began >= _QUIET):
+                    logger.warning("Batches waits for Dask to compute %s", listing(keys, 3))
+                if gang is not None:
+                    channel = await channel_of(client)
+                    # An exclusive gang would otherwise keep these tasks off its workers.
+                    channel.send(Admit(gang, keys))
+                    channel.send(AwaitsPieces(wait_id, gang, who, keys))
+            elif time.monotonic() - hopeful > _PATIENCE:
+                named = listing(keys, 3)
+                raise WorkerLostError(f"no worker hands over the data of Batches ({named})")
+            await asyncio.sleep(pause := min(2 * pause, 0.5))
+    finally:
+        if gang is not None and channel is not None:
+            channel.send(AwaitsPieces(wait_id, gang, who, ()))
