@@ -12,7 +12,7 @@ from dask_gang._display.report import Column, Table
 from dask_gang._jobs.record import Attempt, Course, JobRecord
 from dask_gang._reports.view import thinned_curves
 from dask_gang._text import age, clip, clip_name, clock
-from dask_gang._views import model
+from dask_gang._views import bars
 from dask_gang._views.columns import sentence_column, workers_column
 from dask_gang._views.page import (
     Excerpt,
@@ -23,6 +23,7 @@ from dask_gang._views.page import (
     first_line,
     link_to,
 )
+from dask_gang._views.status_columns import metrics_text
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class JobStory:
     course: Course
     #: The last lines of its log.
     output: Sequence[str]
-    #: Why the course is empty, if it could not be read.
+    #: Why `course`, which has the job's curves, metrics and traceback, could not be read.
     problem: str | None = None
 
 
@@ -59,7 +60,7 @@ def one_job(scene: Scene, story: JobStory) -> View:
 
 
 def shown_state(record: JobRecord) -> str:
-    return model.trouble(record.state, record.error) or record.state
+    return bars.trouble(record.state, record.error) or record.state
 
 
 def _facts(scene: Scene, record: JobRecord, course: Course) -> Table:
@@ -86,13 +87,13 @@ def _facts(scene: Scene, record: JobRecord, course: Course) -> Table:
         "Retries": f"{record.retries_used} of {record.retries} used" if record.retries else "",
         "Checkpoints": record.path or "",
         "Reports": ", ".join(reports),
-        "Metrics": model.metrics_text(course.metrics),
+        "Metrics": metrics_text(course.metrics),
     }
     return facts_table(facts)
 
 
 def _attempts(scene: Scene, record: JobRecord) -> Table:
-    """The latest first. They count from 0, as ``rank.attempt`` does."""
+    """The table of attempts, the latest first. They count from 0, as ``rank.attempt`` does."""
     numbers = range(len(record.attempts))[::-1][: scene.query.rows]
     attempts, zone, now = [record.attempts[number] for number in numbers], scene.zone, time.time()
     ends = [_end(record, attempt) for attempt in attempts]
@@ -116,11 +117,11 @@ def _end(record: JobRecord, attempt: Attempt) -> str:
     is_final = attempt is record.attempts[-1] and attempt.reason in (None, record.error)
     if record.ended is not None and is_final:
         return shown_state(record)
-    return model.trouble(None, attempt.reason) or "ended"
+    return bars.trouble(None, attempt.reason) or "ended"
 
 
 def _stacks(scene: Scene, record: JobRecord) -> list[tuple[str, str]]:
-    """A gang that the job has reserved has no view of its own, so its stacks are linked here."""
+    """Links to the stacks of the job, and of its gangs, which have no view of their own."""
     links = []
     for entry in scene.status.holders:
         if entry.id == record.id:
@@ -133,7 +134,7 @@ def _stacks(scene: Scene, record: JobRecord) -> list[tuple[str, str]]:
 
 
 def _by_the_clock(line: str, zone: tzinfo) -> str:
-    """A line of a log begins with its time in UTC, unless a crash has torn the file there."""
+    """Show the UTC time at the start of a log line in ``zone``. A torn line may have none."""
     stamp, _, text = line.partition("Z ")
     with suppress(ValueError):
         moment = datetime.fromisoformat(f"{stamp}+00:00").timestamp()

@@ -9,22 +9,24 @@ from dataclasses import is_dataclass
 from typing import Any
 
 from dask_gang._channel.scheduler import Hub
+from dask_gang._jobs.scheduler import JobService
 from dask_gang._leases.lease import Lease
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._views.scheduler.jobs import enclosing_job
 from dask_gang._views.scheduler.turns import in_turns
 
-#: After this many seconds of working out reasons, the scheduler's other work gets a turn.
+#: After this many seconds of working out reasons, `snapshot` yields to the event loop.
 _SLICE = 0.01
 
 
 async def snapshot(
     hub: Hub, limit: int | None = None, find: str = "", id: str = ""
 ) -> dict[str, Any]:
-    """The first ``limit`` holders and waiters with ``find`` in their id, name or owner.
+    """The fields of `model.Status`, with the first ``limit`` holders and waiters that match.
 
-    With ``id``, it has only that lease or job, and what is inside it. With either, ``matches``
-    counts them as ``totals`` counts all, and only their runs are listed.
+    ``find`` matches an id, name or owner. ``id`` matches one lease or job, and what is inside it.
+    With either, ``matches`` counts the matches as ``totals`` counts all, and only their runs are
+    listed.
 
     The reasons of a long queue are worked out in slices. Who holds and who waits is then read in
     one go, so a request that was granted meanwhile is listed once, as a holder.
@@ -72,6 +74,11 @@ async def snapshot(
         "workers": {address: str(w.name) for address, w in hub.scheduler.workers.items()},
         "totals": _counts(holders, waiting),
     }
+    dossiers = hub.service(JobService).dossiers
+    for run in report["runs"]:
+        # A lease counts one attempt. A resumed job also has the reports from before its checkpoint.
+        if (dossier := dossiers.get(run["id"])) is not None and dossier.course is not None:
+            run["reports"] = max(run["reports"], dossier.course.reports)
     if find or id:
         ids = {lease.shown_id for lease in found}
         report["runs"] = [run for run in report["runs"] if run["id"] in ids]
@@ -86,7 +93,7 @@ def _counts(holders: list[Lease], waiters: int) -> dict[str, int]:
 
 
 async def to_json_in_turns(report: dict[str, Any]) -> str:
-    """`to_json`, for a report whose lists are long."""
+    """`to_json`, but yielding to the event loop while it encodes long lists."""
     members = []
     for key, value in report.items():
         if isinstance(value, list):
