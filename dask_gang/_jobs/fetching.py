@@ -97,7 +97,8 @@ async def read_outcome(channel: Channel, record: JobRecord) -> tuple[Any, Except
         )
         value, failure = await asyncio.to_thread(read_reply, reply, where, transfers)
         if failure is not None:
-            for line in filter(None, [reply[1] and f"Raised by {where}.", note]):
+            who = f"Raised by {where}." if reply[1] and not outcome.exited else ""
+            for line in filter(None, [who, note]):
                 add_note(failure, line)
             return None, failure
         results.append(value)

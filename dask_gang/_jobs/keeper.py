@@ -262,6 +262,7 @@ class Keeper(Receiver):
         ranks = cast("list[Any]", self._outcome.ranks)
         if message.reply[1]:
             ranks.clear()
+            self._outcome = self._outcome._replace(exited=message.exited)
         ranks.append((message.index, message.address, message.reply, message.note))
 
     @handles(Ended)

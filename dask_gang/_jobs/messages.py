@@ -188,6 +188,8 @@ class Outcome(NamedTuple):
     problem: Problem | None
     #: The ranks and stacks of a `StalledError`.
     stall: tuple[Sequence[int], Sequence[str]] | None
+    #: As in `RankEnded`. Older files lack it.
+    exited: bool = False
 
 
 # About the files of a detached job. Only its present attempt has the ``token`` that changes them.

@@ -224,6 +224,7 @@ class ScheduledJob(Receiver):
         if failure := message.reply[1]:
             who = "the driver" if self._request.is_driver else f"rank {message.index}"
             reason = f"{who} on {message.address} failed with {failure}"
+            reason = failure if message.exited else reason  # An exit's text says who it was.
             self.dossier.note_traceback(message.index, message.traceback)
             self._handle(JobEvent.ERROR, message, reason)
         elif message.is_last:

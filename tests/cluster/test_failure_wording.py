@@ -30,9 +30,11 @@ def test_the_exit_of_a_launched_program_names_its_rank_and_worker_once(client):
     assert mentions(run.error) == (1, 1)
 
 
-def test_the_exit_of_a_job_names_its_rank_and_worker_once(client):
-    job = submit_gang(EXIT, size=1)
+@pytest.mark.parametrize("detach", [False, True])
+def test_the_exit_of_a_job_names_its_rank_and_worker_once(client, detach):
+    job = submit_gang(EXIT, size=1, detach=detach)
     assert mentions(with_notes(job.exception())) == (1, 1)
+    assert mentions(job.attempts[0].reason) == (1, 1)
 
 
 def test_an_exit_error_that_a_rank_raises_says_which_rank_that_was(client):

@@ -31,7 +31,7 @@ def test_a_death_between_runs_fails_the_next_run_once(client, tmp_path):
         for _ in range(2):
             assert [gang.run(step), gang.run(step)] == [[1, 1], [2, 2]]
             kill_rank(gang, 1)
-            with pytest.raises(GangError, match=r"rank\.state was lost"):
+            with pytest.raises(GangError, match=r"rank\.state was lost.*rank 1 .*SIGKILL"):
                 gang.run(lambda rank: (tmp_path / "started").touch())
     assert not (tmp_path / "started").exists()
 
@@ -92,7 +92,7 @@ def test_a_peer_that_had_to_be_interrupted_fails_the_next_run(client):
         gang.run(step)
         with pytest.raises(ValueError, match="bad batch"):
             gang.run(fail)
-        with pytest.raises(GangError, match=r"rank\.state was lost"):
+        with pytest.raises(GangError, match=r"rank\.state was lost.*rank 1 .*had to be stopped"):
             gang.run(step)
         assert gang.run(step) == [1, 1]
 

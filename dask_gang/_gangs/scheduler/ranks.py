@@ -261,7 +261,8 @@ class Ranks:
     def fail_for_lost_state(self) -> None:
         assert self._states is not None
         self._states.forget(self.lease.id)
-        why = "one of them had died or had to be stopped."
+        losses, gang = self.hub.service(IsolationService).losses, self.lease.gang or self.lease
+        why = losses.get(gang, "one of them had died or had to be stopped.")
         self._fail(
             "every rank.state was lost before this run, and the next run starts with empty ones. "
             f"The gang's processes were replaced, because {why}"

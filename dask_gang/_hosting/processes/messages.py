@@ -107,6 +107,8 @@ class ProcessLost(Message):
     """One of a gang's processes has died or was killed, and its ``rank.state`` with it."""
 
     gang: str
+    #: Which process it was and how it ended, as the end of a sentence.
+    cause: str
 
 
 class HostExited(Message):

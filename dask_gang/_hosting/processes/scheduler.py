@@ -39,6 +39,8 @@ class IsolationService(Service, LeaseObserver):
         self._users: dict[Lease, Lease] = {}
         #: For each released gang that drains, the answers that tell when its processes have ended.
         self._exits: dict[Lease, dict[str, asyncio.Future[messages.FailedExit | None]]] = {}
+        #: For each gang whose processes were replaced, the cause of the latest replacement.
+        self.losses: dict[Lease, str] = {}
         self._libraries: dict[object, Sequence[str]] = {}
 
     def for_rank(
@@ -111,6 +113,7 @@ class IsolationService(Service, LeaseObserver):
     def _process_lost(self, message: messages.ProcessLost, peer: Peer) -> None:
         """End all the gang's processes. Ranks would disagree if only some had ``rank.state``."""
         if gang := self._leases.held(message.gang):
+            self.losses[gang] = message.cause
             self._end_processes(gang, is_orderly=True)
 
     @handles(messages.ProcessList)
@@ -145,6 +148,7 @@ class IsolationService(Service, LeaseObserver):
         if lease in self._gangs or lease in self._users:
             lease.tell(messages.Printing(lease.id, False))
         self._gangs.discard(lease)
+        self.losses.pop(lease, None)
         if not all(answer.done() for answer in self._exits.pop(lease, {}).values()):
             # The lease was forced to give up its workers.
             self._end_processes(lease, is_orderly=False)

@@ -235,7 +235,9 @@ class ProcessService(WorkerService):
         self._children.remove(child)
         self.launcher.reap()
         if child.gang is not None:
-            self.agent.stream.send(messages.ProcessLost(child.gang))
+            how = "had to be stopped." if child.process.ending else child.process.describe_end()
+            cause = f"the process of {child.latest.label} on worker {self.worker.address} {how}"
+            self.agent.stream.send(messages.ProcessLost(child.gang, cause))
             if not child.hosts and not child.process.ending:
                 child.warn(child.process.describe_end())
         self._list()
