@@ -212,7 +212,9 @@ class _WithGangOptions(click.Command):
     "--retries", type=click.IntRange(min=0), default=0, help="How often to start it again."
 )
 @click.option("--path", metavar="FOLDER", help="Keep its checkpoints here, and go on from them.")
-@click.option("--resume", is_flag=True, help="Go on from --path even if its command was another.")
+@click.option(
+    "--resume", is_flag=True, help="Go on from --path even if its command or code differs."
+)
 @click.option("--detach", is_flag=True, help="Print the job's ID, and leave it to the scheduler.")
 @click.option("--driver", is_flag=True, help="Detach COMMAND as one client of the cluster.")
 @_connection_options

@@ -80,7 +80,7 @@ def test_a_death_within_a_run_is_told_by_that_run_alone(client, had_state):
 
 
 @pytest.mark.slow
-def test_a_peer_that_had_to_be_interrupted_fails_the_next_run(client):
+def test_the_run_after_a_failed_one_can_build_the_states_anew(client):
     def fail(rank):
         if rank.index == 0:
             Event("busy").wait()
@@ -90,11 +90,13 @@ def test_a_peer_that_had_to_be_interrupted_fails_the_next_run(client):
 
     with reserve(2, isolation="process") as gang:
         gang.run(step)
-        with pytest.raises(ValueError, match="bad batch"):
+        with pytest.raises(ValueError, match="bad batch") as caught:
             gang.run(fail)
-        with pytest.raises(GangError, match=r"rank\.state was lost.*rank 1 .*had to be stopped"):
-            gang.run(step)
+        assert "rank.state is lost" in caught.value.__notes__[-1]
         assert gang.run(step) == [1, 1]
+        kill_rank(gang, 0)
+        with pytest.raises(GangError, match=r"rank\.state was lost"):
+            gang.run(step)
 
 
 def test_errors_programs_and_inner_runs_lose_no_state(client):

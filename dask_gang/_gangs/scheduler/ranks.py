@@ -74,6 +74,8 @@ class Ranks:
         #: The error of the first rank whose process has ended unasked.
         self._exit: RankExitError | None = None
         self._states = states
+        #: Whether any rank had a ``rank.state`` when the run was aborted.
+        self._had_state = False
         self._venues = venues
         self._venue: asyncio.Task[messages.Venue] | None = None
         #: Once the programs have been signalled to end: what to call when all have, and the ranks
@@ -154,6 +156,8 @@ class Ranks:
     def stop(self) -> None:
         """Stop the ranks that still run. Their answers also show that their workers are alive."""
         self.watch.stop()
+        if self._states is not None and self.lease.life.aborted:
+            self._had_state = self._states.forget(self.lease.id)
         cause = self._cause or self._leases.aborts.get(self.lease.id)
         for rank in self.running.values():
             rank.stopping = True
@@ -259,8 +263,6 @@ class Ranks:
         return failure if has_exited else f"{self.named([index])} failed with {failure}"
 
     def fail_for_lost_state(self) -> None:
-        assert self._states is not None
-        self._states.forget(self.lease.id)
         losses, gang = self.hub.service(IsolationService).losses, self.lease.gang or self.lease
         why = losses.get(gang, "one of them had died or had to be stopped.")
         self._fail(
@@ -298,11 +300,13 @@ class Ranks:
                 ended = messages.RankEnded(lease.id, index, self.members[index], reply)
                 ended.traceback = self.tracebacks.get(index, "")
             else:
-                if self._states is not None and self._states.forget(lease.id):
+                if self._had_state:
                     error.args = (f"{error}\n{_STATES_LOST}",)
                 ended = self._ended_by(error)
             if left := self._left_torch - {ended.index}:
                 ended.note = f"By then, {self.named(left)} had left torch_group()."
+            elif self._had_state and error is None and self.running:
+                ended.note = "If a peer has to be interrupted, every rank.state is lost."
             lease.failure = self._failure_text(ended.index, ended.reply[1])
             lease.traceback = ended.traceback
             lease.tell(ended)

@@ -5,8 +5,8 @@ remembers which ranks have something in their state, and says so in `messages.Op
 should have a state but is in a new process fails the run before its function starts. The rank makes
 that check itself, because the news of a death can reach the scheduler after the next run has begun.
 
-The owner is told once: by that error, or by the `RankExitError` of the run in which the process
-died. Later runs start from empty states.
+A run that fails or is cancelled may cost the states too, but its caller knows that it has failed,
+and the natural next run is one that builds them anew. So that run is not checked.
 """
 
 from __future__ import annotations
@@ -17,15 +17,15 @@ class KeptStates:
 
     def __init__(self) -> None:
         self.ranks: set[int] = set()
-        #: The run whose error has told the owner of the latest loss.
-        self._told_by: str | None = None
+        #: The latest run that was aborted.
+        self._aborted: str | None = None
 
     def note(self, run: str, index: int, has_state: bool) -> None:
-        """Record what a rank has left. The processes of the run that told of a loss are ending."""
-        if run != self._told_by:
+        """Record what a rank has left. The processes of an aborted run may be about to end."""
+        if run != self._aborted:
             (self.ranks.add if has_state else self.ranks.discard)(index)
 
     def forget(self, run: str) -> bool:
-        """Record that this run's error tells of a loss. Return whether any rank had a state."""
-        had_any, self.ranks, self._told_by = bool(self.ranks), set(), run
+        """Expect no states after this aborted run. Return whether any rank had one."""
+        had_any, self.ranks, self._aborted = bool(self.ranks), set(), run
         return had_any

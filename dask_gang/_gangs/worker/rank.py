@@ -55,8 +55,8 @@ class Rank:
         The same for each ``name`` that was given to `Gang.distribute`.
     state
         A dict that lasts from one run to the next in a gang, such as for a model and its optimiser.
-        If one rank's process dies or has to be stopped, all states are lost. That run's
-        `RankExitError` says so, or else the next run raises `GangError`. Later runs get empty ones.
+        If one rank's process dies or has to be stopped, all states are emptied. So build them anew
+        after a run that has failed. After a death between two runs, the next raises `GangError`.
 
     Notes
     -----
