@@ -40,6 +40,10 @@ class Archive(str):
     """A snapshot in an unnamed tar file. As a string, and so in a message, it is its digest."""
 
     folder: Path
+    #: The entries that a ``.gitignore`` has kept out, without what is inside them.
+    ignored: Sequence[str]
+    #: The archive in `archives` with this digest, unless that is this one. It has the file.
+    _twin: Archive
     _file: IO[bytes]
     _reading: threading.Lock
 
@@ -63,6 +67,7 @@ class _Found(NamedTuple):
     path: Path
     name: str
     status: os.stat_result
+    is_ignored: bool = False
 
     @property
     def size(self) -> int:
@@ -79,11 +84,14 @@ def take(value: object, name: str = "working_dir") -> Archive:
     if not folder.is_dir():
         raise ValueError(f"{name} must be a folder on this machine, and {shown(value)} is none")
     try:
-        entries = list(_walk(folder, "", _rules_above(folder), {folder}))
+        found = list(_walk(folder, "", _rules_above(folder), {folder}))
+        entries = [entry for entry in found if not entry.is_ignored]
         _check_size(entries, folder)
-        return _pack(entries, folder)
+        archive = _pack(entries)
     except OSError as error:
         raise ValueError(f"cannot take a snapshot of {name}: {error}") from error
+    archive.folder, archive.ignored = folder, [entry.name for entry in found if entry.is_ignored]
+    return archive
 
 
 def _rules_in(folder: Path) -> _Rules:
@@ -119,7 +127,7 @@ def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
 
 
 def _walk(folder: Path, prefix: str, rules: _Rules, around: set[Path]) -> Iterator[_Found]:
-    """Yield the entries to pack, following links, since workers lack their targets.
+    """Yield a folder's entries, following links, since workers lack their targets.
 
     ``around`` has the real paths of the enclosing folders, to stop at a cycle of links.
     """
@@ -130,8 +138,8 @@ def _walk(folder: Path, prefix: str, rules: _Rules, around: set[Path]) -> Iterat
         entry = _Found(path, prefix + path.name, path.stat())
         is_folder = stat.S_ISDIR(entry.status.st_mode)
         if _is_ignored(path, is_folder, rules):
-            continue
-        if stat.S_ISREG(entry.status.st_mode):
+            yield entry._replace(name=entry.name + "/" * is_folder, is_ignored=True)
+        elif stat.S_ISREG(entry.status.st_mode):
             yield entry
         elif is_folder and (real := path.resolve()) not in around and not _is_environment(path):
             yield entry
@@ -160,7 +168,7 @@ def _check_size(entries: Sequence[_Found], folder: Path) -> None:
     )
 
 
-def _pack(entries: Sequence[_Found], folder: Path) -> Archive:
+def _pack(entries: Sequence[_Found]) -> Archive:
     file = tempfile.TemporaryFile()  # noqa: SIM115
     try:
         with tarfile.open(fileobj=file, mode="w") as tar:
@@ -182,9 +190,12 @@ def _pack(entries: Sequence[_Found], folder: Path) -> Archive:
         file.close()
         raise
     archive = Archive(digest.hexdigest())
-    archive.folder, archive._file, archive._reading = folder, file, threading.Lock()
+    archive._file, archive._reading = file, threading.Lock()
     weakref.finalize(archive, file.close)
-    return archives.setdefault(str(archive), archive)
+    if (twin := archives.setdefault(str(archive), archive)) is not archive:
+        file.close()  # A sweep of many jobs keeps one file open, not one for each.
+        archive._twin, archive._file, archive._reading = twin, twin._file, twin._reading
+    return archive
 
 
 def unpack(file: Path, folder: Path) -> None:

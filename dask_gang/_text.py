@@ -33,6 +33,12 @@ def clip(text: object, most: int) -> str:
     return shown if len(shown) <= most else shown[: most - 3] + "..."
 
 
+def gist(error: str) -> str:
+    """An error in one line: its first and, if that ends in a colon, the last of its traceback."""
+    first, *rest = error.strip().split("\n")
+    return f"{clip(first, 300)} {rest[-1].strip()}" if rest and first.endswith(":") else first
+
+
 def clip_name(name: object, most: int) -> str:
     """Like `clip`, but cut out the middle, since the names of a series differ at their ends."""
     shown, tail = printable(name), most // 3

@@ -8,6 +8,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from dask_gang import _arguments
@@ -23,6 +24,8 @@ try:
     from lightning.pytorch.plugins.environments import TorchElasticEnvironment
     from lightning.pytorch.strategies import DDPStrategy
     from lightning.pytorch.utilities import CombinedLoader
+
+    from dask_gang._trainers import lightning_resuming as resuming
 except ImportError as error:
     raise ImportError(
         "dask_gang.lightning needs Lightning: pip install 'dask-gang[lightning]'"
@@ -30,7 +33,6 @@ except ImportError as error:
 
 __all__ = ["Trainer"]
 
-_FILE = "last.ckpt"
 #: Lightning's names for DDP. The gang has started the processes, so no rank may spawn its own.
 _DDP = re.compile(r"auto|ddp(_spawn|_fork|_notebook)?(_find_unused_parameters_(true|false))?")
 
@@ -38,7 +40,8 @@ _DDP = re.compile(r"auto|ddp(_spawn|_fork|_notebook)?(_find_unused_parameters_(t
 class Trainer(pl.Trainer):
     """Lightning's ``Trainer``, which trains one model on all ranks, reports each epoch and resumes.
 
-    A checkpoint is a `Folder` with the file ``last.ckpt``. Under plain Python nothing is changed.
+    A checkpoint is a `Folder` with the file ``last.ckpt``. If a ``ModelCheckpoint`` monitors a
+    metric, its best model is there too, as ``best.ckpt``. Under plain Python nothing is changed.
 
     A `Batches` serves wherever Lightning takes a data loader, and gives tensors. So does
     ``batches.of(rank)``, with or without ``torch()``, for batches of its own kind. The trainer sets
@@ -61,6 +64,10 @@ class Trainer(pl.Trainer):
     an epoch, or repeats it if the grace ends first. If a function has several fits, a checkpoint
     resumes the one that made it, and those before it run again.
 
+    A resumed fit has its best model back in the callback's folder, and stays stopped if it had
+    stopped early. On a process's main thread, it also goes on with the global random numbers of
+    Python, NumPy and PyTorch. Those of a data loader's ``persistent_workers`` start anew.
+
     Lightning's own ``Trainer`` works with the ``strategy``, ``devices`` and ``num_nodes`` that it
     would need under torchrun, and does not report. Where it would train a model on each rank alone,
     its ``fit`` raises, and so do ``Fabric.setup`` and ``setup_module``.
@@ -73,6 +80,8 @@ class Trainer(pl.Trainer):
             _arguments.whole_number(checkpoint_every, "checkpoint_every", minimum=1)
         self._checkpoint_every = checkpoint_every
         self._to = find_reportee(to)
+        if self._to is not None:
+            _refuse_other_package(*options.values())
         size = self._to.size if isinstance(self._to, Rank) else 1
         if size > 1:
             options["devices"] = int(os.environ["LOCAL_WORLD_SIZE"])
@@ -92,10 +101,11 @@ class Trainer(pl.Trainer):
         if self._to is None:
             super().fit(*args, ckpt_path=ckpt_path, **kwargs)
             return
+        _refuse_other_package(*args, *kwargs.values())
         fit = ReportedFit(self._to)
         if fit.start is not None:
             # The file is this run's own, so is trusted, and its hyperparameters may be any object.
-            ckpt_path, kwargs["weights_only"] = fit.start / _FILE, False
+            ckpt_path, kwargs["weights_only"] = fit.start / resuming.LAST, False
         self.callbacks.append(reporter := _Reporter(fit, self._checkpoint_every))
         try:
             super().fit(*args, ckpt_path=ckpt_path, **kwargs)
@@ -159,18 +169,15 @@ def _loaders(trainer: pl.Trainer) -> list[Any]:
     return list(CombinedLoader(trainer.train_dataloader).flattened)
 
 
-def _leave_ended_epoch(trainer: pl.Trainer) -> None:
-    """Go on from an epoch's last checkpoint with the next epoch, also under ``max_steps``.
-
-    Lightning would enter the ended epoch again, train on one more batch, and count it twice.
-    """
-    loop = trainer.fit_loop
-    epochs, batches = loop.epoch_progress, loop.epoch_loop.batch_progress
-    has_ended = epochs.current.processed > epochs.current.completed
-    if loop.restarting and has_ended and batches.current.ready >= trainer.num_training_batches:
-        epochs.increment_completed()
-        for each in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
-            each.on_iteration_done()
+def _refuse_other_package(*things: object) -> None:
+    """Lightning would take such a callback, but for example not find its best model."""
+    for thing in things:
+        for one in thing if isinstance(thing, list | tuple) else [thing]:
+            if any(base.__module__.startswith("pytorch_lightning.") for base in type(one).__mro__):
+                raise TypeError(
+                    f"{type(one).__name__} is built on the package pytorch_lightning. Import "
+                    "modules, callbacks and loggers from lightning.pytorch instead."
+                )
 
 
 class _AnyHosts(TorchElasticEnvironment):
@@ -195,13 +202,22 @@ class _Reporter(Checkpoint):
         self._weight = 1.0
         self._step_before = 0
 
+    def on_load_checkpoint(
+        self, trainer: pl.Trainer, module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self._fit.start is not None:
+            resuming.restore_callbacks(trainer, Path(self._fit.start), checkpoint)
+
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         if self._every and not all(isinstance(each, _Loader) for each in _loaders(trainer)):
             raise ValueError(
                 "checkpoint_every needs dask_gang.Batches as the data loader. Another one would "
                 "start its epoch again after a restart, and give some rows twice."
             )
-        _leave_ended_epoch(trainer)
+        resuming.leave_ended_epoch(trainer)
+        if self._fit.start is not None:
+            is_stateful = any(hasattr(each, "state_dict") for each in _loaders(trainer))
+            resuming.restore_loop(trainer, Path(self._fit.start), is_stateful)
         # After SIGTERM Lightning exits without a checkpoint, while a preempted job is to give way
         # at its next one. Lightning puts the earlier handler back when the fit ends.
         is_main = threading.current_thread() is threading.main_thread()
@@ -235,7 +251,5 @@ class _Reporter(Checkpoint):
 
     def _report(self, trainer: pl.Trainer) -> None:
         metrics = {name: value.item() for name, value in trainer.callback_metrics.items()}
-        metrics = {"epoch": trainer.current_epoch, "step": trainer.global_step, **metrics}
-        self._fit.report(
-            metrics, lambda folder: trainer.save_checkpoint(folder / _FILE, weights_only=False)
-        )
+        position = {"epoch": trainer.current_epoch, "step": trainer.global_step}
+        self._fit.report({**position, **metrics}, partial(resuming.save, trainer, metrics))

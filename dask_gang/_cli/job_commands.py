@@ -19,7 +19,7 @@ from dask_gang._jobs.record import CANCELLED_CODE, JobRecord
 from dask_gang._jobs.remote import RemoteJob, watcher_of
 from dask_gang._runtime import clients
 from dask_gang._runtime.waiting import block
-from dask_gang._text import age, clip, clip_name, clock, plural, printable
+from dask_gang._text import age, clip, clip_name, clock, gist, listing, plural, printable
 from dask_gang._views.scheduler.snapshot import to_json
 
 _ROWS = 100
@@ -47,22 +47,11 @@ def jobs(connection: Connection, as_json: bool, limit: int | None) -> None:
         Column("attempts", [str(len(one.attempts)) for one in records], "number"),
         Column("submitted", [clock(one.submitted) for one in records]),
         Column("for", [age((one.ended or now) - one.submitted) for one in records], "number"),
-        Column("why", [_why(one, why) for one, why in rows], "sentence"),
+        Column("why", [clip(gist(one.error or why or ""), 500) for one, why in rows], "sentence"),
     ]
     heading = f"The latest {len(rows)} jobs; see --limit" if has_more else plural(len(rows), "job")
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
     echo(Report(heading, [Table(columns)] if rows else []).text(width))
-
-
-def _why(record: JobRecord, waits_for: str | None) -> str:
-    """Say in one line why a job has failed or waits.
-
-    If the first line ends in a colon, a traceback follows, and its last line is added.
-    """
-    first, *rest = (record.error or waits_for or "").rstrip().split("\n")
-    if rest and first.endswith(":"):
-        return f"{clip(first, 300)} {clip(rest[-1].strip(), 200)}"
-    return clip(first, 300)
 
 
 def logs(connection: Connection, job: str, follow: bool) -> None:
@@ -95,9 +84,16 @@ def wait(connection: Connection, job: str) -> None:
 def cancel(connection: Connection, job: str) -> None:
     with _connected(connection) as client:
         record = JobRecord.unpack(connection.ask(client, messages.StopJob(job), is_slow=True))
+        mention_namesakes(connection, client, job, record.id)
     if record.state != "cancelled":
         raise click.ClickException(f"{record.id} has ended already: it is {record.state}.")
     echo(f"Cancelled {record.id}.")
+
+
+def mention_namesakes(connection: Connection, client: Client, name: str, id: str) -> None:
+    """A name stands for its latest job, so earlier ones could hold their workers unnoticed."""
+    if others := [one for one in connection.ask(client, messages.ListNamed(name)) if one != id]:
+        click.echo(f"Other jobs of this name have not ended: {listing(others)}", err=True)
 
 
 @contextmanager

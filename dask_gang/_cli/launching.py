@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import click
@@ -17,6 +18,7 @@ from distributed import Client
 from dask_gang._channel.client import ask_scheduler, open_channel_of
 from dask_gang._cli.commands import Connection, Unreachable, echo, silence_dask
 from dask_gang._cli.gang_options import flag_of
+from dask_gang._cli.job_commands import mention_namesakes
 from dask_gang._errors import GangError, RankExitError
 from dask_gang._jobs.handle import Job
 from dask_gang._jobs.messages import SignalJob
@@ -24,7 +26,7 @@ from dask_gang._jobs.record import CANCELLED_CODE, failure_code
 from dask_gang._jobs.submit import submit_driver, submit_gang
 from dask_gang._runtime import clients
 from dask_gang._spec import OPTIONS, check_spec
-from dask_gang._text import printable
+from dask_gang._text import listing, printable
 
 #: For how many seconds at most the command waits for its ranks to be gone.
 _PATIENCE = 15
@@ -64,15 +66,18 @@ def run(
     except (TypeError, ValueError) as error:
         raise click.UsageError(str(error)) from None
     given.update(working_dir=spec["working_dir"], cwd=manner.cwd, retries=manner.retries, **folder)
+    if ignored := getattr(spec["working_dir"], "ignored", None):
+        click.echo(f"Not sent, because of .gitignore: {listing(ignored, 8)}", err=True)
     silence_dask()
     # A shell makes its background jobs ignore this signal.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with connection.client() as client:
         try:
-            if manner.driver:
-                echo(submit_driver(list(command), **given).id)
-            elif manner.detach:
-                echo(submit_gang(list(command), detach=True, **given).id)
+            if manner.driver or manner.detach:
+                submit = submit_driver if manner.driver else partial(submit_gang, detach=True)
+                echo(id := submit(list(command), **given).id)
+                if "name" in given:
+                    mention_namesakes(connection, client, given["name"], id)
             else:
                 _see_through(client, submit_gang(list(command), **given))
         except KeyboardInterrupt:

@@ -68,6 +68,8 @@ class Attempts:
             self._covered += self._commits.covered
         number = len(self._dossier.record.attempts)
         attempt = self._dossier.begin_attempt(cast("Sequence[str]", lease.names), self._covered)
+        if number and not (self._covered or self.checkpoints or request.is_driver):
+            self._dossier.note(f"No checkpoint has been reported, so attempt {number} gets none.")
         self._peer.send(messages.AttemptBegan(request.id, attempt.workers, attempt.start))
         if self._keeper is not None:
             self._keeper.save()

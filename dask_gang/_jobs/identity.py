@@ -40,8 +40,6 @@ _NAMED_ITEMS, _NAMED_LEVELS = 300, 4
 #: Values that are nested deeper than this are not compared.
 _DEEPEST = 20
 _HASHED = "#"
-#: Files of these kinds are compared if a run names them. Others, such as JSON, are often outputs.
-_SETTINGS, _SCRIPTS = (".yaml", ".yml", ".toml"), (".py", ".sh")
 
 
 def describe(
@@ -67,44 +65,33 @@ def describe(
     is_function = inspect.isroutine(fn) or _is_function(fn)
     code = getattr(fn, "__func__", fn) if is_function else type(fn)
     facts["the function"] = getattr(code, "__name__", "")
-    finder = _Finder(facts, code, folder)
+    finder = _Finder(facts, code)
     finder.add_code(code)
     for name, value in arguments.items():
         finder.add(f"the argument {name}".rstrip(), value)
-    own = getattr(code, "__module__", None)
-    return facts | _modules(sources.own_modules(finder.modules, [folder.absolute()], skip=[own]))
+    folders, own = [folder.absolute()], getattr(code, "__module__", None)
+    files = sources.own_code(finder.modules, folders, skip=[own])
+    files |= sources.named_files(finder.texts, folders)
+    return facts | {name: _hashed(digest) for name, digest in files.items()}
 
 
 def describe_program(words: Sequence[str], folder: Path) -> dict[str, str]:
     """Facts about a command that runs in ``folder``, as far as this machine has its files."""
-    facts = {"the function": "a program", "the command": _hashed(repr(list(words)))}
-    folders, modules = [folder], []
+    files: dict[str, str] = {}
+    folders, modules, settings = [folder], list[str](), list[str]()
     for before, word in itertools.pairwise(["", *words]):
         name = word.rpartition("=")[2]  # As in --config=a.yaml.
         if before == "-m":
             modules += [word, f"{word}.__main__"]
-        elif source := _read(folder / name, _SCRIPTS + _SETTINGS):
-            _note(facts, f"the file {Path(name).name}", _hashed(source.digest))
+        elif found := sources.named_files([name], [folder], (".py", ".sh", *sources.SETTINGS)):
+            files |= found
+            source = sources.read(folder / name)
             folders.insert(0, (folder / name).parent)
             modules += source.imports
-    return facts | _modules(sources.own_modules(modules, folders))
-
-
-def _note(facts: dict[str, str], name: str, fact: str) -> None:
-    """Add a fact. Several lambdas, closure variables or files may have one name, and share one."""
-    if (known := facts.setdefault(name, fact)) != fact:
-        facts[name] = _hashed(known + fact)
-
-
-def _modules(digests: Mapping[str, str]) -> dict[str, str]:
-    return {f"the module {name}": _hashed(digest) for name, digest in digests.items()}
-
-
-def _read(file: Path, suffixes: Sequence[str]) -> sources.Source | None:
-    with suppress(OSError, ValueError):  # The text may be no path at all.
-        if file.suffix in suffixes and file.is_file():
-            return sources.read(file)
-    return None
+            settings += source.settings
+    files |= sources.own_code(modules, folders) | sources.named_files(settings, folders[::-1])
+    facts = {"the function": "a program", "the command": _hashed(repr(list(words)))}
+    return facts | {name: _hashed(digest) for name, digest in files.items()}
 
 
 def differences(stored: Mapping[str, str], present: Mapping[str, str]) -> list[str]:
@@ -124,10 +111,12 @@ class _Finder:
     That module is not hashed whole, since it usually also has the call with the gang's options.
     """
 
-    def __init__(self, facts: dict[str, str], called: Any, folder: Path) -> None:
+    def __init__(self, facts: dict[str, str], called: Any) -> None:
         #: The names of the other modules whose code is used.
         self.modules: set[str] = set()
-        self._facts, self._folder = facts, folder
+        #: The strings and paths that the code gets or contains, which may name files of settings.
+        self.texts: set[str] = set()
+        self._facts = facts
         self._module = getattr(called, "__module__", None)
         #: The function whose defaults are among the arguments, unless those override them.
         self._called = inspect.unwrap(called)
@@ -140,8 +129,8 @@ class _Finder:
             return
         if inspect.ismodule(value) and "." in value.__name__:
             self.modules.add(value.__name__)  # `_referred_to` sees only "a.b" of "a.b.function".
-        if isinstance(value, str | Path) and (file := _read(self._folder / value, _SETTINGS)):
-            self._note(f"the file of {name}", _hashed(file.digest))
+        if isinstance(value, str | Path):
+            self.texts.add(str(value))
         self._follow(type(value))
         items = None if _is_long(value) else _items(value)
         if items is not None and level < _NAMED_LEVELS:
@@ -190,13 +179,16 @@ class _Finder:
             self._note(f"the {python} code of {name}", _hashed(_bytecode(code)))
         for inner in _codes(code):
             self.modules.update(sources.imports_of_code(inner))
+            self.texts.update(value for value in inner.co_consts if isinstance(value, str))
         for key, value in _referred_to(
             function, with_defaults=function is not self._called
         ).items():
             self.add(f"the value of {key}", value)
 
     def _note(self, name: str, fact: str) -> None:
-        _note(self._facts, name, fact)
+        """Add a fact. Several lambdas or closure variables may have one name, and share one."""
+        if (known := self._facts.setdefault(name, fact)) != fact:
+            self._facts[name] = _hashed(known + fact)
 
 
 def _is_function(value: object) -> bool:

@@ -130,6 +130,12 @@ class ListJobs(Question[Sequence[tuple[Record, str | None]]]):
     explain: bool = False
 
 
+class ListNamed(Question[Sequence[str]]):
+    """Asks for the ids of the jobs with this name that have not ended."""
+
+    name: str
+
+
 class SignalJob(Question[None]):
     """Sends a signal to the job's programs, and cancels the job when they have ended."""
 

@@ -48,6 +48,11 @@ class JobRequestService(Service):
         reasons = [job and job.why_waiting() for job in jobs]
         return list(zip([dossier.record.pack() for dossier in page], reasons, strict=True))
 
+    @handles(messages.ListNamed)
+    def _list_named(self, message: messages.ListNamed, peer: Peer) -> list[str]:
+        jobs = self._jobs.jobs.values()
+        return [job.id for job in jobs if job.dossier.record.name == message.name]
+
     @handles(messages.StopJob)
     async def _stop(self, message: messages.StopJob, peer: Peer) -> messages.Record:
         dossier = self._jobs.find(message.job)

@@ -20,18 +20,24 @@ from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
 
+#: The suffixes of files of settings. Others, such as JSON, are often outputs.
+SETTINGS = (".yaml", ".yml", ".toml")
+
 
 class Source(NamedTuple):
     digest: str
     #: The names that may be imported modules, also inside functions. Relative ones begin with dots.
     imports: Sequence[str]
+    #: The strings in the code that may name a file of settings.
+    settings: Sequence[str] = ()
 
 
-def own_modules(
+def own_code(
     names: Iterable[str], folders: Sequence[Path] = (), skip: Collection[str | None] = ()
 ) -> dict[str, str]:
-    """A hash for each module that is not installed, among ``names`` and all that those import.
+    """Hash the user's modules among ``names`` and their imports, and the settings that they name.
 
+    The keys are such as "the module a.b" and "the file c.yaml". Installed modules are left out.
     Modules are looked for in ``folders`` before ``sys.path``. Those in ``skip`` are not followed.
     """
     found: dict[str, str] = {}
@@ -42,12 +48,26 @@ def own_modules(
         seen.add(name)
         if (file := file_of(name, folders)) is None or is_installed(file):
             continue
-        found[name], imports = read(file)
+        found[f"the module {name}"] = (source := read(file)).digest
+        found |= named_files(source.settings, [*folders, file.parent])
         package = name if file.stem == "__init__" else name.rpartition(".")[0]
         waiting.append(name.rpartition(".")[0])  # Importing a module runs its package first.
-        for other in imports:
+        for other in source.imports:
             with suppress(ImportError):  # A relative import may point outside the package.
                 waiting.append(resolve_name(other, package))
+    return found
+
+
+def named_files(
+    texts: Iterable[str], folders: Sequence[Path], suffixes: tuple[str, ...] = SETTINGS
+) -> dict[str, str]:
+    """A hash for each of ``texts`` that is the path of such a file in one of ``folders``."""
+    found: dict[str, str] = {}
+    for text in texts:
+        for folder in folders if text.endswith(suffixes) else ():
+            with suppress(OSError, ValueError):  # The text may be no path at all.
+                if (folder / text).is_file():
+                    found.setdefault(f"the file {text}", read(folder / text).digest)
     return found
 
 
@@ -89,7 +109,7 @@ def imports_of_code(code: CodeType) -> Iterator[str]:
 
 @functools.lru_cache(maxsize=1024)  # A sweep submits many jobs with the same code.
 def _parse(data: bytes) -> Source:
-    tree, imports = ast.parse(data), list[str]()
+    tree, imports, settings = ast.parse(data), list[str](), list[str]()
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             imports += [alias.name for alias in node.names]
@@ -97,7 +117,9 @@ def _parse(data: bytes) -> Source:
             base = "." * node.level + (node.module or "")
             prefix = f"{base}." if node.module else base
             imports += [base, *(prefix + alias.name for alias in node.names)]
-    return Source(hashlib.sha256(ascii(outline(tree)).encode()).hexdigest(), imports)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            settings += [node.value] if node.value.endswith(SETTINGS) else []
+    return Source(hashlib.sha256(ascii(outline(tree)).encode()).hexdigest(), imports, settings)
 
 
 def _find(name: str, folders: Sequence[Path]) -> ModuleSpec | None:

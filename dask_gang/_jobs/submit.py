@@ -136,8 +136,8 @@ def submit_gang(
     from a module of yours, such as ``config.RATE``, and the numbers, text, paths, dates and enums
     among its arguments, globals and closure, also inside lists, dicts, sets, dataclasses, partials
     and ``argparse`` namespaces. So do the modules of yours whose functions or classes it uses, with
-    all that those import, and the YAML and TOML files that those values name. A program is known by
-    its words, and by the scripts, modules and such files that they name on this machine.
+    all that those import, and the YAML and TOML files that its values or code name. A program is
+    known by its words, and by the scripts, modules and such files that they lead to here.
 
     Comments, layout, installed modules, a time that this process has read from the clock, and the
     gang's options are not compared. Nor are arrays, futures, ``data`` and the state of other

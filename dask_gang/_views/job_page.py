@@ -11,7 +11,7 @@ from datetime import datetime, tzinfo
 from dask_gang._display.report import Column, Table
 from dask_gang._jobs.record import Attempt, Course, JobRecord
 from dask_gang._reports.view import thinned_curves
-from dask_gang._text import age, clip, clip_name, clock
+from dask_gang._text import age, clip, clip_name, clock, gist
 from dask_gang._views import bars
 from dask_gang._views.columns import sentence_column, workers_column
 from dask_gang._views.page import (
@@ -20,7 +20,6 @@ from dask_gang._views.page import (
     View,
     counted_table,
     facts_table,
-    first_line,
     link_to,
 )
 from dask_gang._views.status_columns import metrics_text
@@ -104,7 +103,7 @@ def _attempts(scene: Scene, record: JobRecord) -> Table:
         Column("START", [clock(attempt.start, zone) for attempt in attempts], "number"),
         Column("END", [clock(a.end, zone) if a.end else "" for a in attempts], "number"),
         Column("FOR", [age(max((a.end or now) - a.start, 0)) for a in attempts], "number"),
-        sentence_column("REASON", [first_line(attempt.reason or "") for attempt in attempts]),
+        sentence_column("REASON", [gist(attempt.reason or "") for attempt in attempts]),
     ]
     troubles = ({"running": "", "done": "", "ended": "retried"}.get(end, end) for end in ends)
     return counted_table("Attempts", columns, len(record.attempts), troubles)

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from dask_gang._display.report import Column, Table
 from dask_gang._jobs.record import Attempt, JobRecord
-from dask_gang._text import age, clip, clock
+from dask_gang._text import age, clip, clock, gist
 from dask_gang._views import bars, model
 from dask_gang._views.columns import name_column, sentence_column, short_owner
 from dask_gang._views.entries import LeaseEntry, Span
 from dask_gang._views.job_page import shown_state
-from dask_gang._views.page import Past, Scene, View, counted_table, first_line, id_column
+from dask_gang._views.page import Past, Scene, View, counted_table, id_column
 
 
 def overview(
@@ -51,7 +51,7 @@ def _present(scene: Scene, restarted: Mapping[str, JobRecord]) -> list[Table]:
         if entry.id not in restarted:
             return entry
         number, attempt = _last_ended(restarted[entry.id])
-        note = f"attempt {number} has ended: {first_line(attempt.reason or '')}"
+        note = f"attempt {number} has ended: {gist(attempt.reason or '')}"
         return replace(entry, reason="; ".join(filter(None, [entry.reason, note])))
 
     def trouble(id: str) -> str:
@@ -85,7 +85,7 @@ def _past_jobs(scene: Scene, past: Past[JobRecord]) -> Table:
         Column("END", [clock(job.ended or 0, scene.zone) for job in jobs], "number"),
         Column("RAN FOR", [age(seconds) if seconds else "" for seconds in ran], "number"),
         Column("OWNER", [short_owner(job.owner) for job in jobs], "minor"),
-        sentence_column("REASON", [first_line(job.error or "") for job in jobs]),
+        sentence_column("REASON", [gist(job.error or "") for job in jobs]),
     ]
     troubles = (bars.trouble(job.state, job.error) for job in jobs)
     return counted_table("Past jobs", columns, past.total, troubles)

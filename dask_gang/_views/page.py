@@ -15,7 +15,7 @@ from markupsafe import Markup
 from dask_gang._display.curves import Curve
 from dask_gang._display.markup import render
 from dask_gang._display.report import Column, Table
-from dask_gang._text import age, clip, clip_name, clock, printable
+from dask_gang._text import age, clip, clip_name, clock, gist, printable
 from dask_gang._views import bars, model
 from dask_gang._views.columns import name_column, sentence_column, short_owner, workers_column
 from dask_gang._views.entries import LeaseEntry, Span
@@ -270,9 +270,4 @@ def _run_error(run: Span, traceback: str) -> Excerpt:
 
 
 def _outcome(span: Span) -> str:
-    return ": ".join(filter(None, [span.outcome, span.error and first_line(span.error)]))
-
-
-def first_line(error: str) -> str:
-    """The first line of an error. A table has no room for more, such as a stalled rank's stacks."""
-    return error.strip().partition("\n")[0]
+    return ": ".join(filter(None, [span.outcome, span.error and gist(span.error)]))

@@ -106,11 +106,11 @@ def _is_importable(thing: Any) -> bool:
 
 def _sources(modules: set[str], imported: set[str]) -> dict[str, str]:
     """Hash each of ``modules``, and the user's own that they or ``imported`` lead to."""
-    found = sources.own_modules(modules | imported)
+    found = sources.own_code(modules | imported)
     for name in modules:
         package = name.partition(".")[0]
-        if package not in ("dask_gang", "__main__") and name not in found:  # It is a library's.
+        file = None if package in ("dask_gang", "__main__") else sources.file_of(name)
+        if file is not None and sources.is_installed(file):
             version = inspect.getattr_static(sys.modules.get(package), "__version__", "")
-            file = sources.file_of(name)
-            found[name] = tokenize(str(version), file and file.read_bytes())
+            found[name] = tokenize(str(version), file.read_bytes())
     return found

@@ -11,9 +11,9 @@ from clusters import TESTS
 from dask_gang._jobs.identity import describe_program, differences
 
 PROJECT = {
-    "train.py": "import numpy, model\nfrom tools import data\nprint('epochs', 3)",
+    "train.py": "import numpy, model\nfrom tools import data\nprint('conf/a.yml')",
     "model.py": "def build():\n    from nets.deep.layers import width\n    return width",
-    "nets/deep/layers.py": "width = 8",
+    "nets/deep/layers.py": "width = open(__file__[:-9] + 'widths.toml')",
     "numpy/notes.txt": "A folder with a library's name does not hide the library.",
     "tools/__init__.py": "seed = 1",
     "tools/__main__.py": "from . import data",
@@ -23,6 +23,9 @@ PROJECT = {
     "run.sh": "exec python train.py",
     "settings.yaml": "rate: 0.1",
     "out.json": "{}",
+    "conf/a.yml": "",
+    "conf/b.yml": "",
+    "nets/deep/widths.toml": "",
 }
 COMMAND = ["python", "train.py", "--config=settings.yaml", "out.json", "x" * 5000 + ".py"]
 
@@ -48,12 +51,15 @@ def append(file, text):
         (COMMAND, "nets/deep/layers.py", "the module nets.deep.layers"),
         (COMMAND, "tools/__init__.py", "the module tools"),
         (COMMAND, "tools/clean.py", "the module tools.clean"),
+        (COMMAND, "conf/a.yml", "the file conf/a.yml"),
+        (COMMAND, "nets/deep/widths.toml", "the file widths.toml"),
+        (COMMAND, "conf/b.yml", None),
         (COMMAND, "plot.py", None),
         (COMMAND, "out.json", None),
         (["python", "-m", "tools"], "tools/clean.py", "the module tools.clean"),
         (["python", "-m", "tools"], "model.py", None),
         (["python", "-m", "tools.data"], "tools/__init__.py", "the module tools"),
-        (["./run.sh"], "run.sh", "the file run.sh"),
+        (["./run.sh"], "run.sh", "the file ./run.sh"),
     ],
 )
 def test_a_program_is_known_by_the_files_that_it_uses(project, command, file, named):
@@ -83,7 +89,7 @@ class Local:
 
 def train(rank, model, local, settings):
     import late
-    return Net(), helper.step(), package.inner.step(), config.RATE
+    return Net(), helper.step(), package.inner.step(), config.RATE, open("inline.toml")
 
 print(json.dumps(describe(train, (instance.Model(), Local(), "settings.yaml"), {})))
 """
@@ -94,6 +100,7 @@ MODULES = {
     "deeper.py": "",
     "instance.py": "class Model: pass",
     "late.py": "",
+    "inline.toml": "",
     "package/__init__.py": "",
     "package/inner.py": "def step(): pass",
     "settings.yaml": "rate: 0.1",
@@ -114,7 +121,8 @@ def test_a_function_is_known_by_the_modules_that_it_uses(tmp_path):
     (tmp_path / "a.py").write_text(SCRIPT.replace("return 1", "return 2"))
     # Neither the random value in helper nor the unused one in config is a difference.
     assert sorted(differences(first, facts())) == [
-        "the file of the argument settings differs",
+        "the file inline.toml differs",
+        "the file settings.yaml differs",
         "the module base differs",
         "the module deeper differs",
         "the module instance differs",
