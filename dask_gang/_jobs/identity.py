@@ -43,11 +43,14 @@ _HASHED = "#"
 
 
 def describe(
-    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], folder: Path = Path()
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    folder: Path | None = None,
 ) -> dict[str, str]:
     """Facts about ``fn(rank, *args, **kwargs)``, each under a name that an error can show.
 
-    ``folder`` has the files and modules that the ranks find in their present directory.
+    ``folder`` is the ``working_dir``, if any, whose modules the ranks find before all others.
     """
     facts: dict[str, str] = {}
     try:
@@ -69,9 +72,9 @@ def describe(
     finder.add_code(code)
     for name, value in arguments.items():
         finder.add(f"the argument {name}".rstrip(), value)
-    folders, own = [folder.absolute()], getattr(code, "__module__", None)
+    folders, own = [folder] if folder else [], getattr(code, "__module__", None)
     files = sources.own_code(finder.modules, folders, skip=[own])
-    files |= sources.named_files(finder.texts, folders)
+    files |= sources.named_files(finder.settings, [folder or Path()])
     return facts | {name: _hashed(digest) for name, digest in files.items()}
 
 
@@ -80,10 +83,11 @@ def describe_program(words: Sequence[str], folder: Path) -> dict[str, str]:
     files: dict[str, str] = {}
     folders, modules, settings = [folder], list[str](), list[str]()
     for before, word in itertools.pairwise(["", *words]):
-        name = word.rpartition("=")[2]  # As in --config=a.yaml.
+        option, _, name = word.rpartition("=")  # As in --config=a.yaml.
+        is_input = name.endswith((".py", ".sh")) or sources.is_settings(name, option or before)
         if before == "-m":
             modules += [word, f"{word}.__main__"]
-        elif found := sources.named_files([name], [folder], (".py", ".sh", *sources.SETTINGS)):
+        elif is_input and (found := sources.named_files([name], [folder])):
             files |= found
             source = sources.read(folder / name)
             folders.insert(0, (folder / name).parent)
@@ -114,8 +118,8 @@ class _Finder:
     def __init__(self, facts: dict[str, str], called: Any) -> None:
         #: The names of the other modules whose code is used.
         self.modules: set[str] = set()
-        #: The strings and paths that the code gets or contains, which may name files of settings.
-        self.texts: set[str] = set()
+        #: The paths of the files of settings that the code gets or contains.
+        self.settings: set[str] = set()
         self._facts = facts
         self._module = getattr(called, "__module__", None)
         #: The function whose defaults are among the arguments, unless those override them.
@@ -129,8 +133,8 @@ class _Finder:
             return
         if inspect.ismodule(value) and "." in value.__name__:
             self.modules.add(value.__name__)  # `_referred_to` sees only "a.b" of "a.b.function".
-        if isinstance(value, str | Path):
-            self.texts.add(str(value))
+        if isinstance(value, str | Path) and sources.is_settings(str(value), name):
+            self.settings.add(str(value))
         self._follow(type(value))
         items = None if _is_long(value) else _items(value)
         if items is not None and level < _NAMED_LEVELS:
@@ -179,7 +183,8 @@ class _Finder:
             self._note(f"the {python} code of {name}", _hashed(_bytecode(code)))
         for inner in _codes(code):
             self.modules.update(sources.imports_of_code(inner))
-            self.texts.update(value for value in inner.co_consts if isinstance(value, str))
+            texts = (value for value in inner.co_consts if isinstance(value, str))
+            self.settings.update(filter(sources.is_settings, texts))
         for key, value in _referred_to(
             function, with_defaults=function is not self._called
         ).items():
@@ -310,7 +315,8 @@ def _text(value: object, around: tuple[int, ...] = ()) -> str | None:
     if isinstance(value, float | decimal.Decimal | datetime.date):
         return str(value)
     if isinstance(value, str | os.PathLike):
-        return repr(str(value))
+        # The default text has an address in memory, and ``fspath`` may download a file.
+        return None if type(value).__str__ is object.__str__ else repr(str(value))
     if id(value) in around or len(around) >= _DEEPEST:
         return None
     around += (id(value),)

@@ -10,6 +10,8 @@ import ast
 import dis
 import functools
 import hashlib
+import itertools
+import re
 import site
 import sysconfig
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -20,15 +22,17 @@ from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
 
-#: The suffixes of files of settings. Others, such as JSON, are often outputs.
-SETTINGS = (".yaml", ".yml", ".toml")
+#: What settings are called. A run may write any other file, which must not keep it from resuming.
+_SETTINGS = "(conf|configs?|configuration|cfg|settings|params)"
+_SETTINGS_PATH = re.compile(rf"(^|/){_SETTINGS}(/[^/]+|[-_.][^/]*)?\.(ya?ml|toml)$", re.IGNORECASE)
+_SETTINGS_NAME = re.compile(rf"(^-*|[ .']){_SETTINGS}([-_]?(file|path))?\W*$", re.IGNORECASE)
 
 
 class Source(NamedTuple):
     digest: str
     #: The names that may be imported modules, also inside functions. Relative ones begin with dots.
     imports: Sequence[str]
-    #: The strings in the code that may name a file of settings.
+    #: The strings in the code that name a file of settings.
     settings: Sequence[str] = ()
 
 
@@ -49,7 +53,7 @@ def own_code(
         if (file := file_of(name, folders)) is None or is_installed(file):
             continue
         found[f"the module {name}"] = (source := read(file)).digest
-        found |= named_files(source.settings, [*folders, file.parent])
+        found |= named_files(source.settings, [*(folders or [Path()]), file.parent])
         package = name if file.stem == "__init__" else name.rpartition(".")[0]
         waiting.append(name.rpartition(".")[0])  # Importing a module runs its package first.
         for other in source.imports:
@@ -58,16 +62,23 @@ def own_code(
     return found
 
 
-def named_files(
-    texts: Iterable[str], folders: Sequence[Path], suffixes: tuple[str, ...] = SETTINGS
-) -> dict[str, str]:
-    """A hash for each of ``texts`` that is the path of such a file in one of ``folders``."""
+def is_settings(text: str, name: str = "") -> bool:
+    """Whether ``text`` is the path of a YAML or TOML file that is clearly an input.
+
+    Its own name or its folder's must say so, or the ``name`` of the option or variable that has it.
+    """
+    if not text.endswith((".yaml", ".yml", ".toml")):
+        return False
+    return bool(_SETTINGS_PATH.search(text) or _SETTINGS_NAME.search(name))
+
+
+def named_files(texts: Iterable[str], folders: Sequence[Path]) -> dict[str, str]:
+    """A hash for each of ``texts`` that is the path of a file in one of ``folders``."""
     found: dict[str, str] = {}
-    for text in texts:
-        for folder in folders if text.endswith(suffixes) else ():
-            with suppress(OSError, ValueError):  # The text may be no path at all.
-                if (folder / text).is_file():
-                    found.setdefault(f"the file {text}", read(folder / text).digest)
+    for text, folder in itertools.product(texts, folders):
+        with suppress(OSError, ValueError):  # The text may be no path at all.
+            if (folder / text).is_file():
+                found.setdefault(f"the file {text}", read(folder / text).digest)
     return found
 
 
@@ -77,24 +88,34 @@ def file_of(name: str, folders: Sequence[Path] = ()) -> Path | None:
 
 
 def is_installed(file: Path) -> bool:
-    return any(map(file.is_relative_to, _libraries()))
+    """True also for another environment's libraries, as Spack or Nix put on ``PYTHONPATH``."""
+    return "site-packages" in file.parts or any(map(file.is_relative_to, _libraries()))
 
 
 def read(file: Path) -> Source:
     """A file that is not Python, such as a compiled extension, is hashed as it is."""
     data = file.read_bytes()
-    with suppress(SyntaxError, ValueError):
+    with suppress(SyntaxError, ValueError, RecursionError):
         if file.suffix == ".py":
             return _parse(data)
     return Source(hashlib.sha256(data).hexdigest(), ())
 
 
 def outline(node: object) -> object:
-    """A syntax tree as plain values. What ``ast.dump`` gives differs between Pythons."""
+    """A syntax tree as plain values. What ``ast.dump`` gives differs between Pythons.
+
+    The options in a call of ``submit_gang`` are left out, since they are no difference to a run.
+    """
+    if isinstance(node, ast.Call) and _last_name(node.func) == "submit_gang":
+        return outline([*node.args, *(one for one in node.keywords if one.arg == "kwargs")])
     if isinstance(node, ast.AST):
         fields = [(name, field) for name, field in ast.iter_fields(node) if field not in (None, [])]
         return type(node).__name__, {name: outline(field) for name, field in fields}
     return list(map(outline, node)) if isinstance(node, list) else node
+
+
+def _last_name(node: ast.expr) -> str | None:
+    return getattr(node, "attr", getattr(node, "id", None))
 
 
 def imports_of_code(code: CodeType) -> Iterator[str]:
@@ -118,7 +139,7 @@ def _parse(data: bytes) -> Source:
             prefix = f"{base}." if node.module else base
             imports += [base, *(prefix + alias.name for alias in node.names)]
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-            settings += [node.value] if node.value.endswith(SETTINGS) else []
+            settings += [node.value] if is_settings(node.value) else []
     return Source(hashlib.sha256(ascii(outline(tree)).encode()).hexdigest(), imports, settings)
 
 

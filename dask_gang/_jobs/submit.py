@@ -189,7 +189,8 @@ def submit_gang(
         words, directory, *_ = launch_arguments(fn, cwd, spec)
         facts = identity.describe_program(words, code_folder(spec) / directory)
     elif path is not None:
-        facts = identity.describe(function, args, kwargs or {}, code_folder(spec))
+        folder = code_folder(spec) if spec["working_dir"] else None
+        facts = identity.describe(function, args, kwargs or {}, folder)
     request.path = None if path is None else str(store.shared())
     if detach:
         request.keeping = _keeping(store, facts, resume, ranking)
