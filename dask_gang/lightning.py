@@ -201,12 +201,15 @@ class _Reporter(Checkpoint):
         self._fit, self._every = fit, every
         self._weight = 1.0
         self._step_before = 0
+        self._has_trained = False
+        self._reports_after_validation = False
+        self._trial: int | None = None if isinstance(fit.to, Rank) else fit.to.id
 
     def on_load_checkpoint(
         self, trainer: pl.Trainer, module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         if self._fit.start is not None:
-            resuming.restore_callbacks(trainer, Path(self._fit.start), checkpoint)
+            resuming.restore_callbacks(trainer, Path(self._fit.start), checkpoint, self._trial)
 
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         if self._every and not all(isinstance(each, _Loader) for each in _loaders(trainer)):
@@ -214,6 +217,7 @@ class _Reporter(Checkpoint):
                 "checkpoint_every needs dask_gang.Batches as the data loader. Another one would "
                 "start its epoch again after a restart, and give some rows twice."
             )
+        self._has_trained = True
         resuming.leave_ended_epoch(trainer)
         if self._fit.start is not None:
             is_stateful = any(hasattr(each, "state_dict") for each in _loaders(trainer))
@@ -223,6 +227,11 @@ class _Reporter(Checkpoint):
         is_main = threading.current_thread() is threading.main_thread()
         if is_main and isinstance(self._fit.to, Rank):
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def on_fit_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        # A fit that resumes at its end calls no hook of training, but the code after it goes on.
+        if self._fit.start is not None and not self._has_trained:
+            resuming.restore_values(trainer, Path(self._fit.start))
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, module: pl.LightningModule, batch: Any, index: int
@@ -244,12 +253,23 @@ class _Reporter(Checkpoint):
         every = self._every
         is_due = every and trainer.global_step // every > self._step_before // every
         if is_due and index + 1 < trainer.num_training_batches:
+            # A fit that resumed from here would skip this step's validation.
+            self._reports_after_validation = resuming.is_validation_next(trainer)
+            if not self._reports_after_validation:
+                self._report(trainer)
+
+    def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        if self._reports_after_validation:
+            self._reports_after_validation = False
             self._report(trainer)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        # Otherwise Lightning steps no ReduceLROnPlateau after an epoch that it resumed midway.
+        trainer.fit_loop.on_iteration_done()
         self._report(trainer)
 
     def _report(self, trainer: pl.Trainer) -> None:
         metrics = {name: value.item() for name, value in trainer.callback_metrics.items()}
         position = {"epoch": trainer.current_epoch, "step": trainer.global_step}
-        self._fit.report({**position, **metrics}, partial(resuming.save, trainer, metrics))
+        save = partial(resuming.save, trainer, metrics, self._trial)
+        self._fit.report({**position, **metrics}, save)
