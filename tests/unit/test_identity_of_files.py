@@ -13,7 +13,7 @@ from dask_gang._jobs.identity import describe_program, differences
 PROJECT = {
     "train.py": "import numpy, model\nfrom tools import data\nprint('conf/a.yml')",
     "model.py": "def build():\n    from nets.deep.layers import width\n    return width",
-    "nets/deep/layers.py": "width = open(__file__[:-9] + 'widths.toml')",
+    "nets/deep/layers.py": "width = open(__file__[:-9] + 'params.toml')",
     "numpy/notes.txt": "A folder with a library's name does not hide the library.",
     "tools/__init__.py": "seed = 1",
     "tools/__main__.py": "from . import data",
@@ -25,7 +25,7 @@ PROJECT = {
     "out.json": "{}",
     "conf/a.yml": "",
     "conf/b.yml": "",
-    "nets/deep/widths.toml": "",
+    "nets/deep/params.toml": "",
 }
 COMMAND = ["python", "train.py", "--config=settings.yaml", "out.json", "x" * 5000 + ".py"]
 
@@ -52,7 +52,7 @@ def append(file, text):
         (COMMAND, "tools/__init__.py", "the module tools"),
         (COMMAND, "tools/clean.py", "the module tools.clean"),
         (COMMAND, "conf/a.yml", "the file conf/a.yml"),
-        (COMMAND, "nets/deep/widths.toml", "the file widths.toml"),
+        (COMMAND, "nets/deep/params.toml", "the file params.toml"),
         (COMMAND, "conf/b.yml", None),
         (COMMAND, "plot.py", None),
         (COMMAND, "out.json", None),
@@ -89,7 +89,7 @@ class Local:
 
 def train(rank, model, local, settings):
     import late
-    return Net(), helper.step(), package.inner.step(), config.RATE, open("inline.toml")
+    return Net(), helper.step(), package.inner.step(), config.RATE, open("cfg.toml")
 
 print(json.dumps(describe(train, (instance.Model(), Local(), "settings.yaml"), {})))
 """
@@ -100,7 +100,7 @@ MODULES = {
     "deeper.py": "",
     "instance.py": "class Model: pass",
     "late.py": "",
-    "inline.toml": "",
+    "cfg.toml": "",
     "package/__init__.py": "",
     "package/inner.py": "def step(): pass",
     "settings.yaml": "rate: 0.1",
@@ -121,7 +121,7 @@ def test_a_function_is_known_by_the_modules_that_it_uses(tmp_path):
     (tmp_path / "a.py").write_text(SCRIPT.replace("return 1", "return 2"))
     # Neither the random value in helper nor the unused one in config is a difference.
     assert sorted(differences(first, facts())) == [
-        "the file inline.toml differs",
+        "the file cfg.toml differs",
         "the file settings.yaml differs",
         "the module base differs",
         "the module deeper differs",
