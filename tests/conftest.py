@@ -21,7 +21,7 @@ from distributed.utils import get_mp_context
 from distributed.worker_state_machine import InvalidTaskState, InvalidTransition
 from leases import is_empty
 
-pytest_plugins = ["config_leaks", "time_limit"]
+pytest_plugins = ["config_leaks", "simulation", "time_limit"]
 
 # Container images often forbid bytecode. Each process of a test would compile the package anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -1,4 +1,7 @@
-"""Workers that end as planned: by a retirement, a restart, their lifetime or a drain."""
+"""Workers that end as planned: by a retirement, a restart, their lifetime or a drain.
+
+tests/unit/test_time_limit_rules.py has the rules for lifetimes.
+"""
 
 import sys
 import time
@@ -11,7 +14,7 @@ from clusters import PATIENCE, addresses, start_cluster, until
 from distributed import Client, Event, Worker, get_worker
 
 import dask_gang
-from dask_gang import InfeasibleError, WorkerLostError, reserve, status, submit_driver, submit_gang
+from dask_gang import WorkerLostError, reserve, status, submit_driver, submit_gang
 from dask_gang._cli import gang as cli
 from dask_gang._jobs import life
 from dask_gang._leases.scheduler import LeaseService
@@ -270,6 +273,7 @@ def test_a_trial_whose_steps_outlast_the_notice_saves_in_time(empty):
     assert Event("finish").is_set() and not trial.failures
 
 
+@pytest.mark.slow
 def test_the_next_trial_gets_workers_that_cover_its_limit(empty):
     def located(config, trial):
         trial.report({"score": 0, "worker": trial.gang.workers[0]})
@@ -300,31 +304,14 @@ def test_a_job_that_never_checkpoints_fails_in_the_end(empty, monkeypatch):
         job.result(PATIENCE)
 
 
-def test_gangs_get_the_workers_that_last(empty):
+def test_a_gang_waits_for_a_worker_that_lasts(empty):
     early = submit_gang(where, size=1, time_limit="1h")
     until(lambda: status().waiters)
-    brief = add_worker(empty, "brief", lifetime="10m")
+    add_worker(empty, "brief", lifetime="10m")
     assert "lifetime covers its time_limit of 3600 s" in status().waiters[0].reason
     assert empty.cluster.scheduler.adaptive_target() == 1, "a new one would be no better"
     long = add_worker(empty, "long", lifetime="2h")
     assert early.result(PATIENCE) == [long]
-    middle = add_worker(empty, "middle", lifetime="30m")
-    assert submit_gang(where, size=1).result(PATIENCE) == [long]
-    assert set(submit_gang(where, size=2).result(PATIENCE)) == {long, middle}
-    assert set(submit_gang(where, time_limit="20m").result(PATIENCE)) == {long, middle}
-    with pytest.raises(InfeasibleError, match="lifetime"):
-        reserve(workers=[brief], time_limit="20m").acquire()
-
-
-def test_a_worker_grows_too_old_for_a_waiter(empty):
-    add_worker(empty, "aging", lifetime=602)
-    gang = reserve(1).acquire()
-    job = submit_gang(where, size=1, time_limit=600)
-    until(lambda: any("the cluster has 0" in one.reason for one in status().waiters))
-    gang.release()
-    assert empty.cluster.scheduler.adaptive_target() == 2
-    fresh = add_worker(empty, "fresh", lifetime="1h")
-    assert job.result(PATIENCE) == [fresh]
 
 
 def test_a_drained_worker_serves_its_gangs_and_is_then_retired(client):

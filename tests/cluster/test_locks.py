@@ -9,11 +9,11 @@ from datetime import timedelta
 import dask
 import distributed
 import pytest
-from clusters import addresses, start_cluster, until, until_async, with_async_client
-from distributed import Client, get_client, get_worker
+from clusters import addresses, until, until_async, with_async_client
+from distributed import get_client, get_worker
 from leases import is_empty, queue_up
 
-from dask_gang import DeadlockError, GangError, LeaseLostError, MultiLock, force_release, status
+from dask_gang import DeadlockError, LeaseLostError, MultiLock, force_release, status
 
 
 def test_acquire_and_release(client):
@@ -60,18 +60,6 @@ def test_forms_of_names(client, names, held):
         assert sorted(map(repr, lock.held)) == sorted(map(repr, held))
 
 
-def test_limits():
-    settings = {"gang.max-names": 3, "gang.max-requests": 2}
-    with dask.config.set(settings), start_cluster(0) as cluster, Client(cluster):
-        with pytest.raises(ValueError, match=r"gang\.max-names"):
-            MultiLock(range(4)).acquire()
-        with MultiLock(range(3)), MultiLock("b"):
-            with pytest.raises(GangError, match=r"gang\.max-requests"):
-                MultiLock("c").acquire()
-            assert len(status().holders) == 2
-        assert MultiLock("c").acquire()
-
-
 def test_contended_one_of_three_takes_one(client, threads):
     everything = MultiLock(["a", "b", "c"])
     everything.acquire()
@@ -81,24 +69,6 @@ def test_contended_one_of_three_takes_one(client, threads):
     assert waiting.result()
     assert len(lock.held) == 1
     assert MultiLock({"a", "b", "c"} - set(lock.held)).acquire(blocking=False)
-
-
-def test_free_name_is_taken_past_a_waiter_eight_times(client, threads):
-    blocker = MultiLock("b")
-    blocker.acquire()
-    waiting = queue_up(threads, MultiLock(["a", "b"]).acquire)
-    assert "needs 'b', held by lock-" in status().waiters[0].reason
-    passer = MultiLock("a")
-    for _ in range(8):
-        assert passer.acquire(blocking=False)
-        passer.release()
-    assert not passer.acquire(blocking=False)
-    with MultiLock("a", priority=1):
-        pass
-    with MultiLock("unrelated"):
-        assert passer.acquire(blocking=False) is False
-    blocker.release()
-    assert waiting.result()
 
 
 def test_priority_then_arrival(client, threads):
@@ -114,16 +84,6 @@ def test_priority_then_arrival(client, threads):
     for future in futures:
         future.result()
     assert order == ["high", "first", "second", "low"]
-
-
-def test_child_passes_the_waiter_that_its_parent_blocks(threads):
-    with dask.config.set({"gang.max-overtakes": 0}), start_cluster(0) as cluster, Client(cluster):
-        with MultiLock("a"):
-            waiting = queue_up(threads, MultiLock(["a", "b"]).acquire)
-            assert not threads.submit(MultiLock("b").acquire, blocking=False).result()
-            with MultiLock("b") as child:
-                assert child.held == ("b",)
-        assert waiting.result()
 
 
 def test_cycle_raises_in_one_member(client, threads):
@@ -254,10 +214,12 @@ def test_async_with_on_another_loop_with_a_synchronous_client(client):
     assert asyncio.run(main()) == ("a",)
 
 
-def test_long_wait_is_logged_once(client, caplog):
+def test_long_wait_is_logged_once(client, threads, caplog):
     with dask.config.set({"gang.log-after": "10ms"}), caplog.at_level(logging.WARNING, "dask_gang"):
-        MultiLock("a").acquire()
-        assert not MultiLock("a").acquire(timeout=1)
+        with MultiLock("a"):
+            waiting = threads.submit(MultiLock("a").acquire)
+            until(lambda: "held by" in caplog.text)
+        assert waiting.result()
     assert caplog.text.count("needs 'a', held by") == 1
 
 

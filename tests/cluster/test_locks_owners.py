@@ -126,7 +126,7 @@ def test_holder_that_keeps_the_gil_keeps_its_lease(process_client):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ttl", "outcome"), [(None, "kept"), (1, "not renewed within its ttl")])
+@pytest.mark.parametrize(("ttl", "outcome"), [(None, "kept"), (1, "not renewed")])
 def test_frozen_holder_loses_its_lease_only_with_a_ttl(client, ttl, outcome):
     with other_client(client, HOLD.format(ttl=ttl)) as holder:
         assert holder.stdout.readline() == "held\n"

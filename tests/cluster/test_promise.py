@@ -26,7 +26,6 @@ from dask_gang import (
 from dask_gang._channel.bootstrap import Recipe
 from dask_gang._channel.worker import Agent
 from dask_gang._leases.lease import LeaseObserver
-from dask_gang._leases.life import Effect
 from dask_gang._leases.scheduler import LeaseService
 from dask_gang._tasks.worker import TaskRuntime
 
@@ -167,28 +166,6 @@ def test_an_observer_that_raises_frees_the_names(client, threads, logged_errors,
     assert client.submit(abs, -1).result() == 1
     assert "broken" in logged_errors[0]
     del observers[0]
-    logged_errors.clear()
-
-
-@pytest.mark.parametrize("effect", [Effect.DETACH, Effect.ANNOUNCE_END, Effect.ANNOUNCE_GRANT])
-def test_an_effect_that_fails_does_not_skip_the_rest(client, logged_errors, monkeypatch, effect):
-    with monkeypatch.context() as patch:
-        patch.setitem(leases_of(client)._effects, effect, fail)
-        if effect is Effect.ANNOUNCE_GRANT:
-            with pytest.raises(GangError, match="broken"):
-                MultiLock("a").acquire()
-        else:
-            with MultiLock("a"):
-                pass
-    assert MultiLock("a").acquire(blocking=False)
-    logged_errors.clear()
-
-
-def test_a_timeout_ends_a_wait_that_cannot_be_explained(client, logged_errors, monkeypatch):
-    monkeypatch.setattr(leases_of(client).explainer, "_holding", fail)
-    MultiLock("a").acquire()
-    assert not MultiLock("a").acquire(timeout=0.01)
-    assert not status().waiters
     logged_errors.clear()
 
 

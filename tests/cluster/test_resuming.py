@@ -11,6 +11,9 @@ from distributed import Event
 from leases import is_empty
 
 from dask_gang import PreemptedError, StalledError, WorkerLostError, reserve, status, submit_gang
+from dask_gang._channel.bootstrap import PLUGIN_NAME
+from dask_gang._leases.scheduler import LeaseService
+from dask_gang._reports.scheduler import ReportService
 
 
 def until_told(rank):
@@ -132,17 +135,35 @@ def test_a_stall_names_the_rank_and_carries_the_stacks(client):
         assert gang.run(lambda rank: rank.index) == [0, 1, 2]
 
 
-def test_a_stall_is_retried_and_activity_is_no_stall(client):
+def test_a_stall_is_retried(client):
     def work(rank):
         if rank.attempt == 0:
             hang_here(rank)
-        for sign in (rank.barrier, lambda: rank.report({})):
-            for _ in range(12):
-                time.sleep(0.1)
-                sign()
         return rank.attempt
 
     assert submit_gang(work, size=2, retries=1, stall_timeout=1).result() == [1, 1]
+
+
+@pytest.mark.parametrize("sign", ["barrier", "report"])
+def test_a_ranks_activity_reaches_the_watch_for_stalls(client, sign):
+    """tests/unit/test_stall_rules.py has what follows from it."""
+
+    def work(rank):
+        Event("begun").set()
+        Event("sign").wait()
+        rank.barrier() if sign == "barrier" else rank.report({})
+        Event("enough").wait()
+
+    job = submit_gang(work, size=2, stall_timeout=8)
+    Event("begun").wait()
+    hub = client.cluster.scheduler.plugins[PLUGIN_NAME]
+    heard = hub.service(ReportService).activity(hub.service(LeaseService).find(job.id)).heard
+    until(lambda: len(heard) == 2)
+    before = time.monotonic()
+    Event("sign").set()
+    until(lambda: min(heard.values()) > before)
+    Event("enough").set()
+    assert job.result() == [None, None]
 
 
 @pytest.mark.slow
@@ -169,23 +190,6 @@ def test_a_slow_checkpoint_is_no_stall(client, tmp_path, monkeypatch):
         lambda r: r.report({}, checkpoint=1), size=1, stall_timeout=0.5, path=tmp_path
     )
     assert future.result() == [None]
-
-
-@pytest.mark.slow
-def test_a_rank_that_checkpoints_all_the_time_hides_no_stall(client, tmp_path, monkeypatch):
-    from dask_gang._storage.runs import RunFolder
-
-    def work(rank):
-        if rank.index == 1:
-            hang_here(rank)
-        while not rank.cancelled:
-            rank.report({}, checkpoint=1)
-
-    commit = RunFolder.commit
-    monkeypatch.setattr(RunFolder, "commit", lambda *a: threading.Event().wait(0.1) or commit(*a))
-    with pytest.raises(StalledError) as caught:
-        submit_gang(work, size=2, stall_timeout=1, path=tmp_path).result(timeout=60)
-    assert caught.value.ranks == [1]
 
 
 def test_status_names_a_rank_that_is_always_late(client):

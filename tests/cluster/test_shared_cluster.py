@@ -1,4 +1,7 @@
-"""Preemption, idle gangs, fair order, and gangs that wait for their inputs."""
+"""Preemption, idle gangs, fair order, and gangs that wait for their inputs, end to end.
+
+tests/unit/test_preemption_rules.py has the rules.
+"""
 
 import getpass
 import time
@@ -40,10 +43,6 @@ def patient():
         yield client
 
 
-def preempted():
-    return {entry.name for entry in status().holders if entry.preempted}
-
-
 def victim(name, size, priority=0, **options):
     return reserve(size, name=name, priority=priority, preemptible=True, **options).acquire()
 
@@ -74,61 +73,16 @@ def test_ranks_are_told_and_then_the_gang_ends(isolation, threads):
         urgent.result().release()
 
 
-def test_nobody_is_preempted_in_vain(patient, threads):
-    firm, low = reserve(2).acquire(), victim("low", 2, priority=1)
-    for options in [{"size": 3, "priority": 9}, {"size": 1, "priority": 1}]:
-        with pytest.raises(TimeoutError):
-            reserve(timeout=0.1, **options).acquire()
-        assert not low.preempted
-    waiting = queue_up(threads, reserve(3, priority=9).acquire)
-    assert not preempted()
-    firm.release()
-    assert preempted() == {"low"}
-    low.release()
-    waiting.result().release()
-
-
-def test_the_fewest_go_and_then_the_lowest(patient):
-    gangs = [victim("pair", 2, priority=2), victim("low", 1), victim("middle", 1, priority=1)]
-    for size, expected in [(1, {"low"}), (2, {"pair"}), (3, {"pair", "low"})]:
-        future = submit_gang(where, size=size, priority=5)
-        assert until(preempted) == expected
-        future.cancel()
-        until(lambda: not any(gang.preempted for gang in gangs) and not status().waiters)
-
-
-def test_the_freed_workers_go_to_the_request_that_caused_it(patient, threads):
-    first, second = victim("first", 2), victim("second", 2)
-    older = queue_up(threads, reserve(1).acquire)
-    urgent = queue_up(threads, reserve(4, priority=1, name="urgent").acquire)
-    first.release()
-    assert "kept for 'urgent'" in status().waiters[1].reason
-    second.release()
-    urgent.result().release()
-    older.result().release()
-
-
-def test_a_withdrawn_request_preempts_nobody():
-    with cluster_with(1, {"preemption.grace": "500ms"}):
-        gang = victim("search", 1)
-        with pytest.raises(TimeoutError, match="giving way"):
-            reserve(1, priority=1, timeout=0.05).acquire()
-        time.sleep(0.7)
-        assert not gang.preempted
-        assert gang.run(lambda rank: rank.preempted) == [False]
-        gang.release()
-
-
-def test_a_victim_is_spared_when_other_workers_come_free(patient, threads):
-    firm, gang = reserve(2).acquire(), victim("search", 2)
-    lock = queue_up(threads, lambda: MultiLock(gang.workers, priority=1).acquire(timeout=0.5))
-    assert preempted() == {"search"}
-    assert not lock.result()
-    urgent = queue_up(threads, reserve(2, priority=1).acquire)
-    assert preempted() == {"search"}
-    firm.release()
-    assert urgent.result().workers == firm.workers
-    assert not preempted()
+def test_a_victim_and_its_ranks_hear_that_it_is_spared(patient):
+    gang = victim("search", 4)
+    job = submit_gang(where, size=1, priority=1)
+    until(lambda: gang.preempted and status().holders[0].preempted)
+    job.cancel()
+    until(lambda: not gang.preempted and not status().waiters)
+    assert not MultiLock(gang.workers, priority=1).acquire(timeout=0.05)
+    until(lambda: not gang.preempted)
+    assert gang.run(lambda rank: rank.preempted) == [False] * 4
+    gang.release()
 
 
 def test_a_victim_that_is_released_leaves_no_run_behind(patient, threads):
@@ -154,19 +108,16 @@ class Sleeper:
         return event.wait(30)
 
 
-def test_an_idle_gang_ends_only_when_somebody_waits(threads):
-    with cluster_with(3, {"idle-timeout": "200ms"}):
-        oldest, other = (reserve(1, name=name).acquire() for name in ("lunch", "other"))
-        reserve(1, name="never", idle_timeout=float("inf")).acquire()
-        until(lambda: status().holders[0].idle > 1.1)
-        assert "IDLE" in repr(status())
-        with pytest.raises(TimeoutError, match=r"held by 'never' for .*, idle for 1"):
-            reserve(workers=status().holders[2].names, timeout=0.3).acquire()
+def test_an_idle_gang_is_shown_and_ends_for_a_waiter():
+    with cluster_with(2, {"idle-timeout": "50ms"}):
+        oldest = reserve(1, name="lunch").acquire()
+        never = reserve(1, idle_timeout=float("inf")).acquire()
+        until(lambda: "IDLE" in repr(status()))
         with reserve(1, name="team") as gang:
             assert gang.workers == oldest.workers
-        with pytest.raises(LeaseLostError, match=r"'lunch' .* idle for .* 'team' .*idle_timeout"):
+        with pytest.raises(LeaseLostError, match=r"'lunch' .* idle .* 'team'"):
             oldest.run(where)
-        assert other.run(where) == other.workers
+        assert never.run(where) == never.workers
 
 
 @pytest.mark.parametrize("terms", [{"exclusive": True}, {"uses": {"GPU": 1}}])
@@ -180,7 +131,7 @@ def test_an_idle_gang_ends_for_the_tasks_that_it_keeps_out(terms):
             gang.run(where)
 
 
-@pytest.mark.parametrize("work", ["task", "rank", "actor", "Dask actor", "lease"])
+@pytest.mark.parametrize("work", ["task", "rank", "actor", "Dask actor"])
 def test_a_gang_at_work_is_not_idle(client, threads, work):
     gang, go = reserve(idle_timeout="400ms").acquire(), Event()
 
@@ -193,10 +144,7 @@ def test_a_gang_at_work_is_not_idle(client, threads, work):
             if work == "actor":
                 with Pool(Sleeper) as pool:
                     return pool.submit("wait", go).result()
-            if work == "Dask actor":
-                return client.submit(Sleeper, actor=True).result().wait(go).result()
-            with reserve(1):
-                return go.wait(30)
+            return client.submit(Sleeper, actor=True).result().wait(go).result()
 
     busy = threads.submit(stay_busy)
     until(lambda: status().holders[0].idle == 0)
@@ -229,16 +177,6 @@ def test_a_newcomer_goes_before_a_long_queue_and_is_not_passed():
         assert len(status().waiters) == 30
         go.set()
         assert all(future.result() for future in [first, *queue])
-
-
-def test_in_the_order_of_arrival_accounts_make_no_difference(client, threads):
-    held = reserve(account="ann").acquire()
-    waiting = [queue_up(threads, reserve(account=name).acquire) for name in ("ann", "bob")]
-    assert [entry.account for entry in status().waiters] == ["ann", "bob"]
-    assert not status().accounts
-    held.release()
-    for future in waiting:
-        future.result().release()
 
 
 # Waiting for inputs

@@ -14,7 +14,6 @@ from dask_gang import (
     DeadlockError,
     GangError,
     InfeasibleError,
-    MultiLock,
     WorkerLostError,
     reserve,
     status,
@@ -29,8 +28,7 @@ ONE_THREAD, ONE_GPU = {"threads": 1}, {"GPU": 1}
 
 @pytest.fixture(scope="module")
 def cluster():
-    options = {"threads_per_worker": 4, "resources": {"GPU": 2}}
-    with dask.config.set({"gang.max-overtakes": 2}), start_cluster(2, **options) as cluster:
+    with start_cluster(2, threads_per_worker=4, resources={"GPU": 2}) as cluster:
         with Client(cluster), reserve(1):
             pass
         yield cluster
@@ -81,27 +79,6 @@ def test_shares_run_at_once_and_no_more_than_fit(client):
     small.release()
 
 
-def test_shares_are_packed_so_that_a_whole_worker_stays_free(client):
-    small = [reserve(1, uses=ONE_THREAD).acquire() for _ in range(4)]
-    whole = reserve(1, timeout=0).acquire()
-    assert {gang.workers[0] for gang in small} == set(addresses(client)) - set(whole.workers)
-    assert not MultiLock(small[0].workers).acquire(timeout=0)
-    for gang in [*small, whole]:
-        gang.release()
-
-
-def test_a_stream_of_shares_does_not_starve_a_whole_gang(client, threads):
-    held = reserve(2, uses=ONE_THREAD).acquire()
-    whole = queue_up(threads, reserve(2, name="whole").acquire)
-    for _ in range(2):
-        held, last = reserve(2, uses=ONE_THREAD, timeout=0).acquire(), held
-        last.release()
-    with pytest.raises(TimeoutError, match="kept for 'whole'"):
-        reserve(1, uses=ONE_THREAD, timeout=0).acquire()
-    held.release()
-    whole.result().release()
-
-
 def test_each_gang_has_units_of_its_own(client):
     first, second = (reserve(2, uses={"threads": 2, "GPU": 1}).acquire() for _ in range(2))
     assert first.run(units) == [{"GPU": [0]}] * 2
@@ -126,13 +103,6 @@ def test_a_gang_inside_a_share_stays_within_it(client):
         for gang in parts:
             gang.release()
     other.release()
-
-
-def test_a_share_that_no_worker_has_is_named(client):
-    with pytest.raises(InfeasibleError, match=r"1 worker .*threads=5.* 0\b"):
-        reserve(1, uses={"threads": 5}, fail_fast=True).acquire()
-    with pytest.raises(ValueError, match=r"no worker has the resource 'gpu'.*GPU=2"):
-        reserve(1, uses={"gpu": 1}).acquire()
 
 
 def test_tasks_cannot_take_what_a_gang_uses_but_its_own_can(client):
@@ -218,11 +188,6 @@ def test_a_gang_that_outlives_the_share_around_it_keeps_tasks_off_too(client, th
     until(lambda: "1 task cannot start" in (status().holders[0].reason or ""))
     second.release()
     outsider.result()
-
-
-def test_an_exclusive_gang_cannot_shut_out_the_neighbours_of_a_share(client):
-    with reserve(1, uses=ONE_THREAD), pytest.raises(ValueError, match="exclusive inside"):
-        reserve(1, exclusive=True).acquire()
 
 
 def test_a_task_between_a_share_and_an_exclusive_gang_waits_at_the_share(client, cluster):

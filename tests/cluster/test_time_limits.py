@@ -1,30 +1,21 @@
-"""Time limits, backfill and borrowing on real clusters. Here the time is the feature."""
+"""Time limits, backfill and borrowing, end to end. Here the time is the feature.
+
+tests/unit/test_time_limit_rules.py has the rules.
+"""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
-import dask
 import pytest
-from clusters import start_cluster, until
-from distributed import Client, Event
+from cases import slow
+from clusters import module_client, until
+from distributed import Event
 
 from dask_gang import LeaseLostError, TimeLimitError, reserve, status, submit_gang
 from dask_gang._leases.scheduler import LeaseService
-from dask_gang._spec import check_spec
 from dask_gang.trials import TrialRunner, TrialStatus
 
-
-@contextmanager
-def cluster_with(workers, settings):
-    with dask.config.set(settings), start_cluster(workers) as cluster, Client(cluster) as client:
-        yield client
-
-
-@pytest.fixture(scope="module")
-def two():
-    with cluster_with(2, {}) as client:
-        yield client
+two = module_client(2)
 
 
 def save_at_notice(rank):
@@ -47,21 +38,6 @@ def until_set(rank, name):
 
 def waiter(name):
     return until(lambda: [entry for entry in status().waiters if entry.name == name])[0]
-
-
-@pytest.mark.parametrize(
-    "limit", [0, -1, "0s", "-5m", "soon", "", "h", "1:30", float("nan"), True, [1]]
-)
-def test_a_bad_limit_is_refused_without_a_cluster(limit):
-    with pytest.raises((TypeError, ValueError), match="time_limit"):
-        reserve(1, time_limit=limit)
-
-
-@pytest.mark.parametrize(
-    ("text", "seconds"), [("90", 90), ("90m", 5400), (" 1.5 H", 5400), ("inf", float("inf"))]
-)
-def test_a_limit_as_the_command_line_gives_it(text, seconds):
-    assert check_spec({"time_limit": text})["time_limit"] == seconds
 
 
 def test_a_gang_has_notice_and_then_ends(two):
@@ -88,20 +64,6 @@ def test_a_job_that_outlasts_its_gang_keeps_the_limit(two):
         until(lambda: job.attempts)
     with pytest.raises(TimeLimitError, match="around it"):
         job.result()
-
-
-def test_so_does_a_job_that_still_waits_inside_the_gang(two):
-    with reserve(1, time_limit=2):
-        first = submit_gang(until_set, "first inside", size=1)
-        until(lambda: first.attempts)
-        second = submit_gang(until_cancelled, size=1, name="second")
-        waiter("second")
-    Event("first inside").set()
-    try:
-        with pytest.raises(TimeLimitError, match=r"limit of 2 s.*around it"):
-            second.result(timeout=10)
-    finally:
-        second.cancel()
 
 
 @pytest.mark.filterwarnings("ignore:.*that the same client")
@@ -154,7 +116,7 @@ def never_saves(config, trial):
         trial.report({"loss": step})
 
 
-@pytest.mark.parametrize("function", [pause, never_saves])
+@pytest.mark.parametrize("function", [pause, slow(never_saves)])
 def test_each_trial_has_the_whole_limit_which_ends_only_that_trial(two, function):
     options = {"time_limit": 1.5, "max_concurrent": 1, "max_failures": 2, "workers_per_trial": 2}
     with TrialRunner(function, metric="loss", mode="min", **options) as runner:
@@ -216,14 +178,3 @@ def test_a_preemptible_trial_borrows_and_keeps_its_place(two):
             step.result()
     later.result()
     assert trial.failures == 0
-
-
-def test_an_operator_sets_a_default_and_a_maximum():
-    with cluster_with(1, {"gang.time-limit": "300ms", "gang.max-time-limit": "1h"}):
-        with pytest.raises(TimeLimitError, match="the cluster's settings"):
-            submit_gang(until_cancelled, size=1).result()
-        for limit in ("61m", float("inf")):
-            with pytest.raises(ValueError, match=r"3600 s at most \(gang.max-time-limit\)"):
-                submit_gang(id, size=1, time_limit=limit).result()
-        with reserve(1, time_limit="1h"), reserve(1):
-            assert [entry.time_limit for entry in status().holders] == [3600, None]

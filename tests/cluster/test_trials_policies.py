@@ -1,11 +1,10 @@
-"""Policies."""
+"""Policies in a running search. tests/unit/test_trials_policy_rules.py has their rules."""
 
 import math
-import pickle
 
 import pytest
 import trainables
-from trainables import Bare, Scripted, Walk, is_free, seeds, walk
+from trainables import Walk, is_free, seeds, walk
 
 from dask_gang import GangError
 from dask_gang.trials import ASHA, Decision, SuccessiveHalving, TrialRunner
@@ -27,34 +26,13 @@ def steps(runner):
     return [len(trial.results) for trial in runner.trials]
 
 
-@pytest.mark.parametrize("mode", ["min", "max"])
-def test_asha_compares_with_the_trials_so_far(client, lab, mode):
-    sign = 1 if mode == "min" else -1
-    search = starts(*(sign * value for value in [5, 6, 1, 4, 2, math.nan]))
-    policy = pickle.loads(pickle.dumps(ASHA(min_steps=1, reduction_factor=2)))
-    for _ in range(2):  # A policy keeps runners apart.
-        runner = TrialRunner(
-            Walk,
-            metric="loss",
-            mode=mode,
-            max_steps=8,
-            policy=policy,
-            search=search,
-            workers_per_trial=4,
-        )
-        runner.run()
-        assert steps(runner) == [8, 1, 8, 8, 8, 1]
-        assert runner.best.id == 2
-
-
-def test_asha_stops_at_later_rungs_too(client):
-    curves = [[5, 1, 1, 1, 1], [4, 2, 0, 0, 0], [3, 0, 0, 9, 0]]
-    search = [{"results": [{"loss": loss} for loss in curve]} for curve in curves]
-    runner = TrialRunner(
-        Scripted, metric="loss", max_steps=5, policy=ASHA(1, 2), search=search, workers_per_trial=4
-    )
+def test_asha_stops_trials(client, lab):
+    search = starts(-5, -6, -1, -4, -2, math.nan)
+    options = {"mode": "max", "max_steps": 8, "workers_per_trial": 4}
+    runner = TrialRunner(Walk, metric="loss", policy=ASHA(1, 2), search=search, **options)
     runner.run()
-    assert steps(runner) == [5, 2, 4]
+    assert steps(runner) == [8, 1, 8, 8, 8, 1]
+    assert runner.best.id == 2
 
 
 def test_successive_halving_pauses_and_resumes_the_best(client, lab):
@@ -112,27 +90,16 @@ def test_choose_may_just_list_trials_and_may_add_some(client, lab):
     assert steps(runner) == [2, 2, 2]
 
 
-def test_policies_that_cannot_work_say_so(client, lab):
+def test_a_policy_that_cannot_work_ends_the_run(client, lab):
     class Never(Pauses):
         def choose(self, paused):
             return {}
-
-    class Splits(Pauses):
-        def choose(self, paused):
-            return paused, []
 
     class Meddles:
         def on_result(self, trial, result):
             runner.stop_trial(trial)
 
-    for trainable, policy, error, message in [
-        (Walk, Never(), GangError, r"Never.choose\(\) resumed and stopped none of its 1 paused"),
-        (Walk, Splits(), TypeError, r"Splits.choose\(\) must return a dict from trials"),
-        (Bare, Pauses(), TypeError, r"pause trial 0, but Bare does not define save\(\)"),
-        (Walk, Meddles(), GangError, "returns a Decision"),
-    ]:
-        runner = TrialRunner(trainable, metric="loss", policy=policy, search=seeds(1))
-        with pytest.raises(error, match=message):
+    for policy, facts in [(Never(), r"Never\.choose.* none"), (Meddles(), "returns a Decision")]:
+        runner = TrialRunner(Walk, metric="loss", policy=policy, search=seeds(1))
+        with pytest.raises(GangError, match=facts):
             runner.run()
-    with pytest.raises(ValueError, match="reduction_factor"):
-        ASHA(reduction_factor=1)

@@ -1,7 +1,7 @@
 """Checks the rules of a lease's life in every state that it can reach on two workers."""
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pytest
 
@@ -33,6 +33,12 @@ class World:
     def key(self):
         life = self.life.state, self.life.aborted, frozenset(self.life.occupants)
         return life, self.events, self.effects, self.names, self.busy, self.preempted, self.told
+
+    def copy(self):
+        """Only the life can change in place, and `copy.deepcopy` would take most of the time."""
+        life = copy.copy(self.life)
+        life.occupants = {worker: dict(tickets) for worker, tickets in life.occupants.items()}
+        return replace(self, life=life)
 
     def step(self, event, worker):
         if event is Event.OCCUPY:
@@ -92,7 +98,7 @@ def explore():
         world.check()
         successors[world.key()] = set()
         for event, worker in STEPS:
-            after = copy.deepcopy(world)
+            after = world.copy()
             try:
                 after.step(event, worker)
             except ValueError:
