@@ -1,6 +1,7 @@
 """Clusters on loopback, and waiting for a state of them."""
 
 import asyncio
+import contextvars
 import functools
 import os
 import subprocess
@@ -64,7 +65,9 @@ def start_cluster(n_workers, *, processes=False, threads_per_worker=1, **options
     options["scheduler_kwargs"] = {"dashboard": False, **options.get("scheduler_kwargs", {})}
     # A nanny turns its worker's validation off unless it gets this, whatever the settings say.
     options.setdefault("validate", True)
-    return ValidatedCluster(
+    # In-process workers would hand the caller's current client, of another cluster, to their tasks.
+    return contextvars.Context().run(
+        ValidatedCluster,
         n_workers=n_workers,
         processes=processes,
         threads_per_worker=threads_per_worker,

@@ -16,7 +16,7 @@ from clusters import (
     start_cluster,
     until,
 )
-from distributed import Client
+from distributed import Client, Event
 from distributed.utils import get_mp_context
 from distributed.worker_state_machine import InvalidTaskState, InvalidTransition
 from leases import is_empty
@@ -35,6 +35,9 @@ os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 # Or LocalCluster closes a nanny that is between two workers 15 s after an earlier death.
 dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"})
 dask.config.set({"distributed.scheduler.validate": True, "distributed.worker.validate": True})
+
+# Nobody sees Dask's hundred notices for each cluster, and every server adds a handler for them.
+logging.getLogger("distributed").setLevel(logging.WARNING)
 
 SLOW = TESTS / "slow"
 #: Dask's watching of itself costs up to a quarter of a test's CPU time. The programs that tests
@@ -136,16 +139,29 @@ def client(fresh_client):
     return fresh_client
 
 
-four_workers = module_client(4)
+#: What `shared_client` gives. A module may replace it with another kind of cluster.
+common_client = module_client(4)
 
 
 @pytest.fixture
-def shared_client(four_workers):
+def shared_client(common_client):
     """Like `fresh_client`, but one for a whole module. Each test must leave its workers free."""
-    workers = addresses(four_workers)
-    yield four_workers
+    workers = addresses(common_client)
+    yield common_client
     until(is_empty)
-    assert addresses(four_workers) == workers
+    assert addresses(common_client) == workers
+    for name in list(common_client.cluster.scheduler.extensions["events"]._events):
+        Event(name, common_client).clear()
+
+
+@pytest.fixture
+def own_client(shared_client):
+    """A new client of that cluster. Closing it ends the leases and tasks that a test has left."""
+    cluster = shared_client.cluster
+    with Client(cluster) as client:
+        yield client
+    until(lambda: not cluster.scheduler.tasks)
+    until(lambda: not any(worker.state.tasks for worker in cluster.workers.values()))
 
 
 @pytest.fixture

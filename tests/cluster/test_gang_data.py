@@ -17,6 +17,11 @@ from dask_gang import reserve, submit_gang
 from dask_gang._channel.bootstrap import PLUGIN_NAME
 
 
+@pytest.fixture
+def client(own_client):
+    return own_client
+
+
 def rows_of(rank):
     return [int(row) for part in rank.parts for row in part]
 
@@ -78,11 +83,13 @@ def test_a_retry_refuses_labels_that_were_drawn_anew(client, seed):
 
 
 @pytest.mark.parametrize("seed", [0, None])
-def test_a_lost_partition_comes_back_with_its_rows_or_not_at_all(client, seed):
+def test_a_lost_partition_comes_back_with_its_rows_or_not_at_all(fresh_client, seed):
     with reserve(2) as gang:
         x = gang.distribute(mixed(seed))
-    until(lambda: sum(map(bool, client.who_has().values())) == 2)  # The source is gone.
-    client.sync(client.scheduler.unregister, address=gang.workers[1], stimulus_id="evict")
+    until(lambda: sum(map(bool, fresh_client.who_has().values())) == 2)  # The source is gone.
+    fresh_client.sync(
+        fresh_client.scheduler.unregister, address=gang.workers[1], stimulus_id="evict"
+    )
     if seed is None:
         with pytest.raises(ValueError, match=r"got other rows.*seed"):
             x.compute()
@@ -174,19 +181,22 @@ def test_a_retry_refuses_rows_that_a_rank_has_changed(client):
         submit_gang(train, data=da.arange(9).persist(), retries=1).result()
 
 
-def test_the_check_needs_no_thread_and_no_plugin_where_the_data_lies(client):
-    holder, member, *_ = addresses(client)
-    data = client.persist([da.arange(8, chunks=4), -da.arange(8, chunks=4)], workers=[holder])
+def test_the_check_needs_no_thread_and_no_plugin_where_the_data_lies(fresh_client):
+    holder, member, *_ = addresses(fresh_client)
+    data = fresh_client.persist([da.arange(8, chunks=4), -da.arange(8, chunks=4)], workers=[holder])
     wait(data)
     reserve(workers=[member]).acquire().release()
 
     async def remove(dask_worker):
         await dask_worker.plugin_remove(PLUGIN_NAME)
 
-    client.run(remove, workers=[holder])
-    until(lambda: holder not in client.cluster.scheduler.plugins[PLUGIN_NAME].workers)
-    busy = [client.submit(Event("end").wait, workers=[w], pure=False) for w in addresses(client)]
-    until(lambda: all(client.processing().values()))
+    fresh_client.run(remove, workers=[holder])
+    until(lambda: holder not in fresh_client.cluster.scheduler.plugins[PLUGIN_NAME].workers)
+    busy = [
+        fresh_client.submit(Event("end").wait, workers=[w], pure=False)
+        for w in addresses(fresh_client)
+    ]
+    until(lambda: all(fresh_client.processing().values()))
     look = submit_gang(lambda rank: len(rank.parts), workers=[member], data=data, retries=1)
     assert look.result(60) == [2]
     Event("end").set()
@@ -205,12 +215,12 @@ class SlowAtFirst:
         return int, ()
 
 
-def test_the_check_waits_for_pieces_whose_holder_dies_while_it_measures(client):
-    holder, member, *_ = addresses(client)
-    data = [client.submit(SlowAtFirst, workers=[holder], allow_other_workers=True)]
+def test_the_check_waits_for_pieces_whose_holder_dies_while_it_measures(fresh_client):
+    holder, member, *_ = addresses(fresh_client)
+    data = [fresh_client.submit(SlowAtFirst, workers=[holder], allow_other_workers=True)]
     future = submit_gang(lambda rank: rank.attempt, workers=[member], data=data, retries=1)
     assert SlowAtFirst.hashing.wait(60)
-    client.sync(client.scheduler.unregister, address=holder, stimulus_id="evict")
+    fresh_client.sync(fresh_client.scheduler.unregister, address=holder, stimulus_id="evict")
     try:
         assert future.result(60) == [0]
     finally:

@@ -35,6 +35,11 @@ CASES = {
 }
 
 
+@pytest.fixture
+def client(own_client):
+    return own_client
+
+
 @pytest.mark.parametrize("persisted", [False, True])
 @pytest.mark.parametrize("case", CASES)
 def test_partitions_are_even_aligned_and_on_the_members(client, case, persisted):
@@ -85,11 +90,11 @@ def test_what_cannot_be_distributed(client):
             gang.distribute(da.ones(6, chunks=2).map_blocks(lambda x: 1 / 0, dtype=float))
 
 
-def test_distributed_data_is_recomputed_after_the_members_are_gone(client):
+def test_distributed_data_is_recomputed_after_the_members_are_gone(fresh_client):
     with reserve(2) as gang:
         x = gang.distribute(da.arange(10, chunks=3))
     for address in gang.workers:
-        client.sync(client.scheduler.unregister, address=address, stimulus_id="evict")
+        fresh_client.sync(fresh_client.scheduler.unregister, address=address, stimulus_id="evict")
     assert x.sum().compute() == 45
 
 
@@ -123,10 +128,10 @@ def test_parts_stay_put_when_the_data_is_copied(client):
         assert gang.run(lambda rank: [part[0] for part in rank.parts]) == [[0, 1], [2, 3]]
 
 
-def test_shuffle_from_the_block_is_recomputed_after_the_members_are_gone(client):
+def test_shuffle_from_the_block_is_recomputed_after_the_members_are_gone(fresh_client):
     with reserve(2) as gang:
         shuffled = dd.from_pandas(FRAME, 4).shuffle("a").persist()
         wait(shuffled)
     for address in gang.workers:
-        client.sync(client.scheduler.unregister, address=address, stimulus_id="evict")
+        fresh_client.sync(fresh_client.scheduler.unregister, address=address, stimulus_id="evict")
     assert len(shuffled.compute()) == len(FRAME)

@@ -13,6 +13,11 @@ from leases import is_empty, where
 from dask_gang import MultiLock, reserve, status, submit_gang
 
 
+@pytest.fixture
+def client(own_client):
+    return own_client
+
+
 def test_results_come_in_rank_order(client):
     def describe(rank, a, *, fn):
         return rank.index, rank.size, rank.attempt, rank.cancelled, rank.parts, where(), a, fn

@@ -24,6 +24,11 @@ from dask_gang import (
 )
 
 
+@pytest.fixture
+def client(own_client):
+    return own_client
+
+
 def places(client, count=24):
     return set(client.gather(client.map(where, range(count), pure=False)))
 
@@ -66,8 +71,8 @@ def test_timeout_says_what_it_waited_for(client):
     assert not status().waiters
 
 
-def test_gangs_and_both_locks_exclude_each_other(client, threads):
-    worker = addresses(client)[0]
+def test_gangs_and_both_locks_exclude_each_other(fresh_client, threads):
+    worker = addresses(fresh_client)[0]
     gang = reserve(workers=[worker]).acquire()
     assert not MultiLock(worker).acquire(blocking=False)
     assert not distributed.MultiLock([worker]).acquire(blocking=False)
@@ -104,14 +109,14 @@ def test_task_of_the_gang_submits_into_the_gang(client):
         assert client.submit(spread).result() <= set(gang.workers)
 
 
-def test_waiting_tasks_are_let_go_with_the_lease(client):
-    member, other = addresses(client)[:2]
-    gate = client.submit(lambda: Event("go").wait(), workers=[other])
+def test_waiting_tasks_are_let_go_with_the_lease(fresh_client):
+    member, other = addresses(fresh_client)[:2]
+    gate = fresh_client.submit(lambda: Event("go").wait(), workers=[other])
     with reserve(workers=[member]):
         lazy = da.ones(10, chunks=2) + 1
-        late = client.submit(where, gate)
-        until(lambda: late.key in client.cluster.scheduler.tasks)
-    client.retire_workers([member])
+        late = fresh_client.submit(where, gate)
+        until(lambda: late.key in fresh_client.cluster.scheduler.tasks)
+    fresh_client.retire_workers([member])
     Event("go").set()
     assert late.result() != member
     assert lazy.sum().compute() == 20
@@ -252,14 +257,14 @@ def test_data_chooses_the_workers_and_gives_the_parts(client):
     ]
 
 
-def test_data_that_fails_or_takes_too_long(client, caplog):
+def test_data_that_fails_or_takes_too_long(fresh_client, caplog):
     with dask.config.set({"gang.log-after": 0}):
         status()
-    broken = client.submit(lambda: 1 / 0)
+    broken = fresh_client.submit(lambda: 1 / 0)
     wait(broken)
     with pytest.raises(ZeroDivisionError):
         reserve(data=[broken]).acquire()
-    slow = client.submit(lambda: Event("go").wait())
+    slow = fresh_client.submit(lambda: Event("go").wait())
     with pytest.raises(TimeoutError, match="still being computed"):
         reserve(data=slow, timeout=0.05).acquire()
     caplog.clear()

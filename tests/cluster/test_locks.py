@@ -16,6 +16,11 @@ from leases import is_empty, queue_up
 from dask_gang import DeadlockError, LeaseLostError, MultiLock, force_release, status
 
 
+@pytest.fixture
+def client(own_client):
+    return own_client
+
+
 def test_acquire_and_release(client):
     lock = MultiLock(["a", "b"])
     assert (lock.locked(), lock.held, lock.token) == (False, (), None)
@@ -140,7 +145,7 @@ def test_force_release(client, threads):
         force_release("lock-0")
 
 
-def test_pickle_works_in_a_task(client):
+def test_pickle_works_in_a_task(fresh_client):
     lock = MultiLock(["a", "b"], priority=3, ttl="5s")
     copy = pickle.loads(pickle.dumps(lock))
     assert (copy.names, copy.priority, copy.ttl) == (["a", "b"], 3, 5)
@@ -149,7 +154,7 @@ def test_pickle_works_in_a_task(client):
         with lock:
             return status().holders[0].owner
 
-    assert "task 'the-key' on tcp://" in client.submit(use, lock, key="the-key").result()
+    assert "task 'the-key' on tcp://" in fresh_client.submit(use, lock, key="the-key").result()
 
 
 def test_driver_locks_its_own_worker_and_submits_to_it(process_client):
@@ -164,8 +169,8 @@ def test_driver_locks_its_own_worker_and_submits_to_it(process_client):
     assert process_client.submit(drive).result() == 42
 
 
-def test_task_started_by_a_holder_is_not_its_child(client):
-    worker = addresses(client)[0]
+def test_task_started_by_a_holder_is_not_its_child(fresh_client):
+    worker = addresses(fresh_client)[0]
 
     def other():
         with MultiLock("a"):
@@ -178,11 +183,11 @@ def test_task_started_by_a_holder_is_not_its_child(client):
             until(lambda: status().waiters)
 
     status()
-    holder = client.submit(hold, workers=[worker])
+    holder = fresh_client.submit(hold, workers=[worker])
     until(lambda: status().holders)
-    waiter = client.submit(other, workers=[worker])
+    waiter = fresh_client.submit(other, workers=[worker])
     distributed.Event("queued").set()
-    assert client.gather([holder, waiter]) == [None, "had it"]
+    assert fresh_client.gather([holder, waiter]) == [None, "had it"]
 
 
 class Keeper:
@@ -191,8 +196,8 @@ class Keeper:
             return status().holders[0].owner
 
 
-def test_in_a_dask_actor(client):
-    actor = client.submit(Keeper, actor=True).result()
+def test_in_a_dask_actor(fresh_client):
+    actor = fresh_client.submit(Keeper, actor=True).result()
     assert all(actor.take().result().startswith("actor 'Keeper") for _ in range(2))
 
 
@@ -214,7 +219,7 @@ def test_async_with_on_another_loop_with_a_synchronous_client(client):
     assert asyncio.run(main()) == ("a",)
 
 
-def test_long_wait_is_logged_once(client, threads, caplog):
+def test_long_wait_is_logged_once(fresh_client, threads, caplog):
     with dask.config.set({"gang.log-after": "10ms"}), caplog.at_level(logging.WARNING, "dask_gang"):
         with MultiLock("a"):
             waiting = threads.submit(MultiLock("a").acquire)

@@ -22,6 +22,11 @@ WAITS = {
 
 
 @pytest.fixture
+def client(own_client):
+    return own_client
+
+
+@pytest.fixture
 def advice(recwarn):
     return lambda: [str(w.message) for w in recwarn if "gang.use()" in str(w.message)]
 

@@ -22,6 +22,11 @@ alive = weakref.WeakSet()
 seen = []
 
 
+@pytest.fixture
+def client(own_client):
+    return own_client
+
+
 class Worker:
     def __init__(self, base=0, *, scale=1):
         self.base, self.scale, self.calls = base + 0, scale, 0

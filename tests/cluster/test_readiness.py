@@ -17,6 +17,11 @@ from waitables import LAZY, finished, gated, lazy_frame
 from dask_gang import is_ready, on_done, ready
 
 
+@pytest.fixture
+def client(own_client):
+    return own_client
+
+
 class Gated:
     def wait(self):
         return gated(7)
@@ -142,16 +147,16 @@ def test_callbacks_fire_when_the_client_closes(client, own_loop):
         Event("gate", client).set()
 
 
-def test_a_lost_result_is_not_ready(client):
-    first = addresses(client)[0]
+def test_a_lost_result_is_not_ready(fresh_client):
+    first = addresses(fresh_client)[0]
     Event("gate").set()
-    lost = client.submit(gated, 1, workers=[first], allow_other_workers=True)
-    scattered = client.scatter(2, workers=[first])
+    lost = fresh_client.submit(gated, 1, workers=[first], allow_other_workers=True)
+    scattered = fresh_client.scatter(2, workers=[first])
     wait(lost)
     other = concurrent.futures.Future()
     handle = on_done([lost, other], lambda x: x[0].status)
     Event("gate").clear()
-    client.sync(client.cluster.scheduler.remove_worker, first, stimulus_id="test")
+    fresh_client.sync(fresh_client.cluster.scheduler.remove_worker, first, stimulus_id="test")
     until(lambda: not is_ready(lost))
     other.set_result(None)
     assert on_done(scattered, lambda f: f.status).result(PATIENCE) == "cancelled"

@@ -7,7 +7,7 @@ import time
 import dask
 import numpy as np
 import pytest
-from clusters import addresses, module_client, other_client, until
+from clusters import module_client, other_client, until
 from distributed import Event, get_worker, wait
 from distributed.worker_state_machine import RescheduleEvent
 from leases import is_empty
@@ -15,16 +15,12 @@ from trainers import TRAINERS, dataset, error_of, model
 
 from dask_gang import GangError, force_release, reserve, status, submit_gang
 
-shared = module_client(3, processes=True)
+common_client = module_client(3, processes=True)
 
 
 @pytest.fixture
-def client(shared):
-    before = addresses(shared)
-    yield shared
-    until(is_empty)
-    assert addresses(shared) == before
-    Event("started").clear()
+def client(shared_client):
+    return shared_client
 
 
 def trains_again(trainer):
