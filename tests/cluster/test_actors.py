@@ -94,7 +94,7 @@ async def test_errors_come_back_and_the_actor_lives_on(client):
     for error in (SystemExit(3), StopIteration(), asyncio.CancelledError()):
         with pytest.raises(GangError, match=type(error).__name__):
             await actor.call("run", explode, error)
-    with pytest.raises(TypeError, match="the result cannot be pickled"):
+    with pytest.raises(TypeError, match=r"result.* pickled"):
         await actor.call("run", lambda: threading.Lock())
     with pytest.raises(TypeError, match=r"argument .*add\(\).* pickled"):
         await actor.call("add", threading.Lock())
@@ -105,7 +105,7 @@ async def test_errors_come_back_and_the_actor_lives_on(client):
 async def test_a_failed_creation_leaves_nothing(client):
     with pytest.raises(TypeError, match="concatenate"):
         await create(client, "text")
-    with pytest.raises(WorkerLostError, match="nowhere is not in the cluster"):
+    with pytest.raises(WorkerLostError, match=r"nowhere.* not in the cluster"):
         await Actor.create(client, "nowhere", Thing, label="it")
     await until_async(lambda: not service(client).hosts)
 

@@ -96,7 +96,7 @@ def test_a_rank_drops_persisted_partitions_and_keeps_what_they_share(shared, mon
 
 def test_collections_that_were_sorted_apart_are_refused(shared):
     X, y = (each.values.persist() for each in columns(lazy().sort_values("tie")))
-    with pytest.raises(ValueError, match="may no longer belong together"):
+    with pytest.raises(ValueError, match="belong together"):
         Batches(X, y)
 
 

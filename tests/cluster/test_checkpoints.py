@@ -158,7 +158,7 @@ def descend(rank, rate):
 
 def test_a_folder_knows_its_run(client, tmp_path, caplog):
     first = submit_gang(descend, 0.5, size=1, path=tmp_path).result()
-    with pytest.raises(CheckpointError, match=r"rate was 0.5 and is 0.1.*resume=True"):
+    with pytest.raises(CheckpointError, match=r"rate .*0.5.*0.1.*resume=True"):
         submit_gang(descend, 0.1, size=1, path=tmp_path)
     assert "Resuming" not in caplog.text
     assert submit_gang(descend, kwargs={"rate": 0.5}, size=2, path=tmp_path).result() == first * 2

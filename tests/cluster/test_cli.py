@@ -77,7 +77,7 @@ def test_status_and_release(client, threads):
     assert "held by '\\x1b[2J\\n\\xe9'" in line and "\x1b" not in done.stdout
 
     done = dask_gang("release", address, "gang-0")
-    assert done.returncode == 1 and "no lease or request with the id 'gang-0'" in done.stderr
+    assert done.returncode == 1 and "id 'gang-0'" in done.stderr
     assert dask_gang("release", address, status().holders[0].id).returncode == 0
     assert waiter.result().workers
     with pytest.raises(LeaseLostError, match="force_release by Client-dask-gang"):

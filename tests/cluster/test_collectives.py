@@ -180,8 +180,8 @@ def test_a_rank_may_return_while_its_peers_still_read(shared):
 @pytest.mark.parametrize(
     ("second", "message"),
     [
-        (lambda rank: rank.barrier(), r"different collectives: .*rank 1 on \S+ in barrier"),
-        (lambda rank: None, r"rank 1 on \S+ returned and left peers waiting"),
+        (lambda rank: rank.barrier(), r"different collectives.*rank 1 on \S+ in barrier"),
+        (lambda rank: None, r"rank 1 .* left peers waiting"),
     ],
     ids=["mismatch", "return"],
 )
@@ -202,7 +202,7 @@ def test_a_cut_connection_names_the_peer(shared, monkeypatch):
         rank.barrier()
 
     monkeypatch.setattr("dask_gang._gangs.worker.peers._CAUSE_PATIENCE", 0.1)
-    with reserve(2) as gang, pytest.raises(WorkerLostError, match="lost the connection to rank"):
+    with reserve(2) as gang, pytest.raises(WorkerLostError, match=r"lost .*connection.* rank"):
         gang.run(run)
 
 

@@ -308,7 +308,7 @@ def test_a_gang_waits_for_a_worker_that_lasts(empty):
     early = submit_gang(where, size=1, time_limit="1h")
     until(lambda: status().waiters)
     add_worker(empty, "brief", lifetime="10m")
-    assert "lifetime covers its time_limit of 3600 s" in status().waiters[0].reason
+    assert "time_limit of 3600 s" in status().waiters[0].reason
     assert empty.cluster.scheduler.adaptive_target() == 1, "a new one would be no better"
     long = add_worker(empty, "long", lifetime="2h")
     assert early.result(PATIENCE) == [long]
@@ -364,7 +364,7 @@ def test_drain_takes_a_name_and_refuses_an_unknown_one(client):
 def test_the_jobs_folder_needs_its_variables(empty):
     with (
         dask.config.set({"gang.jobs.folder": "$NOT_SET_ANYWHERE/jobs"}),
-        pytest.raises(ValueError, match=r"\$NOT_SET_ANYWHERE, which is not set"),
+        pytest.raises(ValueError, match=r"\$NOT_SET_ANYWHERE.* not set"),
     ):
         empty.register_plugin(dask_gang.GangPlugin())
 

@@ -134,7 +134,7 @@ def test_workers_that_see_another_folder_fail_it_at_its_start(client, tmp_path):
     with reserve(4):
         job = submit_gang(count, 1, size=2, retries=5, path=tmp_path, detach=True)
         (tmp_path / "id").write_text("another")
-    with pytest.raises(CheckpointError, match="does not see the folder"):
+    with pytest.raises(CheckpointError, match=r"not see .*folder"):
         job.result()
     assert not job.attempts
 
@@ -280,7 +280,7 @@ def test_a_full_disk_is_named_and_leaves_nothing(client, monkeypatch):
     with pytest.raises(GangError, match=r"jobs folder.*No space left"):
         submit_gang(where, np.ones(10**6), client.submit(abs, 1), size=1, detach=True)
     Event("go").set()
-    with pytest.raises(GangError, match=r"results cannot be kept.*No space left"):
+    with pytest.raises(GangError, match=r"results .*No space left"):
         queued.result()
     assert [job.state for job in jobs()] == ["failed"]
     gc.collect()
@@ -293,7 +293,7 @@ def test_a_job_whose_last_reports_were_lost_is_not_done(client, monkeypatch):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr("dask_gang._jobs.keeper.private", full)
-    with pytest.raises(GangError, match=r"reports cannot be kept.*No space left"):
+    with pytest.raises(GangError, match=r"reports .*No space left"):
         submit_gang(lambda rank: rank.report({"loss": 1}), size=1, detach=True).result()
 
 

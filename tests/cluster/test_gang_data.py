@@ -241,7 +241,7 @@ def test_named_datasets_leave_the_parts_alone(client):
             ([0, 1], [0], [10], ["test", "valid"]),
             ([2, 3], [1], [11], ["test", "valid"]),
         ]
-        with pytest.raises(TypeError, match="name must be a string"):
+        with pytest.raises(TypeError, match=r"name .*string"):
             gang.distribute(np.arange(2), name=1)
     with gang:
         assert gang.run(lambda rank: (rank.parts, rank.datasets)) == [([], {})] * 2

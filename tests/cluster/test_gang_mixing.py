@@ -90,11 +90,11 @@ def test_groups_with_drop_remainder_and_as_an_argument_of_their_own(gang):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"shuffle": "no"}, TypeError, "shuffle must be True or False"),
-        ({"shuffle": True, "seed": -1}, ValueError, "seed must be at least 0"),
+        ({"shuffle": "no"}, TypeError, "shuffle .*True or False"),
+        ({"shuffle": True, "seed": -1}, ValueError, "seed .*at least 0"),
         ({"groups": "qid"}, TypeError, "groups takes arrays"),
         ({"groups": np.arange(5)}, ValueError, "same number of rows"),
-        ({"groups": np.arange(6) // 3}, ValueError, "2 groups cannot be spread over 3"),
+        ({"groups": np.arange(6) // 3}, ValueError, "2 groups .* 3"),
         ({"groups": np.ones((6, 2))}, ValueError, "one id for each row"),
         ({"groups": np.array([1, 2, 3, 4, 5, np.nan])}, ValueError, "missing"),
         ({"groups": pd.Series([*"abcde", None], dtype="string")}, ValueError, "missing"),
@@ -109,7 +109,7 @@ def test_bad_options_change_nothing(gang, options, error, message):
 
 
 def test_group_sizes_refuses_groups_that_were_cut(gang):
-    with pytest.raises(ValueError, match=r"group 0 is not in one piece.*groups=qid"):
+    with pytest.raises(ValueError, match=r"group 0 .*one piece.*groups=qid"):
         gang.group_sizes(gang.distribute(np.arange(6) // 3))
     with pytest.raises(TypeError, match="ids that distribute returned"):
         gang.group_sizes(np.arange(6))

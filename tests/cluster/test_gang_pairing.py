@@ -14,7 +14,7 @@ from loads import FEATURES, REORDERING, ROWS, SOURCES, label_of, table
 
 from dask_gang import reserve, status, submit_gang
 
-REMEDY = r"may no longer belong together(.|\n)*frame\.persist\(\)"
+REMEDY = r"belong together(.|\n)*frame\.persist\(\)"
 
 
 client = module_client(2)

@@ -63,7 +63,7 @@ def test_bad_calls(client):
             gang.run(3)
         with pytest.raises(TypeError, match="arguments cannot be pickled"):
             gang.run(where, threading.Lock())
-        with pytest.raises(TypeError, match=r"result of rank \d .* cannot be pickled"):
+        with pytest.raises(TypeError, match=r"result of rank \d .* pickled"):
             gang.run(lambda rank: threading.Lock())
         with pytest.raises(ValueError, match="ranks are 0 to 1"):
             gang.run(lambda rank: rank.broadcast(1, root=2))

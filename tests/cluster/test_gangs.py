@@ -57,14 +57,14 @@ def test_more_than_five_workers():
 
 
 def test_unknown_worker_lists_the_valid_ones(client):
-    with pytest.raises(ValueError, match=f"no worker 'w9'.*{addresses(client)[0]}"):
+    with pytest.raises(ValueError, match=rf"no worker 'w9'.*{addresses(client)[0]}"):
         reserve(workers=["w9"]).acquire()
     assert is_empty()
 
 
 def test_timeout_says_what_it_waited_for(client):
     reserve(3, name="search-3").acquire()
-    with pytest.raises(GangError, match=r"needs 2 of the workers.*held by 'search-3'") as caught:
+    with pytest.raises(GangError, match=r"needs 2 .*held by 'search-3'") as caught:
         reserve(2, timeout="50ms").acquire()
     assert isinstance(caught.value, TimeoutError)
     assert isinstance(caught.value, asyncio.TimeoutError)

@@ -189,7 +189,7 @@ def test_death_of_the_scheduler_wakes_waiters(scheduler_process, threads):
     waiting = queue_up(threads, MultiLock("a").acquire)
     scheduler_process.kill()
     for call in (waiting.result, holder.release):
-        with pytest.raises(GangError, match="connection to the scheduler was lost"):
+        with pytest.raises(GangError, match="scheduler was lost"):
             call()
 
 

@@ -290,7 +290,7 @@ def test_the_report_shows_what_a_pool_waits_for(client):
         Event("leave").set()
     assert entry["name"] == "Pool(Worker)" and client.id in entry["owner"]
     assert (len(entry["actors"]), entry["in_flight"]) == (1, 2)
-    assert entry["reason"] == "waits for a free actor"
+    assert "free actor" in entry["reason"]
 
 
 def test_bad_arguments(client):

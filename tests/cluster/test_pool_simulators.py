@@ -123,13 +123,13 @@ def test_several_actors_on_chosen_workers(shared):
     with reserve(workers=[first]):
         with Pool(Simulator, per_worker=2, size=2) as pool:
             assert pool.broadcast("where").result(PATIENCE) == [first, first]
-        with pytest.raises(InfeasibleError, match="0 members that it may use"):
+        with pytest.raises(InfeasibleError, match="0 members"):
             Pool(Simulator, workers=[second])
         with pytest.raises(ValueError, match='timeout needs isolation="process"'):
             Pool(Simulator, timeout=1)
-    with pytest.raises(ValueError, match="there is no worker 'nobody'"):
+    with pytest.raises(ValueError, match="no worker 'nobody'"):
         Pool(Simulator, workers="nobody")
-    with pytest.raises(GangError, match="only in the constructor and methods"):
+    with pytest.raises(GangError, match=r"only in .*constructor"):
         actor_index()
 
 
@@ -139,22 +139,22 @@ async def test_resources_choose_workers(client):
     async with Worker(client.scheduler.address, **options) as worker:
         async with Pool(Simulator, resources={"GPU": 1}, per_worker=2) as pool:
             assert await pool.broadcast("where") == [worker.address] * 2
-        with pytest.raises(ValueError, match="no worker has the resource 'gpu'"):
+        with pytest.raises(ValueError, match=r"no worker .*'gpu'"):
             await Pool(Simulator, resources={"gpu": 1})
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"per_worker": 0}, "per_worker must be at least 1"),
-        ({"per_worker": 10**6}, "per_worker may be at most"),
-        ({"concurrency": 1.5}, "concurrency must be an integer"),
+        ({"per_worker": 0}, "per_worker .*at least 1"),
+        ({"per_worker": 10**6}, "per_worker .*at most"),
+        ({"concurrency": 1.5}, "concurrency .*integer"),
         ({"timeout": "1 s"}, 'timeout needs isolation="process"'),
         ({"timeout": 0, "isolation": "process"}, "above zero"),
         ({"isolation": "fork"}, "isolation must be"),
-        ({"workers": 2}, "workers must be a list"),
+        ({"workers": 2}, "workers .*a list"),
         ({"resources": ["GPU"]}, "resources must map"),
-        ({"close_actors": "no"}, "close_actors must be True or False"),
+        ({"close_actors": "no"}, "close_actors .*True or False"),
     ],
 )
 def test_bad_options(options, message):

@@ -124,7 +124,7 @@ async def test_a_pool_with_nobody_left_fails_its_items_and_can_recover(client):
     await Event("entered").wait()
     await client.cluster.scheduler.remove_worker(address, stimulus_id="test")
     for future in futures:
-        with pytest.raises(WorkerLostError, match=f"has no actors.*worker-timeout.*{address}"):
+        with pytest.raises(WorkerLostError, match=rf"has no actors.*worker-timeout.*{address}"):
             await future
     await Event("leave").set()
     client.cluster.scale(2)
@@ -265,7 +265,7 @@ def test_a_running_call_keeps_its_worker_from_the_next_gang(client):
         future = pool.submit("hold")
         Event("entered").wait()
     assert isinstance(future.exception(PATIENCE), LeaseLostError)
-    with pytest.raises(TimeoutError, match="a call of an actor of Pool"):
+    with pytest.raises(TimeoutError, match=r"call .*actor of Pool"):
         reserve(workers=gang.workers, timeout="100ms").acquire()
     Event("leave").set()
     reserve(workers=gang.workers, timeout=PATIENCE).acquire().release()

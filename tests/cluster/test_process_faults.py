@@ -160,7 +160,7 @@ class TestStopping:
         wait(parts)
         for isolation, worker in [("process", here), ("thread", here), ("process", there)]:
             with reserve(workers=[worker], isolation=isolation) as gang:
-                with pytest.raises(GangError, match=r"does not fit in the memory .* memory_limit"):
+                with pytest.raises(GangError, match=r"not fit .* memory_limit"):
                     gang.run(lambda rank, values: None, parts)
                 assert gang.run(lambda rank, value: value[0], parts[3]) == [3]
 

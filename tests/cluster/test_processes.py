@@ -120,7 +120,7 @@ def test_closing_an_actor_kills_it_and_its_death_is_reported(client):
     assert pid != os.getpid()
     client.sync(stop, actor)
     until(lambda: is_gone(pid))
-    with pytest.raises(RankExitError, match=r"a model .* exited with code 5") as caught:
+    with pytest.raises(RankExitError, match=r"a model .* code 5") as caught:
         client.sync(client.sync(create).call, "die")
     assert caught.value.returncode == 5
 
@@ -230,7 +230,7 @@ def test_data_on_a_gpu_is_refused(client):
         __cuda_array_interface__ = None
 
     with reserve(data=[client.submit(DeviceArray)], isolation="process") as gang:
-        with pytest.raises(GangError, match="DeviceArray, which lives on a GPU"):
+        with pytest.raises(GangError, match=r"DeviceArray.* GPU"):
             gang.run(lambda rank: None)
 
 

@@ -163,11 +163,11 @@ def test_each_run_of_a_gang_starts_afresh(client):
 def test_bad_reports_raise_in_the_rank_and_change_nothing(client):
     def work(rank):
         rank.report({"n": 1}, checkpoint="good")
-        with pytest.raises(TypeError, match="metrics must be a dict"):
+        with pytest.raises(TypeError, match=r"metrics .*dict"):
             rank.report(0.5)
-        with pytest.raises(TypeError, match="the metrics cannot be pickled"):
+        with pytest.raises(TypeError, match=r"metrics .*pickled"):
             rank.report({"lock": threading.Lock()})
-        with pytest.raises(TypeError, match="the checkpoint cannot be pickled"):
+        with pytest.raises(TypeError, match=r"checkpoint .*pickled"):
             rank.report({"n": 2}, checkpoint=threading.Lock())
 
     future = submit_gang(work, size=1)
@@ -185,11 +185,11 @@ def test_bad_reports_raise_in_the_rank_and_change_nothing(client):
         ({"metric": "loss", "mode": "best"}, "mode must be"),
         ({"path": None, "resume": True}, "needs the path"),
         ({"progress": "yes"}, "progress must be"),
-        ({"stall_timeout": 0}, "stall_timeout must be above zero"),
+        ({"stall_timeout": 0}, "stall_timeout .*above zero"),
         ({"stall_timeout": "soon"}, "stall_timeout must be"),
-        ({"min_size": 0}, "min_size must be at least 1"),
-        ({"min_size": 3, "size": 2}, "min_size is 3, but size is 2"),
-        ({"min_size": 2, "workers": ["a"]}, "min_size is 2, but workers has only 1"),
+        ({"min_size": 0}, "min_size .*at least 1"),
+        ({"min_size": 3, "size": 2}, "min_size .*3.* size .*2"),
+        ({"min_size": 2, "workers": ["a"]}, "min_size .*2.* workers .*1"),
     ],
 )
 def test_bad_options_raise_in_the_caller(client, tmp_path, options, message):

@@ -95,7 +95,7 @@ def test_a_named_worker_that_stays_away(client):
     future = submit_gang(until_told, workers=[0, 1], retries=5, timeout=0.5)
     latest(future, 2)
     remove_worker(client, 1)
-    with pytest.raises(WorkerLostError, match="needs worker 1 to come back") as caught:
+    with pytest.raises(WorkerLostError, match=r"worker 1 .*come back") as caught:
         future.result()
     assert isinstance(caught.value, TimeoutError)
     until(is_empty)

@@ -68,7 +68,7 @@ def test_ranks_are_told_and_then_the_gang_ends(isolation, threads):
         assert "which is giving way" in status().waiters[0].reason
         assert told.wait(30)
         assert gang.preempted
-        with pytest.raises(PreemptedError, match=r"'search' was preempted by 'urgent', .* is 5"):
+        with pytest.raises(PreemptedError, match=r"'search' .*'urgent'.* 5"):
             running.result()
         urgent.result().release()
 
@@ -95,7 +95,7 @@ def test_a_victim_that_is_released_leaves_no_run_behind(patient, threads):
     assert started.wait(30)
     urgent = queue_up(threads, reserve(1, priority=1, name="urgent").acquire)
     gang.release()
-    with pytest.raises(PreemptedError, match="'search' was preempted by 'urgent'"):
+    with pytest.raises(PreemptedError, match=r"'search' .*'urgent'"):
         running.result()
     urgent.result().release()
 

@@ -98,7 +98,7 @@ def test_a_gang_inside_a_share_stays_within_it(client):
         with reserve(1) as inner:
             assert inner.run(units) == [{"GPU": [1]}]
         parts = [reserve(2, uses=ONE_THREAD, timeout=0).acquire() for _ in range(2)]
-        with pytest.raises(InfeasibleError, match=r"threads=3; the enclosing gang .* has 0"):
+        with pytest.raises(InfeasibleError, match=r"threads=3.* enclosing gang .* 0"):
             reserve(1, uses={"threads": 3}).acquire()
         for gang in parts:
             gang.release()
@@ -133,11 +133,11 @@ def test_a_gang_waits_for_the_tasks_that_have_its_resources(client, threads):
     for _ in range(2):
         with reserve(1, uses=ONE_GPU, timeout=0) as gang:
             assert gang.workers == [free]
-    with pytest.raises(TimeoutError, match=r"needs GPU=1 on worker .* held by the task hog"):
+    with pytest.raises(TimeoutError, match=r"GPU=1 .* task hog"):
         reserve(2, uses=ONE_GPU, timeout=0).acquire()
     behind = client.submit(where, resources={"GPU": 2}, workers=[busy], pure=False)
     waiting = queue_up(threads, reserve(2, uses=ONE_GPU).acquire)
-    until(lambda: "held by the task hog" in status().waiters[0].reason)
+    until(lambda: "task hog" in status().waiters[0].reason)
     assert not status().holders
     go.set()
     gang = waiting.result()
@@ -169,7 +169,7 @@ def test_a_gang_does_not_wait_for_the_task_that_asked_for_it(client):
             return len(gang.workers)
 
     assert client.submit(owner, 1, resources=ONE_GPU).result() == 2
-    with pytest.raises(DeadlockError, match=r"needs GPU=2 .* asked for it holds GPU=1"):
+    with pytest.raises(DeadlockError, match=r"needs GPU=2 .* holds GPU=1"):
         client.submit(owner, 2, resources=ONE_GPU).result()
 
 

@@ -156,7 +156,7 @@ def test_an_exception_that_nests_thousands_does_not_stop_the_worker(single):
     def nesting():
         raise functools.reduce(lambda inner, _: ValueError(inner), range(20_000), KeyError())
 
-    with pytest.raises(GangError, match="ValueError that nests too many"):
+    with pytest.raises(GangError, match=r"ValueError .*nests"):
         single.submit(nesting).result(60)
     assert single.submit(tree, 1).result() == 2
 

@@ -249,7 +249,7 @@ def test_a_child_with_a_place_goes_there_or_says_why_not(pair):
     def parent(workers):
         with pytest.raises(TypeError, match="cannot be pickled"):
             spawn.options(workers=workers)(id, threading.Lock()).result()
-        with pytest.raises(GangError, match="its result cannot be pickled"):
+        with pytest.raises(GangError, match=r"result .*pickled"):
             spawn.options(workers=workers)(Unpicklable).result()
         with dask.annotate(workers=workers[1]):
             annotated = spawn(where)

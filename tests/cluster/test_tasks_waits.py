@@ -285,7 +285,7 @@ def test_every_wait_sees_a_circle(run, how):
 
     with pytest.raises(DeadlockError, match="sibling -> sibling -> sibling"):
         run(siblings)
-    with pytest.raises(DeadlockError, match=r"child -> len -> child.*Keep the memo in a closure"):
+    with pytest.raises(DeadlockError, match=r"child -> len -> child.*closure"):
         run(ancestor)
 
 

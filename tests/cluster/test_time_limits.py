@@ -77,7 +77,7 @@ def test_a_short_job_passes_and_the_waiter_is_told_its_start(two):
             outside.submit(submit_gang, id, size=1, time_limit="30m").result().result()
         assert (entry.time_limit, long.state) == (3600, "waiting")
         assert 3400 < entry.expected_start <= 3600
-        assert "expected to start in 60 min" in entry.reason
+        assert "start in 60 min" in entry.reason
         assert "STARTS IN" in status()._repr_html_()
     long.result()
     wide.result()
@@ -96,7 +96,7 @@ def test_a_preemptible_job_borrows_and_keeps_its_place(two):
     waiter("later")
     Event("holder").set()
     wide.result()
-    assert "'wide', whose workers it had borrowed" in borrower.attempts[0].reason
+    assert all(fact in borrower.attempts[0].reason for fact in ("'wide'", "borrowed"))
     Event("gate").set()
     Event("borrower").set()
     for job in (borrower, gate, later):

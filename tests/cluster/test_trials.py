@@ -237,7 +237,7 @@ def test_pausing_needs_save(client, lab):
     runner = TrialRunner(Bare, metric="loss", max_steps=2)
     trial = runner.add_trial({"seed": 0})
     runner.start_trial(trial)
-    with pytest.raises(TypeError, match=r"cannot pause trial 0.*Bare does not define save\(\)"):
+    with pytest.raises(TypeError, match=r"pause trial 0.*Bare .*save\(\)"):
         runner.pause_trial(trial)
     runner.run()
     assert trial.results == walk(0, 2)

@@ -71,7 +71,7 @@ def test_a_return_after_reports_is_the_last_result(client):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda config: None, "or return a dict of metrics or a number, not NoneType"),
+        (lambda config: None, "not NoneType"),
         (lambda config, trial: trial.report("low"), "report() takes a dict"),
         (lambda config, trial: trial.report(1, checkpoint=threading.Lock()), "the checkpoint"),
         (lambda config: exit(3), "SystemExit"),

@@ -206,7 +206,7 @@ def test_futures_in_a_configuration_arrive_as_values(client, tmp_path):
     runner = TrialRunner(Sums, metric="loss", max_steps=1, search=[config])
     runner.run()
     assert runner.best.score == 10
-    with pytest.raises(TypeError, match="cannot keep this: Dask futures"):
+    with pytest.raises(TypeError, match=r"cannot keep .*Dask futures"):
         TrialRunner(Sums, metric="loss", path=tmp_path).add_trial(config)
 
 

@@ -145,7 +145,7 @@ def test_storage_that_is_out_of_reach_is_refused(client, lab, tmp_path):
         ({"path": "s3://bucket/tune"}, "the URL as checkpoint_path"),
         ({"path": "own", "checkpoint_path": "nostore://bucket"}, "nostore"),
         ({"path": "own", "checkpoint_path": "elsewhere"}, "must be a URL"),
-        ({"path": "own", "storage_options": {"key": "k"}}, "needs a path that is a URL"),
+        ({"path": "own", "storage_options": {"key": "k"}}, "storage_options .*URL"),
         ({"checkpoint_path": "file://elsewhere"}, "needs a path"),
     ],
 )

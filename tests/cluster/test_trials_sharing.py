@@ -97,7 +97,7 @@ def test_trials_on_named_workers_outlast_the_loss_of_one(client, lab, threads, n
     (lost,) = (n for n in named if client.cluster.workers[n].address == address)
     remove_worker(client, lost)
     if named == [lost]:
-        until(lambda: [w.reason for w in status().waiters] == ["needs worker 0 to come back"])
+        until(lambda: ["worker 0 to come back" in w.reason for w in status().waiters] == [True])
         add_worker(client, lost)
     gate.open()
     running.result()

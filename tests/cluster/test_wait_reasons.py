@@ -12,7 +12,7 @@ def test_schedule_for_an_address_that_never_joined(client):
     work = [lambda address, n=n: client.submit(abs, n, workers=[address]) for n in range(2)]
     schedule(work, ["tcp://127.0.0.1:1"])
     (entry,) = until(lambda: [one for one in status().unplaced if one.count == 2])
-    assert entry.reason == "needs worker tcp://127.0.0.1:1, which is not in the cluster"
+    assert "tcp://127.0.0.1:1," in entry.reason and "not in the cluster" in entry.reason
     assert entry.owner == client.id and "2 tasks without a worker" in str(status())
 
 

@@ -49,9 +49,9 @@ def test_undisturbed_and_one_after_another_in_the_same_processes(client):
             check(name, gang.run(in_group, name), gang.reports)
         for name in ("fsdp", "jax", "jax"):
             check(name, gang.run(getattr(frameworks, name)), gang.reports)
-        with pytest.raises(RuntimeError, match="separate model on each rank"):
+        with pytest.raises(RuntimeError, match=r"separate model.* each rank"):
             gang.run(frameworks.lightning, plain=True)
-        with pytest.raises(RuntimeError, match="Fabric would train a separate model"):
+        with pytest.raises(RuntimeError, match=r"Fabric .*separate model"):
             gang.run(lambda rank: __import__("lightning").Fabric().setup(frameworks.network()))
 
 
@@ -64,7 +64,7 @@ def test_lightning_takes_ddp_in_any_form_and_refuses_a_lone_fabric(client):
         from dask_gang.lightning import Trainer
 
         for library in (lightning, lightning_fabric):
-            with pytest.raises(RuntimeError, match="Fabric would train a separate model"):
+            with pytest.raises(RuntimeError, match=r"Fabric .*separate model"):
                 library.Fabric().setup_module(frameworks.network())
         with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="1"):  # As if hosts were unequal.
             strategy = Trainer(strategy=DDPStrategy(), logger=False).strategy

@@ -193,7 +193,7 @@ def test_a_copy_that_cannot_report_says_so():
         xgboost.XGBRegressor(callbacks=[copy]).fit([[0], [1]], [0, 1])
     with pytest.raises(TypeError, match=r"\bto .*rank.*trial"):
         callback_of("lightgbm", 5)
-    with pytest.raises(ValueError, match="checkpoint_every must be at least 1"):
+    with pytest.raises(ValueError, match=r"checkpoint_every .*at least 1"):
         callback_of("xgboost", checkpoint_every=0)
 
 

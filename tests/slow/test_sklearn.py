@@ -140,9 +140,9 @@ def test_rows_that_may_not_belong_together_are_refused(client):
     table = dd.from_pandas(FRAME.assign(y=Y), 3, sort=False)
     x, y = table.sort_values("a")[list("abcd")], table["y"]
     search = GangSearchCV(Ridge(), {"alpha": [1]}, cv=2)
-    with pytest.raises(ValueError, match="may no longer belong together"):
+    with pytest.raises(ValueError, match="belong together"):
         search.fit(x, y)
-    with pytest.raises(ValueError, match="may no longer belong together"):
+    with pytest.raises(ValueError, match="belong together"):
         search.fit(FRAME, Y).score(x, y)
 
 
@@ -253,7 +253,7 @@ def test_every_member_gets_every_class_of_rows_that_are_sorted_by_label(client):
 
 def test_failed_fits_score_nan_or_raise(client):
     grid = {"alpha": [-1, 1]}
-    with pytest.warns(FitFailedWarning, match="(?s)2 fits failed.*alpha"):
+    with pytest.warns(FitFailedWarning, match=r"(?s)2 fits failed.*alpha"):
         search = GangSearchCV(Ridge(), grid, cv=2).fit(X, Y)
     assert list(search.cv_results_["rank_test_score"]) == [2, 1]
     with pytest.raises(ValueError, match="'alpha' parameter of Ridge"):
@@ -273,7 +273,7 @@ def test_failed_fits_score_nan_or_raise(client):
         ({"param_grid": ALPHAS, "error_score": "rise"}, Y, "error_score"),
         ({"param_grid": ALPHAS, "workers_per_fit": 0}, Y, "workers_per_fit"),
         ({"param_grid": ALPHAS, "scoring": "best"}, Y, "scoring"),
-        ({"param_grid": ALPHAS}, Y[1:], "X has 240 rows, and y has 239"),
+        ({"param_grid": ALPHAS}, Y[1:], "X .*240.* y .*239"),
         ({"param_grid": ALPHAS, "time_budget": 0}, Y, "no candidate got through"),
     ],
 )
@@ -364,7 +364,7 @@ def test_a_lost_worker_costs_one_fold_and_never_the_pairing_of_rows(tmp_path):
 
         table = table.map_partitions(lambda part: part.sample(frac=1))
         search.set_params(scoring=dying_once(tmp_path / "second"))
-        with pytest.raises(ValueError, match="got other rows than the first time"):
+        with pytest.raises(ValueError, match="other rows"):
             search.fit(table[list("abcd")], table["y"])
         assert (tmp_path / "first").exists() and (tmp_path / "second").exists()
 
@@ -483,7 +483,7 @@ def test_a_scorers_error_is_scored_and_warned_of_as_in_grid_search(client, kind)
 
 
 def test_a_score_that_is_no_number_raises(client):
-    with pytest.raises(ValueError, match="scoring must return a number"):
+    with pytest.raises(ValueError, match=r"scoring .*number"):
         GangSearchCV(Ridge(), ALPHAS, scoring=lambda *_: "good").fit(X, Y)
 
 

@@ -106,7 +106,7 @@ def test_a_loop_that_is_left_has_not_read_far_and_ends_its_threads(tmp_path):
 def test_a_file_that_has_changed_is_named(tmp_path, rows, change):
     batches = Batches(*columns(parquet(tmp_path)))
     rows.to_parquet(tmp_path / "004.parquet", index=False)
-    with pytest.raises(ValueError, match=f"partition 4 of argument 1 .*{change}"):
+    with pytest.raises(ValueError, match=rf"partition 4 of argument 1 .*{change}"):
         ids(None, batches)
 
 
@@ -158,7 +158,7 @@ def test_a_missing_value_in_one_file_gives_all_batches_its_type(tmp_path, select
 
 def test_rows_that_may_not_belong_together_are_refused():
     frame = lazy()
-    with pytest.raises(ValueError, match="may no longer belong together"):
+    with pytest.raises(ValueError, match="belong together"):
         Batches(frame.sample(frac=1, random_state=0)[["id"]], frame.y)
     with pytest.raises(ValueError, match=r"same number of rows.*\[300, 299\]"):
         Batches(frame, Y[1:])

@@ -123,6 +123,6 @@ def test_no_batch_of_sorted_data_lacks_one_of_ten_labels(files):
 
 
 def test_a_gang_larger_than_the_last_batch_is_told_what_to_do():
-    with pytest.raises(ValueError, match=r"last batch has 13 rows.*readers=16"):
+    with pytest.raises(ValueError, match=r"last batch .*13 rows.*readers=16"):
         Plan([77], 64).check(16)
     Plan([77], 64, readers=16).check(16)

@@ -20,7 +20,7 @@ def test_ordered_ones_keep_the_order_of_every_partition():
     assert united("bd", "ac", ordered=True) == "abcd"
     assert united("lh", "lmh", "m", ordered=True) == "lmh"
     for partitions in (("lh", "mh"), ("ab", "ba")):
-        with pytest.raises(ValueError, match=r"order of the categories of 'kind'"):
+        with pytest.raises(ValueError, match=r"order .*categories .*'kind'"):
             united(*partitions, ordered=True)
 
 

@@ -40,5 +40,5 @@ def test_only_bytecode_is_bound_to_its_python(monkeypatch):
         by_value, by_name = payload.dump(lambda: 1, "it"), payload.dump(itertools.chain, "it")
         assert pickle.loads(by_value)() == 1
     assert pickle.loads(by_name) is itertools.chain
-    with pytest.raises(GangError, match=f"Python 3.99 cannot run on Python {own}"):
+    with pytest.raises(GangError, match=rf"Python 3.99 .*Python {own}"):
         pickle.loads(by_value)

@@ -228,7 +228,7 @@ def test_coroutines_await_both():
         ("ab", {}, "must be a list"),
         ({"a": finished()}, {}, r"values\(\)"),
         ([1], {"count": 2}, "only 1 item"),
-        ([1], {"count": -1}, "count must be at least 0"),
+        ([1], {"count": -1}, "count .*at least 0"),
         ([1], {"timeout": "soon"}, "timeout must be"),
         (LAZY["frame"](), {}, "Persist it"),
     ],

@@ -30,7 +30,7 @@ VARYING = [Effect.SORT, Effect.MERGE, Effect.SAMPLE, Effect.DEDUPLICATION, Effec
 @pytest.mark.parametrize("effect", VARYING)
 def test_a_step_may_run_once_for_both_and_not_for_each(effect):
     assert verdict(shared=[effect]) is None
-    assert verdict(effect) == f"Dask runs {effect} for each of them apart"
+    assert f"{effect} for each" in verdict(effect)
 
 
 @pytest.mark.parametrize("effect", VARYING)

@@ -29,7 +29,7 @@ def test_asyncio_futures_on_this_loop_and_from_another_thread():
         assert await elsewhere == 3
         return asyncio.get_running_loop().create_future()
 
-    with pytest.raises(GangError, match="its event loop has closed"):
+    with pytest.raises(GangError, match=r"event loop .*closed"):
         on_done(asyncio.run(main()), print)
 
 

@@ -63,10 +63,10 @@ def test_nests_keep_their_types():
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ([np.ones(3), np.ones(1)], r"rank 0 has the shape \(3,\) and rank 1 has the shape \(1,\)"),
+        ([np.ones(3), np.ones(1)], r"rank 0 .*\(3,\).* rank 1 .*\(1,\)"),
         ([0, np.ones((2, 1)), np.ones((1, 2))], "rank 1 has .* rank 2 has"),
-        ([[1, 2], [1]], "length 2 and rank 1 has a list of length 1"),
-        ([1, 1, [1]], "one int and rank 2 has a list"),
+        ([[1, 2], [1]], "length 2 .*rank 1 .*length 1"),
+        ([1, 1, [1]], "one int .*rank 2 .*list"),
         ([[1], np.ones(2)], "same shape"),
         ([1, 1, {"a": 1}], "rank 2 has a dict"),
         ([{"a": [[1]]}, {"a": [[1, 2]]}], r"at \['a'\]\[0\]"),

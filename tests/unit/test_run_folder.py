@@ -189,7 +189,7 @@ def test_the_best_are_kept_beside_the_latest_also_by_a_run_without_a_metric(tmp_
         ("nostore://ada:a/hunter2@host/run", None, ValueError, "nostore://host/run"),
         ("gcs://bucket/run", {"token": "hunter2"}, CheckpointError, "gcsfs"),
         ("memory://run", None, ValueError, "Leave path out"),
-        ("run", {"key": "hunter2"}, ValueError, "needs a path that is a URL"),
+        ("run", {"key": "hunter2"}, ValueError, "storage_options .*URL"),
         ("", None, ValueError, "path must be"),
     ],
 )

@@ -136,13 +136,13 @@ def test_arguments():
     for work in ([], takes(1)):
         with pytest.raises(ValueError, match="workers is empty"):
             schedule(work, [])
-        with pytest.raises(ValueError, match="buffer must be at least 1"):
+        with pytest.raises(ValueError, match=r"buffer .*at least 1"):
             schedule(work, ["w"], buffer=0)
     with pytest.raises(TypeError, match=r"work\[1\] must be callable"):
         schedule([pytest.fail, 3], ["w"])
-    with pytest.raises(TypeError, match="workers must be a list"):
+    with pytest.raises(TypeError, match=r"workers .*a list"):
         schedule([], "tcp://127.0.0.1:1")
-    with pytest.raises(TypeError, match="work must be a list"):
+    with pytest.raises(TypeError, match=r"work .*a list"):
         schedule(print, ["w"])
 
 

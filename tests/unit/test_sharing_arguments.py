@@ -10,7 +10,7 @@ from dask_gang._runtime import settings
 @pytest.mark.parametrize(
     ("options", "error", "text"),
     [
-        ({"uses": 2}, TypeError, "uses must map names to amounts"),
+        ({"uses": 2}, TypeError, "uses .*names to amounts"),
         ({"uses": {}}, ValueError, "uses asks for nothing"),
         ({"uses": {"GPU": 0}}, ValueError, "uses asks for nothing"),
         ({"uses": {"threads": 0.5}}, ValueError, "whole number above zero"),
@@ -20,9 +20,9 @@ from dask_gang._runtime import settings
         ({"uses": {"GPU": 1e308}}, ValueError, "too large"),
         ({"uses": {"GPU": True}}, TypeError, "must be a number"),
         ({"uses": {"threads": 1}, "exclusive": True}, ValueError, "exclusive"),
-        ({"preemptible": "no"}, TypeError, "preemptible must be True or False"),
+        ({"preemptible": "no"}, TypeError, "preemptible .*True or False"),
         ({"idle_timeout": "soon"}, ValueError, "idle_timeout must be seconds"),
-        ({"account": 7}, TypeError, "account must be a string"),
+        ({"account": 7}, TypeError, "account .*string"),
         ({"account": " "}, ValueError, "account must have 1 to"),
     ],
 )

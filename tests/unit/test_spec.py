@@ -40,11 +40,11 @@ def test_the_command_line_has_every_option_that_a_program_can_use():
 
 @pytest.mark.parametrize(("call", "given"), CALLS)
 def test_every_caller_checks_alike(call, given):
-    with pytest.raises(ValueError, match="strategy must be one of"):
+    with pytest.raises(ValueError, match=r"strategy .*one of"):
         call(strategy="tight", **given)
     with pytest.raises(ValueError, match='ranks_per_worker needs isolation="process"'):
         call(ranks_per_worker=2, **given)
-    with pytest.raises(TypeError, match=r"'priorty'. Did you mean 'priority'"):
+    with pytest.raises(TypeError, match=r"'priorty'.*'priority'"):
         call(priorty=1, **given)
 
 

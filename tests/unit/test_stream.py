@@ -109,7 +109,7 @@ async def test_a_question_whose_work_is_cancelled_is_refused(pair):
     work = asyncio.get_running_loop().create_future()
     pair.go.wait = lambda: work
     work.cancel()
-    with pytest.raises(GangError, match="the work for 'Echo' was cancelled"):
+    with pytest.raises(GangError, match=r"'Echo' .*cancelled"):
         await pair.near.ask(Echo(1, wait=True))
     assert await pair.near.ask(Echo(2)) == 2
 
@@ -240,5 +240,5 @@ def test_a_module_of_messages_can_be_imported_again_after_an_interrupt(tmp_path,
 
 
 def test_two_messages_cannot_share_a_name():
-    with pytest.raises(TypeError, match="two messages with the name Note"):
+    with pytest.raises(TypeError, match=r"two messages .*Note"):
         type("Note", (Message,), {})

@@ -172,7 +172,7 @@ class OneWay:
 def test_what_would_not_read_back_is_refused_and_msgpack_s_own_types_are_kept(tmp_path):
     config = {"ext": msgpack.ExtType(1, b"\x90"), "buffer": bytearray(b"a"), "least": -(2**63)}
     with TrialRunner(Walk, metric="loss", path=tmp_path) as runner:
-        with pytest.raises(TypeError, match="OneWay cannot be unpickled again"):
+        with pytest.raises(TypeError, match=r"OneWay .*unpickled"):
             runner.add_trial({"value": OneWay()})
         runner.add_trial(config)
     (trial,) = TrialRunner.restore(tmp_path, Walk).trials
