@@ -68,6 +68,7 @@ def test_status_needs_nothing_before_it_and_release_clears_a_stock_lock(client, 
     assert not status().holders
 
 
+@pytest.mark.slow
 def test_status_and_release(client, threads):
     address = client.scheduler.address
     held = reserve(4, name="\x1b[2J\né").acquire()

@@ -9,6 +9,7 @@ import time
 import dask
 import numpy as np
 import pytest
+from cases import slow
 from click.testing import CliRunner
 from clusters import PATIENCE, addresses, start_cluster, until
 from distributed import Client, Event, Worker, get_worker
@@ -79,8 +80,10 @@ def drain(client, worker, *flags):
     return CliRunner().invoke(cli, ["drain", client.scheduler.address, worker, *flags])
 
 
-@pytest.mark.parametrize("isolation", ["thread", "process"])
-@pytest.mark.parametrize("detach", [False, True])
+@pytest.mark.parametrize(
+    ("detach", "isolation"),
+    [(False, "thread"), (True, "thread"), (False, "process"), slow(True, "process")],
+)
 def test_a_job_checkpoints_and_leaves_a_retired_worker(client, detach, isolation):
     job = submit_gang(until_moved, size=2, detach=detach, isolation=isolation)
     assert list(client.retire_workers([old := member()])) == [old]
@@ -217,7 +220,7 @@ def counting(config, trial):
         trial.report({"steps": steps}, checkpoint=steps if trial.preempted else None)
 
 
-@pytest.mark.parametrize("isolation", ["thread", "process"])
+@pytest.mark.parametrize("isolation", ["thread", slow("process")])
 @pytest.mark.parametrize("trainable", [Counting, counting])
 def test_a_trial_moves_without_a_failure(client, threads, trainable, isolation):
     runner = TrialRunner(trainable, metric="steps", isolation=isolation, client=client)

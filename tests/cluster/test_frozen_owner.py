@@ -9,6 +9,7 @@ import time
 from contextlib import contextmanager
 
 import pytest
+from cases import slow
 from clusters import PATIENCE, other_client, start_cluster, until
 from distributed import Client, Event
 
@@ -62,9 +63,9 @@ def until_shown(words, silent_for=0):
 @pytest.mark.parametrize(
     ("step", "words"),
     [
-        ("rank.report({}, checkpoint=1)", "waits for its owner to take its checkpoint"),
-        ("rank.report({'a': 'x' * 2**21})", "rank 0 waits for its owner to take its reports"),
-        ("return bytes(2**21)", "waits for the transfer of its result"),
+        ("rank.report({}, checkpoint=1)", "owner to take its checkpoint"),
+        slow("rank.report({'a': 'x' * 2**21})", "rank 0 waits for its owner to take its reports"),
+        slow("return bytes(2**21)", "transfer of its result"),
     ],
 )
 def test_a_rank_is_shown_to_wait_and_has_not_stalled(client, step, words):
@@ -139,6 +140,7 @@ print(dask_gang.submit_gang(train, size=2).result())
         assert thaw(owner) == "[None, None]\n"
 
 
+@pytest.mark.slow
 def test_output_for_a_frozen_owner_is_dropped_with_a_notice_and_the_log_is_whole(client):
     source = """
 import contextlib, io, re

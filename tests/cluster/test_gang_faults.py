@@ -189,7 +189,7 @@ def test_pinned_task_fails_with_its_gang_but_data_is_recomputed(process_client):
     assert data.result() == 3
 
 
-@pytest.mark.parametrize("gang_ends_first", [False, True])
+@pytest.mark.parametrize("gang_ends_first", [False, slow(True)])
 def test_finished_pinned_task_fails_when_its_result_is_lost(process_client, gang_ends_first):
     gang = reserve(2).acquire()
     with gang.use():

@@ -8,6 +8,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+from cases import slow
 from clusters import module_client
 from distributed import wait
 from loads import FEATURES, REORDERING, ROWS, SOURCES, label_of, table
@@ -37,7 +38,7 @@ def paired_ids(x, y):
     return list(ids)
 
 
-@pytest.mark.parametrize("step", ["sort", "merge", "scramble", "drop_duplicates"])
+@pytest.mark.parametrize("step", ["sort", slow("merge"), "scramble", slow("drop_duplicates")])
 def test_a_shared_step_runs_once_for_frames_and_arrays(gang, frame, step):
     frame = REORDERING[step](frame)
     x, y, ids = gang.distribute(frame[FEATURES].to_dask_array(), frame.y.values, frame[["id"]])
@@ -52,7 +53,9 @@ def test_a_random_step_runs_once_for_arrays_that_were_computed_further(gang, fra
     paired_ids(*gang.distribute(frame[FEATURES].values * 1, (frame.y + 0).values))
 
 
-@pytest.mark.parametrize("step", ["sort", "shuffle", "merge", "sample", "drop_duplicates"])
+@pytest.mark.parametrize(
+    "step", ["sort", slow("shuffle"), slow("merge"), "sample", slow("drop_duplicates")]
+)
 def test_what_was_planned_apart_is_refused(gang, frame, step):
     """This fails if Dask renames the functions by which we know these steps."""
     frame = REORDERING[step](frame)

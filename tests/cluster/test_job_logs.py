@@ -10,6 +10,7 @@ import threading
 
 import dask
 import pytest
+from cases import slow
 from clusters import start_cluster, until
 from distributed import Client, Event, get_worker
 
@@ -21,7 +22,7 @@ def texts(job, mark="rank 0"):
     return re.findall(rf"^\d{{4}}-\S+Z \[{mark}\] (.*)$", job.logs(), re.M)
 
 
-@pytest.mark.parametrize("isolation", ["thread", "process"])
+@pytest.mark.parametrize("isolation", ["thread", slow("process")])
 def test_every_line_of_every_attempt_is_kept_and_a_bar_is_one_line(client, isolation):
     def chatter(rank):
         for number in range(20_000):

@@ -83,6 +83,7 @@ def test_a_gang_on_threads_launches_too_and_names_what_is_wrong(client):
         gang.launch(["true"])
 
 
+@pytest.mark.slow
 def test_the_command_passes_on_the_first_failing_code(client):
     with command(client, "run", "--env", "FAILS=1", "--", "python", "waits.py") as process:
         errors = process.communicate()[1]

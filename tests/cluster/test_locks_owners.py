@@ -4,6 +4,7 @@ import ctypes
 import signal
 
 import pytest
+from cases import slow
 from clusters import PATIENCE, addresses, other_client, python, until
 from distributed import Client, Event
 from leases import is_empty, kill, queue_up
@@ -35,7 +36,7 @@ def test_killed_client_frees_its_lock(client, threads):
         assert waiting.result()
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("how", [slow(signal.SIGKILL), signal.SIGINT])
 def test_killed_or_interrupted_waiter_leaves_the_queue(client, how):
     source = """
         from dask_gang import MultiLock

@@ -5,6 +5,7 @@ import threading
 
 import distributed
 import pytest
+from cases import slow
 from clusters import addresses, other_client, python, start_cluster, until
 from distributed import Client
 from leases import where
@@ -111,7 +112,7 @@ def test_import_wraps_nothing_and_every_export_exists():
 
 
 @pytest.mark.parametrize(
-    ("damage", "text"), [(MISSING, "cannot be imported on"), (OTHER_VERSION, "protocol 0")]
+    ("damage", "text"), [(MISSING, "cannot be imported on"), slow(OTHER_VERSION, "protocol 0")]
 )
 def test_scheduler_without_the_package(damage, text):
     with python(SERVER.format(damage=damage, server="Scheduler(port=0")) as scheduler:
@@ -123,7 +124,7 @@ def test_scheduler_without_the_package(damage, text):
                 assert f"Install dask-gang {dask_gang.__version__}" in str(caught.value)
 
 
-@pytest.mark.parametrize("registered", [True, False])
+@pytest.mark.parametrize("registered", [slow(True), False])
 @pytest.mark.parametrize(
     ("damage", "text"), [(MISSING, "cannot be imported on"), (OTHER_VERSION, "protocol 0")]
 )

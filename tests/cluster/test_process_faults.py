@@ -76,7 +76,7 @@ def traces(folder, ranks=(0, 1)):
 
 @pytest.mark.usefixtures("workers_stay")
 class TestStopping:
-    @pytest.mark.parametrize("how", ["cancel", "force_release"])
+    @pytest.mark.parametrize("how", ["cancel", slow("force_release")])
     def test_the_next_gang_starts_after_the_ranks_are_gone(self, client, tmp_path, how):
         future = submit_gang(stubborn, tmp_path, size=2, isolation="process")
         are_gone = traces(tmp_path)
@@ -164,6 +164,7 @@ class TestStopping:
                     gang.run(lambda rank, values: None, parts)
                 assert gang.run(lambda rank, value: value[0], parts[3]) == [3]
 
+    @pytest.mark.slow
     def test_a_worker_keeps_its_heartbeat_while_its_rank_holds_the_gil(self, client, tmp_path):
         future = submit_gang(stubborn, tmp_path, size=2, isolation="process")
         traces(tmp_path)

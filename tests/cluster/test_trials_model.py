@@ -4,6 +4,7 @@ import random
 
 import pytest
 import trainables
+from cases import slow
 from journals import kept
 from trainables import Walk, is_free, walk
 
@@ -18,7 +19,7 @@ class Whimsical:
         return Decision.PAUSE if (trial.id + result["n"]) % 5 == 0 else Decision.CONTINUE
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *map(slow, (1, 2, 3))])
 def test_no_order_of_calls_corrupts_a_trial(client, lab, tmp_path, seed):
     choice = random.Random(seed)
     options = {"max_steps": STEPS, "checkpoint_every": 3, "max_failures": 99, "path": tmp_path}

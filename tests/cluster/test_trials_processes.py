@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from cases import slow
 from clusters import until
 from trainables import Mortal, is_free, walk
 
@@ -24,7 +25,7 @@ def mortal(config, trial):
         trial.report(model.step(), checkpoint=model.save())
 
 
-@pytest.mark.parametrize("trainable", [Mortal, mortal])
+@pytest.mark.parametrize("trainable", [slow(Mortal), mortal])
 def test_a_killed_trial_resumes_and_its_worker_lives(client, tmp_path, trainable):
     """The workers are in this very process, so a kill on a thread would end the tests."""
     options = {"max_steps": 5, "checkpoint_every": 2, "max_failures": 1, "isolation": "process"}

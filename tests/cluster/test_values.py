@@ -444,7 +444,7 @@ def open_segments():
 
 
 @only("shared", "shared, relayed")
-@pytest.mark.parametrize("detach", [False, True])
+@pytest.mark.parametrize("detach", [False, slow(True)])
 def test_a_host_has_one_copy_which_ends_with_the_job(client, traffic, detach):
     def look(rank, array):
         first = int(array[0])

@@ -35,6 +35,7 @@ def test_each_job_runs_the_code_of_its_call_beside_an_installed_version(
     assert (one.result(), two.result()) == ([1, 1], [2, 2])
 
 
+@pytest.mark.slow
 def test_it_travels_once_and_the_ranks_of_a_host_share_a_copy_of_their_own(
     client, tmp_path, monkeypatch
 ):
