@@ -14,7 +14,6 @@ from dask._task_spec import (
     DataNode,
     GraphNode,
     Task,
-    TaskRef,
     _execute_subgraph,
     convert_legacy_graph,
 )
@@ -53,15 +52,6 @@ def group_of(key: Any) -> str:
     return str(key[0] if isinstance(key, tuple) else key)
 
 
-def is_masking(item: Any) -> bool:
-    """Whether this part of a task indexes a value by the result of another task."""
-    if not isinstance(item, Task):
-        return False
-    function = item.kwargs.get("enforce_dtype_function", item.func)
-    by_task = any(isinstance(index, TaskRef | Alias) for index in item.args[1:])
-    return by_task and getattr(function, "__name__", "") == "getitem"
-
-
 def fused_groups(task: Any) -> set[str]:
     """The groups of the tasks that Dask has fused into this one."""
     keys = (key for item in contents(task) for key in _steps(item))
@@ -75,7 +65,10 @@ class Base(NamedTuple):
     tasks: Mapping[Key, Any]
 
     def blocks(self) -> list[Any]:
-        """The keys of its blocks, in order. The frame's partitions may have the same name."""
+        """The keys of the base's blocks, in order.
+
+        The frame's partitions may have the same name, but shorter keys.
+        """
         keys = [key for key in self.tasks if isinstance(key, tuple) and key[0] == self.name]
         longest = max(map(len, keys), default=0)
         return sorted(key for key in keys if len(key) == longest)
@@ -86,7 +79,7 @@ class Base(NamedTuple):
         return list({key[0]: t for key, t in pairs if isinstance(t, Task | tuple)}.values())
 
     def last_steps(self) -> Iterator[Task]:
-        """The steps that lead to the first block, from the last, while each has one input."""
+        """The steps that lead to the first block, last first, as long as each has one input."""
         graph = dict(self.tasks)
         task = graph.get((self.name, 0))
         while isinstance(task, GraphNode):
@@ -111,7 +104,7 @@ def bases(array: Any) -> list[Base]:
 
 
 def can_rebase(array: Any) -> bool:
-    """The tasks of a P2P rechunk find each other by their names."""
+    """Whether `rebase` may rename the array's tasks. A P2P rechunk relies on their names."""
     return not any("p2p" in name for name in _layered(array.__dask_graph__()).layers)
 
 
@@ -139,7 +132,7 @@ def rebase(arrays: Sequence[Any], blocks: Mapping[Any, Any]) -> tuple[dict[Key, 
 
 
 def has_fused_tasks(graph: Any) -> bool:
-    """Whether Dask has planned a part of it already, as when it makes an array of a dataframe."""
+    """Whether a part of the graph is fused already, as that of an array made from a dataframe."""
     return any(_steps(task) for layer in _planned_layers(graph) for task in layer.values())
 
 
@@ -160,8 +153,8 @@ def merge(graphs: Sequence[Any], keys: Sequence[Any]) -> HighLevelGraph:
                     opened.update({**_steps(task), key: Alias(key, task.args[1])})
             if opened:
                 layers[name] = MaterializedLayer({**layer, **opened}, layer.annotations)
-    # The scheduler may know a task that is no longer needed, and would add its new dependencies to
-    # its old ones. That can make a circle.
+    # Cull the tasks that are no longer needed. The scheduler may know one of them, and would add
+    # its new dependencies to its old ones, which can make a cycle.
     return HighLevelGraph(layers, merged.dependencies).cull(set(flatten(keys)))
 
 
@@ -181,7 +174,7 @@ def _steps(task: Any) -> Mapping[Key, Any]:
 
 
 def array_from_futures(futures: Sequence[Future[Any]], chunks: Any, meta: Any) -> Any:
-    """The futures' keys are those of the array's blocks."""
+    """A Dask array of futures, whose keys must already have the form of an array's block keys."""
     import dask.array
 
     layer: dict[Any, Any] = {future.key: future for future in futures}

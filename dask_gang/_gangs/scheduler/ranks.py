@@ -19,6 +19,7 @@ from dask_gang._gangs import messages
 from dask_gang._gangs.scheduler import candidates, sharing
 from dask_gang._gangs.scheduler.exclusion import ExclusionService
 from dask_gang._gangs.scheduler.stalls import StallWatch
+from dask_gang._gangs.scheduler.states import KeptStates
 from dask_gang._gangs.scheduler.venues import Venues
 from dask_gang._hosting.messages import Replies, Reply, RunCall, StopHost
 from dask_gang._hosting.processes.messages import FailedExit, HostExited, PassSignal
@@ -37,14 +38,17 @@ from dask_gang._values import payload
 
 #: For how many seconds a rank that leaves ``torch_group()`` keeps its sockets open for its peers.
 _LINGER = 5
+_STATES_LOST = "The gang's processes are replaced, so every rank.state is lost."
 
 
 class Ranks:
-    #: They exist once the ranks have started.
+    #: `start` sets these two.
     watch: StallWatch
     commits: Commits
 
-    def __init__(self, hub: Hub, lease: Lease, mesh: str, venues: Venues) -> None:
+    def __init__(
+        self, hub: Hub, lease: Lease, mesh: str, venues: Venues, states: KeptStates | None
+    ) -> None:
         self.hub = hub
         self.lease = lease
         #: The address of each rank.
@@ -55,23 +59,27 @@ class Ranks:
         self.meeting: dict[int, messages.Waiting] = {}
         #: How many collectives each rank is known to have finished.
         self._finished = defaultdict[int, int](int)
-        #: The id of its ranks' connections, or None once a later run must not use those.
+        #: The id of the ranks' connections, or None once a later run must not reuse those.
         self.mesh: str | None = mesh
-        #: It raises if inputs that Dask has just computed again are not what they were.
+        #: A check that raises if inputs which Dask has just computed again have changed.
         self.check_inputs: Callable[[], Awaitable[None]] | None = None
         self.tracebacks: dict[int, str] = {}
         self._leases = hub.service(LeaseService)
-        #: The ranks that have left ``torch_group()`` before the others, and when the last does.
+        #: The ranks that have left ``torch_group()`` before the others, and an event for when all
+        #: have.
         self._left_torch: set[int] = set()
         self._all_left_torch = asyncio.Event()
-        #: What peers are told, if it is more than that the run has ended.
+        #: The error with which `stop` stops the ranks, if one of them has failed.
         self._cause: Problem | None = None
-        #: The first rank whose process has ended unasked, and the error that says so.
-        self._exit: tuple[int, Reply] | None = None
-        self._returncode: int | None = None
+        #: The error of the first rank whose process has ended unasked.
+        self._exit: RankExitError | None = None
+        self._states = states
+        #: Whether any rank had a ``rank.state`` when the run was aborted.
+        self._had_state = False
         self._venues = venues
         self._venue: asyncio.Task[messages.Venue] | None = None
-        #: Once programs have been told to end: what to do when all have, and those that have.
+        #: Once the programs have been signalled to end: what to call when all have, and the ranks
+        #: that have ended so far.
         self._after_signal: Callable[[], None] | None = None
         self._obeyed: set[int] = set()
 
@@ -114,13 +122,14 @@ class Ranks:
                     request.retries,
                     role,
                     venue,
+                    None if self._states is None else index in self._states.ranks,
                 )
             )
             if request.program and lease.preempted:
                 rank.worker.send(Preempting(rank.id, True))
             rank.worker.send(RunCall(rank.id, request.data, request.keys))
         self.watch = StallWatch(self, attempt, stall_timeout)
-        if not request.program:  # That is watched from its first pulse on, if it ever gives one.
+        if not request.program:  # A program is watched from its first pulse on, if it gives any.
             self.watch.begin()
         self.commits = Commits(self.hub, lease, len(self.members), is_sharded, self._locate)
         self.hub.service(ReportService).gather_checkpoints(lease, self.commits)
@@ -131,7 +140,7 @@ class Ranks:
         return self._venue
 
     def warned(self) -> None:
-        """A program that exits after a preemption's SIGTERM has neither finished nor failed."""
+        """Note that the programs got a preemption's SIGTERM, so their exits mean giving way."""
         self._after_signal = self._after_signal or self._give_way
 
     def pass_signal(self, number: int, then: Callable[[], None]) -> None:
@@ -145,8 +154,10 @@ class Ranks:
         self._leases.revoke(self.lease, to_problem(PreemptedError(text)))
 
     def stop(self) -> None:
-        """Tell the ranks that still run. Their answers show that their workers are alive."""
+        """Stop the ranks that still run. Their answers also show that their workers are alive."""
         self.watch.stop()
+        if self._states is not None and self.lease.life.aborted:
+            self._had_state = self._states.forget(self.lease.id)
         cause = self._cause or self._leases.aborts.get(self.lease.id)
         for rank in self.running.values():
             rank.stopping = True
@@ -187,7 +198,7 @@ class Ranks:
         return all_left.is_set()
 
     def replied(self, index: int, reply: Reply) -> None:
-        if self._after_signal is not None:  # The others may still be saving.
+        if self._after_signal is not None:  # The other programs may still be saving.
             self._obeyed.add(index)
             if not reply[1]:
                 self.commits.returned(index, self.watch.activity.counts.get(index, 0))
@@ -195,7 +206,7 @@ class Ranks:
                 self._after_signal()
             return
         if failure := reply[1]:
-            text = f"{self.named([index])} failed with {failure}"
+            text = self._failure_text(index, failure)
             self._cause = to_problem(GangError(text))
             self._leases.release(self.lease, aborted=True, failure=text)
             self.hub.background.start(self._report(index, reply))
@@ -218,7 +229,7 @@ class Ranks:
     async def _tell_after(
         self, exits: Sequence[Awaitable[FailedExit | None]], ended: messages.RankEnded
     ) -> None:
-        """A job is not done before its processes have ended, since they may still be saving."""
+        """Send a job's last result once its processes, which may still be saving, have ended."""
         try:
             failure = next(filter(None, await asyncio.gather(*exits)), None)
         except GangError as error:
@@ -226,20 +237,38 @@ class Ranks:
             return self.lease.tell(Ended(self.lease.id, to_problem(WorkerLostError(text))))
         if failure is not None:
             index, returncode, text = failure
-            cause = RankExitError(text, index, returncode)
-            reply = payload.dump_error(cause), payload.describe_error(cause)
-            ended = messages.RankEnded(self.lease.id, index, self.members[index], reply)
-            ended.returncode = returncode
+            ended = self._ended_by(RankExitError(text, index, returncode))
         self.lease.tell(ended)
 
     def exited(self, index: int, message: HostExited) -> None:
-        """Its peers may fail because of it, and one of them may have been heard first."""
+        """Handle the unasked end of a rank's process, which is the run's error.
+
+        Peers fail because of it, and the error of one of them may have arrived first.
+        """
         error = RankExitError(message.text, index, message.returncode)
-        reply = payload.dump_error(error), payload.describe_error(error)
         if self.lease.held or self._exit is None:
-            self._exit, self._returncode = (index, reply), message.returncode
+            self._exit = error
         if self.lease.held:
-            self.replied(index, reply)
+            self.replied(index, self._ended_by(error).reply)
+
+    def _ended_by(self, error: RankExitError) -> messages.RankEnded:
+        assert error.rank is not None
+        reply = payload.dump_error(error), payload.describe_error(error)
+        who = self.lease.id, error.rank, self.members[error.rank]
+        return messages.RankEnded(*who, reply, returncode=error.returncode, exited=True)
+
+    def _failure_text(self, index: int, failure: str) -> str:
+        """Say who has failed, unless the error is a process's exit, whose text says so itself."""
+        has_exited = self._exit is not None and self._exit.rank == index
+        return failure if has_exited else f"{self.named([index])} failed with {failure}"
+
+    def fail_for_lost_state(self) -> None:
+        losses, gang = self.hub.service(IsolationService).losses, self.lease.gang or self.lease
+        why = losses.get(gang, "one of them had died or had to be stopped.")
+        self._fail(
+            "every rank.state was lost before this run, and the next run starts with empty ones. "
+            f"The gang's processes were replaced, because {why}"
+        )
 
     def waits_for_inputs(self) -> bool:
         return any(rank.missing for rank in self.running.values())
@@ -261,19 +290,25 @@ class Ranks:
         return rank.worker.ask(GetPosition(rank.id))
 
     async def _report(self, index: int, reply: Reply) -> None:
-        """A rank's error may be a mere echo of the death of a peer."""
+        """Tell the owner the run's error, once it is known not to stem from a peer's death."""
         lease = self.lease
         if problem := await self._leases.after_probes(lease):
             lease.failure = None
             lease.tell(Ended(lease.id, problem))
         else:
-            index, reply = self._exit or (index, reply)
-            lease.failure = f"{self.named([index])} failed with {reply[1]}"
-            left = self._left_torch - {index}
-            note = f"By then, {self.named(left)} had left torch_group()." if left else ""
-            ended = messages.RankEnded(lease.id, index, self.members[index], reply, note=note)
-            ended.returncode = self._returncode
-            lease.traceback = ended.traceback = "" if self._exit else self.tracebacks.get(index, "")
+            if (error := self._exit) is None:
+                ended = messages.RankEnded(lease.id, index, self.members[index], reply)
+                ended.traceback = self.tracebacks.get(index, "")
+            else:
+                if self._had_state:
+                    error.args = (f"{error}\n{_STATES_LOST}",)
+                ended = self._ended_by(error)
+            if left := self._left_torch - {ended.index}:
+                ended.note = f"By then, {self.named(left)} had left torch_group()."
+            elif self._had_state and error is None and self.running:
+                ended.note = "If a peer has to be interrupted, every rank.state is lost."
+            lease.failure = self._failure_text(ended.index, ended.reply[1])
+            lease.traceback = ended.traceback
             lease.tell(ended)
         if lease.job is None:  # A job announces its outcome itself.
             self._leases.observers.notify("outcome_changed", lease)
@@ -309,7 +344,7 @@ class HostedRank(Hosted):
         super().__init__(id, f"{what} {ranks.lease.title}", worker, ranks.lease)
         self.ranks = ranks
         self.index = index
-        #: The inputs that it waits for, because they are being computed again.
+        #: The inputs that the rank waits for, because Dask is computing them again.
         self.missing: list[Key] = []
 
     def replied(self, message: Replies) -> None:
@@ -322,7 +357,7 @@ class HostedRank(Hosted):
         self.ranks.running.pop(self.index, None)
 
     async def wait_for_inputs(self, keys: Sequence[Key]) -> None:
-        """The scheduler watches them itself, because the owner may have only a pickled gang."""
+        """Poll until the keys have values. The owner cannot, as it may have only a pickled gang."""
         scheduler, pause = self.ranks.hub.scheduler, 0.01
         while not self.stopping:
             self.missing = candidates.lacking(scheduler, keys)
@@ -336,7 +371,7 @@ class HostedRank(Hosted):
 
 
 def _divide(datasets: list[Dataset], index: int, count: int) -> list[Dataset]:
-    """The share of one of the ``count`` ranks on a member. The partitions keep their order."""
+    """The partitions of one of the ``count`` ranks on a member, in their order."""
     shares: list[Dataset] = []
     for name, parts, zipped in datasets:
         start, end = (math.ceil(len(parts) * i / count) for i in (index, index + 1))
