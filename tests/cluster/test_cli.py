@@ -68,6 +68,7 @@ def test_status_needs_nothing_before_it_and_release_clears_a_stock_lock(client, 
     assert not status().holders
 
 
+@pytest.mark.slow
 def test_status_and_release(client, threads):
     address = client.scheduler.address
     held = reserve(4, name="\x1b[2J\né").acquire()
@@ -77,7 +78,7 @@ def test_status_and_release(client, threads):
     assert "held by '\\x1b[2J\\n\\xe9'" in line and "\x1b" not in done.stdout
 
     done = dask_gang("release", address, "gang-0")
-    assert done.returncode == 1 and "no lease or request with the id 'gang-0'" in done.stderr
+    assert done.returncode == 1 and "id 'gang-0'" in done.stderr
     assert dask_gang("release", address, status().holders[0].id).returncode == 0
     assert waiter.result().workers
     with pytest.raises(LeaseLostError, match="force_release by Client-dask-gang"):

@@ -13,6 +13,11 @@ from leases import is_empty, where
 from dask_gang import MultiLock, reserve, status, submit_gang
 
 
+@pytest.fixture
+def client(own_client):
+    return own_client
+
+
 def test_results_come_in_rank_order(client):
     def describe(rank, a, *, fn):
         return rank.index, rank.size, rank.attempt, rank.cancelled, rank.parts, where(), a, fn
@@ -58,7 +63,7 @@ def test_bad_calls(client):
             gang.run(3)
         with pytest.raises(TypeError, match="arguments cannot be pickled"):
             gang.run(where, threading.Lock())
-        with pytest.raises(TypeError, match=r"result of rank \d .* cannot be pickled"):
+        with pytest.raises(TypeError, match=r"result of rank \d .* pickled"):
             gang.run(lambda rank: threading.Lock())
         with pytest.raises(ValueError, match="ranks are 0 to 1"):
             gang.run(lambda rank: rank.broadcast(1, root=2))

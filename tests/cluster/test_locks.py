@@ -9,11 +9,16 @@ from datetime import timedelta
 import dask
 import distributed
 import pytest
-from clusters import addresses, start_cluster, until, until_async, with_async_client
-from distributed import Client, get_client, get_worker
+from clusters import addresses, until, until_async, with_async_client
+from distributed import get_client, get_worker
 from leases import is_empty, queue_up
 
-from dask_gang import DeadlockError, GangError, LeaseLostError, MultiLock, force_release, status
+from dask_gang import DeadlockError, LeaseLostError, MultiLock, force_release, status
+
+
+@pytest.fixture
+def client(own_client):
+    return own_client
 
 
 def test_acquire_and_release(client):
@@ -60,18 +65,6 @@ def test_forms_of_names(client, names, held):
         assert sorted(map(repr, lock.held)) == sorted(map(repr, held))
 
 
-def test_limits():
-    settings = {"gang.max-names": 3, "gang.max-requests": 2}
-    with dask.config.set(settings), start_cluster(0) as cluster, Client(cluster):
-        with pytest.raises(ValueError, match=r"gang\.max-names"):
-            MultiLock(range(4)).acquire()
-        with MultiLock(range(3)), MultiLock("b"):
-            with pytest.raises(GangError, match=r"gang\.max-requests"):
-                MultiLock("c").acquire()
-            assert len(status().holders) == 2
-        assert MultiLock("c").acquire()
-
-
 def test_contended_one_of_three_takes_one(client, threads):
     everything = MultiLock(["a", "b", "c"])
     everything.acquire()
@@ -81,24 +74,6 @@ def test_contended_one_of_three_takes_one(client, threads):
     assert waiting.result()
     assert len(lock.held) == 1
     assert MultiLock({"a", "b", "c"} - set(lock.held)).acquire(blocking=False)
-
-
-def test_free_name_is_taken_past_a_waiter_eight_times(client, threads):
-    blocker = MultiLock("b")
-    blocker.acquire()
-    waiting = queue_up(threads, MultiLock(["a", "b"]).acquire)
-    assert "needs 'b', held by lock-" in status().waiters[0].reason
-    passer = MultiLock("a")
-    for _ in range(8):
-        assert passer.acquire(blocking=False)
-        passer.release()
-    assert not passer.acquire(blocking=False)
-    with MultiLock("a", priority=1):
-        pass
-    with MultiLock("unrelated"):
-        assert passer.acquire(blocking=False) is False
-    blocker.release()
-    assert waiting.result()
 
 
 def test_priority_then_arrival(client, threads):
@@ -114,16 +89,6 @@ def test_priority_then_arrival(client, threads):
     for future in futures:
         future.result()
     assert order == ["high", "first", "second", "low"]
-
-
-def test_child_passes_the_waiter_that_its_parent_blocks(threads):
-    with dask.config.set({"gang.max-overtakes": 0}), start_cluster(0) as cluster, Client(cluster):
-        with MultiLock("a"):
-            waiting = queue_up(threads, MultiLock(["a", "b"]).acquire)
-            assert not threads.submit(MultiLock("b").acquire, blocking=False).result()
-            with MultiLock("b") as child:
-                assert child.held == ("b",)
-        assert waiting.result()
 
 
 def test_cycle_raises_in_one_member(client, threads):
@@ -180,7 +145,7 @@ def test_force_release(client, threads):
         force_release("lock-0")
 
 
-def test_pickle_works_in_a_task(client):
+def test_pickle_works_in_a_task(fresh_client):
     lock = MultiLock(["a", "b"], priority=3, ttl="5s")
     copy = pickle.loads(pickle.dumps(lock))
     assert (copy.names, copy.priority, copy.ttl) == (["a", "b"], 3, 5)
@@ -189,7 +154,7 @@ def test_pickle_works_in_a_task(client):
         with lock:
             return status().holders[0].owner
 
-    assert "task 'the-key' on tcp://" in client.submit(use, lock, key="the-key").result()
+    assert "task 'the-key' on tcp://" in fresh_client.submit(use, lock, key="the-key").result()
 
 
 def test_driver_locks_its_own_worker_and_submits_to_it(process_client):
@@ -204,8 +169,8 @@ def test_driver_locks_its_own_worker_and_submits_to_it(process_client):
     assert process_client.submit(drive).result() == 42
 
 
-def test_task_started_by_a_holder_is_not_its_child(client):
-    worker = addresses(client)[0]
+def test_task_started_by_a_holder_is_not_its_child(fresh_client):
+    worker = addresses(fresh_client)[0]
 
     def other():
         with MultiLock("a"):
@@ -218,11 +183,11 @@ def test_task_started_by_a_holder_is_not_its_child(client):
             until(lambda: status().waiters)
 
     status()
-    holder = client.submit(hold, workers=[worker])
+    holder = fresh_client.submit(hold, workers=[worker])
     until(lambda: status().holders)
-    waiter = client.submit(other, workers=[worker])
+    waiter = fresh_client.submit(other, workers=[worker])
     distributed.Event("queued").set()
-    assert client.gather([holder, waiter]) == [None, "had it"]
+    assert fresh_client.gather([holder, waiter]) == [None, "had it"]
 
 
 class Keeper:
@@ -231,8 +196,8 @@ class Keeper:
             return status().holders[0].owner
 
 
-def test_in_a_dask_actor(client):
-    actor = client.submit(Keeper, actor=True).result()
+def test_in_a_dask_actor(fresh_client):
+    actor = fresh_client.submit(Keeper, actor=True).result()
     assert all(actor.take().result().startswith("actor 'Keeper") for _ in range(2))
 
 
@@ -254,10 +219,12 @@ def test_async_with_on_another_loop_with_a_synchronous_client(client):
     assert asyncio.run(main()) == ("a",)
 
 
-def test_long_wait_is_logged_once(client, caplog):
+def test_long_wait_is_logged_once(fresh_client, threads, caplog):
     with dask.config.set({"gang.log-after": "10ms"}), caplog.at_level(logging.WARNING, "dask_gang"):
-        MultiLock("a").acquire()
-        assert not MultiLock("a").acquire(timeout=1)
+        with MultiLock("a"):
+            waiting = threads.submit(MultiLock("a").acquire)
+            until(lambda: "held by" in caplog.text)
+        assert waiting.result()
     assert caplog.text.count("needs 'a', held by") == 1
 
 

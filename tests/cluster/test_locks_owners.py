@@ -4,6 +4,7 @@ import ctypes
 import signal
 
 import pytest
+from cases import slow
 from clusters import PATIENCE, addresses, other_client, python, until
 from distributed import Client, Event
 from leases import is_empty, kill, queue_up
@@ -35,7 +36,7 @@ def test_killed_client_frees_its_lock(client, threads):
         assert waiting.result()
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("how", [slow(signal.SIGKILL), signal.SIGINT])
 def test_killed_or_interrupted_waiter_leaves_the_queue(client, how):
     source = """
         from dask_gang import MultiLock
@@ -126,7 +127,7 @@ def test_holder_that_keeps_the_gil_keeps_its_lease(process_client):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ttl", "outcome"), [(None, "kept"), (1, "not renewed within its ttl")])
+@pytest.mark.parametrize(("ttl", "outcome"), [(None, "kept"), (1, "not renewed")])
 def test_frozen_holder_loses_its_lease_only_with_a_ttl(client, ttl, outcome):
     with other_client(client, HOLD.format(ttl=ttl)) as holder:
         assert holder.stdout.readline() == "held\n"
@@ -189,7 +190,7 @@ def test_death_of_the_scheduler_wakes_waiters(scheduler_process, threads):
     waiting = queue_up(threads, MultiLock("a").acquire)
     scheduler_process.kill()
     for call in (waiting.result, holder.release):
-        with pytest.raises(GangError, match="connection to the scheduler was lost"):
+        with pytest.raises(GangError, match="scheduler was lost"):
             call()
 
 

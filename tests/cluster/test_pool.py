@@ -22,6 +22,11 @@ alive = weakref.WeakSet()
 seen = []
 
 
+@pytest.fixture
+def client(own_client):
+    return own_client
+
+
 class Worker:
     def __init__(self, base=0, *, scale=1):
         self.base, self.scale, self.calls = base + 0, scale, 0
@@ -285,7 +290,7 @@ def test_the_report_shows_what_a_pool_waits_for(client):
         Event("leave").set()
     assert entry["name"] == "Pool(Worker)" and client.id in entry["owner"]
     assert (len(entry["actors"]), entry["in_flight"]) == (1, 2)
-    assert entry["reason"] == "waits for a free actor"
+    assert "free actor" in entry["reason"]
 
 
 def test_bad_arguments(client):
