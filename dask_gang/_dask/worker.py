@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
+import distributed.client
 import distributed.worker
 import psutil
 from dask.typing import Key
@@ -35,6 +36,11 @@ def current_worker() -> Worker | None:
 def set_current_worker(worker: Worker) -> None:
     """Make ``get_worker()`` and ``get_client()`` work in the current context."""
     distributed.worker._worker_cvar.set(worker)
+
+
+def forget_current_client() -> None:
+    """Leave the ``with`` block of a `Client` that the current context has inherited."""
+    distributed.client._current_client.set(None)
 
 
 def client_of(worker: Worker) -> Client:

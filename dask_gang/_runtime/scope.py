@@ -193,13 +193,15 @@ _scope: ContextVar[Scope | None] = ContextVar("dask_gang.scope", default=None)
 def scoping_tasks(worker: Worker) -> AbstractContextManager[None]:
     """Within the block, give each task of the worker a scope, and the block of its own gang.
 
-    Otherwise a task would inherit both context variables from the task whose seceding let it start.
+    Otherwise a task would inherit both, and the current client, from the task whose seceding let
+    it start.
     """
 
     async def execute(original: Callable[..., Any], key: Key, **kwargs: object) -> Any:
         scope = TaskScope(worker, key)
         gang = internals.annotations_of(worker, key).get(GANG_ANNOTATION)
         _scope.set(scope)
+        internals.forget_current_client()
         current_block.set(Block(gang, gang) if isinstance(gang, str) else NO_BLOCK)
         try:
             return await original(key, **kwargs)

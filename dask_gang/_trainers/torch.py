@@ -44,6 +44,9 @@ _in_use = threading.Lock()
 def torch_group(link: GroupHost, backend: str, options: dict[str, Any]) -> Iterator[Any]:
     try:
         import torch.distributed as dist
+
+        # DDP imports this, and its default arguments would keep the present group and its sockets.
+        import torch.distributed.nn.functional  # noqa: F401
     except ImportError as error:
         raise ImportError(
             f"torch_group needs PyTorch on worker {link.worker.address}: pip install torch"

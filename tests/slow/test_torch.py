@@ -57,7 +57,9 @@ def test_error_wakes_the_peers_in_gloo_and_the_workers_serve_again(client):
         assert gang.run(work, 0) == [pytest.approx(train(0))] * 2
 
 
-def test_rank_that_leaves_early_is_named(client):
+def test_rank_that_leaves_early_is_named(process_client):
+    """The workers are new, since only their first DDP model imports further parts of torch."""
+
     def uneven(rank):
         import torch
 
