@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import os
+import socket
+import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
+
+import psutil
 
 from dask_gang._trainers.torch import GroupHost
 
@@ -40,7 +45,9 @@ def xgboost_group(link: GroupHost) -> Iterator[None]:
 
     # After an error the sockets stay open until that error has been reported.
     link.cleanups.append(tear_down)
+    before = _connections()
     collective.init(**arguments, dmlc_task_id=f"{link.index:09d}")
+    _reset_on_close(link, {ends: fd for ends, fd in _connections().items() if ends not in before})
     token = in_group.set(True)
     try:
         yield
@@ -51,6 +58,30 @@ def xgboost_group(link: GroupHost) -> Iterator[None]:
     collective.finalize()
     if tracker is not None:
         tracker.wait_for(_PATIENCE)
+
+
+def _connections() -> dict[tuple[int, int], int]:
+    """The descriptor of each TCP connection of this process, by its own port and its peer's."""
+    found = psutil.Process().net_connections("tcp")
+    return {(one.laddr.port, one.raddr.port): one.fd for one in found if one.laddr and one.raddr}
+
+
+def _reset_on_close(link: GroupHost, new: dict[tuple[int, int], int]) -> None:
+    """Make XGBoost's connections end with a reset when this rank leaves or its process dies.
+
+    After an orderly close, XGBoost's network thread wakes the reader before it has stored the
+    error. A peer that goes on in between waits for ever, as about 3% did with XGBoost 3.2. A reset
+    takes another path, which stores the error first.
+
+    XGBoost does not show its sockets. They are those of the ``new`` connections whose other end is
+    new at a peer too, unless they are Dask's own.
+    """
+    theirs = {(b, a) for ends in link.meet("communicator()", list(new)) for a, b in ends}
+    dask_ports = {address.rpartition(":")[2] for address in link.members}
+    for ends, fd in new.items():
+        if ends in theirs and dask_ports.isdisjoint(map(str, ends)):
+            with suppress(OSError), socket.socket(fileno=os.dup(fd)) as duplicate:
+                duplicate.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 def _see_off(tracker: Any) -> None:

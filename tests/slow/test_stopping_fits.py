@@ -1,11 +1,15 @@
 """A fit on threads ends at its next round when it is stopped, and no worker is restarted."""
 
 import asyncio
+import os
 import signal
+import socket
 import time
+from contextlib import suppress
 
 import dask
 import numpy as np
+import psutil
 import pytest
 from clusters import module_client, other_client, until
 from distributed import Event, get_worker, wait
@@ -176,6 +180,22 @@ def test_a_loop_is_preempted(client):
     until(lambda: future.reports)
     reserve(3, priority=1).acquire().release()
     assert future.result() == [(3, 200)] * 3
+
+
+def test_only_the_connections_of_xgboost_end_with_a_reset(client):
+    """The race that a reset avoids is within XGBoost's own threads, and cannot be forced."""
+
+    def resets(rank):
+        from dask_gang.xgboost import communicator
+
+        def lingers(connection):
+            with suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as duplicate:
+                return any(duplicate.getsockopt(socket.SOL_SOCKET, socket.SO_LINGER, 8))
+
+        with communicator(rank):
+            return sum(map(bool, map(lingers, psutil.Process().net_connections("tcp"))))
+
+    assert submit_gang(resets, size=3).result() == [2, 2, 2]
 
 
 def test_a_loop_is_cancelled(client):
