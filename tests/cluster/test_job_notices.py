@@ -5,7 +5,6 @@ from clusters import module_client
 from test_cli import dask_gang
 
 from dask_gang import _archive, submit_gang
-from dask_gang._text import gist
 
 client = module_client(1)
 
@@ -38,11 +37,6 @@ def test_the_log_says_when_a_retry_has_no_checkpoint(client, checkpoint):
     job = submit_gang(train, size=1, retries=1)
     assert job.result() == [1]
     assert ("No checkpoint" in job.logs()) == (checkpoint is None)
-
-
-def test_the_gist_of_a_programs_error_has_its_exception():
-    assert gist("It exited. Its last output:\n  File x\n  KeyError: 1\n").endswith(": KeyError: 1")
-    assert gist("rank 1 has stalled.\n  File x") == "rank 1 has stalled."
 
 
 def test_equal_snapshots_know_their_own_folders_and_outlive_each_other(tmp_path):

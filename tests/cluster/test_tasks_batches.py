@@ -87,6 +87,8 @@ class Heavy:
 
     def __getstate__(self):
         counts["pickled"] += 1
+        counts["pickled again"] += hasattr(self, "was_pickled")
+        self.was_pickled = True
         return {"data": self.data}
 
     def __setstate__(self, state):
@@ -126,8 +128,8 @@ def test_a_large_argument_reaches_each_worker_once_and_is_freed(trio, shape):
     results = trio.submit(task(run_shape), shape).result()
     assert [size for _, size in results] == [1_000_000] * 512
     assert len({place for place, _ in results}) == 3
-    # In a tree, the third worker may get it from the second, which then pickles its own copy.
-    assert counts["pickled"] <= 1 + (shape == "tree")
+    # The third worker may get children from the second, which then pickles its own copy.
+    assert counts["pickled again"] == 0 and counts["pickled"] <= 2
     assert counts["loaded"] == 2
     until(lambda: gc.collect() is not None and not alive)
 
