@@ -41,6 +41,11 @@ class ValidatedCluster(LocalCluster):
             if self.scheduler.status == Status.closed:
                 self.scheduler_comm.timeout = 0.01  # Or Dask tries to reach it for 30 s.
         await super()._close()
+        # Dask leaves the workers' own clients to the last worker of the process. If that is of
+        # another cluster, their loop has closed by then, and that worker fails to close.
+        for client in [one for one in Worker._initialized_clients if one.loop is self.loop]:
+            Worker._initialized_clients.discard(client)
+            await client._close(fast=True)
         # Dask leaves `scheduler: dask.distributed` set for good if a client is closed inside its
         # own `with` block, or before a client that an in-process worker has made.
         if was_running and not self._was_scheduler_set:
