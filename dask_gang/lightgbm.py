@@ -45,7 +45,8 @@ class ReportCallback(RoundReporter):
     to
         The rank or trial to report to. Without one, the callback itself keeps the checkpoint.
     checkpoint_every
-        Give the booster as the checkpoint after every so many rounds, or never with None.
+        Give the booster as the checkpoint after every so many rounds, or never with None. The best
+        trial also keeps the booster of its last round, or the one that its fit has returned.
     on_report
         A function that gets each round's metrics, in the process that made the callback.
 
@@ -100,7 +101,7 @@ class ReportCallback(RoundReporter):
         results = env.evaluation_result_list or []
         scores, round = self._scores(env, results), env.iteration + 1
         if not isinstance(env.model, Booster):  # The folds of lightgbm.cv cannot be resumed.
-            self._end_round(round, scores, lambda: None, Place(0, 1))
+            self._end_round(round, scores, None, Place(0, 1))
             return
         fit = lightgbm_resuming.fit_of(env.model, round)
         fit.note(env.iteration, results)
@@ -115,10 +116,10 @@ class ReportCallback(RoundReporter):
             raise EarlyStopException(env.iteration, results)
         fit.settle(metrics)
 
-    def _report(self, metrics: dict[str, Any], checkpoint: Any) -> None:
+    def _settled(self, checkpoint: Any, metrics: dict[str, Any]) -> Any:
         if checkpoint is not None:
             lightgbm_resuming.settle_checkpoint(checkpoint, metrics)
-        super()._report(metrics, checkpoint)
+        return checkpoint
 
     def _scores(self, env: Any, results: Sequence[Any]) -> list[Score]:
         machines = _machines(env.model.params) if isinstance(env.model, Booster) else 1

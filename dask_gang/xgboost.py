@@ -48,7 +48,8 @@ class ReportCallback(RoundReporter, TrainingCallback):  # type: ignore[misc]
     to
         The rank or trial to report to. Without one, the callback itself keeps the checkpoint.
     checkpoint_every
-        Give the booster as the checkpoint after every so many rounds, or never with None.
+        Give the booster as the checkpoint after every so many rounds, or never with None. The best
+        trial also keeps the booster of its last round, or the one that its fit has returned.
     on_report
         A function that gets each round's metrics, in the process that made the callback.
 

@@ -1,6 +1,7 @@
 """Carries the rounds of a Dask fit of XGBoost or LightGBM to the process that called it.
 
-Every worker waits for the answer to each round, so that they all stop after the same one.
+Every worker waits for the answer to each round, so that they all stop after the same one. If that
+round turns out to need a checkpoint, the answer is to send it again with one.
 """
 
 from __future__ import annotations
@@ -31,8 +32,11 @@ from dask_gang._values.messages import Collect
 
 T = TypeVar("T")
 
-#: The answer to a round is `_STOP`, `_GO_ON` with the report after it, or a pickled error.
-_STOP, _GO_ON = b"stop", b"go on "
+#: A round's answer is `_STOP`, `_AGAIN`, `_GO_ON` with the report after it, or a pickled error.
+_STOP, _AGAIN, _GO_ON = b"stop", b"again", b"go on "
+
+#: Makes the checkpoint of a round that has given none. It returns None if there is none to be had.
+Offer = Callable[[], Any]
 
 
 class Place(NamedTuple):
@@ -50,7 +54,12 @@ def run_on_agent(agent: Agent, work: Work[T]) -> T:
 
 
 def send_round(
-    route: tuple[str, str], place: Place, round: int, scores: Sequence[Score], checkpoint: Any
+    route: tuple[str, str],
+    place: Place,
+    round: int,
+    scores: Sequence[Score],
+    checkpoint: Any,
+    offer: Offer | None,
 ) -> dict[str, Any] | None:
     """Report a worker's round. Return the metrics over all workers, or None if it has to stop."""
     if (agent := nearest_agent(get_worker())) is None:
@@ -58,6 +67,8 @@ def send_round(
     courier = transfer.Courier(agent, route[0], partial(run_on_agent, agent))
     sent = None if checkpoint is None else courier.send(transfer.dump(checkpoint))
     outcome = courier.ask(messages.EndRound(*route, *place, round, scores, sent))
+    if outcome == _AGAIN:
+        return send_round(route, place, round, scores, offer and offer(), offer)
     if outcome == _STOP:
         return None
     if not outcome.startswith(_GO_ON):
@@ -66,10 +77,13 @@ def send_round(
 
 
 class Relay(Receiver):
-    """Until `close`, the relay calls ``report(metrics, checkpoint)`` on a thread for each round."""
+    """Until `close`, calls ``report(metrics, checkpoint, offer)`` on a thread for each round.
+
+    Any thread may call ``offer`` while ``report`` runs.
+    """
 
     def __init__(
-        self, channel: Channel, id: str, report: Callable[[dict[str, Any], Any], object]
+        self, channel: Channel, id: str, report: Callable[[dict[str, Any], Any, Offer], object]
     ) -> None:
         clients.require_pickle(channel.client, "the checkpoints of a fit")
         self._channel = channel
@@ -79,7 +93,12 @@ class Relay(Receiver):
         self._rounds = 0
         self._arrived: list[messages.EndRound] = []
         self._checkpoint: bytes | memoryview | None = None
+        #: The answer for the workers in `_arrived`, and for those whose round is being reported.
         self._outcome: asyncio.Future[bytes | None] | None = None
+        self._due: asyncio.Future[bytes | None] | None = None
+        #: While workers send a round again: whether they all have, or False if the relay closes.
+        self._again: asyncio.Future[bool] | None = None
+        self._reporting: asyncio.Task[None] | None = None
         channel.listeners[id] = self.receive
 
     def close(self) -> None:
@@ -89,6 +108,8 @@ class Relay(Receiver):
         if self._outcome is not None:
             self._outcome.set_result(None)
             self._outcome = None
+        if self._again is not None and not self._again.done():
+            self._again.set_result(False)
 
     @handles(Ended)
     def _on_ended(self, message: Ended) -> None:
@@ -108,20 +129,47 @@ class Relay(Receiver):
         self._arrived.append(message)
         if len(self._arrived) == message.size:
             arrived, self._arrived, self._outcome = self._arrived, [], None
-            arrived.sort(key=lambda one: one.rank)
-            metrics = {"round": message.round, **combine(one.scores for one in arrived)}
-            self._rounds += 1
-            shown = messages.Reports(
-                self._id, message.lease, 0, (), self._rounds, summarize(metrics)
-            )
-            self._channel.send(shown)  # No worker knows the metrics that ``status()`` is to show.
-            outcome.set_result(await asyncio.to_thread(self._take, metrics))
+            self._due = outcome
+            if self._again is not None and not self._again.done():
+                self._again.set_result(True)
+            else:
+                self._reporting = asyncio.create_task(self._answer(self._combine(arrived)))
         return await asyncio.shield(outcome)
 
-    def _take(self, metrics: dict[str, Any]) -> bytes:
+    def _combine(self, arrived: list[messages.EndRound]) -> dict[str, Any]:
+        first, *_ = arrived = sorted(arrived, key=lambda one: one.rank)
+        metrics = {"round": first.round, **combine(one.scores for one in arrived)}
+        self._rounds += 1
+        shown = messages.Reports(self._id, first.lease, 0, (), self._rounds, summarize(metrics))
+        self._channel.send(shown)  # No worker knows the metrics that ``status()`` is to show.
+        return metrics
+
+    async def _answer(self, metrics: dict[str, Any]) -> None:
+        self._tell(await asyncio.to_thread(self._take, metrics))
+
+    def _tell(self, answer: bytes) -> None:
+        due, self._due = self._due, None
+        if due is not None:
+            due.set_result(answer)
+
+    async def _ask_again(self) -> bool:
+        if self._due is None or self._id not in self._channel.listeners:
+            return False
+        self._again = asyncio.get_running_loop().create_future()
+        self._tell(_AGAIN)
+        return await self._again
+
+    def _fetch(self) -> Any:
+        has_come = clients.call_sync(self._channel.client, self._ask_again)
+        return self._load() if has_come else None
+
+    def _load(self) -> Any:
         data, self._checkpoint = self._checkpoint, None
+        return None if data is None else pickle.loads(data)
+
+    def _take(self, metrics: dict[str, Any]) -> bytes:
         try:
-            self._report(metrics, None if data is None else pickle.loads(data))
+            self._report(metrics, self._load(), self._fetch)
         except Exception as error:
             return payload.dump_error(error)
         except BaseException:

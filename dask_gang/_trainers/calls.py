@@ -22,6 +22,8 @@ class FitCall:
     def __init__(self) -> None:
         #: An exception for ``fit`` to raise, instead of returning a model that was cut short.
         self.cut_short_by: BaseException | None = None
+        #: The result of a training that has ended well.
+        self.booster: Any = None
         self._is_interrupted = False
         self._tasks: list[asyncio.Task[Any]] = []
 
@@ -49,12 +51,12 @@ current_fit_call: ContextVar[FitCall | None] = ContextVar("dask_gang.fit_call", 
 
 
 @contextmanager
-def fit_call() -> Iterator[None]:
+def fit_call() -> Iterator[FitCall]:
     """Wrap a block that waits for a fit. Coroutines that it starts inherit `current_fit_call`."""
     call = FitCall()
     token = current_fit_call.set(call)
     try:
-        yield
+        yield call
     except KeyboardInterrupt:
         call.interrupt()
         raise

@@ -63,11 +63,13 @@ def taking_turns(
         block = current_block.get() if client is None else block_for(client)
         if block.gang is None:
             return original(*args, **kwargs)
-        with fit_call(), turn(client) if block.turn is None else nullcontext():
+        with fit_call() as call, turn(client) if block.turn is None else nullcontext():
             if client is not None:
                 threads = threads_of(block_for(client))
                 kwargs["client"] = _GangClient(client, threads, _classifies(kwargs))
-            return original(*args, **kwargs)
+            estimator = original(*args, **kwargs)
+            call.booster = estimator.booster_
+            return estimator
 
     return _TRAINER.patching({Name.LIGHTGBM_TRAIN: train}, joining)
 

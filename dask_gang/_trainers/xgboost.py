@@ -77,7 +77,11 @@ def joining_gangs(joining: Joining, threads_of: ThreadsOf) -> Iterator[None]:
                 kwargs["params"] = params | dict.fromkeys(_THREADS, threads)
             kwargs["callbacks"] = [*(kwargs.get("callbacks") or ()), StopWithGang()]
             training, call = original(*args, **kwargs), current_fit_call.get()
-            return await (training if call is None else call.until_interrupted(training))
+            if call is None:
+                return await training
+            result = await call.until_interrupted(training)
+            call.booster = result and result["booster"]  # It is None if there were no rows.
+            return result
 
     wrappers = {Name.XGBOOST_MATRIX: build, Name.XGBOOST_TRAIN: train, Name.XGBOOST_RANKS: _ranks}
     with (

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from dask_gang._errors import GangError
 from dask_gang._gangs.client.gang import Gang
 from dask_gang._hosting.host import current_host
 from dask_gang._reports.transfer import HostCourier
@@ -31,9 +32,9 @@ _MANY, _LONGEST_BURST = 20, 0.005
 #: kind has done so within this many seconds.
 _FRESH = 0.1
 
-#: What an actor's call returns: whether the trial's function has returned, the notices by topic,
-#: and the reports that have not been sent yet.
-Answer = tuple[bool, dict[str, str], Enclosed]
+#: What an actor's call returns: whether the trial's function has returned, whether it offers a
+#: checkpoint for its end, the notices by topic, and the reports that have not been sent yet.
+Answer = tuple[bool, bool, dict[str, str], Enclosed]
 
 
 class TrialActor:
@@ -83,6 +84,13 @@ class TrialActor:
             self._reports.raise_trouble()
         return self._answer(step is Step.RETURNED)
 
+    def save(self) -> Answer:
+        try:
+            self._save()
+        finally:
+            self._reports.raise_trouble()
+        return self._answer(False)
+
     def close(self) -> dict[str, str]:
         self._drop()
         return self._notices
@@ -93,12 +101,18 @@ class TrialActor:
             self._posted[news] = now
             self._reports.post()
         notices, self._notices = self._notices, {}
-        return returned, notices, self._reports.enclose()
+        return returned, self._has_offer(), notices, self._reports.enclose()
+
+    def _has_offer(self) -> bool:
+        return False
 
     def _begin(self, trial: Start) -> None:
         raise NotImplementedError
 
     def _step(self, preempted: bool) -> Step:
+        raise NotImplementedError
+
+    def _save(self) -> None:
         raise NotImplementedError
 
     def _drop(self) -> None:
@@ -114,15 +128,9 @@ class ClassActor(TrialActor):
         self._gang = gang
         self._instance: Trainable | None = None
 
-    def save(self) -> Answer:
+    def _save(self) -> None:
         assert self._instance is not None
-        try:
-            self._reports.save(
-                self._instance.save(), f"what {self._class.__name__}.save() returned"
-            )
-        finally:
-            self._reports.raise_trouble()
-        return self._answer(False)
+        self._reports.save(self._instance.save(), f"what {self._class.__name__}.save() returned")
 
     def _begin(self, trial: Start) -> None:
         if self._instance is None or not self._reset(self._instance, trial.id, trial.config):
@@ -196,6 +204,14 @@ class FunctionActor(TrialActor):
         assert self._call is not None
         self._call.is_preempted = preempted
         return self._call.advance()
+
+    def _has_offer(self) -> bool:
+        return self._call is not None and self._call.offer is not None
+
+    def _save(self) -> None:
+        assert self._call is not None
+        if not self._call.save():
+            raise GangError("the fit has ended before its workers could send the booster")
 
     def _drop(self) -> None:
         call, self._call = self._call, None

@@ -89,6 +89,8 @@ class Stint:
     unsaved: tuple[dict[str, Any], Verdict] | None = None
     #: The seconds that the longest call of this stint has taken.
     longest_call: float = 0
+    #: Whether the trial's function offers a checkpoint for the case that it ends now.
+    has_offer: bool = False
 
     @property
     def may_miss_notice(self) -> bool:
@@ -214,7 +216,7 @@ class Executor:
             verdict = experiment.decide(trial, run.steps, result, self._policy)
             if number < len(outcome.results) or outcome.error is not None:
                 experiment.add_result(trial, run.steps, result, verdict)
-            elif self._needs_state(trial, result, verdict):
+            elif self._needs_state(run, result, verdict):
                 run.unsaved = result, verdict
             else:
                 verdict = "done" if outcome.returned else verdict
@@ -223,7 +225,7 @@ class Executor:
             experiment.add_return(trial, run.steps)
         return outcome.error
 
-    def _needs_state(self, trial: TrialState, result: dict[str, Any], verdict: Verdict) -> bool:
+    def _needs_state(self, run: Stint, result: dict[str, Any], verdict: Verdict) -> bool:
         """Whether to save the trainable before this result is recorded.
 
         That is so if the trial may be preempted after the result, or may end with it as one of the
@@ -231,11 +233,12 @@ class Executor:
         save.
         """
         settings, is_last = self._experiment.settings, verdict in ("stop", "done")
-        if settings.is_preemptible and not settings.checkpoint_every and not is_last:
-            return self._can_save and self._can_resume
+        may_be_preempted = settings.is_preemptible and not settings.checkpoint_every and not is_last
+        if may_be_preempted and self._can_save:
+            return self._can_resume
         may_end = is_last or settings.time_budget is not None
-        podium = self._experiment.podium
-        return self._can_save and may_end and podium.has_room_for(trial, result, verdict)
+        podium, can_save = self._experiment.podium, self._can_save or run.has_offer
+        return can_save and may_end and podium.has_room_for(run.trial, result, verdict)
 
     def _record_unsaved(self, run: Stint, outcome: Outcome) -> BaseException | None:
         """Record ``run.unsaved`` now that its save has ended, or return the error to restart on."""
@@ -371,6 +374,7 @@ class Executor:
         """Call the actor, and gather what the trial reports meanwhile."""
         actor, limit = run.gang.actor, seconds(run.gang.lease.spec["stall_timeout"])
         assert actor is not None
+        run.has_offer = False
         try:
             call = actor.call(method, *args)
             answer = await (call if limit is None else _unless_stalled(run, call, limit))
@@ -381,7 +385,7 @@ class Executor:
             if actor.error is None and (results := await run.reports.take_results(actor.transfers)):
                 return Steps(results, error=error)
             raise
-        returned, notices, enclosed = answer
+        returned, run.has_offer, notices, enclosed = answer
         run.reports.add(enclosed)
         for topic, text in notices.items():
             self._experiment.notice(topic, text)

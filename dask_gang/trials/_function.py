@@ -13,6 +13,7 @@ from dask_gang._errors import GangError
 from dask_gang._gangs.client.gang import Gang, start_run
 from dask_gang._hosting import stacks
 from dask_gang._hosting.host import Host
+from dask_gang._reports.rounds import Offer
 from dask_gang._reports.values import plain
 from dask_gang._reports.worker import StepSender
 from dask_gang._runtime.scope import current_block, current_scope
@@ -99,6 +100,13 @@ class TrialHandle:
         """
         self._call.report(metrics, checkpoint)
 
+    def _report_with_offer(self, metrics: Mapping[str, Any], offer: Offer) -> None:
+        """End a step without a checkpoint. If the trial ends with it, ``offer()`` makes one.
+
+        A booster is too slow to store at each round, and nobody knows which will be the last.
+        """
+        self._call.report(metrics, None, offer)
+
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call `Gang.run`, with the trial's checkpoint as ``rank.checkpoint``.
 
@@ -146,6 +154,8 @@ class FunctionCall(Host[bool]):
         handle = TrialHandle(self, id, gang, reports, metric)
         self._arguments = (config, handle) if takes_trial(function) else (config,)
         self.is_preempted = False
+        #: What makes the trial's last checkpoint, unless the function has given one since.
+        self.offer: Offer | None = None
         self._function = function
         self._metric = metric
         self._reports = reports
@@ -177,11 +187,21 @@ class FunctionCall(Host[bool]):
         last = None if self._outbox.empty() else self._outbox.get()
         return last if isinstance(last, Exception) else None
 
-    def report(self, metrics: object, checkpoint: Any) -> None:
+    def save(self) -> bool:
+        """Give the checkpoint that the function has offered. Return whether there was one."""
+        offer, self.offer = self.offer, None
+        if offer is None or (checkpoint := offer()) is None:
+            return False
+        self._reports.save(checkpoint, "the checkpoint")
+        return True
+
+    def report(self, metrics: object, checkpoint: Any, offer: Offer | None = None) -> None:
         result = self._as_result(metrics, "report() takes")
         with self._reporting:
             if not self._is_stopped:
                 step = report_step(self._reports, result, checkpoint)
+                if offer is not None or checkpoint is not None:
+                    self.offer = offer
                 self._has_steps = True
                 self._outbox.put(step)
                 if self.inbox.get():
@@ -209,13 +229,14 @@ class FunctionCall(Host[bool]):
                 first = "return nothing," if self._has_steps else "call trial.report(), or return"
                 must = f"{self._name} must {first}"
                 report_step(self._reports, self._as_result(value, must))
+            self.save()
             self._outbox.put(Step.RETURNED)
         except BaseException as error:
             self._outbox.put(error)
         finally:
             del stacks.DELEGATES[self._actor]
             # Break the reference cycle through the handle, which may hold a large model.
-            self._arguments = ({},)
+            self._arguments, self.offer = ({},), None
 
     def _execute(self) -> Any:
         try:

@@ -65,29 +65,31 @@ class RoundReporter:
         return self._latest if self._to is None else self._to.checkpoint
 
     def _end_round(
-        self, round: int, scores: Sequence[Score], booster: Callable[[], Any], place: rounds.Place
+        self, round: int, scores: Sequence[Score], booster: rounds.Offer | None, place: rounds.Place
     ) -> dict[str, Any] | None:
         """Return the round's report, or None if the training has to stop.
 
-        ``booster()`` makes a checkpoint. A copy's ``scores`` are combined with the other workers'.
+        ``booster()`` makes a checkpoint, if the fit has any. A copy's ``scores`` are combined with
+        the other workers'.
         """
         is_first = self._to.index == 0 if isinstance(self._to, Rank) else place.rank == 0
         is_due = self._every is not None and (
             round % self._every == 0 or getattr(self._to, "preempted", False)
         )
-        checkpoint = booster() if is_first and is_due else None
+        offer = booster if is_first else None
+        checkpoint = offer() if offer and is_due else None
         if not self._is_copy:
             metrics = {"round": round, **combine([scores])}
-            self._report(metrics, checkpoint)
+            self._report(metrics, self._settled(checkpoint, metrics), offer)
             return metrics
         if self._route is None:
             raise GangError(
                 "this ReportCallback is a copy, and cannot reach its original. Make it in the "
                 "process that trains or, for a Dask fit, call fit inside 'with reserve(...)'."
             )
-        return rounds.send_round(self._route, place, round, scores, checkpoint)
+        return rounds.send_round(self._route, place, round, scores, checkpoint, offer)
 
-    def _report(self, metrics: dict[str, Any], checkpoint: Any) -> None:
+    def _report(self, metrics: dict[str, Any], checkpoint: Any, offer: rounds.Offer | None) -> None:
         while self.reports and self.reports[-1]["round"] >= metrics["round"]:
             self.reports.pop()
         if metrics["round"] == 1:
@@ -97,16 +99,31 @@ class RoundReporter:
         self.reports.append(metrics)
         if self._on_report is not None:
             self._on_report(dict(metrics))
-        if self._to is not None:
+        to_trial = getattr(self._to, "_report_with_offer", None)
+        if to_trial and offer and self._every and checkpoint is None:
+            to_trial(metrics, offer)
+        elif self._to is not None:
             self._to.report(metrics, checkpoint=checkpoint)
 
-    def _report_for(self, call: FitCall | None, metrics: dict[str, Any], checkpoint: Any) -> None:
+    def _settled(self, checkpoint: Any, metrics: dict[str, Any]) -> Any:
+        """A worker's checkpoint or None, completed with the metrics over all workers."""
+        return checkpoint
+
+    def _report_for(
+        self, call: FitCall | None, metrics: dict[str, Any], checkpoint: Any, fetch: rounds.Offer
+    ) -> None:
         """Report a relayed round. If that ends a trial, have ``fit`` raise the trial's exception.
 
         That exception is a `BaseException`, but not an `Exception`.
         """
+
+        def offer() -> Any:
+            if call is not None and call.booster is not None:
+                return call.booster  # The fit has returned, so its workers no longer have one.
+            return self._settled(fetch(), metrics)
+
         try:
-            self._report(metrics, checkpoint)
+            self._report(metrics, self._settled(checkpoint, metrics), offer)
         except Exception:
             raise
         except BaseException as end:
