@@ -45,8 +45,8 @@ class ReportCallback(RoundReporter):
     to
         The rank or trial to report to. Without one, the callback itself keeps the checkpoint.
     checkpoint_every
-        Give the booster as the checkpoint after every so many rounds, or never with None. The best
-        trial also keeps the booster of its last round, or the one that its fit has returned.
+        Give the booster as the checkpoint after every so many rounds, or never with None. A trial
+        also gets one when it needs one; see Notes.
     on_report
         A function that gets each round's metrics, in the process that made the callback.
 
@@ -59,6 +59,11 @@ class ReportCallback(RoundReporter):
 
     Notes
     -----
+    A trial gets the booster of the round at which it is paused, or at which it ends among the best.
+    If its fit ends first, it gets the model that the fit returns, which early stopping may have
+    cut back to the best round. After ``stop_trial`` on a running trial, and with
+    ``ReportCallback(rank)`` under ``trial.run``, the latest regular checkpoint remains.
+
     The workers' mean is reported for ``auc``, ``average_precision``, ``auc_mu``, ``r2`` and custom
     metrics, unless one worker has all the rows. Early stopping goes by the reported metrics, so all
     workers stop together. LightGBM's own ``evals_result_`` remains that of one worker, as does
@@ -120,6 +125,9 @@ class ReportCallback(RoundReporter):
         if checkpoint is not None:
             lightgbm_resuming.settle_checkpoint(checkpoint, metrics)
         return checkpoint
+
+    def _copy(self, booster: Any) -> Any:
+        return Booster(model_str=booster.model_to_string())
 
     def _scores(self, env: Any, results: Sequence[Any]) -> list[Score]:
         machines = _machines(env.model.params) if isinstance(env.model, Booster) else 1

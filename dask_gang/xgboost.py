@@ -48,8 +48,8 @@ class ReportCallback(RoundReporter, TrainingCallback):  # type: ignore[misc]
     to
         The rank or trial to report to. Without one, the callback itself keeps the checkpoint.
     checkpoint_every
-        Give the booster as the checkpoint after every so many rounds, or never with None. The best
-        trial also keeps the booster of its last round, or the one that its fit has returned.
+        Give the booster as the checkpoint after every so many rounds, or never with None. A trial
+        also gets one when it needs one; see Notes.
     on_report
         A function that gets each round's metrics, in the process that made the callback.
 
@@ -62,6 +62,11 @@ class ReportCallback(RoundReporter, TrainingCallback):  # type: ignore[misc]
 
     Notes
     -----
+    A trial gets the booster of the round at which it is paused, or at which it ends among the best.
+    If its fit ends first, it gets the model that the fit returns, which early stopping may have
+    cut back to the best round. After ``stop_trial`` on a running trial, and with
+    ``ReportCallback(rank)`` under ``trial.run``, the latest regular checkpoint remains.
+
     In ``xgboost.dask``, each round goes back to the process that called ``fit``, and waits for it.
     The workers' mean is reported for ``auc`` and ``aucpr``, except in ranking or if one worker has
     all the rows.
@@ -103,6 +108,9 @@ class ReportCallback(RoundReporter, TrainingCallback):  # type: ignore[misc]
                         metrics[f"{data}-{metric}{WORKER_MEAN if is_mean else ''}"] = float(value)
         round = model.num_boosted_rounds()
         return self._end_round(round, as_scores(metrics), lambda: model, place) is None
+
+    def _copy(self, booster: Any) -> Any:
+        return booster.copy()
 
     def _is_worker_mean(self, metric: str, index: int | None) -> bool:
         """Whether XGBoost's value of the metric is only a mean of the workers' values.

@@ -96,7 +96,7 @@ class Relay(Receiver):
         #: The answer for the workers in `_arrived`, and for those whose round is being reported.
         self._outcome: asyncio.Future[bytes | None] | None = None
         self._due: asyncio.Future[bytes | None] | None = None
-        #: While workers send a round again: whether they all have, or False if the relay closes.
+        #: While workers send a round again: whether they all have, or False if it is given up.
         self._again: asyncio.Future[bool] | None = None
         self._reporting: asyncio.Task[None] | None = None
         channel.listeners[id] = self.receive
@@ -108,8 +108,7 @@ class Relay(Receiver):
         if self._outcome is not None:
             self._outcome.set_result(None)
             self._outcome = None
-        if self._again is not None and not self._again.done():
-            self._again.set_result(False)
+        self._end_again(False)
 
     @handles(Ended)
     def _on_ended(self, message: Ended) -> None:
@@ -130,9 +129,7 @@ class Relay(Receiver):
         if len(self._arrived) == message.size:
             arrived, self._arrived, self._outcome = self._arrived, [], None
             self._due = outcome
-            if self._again is not None and not self._again.done():
-                self._again.set_result(True)
-            else:
+            if not self._end_again(True):
                 self._reporting = asyncio.create_task(self._answer(self._combine(arrived)))
         return await asyncio.shield(outcome)
 
@@ -145,7 +142,16 @@ class Relay(Receiver):
         return metrics
 
     async def _answer(self, metrics: dict[str, Any]) -> None:
-        self._tell(await asyncio.to_thread(self._take, metrics))
+        answer = await asyncio.to_thread(self._take, metrics)
+        self._end_again(False)  # If workers are yet to send their round again, it is reported anew.
+        self._tell(answer)
+
+    def _end_again(self, has_come: bool) -> bool:
+        """End the wait for a round that is sent again. Return whether there was one."""
+        if self._again is None or self._again.done():
+            return False
+        self._again.set_result(has_come)
+        return True
 
     def _tell(self, answer: bytes) -> None:
         due, self._due = self._due, None

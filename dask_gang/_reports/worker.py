@@ -327,6 +327,7 @@ class StepSender(Sender):
     def save(self, checkpoint: Any, what: str) -> None:
         """Give a checkpoint for the last report."""
         self._give(self._pickle(checkpoint, False, what), wait=True)
+        self._fetched = {}
 
     def fetch_checkpoint(self, every: bool = False) -> Any:
         return super().fetch_checkpoint() if self._own is None else pickle.loads(self._own)

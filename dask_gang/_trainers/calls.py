@@ -7,7 +7,7 @@ are reported on a thread of their own, from which the end of a trial cannot reac
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -22,8 +22,9 @@ class FitCall:
     def __init__(self) -> None:
         #: An exception for ``fit`` to raise, instead of returning a model that was cut short.
         self.cut_short_by: BaseException | None = None
-        #: The result of a training that has ended well.
+        #: The result of the training, and the functions that get it just before ``fit`` returns.
         self.booster: Any = None
+        self.on_booster: list[Callable[[Any], None]] = []
         self._is_interrupted = False
         self._tasks: list[asyncio.Task[Any]] = []
 
@@ -64,3 +65,6 @@ def fit_call() -> Iterator[FitCall]:
         current_fit_call.reset(token)
     if call.cut_short_by is not None:
         raise call.cut_short_by
+    if call.booster is not None:
+        for take in call.on_booster:
+            take(call.booster)

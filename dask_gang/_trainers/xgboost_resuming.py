@@ -26,7 +26,19 @@ def resumable(callbacks: Sequence[Any], reporters: Sequence[Any]) -> list[Any]:
     arranged = [wrapped.get(callback, callback) for callback in callbacks]
     if reporters:
         arranged.insert(arranged.index(reporters[0]), _JudgeAhead(list(wrapped.values())))
-    return [RoundSeeding(), *arranged]
+    return [RoundSeeding(), *arranged, _HandOver(reporters)]
+
+
+class _HandOver(TrainingCallback):  # type: ignore[misc]
+    """Shows reporters the model that a fit returns. An earlier callback may have cut it short."""
+
+    def __init__(self, reporters: Sequence[Any]) -> None:
+        self._reporters = reporters
+
+    def after_training(self, model: Any) -> Any:
+        for reporter in self._reporters:
+            reporter._end_fit(model)
+        return model
 
 
 class _JudgeAhead(TrainingCallback):  # type: ignore[misc]

@@ -14,13 +14,12 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from dask_gang._errors import GangError
 from dask_gang._gangs.client.gang import Gang
 from dask_gang._hosting.host import current_host
 from dask_gang._reports.transfer import HostCourier
 from dask_gang._storage.store import CheckpointStore
 from dask_gang._values import payload
-from dask_gang.trials._function import FunctionCall, Step, report_step
+from dask_gang.trials._function import FunctionCall, Offered, Step, report_step
 from dask_gang.trials._sending import Enclosed, Start, TrialSender, open_store
 from dask_gang.trials._trainable import Trainable, defines, name_of, swap_trial_id
 
@@ -32,9 +31,9 @@ _MANY, _LONGEST_BURST = 20, 0.005
 #: kind has done so within this many seconds.
 _FRESH = 0.1
 
-#: What an actor's call returns: whether the trial's function has returned, whether it offers a
-#: checkpoint for its end, the notices by topic, and the reports that have not been sent yet.
-Answer = tuple[bool, bool, dict[str, str], Enclosed]
+#: What an actor's call returns: whether the trial's function has returned, what it offers, the
+#: notices by topic, and the reports that have not been sent yet.
+Answer = tuple[bool, Offered, dict[str, str], Enclosed]
 
 
 class TrialActor:
@@ -101,10 +100,10 @@ class TrialActor:
             self._posted[news] = now
             self._reports.post()
         notices, self._notices = self._notices, {}
-        return returned, self._has_offer(), notices, self._reports.enclose()
+        return returned, self._offered(), notices, self._reports.enclose()
 
-    def _has_offer(self) -> bool:
-        return False
+    def _offered(self) -> Offered:
+        return None
 
     def _begin(self, trial: Start) -> None:
         raise NotImplementedError
@@ -203,15 +202,21 @@ class FunctionActor(TrialActor):
     def _step(self, preempted: bool) -> Step:
         assert self._call is not None
         self._call.is_preempted = preempted
-        return self._call.advance()
+        step = self._call.advance()
+        if step is Step.RETURNED and self._call.offer is not None:
+            try:
+                self._call.save()
+            except Exception as error:  # The user did not ask for this save, so it fails no trial.
+                text = payload.describe_error(error)
+                self._notices[f"save {text}"] = f"A trial's last state could not be kept: {text}"
+        return step
 
-    def _has_offer(self) -> bool:
-        return self._call is not None and self._call.offer is not None
+    def _offered(self) -> Offered:
+        return None if self._call is None else self._call.offered
 
     def _save(self) -> None:
         assert self._call is not None
-        if not self._call.save():
-            raise GangError("the fit has ended before its workers could send the booster")
+        self._call.save()
 
     def _drop(self) -> None:
         call, self._call = self._call, None

@@ -31,6 +31,7 @@ class Budget:
             # Record the time used at intervals, because a killed runner loses what is unrecorded.
             interval = min(max(budget / 100, 0.1), 60)
             left = budget - self._experiment.spent
+            self._experiment.deadline = self._since + left
             self._timer = asyncio.get_running_loop().call_later(min(interval, left), self._tick)
 
     def stop(self) -> None:

@@ -45,6 +45,7 @@ from dask_gang._storage.checkpoints import Checkpoint
 from dask_gang._values import payload
 from dask_gang.trials._actors import ClassActor, FunctionActor
 from dask_gang.trials._experiment import Experiment
+from dask_gang.trials._function import Offered
 from dask_gang.trials._inbox import StepInbox
 from dask_gang.trials._placement import Placement, TrialGang
 from dask_gang.trials._policies import CheckedPolicy
@@ -89,8 +90,7 @@ class Stint:
     unsaved: tuple[dict[str, Any], Verdict] | None = None
     #: The seconds that the longest call of this stint has taken.
     longest_call: float = 0
-    #: Whether the trial's function offers a checkpoint for the case that it ends now.
-    has_offer: bool = False
+    offered: Offered = None
 
     @property
     def may_miss_notice(self) -> bool:
@@ -188,7 +188,8 @@ class Executor:
         is_leaving = trial.status is PAUSED or (is_preempted and self._can_resume)
         is_due = is_leaving or (every is not None and run.steps % every == 0)
         is_due = is_due or (run.may_miss_notice and self._can_resume)
-        is_due = is_due and self._can_save and run.steps > trial.saved_steps and not trial.is_over
+        can_save = self._can_save or run.offered == "resuming"
+        is_due = is_due and can_save and run.steps > trial.saved_steps and not trial.is_over
         stops = at_checkpoint(preempted=is_preempted) if run.steps == trial.saved_steps else None
         if run.unsaved is not None or is_due:
             self._call(run, partial(self._ask, run, "save"))
@@ -233,12 +234,16 @@ class Executor:
         save.
         """
         settings, is_last = self._experiment.settings, verdict in ("stop", "done")
-        may_be_preempted = settings.is_preemptible and not settings.checkpoint_every and not is_last
-        if may_be_preempted and self._can_save:
-            return self._can_resume
-        may_end = is_last or settings.time_budget is not None
-        podium, can_save = self._experiment.podium, self._can_save or run.has_offer
-        return can_save and may_end and podium.has_room_for(run.trial, result, verdict)
+        if run.offered is not None:
+            # A booster's rounds are many and alike, so only those just before the budget's end are
+            # saved.
+            is_late = self._experiment.deadline - time.monotonic() < 3 * run.longest_call
+            may_end = is_last or (is_late and run.offered == "resuming")
+        elif settings.is_preemptible and not settings.checkpoint_every and not is_last:
+            return self._can_save and self._can_resume
+        else:
+            may_end = self._can_save and (is_last or settings.time_budget is not None)
+        return may_end and self._experiment.podium.has_room_for(run.trial, result, verdict)
 
     def _record_unsaved(self, run: Stint, outcome: Outcome) -> BaseException | None:
         """Record ``run.unsaved`` now that its save has ended, or return the error to restart on."""
@@ -374,7 +379,7 @@ class Executor:
         """Call the actor, and gather what the trial reports meanwhile."""
         actor, limit = run.gang.actor, seconds(run.gang.lease.spec["stall_timeout"])
         assert actor is not None
-        run.has_offer = False
+        run.offered = None
         try:
             call = actor.call(method, *args)
             answer = await (call if limit is None else _unless_stalled(run, call, limit))
@@ -385,7 +390,7 @@ class Executor:
             if actor.error is None and (results := await run.reports.take_results(actor.transfers)):
                 return Steps(results, error=error)
             raise
-        returned, run.has_offer, notices, enclosed = answer
+        returned, run.offered, notices, enclosed = answer
         run.reports.add(enclosed)
         for topic, text in notices.items():
             self._experiment.notice(topic, text)

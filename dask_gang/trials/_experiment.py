@@ -6,6 +6,7 @@ Under `PBT`, an *heir* is a trial that has taken over the checkpoint of another,
 from __future__ import annotations
 
 import logging
+import math
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
@@ -76,6 +77,8 @@ class Experiment:
         self.settings = history.settings
         self.trials = history.trials
         self.spent = history.spent
+        #: When the time budget ends if the runner keeps running, by ``time.monotonic``.
+        self.deadline = math.inf
         self.podium = Podium(self.settings)
         self.journal = journal
         self.checkpoints = TrialFiles(store, journal)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from numbers import Real
 from queue import SimpleQueue
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from dask_gang._errors import GangError
 from dask_gang._gangs.client.gang import Gang, start_run
@@ -29,6 +29,11 @@ class Step(Enum):
     #: The step has given a checkpoint, or its result says that the trial is done.
     NOTABLE = auto()
     RETURNED = auto()
+
+
+#: What the checkpoint that a function offers is good for: "resuming" if it is of the latest step,
+#: and "ending" if it is of an earlier one. None if the function has no state that is not stored.
+Offered = Literal["resuming", "ending", None]
 
 
 def report_step(reports: StepSender, result: Mapping[str, Any], checkpoint: Any = None) -> Step:
@@ -100,12 +105,13 @@ class TrialHandle:
         """
         self._call.report(metrics, checkpoint)
 
-    def _report_with_offer(self, metrics: Mapping[str, Any], offer: Offer) -> None:
-        """End a step without a checkpoint. If the trial ends with it, ``offer()`` makes one.
+    def _offer(self, offer: Offer | None, *, for_next_report: bool) -> None:
+        """Say how to make a checkpoint, for the case that the trial needs one and has got none.
 
-        A booster is too slow to store at each round, and nobody knows which will be the last.
+        A booster is too slow to store at each round, and nobody knows which will be the last. An
+        offer stands until the next one, or until a later report has a checkpoint.
         """
-        self._call.report(metrics, None, offer)
+        self._call.offer, self._call.is_offer_for_next = offer, for_next_report
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call `Gang.run`, with the trial's checkpoint as ``rank.checkpoint``.
@@ -154,8 +160,10 @@ class FunctionCall(Host[bool]):
         handle = TrialHandle(self, id, gang, reports, metric)
         self._arguments = (config, handle) if takes_trial(function) else (config,)
         self.is_preempted = False
-        #: What makes the trial's last checkpoint, unless the function has given one since.
+        #: The arguments of the latest `TrialHandle._offer`.
         self.offer: Offer | None = None
+        self.is_offer_for_next = False
+        self.offered: Offered = None
         self._function = function
         self._metric = metric
         self._reports = reports
@@ -187,32 +195,40 @@ class FunctionCall(Host[bool]):
         last = None if self._outbox.empty() else self._outbox.get()
         return last if isinstance(last, Exception) else None
 
-    def save(self) -> bool:
-        """Give the checkpoint that the function has offered. Return whether there was one."""
-        offer, self.offer = self.offer, None
-        if offer is None or (checkpoint := offer()) is None:
-            return False
+    def save(self) -> None:
+        """Give the checkpoint that the function has offered."""
+        self.offered = None
+        if self.offer is None or (checkpoint := self.offer()) is None:
+            raise GangError("its fit has failed, so the workers no longer have the booster")
         self._reports.save(checkpoint, "the checkpoint")
-        return True
 
-    def report(self, metrics: object, checkpoint: Any, offer: Offer | None = None) -> None:
+    def report(self, metrics: object, checkpoint: Any) -> None:
         result = self._as_result(metrics, "report() takes")
         with self._reporting:
             if not self._is_stopped:
                 step = report_step(self._reports, result, checkpoint)
-                if offer is not None or checkpoint is not None:
-                    self.offer = offer
+                self._age_offer(has_checkpoint=checkpoint is not None)
                 self._has_steps = True
                 self._outbox.put(step)
                 if self.inbox.get():
                     return
             raise TrialStopped
 
+    def _age_offer(self, has_checkpoint: bool) -> None:
+        is_current, self.is_offer_for_next = self.is_offer_for_next, False
+        if has_checkpoint and not is_current:
+            self.offer = None
+        if has_checkpoint or self.offer is None:
+            self.offered = None
+        else:
+            self.offered = "resuming" if is_current else "ending"
+
     def _stop(self) -> None:
         self._is_stopped = True
         self.inbox.put(None)
         if self.thread.ident is not None:
             self.thread.join()
+        self.offer = None  # It holds a model, and refers back to this call.
 
     def _serve(self) -> None:
         # This thread takes the place of the actor's: its waits end when the actor is stopped, and
@@ -229,14 +245,14 @@ class FunctionCall(Host[bool]):
                 first = "return nothing," if self._has_steps else "call trial.report(), or return"
                 must = f"{self._name} must {first}"
                 report_step(self._reports, self._as_result(value, must))
-            self.save()
+            self.offered = None
             self._outbox.put(Step.RETURNED)
         except BaseException as error:
             self._outbox.put(error)
         finally:
             del stacks.DELEGATES[self._actor]
             # Break the reference cycle through the handle, which may hold a large model.
-            self._arguments, self.offer = ({},), None
+            self._arguments = ({},)
 
     def _execute(self) -> Any:
         try:

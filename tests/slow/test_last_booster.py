@@ -1,7 +1,11 @@
 """The best trial's checkpoint is its last booster, at whichever round the trial ends."""
 
+import threading
+import time
+from functools import partial
 from importlib import import_module
 
+import dask
 import lightgbm
 import numpy as np
 import pytest
@@ -10,9 +14,10 @@ from clusters import module_client, until
 from leases import is_empty
 from lightgbm.dask import DaskLGBMRegressor
 from trainers import TRAINERS, dataset, tracker
+from xgboost import XGBRegressor
 from xgboost.dask import DaskXGBRegressor
 
-from dask_gang.trials import Decision, Policy, TrialRunner
+from dask_gang.trials import PBT, Decision, Policy, SuccessiveHalving, TrialRunner
 
 METRIC = {"xgboost": "validation_0-rmse", "lightgbm": "valid_0-l2"}
 
@@ -34,7 +39,7 @@ def boost(config, trial):
     options = {"n_estimators": config["rounds"] - callback.rounds, "learning_rate": config["rate"]}
     if trainer == "xgboost":
         options |= {"coll_cfg": tracker()} if on_dask else {}
-        kind = DaskXGBRegressor if on_dask else xgboost.XGBRegressor
+        kind = DaskXGBRegressor if on_dask else XGBRegressor
         model = kind(**options, n_jobs=1, callbacks=[callback])
         model.fit(x, y, eval_set=[(x, y)], xgb_model=callback.checkpoint, verbose=False)
     else:
@@ -84,7 +89,6 @@ def assert_has_last_booster(trial, rounds):
         (13, None, {"max_steps": 13}, 13),
         (50, None, {"max_steps": 13, "isolation": "process"}, 13),
         (50, None, {"policy": StopAt(7)}, 7),
-        (13, None, {"time_budget": "1h"}, 13),
     ],
 )
 def test_the_best_checkpoint_has_the_best_score(
@@ -122,3 +126,93 @@ def test_a_checkpoint_of_the_function_comes_before_an_earlier_booster(client):
     runner = TrialRunner(wrap_up, metric=METRIC["xgboost"], search=configs("xgboost", False, 4))
     runner.run()
     assert runner.best.checkpoint == "mine"
+
+
+@pytest.mark.parametrize("on_dask", [False, True])
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_a_paused_trial_keeps_the_booster_of_its_round(client, trainer, on_dask):
+    grid = configs(trainer, on_dask, 50, (0.01, 0.2))
+    policy = SuccessiveHalving(min_steps=3, reduction_factor=2)
+    stopped, finished = search(grid, policy=policy, max_steps=5, keep_best=2).trials
+    assert_has_last_booster(stopped, 3)
+    assert_has_last_booster(finished, 5)
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_pbt_works_at_any_interval(client, trainer):
+    policy = PBT(interval=4, mutations={"rate": (0.01, 0.5)}, seed=0)
+    runner = search(configs(trainer, False, 50, (0.01, 0.2)), policy=policy, max_steps=7)
+    assert runner.trials[0].lineage[0][:2] == (4, 1)
+    assert_has_last_booster(runner.best, 7)
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_a_time_budget_takes_the_booster_only_near_its_end(client, trainer):
+    grid = configs(trainer, False, 50)
+    with TrialRunner(boost, metric=METRIC[trainer], search=grid, time_budget="2h") as runner:
+        while not runner.trials or len(runner.trials[0].results) < 3:
+            runner.step()
+        trial, experiment = runner.trials[0], runner._engine.experiment
+        assert trial.checkpoint is None
+        assert experiment.deadline == pytest.approx(time.monotonic() + 7200, abs=600)
+        while len(trial.results) < 6:
+            experiment.deadline = time.monotonic()
+            runner.step()
+        assert_has_last_booster(trial, 6)
+
+
+@pytest.mark.parametrize("every", [1, 10])
+@pytest.mark.parametrize("on_dask", [False, True])
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_the_checkpoint_is_the_model_that_early_stopping_returns(client, trainer, on_dask, every):
+    def fit(config, trial):
+        callback = import_module(f"dask_gang.{trainer}").ReportCallback(trial, **config)
+        x, y = dataset()
+        x, y, wrong = trial.gang.distribute(x, y, y / 2) if on_dask else dask.compute(x, y, y / 2)
+        if trainer == "xgboost":
+            kind = partial(DaskXGBRegressor, coll_cfg=tracker()) if on_dask else XGBRegressor
+            stopper = xgboost.callback.EarlyStopping(rounds=3, save_best=True)
+            model = kind(callbacks=[callback, stopper], learning_rate=0.1, n_jobs=1)
+            booster = model.fit(x, y, eval_set=[(x, wrong)], verbose=False).get_booster()
+            rounds = booster.num_boosted_rounds()
+            booster.__del__()  # Users do this to free a GPU's memory.
+        else:
+            kind = DaskLGBMRegressor if on_dask else lightgbm.LGBMRegressor
+            model = kind(early_stopping_round=3, n_jobs=1, verbose=-1)
+            booster = model.fit(x, y, eval_set=[(x, wrong)], callbacks=[callback]).booster_
+            rounds = booster.current_iteration()
+        booster.lock = threading.Lock()
+        return rounds
+
+    grid = [{"checkpoint_every": every}]
+    runner = TrialRunner(fit, metric="rounds", search=grid, workers_per_trial=1 + on_dask)
+    runner.run()
+    booster = runner.best.checkpoint
+    rounds = booster.num_boosted_rounds() if trainer == "xgboost" else booster.current_iteration()
+    assert rounds == runner.best.score == runner.best.results[-2]["round"] - 3
+
+
+def test_a_later_fit_without_checkpoints_does_not_get_an_earlier_booster(client):
+    def twice(config, trial):
+        boost(config, trial)
+        boost({**config, "callback": {"checkpoint_every": None}}, trial)
+
+    runner = TrialRunner(twice, metric=METRIC["xgboost"], search=configs("xgboost", False, 4))
+    runner.run()
+    assert len(runner.best.results) == 8 and runner.best.checkpoint is None
+
+
+def test_a_failed_dask_fit_that_is_caught_says_that_its_booster_is_lost(client, caplog):
+    def fail(report):
+        if report["round"] == 4:
+            raise ValueError
+
+    def catch(config, trial):
+        with pytest.raises(ValueError):
+            boost({**config, "callback": {"on_report": fail}}, trial)
+
+    grid = configs("lightgbm", True, 9)
+    runner = TrialRunner(catch, metric=METRIC["lightgbm"], search=grid, workers_per_trial=2)
+    runner.run()
+    assert len(runner.best.results) == 3 and runner.best.checkpoint is None
+    assert "no longer have the booster" in caplog.text

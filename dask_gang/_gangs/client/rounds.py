@@ -99,11 +99,19 @@ class RoundReporter:
         self.reports.append(metrics)
         if self._on_report is not None:
             self._on_report(dict(metrics))
-        to_trial = getattr(self._to, "_report_with_offer", None)
-        if to_trial and offer and self._every and checkpoint is None:
-            to_trial(metrics, offer)
-        elif self._to is not None:
+        if (offer_to_trial := getattr(self._to, "_offer", None)) is not None:
+            offer_to_trial(offer if self._every else None, for_next_report=True)
+        if self._to is not None:
             self._to.report(metrics, checkpoint=checkpoint)
+
+    def _end_fit(self, booster: Any) -> None:
+        """Offer a trial the booster that its fit returns. The user may change or free that one."""
+        if self._every and (offer_to_trial := getattr(self._to, "_offer", None)) is not None:
+            copy = self._copy(booster)
+            offer_to_trial(lambda: copy, for_next_report=False)
+
+    def _copy(self, booster: Any) -> Any:
+        raise NotImplementedError
 
     def _settled(self, checkpoint: Any, metrics: dict[str, Any]) -> Any:
         """A worker's checkpoint or None, completed with the metrics over all workers."""
@@ -116,14 +124,9 @@ class RoundReporter:
 
         That exception is a `BaseException`, but not an `Exception`.
         """
-
-        def offer() -> Any:
-            if call is not None and call.booster is not None:
-                return call.booster  # The fit has returned, so its workers no longer have one.
-            return self._settled(fetch(), metrics)
-
+        settled = partial(self._settled, metrics=metrics)
         try:
-            self._report(metrics, self._settled(checkpoint, metrics), offer)
+            self._report(metrics, settled(checkpoint), lambda: settled(fetch()))
         except Exception:
             raise
         except BaseException as end:
@@ -140,7 +143,9 @@ class RoundReporter:
         if not self._is_copy and turn is not None and turn.held:
             route = f"{turn.id}/{id(self)}", turn.id
             if route[0] not in turn.channel.listeners:
-                report = partial(self._report_for, current_fit_call.get())
+                report = partial(self._report_for, call := current_fit_call.get())
+                if call is not None:
+                    call.on_booster.append(self._end_fit)
                 turn.cleanups.append(rounds.Relay(turn.channel, route[0], report).close)
         own: dict[str, Any] = {"reports": [], "_to": None, "_on_report": None, "_latest": None}
         return {**vars(self), **own, "_is_copy": True, "_route": route}
