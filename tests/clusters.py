@@ -51,6 +51,12 @@ class ValidatedCluster(LocalCluster):
         if was_running and not self._was_scheduler_set:
             dask.config.config.pop("scheduler", None)
 
+    def _update_worker_status(self, op, msg):
+        # `wait_for_workers` replaces the list of workers, so news of a death may come after it is
+        # known. Dask then raises KeyError, when the cluster closes.
+        if op != "remove" or msg in self.scheduler_info["workers"]:
+            super()._update_worker_status(op, msg)
+
     def _validate(self):
         for topic in INVALID_WORKER:
             invalid_states.extend(f"{topic}: {e}" for _, e in self.scheduler.get_events(topic))

@@ -7,6 +7,7 @@ import dask.array as da
 import dask.dataframe as dd
 import pytest
 from batching import has_each_once, ids, joined, parquet, table
+from cases import every
 from clusters import remove_worker, start_cluster, until, with_async_client
 from distributed import Client, Event, wait
 
@@ -46,7 +47,7 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", every(3, KINDS))
 def test_the_same_batches_on_gangs_of_two_sizes(shared, kind):
     batches = Batches(*KINDS[kind](), batch_size=32, shuffle=True)
     gc.collect()

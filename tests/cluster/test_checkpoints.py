@@ -11,6 +11,7 @@ from pathlib import Path
 import dask.array as da
 import numpy as np
 import pytest
+from cases import slow
 from clusters import addresses, module_client, until
 from distributed import Event, wait
 
@@ -53,7 +54,7 @@ def test_ranks_in_processes_write_to_a_url(client, tmp_path):
     assert len(list(tmp_path.glob("checkpoints/*"))) == 2
 
 
-@pytest.mark.parametrize("step", [0, 1])
+@pytest.mark.parametrize("step", [slow(0), 1])
 def test_a_step_that_only_one_rank_has_stored_is_not_resumed_from(client, path, step):
     given = Event()
 
@@ -300,6 +301,7 @@ def test_a_rank_gets_the_same_partitions_wherever_they_lie(client):
     assert parts(0) == parts(2) == [[0, 3, 6], [1, 4, 7], [2, 5]]
 
 
+@pytest.mark.slow
 def test_a_slow_store_is_seen_and_is_no_stall(client, tmp_path, monkeypatch):
     write, go = CheckpointStore.write, threading.Event()
     monkeypatch.setattr(CheckpointStore, "write", lambda *a: go.wait(60) and write(*a))

@@ -113,6 +113,7 @@ def test_watch_reports_a_client_that_closed_between_two_rounds(client, monkeypat
     assert result.exit_code == 3 and "lost the scheduler" in result.output
 
 
+@pytest.mark.slow
 def test_watch_redraws_a_terminal_until_ctrl_c(client):
     ours, theirs = pytest.importorskip("pty").openpty()
     with (

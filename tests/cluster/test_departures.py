@@ -136,6 +136,7 @@ def test_scaling_down_gives_notice(processes):
         assert job.result(PATIENCE) == ["saved"] * 2
 
 
+@pytest.mark.slow
 def test_what_ignores_its_notice_moves_when_that_is_over(client, tmp_path):
     def drive(folder):
         if not (folder / "running").exists():
@@ -294,6 +295,7 @@ def test_the_next_trial_gets_workers_that_cover_its_limit(empty):
     assert not second.failures
 
 
+@pytest.mark.slow
 def test_a_job_that_never_checkpoints_fails_in_the_end(empty, monkeypatch):
     def endless(rank):
         while True:
@@ -372,6 +374,7 @@ def test_the_jobs_folder_needs_its_variables(empty):
         empty.register_plugin(dask_gang.GangPlugin())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_seeded", [True, False])
 def test_a_job_without_retries_resumes_only_on_the_same_rows(process_client, is_seeded):
     def rows():

@@ -156,6 +156,7 @@ def test_large_shards_and_folders_go_to_the_schedulers_disk(client, tmp_path):
     assert sorted(os.listdir(job.checkpoint)) == ["0.txt", "1.txt"]
 
 
+@pytest.mark.slow
 def test_reports_need_no_module_on_the_worker_that_commits_them(client, tmp_path, monkeypatch):
     (code := tmp_path / "code").mkdir()
     (code / "only_here.py").write_text("class Note:\n    text = 'whole'\n")

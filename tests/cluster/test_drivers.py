@@ -95,12 +95,14 @@ def test_an_adaptive_cluster_grows_for_it_and_keeps_its_worker():
         until(lambda: not cluster.scheduler.workers)
 
 
+@pytest.mark.slow
 def test_a_cluster_within_one_process_is_named():
     with Client(processes=False, n_workers=1, dashboard_address="127.0.0.1:0"):
         with pytest.raises(GangError, match="inproc://"):
             submit_driver(os.getpid).result()
 
 
+@pytest.mark.slow
 def test_a_driver_and_its_ranks_log_at_the_callers_levels(client, caplog):
     def search():
         logging.getLogger("search").info("driver info")

@@ -33,6 +33,7 @@ def drafts(client):
     return list(disk.root.glob("code/*.tar.*"))
 
 
+@pytest.mark.slow
 def test_a_client_that_freezes_while_it_sends_holds_up_no_other(client, project):
     source = f"""
     import os, dask_gang

@@ -124,6 +124,7 @@ with dask_gang.Pool(Maker, **options) as pool:
         assert thaw(owner) == f"{2**21} {2**25}\n"
 
 
+@pytest.mark.slow
 def test_checkpoints_that_are_dropped_do_not_pile_up(client):
     source = """
 def train(rank):
@@ -164,6 +165,7 @@ print(dropped > 0, dropped + out.getvalue().count(line), job.logs().count(line))
         assert thaw(owner) == "True 7600 7600\n"
 
 
+@pytest.mark.slow
 def test_closing_does_not_wait_for_the_children_of_a_frozen_worker(caplog):
     def linger(rank):
         threading.Thread(target=time.sleep, args=[60]).start()
@@ -180,6 +182,7 @@ def test_closing_does_not_wait_for_the_children_of_a_frozen_worker(caplog):
     assert "may not have ended: worker tcp://127.0.0.1" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_pool_closes_though_a_worker_freezes_while_its_child_ends(threads, monkeypatch):
     class Lingering:
         def start(self, worker):

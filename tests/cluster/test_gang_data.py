@@ -9,7 +9,6 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
-from cases import slow
 from clusters import addresses, until
 from distributed import Event, futures_of, wait
 
@@ -34,7 +33,8 @@ def test_any_number_of_members_shares_what_one_worker_holds(client, size):
     assert sorted(row for share in shares for row in share) == list(range(120))
 
 
-@pytest.mark.parametrize("holders", [1, slow(2)])
+@pytest.mark.slow
+@pytest.mark.parametrize("holders", [1, 2])
 def test_a_retry_shares_the_data_out_again(process_client, holders):
     def count(rank, victim):
         from distributed import get_worker

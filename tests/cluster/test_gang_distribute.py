@@ -3,6 +3,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+from cases import slow
 from clusters import addresses
 from distributed import wait
 
@@ -40,7 +41,7 @@ def client(own_client):
     return own_client
 
 
-@pytest.mark.parametrize("persisted", [False, True])
+@pytest.mark.parametrize("persisted", [False, slow(True)])
 @pytest.mark.parametrize("case", CASES)
 def test_partitions_are_even_aligned_and_on_the_members(client, case, persisted):
     outsider, *members = addresses(client)

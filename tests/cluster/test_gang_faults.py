@@ -147,6 +147,7 @@ def test_member_dies_during_the_job(process_client, threads):
     assert submit_gang(lambda rank: rank.allreduce(1), size=2).result() == [2, 2]
 
 
+@pytest.mark.slow
 def test_member_dies_before_the_job_and_a_request_names_it(process_client, threads):
     with pytest.raises(WorkerLostError) as caught, reserve(2) as gang:
         victim = gang.workers[0]
@@ -171,6 +172,7 @@ def test_waiter_is_not_granted_the_worker_whose_death_freed_it(client, threads):
     assert waiting.result().workers[0] in others
 
 
+@pytest.mark.slow
 def test_pinned_task_fails_with_its_gang_but_data_is_recomputed(process_client):
     with reserve(2) as gang:
         data = process_client.submit(abs, -3, workers=gang.workers, allow_other_workers=True)
@@ -189,7 +191,8 @@ def test_pinned_task_fails_with_its_gang_but_data_is_recomputed(process_client):
     assert data.result() == 3
 
 
-@pytest.mark.parametrize("gang_ends_first", [False, slow(True)])
+@pytest.mark.slow
+@pytest.mark.parametrize("gang_ends_first", [False, True])
 def test_finished_pinned_task_fails_when_its_result_is_lost(process_client, gang_ends_first):
     gang = reserve(2).acquire()
     with gang.use():

@@ -5,6 +5,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+from cases import slow
 from clusters import python, start_cluster, with_async_client
 from distributed import Client, futures_of
 
@@ -28,7 +29,7 @@ def rows_of(share, collection=0):
     return [row for part in share for row in part[collection]]
 
 
-@pytest.mark.parametrize("drop_remainder", [False, True])
+@pytest.mark.parametrize("drop_remainder", [False, slow(True)])
 def test_shuffle_mixes_all_collections_alike(gang, drop_remainder):
     x, y = da.arange(200, chunks=30), pd.Series(-np.arange(200))
     options = {"shuffle": True, "drop_remainder": drop_remainder}
@@ -63,7 +64,7 @@ IDS = {
 }
 
 
-@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("shuffle", [slow(False), True])
 @pytest.mark.parametrize("case", IDS)
 def test_groups_stay_in_one_piece(gang, case, shuffle):
     ids = IDS[case]
@@ -128,7 +129,7 @@ def test_text_multiindex_and_no_columns(gang, shuffle):
     pd.testing.assert_frame_equal(frame, table.iloc[order])
 
 
-@pytest.mark.parametrize("kind", ["matrix", "array"])
+@pytest.mark.parametrize("kind", ["matrix", slow("array")])
 @pytest.mark.parametrize("layout", ["csr", "csc", "coo"])
 def test_sparse(gang, layout, kind):
     sparse = pytest.importorskip("scipy.sparse")

@@ -8,7 +8,6 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
-from cases import slow
 from clusters import module_client
 from distributed import wait
 from loads import FEATURES, REORDERING, ROWS, SOURCES, label_of, table
@@ -38,7 +37,8 @@ def paired_ids(x, y):
     return list(ids)
 
 
-@pytest.mark.parametrize("step", ["sort", slow("merge"), "scramble", slow("drop_duplicates")])
+@pytest.mark.slow
+@pytest.mark.parametrize("step", ["sort", "merge", "scramble", "drop_duplicates"])
 def test_a_shared_step_runs_once_for_frames_and_arrays(gang, frame, step):
     frame = REORDERING[step](frame)
     x, y, ids = gang.distribute(frame[FEATURES].to_dask_array(), frame.y.values, frame[["id"]])
@@ -53,9 +53,8 @@ def test_a_random_step_runs_once_for_arrays_that_were_computed_further(gang, fra
     paired_ids(*gang.distribute(frame[FEATURES].values * 1, (frame.y + 0).values))
 
 
-@pytest.mark.parametrize(
-    "step", ["sort", slow("shuffle"), slow("merge"), "sample", slow("drop_duplicates")]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("step", ["sort", "shuffle", "merge", "sample", "drop_duplicates"])
 def test_what_was_planned_apart_is_refused(gang, frame, step):
     """This fails if Dask renames the functions by which we know these steps."""
     frame = REORDERING[step](frame)
@@ -106,6 +105,7 @@ def test_arrays_that_were_persisted_from_two_runs_of_one_step_are_refused(client
     paired_ids(*gang.distribute(x, y))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["sort", "merge"])
 def test_arrays_of_columns_in_the_order_of_the_files(gang, frame, step):
     """Dask then reads just these columns, and no task selects them."""
@@ -120,6 +120,7 @@ def test_arrays_of_columns_in_the_order_of_the_files(gang, frame, step):
     assert sorted(paired_ids(x, y)) == list(range(ROWS))
 
 
+@pytest.mark.slow
 def test_an_index_gives_the_groups(gang, frame):
     frame = frame.set_index("day")
     paired_ids(*gang.distribute(frame[["id"]], frame.y, groups=frame.index))
@@ -185,6 +186,7 @@ FURTHER = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", FURTHER)
 def test_arrays_of_a_sorted_frame_may_have_further_steps(gang, frame, steps):
     frame = frame.sort_values("day")

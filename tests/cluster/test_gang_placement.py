@@ -201,6 +201,7 @@ def test_running_ranks_are_activity_for_the_idle_timeout():
     asyncio.run(main())
 
 
+@pytest.mark.slow
 def test_tls_and_no_new_ports():
     import numpy as np
     import psutil

@@ -152,8 +152,8 @@ def test_ranks_wait_is_visible(client):
         rank.barrier()
 
     future = submit_gang(lag, size=2)
-    reason = until(lambda: "".join(entry.reason or "" for entry in status().holders))
-    assert "in barrier(), waiting for rank 1 on tcp://" in reason
+    wait = "in barrier(), waiting for rank 1 on tcp://"  # The job first waits for other things.
+    assert until(lambda: [entry for entry in status().holders if wait in (entry.reason or "")])
     Event("go").set()
     assert future.result() == [None, None]
 

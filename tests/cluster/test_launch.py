@@ -108,6 +108,7 @@ def test_the_commands_show_stacks_and_pass_on_ctrl_c(client):
     until(is_empty)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("isolation", ["thread", "process"])
 def test_stacks_show_where_each_rank_is(client, threads, isolation):
     def work(rank):

@@ -194,6 +194,7 @@ def test_death_of_the_scheduler_wakes_waiters(scheduler_process, threads):
             call()
 
 
+@pytest.mark.slow
 def test_timeout_holds_with_a_frozen_scheduler(scheduler_process, monkeypatch):
     monkeypatch.setattr("dask_gang._leases.client._SCHEDULER_SLACK", 0.1)
     assert is_empty()

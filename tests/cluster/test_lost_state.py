@@ -61,6 +61,7 @@ def test_a_gang_with_empty_states_goes_on_after_a_death(client):
         assert gang.run(step) == [1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("had_state", [True, False])
 def test_a_death_within_a_run_is_told_by_that_run_alone(client, had_state):
     def crash(rank):

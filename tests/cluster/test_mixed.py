@@ -48,6 +48,7 @@ def check(client):
     return done.returncode, [line for line in done.stdout.splitlines() if "FAULT" in line]
 
 
+@pytest.mark.slow
 def test_a_task_fails_on_a_worker_without_the_package_which_lives():
     with start_cluster(0) as cluster, Client(cluster) as client, worker(client, MISSING) as bare:
         address = bare.stdout.readline().strip()
@@ -78,6 +79,7 @@ def test_a_fused_task_is_found():
     assert by_name in list(functions_in(fused))
 
 
+@pytest.mark.slow
 def test_a_task_on_an_unfit_worker_names_the_cause():
     damage = "import dask; dask.config.set({'gang.tasks.patience': 'soon'})"
     with start_cluster(0) as cluster, Client(cluster) as client, worker(client, damage):
@@ -144,6 +146,7 @@ def test_check_passes_a_sound_cluster_without_waiting_for_its_gangs(process_clie
     until(lambda: not status().processes)
 
 
+@pytest.mark.slow
 def test_check_finds_a_worker_that_cannot_start_processes():
     damage = "sys.executable = '/no/python'"
     with start_cluster(0) as cluster, Client(cluster) as client:

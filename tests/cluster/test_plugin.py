@@ -36,6 +36,7 @@ def wrappable():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_first", [True, False])
 def test_a_first_call_waits_for_a_worker_that_sets_the_plugin_up(
     client, threads, monkeypatch, is_first

@@ -226,6 +226,7 @@ def test_a_timeout_kills_and_rebuilds_only_the_stuck_actor(shared):
         assert not Path(f"/proc/{before}").exists()
 
 
+@pytest.mark.slow
 def test_without_retries_a_call_beside_one_that_times_out_does_not_run_again(shared):
     options = {"size": 1, "concurrency": 2, "retries": 0, "timeout": 1, "isolation": "process"}
     with Pool(Server, **options) as pool:
@@ -234,6 +235,7 @@ def test_without_retries_a_call_beside_one_that_times_out_does_not_run_again(sha
     assert all("timed out" in str(error) for error in errors)
 
 
+@pytest.mark.slow
 def test_a_broadcast_that_kills_fails_its_items_until_it_is_mended(shared, caplog):
     with Pool(Simulator, size=1, isolation="process") as pool:
         pool.broadcast("load", 1)
@@ -344,6 +346,7 @@ def test_a_broadcast_whose_only_actor_is_lost_reaches_the_next(client):
             client.cluster.sync(successor.close)
 
 
+@pytest.mark.slow
 def test_a_crash_costs_the_process_and_not_the_gang(shared):
     with reserve(2, isolation="process"), Pool(Simulator, retries=1) as pool:
         assert pool.broadcast("load", 1).result(PATIENCE) == [0, 1]
@@ -413,7 +416,7 @@ def test_a_broken_link_loses_the_actor_by_name_and_another_is_built(shared):
         held = pool.submit("hold", "link")
         assert Event("link started").wait(PATIENCE)
         for worker in shared.cluster.workers.values():
-            for link in worker.extensions["dask-gang"].links.values():
+            for link in list(worker.extensions["dask-gang"].links.values()):
                 worker.loop.add_callback(link.close, ("GangError", "cut"))
         with pytest.raises(WorkerLostError, match=r"the connection to worker .* broke"):
             held.result(PATIENCE)

@@ -88,7 +88,8 @@ class TestStopping:
         with reserve(2):
             assert are_gone()
 
-    @pytest.mark.parametrize("number", [signal.SIGINT, slow(signal.SIGKILL)])
+    @pytest.mark.slow
+    @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
     def test_the_owner_is_interrupted_or_dies(self, client, tmp_path, number):
         source = f"""
             from dask_gang import reserve
@@ -138,6 +139,7 @@ class TestStopping:
         with pytest.raises(RankExitError, match=r"SIGKILL, because it used .* memory_limit"):
             submit_gang(work, size=1, isolation="process").result()
 
+    @pytest.mark.slow
     def test_the_limit_counts_descendants_and_their_shared_pages_once(self, client):
         def share(rank):
             rank.state["kept"] = b"x" * 2**28

@@ -12,6 +12,7 @@ import distributed
 import numpy as np
 import psutil
 import pytest
+from cases import every
 from clusters import module_client, until
 from distributed import Client, get_client
 
@@ -107,7 +108,7 @@ def tools():
 
 
 @pytest.mark.parametrize("isolation", ["thread", "process"])
-@pytest.mark.parametrize("name", tools())
+@pytest.mark.parametrize("name", every(3, tools()))
 def test_dasks_tools(client, name, isolation):
     tool = tools()[name]
     assert submit_gang(lambda rank: tool(), size=1, isolation=isolation).result(30) == [True]
@@ -126,6 +127,7 @@ def test_threads_and_a_client_of_ones_own_reach_the_cluster(client):
     assert in_child(work) == [0, True, "running"]
 
 
+@pytest.mark.slow
 def test_the_environment_is_that_of_a_fresh_interpreter(client, tmp_path, monkeypatch):
     def work(rank):
         import pyarrow
@@ -158,6 +160,7 @@ def test_which_variables_need_another_template(monkeypatch):
     assert environment.for_child({}, {}).key != plain.key
 
 
+@pytest.mark.slow
 def test_a_template_imports_only_vetted_modules_and_is_not_forked_with_cuda(client, tmp_path):
     def load(rank, name):
         before = sorted(one for one in sys.modules if one.partition(".")[0] in ("torch", "scipy"))

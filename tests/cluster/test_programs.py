@@ -104,6 +104,7 @@ def test_a_threads_variables_reach_no_child_and_end_with_an_error(client):
         assert gang.run(fail) == [("0", None, None)]
 
 
+@pytest.mark.slow
 def test_ranks_with_a_gpu_each_can_select_it(monkeypatch):
     def device(rank):
         return os.environ["CUDA_VISIBLE_DEVICES"].split(",")[rank.local_index]

@@ -114,6 +114,7 @@ def test_an_input_that_cannot_be_fetched(client, make, cause):
     until(is_empty)
 
 
+@pytest.mark.slow
 def test_a_forked_child_does_not_keep_its_parent_in_the_cluster(client):
     source = """
         import os, time, dask_gang

@@ -171,6 +171,7 @@ def test_the_sample_of_version_1_opens_and_a_newer_one_is_refused(tmp_path):
         jobs()
 
 
+@pytest.mark.slow
 def test_the_commands(client, tmp_path, monkeypatch):
     for module in ("launching", "job_commands"):  # Or Dask would stay silent in later tests.
         monkeypatch.setattr(f"dask_gang._cli.{module}.silence_dask", lambda: None)

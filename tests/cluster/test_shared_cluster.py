@@ -131,6 +131,7 @@ def test_an_idle_gang_ends_for_the_tasks_that_it_keeps_out(terms):
             gang.run(where)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("work", ["task", "rank", "actor", "Dask actor"])
 def test_a_gang_at_work_is_not_idle(client, threads, work):
     gang, go = reserve(idle_timeout="400ms").acquire(), Event()

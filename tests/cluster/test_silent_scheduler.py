@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 import dask
 import pytest
-from cases import slow
 from clusters import python, until
 from distributed import Client
 
@@ -33,8 +32,9 @@ def scheduler_and_client(timeout):
                 scheduler.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("used", [False, True])
-@pytest.mark.parametrize("fate", [signal.SIGKILL, slow(signal.SIGSTOP)])
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
 def test_bounded_calls_end(monkeypatch, caplog, threads, fate, used):
     monkeypatch.setattr(lease_client, "_SCHEDULER_SLACK", 0.2)
     with scheduler_and_client(30 if fate == signal.SIGKILL else 4) as (scheduler, client):

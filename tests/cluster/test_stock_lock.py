@@ -28,6 +28,7 @@ def test_lock_of_a_foreign_process_has_no_owner(client, threads):
     assert waiting.result()
 
 
+@pytest.mark.slow
 def test_foreign_waiter_is_served_or_withdrawn(client):
     lock = MultiLock("a")
     lock.acquire()
@@ -49,6 +50,7 @@ def test_lock_of_a_process_with_our_side_ends_with_it(client):
     until(is_empty)
 
 
+@pytest.mark.slow
 def test_locks_from_before_the_plugin_are_taken_over(client, threads):
     stock = client.cluster.scheduler.extensions["multi_locks"]
     holder, patient, hasty = (distributed.MultiLock(n) for n in (["a"], ["a", "b"], ["a", "c"]))
@@ -67,6 +69,7 @@ def test_locks_from_before_the_plugin_are_taken_over(client, threads):
     assert is_empty()
 
 
+@pytest.mark.slow
 def test_locks_are_handed_back_when_the_plugin_goes(client):
     client.register_plugin(GangPlugin())
     with other_client(client, HOLD) as holder:

@@ -99,6 +99,7 @@ async def test_asynchronous_client(client):
     assert await client.submit(blocking) == 3
 
 
+@pytest.mark.slow
 def test_functions_defined_in_a_notebook(process_client):
     source = """
         from dask_gang import gather, spawn, task
@@ -132,6 +133,7 @@ def test_a_chain_deeper_than_the_recursion_limit(run, depth):
     assert run(lambda: spawn(async_chain, depth).result()) == depth
 
 
+@pytest.mark.slow
 def test_an_exception_climbs_a_deep_chain(run):
     with pytest.raises(KeyError, match="no such leaf") as info:
         run(lambda: chain(3000, fail))

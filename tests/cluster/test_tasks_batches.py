@@ -13,7 +13,6 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from cases import slow
 from clusters import start_cluster, until
 from distributed import Client, Event, get_client, get_worker
 
@@ -539,7 +538,8 @@ def leaves(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("shape", ["tree", slow("flat")])
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", ["tree", "flat"])
 def test_killing_the_roots_worker_runs_the_tree_again(process_client, tmp_path, shape):
     future, _, pid = start_root(process_client, tmp_path, shape)
     os.kill(pid, signal.SIGKILL)

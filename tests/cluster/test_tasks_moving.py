@@ -142,6 +142,7 @@ def sleepers(leaves, share):
     return left + right
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [0, 0.1, 0.5, 1])
 def test_trees_of_any_shape_reach_every_worker(client, share):
     counts = spawn(sleepers, 200, share).result()

@@ -7,7 +7,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from cases import slow
 from clusters import module_client, until
 from distributed import Event
 
@@ -116,7 +115,8 @@ def never_saves(config, trial):
         trial.report({"loss": step})
 
 
-@pytest.mark.parametrize("function", [pause, slow(never_saves)])
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [pause, never_saves])
 def test_each_trial_has_the_whole_limit_which_ends_only_that_trial(two, function):
     options = {"time_limit": 1.5, "max_concurrent": 1, "max_failures": 2, "workers_per_trial": 2}
     with TrialRunner(function, metric="loss", mode="min", **options) as runner:

@@ -65,6 +65,7 @@ def test_a_trial_reports_as_a_rank_does(client, threads):
     assert len(runner.best.checkpoint) == 10**5
 
 
+@pytest.mark.slow
 def test_a_silent_trial_stalls_and_one_whose_ranks_work_does_not(client):
     def hang_here(config, trial):
         if config["hangs"]:

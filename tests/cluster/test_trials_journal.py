@@ -16,7 +16,6 @@ import journals
 import numpy as np
 import pytest
 import trainables
-from cases import slow
 from clusters import other_client, python, until
 from distributed import Client
 from journals import ends_of_records, files, kept, summary
@@ -255,12 +254,13 @@ def test_a_client_that_closes_between_steps_lets_go_of_the_journal(client, lab, 
     assert restored.best.results == walk(0, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "policy",
     [
         lambda: SuccessiveHalving(1, 2),
-        slow(lambda: ASHA(1, 2)),
-        slow(lambda: PBT(2, {"seed": (0, 99)}, 0.5, 0)),
+        lambda: ASHA(1, 2),
+        lambda: PBT(2, {"seed": (0, 99)}, 0.5, 0),
     ],
 )
 def test_a_crash_after_any_record_changes_no_outcome(client, lab, tmp_path, monkeypatch, policy):

@@ -443,8 +443,9 @@ def open_segments():
         return len(segments._descriptors) + maps.read().count("memfd:dask-gang")
 
 
+@pytest.mark.slow
 @only("shared", "shared, relayed")
-@pytest.mark.parametrize("detach", [False, slow(True)])
+@pytest.mark.parametrize("detach", [False, True])
 def test_a_host_has_one_copy_which_ends_with_the_job(client, traffic, detach):
     def look(rank, array):
         first = int(array[0])
@@ -465,6 +466,7 @@ def test_a_host_has_one_copy_which_ends_with_the_job(client, traffic, detach):
     until(lambda: open_segments() <= before)
 
 
+@pytest.mark.slow
 @only("shared")
 @pytest.mark.parametrize("isolation", ["thread", "process"])
 def test_a_small_part_of_a_result_does_not_keep_the_rest(client, isolation):
@@ -510,6 +512,7 @@ def test_only_its_user_may_open_a_segment(client):
     assert modes == {0o600}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("direct", [True, False])
 def test_a_client_may_have_only_pickle(cluster, direct):
     options = {"serializers": ["pickle"], "deserializers": ["pickle"], "direct_to_workers": direct}
@@ -545,6 +548,7 @@ def frozen(client, monkeypatch):
     addresses.clear()
 
 
+@pytest.mark.slow
 @only("relayed", "shared, relayed")
 def test_frozen_workers_hold_up_neither_the_relay_nor_a_value_that_they_were_to_pass_on(
     client, frozen

@@ -228,6 +228,7 @@ def test_the_timeline_has_gangs_runs_and_locks_on_workers(client, threads, tmp_p
     assert [span.name for span in timeline(last=0).spans] == ["second"]
 
 
+@pytest.mark.slow
 def test_a_restarted_worker_keeps_its_row_and_its_past(process_client):
     gang = reserve(1, name="doomed").acquire()
     kill(process_client, gang.workers[0])

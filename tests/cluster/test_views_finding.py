@@ -5,6 +5,7 @@ import re
 
 import dask
 import distributed
+import pytest
 from clusters import addresses, start_cluster, until
 from distributed import Client
 from leases import queue_up
@@ -14,6 +15,7 @@ from dask_gang import MultiLock, reserve, status, timeline
 from dask_gang._views.scheduler import routes
 
 
+@pytest.mark.slow
 def test_the_dashboard_the_status_and_a_long_wait_lead_to_it(caplog, threads):
     link = '<a href="gang">Gang</a>'
     with (

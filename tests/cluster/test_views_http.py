@@ -27,6 +27,7 @@ def test_the_page_comes_and_goes_with_the_plugin(client):
     assert fetch(client, "/gang")[0] == 404
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dashboard", [False, True])
 @pytest.mark.parametrize("prefix", ["/", "team/dask"])
 def test_preload_and_prefix(prefix, dashboard):

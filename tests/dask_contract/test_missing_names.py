@@ -6,7 +6,7 @@ import re
 
 import distributed
 import pytest
-from cases import slow
+from cases import every, slow
 from clusters import python, until_async, with_async_client
 
 import dask_gang
@@ -97,7 +97,7 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("name", NAMES, ids=lambda name: name.name)
+@pytest.mark.parametrize("name", every(8, NAMES), ids=lambda name: name.name)
 def test_only_the_features_that_need_a_name_refuse(name, monkeypatch, caplog):
     # Deleting the name would break Dask itself. After a rename, Dask works and we cannot find it.
     monkeypatch.setattr(name, "handler" if name.handler else "attribute", "renamed")

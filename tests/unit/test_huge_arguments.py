@@ -4,6 +4,7 @@ from fractions import Fraction
 from functools import reduce
 
 import pytest
+from cases import slow
 
 from dask_gang import MultiLock, Pool, reserve, spawn, submit_gang, timeline
 from dask_gang.trials import ASHA
@@ -39,7 +40,7 @@ def test_a_huge_integer_is_refused_by_name(argument, sign, digits):
     [
         (reduce(lambda name, _: (name,), range(101), 1), "100 deep"),
         (reduce(lambda name, _: (name,), range(5000), 1), "100 deep"),
-        (reduce(lambda name, _: (name, name), range(90), 1), "1,048,576"),
+        slow(reduce(lambda name, _: (name, name), range(90), 1), "1,048,576"),
         ("x" * (2**20 + 1), "1,048,576"),
     ],
     ids=["deep", "deeper", "repeats itself", "long"],
