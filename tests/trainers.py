@@ -1,10 +1,17 @@
 """Small trainings with the real XGBoost and LightGBM."""
 
+from importlib import import_module
+
 import dask.array as da
 import numpy as np
 from distributed import get_worker
 
 TRAINERS = ["xgboost", "lightgbm"]
+METRIC = {"xgboost": "validation_0-rmse", "lightgbm": "valid_0-l2"}
+
+
+def callback_of(trainer, *args, **options):
+    return import_module(f"dask_gang.{trainer}").ReportCallback(*args, **options)
 
 
 def dataset(rows=400, chunks=100):

@@ -25,6 +25,7 @@ from dask_gang._reports.scores import Score, combine
 from dask_gang._reports.values import summarize
 from dask_gang._runtime import clients
 from dask_gang._runtime.future import Work
+from dask_gang._runtime.loops import start_task
 from dask_gang._runtime.waiting import block_thread
 from dask_gang._values import payload
 from dask_gang._values.client import Transfers
@@ -98,7 +99,6 @@ class Relay(Receiver):
         self._due: asyncio.Future[bytes | None] | None = None
         #: While workers send a round again: whether they all have, or False if it is given up.
         self._again: asyncio.Future[bool] | None = None
-        self._reporting: asyncio.Task[None] | None = None
         channel.listeners[id] = self.receive
 
     def close(self) -> None:
@@ -130,11 +130,12 @@ class Relay(Receiver):
             arrived, self._arrived, self._outcome = self._arrived, [], None
             self._due = outcome
             if not self._end_again(True):
-                self._reporting = asyncio.create_task(self._answer(self._combine(arrived)))
+                start_task(outcome.get_loop(), self._answer(self._combine(arrived)))
         return await asyncio.shield(outcome)
 
     def _combine(self, arrived: list[messages.EndRound]) -> dict[str, Any]:
-        first, *_ = arrived = sorted(arrived, key=lambda one: one.rank)
+        arrived.sort(key=lambda one: one.rank)
+        first = arrived[0]
         metrics = {"round": first.round, **combine(one.scores for one in arrived)}
         self._rounds += 1
         shown = messages.Reports(self._id, first.lease, 0, (), self._rounds, summarize(metrics))

@@ -245,7 +245,6 @@ class FunctionCall(Host[bool]):
                 first = "return nothing," if self._has_steps else "call trial.report(), or return"
                 must = f"{self._name} must {first}"
                 report_step(self._reports, self._as_result(value, must))
-            self.offered = None
             self._outbox.put(Step.RETURNED)
         except BaseException as error:
             self._outbox.put(error)

@@ -381,7 +381,7 @@ class Trial:
         """A copy of the latest state, or None. Of ended trials, the ``keep_best`` best have one.
 
         The state is what ``save()`` gave after the last step, or the last checkpoint that a
-        function reported.
+        function reported, or the last booster of its ``ReportCallback``.
         """
         return self._state.load_checkpoint()
 

@@ -3,7 +3,6 @@
 import threading
 import time
 from functools import partial
-from importlib import import_module
 
 import dask
 import lightgbm
@@ -13,13 +12,11 @@ import xgboost
 from clusters import module_client, until
 from leases import is_empty
 from lightgbm.dask import DaskLGBMRegressor
-from trainers import TRAINERS, dataset, tracker
+from trainers import METRIC, TRAINERS, callback_of, dataset, tracker
 from xgboost import XGBRegressor
 from xgboost.dask import DaskXGBRegressor
 
 from dask_gang.trials import PBT, Decision, Policy, SuccessiveHalving, TrialRunner
-
-METRIC = {"xgboost": "validation_0-rmse", "lightgbm": "valid_0-l2"}
 
 client = module_client(2, processes=True)
 
@@ -34,7 +31,7 @@ class StopAt(Policy):
 
 def boost(config, trial):
     trainer, on_dask = config["trainer"], config["on_dask"]
-    callback = import_module(f"dask_gang.{trainer}").ReportCallback(trial, **config["callback"])
+    callback = callback_of(trainer, trial, **config["callback"])
     x, y = trial.gang.distribute(*dataset()) if on_dask else map(np.asarray, dataset())
     options = {"n_estimators": config["rounds"] - callback.rounds, "learning_rate": config["rate"]}
     if trainer == "xgboost":
@@ -166,7 +163,7 @@ def test_a_time_budget_takes_the_booster_only_near_its_end(client, trainer):
 @pytest.mark.parametrize("trainer", TRAINERS)
 def test_the_checkpoint_is_the_model_that_early_stopping_returns(client, trainer, on_dask, every):
     def fit(config, trial):
-        callback = import_module(f"dask_gang.{trainer}").ReportCallback(trial, **config)
+        callback = callback_of(trainer, trial, **config)
         x, y = dataset()
         x, y, wrong = trial.gang.distribute(x, y, y / 2) if on_dask else dask.compute(x, y, y / 2)
         if trainer == "xgboost":

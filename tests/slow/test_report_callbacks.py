@@ -8,13 +8,10 @@ import pytest
 from clusters import module_client, until
 from distributed import Event
 from leases import is_empty, kill
-from trainers import TRAINERS, dataset, tracker
+from trainers import METRIC, TRAINERS, callback_of, dataset, tracker
 
 from dask_gang import GangError, WorkerLostError, reserve, status, submit_gang
 from dask_gang.trials import TrialRunner
-
-METRIC = {"xgboost": "validation_0-rmse", "lightgbm": "valid_0-l2"}
-
 
 shared = module_client(3, processes=True)
 
@@ -24,10 +21,6 @@ def client(shared):
     until(is_empty)
     shared.wait_for_workers(3)
     return shared
-
-
-def callback_of(trainer, *args, **options):
-    return import_module(f"dask_gang.{trainer}").ReportCallback(*args, **options)
 
 
 def coarse():

@@ -64,6 +64,11 @@ class RoundReporter:
         """The latest checkpoint, as a booster, or None."""
         return self._latest if self._to is None else self._to.checkpoint
 
+    @property
+    def _offer_to_trial(self) -> Callable[..., None] | None:
+        """`TrialHandle._offer` if the reports go to a trial. A rank cannot be asked afterwards."""
+        return getattr(self._to, "_offer", None)
+
     def _end_round(
         self, round: int, scores: Sequence[Score], booster: rounds.Offer | None, place: rounds.Place
     ) -> dict[str, Any] | None:
@@ -99,16 +104,16 @@ class RoundReporter:
         self.reports.append(metrics)
         if self._on_report is not None:
             self._on_report(dict(metrics))
-        if (offer_to_trial := getattr(self._to, "_offer", None)) is not None:
-            offer_to_trial(offer if self._every else None, for_next_report=True)
+        if self._offer_to_trial is not None:
+            self._offer_to_trial(offer if self._every else None, for_next_report=True)
         if self._to is not None:
             self._to.report(metrics, checkpoint=checkpoint)
 
     def _end_fit(self, booster: Any) -> None:
         """Offer a trial the booster that its fit returns. The user may change or free that one."""
-        if self._every and (offer_to_trial := getattr(self._to, "_offer", None)) is not None:
+        if self._every and self._offer_to_trial is not None:
             copy = self._copy(booster)
-            offer_to_trial(lambda: copy, for_next_report=False)
+            self._offer_to_trial(lambda: copy, for_next_report=False)
 
     def _copy(self, booster: Any) -> Any:
         raise NotImplementedError
