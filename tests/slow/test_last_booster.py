@@ -1,5 +1,7 @@
 """The best trial's checkpoint is its last booster, at whichever round the trial ends."""
 
+import os
+import signal
 import threading
 import time
 from functools import partial
@@ -9,13 +11,15 @@ import lightgbm
 import numpy as np
 import pytest
 import xgboost
-from clusters import module_client, until
-from leases import is_empty
+from clusters import addresses, module_client, until
+from distributed import Event, Queue, get_worker
+from leases import is_empty, kill
 from lightgbm.dask import DaskLGBMRegressor
 from trainers import METRIC, TRAINERS, callback_of, dataset, tracker
 from xgboost import XGBRegressor
 from xgboost.dask import DaskXGBRegressor
 
+from dask_gang._reports.rounds import Relay
 from dask_gang.trials import PBT, Decision, Policy, SuccessiveHalving, TrialRunner
 
 client = module_client(2, processes=True)
@@ -213,3 +217,71 @@ def test_a_failed_dask_fit_that_is_caught_says_that_its_booster_is_lost(client, 
     runner.run()
     assert len(runner.best.results) == 3 and runner.best.checkpoint is None
     assert "no longer have the booster" in caplog.text
+
+
+def boost_and_hold_the_fetch(config, trial):
+    """`boost`, but its first fetch of the booster from the workers waits for the test."""
+    fetch = Relay._fetch
+    go = Event(config["name"])
+    fetching = Queue(config["name"])
+    worker = get_worker()
+
+    def held_fetch(relay):
+        Relay._fetch = fetch
+        worker.held_relay = relay
+        fetching.put(worker.address)
+        go.wait()
+        return fetch(relay)
+
+    if not go.is_set():
+        Relay._fetch = held_fetch
+    boost(config, trial)
+
+
+def runner_at_its_fetch(trainer, name, **options):
+    """A runner whose trial is about to fetch its last booster, and the worker that fetches."""
+    grid = [{**config, "name": name} for config in configs(trainer, True, 50)]
+    options |= {"metric": METRIC[trainer], "workers_per_trial": 2, "max_steps": 13}
+    runner = TrialRunner(boost_and_hold_the_fetch, search=grid, **options)
+    while not any(run.unsaved for run in runner._engine._executor.runs.values()):
+        runner.step()
+    return runner, Queue(name).get()
+
+
+def is_waiting_for_booster(dask_worker):
+    again = dask_worker.held_relay._again
+    return again is not None and not again.done()
+
+
+@pytest.mark.parametrize("is_asked", [False, True])
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_a_worker_that_dies_as_the_booster_is_fetched_costs_one_failure(client, trainer, is_asked):
+    name = f"killed {trainer} {is_asked}"
+    runner, host = runner_at_its_fetch(trainer, name, max_failures=1)
+    with runner:
+        (peer,) = set(addresses(client)) - {host}
+        if is_asked:
+            os.kill(client.cluster.scheduler.workers[peer].pid, signal.SIGSTOP)
+            Event(name).set()
+            until(lambda: client.run(is_waiting_for_booster, workers=[host])[host])
+        kill(client, peer)
+        Event(name).set()
+        runner.run()
+    until(lambda: not client.run(is_waiting_for_booster, workers=[host])[host])
+    assert runner.best.failures == 1
+    assert [result["round"] for result in runner.best.results] == list(range(1, 14))
+    assert_has_last_booster(runner.best, 13)
+    until(is_empty)
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_a_trial_that_is_stopped_as_its_booster_is_fetched_frees_its_workers(client, trainer):
+    runner, _ = runner_at_its_fetch(trainer, name := f"stopped {trainer}")
+    workers = addresses(client)
+    with runner:
+        runner.stop_trial(trial := runner.trials[0])
+        Event(name).set()
+        runner.run()
+    assert (trial.error, len(trial.results)) == (None, 12)
+    until(is_empty)
+    assert addresses(client) == workers
