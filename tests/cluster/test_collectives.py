@@ -194,6 +194,22 @@ def test_a_later_collective_that_cannot_end_names_the_ranks(shared, second, mess
         gang.run(run)
 
 
+@pytest.mark.parametrize("second", [lambda rank: rank.barrier(), lambda rank: None])
+def test_a_rank_that_is_slow_to_leave_the_collective_before_is_not_blamed(shared, second):
+    def run(rank):
+        if rank.index == 2:  # The scheduler then has it waiting in the first barrier to the end.
+            rank._link.peers.tell_count = lambda: until(lambda: rank.cancelled)
+        rank.barrier()
+        second(rank) if rank.index == 1 else rank.allreduce(1)
+
+    with (
+        reserve(3) as gang,
+        pytest.raises(GangError, match=r"rank 0 on \S+ in allreduce") as caught,
+    ):
+        gang.run(run)
+    assert "rank 1" in str(caught.value) and "rank 2" not in str(caught.value)
+
+
 def test_a_cut_connection_names_the_peer(shared, monkeypatch):
     def run(rank):
         rank.barrier()

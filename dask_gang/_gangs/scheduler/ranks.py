@@ -168,10 +168,9 @@ class Ranks:
     def waits(self, index: int, message: messages.Waiting) -> None:
         self.meeting[index] = message
         self.watch.heard(index)
-        # Another rank may not yet have said that it has left the collective before.
-        together = [one for one in self.meeting.values() if one.number == message.number]
-        if any(one.call != message.call for one in together):
-            self._fail(f"the ranks called different collectives: {self._calls()}")
+        together = self._waiting_in(message.number)
+        if any(one.call != message.call for one in together.values()):
+            self._fail(f"the ranks called different collectives: {self._calls(together)}")
         elif isinstance(message, messages.Meet) and len(together) == len(self.members):
             values = [cast("messages.Meet", self.meeting[i]).value for i in range(len(together))]
             for rank in self.running.values():
@@ -283,7 +282,7 @@ class Ranks:
                 return f"{self.named([index])} waits for its input {listing(rank.missing, 3)}"
         late = self.running.keys() - self.meeting.keys()
         whom = f", waiting for {self.named(late)}" if late else ""
-        return self._calls() + whom if self.meeting else ""
+        return self._calls(self.meeting) + whom if self.meeting else ""
 
     def _locate(self, index: int) -> asyncio.Future[Whereabouts | None]:
         rank = self.running[index]
@@ -320,7 +319,12 @@ class Ranks:
         number = max(message.number for message in self.meeting.values())
         returned = set(range(len(self.members))) - self.running.keys()
         if left := [index for index in returned if self._finished[index] < number]:
-            self._fail(f"{self.named(left)} returned and left peers waiting: {self._calls()}")
+            calls = self._calls(self._waiting_in(number))
+            self._fail(f"{self.named(left)} returned and left peers waiting: {calls}")
+
+    def _waiting_in(self, number: int) -> dict[int, messages.Waiting]:
+        """The ranks in one collective. Others may not yet have said that they left the last."""
+        return {index: one for index, one in self.meeting.items() if one.number == number}
 
     def _fail(self, text: str) -> None:
         self._leases.revoke(self.lease, to_problem(GangError(text)))
@@ -330,9 +334,9 @@ class Ranks:
             return f"the driver on {self.members[0]}"
         return listing([f"rank {index} on {self.members[index]}" for index in sorted(indexes)])
 
-    def _calls(self) -> str:
+    def _calls(self, waiting: dict[int, messages.Waiting]) -> str:
         callers = defaultdict(list)
-        for index, message in self.meeting.items():
+        for index, message in waiting.items():
             callers[message.call].append(index)
         return "; ".join(f"{self.named(indexes)} in {call}" for call, indexes in callers.items())
 
