@@ -4,6 +4,7 @@ import errno
 import importlib
 import itertools
 import os
+import re
 import signal
 import socket
 import threading
@@ -194,12 +195,16 @@ def test_a_later_collective_that_cannot_end_names_the_ranks(shared, second, mess
         gang.run(run)
 
 
+def barrier_that_rank_2_never_leaves(rank):
+    if rank.index == 2:
+        rank._link.peers.tell_count = lambda: until(lambda: rank.cancelled)
+    rank.barrier()
+
+
 @pytest.mark.parametrize("second", [lambda rank: rank.barrier(), lambda rank: None])
 def test_a_rank_that_is_slow_to_leave_the_collective_before_is_not_blamed(shared, second):
     def run(rank):
-        if rank.index == 2:  # The scheduler then has it waiting in the first barrier to the end.
-            rank._link.peers.tell_count = lambda: until(lambda: rank.cancelled)
-        rank.barrier()
+        barrier_that_rank_2_never_leaves(rank)
         second(rank) if rank.index == 1 else rank.allreduce(1)
 
     with (
@@ -208,6 +213,19 @@ def test_a_rank_that_is_slow_to_leave_the_collective_before_is_not_blamed(shared
     ):
         gang.run(run)
     assert "rank 1" in str(caught.value) and "rank 2" not in str(caught.value)
+
+
+def test_a_rank_that_is_still_in_the_collective_before_is_the_one_waited_for(shared):
+    def run(rank):
+        barrier_that_rank_2_never_leaves(rank)
+        rank.barrier()
+
+    text = r"rank 0 on \S+ rank 1 on \S+ in barrier\(\), waiting for rank 2"
+    future = submit_gang(run, size=3)
+    try:
+        until(lambda: re.search(text, repr(status().holders) + repr(status().runs)))
+    finally:
+        future.cancel()
 
 
 def test_a_cut_connection_names_the_peer(shared, monkeypatch):

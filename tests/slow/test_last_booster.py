@@ -4,14 +4,17 @@ import os
 import signal
 import threading
 import time
+from contextlib import contextmanager
 from functools import partial
+from unittest import mock
+from uuid import uuid4
 
 import dask
 import lightgbm
 import numpy as np
 import pytest
 import xgboost
-from clusters import addresses, module_client, until
+from clusters import PATIENCE, addresses, module_client, until
 from distributed import Event, Queue, get_worker
 from leases import is_empty, kill
 from lightgbm.dask import DaskLGBMRegressor
@@ -220,54 +223,59 @@ def test_a_failed_dask_fit_that_is_caught_says_that_its_booster_is_lost(client, 
 
 
 def boost_and_hold_the_fetch(config, trial):
-    """`boost`, but its first fetch of the booster from the workers waits for the test."""
-    fetch = Relay._fetch
-    go = Event(config["name"])
-    fetching = Queue(config["name"])
-    worker = get_worker()
+    """`boost`, but a fetch of the booster from the workers waits for the test."""
+    fetch, worker = Relay._fetch, get_worker()
+    go, fetching = Event(config["name"]), Queue(config["name"])
 
     def held_fetch(relay):
-        Relay._fetch = fetch
-        worker.held_relay = relay
-        fetching.put(worker.address)
-        go.wait()
+        if not go.is_set():
+            worker.held_relay = relay
+            fetching.put(worker.address)
+            assert go.wait(PATIENCE)
         return fetch(relay)
 
-    if not go.is_set():
-        Relay._fetch = held_fetch
-    boost(config, trial)
+    with mock.patch.object(Relay, "_fetch", held_fetch):
+        boost(config, trial)
 
 
-def runner_at_its_fetch(trainer, name, **options):
-    """A runner whose trial is about to fetch its last booster, and the worker that fetches."""
+@contextmanager
+def held_at_its_fetch(trainer, **options):
+    """A runner whose trial is about to fetch its last booster, its worker, and what lets it go."""
+    name = uuid4().hex
     grid = [{**config, "name": name} for config in configs(trainer, True, 50)]
     options |= {"metric": METRIC[trainer], "workers_per_trial": 2, "max_steps": 13}
-    runner = TrialRunner(boost_and_hold_the_fetch, search=grid, **options)
-    while not any(run.unsaved for run in runner._engine._executor.runs.values()):
-        runner.step()
-    return runner, Queue(name).get()
+    with TrialRunner(boost_and_hold_the_fetch, search=grid, **options) as runner:
+        while not any(run.unsaved for run in runner._engine._executor.runs.values()):
+            assert not runner.finished, runner.trials[0].error
+            runner.step()
+        yield runner, Queue(name).get(PATIENCE), Event(name)
 
 
-def is_waiting_for_booster(dask_worker):
-    again = dask_worker.held_relay._again
-    return again is not None and not again.done()
+def state_of_relay(dask_worker):
+    relay = dask_worker.held_relay
+    if relay._again is not None:
+        return "has asked" if relay._again.done() else "asks"
+    return "open" if relay._id in relay._channel.listeners else "closed"
 
 
 @pytest.mark.parametrize("is_asked", [False, True])
 @pytest.mark.parametrize("trainer", TRAINERS)
 def test_a_worker_that_dies_as_the_booster_is_fetched_costs_one_failure(client, trainer, is_asked):
-    name = f"killed {trainer} {is_asked}"
-    runner, host = runner_at_its_fetch(trainer, name, max_failures=1)
-    with runner:
+    def until_relay(state):
+        until(lambda: client.run(state_of_relay, workers=[host])[host] == state)
+
+    with held_at_its_fetch(trainer, max_failures=1) as (runner, host, go):
         (peer,) = set(addresses(client)) - {host}
-        if is_asked:
-            os.kill(client.cluster.scheduler.workers[peer].pid, signal.SIGSTOP)
-            Event(name).set()
-            until(lambda: client.run(is_waiting_for_booster, workers=[host])[host])
-        kill(client, peer)
-        Event(name).set()
+        try:
+            if is_asked:
+                os.kill(client.cluster.scheduler.workers[peer].pid, signal.SIGSTOP)
+                go.set()
+                until_relay("asks")
+        finally:
+            kill(client, peer)
+        until_relay("has asked" if is_asked else "closed")
+        go.set()
         runner.run()
-    until(lambda: not client.run(is_waiting_for_booster, workers=[host])[host])
     assert runner.best.failures == 1
     assert [result["round"] for result in runner.best.results] == list(range(1, 14))
     assert_has_last_booster(runner.best, 13)
@@ -276,11 +284,10 @@ def test_a_worker_that_dies_as_the_booster_is_fetched_costs_one_failure(client, 
 
 @pytest.mark.parametrize("trainer", TRAINERS)
 def test_a_trial_that_is_stopped_as_its_booster_is_fetched_frees_its_workers(client, trainer):
-    runner, _ = runner_at_its_fetch(trainer, name := f"stopped {trainer}")
-    workers = addresses(client)
-    with runner:
+    with held_at_its_fetch(trainer) as (runner, _, go):
+        workers = addresses(client)
         runner.stop_trial(trial := runner.trials[0])
-        Event(name).set()
+        go.set()
         runner.run()
     assert (trial.error, len(trial.results)) == (None, 12)
     until(is_empty)

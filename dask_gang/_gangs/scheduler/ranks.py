@@ -280,9 +280,10 @@ class Ranks:
                 return f"{self.named([index])} writes or reads its checkpoint"
             if rank.missing:
                 return f"{self.named([index])} waits for its input {listing(rank.missing, 3)}"
-        late = self.running.keys() - self.meeting.keys()
+        waiting = self._waiting_in(self._latest_collective())
+        late = self.running.keys() - waiting.keys()
         whom = f", waiting for {self.named(late)}" if late else ""
-        return self._calls(self.meeting) + whom if self.meeting else ""
+        return self._calls(waiting) + whom if waiting else ""
 
     def _locate(self, index: int) -> asyncio.Future[Whereabouts | None]:
         rank = self.running[index]
@@ -316,11 +317,14 @@ class Ranks:
         if not self.meeting or len(self.running) == len(self.members):
             return
         # A rank may have done its part of a collective and returned while its peers still read.
-        number = max(message.number for message in self.meeting.values())
+        number = self._latest_collective()
         returned = set(range(len(self.members))) - self.running.keys()
         if left := [index for index in returned if self._finished[index] < number]:
             calls = self._calls(self._waiting_in(number))
             self._fail(f"{self.named(left)} returned and left peers waiting: {calls}")
+
+    def _latest_collective(self) -> int:
+        return max((message.number for message in self.meeting.values()), default=0)
 
     def _waiting_in(self, number: int) -> dict[int, messages.Waiting]:
         """The ranks in one collective. Others may not yet have said that they left the last."""
