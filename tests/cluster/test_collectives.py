@@ -223,7 +223,7 @@ def test_a_rank_that_is_still_in_the_collective_before_is_the_one_waited_for(sha
     text = r"rank 0 on \S+ rank 1 on \S+ in barrier\(\), waiting for rank 2"
     future = submit_gang(run, size=3)
     try:
-        until(lambda: re.search(text, repr(status().holders) + repr(status().runs)))
+        until(lambda: any(re.search(text, entry.reason or "") for entry in status().holders))
     finally:
         future.cancel()
 
