@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import json
 import logging
 import re
@@ -34,6 +33,7 @@ from dask_gang._errors import GangError, LeaseLostError
 from dask_gang._gangs.messages import Drain, GetStacks
 from dask_gang._leases.messages import ForceRelease
 from dask_gang._runtime import clients
+from dask_gang._runtime.waiting import block_thread
 from dask_gang._text import listing, printable
 from dask_gang._views import model
 from dask_gang._views.messages import GetStatus
@@ -88,8 +88,8 @@ class Connection:
         try:
             ask = ask_patiently if is_slow else partial(ask_scheduler, client, question)
             answer = clients.start(client, ask)
-            if not concurrent.futures.wait([answer], None if is_slow else self.seconds).done:
-                answer.cancel()
+            block_thread(answer._when_done, None if is_slow else self.seconds)
+            if answer.cancel():
                 raise Unreachable(f"the scheduler did not answer within {self.seconds:g} s")
             return answer.result()
         except (GangError, ValueError) as error:

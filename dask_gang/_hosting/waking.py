@@ -6,7 +6,6 @@ until that is restarted.
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,7 +15,7 @@ from dask_gang._dask import parking_waits
 from dask_gang._dask.patches import SharedPatches
 from dask_gang._runtime.clients import wait_on
 from dask_gang._runtime.loops import Callback
-from dask_gang._runtime.waiting import Subscribe, this_thread, until_on_loop
+from dask_gang._runtime.waiting import Subscribe, block_thread, this_thread, until_on_loop
 
 #: The most seconds for a wait that begins after the host was stopped, as in a ``finally`` clause.
 _CLEANING_UP = 2.0
@@ -36,12 +35,7 @@ class Waker:
     def block(self, subscribe: Subscribe, timeout: float | None) -> None:
         """What `waiting.block` does on the host's thread."""
         with self._stoppable(subscribe, timeout) as (event_or_stop, limit):
-            woken = threading.Event()
-            withdraw = event_or_stop(woken.set)
-            try:
-                woken.wait(limit)
-            finally:
-                withdraw()
+            block_thread(event_or_stop, limit)
 
     async def until(self, subscribe: Subscribe, timeout: float | None) -> None:
         """What `waiting.until` does on the host's thread."""

@@ -188,11 +188,12 @@ class MultiLock:
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        lease = self._own()
+        lease = None
         try:
+            lease = self._own()
             self._leave().give_back_sync(error)
         except KeyboardInterrupt:
-            if lease is not None:
+            if lease := lease or self._own():
                 lease.abandon()
                 scope.leave_block([lease.id])
             raise

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import functools
 import inspect
 import logging
@@ -148,7 +147,7 @@ class Handle(Startable[object]):
         # would spend more time on those than the callbacks take, so they are made on first use.
         # Making them at once costs a quarter more time for callbacks on pending futures.
         mine = vars(self)
-        for key, value in vars(concurrent.futures.Future()).items():
+        for key, value in vars(Future()).items():
             mine.setdefault(key, value)
         if name not in mine:
             raise AttributeError(f"the handle of on_done has no attribute {name!r}")

@@ -6,9 +6,11 @@ import asyncio
 import concurrent.futures
 import contextvars
 import logging
+import threading
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
 from functools import partial
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 from dask_gang._errors import GangError
@@ -41,6 +43,18 @@ class Waitable(Generic[R]):
         raise NotImplementedError
 
 
+class _InterruptSafeCondition(threading.Condition):
+    """A condition whose lock Ctrl-C cannot leave held.
+
+    The base class enters and leaves in Python code, so ``KeyboardInterrupt`` can come between the
+    ``with`` statement and the lock. The event loop would then block for ever at that future. Here
+    the statement calls the lock's own C methods.
+    """
+
+    __enter__ = property(attrgetter("_lock.__enter__"))
+    __exit__ = property(attrgetter("_lock.__exit__"))
+
+
 class Future(concurrent.futures.Future[T], Waitable[T]):
     """A standard future that can also be awaited, on any loop.
 
@@ -51,6 +65,7 @@ class Future(concurrent.futures.Future[T], Waitable[T]):
 
     def __init__(self) -> None:
         super().__init__()
+        self._condition.__class__ = _InterruptSafeCondition  # Cheaper than making a second one.
         dask_wait.teach(Future)
 
     def result(self, timeout: float | None = None) -> T:

@@ -7,14 +7,24 @@ and leave its thread to other tasks.
 from __future__ import annotations
 
 import asyncio
+import math
 import threading
+import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Protocol
 
 from dask_gang._runtime.loops import Callback, post
 
 #: Takes a callback, to be called once on any thread, and returns a function that unsubscribes it.
 Subscribe = Callable[[Callback], Callback]
+
+#: The most seconds that the main thread sleeps at a time. Python runs signal handlers only there,
+#: and a signal does not wake it if another thread receives it, or if it comes just as the sleep
+#: begins. So one long sleep could put off Ctrl-C until the event.
+_SIGNAL_CHECK = 0.2
 
 
 class Parker(Protocol):
@@ -54,13 +64,17 @@ def block(subscribe: Subscribe, timeout: float | None = None, for_children: bool
 
 
 def block_thread(subscribe: Subscribe, timeout: float | None = None) -> None:
-    """`block` for a caller that must not park, because it holds a lock of the thread."""
-    happened = threading.Lock()
-    happened.acquire()
-    withdraw = subscribe(happened.release)
+    """Like `block`, but never park. The event may call its callback more than once."""
+    is_main = threading.current_thread() is threading.main_thread()
+    longest = _SIGNAL_CHECK if is_main else threading.TIMEOUT_MAX
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    # Unlike an Event, this is written in C, so Ctrl-C cannot leave its lock held.
+    happened: SimpleQueue[None] = SimpleQueue()
+    withdraw = subscribe(partial(happened.put, None))
     try:
-        limit = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
-        happened.acquire(timeout=limit)
+        while (left := deadline - time.monotonic()) > 0:
+            with suppress(Empty):
+                return happened.get(timeout=min(left, longest))
     finally:
         withdraw()
 

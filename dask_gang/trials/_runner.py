@@ -422,14 +422,18 @@ class TrialRunner:
         failure of the running trials. Under a ``path`` they keep their checkpoints, and `restore`
         with ``retry_errors`` goes on from there.
         """
-        self._connect()
-        display = live.open_display(progress)
 
         async def run() -> None:
             with live.showing(display, self._report):
                 await self._engine.run()
 
-        return self._call(run)
+        try:
+            self._connect()
+            display = live.open_display(progress)
+            return self._call(run)
+        except (KeyboardInterrupt, SystemExit):
+            self._suspend()  # The interruption may have come before `_call` could catch it.
+            raise
 
     def close(self) -> Later[None]:
         """Give back the workers and the journal, once pauses under way have been saved.
@@ -510,17 +514,24 @@ class TrialRunner:
         async def work(runner: TrialRunner = self) -> None:
             await method()  # `runner` keeps the runner from being garbage-collected meanwhile.
 
-        async def suspend() -> None:
-            self._engine.suspend()
-
         step_aside()
         try:
             return cast("Later[None]", clients.call(client, work))
         except (KeyboardInterrupt, SystemExit):
-            # Wait until the journal is released: the caller may restore the experiment next.
+            self._suspend()
+            raise
+
+    def _suspend(self) -> None:
+        """Return once the journal is released, since the caller may restore the experiment next."""
+
+        async def suspend() -> None:
+            self._engine.suspend()
+
+        if (client := self._engine.client) is None:
+            self._experiment.release_files()
+        elif not clients.is_asynchronous(client):
             with suppress(GangError):
                 clients.call_sync(client, suspend)
-            raise
 
 
 def _check(

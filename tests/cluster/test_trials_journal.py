@@ -21,7 +21,7 @@ from distributed import Client
 from journals import ends_of_records, files, kept, summary
 from trainables import Scripted, Walk, is_free, notices, seeds, step_to, step_until, walk, walking
 
-from dask_gang import GangError
+from dask_gang import GangError, status
 from dask_gang._storage import store
 from dask_gang.trials import ASHA, PBT, SuccessiveHalving, TrialRunner
 from dask_gang.trials._storage import checkpoints, journal
@@ -309,7 +309,6 @@ TUNE = """
             path=path,
         )
     try:
-        print("running")
         runner.run()
     except KeyboardInterrupt:
         TrialRunner.restore(path, trainables.Walk).close()
@@ -318,21 +317,25 @@ TUNE = """
 """
 
 
+def owners():
+    now = status()
+    return " ".join(entry.owner for entry in (*now.holders, *now.waiters))
+
+
 @pytest.mark.slow
 def test_kill_and_ctrl_c_at_random_moments(client, lab, tmp_path):
     path = tmp_path / "run"
     ended = {}
+    gate = lab.gates["step", 59, 10]  # So that it cannot finish first.
     for signal_number in [signal.SIGKILL, signal.SIGINT] * 2:
         with other_client(client, TUNE.format(path=str(path))) as process:
-            assert process.stdout.readline() == "running\n"
-            gate = lab.gates["step", 59, 10]  # So that it cannot finish first.
+            until(lambda: f"pid {process.pid}" in owners())  # It is inside `run`.
             target = lab.count("step") + random.randint(1, 90)
-            until(lambda n=target: lab.count("step") >= n or gate.reached.is_set())  # noqa: B023
+            until(lambda n=target: lab.count("step") >= n or gate.reached.is_set())
             os.kill(process.pid, signal_number)
             if signal_number == signal.SIGINT:
                 assert process.stdout.readline() == "interrupted\n"
-                if not gate.reached.is_set():
-                    until(lambda: is_free(client))
+                until(lambda: is_free(client) or gate.reached.is_set())
         with TrialRunner.restore(path, Walk) as runner:
             now = {t.id: lab.count("step", t.id) for t in runner.trials if t.status == "TERMINATED"}
         assert ended.items() <= now.items()

@@ -1,0 +1,104 @@
+"""Ctrl-C ends a call at any moment, leaves nothing held, and leaves the client working."""
+
+import uuid
+
+import pytest
+from cases import slow
+from clusters import PATIENCE, other_client, python, until
+from leases import is_empty
+
+import dask_gang
+from dask_gang.trials import TrialRunner
+
+
+@pytest.fixture
+def client(shared_client):
+    return shared_client
+
+
+MISSED_SIGNAL = """
+    import signal, sys, threading
+    from dask_gang._runtime.future import Future
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.setswitchinterval(1000)  # So the other thread runs only once this one sleeps.
+    (go := threading.Lock()).acquire()
+
+    def receive_signal():
+        go.acquire()
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+
+    future = Future()
+    threading.Thread(target=receive_signal).start()
+    try:
+        go.release()
+        future.result({timeout})
+    except KeyboardInterrupt:
+        print("interrupted")
+"""
+
+
+@pytest.mark.parametrize("timeout", [None, slow(10 * PATIENCE)])
+def test_a_signal_that_does_not_wake_the_main_thread_still_ends_its_wait(timeout):
+    with python(MISSED_SIGNAL.format(timeout=timeout)) as process:
+        assert process.communicate(timeout=PATIENCE)[0] == "interrupted\n"
+
+
+def lock(_):
+    def hold():
+        with taken:
+            pass
+
+    taken = dask_gang.MultiLock(["a"])
+    yield hold
+    until(is_empty)
+
+
+def gang(_):
+    def run():
+        with reserved:
+            reserved.run(id)
+
+    reserved = dask_gang.reserve(2)
+    yield run
+    until(is_empty)
+
+
+def job(_):
+    yield lambda: dask_gang.submit_gang(id, size=2).result()
+    until(is_empty)
+
+
+def callback(_):
+    yield lambda: dask_gang.on_done([], len).result()
+    assert dask_gang.on_done([], len).result() == 0
+
+
+def pool(_):
+    with dask_gang.Pool(str, size=1) as actors:
+        yield lambda: actors.map("join", ["ab"])
+        assert actors.map("join", ["cd"]) == ["cd"]
+
+
+def trials(folder):
+    path = f"{folder}/{uuid.uuid4()}"
+    runner = TrialRunner(len, metric="loss", search=[{"a": 1}], path=path)
+    yield lambda: runner.run()
+    with TrialRunner.restore(path, len, search=[{"a": 1}]) as restored:
+        restored.run()
+        assert [trial.results for trial in restored.trials] == [[{"loss": 1}]]
+    until(is_empty)
+
+
+@pytest.mark.parametrize("scene", [lock, *map(slow, [gang, job, callback, pool, trials])])
+def test_ctrl_c_at_each_moment_of_a_call(client, tmp_path, scene):
+    source = f"""
+        from interrupts import at_each_moment
+        from test_ctrl_c import {scene.__name__} as scene
+        for call in scene({str(tmp_path)!r}):
+            call()  # The first call imports and connects.
+        print(at_each_moment(lambda: scene({str(tmp_path)!r})))
+        client.close()
+    """
+    with other_client(client, source) as process:
+        assert int(process.communicate(timeout=3 * PATIENCE)[0]) > 50
