@@ -10,7 +10,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from contextvars import Context
 
 from greenlet import getcurrent, greenlet
@@ -200,10 +200,8 @@ class Carrier(Host[Fiber]):
         """Run the next fiber until it parks or stops. Return False if the thread is to end."""
         if self.inbox.empty():
             self._use(nullcontext)
-        # A queue refuses a timeout that is negative or very large.
-        timeout = min(max(self._timers[0][0] - time.monotonic(), 0), 3600) if self._timers else None
         try:
-            fiber = self.inbox.get(timeout=timeout)
+            fiber = self._take_until(self._timers[0][0]) if self._timers else self.inbox.get()
         except queue.Empty:
             self._fire_timers()
             return True
@@ -226,6 +224,14 @@ class Carrier(Host[Fiber]):
             self._fire_timers()
         self._on_step(self, fiber, STOPPED if stopped else PARKED)
         return True
+
+    def _take_until(self, deadline: float) -> Fiber | None:
+        # Before Python 3.13, the first `get` that finds a SimpleQueue empty computes its timeout a
+        # second time, and waits for ever if that has turned negative. So that one must not wait.
+        with suppress(queue.Empty):
+            return self.inbox.get_nowait()
+        # A queue refuses a timeout that is negative or very large.
+        return self.inbox.get(timeout=min(max(deadline - time.monotonic(), 0), 3600))
 
     def _run_fibers(self) -> None:
         while self.fiber is not None:

@@ -8,6 +8,7 @@ import pytest
 from clusters import until
 
 from dask_gang._errors import GangError
+from dask_gang._runtime.waiting import block
 from dask_gang._tasks.carrier import FiberState
 from dask_gang._tasks.engine import Engine
 from dask_gang._tasks.handle import Handle
@@ -236,3 +237,14 @@ def test_closing_admits_ordinary_tasks_and_tells_waiters_why(bench):
     assert bench.log == ["admitted"]
     with pytest.raises(GangError, match="the plugin has gone"):
         result(queued)
+
+
+def test_a_parked_job_wakes_however_little_of_its_timeout_is_left(bench):
+    def wait_briefly():
+        for step in range(10_000):
+            block(lambda wake: int, step % 200 * 1e-7, for_children=True)
+        return "woke"
+
+    job = bench.child(wait_briefly)
+    bench.drain()
+    assert Handle(job).result(0) == "woke"
