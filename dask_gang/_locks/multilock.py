@@ -165,10 +165,16 @@ class MultiLock:
 
     def release(self) -> clients.Later[None]:
         """Give the names back. Raises `LeaseLostError` if they had been taken away."""
-        lease = self._take()
-        if clients.is_asynchronous(lease.client):
-            return cast("clients.Later[None]", lease.give_back_async(None))
-        return cast("clients.Later[None]", lease.give_back_sync(None))
+        lease = None
+        try:
+            lease = self._own()
+            lease = self._take(lease)
+            if clients.is_asynchronous(lease.client):
+                return cast("clients.Later[None]", lease.give_back_async(None))
+            return cast("clients.Later[None]", lease.give_back_sync(None))
+        except KeyboardInterrupt:
+            self._abandon(lease)
+            raise
 
     def __enter__(self) -> MultiLock:
         lease, work = self._request(None, None)
@@ -176,8 +182,7 @@ class MultiLock:
             lease.call_sync(work)
             return self._enter(lease)
         except KeyboardInterrupt:
-            lease.abandon()
-            scope.leave_block([lease.id])
+            self._abandon(lease)
             raise
 
     async def __aenter__(self) -> MultiLock:
@@ -193,9 +198,7 @@ class MultiLock:
             lease = self._own()
             self._leave().give_back_sync(error)
         except KeyboardInterrupt:
-            if lease := lease or self._own():
-                lease.abandon()
-                scope.leave_block([lease.id])
+            self._abandon(lease)
             raise
 
     async def __aexit__(
@@ -263,6 +266,12 @@ class MultiLock:
         if lease is None or self._leases.pop(lease, None) is None:
             raise ValueError("Lock is not yet acquired")
         return lease
+
+    def _abandon(self, lease: ClientLease | None) -> None:
+        """After Ctrl-C, end ``lease``. It is None if the call had not yet looked it up."""
+        if lease := lease or self._own():
+            lease.abandon()
+            scope.leave_block([lease.id])
 
     def _enter(self, lease: ClientLease) -> MultiLock:
         self._entered.add(lease.id)

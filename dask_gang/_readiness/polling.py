@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 import time
 from collections.abc import Callable
 from functools import cache, partial
@@ -28,7 +27,8 @@ class _Poller:
     def __init__(self) -> None:
         self._watched: dict[object, tuple[Callable[[], bool], Callback]] = {}
         self._thread = Threads(1, "dask-gang polling")
-        self._running = threading.Lock()
+        #: Only the thread sets this, so Ctrl-C in `add` cannot leave it true with no thread.
+        self._is_running = False
         self._pause = _SHORTEST
 
     def add(self, is_done: Callable[[], bool], callback: Callback) -> Callback:
@@ -38,16 +38,17 @@ class _Poller:
         return partial(self._watched.pop, key, None)
 
     def _start_if_needed(self) -> None:
-        if self._watched and self._running.acquire(blocking=False):
+        if self._watched and not self._is_running:
             self._thread.post(self._run)
 
     def _run(self) -> None:
+        self._is_running = True
         while self._watched:
             start = time.thread_time()
             self._look()
             pause, self._pause = self._pause, min(2 * self._pause, _LONGEST)
             time.sleep(max(pause, _REST * (time.thread_time() - start)))
-        self._running.release()
+        self._is_running = False
         self._start_if_needed()
 
     def _look(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import threading
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -41,10 +42,19 @@ class Threads:
             with self._lock:
                 if self._count < self._limit:
                     self._count += 1
+                    # Ctrl-C in the middle of `Thread.start` would leave a thread that is counted
+                    # and never works. So one call into C moves that off the caller's thread.
                     try:
-                        threading.Thread(target=self._work, name=self._name, daemon=True).start()
+                        _thread.start_new_thread(self._start, ())
                     except RuntimeError:  # The interpreter is exiting, or is out of threads.
                         self._count -= 1
+
+    def _start(self) -> None:
+        try:
+            threading.Thread(target=self._work, name=self._name, daemon=True).start()
+        except RuntimeError:
+            with self._lock:
+                self._count -= 1
 
     def _work(self) -> None:
         me = threading.get_ident()

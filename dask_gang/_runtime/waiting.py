@@ -12,8 +12,6 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
-from queue import Empty, SimpleQueue
 from typing import Protocol
 
 from dask_gang._runtime.loops import Callback, post
@@ -68,13 +66,19 @@ def block_thread(subscribe: Subscribe, timeout: float | None = None) -> None:
     is_main = threading.current_thread() is threading.main_thread()
     longest = _SIGNAL_CHECK if is_main else threading.TIMEOUT_MAX
     deadline = math.inf if timeout is None else time.monotonic() + timeout
-    # Unlike an Event, this is written in C, so Ctrl-C cannot leave its lock held.
-    happened: SimpleQueue[None] = SimpleQueue()
-    withdraw = subscribe(partial(happened.put, None))
+    # Ctrl-C could leave the inner lock of an Event held, and a SimpleQueue can miss its timeout.
+    happened = threading.Lock()
+    happened.acquire()
+
+    def wake() -> None:
+        with suppress(RuntimeError):  # It has been released already.
+            happened.release()
+
+    withdraw = subscribe(wake)
     try:
         while (left := deadline - time.monotonic()) > 0:
-            with suppress(Empty):
-                return happened.get(timeout=min(left, longest))
+            if happened.acquire(timeout=min(left, longest)):
+                return
     finally:
         withdraw()
 

@@ -440,11 +440,15 @@ class TrialRunner:
 
         `run` does this itself. Running trials become SCHEDULED.
         """
-        with suppress(ValueError):  # A runner that only reads results may have no client.
-            self._connect()
-        client = self._engine.client
-        if client is not None and client.status not in ("closing", "closed"):
-            return self._call(self._engine.close)
+        try:
+            with suppress(ValueError):  # A runner that only reads results may have no client.
+                self._connect()
+            client = self._engine.client
+            if client is not None and client.status not in ("closing", "closed"):
+                return self._call(self._engine.close)
+        except (KeyboardInterrupt, SystemExit):
+            self._suspend()
+            raise
         self._experiment.release_files()
         awaits = client is not None and clients.is_asynchronous(client)
         return cast("Later[None]", asyncio.sleep(0) if awaits else None)

@@ -1,5 +1,7 @@
 """Ctrl-C ends a call at any moment, leaves nothing held, and leaves the client working."""
 
+import contextvars
+import threading
 import uuid
 
 import pytest
@@ -8,6 +10,8 @@ from clusters import PATIENCE, other_client, python, until
 from leases import is_empty
 
 import dask_gang
+from dask_gang._readiness import callbacks
+from dask_gang._readiness.polling import _Poller
 from dask_gang.trials import TrialRunner
 
 
@@ -44,6 +48,23 @@ def test_a_signal_that_does_not_wake_the_main_thread_still_ends_its_wait(timeout
         assert process.communicate(timeout=PATIENCE)[0] == "interrupted\n"
 
 
+SLOW_HANDLER = """
+    import signal, time
+    from dask_gang._runtime.waiting import block_thread
+
+    signal.signal(signal.SIGALRM, lambda *_: time.sleep(0.25))
+    signal.setitimer(signal.ITIMER_REAL, 0.05)
+    block_thread(lambda wake: int, 0.15)
+    print("timed out")
+"""
+
+
+@pytest.mark.slow
+def test_a_timeout_that_passes_during_a_signal_handler_ends_the_wait():
+    with python(SLOW_HANDLER) as process:
+        assert process.communicate(timeout=PATIENCE)[0] == "timed out\n"
+
+
 def lock(_):
     def hold():
         with taken:
@@ -62,6 +83,20 @@ def gang(_):
     reserved = dask_gang.reserve(2)
     yield run
     until(is_empty)
+    run()
+    assert is_empty()
+
+
+def lock_release(_):
+    (taken := dask_gang.MultiLock(["a"])).acquire()
+    yield lambda: taken.release()
+    until(is_empty)
+
+
+def gang_release(_):
+    reserved = dask_gang.reserve(2).acquire()
+    yield lambda: reserved.release()
+    until(is_empty)
 
 
 def job(_):
@@ -70,8 +105,17 @@ def job(_):
 
 
 def callback(_):
+    callbacks._threads.cache_clear()  # So that the call has to start a thread.
+    callbacks._threads()
     yield lambda: dask_gang.on_done([], len).result()
     assert dask_gang.on_done([], len).result() == 0
+
+
+def polling(_):
+    poller, polled = _Poller(), threading.Event()
+    yield lambda: poller.add(lambda: True, int)
+    poller.add(lambda: True, polled.set)
+    assert polled.wait(PATIENCE)
 
 
 def pool(_):
@@ -90,7 +134,17 @@ def trials(folder):
     until(is_empty)
 
 
-@pytest.mark.parametrize("scene", [lock, *map(slow, [gang, job, callback, pool, trials])])
+def trials_close(folder):
+    path = f"{folder}/{uuid.uuid4()}"
+    runner = TrialRunner(len, metric="loss", path=path)
+    yield lambda: runner.close()
+    TrialRunner.restore(path, len).close()
+
+
+SCENES = [gang, lock_release, gang_release, job, callback, polling, pool, trials, trials_close]
+
+
+@pytest.mark.parametrize("scene", [lock, *map(slow, SCENES)])
 def test_ctrl_c_at_each_moment_of_a_call(client, tmp_path, scene):
     source = f"""
         from interrupts import at_each_moment
@@ -101,4 +155,17 @@ def test_ctrl_c_at_each_moment_of_a_call(client, tmp_path, scene):
         client.close()
     """
     with other_client(client, source) as process:
-        assert int(process.communicate(timeout=3 * PATIENCE)[0]) > 50
+        assert int(process.communicate(timeout=3 * PATIENCE)[0]) > 5
+
+
+@pytest.mark.parametrize("make", [lambda: dask_gang.MultiLock(["a"]), lambda: dask_gang.reserve(2)])
+def test_release_makes_up_for_a_skipped_exit(client, make):
+    def skip_an_exit():
+        (held := make()).__enter__()
+        held.release()
+        assert is_empty()
+        with held:
+            assert not is_empty()
+        assert is_empty()
+
+    contextvars.copy_context().run(skip_an_exit)

@@ -99,16 +99,20 @@ class Gang:
 
     def release(self) -> Later[None]:
         """Give the workers back. If the gang was lost, raise why, unless an earlier call has."""
-        lease = self._leave()
 
         async def release_async() -> None:
             if lease is not None:
                 await lease.give_back_async(None)
 
-        if clients.is_asynchronous(self._find_client()):
-            return cast("Later[None]", release_async())
-        if lease is not None:
-            lease.give_back_sync(None)
+        try:
+            lease = self._leave()
+            if clients.is_asynchronous(self._find_client()):
+                return cast("Later[None]", release_async())
+            if lease is not None:
+                lease.give_back_sync(None)
+        except KeyboardInterrupt:
+            self._abandon()
+            raise
         return cast("Later[None]", None)
 
     def use(self) -> GangBlock[Gang]:
@@ -402,6 +406,8 @@ class Gang:
             self._leave()
         if self._id is not None or (self._lease is not None and self._lease.pending):
             raise GangError(f"{self!r} is acquired already. For more blocks, there is gang.use().")
+        while self._blocks:  # Ctrl-C has cut their exit short. They would keep the new lease held.
+            self._blocks.pop().leave()
         self._lease = GangLease(clients.find_client(self._client), self._spec)
         return self._lease
 
@@ -450,7 +456,8 @@ class Gang:
     # Giving back
 
     def _exit(self) -> GangLease | None:
-        self._blocks.pop().leave()
+        if self._blocks:
+            self._blocks.pop().leave()
         return None if self._lease is None or self._blocks else self._leave()
 
     def _abandon(self) -> None:
