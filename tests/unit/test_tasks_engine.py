@@ -239,10 +239,13 @@ def test_closing_admits_ordinary_tasks_and_tells_waiters_why(bench):
         result(queued)
 
 
+@pytest.mark.slow
 def test_a_parked_job_wakes_however_little_of_its_timeout_is_left(bench):
+    """The race is within one call into C, so it takes many tries and cannot be forced."""
+
     def wait_briefly():
-        for step in range(10_000):
-            block(lambda wake: int, step % 200 * 1e-7, for_children=True)
+        for step in range(100_000):
+            block(lambda wake: int, step % 400 * 1e-7, for_children=True)
         return "woke"
 
     job = bench.child(wait_briefly)
