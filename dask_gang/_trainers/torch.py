@@ -7,6 +7,7 @@ import os
 import socket
 import sys
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
@@ -28,6 +29,7 @@ class GroupHost(Protocol):
     worker: Worker
     cleanups: list[Callback]
     on_interrupt: Callback | None
+    old_groups: list[Any]
 
     def check(self) -> None: ...
     def clean_up(self) -> None: ...
@@ -54,14 +56,14 @@ def torch_group(link: GroupHost, backend: str, options: dict[str, Any]) -> Itera
 
     def tear_down() -> None:
         try:
-            _destroy_group()
+            _destroy_group(link)
         finally:
             _in_use.release()
 
     def tear_down_after_error() -> None:
         tear_down()
         # Peers wake when the sockets close, which a model in a reference cycle prevents.
-        gc.collect()
+        _collect(link)
 
     link.clean_up()  # An earlier block of this rank may have ended with an error.
     if dist.is_initialized() or not _in_use.acquire(blocking=False):
@@ -79,7 +81,7 @@ def torch_group(link: GroupHost, backend: str, options: dict[str, Any]) -> Itera
         yield dist.group.WORLD
     # A peer may still be reading what this rank has sent. But one that waits for more must wake.
     if not link.leave_torch():
-        link.cleanups.append(gc.collect)
+        link.cleanups.append(partial(_collect, link))
     link.cleanups.remove(tear_down_after_error)
     tear_down()
 
@@ -108,7 +110,7 @@ def ending_own_group_after_error(link: GroupHost) -> Iterator[None]:
         yield
     except BaseException:
         if not had_group and _has_group():
-            link.cleanups[:0] = gc.collect, _destroy_group
+            link.cleanups[:0] = partial(_collect, link), partial(_destroy_group, link)
         raise
 
 
@@ -117,12 +119,32 @@ def _has_group() -> bool:
     return dist is not None and dist.is_available() and dist.is_initialized()
 
 
-def _destroy_group() -> None:
+def _destroy_group(link: GroupHost) -> None:
     if _has_group():
-        sys.modules["torch.distributed"].destroy_process_group()
+        dist = sys.modules["torch.distributed"]
+        link.old_groups.extend(dist.distributed_c10d._world.pg_map)
+        dist.destroy_process_group()
     if state := sys.modules.get("accelerate.state"):
         # Accelerate would keep this group's rank and size for the next one.
         state.AcceleratorState._reset_state(reset_partial_state=True)
+    _drop_unused_groups(link)
+
+
+def _collect(link: GroupHost) -> None:
+    gc.collect()
+    _drop_unused_groups(link)
+
+
+def _drop_unused_groups(link: GroupHost) -> None:
+    """Keep only those destroyed groups that something else, such as a DDP model, still refers to.
+
+    A group's last owner waits for gloo's threads, which may need the GIL to free their last work.
+    The group's Python object releases the GIL for that wait, but a DDP model does not, and so can
+    freeze the whole process. Therefore the host outlasts the models, up to the end of its run.
+    """
+    groups = weakref.WeakSet(link.old_groups)
+    link.old_groups.clear()
+    link.old_groups.extend(groups)
 
 
 def _hang_up(port: int) -> None:

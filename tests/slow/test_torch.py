@@ -1,5 +1,11 @@
+import gc
+import threading
+import time
+import weakref
+from contextlib import suppress
+
 import pytest
-from clusters import module_client, start_cluster, until
+from clusters import PATIENCE, module_client, start_cluster, until
 from distributed import Client, Event
 from leases import is_empty, kill
 
@@ -113,3 +119,41 @@ def test_a_failed_start_on_one_rank_leaves_its_peers_and_its_worker_usable(clien
     with pytest.raises(RuntimeError, match="NCCL"):
         submit_gang(lambda rank: rank.torch_group("nccl").__enter__(), workers=workers[0]).result()
     assert submit_gang(work, 0, workers=workers).result() == [pytest.approx(train(0))] * 2
+
+
+def outlive_the_group(rank, ending):
+    """Free a DDP model after its block, just when one of gloo's threads needs the GIL."""
+    import torch
+    import torch.distributed as dist
+
+    def on_gloos_thread(_):
+        is_freed.wait()
+        time.sleep(0.5)  # Freeing the model's tensors lets go of the GIL before the group's turn.
+
+    is_freed = threading.Event()
+    with suppress(ZeroDivisionError), rank.torch_group():
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        gc.collect()  # The first model's imports leave garbage that refers to it.
+        weakref.finalize(model, is_freed.set)
+        if rank.index == 0:
+            summing = dist.all_reduce(torch.ones(1), async_op=True)
+            summing.get_future().then(on_gloos_thread)
+            del summing
+        rank.barrier()
+        if rank.index == 1:
+            dist.all_reduce(torch.ones(1))
+        rank.barrier()
+        if ending == "error":
+            model.__dict__["itself"] = model
+            del model
+            raise ZeroDivisionError
+    if ending != "return":
+        with rank.torch_group():
+            model = None
+    return rank.index
+
+
+@pytest.mark.parametrize("ending", ["return", "another block", "error"])
+def test_a_model_that_outlives_its_group_does_not_freeze_the_process(client, ending):
+    job = submit_gang(outlive_the_group, ending, size=2, isolation="process")
+    assert job.result(2 * PATIENCE) == [0, 1]

@@ -119,6 +119,8 @@ class RankHost(CallHost):
         #: A callback that wakes the rank from native code. It runs on the event loop when the rank
         #: is stopped.
         self.on_interrupt: Callback | None = None
+        #: Destroyed torch groups that must outlast their models. See `torch._drop_unused_groups`.
+        self.old_groups: list[Any] = []
         #: A callback that runs on the event loop when the rank gets notice of a preemption.
         self.on_preemption: Callback = lambda: None
         self.pid = os.getpid()
@@ -285,6 +287,7 @@ class RankHost(CallHost):
 
     def _wind_down(self) -> None:
         super()._wind_down()
+        self.old_groups.clear()
         if (mesh := self.peers.end()) is not None:
             post(self.agent.loop, partial(self._kept.keep_mesh, mesh))
 
