@@ -80,10 +80,12 @@ def torch_group(link: GroupHost, backend: str, options: dict[str, Any]) -> Itera
         _start_group(dist, link, backend, options)
         yield dist.group.WORLD
     # A peer may still be reading what this rank has sent. But one that waits for more must wake.
-    if not link.leave_torch():
+    if is_early := not link.leave_torch():
         link.cleanups.append(partial(_collect, link))
     link.cleanups.remove(tear_down_after_error)
     tear_down()
+    if is_early:  # The sockets must close with the model, and gloo's threads have long been idle.
+        link.old_groups.clear()
 
 
 def _start_group(dist: Any, link: GroupHost, backend: str, options: dict[str, Any]) -> None:
@@ -128,6 +130,14 @@ def _destroy_group(link: GroupHost) -> None:
         # Accelerate would keep this group's rank and size for the next one.
         state.AcceleratorState._reset_state(reset_partial_state=True)
     _drop_unused_groups(link)
+
+
+def drop_old_groups(link: GroupHost) -> None:
+    """At the end of a run, free the models that are garbage, and only then their groups."""
+    _drop_unused_groups(link)
+    if link.old_groups:
+        gc.collect()
+    link.old_groups.clear()
 
 
 def _collect(link: GroupHost) -> None:

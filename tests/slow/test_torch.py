@@ -3,6 +3,7 @@ import threading
 import time
 import weakref
 from contextlib import suppress
+from datetime import timedelta
 
 import pytest
 from clusters import PATIENCE, module_client, start_cluster, until
@@ -143,17 +144,34 @@ def outlive_the_group(rank, ending):
         if rank.index == 1:
             dist.all_reduce(torch.ones(1))
         rank.barrier()
-        if ending == "error":
+        if ending in ("cycle", "error"):
             model.__dict__["itself"] = model
             del model
+        if ending == "error":
             raise ZeroDivisionError
-    if ending != "return":
+    if ending in ("another block", "error"):
         with rank.torch_group():
             model = None
     return rank.index
 
 
-@pytest.mark.parametrize("ending", ["return", "another block", "error"])
+@pytest.mark.parametrize("ending", ["return", "cycle", "another block", "error"])
 def test_a_model_that_outlives_its_group_does_not_freeze_the_process(client, ending):
-    job = submit_gang(outlive_the_group, ending, size=2, isolation="process")
-    assert job.result(2 * PATIENCE) == [0, 1]
+    with reserve(2, isolation="process") as gang:
+        assert gang.run(outlive_the_group, ending) == [0, 1]
+        assert gang.run(lambda rank: (gc.collect(), rank.index)[1]) == [0, 1]
+
+
+def test_a_rank_that_leaves_early_with_a_model_wakes_its_peers_before_it_returns(client):
+    def fit(rank):
+        import torch
+
+        with rank.torch_group(timeout=timedelta(seconds=PATIENCE)):
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+            gc.collect()
+            for _ in range(4 - rank.index):
+                model(torch.ones(1)).backward()
+
+    with reserve(2) as gang, pytest.raises(RuntimeError, match="gloo") as caught:
+        gang.run(lambda rank: rank.allgather(fit(rank)))
+    assert "Timed out" not in str(caught.value)

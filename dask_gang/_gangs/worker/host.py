@@ -287,7 +287,7 @@ class RankHost(CallHost):
 
     def _wind_down(self) -> None:
         super()._wind_down()
-        self.old_groups.clear()
+        torch.drop_old_groups(self)
         if (mesh := self.peers.end()) is not None:
             post(self.agent.loop, partial(self._kept.keep_mesh, mesh))
 
